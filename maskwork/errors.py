@@ -10,11 +10,11 @@ class UserError(Exception):
     """Bad input or settings. The message names the cause and the fix; the command line exits 2."""
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest choice, or all of them when none is near."""
     known = sorted(choices)
     nearest = difflib.get_close_matches(word, known, n=1, cutoff=0.5)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+    return f"Did you mean '{prefix}{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:

@@ -1,5 +1,7 @@
 import os
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -28,3 +30,19 @@ def hub():
             pytest.skip(f"{name} cannot be downloaded: {error}")
 
     return fetch
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch):
+    """Run the command line in this process: `cli("data", "dump", folder)` has `status`, `out` and `err`."""
+    from maskwork.launcher.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["maskwork", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capfd.readouterr()
+        return SimpleNamespace(status=ended.value.code or 0, out=out, err=err)
+
+    return run

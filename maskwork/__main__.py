@@ -1,0 +1,3 @@
+from maskwork.launcher.cli import main
+
+main()

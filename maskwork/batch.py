@@ -1,0 +1,130 @@
+"""Where objectives and models meet: who sees what, and what is predicted.
+
+A query sees a key when both are in the same document and `key.rank <= query.rank`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import torch
+
+Integers = NDArray[np.integer[Any]]
+
+PADDING = -1
+"""The document of a token that nobody sees, and the label of a target that carries no loss."""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One sequence of an example. Each field is an array as long as `ids`, or one value for all of it."""
+
+    ids: Integers
+    rank: Integers | int = 0
+    document: Integers | int = 0
+    segment: Integers | int = 0
+    position: Integers | None = None
+    """For learned position tables; by default 0, 1, 2 and so on."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row of a batch, as an objective makes it."""
+
+    inputs: Tokens
+    targets: Integers
+    """Where predictions are read: indices into `decoder` if there is one, else into `inputs`."""
+    labels: Integers
+    hidden: NDArray[np.bool_] | bool = True
+    """Which labels are corpus text that the prediction cannot see: no sentinels, end marks or kept tokens."""
+    decoder: Tokens | None = None
+    pair_label: int = PADDING
+    """For next-sentence prediction: 1 if the second segment is random, 0 if it follows the first."""
+    backward: bool = False
+    """Whether the text runs from right to left."""
+    history: int = 0
+    """How many tokens directly before `inputs` this lane has fed to the model, and so may be remembered."""
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """`Tokens` stacked to [rows, length] and padded on the right. `ids` is int64 and the rest int32."""
+
+    ids: torch.Tensor
+    rank: torch.Tensor
+    document: torch.Tensor
+    segment: torch.Tensor
+    position: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A micro-batch: consecutive rows of the global batch, with the fields of `Example` stacked."""
+
+    first_row: int
+    rows: torch.Tensor
+    inputs: TokenBatch
+    decoder: TokenBatch | None
+    targets: torch.Tensor
+    labels: torch.Tensor
+    hidden: torch.Tensor
+    pair_label: torch.Tensor
+    backward: torch.Tensor
+    history: torch.Tensor
+    directions: tuple[bool, ...]
+    """`backward` again, on the host, so that a model can choose its work without waiting for the device."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+def collate(examples: Sequence[Example], first_row: int, device: torch.device | str = "cpu") -> Batch:
+    """Stack examples into a batch on a device, through pinned memory if that is a GPU."""
+    import torch
+
+    pinned = torch.device(device).type == "cuda"
+
+    def send(array: NDArray[Any]) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=True)
+
+    def stack(values: Sequence[Any], lengths: Sequence[int], fill: int, dtype: type) -> torch.Tensor:
+        # At least one column, so that a batch without targets runs the same code as any other.
+        array: NDArray[Any] = np.full((len(values), max(1, *lengths)), fill, dtype)
+        for row, (value, length) in enumerate(zip(values, lengths, strict=True)):
+            array[row, :length] = value
+        return send(array)
+
+    def stack_tokens(rows: Sequence[Tokens]) -> TokenBatch:
+        lengths = [len(row.ids) for row in rows]
+        positions = [np.arange(len(row.ids)) if row.position is None else row.position for row in rows]
+        return TokenBatch(
+            ids=stack([row.ids for row in rows], lengths, 0, np.int64),
+            rank=stack([row.rank for row in rows], lengths, 0, np.int32),
+            document=stack([row.document for row in rows], lengths, PADDING, np.int32),
+            segment=stack([row.segment for row in rows], lengths, 0, np.int32),
+            position=stack(positions, lengths, 0, np.int32),
+        )
+
+    counts = [len(example.targets) for example in examples]
+    decoders = [example.decoder for example in examples if example.decoder is not None]
+    directions = tuple(bool(example.backward) for example in examples)
+    return Batch(
+        first_row=first_row,
+        rows=send(np.arange(first_row, first_row + len(examples), dtype=np.int64)),
+        inputs=stack_tokens([example.inputs for example in examples]),
+        decoder=stack_tokens(decoders) if decoders else None,
+        targets=stack([example.targets for example in examples], counts, 0, np.int64),
+        labels=stack([example.labels for example in examples], counts, PADDING, np.int64),
+        hidden=stack([example.hidden for example in examples], counts, 0, np.bool_),
+        pair_label=send(np.array([example.pair_label for example in examples], np.int64)),
+        backward=send(np.array(directions, np.bool_)),
+        history=send(np.array([example.history for example in examples], np.int64)),
+        directions=directions,
+    )

@@ -1,0 +1,35 @@
+"""Typed, frozen settings. They are passed in; nothing reads them from a global."""
+
+from maskwork.config.data import DataConfig, ObjectiveConfig, SourceConfig
+from maskwork.config.loading import dump_config, load_config, preset_names
+from maskwork.config.model import Family, ModelConfig
+from maskwork.config.monitoring import MonitoringConfig
+from maskwork.config.run import Config
+from maskwork.config.section import Section, validate
+from maskwork.config.training import (
+    BatchConfig,
+    CheckpointConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    TrainConfig,
+)
+
+__all__ = [
+    "BatchConfig",
+    "CheckpointConfig",
+    "Config",
+    "DataConfig",
+    "Family",
+    "ModelConfig",
+    "MonitoringConfig",
+    "ObjectiveConfig",
+    "OptimizerConfig",
+    "ParallelConfig",
+    "Section",
+    "SourceConfig",
+    "TrainConfig",
+    "dump_config",
+    "load_config",
+    "preset_names",
+    "validate",
+]

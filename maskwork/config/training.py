@@ -1,0 +1,83 @@
+"""How the model is trained, and on which layout."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from maskwork.config.section import Section
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+OptimizerName = Literal["adamw", "adamw_scaled", "sgd", "adagrad"]
+
+
+class BatchConfig(Section):
+    global_size: PositiveInt = 32
+    """Rows in a step, over all ranks. Each row reads its own lane of the corpus."""
+    micro_size: PositiveInt | None = None
+    """Rows in one forward pass; by default the most, up to 8, that divide a rank's share."""
+    recut: bool = False
+    """Allow a resume with a new `global_size`: weights and optimizer are kept, and the lanes are cut anew."""
+
+
+class OptimizerConfig(Section):
+    name: OptimizerName | None = None
+    """`adamw_scaled`, T5's default, multiplies each tensor's update by the tensor's RMS."""
+    lr: NonNegativeFloat = 1e-3
+    """Peak learning rate."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """Adam's decay rates."""
+    eps: PositiveFloat = 1e-6
+    """Adam's guard against division by zero."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Not applied to biases and norms."""
+    clip: NonNegativeFloat = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+    warmup: NonNegativeInt = 100
+    """Steps over which the rate rises linearly."""
+    schedule: Literal["cosine", "linear", "constant", "inverse_sqrt"] = "cosine"
+    """What the rate does after the warm-up. `cosine` and `linear` end at `train.steps`."""
+    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the peak at which `cosine` and `linear` end."""
+    z_loss: NonNegativeFloat = 0.0
+    """Weight of the squared log-partition term that keeps logits small. It is not in the reported loss."""
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 1000
+    """Length of the run."""
+    stop_at: PositiveInt | None = None
+    """Save and stop at this step, leaving the schedule as it is."""
+    valid_every: NonNegativeInt = 100
+    """Steps between validations; the last step validates too. 0 turns validation off."""
+    valid_batches: PositiveInt = 4
+    """Global batches in a validation. They are the same every time."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The 16-bit types keep fp32 master weights; fp16 scales the loss."""
+    backend: Literal["auto", "reference", "cpu", "triton"] = "auto"
+    """Force the back end of the fused ops."""
+
+
+class ParallelConfig(Section):
+    tensor: PositiveInt = 1
+    """Ranks that share each layer."""
+    pipeline: PositiveInt = 1
+    """Pipeline stages. Data parallelism takes the ranks that remain."""
+    split: tuple[str, ...] | None = None
+    """The first layer of each stage after the first, by name; by default stages are balanced by cost."""
+    zero: Literal[1, 2, 3] = 1
+    """Shard the optimizer (1), the gradients too (2) or the weights too (3) over data-parallel ranks."""
+    offload: bool = False
+    """Keep the optimizer in host memory, and step it on the CPU."""
+    sequence: bool = False
+    """Shard norms and residuals by token over the tensor group."""
+    recompute: bool = False
+    """Keep only each block's input, and run the block again in the backward pass."""
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt = 100
+    """Steps between checkpoints; the last step saves too. 0 saves only then."""
+    keep: PositiveInt = 3
+    """How many of the newest to keep."""
+    background: bool = True
+    """Copy to host memory and go on training while a thread writes."""

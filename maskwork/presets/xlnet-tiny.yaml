@@ -1,0 +1,5 @@
+# For trying things.
+model: {family: xlnet, layers: 4, width: 64, heads: 4, ffn: 256, dropout: 0.1}
+data: {seq_len: 64}
+batch: {global_size: 16}
+optimizer: {lr: 2.0e-3, warmup: 50}
