@@ -50,6 +50,8 @@ class Example:
     """Whether the text runs from right to left."""
     history: int = 0
     """How many tokens directly before `inputs` this lane has fed to the model, and so may be remembered."""
+    remember: int = 0
+    """How many leading tokens of `inputs` enter the lane's memory afterwards."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class Batch:
     pair_label: torch.Tensor
     backward: torch.Tensor
     history: torch.Tensor
+    remember: torch.Tensor
     directions: tuple[bool, ...]
     """`backward` again, on the host, so that a model can choose its work without waiting for the device."""
 
@@ -126,5 +129,6 @@ def collate(examples: Sequence[Example], first_row: int, device: torch.device | 
         pair_label=send(np.array([example.pair_label for example in examples], np.int64)),
         backward=send(np.array(directions, np.bool_)),
         history=send(np.array([example.history for example in examples], np.int64)),
+        remember=send(np.array([example.remember for example in examples], np.int64)),
         directions=directions,
     )
