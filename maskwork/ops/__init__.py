@@ -1,0 +1,37 @@
+"""The numerical operations of every model. Each is defined by `reference/` and sped up by a back end."""
+
+from maskwork.ops import reference
+from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms, Visibility
+from maskwork.ops.backends import dispatched, select_backends
+from maskwork.ops.chunked_loss import VocabShard
+from maskwork.ops.randomness import Dropout, dropout_key, places
+
+activation = dispatched(reference.activation)
+attention = dispatched(reference.attention)
+dropout = dispatched(reference.dropout)
+dropout_add = dispatched(reference.dropout_add)
+dropout_add_norm = dispatched(reference.dropout_add_norm)
+linear = dispatched(reference.linear)
+linear_cross_entropy = dispatched(reference.linear_cross_entropy)
+lstm = dispatched(reference.lstm)
+norm = dispatched(reference.norm)
+
+__all__ = [
+    "Dropout",
+    "OffsetBias",
+    "RelativeTerms",
+    "Visibility",
+    "VocabShard",
+    "activation",
+    "attention",
+    "dropout",
+    "dropout_add",
+    "dropout_add_norm",
+    "dropout_key",
+    "linear",
+    "linear_cross_entropy",
+    "lstm",
+    "norm",
+    "places",
+    "select_backends",
+]

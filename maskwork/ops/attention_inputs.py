@@ -1,0 +1,64 @@
+"""Who sees what in attention, and the terms that position schemes add to its scores."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """A query sees a key of its own document whose rank is not above its own.
+
+    Fields are int32, [B, Lq] and [B, Lk]. A negative document is padding; ranks may be negative.
+    """
+
+    query_document: Tensor
+    query_rank: Tensor
+    key_document: Tensor
+    key_rank: Tensor
+
+    def dense(self) -> Tensor:
+        """The rule written out as a boolean [B, Lq, Lk]."""
+        document = self.query_document[:, :, None]
+        ordered = self.key_rank[:, None, :] <= self.query_rank[:, :, None]
+        return (document == self.key_document[:, None, :]) & (document >= 0) & ordered
+
+
+@dataclass(frozen=True)
+class OffsetBias:
+    """T5's bias, added after scaling: `table[h, clamp(j - query_position[b, i] + zero, 0, n - 1)]`."""
+
+    table: Tensor  # [H, n]
+    zero: int
+    query_position: Tensor  # int32 [B, Lq]
+
+    def learned(self) -> dict[str, Tensor]:
+        """The fields that receive gradients."""
+        return {"table": self.table}
+
+
+@dataclass(frozen=True)
+class RelativeTerms:
+    """XLNet's score: `scale * ((q+u).k_j + (q+v).position_keys[t, index] + (q+w).segment_keys[differs])`.
+
+    `t` is `table_of_row[b]`, and `index = j - query_position[b, i] + zero` lies within [0, n).
+    """
+
+    content_bias: Tensor  # u, [H, D]
+    position_bias: Tensor  # v, [H, D]
+    position_keys: Tensor  # [T, n, H, D]: a table per reading direction
+    table_of_row: Tensor  # int32 [B]
+    zero: int
+    query_position: Tensor  # int32 [B, Lq]
+    segment_bias: Tensor | None = None  # w, [H, D]
+    segment_keys: Tensor | None = None  # [2, H, D]: same segment, different segment
+    query_segment: Tensor | None = None  # int32 [B, Lq]
+    key_segment: Tensor | None = None  # int32 [B, Lk]
+
+    def learned(self) -> dict[str, Tensor]:
+        """The fields that receive gradients."""
+        names = ("content_bias", "position_bias", "position_keys", "segment_bias", "segment_keys")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+Terms = OffsetBias | RelativeTerms | None

@@ -1,0 +1,97 @@
+"""Which implementation runs each op.
+
+A back end is a package beside `reference/`, imported on first use. It offers any of the reference's
+functions under the same names, and `describe(device)`, which returns a line such as "cpu (avx2)" or raises
+`UserError` to say why it cannot run there.
+"""
+
+import functools
+import importlib
+import logging
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from maskwork.errors import UserError, did_you_mean
+from maskwork.ops import reference
+from maskwork.ops.cases import disagreement, self_check_cases
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+logger = logging.getLogger(__name__)
+
+CHOICES = ("auto", "reference", "cpu", "triton")
+_TUNED = {"cpu": "cpu", "cuda": "triton"}
+
+# Device type -> op -> the function that stands in for the reference.
+_selected: dict[str, dict[str, Callable[..., Any]]] = {}
+
+
+def dispatched(definition: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
+    """The op that a reference function defines, run by the back end of its first argument's device."""
+
+    @functools.wraps(definition)
+    def op(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if x.dtype == torch.float64 or x.is_meta or isinstance(x, FakeTensor):
+            return definition(x, *args, **kwargs)
+        if x.device.type not in _selected:
+            _selected[x.device.type] = _offered(_load(x.device, "auto")[0])
+        result: R = _selected[x.device.type].get(definition.__name__, definition)(x, *args, **kwargs)
+        return result
+
+    return op
+
+
+def select_backends(device: torch.device, dtype: torch.dtype, force: str = "auto") -> dict[str, str]:
+    """Choose each op's back end for this kind of device, and return their descriptions.
+
+    An op that disagrees with the reference on a small input, or fails to run, is left to the reference.
+    """
+    backend, description = _load(device, force)
+    trusted = {
+        op: run for op, run in _offered(backend).items() if _passes(op, run, description, device, dtype)
+    }
+    _selected[device.type] = trusted
+    return {op: description if op in trusted else "reference" for op in reference.__all__}
+
+
+def _load(device: torch.device, force: str) -> tuple[ModuleType | None, str]:
+    if force not in CHOICES:
+        raise UserError(f"There is no back end '{force}'. {did_you_mean(force, CHOICES)}")
+    name = _TUNED.get(device.type, "reference") if force == "auto" else force
+    if name == "reference":
+        return None, name
+    try:
+        backend = importlib.import_module(f"maskwork.ops.{name}")
+        return backend, backend.describe(device)
+    except (ImportError, UserError) as error:
+        problem = f"The {name} back end cannot run on {device}: {error}"
+        if force != "auto":
+            raise UserError(f"{problem} Mend that, or choose the back end 'auto'.") from error
+        logger.warning("%s Using the reference ops, which are several times slower.", problem)
+        return None, "reference"
+
+
+def _offered(backend: ModuleType | None) -> dict[str, Callable[..., Any]]:
+    return {op: getattr(backend, op) for op in reference.__all__ if callable(getattr(backend, op, None))}
+
+
+def _passes(
+    op: str, run: Callable[..., Any], description: str, device: torch.device, dtype: torch.dtype
+) -> bool:
+    try:
+        problems = (disagreement(run, case) for case in self_check_cases(op, device, dtype))
+        problem = next(filter(None, problems), None)
+    except Exception as error:  # a compiler or driver may raise anything
+        problem = f"{type(error).__name__}: {error}"
+    if problem:
+        logger.warning(
+            "SELF-CHECK FAILED: %s of %s, in %s on %s: %s. Using the slower reference for this op.",
+            *(op, description, dtype, device, problem),
+        )
+    return problem is None

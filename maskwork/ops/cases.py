@@ -1,0 +1,224 @@
+"""Seeded calls of each op, and their comparison with the reference: for the self-check and for tests."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskwork.ops import reference
+from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms, Terms, Visibility
+from maskwork.ops.randomness import Dropout, dropout_key, places
+
+# The largest error allowed, as a share of the largest value in the reference's tensor (or of 1).
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of an op, by keyword; the first argument is the one that decides the back end."""
+
+    op: str
+    arguments: dict[str, Any]
+
+    def learned(self) -> dict[str, Tensor]:
+        terms = self.arguments.get("terms")
+        named = self.arguments | (terms.learned() if terms else {})
+        return {name: x for name, x in named.items() if isinstance(x, Tensor) and x.requires_grad}
+
+    def call(self, function: Callable[..., Any]) -> tuple[Tensor, ...]:
+        (_, first), *rest = self.arguments.items()
+        outputs = function(first, **dict(rest))
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    @torch.enable_grad()
+    def results(self, function: Callable[..., Any]) -> dict[str, Tensor]:
+        """Every output, and every gradient under seeded upstream gradients."""
+        outputs, learned = self.call(function), self.learned()
+        live = [out for out in outputs if out.requires_grad]
+        generator = torch.Generator().manual_seed(1)
+        upstream = [torch.randn(out.shape, generator=generator, device="cpu").to(out) for out in live]
+        gradients = torch.autograd.grad(live, list(learned.values()), upstream)
+        return {f"output {i}": out.detach() for i, out in enumerate(outputs)} | {
+            f"gradient of {name}": gradient for name, gradient in zip(learned, gradients, strict=True)
+        }
+
+
+def disagreement(
+    function: Callable[..., Any], case: Case, oracle: Callable[..., Any] | None = None
+) -> str | None:
+    """How `function` differs from the oracle (by default the reference) on this case, or None."""
+    tolerance = TOLERANCE[next(iter(case.arguments.values())).dtype]
+    results = case.results(function)
+    for name, expected in case.results(oracle or getattr(reference, case.op)).items():
+        got = results[name]
+        if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+            return f"{name} is {got.dtype} {list(got.shape)}, not {expected.dtype} {list(expected.shape)}"
+        if expected.numel():
+            error = float((got - expected).abs().max() / expected.abs().max().clamp(min=1))
+            if not error <= tolerance:
+                return f"{name} is off by {error:.2g}"
+    return None
+
+
+class Cases:
+    """Builds cases on one device and in one type, leaving torch's global generator alone."""
+
+    def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32, seed: int = 0):
+        self.device, self.dtype = device, dtype
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def floats(self, *shape: int, std: float = 1.0) -> Tensor:
+        values = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu") * std
+        return values.to(self.device, self.dtype).requires_grad_()
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        values = torch.randint(low, high, shape, generator=self.generator, dtype=torch.int32, device="cpu")
+        return values.to(self.device)
+
+    def drop(self, p: float, *shape: int) -> Dropout | None:
+        where = places(self.integers(0, 2**24, *shape), self.integers(0, 2**24, *shape), stream=5)
+        return Dropout(p, dropout_key(1, 2, "case"), where, offset=3) if p else None
+
+    def linear(self, rows: int = 37, inputs: int = 45, outputs: int = 83, *, bias: bool = True) -> Case:
+        x, weight = self.floats(rows, inputs), self.floats(outputs, inputs, std=inputs**-0.5)
+        return Case("linear", {"x": x, "weight": weight, "bias": self.floats(outputs) if bias else None})
+
+    def dropout(self, rows: int = 19, channels: int = 75, *, p: float = 0.2) -> Case:
+        return Case("dropout", {"x": self.floats(rows, channels), "drop": self.drop(p, rows)})
+
+    def dropout_add(self, rows: int = 19, channels: int = 75, *, p: float = 0.2, bias: bool = True) -> Case:
+        added = {"bias": self.floats(channels) if bias else None, "residual": self.floats(rows, channels)}
+        return Case("dropout_add", self.dropout(rows, channels, p=p).arguments | added)
+
+    def norm(self, rows: int = 19, channels: int = 75, *, rms: bool = False, bias: bool = True) -> Case:
+        x, weight, shift = self.floats(rows, channels), self.floats(channels), self.floats(channels)
+        return Case(
+            "norm", {"x": x, "weight": weight, "bias": shift if bias else None, "eps": 1e-5, "rms": rms}
+        )
+
+    def dropout_add_norm(
+        self, rows: int = 19, channels: int = 75, *, p: float = 0.2, rms: bool = False, bias: bool = True
+    ) -> Case:
+        added = self.dropout_add(rows, channels, p=p, bias=bias).arguments
+        norm = {"weight": self.floats(channels), "norm_bias": self.floats(channels) if bias else None}
+        return Case("dropout_add_norm", added | norm | {"eps": 1e-5, "rms": rms})
+
+    def activation(
+        self,
+        rows: int = 19,
+        channels: int = 75,
+        *,
+        kind: str = "gelu",
+        p: float = 0.2,
+        bias: bool = True,
+        gate: bool = False,
+    ) -> Case:
+        x, shift, gates = (
+            self.floats(rows, channels, std=2),
+            self.floats(channels),
+            self.floats(rows, channels),
+        )
+        optional = {"bias": shift if bias else None, "gate": gates if gate else None}
+        return Case("activation", {"x": x, "kind": kind, "drop": self.drop(p, rows)} | optional)
+
+    def attention(
+        self,
+        batch: int = 2,
+        queries: int = 37,
+        keys: int = 71,
+        heads: int = 2,
+        size: int = 16,
+        *,
+        terms: str = "none",
+        pattern: str = "mixed",
+        p: float = 0.2,
+    ) -> Case:
+        """`terms`: none, offset, relative or segments. `pattern`: full, causal, packed or mixed.
+
+        Under the first three, queries stand at the last keys' positions. Under "mixed" the last quarter is
+        scattered, ranks are random, and some rows are padding or see nothing.
+        """
+        q, k, v = (self.floats(batch, length, heads, size) for length in (queries, keys, keys))
+        position = torch.arange(keys - queries, keys, dtype=torch.int32, device=self.device).repeat(batch, 1)
+        if pattern == "mixed":
+            position[:, queries - queries // 4 :] = self.integers(0, keys, batch, queries // 4).sort().values
+        scoring = {
+            "visibility": self._visibility(pattern, position, keys),
+            "scale": size**-0.5,
+            "terms": self._terms(terms, position, k.shape),
+            "drop": self.drop(p, batch, queries),
+        }
+        return Case("attention", {"q": q, "k": k, "v": v} | scoring)
+
+    def _visibility(self, pattern: str, position: Tensor, keys: int) -> Visibility:
+        index = torch.arange(keys, dtype=torch.int32, device=self.device).repeat(len(position), 1)
+        fields: list[Tensor] = []
+        for at in (position, index):
+            if pattern == "mixed":
+                fields += [self.integers(-1, 9, *at.shape).clamp(max=1), self.integers(-3, 9, *at.shape)]
+            else:
+                document = at // max(1, keys // 3) if pattern == "packed" else torch.zeros_like(at)
+                fields += [document, torch.zeros_like(at) if pattern == "full" else at]
+        if pattern == "mixed":
+            fields[1] = fields[1] - 1
+        return Visibility(*fields)
+
+    def _terms(self, kind: str, position: Tensor, key_shape: torch.Size) -> Terms:
+        (batch, keys, heads, size), queries = key_shape, position.shape[1]
+        if kind == "none":
+            return None
+        if kind == "offset":
+            return OffsetBias(self.floats(heads, 21), 12, position)
+        u, v, w = (self.floats(heads, size, std=0.5) for _ in range(3))
+        tables = self.floats(2, keys + max(keys, queries), heads, size)
+        direction = torch.arange(1, batch + 1, dtype=torch.int32, device=self.device) % 2
+        if kind == "relative":
+            return RelativeTerms(u, v, tables, direction, keys, position)
+        segments = (self.integers(0, 3, batch, queries), self.integers(0, 3, batch, keys))
+        return RelativeTerms(
+            u, v, tables, direction, keys, position, w, self.floats(2, heads, size), *segments
+        )
+
+    def linear_cross_entropy(
+        self, rows: int = 21, channels: int = 24, vocabulary: int = 203, *, bias: bool = True, **options: Any
+    ) -> Case:
+        """`options` go to the op: vocab, label_smoothing, z_loss."""
+        ids = options["vocab"].size if options.get("vocab") else vocabulary
+        labels = self.integers(-ids // 4, ids, rows).long()
+        targets = {"labels": labels, "weights": self.integers(0, 4, rows).float() / 2}
+        layer = self.linear(rows, channels, vocabulary, bias=bias).arguments
+        return Case("linear_cross_entropy", layer | targets | options)
+
+    def lstm(
+        self,
+        batch: int = 3,
+        steps: int = 5,
+        cell: int = 21,
+        projection: int = 10,
+        *,
+        clip: float | None = 0.7,
+    ) -> Case:
+        tensors = {
+            "gates_x": self.floats(batch, steps, 4 * cell),
+            "recurrent_weight": self.floats(4 * cell, projection, std=projection**-0.5),
+            "projection_weight": self.floats(projection, cell, std=3 * cell**-0.5),
+            "h0": self.floats(batch, projection),
+            "c0": self.floats(batch, cell),
+        }
+        return Case("lstm", tensors | {"cell_clip": clip, "proj_clip": clip})
+
+
+_SELF_CHECKS: dict[str, list[dict[str, Any]]] = {
+    "activation": [{"kind": "gelu"}, {"kind": "gelu_tanh", "gate": True}, {"kind": "relu", "bias": False}],
+    "attention": [{"terms": "none"}, {"terms": "offset"}, {"terms": "segments"}],
+    "dropout_add_norm": [{}, {"rms": True, "bias": False}],
+    "linear_cross_entropy": [{"label_smoothing": 0.1, "z_loss": 0.01}],
+    "norm": [{}, {"rms": True, "bias": False}],
+}
+
+
+def self_check_cases(op: str, device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
+    build = getattr(Cases(device, dtype), op)
+    return (build(**options) for options in _SELF_CHECKS.get(op, [{}]))

@@ -1,0 +1,184 @@
+"""The output layer fused with cross-entropy: a chunk of rows at a time, over a sharded vocabulary."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from maskwork.ops.products import Products
+
+
+@dataclass(frozen=True)
+class VocabShard:
+    """This rank's rows of the output layer: ids from `start`. Those at or past `size` are padding."""
+
+    start: int
+    size: int
+    group: "dist.ProcessGroup | None"
+
+
+class ChunkedLoss:
+    """The loss in plain torch. A back end overrides the two passes over a chunk's logits.
+
+    In both, `logits` is contiguous [n, V] with V > 0, and `labels` is int64 [n], counted from this shard's
+    first id: a label outside [0, V) matches no column.
+    """
+
+    def __init__(self, products: Products, logits_per_chunk: int = 2**24) -> None:
+        self.products = products
+        self.logits_per_chunk = logits_per_chunk
+
+    def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """fp32 [3, n]: each row's log-sum-exp, its label's logit (or 0), and the sum of its logits."""
+        logits = logits.to(_wide(logits.dtype))
+        column = labels.clamp(0, logits.shape[1] - 1)
+        gold = torch.where(column == labels, logits.gather(1, column[:, None])[:, 0], 0)
+        return torch.stack([logits.logsumexp(1), gold, logits.sum(1)])
+
+    def gradient(self, logits: Tensor, labels: Tensor, factors: Tensor) -> Tensor:
+        """`soft * exp(logits - lse) - hard * one_hot(labels) - flat`, which may overwrite `logits`.
+
+        `factors` is contiguous fp32 [4, n]: lse, soft, hard, flat.
+        """
+        lse, soft, hard, flat = factors[:, :, None]
+        column = labels.clamp(0, logits.shape[1] - 1)[:, None]
+        grad = (logits - lse).exp_().mul_(soft).sub_(flat)
+        return grad.scatter_add_(1, column, -hard * (column == labels[:, None])).to(logits.dtype)
+
+    def linear_cross_entropy(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        weights: Tensor,
+        *,
+        vocab: VocabShard | None = None,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the rows' losses, and each row's plain cross-entropy (without gradient).
+
+        x is [N, C], weight [V_local, C]; labels are global ids, negative where a row is ignored. A row's
+        loss is its cross-entropy with torch's label smoothing, plus `z_loss * logsumexp(logits) ** 2`.
+        With a sharded vocabulary, the gradient of x is this rank's part of the sum.
+        """
+        job = _Job(self, vocab or VocabShard(0, len(weight), None), label_smoothing, z_loss)
+        learning = torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for t in (x, weight, bias)
+        )
+        result: tuple[Tensor, Tensor] = _Loss.apply(job, learning, x, weight, bias, labels, weights)
+        return result
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class _Gradients:
+    """The gradients of x, weight and bias, filled in chunk by chunk."""
+
+    def __init__(self, products: Products, x: Tensor, weight: Tensor, bias: Tensor | None, ids: int) -> None:
+        self.products = products
+        self.x = torch.zeros_like(x, memory_format=torch.contiguous_format)
+        self.weight = weight.new_empty(weight.shape, dtype=_wide(weight.dtype))
+        self.weight[ids if len(x) else 0 :] = 0
+        self.bias = None if bias is None else torch.zeros_like(bias, dtype=_wide(bias.dtype))
+
+    def add(self, rows: slice, grad: Tensor, x: Tensor, weight: Tensor) -> None:
+        ids = len(weight)
+        self.x[rows] = self.products.input_gradient(grad, weight)
+        self.products.accumulate_weight_gradient(self.weight[:ids], grad, x[rows], first=rows.start == 0)
+        if self.bias is not None:
+            self.bias[:ids] += grad.sum(0, dtype=self.bias.dtype)
+
+
+@dataclass(frozen=True)
+class _Job:
+    passes: ChunkedLoss
+    vocab: VocabShard
+    smoothing: float
+    z_loss: float
+
+    def run(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        weights: Tensor,
+        *,
+        learning: bool,
+    ) -> tuple[Tensor, Tensor, _Gradients | None]:
+        ids = max(0, min(len(weight), self.vocab.size - self.vocab.start))
+        gradients = _Gradients(self.passes.products, x, weight, bias, ids) if learning else None
+        counted, labels = labels >= 0, labels - self.vocab.start
+        weights = torch.where(counted, weights, 0)
+        statistics = x.new_zeros(3, len(x), dtype=_wide(x.dtype))
+        statistics[0] = -torch.inf
+        for rows in self._chunks(len(x)):
+            if ids:
+                logits = self.passes.products.output(
+                    x[rows], weight[:ids], bias if bias is None else bias[:ids]
+                )
+                statistics[:, rows] = self.passes.statistics(logits, labels[rows])
+            self._combine_shards(statistics[:, rows])
+            if ids and gradients:
+                factors = self._factors(statistics[0, rows], weights[rows])
+                gradients.add(rows, self.passes.gradient(logits, labels[rows], factors), x, weight[:ids])
+            logits = x  # frees this chunk before the next one is made
+        lse, gold, total = statistics
+        losses = lse - gold
+        if self.smoothing:
+            losses = losses + self.smoothing * (gold - total / self.vocab.size)
+        if self.z_loss:
+            losses = losses + self.z_loss * lse.square()
+        return (weights * losses).sum(), torch.where(counted, lse - gold, 0), gradients
+
+    def _chunks(self, rows: int) -> list[slice]:
+        """Chunks of nearly equal size, from figures that every shard shares."""
+        shards = 1 if self.vocab.group is None else self.vocab.group.size()
+        count = min(rows, -(-rows * self.vocab.size // (shards * self.passes.logits_per_chunk)))
+        return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+
+    def _combine_shards(self, statistics: Tensor) -> None:
+        group = self.vocab.group
+        if group is None or group.size() == 1:
+            return
+        # One collective; every rank then reduces the same numbers in the same order.
+        shards = statistics.new_empty(group.size(), *statistics.shape)
+        dist.all_gather(list(shards), statistics.contiguous(), group=group)
+        statistics[0] = shards[:, 0].logsumexp(0)
+        statistics[1:] = shards[:, 1:].sum(0)
+
+    def _factors(self, lse: Tensor, weights: Tensor) -> Tensor:
+        soft = weights * (1 + 2 * self.z_loss * lse)
+        hard, flat = weights * (1 - self.smoothing), weights * (self.smoothing / self.vocab.size)
+        return torch.stack([lse, soft, hard, flat])
+
+
+class _Loss(torch.autograd.Function):
+    """Takes the gradients while each chunk's logits are at hand, which saves making them twice.
+
+    fp16 is the exception: its gradients underflow without the loss scale, which only backward knows.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, job: _Job, learning: bool, *inputs: Any) -> tuple[Tensor, Tensor]:
+        ctx.job, ctx.deferred = job, inputs[0].dtype == torch.float16
+        loss, entropies, gradients = job.run(*inputs, learning=learning and not ctx.deferred)
+        ctx.save_for_backward(*((gradients.x, gradients.weight, gradients.bias) if gradients else inputs))
+        ctx.mark_non_differentiable(entropies)
+        return loss, entropies
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.deferred:
+            *inputs, weights = ctx.saved_tensors
+            gradients = ctx.job.run(*inputs, weights * grad, learning=True)[2]
+            scaled = [gradients.x, gradients.weight, gradients.bias]
+        else:
+            scaled = [saved if saved is None else saved * grad for saved in ctx.saved_tensors]
+        return None, None, *scaled, None, None

@@ -1,0 +1,7 @@
+"""The C++ back end."""
+
+import torch
+
+
+def describe(device: torch.device) -> str:
+    return "cpu"

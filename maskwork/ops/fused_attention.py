@@ -1,0 +1,81 @@
+"""Attention for any back end that brings a forward and a backward kernel."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from maskwork.ops.attention_inputs import Terms, Visibility
+from maskwork.ops.randomness import Dropout
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Everything that attention takes besides q, k and v."""
+
+    visibility: Visibility
+    scale: float
+    terms: Terms
+    drop: Dropout | None
+
+    def with_learned(self, tensors: dict[str, Any]) -> "Scoring":
+        return replace(self, terms=self.terms and replace(self.terms, **tensors))
+
+
+class AttentionKernels(Protocol):
+    def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        """The output, and what backward needs of the softmax, in any layout."""
+
+    def attention_backward(
+        self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+    ) -> dict[str, Tensor]:
+        """The gradients of "q", "k", "v" and of each name in `terms.learned()`; fp32 will do."""
+
+
+class FusedAttention:
+    def __init__(self, kernels: AttentionKernels) -> None:
+        self.kernels = kernels
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        visibility: Visibility,
+        *,
+        scale: float,
+        terms: Terms = None,
+        drop: Dropout | None = None,
+    ) -> Tensor:
+        learned = terms.learned().values() if terms else ()
+        out: Tensor = _Attention.apply(
+            self.kernels, Scoring(visibility, scale, terms, drop), q, k, v, *learned
+        )
+        return out
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        kernels: AttentionKernels,
+        scoring: Scoring,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *learned: Tensor,
+    ) -> Tensor:
+        out, lse = kernels.attention_forward(q, k, v, scoring)
+        ctx.kernels, ctx.names = kernels, list(scoring.terms.learned()) if scoring.terms else []
+        # Floats are held by save_for_backward alone, so that recomputation can free them.
+        ctx.scoring = scoring.with_learned(dict.fromkeys(ctx.names))
+        ctx.save_for_backward(out, lse, q, k, v, *learned)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        out, lse, q, k, v, *learned = ctx.saved_tensors
+        scoring = ctx.scoring.with_learned(dict(zip(ctx.names, learned, strict=True)))
+        gradients = ctx.kernels.attention_backward(grad, out, lse, q, k, v, scoring)
+        return None, None, *(gradients[name] for name in ("q", "k", "v", *ctx.names))

@@ -1,0 +1,62 @@
+"""The three matrix products of a linear layer, and the layer built from them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Products:
+    """The products by torch's own matmul. A back end with a faster one overrides them."""
+
+    def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """`x [..., in] @ weight.T + bias`, as a tensor of its own, not a view."""
+        out = x.new_empty(*x.shape[:-1], len(weight))
+        rows, flat = x.reshape(-1, x.shape[-1]), out.view(x.shape[:-1].numel(), len(weight))
+        if bias is None:
+            torch.mm(rows, weight.T, out=flat)
+        else:
+            torch.addmm(bias, rows, weight.T, out=flat)
+        return out
+
+    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
+        return grad @ weight
+
+    def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
+        return grad.T @ x
+
+    def accumulate_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, *, first: bool) -> None:
+        """Add `grad.T @ x` to `total`, which may be of a wider type. The first call overwrites it."""
+        if total.dtype == grad.dtype:
+            total.addmm_(grad.T, x, beta=0 if first else 1)
+        elif first:
+            total.copy_(self.weight_gradient(grad, x))
+        else:
+            total += self.weight_gradient(grad, x)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`x [..., in] @ weight [out, in].T + bias`."""
+        out: Tensor = _Linear.apply(self, x, weight, bias)
+        return out
+
+
+class _Linear(torch.autograd.Function):
+    """Unlike torch's, saves the weight itself and not a view, which would keep ZeRO-3 from freeing it."""
+
+    @staticmethod
+    def forward(ctx: Any, products: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.products = products
+        ctx.save_for_backward(x, weight)
+        return products.output(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        _, for_x, for_weight, for_bias = ctx.needs_input_grad
+        grad = grad.reshape(-1, grad.shape[-1])
+        return (
+            None,
+            ctx.products.input_gradient(grad, weight).view(x.shape) if for_x else None,
+            ctx.products.weight_gradient(grad, x.reshape(-1, x.shape[-1])) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
