@@ -1,7 +1,7 @@
 """Which implementation runs each op.
 
-A back end is a package beside `reference/`, imported on first use. It offers any of the reference's
-functions under the same names, and `describe(device)`, which returns a line such as "cpu (avx2)" or raises
+A back end is a package beside `reference/`, imported on first use. Its `Backend(device)` offers any of the
+reference's functions under the same names, and a `description` such as "cpu (avx2)"; or it raises
 `UserError` to say why it cannot run there.
 """
 
@@ -9,7 +9,6 @@ import functools
 import importlib
 import logging
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -60,15 +59,15 @@ def select_backends(device: torch.device, dtype: torch.dtype, force: str = "auto
     return {op: description if op in trusted else "reference" for op in reference.__all__}
 
 
-def _load(device: torch.device, force: str) -> tuple[ModuleType | None, str]:
+def _load(device: torch.device, force: str) -> tuple[object, str]:
     if force not in CHOICES:
         raise UserError(f"There is no back end '{force}'. {did_you_mean(force, CHOICES)}")
     name = _TUNED.get(device.type, "reference") if force == "auto" else force
     if name == "reference":
         return None, name
     try:
-        backend = importlib.import_module(f"maskwork.ops.{name}")
-        return backend, backend.describe(device)
+        backend = importlib.import_module(f"maskwork.ops.{name}").Backend(device)
+        return backend, backend.description
     except (ImportError, UserError) as error:
         problem = f"The {name} back end cannot run on {device}: {error}"
         if force != "auto":
@@ -77,7 +76,7 @@ def _load(device: torch.device, force: str) -> tuple[ModuleType | None, str]:
         return None, "reference"
 
 
-def _offered(backend: ModuleType | None) -> dict[str, Callable[..., Any]]:
+def _offered(backend: object) -> dict[str, Callable[..., Any]]:
     return {op: getattr(backend, op) for op in reference.__all__ if callable(getattr(backend, op, None))}
 
 

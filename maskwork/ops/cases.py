@@ -184,7 +184,7 @@ class Cases:
     def linear_cross_entropy(
         self, rows: int = 21, channels: int = 24, vocabulary: int = 203, *, bias: bool = True, **options: Any
     ) -> Case:
-        """`options` go to the op: vocab, label_smoothing, z_loss."""
+        """`options` go to the op: vocab, label_smoothing, unsmoothed, z_loss."""
         ids = options["vocab"].size if options.get("vocab") else vocabulary
         labels = self.integers(-ids // 4, ids, rows).long()
         targets = {"labels": labels, "weights": self.integers(0, 4, rows).float() / 2}
@@ -201,11 +201,12 @@ class Cases:
         clip: float | None = 0.7,
     ) -> Case:
         tensors = {
-            "gates_x": self.floats(batch, steps, 4 * cell),
+            "gates_x": self.floats(steps, batch, 4 * cell),
             "recurrent_weight": self.floats(4 * cell, projection, std=projection**-0.5),
             "projection_weight": self.floats(projection, cell, std=3 * cell**-0.5),
             "h0": self.floats(batch, projection),
             "c0": self.floats(batch, cell),
+            "lengths": self.integers(steps // 2, steps + 1, batch),
         }
         return Case("lstm", tensors | {"cell_clip": clip, "proj_clip": clip})
 

@@ -1,5 +1,6 @@
 """The output layer fused with cross-entropy: a chunk of rows at a time, over a sharded vocabulary."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,15 +58,17 @@ class ChunkedLoss:
         *,
         vocab: VocabShard | None = None,
         label_smoothing: float = 0.0,
+        unsmoothed: int | None = None,
         z_loss: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
         """The weighted sum of the rows' losses, and each row's plain cross-entropy (without gradient).
 
         x is [N, C], weight [V_local, C]; labels are global ids, negative where a row is ignored. A row's
         loss is its cross-entropy with torch's label smoothing, plus `z_loss * logsumexp(logits) ** 2`.
-        With a sharded vocabulary, the gradient of x is this rank's part of the sum.
+        With an `unsmoothed` id, the smoothing is UniLM's: it spares that id and the label, and the loss
+        is the KL divergence. With a sharded vocabulary, the gradient of x is this rank's part of the sum.
         """
-        job = _Job(self, vocab or VocabShard(0, len(weight), None), label_smoothing, z_loss)
+        job = _Job(self, vocab or VocabShard(0, len(weight), None), label_smoothing, unsmoothed, z_loss)
         learning = torch.is_grad_enabled() and any(
             t is not None and t.requires_grad for t in (x, weight, bias)
         )
@@ -100,7 +103,18 @@ class _Job:
     passes: ChunkedLoss
     vocab: VocabShard
     smoothing: float
+    unsmoothed: int | None
     z_loss: float
+
+    @property
+    def flat(self) -> float:
+        """The probability that smoothing gives to each id."""
+        return self.smoothing / (self.vocab.size - (0 if self.unsmoothed is None else 2))
+
+    @property
+    def hard(self) -> float:
+        """What the label has on top of that."""
+        return 1 - self.smoothing - (0 if self.unsmoothed is None else self.flat)
 
     def run(
         self,
@@ -118,21 +132,31 @@ class _Job:
         weights = torch.where(counted, weights, 0)
         statistics = x.new_zeros(3, len(x), dtype=_wide(x.dtype))
         statistics[0] = -torch.inf
+        spared = -1 if self.unsmoothed is None else self.unsmoothed - self.vocab.start
         for rows in self._chunks(len(x)):
             if ids:
                 logits = self.passes.products.output(
                     x[rows], weight[:ids], bias if bias is None else bias[:ids]
                 )
                 statistics[:, rows] = self.passes.statistics(logits, labels[rows])
+                if 0 <= spared < ids:
+                    statistics[2, rows] -= logits[:, spared]
             self._combine_shards(statistics[:, rows])
             if ids and gradients:
                 factors = self._factors(statistics[0, rows], weights[rows])
-                gradients.add(rows, self.passes.gradient(logits, labels[rows], factors), x, weight[:ids])
+                logits = self.passes.gradient(logits, labels[rows], factors)
+                if 0 <= spared < ids:
+                    logits[:, spared] += factors[3]
+                gradients.add(rows, logits, x, weight[:ids])
             logits = x  # frees this chunk before the next one is made
         lse, gold, total = statistics
         losses = lse - gold
         if self.smoothing:
-            losses = losses + self.smoothing * (gold - total / self.vocab.size)
+            losses = lse - self.hard * gold - self.flat * total
+        if self.smoothing and self.unsmoothed is not None:
+            losses += (1 - self.smoothing) * math.log(1 - self.smoothing) + self.smoothing * math.log(
+                self.flat
+            )
         if self.z_loss:
             losses = losses + self.z_loss * lse.square()
         return (weights * losses).sum(), torch.where(counted, lse - gold, 0), gradients
@@ -155,8 +179,7 @@ class _Job:
 
     def _factors(self, lse: Tensor, weights: Tensor) -> Tensor:
         soft = weights * (1 + 2 * self.z_loss * lse)
-        hard, flat = weights * (1 - self.smoothing), weights * (self.smoothing / self.vocab.size)
-        return torch.stack([lse, soft, hard, flat])
+        return torch.stack([lse, soft, weights * self.hard, weights * self.flat])
 
 
 class _Loss(torch.autograd.Function):

@@ -22,6 +22,16 @@ class Scoring:
     def with_learned(self, tensors: dict[str, Any]) -> "Scoring":
         return replace(self, terms=self.terms and replace(self.terms, **tensors))
 
+    def check_shapes(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        """Kernels take bare pointers, so a wrong shape would read past a tensor's end."""
+        if k.shape != v.shape or (len(q), *q.shape[2:]) != (len(k), *k.shape[2:]):
+            raise ValueError(f"Attention cannot pair q {q.shape} with k {k.shape} and v {v.shape}.")
+        named = vars(self.visibility) | (vars(self.terms) if self.terms else {})
+        for name, value in (named | {"query_places": self.drop and self.drop.places}).items():
+            expected = {"query": q, "key": k}.get(name.partition("_")[0])
+            if expected is not None and value is not None and value.shape != expected.shape[:2]:
+                raise ValueError(f"{name} is {list(value.shape)}, not {list(expected.shape[:2])}.")
+
 
 class AttentionKernels(Protocol):
     def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,30 @@
 
 import torch
 
+from maskwork.errors import UserError
+from maskwork.ops.cpu.attention import CpuAttention
+from maskwork.ops.cpu.library import Library
+from maskwork.ops.cpu.lstm import CpuLstm
+from maskwork.ops.cpu.products import CpuProducts, torch_matmul_is_slow
+from maskwork.ops.cpu.rowwise import CpuLoss, CpuRows
+from maskwork.ops.fused_attention import FusedAttention
+from maskwork.ops.products import Products
+from maskwork.ops.rowwise import RowwiseOps
 
-def describe(device: torch.device) -> str:
-    return "cpu"
+
+class Backend(RowwiseOps):
+    def __init__(
+        self, device: torch.device, build: str | None = None, own_matmul: bool | None = None
+    ) -> None:
+        if device.type != "cpu":
+            raise UserError("It runs on processors only.")
+        library = Library(build)
+        if own_matmul is None:
+            own_matmul = library.build != "portable" and torch_matmul_is_slow()
+        super().__init__(CpuRows(library))
+        products = CpuProducts(library) if own_matmul else Products()
+        self.description = f"cpu ({library.build}, {'own' if own_matmul else 'torch'} matmul)"
+        self.linear = products.linear
+        self.attention = FusedAttention(CpuAttention(library)).attention
+        self.linear_cross_entropy = CpuLoss(library, products).linear_cross_entropy
+        self.lstm = CpuLstm(library, products).lstm

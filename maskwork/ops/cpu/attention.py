@@ -1,0 +1,103 @@
+"""The calls into the attention kernels."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms
+from maskwork.ops.cpu.library import Arguments, DropoutCall, Library, Values, storage_type, typed_fields
+from maskwork.ops.fused_attention import Scoring
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        *typed_fields(ctypes.c_int64, "batch queries keys heads size"),
+        ("scale", ctypes.c_double),
+        *typed_fields(Values, "q k v"),
+        *typed_fields(ctypes.c_void_p, "query_document query_rank key_document key_rank"),
+        ("drop", DropoutCall),
+        ("query_position", ctypes.c_void_p),
+        *typed_fields(ctypes.c_int64, "zero offsets"),
+        *typed_fields(ctypes.c_void_p, "table content_bias position_bias segment_bias segment_keys"),
+        ("position_keys", Values),
+        *typed_fields(ctypes.c_void_p, "table_of_row query_segment key_segment"),
+    )
+
+
+class _Gradients(ctypes.Structure):
+    _fields_ = (
+        *typed_fields(Values, "out upstream"),
+        ("lse", ctypes.c_void_p),
+        *typed_fields(Values, "q k v"),
+        *typed_fields(ctypes.c_void_p, "table position_keys vectors"),
+    )
+
+
+class CpuAttention:
+    def __init__(self, library: Library) -> None:
+        self.library = library
+
+    def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        held = Arguments()
+        out = q.new_empty(q.shape, dtype=storage_type(q))
+        lse = q.new_empty(len(q), q.shape[2], q.shape[1], dtype=torch.float32)
+        self.library("attention_forward", _describe(held, q, k, v, scoring), held.values(out), lse)
+        return out.to(q.dtype), lse
+
+    def attention_backward(
+        self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+    ) -> dict[str, Tensor]:
+        held, terms, (rows, _, heads, size) = Arguments(), scoring.terms, q.shape
+        found = {
+            name: x.new_empty(x.shape, dtype=storage_type(x)) for name, x in (("q", q), ("k", k), ("v", v))
+        }
+        call = _Gradients(
+            held.values(out), held.values(grad), lse.data_ptr(), *map(held.values, found.values())
+        )
+        if isinstance(terms, OffsetBias):
+            table = lse.new_zeros(rows, *terms.table.shape)
+            call.table = table.data_ptr()
+        elif terms:
+            by_row, vectors = (
+                lse.new_zeros(rows, *terms.position_keys.shape[1:]),
+                lse.new_zeros(rows, 5, heads, size),
+            )
+            call.position_keys, call.vectors = by_row.data_ptr(), vectors.data_ptr()
+        self.library("attention_backward", _describe(held, q, k, v, scoring), call)
+        if isinstance(terms, OffsetBias):
+            found["table"] = table.sum(0)
+        elif terms:
+            found["position_keys"] = lse.new_zeros(terms.position_keys.shape).index_add_(
+                0, terms.table_of_row.long(), by_row
+            )
+            sums = vectors.sum(0)
+            found |= {
+                "content_bias": sums[0],
+                "position_bias": sums[1],
+                "segment_bias": sums[2],
+                "segment_keys": sums[3:],
+            }
+        return found
+
+
+def _describe(held: Arguments, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> _Call:
+    (rows, queries, heads, size), keys, terms = q.shape, k.shape[1], scoring.terms
+    scoring.check_shapes(q, k, v)
+    call = _Call(
+        rows, queries, keys, heads, size, scoring.scale, held.values(q), held.values(k), held.values(v)
+    )
+    call.drop = held.dropout(scoring.drop)
+    for name, value in vars(scoring.visibility).items():
+        setattr(call, name, held.pointer(value, torch.int32))
+    if terms:
+        call.query_position, call.zero = held.pointer(terms.query_position, torch.int32), terms.zero
+    if isinstance(terms, OffsetBias):
+        call.table, call.offsets = held.pointer(terms.table), terms.table.shape[1]
+    elif isinstance(terms, RelativeTerms):
+        call.position_keys, call.offsets = held.values(terms.position_keys), terms.position_keys.shape[1]
+        for name in ("content_bias", "position_bias", "segment_bias", "segment_keys"):
+            setattr(call, name, held.pointer(getattr(terms, name)))
+        for name in ("table_of_row", "query_segment", "key_segment"):
+            setattr(call, name, held.pointer(getattr(terms, name), torch.int32))
+    return call

@@ -1,0 +1,106 @@
+"""The compiled kernels: finding the build for this processor, and calling into it."""
+
+import ctypes
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskwork.errors import UserError
+from maskwork.ops.randomness import Dropout
+
+_BUILDS = {"AVX512": ("avx512", "avx2", "portable"), "AVX2": ("avx2", "portable")}
+
+
+def usable_builds() -> tuple[str, ...]:
+    """The instruction sets that are built and that this processor runs, widest first."""
+    wanted = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("portable",))
+    return tuple(build for build in wanted if _path(build))
+
+
+def _path(build: str) -> str | None:
+    spec = importlib.util.find_spec(f"maskwork.ops.cpu._{build}")
+    return spec.origin if spec else None
+
+
+class Values(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("bf16", ctypes.c_int64))
+
+
+class DropoutCall(ctypes.Structure):
+    _fields_ = (
+        ("places", ctypes.c_void_p),
+        ("key", ctypes.c_uint64),
+        ("offset", ctypes.c_int64),
+        ("threshold", ctypes.c_int64),
+        ("scale", ctypes.c_double),
+    )
+
+
+def typed_fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+def storage_type(x: Tensor) -> torch.dtype:
+    """The kernels read and write fp32 and bf16. fp16 goes through fp32."""
+    return torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+
+
+class Arguments:
+    """Turns tensors into pointers, and keeps any copy that it had to make alive for the call."""
+
+    def __init__(self) -> None:
+        self._alive: list[Tensor] = []
+
+    def pointer(self, x: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
+        if x is None:
+            return None
+        self._alive.append(x.to(dtype).contiguous())
+        return self._alive[-1].data_ptr()
+
+    def values(self, x: Tensor | None) -> Values:
+        if x is None:
+            return Values()
+        return Values(self.pointer(x, storage_type(x)), x.dtype == torch.bfloat16)
+
+    def dropout(self, drop: Dropout | None) -> DropoutCall:
+        if drop is None:
+            return DropoutCall()
+        places = self.pointer(drop.places, torch.int64)
+        return DropoutCall(places, drop.key, drop.offset, drop.threshold, drop.scale)
+
+
+class Library:
+    """One build. `library("name", ...)` calls a kernel, adding torch's number of threads."""
+
+    def __init__(self, build: str | None = None) -> None:
+        builds = usable_builds()
+        if not builds:
+            raise UserError(
+                "Its C++ kernels were not built; install a C++17 compiler and reinstall maskwork."
+            )
+        self.build = build or builds[0]
+        try:
+            self._handle = ctypes.CDLL(_path(self.build))
+        except OSError as error:
+            raise UserError(f"Its C++ kernels cannot be loaded ({error}); reinstall maskwork.") from error
+        self.row_parts: int = self._handle.row_parts()
+
+    def __call__(self, kernel: str, *arguments: Any) -> None:
+        converted = (_CONVERT.get(type(value), _by_reference)(value) for value in arguments)
+        getattr(self._handle, kernel)(*converted, ctypes.c_int64(torch.get_num_threads()))
+
+
+def _by_reference(value: Any) -> Any:
+    return ctypes.c_void_p(value.data_ptr()) if isinstance(value, Tensor) else ctypes.byref(value)
+
+
+_CONVERT: dict[type, Callable[[Any], Any]] = {
+    bool: ctypes.c_int64,
+    int: ctypes.c_int64,
+    float: ctypes.c_double,
+    type(None): ctypes.c_void_p,
+    Values: lambda value: value,
+}

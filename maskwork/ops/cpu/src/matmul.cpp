@@ -1,0 +1,52 @@
+// The fp32 matrix product, for processors on which torch's own runs at a fraction of the peak.
+#include "tiles.h"
+
+namespace {
+
+// A block of b stays in the second-level cache while the rows of a stream past it.
+constexpr Index BLOCK_DEPTH = 256, BLOCK_COLUMNS = 8 * PANEL < 256 ? 256 : 8 * PANEL, BLOCK_ROWS = 16 * TILE_ROWS;
+
+void multiply_blocks(Index rows, Index columns, Index depth, Strided a, Strided b, Output c) {
+  static thread_local Buffer right(BLOCK_DEPTH * BLOCK_COLUMNS), left(BLOCK_DEPTH * BLOCK_ROWS);
+  for (Index j = 0; j < columns; j += BLOCK_COLUMNS)
+    for (Index k = 0; k == 0 || k < depth; k += BLOCK_DEPTH) {
+      const Index width = std::min(BLOCK_COLUMNS, columns - j), deep = std::min(BLOCK_DEPTH, depth - k);
+      const Panels panels = pack(deep, width, b.from(k, j), right);
+      for (Index i = 0; i < rows; i += BLOCK_ROWS) {
+        const Index height = std::min(BLOCK_ROWS, rows - i);
+        Strided part = a.from(i, k);
+        if (a.row_stride == 1 && a.column_stride > BLOCK_ROWS) {
+          // Read in place, each step of a transposed matrix would touch another page.
+          for (Index step = 0; step < deep; ++step) {
+            const float* from = part.from(0, step).data;
+            for (Index at = 0; at < height; at += 16) __builtin_prefetch(from + 8 * a.column_stride + at);
+            each_span(height, [&](auto span) { span.write(left + step * BLOCK_ROWS, span.read(from)); });
+          }
+          part = {left, 1, BLOCK_ROWS};
+        }
+        const Output to{c.data + i * c.stride + j, c.stride, c.accumulate || k > 0, c.bias ? c.bias + j : nullptr};
+        multiply(height, width, deep, part, panels, to);
+      }
+    }
+}
+
+}  // namespace
+
+// Threads split the output and never the sum, so the result is the same for any number of them.
+EXPORT void matmul(Index rows, Index columns, Index depth, const float* a, Index a_rows, Index a_columns,
+                   const float* b, Index b_rows, Index b_columns, float* c, Index c_rows, const float* bias,
+                   Index accumulate, Index threads) {
+  const Strided left{a, a_rows, a_columns}, right{b, b_rows, b_columns};
+  if (rows * columns * depth < 1 << 18) threads = 1;
+  const bool by_columns = columns >= threads * PANEL && rows < 2 * columns;
+  const Index length = by_columns ? columns : rows, unit = by_columns ? PANEL : TILE_ROWS;
+  const Index share = round_up((length + threads - 1) / threads, unit);
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (Index from = 0; from < length; from += std::max<Index>(share, 1)) {
+    const Index size = std::min(share, length - from);
+    if (by_columns)
+      multiply_blocks(rows, size, depth, left, right.from(0, from), {c + from, c_rows, accumulate != 0, bias ? bias + from : bias});
+    else
+      multiply_blocks(size, columns, depth, left.from(from, 0), right, {c + from * c_rows, c_rows, accumulate != 0, bias});
+  }
+}

@@ -1,0 +1,99 @@
+"""Each build of the C++ kernels against the reference."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maskwork.ops import cpu
+from maskwork.ops.cases import Cases, disagreement
+from maskwork.ops.cpu.library import usable_builds
+
+sizes = st.integers(1, 150)
+types = st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16])
+rates = st.sampled_from([0.0, 0.3])
+
+
+@pytest.fixture(scope="module", params=["avx512", "avx2", "portable"])
+def backend(request):
+    assert usable_builds(), "the C++ kernels are not built"
+    if request.param not in usable_builds():
+        pytest.skip(f"this processor does not run {request.param}")
+    return cpu.Backend(torch.device("cpu"), request.param, own_matmul=True)
+
+
+def agree(backend, case):
+    assert disagreement(getattr(backend, case.op), case) is None
+
+
+@given(st.integers(0, 300), st.integers(1, 600), st.integers(1, 600), st.booleans())
+def test_linear(backend, rows, inputs, outputs, bias):
+    agree(backend, Cases().linear(rows, inputs, outputs, bias=bias))
+
+
+@given(
+    sizes,
+    sizes,
+    st.sampled_from([1, 7, 16, 64, 80]),
+    st.sampled_from(["none", "offset", "relative", "segments"]),
+    st.sampled_from(["full", "causal", "packed", "mixed"]),
+    rates,
+    types,
+)
+def test_attention(backend, queries, more_keys, size, terms, pattern, p, dtype):
+    keys = queries + more_keys - 1
+    agree(backend, Cases(dtype=dtype).attention(2, queries, keys, 2, size, terms=terms, pattern=pattern, p=p))
+
+
+@given(sizes, st.integers(3, 150), rates, st.booleans(), st.booleans(), types)
+def test_dropout_residual_and_norm(backend, rows, channels, p, rms, bias, dtype):
+    cases = Cases(dtype=dtype)
+    agree(backend, cases.dropout(rows, channels))
+    agree(backend, cases.dropout_add(rows, channels, p=p, bias=bias))
+    agree(backend, cases.norm(rows, channels, rms=rms, bias=bias))
+    agree(backend, cases.dropout_add_norm(rows, channels, p=p, rms=rms, bias=bias))
+
+
+@given(
+    sizes, sizes, st.sampled_from(["relu", "gelu", "gelu_tanh"]), rates, st.booleans(), st.booleans(), types
+)
+def test_activation(backend, rows, channels, kind, p, bias, gate, dtype):
+    agree(backend, Cases(dtype=dtype).activation(rows, channels, kind=kind, p=p, bias=bias, gate=gate))
+
+
+@given(sizes, st.integers(4, 700), st.booleans(), st.sampled_from([0.0, 0.1]), types)
+def test_loss(backend, rows, vocabulary, bias, extra, dtype):
+    options = {"label_smoothing": extra, "z_loss": extra / 10}
+    agree(backend, Cases(dtype=dtype).linear_cross_entropy(rows, 24, vocabulary, bias=bias, **options))
+
+
+@given(st.integers(1, 9), st.integers(1, 6), sizes, sizes, st.sampled_from([None, 0.7]))
+def test_lstm(backend, batch, steps, cell, projection, clip):
+    agree(backend, Cases().lstm(batch, steps, cell, projection, clip=clip))
+
+
+def test_results_do_not_depend_on_the_number_of_threads(backend):
+    cases, before = Cases(), torch.get_num_threads()
+    for case in (
+        cases.linear(200, 300, 200),
+        cases.attention(1, 130, 150, 1, terms="segments"),
+        cases.dropout_add_norm(400, 75),
+    ):
+        results = []
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(case.results(getattr(backend, case.op)))
+        torch.set_num_threads(before)
+        assert all(torch.equal(results[0][name], results[1][name]) for name in results[0])
+
+
+def test_a_nan_reaches_the_output(backend):
+    cases = Cases()
+    for case in (
+        cases.attention(pattern="full"),
+        cases.activation(kind="relu", p=0),
+        cases.linear_cross_entropy(),
+        cases.lstm(),
+    ):
+        next(iter(case.arguments.values())).data.fill_(torch.nan)
+        assert case.call(getattr(backend, case.op))[0].isnan().any(), case.op
