@@ -31,6 +31,8 @@ class Tokens:
     segment: Integers | int = 0
     position: Integers | None = None
     """For learned position tables; by default 0, 1, 2 and so on."""
+    characters: Integers | None = None
+    """For ELMo: each word's spelling, [length, slots]."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class TokenBatch:
     document: torch.Tensor
     segment: torch.Tensor
     position: torch.Tensor
+    characters: torch.Tensor | None
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ def collate(examples: Sequence[Example], first_row: int, device: torch.device | 
 
     def stack(values: Sequence[Any], lengths: Sequence[int], fill: int, dtype: type) -> torch.Tensor:
         # At least one column, so that a batch without targets runs the same code as any other.
-        array: NDArray[Any] = np.full((len(values), max(1, *lengths)), fill, dtype)
+        array: NDArray[Any] = np.full((len(values), max(1, *lengths), *np.shape(values[0])[1:]), fill, dtype)
         for row, (value, length) in enumerate(zip(values, lengths, strict=True)):
             array[row, :length] = value
         return send(array)
@@ -107,12 +110,14 @@ def collate(examples: Sequence[Example], first_row: int, device: torch.device | 
     def stack_tokens(rows: Sequence[Tokens]) -> TokenBatch:
         lengths = [len(row.ids) for row in rows]
         positions = [np.arange(len(row.ids)) if row.position is None else row.position for row in rows]
+        spelled = [row.characters for row in rows if row.characters is not None]
         return TokenBatch(
             ids=stack([row.ids for row in rows], lengths, 0, np.int64),
             rank=stack([row.rank for row in rows], lengths, 0, np.int32),
             document=stack([row.document for row in rows], lengths, PADDING, np.int32),
             segment=stack([row.segment for row in rows], lengths, 0, np.int32),
             position=stack(positions, lengths, 0, np.int32),
+            characters=stack(spelled, lengths, 0, np.int64) if spelled else None,
         )
 
     counts = [len(example.targets) for example in examples]

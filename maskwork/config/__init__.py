@@ -1,7 +1,7 @@
 """Typed, frozen settings. They are passed in; nothing reads them from a global."""
 
-from maskwork.config.data import DataConfig, ObjectiveConfig, SourceConfig
-from maskwork.config.loading import dump_config, load_config, preset_names
+from maskwork.config.data import DataConfig, ObjectiveConfig, SourceConfig, StorageConfig
+from maskwork.config.loading import dump_config, load_config, preset_names, read_settings, set_defaults
 from maskwork.config.model import Family, ModelConfig
 from maskwork.config.monitoring import MonitoringConfig
 from maskwork.config.run import Config
@@ -27,9 +27,12 @@ __all__ = [
     "ParallelConfig",
     "Section",
     "SourceConfig",
+    "StorageConfig",
     "TrainConfig",
     "dump_config",
     "load_config",
     "preset_names",
+    "read_settings",
+    "set_defaults",
     "validate",
 ]

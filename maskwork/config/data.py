@@ -1,6 +1,17 @@
 """What the model reads, and what it is asked to predict."""
 
-from pydantic import ConfigDict, PositiveFloat, PositiveInt, field_validator
+from pathlib import Path
+
+from pydantic import (
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from maskwork.config.section import Section
 
@@ -21,16 +32,53 @@ class SourceConfig(Section):
     """Share of the rows, relative to the other sources."""
     objective: ObjectiveConfig | None = None
     """By default the run's `objective`."""
+    input: str | None = None
+    """A supervised source: the field that the model reads, or a template such as "a: {one} b: {two}"."""
+    target: str | None = None
+    """A supervised source: the field, or template, that the model writes."""
+    prefix: str = ""
+    """A supervised source: text put before each input."""
+
+    @model_validator(mode="after")
+    def _check_supervised(self) -> "SourceConfig":
+        if (self.input is None) != (self.target is None) or (self.prefix and self.input is None):
+            raise ValueError("A supervised source needs both 'input' and 'target'.")
+        if self.input and self.objective:
+            raise ValueError("A supervised source takes no 'objective': it predicts its 'target'.")
+        return self
+
+
+class StorageConfig(Section):
+    timeout: PositiveFloat = 30
+    """Seconds to wait for a remote read."""
+    retries: NonNegativeInt = 10
+    """Further tries of a failed remote read, with pauses that double from 0.25 to 30 seconds."""
+    cache: Path | None = None
+    """A local folder for blocks read from URLs."""
+    cache_size: ByteSize = ByteSize(10 * 2**30)
+    """The most that the cache holds, such as 50GiB."""
 
 
 class DataConfig(Section):
     train: tuple[SourceConfig, ...]
     """A prepared folder or URL, raw text, or a weighted list of them."""
     seq_len: PositiveInt = 512
-    """Tokens in a row."""
+    """Tokens in a row; for ELMo, words."""
+    temperature: PositiveFloat = 1.0
+    """Sources without weights are drawn in proportion to size ** (1 / temperature)."""
+    size_cap: PositiveInt | None = None
+    """The most examples that a source counts for in that proportion."""
+    tokenizer: str | None = None
+    """For raw text: a tokenizer's folder or Hugging Face name. By default one is trained."""
+    vocab_size: PositiveInt = 32000
+    """For raw text: the size of the tokenizer to train."""
+    storage: StorageConfig = Field(default_factory=StorageConfig)
+    """Reading from URLs."""
 
     @field_validator("train", mode="before")
     @classmethod
     def _paths_as_sources(cls, value: object) -> object:
         entries = value if isinstance(value, list | tuple) else [value]
+        if not entries:
+            raise ValueError("Name at least one corpus.")
         return [{"path": entry} if isinstance(entry, str) else entry for entry in entries]

@@ -1,5 +1,6 @@
 """From a preset or a YAML file, and KEY=VALUE overrides, to a `Config`."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from importlib.resources import files
 from pathlib import Path
@@ -16,26 +17,32 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
 # These values are paths or names even when YAML would read them as numbers or dates.
-_TEXT_KEYS = {"out", "data.train", "model.init_from"}
+_TEXT_KEYS = {"out", "data.train", "data.tokenizer", "model.init_from", "model.word_vectors", "task.prefix"}
 
 
-def load_config(
-    source: str | Path, overrides: Iterable[str] = (), defaults: Mapping[str, Any] | None = None
-) -> Config:
-    """Read a YAML file or a preset, and apply overrides. `defaults` fills dotted keys that neither sets."""
-    values = _read(str(source))
+def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
+    """Read a YAML file or a preset, and apply KEY=VALUE overrides."""
+    return validate(Config, read_settings(source, overrides))
+
+
+def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """The same, not yet validated."""
+    values = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(str(source))
     for override in overrides:
         key, equals, text = override.partition("=")
         if not key or not equals:
             raise UserError(f"'{override}' is not a setting. Write KEY=VALUE, such as train.steps=100.")
-        literal = key in _TEXT_KEYS and text not in ("", "null") and not text.startswith(("[", "{"))
+        literal = key in _TEXT_KEYS and text not in ("", "null") and not text.startswith(("[", "{path"))
         _parent(values, key)[key.rpartition(".")[2]] = text if literal else _parse(text, override)
-    for key, value in (defaults or {}).items():
+    # So that a message names `data.train`, not `data`.
+    return {"data": {}, "model": {}} | values
+
+
+def set_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill the dotted keys that are not set."""
+    for key, value in defaults.items():
         _parent(values, key).setdefault(key.rpartition(".")[2], value)
-    # So that the message names `data.train`, not `data`.
-    values.setdefault("data", {})
-    values.setdefault("model", {})
-    return validate(Config, values)
+    return values
 
 
 def dump_config(config: Config) -> str:

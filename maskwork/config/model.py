@@ -9,9 +9,32 @@ from maskwork.config.section import Section
 Family = Literal["xlnet", "t5", "unilm", "bert", "gpt", "elmo"]
 
 
+class CharacterConfig(Section):
+    size: PositiveInt = 16
+    """Size of a character's vector."""
+    per_word: Annotated[int, Field(ge=3)] = 50
+    """Slots in a word, two of them marks."""
+    filters: tuple[tuple[PositiveInt, PositiveInt], ...] = (
+        (1, 32), (2, 32), (3, 64), (4, 128), (5, 256), (6, 512), (7, 1024),
+    )  # fmt: skip
+    """The width and the number of each kind of convolution."""
+    highways: NonNegativeInt = 2
+    """Highway layers."""
+
+    @model_validator(mode="after")
+    def _check_filters(self) -> "CharacterConfig":
+        if not self.filters or max(width for width, _ in self.filters) > self.per_word:
+            raise ValueError(f"There must be a filter, and none wider than a word's {self.per_word} slots.")
+        return self
+
+
 class ModelConfig(Section):
     family: Family
     """Which backbone to train."""
+    init_from: str | None = None
+    """A run, an exported folder or a Hugging Face name to start from. It decides the shape and tokenizer."""
+    word_vectors: str | None = None
+    """A GloVe or fastText text file that seeds the embedding."""
     layers: PositiveInt = 4
     """Blocks in the stack; for T5, in the encoder."""
     width: PositiveInt = 256
@@ -21,15 +44,15 @@ class ModelConfig(Section):
     head_size: PositiveInt | None = None
     """Size of one head; by default width / heads. Only T5 may differ from that."""
     ffn: PositiveInt = 1024
-    """Inner size of the feed-forward layers."""
-    activation: Literal["relu", "gelu", "gelu_tanh"] | None = None
+    """Inner size of the feed-forward layers; for ELMo, the size of an LSTM cell."""
+    activation: Literal["relu", "gelu", "gelu_tanh", "tanh"] | None = None
     """By default the family's own."""
     norm_eps: PositiveFloat | None = None
     """By default the family's own."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """One rate for every dropout site."""
     vocab_size: PositiveInt | None = None
-    """Rows of the embedding; by default the tokenizer's size."""
+    """Rows of the embedding; by default the tokenizer's size. For ELMo, the most words to predict."""
     memory: NonNegativeInt | None = None
     """XLNet: tokens remembered from earlier windows; by default three quarters of `data.seq_len`."""
     clamp_distance: PositiveInt | None = None
@@ -38,6 +61,34 @@ class ModelConfig(Section):
     """T5: 1.1 has a gated GELU and an output layer of its own."""
     decoder_layers: PositiveInt | None = None
     """T5: by default as many as the encoder has."""
+    buckets: Annotated[int, Field(ge=4)] = 32
+    """T5: rows of the relative bias table."""
+    max_distance: PositiveInt = 128
+    """T5: distances beyond this share one bucket."""
+    positions: PositiveInt | None = None
+    """BERT, UniLM and GPT: rows of the position table; by default 512, or `data.seq_len` if that is more."""
+    segments: NonNegativeInt | None = None
+    """BERT and UniLM: token types, by default 2 and 6. With none, a BERT is a DistilBERT."""
+    next_sentence: bool | None = None
+    """BERT and UniLM: have the next-sentence head; by default if an objective uses it."""
+    characters: CharacterConfig = Field(default_factory=CharacterConfig)
+    """ELMo: the word encoder."""
+    cell_clip: PositiveFloat | None = 3.0
+    """ELMo: bound on the LSTM's cell."""
+    projection_clip: PositiveFloat | None = 3.0
+    """ELMo: bound on the LSTM's output."""
+    skip_connections: bool = True
+    """ELMo: add the input of each LSTM but the first to its output."""
+    negatives: NonNegativeInt = 8192
+    """ELMo: words sampled for the softmax in training. 0, or as many as there are words, takes all."""
+    head: Literal["lm", "classify", "qa", "qa_conditional", "none"] = "lm"
+    """What sits on the backbone. `finetune` sets it; `qa_conditional` is XLNet's own span head."""
+    labels: tuple[str, ...] = ()
+    """The classes of a classifier, in order. `finetune` sets them."""
+
+    @property
+    def size_of_head(self) -> int:
+        return self.head_size or self.width // self.heads
 
     @model_validator(mode="before")
     @classmethod
@@ -49,9 +100,18 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _check_family(self) -> "ModelConfig":
         for key, families in _ONLY_FOR.items():
-            if self.family not in families and getattr(self, key) != type(self).model_fields[key].default:
+            default = type(self).model_fields[key].get_default(call_default_factory=True)
+            if self.family not in families and getattr(self, key) != default:
                 raise ValueError(f"'{key}' applies to {' and '.join(families)}, not to {self.family}.")
-        if self.head_size is None and self.width % self.heads:
+        if self.activation and self.activation not in (
+            allowed := ("relu", "tanh") if self.family == "elmo" else ("relu", "gelu", "gelu_tanh")
+        ):
+            raise ValueError(f"The activation of {self.family} is one of: {', '.join(allowed)}.")
+        if self.family == "t5" and self.max_distance <= self.buckets // 2:
+            raise ValueError(f"max_distance must exceed half the buckets, {self.buckets // 2}.")
+        if self.init_from and self.word_vectors:
+            raise ValueError("Set 'init_from' or 'word_vectors', not both: each supplies the embedding.")
+        if self.family != "elmo" and self.head_size is None and self.width % self.heads:
             raise ValueError(f"{self.heads} heads do not divide a width of {self.width}.")
         if self.family == "xlnet" and self.width % 2:
             raise ValueError(f"XLNet's position vectors need an even width, not {self.width}.")
@@ -64,4 +124,15 @@ _ONLY_FOR: dict[str, tuple[Family, ...]] = {
     "head_size": ("t5",),
     "version": ("t5",),
     "decoder_layers": ("t5",),
+    "buckets": ("t5",),
+    "max_distance": ("t5",),
+    "positions": ("bert", "unilm", "gpt"),
+    "segments": ("bert", "unilm"),
+    "next_sentence": ("bert", "unilm"),
+    "word_vectors": ("xlnet", "t5", "bert", "unilm", "gpt"),
+    "characters": ("elmo",),
+    "cell_clip": ("elmo",),
+    "projection_clip": ("elmo",),
+    "skip_connections": ("elmo",),
+    "negatives": ("elmo",),
 }

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from maskwork.config.section import Section
 
@@ -12,3 +12,9 @@ class MonitoringConfig(Section):
     """The address that the Prometheus endpoints listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 9400
     """Port of a node's first rank; 0 takes any free one."""
+    tensorboard: bool = True
+    """Write TensorBoard events, if the `tensorboard` package is installed."""
+    profile: tuple[PositiveInt, ...] = ()
+    """Steps of which each rank writes a torch profiler trace."""
+    log_every: PositiveFloat = 10
+    """Seconds between progress lines when standard error is not a terminal."""

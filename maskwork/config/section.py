@@ -1,7 +1,7 @@
 """The base of every group of settings, and the wording of what is wrong with one."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, get_args
+from typing import Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
@@ -15,6 +15,15 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
     )
+
+    def changed(self, **values: Any) -> Self:
+        """A copy with other values. A dictionary changes only the keys that it names."""
+        return self.model_copy(
+            update={
+                key: getattr(self, key).changed(**value) if isinstance(value, dict) else value
+                for key, value in values.items()
+            }
+        )
 
 
 SectionType = TypeVar("SectionType", bound=Section)

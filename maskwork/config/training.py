@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from maskwork.config.section import Section
 
@@ -38,6 +38,10 @@ class OptimizerConfig(Section):
     """What the rate does after the warm-up. `cosine` and `linear` end at `train.steps`."""
     final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of the peak at which `cosine` and `linear` end."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The rate shrinks by this factor with each layer down from the head."""
+    label_smoothing: Fraction = 0.0
+    """Probability moved from the label to the other tokens. It is not in the reported loss."""
     z_loss: NonNegativeFloat = 0.0
     """Weight of the squared log-partition term that keeps logits small. It is not in the reported loss."""
 
@@ -53,8 +57,24 @@ class TrainConfig(Section):
     """Global batches in a validation. They are the same every time."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The 16-bit types keep fp32 master weights; fp16 scales the loss."""
-    backend: Literal["auto", "reference", "cpu", "triton"] = "auto"
-    """Force the back end of the fused ops."""
+    backend: Literal["auto", "reference", "cpu", "triton", "apex"] = "auto"
+    """Force the back end of the fused ops. `apex` is `triton` with apex's norms."""
+    time_limit: PositiveFloat | None = None
+    """Save and stop after this many seconds, counted from the job's start."""
+    hang_timeout: NonNegativeFloat = 1800
+    """End the job when a rank makes no progress for this many seconds; 0 never does."""
+    max_skipped: PositiveInt = 20
+    """Stop after this many skipped steps in a row."""
+    spike_factor: Annotated[float, Field(gt=1)] | None = None
+    """Skip a step whose gradient norm is this many times the recent mean."""
+    skip_batches: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
+    """Ranges of batches to pass over, such as [[101, 120]]. Until one is passed over, step N reads batch N."""
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> "TrainConfig":
+        if any(first > last for first, last in self.skip_batches):
+            raise ValueError("Each range of 'skip_batches' is [first, last], with first <= last.")
+        return self
 
 
 class ParallelConfig(Section):

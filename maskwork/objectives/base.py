@@ -1,42 +1,83 @@
 """What an objective is given, and what it promises."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from maskwork.batch import Example, Integers
+from maskwork.config import ModelConfig
+from maskwork.errors import UserError
 
 # Bits of `Text.starts`. A document's first token also starts a sentence, and a sentence's a word.
 WORD = 1
 SENTENCE = 2
 DOCUMENT = 4
+BREAK = 8
+"""The token before this one comes from elsewhere in the corpus. Such a token also starts a document."""
+
+_SPELLINGS = {
+    "pad": "<pad> or [PAD]",
+    "eos": "</s> or <|endoftext|>",
+    "cls": "<cls> or [CLS]",
+    "sep": "<sep> or [SEP]",
+    "mask": "<mask> or [MASK]",
+}
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The special ids of a tokenizer. One that it lacks is None or empty."""
+    """What objectives need to know of a tokenizer."""
 
     size: int
     special: frozenset[int]
-    pad: int | None = None
-    eos: int | None = None
-    cls: int | None = None
-    sep: int | None = None
-    mask: int | None = None
+    named: Mapping[str, int]
+    """Those of pad, eos, cls, sep and mask that it has."""
     sentinels: tuple[int, ...] = ()
     """`<extra_id_0>`, `<extra_id_1>` and so on."""
     modes: tuple[int, ...] = ()
     """UL2's `[NLU]`, `[NLG]` and `[S2S]`."""
+    spellings: tuple[bytes, ...] = field(default=(), repr=False)
+    """Each token's UTF-8 bytes."""
+    words: tuple[bytes, ...] = field(default=(), repr=False)
+    """The words that ELMo predicts."""
+
+    def need(self, token: str, purpose: str) -> int:
+        """The id of pad, eos, cls, sep or mask."""
+        if token not in self.named:
+            raise UserError(
+                f"{purpose} needs a {_SPELLINGS[token]} token, which this tokenizer lacks. "
+                "Use a tokenizer of the same family, or let `maskwork data prepare` train one."
+            )
+        return self.named[token]
+
+    @cached_property
+    def ordinary(self) -> Integers:
+        """Every id that is not special."""
+        return np.setdiff1d(np.arange(self.size), list(self.special))
 
 
 @dataclass(frozen=True)
 class Text:
-    """Corpus tokens in their natural order, with what starts at each. No special id is among them."""
+    """Corpus tokens, with what starts at each."""
 
     tokens: Integers
     starts: NDArray[np.uint8]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def cut(self, start: int, stop: int) -> "Text":
+        return Text(self.tokens[start:stop], self.starts[start:stop])
+
+    def mirrored(self) -> "Text":
+        """The text from right to left, where a word starts at its last token."""
+        starts = np.empty_like(self.starts)
+        starts[:1], starts[1:] = WORD, self.starts[:0:-1]
+        return Text(self.tokens[::-1], starts)
 
 
 @dataclass(frozen=True)
@@ -53,11 +94,24 @@ class Window(Text):
     """Whether the lane runs from right to left, so that the next window lies before this one."""
 
 
+@dataclass(frozen=True)
+class Frame:
+    """What an example must fit."""
+
+    length: int
+    vocabulary: Vocabulary
+    model: ModelConfig
+
+
 class Objective(ABC):
-    """A pure function from a window of text to an example. It knows no model, device or layout."""
+    """A pure function from a window of text to an example. It knows no device or layout."""
 
     window: int
     """Tokens that it reads for one example."""
+    predictions: int
+    """Targets in a typical example, for estimates of cost."""
+    next_sentence = False
+    """Whether it sets `pair_label`."""
 
     def advance(self, window: Window) -> int:
         """Tokens that the lane moves on by afterwards."""

@@ -1,0 +1,50 @@
+"""A bounded folder of blocks read from URLs, named by their hashes. Ranks may share it."""
+
+import hashlib
+import os
+import re
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+
+class BlockCache:
+    def __init__(self, folder: Path, capacity: int) -> None:
+        self.folder, self.capacity, self.lock = folder / "maskwork-blocks", capacity, threading.Lock()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.added = 0
+        self._evict()
+
+    def get(self, digest: str) -> bytes | None:
+        with suppress(OSError):
+            data = (self.folder / digest).read_bytes()
+            (self.folder / digest).touch()
+            if hashlib.sha256(data).hexdigest() == digest:
+                return data
+        return None
+
+    def put(self, digest: str, data: bytes) -> None:
+        # A cache that cannot be written is only slower.
+        with self.lock, suppress(OSError):
+            if self.added + len(data) > self.capacity // 10:
+                self._evict(len(data))
+            if len(data) <= self.capacity:
+                partial = self.folder / f"{digest}.{os.getpid()}"
+                partial.write_bytes(data)
+                partial.replace(self.folder / digest)
+                self.added += len(data)
+
+    def _evict(self, needed: int = 0) -> None:
+        """Frees a tenth, so that the folder is listed only once in a while."""
+        self.added, entries = 0, []
+        for path in self.folder.iterdir():
+            with suppress(OSError):
+                if re.fullmatch(r"[0-9a-f]{64}(\.\d+)?", path.name):
+                    status = path.stat()
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+        excess = sum(size for _, size, _ in entries) + max(needed, self.capacity // 10) - self.capacity
+        for _, size, path in sorted(entries):
+            if excess <= 0:
+                break
+            path.unlink(missing_ok=True)
+            excess -= size

@@ -1,0 +1,18 @@
+"""Other people's files, in any format, as records and as text."""
+
+from maskwork.data_pipeline.readers.documents import Piece, read_pieces
+from maskwork.data_pipeline.readers.inputs import InputFile, find_inputs
+from maskwork.data_pipeline.readers.record import BadRecord, ReadOptions, Record
+from maskwork.data_pipeline.readers.records import read_lines, read_records
+
+__all__ = [
+    "BadRecord",
+    "InputFile",
+    "Piece",
+    "ReadOptions",
+    "Record",
+    "find_inputs",
+    "read_lines",
+    "read_pieces",
+    "read_records",
+]

@@ -1,0 +1,68 @@
+"""Writing files so that a crash, or a second job, cannot spoil them."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import IO
+
+from maskwork.errors import UserError
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def make_durable(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot make the folder {folder}: {error.strerror}.") from error
+
+
+def lock_folder(folder: Path) -> IO[bytes]:
+    """Keeps other jobs out until the returned file is closed, or this process ends in any way."""
+    make_folder(folder)
+    try:
+        file = (folder / ".lock").open("ab")
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from error
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise UserError(f"Another job is using {folder}. Stop it first, or choose another folder.") from None
+    except OSError:
+        pass  # Some cluster file systems are mounted without locks.
+    return file
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    return (
+        sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+        if folder.is_dir()
+        else []
+    )
+
+
+def refuse_to_overwrite(path: Path) -> None:
+    if path.is_file() or visible_entries(path):
+        raise UserError(
+            f"{path} already exists, and nothing is overwritten. Remove it, or choose another name."
+        )

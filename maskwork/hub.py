@@ -1,0 +1,40 @@
+"""Finding a model's files: in a folder, or on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from maskwork.errors import UserError
+
+_DESCRIPTIONS = ["config.json", "options.json", "tokenizer*.json", "vocab.*", "merges.txt", "spiece.model"]
+# In order of preference.
+_WEIGHTS = (
+    ["model*.safetensors", "model.safetensors.index.json"],
+    ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
+)
+
+
+def locate(name: str, *, weights: bool) -> Path:
+    """The local folder of a model, downloaded if need be."""
+    if Path(name).is_dir():
+        return Path(name)
+    if (
+        not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+        or Path(name).exists()
+        or ("/" in name and Path(name).parent.is_dir())
+    ):
+        raise UserError(f"{name} is not a folder. Name a run, an exported folder or a Hugging Face model.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        for patterns in _WEIGHTS if weights else [[]]:
+            folder = Path(
+                snapshot_download(name, allow_patterns=_DESCRIPTIONS + patterns, ignore_patterns=["*/*"])
+            )
+            if patterns and any(folder.glob(patterns[0])):
+                break
+    except Exception as error:  # the hub's client and its HTTP library each have their own kinds
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise UserError(
+            f"{name} is not a folder, and the Hugging Face hub does not supply it: {reason}"
+        ) from error
+    return folder

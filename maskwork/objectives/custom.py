@@ -1,0 +1,78 @@
+"""A user's own objective: a function `(window, rng, vocabulary, **settings) -> Example`, named by import path."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskwork.batch import PADDING, Example, Tokens
+from maskwork.errors import UserError
+from maskwork.objectives.base import Frame, Objective, Window
+
+
+class Custom(Objective):
+    def __init__(self, frame: Frame, path: str, settings: Mapping[str, Any]) -> None:
+        self.frame, self.path, self.settings = frame, path, settings
+        self.window = self.predictions = frame.length
+        self.function = _import(path)
+        try:
+            inspect.signature(self.function).bind(None, None, None, **settings)
+        except TypeError as error:
+            raise UserError(
+                f"{path} must take (window, rng, vocabulary) and the settings beside its name: {error}."
+            ) from None
+
+    def __call__(self, window: Window, rng: np.random.Generator) -> Example:
+        example = self.function(window, rng, self.frame.vocabulary, **self.settings)
+        if problem := self._problem(example):
+            raise UserError(f"The objective {self.path} {problem}.")
+        return example
+
+    def _problem(self, example: object) -> str | None:
+        if not isinstance(example, Example):
+            return f"returned {type(example).__name__}, not a maskwork.Example"
+        if (example.decoder is not None) != (self.frame.model.family == "t5"):
+            return "must set `decoder` for T5, and for no other family"
+        if len(example.targets) != len(example.labels):
+            return f"gave {len(example.targets)} targets and {len(example.labels)} labels"
+        if not _within(example.targets, 0, len((example.decoder or example.inputs).ids)):
+            return "gave a target outside its row"
+        if not _within(example.labels, PADDING, self.frame.vocabulary.size):
+            return "gave a label outside the vocabulary"
+        return (
+            self._problem_of(example.inputs)
+            or (example.decoder and self._problem_of(example.decoder))
+            or None
+        )
+
+    def _problem_of(self, tokens: Tokens) -> str | None:
+        if not 0 < len(tokens.ids) <= self.frame.length:
+            return f"made a row of {len(tokens.ids)} tokens; data.seq_len is {self.frame.length}"
+        if not _within(tokens.ids, 0, self.frame.vocabulary.size):
+            return "gave an id outside the vocabulary"
+        for name in ("rank", "document", "segment", "position"):
+            if np.shape(getattr(tokens, name)) not in ((), (len(tokens.ids),)):
+                return f"gave a `{name}` that is not as long as its `ids`"
+        return None
+
+
+def _within(values: Any, low: int, high: int) -> bool:
+    return len(values) == 0 or bool(low <= np.min(values) and np.max(values) < high)
+
+
+def _import(path: str) -> Callable[..., Example]:
+    module, _, name = path.partition(":")
+    # `python -m maskwork` finds modules in the working folder, so `maskwork` does too.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        function: Callable[..., Example] = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"Cannot import the objective {path}: {error}. Write it as package.module:function."
+        ) from error
+    return function

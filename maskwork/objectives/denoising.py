@@ -1,0 +1,162 @@
+"""T5's objectives (Raffel et al., 2020), and UL2's mixture of them (Tay et al., 2023)."""
+
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from maskwork.batch import Example, Integers
+from maskwork.config import Section
+from maskwork.errors import UserError
+from maskwork.objectives.base import Choice, Frame, Objective, Window
+from maskwork.objectives.text_to_text import encoder_decoder
+
+Density = Annotated[float, Field(gt=0, lt=1)]
+
+
+class IidSettings(Section):
+    noise_density: Density = 0.15
+    """Share of the tokens that are hidden."""
+
+
+class SpanSettings(IidSettings):
+    mean_span: Annotated[float, Field(ge=1)] = 3.0
+    """Mean length of a hidden span."""
+
+
+class PrefixSettings(Section):
+    noise_density: Annotated[float, Field(gt=0, le=0.5)] = 0.5
+    """Mean share of the tokens that are predicted."""
+
+
+def noise_and_spans(raw: int, density: float, mean_span: float) -> tuple[int, int]:
+    noise = min(max(round(raw * density), 1), raw - 1)
+    return noise, max(1, round(noise / mean_span))
+
+
+def raw_length(length: int, density: float, mean_span: float) -> int:
+    """The most tokens whose corrupted form, with its end mark, fits in `length`."""
+
+    def lengths(raw: int) -> tuple[int, int]:
+        noise, spans = noise_and_spans(raw, density, mean_span)
+        return raw - noise + spans + 1, noise + spans + 1
+
+    raw = 2
+    while lengths(raw + 1)[0] <= length:
+        raw += 1
+    inputs, targets = lengths(raw)
+    return raw - 1 if density == 0.5 and targets > inputs else raw
+
+
+class _Denoising(Objective):
+    def __init__(self, frame: Frame, mode: int | None) -> None:
+        self.start, self.eos = (frame.vocabulary.need(name, "A T5 objective") for name in ("pad", "eos"))
+        self.sentinels = np.array(frame.vocabulary.sentinels, np.int64)
+        self.opening, self.closing = np.array([] if mode is None else [mode], np.int64), np.array([self.eos])
+        self.room = frame.length - len(self.opening)
+        if self.room < 3:
+            raise UserError(f"This objective needs data.seq_len of at least {3 + len(self.opening)}.")
+
+    def need_sentinels(self, count: int) -> None:
+        if count > len(self.sentinels):
+            raise UserError(
+                f"A row would have {count} spans, but the tokenizer has {len(self.sentinels)} sentinels "
+                "(<extra_id_N>). Shorten data.seq_len, hide less, or use a tokenizer with more."
+            )
+
+    def corrupt(self, tokens: Integers, noise: NDArray[np.bool_]) -> Example:
+        """Each hidden span becomes a sentinel in the input, and follows that sentinel in the target."""
+        opens = noise.copy()
+        opens[1:] &= ~noise[:-1]
+        (firsts,) = opens.nonzero()
+        sentinels = self.sentinels[: len(firsts)]
+        inputs = tokens.astype(np.int64)
+        inputs[firsts] = sentinels
+        hidden = tokens[noise]
+        is_text = np.ones(len(hidden) + len(firsts) + 1, np.bool_)
+        slots = opens[noise].nonzero()[0] + np.arange(len(firsts))
+        is_text[slots] = is_text[-1] = False
+        labels = np.empty(len(is_text), np.int64)
+        labels[is_text], labels[slots], labels[-1] = hidden, sentinels, self.eos
+        kept = np.concatenate((self.opening, inputs[opens | ~noise], self.closing))
+        return encoder_decoder(kept, labels, self.start, is_text)
+
+
+class SpanCorruption(_Denoising):
+    def __init__(self, frame: Frame, settings: SpanSettings, mode: int | None = None) -> None:
+        super().__init__(frame, mode)
+        self.window = raw_length(self.room, settings.noise_density, settings.mean_span)
+        self.noise, self.spans = noise_and_spans(self.window, settings.noise_density, settings.mean_span)
+        self.predictions = self.noise + self.spans + 1
+        self.need_sentinels(self.spans)
+        if self.spans > self.window - self.noise:
+            raise UserError(
+                f"{self.spans} spans cannot be kept apart by {self.window - self.noise} tokens. "
+                "Lower objective.noise_density or raise objective.mean_span."
+            )
+        self.alternating = np.arange(2 * self.spans) % 2 == 1
+
+    def __call__(self, window: Window, rng: np.random.Generator) -> Example:
+        lengths = np.empty(2 * self.spans, np.int64)
+        lengths[0::2] = _positive_parts(self.window - self.noise, self.spans, rng)
+        lengths[1::2] = _positive_parts(self.noise, self.spans, rng)
+        noise = self.alternating.repeat(lengths)
+        # The published pattern always ends in noise, so a short text would only ever lose its tail.
+        return self.corrupt(window.tokens, noise[::-1] if rng.random() < 0.5 else noise)
+
+
+def _positive_parts(total: int, parts: int, rng: np.random.Generator) -> Integers:
+    cuts = np.empty(parts + 1, np.int64)
+    cuts[0], cuts[1:-1], cuts[-1] = -1, rng.permutation(total - 1)[: parts - 1], total - 1
+    cuts.sort()
+    return cuts[1:] - cuts[:-1]
+
+
+class IidDenoising(_Denoising):
+    def __init__(self, frame: Frame, settings: IidSettings) -> None:
+        super().__init__(frame, None)
+        self.window, self.density = self.room - 1, settings.noise_density
+        spans = max(1, round(self.window * self.density * (1 - self.density)))
+        self.predictions = round(self.window * self.density) + spans + 1
+        self.need_sentinels(spans)
+
+    def __call__(self, window: Window, rng: np.random.Generator) -> Example:
+        noise = rng.random(self.window) < self.density
+        (later_spans,) = (noise[1:] & ~noise[:-1]).nonzero()
+        affordable = len(self.sentinels) - int(noise[0])
+        if len(later_spans) > affordable:
+            noise[later_spans[affordable] + 1 :] = False
+        return self.corrupt(window.tokens, noise)
+
+
+class PrefixLm(_Denoising):
+    def __init__(self, frame: Frame, settings: PrefixSettings, mode: int | None = None) -> None:
+        super().__init__(frame, mode)
+        self.window = self.room
+        self.shortest = max(1, round((1 - 2 * settings.noise_density) * (self.window - 1)))
+        self.predictions = (self.window - self.shortest + 1) // 2 + 1
+
+    def __call__(self, window: Window, rng: np.random.Generator) -> Example:
+        cut = int(rng.integers(self.shortest, self.window))
+        inputs = np.concatenate((self.opening, window.tokens[:cut], self.closing))
+        labels = np.concatenate((window.tokens[cut:], self.closing))
+        return encoder_decoder(inputs, labels, self.start, np.arange(len(labels)) < len(labels) - 1)
+
+
+def ul2(frame: Frame, settings: Section) -> list[Choice]:
+    if not frame.vocabulary.modes:
+        raise UserError(
+            "ul2 needs the tokens [NLU], [NLG] and [S2S]. A tokenizer that maskwork trains has them."
+        )
+    regular, extreme, sequential = frame.vocabulary.modes
+
+    def spans(kind: str, mode: int, mean_span: int, density: float) -> Choice:
+        objective = SpanCorruption(frame, SpanSettings(noise_density=density, mean_span=mean_span), mode)
+        return Choice(f"ul2_{kind}_{mean_span}_{round(density * 100)}", 1, objective)
+
+    return [
+        *(spans("r", regular, mean_span, 0.15) for mean_span in (3, 8)),
+        *(spans("x", extreme, *shape) for shape in ((3, 0.5), (8, 0.5), (64, 0.15), (64, 0.5))),
+        Choice("ul2_s", 1, PrefixLm(frame, PrefixSettings(noise_density=0.25), sequential)),
+    ]

@@ -1,0 +1,47 @@
+"""Cutting a window into two segments, the second of which may come from elsewhere."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskwork.objectives.base import SENTENCE, WORD, Text, Window
+
+
+def split_point(text: Text, draw: float) -> tuple[int, int]:
+    """Where to cut in two, at a sentence if there is one, and the kind of boundary that it is."""
+    for kind in (SENTENCE, WORD):
+        (boundaries,) = (text.starts[1:] & kind).nonzero()
+        if len(boundaries):
+            return int(boundaries[int(draw * len(boundaries))]) + 1, kind
+    return 1 + int(draw * (len(text) - 1)), 0
+
+
+def text_elsewhere(window: Window, length: int, kind: int, remembered: int, draw: float) -> Text | None:
+    """Text of the window's block that the model cannot have seen, starting at that kind of boundary.
+
+    It is in reading order. None means that the block has no room for it.
+    """
+    behind = min(window.history, remembered)
+    first = window.offset - (0 if window.backward else behind)
+    last = window.offset + len(window) + (behind if window.backward else 0)
+    # One token more on each side, or the text could be the true continuation.
+    before, after = max(0, first - length), max(0, len(window.block) - last - length)
+    if not before + after:
+        return None
+    start = int(draw * (before + after))
+    start, low, high = (
+        (start, 0, before) if start < before else (start - before + last + 1, last + 1, last + 1 + after)
+    )
+    if window.backward:
+        (found,) = (window.block.starts[low + length : start + length + 1] & kind).nonzero()
+        start = low + int(found[-1]) if len(found) else start
+        return window.block.cut(start, start + length).mirrored()
+    (found,) = (window.block.starts[start : min(high, start + 256)] & kind).nonzero()
+    start += int(found[0]) if len(found) else 0
+    return window.block.cut(start, start + length)
+
+
+def word_bounds(starts: NDArray[np.uint8]) -> list[int]:
+    """The index of each word's first token, and then the length."""
+    bounds: list[int] = starts.astype(bool).nonzero()[0].tolist()
+    bounds.append(len(starts))
+    return bounds

@@ -1,0 +1,152 @@
+"""XLNet's permutation language modelling (Yang et al., 2019)."""
+
+from bisect import bisect_left
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PositiveFloat, PositiveInt
+
+from maskwork.batch import Example, Integers, Tokens
+from maskwork.config import Section
+from maskwork.errors import UserError
+from maskwork.objectives.base import SENTENCE, Frame, Objective, Text, Window
+from maskwork.objectives.pairs import split_point, text_elsewhere, word_bounds
+
+# Spans of 1 to 5 words, with probability proportional to 1 / words.
+SPAN_WORDS = [1] * 60 + [2] * 30 + [3] * 20 + [4] * 15 + [5] * 12
+_PAIR_MARKS = 3
+
+
+class PermutationSettings(Section):
+    reuse_len: PositiveInt | None = None
+    """Leading tokens that enter the memory, and by which a lane advances; by default half the row."""
+    perm_size: PositiveInt | None = None
+    """The order is shuffled within stretches of this length; by default within each part of the row."""
+    num_predict: PositiveInt | None = None
+    """Targets in a row; by default a sixth of it."""
+    mask_alpha: PositiveFloat = 6
+    """`mask_beta` words are predicted among every `mask_alpha`."""
+    mask_beta: PositiveFloat = 1
+    """See `mask_alpha`."""
+    bi_data: bool = True
+    """The odd rows of the global batch read their lanes backwards."""
+    pairs: bool = True
+    """Lay the rest of the row out as `A SEP B SEP CLS`, where it has room."""
+
+
+class Permutation(Objective):
+    def __init__(self, frame: Frame, settings: PermutationSettings) -> None:
+        self.settings, self.length = settings, frame.length
+        self.reuse = settings.reuse_len or max(1, frame.length // 2)
+        self.predictions = settings.num_predict or max(1, frame.length // 6)
+        self.memory = frame.model.memory or 0
+        rest = frame.length - self.reuse
+        if rest < 0 or self.predictions > frame.length:
+            raise UserError(
+                f"objective.reuse_len and num_predict cannot exceed data.seq_len, {frame.length}."
+            )
+        if settings.perm_size and (self.reuse % settings.perm_size or rest % settings.perm_size):
+            raise UserError(
+                f"objective.perm_size must divide both parts of a row, {self.reuse} and {rest} tokens."
+            )
+        self.pairs = settings.pairs and rest >= _PAIR_MARKS + 2
+        self.window = frame.length - _PAIR_MARKS * self.pairs
+        if self.pairs:
+            self.ending = np.array(
+                [frame.vocabulary.need(name, "The permutation objective") for name in ("sep", "cls")]
+            )
+            self.mark_starts = np.ones(2, np.uint8)
+
+    def advance(self, window: Window) -> int:
+        return self.reuse
+
+    def reads_backward(self, row: int) -> bool:
+        return self.settings.bi_data and row % 2 == 1
+
+    def __call__(self, window: Window, rng: np.random.Generator) -> Example:
+        draws: list[float] = rng.random(3 + 2 * self.predictions).tolist()
+        text = window.mirrored() if window.backward else window
+        segment, marks = np.zeros(self.length, np.int32), []
+        if self.pairs:
+            text, first_sep = self._paired(window, text, draws)
+            marks = [first_sep, self.length - 2, self.length - 1]
+            segment[first_sep + 1 :], segment[-1] = 1, 2
+        marked, bounds, half = (
+            np.zeros(self.length, np.bool_),
+            word_bounds(text.starts),
+            self.predictions // 2,
+        )
+        self._mark(marked, bounds, range(self.reuse), self.predictions - half, draws, rng)
+        self._mark(marked, bounds, range(self.reuse, self.length), half, draws, rng)
+        for index in marks:
+            marked[index] = False
+        (targets,) = marked.nonzero()
+        for index in marks:
+            marked[index] = True
+        orders = [self._order(size, rng) for size in (self.reuse, self.length - self.reuse)]
+        inputs = Tokens(text.tokens, rank=ranks(marked, *orders), segment=segment)
+        return Example(
+            inputs,
+            targets,
+            text.tokens[targets],
+            backward=window.backward,
+            history=window.history,
+            remember=self.reuse,
+        )
+
+    def _paired(self, window: Window, text: Text, draws: list[float]) -> tuple[Text, int]:
+        rest = text.cut(self.reuse, len(text))
+        cut, kind = split_point(rest, draws.pop())
+        second = rest.cut(cut, len(rest))
+        if draws.pop() < 0.5 or kind != SENTENCE:
+            second = text_elsewhere(window, len(second), SENTENCE, self.memory, draws.pop()) or second
+        cut += self.reuse
+        tokens = np.concatenate((text.tokens[:cut], self.ending[:1], second.tokens, self.ending))
+        starts = np.concatenate((text.starts[:cut], self.mark_starts[:1], second.starts, self.mark_starts))
+        starts[cut + 1] = 1
+        return Text(tokens, starts), cut
+
+    def _mark(
+        self,
+        marked: NDArray[np.bool_],
+        bounds: list[int],
+        part: range,
+        budget: int,
+        draws: list[float],
+        rng: np.random.Generator,
+    ) -> None:
+        """Spans of whole words, each within its own stretch of context; then single tokens, up to the budget."""
+        spread, cursor, end, last = (
+            self.settings.mask_alpha / self.settings.mask_beta,
+            part.start,
+            part.stop,
+            len(bounds) - 1,
+        )
+        picked: list[int] = []
+        while (left := budget - len(picked)) > 0:
+            words = min(SPAN_WORDS[int(draws.pop() * len(SPAN_WORDS))], left)
+            context = int(words * spread)
+            lead = int(draws.pop() * context)
+            word = bisect_left(bounds, cursor + lead)
+            if word + words > last or bounds[word + words] >= end:
+                break
+            start, stop = bounds[word], bounds[word + words]
+            picked += range(start, min(stop, start + left))
+            cursor = stop + context - lead
+        marked[picked] = True
+        if left > 0:
+            (free,) = (~marked[part.start : end]).nonzero()
+            rng.shuffle(free)
+            marked[part.start + free[:left]] = True
+
+    def _order(self, size: int, rng: np.random.Generator) -> Integers:
+        stretch = self.settings.perm_size or size
+        shuffled = rng.permutation(stretch)
+        return shuffled if stretch == size else (np.arange(0, size, stretch)[:, None] + shuffled).ravel()
+
+
+def ranks(ordered: NDArray[np.bool_], reuse_order: Integers, rest_order: Integers) -> Integers:
+    """Context shares its part's lowest rank; targets and marks follow in the drawn order."""
+    rank: Integers = (np.concatenate((reuse_order, rest_order)) + 1) * ordered
+    rank[len(reuse_order) :] += len(reuse_order) + 1
+    return rank

@@ -1,0 +1,79 @@
+"""Objectives by name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat
+
+from maskwork.config import Family, ObjectiveConfig, Section, validate
+from maskwork.errors import UserError, did_you_mean
+from maskwork.objectives import causal, cloze, denoising, permutation, words
+from maskwork.objectives.base import Choice, Frame, Objective
+from maskwork.objectives.custom import Custom
+
+
+class Part(ObjectiveConfig):
+    weight: PositiveFloat = 1
+
+
+class MixtureSettings(Section):
+    parts: Annotated[tuple[Part, ...], Field(min_length=1)]
+    """Objectives, each with its `name`, `weight` and settings."""
+
+
+def _mixture(frame: Frame, settings: MixtureSettings) -> list[Choice]:
+    choices: list[Choice] = []
+    for part in settings.parts:
+        for choice in build_objectives(frame, part):
+            taken = any(other.name == choice.name for other in choices)
+            name = f"{choice.name}_{len(choices) + 1}" if taken else choice.name
+            choices.append(Choice(name, choice.weight * part.weight, choice.objective))
+    return choices
+
+
+@dataclass(frozen=True)
+class Recipe:
+    families: tuple[Family, ...]
+    settings: type[Section]
+    build: Callable[[Frame, Any], Objective | list[Choice]]
+
+
+# A family's default is the first that suits it.
+OBJECTIVES = {
+    "permutation": Recipe(("xlnet",), permutation.PermutationSettings, permutation.Permutation),
+    "span_corruption": Recipe(("t5",), denoising.SpanSettings, denoising.SpanCorruption),
+    "iid_denoising": Recipe(("t5",), denoising.IidSettings, denoising.IidDenoising),
+    "prefix_lm": Recipe(("t5",), denoising.PrefixSettings, denoising.PrefixLm),
+    "ul2": Recipe(("t5",), Section, denoising.ul2),
+    "unilm": Recipe(("unilm",), cloze.UnilmSettings, cloze.unilm),
+    "masked_lm": Recipe(("bert", "unilm"), cloze.MaskedSettings, cloze.masked_lm),
+    "causal_lm": Recipe(("gpt",), Section, causal.CausalLm),
+    "bidirectional_lm": Recipe(("elmo",), Section, words.BidirectionalLm),
+    "mixture": Recipe(("xlnet", "t5", "unilm", "bert", "gpt"), MixtureSettings, _mixture),
+}
+
+
+def resolve_objective(family: Family, objective: ObjectiveConfig) -> ObjectiveConfig:
+    """The objective with its name and all its settings spelled out."""
+    suitable = [name for name, recipe in OBJECTIVES.items() if family in recipe.families]
+    name = objective.name or suitable[0]
+    if ":" in name:
+        return objective
+    if name not in suitable:
+        problem = f"does not suit {family}" if name in OBJECTIVES else "is unknown"
+        raise UserError(f"The objective '{name}' {problem}. {did_you_mean(name, suitable)}")
+    settings = validate(OBJECTIVES[name].settings, objective.model_extra or {}, "objective")
+    return ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
+
+
+def build_objectives(frame: Frame, objective: ObjectiveConfig) -> list[Choice]:
+    """The parts of an objective, with weights that sum to one."""
+    objective = resolve_objective(frame.model.family, objective)
+    name, settings = str(objective.name), objective.model_extra or {}
+    if name not in OBJECTIVES:
+        return [Choice(name, 1, Custom(frame, name, settings))]
+    built = OBJECTIVES[name].build(frame, validate(OBJECTIVES[name].settings, settings))
+    choices = built if isinstance(built, list) else [Choice(name, 1, built)]
+    total = sum(choice.weight for choice in choices)
+    return [Choice(choice.name, choice.weight / total, choice.objective) for choice in choices]

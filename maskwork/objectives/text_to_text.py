@@ -1,0 +1,26 @@
+"""Examples in which a model reads one text and writes another."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskwork.batch import Example, Integers, Tokens
+
+# UniLM's token types for the two sides.
+SOURCE_SEGMENT, TARGET_SEGMENT = 4, 5
+
+
+def encoder_decoder(
+    inputs: Integers, labels: Integers, start: int, hidden: NDArray[np.bool_] | bool = True
+) -> Example:
+    """T5: the decoder reads its labels shifted behind `start`."""
+    steps = np.arange(len(labels))
+    shifted = np.empty(len(labels), np.int64)
+    shifted[0], shifted[1:] = start, labels[:-1]
+    return Example(Tokens(inputs), steps, labels, hidden, decoder=Tokens(shifted, rank=steps))
+
+
+def source_then_target(ids: Integers, source: int) -> Tokens:
+    """UniLM: the first `source` tokens see each other, and each later one sees what precedes it."""
+    rank, segment = np.arange(len(ids)), np.full(len(ids), TARGET_SEGMENT)
+    rank[:source], segment[:source] = 0, SOURCE_SEGMENT
+    return Tokens(ids, rank=rank, segment=segment)

@@ -1,0 +1,91 @@
+"""ELMo's view of text: words spelled in bytes, and the prediction of the next one (Peters et al., 2018)."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from maskwork.batch import PADDING, Example, Integers, Tokens
+from maskwork.config import Section
+from maskwork.objectives.base import SENTENCE, Frame, Objective, Text, Window
+
+# No word contains a space, so text cannot spell these.
+OPEN, CLOSE, UNKNOWN = b"<S> ", b"</S> ", b"<UNK> "
+MARKS = (OPEN, CLOSE, UNKNOWN)
+_MARK_CHARACTERS = {OPEN: (256,), CLOSE: (257,)}
+_BEGIN_WORD, _END_WORD, _FILLER = 258, 259, 260
+
+
+def spell(words: Sequence[bytes], slots: int) -> Integers:
+    """Character ids, [words, slots]."""
+    characters = np.full((len(words), slots), _FILLER, np.int64)
+    for row, word in zip(characters, words, strict=True):
+        spelled = [_BEGIN_WORD, *_MARK_CHARACTERS.get(word, word[: slots - 2]), _END_WORD]
+        row[: len(spelled)] = spelled
+    return characters
+
+
+def split_words(text: Text, spellings: Sequence[bytes]) -> Iterator[tuple[bytes, range, bool]]:
+    """Each word, the tokens that it takes with the blanks before it, and whether it opens a sentence."""
+    pieces, starts = [spellings[token] for token in text.tokens.tolist()], text.starts.tolist()
+    bounds = [0, *(index for index, start in enumerate(starts) if start and index), len(pieces)]
+    begin, opens = 0, False
+    for first, last in pairwise(bounds):
+        opens |= bool(starts[first] & SENTENCE)
+        if word := b"".join(b"".join(pieces[first:last]).split()):
+            yield word, range(begin, last), opens
+            begin, opens = last, False
+
+
+class BidirectionalLm(Objective):
+    """Even rows of the global batch train the forward stack, and odd rows the backward one."""
+
+    def __init__(self, frame: Frame, settings: Section) -> None:
+        self.predictions, self.window = frame.length, 4 * frame.length + 16
+        self.slots, self.spellings = frame.model.characters.per_word, frame.vocabulary.spellings
+        self.ids = {word: index for index, word in enumerate(frame.vocabulary.words)}
+
+    def reads_backward(self, row: int) -> bool:
+        return row % 2 == 1
+
+    def advance(self, window: Window) -> int:
+        return self._read(window)[2]
+
+    def __call__(self, window: Window, rng: np.random.Generator) -> Example:
+        inputs, following, consumed = self._read(window)
+        labels = np.array([self.ids.get(word, MARKS.index(UNKNOWN)) for word in following] or [PADDING])
+        inputs = inputs or [OPEN]
+        tokens = Tokens(np.zeros(len(inputs), np.int64), characters=spell(inputs, self.slots))
+        return Example(
+            tokens,
+            np.arange(len(inputs)),
+            labels,
+            labels >= len(MARKS),
+            backward=window.backward,
+            history=window.history,
+            remember=consumed,
+        )
+
+    def _read(self, window: Window) -> tuple[list[bytes], list[bytes], int]:
+        """As many words as fit, the word after each, and the tokens that they take."""
+        words = list(split_words(window, self.spellings))
+        opening, closing = (CLOSE, OPEN) if window.backward else (OPEN, CLOSE)
+        if window.backward:
+            steps = [
+                (word, after, len(window) - span.start, opens)
+                for (after, _, _), (word, span, opens) in pairwise(words)
+            ][::-1]
+        else:
+            steps = [
+                (word, after, span.stop, opens) for (word, span, _), (after, _, opens) in pairwise(words)
+            ]
+        inputs: list[bytes] = []
+        following: list[bytes] = []
+        consumed = max(1, len(window) // 2)
+        for word, after, reached, ends in steps:
+            if inputs and len(inputs) + 1 + ends > self.predictions:
+                break
+            inputs += (word, opening) if ends else (word,)
+            following += (closing, after) if ends else (after,)
+            consumed = reached
+        return inputs[: self.predictions], following[: self.predictions], consumed
