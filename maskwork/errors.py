@@ -5,6 +5,13 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+USER_ERROR = 2
+RUN_FAILED = 4
+
+
+class RunFailed(Exception):
+    """A run cannot go on, and a restart would not help. The command line exits 4."""
+
 
 class UserError(Exception):
     """Bad input or settings. The message names the cause and the fix; the command line exits 2."""

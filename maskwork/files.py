@@ -20,6 +20,15 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_result(path: Path, content: str | bytes) -> None:
+    """A file that a user named."""
+    make_folder(path.absolute().parent)
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+
 def make_durable(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

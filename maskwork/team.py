@@ -34,6 +34,12 @@ class Team:
                 raise (ReportedElsewhere if self.rank else UserError)(problem)
         return [result for result, _ in outcomes]
 
+    def own(self, work: Callable[[], Result]) -> Result:
+        """The same, but each keeps its result to itself."""
+        kept: list[Result] = []
+        self.each(lambda: kept.append(work()))
+        return kept[0]
+
     def first(self, work: Callable[[], Result]) -> Result:
         """The first process works while the others wait for its result."""
         result: Result = self.each(lambda: work() if self.rank == 0 else None)[0]  # type: ignore[assignment]

@@ -1,10 +1,20 @@
+import functools
+import json
 import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import settings
+
+from maskwork.data_pipeline.prepare import Preparation
+from maskwork.data_pipeline.readers import find_inputs
+from maskwork.errors import UserError
+from maskwork.hub import locate
+from tests.corpus import documents, tiny
+from tests.ranks import launch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -20,16 +30,41 @@ def corpora():
 
 @pytest.fixture(scope="session")
 def hub():
-    from huggingface_hub import snapshot_download
-
     def fetch(name):
         try:
-            wanted = ["*.json", "*.txt", "*.model", "model.safetensors"]
-            return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
-        except OSError as error:
-            pytest.skip(f"{name} cannot be downloaded: {error}")
+            return locate(name, weights=True)
+        except UserError as error:
+            pytest.skip(str(error))
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "reference.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents()))
+    return path
+
+
+@pytest.fixture(scope="session")
+def corpus(text_file, tmp_path_factory):
+    """A prepared folder whose vocabulary no tensor group divides."""
+    out = tmp_path_factory.mktemp("corpus")
+    Preparation(find_inputs([text_file]), out, vocab_size=601, valid_fraction=0.05).run()
+    return out
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory):
+    """`trained(family, *overrides)` is a finished run of one process, made once."""
+
+    @functools.cache
+    def run(family, *overrides):
+        out = tmp_path_factory.mktemp(family)
+        launch(*tiny(family, corpus, out, *overrides)).ok()
+        return out
+
+    return run
 
 
 @pytest.fixture
@@ -40,7 +75,7 @@ def cli(capfd, monkeypatch):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["maskwork", *map(str, arguments)])
         capfd.readouterr()
-        with pytest.raises(SystemExit) as ended:
+        with pytest.raises(SystemExit) as ended, mock.patch.dict(os.environ):
             main()
         out, err = capfd.readouterr()
         return SimpleNamespace(status=ended.value.code or 0, out=out, err=err)

@@ -28,6 +28,8 @@ class OptimizerConfig(Section):
     """Adam's decay rates."""
     eps: PositiveFloat = 1e-6
     """Adam's guard against division by zero."""
+    initial_accumulator: NonNegativeFloat = 0.0025
+    """Where Adagrad's sum of squares starts."""
     weight_decay: NonNegativeFloat = 0.01
     """Not applied to biases and norms."""
     clip: NonNegativeFloat = 1.0

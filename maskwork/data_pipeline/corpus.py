@@ -11,9 +11,10 @@ from tokenizers import Tokenizer
 
 from maskwork.config import StorageConfig
 from maskwork.data_pipeline.block_cache import BlockCache
-from maskwork.data_pipeline.shards import MANIFEST, Manifest, ShardIndex, index_name, parse
+from maskwork.data_pipeline.shards import FORMAT_VERSION, MANIFEST, Manifest, ShardIndex, index_name
 from maskwork.data_pipeline.storage import Storage, shown
 from maskwork.data_pipeline.tokenizer import parse_tokenizer
+from maskwork.documents import parse
 from maskwork.errors import UserError
 from maskwork.objectives.base import DOCUMENT, Text
 
@@ -47,7 +48,7 @@ class Corpus:
                 f"{self.name} is not a prepared folder: it has no {MANIFEST}. Run `maskwork data prepare`."
             )
         self.manifest = manifest = parse(
-            Manifest, self.storage.read(MANIFEST), self.storage.name_of(MANIFEST)
+            Manifest, self.storage.read(MANIFEST), self.storage.name_of(MANIFEST), FORMAT_VERSION
         )
         self.shard_tokens = np.array([shard.tokens for shard in manifest.shards], np.int64)
         self.first_blocks = np.concatenate(([0], np.cumsum(-(-self.shard_tokens // manifest.block_tokens))))

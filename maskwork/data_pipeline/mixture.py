@@ -62,6 +62,17 @@ class Mixture:
         for source in self.sources:
             source.close()
 
+    def recut(self, cursors: NDArray[np.int64]) -> list[int]:
+        """Every row's cursors in a batch of another size, from those of all the old rows."""
+        return [
+            0,
+            0,
+            *(
+                source.recut(int(cursors[:, 2 + index].max()), len(cursors))
+                for index, source in enumerate(self.sources)
+            ),
+        ]
+
     def stream(
         self,
         rows: range,

@@ -15,8 +15,9 @@ from maskwork.data_pipeline.encoder import Encoder
 from maskwork.data_pipeline.readers import InputFile, ReadOptions
 from maskwork.data_pipeline.sampling import sample_text
 from maskwork.data_pipeline.sharding import Omitted, Sharder, share_of, split_into_parts
-from maskwork.data_pipeline.shards import MANIFEST, Manifest, Shard, ShardIndex, parse
+from maskwork.data_pipeline.shards import MANIFEST, Manifest, Shard, ShardIndex
 from maskwork.data_pipeline.tokenizer import fingerprint, load_tokenizer, train_tokenizer
+from maskwork.documents import parse
 from maskwork.errors import UserError
 from maskwork.files import lock_folder, refuse_to_overwrite, write_atomically
 from maskwork.team import Team

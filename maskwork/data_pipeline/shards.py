@@ -2,30 +2,23 @@
 
 import hashlib
 import io
-import json
 import os
 import tarfile
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from maskwork.errors import UserError
+from maskwork.documents import Digest, Document
 from maskwork.files import write_atomically
 from maskwork.objectives.base import DOCUMENT, Text
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
-Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
-
-class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class ShardIndex(_Stored):
+class ShardIndex(Document):
     """Block i lies in bytes offsets[i] to offsets[i + 1]; together the blocks cover the whole file."""
 
     tokens: NonNegativeInt
@@ -35,14 +28,14 @@ class ShardIndex(_Stored):
     sha256: list[Digest]
 
 
-class Shard(_Stored):
+class Shard(Document):
     name: Annotated[str, Field(pattern=r"^\w[\w-]*\.tar$")]
     tokens: PositiveInt
     bytes: PositiveInt
     index_sha256: Digest
 
 
-class Manifest(_Stored):
+class Manifest(Document):
     format_version: int = FORMAT_VERSION
     documents: NonNegativeInt
     tokens: PositiveInt
@@ -58,29 +51,8 @@ class Manifest(_Stored):
     shards: Annotated[list[Shard], Field(min_length=1)]
 
 
-Stored = TypeVar("Stored", bound=_Stored)
-
-
 def index_name(shard: str) -> str:
     return shard.removesuffix(".tar") + ".index.json"
-
-
-def parse(kind: type[Stored], data: bytes, origin: str) -> Stored:
-    try:
-        values = json.loads(data)
-        version = values.get("format_version", FORMAT_VERSION)
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{origin} has format {version}; this maskwork reads up to {FORMAT_VERSION}. Upgrade it."
-            )
-        return kind.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise UserError(
-            f"{origin} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
-        ) from None
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(f"{origin} is damaged: {error}.") from None
 
 
 class ShardWriter:
@@ -90,7 +62,8 @@ class ShardWriter:
         self.path, self.block_tokens, self.unknown = path, block_tokens, unknown
         self.file = path.with_suffix(".partial").open("wb")
         self.pending: Text | None = None
-        self.offsets, self.digests = [0], [hashlib.sha256()][:0]
+        self.offsets = [0]
+        self.digests: list[hashlib._Hash] = []
         self.tokens = self.documents = self.unknown_tokens = 0
 
     def add(self, text: Text) -> None:

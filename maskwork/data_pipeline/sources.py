@@ -32,6 +32,9 @@ class Source(Protocol):
     def read(self, lane: Lane, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         """An example, and the lane's next cursor."""
 
+    def recut(self, cursor: int, rows: int) -> int:
+        """Where lanes start, after that many others got as far as this cursor."""
+
     def start(self, lane: Lane) -> None: ...
 
     def retries(self) -> int: ...
@@ -77,6 +80,10 @@ class CorpusSource:
             window
         )
 
+    def recut(self, cursor: int, rows: int) -> int:
+        """With the next epoch: new lanes would cut across what the old ones have read."""
+        return -(-cursor // (self.lanes.split.tokens // rows)) * self.lanes.length
+
     def start(self, lane: Lane) -> None:
         self.lanes.start(
             lane.row % self.lanes.count, lane.cursor, self.choices[0].objective.reads_backward(lane.row)
@@ -120,6 +127,9 @@ class ExampleSource:
         epoch, position = divmod(lane.cursor * self.rows + lane.row, self.examples)
         example = self.make(self.indices[self._order(epoch)[position]], rng)
         return _without_loss(example) if self.held_out and epoch else example, lane.cursor + 1
+
+    def recut(self, cursor: int, rows: int) -> int:
+        return cursor * rows // self.rows
 
     def start(self, lane: Lane) -> None:
         pass

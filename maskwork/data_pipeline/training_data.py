@@ -40,6 +40,10 @@ class Feed:
     def fingerprints(self) -> list[str]:
         return [source.fingerprint for source in self.train.sources]
 
+    def close(self) -> None:
+        for mixture in filter(None, (self.train, self.valid)):
+            mixture.close()
+
 
 def prepare_sources(
     config: Config, cache: Path, known: Lexicon | None, valid_fraction: float = 0.01

@@ -1,14 +1,21 @@
-"""The `maskwork` command."""
+"""The `maskwork` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import os
 import sys
+import time
 from typing import Annotated
 
 import typer
 
-from maskwork.errors import UserError
+from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed, UserError
+from maskwork.launcher.commands import data, inspect, model, train
 from maskwork.launcher.console import start_logging
+from maskwork.team import ReportedElsewhere
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(data.app, name="data")
+for command in (train.train, inspect.plan, inspect.report, inspect.doctor, model.export):
+    app.command()(command)
 
 
 @app.callback()
@@ -21,6 +28,11 @@ def _start(local_rank: Annotated[int, typer.Option("--local_rank", "--local-rank
 def main() -> None:
     try:
         app(prog_name="maskwork")
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    except (UserError, RunFailed) as error:
+        if isinstance(error, ReportedElsewhere) or (
+            isinstance(error, RunFailed) and int(os.environ.get("RANK", 0))
+        ):
+            time.sleep(1)  # A launcher ends all ranks when one exits, perhaps before the first has spoken.
+        else:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        sys.exit(USER_ERROR if isinstance(error, UserError) else RUN_FAILED)

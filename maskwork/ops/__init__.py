@@ -1,7 +1,7 @@
 """The numerical operations of every model. Each is defined by `reference/` and sped up by a back end."""
 
 from maskwork.ops import reference
-from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms, Visibility
+from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms, Terms, Visibility
 from maskwork.ops.backends import dispatched, select_backends
 from maskwork.ops.chunked_loss import VocabShard
 from maskwork.ops.randomness import Dropout, dropout_key, places
@@ -20,6 +20,7 @@ __all__ = [
     "Dropout",
     "OffsetBias",
     "RelativeTerms",
+    "Terms",
     "Visibility",
     "VocabShard",
     "activation",

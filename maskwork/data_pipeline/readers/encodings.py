@@ -24,7 +24,7 @@ _MARKS = (
 _COMMON_CHINESE = frozenset("，。、的一是不了在人有我他之中大来來上为為以而这這个個们們也曰")
 _COMMON_WESTERN = frozenset(
     "the and of that is with le les et des est une der und die das ist el los que del por che não het een och og".split()
-)  # noqa: SIM905
+)
 _WESTERN = frozenset("€‚„…‘’“”•–—™«»°£§©®·¿¡½\xa0àáâãäåæçèéêëìíîïñòóôõöøùúûüßœÀÁÂÄÅÆÇÈÉÊÍÑÓÖØÚÜ")
 
 codecs.register_error("maskwork.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]

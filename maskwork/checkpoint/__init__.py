@@ -1,0 +1,1 @@
+"""Weights at rest: checkpoints that any layout reads, and import and export."""

@@ -1,0 +1,117 @@
+"""Weight files of other programs, read a tensor at a time and without running any code of theirs."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from maskwork.errors import UserError, require
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return values
+
+
+class ForeignTensors:
+    def __init__(self, path: Path) -> None:
+        """`path` is a weight file, or a folder of them."""
+        self.path = path
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        for file in [path] if path.is_file() else _weight_files(path):
+            if not file.is_file():
+                raise UserError(f"The weight file {file} is missing.")
+            {".safetensors": self._add_safetensors, ".hdf5": self._add_hdf5}.get(
+                file.suffix, self._add_torch
+            )(file)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.shapes
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]().float()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.shapes:
+            raise UserError(f"{self.path} lacks the tensor {name}.")
+        return self.shapes[name]
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        self.shapes = {new_name(name): shape for name, shape in self.shapes.items()}
+        self._readers = {new_name(name): reader for name, reader in self._readers.items()}
+
+    def replace(self, name: str, tensor: Tensor) -> None:
+        self.shapes[name], self._readers[name] = tuple(tensor.shape), lambda: tensor
+
+    def alias(self, name: str, of: str) -> None:
+        if name not in self and of in self:
+            self.shapes[name], self._readers[name] = self.shapes[of], self._readers[of]
+
+    def _add_safetensors(self, file: Path) -> None:
+        def read(name: str) -> Tensor:
+            with safe_open(file, "pt") as tensors:
+                tensor: Tensor = tensors.get_tensor(name)
+                return tensor
+
+        try:
+            with safe_open(file, "pt") as tensors:
+                for name in tensors.keys():  # noqa: SIM118
+                    self.shapes[name], self._readers[name] = (
+                        tuple(tensors.get_slice(name).get_shape()),
+                        partial(read, name),
+                    )
+        except SafetensorError as error:
+            raise UserError(f"The weight file {file} is damaged or cut short: {error}") from error
+
+    def _add_torch(self, file: Path) -> None:
+        with file.open("rb") as opened:
+            zipped = opened.read(2) == b"PK"
+        try:
+            state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
+        except Exception as error:  # anything may come out of a damaged pickle
+            raise UserError(
+                f"The weight file {file} is damaged, cut short, or holds more than tensors ({type(error).__name__})."
+            ) from error
+        if not isinstance(state, dict) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
+            raise UserError(f"The weight file {file} is not a dictionary of tensors.")
+        for name, tensor in state.items():
+            self.replace(name.removeprefix("module."), tensor)
+
+    def _add_hdf5(self, file: Path) -> None:
+        h5py = require("h5py", extra="elmo", purpose="Reading ELMo's weights")
+
+        def add(name: str, item: Any) -> None:
+            if isinstance(item, h5py.Dataset) and not item.external and not item.is_virtual:
+                self.replace(name, torch.from_numpy(item[...]))
+
+        try:
+            with h5py.File(file, "r") as opened:
+                opened.visititems(add)
+        except (OSError, RuntimeError, KeyError) as error:
+            raise UserError(f"The weight file {file} is damaged or cut short: {error}") from error
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [
+                folder / Path(file).name
+                for file in sorted(set(read_json(index).get("weight_map", {}).values()))
+            ]
+    for pattern in ("*weights*.hdf5", "*.safetensors", "*.bin"):
+        if len(files := sorted(folder.glob(pattern))) == 1:
+            return files
+    raise UserError(f"{folder} has no weight file: model.safetensors, pytorch_model.bin or weights.hdf5.")

@@ -1,0 +1,91 @@
+"""Any MODEL argument: a run, one of its checkpoints, an exported folder, a weight file or a Hugging Face name."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from maskwork.checkpoint.importing import Imported
+from maskwork.checkpoint.shelf import Shelf
+from maskwork.checkpoint.stored import MANIFEST, Checkpoint, OfKind
+from maskwork.checkpoint.weights import Weights
+from maskwork.config import Config, ModelConfig, validate
+from maskwork.data_pipeline.lexicon import Lexicon
+from maskwork.errors import UserError
+from maskwork.hub import locate
+from maskwork.model_parallel.sharding import Spec
+from maskwork.models import build_model
+from maskwork.team import Team
+
+logger = logging.getLogger(__name__)
+
+_CASED_BERT, _CASED_BERT_SIZE = "google-bert/bert-base-cased", 28996
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    name: str
+    config: ModelConfig
+    specs: dict[str, Spec]
+    weights: Weights
+    folder: Path
+    """Where its tokenizer is."""
+    run: Config | None = None
+
+    @cached_property
+    def lexicon(self) -> Lexicon:
+        if not self.has_tokenizer and (self.config.family, self.config.vocab_size) == (
+            "unilm",
+            _CASED_BERT_SIZE,
+        ):
+            logger.info("%s has no tokenizer; using that of %s, as UniLM v1 does.", self.name, _CASED_BERT)
+            return Lexicon.load(locate(_CASED_BERT, weights=False))
+        lexicon = Lexicon.load(self.folder)
+        if self.config.family != "elmo" and lexicon.vocabulary.size > (self.config.vocab_size or 0):
+            raise UserError(
+                f"The tokenizer of {self.name} has {lexicon.vocabulary.size} entries, but the model only {self.config.vocab_size}."
+            )
+        return lexicon
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(
+            (self.folder / name).is_file()
+            for name in ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
+        )
+
+
+def open_model(name: str | Path, team: Team | None = None) -> SavedModel:
+    """Of a run, the best checkpoint if it scores them, and else the newest."""
+    path = Path(name) if Path(name).is_file() else locate(str(name), weights=True)
+    if (path / "config.yaml").is_file():
+        checkpoint = Shelf(path).newest(team)
+        if checkpoint is None:
+            raise UserError(f"The run {path} has no checkpoint yet.")
+        best = checkpoint.manifest.progress.best_step
+        if best in (None, checkpoint.manifest.progress.step):
+            return _of_checkpoint(str(name), checkpoint)
+        path = Shelf(path).path(best or 0)
+    if (path / MANIFEST).is_file() and (path / "tokenizer.json").is_file():
+        raise UserError(f"{path} is a prepared corpus, not a model.")
+    if (path / MANIFEST).is_file():
+        checkpoint, team = Checkpoint(path), team or Team()
+        team.each(lambda: checkpoint.verify(team.rank, team.size))
+        return _of_checkpoint(str(name), checkpoint)
+    imported = Imported(path)
+    return SavedModel(
+        str(name), imported.config, imported.specs, imported, path.parent if path.is_file() else path
+    )
+
+
+def _of_checkpoint(name: str, checkpoint: Checkpoint) -> SavedModel:
+    run = validate(Config, checkpoint.manifest.config)
+    config = run.model.changed(init_from=None, word_vectors=None)
+    return SavedModel(
+        name,
+        config,
+        build_model(config).store.specs,
+        OfKind(checkpoint, "weights"),
+        checkpoint.folder.absolute().parent.parent,
+        run,
+    )

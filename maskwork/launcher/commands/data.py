@@ -1,0 +1,149 @@
+"""`maskwork data`."""
+
+import json
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from maskwork.errors import UserError
+from maskwork.launcher.console import (
+    ConfigArgument,
+    EncodingOption,
+    JsonOption,
+    Overrides,
+    print_result,
+    progress,
+)
+
+app = typer.Typer(no_args_is_help=True, help="Prepare, check and look at corpora.")
+
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="A prepared folder or URL.")]
+Format = StrEnum("Format", ["auto", "text", "json", "table", "parquet", "tar"])
+Documents = StrEnum("Documents", ["file", "line", "block"])
+
+
+@app.command()
+def prepare(
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs, brace ranges or URLs.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME_OR_DIR", help="Use this tokenizer, and train none.")
+    ] = None,
+    vocab_size: Annotated[
+        int | None, typer.Option(help="Size of the tokenizer to train.", show_default="32000")
+    ] = None,
+    text_field: Annotated[
+        str | None, typer.Option(help="The field or column with the text; dots go into nested ones.")
+    ] = None,
+    encoding: EncodingOption = None,
+    documents: Annotated[
+        Documents,
+        typer.Option(help="In plain text, a document is a file, a line, or a block between blank lines."),
+    ] = Documents.file,
+    file_format: Annotated[
+        Format, typer.Option("--format", help="By default found from each file's name and content.")
+    ] = Format.auto,
+    valid_fraction: Annotated[
+        float, typer.Option(help="Share of the blocks to hold out; always at least one.")
+    ] = 0.01,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Go on past bad records, and list them in a file.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Tokenise text into WebDataset shards. Under mpirun, the processes share the work."""
+    from maskwork.data_pipeline.prepare import Preparation
+    from maskwork.data_pipeline.readers import ReadOptions, find_inputs
+    from maskwork.data_pipeline.sharding import share_of, split_into_parts
+    from maskwork.data_pipeline.storage import is_url
+    from maskwork.data_pipeline.tokenizer import load_tokenizer
+    from maskwork.launcher.discovery import mpi_team
+
+    if tokenizer and vocab_size is not None:
+        raise UserError("Give --tokenizer or --vocab-size, not both.")
+    if is_url(str(out).replace(":/", "://", 1)):
+        raise UserError("--out must be a local folder. Copy it to the store afterwards.")
+    team = mpi_team()
+    files = team.first(lambda: find_inputs(inputs, exclude=out))
+    given = load_tokenizer(tokenizer) if tokenizer and team.rank == 0 else None
+    options = ReadOptions(encoding, file_format.value, documents.value, text_field)  # type: ignore[arg-type]
+    parts = split_into_parts(files)
+    total = sum(file.size for part, _, _ in share_of(team, len(parts)) for file in parts[part])
+    with progress("Tokenising", total, shown=team.rank == 0) as advance:
+        manifest = Preparation(
+            files, out, given, 32000 if vocab_size is None else vocab_size, options, valid_fraction, skip_bad
+        ).run(team, advance)
+    if team.rank == 0:
+        text = f"{manifest.documents:,} documents, {manifest.tokens:,} tokens, {len(manifest.shards)} shards in {out}"
+        print_result(
+            manifest.model_dump(exclude={"shards"}) | {"shards": len(manifest.shards), "out": str(out)},
+            text,
+            as_json,
+        )
+
+
+@app.command()
+def verify(folder: Folder, as_json: JsonOption = False) -> None:
+    """Check every shard against the manifest."""
+    from maskwork.data_pipeline.corpus import Corpus
+
+    corpus, problems = Corpus(folder), []
+    shards = corpus.manifest.shards
+    corpus.tokenizer  # noqa: B018 (reading it checks it)
+    with progress("Verifying", sum(shard.bytes for shard in shards)) as advance:
+        for index, shard in enumerate(shards):
+            try:
+                corpus.verify(index)
+            except UserError as error:
+                problems.append(str(error))
+            advance(shard.bytes)
+    if problems:
+        raise UserError(
+            "\n".join(
+                [
+                    *problems,
+                    f"{len(problems)} of {len(shards)} shards are bad. Copy them again, or prepare the text anew.",
+                ]
+            )
+        )
+    print_result(
+        {"shards": len(shards), "tokens": corpus.manifest.tokens},
+        f"All {len(shards)} shards are whole.",
+        as_json,
+    )
+
+
+@app.command()
+def dump(folder: Folder) -> None:
+    """Print all documents back, as JSON lines."""
+    from maskwork.data_pipeline.corpus import Corpus
+
+    write = sys.stdout.write
+    for parts in Corpus(folder).documents():
+        write('{"text": "')
+        for part in parts:
+            write(json.dumps(part)[1:-1])
+        write('"}\n')
+
+
+@app.command()
+def preview(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    count: Annotated[int, typer.Option(min=1, help="How many examples.")] = 3,
+    as_json: JsonOption = False,
+) -> None:
+    """Show examples as the objective makes them."""
+    from maskwork.config import read_settings, set_defaults
+    from maskwork.launcher.preview import first_examples
+
+    examples = first_examples(set_defaults(read_settings(config, overrides or ()), {"out": "."}), count)
+    text = "\n\n".join(
+        "\n".join(f"{key + ':':<11}{value}" for key, value in example.items()) for example in examples
+    )
+    print_result({"examples": examples}, text, as_json)

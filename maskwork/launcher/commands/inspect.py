@@ -1,0 +1,52 @@
+"""Commands that look at a configuration, at runs or at this machine, and train nothing."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from maskwork.launcher.console import ConfigArgument, JsonOption, Overrides, print_result
+
+
+def plan(
+    config: ConfigArgument,
+    devices: Annotated[int, typer.Option(min=1, help="Devices in the job.")],
+    memory: Annotated[str, typer.Option(help="Memory of one device, such as 80GiB.")],
+    overrides: Overrides = None,
+    per_node: Annotated[
+        int, typer.Option(min=1, help="Devices in a node. A tensor group stays within one.")
+    ] = 8,
+    top: Annotated[int, typer.Option(min=1, help="How many layouts to list.")] = 5,
+    as_json: JsonOption = False,
+) -> None:
+    """List the layouts that fit, best first. All figures are estimates."""
+    from maskwork.launcher.planner import describe_plans, make_plans
+
+    print_result(
+        *describe_plans(make_plans(config, overrides or [], devices, memory, per_node), top), as_json
+    )
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
+) -> None:
+    """Plot and compare runs on one self-contained page."""
+    from maskwork.files import write_result
+    from maskwork.monitoring.report import render_report
+
+    write_result(out, render_report(runs))
+    print(out)
+
+
+def doctor(as_json: JsonOption = False) -> None:
+    """Show versions, devices, and the back end that each op has passed its self-check on."""
+    from maskwork.launcher.doctor import examine
+
+    findings = examine()
+    lines = [
+        line
+        for title, entries in findings.items()
+        for line in (title.capitalize(), *(f"  {name:<22}{value}" for name, value in entries.items()))
+    ]
+    print_result(findings, "\n".join(lines), as_json)

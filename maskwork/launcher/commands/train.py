@@ -1,0 +1,58 @@
+"""`maskwork train`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from maskwork.launcher.console import ConfigArgument, JsonOption, Overrides, print_result
+from maskwork.launcher.ranked import RanksOption, RestartsOption, on_ranks
+from maskwork.stopping import StopRequests
+
+if TYPE_CHECKING:
+    from maskwork.training.ranks import Ranks
+    from maskwork.training.run import Summary
+
+
+def train(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    ranks: RanksOption = None,
+    max_restarts: RestartsOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Pretrain a model. The same command again resumes it."""
+    from maskwork.config import Config, read_settings, validate
+
+    values = read_settings(config, overrides or ())
+    if not (isinstance(values["model"], dict) and values["model"].get("init_from")):
+        validate(Config, values)
+
+    def check(count: int) -> None:
+        from maskwork.training.layout import check_layout
+        from maskwork.training.settings import settle
+
+        check_layout(settle(values)[0], count)
+
+    def work(joined: "Ranks", stops: StopRequests) -> "Summary":
+        from maskwork.training.run import pretrain
+
+        return pretrain(values, joined, stops)
+
+    print_summary(on_ranks(work, ranks, max_restarts, check), as_json)
+
+
+def print_summary(summary: "Summary", as_json: bool) -> None:
+    ending = f"Stopped by {summary.stopped_by} and saved" if summary.stopped_by else "Finished"
+    figures = {"loss": summary.loss, "held-out loss": summary.valid_loss}
+    lines = [
+        f"{ending} at step {summary.step} in {summary.out}."
+        + "".join(
+            f" {name.capitalize()} {value:.3f}." for name, value in figures.items() if value is not None
+        )
+    ]
+    for title, scores in (
+        ("Before training", summary.first_scores),
+        (f"Best, at step {summary.best_step}", summary.best_scores),
+    ):
+        if scores:
+            lines.append(f"{title}: {', '.join(f'{name} {value:.2f}' for name, value in scores.items())}")
+    print_result(asdict(summary) | {"out": str(summary.out)}, "\n".join(lines), as_json)

@@ -1,0 +1,49 @@
+"""A run's first examples, in words."""
+
+import tempfile
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from maskwork.batch import Example
+from maskwork.data_pipeline.lexicon import Lexicon
+from maskwork.data_pipeline.training_data import open_feed, prepare_sources
+from maskwork.training.settings import settle, with_vocabulary
+
+
+def first_examples(values: dict[str, Any], count: int) -> list[dict[str, str]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        config, start = settle(values | {"out": scratch})
+        lexicon, locations = prepare_sources(config, Path(scratch), start.lexicon if start else None)
+        mixture = open_feed(with_vocabulary(config, lexicon), lexicon, locations).train
+        batches = mixture.stream(range(min(count, config.batch.global_size)))
+        drawn = islice(
+            chain.from_iterable(zip(rows.kinds, rows.examples, strict=True) for rows in batches), count
+        )
+        return [mixture.kinds[kind]._asdict() | _in_words(example, lexicon) for kind, example in drawn]
+
+
+def _in_words(example: Example, lexicon: Lexicon) -> dict[str, str]:
+    spellings, characters = lexicon.vocabulary.spellings, example.inputs.characters
+    if characters is not None:
+        marks = {256: b"<S>", 257: b"</S>"}
+        words = [
+            b"".join(marks.get(code, bytes([code]) if code < 256 else b"") for code in word)
+            for word in characters.tolist()
+        ]
+        shown = {
+            "input": b" ".join(words),
+            "predicts": b" ".join(lexicon.words[label].strip() for label in example.labels),
+        }
+    else:
+        tokens, labels = (
+            [spellings[token] for token in example.inputs.ids],
+            [spellings[label] for label in example.labels if label >= 0],
+        )
+        sparse = example.decoder is None and len(example.targets) < len(tokens)
+        for target in example.targets if sparse else ():
+            tokens[target] = "⟦".encode() + tokens[target] + "⟧".encode()
+        shown = {"input": b"".join(tokens), "predicts": (b"|" if sparse else b"").join(labels)}
+    notes = {"direction": "right to left"} if example.backward else {}
+    notes |= {"pair": "unrelated" if example.pair_label else "consecutive"} if example.pair_label >= 0 else {}
+    return {key: repr(text.decode(errors="replace"))[1:-1] for key, text in shown.items()} | notes

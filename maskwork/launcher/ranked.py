@@ -1,0 +1,57 @@
+"""Running a command's work on every rank, however the ranks were started."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from maskwork.launcher.discovery import discover_ranks
+from maskwork.stopping import StopRequests
+
+if TYPE_CHECKING:
+    from maskwork.training.ranks import Ranks
+
+RanksOption = Annotated[
+    int | None, typer.Option("--ranks", min=1, help="Start and supervise this many ranks on this machine.")
+]
+RestartsOption = Annotated[
+    int,
+    typer.Option(
+        "--max-restarts", min=0, help="Restart from the last checkpoint after a rank dies or hangs."
+    ),
+]
+
+Result = TypeVar("Result")
+
+
+def on_ranks(
+    work: Callable[["Ranks", StopRequests], Result],
+    ranks: int | None = None,
+    max_restarts: int = 0,
+    check: Callable[[int], None] | None = None,
+) -> Result:
+    """Returns on rank 0 only; the other processes exit. A supervisor first calls `check` with the number of ranks."""
+    stops = StopRequests().listen()
+    discover_ranks()
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if ((ranks or 1) > 1 or max_restarts) and "MASKWORK_SUPERVISED" not in os.environ:
+        from maskwork.launcher.supervisor import supervise
+
+        if check:
+            check((ranks or 1) * int(os.environ.get("WORLD_SIZE", 1)))
+        raise typer.Exit(supervise(sys.argv[1:], ranks or 1, max_restarts, stops))
+    from maskwork.training.ranks import join_ranks
+
+    if int(os.environ.get("RANK", 0)):
+        # The ops and the endpoint can fail on one rank alone; all else is said by rank 0.
+        logging.getLogger("maskwork").setLevel(logging.ERROR)
+        for name in ("ops", "monitoring", "data_pipeline.storage"):
+            logging.getLogger(f"maskwork.{name}").setLevel(logging.WARNING)
+    with join_ranks() as joined:
+        result = work(joined, stops)
+    if joined.rank:
+        raise typer.Exit(0)
+    return result

@@ -1,0 +1,140 @@
+"""Starting this machine's ranks and restarting them, on torch's elastic agent.
+
+Under another launcher, each process that it starts becomes a supervisor, and they act as one job.
+"""
+
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters, registry
+
+from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed
+from maskwork.stopping import StopRequests
+from maskwork.training.ranks import LOOPBACK, address_towards
+
+SUPERVISED = "MASKWORK_SUPERVISED"
+
+logger = logging.getLogger(__name__)
+
+
+class _Agent(LocalElasticAgent):
+    def __init__(self, spec: WorkerSpec, stops: StopRequests) -> None:
+        super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull))
+        self.stops = stops
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        # Ranks inherit the mask, so a stop that comes before their handlers is kept for them.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        try:
+            started: dict[int, Any] = super()._start_workers(worker_group)
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+        self._forwarded = False
+        assert self._pcontext
+        # Our ranks take SIGTERM as a request to save, which they cannot once one of them is gone.
+        close = self._pcontext.close
+        self._pcontext.close = lambda death_sig=None, timeout=30: close(signal.SIGKILL, timeout)  # type: ignore[method-assign, misc]
+        return started
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        if self.stops.reason and not self._forwarded:
+            self._forwarded = True
+            for worker in worker_group.workers:
+                with suppress(ProcessLookupError):
+                    os.kill(worker.id, signal.SIGUSR1)
+        result: RunResult = super()._monitor_workers(worker_group)
+        if result.state == WorkerState.FAILED:
+            # Another try would meet the same mistake, or the same numbers.
+            if self.stops.reason or _statuses(result) & {USER_ERROR, RUN_FAILED}:
+                self._remaining_restarts = 0
+            if not _statuses(result) & {USER_ERROR, RUN_FAILED}:
+                action = (
+                    f"Restarting; {self._remaining_restarts - 1} more restarts are allowed."
+                    if self._remaining_restarts
+                    else "Giving up."
+                )
+                logger.warning(
+                    "%s. %s",
+                    "; ".join(
+                        f"Rank {rank} ended with {_ending(failure.exitcode)}"
+                        for rank, failure in result.failures.items()
+                    ),
+                    action,
+                )
+        return result
+
+
+def _statuses(result: RunResult) -> set[int]:
+    return {failure.exitcode for failure in result.failures.values()}
+
+
+def _ending(status: int) -> str:
+    return signal.Signals(-status).name if status < 0 else f"status {status}"
+
+
+def supervise(arguments: list[str], ranks: int, max_restarts: int, stops: StopRequests) -> int:
+    """Run `maskwork ARGUMENTS` as each of this machine's ranks. Returns the exit status."""
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    for name in logging.root.manager.loggerDict:
+        if name.startswith("torch.distributed.elastic"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+    meeting = _meeting()
+    os.environ.update(
+        {
+            SUPERVISED: "1",
+            "MASKWORK_FIRST_DEVICE": str(int(os.environ.get("LOCAL_RANK", 0)) * ranks),
+            # A store that outlived a restart would hand out the addresses of dead ranks.
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGQUIT",
+        }
+    )
+    try:
+        handler = registry.get_rendezvous_handler(meeting)
+        spec = WorkerSpec(
+            "rank",
+            ranks,
+            handler,
+            entrypoint=sys.executable,
+            args=("-m", "maskwork", *arguments),
+            max_restarts=max_restarts,
+            local_addr=meeting.local_addr,
+        )
+        with stops.interruptible():
+            result = _Agent(spec, stops).run()
+        with suppress(RendezvousError):
+            handler.shutdown()
+    except (RendezvousError, SignalException) as error:
+        raise RunFailed(f"The supervisors lost each other: {error}") from error
+    if result and not result.is_failed():
+        return 0
+    return next((status for status in (USER_ERROR, RUN_FAILED) if result and status in _statuses(result)), 1)
+
+
+def _meeting() -> RendezvousParameters:
+    supervisors, first = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0)) == 0
+    if supervisors == 1:
+        host, port = LOOPBACK[0], 0
+    else:
+        # torchrun's own store is on the port that it names.
+        host, port = (
+            os.environ["MASTER_ADDR"],
+            int(os.environ["MASTER_PORT"]) + ("TORCHELASTIC_RUN_ID" in os.environ),
+        )
+    address = address_towards(host)
+    return RendezvousParameters(
+        "c10d",
+        f"{host}:{port}",
+        "maskwork",
+        supervisors,
+        supervisors,
+        local_addr=host if address.startswith("127.") else address,
+        is_host=first,
+    )

@@ -1,0 +1,72 @@
+"""The ordered list of layers, and the ways to run it."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from maskwork.config import ModelConfig
+from maskwork.model_parallel.parameters import Parameters
+from maskwork.models.forward_pass import Pass
+from maskwork.models.heads import Head, Loss
+from maskwork.models.layers import Layer
+from maskwork.models.streams import States
+
+
+class Model(nn.Module):
+    """All the layers, or one pipeline stage of them."""
+
+    def __init__(self, config: ModelConfig, layers: list[Layer], store: Parameters) -> None:
+        super().__init__()
+        self.config, self.layers, self.store = config, layers, store
+        self.registered = nn.ModuleList(layers)
+
+    def stage(self, span: range) -> "Model":
+        return Model(self.config, self.layers[span.start : span.stop], self.store)
+
+    @property
+    def head(self) -> Head | None:
+        return self.layers[-1] if isinstance(self.layers[-1], Head) else None
+
+    @property
+    def remembers(self) -> dict[str, tuple[int, ...]]:
+        return {name: shape for layer in self.layers for name, shape in layer.remembers.items()}
+
+    def forward(self, run: Pass, incoming: Tensor | None = None, recompute: bool = False) -> Loss | Tensor:
+        """The loss; or, from a stage without the head, the one tensor that the next stage takes."""
+        states = () if incoming is None else _unpack(incoming, run)
+        for layer in self.layers[: -1 if self.head else None]:
+            again = recompute and bool(states) and torch.is_grad_enabled()
+            states = (
+                checkpoint(layer, states, run, use_reentrant=False, preserve_rng_state=False)
+                if again
+                else layer(states, run)
+            )
+        if self.head:
+            loss: Loss = self.head(states, run)
+            return loss
+        return torch.cat(states) if len(states) > 1 else states[0].contiguous()
+
+    def trace(self, run: Pass) -> Iterator[tuple[Layer, States]]:
+        """Each layer below the head, with its output."""
+        states: States = ()
+        encoded = bool(run.cache and run.cache.encoded)
+        for layer in self.layers[:-1]:
+            if not (encoded and layer.encoder_only):
+                states = layer(states, run)
+                yield layer, states
+
+    def predict(self, run: Pass) -> Tensor:
+        assert self.head
+        states: States = ()
+        for _, states in self.trace(run):  # noqa: B007
+            pass
+        return self.head.predict(states, run)
+
+
+def _unpack(packed: Tensor, run: Pass) -> States:
+    if run.batch.decoder is None:
+        return (packed,)
+    decoder = run.tensor.share(run.batch.decoder.ids.numel())
+    return tuple(packed.split((len(packed) - decoder, decoder)))

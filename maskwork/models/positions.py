@@ -1,0 +1,102 @@
+"""Position schemes that act inside attention."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from maskwork import ops
+from maskwork.config import ModelConfig
+from maskwork.model_parallel.parameters import Parameters
+from maskwork.models.forward_pass import Pass
+from maskwork.models.layers import Linear, send
+from maskwork.models.streams import Stream
+
+
+def buckets_of(offsets: Tensor, count: int, max_distance: int, both_ways: bool) -> Tensor:
+    """T5's bucket of each key-minus-query offset: exact when near, logarithmic when far."""
+    count = count // 2 if both_ways else count
+    distance, exact = offsets.abs() if both_ways else (-offsets).clamp(min=0), count // 2
+    far = (
+        exact
+        + (
+            torch.log(distance.clamp(min=1).float() / exact)
+            / math.log(max_distance / exact)
+            * (count - exact)
+        ).long()
+    )
+    return torch.where(distance < exact, distance, far.clamp(max=count - 1)) + count * (
+        both_ways & (offsets > 0)
+    )
+
+
+class BucketBias(nn.Module):
+    """T5. The layers of a stack share one table."""
+
+    buckets: Tensor
+
+    def __init__(self, make: Parameters, config: ModelConfig, both_ways: bool) -> None:
+        super().__init__()
+        self.table = make.random(
+            "position_bias", config.buckets, config.heads, std=config.width**-0.5, split=1
+        )
+        self.reach = config.max_distance
+        offsets = torch.arange(-self.reach, self.reach + 1)
+        self.register_buffer(
+            "buckets", buckets_of(offsets, config.buckets, self.reach, both_ways), persistent=False
+        )
+
+    def forward(self, queries: Stream, key_segment: Tensor, remembered: int, run: Pass) -> ops.OffsetBias:
+        return ops.OffsetBias(nn.functional.embedding(self.buckets, self.table).T, self.reach, queries.index)
+
+
+class RelativePositions(nn.Module):
+    """XLNet's relative position and segment terms."""
+
+    def __init__(self, make: Parameters, config: ModelConfig, std: float) -> None:
+        super().__init__()
+        self.width, self.clamp, per_head = (
+            config.width,
+            config.clamp_distance,
+            (config.heads, config.size_of_head),
+        )
+        self.project = Linear(make / "position", config.width, config.width, std, bias=False, split=0)
+        self.content_bias, self.position_bias, self.segment_bias = (
+            make.random(f"{term}_bias", *per_head, std=std, split=0)
+            for term in ("content", "position", "segment")
+        )
+        self.segment_keys = make.random("segment_keys", 2, *per_head, std=std, split=1)
+
+    def forward(self, queries: Stream, key_segment: Tensor, remembered: int, run: Pass) -> ops.RelativeTerms:
+        keys = key_segment.shape[1]
+        vectors, table_of_row = run.once(
+            _sinusoids, keys, keys - remembered, self.width, self.clamp, self.content_bias.dtype
+        )
+        return ops.RelativeTerms(
+            self.content_bias,
+            self.position_bias,
+            self.project(vectors).unflatten(2, self.content_bias.shape),
+            table_of_row,
+            keys - 1,
+            queries.index + remembered,
+            self.segment_bias,
+            self.segment_keys,
+            queries.segment,
+            key_segment,
+        )
+
+
+def _sinusoids(
+    run: Pass, keys: int, length: int, width: int, clamp: int | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """A table per reading direction in the batch, from the furthest key behind to the furthest ahead."""
+    device, present = run.batch.rows.device, sorted(set(run.batch.directions))
+    backward = send([int(direction) for direction in present], torch.int64, run.batch.rows)[:, None]
+    distance = torch.arange(keys - 1, -length, -1, device=device)
+    signed = (1 - 2 * backward) * (distance.clamp(-clamp, clamp) if clamp else distance)
+    angles = signed[:, :, None] * (1 / 10000 ** (torch.arange(0, width, 2, device=device) / width))
+    vectors = torch.cat((angles.sin(), angles.cos()), 2).to(dtype)
+    dropped = ops.dropout(
+        vectors.flatten(0, 1), run.drop("positions", ops.places(backward, distance).flatten())
+    )
+    return dropped.view(vectors.shape), run.batch.backward.int() * (len(present) - 1)

@@ -1,0 +1,28 @@
+"""Running a model on examples, without training it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskwork.batch import Example, collate
+from maskwork.model_parallel.tensor_group import TensorGroup
+from maskwork.models.forward_pass import Pass
+from maskwork.models.model import Model
+
+
+@dataclass(frozen=True)
+class Predictor:
+    model: Model
+    device: torch.device
+    tensor: TensorGroup = field(default_factory=TensorGroup)
+
+    def forward_pass(self, examples: Sequence[Example], **options: Any) -> Pass:
+        return Pass(collate(examples, 0, self.device), self.tensor, **options)
+
+    @torch.no_grad()
+    def __call__(self, examples: Sequence[Example], **options: Any) -> Tensor:
+        """What the model's head predicts. `options` are fields of `Pass`."""
+        return self.model.predict(self.forward_pass(examples, **options)).float()

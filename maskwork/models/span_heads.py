@@ -1,0 +1,99 @@
+"""Heads for extractive question answering. A row's labels are its answer's first and last token."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskwork import ops
+from maskwork.config import ModelConfig
+from maskwork.model_parallel.parameters import Parameters
+from maskwork.models.forward_pass import Pass
+from maskwork.models.heads import Head, Loss, cross_entropy
+from maskwork.models.layers import Linear, Norm
+from maskwork.models.streams import States
+
+_EXCLUDED = -1e30
+
+
+class SpanHead(Head):
+    def __init__(self, make: Parameters, config: ModelConfig, final_dropout: bool = False) -> None:
+        super().__init__(config, final_dropout=final_dropout)
+        self.output = Linear(make / "task.span", config.width, 2, 0.02)
+
+    def forward(self, states: States, run: Pass) -> Loss:  # type: ignore[override]
+        losses = cross_entropy(self.predict(states, run), run.batch.labels)
+        return Loss(losses.sum() * run.target_weight, losses.detach())
+
+    def predict(self, states: States, run: Pass) -> Tensor:
+        """Start and end logits, [rows, 2, length]."""
+        x, stream = self.read(states, run)
+        logits: Tensor = self.output(x).float().transpose(1, 2)
+        return logits.masked_fill(stream.document[:, None] < 0, _EXCLUDED)
+
+
+class ConditionalSpanHead(Head):
+    """XLNet's own: the end depends on the start, and a third output says whether there is an answer.
+
+    The passage is segment 0. `targets` holds the place of CLS, and `pair_label` is 1 without an answer.
+    """
+
+    STARTS = 5
+
+    def __init__(self, make: Parameters, config: ModelConfig) -> None:
+        super().__init__(config, final_dropout=True)
+        make, width = make / "task", config.width
+        self.start, self.end = (Linear(make / name, width, 1, 0.02) for name in ("start", "end"))
+        self.end_inner, self.answer_inner = (
+            Linear(make / name, 2 * width, width, 0.02) for name in ("end_inner", "answer_inner")
+        )
+        self.end_norm, self.answer = (
+            Norm(make / "end_norm", config),
+            Linear(make / "answer", width, 1, 0.02, bias=False),
+        )
+
+    def forward(self, states: States, run: Pass) -> Loss:  # type: ignore[override]
+        x, excluded, starts, no_answer = self._begin(states, run)
+        ends = self._ends(x, excluded, run.batch.labels[:, 0].clamp(min=0), run)
+        losses, flags = cross_entropy(torch.stack((starts, ends), 1), run.batch.labels), run.batch.pair_label
+        by_pair = (
+            F.binary_cross_entropy_with_logits(no_answer, flags.clamp(min=0).float(), reduction="none")
+            * (flags >= 0)
+            / 2
+        )
+        return Loss(
+            losses.sum() * run.target_weight + by_pair.sum() * run.pair_weight,
+            losses.detach(),
+            by_pair.detach(),
+        )
+
+    def predict(self, states: States, run: Pass) -> Tensor:
+        """[rows, 2 + STARTS, length]: start logits, the logit of no answer, then end logits for each best start."""
+        x, excluded, starts, no_answer = self._begin(states, run)
+        best = starts.topk(self.STARTS).indices.unbind(1)
+        return torch.stack(
+            [
+                starts,
+                no_answer[:, None].expand_as(starts),
+                *(self._ends(x, excluded, at, run) for at in best),
+            ],
+            1,
+        )
+
+    def _begin(self, states: States, run: Pass) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        (x, stream), cls = self.read(states, run), run.batch.targets[:, :1]
+        excluded = ((stream.document < 0) | (stream.segment != 0)).scatter(1, cls, False)
+        starts = self.start(x)[..., 0].float().masked_fill(excluded, _EXCLUDED)
+        summary = torch.cat(((starts.softmax(1).to(x.dtype)[:, None] @ x)[:, 0], _at(x, cls[:, 0])), 1)
+        inner = ops.dropout(self.answer_inner(summary).tanh(), run.drop("head.answer", stream.places[:, 0]))
+        return x, excluded, starts, self.answer(inner)[:, 0].float()
+
+    def _ends(self, x: Tensor, excluded: Tensor, start: Tensor, run: Pass) -> Tensor:
+        inner = self.end_inner(torch.cat((x, _at(x, start)[:, None].expand_as(x)), 2)).tanh()
+        logits: Tensor = (
+            self.end(self.end_norm(inner.flatten(0, 1), run.whole())).view(excluded.shape).float()
+        )
+        return logits.masked_fill(excluded, _EXCLUDED)
+
+
+def _at(x: Tensor, columns: Tensor) -> Tensor:
+    return x[torch.arange(len(x), device=x.device), columns]

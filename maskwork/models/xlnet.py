@@ -1,0 +1,66 @@
+"""XLNet: two-stream attention with relative positions, and Transformer-XL's memory."""
+
+from typing import Any
+
+import torch
+
+from maskwork import ops
+from maskwork.config import ModelConfig
+from maskwork.model_parallel.parameters import Parameters
+from maskwork.models.block import Block, Style
+from maskwork.models.forward_pass import Pass
+from maskwork.models.heads import ClassifierHead, Head, LanguageHead
+from maskwork.models.layers import Cost, Layer, Workload, input_vectors, token_table
+from maskwork.models.positions import RelativePositions
+from maskwork.models.span_heads import ConditionalSpanHead, SpanHead
+from maskwork.models.streams import States, StreamOf, input_stream, query_columns, two_streams
+
+STYLE = Style(attention_bias=False, inner_dropout=True)
+
+
+def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
+    return {"activation": "gelu", "norm_eps": 1e-12, "memory": length * 3 // 4}
+
+
+class Embedding(Layer):
+    def __init__(self, make: Parameters, config: ModelConfig, stream: StreamOf) -> None:
+        super().__init__("embedding")
+        self.width, self.stream, self.tokens = config.width, stream, token_table(make, config, 0.02)
+        self.query = make.random("embedding.query", 1, config.width, std=0.02)
+
+    def forward(self, states: States, run: Pass) -> States:
+        stream = run.once(self.stream)
+        rows, length = stream.places.shape
+        content = input_vectors(self.tokens, run).view(rows, stream.content, -1)
+        x = torch.cat((content, self.query.expand(rows, length - stream.content, -1)), 1).flatten(0, 1)
+        return (ops.dropout(run.tensor.scatter(x), run.drop(self.name, stream.local_places(run))),)
+
+    def cost(self, work: Workload) -> Cost:
+        return Cost(output=(work.length + work.targets) * self.width, exchanged=work.length * self.width)
+
+
+def layers(make: Parameters, config: ModelConfig) -> list[Layer]:
+    stream = two_streams if config.head == "lm" else input_stream
+    embedding, head = Embedding(make, config, stream), _head(make, config)
+    blocks = []
+    for index in range(config.layers):
+        own, last = make / f"blocks.{index}", index == config.layers - 1
+        positions = RelativePositions(own / "attention", config, 0.02)
+        blocks.append(Block(own, config, STYLE, stream, positions, only=head.readout if last else None))
+    return [embedding, *blocks, head]
+
+
+def _head(make: Parameters, config: ModelConfig) -> Head:
+    match config.head:
+        case "lm":
+            head = LanguageHead(config, two_streams, query_columns, narrowed=True, final_dropout=True)
+            return head.project_with(
+                token_table(make, config, 0.02), make.constant("head.bias", config.vocab_size or 0, split=0)
+            )
+        case "classify":
+            return ClassifierHead(make, config, torch.tanh, final_dropout=True)
+        case "qa":
+            return SpanHead(make, config, final_dropout=True)
+        case "qa_conditional":
+            return ConditionalSpanHead(make, config)
+    return Head(config)

@@ -1,0 +1,40 @@
+"""TensorBoard's event files."""
+
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from maskwork.monitoring.record import StepRecord
+
+
+class Events:
+    """Written in the loop's own thread: the library's writer blocks for good once its thread meets a full disk."""
+
+    def __init__(self, run: Path, step: int) -> None:
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        (run / "tensorboard").mkdir(exist_ok=True)
+        path = run / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        self.event, self.writer = event_pb2.Event, RecordWriter(path.open("wb", buffering=0))
+        self._write(self.event(file_version="brain.Event:2"))
+        # Tells TensorBoard to forget the steps that will be done again.
+        self._write(
+            self.event(step=step + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+        )
+
+    def record(self, record: StepRecord) -> None:
+        event = self.event(wall_time=time.time(), step=record.step)
+        for name, value in vars(record).items():
+            for label, number in value.items() if isinstance(value, dict) else [("", value)]:
+                if number is not None and name != "step":
+                    event.summary.value.add(tag=f"{name}/{label}" if label else name, simple_value=number)
+        self._write(event)
+
+    def close(self) -> None:
+        self.writer.close()
+
+    def _write(self, event: object) -> None:
+        with suppress(OSError):  # metrics.jsonl is the record, and reports a full disk.
+            self.writer.write(event.SerializeToString())  # type: ignore[attr-defined]

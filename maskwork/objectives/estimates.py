@@ -1,0 +1,39 @@
+"""What an objective will ask of the model, known without a tokenizer."""
+
+from maskwork.config import Config
+from maskwork.objectives.base import Choice, Frame, Vocabulary
+from maskwork.objectives.registry import build_objectives
+
+_ANY_TOKENIZER = Vocabulary(
+    size=2,
+    special=frozenset({0}),
+    named=dict.fromkeys(("pad", "eos", "cls", "sep", "mask"), 0),
+    sentinels=(0,) * 2**16,
+    modes=(0, 0, 0),
+)
+
+
+def expected_choices(config: Config) -> list[Choice]:
+    frame = Frame(config.data.seq_len, _ANY_TOKENIZER, config.model)
+    return [
+        choice
+        for source in config.data.train
+        if not source.input
+        for choice in build_objectives(frame, source.objective or config.objective)
+    ]
+
+
+def expected_targets(config: Config) -> int:
+    """In a typical row."""
+    if config.model.head != "lm":
+        return 1
+    choices = expected_choices(config)
+    if not choices:
+        return max(1, config.data.seq_len // 4)
+    return max(
+        1,
+        round(
+            sum(choice.weight * choice.objective.predictions for choice in choices)
+            / sum(choice.weight for choice in choices)
+        ),
+    )

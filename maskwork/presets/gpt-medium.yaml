@@ -1,0 +1,7 @@
+# The shape is GPT-2's (Radford et al., 2019); the rate and the length of the run are ours.
+model: {family: gpt, layers: 24, width: 1024, heads: 16, ffn: 4096, dropout: 0.1}
+data: {seq_len: 1024, vocab_size: 50257}
+batch: {global_size: 512}
+optimizer: {lr: 2.5e-4, warmup: 2000}
+train: {steps: 300000, valid_every: 2000, precision: bf16}
+checkpoint: {every: 2000}

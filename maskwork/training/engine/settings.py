@@ -1,0 +1,47 @@
+"""Our settings in DeepSpeed's terms."""
+
+from typing import Any
+
+from maskwork.config import Config
+
+BUCKET = {"cpu": 1 << 22, "cuda": 1 << 26}
+"""Elements in a gradient bucket. DeepSpeed's default takes gigabytes."""
+
+
+def accumulates_in_fp32(config: Config) -> bool:
+    """With offload, the pipeline would not find the fp32 gradients of tied weights."""
+    return config.train.precision == "bf16" and not (config.parallel.offload and config.parallel.pipeline > 1)
+
+
+def deepspeed_settings(config: Config, micro_size: int, data_ranks: int, device_type: str) -> dict[str, Any]:
+    parallel, precision, on_gpu = config.parallel, config.train.precision, device_type == "cuda"
+    zero: dict[str, Any] = {
+        "stage": parallel.zero,
+        "reduce_bucket_size": BUCKET[device_type],
+        "allgather_bucket_size": BUCKET[device_type],
+        # A pipeline must sum its tied gradients before any bucket leaves.
+        "overlap_comm": on_gpu and parallel.pipeline == 1,
+    }
+    if parallel.zero == 3:
+        zero |= {
+            "stage3_prefetch_bucket_size": BUCKET[device_type],
+            "stage3_max_reuse_distance": 0,
+            "stage3_param_persistence_threshold": 0,
+            "sub_group_size": 2 * BUCKET[device_type],
+        }
+    if parallel.offload:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
+    return {
+        "train_micro_batch_size_per_gpu": micro_size,
+        "gradient_accumulation_steps": config.batch.global_size // (data_ranks * micro_size),
+        "gradient_clipping": config.optimizer.clip,  # Left out, it would be 1.
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
+        "fp16": {"enabled": precision == "fp16", "hysteresis": 1},
+        "data_types": {"grad_accum_dtype": "fp32"} if accumulates_in_fp32(config) else {},
+        # Partitioning assumes that tensor peers hold the same activations.
+        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False, "use_reentrant": False},
+        "timers": {"throughput": {"enabled": False}},
+    }

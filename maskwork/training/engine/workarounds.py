@@ -1,0 +1,96 @@
+"""The ways round DeepSpeed's habits. Each touches a private name, which is why its version is pinned."""
+
+import contextlib
+import functools
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """It prints to standard output, which is for results."""
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+@functools.cache
+def load_deepspeed() -> Any:
+    # Its own detection logs a warning on a machine without a GPU.
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+    with quietly():
+        import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # This op takes a minute to compile, leaves files in /dev/shm, and hangs on the lock of a killed compile.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def allocate_fresh_buffers(engine: Any) -> None:
+    """The pipeline lends one receive buffer to activations and gradients alike, whatever their types."""
+    engine._allocate_or_extend_buffers = lambda index, shape, dtype: engine._allocate_buffer(
+        shape, dtype=dtype, num_buffers=1
+    )[0]
+
+
+def tie_across_stages(module: Any, tied: list[tuple[Tensor, "dist.ProcessGroup"]]) -> None:
+    """It can tie only whole layers, and our layers share single tensors."""
+    module.get_tied_weights_and_groups = lambda: tied
+
+
+def mark_copies(parameter: Tensor, sharded: bool, tied_copy: bool) -> None:
+    """The gradient norm must count each element once. Building a pipeline resets the second mark."""
+    vars(parameter).update(tensor_model_parallel=sharded, ds_pipe_replicated=tied_copy)
+
+
+def gradient_norm(zero: Any) -> float:
+    """After an overflow, ZeRO-3 still shows the norm of the step before."""
+    return float("inf") if zero.overflow else float(zero._global_grad_norm)
+
+
+def slices_of(zero: Any, stage: int) -> Iterator[tuple[Tensor, list[tuple[Tensor, int, slice]]]]:
+    """Each flat fp32 slice, with (parameter, its first element there, the place). Only private names tell."""
+    if stage == 3:
+        rank = dist.get_rank(zero.dp_process_group)
+        for master, parameters in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
+            places = [
+                (parameter, *zero.grad_position[zero.get_param_id(parameter)][1:]) for parameter in parameters
+            ]
+            yield (
+                master,
+                [
+                    (p, rank * size, slice(at, at + max(0, min(size, p.ds_numel - rank * size))))
+                    for p, at, size in places
+                ],
+            )
+        return
+    bf16 = hasattr(zero, "bf16_groups")
+    masters = zero.fp32_groups_flat_partition if bf16 else zero.single_partition_of_fp32_groups
+    for master, parameters in zip(masters, zero.bf16_groups if bf16 else zero.bit16_groups, strict=True):
+        held = [
+            (p, p._hp_mapping.lp_fragment_address, p._hp_mapping.hp_fragment_address)
+            for p in parameters
+            if p._hp_mapping
+        ]
+        yield master, [(p, own.start, slice(flat.start, flat.start + flat.numel)) for p, own, flat in held]
+
+
+def publish_masters(zero: Any, stage: int) -> None:
+    """Writing to the fp32 slices does not reach the weights that the model computes with."""
+    if stage < 3:
+        zero.update_lp_params()
+        return
+    zero._partition_all_parameters()
+    for index in range(len(zero.fp16_groups)):
+        zero._reassign_or_swap_out_partitioned_parameters(index)
+    if zero.persistent_parameters:
+        zero.persistent_parameters[0].all_gather(zero.persistent_parameters)

@@ -1,0 +1,45 @@
+"""What the loop is given to train. Pretraining is one kind of job, and each fine-tuning task another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from maskwork.checkpoint.saved_model import SavedModel
+from maskwork.config import Config
+from maskwork.data_pipeline.lexicon import Lexicon
+from maskwork.data_pipeline.tokenizer import parse_tokenizer
+from maskwork.data_pipeline.training_data import Feed, open_feed, prepare_sources
+from maskwork.errors import UserError
+from maskwork.models.predictor import Predictor
+from maskwork.team import Team
+from maskwork.training.settings import with_next_sentence, with_vocabulary
+
+Score = Callable[[Predictor, Team], dict[str, float]]
+"""Scores the model, sharing the work over the team. The best checkpoint has the highest last score."""
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    lexicon: Lexicon | None
+    feed: Feed
+    start: SavedModel | None = None
+    score: Score | None = None
+
+
+def pretraining(config: Config, start: SavedModel | None, team: Team, resumed: Lexicon | None) -> Job:
+    """One rank prepares raw text while the others wait."""
+    if config.model.head != "lm":
+        raise UserError(f"model.head is {config.model.head}, but `train` pretrains. Use `maskwork finetune`.")
+
+    def prepare() -> tuple[str, tuple[bytes, ...], list[str]]:
+        inherits = start and (start.has_tokenizer or config.model.family != "elmo")
+        lexicon, locations = prepare_sources(
+            config, config.out / "data", resumed or (start.lexicon if start and inherits else None)
+        )
+        return lexicon.tokenizer.to_str(), lexicon.words, locations
+
+    tokenizer, words, locations = team.first(prepare)
+    lexicon = Lexicon(parse_tokenizer(tokenizer, "the tokenizer"), words)
+    config = with_vocabulary(config, lexicon)
+    feed = team.own(lambda: open_feed(config, lexicon, locations))
+    return Job(with_next_sentence(config, feed.next_sentence), lexicon, feed, start)

@@ -1,0 +1,105 @@
+"""Which layouts can work, and how one cuts the batch and the model."""
+
+from collections.abc import Iterator
+from math import log2
+
+from maskwork.config import Config, ParallelConfig
+from maskwork.errors import UserError
+from maskwork.model_parallel.stages import balanced_stages, named_stages
+from maskwork.models import Model
+from maskwork.models.layers import Workload
+from maskwork.objectives.estimates import expected_targets
+
+_LARGEST_DEFAULT_MICRO = 8
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def workload(config: Config) -> Workload:
+    return Workload(config.data.seq_len, expected_targets(config))
+
+
+def micro_size(config: Config, data_ranks: int) -> int:
+    """By default a pipeline gets enough micro-batches to keep its stages busy."""
+    rows, stages = config.batch.global_size // data_ranks, config.parallel.pipeline
+    most = (
+        _LARGEST_DEFAULT_MICRO
+        if config.model.head == "lm" and config.data.seq_len > 128
+        else 4 * _LARGEST_DEFAULT_MICRO
+    )
+    most = most if stages == 1 else min(most, max(1, rows // (4 * stages)))
+    return config.batch.micro_size or max(size for size in divisors(rows) if size <= most)
+
+
+def stage_spans(model: Model, config: Config) -> list[range]:
+    if config.parallel.split is not None:
+        return named_stages(
+            [layer.name for layer in model.layers], config.parallel.split, config.parallel.pipeline
+        )
+    work = workload(config)
+    return balanced_stages([layer.cost(work).flops for layer in model.layers], config.parallel.pipeline)
+
+
+def layout_problem(config: Config, ranks: int) -> str | None:
+    model, parallel, batch = config.model, config.parallel, config.batch
+    group, blocks = parallel.tensor * parallel.pipeline, model.layers + (model.decoder_layers or 0)
+    if model.family == "elmo" and group > 1:
+        return "ELMo runs under data parallelism and ZeRO only."
+    if model.heads % parallel.tensor or model.ffn % parallel.tensor:
+        return f"parallel.tensor={parallel.tensor} must divide both the {model.heads} heads and the FFN's {model.ffn}."
+    if parallel.pipeline > blocks:
+        return f"parallel.pipeline={parallel.pipeline} is more stages than the model's {blocks} layers."
+    if parallel.pipeline > 1 and parallel.zero > 1:
+        return f"A pipeline works with ZeRO-1 only, not with parallel.zero={parallel.zero}."
+    if parallel.sequence and parallel.tensor == 1:
+        return "parallel.sequence shares tokens over a tensor group, so it needs parallel.tensor above 1."
+    if ranks % group:
+        return f"parallel.tensor={parallel.tensor} x parallel.pipeline={parallel.pipeline} needs a multiple of {group} ranks, not {ranks}."
+    if batch.global_size % (ranks // group):
+        return f"{ranks // group} data-parallel ranks do not divide batch.global_size={batch.global_size}."
+    if batch.global_size // (ranks // group) % (batch.micro_size or 1):
+        return f"batch.micro_size={batch.micro_size} does not divide a rank's {batch.global_size // (ranks // group)} rows."
+    return None
+
+
+def check_layout(config: Config, ranks: int) -> None:
+    if problem := layout_problem(config, ranks):
+        _, advice = min(_alternatives(config, ranks))
+        raise UserError(f"{problem} The nearest layout that works: {advice}.")
+
+
+def _alternatives(config: Config, ranks: int) -> Iterator[tuple[float, str]]:
+    """Working layouts, each with its distance from the one asked for."""
+    asked, rows = config.parallel, config.batch.global_size
+    for tensor in divisors(config.model.heads):
+        for pipeline in range(1, min(asked.pipeline * 2, 256) + 1):
+            for data in divisors(rows):
+                parallel = asked.changed(
+                    tensor=tensor,
+                    pipeline=pipeline,
+                    zero=asked.zero if pipeline == 1 else 1,
+                    sequence=asked.sequence and tensor > 1,
+                )
+                micro = config.batch.micro_size and max(
+                    size for size in divisors(rows // data) if size <= config.batch.micro_size
+                )
+                count = tensor * pipeline * data
+                if not layout_problem(config.changed(parallel=parallel, batch={"micro_size": micro}), count):
+                    changes = _changes(asked, parallel) + [f"batch.micro_size={micro}"] * (
+                        micro != config.batch.micro_size
+                    )
+                    distance = (
+                        abs(log2(tensor / asked.tensor))
+                        + abs(log2(pipeline / asked.pipeline))
+                        + 0.8 * abs(log2(count / ranks))
+                    )
+                    yield (
+                        distance + 0.5 * len(changes) + 0.6 * (count > ranks),
+                        f"{' '.join(changes) or 'these settings'} on {count} rank{'s' * (count > 1)}",
+                    )
+
+
+def _changes(before: ParallelConfig, after: ParallelConfig) -> list[str]:
+    return [f"parallel.{key}={str(value).lower()}" for key, value in after if getattr(before, key) != value]

@@ -1,0 +1,131 @@
+"""The training loop."""
+
+import logging
+import time
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from maskwork.data_pipeline.mixture import Rows
+from maskwork.data_pipeline.prefetch import Prefetcher
+from maskwork.errors import RunFailed, UserError
+from maskwork.monitoring.monitor import Monitor
+from maskwork.monitoring.record import StepRecord
+from maskwork.stopping import StopRequests
+from maskwork.training.saver import Saver
+from maskwork.training.tally import HIDDEN, Table
+from maskwork.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    monitor: Monitor
+    saver: Saver
+    stops: StopRequests
+    last: StepRecord | None = None
+
+    def run(self) -> str | None:
+        """Train to the end, or return why it stopped before. Either way the last step is saved."""
+        trainer, config = self.trainer, self.trainer.config
+        end = min(config.train.steps, config.train.stop_at or config.train.steps)
+        stream = trainer.job.feed.train.stream(
+            trainer.rows, trainer.progress.batches, trainer.cursors, config.train.skip_batches
+        )
+        if trainer.progress.first_scores is None and self._score():
+            self.saver.save()
+        reason = None if end == config.train.steps else "train.stop_at"
+        with closing(Prefetcher(stream)) as batches:
+            while trainer.progress.step < end:
+                started = time.perf_counter()
+                rows, counts, stop = self._next_rows(batches)
+                if rows is None:
+                    reason = stop
+                    break
+                self._step(rows, counts, started)
+        self.saver.save_last()
+        return reason
+
+    def _step(self, rows: Rows, counts: Table, started: float) -> None:
+        trainer, config, progress = self.trainer, self.trainer.config, self.trainer.progress
+        with self.monitor.profiled(progress.step + 1):
+            tally, norm, rate = trainer.step(rows, counts)
+        record = StepRecord(
+            progress.step,
+            tally.loss,
+            norm,
+            rate,
+            tally.tokens,
+            progress.tokens,
+            time.perf_counter() - started,
+            skipped=bool(progress.skipped_in_a_row) or None,
+            loss_scale=progress.loss_scale,
+            objective_loss=tally.loss_by("objective"),
+            source_loss=tally.loss_by("source"),
+        )
+        every = config.train.valid_every
+        if (every and progress.step % every == 0) or (
+            progress.step == config.train.steps and (every or trainer.job.score)
+        ):
+            record = self._validated(record)
+        self.last = record
+        self.monitor.record(record)
+        if progress.skipped_in_a_row >= config.train.max_skipped:
+            self.saver.poll(block=True)
+            raise RunFailed(
+                f"{progress.skipped_in_a_row} steps in a row were skipped, up to step {progress.step}, for gradients that are "
+                f"not finite or too large.{' Some models overflow fp16: try train.precision=bf16.' * (config.train.precision == 'fp16')} "
+                "Resume with train.skip_batches to pass over the data, or start anew with a lower optimizer.lr."
+            )
+        if (
+            config.checkpoint.every and progress.step % config.checkpoint.every == 0
+        ) or progress.best_step == progress.step:
+            self.saver.save()
+        else:
+            self.saver.poll()
+
+    def _next_rows(self, batches: Prefetcher[Rows]) -> tuple[Rows | None, Table, str | None]:
+        """This rank's rows and the whole batch's counts; or no rows, and the reason why all ranks stop."""
+        trainer, ranks, config = self.trainer, self.trainer.ranks, self.trainer.config
+        rows, problem = None, None
+        with trainer.clock.phase("data"):
+            try:
+                rows = next(batches)
+            except UserError as error:
+                problem = error
+            own = trainer.count(rows)
+        reason = self.stops.due(config.out if ranks.rank == 0 else None, config.train.time_limit)
+        *counts, stopping, failing = ranks.sum(np.append(own, [bool(reason), bool(problem)]))
+        if failing:
+            self.saver.save_last()
+            ranks.team.each(lambda: _raise(problem))
+        if stopping:
+            return None, own, next(filter(None, ranks.team.gather(reason)))
+        return rows, np.reshape(counts, own.shape), None
+
+    def _validated(self, record: StepRecord) -> StepRecord:
+        with self.trainer.clock.phase("validation"):
+            if tally := self.trainer.validate():
+                record = replace(
+                    record,
+                    valid_loss=tally.loss,
+                    valid_text_loss=tally.mean(HIDDEN) if tally.counts[:, HIDDEN].any() else None,
+                )
+            return replace(record, scores=self.trainer.score())
+
+    def _score(self) -> bool:
+        with self.trainer.clock.phase("validation"):
+            scores = self.trainer.score()
+        if scores:
+            logger.info(
+                "Before training: %s", "  ".join(f"{name} {value:.2f}" for name, value in scores.items())
+            )
+        return bool(scores)
+
+
+def _raise(problem: UserError | None) -> None:
+    if problem:
+        raise problem

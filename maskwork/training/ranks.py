@@ -1,0 +1,132 @@
+"""Joining the other ranks: CUDA with NCCL where there is a GPU, the CPU with gloo otherwise."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from maskwork.errors import UserError
+from maskwork.team import Team
+
+LOOPBACK = ("127.0.0.1", "localhost")
+# Ranks wait for a corpus to be prepared, however long that takes. Hangs in training are the watchdog's task.
+_PATIENCE = timedelta(days=7)
+_JOINING = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+    control: "dist.ProcessGroup | None"
+    """On the host even beside NCCL, so that agreeing on a flag never waits for the device."""
+
+    @property
+    def team(self) -> Team:
+        return Team(self.rank, self.size, self._gather)
+
+    def sum(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        if self.size > 1:
+            dist.all_reduce(torch.from_numpy(values), group=self.control)
+        return values
+
+    def _gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+
+def default_device(local_rank: int = 0) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # Slurm may show each task only its own GPU.
+    count = torch.cuda.device_count()
+    if count > 1 and local_rank >= count:
+        raise UserError(f"This machine has {count} GPUs, but was given more ranks than that.")
+    return torch.device("cuda", local_rank % count)
+
+
+def address_towards(host: str) -> str:
+    """The address of this machine that reaches `host`. Nothing is sent."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise UserError(f"Cannot reach the first rank's host, {host}: {error}.") from error
+
+
+@contextmanager
+def join_ranks() -> Iterator[Ranks]:
+    """Reads torch's variables: RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT. Without them, one rank."""
+    environment = os.environ
+    rank, size = int(environment.get("RANK", 0)), int(environment.get("WORLD_SIZE", 1))
+    local_rank = int(environment.get("LOCAL_RANK", 0)) + int(environment.pop("MASKWORK_FIRST_DEVICE", 0))
+    device = default_device(local_rank)
+    # DeepSpeed takes its device from this variable.
+    environment["LOCAL_RANK"] = str(local_rank if device.index is None else device.index)
+    neighbours = int(environment.get("LOCAL_WORLD_SIZE") or environment.get("LOCAL_SIZE") or 1)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    elif "OMP_NUM_THREADS" not in environment and neighbours > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
+    master = environment.get("MASTER_ADDR", LOOPBACK[0])
+    _choose_interface(master if neighbours < size else LOOPBACK[0])
+    store = _store(master, rank, size) if size > 1 else dist.HashStore()
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=store,
+        rank=rank,
+        world_size=size,
+        timeout=_PATIENCE,
+    )
+    yield Ranks(rank, size, local_rank, device, dist.new_group(backend="gloo", timeout=_PATIENCE))
+    # Not after an error: this waits for ranks that may be dead.
+    dist.destroy_process_group()
+
+
+def _choose_interface(master: str) -> None:
+    """gloo would take the address of the host's name, which is often loopback or on another network."""
+    address = address_towards(master)
+    if master in LOOPBACK or not address.startswith("127."):
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == address for entry in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def _store(master: str, rank: int, size: int) -> dist.Store:
+    if "MASTER_PORT" not in os.environ:
+        raise UserError(
+            "WORLD_SIZE is set, but MASTER_PORT is not. Start the ranks with --ranks or with a launcher."
+        )
+    port, hosts = (
+        int(os.environ["MASTER_PORT"]),
+        rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+    )
+    try:
+        # Left to itself, the store listens on every interface.
+        listener = (
+            socket.create_server((LOOPBACK[0], port)).detach() if hosts and master in LOOPBACK else None
+        )
+        store = dist.TCPStore(master, port, size, hosts, _JOINING, master_listen_fd=listener)
+    except (OSError, dist.DistError) as error:
+        raise UserError(f"The ranks cannot meet at {master}:{port}: {str(error).splitlines()[0]}") from error
+    # torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
+    return (
+        store
+        if hosts or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        else dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    )

@@ -1,0 +1,160 @@
+"""From settings to a finished run: everything around the loop."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maskwork import ops
+from maskwork.checkpoint.saved_model import SavedModel
+from maskwork.config import Config
+from maskwork.data_pipeline.lexicon import Lexicon
+from maskwork.monitoring.clock import PhaseClock
+from maskwork.monitoring.hardware import peak_flops
+from maskwork.monitoring.monitor import Monitor
+from maskwork.monitoring.record import RunInfo
+from maskwork.stopping import StopRequests
+from maskwork.team import Team
+from maskwork.training import state
+from maskwork.training.engine.adapter import DTYPES
+from maskwork.training.job import Job, pretraining
+from maskwork.training.layout import check_layout, workload
+from maskwork.training.loop import Loop
+from maskwork.training.ranks import Ranks
+from maskwork.training.run_folder import RunFolder, claim_run_folder
+from maskwork.training.saver import Saver
+from maskwork.training.settings import settle
+from maskwork.training.trainer import Trainer
+from maskwork.training.watchdog import Watchdog, timed_waits
+
+logger = logging.getLogger(__name__)
+
+MakeJob = Callable[[Config, SavedModel | None, Team, Lexicon | None], Job]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How a run ended."""
+
+    out: Path
+    step: int
+    stopped_by: str | None
+    """None if it reached `train.steps`."""
+    loss: float | None = None
+    valid_loss: float | None = None
+    first_scores: dict[str, float] | None = None
+    best_scores: dict[str, float] | None = None
+    best_step: int | None = None
+
+
+def pretrain(values: dict[str, Any], ranks: Ranks, stops: StopRequests) -> Summary:
+    config, start = ranks.team.own(lambda: settle(values))
+    return run_training(config, start, ranks, stops)
+
+
+def run_training(
+    config: Config,
+    start: SavedModel | None,
+    ranks: Ranks,
+    stops: StopRequests,
+    make_job: MakeJob = pretraining,
+) -> Summary:
+    clock = PhaseClock()
+    ranks.team.own(lambda: check_layout(config, ranks.size))
+    with claim_run_folder(config.out, ranks.team) as folder, ExitStack() as running:
+        job = make_job(config, start, ranks.team, folder.lexicon())
+        running.callback(job.feed.close)
+        folder.begin(job)
+        running.enter_context(timed_waits(clock))
+        running.enter_context(
+            closing(Watchdog(config.out, ranks.rank, ranks.size, clock, config.train.hang_timeout))
+        )
+        trainer = _ready_trainer(job, ranks, clock, folder)
+        monitor = running.enter_context(
+            closing(
+                Monitor(job.config, _describe(trainer, folder), clock, ranks.team, job.feed.train.retries)
+            )
+        )
+        loop = Loop(
+            trainer,
+            monitor,
+            Saver(trainer, monitor, trainer.progress.step if folder.checkpoint else None),
+            stops,
+        )
+        clock.enter("other")
+        try:
+            with stops.interruptible():
+                reason = loop.run()
+        except Exception as error:
+            folder.mark("failed", step=trainer.progress.step, error=str(error))
+            raise
+        monitor.finish()
+        folder.mark("stopped" if reason else "finished", step=trainer.progress.step)
+        progress, last = trainer.progress, loop.last
+        loss = last.loss if last and math.isfinite(last.loss) else None
+        return Summary(
+            config.out,
+            progress.step,
+            reason,
+            loss,
+            last and last.valid_loss,
+            progress.first_scores,
+            progress.best_scores,
+            progress.best_step,
+        )
+
+
+def _ready_trainer(job: Job, ranks: Ranks, clock: PhaseClock, folder: RunFolder) -> Trainer:
+    settings, checkpoint = job.config.train, folder.checkpoint
+    backends = ranks.team.own(
+        lambda: ops.select_backends(ranks.device, DTYPES[settings.precision], settings.backend)
+    )
+    for backend in dict.fromkeys(backends.values()):
+        logger.info("Ops on %s: %s.", backend, ", ".join(op for op in backends if backends[op] == backend))
+    trainer = Trainer(job, ranks, clock)
+    ranks.team.own(lambda: state.restore(trainer, checkpoint) if checkpoint else state.start_afresh(trainer))
+    trainer.engine.publish()
+    if checkpoint:
+        logger.info("Resuming %s after step %d.", folder.path, trainer.progress.step)
+    return trainer
+
+
+def _describe(trainer: Trainer, folder: RunFolder) -> RunInfo:
+    config, ranks, mesh, whole, progress = (
+        trainer.config,
+        trainer.ranks,
+        trainer.mesh,
+        trainer.engine.whole,
+        trainer.progress,
+    )
+    parameters, work = sum(math.prod(spec.shape) for spec in whole.store.specs.values()), workload(config)
+    logger.info(
+        "Training %s, %s parameters, on %s: tensor %d x pipeline %d x data %d, ZeRO-%d, %s, micro-batches of %d.",
+        *(
+            config.model.family,
+            f"{parameters:,}",
+            ranks.device.type,
+            mesh.tensor.size,
+            mesh.pipeline.size,
+            mesh.data.size,
+        ),
+        *(config.parallel.zero, config.train.precision, trainer.engine.micro_size),
+    )
+    return RunInfo(
+        ranks.rank,
+        ranks.local_rank,
+        ranks.size,
+        mesh,
+        str(ranks.device),
+        parameters,
+        flops_per_step=3 * config.batch.global_size * sum(layer.cost(work).flops for layer in whole.layers),
+        peak_flops=peak_flops(ranks.device, trainer.engine.dtype),
+        restarts=folder.restarts,
+        step=progress.step,
+        tokens=progress.tokens,
+        skipped=progress.skipped,
+        saved_at=folder.checkpoint.manifest.saved_at if folder.checkpoint else None,
+    )

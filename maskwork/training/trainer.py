@@ -1,0 +1,129 @@
+"""One step, and one validation."""
+
+import math
+from itertools import islice
+
+import numpy as np
+
+from maskwork.batch import collate
+from maskwork.checkpoint.stored import Progress
+from maskwork.data_pipeline.mixture import Rows
+from maskwork.models import Pass
+from maskwork.models.carried import LaneMemory
+from maskwork.models.heads import Loss
+from maskwork.models.predictor import Predictor
+from maskwork.monitoring.clock import PhaseClock
+from maskwork.team import Team
+from maskwork.training.engine import Engine
+from maskwork.training.job import Job
+from maskwork.training.ranks import Ranks
+from maskwork.training.schedule import learning_rate
+from maskwork.training.tally import PAIRS, TARGETS, Table, Tally, count_rows, sum_losses
+
+_STEPS_BEFORE_SPIKES_COUNT = 10
+
+
+class Trainer:
+    """Holds all that a checkpoint does: the engine's state, the lanes' state and the counters."""
+
+    def __init__(self, job: Job, ranks: Ranks, clock: PhaseClock) -> None:
+        self.job, self.config, self.ranks, self.clock = job, job.config, ranks, clock
+        self.engine = Engine(job.config, ranks, clock)
+        self.mesh, self.kinds = self.engine.mesh, job.feed.train.kinds
+        self.rows = self.mesh.rows(self.config.batch.global_size)
+        self.progress, self.memory = Progress(), self._empty_memory()
+        self.cursors = np.zeros((len(self.rows), job.feed.train.cursor_size), np.int64)
+        # Tensor and pipeline peers read the same rows; one of them speaks for all.
+        self.reports = self.mesh.tensor.index == 0 and self.engine.model.head is not None
+
+    def count(self, rows: Rows | None) -> Table:
+        """This rank's part of the batch's counts."""
+        return count_rows(rows, len(self.kinds)) if rows and self.reports else np.zeros((len(self.kinds), 4))
+
+    def step(self, rows: Rows, counts: Table) -> tuple[Tally, float, float]:
+        """Train on this rank's rows, given the whole batch's counts. Returns the losses, gradient norm and rate."""
+        progress, largest = self.progress, self._largest_norm()
+        rate = learning_rate(self.config.optimizer, progress.step + 1, self.config.train.steps)
+        passes = self._passes(rows, counts, self.memory, training=True)
+        losses, norm = self.engine.train(passes, rate, progress.updates + 1, largest)
+        tally = self._tally(rows, counts, passes, losses)
+        self.memory.commit()
+        self.cursors = rows.cursors
+        progress.step, progress.batches, progress.tokens = (
+            progress.step + 1,
+            rows.number,
+            progress.tokens + tally.tokens,
+        )
+        progress.loss_scale, progress.steps_at_scale = self.engine.loss_scale
+        if math.isfinite(norm) and norm <= largest:
+            progress.updates, progress.skipped_in_a_row = progress.updates + 1, 0
+            progress.mean_grad_norm = 0.9 * (progress.mean_grad_norm or norm) + 0.1 * norm
+        else:
+            progress.skipped, progress.skipped_in_a_row = progress.skipped + 1, progress.skipped_in_a_row + 1
+        return tally, norm, rate
+
+    def validate(self) -> Tally | None:
+        """The same batches every time, with their own memory."""
+        mixture, memory, total = self.job.feed.valid, self._empty_memory(), None
+        if mixture is None:
+            return None
+        for rows in self.ranks.team.own(
+            lambda: list(islice(mixture.stream(self.rows), self.config.train.valid_batches))
+        ):
+            counts = self.ranks.sum(self.count(rows))
+            if counts[:, TARGETS].any():
+                passes = self._passes(rows, counts, memory, training=False)
+                tally = self._tally(rows, counts, passes, self.engine.evaluate(passes))
+                total = total + tally if total else tally
+                memory.commit()
+        return total
+
+    def score(self) -> dict[str, float]:
+        """The task's own scores. Data-parallel ranks share the examples."""
+        if self.job.score is None:
+            return {}
+        everyone, peers = self.ranks.team, self.mesh.tensor.size
+        team = Team(self.mesh.data.index, self.mesh.data.size, lambda value: everyone.gather(value)[::peers])
+        scores, progress = (
+            self.job.score(Predictor(self.engine.model, self.ranks.device, self.engine.tensor), team),
+            self.progress,
+        )
+        progress.first_scores = progress.first_scores or scores
+        if not progress.best_scores or [*scores.values()][-1] > [*progress.best_scores.values()][-1]:
+            progress.best_scores, progress.best_step = scores, progress.step
+        return scores
+
+    def _passes(self, rows: Rows, counts: Table, memory: LaneMemory, training: bool) -> list[Pass]:
+        config, size = self.config, self.engine.micro_size
+        return [
+            Pass(
+                collate(rows.examples[start : start + size], self.rows.start + start, self.ranks.device),
+                self.engine.tensor,
+                training,
+                config.model.dropout * training,
+                config.seed,
+                self.progress.step + 1,
+                target_weight=1 / max(1, counts[:, TARGETS].sum()),
+                pair_weight=1 / max(1, counts[:, PAIRS].sum()),
+                label_smoothing=config.optimizer.label_smoothing,
+                z_loss=config.optimizer.z_loss,
+                memory=memory if config.model.head == "lm" else None,
+            )
+            for start in range(0, len(rows.examples), size)
+        ]
+
+    def _tally(self, rows: Rows, counts: Table, passes: list[Pass], losses: list[Loss]) -> Tally:
+        sums = sum_losses(rows, passes, losses, len(self.kinds)) if self.reports else np.zeros_like(counts)
+        return Tally(self.kinds, counts, self.ranks.sum(sums))
+
+    def _largest_norm(self) -> float:
+        factor, progress = self.config.train.spike_factor, self.progress
+        return (
+            factor * progress.mean_grad_norm
+            if factor and progress.mean_grad_norm and progress.updates >= _STEPS_BEFORE_SPIKES_COUNT
+            else math.inf
+        )
+
+    def _empty_memory(self) -> LaneMemory:
+        shapes = self.engine.model.remembers if self.config.model.head == "lm" else {}
+        return LaneMemory(shapes, self.rows, self.ranks.device, self.engine.dtype)

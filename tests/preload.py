@@ -1,0 +1,20 @@
+"""What the fork server imports once, so that test ranks start in milliseconds. It does no tensor work."""
+
+import importlib
+
+from maskwork.model_parallel.megatron_adapter import mappings
+from maskwork.training.engine.workarounds import load_deepspeed
+
+load_deepspeed()
+mappings()
+for module in (
+    "maskwork.launcher.cli",
+    "maskwork.training.run",
+    "maskwork.ops.cpu",
+    "webdataset",
+    "pytest",
+    "torch._dynamo",
+    "tensorboard.compat.proto.event_pb2",
+    "tensorboard.summary.writer.record_writer",
+):
+    importlib.import_module(module)

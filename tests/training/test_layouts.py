@@ -1,0 +1,173 @@
+"""The layout never changes the run: each one against one process, with dropout and clipping on."""
+
+import functools
+import hashlib
+import json
+
+import pytest
+
+from tests.corpus import FAMILIES, TRANSFORMERS, tiny
+from tests.ranks import assert_same_run, history, launch
+
+LAYOUTS = {
+    "micro": (1, "batch.micro_size=1"),
+    "dp2": (2, "batch.micro_size=3"),
+    "zero2": (2, "parallel.zero=2", "batch.micro_size=2"),
+    "zero3": (3, "parallel.zero=3", "batch.micro_size=1"),
+    "recompute": (1, "parallel.recompute=true", "batch.micro_size=4"),
+    "offload": (2, "parallel.offload=true", "batch.micro_size=3"),
+    "zero3-offload-recompute": (
+        2,
+        "parallel.zero=3",
+        "parallel.offload=true",
+        "parallel.recompute=true",
+        "batch.micro_size=3",
+    ),
+    "tp2": (2, "parallel.tensor=2"),
+    "tp2-sequence": (2, "parallel.tensor=2", "parallel.sequence=true", "batch.micro_size=3"),
+    "tp4-sequence-recompute": (4, "parallel.tensor=4", "parallel.sequence=true", "parallel.recompute=true"),
+    "tp2-zero3": (4, "parallel.tensor=2", "parallel.zero=3"),
+    "pp2": (2, "parallel.pipeline=2"),
+    "pp3": (3, "parallel.pipeline=3", "parallel.recompute=true"),
+    "pp2-offload": (2, "parallel.pipeline=2", "parallel.offload=true"),
+    "3d": (8, "parallel.tensor=2", "parallel.pipeline=2", "parallel.sequence=true", "batch.micro_size=3"),
+}
+QUICK = {
+    "xlnet": ("micro", "dp2", "zero3", "tp2-sequence", "pp3", "3d"),
+    "t5": ("dp2", "zero2", "offload", "tp2", "pp2", "recompute"),
+    "unilm": ("zero3", "tp2-sequence"),
+    "bert": ("pp2",),
+    "gpt": ("tp2",),
+    "elmo": ("zero3", "micro"),
+}
+THREE_D = ("parallel.tensor=2", "parallel.pipeline=2", "batch.micro_size=3")
+
+
+def matrix():
+    for family in FAMILIES:
+        for name in LAYOUTS:
+            if family != "elmo" or not any(word in name for word in ("tp", "pp", "3d")):
+                yield pytest.param(family, name, marks=() if name in QUICK[family] else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("family", "layout"), list(matrix()))
+def test_a_layout_matches_one_process(family, layout, corpus, trained, tmp_path):
+    ranks, *overrides = LAYOUTS[layout]
+    launch(*tiny(family, corpus, tmp_path, *overrides), ranks=ranks).ok()
+    assert_same_run(tmp_path, trained(family))
+    assert all(line["grad_norm"] > 0.05 for line in history(tmp_path)), "the clip should act"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw_scaled", "sgd", "adagrad"])
+@pytest.mark.parametrize("family", TRANSFORMERS)
+def test_each_optimizer_on_eight_ranks(family, optimizer, corpus, trained, tmp_path):
+    settings = (
+        f"optimizer.name={optimizer}",
+        *["optimizer.lr=2"] * (optimizer == "sgd"),
+        *["optimizer.lr=0.2"] * (optimizer == "adagrad"),
+    )
+    launch(*tiny(family, corpus, tmp_path, *settings, *THREE_D), ranks=8).ok()
+    assert_same_run(tmp_path, trained(family, *settings))
+
+
+@pytest.mark.parametrize(
+    "split", ["[encoder.1]", "[encoder.output]", "[decoder.0]", "[decoder.1]", "[head]", "[encoder.0]"]
+)
+def test_t5_splits_anywhere(split, corpus, trained, tmp_path):
+    settings = ("model.version=1.1", "objective.name=ul2") if "decoder" in split else ()
+    launch(
+        *tiny("t5", corpus, tmp_path, *settings, "parallel.pipeline=2", f"parallel.split={split}"), ranks=2
+    ).ok()
+    assert_same_run(tmp_path, trained("t5", *settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("xlnet", "dp2"),
+        ("t5", "pp2"),
+        *(pytest.param(family, "3d", marks=pytest.mark.slow) for family in TRANSFORMERS),
+        *(
+            pytest.param("t5", layout, marks=pytest.mark.slow)
+            for layout in ("zero2", "zero3", "offload", "pp2-offload")
+        ),
+        pytest.param("elmo", "dp2", marks=pytest.mark.slow),
+    ],
+)
+def test_bf16_stays_close(family, layout, corpus, trained, tmp_path):
+    ranks, *overrides = LAYOUTS[layout]
+    launch(*tiny(family, corpus, tmp_path, *overrides, "train.precision=bf16"), ranks=ranks).ok()
+    assert_same_run(tmp_path, trained(family), tolerance=2e-2)
+
+
+def record_weights_at_the_end(folder, rank):
+    from maskwork.training.saver import Saver
+
+    save_last = Saver.save_last
+
+    def recording(saver):
+        engine, store = saver.trainer.engine, saver.trainer.engine.whole.store
+        digests = {
+            f"{name} {engine.mesh.tensor.index if store.specs[name].split is not None else ''}": hashlib.sha256(
+                store.by_name[name].detach().float().numpy().tobytes()
+            ).hexdigest()
+            for name in store.used_by(engine.model)
+        }
+        (folder / f"{rank}.json").write_text(json.dumps(digests))
+        save_last(saver)
+
+    Saver.save_last = recording
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [
+        ("t5", "fp32"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in (
+                ("t5", "bf16"),
+                ("xlnet", "fp32"),
+                ("unilm", "bf16"),
+                ("gpt", "fp32"),
+                ("bert", "fp32"),
+            )
+        ),
+    ],
+)
+@pytest.mark.parametrize("sequence", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_copies_stay_bit_equal(family, precision, sequence, corpus, tmp_path):
+    settings = (*THREE_D, f"parallel.sequence={sequence}", f"train.precision={precision}", "train.steps=8")
+    launch(
+        *tiny(family, corpus, tmp_path / "run", *settings),
+        ranks=8,
+        before=functools.partial(record_weights_at_the_end, tmp_path),
+    ).ok()
+    copies = {}
+    for rank in range(8):
+        for name, digest in json.loads((tmp_path / f"{rank}.json").read_text()).items():
+            copies.setdefault(name, []).append(digest)
+    assert len(copies["embedding.tokens 0"]) == 4, "two stages of two replicas"
+    assert [name for name, digests in copies.items() if len(set(digests)) > 1] == []
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "overrides", "cause", "advice"),
+    [
+        ("xlnet", 3, ["parallel.tensor=3"], "must divide both the 4 heads", "parallel.tensor="),
+        ("t5", 2, ["parallel.pipeline=2", "parallel.zero=2"], "ZeRO-1 only", "parallel.zero=1 on 2 ranks"),
+        ("gpt", 4, ["parallel.pipeline=4"], "more stages than the model's 3 layers", "parallel.pipeline="),
+        ("bert", 3, ["parallel.tensor=2"], "needs a multiple of 2 ranks, not 3", "on 2 ranks"),
+        ("t5", 2, ["batch.global_size=5"], "do not divide batch.global_size=5", "on 1 rank"),
+        ("t5", 1, ["batch.micro_size=5"], "does not divide a rank's 12 rows", "batch.micro_size=4"),
+        ("elmo", 2, ["parallel.tensor=2"], "data parallelism and ZeRO only", "parallel.tensor=1 on 2 ranks"),
+    ],
+)
+def test_a_layout_that_cannot_work_names_one_that_can(
+    family, ranks, overrides, cause, advice, corpus, tmp_path
+):
+    ended = launch(*tiny(family, corpus, tmp_path / "run", *overrides), ranks=ranks)
+    assert ended.status == 2
+    assert ended.err.count(cause) == 1 and advice in ended.err.partition("nearest")[2]
+    assert not (tmp_path / "run").exists()
