@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,6 +66,8 @@ class TokenBatch:
     segment: torch.Tensor
     position: torch.Tensor
     characters: torch.Tensor | None
+    pattern: Literal["full", "causal"] | None
+    """Set if every row is one unpadded document with one rank, or with rising ranks."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,14 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+
+def _pattern(rows: Sequence[Tokens]) -> Literal["full", "causal"] | None:
+    if any(np.ptp(row.document) or np.min(row.document) < 0 for row in rows):
+        return None
+    if not any(np.ptp(row.rank) for row in rows):
+        return "full"
+    return "causal" if all(np.ndim(row.rank) and (np.diff(row.rank) > 0).all() for row in rows) else None
 
 
 def collate(examples: Sequence[Example], first_row: int, device: torch.device | str = "cpu") -> Batch:
@@ -118,6 +128,7 @@ def collate(examples: Sequence[Example], first_row: int, device: torch.device | 
             segment=stack([row.segment for row in rows], lengths, 0, np.int32),
             position=stack(positions, lengths, 0, np.int32),
             characters=stack(spelled, lengths, 0, np.int64) if spelled else None,
+            pattern=_pattern(rows) if len(set(lengths)) == 1 else None,
         )
 
     counts = [len(example.targets) for example in examples]

@@ -94,7 +94,7 @@ class Job:
     def signal(self, rank, number):
         os.kill(self.processes[rank].pid, number)
 
-    def wait(self, timeout=240, ranks=None):
+    def wait(self, timeout=90, ranks=None):
         waited = [self.processes[rank] for rank in ranks] if ranks else self.processes
         deadline = time.monotonic() + timeout
         while any(process.is_alive() for process in waited):
@@ -127,6 +127,6 @@ def assert_same_run(run, reference, tolerance=1e-4):
     got, expected = history(run), history(reference)
     assert [line["step"] for line in got] == [line["step"] for line in expected] != []
     for key in ("loss", "grad_norm", "valid_loss", "lr", "tokens"):
-        assert [line.get(key) for line in got] == pytest.approx(
-            [line.get(key) for line in expected], rel=tolerance
+        assert [line.get(key, 0) for line in got] == pytest.approx(
+            [line.get(key, 0) for line in expected], rel=tolerance
         ), key

@@ -14,7 +14,7 @@ from maskwork.team import ReportedElsewhere
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(data.app, name="data")
-for command in (train.train, inspect.plan, inspect.report, inspect.doctor, model.export):
+for command in (train.train, inspect.plan, inspect.report, inspect.doctor, model.export, model.align):
     app.command()(command)
 
 

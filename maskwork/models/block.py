@@ -65,8 +65,10 @@ class Attention(nn.Module):
         """This rank's part of the output, without its bias. In decoding, several beams may share a row of keys."""
         k, v, key_document, key_rank = keys
         rows, heads = len(k), k.shape[2]
+        document, rank = queries.document.reshape(rows, -1), queries.rank.reshape(rows, -1)
+        plain = terms is None and not run.cache and not run.batch.decoder and queries.content == k.shape[1]
         visibility = ops.Visibility(
-            queries.document.reshape(rows, -1), queries.rank.reshape(rows, -1), key_document, key_rank
+            document, rank, key_document, key_rank, run.batch.inputs.pattern if plain else None
         )
         drop = run.drop(f"{self.name}.scores", queries.places, run.tensor.index * heads)
         q = self.query(x).view(rows, -1, heads, self.size)

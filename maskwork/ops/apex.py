@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 
-def _nvidia_module(name: str, extension: str) -> ModuleType | None:
+def nvidia_module(name: str, extension: str) -> ModuleType | None:
     """Looks for a compiled extension first, so that the namesake is never even imported."""
     try:
         return importlib.import_module(name) if importlib.util.find_spec(extension) else None
@@ -21,7 +21,7 @@ def _nvidia_module(name: str, extension: str) -> ModuleType | None:
 @functools.cache
 def fused_adam() -> Callable[..., None] | None:
     """One AdamW update by apex's FusedAdam, on state that the caller keeps."""
-    optimizers = _nvidia_module("apex.optimizers", "amp_C")
+    optimizers = nvidia_module("apex.optimizers", "amp_C")
     if optimizers is None:
         return None
 

@@ -1,6 +1,7 @@
 """Who sees what in attention, and the terms that position schemes add to its scores."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
@@ -16,6 +17,11 @@ class Visibility:
     query_rank: Tensor
     key_document: Tensor
     key_rank: Tensor
+    pattern: Literal["full", "causal"] | None = None
+    """Set if the host knows that the rule comes to one of these, for which torch has kernels of its own."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def dense(self) -> Tensor:
         """The rule written out as a boolean [B, Lq, Lk]."""

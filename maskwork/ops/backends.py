@@ -24,7 +24,8 @@ R = TypeVar("R")
 
 logger = logging.getLogger(__name__)
 
-CHOICES = ("auto", "reference", "cpu", "triton")
+CHOICES = ("auto", "reference", "cpu", "triton", "apex")
+_MODULES = {"apex": "triton.with_apex"}
 _TUNED = {"cpu": "cpu", "cuda": "triton"}
 
 # Device type -> op -> the function that stands in for the reference.
@@ -66,7 +67,7 @@ def _load(device: torch.device, force: str) -> tuple[object, str]:
     if name == "reference":
         return None, name
     try:
-        backend = importlib.import_module(f"maskwork.ops.{name}").Backend(device)
+        backend = importlib.import_module(f"maskwork.ops.{_MODULES.get(name, name)}").Backend(device)
         return backend, backend.description
     except (ImportError, UserError) as error:
         problem = f"The {name} back end cannot run on {device}: {error}"

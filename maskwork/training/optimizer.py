@@ -1,6 +1,7 @@
 """The update rules, applied to ZeRO's flat slices."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -34,14 +35,9 @@ class Optimizer(torch.optim.Optimizer):
         depths: Mapping[str, int],
     ) -> None:
         """`depths` counts, for each parameter, the layers between it and the head."""
-        by_decay: dict[bool, list[Tensor]] = {}
-        for spec, parameter in parameters:
-            by_decay.setdefault(spec.decays, []).append(parameter)
-        groups = [
-            {"params": members, "weight_decay": settings.weight_decay * decays}
-            for decays, members in by_decay.items()
-        ]
-        super().__init__(groups, {"lr": settings.lr})
+        # One group: DeepSpeed sums a norm per group over all stages, and hangs if a stage lacks one.
+        ordered = sorted(parameters, key=lambda named: named[0].decays)
+        super().__init__([parameter for _, parameter in ordered], {"lr": settings.lr})
         self.settings, self.specs, self.depths = settings, specs, depths
         self.flats: dict[int, Flat] = {}
         self.accepts: Callable[[], bool] = lambda: True
@@ -87,22 +83,21 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        for group in self.param_groups if self.accepts() else ():
-            for master in group["params"]:
-                flat = self.flats[id(master)]
-                parts = (
-                    [(fragment.span, self._rates[fragment.spec.name]) for fragment in flat.fragments]
-                    if self._rates
-                    else [(slice(None), self._rate)]
+        for master in self.param_groups[0]["params"] if self.accepts() else ():
+            flat = self.flats[id(master)]
+            # Neighbours with the same rate and decay share one call.
+            for _, run in groupby(
+                flat.fragments, lambda part: part.spec.name if self._rates else part.spec.decays
+            ):
+                parts = list(run)
+                span, spec = slice(parts[0].span.start, parts[-1].span.stop), parts[0].spec
+                moments, rate = (
+                    [moment[span] for moment in flat.moments.values()],
+                    self._rates.get(spec.name, self._rate),
                 )
-                for span, rate in parts:
-                    self._apply(
-                        master[span],
-                        master.grad[span],
-                        [moment[span] for moment in flat.moments.values()],
-                        rate,
-                        group["weight_decay"],
-                    )
+                self._apply(
+                    master[span], master.grad[span], moments, rate, self.settings.weight_decay * spec.decays
+                )
 
     def _apply(
         self, weights: Tensor, gradient: Tensor, moments: list[Tensor], rate: Tensor | float, decay: float

@@ -88,7 +88,7 @@ def _describe(held: Arguments, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
         rows, queries, keys, heads, size, scoring.scale, held.values(q), held.values(k), held.values(v)
     )
     call.drop = held.dropout(scoring.drop)
-    for name, value in vars(scoring.visibility).items():
+    for name, value in scoring.visibility.tensors().items():
         setattr(call, name, held.pointer(value, torch.int32))
     if terms:
         call.query_position, call.zero = held.pointer(terms.query_position, torch.int32), terms.zero

@@ -163,8 +163,7 @@ class Engine:
                     dtype=self.dtype,
                     mpu=grid,
                 )
-                # A layer hands its children's parameters to fused ops, so it must be gathered as a whole.
-                deepspeed.utils.set_z3_leaf_module(layer, True)
+                workarounds.gather_as_a_whole(deepspeed, layer)
 
     def _tied_groups(self, topology: Any) -> list[tuple[Tensor, "dist.ProcessGroup"]]:
         """Every rank makes every group, in one order."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import io
 import logging
 import os
@@ -50,6 +51,17 @@ def tie_across_stages(module: Any, tied: list[tuple[Tensor, "dist.ProcessGroup"]
 def mark_copies(parameter: Tensor, sharded: bool, tied_copy: bool) -> None:
     """The gradient norm must count each element once. Building a pipeline resets the second mark."""
     vars(parameter).update(tensor_model_parallel=sharded, ds_pipe_replicated=tied_copy)
+
+
+def gather_as_a_whole(deepspeed: Any, layer: torch.nn.Module) -> None:
+    """For ZeRO-3: a layer hands its children's parameters to fused ops, so it must be a leaf.
+
+    A leaf's gradients would be reduced by a module hook, which fires too early for inputs in a tuple.
+    """
+    deepspeed.utils.set_z3_leaf_module(layer, True)
+    vars(importlib.import_module("deepspeed.runtime.zero.stage3"))["z3_leaf_parameter"] = lambda parameter: (
+        False
+    )
 
 
 def gradient_norm(zero: Any) -> float:

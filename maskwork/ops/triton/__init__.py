@@ -1,0 +1,51 @@
+"""The Triton back end. Matrix products are torch's."""
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from maskwork.errors import UserError
+from maskwork.ops import reference
+from maskwork.ops.attention_inputs import Terms, Visibility
+from maskwork.ops.fused_attention import FusedAttention
+from maskwork.ops.products import Products
+from maskwork.ops.randomness import Dropout
+from maskwork.ops.rowwise import RowwiseOps
+from maskwork.ops.triton.attention import LARGEST_HEAD, TritonAttention
+from maskwork.ops.triton.rowwise import TritonLoss, TritonRows
+
+
+class Backend(RowwiseOps):
+    def __init__(self, device: torch.device) -> None:
+        interpreted = bool(triton.knobs.runtime.interpret)
+        if device.type == "cpu" and not interpreted:
+            raise UserError("It needs a GPU, or TRITON_INTERPRET=1.")
+        super().__init__(TritonRows())
+        self.description = f"triton {triton.__version__}" + " (interpreted)" * interpreted
+        self.fused = FusedAttention(TritonAttention()).attention
+        # Larger chunks than on a processor: each one reads and writes the whole gradient of the table.
+        self.linear_cross_entropy = TritonLoss(Products(), logits_per_chunk=2**27).linear_cross_entropy
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        visibility: Visibility,
+        *,
+        scale: float,
+        terms: Terms = None,
+        drop: Dropout | None = None,
+    ) -> Tensor:
+        if visibility.pattern and terms is None and drop is None:
+            heads_first = (x.transpose(1, 2) for x in (q, k, v))
+            return (
+                F.scaled_dot_product_attention(
+                    *heads_first, is_causal=visibility.pattern == "causal", scale=scale
+                )
+                .transpose(1, 2)
+                .contiguous()
+            )
+        attend = self.fused if q.shape[3] <= LARGEST_HEAD else reference.attention
+        return attend(q, k, v, visibility, scale=scale, terms=terms, drop=drop)

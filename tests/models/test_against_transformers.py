@@ -1,0 +1,93 @@
+"""With the same weights and batch, the loss and every gradient are those of transformers."""
+
+from itertools import islice
+
+import pytest
+import torch
+
+from maskwork.alignment.checks import Pair, align
+from maskwork.alignment.peer import Peer
+from maskwork.batch import collate
+from maskwork.checkpoint.exporting import export_model
+from maskwork.checkpoint.tables import bert
+from maskwork.config import load_config
+from maskwork.data_pipeline.training_data import open_feed
+from maskwork.models.carried import LaneMemory
+from maskwork.models.positions import buckets_of
+from tests.models.support import loaded, random_model
+
+MODELS = {
+    "xlnet": ("xlnet", {}),
+    "xlnet-tanh-clamped": ("xlnet", {"activation": "gelu_tanh", "clamp_distance": 9}),
+    "t5": ("t5", {"head_size": 12, "decoder_layers": 2, "max_distance": 20}),
+    "t5-v1.1": ("t5", {"version": "1.1"}),
+    "t5-v1.1-erf": ("t5", {"version": "1.1", "activation": "gelu"}),
+    "bert": ("bert", {}),
+    "bert-pairs": ("bert", {"next_sentence": True}),
+    "distilbert": ("bert", {"segments": 0}),
+    "unilm": ("unilm", {"next_sentence": True}),
+    "gpt": ("gpt", {}),
+    **{
+        f"{family}-classify": (family, {"head": "classify", "labels": ("a", "b", "c")})
+        for family in ("xlnet", "bert", "gpt")
+    },
+    "distilbert-classify": ("bert", {"segments": 0, "head": "classify", "labels": ("a", "b")}),
+    **{f"{family}-qa": (family, {"head": "qa"}) for family in ("xlnet", "unilm")},
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_check_of_align_passes(name, corpus):
+    family, settings = MODELS[name]
+    checks = list(align(random_model(family, corpus, **settings), steps=4))
+    assert len(checks) == 7 and [check for check in checks if not check.passed] == []
+
+
+def test_xlnet_with_memory_and_both_directions(corpus, tmp_path):
+    saved = random_model("xlnet", corpus, length=16)
+    export_model(saved, tmp_path)
+    pair = Pair(loaded(saved), Peer(tmp_path, saved.config, bi_data=True, mem_len=12, reuse_len=8))
+    config = load_config(
+        "xlnet-tiny", [f"data.train={corpus}", "out=.", "data.seq_len=16", "batch.global_size=4"]
+    ).changed(model=saved.config)
+    memory = LaneMemory(pair.model.remembers, range(4), torch.device("cpu"), torch.float32)
+    for step, rows in enumerate(
+        islice(open_feed(config, saved.lexicon, [str(corpus)]).train.stream(range(4)), 4)
+    ):
+        batch = collate(rows.examples, 0)
+        assert batch.directions == (False, True) * 2 and batch.history.tolist() == [8 * step] * 4
+        assert [check for check in pair.loss_and_gradients(batch, memory=memory) if not check.passed] == []
+        memory.commit()
+        pair.peer.memory = pair.peer.next_memory
+    assert len(pair.peer.memory[0]) == 12
+
+
+def test_the_published_buckets():
+    offsets = torch.tensor([-200, -64, -16, -8, -1, 0, 1, 8, 16, 64, 200])
+    assert buckets_of(offsets, 32, 128, True).tolist() == [15, 14, 10, 8, 1, 0, 17, 24, 26, 30, 31]
+    assert buckets_of(offsets, 32, 128, False).tolist() == [31, 26, 16, 8, 1, 0, 0, 0, 0, 0, 0]
+
+
+def test_a_broken_table_fails_at_its_layer(cli, trained, monkeypatch):
+    assert cli("align", trained("unilm"), "--steps", 3).status == 0
+    names = list(bert.Bert.block)
+    names[2], names[3] = names[3], names[2]
+    monkeypatch.setattr(bert.Bert, "block", tuple(names))
+    result = cli("align", trained("unilm"), "--steps", 3)
+    assert result.status == 1 and "first at blocks.0" in result.out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google/bert_uncased_L-2_H-128_A-2",
+        "google-t5/t5-small",
+        "google/flan-t5-small",
+        "distilbert/distilgpt2",
+    ],
+)
+def test_published_models_align(name, hub, cli):
+    hub(name)
+    result = cli("align", name, "--steps", 100 if "bert_" in name else 5)
+    assert result.status == 0, result.out

@@ -1,0 +1,36 @@
+import numpy as np
+
+from maskwork.config import ModelConfig, ObjectiveConfig
+from maskwork.models import resolve_model
+from maskwork.objectives import Frame, Text, Vocabulary, Window, build_objectives
+from maskwork.objectives.base import DOCUMENT, SENTENCE, WORD
+
+PAD, EOS, CLS, SEP, MASK = range(5)
+FIRST_TEXT = 200
+VOCABULARY = Vocabulary(
+    size=4000,
+    special=frozenset(range(FIRST_TEXT)),
+    named={"pad": PAD, "eos": EOS, "cls": CLS, "sep": SEP, "mask": MASK},
+    sentinels=tuple(range(10, 138)),
+    modes=(5, 6, 7),
+)
+
+
+def choices(family, length, vocabulary=VOCABULARY, **objective):
+    model = resolve_model(ModelConfig(family=family), length)
+    return build_objectives(Frame(length, vocabulary, model), ObjectiveConfig(**objective))
+
+
+def window_for(objective, seed=0, backward=False, history=0, documents=0.0):
+    """Every token of the block differs, and they count up, so a test can tell where each came from."""
+    rng, size, offset = np.random.default_rng(seed), 3600, 1200
+    draws = rng.random(size)
+    starts = (draws < 0.7) * WORD + (draws < 0.1) * SENTENCE + (draws < documents) * DOCUMENT
+    block = Text(np.arange(FIRST_TEXT, FIRST_TEXT + size), starts.astype(np.uint8))
+    text = block.cut(offset, offset + objective.window)
+    return Window(text.tokens, text.starts, block, offset, history, backward)
+
+
+def example_of(objective, seed=0, **options):
+    window = window_for(objective, seed, **options)
+    return window, objective(window, np.random.default_rng(seed))

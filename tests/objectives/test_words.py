@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from maskwork.data_pipeline.encoder import Encoder
+from maskwork.data_pipeline.lexicon import Lexicon
+from maskwork.data_pipeline.readers import Piece
+from maskwork.objectives import Window
+from maskwork.objectives.words import MARKS, spell, split_words
+from tests.objectives.support import choices
+
+
+def encoded(corpus, text):
+    lexicon, pieces = Lexicon.load(corpus), [Piece(text, True)]
+    encoder = Encoder(lexicon.tokenizer)
+    return lexicon.vocabulary, encoder.assemble(pieces, encoder.tokenize(pieces))
+
+
+def test_the_published_spelling():
+    assert spell(["é".encode()], 50).tolist() == [[258, 195, 169, 259] + [260] * 46]
+    assert spell([*MARKS[:2], b"<S>", b"abcdefgh"], 6).tolist() == [
+        [258, 256, 259, 260, 260, 260],
+        [258, 257, 259, 260, 260, 260],
+        [258, 60, 83, 62, 259, 260],
+        [258, 97, 98, 99, 100, 259],
+    ]
+
+
+def test_words_and_sentences_in_any_script(corpus):
+    vocabulary, text = encoded(corpus, "A naïve zebra, it ran.\nThen 滚滚长江 flows\n\nПривет мир")
+    words = [
+        ("|" if opens else "") + word.decode() for word, _, opens in split_words(text, vocabulary.spellings)
+    ]
+    assert " ".join(words) == "|A naïve zebra , it ran . |Then 滚 滚 长 江 flows |Привет мир"
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_consecutive_rows_continue_each_other(corpus, backward):
+    vocabulary, text = encoded(corpus, "The quick fox ran far. It hid. " * 30)
+    words = (*MARKS, *b"The quick fox ran far . It hid".split())
+    objective = choices("elmo", 7, replace(vocabulary, words=words))[0].objective
+    cursor, inputs, labels = 0, [], []
+    for _ in range(8):
+        start = len(text) - cursor - objective.window if backward else cursor
+        part = text.cut(start, start + objective.window)
+        window = Window(part.tokens, part.starts, text, start, backward=backward)
+        example = objective(window, np.random.default_rng(0))
+        assert 6 <= len(example.labels) <= 7
+        inputs += [spell(words, 50).tolist().index(row) for row in example.inputs.characters.tolist()]
+        labels, cursor = labels + example.labels.tolist(), cursor + objective.advance(window)
+    cycle = (
+        ". hid It </S> . far ran fox quick The </S> "
+        if backward
+        else "The quick fox ran far . <S> It hid . <S> "
+    )
+    assert (cycle * 6).startswith(" ".join(words[index].decode().strip() for index in inputs))
+    opening, closing = (1, 0) if backward else (0, 1)
+    assert labels[:-1] == [closing if word == opening else word for word in inputs[1:]]

@@ -1,0 +1,109 @@
+"""The GPU path, as far as it can be shown without a GPU. Triton reads its mode at import, so each runs apart."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from maskwork import ops
+from maskwork.batch import collate
+from maskwork.errors import UserError
+from maskwork.models import Pass, build_model
+from maskwork.models.carried import LaneMemory
+from maskwork.ops import apex
+from tests.corpus import FAMILIES, TRANSFORMERS, tiny
+from tests.ranks import assert_same_run
+
+INTERPRETED = os.environ | {"TRITON_INTERPRET": "1"}
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments, environment=INTERPRETED):
+    ended = subprocess.run(
+        [sys.executable, "-m", *map(str, arguments)],
+        env=environment,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert ended.returncode == 0, ended.stdout[-4000:] + ended.stderr[-4000:]
+    return ended
+
+
+@pytest.mark.slow
+def test_every_kernel_matches_the_reference_in_the_interpreter():
+    assert " passed" in run("pytest", "-q", "tests/ops/interpreted.py").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TRANSFORMERS)
+def test_a_tiny_model_trains_through_the_kernels(family, corpus, trained, tmp_path):
+    small = (
+        "model.layers=1" if family == "t5" else "model.layers=2",
+        "model.heads=2",
+        "batch.global_size=2",
+        "data.seq_len=12",
+        "train.steps=3",
+        "train.valid_every=0",
+    )
+    sharded = ["parallel.tensor=2", "--ranks", 2] * (family == "gpt")
+    log = run("maskwork", *tiny(family, corpus, tmp_path, *small, "train.backend=triton", *sharded)).stderr
+    assert (
+        "(interpreted): activation, attention, dropout, dropout_add, dropout_add_norm, linear_cross_entropy, norm"
+        in log
+    )
+    assert_same_run(tmp_path, trained(family, *small))
+
+
+@pytest.mark.slow
+def test_every_variant_compiles_within_shared_memory():
+    report = run("benchmarks.compile_kernels", environment=os.environ).stdout
+    print(report)
+    attention = [line for line in report.splitlines() if "TERMS" in line]
+    assert len(attention) == 3 * 2 * 3 * 3 * 4 and all(line.endswith("True") for line in attention)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeypatch):
+    """On meta tensors, `.item()` raises, and so does a tensor left on the host."""
+    from maskwork.config import read_settings
+    from maskwork.ops.triton import Backend, launching
+    from maskwork.team import Team
+    from maskwork.training.job import pretraining
+    from maskwork.training.settings import settle
+
+    meta, launched = torch.device("meta"), []
+    if kernels == "triton":
+        monkeypatch.setattr(
+            launching,
+            "launch",
+            lambda kernel, grid, **given: launched.extend(
+                x.device for x in given.values() if torch.is_tensor(x)
+            ),
+        )
+        for op in set(ops.reference.__all__) - {"linear", "lstm"}:
+            monkeypatch.setattr(ops, op, getattr(Backend(meta), op))
+    _, preset, *overrides = tiny(family, corpus, "unused")
+    job = pretraining(*settle(read_settings(preset, overrides)), Team(), None)
+    model = build_model(job.config.model).to(meta, torch.bfloat16)
+    batch = collate(next(job.feed.train.stream(range(12))).examples, 0, meta)
+    memory = LaneMemory(model.remembers, range(12), meta, torch.bfloat16)
+    model(
+        Pass(batch, training=True, dropout=0.1, z_loss=1e-4, memory=memory), recompute=True
+    ).total.backward()
+    memory.commit()
+    assert all(parameter.grad is not None and parameter.grad.is_meta for parameter in model.parameters())
+    assert set(launched) == ({meta} if kernels == "triton" else set())
+
+
+def test_the_namesake_of_apex_is_never_imported(tmp_path, monkeypatch):
+    (tmp_path / "apex").mkdir()
+    (tmp_path / "apex" / "__init__.py").write_text("raise SystemExit('the web toolkit was imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert apex.fused_adam.__wrapped__() is None
+    with pytest.raises(UserError, match="PyPI's `apex` is another package"):
+        ops.select_backends(torch.device("cuda"), torch.float32, "apex")
