@@ -1,3 +1,44 @@
-"""Distributed pretraining on DeepSpeed: every objective, the same run on any layout."""
+"""Distributed pretraining on DeepSpeed: every objective, the same run on any layout.
+
+The names in `__all__` are the public interface. Every submodule is internal, and may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from maskwork.api import Pretrained, load, train
+    from maskwork.batch import Example, Tokens
+    from maskwork.errors import RunFailed, UserError
+    from maskwork.objectives import Vocabulary, Window
+    from maskwork.training.run import Summary
 
 __version__ = "0.1.0"
+__all__ = [
+    "Example",
+    "Pretrained",
+    "RunFailed",
+    "Summary",
+    "Tokens",
+    "UserError",
+    "Vocabulary",
+    "Window",
+    "load",
+    "train",
+]
+
+_HOMES = {
+    "Example": "batch",
+    "Tokens": "batch",
+    "RunFailed": "errors",
+    "UserError": "errors",
+    "Vocabulary": "objectives",
+    "Window": "objectives",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Imports on first use, so that the command line starts without torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'maskwork' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"maskwork.{_HOMES.get(name, 'api')}"), name)

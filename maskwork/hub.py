@@ -1,6 +1,7 @@
 """Finding a model's files: in a folder, or on the Hugging Face hub."""
 
 import re
+import sys
 from pathlib import Path
 
 from maskwork.errors import UserError
@@ -24,6 +25,10 @@ def locate(name: str, *, weights: bool) -> Path:
     ):
         raise UserError(f"{name} is not a folder. Name a run, an exported folder or a Hugging Face model.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    if not sys.stderr.isatty():
+        disable_progress_bars()
 
     try:
         for patterns in _WEIGHTS if weights else [[]]:

@@ -37,6 +37,11 @@ class StopRequests:
             ).start()
         return self
 
+    def release(self) -> None:
+        """For work that has nothing to save: a signal ends it."""
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, signal.SIG_DFL)
+
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """While there is progress to save, the first Ctrl-C saves it. The second does not wait."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from maskwork.checkpoint.foreign_files import read_json
 from maskwork.checkpoint.importing import Imported
 from maskwork.checkpoint.shelf import Shelf
 from maskwork.checkpoint.stored import MANIFEST, Checkpoint, OfKind
@@ -19,6 +20,7 @@ from maskwork.team import Team
 
 logger = logging.getLogger(__name__)
 
+HARDENING = "hardening.json"
 _CASED_BERT, _CASED_BERT_SIZE = "google-bert/bert-base-cased", 28996
 
 
@@ -58,6 +60,10 @@ class SavedModel:
 def open_model(name: str | Path, team: Team | None = None) -> SavedModel:
     """Of a run, the best checkpoint if it scores them, and else the newest."""
     path = Path(name) if Path(name).is_file() else locate(str(name), weights=True)
+    if (path / HARDENING).is_file():
+        if not (latest := read_json(path / HARDENING).get("model")):
+            raise UserError(f"{path} has not finished a round of hardening yet.")
+        path = path / Path(latest).name
     if (path / "config.yaml").is_file():
         checkpoint = Shelf(path).newest(team)
         if checkpoint is None:

@@ -38,6 +38,7 @@ class Progress(Document):
     loss_scale: float | None = None
     steps_at_scale: int = 0
     first_scores: dict[str, float] | None = None
+    last_scores: dict[str, float] | None = None
     best_scores: dict[str, float] | None = None
     best_step: int | None = None
 

@@ -6,6 +6,7 @@ from maskwork.config.model import Family, ModelConfig
 from maskwork.config.monitoring import MonitoringConfig
 from maskwork.config.run import Config
 from maskwork.config.section import Section, validate
+from maskwork.config.task import AttackConfig, DecodingConfig, HardenConfig, TaskConfig
 from maskwork.config.training import (
     BatchConfig,
     CheckpointConfig,
@@ -15,11 +16,14 @@ from maskwork.config.training import (
 )
 
 __all__ = [
+    "AttackConfig",
     "BatchConfig",
     "CheckpointConfig",
     "Config",
     "DataConfig",
+    "DecodingConfig",
     "Family",
+    "HardenConfig",
     "ModelConfig",
     "MonitoringConfig",
     "ObjectiveConfig",
@@ -28,6 +32,7 @@ __all__ = [
     "Section",
     "SourceConfig",
     "StorageConfig",
+    "TaskConfig",
     "TrainConfig",
     "dump_config",
     "load_config",

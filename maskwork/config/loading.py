@@ -17,7 +17,17 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
 # These values are paths or names even when YAML would read them as numbers or dates.
-_TEXT_KEYS = {"out", "data.train", "data.tokenizer", "model.init_from", "model.word_vectors", "task.prefix"}
+_TEXT_KEYS = {
+    "out",
+    "data.train",
+    "data.tokenizer",
+    "model.init_from",
+    "model.word_vectors",
+    "task.prefix",
+    "task.input",
+    "task.pair",
+    "task.target",
+}
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:

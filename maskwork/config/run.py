@@ -9,6 +9,7 @@ from maskwork.config.data import DataConfig, ObjectiveConfig
 from maskwork.config.model import ModelConfig
 from maskwork.config.monitoring import MonitoringConfig
 from maskwork.config.section import Section
+from maskwork.config.task import AttackConfig, HardenConfig, TaskConfig
 from maskwork.config.training import (
     BatchConfig,
     CheckpointConfig,
@@ -32,3 +33,9 @@ class Config(Section):
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     monitoring: MonitoringConfig = Field(default_factory=MonitoringConfig)
+    task: TaskConfig | None = None
+    """For `finetune`, `evaluate`, `attack` and `harden`."""
+    attack: AttackConfig | None = None
+    """For `attack` and `harden`."""
+    harden: HardenConfig | None = None
+    """For `harden`."""

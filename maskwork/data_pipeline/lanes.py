@@ -15,9 +15,10 @@ from maskwork.objectives.base import BREAK, DOCUMENT, SENTENCE, WORD, Text, Wind
 class Split:
     """The blocks for training, or those held out: one in the middle of each of `valid_blocks` equal runs."""
 
-    def __init__(self, corpus: Corpus, held_out: bool) -> None:
-        self.corpus, self.held_out = corpus, held_out
-        self.block_tokens, self._valid = corpus.manifest.block_tokens, corpus.manifest.valid_blocks
+    def __init__(self, corpus: Corpus, held_out: bool, everything: bool = False) -> None:
+        """With `everything`, all blocks count as held out."""
+        self.corpus, self.held_out, self.block_tokens = corpus, held_out, corpus.manifest.block_tokens
+        self._valid = corpus.blocks if everything else corpus.manifest.valid_blocks
         self._run = corpus.blocks // self._valid
         self._middle = (self._run - 1) // 2
         self.blocks = self._valid if held_out else corpus.blocks - self._valid

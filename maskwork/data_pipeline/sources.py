@@ -50,11 +50,21 @@ class CorpusSource:
     """Held-out text is read at most once: rows past its end carry no loss."""
 
     def __init__(
-        self, name: str, corpus: Corpus, choices: Sequence[Choice], rows: int, seed: int, held_out: bool
+        self,
+        name: str,
+        corpus: Corpus,
+        choices: Sequence[Choice],
+        rows: int,
+        seed: int,
+        held_out: bool,
+        everything: bool = False,
     ) -> None:
         self.name, self.fingerprint, self.corpus, self.choices = name, corpus.fingerprint, corpus, choices
         self.objectives = {choice.name: choice.weight for choice in choices}
-        split, window = Split(corpus, held_out), max(choice.objective.window for choice in choices)
+        split, window = (
+            Split(corpus, held_out, everything),
+            max(choice.objective.window for choice in choices),
+        )
         if not held_out and split.tokens < rows * window:
             raise UserError(
                 f"{name} has {split.tokens:,} tokens to train on, fewer than one batch of {rows} rows of {window}. "

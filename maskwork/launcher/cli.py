@@ -8,13 +8,26 @@ from typing import Annotated
 import typer
 
 from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed, UserError
-from maskwork.launcher.commands import data, inspect, model, train
+from maskwork.launcher.commands import data, inspect, model, tasks, train
 from maskwork.launcher.console import start_logging
 from maskwork.team import ReportedElsewhere
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(data.app, name="data")
-for command in (train.train, inspect.plan, inspect.report, inspect.doctor, model.export, model.align):
+for command in (
+    train.train,
+    inspect.plan,
+    inspect.report,
+    inspect.doctor,
+    model.export,
+    model.align,
+    tasks.finetune,
+    tasks.evaluate,
+    model.generate,
+    model.embed,
+    tasks.attack,
+    tasks.harden,
+):
     app.command()(command)
 
 

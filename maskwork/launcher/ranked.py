@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from maskwork.launcher.discovery import discover_ranks
 from maskwork.stopping import StopRequests
+from maskwork.training.discovery import discover_ranks
 
 if TYPE_CHECKING:
     from maskwork.training.ranks import Ranks

@@ -212,7 +212,7 @@ class Block(Layer):
         if run.cache and self.name in run.cache.encoded:
             return run.cache.encoded[self.name]
         source = run.once(input_stream)
-        states = run.tensor.enter(encoded, source.tokens).view(*source.places.shape, -1)
+        states = encoded.view(*source.places.shape, -1)
         keys = (*attention.keys_and_values(states), source.document, torch.zeros_like(source.rank))
         if run.cache:
             run.cache.encoded[self.name] = keys
@@ -242,7 +242,7 @@ class Block(Layer):
             by_channel=projected * inner + (2 + gates) * queries * ffn,
             gathered=(entering + (sublayers - 1) * queries + relative * keys) * width,
             output=(queries + (work.length if self.decodes else work.targets * self.encoder_only)) * width,
-            exchanged=(entering + (2 * sublayers - 1) * queries + crossed) * width,
+            exchanged=(entering + (2 * sublayers - 1) * queries) * width,
         )
 
 

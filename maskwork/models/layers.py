@@ -111,14 +111,22 @@ def token_table(
     return make.random(name, config.vocab_size, config.width, std=std, split=0)
 
 
+def _rows_of(table: Tensor, ids: Tensor) -> Tensor:
+    """Once a micro-batch has left a gradient, later ones add only their rows to it, not a table of zeros.
+
+    On a GPU the zeros are cheap, and a sparse sum would wait for the device.
+    """
+    return F.embedding(ids, table, sparse=table.is_cpu and table.grad is not None)
+
+
 def look_up(table: Tensor, ids: Tensor, run: Pass) -> Tensor:
     """Rows of a table that is sharded by id, for all tokens: [tokens, width]."""
     ids = ids.flatten()
     if run.tensor.size == 1:
-        return F.embedding(ids, table)
+        return _rows_of(table, ids)
     local = ids - run.tensor.index * len(table)
     held = local.clamp(0, len(table) - 1)
-    return run.whole().tensor.leave(F.embedding(held, table) * (held == local)[:, None])
+    return run.whole().tensor.leave(_rows_of(table, held) * (held == local)[:, None])
 
 
 def input_vectors(table: Tensor, run: Pass) -> Tensor:

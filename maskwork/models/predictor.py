@@ -26,3 +26,13 @@ class Predictor:
     def __call__(self, examples: Sequence[Example], **options: Any) -> Tensor:
         """What the model's head predicts. `options` are fields of `Pass`."""
         return self.model.predict(self.forward_pass(examples, **options)).float()
+
+    @torch.no_grad()
+    def losses(self, examples: Sequence[Example]) -> Tensor:
+        """Each target's cross-entropy, [rows, targets]."""
+        entropies: Tensor = self.model(self.forward_pass(examples)).by_target
+        return entropies
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.model.parameters()).dtype

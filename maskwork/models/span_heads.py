@@ -21,8 +21,11 @@ class SpanHead(Head):
         self.output = Linear(make / "task.span", config.width, 2, 0.02)
 
     def forward(self, states: States, run: Pass) -> Loss:  # type: ignore[override]
-        losses = cross_entropy(self.predict(states, run), run.batch.labels)
+        losses = self.span_losses(states, run, run.batch.labels)
         return Loss(losses.sum() * run.target_weight, losses.detach())
+
+    def span_losses(self, states: States, run: Pass, spans: Tensor) -> Tensor:
+        return cross_entropy(self.predict(states, run), spans)
 
     def predict(self, states: States, run: Pass) -> Tensor:
         """Start and end logits, [rows, 2, length]."""
@@ -78,6 +81,10 @@ class ConditionalSpanHead(Head):
             ],
             1,
         )
+
+    def span_losses(self, states: States, run: Pass, spans: Tensor) -> Tensor:
+        x, excluded, starts, _ = self._begin(states, run)
+        return cross_entropy(torch.stack((starts, self._ends(x, excluded, spans[:, 0], run)), 1), spans)
 
     def _begin(self, states: States, run: Pass) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         (x, stream), cls = self.read(states, run), run.batch.targets[:, :1]

@@ -53,12 +53,17 @@ class EncoderOutput(Layer):
         self.width, self.norm = config.width, Norm(make / "encoder.norm", config, rms=True)
 
     def forward(self, states: States, run: Pass) -> States:
-        return ops.dropout(
-            self.norm(states[0], run), run.drop(self.name, run.once(input_stream).local_places(run))
-        ), states[1]
+        source = run.once(input_stream)
+        encoded = ops.dropout(self.norm(states[0], run), run.drop(self.name, source.local_places(run)))
+        # Once for all decoder layers, so that the tensor group sums their gradients only once.
+        return run.tensor.enter(encoded, source.tokens), states[1]
 
     def cost(self, work: Workload) -> Cost:
-        return Cost(by_token=2 * work.length * self.width, output=(work.length + work.targets) * self.width)
+        return Cost(
+            by_token=2 * work.length * self.width,
+            exchanged=work.length * self.width,
+            output=(work.length + work.targets) * self.width,
+        )
 
 
 def layers(make: Parameters, config: ModelConfig) -> list[Layer]:

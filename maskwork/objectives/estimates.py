@@ -25,8 +25,8 @@ def expected_choices(config: Config) -> list[Choice]:
 
 def expected_targets(config: Config) -> int:
     """In a typical row."""
-    if config.model.head != "lm":
-        return 1
+    if config.task:
+        return config.task.max_target // 2 if config.model.head == "lm" else 1
     choices = expected_choices(config)
     if not choices:
         return max(1, config.data.seq_len // 4)

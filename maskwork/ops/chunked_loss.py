@@ -203,5 +203,7 @@ class _Loss(torch.autograd.Function):
             gradients = ctx.job.run(*inputs, weights * grad, learning=True)[2]
             scaled = [gradients.x, gradients.weight, gradients.bias]
         else:
-            scaled = [saved if saved is None else saved * grad for saved in ctx.saved_tensors]
+            # The table's gradient is large, and the factor is usually one. Only the host can look for free.
+            unchanged = grad.is_cpu and bool(grad == 1)
+            scaled = [saved if saved is None or unchanged else saved * grad for saved in ctx.saved_tensors]
         return None, None, *scaled, None, None

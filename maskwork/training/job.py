@@ -24,10 +24,13 @@ class Job:
     feed: Feed
     start: SavedModel | None = None
     score: Score | None = None
+    keeps_best: bool = True
 
 
 def pretraining(config: Config, start: SavedModel | None, team: Team, resumed: Lexicon | None) -> Job:
     """One rank prepares raw text while the others wait."""
+    if config.task or config.attack or config.harden:
+        raise UserError("The keys task, attack and harden are not for `train`, which pretrains.")
     if config.model.head != "lm":
         raise UserError(f"model.head is {config.model.head}, but `train` pretrains. Use `maskwork finetune`.")
 

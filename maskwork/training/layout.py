@@ -24,11 +24,7 @@ def workload(config: Config) -> Workload:
 def micro_size(config: Config, data_ranks: int) -> int:
     """By default a pipeline gets enough micro-batches to keep its stages busy."""
     rows, stages = config.batch.global_size // data_ranks, config.parallel.pipeline
-    most = (
-        _LARGEST_DEFAULT_MICRO
-        if config.model.head == "lm" and config.data.seq_len > 128
-        else 4 * _LARGEST_DEFAULT_MICRO
-    )
+    most = _LARGEST_DEFAULT_MICRO if config.data.seq_len > 128 else 4 * _LARGEST_DEFAULT_MICRO
     most = most if stages == 1 else min(most, max(1, rows // (4 * stages)))
     return config.batch.micro_size or max(size for size in divisors(rows) if size <= most)
 

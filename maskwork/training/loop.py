@@ -35,7 +35,7 @@ class Loop:
         stream = trainer.job.feed.train.stream(
             trainer.rows, trainer.progress.batches, trainer.cursors, config.train.skip_batches
         )
-        if trainer.progress.first_scores is None and self._score():
+        if trainer.progress.first_scores is None and self._score() and trainer.job.keeps_best:
             self.saver.save()
         reason = None if end == config.train.steps else "train.stop_at"
         with closing(Prefetcher(stream)) as batches:

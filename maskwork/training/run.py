@@ -46,6 +46,7 @@ class Summary:
     loss: float | None = None
     valid_loss: float | None = None
     first_scores: dict[str, float] | None = None
+    last_scores: dict[str, float] | None = None
     best_scores: dict[str, float] | None = None
     best_step: int | None = None
 
@@ -102,6 +103,7 @@ def run_training(
             loss,
             last and last.valid_loss,
             progress.first_scores,
+            progress.last_scores,
             progress.best_scores,
             progress.best_step,
         )

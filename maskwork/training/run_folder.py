@@ -105,6 +105,10 @@ def _identity(config: Config) -> dict[str, Any]:
     """The settings that decide the run. The data counts by its content, wherever it now lies."""
     values = config.model_dump(mode="json", exclude={"model": {"init_from", "word_vectors"}})
     sections = {name: values[name] for name in ("model", "objective", "optimizer")}
+    sections["task"] = {
+        key: (values["task"] or {}).get(key)
+        for key in ("prefix", "max_question", "overlap", "max_target", "mask_rate")
+    }
     sections["data"] = {key: values["data"][key] for key in ("seq_len", "temperature", "size_cap")}
     sections["data"]["train"] = [
         {key: value for key, value in source.items() if key != "path" and value}

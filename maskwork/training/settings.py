@@ -26,7 +26,7 @@ def settle(
         values = values | {"model": _shape_of(start, wanted if isinstance(wanted, dict) else {})}
     config = validate(Config, values)
     model = config.model
-    if start and model.positions and model.positions < config.data.seq_len and model.head == "lm":
+    if start and model.positions and model.positions < config.data.seq_len and not config.task:
         model = model.changed(positions=config.data.seq_len)
     model = resolve_model(model, config.data.seq_len)
     sources = tuple(

@@ -88,8 +88,10 @@ class Trainer:
             self.job.score(Predictor(self.engine.model, self.ranks.device, self.engine.tensor), team),
             self.progress,
         )
-        progress.first_scores = progress.first_scores or scores
-        if not progress.best_scores or [*scores.values()][-1] > [*progress.best_scores.values()][-1]:
+        progress.first_scores, progress.last_scores = progress.first_scores or scores, scores
+        if self.job.keeps_best and (
+            not progress.best_scores or [*scores.values()][-1] > [*progress.best_scores.values()][-1]
+        ):
             progress.best_scores, progress.best_step = scores, progress.step
         return scores
 

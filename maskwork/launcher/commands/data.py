@@ -62,7 +62,7 @@ def prepare(
     from maskwork.data_pipeline.sharding import share_of, split_into_parts
     from maskwork.data_pipeline.storage import is_url
     from maskwork.data_pipeline.tokenizer import load_tokenizer
-    from maskwork.launcher.discovery import mpi_team
+    from maskwork.training.discovery import mpi_team
 
     if tokenizer and vocab_size is not None:
         raise UserError("Give --tokenizer or --vocab-size, not both.")

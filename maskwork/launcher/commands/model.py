@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from maskwork.launcher.console import JsonOption, ModelArgument, print_result
+from maskwork.errors import UserError
+from maskwork.launcher.console import EncodingOption, JsonOption, ModelArgument, print_result
 
 
 def export(
@@ -47,3 +48,96 @@ def align(
         as_json,
     )
     raise typer.Exit(0 if passed else 1)
+
+
+def generate(
+    model: ModelArgument,
+    texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="Inputs.")] = None,
+    file: Annotated[
+        str | None, typer.Option("--input", metavar="FILE", help="A file with an input on each line.")
+    ] = None,
+    beams: Annotated[int, typer.Option(help="Hypotheses to keep; 1 is greedy.")] = 1,
+    max_new_tokens: Annotated[int, typer.Option(help="The longest output.")] = 64,
+    length_penalty: Annotated[
+        float, typer.Option(help="Scores are divided by the length to this power.")
+    ] = 1.0,
+    length_style: Annotated[str, typer.Option(help="plain, or gnmt for (5 + length) / 6.")] = "plain",
+    early_stopping: Annotated[
+        bool, typer.Option("--early-stopping", help="Stop once --beams hypotheses have ended.")
+    ] = False,
+    no_repeat_ngram: Annotated[int, typer.Option(help="Never repeat a run of this many tokens.")] = 0,
+    repeatable: Annotated[
+        list[str] | None, typer.Option(help="A token that exempts a run from that.")
+    ] = None,
+    temperature: Annotated[float, typer.Option(help="Above 0, sample.")] = 0,
+    top_k: Annotated[int, typer.Option(help="Sample among the k likeliest tokens.")] = 0,
+    top_p: Annotated[
+        float, typer.Option(help="Sample among the likeliest tokens that reach this probability.")
+    ] = 1.0,
+    seed: int = 0,
+    rows: Annotated[int, typer.Option(min=1, help="Inputs decoded together.")] = 32,
+    cache: Annotated[bool, typer.Option(help="Keep keys and values from step to step.")] = True,
+    encoding: EncodingOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print one line for each input. A line break in an output is shown as \\n."""
+    from maskwork.api import load
+    from maskwork.data_pipeline.readers import read_lines
+
+    if not texts and not file:
+        raise UserError("Give the inputs as arguments, or as lines of a file with --input.")
+    inputs = [*(texts or ()), *(line.values for line in (read_lines(file, encoding) if file else ()))]
+    outputs = load(model).generate(
+        inputs,
+        seed=seed,
+        rows=rows,
+        cache=cache,
+        beams=beams,
+        max_new_tokens=max_new_tokens,
+        length_penalty=length_penalty,
+        length_style=length_style,
+        early_stopping=early_stopping,
+        no_repeat_ngram=no_repeat_ngram,
+        repeatable=repeatable or (),
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+    )
+    print_result(
+        {"outputs": outputs}, "\n".join("\\n".join(text.strip().splitlines()) for text in outputs), as_json
+    )
+
+
+def embed(
+    model: ModelArgument,
+    file: Annotated[
+        str,
+        typer.Option(
+            "--input", metavar="FILE", help="A sentence on each line; for ELMo, with spaces between words."
+        ),
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE.hdf5", help="The file to write.")],
+    carry_state: Annotated[
+        bool, typer.Option("--carry-state", help="ELMo: start each sentence from the state after the last.")
+    ] = False,
+    encoding: EncodingOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write every layer's vectors for each sentence."""
+    from maskwork.checkpoint.saved_model import open_model
+    from maskwork.data_pipeline.readers import read_lines
+    from maskwork.tasks.embedding import write_embeddings
+    from maskwork.tasks.settings import load_predictor
+    from maskwork.training.ranks import default_device
+
+    saved, lines = open_model(model), list(read_lines(file, encoding))
+    if carry_state and saved.config.family != "elmo":
+        raise UserError("--carry-state is for ELMo.")
+    if not lines:
+        raise UserError(f"{file} is empty.")
+    write_embeddings(saved, load_predictor(saved, default_device(), head="none"), lines, out, carry_state)
+    print_result(
+        {"sentences": len(lines), "out": str(out)},
+        f"Wrote the vectors of {len(lines):,} sentences to {out}.",
+        as_json,
+    )

@@ -106,7 +106,7 @@ def _queries(
 
 @triton.jit
 def _scores(
-    tile: tuple[T, T, T, T, T],
+    tile: tl.tuple,
     k: T,
     seen: T,
     start: T,

@@ -1,0 +1,106 @@
+"""Does each family learn? Its held-out loss on hidden text, beside a unigram model's on the same targets."""
+
+import argparse
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import history, maskwork, print_table
+from maskwork.config import load_config
+from maskwork.data_pipeline.lexicon import Lexicon
+from maskwork.data_pipeline.mixture import Mixture
+from maskwork.data_pipeline.training_data import open_feed
+
+SHAPE = ("model.width=128", "model.layers=2", "model.ffn=512")
+# At length 64 a small BERT stays near the unigram loss for thousands of steps.
+SHORT = ("data.seq_len=16", "batch.global_size=64", "optimizer.lr=2e-3")
+RUNS = {
+    "xlnet": (*SHAPE, "optimizer.lr=2e-3", "train.steps=1500"),
+    "t5": (*SHAPE, "train.steps=2000"),
+    "bert": (*SHAPE, *SHORT, "train.steps=2000"),
+    "unilm": (*SHAPE, *SHORT, "train.steps=2500"),
+    "gpt": (*SHAPE, "optimizer.lr=2e-3", "train.steps=400"),
+    "elmo": ("train.steps=400",),
+}
+
+
+def hidden_labels(mixture: Mixture, rows: int, batches: int) -> np.ndarray:
+    examples = (
+        example for batch in islice(mixture.stream(range(rows)), batches) for example in batch.examples
+    )
+    return np.concatenate([example.labels[(example.labels >= 0) & example.hidden] for example in examples])
+
+
+def unigram_loss(run: Path, corpus: Path, tokens: int = 1_000_000) -> float:
+    """Frequencies are counted on the training text's targets, with add-a-half smoothing."""
+    config = load_config(run / "config.yaml")
+    feed, rows = open_feed(config, Lexicon.load(run), [str(corpus)]), config.batch.global_size
+    assert feed.valid
+    seen = hidden_labels(feed.train, rows, tokens // (rows * config.data.seq_len))
+    counts = np.bincount(seen, minlength=config.model.vocab_size or 0) + 0.5
+    return float(
+        -np.log(counts[hidden_labels(feed.valid, rows, config.train.valid_batches)] / counts.sum()).mean()
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", help="files to train on")
+    parser.add_argument("families", nargs="*", default=list(RUNS))
+    parser.add_argument("--presets", action="store_true", help="run the tiny presets as they are")
+    parser.add_argument("--keep", type=Path, help="a folder to leave the runs in")
+    options, rows = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.keep or Path(scratch)
+        corpus = folder / "corpus"
+        maskwork(
+            "data",
+            "prepare",
+            options.text,
+            "--out",
+            corpus,
+            "--vocab-size",
+            2048 if options.presets else 4096,
+            "--valid-fraction",
+            0.03,
+        )
+        for family in options.families:
+            run, started, settings = (
+                folder / family,
+                time.perf_counter(),
+                () if options.presets else RUNS[family],
+            )
+            maskwork(
+                "train",
+                f"{family}-tiny",
+                f"data.train={corpus}",
+                f"out={run}",
+                *settings,
+                "train.valid_every=500",
+                "train.valid_batches=32",
+                "monitoring.port=0",
+            )
+            seconds, last, baseline = (
+                time.perf_counter() - started,
+                history(run)[-1],
+                unigram_loss(run, corpus, 2_000_000),
+            )
+            loss = last["valid_text_loss"]
+            rows.append(
+                {
+                    "Family": family,
+                    "Steps": last["step"],
+                    "Seconds": f"{seconds:.0f}",
+                    "Unigram": f"{baseline:.2f}",
+                    "Model": f"{loss:.2f}",
+                    "Gain, nats": f"{baseline - loss:.2f}",
+                }
+            )
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

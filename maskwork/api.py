@@ -1,0 +1,68 @@
+"""The Python interface: training, and using a saved model."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from maskwork.checkpoint.exporting import export_model
+from maskwork.checkpoint.saved_model import open_model
+from maskwork.config import DecodingConfig, read_settings, validate
+from maskwork.data_pipeline.supervised import encode
+from maskwork.models.predictor import Predictor
+from maskwork.stopping import StopRequests
+from maskwork.tasks.generation import Writer
+from maskwork.tasks.settings import load_predictor
+from maskwork.training.discovery import discover_ranks
+from maskwork.training.ranks import default_device, join_ranks
+from maskwork.training.run import Summary, pretrain
+
+logger = logging.getLogger(__name__)
+
+
+def train(config: str | Path | Mapping[str, Any], *overrides: str) -> Summary:
+    """Pretrain, or resume, as `maskwork train` does. Under a launcher, call it on every rank."""
+    values = read_settings(config, overrides)
+    discover_ranks()
+    with join_ranks() as ranks:
+        return pretrain(values, ranks, StopRequests())
+
+
+class Pretrained:
+    """A run, an exported folder or a Hugging Face model. Get one from `load`."""
+
+    def __init__(self, name: str | Path) -> None:
+        self._saved = open_model(name)
+
+    @property
+    def family(self) -> str:
+        return self._saved.config.family
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return load_predictor(self._saved, default_device())
+
+    def generate(
+        self, texts: Sequence[str], *, seed: int = 0, rows: int = 32, cache: bool = True, **decoding: Any
+    ) -> list[str]:
+        """What the model writes after each text. `decoding` takes the keys of `task.decoding`, such as `beams`."""
+        saved = self._saved
+        writer = Writer(saved.config, saved.lexicon, validate(DecodingConfig, decoding), rows, seed, cache)
+        prefix = (saved.run.task.prefix if saved.run and saved.run.task else None) or ""
+        prompts = encode(
+            saved.lexicon.tokenizer,
+            [prefix + text.removeprefix(prefix) for text in ([texts] if isinstance(texts, str) else texts)],
+        )
+        if cut := sum(len(ids) > (writer.room or len(ids)) for ids in prompts):
+            logger.warning("%d of %d inputs are truncated to %s tokens.", cut, len(prompts), writer.room)
+        return writer.write(self._predictor, prompts)
+
+    def export(self, out: str | Path) -> None:
+        """Write a folder that stock transformers opens."""
+        export_model(self._saved, Path(out))
+
+
+def load(name: str | Path) -> Pretrained:
+    """Open a run folder, an exported folder or a Hugging Face name."""
+    return Pretrained(name)

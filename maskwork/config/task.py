@@ -1,0 +1,93 @@
+"""A downstream task: its files' fields, its rows, and how its answers are decoded."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from maskwork.config.section import Section
+
+
+class DecodingConfig(Section):
+    beams: PositiveInt = 1
+    """Hypotheses kept for each input. One is greedy search."""
+    max_new_tokens: PositiveInt = 64
+    """The longest output."""
+    length_penalty: float = 1.0
+    """The power of the length that a finished hypothesis's score is divided by."""
+    length_style: Literal["plain", "gnmt"] = "plain"
+    """`plain` takes the length itself, as transformers does; `gnmt` takes (5 + length) / 6, as T5 and UniLM do."""
+    early_stopping: bool = False
+    """Stop as soon as `beams` hypotheses have finished."""
+    no_repeat_ngram: NonNegativeInt = 0
+    """Never write the same run of this many tokens twice."""
+    repeatable: tuple[str, ...] = ()
+    """Tokens, such as ".", that exempt a run from that rule."""
+    temperature: NonNegativeFloat = 0
+    """Above 0, sample."""
+    top_k: NonNegativeInt = 0
+    """Sample among this many of the likeliest tokens; 0 for all."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the likeliest tokens that together have this probability."""
+
+
+class TaskConfig(Section):
+    input: str | None = None
+    """The field with the text (or a template such as "q: {question} c: {context}"); by default found by name."""
+    pair: str | None = None
+    """classify: the field with the second text."""
+    target: str | None = None
+    """The field with the label, or with the text to write."""
+    prefix: str | None = None
+    """Text put before each input, such as "summarize: "."""
+    encoding: str | None = None
+    """For files that are not valid Unicode."""
+    epochs: PositiveFloat = 3
+    """Passes over the examples, unless `train.steps` is set."""
+    valid_limit: PositiveInt | None = None
+    """Score only the first so many examples during fine-tuning."""
+    rows: PositiveInt = 32
+    """Examples in one forward pass when scoring."""
+    max_question: PositiveInt = 64
+    """qa: tokens of a question."""
+    overlap: NonNegativeInt = 128
+    """qa: tokens that consecutive windows of a passage share; at most half a window."""
+    max_answer: PositiveInt = 30
+    """qa: tokens of a predicted answer."""
+    max_target: PositiveInt = 64
+    """seq2seq: tokens of a target in training."""
+    mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.7
+    """seq2seq with UniLM: share of a target's tokens that are predicted."""
+    decoding: DecodingConfig = Field(default_factory=DecodingConfig)
+    """seq2seq: how outputs are written when scoring."""
+
+
+class AttackConfig(Section):
+    length: PositiveInt = 10
+    """Tokens inserted into a passage."""
+    candidates: Annotated[int, Field(ge=2)] = 200
+    """Tokens that the insertion is chosen from."""
+    steps: NonNegativeInt = 40
+    """The most updates for one question. With 0 the insertion is random."""
+    lr: PositiveFloat = 0.3
+    """Adam's rate."""
+    context_weight: NonNegativeFloat = 0.5
+    """Weight of the loss that suppresses the true answer, beside the one that promotes a decoy."""
+    similarity: NonNegativeFloat = 10
+    """Weight of the insertion's cosine to the question, and to the answer's sentence."""
+    repel: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The chance that each of those two repels the insertion; otherwise it attracts."""
+    check_every: PositiveInt = 5
+    """Updates between tests of the discrete text. The most harmful one is kept."""
+    enough: Annotated[float, Field(ge=0, le=1)] = 0.02
+    """Stop on a question once its true answer's probability is below this."""
+    rows: PositiveInt = 8
+    """Questions attacked together."""
+
+
+class HardenConfig(Section):
+    rounds: PositiveInt = 5
+    """Rounds of attack and retraining."""
+    share: Annotated[float, Field(gt=0, le=1)] = 0.05
+    """Share of the training questions that each round attacks."""
+    threshold: NonNegativeFloat | None = None
+    """Stop early when the reader's mean loss on a round's fresh attacks is below this."""

@@ -1,0 +1,148 @@
+"""Commands that put a model to a task."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from maskwork.errors import UserError
+from maskwork.launcher.commands.train import print_summary
+from maskwork.launcher.console import JsonOption, ModelArgument, Overrides, print_result
+from maskwork.launcher.ranked import RanksOption, RestartsOption, on_ranks
+from maskwork.stopping import StopRequests
+
+if TYPE_CHECKING:
+    from maskwork.training.ranks import Ranks
+    from maskwork.training.run import Summary
+
+TaskName = StrEnum("TaskName", ["classify", "qa", "seq2seq"])
+ScoredName = StrEnum("ScoredName", ["lm", "classify", "qa", "seq2seq"])
+TrainFile = Annotated[str, typer.Option("--train", metavar="FILE", help="Examples to train on.")]
+ValidFile = Annotated[str, typer.Option("--valid", metavar="FILE", help="Examples to score on.")]
+DataFile = Annotated[str, typer.Option("--data", metavar="FILE", help="The examples.")]
+TargetFile = Annotated[
+    str | None, typer.Option(metavar="FILE", help="For line-aligned files, the one with the targets.")
+]
+RunFolder = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder.")]
+Limit = Annotated[int | None, typer.Option(min=1, help="Take only the first N examples.")]
+Predictions = Annotated[
+    Path | None, typer.Option(metavar="FILE.jsonl", help="Write each scored example's prediction.")
+]
+
+
+def _print_scores(scores: dict[str, float], as_json: bool) -> None:
+    print_result(
+        scores,
+        "\n".join(
+            f"{name:<20}{value:.{0 if isinstance(value, int) else 3}f}" for name, value in scores.items()
+        ),
+        as_json,
+    )
+
+
+def finetune(
+    task: TaskName,
+    model: ModelArgument,
+    train: TrainFile,
+    valid: ValidFile,
+    out: RunFolder,
+    overrides: Overrides = None,
+    train_target: TargetFile = None,
+    valid_target: TargetFile = None,
+    predictions: Predictions = None,
+    ranks: RanksOption = None,
+    max_restarts: RestartsOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Fine-tune a model, keeping its best checkpoint. The same command again resumes."""
+
+    def work(joined: "Ranks", stops: StopRequests) -> "Summary":
+        from maskwork.tasks import finetuning
+        from maskwork.tasks.base import Files
+
+        files = Files(train, train_target), Files(valid, valid_target)
+        return finetuning.finetune(
+            task.value, model, *files, out, overrides or (), joined, stops, predictions
+        )
+
+    print_summary(on_ranks(work, ranks, max_restarts), as_json)
+
+
+def evaluate(
+    task: ScoredName,
+    model: ModelArgument,
+    data: DataFile,
+    overrides: Overrides = None,
+    target: TargetFile = None,
+    limit: Limit = None,
+    predictions: Predictions = None,
+    ranks: RanksOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score a model on a file. Scores run from 0 to 100; `lm` gives the loss under the model's objective."""
+
+    def work(joined: "Ranks", stops: StopRequests) -> dict[str, float]:
+        from maskwork.tasks.base import Files
+        from maskwork.tasks.evaluation import evaluate_lm, evaluate_task
+
+        stops.release()
+        if task.value != "lm":
+            return evaluate_task(
+                task.value, model, Files(data, target), overrides or (), joined, limit, predictions
+            )
+        if target or predictions:
+            raise UserError("`evaluate lm` takes neither --target nor --predictions.")
+        return evaluate_lm(model, data, overrides or (), joined, limit)
+
+    _print_scores(on_ranks(work, ranks), as_json)
+
+
+def attack(
+    model: ModelArgument,
+    data: DataFile,
+    out: Annotated[Path, typer.Option(metavar="FILE.json", help="The SQuAD file to write.")],
+    overrides: Overrides = None,
+    limit: Limit = None,
+    ranks: RanksOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Insert text that misleads a reader into each question's passage. The same command again resumes."""
+
+    def work(joined: "Ranks", stops: StopRequests) -> dict[str, float] | None:
+        from maskwork.tasks.adversarial import attacking
+
+        return attacking.attack(model, data, out, overrides or (), joined, stops, limit)
+
+    if scores := on_ranks(work, ranks):
+        _print_scores(scores, as_json)
+    else:
+        print_result({"stopped": True}, "Stopped. The same command goes on from here.", as_json)
+
+
+def harden(
+    model: ModelArgument,
+    train: TrainFile,
+    valid: ValidFile,
+    out: RunFolder,
+    overrides: Overrides = None,
+    ranks: RanksOption = None,
+    max_restarts: RestartsOption = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Attack a reader and retrain it on the attacks, in rounds. The same command again resumes."""
+
+    def work(joined: "Ranks", stops: StopRequests) -> dict[str, Any]:
+        from maskwork.tasks.adversarial import hardening
+
+        return hardening.harden(model, train, valid, out, overrides or (), joined, stops)
+
+    result = on_ranks(work, ranks, max_restarts)
+    lines = [
+        f"Round {r['round']}: loss {r['attack_loss']:.2f} on {r['attacked']} fresh attacks; clean F1 {r['clean_before']['f1']:.2f} -> {r['clean_after']['f1']:.2f}"
+        for r in result["rounds"]
+    ]
+    ending = (
+        f"Stopped by {result['stopped_by']}." if result["stopped_by"] else f"The hardened model is {out}."
+    )
+    print_result(result, "\n".join([*lines, ending]), as_json)

@@ -1,0 +1,1 @@
+"""Adversarial training for reading comprehension, after Liu et al. (2020)."""

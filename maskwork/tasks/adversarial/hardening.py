@@ -1,0 +1,110 @@
+"""Rounds of attacking a reader and retraining it on what was found."""
+
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskwork.checkpoint.saved_model import HARDENING
+from maskwork.config import HardenConfig
+from maskwork.errors import UserError
+from maskwork.files import lock_folder, refuse_to_overwrite, write_atomically
+from maskwork.stopping import StopRequests
+from maskwork.tasks.adversarial.attacking import attack_questions, open_reader
+from maskwork.tasks.base import Files, fingerprint_of
+from maskwork.tasks.finetuning import run_job, task_job
+from maskwork.tasks.settings import task_values
+from maskwork.tasks.squad import Question
+from maskwork.training.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+def harden(
+    model: str, train: str, valid: str, out: Path, overrides: Sequence[str], ranks: Ranks, stops: StopRequests
+) -> dict[str, Any]:
+    """Each round is a run in `out`, and `out` itself stands for the last one's model. The same command resumes."""
+    team = ranks.team
+    overrides = ["task.epochs=1", "batch.global_size=16", "optimizer.lr=3e-5", *overrides]
+    task, reader = team.own(lambda: open_reader(model, overrides, train, out, ranks))
+    questions, held_out = team.own(
+        lambda: (task.load(Files(train)), task.load(Files(valid), task.settings.valid_limit))
+    )
+    settings, rounds, gathered = (
+        task.config.harden or HardenConfig(),
+        list[dict[str, Any]](),
+        list[Question](),
+    )
+    identity = fingerprint_of([model, questions, task.config.attack, settings.share, task.config.seed])
+    with ExitStack() as held:
+        team.first(lambda: _claim(out, identity, held))
+        for number in range(1, settings.rounds + 1):
+            drawn = np.random.default_rng([task.config.seed, number]).permutation(len(questions))
+            subset = [
+                questions[index] for index in sorted(drawn[: max(1, round(settings.share * len(questions)))])
+            ]
+            logger.info("Round %d: attacking %d questions.", number, len(subset))
+            attacked = attack_questions(task, reader, subset, out / f"attacks-{number}", team, stops)
+            if attacked is None:
+                return {"stopped_by": stops.reason or "another rank", "rounds": rounds}
+            if rounds and settings.threshold is not None and attacked.reader_loss < settings.threshold:
+                logger.info(
+                    "The reader's loss on fresh attacks is %.3f, below the threshold.", attacked.reader_loss
+                )
+                break
+            gathered += [
+                *subset,
+                *(
+                    question
+                    for question, changed in zip(attacked.questions, attacked.changed, strict=True)
+                    if changed
+                ),
+            ]
+            run = out / f"round-{number}"
+            task.config = task.config.changed(out=run)
+            job = task_job(
+                task,
+                gathered,
+                held_out,
+                task_values("qa", task.saved, overrides, str(run), train, inherit=True),
+            )
+            # The clean score need not rise, so the round's model is its last, not its best.
+            summary = run_job(replace(job, keeps_best=False), ranks, stops)
+            if summary.stopped_by:
+                return {"stopped_by": summary.stopped_by, "rounds": rounds}
+            rounds.append(
+                {
+                    "round": number,
+                    "attacked": sum(attacked.changed),
+                    "attack_loss": attacked.reader_loss,
+                    "clean_before": summary.first_scores,
+                    "clean_after": summary.last_scores,
+                }
+            )
+            team.first(
+                partial(
+                    write_atomically,
+                    out / HARDENING,
+                    json.dumps({"identity": identity, "model": run.name, "rounds": rounds}, indent=1),
+                )
+            )
+            abstains = task.may_abstain
+            task, reader = team.own(partial(open_reader, run, overrides, train, out, ranks))
+            task.may_abstain = abstains
+    return {"stopped_by": None, "rounds": rounds}
+
+
+def _claim(out: Path, identity: str, held: ExitStack) -> None:
+    if not (out / HARDENING).is_file():
+        refuse_to_overwrite(out)
+    held.enter_context(lock_folder(out))
+    if not (out / HARDENING).is_file():
+        write_atomically(out / HARDENING, json.dumps({"identity": identity, "model": None, "rounds": []}))
+    elif json.loads((out / HARDENING).read_text()).get("identity") != identity:
+        raise UserError(f"{out} holds the hardening of another model, file or attack. Choose another --out.")

@@ -1,0 +1,133 @@
+"""Scoring a saved model on a file."""
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskwork.checkpoint.saved_model import open_model
+from maskwork.config import read_settings, set_defaults
+from maskwork.data_pipeline.corpus import Corpus, is_prepared
+from maskwork.data_pipeline.mixture import Mixture
+from maskwork.data_pipeline.sources import CorpusSource
+from maskwork.data_pipeline.training_data import prepare_sources
+from maskwork.errors import UserError
+from maskwork.models.carried import LaneMemory
+from maskwork.objectives import Frame, build_objectives
+from maskwork.tasks.base import Files, shared_out
+from maskwork.tasks.finetuning import write_predictions
+from maskwork.tasks.settings import TASKS, load_predictor, settle_task, task_values
+from maskwork.training.ranks import Ranks
+from maskwork.training.settings import settle
+from maskwork.training.tally import HIDDEN, TARGETS, Tally, count_rows, sum_losses
+
+_LANES = 8
+
+
+def evaluate_task(
+    kind: str,
+    model: str,
+    files: Files,
+    overrides: Iterable[str],
+    ranks: Ranks,
+    limit: int | None = None,
+    predictions: Path | None = None,
+) -> dict[str, float]:
+    saved = ranks.team.own(lambda: open_model(model))
+    task = TASKS[kind](
+        settle_task(task_values(kind, saved, overrides, ".", files.path, inherit=True), saved), saved
+    )
+    items = task.load(files)
+    # T5 needs no head, so without classes of its own it takes the file's.
+    head = (
+        task.head(items)
+        if kind != "classify" or not saved.config.labels
+        else {"head": saved.config.head, "labels": saved.config.labels}
+    )
+    task.config, items = task.config.changed(model=head), items[:limit]
+    predictor = load_predictor(saved, ranks.device, task.config.train.precision, task.config.model.head)
+    task.check(items)
+    truncated = task.report_truncation(items, files.path)
+    written = shared_out(ranks.team, items, lambda share: task.predict(predictor, share))
+    if predictions:
+        ranks.team.first(lambda: write_predictions(predictions, items, written))
+    return task.scores(items, written) | {"examples": len(items), "truncated": truncated}
+
+
+def evaluate_lm(
+    model: str, data: str, overrides: Sequence[str], ranks: Ranks, limit: int | None = None
+) -> dict[str, float]:
+    """On all of a raw text, or on the held-out blocks of a prepared folder."""
+    if ranks.size > 1:
+        raise UserError("`evaluate lm` runs on one rank. Under `train`, validation uses them all.")
+    saved, values = open_model(model), read_settings({}, overrides)
+    if saved.run and "objective" not in values:
+        values["objective"] = saved.run.objective.model_dump(mode="json")
+        _refuse_import_paths(values["objective"], model)
+    defaults = {
+        "data.train": data,
+        "data.seq_len": saved.run.data.seq_len if saved.run else min(512, saved.config.positions or 512),
+    }
+    defaults |= (
+        {"model.memory": saved.run.model.memory} if saved.run and saved.run.model.memory is not None else {}
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        config, _ = settle(set_defaults(values, defaults | {"out": scratch}), start=saved)
+        predictor = load_predictor(
+            replace(saved, config=saved.config.changed(memory=config.model.memory)),
+            ranks.device,
+            config.train.precision,
+            "lm",
+        )
+        lexicon, (location,) = prepare_sources(config, Path(scratch), saved.lexicon)
+        choices = build_objectives(
+            Frame(config.data.seq_len, lexicon.vocabulary, config.model), config.objective
+        )
+        source = CorpusSource(
+            data,
+            Corpus(location),
+            choices,
+            _LANES,
+            config.seed,
+            held_out=True,
+            everything=not is_prepared(data),
+        )
+        mixture, memory = (
+            Mixture([source], [1], config.seed),
+            LaneMemory(predictor.model.remembers, range(_LANES), ranks.device, predictor.dtype),
+        )
+        total, examples = Tally(mixture.kinds, *np.zeros((2, len(mixture.kinds), 4))), 0
+        for rows in mixture.stream(range(_LANES)):
+            used = [index for index, example in enumerate(rows.examples) if (example.labels >= 0).any()][
+                : limit and limit - examples
+            ]
+            if not used:
+                break
+            rows = replace(rows, examples=rows.examples[: used[-1] + 1], kinds=rows.kinds[: used[-1] + 1])
+            run = predictor.forward_pass(rows.examples, memory=memory)
+            total += Tally(
+                mixture.kinds,
+                count_rows(rows, len(mixture.kinds)),
+                sum_losses(rows, [run], [predictor.model(run)], len(mixture.kinds)),
+            )
+            memory.commit()
+            examples += len(used)
+    return {
+        "loss": total.loss,
+        "text_loss": total.mean(HIDDEN),
+        "examples": examples,
+        "targets": int(total.counts[:, TARGETS].sum()),
+    }
+
+
+def _refuse_import_paths(objective: dict[str, Any], model: str) -> None:
+    """A stored file never decides what code is imported."""
+    if ":" in (name := str(objective.get("name"))):
+        raise UserError(
+            f"{model} was trained with the objective {name}. To run that code, name it yourself: objective.name={name}."
+        )
+    for part in objective.get("parts", ()):
+        _refuse_import_paths(part, model)
