@@ -15,15 +15,16 @@ from maskwork.data_pipeline.mixture import Mixture
 from maskwork.data_pipeline.training_data import open_feed
 
 SHAPE = ("model.width=128", "model.layers=2", "model.ffn=512")
+START = (*SHAPE, "model.init_std=0.06", "optimizer.lr=2e-3")
 # At length 64 a small BERT stays near the unigram loss for thousands of steps.
-SHORT = ("data.seq_len=16", "batch.global_size=64", "optimizer.lr=2e-3")
+SHORT = ("data.seq_len=16", "batch.global_size=64", "objective.mask_rate=0.3", "optimizer.warmup=300")
 RUNS = {
-    "xlnet": (*SHAPE, "optimizer.lr=2e-3", "train.steps=1500"),
+    "xlnet": (*START, "train.steps=1500"),
     "t5": (*SHAPE, "train.steps=2000"),
-    "bert": (*SHAPE, *SHORT, "train.steps=2000"),
-    "unilm": (*SHAPE, *SHORT, "train.steps=2500"),
-    "gpt": (*SHAPE, "optimizer.lr=2e-3", "train.steps=400"),
-    "elmo": ("train.steps=400",),
+    "bert": (*START, *SHORT, "train.steps=1400"),
+    "unilm": (*START, *SHORT, "train.steps=1600"),
+    "gpt": (*START, "train.steps=400"),
+    "elmo": ("train.steps=700",),
 }
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from benchmarks.common import KEEP_FREED_MEMORY, long_document, maskwork, print_table, step_seconds
 
 LAYOUTS = {
-    "One rank": ("batch.micro_size=4",),
-    "Data": ("batch.micro_size=4", "--ranks", 2),
-    "Tensor": ("batch.micro_size=4", "parallel.tensor=2", "--ranks", 2),
+    "One rank": (),
+    "Data": ("--ranks", 2),
+    "Tensor": ("parallel.tensor=2", "--ranks", 2),
     "Pipeline": ("batch.micro_size=1", "parallel.pipeline=2", "--ranks", 2),
 }
 

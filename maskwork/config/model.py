@@ -49,6 +49,8 @@ class ModelConfig(Section):
     """By default the family's own."""
     norm_eps: PositiveFloat | None = None
     """By default the family's own."""
+    init_std: PositiveFloat = 0.02
+    """XLNet, BERT, UniLM and GPT: spread of the first weights. Narrow models learn sooner with more."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """One rate for every dropout site."""
     vocab_size: PositiveInt | None = None
@@ -129,6 +131,7 @@ _ONLY_FOR: dict[str, tuple[Family, ...]] = {
     "positions": ("bert", "unilm", "gpt"),
     "segments": ("bert", "unilm"),
     "next_sentence": ("bert", "unilm"),
+    "init_std": ("xlnet", "bert", "unilm", "gpt"),
     "word_vectors": ("xlnet", "t5", "bert", "unilm", "gpt"),
     "characters": ("elmo",),
     "cell_clip": ("elmo",),

@@ -26,7 +26,7 @@ class OptimizerConfig(Section):
     """Peak learning rate."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     """Adam's decay rates."""
-    eps: PositiveFloat = 1e-6
+    eps: PositiveFloat = 1e-8
     """Adam's guard against division by zero."""
     initial_accumulator: NonNegativeFloat = 0.0025
     """Where Adagrad's sum of squares starts."""

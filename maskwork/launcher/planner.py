@@ -71,8 +71,8 @@ def make_plans(
         [plan for plan in group if plan.total_memory_bytes <= USABLE_SHARE * capacity] for group in variants
     )
     plans = sorted(
-        (min(group, key=lambda plan: plan.nominal_seconds) for group in fitting if group),
-        key=lambda plan: plan.nominal_seconds,
+        (min(group, key=_merit) for group in fitting if group),
+        key=_merit,
     )
     if not plans:
         least = min(plan.total_memory_bytes for group in variants for plan in group) / USABLE_SHARE
@@ -80,6 +80,11 @@ def make_plans(
             f"No layout fits in {memory}; the smallest needs an estimated {_size(least)} a device. Use more devices, or shorter rows."
         )
     return plans
+
+
+def _merit(plan: Plan) -> tuple[bool, float]:
+    """Offload is a last resort: its speed depends on the host, which is not known."""
+    return plan.offload, plan.nominal_seconds
 
 
 def _with_vocabulary(config: Config) -> Config:

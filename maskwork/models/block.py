@@ -36,12 +36,19 @@ class Style:
     causal: bool = False
     """Only for counting useful work; the objective decides who sees what."""
     stds: dict[str, float] = field(default_factory=dict)
-    """Initial standard deviations of query, key, value, output, expand and contract, where not 0.02."""
+    """Initial standard deviations of query, key, value, output, expand and contract, where not `init_std`."""
 
     def linear(
-        self, make: Parameters, name: str, inputs: int, outputs: int, bias: bool, split: int
+        self,
+        make: Parameters,
+        config: ModelConfig,
+        name: str,
+        inputs: int,
+        outputs: int,
+        bias: bool,
+        split: int,
     ) -> Linear:
-        return Linear(make / name, inputs, outputs, self.stds.get(name, 0.02), bias, split)
+        return Linear(make / name, inputs, outputs, self.stds.get(name, config.init_std), bias, split)
 
 
 class Attention(nn.Module):
@@ -50,10 +57,10 @@ class Attention(nn.Module):
         self.name, self.size = make.prefix, config.size_of_head
         self.scale, inner = self.size**-0.5 if style.scaled else 1.0, config.heads * self.size
         self.query, self.key, self.value = (
-            style.linear(make, name, config.width, inner, style.attention_bias, split=0)
+            style.linear(make, config, name, config.width, inner, style.attention_bias, split=0)
             for name in ("query", "key", "value")
         )
-        self.output = style.linear(make, "output", inner, config.width, style.attention_bias, split=1)
+        self.output = style.linear(make, config, "output", inner, config.width, style.attention_bias, split=1)
         self.norm = Norm(make / "norm", config, style.rms_norm)
 
     def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,14 +91,16 @@ class FeedForward(nn.Module):
             str(config.activation),
             style.inner_dropout,
         )
-        self.expand = style.linear(make, "expand", config.width, config.ffn, style.feed_forward_bias, split=0)
+        self.expand = style.linear(
+            make, config, "expand", config.width, config.ffn, style.feed_forward_bias, split=0
+        )
         self.gate = (
             Linear(make / "gate", config.width, config.ffn, style.stds["expand"], False, split=0)
             if style.gated
             else None
         )
         self.output = style.linear(
-            make, "contract", config.ffn, config.width, style.feed_forward_bias, split=1
+            make, config, "contract", config.ffn, config.width, style.feed_forward_bias, split=1
         )
         self.norm = Norm(make / "norm", config, style.rms_norm)
 

@@ -55,15 +55,20 @@ class WordHead(LanguageHead):
 
     def _sampled(self, x: Tensor, labels: Tensor, negatives: Tensor) -> Tensor:
         gold = labels.clamp(min=0)
-        true = (x * F.embedding(gold, self.table)).sum(2, dtype=torch.float32) + self._offset(gold)
+        true = (x * F.embedding(gold, self.table)).sum(2, dtype=torch.float32) + self._offset(gold, most=1)
         false = ops.linear(x, F.embedding(negatives, self.table), None) + self._offset(negatives)
         logits = torch.cat((true[..., None], false.masked_fill(gold[..., None] == negatives, -torch.inf)), 2)
         return cross_entropy(logits, labels.clamp(max=0))
 
-    def _offset(self, words: Tensor) -> Tensor:
+    def _offset(self, words: Tensor, most: float | None = None) -> Tensor:
+        """The bias, less the log of how often the word is expected among the logits.
+
+        The label is there at most once, as its copies are hidden. Counting those would inflate frequent words.
+        """
         assert self.bias is not None
+        expected = self.negatives * sampling_chance(words, self.size)
         return F.embedding(words, self.bias[:, None])[..., 0] - torch.log(
-            self.negatives * sampling_chance(words, self.size)
+            expected.clamp(max=most) if most else expected
         )
 
     def cost(self, work: Workload) -> Cost:

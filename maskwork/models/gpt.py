@@ -19,7 +19,7 @@ def layers(make: Parameters, config: ModelConfig) -> list[Layer]:
     style = Style(
         pre_norm=True,
         causal=True,
-        stds=dict.fromkeys(("output", "contract"), 0.02 / (2 * config.layers) ** 0.5),
+        stds=dict.fromkeys(("output", "contract"), config.init_std / (2 * config.layers) ** 0.5),
     )
     embedding, head, last = Embedding(make, config, normed=False), _head(make, config), config.layers - 1
     blocks = (
@@ -36,7 +36,7 @@ def _head(make: Parameters, config: ModelConfig) -> Head:
     match config.head:
         case "lm":
             return LanguageHead(config, input_stream, targets, norm=norm).project_with(
-                token_table(make, config, 0.02), None
+                token_table(make, config, config.init_std), None
             )
         case "classify":
             return ClassifierHead(make, config, None, norm)

@@ -131,8 +131,10 @@ class ClassifierHead(Head):
         """Without `squash` there is no pooling layer, and no bias."""
         super().__init__(config, input_stream, targets, True, norm, final_dropout)
         self.squash = squash
-        self.pooler = Linear(make / "pooler", config.width, config.width, 0.02) if squash else None
-        self.output = Linear(make / "task.classes", config.width, len(config.labels), 0.02, bias=bool(squash))
+        self.pooler = Linear(make / "pooler", config.width, config.width, config.init_std) if squash else None
+        self.output = Linear(
+            make / "task.classes", config.width, len(config.labels), config.init_std, bias=bool(squash)
+        )
 
     def forward(self, states: States, run: Pass) -> Loss:  # type: ignore[override]
         losses = cross_entropy(self.predict(states, run), run.batch.labels)

@@ -18,7 +18,7 @@ _EXCLUDED = -1e30
 class SpanHead(Head):
     def __init__(self, make: Parameters, config: ModelConfig, final_dropout: bool = False) -> None:
         super().__init__(config, final_dropout=final_dropout)
-        self.output = Linear(make / "task.span", config.width, 2, 0.02)
+        self.output = Linear(make / "task.span", config.width, 2, config.init_std)
 
     def forward(self, states: States, run: Pass) -> Loss:  # type: ignore[override]
         losses = self.span_losses(states, run, run.batch.labels)
@@ -45,13 +45,13 @@ class ConditionalSpanHead(Head):
     def __init__(self, make: Parameters, config: ModelConfig) -> None:
         super().__init__(config, final_dropout=True)
         make, width = make / "task", config.width
-        self.start, self.end = (Linear(make / name, width, 1, 0.02) for name in ("start", "end"))
+        self.start, self.end = (Linear(make / name, width, 1, config.init_std) for name in ("start", "end"))
         self.end_inner, self.answer_inner = (
-            Linear(make / name, 2 * width, width, 0.02) for name in ("end_inner", "answer_inner")
+            Linear(make / name, 2 * width, width, config.init_std) for name in ("end_inner", "answer_inner")
         )
         self.end_norm, self.answer = (
             Norm(make / "end_norm", config),
-            Linear(make / "answer", width, 1, 0.02, bias=False),
+            Linear(make / "answer", width, 1, config.init_std, bias=False),
         )
 
     def forward(self, states: States, run: Pass) -> Loss:  # type: ignore[override]

@@ -2,7 +2,7 @@
 model: {family: bert, layers: 24, width: 1024, heads: 16, ffn: 4096, dropout: 0.1}
 data: {seq_len: 512}
 batch: {global_size: 256}
-optimizer: {lr: 1.0e-4, warmup: 10000, schedule: linear}
+optimizer: {lr: 1.0e-4, warmup: 10000, schedule: linear, eps: 1.0e-6}
 train: {steps: 1000000, valid_every: 2000, precision: bf16}
 checkpoint: {every: 2000}
 objective: {name: masked_lm, next_sentence: true}

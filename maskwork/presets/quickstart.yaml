@@ -1,5 +1,5 @@
 # A small XLNet on the language reference that comes with Python.
-model: {family: xlnet, layers: 2, width: 128, heads: 4, ffn: 512, dropout: 0.1}
+model: {family: xlnet, layers: 2, width: 128, heads: 4, ffn: 512, dropout: 0.1, init_std: 0.06}
 data: {train: builtin:python-reference, seq_len: 64, vocab_size: 2048}
 batch: {global_size: 16}
 optimizer: {lr: 2.0e-3, warmup: 50}

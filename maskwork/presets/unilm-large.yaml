@@ -2,6 +2,6 @@
 model: {family: unilm, layers: 24, width: 1024, heads: 16, ffn: 4096, dropout: 0.1}
 data: {seq_len: 512}
 batch: {global_size: 330}
-optimizer: {lr: 3.0e-5, warmup: 40000, schedule: linear}
+optimizer: {lr: 3.0e-5, warmup: 40000, schedule: linear, eps: 1.0e-6}
 train: {steps: 770000, valid_every: 2000, precision: bf16}
 checkpoint: {every: 2000}

@@ -3,9 +3,10 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -96,6 +97,14 @@ def join_ranks() -> Iterator[Ranks]:
     yield Ranks(rank, size, local_rank, device, dist.new_group(backend="gloo", timeout=_PATIENCE))
     # Not after an error: this waits for ranks that may be dead.
     dist.destroy_process_group()
+
+
+def calm_gloo_threads() -> None:
+    """Keep gloo's network threads from preempting a rank on its core. That halves a small collective's time."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):
+            if name.read_text().strip() == "gloo_tcp_loop":
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _choose_interface(master: str) -> None:

@@ -23,7 +23,7 @@ from maskwork.training.engine.adapter import DTYPES
 from maskwork.training.job import Job, pretraining
 from maskwork.training.layout import check_layout, workload
 from maskwork.training.loop import Loop
-from maskwork.training.ranks import Ranks
+from maskwork.training.ranks import Ranks, calm_gloo_threads
 from maskwork.training.run_folder import RunFolder, claim_run_folder
 from maskwork.training.saver import Saver
 from maskwork.training.settings import settle
@@ -119,6 +119,7 @@ def _ready_trainer(job: Job, ranks: Ranks, clock: PhaseClock, folder: RunFolder)
     trainer = Trainer(job, ranks, clock)
     ranks.team.own(lambda: state.restore(trainer, checkpoint) if checkpoint else state.start_afresh(trainer))
     trainer.engine.publish()
+    calm_gloo_threads()
     if checkpoint:
         logger.info("Resuming %s after step %d.", folder.path, trainer.progress.step)
     return trainer

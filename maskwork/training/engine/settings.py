@@ -19,6 +19,8 @@ def deepspeed_settings(config: Config, micro_size: int, data_ranks: int, device_
         "stage": parallel.zero,
         "reduce_bucket_size": BUCKET[device_type],
         "allgather_bucket_size": BUCKET[device_type],
+        # gloo has no true reduce-scatter, and DeepSpeed's stand-in copies each bucket twice more.
+        "reduce_scatter": on_gpu,
         # A pipeline must sum its tied gradients before any bucket leaves.
         "overlap_comm": on_gpu and parallel.pipeline == 1,
     }

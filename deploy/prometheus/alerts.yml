@@ -1,0 +1,62 @@
+# docs/operations.md says what to do about each.
+groups:
+  - name: maskwork
+    rules:
+      - alert: MaskworkStalled
+        # Ten usual steps, and at least five minutes. A rank that validates or saves is not stalled.
+        expr: |
+          (time() - max by (run) (maskwork_last_step_timestamp_seconds))
+            > (clamp_min(10 * max by (run) (maskwork_step_duration_seconds), 300) or max by (run) (maskwork_step * 0 + 1800))
+          unless on (run) (maskwork_phase{phase=~"validation|checkpoint"} == 1 and on (instance) time() - maskwork_heartbeat_timestamp_seconds < 1800)
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.run }} has stopped making steps."
+
+      - alert: MaskworkStraggler
+        # Ranks of one pipeline stage do the same work, so only they are compared.
+        expr: |
+          sum by (run, stage, rank) (rate(maskwork_own_work_seconds_total[5m]))
+            > on (run, stage) group_left 1.4 * (min by (run, stage) (rate(maskwork_own_work_seconds_total[5m])) > 0)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Rank {{ $labels.rank }} of {{ $labels.run }} is slow."
+
+      - alert: MaskworkLossSpikes
+        expr: sum by (run) (increase(maskwork_loss_spikes_total[30m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The loss of {{ $labels.run }} keeps spiking."
+
+      - alert: MaskworkSkippedSteps
+        expr: sum by (run) (increase(maskwork_skipped_steps_total[30m])) >= 5
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.run }} is skipping steps."
+
+      - alert: MaskworkCheckpointOld
+        # Two intervals and one save, and at least ten minutes.
+        expr: |
+          time() - max by (run) (maskwork_last_checkpoint_timestamp_seconds)
+            > clamp_min(max by (run) (2 * (maskwork_checkpoint_interval_steps > 0) * maskwork_step_duration_seconds + maskwork_checkpoint_duration_seconds), 600)
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.run }} has no recent checkpoint."
+
+      - alert: MaskworkDataStarved
+        expr: sum by (run, rank) (rate(maskwork_phase_seconds_total{phase="data"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Rank {{ $labels.rank }} of {{ $labels.run }} is waiting for data."
+
+      - alert: MaskworkRankLost
+        # A run that ends on purpose empties its targets file.
+        expr: max by (run, rank) (up{job="maskwork"}) == 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "Rank {{ $labels.rank }} of {{ $labels.run }} does not answer."

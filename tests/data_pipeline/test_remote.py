@@ -1,0 +1,195 @@
+"""Training from real servers on loopback, which fail, gives the losses of training from disk."""
+
+import http.server
+import itertools
+import os
+import shutil
+import subprocess
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+
+from maskwork.config import StorageConfig
+from maskwork.data_pipeline.corpus import Corpus
+from maskwork.errors import UserError
+from maskwork.training.discovery import free_port
+from tests.corpus import documents, tiny
+from tests.ranks import Job, assert_same_run, history, launch, wait_for
+
+LONG = ("train.steps=150", "train.valid_every=50")
+
+
+@pytest.fixture
+def server(corpus):
+    """`server.faults` says what happens to each request in turn."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self, send=True):
+            path, fault = corpus / self.path.lstrip("/"), next(made.faults)
+            made.requests.append(self.path)
+            if not path.is_file() or fault == "busy":
+                return self.send_error(503 if path.is_file() else 404)
+            body, span = path.read_bytes(), self.headers["Range"] if fault != "no ranges" else None
+            if span:
+                first, last = span.removeprefix("bytes=").split("-")
+                body = body[int(first) : int(last) + 1]
+            self.send_response(206 if span else 200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            with suppress(OSError):
+                self.wfile.write(
+                    {
+                        "drop": body[: len(body) // 2],
+                        "stall": b"",
+                        "garble": body[::-1] if span else body,
+                    }.get(fault, body)
+                    if send
+                    else b""
+                )
+            return time.sleep(1 if fault == "stall" else 0)
+
+        def do_HEAD(self):
+            self.do_GET(send=False)
+
+        def log_message(self, *arguments):
+            pass
+
+    made = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    made.url, made.faults, made.requests = f"http://127.0.0.1:{made.server_port}", itertools.repeat(None), []
+    threading.Thread(target=made.serve_forever, args=(0.02,), daemon=True).start()
+    yield made
+    made.shutdown()
+    made.server_close()
+
+
+def test_a_server_that_stalls_drops_and_garbles(server, corpus, trained, tmp_path):
+    server.faults = itertools.cycle(
+        [None, "drop", None, None, "stall", None, "no ranges", "garble", None, None, "busy", None, None]
+    )
+    ended = launch(*tiny("xlnet", server.url, tmp_path, "data.storage.timeout=0.3"), ranks=2).ok()
+    assert "trying again" in ended.err
+    assert_same_run(tmp_path, trained("xlnet"))
+
+
+def test_a_server_that_stays_down_is_named(server):
+    corpus = Corpus(server.url, StorageConfig(retries=1))
+    corpus.block(0)
+    server.faults = itertools.repeat("drop")
+    with pytest.raises(UserError, match=r"Cannot read http://127.*/00000-00000\.tar"):
+        corpus.block(1)
+
+
+def test_the_cache_spares_requests_and_keeps_its_bound(server, tmp_path):
+    corpus = Corpus(server.url, StorageConfig(cache=tmp_path, cache_size=60_000))
+    (tmp_path / "a user's file").write_text("stays")
+    expected = [corpus.block(number).tokens.tolist() for number in range(30)]
+    assert (
+        30_000 < sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 60_000
+        and (tmp_path / "a user's file").exists()
+    )
+    server.requests.clear()
+    assert corpus.block(29).tokens.tolist() == expected[29] and not server.requests
+    for path in tmp_path.glob("*/*"):
+        path.write_bytes(b"rotten")
+    assert corpus.block(29).tokens.tolist() == expected[29] and server.requests
+
+
+def test_a_rank_reads_only_its_own_lanes(server):
+    from tests.data_pipeline.test_lanes import feed
+
+    mixture = feed("gpt-tiny", f"data.train={server.url}", "batch.global_size=24").train
+    server.requests.clear()
+    next(mixture.stream(range(2)))
+    mixture.close()
+    assert 2 <= sum(path.endswith(".tar") for path in server.requests) <= 6
+
+
+class SeaweedFs:
+    def __init__(self, folder):
+        self.folder, self.ports = folder, {name: free_port() for name in ("master", "volume", "filer", "s3")}
+        self.grpc = {name: free_port() for name in self.ports}
+        self.endpoint = f"http://127.0.0.1:{self.ports['s3']}"
+        self.environment = {
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    def start(self):
+        flags = [
+            f"-{name}.port{kind}={port[name]}"
+            for kind, port in (("", self.ports), (".grpc", self.grpc))
+            for name in port
+        ]
+        usage = subprocess.run(["weed", "server", "-h"], capture_output=True, text=True)
+        flags += [
+            flag
+            for flag in ("-master.telemetry=false", "-s3.port.iceberg=0", "-s3.port.lance=0")
+            if flag.partition("=")[0] in usage.stdout + usage.stderr
+        ]
+        command = [
+            "weed",
+            "server",
+            "-s3",
+            f"-dir={self.folder}",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-master.volumeSizeLimitMB=16",
+            "-master.raftHashicorp",
+            *flags,
+        ]
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen(
+                command, cwd=self.folder, env=os.environ | self.environment, stdout=log, stderr=log
+            )
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def store(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS (weed) is not installed")
+    made = SeaweedFs(tmp_path_factory.mktemp("weed"))
+    made.start()
+    yield made
+    made.stop()
+
+
+@pytest.mark.slow
+def test_an_s3_server_that_restarts_in_mid_run(store, corpus, text_file, trained, tmp_path, monkeypatch):
+    import s3fs
+
+    for name, value in store.environment.items():
+        monkeypatch.setenv(name, value)
+    client = s3fs.S3FileSystem(
+        endpoint_url=store.endpoint, key="dummy", secret="dummy", skip_instance_cache=True
+    )
+
+    def uploaded():
+        with suppress(Exception):
+            client.makedirs("texts", exist_ok=True)
+            for path in [*corpus.glob("[!.]*"), text_file]:
+                client.pipe(
+                    f"texts/{'raw' if path == text_file else 'prepared'}/{path.name}", path.read_bytes()
+                )
+            return True
+
+    wait_for(uploaded)
+    launch(
+        "data", "prepare", "s3://texts/raw/*.jsonl", "--out", tmp_path / "again", "--tokenizer", corpus
+    ).ok()
+    assert ["".join(parts) for parts in Corpus(tmp_path / "again").documents()] == documents()
+    with Job(*tiny("t5", "s3://texts/prepared", tmp_path / "run", *LONG)) as job:
+        wait_for(lambda: history(tmp_path / "run"))
+        store.stop()
+        wait_for(lambda: "trying again" in job.read("err"))
+        store.start()
+        job.wait(timeout=200).ok()
+    assert_same_run(tmp_path / "run", trained("t5", *LONG), tolerance=0)

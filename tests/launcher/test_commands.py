@@ -1,0 +1,145 @@
+import json
+import math
+import shlex
+import sys
+
+import pytest
+
+from maskwork.config import load_config, preset_names
+from maskwork.errors import UserError
+from maskwork.models import build_model
+from maskwork.objectives.estimates import expected_targets
+from maskwork.training.settings import settle
+from tests.corpus import FAMILIES, tiny
+from tests.ranks import history, launch
+
+# In millions, as their authors give them, with their own vocabularies.
+PUBLISHED = {
+    "xlnet-base": 117,
+    "xlnet-large": 361,
+    "t5-small": 60,
+    "t5-base": 223,
+    "t5-11b": 11307,
+    "t5-v1.1-base": 248,
+    "bert-base": 111,
+    "gpt-small": 124,
+    "gpt-xl": 1558,
+}
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_every_preset_builds_at_another_length(name):
+    config = settle(
+        load_config(
+            name, ["data.train=x", "out=y", "data.seq_len=1024" if "gpt" in name else "data.seq_len=48"]
+        ).model_dump()
+    )[0]
+    specs = build_model(config.model.changed(vocab_size=config.data.vocab_size)).store.specs
+    millions = sum(math.prod(spec.shape) for spec in specs.values()) / 1e6
+    assert 0 < expected_targets(config) <= config.data.seq_len and millions == pytest.approx(
+        PUBLISHED.get(name, millions), rel=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: " + "[" * 5000, "nested more than"),
+        (
+            "a: &a [1, 1, 1, 1, 1, 1, 1, 1]\n"
+            + "".join(
+                f"{b}: &{b} [{', '.join(['*' + a] * 9)}]\n" for a, b in zip("abcdefg", "bcdefgh", strict=True)
+            ),
+            "expands to more",
+        ),
+        ("seed: 1\nseed: 2", "appears twice"),
+        ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("#" * 2**21, "too large"),
+        ("model: {family: bert, memory: 4}", "applies to xlnet"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_configuration_is_refused_quickly(text, message, tmp_path):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_preview_shows_examples_and_writes_nothing(family, corpus, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = json.loads(cli("data", "preview", f"{family}-tiny", f"data.train={corpus}", "--json").out)[
+        "examples"
+    ]
+    mark = {"xlnet": "<cls>", "t5": "<extra_id_0>", "bert": "⟦<mask>⟧", "unilm": "⟦"}.get(family, " ")
+    assert len(examples) == 3 and all(
+        mark in example["input"] and example["predicts"] for example in examples
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_planner_lists_only_what_fits_best_first(cli):
+    plans = json.loads(
+        cli("plan", "t5-11b", "--devices", 512, "--memory", "16GiB", "--top", 99, "--json").out
+    )["layouts"]
+    assert all(
+        plan["tensor"] * plan["pipeline"] * plan["data"] == 512 and plan["total_memory_bytes"] < 16 * 2**30
+        for plan in plans
+    )
+    times = [plan["nominal_seconds"] for plan in plans if not plan["offload"]]
+    assert len(times) > 5 and times == sorted(times)
+    refusal = cli("plan", "t5-11b", "--devices", 1, "--memory", "1GiB")
+    assert refusal.status == 2 and "smallest needs an estimated" in refusal.err
+
+
+def test_the_planners_command_runs(corpus, cli, tmp_path):
+    result = cli(
+        "plan", *tiny("t5", corpus, tmp_path)[1:], "parallel.pipeline=2", "--devices", 2, "--memory", "1GiB"
+    )
+    assert "estimate" in result.out
+    launch(*shlex.split(result.out.splitlines()[-1].partition("--module maskwork ")[2]), ranks=2).ok()
+    assert len(history(tmp_path)) == 6
+
+
+def build_one_rank_of_512(rank):
+    import resource
+
+    import torch
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from maskwork.checkpoint.weights import InitialWeights
+    from maskwork.config import read_settings
+    from maskwork.monitoring.clock import PhaseClock
+    from maskwork.training.engine import Engine
+    from maskwork.training.ranks import Ranks
+
+    dist.init_process_group("fake", rank=200, world_size=512, store=FakeStore())
+    layout = ["parallel.tensor=8", "parallel.pipeline=8", "data.train=x", "out=y", "model.vocab_size=32128"]
+    engine = Engine(
+        settle(read_settings("t5-11b", layout))[0],
+        Ranks(200, 512, 0, torch.device("cpu"), None),
+        PhaseClock(),
+    )
+    weights = InitialWeights(engine.whole.store.specs, 0)
+    for name, box, values in engine.flats[0].pieces("weights"):
+        values.copy_(weights.read(name, box))
+    held = sum(parameter.numel() for parameter in engine.model.parameters())
+    print(
+        json.dumps(
+            [held, engine.flats[0].master.numel(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]
+        ),
+        flush=True,
+    )
+    sys.exit(0)
+
+
+@pytest.mark.slow
+def test_one_rank_of_t5_11b_builds_only_its_share():
+    held, mastered, peak = json.loads(launch(before=build_one_rank_of_512).ok().out)
+    assert 50e6 < held < 11.3e9 / 20 and mastered == pytest.approx(held / 8, rel=1e-3) and peak < 11.3e9 / 2
+
+
+def test_doctor_names_each_ops_back_end(cli):
+    findings = json.loads(cli("doctor", "--json").out)
+    assert findings["ops"]["attention"].startswith("cpu (") and findings["versions"]["deepspeed"] == "0.20.3"

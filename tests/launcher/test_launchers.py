@@ -1,0 +1,255 @@
+"""The real launchers, as users start them."""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.soak import soak
+from maskwork.checkpoint.shelf import Shelf
+from maskwork.training.discovery import discover_ranks, free_port
+from tests.corpus import tiny
+from tests.ranks import assert_same_run, history, wait_for
+
+BIN = Path(sys.executable).parent
+ENDLESS = ("train.steps=1000000", "train.valid_every=0", "checkpoint.every=5")
+
+
+def prefix(launcher):
+    return {
+        "deepspeed": [
+            BIN / "deepspeed",
+            "--num_gpus",
+            2,
+            "--master_addr",
+            "127.0.0.1",
+            "--master_port",
+            free_port(),
+            "--module",
+            "maskwork",
+        ],
+        "torchrun": [
+            BIN / "torchrun",
+            "--nproc-per-node",
+            2,
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            free_port(),
+            "-m",
+            "maskwork",
+        ],
+        "mpirun": [BIN / "mpirun", "-n", 2, BIN / "maskwork"],
+        "ours": [BIN / "maskwork"],
+    }[launcher]
+
+
+@contextmanager
+def started(*command, **environment):
+    process = psutil.Popen(
+        list(map(str, command)),
+        env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for member in [*process.children(recursive=True), process]:
+                member.kill()
+
+
+def succeeds(process):
+    output = process.communicate(timeout=200)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def ranks_under(process):
+    return [
+        child
+        for child in process.children(recursive=True)
+        if not child.children() and "train" in child.cmdline()
+    ]
+
+
+def gone(processes):
+    return not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in processes)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "family"),
+    [
+        ("deepspeed", "xlnet"),
+        *(
+            pytest.param(launcher, family, marks=pytest.mark.slow)
+            for launcher in ("torchrun", "mpirun")
+            for family in ("xlnet", "t5")
+        ),
+    ],
+)
+def test_a_launcher_gives_the_same_run(launcher, family, corpus, trained, tmp_path):
+    with started(*prefix(launcher), *tiny(family, corpus, tmp_path)) as process:
+        assert succeeds(process).count("x data 2") == 1
+    assert_same_run(tmp_path, trained(family))
+
+
+def test_a_signal_to_the_supervisor_saves_and_stops_without_a_warning(text_file, tmp_path):
+    with started(
+        *prefix("ours"), *tiny("t5", text_file, tmp_path, *ENDLESS), "--ranks", 2, "--max-restarts", 2
+    ) as process:
+        wait_for(lambda: history(tmp_path))
+        process.terminate()
+        output = succeeds(process)
+    assert (
+        "Stopped by" in output
+        and "warn" not in output.lower()
+        and Shelf(tmp_path).steps()[-1] == len(history(tmp_path))
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("launcher", "victim"), [("ours", 0), ("deepspeed", 0), ("deepspeed", 1)])
+def test_no_rank_outlives_its_launcher(launcher, victim, corpus, tmp_path):
+    with started(
+        *prefix(launcher), *tiny("gpt", corpus, tmp_path, *ENDLESS), *["--ranks", 2] * (launcher == "ours")
+    ) as process:
+        wait_for(lambda: history(tmp_path))
+        ranks = ranks_under(process)
+        [process, *process.children()][victim].kill()
+        wait_for(lambda: gone(ranks), 60)
+    assert len(ranks) == 2 and Shelf(tmp_path).steps()[-1] == len(history(tmp_path))
+
+
+@pytest.mark.slow
+def test_a_hung_rank_is_restarted_until_no_restart_is_left(corpus, tmp_path):
+    with started(
+        *prefix("ours"),
+        *tiny("gpt", corpus, tmp_path, *ENDLESS, "train.hang_timeout=5"),
+        "--ranks",
+        2,
+        "--max-restarts",
+        1,
+    ) as process:
+        steps = len(wait_for(lambda: Shelf(tmp_path).steps() and history(tmp_path)))
+        (frozen := ranks_under(process))[1].suspend()
+        wait_for(lambda: gone(frozen) and len(history(tmp_path)) > steps + 40)
+        ranks_under(process)[0].kill()
+        output = process.communicate(timeout=60)[0]
+    assert (
+        process.returncode == 1
+        and "does not answer" in output
+        and "Resuming" in output
+        and "Giving up" in output
+    )
+
+
+@pytest.mark.slow
+def test_a_mistake_is_not_restarted(tmp_path):
+    with started(
+        *prefix("ours"),
+        *tiny("gpt", tmp_path / "missing", tmp_path / "run"),
+        "--ranks",
+        2,
+        "--max-restarts",
+        5,
+    ) as process:
+        output = process.communicate(timeout=100)[0]
+    assert process.returncode == 2 and output.count("does not exist") == 1 and "Traceback" not in output
+
+
+@pytest.mark.slow
+def test_a_short_soak(tmp_path):
+    assert soak(tmp_path, kills=3, seed=1)["restarts"] == 3
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces joined by veth, as command prefixes."""
+    names = [f"maskwork-{os.getpid()}-{side}" for side in "ab"]
+    if (
+        not shutil.which("ip")
+        or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode
+    ):
+        pytest.skip("this user cannot make network namespaces")
+    try:
+        commands = [
+            f"netns add {names[1]}",
+            f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}",
+        ]
+        for number, name in enumerate(names, start=1):
+            commands += [
+                f"-n {name} {rest}"
+                for rest in (
+                    f"address add 10.77.0.{number}/24 dev wire",
+                    "link set wire up",
+                    "link set lo up",
+                )
+            ]
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        yield [["ip", "netns", "exec", name] for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+def on_both(stack, hosts, folder, slots, *arguments):
+    (folder / "hostfile").write_text(f"10.77.0.1 slots={slots}\n10.77.0.2 slots={slots}\n")
+    flags = ["--hostfile", folder / "hostfile", "--no_ssh", "--master_addr", "10.77.0.1"]
+    return [
+        stack.enter_context(
+            started(*host, BIN / "deepspeed", *flags, "--node_rank", node, "--module", "maskwork", *arguments)
+        )
+        for node, host in enumerate(hosts)
+    ]
+
+
+@pytest.mark.slow
+def test_one_job_spans_two_hosts(hosts, corpus, trained, tmp_path):
+    with ExitStack() as stack:
+        nodes = on_both(
+            stack, hosts, tmp_path, 2, *tiny("t5", corpus, tmp_path / "run", "parallel.pipeline=2")
+        )
+        assert "pipeline 2 x data 2" in "".join(map(succeeds, nodes))
+    assert_same_run(tmp_path / "run", trained("t5"))
+
+
+@pytest.mark.slow
+def test_two_hosts_restart_together(hosts, corpus, trained, tmp_path):
+    settings, run = ("train.steps=60", "checkpoint.every=5"), tmp_path / "run"
+    with ExitStack() as stack:
+        nodes = on_both(stack, hosts, tmp_path, 1, *tiny("gpt", corpus, run, *settings), "--max-restarts", 2)
+        wait_for(lambda: Shelf(run).steps())
+        ranks_under(nodes[1])[0].kill()
+        assert "Resuming" in "".join(map(succeeds, nodes))
+    assert_same_run(run, trained("gpt", *settings))
+
+
+def test_slurms_variables_become_torchs(monkeypatch):
+    slurm = {
+        "STEP_NUM_TASKS": "16",
+        "STEP_NUM_NODES": "4",
+        "STEP_NODELIST": "gpu[03-05],big1",
+        "PROCID": "6",
+        "LOCALID": "2",
+        "JOB_ID": "7",
+        "STEP_ID": "0",
+    }
+    monkeypatch.setattr(os, "environ", {f"SLURM_{name}": value for name, value in slurm.items()})
+    discover_ranks()
+    assert [
+        os.environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
+    ] == ["6", "16", "2", "4", "gpu03"]
+
+
+def test_help_imports_no_heavy_library():
+    probe = "import sys, maskwork.launcher.cli; print({'torch', 'numpy', 'pydantic', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "set()\n"

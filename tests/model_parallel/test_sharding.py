@@ -1,0 +1,60 @@
+import itertools
+import math
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maskwork.checkpoint import weights
+from maskwork.model_parallel.mesh import Axis
+from maskwork.model_parallel.sharding import Box, Spec
+from maskwork.model_parallel.stages import balanced_stages
+
+
+@given(
+    st.integers(1, 11),
+    st.integers(1, 3),
+    st.integers(1, 3),
+    st.sampled_from([0, 1]),
+    st.integers(1, 4),
+    st.lists(st.floats(0, 1), max_size=4),
+)
+def test_the_boxes_of_any_flat_cuts_tile_the_tensor_once(rows, heads, size, split, ranks, cuts):
+    spec = Spec("x", (rows, heads * ranks, size), split, 1.0, 0.0, True)
+    whole, covered = (
+        torch.arange(math.prod(spec.shape)).view(spec.shape),
+        torch.zeros(rows, heads * ranks * size),
+    )
+    padded = torch.cat((whole, torch.full((-rows % ranks * (split == 0), *spec.shape[1:]), -1)))
+    for rank, share in enumerate(padded.chunk(ranks, split)):
+        flat = share.flatten()
+        for start, stop in itertools.pairwise(
+            sorted({0, len(flat), *(int(cut * len(flat)) for cut in cuts)})
+        ):
+            for offset, box in spec.boxes(Axis(rank, ranks), start, stop - start):
+                assert torch.equal(
+                    flat[start + offset :][: box.size], whole.flatten(1)[box.slices()].flatten()
+                )
+                covered[box.slices()] += 1
+    assert (covered == 1).all()
+
+
+@given(st.integers(0, 2000), st.integers(1, 999), st.integers(0, 200), st.integers(1, 99))
+def test_first_weights_do_not_depend_on_the_share_that_is_read(row, rows, column, columns):
+    initial, box = (
+        weights.InitialWeights({"x": Spec("x", (3000, 300), 0, 0.5, 0.0, True)}, 7),
+        Box(row, rows, column, columns),
+    )
+    whole = initial.read("x", Box(0, 3000, 0, 300))
+    assert torch.equal(initial.read("x", box), whole[box.slices()]) and abs(whole.std() - 0.5) < 0.01
+
+
+@given(st.lists(st.integers(0, 20), min_size=1, max_size=8), st.integers(1, 8))
+def test_no_split_has_a_cheaper_slowest_stage(costs, stages):
+    stages = min(stages, len(costs))
+    spans = balanced_stages(costs, stages)
+    every = ([0, *cuts, len(costs)] for cuts in itertools.combinations(range(1, len(costs)), stages - 1))
+    assert [layer for span in spans for layer in span] == list(range(len(costs))) and all(spans)
+    assert max(sum(costs[layer] for layer in span) for span in spans) == min(
+        max(sum(costs[a:b]) for a, b in itertools.pairwise(bounds)) for bounds in every
+    )

@@ -1,0 +1,61 @@
+import json
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from maskwork.config import OptimizerConfig
+from maskwork.training.schedule import learning_rate
+from tests.corpus import tiny
+from tests.ranks import history, launch
+
+
+def test_tensorboard_forgets_steps_that_were_done_again(corpus, tmp_path):
+    command = tiny("gpt", corpus, tmp_path, "checkpoint.every=2", "monitoring.profile=[2]")
+    launch(*command, "train.stop_at=4").ok()
+    shutil.rmtree(tmp_path / "checkpoints" / "step-00000004")
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "lo')
+    launch(*command).ok()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert (
+        [event.step for event in events] == [line["step"] for line in history(tmp_path)] == [1, 2, 3, 4, 5, 6]
+    )
+    assert [event.value for event in events] == pytest.approx([line["loss"] for line in history(tmp_path)])
+    (trace,) = (tmp_path / "profiles").iterdir()
+    assert trace.name == "step-2-rank-0.json" and any(
+        "_Attention" in event["name"] for event in json.loads(trace.read_text())["traceEvents"]
+    )
+
+
+def test_the_report_is_self_contained_and_names_stay_text(trained, tmp_path, cli):
+    hostile = shutil.copytree(trained("unilm"), tmp_path / "<script>$x^$")
+    (hostile / "metrics.jsonl").write_text(
+        (hostile / "metrics.jsonl").read_text().replace("unilm_seq2seq", '<b onload=\\"x\\">')
+    )
+    assert cli("report", hostile, trained("t5"), "--out", tmp_path / "page.html").status == 0
+    tags, texts = [], []
+    parser = HTMLParser()
+    parser.handle_starttag, parser.handle_data = (
+        lambda tag, attributes: tags.append((tag, dict(attributes))),
+        texts.append,
+    )
+    parser.feed((tmp_path / "page.html").read_text())
+    assert {"<script>$x^$", 'Loss of objective <b onload="x">', "model.family", "Gradient norm"} <= set(texts)
+    assert not {"script", "b", "link"} & {tag for tag, _ in tags}
+    assert all(attributes["src"].startswith("data:image/svg") for tag, attributes in tags if tag == "img")
+    assert cli("report", tmp_path, "--out", tmp_path / "none.html").status == 2
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "linear"])
+def test_the_decays_are_those_of_transformers(schedule):
+    import torch
+    import transformers
+
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    theirs = transformers.get_scheduler(schedule, optimizer, 4, 20).lr_lambdas[0]
+    settings = OptimizerConfig(lr=1, warmup=4, schedule=schedule)
+    assert [learning_rate(settings, step, 20) for step in range(1, 21)] == pytest.approx(
+        [0.25, 0.5, 0.75, 1, *map(theirs, range(4, 20))]
+    )
