@@ -7,15 +7,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("maskwork/ops/cpu/src")
-FLAGS = [
-    "-std=c++17",
-    "-O2",
-    "-g0",
-    "-fopenmp",
-    "-ffp-contract=fast",
-    "-fno-math-errno",
-    "-fvisibility=hidden",
-]
+FLAGS = ["-std=c++17", "-O2", "-g0", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]
 BUILDS = {"portable": []}
 if platform.machine() == "x86_64":
     BUILDS["avx2"] = ["-mavx2", "-mfma"]

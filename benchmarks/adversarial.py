@@ -14,9 +14,7 @@ from maskwork.tasks.squad import Question, in_squad_layout, read_questions
 
 
 def sample(path: Path, questions: Sequence[Question], count: int) -> Path:
-    path.write_text(
-        json.dumps(in_squad_layout(random.Random(0).sample(list(questions), min(count, len(questions)))))
-    )
+    path.write_text(json.dumps(in_squad_layout(random.Random(0).sample(list(questions), min(count, len(questions))))))
     return path
 
 
@@ -29,41 +27,25 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--per-round", type=int, default=120)
     parser.add_argument("--precision", default="bf16")
-    parser.add_argument(
-        "--keep", type=Path, help="a folder to leave the files in; a second run goes on from them"
-    )
+    parser.add_argument("--keep", type=Path, help="a folder to leave the files in; a second run goes on from them")
     options = parser.parse_args()
-    everything, precision = (
-        read_questions(options.squad, ReadOptions()),
-        f"train.precision={options.precision}",
-    )
+    everything, precision = (read_questions(options.squad, ReadOptions()), f"train.precision={options.precision}")
     articles = set(sorted({question.title for question in everything})[::4])
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
         folder.mkdir(exist_ok=True)
         others = [question for question in everything if question.title not in articles]
-        addsent = [
-            q
-            for q in read_questions(options.addsent, ReadOptions())
-            if q.title in articles and "-turk" in q.id
-        ]
+        addsent = [q for q in read_questions(options.addsent, ReadOptions()) if q.title in articles and "-turk" in q.id]
         files = {
-            "Clean": sample(
-                folder / "clean.json", [q for q in everything if q.title in articles], options.questions
-            ),
+            "Clean": sample(folder / "clean.json", [q for q in everything if q.title in articles], options.questions),
             "AddSent": sample(folder / "addsent.json", addsent, 2 * options.questions),
         }
-        train, valid = (
-            sample(folder / "train.json", others, 2000),
-            sample(folder / "valid.json", others[::-1], 50),
-        )
+        train, valid = (sample(folder / "train.json", others, 2000), sample(folder / "valid.json", others[::-1], 50))
 
         def attacked(model: object, name: str, *settings: str) -> Path:
             if not (out := folder / f"{name}.json").exists():
                 started = time.perf_counter()
-                result = maskwork(
-                    "attack", model, "--data", files["Clean"], "--out", out, precision, *settings
-                )
+                result = maskwork("attack", model, "--data", files["Clean"], "--out", out, precision, *settings)
                 print(name, result, f"{time.perf_counter() - started:.0f} s", flush=True)
             return out
 
@@ -84,9 +66,7 @@ def main() -> None:
             precision,
         )
         print(
-            maskwork(
-                "harden", options.model, "--train", train, "--valid", valid, "--out", hardened, *settings
-            ),
+            maskwork("harden", options.model, "--train", train, "--valid", valid, "--out", hardened, *settings),
             f"{time.perf_counter() - started:.0f} s",
         )
         rows.append({"Reader": "Hardened"} | {name: f1(hardened, file) for name, file in files.items()})

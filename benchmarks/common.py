@@ -29,8 +29,7 @@ def made_up_text(characters: int, seed: int = 0) -> str:
     """Sentences of random words whose frequencies fall as those of real ones do."""
     spelling = np.random.default_rng(0)
     words = np.array(
-        ["".join(spelling.choice(list("etaoinshrdlucmfw"), size)) for size in spelling.integers(2, 9, 40_000)]
-        + ["."]
+        ["".join(spelling.choice(list("etaoinshrdlucmfw"), size)) for size in spelling.integers(2, 9, 40_000)] + ["."]
     )
     rng = np.random.default_rng(seed)
     drawn = (np.exp(rng.random(characters // 6) * np.log(len(words) - 1)) - 1).astype(int)
@@ -44,9 +43,7 @@ def long_document(folder: Path, characters: int = 12_000_000) -> Path:
     return folder / "corpus"
 
 
-def maskwork(
-    *arguments: object, environment: Mapping[str, str] | None = None, prefix: Sequence[str] = ()
-) -> Any:
+def maskwork(*arguments: object, environment: Mapping[str, str] | None = None, prefix: Sequence[str] = ()) -> Any:
     """Run a command with --json, and return its result."""
     command = [*prefix, sys.executable, "-m", "maskwork", *map(str, arguments), "--json"]
     ended = subprocess.run(command, env={**os.environ, **(environment or {})}, capture_output=True, text=True)
@@ -67,14 +64,8 @@ def print_table(rows: Sequence[Mapping[str, object]]) -> None:
     """In Markdown, under a line about the machine."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    name = next(
-        (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
-    )
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
     print(f"\n{name}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    for cells in (
-        columns,
-        ["---"] * len(columns),
-        *([str(row.get(key, "")) for key in columns] for row in rows),
-    ):
+    for cells in (columns, ["---"] * len(columns), *([str(row.get(key, "")) for key in columns] for row in rows)):
         print(f"| {' | '.join(cells)} |", flush=True)

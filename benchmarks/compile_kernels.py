@@ -104,9 +104,7 @@ def main() -> None:
     options = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool() as pool:
         targets = [
-            (precision, architecture, options.sizes)
-            for precision in options.types
-            for architecture in SHARED_MEMORY
+            (precision, architecture, options.sizes) for precision in options.types for architecture in SHARED_MEMORY
         ]
         rows = [row for part in pool.map(compile_all, targets, 1) for row in part]
     print("\t".join(rows[0]), *("\t".join(map(str, row.values())) for row in rows), sep="\n")

@@ -29,9 +29,7 @@ RUNS = {
 
 
 def hidden_labels(mixture: Mixture, rows: int, batches: int) -> np.ndarray:
-    examples = (
-        example for batch in islice(mixture.stream(range(rows)), batches) for example in batch.examples
-    )
+    examples = (example for batch in islice(mixture.stream(range(rows)), batches) for example in batch.examples)
     return np.concatenate([example.labels[(example.labels >= 0) & example.hidden] for example in examples])
 
 
@@ -42,9 +40,7 @@ def unigram_loss(run: Path, corpus: Path, tokens: int = 1_000_000) -> float:
     assert feed.valid
     seen = hidden_labels(feed.train, rows, tokens // (rows * config.data.seq_len))
     counts = np.bincount(seen, minlength=config.model.vocab_size or 0) + 0.5
-    return float(
-        -np.log(counts[hidden_labels(feed.valid, rows, config.train.valid_batches)] / counts.sum()).mean()
-    )
+    return float(-np.log(counts[hidden_labels(feed.valid, rows, config.train.valid_batches)] / counts.sum()).mean())
 
 
 def main() -> None:
@@ -69,11 +65,7 @@ def main() -> None:
             0.03,
         )
         for family in options.families:
-            run, started, settings = (
-                folder / family,
-                time.perf_counter(),
-                () if options.presets else RUNS[family],
-            )
+            run, started, settings = (folder / family, time.perf_counter(), () if options.presets else RUNS[family])
             maskwork(
                 "train",
                 f"{family}-tiny",

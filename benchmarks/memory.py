@@ -38,7 +38,6 @@ LAYOUTS = {
     "Data 2, ZeRO-2": (2, 1, 1, 2),
     "Data 2, ZeRO-3": (2, 1, 1, 3),
 }
-_REPORT_PEAK = "import atexit, runpy; atexit.register(lambda: print(open('/proc/self/status').read())); runpy.run_module('maskwork', run_name='__main__')"
 
 
 def peak_mib(ranks: int, *arguments: str) -> float:
@@ -58,15 +57,15 @@ def peak_mib(ranks: int, *arguments: str) -> float:
         "MALLOC_MMAP_THRESHOLD_=65536",
         *launcher * (ranks > 1),
         sys.executable,
-        "-c",
-        _REPORT_PEAK,
+        "-m",
+        "benchmarks.peak",
         "train",
         *arguments,
     ]
     ended = subprocess.run(command, capture_output=True, text=True)
     if ended.returncode:
         sys.exit(ended.stderr)
-    return max(map(int, re.findall(r"VmHWM:\s*(\d+)", ended.stdout))) / 1024
+    return max(map(int, re.findall(r"peak KiB (\d+)", ended.stdout))) / 1024
 
 
 def by_layout(data: str, scratch: str) -> None:
@@ -81,12 +80,8 @@ def by_layout(data: str, scratch: str) -> None:
             "parallel.offload=false",
         ]
         if tensor not in bare:  # megatron-core is imported only for tensor parallelism.
-            bare[tensor] = peak_mib(
-                ranks, "gpt-mini", data, f"out={scratch}/bare-{tensor}", *BARE, *QUIET, *layout
-            )
-        measured = (
-            peak_mib(ranks, "gpt-mini", data, f"out={scratch}/{name}", *SHAPE, *QUIET, *layout) - bare[tensor]
-        )
+            bare[tensor] = peak_mib(ranks, "gpt-mini", data, f"out={scratch}/bare-{tensor}", *BARE, *QUIET, *layout)
+        measured = peak_mib(ranks, "gpt-mini", data, f"out={scratch}/{name}", *SHAPE, *QUIET, *layout) - bare[tensor]
         (plan,) = make_plans("gpt-mini", [data, *SHAPE, *layout], ranks, "1TiB", 8, device="cpu")
         planned = plan.total_memory_bytes / 2**20
         rows.append(
@@ -119,12 +114,7 @@ def by_length(data: str, scratch: str) -> None:
                 (row[f"{length}, {who}"],) = (
                     f"{peak:.0f}"
                     for peak in in_new_process(
-                        who,
-                        f"{family}-mini",
-                        "2",
-                        *settings,
-                        f"out={scratch}/{family}-{length}",
-                        plain_allocator=True,
+                        who, f"{family}-mini", "2", *settings, f"out={scratch}/{family}-{length}", plain_allocator=True
                     )
                 )
         rows.append(row)

@@ -32,10 +32,7 @@ def peer_step(config: Config, device: str = "cpu", compiled: bool = False) -> Ca
         transformers.AutoConfig.for_model(table.model_type, **settings)
     )
     model.to(device).train()
-    optimizer, run = (
-        torch.optim.AdamW(model.parameters(), fused=True),
-        torch.compile(model) if compiled else model,
-    )
+    optimizer, run = (torch.optim.AdamW(model.parameters(), fused=True), torch.compile(model) if compiled else model)
     ids, picked = (
         torch.randint(200, config.model.vocab_size or 0, (rows, length)),
         torch.rand(rows, length).argsort()[:, :targets].sort().values,

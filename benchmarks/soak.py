@@ -51,9 +51,7 @@ def soak(folder: Path, kills: int, seed: int) -> dict[str, int]:
     ]
     subprocess.run([*command, f"out={folder / 'whole'}"], check=True, capture_output=True)
     seen, in_saves = list[psutil.Process](), 0
-    with psutil.Popen(
-        [*command, f"out={run}", "--max-restarts", str(kills)], stdout=subprocess.DEVNULL
-    ) as supervisor:
+    with psutil.Popen([*command, f"out={run}", "--max-restarts", str(kills)], stdout=subprocess.DEVNULL) as supervisor:
         for kill in range(kills):
             target, during_save = STEPS_PER_KILL * (kill + 1) + rng.randrange(-3, 4), kill % 2 == 1
             while not (
@@ -77,8 +75,7 @@ def soak(folder: Path, kills: int, seed: int) -> dict[str, int]:
     ]
     ours, theirs = open_model(run), open_model(folder / "whole")
     assert all(
-        torch.equal(read_whole(ours.weights, spec), read_whole(theirs.weights, spec))
-        for spec in ours.specs.values()
+        torch.equal(read_whole(ours.weights, spec), read_whole(theirs.weights, spec)) for spec in ours.specs.values()
     )
     return {"steps": steps, "restarts": restarts(run), "kills that cut a save": in_saves}
 
@@ -90,8 +87,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         print(
-            "Losses and weights are bit-equal to the unbroken run's:",
-            soak(Path(scratch), options.kills, options.seed),
+            "Losses and weights are bit-equal to the unbroken run's:", soak(Path(scratch), options.kills, options.seed)
         )
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from unittest import mock
 import torch
 
 from benchmarks.common import KEEP_FREED_MEMORY, history, keep_freed_memory, long_document, print_table
+from benchmarks.peak import peak_kib
 from maskwork import ops
 from maskwork.config import read_settings
 from maskwork.monitoring.monitor import Monitor
@@ -64,9 +64,7 @@ def compare(preset: str, overrides: list[str], steps: int) -> tuple[float, float
 
 def in_new_process(*arguments: str, plain_allocator: bool = False) -> list[float]:
     environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not (plain_allocator and name in KEEP_FREED_MEMORY)
+        name: value for name, value in os.environ.items() if not (plain_allocator and name in KEEP_FREED_MEMORY)
     }
     output = subprocess.run(
         [sys.executable, "-m", "benchmarks.step", "--one", *arguments],
@@ -92,8 +90,7 @@ def measure_one(what: str, preset: str, steps: str, *overrides: str) -> None:
         step = peer_step(settle(values)[0])
         for _ in range(int(steps)):
             step()
-    # ru_maxrss would start from the parent's peak.
-    print(int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024)
+    print(peak_kib() / 1024)
 
 
 def main() -> None:

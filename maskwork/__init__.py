@@ -6,6 +6,8 @@ The names in `__all__` are the public interface. Every submodule is internal, an
 import importlib
 from typing import TYPE_CHECKING
 
+from maskwork.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from maskwork.api import Pretrained, load, train
     from maskwork.batch import Example, Tokens
@@ -13,7 +15,6 @@ if TYPE_CHECKING:
     from maskwork.objectives import Vocabulary, Window
     from maskwork.training.run import Summary
 
-__version__ = "0.1.0"
 __all__ = [
     "Example",
     "Pretrained",

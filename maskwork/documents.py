@@ -25,15 +25,11 @@ def parse(kind: type[Kind], data: bytes, origin: str, newest: int | None = None)
     try:
         values = json.loads(data)
         if newest is not None and (version := values["format_version"]) > newest:
-            raise NewerFormat(
-                f"{origin} has format {version}; this maskwork reads up to {newest}. Upgrade it."
-            )
+            raise NewerFormat(f"{origin} has format {version}; this maskwork reads up to {newest}. Upgrade it.")
         return kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise UserError(
-            f"{origin} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
-        ) from None
+        raise UserError(f"{origin} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
     except KeyError as error:
         raise UserError(f"{origin} is damaged, or is not maskwork's: it has no {error}.") from None
     except (ValueError, TypeError, RecursionError) as error:

@@ -63,15 +63,9 @@ def lock_folder(folder: Path) -> IO[bytes]:
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    return (
-        sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-        if folder.is_dir()
-        else []
-    )
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".")) if folder.is_dir() else []
 
 
 def refuse_to_overwrite(path: Path) -> None:
     if path.is_file() or visible_entries(path):
-        raise UserError(
-            f"{path} already exists, and nothing is overwritten. Remove it, or choose another name."
-        )
+        raise UserError(f"{path} already exists, and nothing is overwritten. Remove it, or choose another name.")

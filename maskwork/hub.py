@@ -25,21 +25,17 @@ def locate(name: str, *, weights: bool) -> Path:
     ):
         raise UserError(f"{name} is not a folder. Name a run, an exported folder or a Hugging Face model.")
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not sys.stderr.isatty():
         disable_progress_bars()
 
     try:
         for patterns in _WEIGHTS if weights else [[]]:
-            folder = Path(
-                snapshot_download(name, allow_patterns=_DESCRIPTIONS + patterns, ignore_patterns=["*/*"])
-            )
+            folder = Path(snapshot_download(name, allow_patterns=_DESCRIPTIONS + patterns, ignore_patterns=["*/*"]))
             if patterns and any(folder.glob(patterns[0])):
                 break
     except Exception as error:  # the hub's client and its HTTP library each have their own kinds
         reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise UserError(
-            f"{name} is not a folder, and the Hugging Face hub does not supply it: {reason}"
-        ) from error
+        raise UserError(f"{name} is not a folder, and the Hugging Face hub does not supply it: {reason}") from error
     return folder

@@ -32,9 +32,7 @@ class StopRequests:
             signal.signal(number, self._on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGTERM, signal.SIGUSR1))
         if launchers := _launchers():
-            threading.Thread(
-                target=self._outlive_briefly, args=(launchers,), name="launchers", daemon=True
-            ).start()
+            threading.Thread(target=self._outlive_briefly, args=(launchers,), name="launchers", daemon=True).start()
         return self
 
     def release(self) -> None:

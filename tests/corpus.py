@@ -8,18 +8,12 @@ TRANSFORMERS = FAMILIES[:-1]
 
 def documents():
     """Real English that every Python has."""
-    return [
-        text[:2500] for text in dict.fromkeys(text for _, text in sorted(pydoc_data.topics.topics.items()))
-    ]
+    return [text[:2500] for text in dict.fromkeys(text for _, text in sorted(pydoc_data.topics.topics.items()))]
 
 
 def tiny(family, corpus, out, *overrides):
     """Odd sizes, dropout, and a clip that always acts."""
-    shape = [
-        "model.width=32",
-        "model.ffn=48",
-        "model.layers=2" if family in ("t5", "elmo") else "model.layers=3",
-    ]
+    shape = ["model.width=32", "model.ffn=48", "model.layers=2" if family in ("t5", "elmo") else "model.layers=3"]
     return [
         "train",
         f"{family}-tiny",

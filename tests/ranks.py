@@ -57,11 +57,7 @@ class Job:
         self.folder = tempfile.TemporaryDirectory()
         for name in ("out", "err"):
             Path(self.folder.name, name).touch()
-        shared = os.environ | {
-            "OMP_NUM_THREADS": "1",
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(free_port()),
-        }
+        shared = os.environ | {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)} | (environment or {})
         self.processes = [
             _CONTEXT.Process(

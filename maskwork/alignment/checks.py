@@ -63,8 +63,7 @@ def align(saved: SavedModel, steps: int = 100) -> Iterator[Check]:
         if saved.run or not (folder / "config.json").is_file():
             export_model(saved, folder := Path(scratch, "export"))
         pair = Pair(
-            fill_model(build_model(saved.config), saved.weights, torch.device("cpu")),
-            Peer(folder, saved.config),
+            fill_model(build_model(saved.config), saved.weights, torch.device("cpu")), Peer(folder, saved.config)
         )
         yield (names := pair.names())
         yield _tokens(saved, folder)
@@ -89,9 +88,7 @@ class Pair:
     def __init__(self, model: Model, peer: Peer) -> None:
         self.model, self.peer, self.ours = model, peer, model.store.by_name
         self.theirs: dict[str, Tensor] = dict(peer.model.named_parameters())
-        self.entries = [
-            entry for entry in table_for(model.config).entries(model.config) if entry.ours[0] in self.ours
-        ]
+        self.entries = [entry for entry in table_for(model.config).entries(model.config) if entry.ours[0] in self.ours]
         # A tied tensor is listed once, under any one of its names.
         self.aliases: dict[str, Tensor] = dict(peer.model.named_parameters(remove_duplicate=False))
 
@@ -105,8 +102,7 @@ class Pair:
             *(
                 name
                 for name, entry in matched.items()
-                if entry.to_theirs([self.ours[part].data for part in entry.ours]).shape
-                != self.aliases[name].shape
+                if entry.to_theirs([self.ours[part].data for part in entry.ours]).shape != self.aliases[name].shape
             ),
         ]
         return Check("names and shapes", len(problems), 0, ", ".join(problems[:5]))
@@ -129,17 +125,13 @@ class Pair:
             self.model.predict(Pass(batch))[batch.labels >= 0], self.peer.predict(batch)[0][batch.labels >= 0]
         )
         departing = [name for name, difference in differences.items() if difference > 1e-4]
-        return Check(
-            "forward pass", max(differences.values()), 1e-4, f"first at {departing[0]}" if departing else ""
-        )
+        return Check("forward pass", max(differences.values()), 1e-4, f"first at {departing[0]}" if departing else "")
 
     def loss_and_gradients(self, batch: Batch, **options: Any) -> Iterator[Check]:
         yield Check("loss", relative(*self._backward(batch, **options)), 1e-5)
         # A gradient that is zero in theory, such as a key bias's, is all rounding.
         floor = 1e-3 * max(
-            float(parameter.grad.abs().max())
-            for parameter in self.theirs.values()
-            if parameter.grad is not None
+            float(parameter.grad.abs().max()) for parameter in self.theirs.values() if parameter.grad is not None
         )
         yield self._compare("gradients", "grad", 1e-3, floor)
 
@@ -170,9 +162,7 @@ class Pair:
             if step == 1:
                 yield self._compare("one optimizer step", "data", 1e-6, floor=1)
         worst = max(differences)
-        yield Check(
-            f"losses of {len(differences)} steps", worst, 1e-3, f"step {differences.index(worst) + 1}"
-        )
+        yield Check(f"losses of {len(differences)} steps", worst, 1e-3, f"step {differences.index(worst) + 1}")
 
     def _backward(self, batch: Batch, **options: Any) -> tuple[Tensor, Tensor]:
         self.model.zero_grad()
@@ -190,9 +180,7 @@ class Pair:
         read = _gradient if part == "grad" else Tensor.detach
         differences = {
             entry.ours[0]: relative(
-                entry.to_theirs([read(self.ours[name]) for name in entry.ours]),
-                read(self.aliases[entry.theirs]),
-                floor,
+                entry.to_theirs([read(self.ours[name]) for name in entry.ours]), read(self.aliases[entry.theirs]), floor
             )
             for entry in self.entries
         }

@@ -54,8 +54,7 @@ class Peer:
         return (
             loss
             if pairs is None
-            else loss
-            + cross_entropy(pairs, batch.pair_label).sum() / (batch.pair_label >= 0).sum().clamp(min=1)
+            else loss + cross_entropy(pairs, batch.pair_label).sum() / (batch.pair_label >= 0).sum().clamp(min=1)
         )
 
     def layer_outputs(self, batch: Batch) -> list[Tensor]:

@@ -48,10 +48,7 @@ def their_tensors(saved: SavedModel) -> Iterator[tuple[str, Tensor]]:
     unused_pooler = config.head == "qa" or (config.head == "lm" and not config.next_sentence)
     for entry in table_for(config).entries(config):
         if entry.ours[0] in saved.specs and not (unused_pooler and entry.ours[0].startswith("pooler.")):
-            yield (
-                entry.theirs,
-                entry.to_theirs([read_whole(saved.weights, saved.specs[name]) for name in entry.ours]),
-            )
+            yield (entry.theirs, entry.to_theirs([read_whole(saved.weights, saved.specs[name]) for name in entry.ours]))
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:
@@ -71,7 +68,7 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
     config, table, named = saved.config, table_for(saved.config), dict(saved.lexicon.vocabulary.named)
     if "eos" in named:
         named.setdefault("pad", named["eos"])  # GPT-2 has none, and could not make batches.
-    settings = {
+    settings: dict[str, Any] = {
         "model_type": table.model_type,
         "architectures": [table.class_name(config)],
         "dtype": "float32",
@@ -96,17 +93,13 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
 
 def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> None:
     config, tokenizer = saved.config, Tokenizer.from_str(saved.lexicon.tokenizer.to_str())
-    tokens = {role: tokenizer.id_to_token(index) for role, index in named.items()}
+    tokens = {role: str(tokenizer.id_to_token(index)) for role, index in named.items()}
     try:
         single, pair = (template.format(**tokens) for template in _TEMPLATES[config.family])
     except KeyError as error:
-        raise UserError(
-            f"The tokenizer of {saved.name} has no {error} token, which {config.family} needs."
-        ) from None
+        raise UserError(f"The tokenizer of {saved.name} has no {error} token, which {config.family} needs.") from None
     tokenizer.post_processor = processors.TemplateProcessing(
-        single=single,
-        pair=pair,
-        special_tokens=[(tokens[role], named[role]) for role in named if tokens[role] in pair],
+        single=single, pair=pair, special_tokens=[(tokens[role], named[role]) for role in named if tokens[role] in pair]
     )
     tokenizer.save(str(out / "tokenizer.json"))
     typed = config.family == "xlnet" or bool(config.segments)
@@ -118,8 +111,7 @@ def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> Non
         **{f"{role}_token": token for role, token in tokens.items()},
     }
     _write_json(
-        out / "tokenizer_config.json",
-        settings | ({"model_max_length": config.positions} if config.positions else {}),
+        out / "tokenizer_config.json", settings | ({"model_max_length": config.positions} if config.positions else {})
     )
 
 
@@ -143,6 +135,4 @@ def _write_shards(tensors: Iterator[tuple[str, Tensor]], out: Path) -> None:
         (out / f"{number}.partial").rename(out / file)
     if len(files) > 1:
         places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        _write_json(
-            out / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places}
-        )
+        _write_json(out / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})

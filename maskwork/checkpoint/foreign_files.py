@@ -32,9 +32,7 @@ class ForeignTensors:
         for file in [path] if path.is_file() else _weight_files(path):
             if not file.is_file():
                 raise UserError(f"The weight file {file} is missing.")
-            {".safetensors": self._add_safetensors, ".hdf5": self._add_hdf5}.get(
-                file.suffix, self._add_torch
-            )(file)
+            {".safetensors": self._add_safetensors, ".hdf5": self._add_hdf5}.get(file.suffix, self._add_torch)(file)
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
@@ -107,10 +105,7 @@ def _weight_files(folder: Path) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
-            return [
-                folder / Path(file).name
-                for file in sorted(set(read_json(index).get("weight_map", {}).values()))
-            ]
+            return [folder / Path(file).name for file in sorted(set(read_json(index).get("weight_map", {}).values()))]
     for pattern in ("*weights*.hdf5", "*.safetensors", "*.bin"):
         if len(files := sorted(folder.glob(pattern))) == 1:
             return files

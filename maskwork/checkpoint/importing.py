@@ -20,9 +20,7 @@ logger = logging.getLogger(__name__)
 
 _SETTINGS = ("config.json", "bert_config.json", "*options*.json")
 # What a bare backbone's file puts at the top level, where others have a prefix.
-_BACKBONE = re.compile(
-    r"(embeddings|encoder|pooler|transformer\.layer|wte|wpe|h|ln_f|word_embedding|mask_emb|layer)\b"
-)
+_BACKBONE = re.compile(r"(embeddings|encoder|pooler|transformer\.layer|wte|wpe|h|ln_f|word_embedding|mask_emb|layer)\b")
 
 
 class Imported:
@@ -60,17 +58,12 @@ class Imported:
         needed = build_model(self.config).store.specs
         # A bare BERT has a pooler that only another head would use.
         optional = (
-            build_model(self.config.changed(head="classify", labels=("",))).store.specs
-            if self.config.segments
-            else {}
+            build_model(self.config.changed(head="classify", labels=("",))).store.specs if self.config.segments else {}
         )
         specs = {name: spec for name, spec in optional.items() if name.startswith("pooler.")} | needed
         entries = list(self.table.entries(self.config))
         self.entries = {
-            name: entry
-            for entry in entries
-            for name in entry.ours
-            if name in specs and entry.theirs in self.tensors
+            name: entry for entry in entries for name in entry.ours if name in specs and entry.theirs in self.tensors
         }
         if missing := [
             entry.theirs for entry in entries if entry.ours[0] in needed and entry.theirs not in self.tensors
@@ -82,13 +75,12 @@ class Imported:
             )
             if self.tensors.shape(entry.theirs) != expected:
                 raise UserError(
-                    f"{self.tensors.path}: {entry.theirs} is {self.tensors.shape(entry.theirs)}, but the configuration implies {expected}."
+                    f"{self.tensors.path}: {entry.theirs} is {self.tensors.shape(entry.theirs)}, "
+                    f"but the configuration implies {expected}."
                 )
         known = {entry.theirs for entry in entries}
         if unknown := [
-            name
-            for name in self.tensors.shapes
-            if name not in known and not re.search(self.table.redundant, name)
+            name for name in self.tensors.shapes if name not in known and not re.search(self.table.redundant, name)
         ]:
             if any(name.startswith(self.table.prefix) for name in unknown):
                 raise UserError(
@@ -108,7 +100,5 @@ def _table(settings: dict[str, Any], path: Path) -> Table:
         "elmo" if "char_cnn" in settings else "bert" if not settings or "hidden_size" in settings else None
     )
     if (kind := "bert" if kind == "unilm" else kind) not in TABLES:
-        raise UserError(
-            f"{path} has the architecture '{kind}'. These can be imported: {', '.join(TABLES)}, and UniLM."
-        )
+        raise UserError(f"{path} has the architecture '{kind}'. These can be imported: {', '.join(TABLES)}, and UniLM.")
     return TABLES[kind]

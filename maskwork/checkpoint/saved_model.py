@@ -36,24 +36,21 @@ class SavedModel:
 
     @cached_property
     def lexicon(self) -> Lexicon:
-        if not self.has_tokenizer and (self.config.family, self.config.vocab_size) == (
-            "unilm",
-            _CASED_BERT_SIZE,
-        ):
+        if not self.has_tokenizer and (self.config.family, self.config.vocab_size) == ("unilm", _CASED_BERT_SIZE):
             logger.info("%s has no tokenizer; using that of %s, as UniLM v1 does.", self.name, _CASED_BERT)
             return Lexicon.load(locate(_CASED_BERT, weights=False))
         lexicon = Lexicon.load(self.folder)
         if self.config.family != "elmo" and lexicon.vocabulary.size > (self.config.vocab_size or 0):
             raise UserError(
-                f"The tokenizer of {self.name} has {lexicon.vocabulary.size} entries, but the model only {self.config.vocab_size}."
+                f"The tokenizer of {self.name} has {lexicon.vocabulary.size} entries, "
+                f"but the model only {self.config.vocab_size}."
             )
         return lexicon
 
     @property
     def has_tokenizer(self) -> bool:
         return any(
-            (self.folder / name).is_file()
-            for name in ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
+            (self.folder / name).is_file() for name in ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
         )
 
 
@@ -79,9 +76,7 @@ def open_model(name: str | Path, team: Team | None = None) -> SavedModel:
         team.each(lambda: checkpoint.verify(team.rank, team.size))
         return _of_checkpoint(str(name), checkpoint)
     imported = Imported(path)
-    return SavedModel(
-        str(name), imported.config, imported.specs, imported, path.parent if path.is_file() else path
-    )
+    return SavedModel(str(name), imported.config, imported.specs, imported, path.parent if path.is_file() else path)
 
 
 def _of_checkpoint(name: str, checkpoint: Checkpoint) -> SavedModel:

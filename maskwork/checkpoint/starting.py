@@ -27,8 +27,7 @@ class FromModel:
         self.random = [
             name
             for name in specs
-            if name not in saved.specs
-            or (name.startswith("task.classes") and config.labels != saved.config.labels)
+            if name not in saved.specs or (name.startswith("task.classes") and config.labels != saved.config.labels)
         ]
         if lacking := [name for name in self.random if not name.startswith(_HEADS)]:
             raise UserError(f"{saved.name} lacks {', '.join(lacking[:5])}.")
@@ -45,20 +44,14 @@ class FromModel:
             raise UserError(f"{name} is {stored.shape} in {self.saved.name}, not {self.specs[name].shape}.")
         rows = range(self.specs[name].shape[0])
         sources = [_SEGMENT_FROM[row % 6] if name == "embedding.segments" else row for row in rows]
-        return read_whole(self.saved.weights, stored)[[row % stored.shape[0] for row in sources]][
-            box.slices()
-        ]
+        return read_whole(self.saved.weights, stored)[[row % stored.shape[0] for row in sources]][box.slices()]
 
 
 class FromWordVectors:
     """A token that spells a listed word starts as its vector, scaled to the table's usual spread."""
 
     def __init__(self, path: str, lexicon: Lexicon, specs: Mapping[str, Spec], seed: int) -> None:
-        self.initial, table, vocabulary = (
-            InitialWeights(specs, seed),
-            specs["embedding.tokens"],
-            lexicon.vocabulary,
-        )
+        self.initial, table, vocabulary = (InitialWeights(specs, seed), specs["embedding.tokens"], lexicon.vocabulary)
         words = {
             token: spelling.decode(errors="replace").strip()
             for token, spelling in enumerate(vocabulary.spellings)
@@ -70,9 +63,7 @@ class FromWordVectors:
         if not self.rows:
             raise UserError(f"No word of {path} is a token of this tokenizer.")
         self.scale = table.std / (float(torch.stack(list(self.rows.values())).square().mean().sqrt()) or 1)
-        logger.info(
-            "%s seeds %d of %d tokens; the others start random.", path, len(self.rows), table.shape[0]
-        )
+        logger.info("%s seeds %d of %d tokens; the others start random.", path, len(self.rows), table.shape[0])
 
     def read(self, name: str, box: Box) -> Tensor:
         values = self.initial.read(name, box)

@@ -30,16 +30,11 @@ class InitialWeights:
         spec, out = self.specs[name], torch.empty(box.rows, box.columns)
         if not spec.std:
             return out.fill_(spec.mean)
-        whole, key = (
-            Box.whole(spec.shape),
-            int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"),
-        )
+        whole, key = (Box.whole(spec.shape), int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
         rows = min(whole.rows, max(1, _ELEMENTS_PER_SEED // whole.columns))
         for first in range(box.row // rows * rows, box.row + box.rows, rows):
             drawn = Box(first, rows, 0, whole.columns)
-            values = np.random.default_rng([self.seed, key, first]).standard_normal(
-                (rows, whole.columns), np.float32
-            )
+            values = np.random.default_rng([self.seed, key, first]).standard_normal((rows, whole.columns), np.float32)
             part = drawn.overlap(box)
             out[part.slices(box)] = torch.from_numpy(values[part.slices(drawn)])
         return out.mul_(spec.std).add_(spec.mean)
@@ -49,9 +44,7 @@ def read_whole(weights: Weights, spec: Spec) -> Tensor:
     return weights.read(spec.name, Box.whole(spec.shape)).reshape(spec.shape)
 
 
-def fill_model(
-    model: Model, weights: Weights, device: torch.device, dtype: torch.dtype = torch.float32
-) -> Model:
+def fill_model(model: Model, weights: Weights, device: torch.device, dtype: torch.dtype = torch.float32) -> Model:
     """Give an unsharded model its memory and values, for use outside the engine."""
     model.store.allocate(model, device, dtype)
     for name, parameter in model.store.by_name.items():

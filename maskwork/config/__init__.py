@@ -7,13 +7,7 @@ from maskwork.config.monitoring import MonitoringConfig
 from maskwork.config.run import Config
 from maskwork.config.section import Section, validate
 from maskwork.config.task import AttackConfig, DecodingConfig, HardenConfig, TaskConfig
-from maskwork.config.training import (
-    BatchConfig,
-    CheckpointConfig,
-    OptimizerConfig,
-    ParallelConfig,
-    TrainConfig,
-)
+from maskwork.config.training import BatchConfig, CheckpointConfig, OptimizerConfig, ParallelConfig, TrainConfig
 
 __all__ = [
     "AttackConfig",

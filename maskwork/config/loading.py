@@ -115,9 +115,7 @@ class _StrictLoader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"'{key.value}' appears twice", problem_mark=key.start_mark
-                    )
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' appears twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -131,8 +129,6 @@ def _parent(values: dict[str, Any], key: str) -> dict[str, Any]:
         if values.get(part) is None:
             values[part] = {}
         if not isinstance(values[part], dict):
-            raise UserError(
-                f"Cannot set '{key}': '{'.'.join(parts[:depth])}' has no keys. Set it as a whole."
-            )
+            raise UserError(f"Cannot set '{key}': '{'.'.join(parts[:depth])}' has no keys. Set it as a whole.")
         values = values[part]
     return values

@@ -10,13 +10,7 @@ from maskwork.config.model import ModelConfig
 from maskwork.config.monitoring import MonitoringConfig
 from maskwork.config.section import Section
 from maskwork.config.task import AttackConfig, HardenConfig, TaskConfig
-from maskwork.config.training import (
-    BatchConfig,
-    CheckpointConfig,
-    OptimizerConfig,
-    ParallelConfig,
-    TrainConfig,
-)
+from maskwork.config.training import BatchConfig, CheckpointConfig, OptimizerConfig, ParallelConfig, TrainConfig
 
 
 class Config(Section):

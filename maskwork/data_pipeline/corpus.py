@@ -24,9 +24,7 @@ def is_prepared(location: str, settings: StorageConfig | None = None) -> bool:
     if storage.remote:
         return not any(mark in location for mark in "*{") and storage.exists(MANIFEST)
     if storage.exists("unfinished.json") and not storage.exists(MANIFEST):
-        raise UserError(
-            f"{location} is not fully prepared. Run the same `maskwork data prepare` again to finish it."
-        )
+        raise UserError(f"{location} is not fully prepared. Run the same `maskwork data prepare` again to finish it.")
     return storage.exists(MANIFEST)
 
 
@@ -44,9 +42,7 @@ class Corpus:
     def __init__(self, location: str | Path, settings: StorageConfig | None = None) -> None:
         self.name, self.storage = shown(str(location)), Storage(str(location), settings)
         if not is_prepared(str(location), settings):
-            raise UserError(
-                f"{self.name} is not a prepared folder: it has no {MANIFEST}. Run `maskwork data prepare`."
-            )
+            raise UserError(f"{self.name} is not a prepared folder: it has no {MANIFEST}. Run `maskwork data prepare`.")
         self.manifest = manifest = parse(
             Manifest, self.storage.read(MANIFEST), self.storage.name_of(MANIFEST), FORMAT_VERSION
         )
@@ -75,10 +71,7 @@ class Corpus:
 
         shard = int(np.searchsorted(self.first_blocks, number, "right")) - 1
         data = self._read_block(shard, number - int(self.first_blocks[shard]))
-        members = {
-            member["fname"].partition(".")[2]: member["data"]
-            for member in tar_file_iterator(io.BytesIO(data))
-        }
+        members = {member["fname"].partition(".")[2]: member["data"] for member in tar_file_iterator(io.BytesIO(data))}
         tokens, starts = (
             np.load(io.BytesIO(members[f"{name}.npy"]), allow_pickle=False) for name in ("tokens", "starts")
         )
@@ -108,9 +101,7 @@ class Corpus:
         pending = Text(np.empty(0, np.int64), np.empty(0, np.uint8))
         for number in range(self.blocks):
             block = self.block(number)
-            text = Text(
-                np.concatenate((pending.tokens, block.tokens)), np.concatenate((pending.starts, block.starts))
-            )
+            text = Text(np.concatenate((pending.tokens, block.tokens)), np.concatenate((pending.starts, block.starts)))
             words = text.starts.nonzero()[0]
             end = len(text) if number == self.blocks - 1 else int(words[-1]) if len(words) else 0
             cuts = sorted({0, *(text.starts[:end] & DOCUMENT).nonzero()[0].tolist(), end})
@@ -138,9 +129,7 @@ class Corpus:
     def _read_index(self, shard: int) -> ShardIndex:
         entry = self.manifest.shards[shard]
         name = index_name(entry.name)
-        index = parse(
-            ShardIndex, self._read(name, None, entry.index_sha256, "it"), self.storage.name_of(name)
-        )
+        index = parse(ShardIndex, self._read(name, None, entry.index_sha256, "it"), self.storage.name_of(name))
         blocks = self.first_blocks[shard + 1] - self.first_blocks[shard]
         if (index.tokens, len(index.sha256), len(index.offsets)) != (entry.tokens, blocks, blocks + 1):
             raise UserError(f"{self.storage.name_of(name)} does not agree with the manifest.")

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +36,7 @@ class Encoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer, vocabulary = tokenizer, vocabulary_of(tokenizer)
-        self.dtype = np.uint16 if vocabulary.size <= 1 << 16 else np.uint32
+        self.dtype: Any = np.uint16 if vocabulary.size <= 1 << 16 else np.uint32
         self.unknown = vocabulary.named.get("unk", -1)
         self.forbidden = np.zeros(vocabulary.size, np.bool_)
         self.forbidden[list(vocabulary.special - {self.unknown})] = True
@@ -45,21 +46,17 @@ class Encoder:
                 self.first[index] = _NONE if 0x80 <= spelling[0] < 0xC0 else _kind(characters[0])
                 self.last[index] = _kind(characters[-1])
             text = spelling.decode(errors="ignore")
-            self.ending[index] = (
-                2 if _ENDS_CHINESE_SENTENCE.search(text) else bool(_ENDS_SENTENCE.search(text))
-            )
+            self.ending[index] = 2 if _ENDS_CHINESE_SENTENCE.search(text) else bool(_ENDS_SENTENCE.search(text))
             self.newlines[index] = min(2, text.count("\n"))
 
     def tokenize(self, pieces: Sequence[Piece]) -> list[object]:
         """The costly half. It runs on all cores and lets other threads go on."""
-        return list(
-            self.tokenizer.encode_batch_fast([piece.text for piece in pieces], add_special_tokens=False)
-        )
+        return list(self.tokenizer.encode_batch_fast([piece.text for piece in pieces], add_special_tokens=False))
 
     def assemble(self, pieces: Sequence[Piece], encodings: Sequence[object]) -> Text:
         """The other half. Each piece must have tokens, or be followed by a piece of another document."""
         rows: list[list[int]] = [encoding.ids for encoding in encodings]  # type: ignore[attr-defined]
-        tokens = np.fromiter(chain.from_iterable(rows), self.dtype)
+        tokens: Integers = np.fromiter(chain.from_iterable(rows), self.dtype)
         if self.forbidden[tokens].any():
             rows = [[part for token in row for part in self._as_text(token)] for row in rows]
             tokens = np.fromiter(chain.from_iterable(rows), self.dtype)
@@ -72,10 +69,8 @@ class Encoder:
         """Some models hold special tokens among their ordinary pieces. Those are spelled out."""
         if not self.forbidden[token]:
             return [token]
-        spelled = (self.tokenizer.token_to_id(character) for character in self.tokenizer.id_to_token(token))
-        return [
-            index for index in (self.unknown if index is None else index for index in spelled) if index >= 0
-        ]
+        spelled = (self.tokenizer.token_to_id(character) for character in self.tokenizer.id_to_token(token) or "")
+        return [index for index in (self.unknown if index is None else index for index in spelled) if index >= 0]
 
     def _starts(self, tokens: Integers) -> NDArray[np.uint8]:
         first, last, newlines = self.first[tokens], self.last[tokens], self.newlines[tokens]

@@ -10,9 +10,7 @@ Half = TypeVar("Half", int, NDArray[np.int64])
 
 
 def _digest(key: tuple[object, ...]) -> int:
-    return int.from_bytes(
-        hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=32).digest(), "little"
-    )
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=32).digest(), "little")
 
 
 def uniform(*key: object) -> float:

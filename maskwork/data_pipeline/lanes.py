@@ -33,9 +33,7 @@ class Split:
     def block_number(self, index: int) -> int:
         if self.held_out:
             return index * self._run + self._middle
-        return index + (
-            min(self._valid, (index - self._middle) // (self._run - 1) + 1) if index >= self._middle else 0
-        )
+        return index + (min(self._valid, (index - self._middle) // (self._run - 1) + 1) if index >= self._middle else 0)
 
 
 class Epoch:

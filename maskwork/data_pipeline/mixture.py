@@ -43,9 +43,7 @@ class Mixture:
         self.sources, self.seed = sources, seed
         self.kinds = [Kind(source.name, objective) for source in sources for objective in source.objectives]
         self._parts = [
-            (index, objective)
-            for index, source in enumerate(sources)
-            for objective in range(len(source.objectives))
+            (index, objective) for index, source in enumerate(sources) for objective in range(len(source.objectives))
         ]
         chances = (
             weight * part / sum(weights)

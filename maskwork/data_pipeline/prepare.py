@@ -39,18 +39,14 @@ class Preparation:
     valid_fraction: float = 0.01
     skip_bad: bool = False
 
-    def run(
-        self, team: Team | None = None, on_progress: Callable[[int], None] = lambda size: None
-    ) -> Manifest:
+    def run(self, team: Team | None = None, on_progress: Callable[[int], None] = lambda size: None) -> Manifest:
         team = team or Team()
         if not 0 <= self.valid_fraction <= 0.5:
             raise UserError(f"--valid-fraction must be between 0 and 0.5, not {self.valid_fraction}.")
         with ExitStack() as held:
             block_tokens = team.first(lambda: self._begin(held))
             reports = team.each(lambda: self._write_share(team, block_tokens, on_progress))
-            return team.first(
-                lambda: self._finish(block_tokens, [part for report in reports for part in report])
-            )
+            return team.first(lambda: self._finish(block_tokens, [part for report in reports for part in report]))
 
     def _begin(self, held: ExitStack) -> int:
         """Claims the folder and leaves the tokenizer in it. Returns the size of a block."""
@@ -65,7 +61,8 @@ class Preparation:
         if unfinished.is_file() and any(self.out.glob("*.index.json")):
             if unfinished.read_text() != plan:
                 raise UserError(
-                    f"{self.out} holds an unfinished job with other files or settings. Remove it, or choose another folder."
+                    f"{self.out} holds an unfinished job with other files or settings. Remove it, "
+                    "or choose another folder."
                 )
             logger.info("Going on with the unfinished job in %s.", self.out)
         else:
@@ -86,17 +83,13 @@ class Preparation:
         return json.dumps({"files": files, "tokenizer": tokenizer, **options})
 
     def _names(self) -> str:
-        return self.files[0].name + (
-            f" and {len(self.files) - 1:,} more files" if len(self.files) > 1 else ""
-        )
+        return self.files[0].name + (f" and {len(self.files) - 1:,} more files" if len(self.files) > 1 else "")
 
     def _write_share(
         self, team: Team, block_tokens: int, on_progress: Callable[[int], None]
     ) -> list[tuple[int, Omitted]]:
         if not (self.out / _PLAN).is_file():
-            raise UserError(
-                f"Worker {team.rank} does not see {self.out}. All machines must share that folder."
-            )
+            raise UserError(f"Worker {team.rank} does not see {self.out}. All machines must share that folder.")
         encoder, parts = Encoder(load_tokenizer(self.out)), split_into_parts(self.files)
         sharder = Sharder(self.out, encoder, block_tokens, self.options, self.skip_bad, on_progress)
         try:
@@ -131,15 +124,9 @@ class Preparation:
             )
         if not shards:
             raise UserError(f"There is no text in {self._names()}.")
-        bad = [
-            line
-            for _, omitted in sorted(reports, key=lambda report: report[0])
-            for line in omitted.bad_records
-        ]
+        bad = [line for _, omitted in sorted(reports, key=lambda report: report[0]) for line in omitted.bad_records]
         if bad:
-            write_atomically(
-                self.out / BAD_RECORDS, "".join(f"{line}\n" for line in bad).encode(errors="replace")
-            )
+            write_atomically(self.out / BAD_RECORDS, "".join(f"{line}\n" for line in bad).encode(errors="replace"))
         manifest = Manifest(
             documents=documents,
             tokens=sum(shard.tokens for shard in shards),
@@ -165,6 +152,4 @@ class Preparation:
         if manifest.empty_documents:
             logger.warning("Left out %d documents without text.", manifest.empty_documents)
         if manifest.unknown_tokens:
-            logger.warning(
-                "The tokenizer cannot spell some of the text: %d unknown tokens.", manifest.unknown_tokens
-            )
+            logger.warning("The tokenizer cannot spell some of the text: %d unknown tokens.", manifest.unknown_tokens)

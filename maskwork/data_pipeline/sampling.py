@@ -8,9 +8,7 @@ SAMPLE_CHARACTERS = 32 << 20
 _MOST_FILES = 2048
 
 
-def sample_text(
-    files: Sequence[InputFile], options: ReadOptions, budget: int = SAMPLE_CHARACTERS
-) -> Iterator[str]:
+def sample_text(files: Sequence[InputFile], options: ReadOptions, budget: int = SAMPLE_CHARACTERS) -> Iterator[str]:
     """The beginnings of files spread over the corpus. What the small ones leave goes to the large ones."""
     chosen = sorted(files[:: -(-len(files) // _MOST_FILES)], key=lambda file: file.size)
     for index, file in enumerate(chosen):

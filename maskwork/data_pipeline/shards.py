@@ -72,8 +72,7 @@ class ShardWriter:
         self.unknown_tokens += int(np.count_nonzero(text.tokens == self.unknown))
         if self.pending:
             text = Text(
-                np.concatenate((self.pending.tokens, text.tokens)),
-                np.concatenate((self.pending.starts, text.starts)),
+                np.concatenate((self.pending.tokens, text.tokens)), np.concatenate((self.pending.starts, text.starts))
             )
         whole = len(text) // self.block_tokens * self.block_tokens
         for start in range(0, whole, self.block_tokens):
@@ -110,11 +109,7 @@ class ShardWriter:
             np.save(content, array, allow_pickle=False)
             header = tarfile.TarInfo(f"{self.path.stem}-{len(self.digests):06d}.{field}.npy")
             header.size = content.tell()
-            parts += [
-                header.tobuf(tarfile.USTAR_FORMAT),
-                content.getvalue(),
-                bytes(-header.size % tarfile.BLOCKSIZE),
-            ]
+            parts += [header.tobuf(tarfile.USTAR_FORMAT), content.getvalue(), bytes(-header.size % tarfile.BLOCKSIZE)]
         sample = b"".join(parts)
         self.digests.append(hashlib.sha256(sample))
         self.offsets.append(self.offsets[-1] + self.file.write(sample))

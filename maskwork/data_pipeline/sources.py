@@ -61,10 +61,7 @@ class CorpusSource:
     ) -> None:
         self.name, self.fingerprint, self.corpus, self.choices = name, corpus.fingerprint, corpus, choices
         self.objectives = {choice.name: choice.weight for choice in choices}
-        split, window = (
-            Split(corpus, held_out, everything),
-            max(choice.objective.window for choice in choices),
-        )
+        split, window = (Split(corpus, held_out, everything), max(choice.objective.window for choice in choices))
         if not held_out and split.tokens < rows * window:
             raise UserError(
                 f"{name} has {split.tokens:,} tokens to train on, fewer than one batch of {rows} rows of {window}. "
@@ -76,28 +73,18 @@ class CorpusSource:
     def read(self, lane: Lane, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         chosen = self.choices[objective].objective
         window = self.lanes.window(
-            lane.row % self.lanes.count,
-            lane.cursor,
-            chosen.window,
-            chosen.reads_backward(lane.row),
-            lane.history,
+            lane.row % self.lanes.count, lane.cursor, chosen.window, chosen.reads_backward(lane.row), lane.history
         )
         example = chosen(window, rng)
-        spent = lane.row >= self.lanes.count or (
-            lane.cursor and lane.cursor + chosen.window > self.lanes.length
-        )
-        return _without_loss(example) if self.held_out and spent else example, lane.cursor + chosen.advance(
-            window
-        )
+        spent = lane.row >= self.lanes.count or (lane.cursor and lane.cursor + chosen.window > self.lanes.length)
+        return _without_loss(example) if self.held_out and spent else example, lane.cursor + chosen.advance(window)
 
     def recut(self, cursor: int, rows: int) -> int:
         """With the next epoch: new lanes would cut across what the old ones have read."""
         return -(-cursor // (self.lanes.split.tokens // rows)) * self.lanes.length
 
     def start(self, lane: Lane) -> None:
-        self.lanes.start(
-            lane.row % self.lanes.count, lane.cursor, self.choices[0].objective.reads_backward(lane.row)
-        )
+        self.lanes.start(lane.row % self.lanes.count, lane.cursor, self.choices[0].objective.reads_backward(lane.row))
 
     def retries(self) -> int:
         return self.corpus.storage.retries
@@ -113,14 +100,7 @@ class ExampleSource:
     """Examples by index. The lanes take turns through a new shuffle in each epoch."""
 
     def __init__(
-        self,
-        name: str,
-        fingerprint: str,
-        make: MakeExample,
-        indices: range,
-        rows: int,
-        seed: int,
-        held_out: bool,
+        self, name: str, fingerprint: str, make: MakeExample, indices: range, rows: int, seed: int, held_out: bool
     ) -> None:
         self.name, self.fingerprint, self.objectives, self.examples = (
             name,
@@ -129,9 +109,7 @@ class ExampleSource:
             len(indices),
         )
         self.make, self.indices, self.rows, self.held_out = make, indices, rows, held_out
-        self._order = functools.lru_cache(4)(
-            lambda epoch: Shuffle(len(indices), "order", seed, fingerprint, epoch)
-        )
+        self._order = functools.lru_cache(4)(lambda epoch: Shuffle(len(indices), "order", seed, fingerprint, epoch))
 
     def read(self, lane: Lane, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         epoch, position = divmod(lane.cursor * self.rows + lane.row, self.examples)

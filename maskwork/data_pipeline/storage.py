@@ -37,15 +37,14 @@ class Storage:
         self.location, self.settings, self.retries = location, settings or StorageConfig(), 0
         scheme = location.partition("://")[0].lower() if is_url(location) else "file"
         if scheme not in SCHEMES or (scheme != "file" and re.search(r"::(?![^\[]*\])", location)):
-            raise UserError(
-                f"Cannot read {shown(location)}: use a path, or a URL of one of {', '.join(SCHEMES)}."
-            )
+            raise UserError(f"Cannot read {shown(location)}: use a path, or a URL of one of {', '.join(SCHEMES)}.")
         self.remote = scheme != "file"
         try:
             self.system = fsspec.filesystem(scheme, **self._options(scheme))
         except ImportError as error:
             raise UserError(
-                f"Reading {scheme}:// URLs needs another package: {error}. For HTTP and S3, run pip install '.[remote]' in the maskwork checkout."
+                f"Reading {scheme}:// URLs needs another package: {error}. For HTTP and S3, "
+                "run pip install '.[remote]' in the maskwork checkout."
             ) from error
         self.root: str = self.system._strip_protocol(location)
 
@@ -71,9 +70,7 @@ class Storage:
         return f"{shown(self.location).rstrip('/')}/{name}" if name else shown(self.location)
 
     def path_of(self, name: str) -> str:
-        folder, mark, query = (
-            self.root.partition("?") if self.root.startswith("http") else (self.root, "", "")
-        )
+        folder, mark, query = self.root.partition("?") if self.root.startswith("http") else (self.root, "", "")
         return f"{folder.rstrip('/')}/{name}{mark}{query}" if name else self.root
 
     def exists(self, name: str) -> bool:
@@ -121,21 +118,14 @@ class Storage:
             except Exception as error:  # each client library has its own kinds
                 missing = isinstance(error, FileNotFoundError) and not isinstance(error.__cause__, OSError)
                 problem = (
-                    "it does not exist"
-                    if missing
-                    else shown(str(error.__cause__ or error)) or type(error).__name__
+                    "it does not exist" if missing else shown(str(error.__cause__ or error)) or type(error).__name__
                 )
                 denied = (
                     isinstance(error, PermissionError)
                     or "Credentials" in type(error).__name__
                     or getattr(error, "status", 0) in (401, 403)
                 )
-                if (
-                    not self.remote
-                    or failures == self.settings.retries
-                    or denied
-                    or (missing and missing_is_final)
-                ):
+                if not self.remote or failures == self.settings.retries or denied or (missing and missing_is_final):
                     raise UserError(f"Cannot read {shown(name)}: {problem}.") from error
             pause = min(30, 0.25 * 2**failures)
             logger.warning("Reading %s failed (%s); trying again in %g s.", shown(name), problem, pause)

@@ -27,9 +27,7 @@ def fields_of(template: str) -> list[str]:
 def fill(template: str, record: Record) -> str:
     """A field's text, or a template with each {field} replaced by its text."""
     return (
-        _FIELD.sub(lambda match: record.text(match[1]), template)
-        if _FIELD.search(template)
-        else record.text(template)
+        _FIELD.sub(lambda match: record.text(match[1]), template) if _FIELD.search(template) else record.text(template)
     )
 
 
@@ -55,9 +53,7 @@ class SupervisedSet:
     def __init__(self, source: SourceConfig, tokenizer: Tokenizer, frame: Frame) -> None:
         assert source.input and source.target
         if frame.model.family != "t5":
-            raise UserError(
-                f"{source.path}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`."
-            )
+            raise UserError(f"{source.path}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`.")
         self.start, self.eos = (frame.vocabulary.need(name, "A supervised source") for name in ("pad", "eos"))
         records = list(read_records(source.path, ReadOptions(), fields_of(source.input)))
         if len(records) < 2:
@@ -67,19 +63,13 @@ class SupervisedSet:
         self.inputs = encode(tokenizer, [source.prefix + fill(source.input, record) for record in records])
         self.targets = encode(tokenizer, [fill(source.target, record) for record in records])
         self.room, self.fingerprint = frame.length - 1, digest_of(self.inputs, self.targets)
-        if cut := sum(
-            max(map(len, pair)) > self.room for pair in zip(self.inputs, self.targets, strict=True)
-        ):
-            logger.warning(
-                "%s: %d of %d examples are truncated to data.seq_len.", source.path, cut, len(records)
-            )
+        if cut := sum(max(map(len, pair)) > self.room for pair in zip(self.inputs, self.targets, strict=True)):
+            logger.warning("%s: %d of %d examples are truncated to data.seq_len.", source.path, cut, len(records))
 
     def indices(self, held_out: bool) -> range:
         boundary = len(self.inputs) - max(1, len(self.inputs) // 100)
         return range(boundary, len(self.inputs)) if held_out else range(boundary)
 
     def example(self, index: int, rng: np.random.Generator) -> Example:
-        inputs, labels = (
-            np.append(side[index][: self.room], self.eos) for side in (self.inputs, self.targets)
-        )
+        inputs, labels = (np.append(side[index][: self.room], self.eos) for side in (self.inputs, self.targets))
         return encoder_decoder(inputs, labels, self.start, np.arange(len(labels)) < len(labels) - 1)

@@ -36,9 +36,7 @@ _ROLES = {
     "unk": ("<unk>", "[UNK]"),
 }
 _IDEOGRAPHS = r"\p{Han}\p{Hiragana}\p{Katakana}"
-_WORDS = (
-    rf"[{_IDEOGRAPHS}]| ?[\p{{L}}\p{{M}}&&[^{_IDEOGRAPHS}]]+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
-)
+_WORDS = rf"[{_IDEOGRAPHS}]| ?[\p{{L}}\p{{M}}&&[^{_IDEOGRAPHS}]]+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
 
 
 def train_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
@@ -49,9 +47,7 @@ def train_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
         )
     tokenizer = Tokenizer(models.BPE())
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(_WORDS), "isolated"), as_bytes]
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_WORDS), "isolated"), as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
@@ -105,11 +101,7 @@ def _convert_older_files(folder: Path) -> Tokenizer:
 def fingerprint(tokenizer: Tokenizer) -> str:
     """Equal for tokenizers that give the same ids."""
     settings = json.loads(tokenizer.to_str())
-    essentials = [
-        sorted(tokenizer.get_vocab().items()),
-        settings["model"].get("merges"),
-        settings["normalizer"],
-    ]
+    essentials = [sorted(tokenizer.get_vocab().items()), settings["model"].get("merges"), settings["normalizer"]]
     return hashlib.sha256(json.dumps(essentials, sort_keys=True).encode()).hexdigest()
 
 

@@ -55,11 +55,7 @@ def prepare_sources(
         for s in sources
         if not s.input and is_prepared(s.path, config.data.storage)
     }
-    raw = {
-        s.path: _raw_files(s.path, cache, config.out)
-        for s in sources
-        if not s.input and s.path not in prepared
-    }
+    raw = {s.path: _raw_files(s.path, cache, config.out) for s in sources if not s.input and s.path not in prepared}
     tokenizer = _choose_tokenizer(config, known, list(prepared.values()), list(raw.values()))
     locations = {source.path: source.path for source in sources}
     for path, files in raw.items():
@@ -148,17 +144,12 @@ def open_feed(config: Config, lexicon: Lexicon, locations: Sequence[str], train:
             for shard in range(len(corpus.manifest.shards)):
                 corpus.check_size(shard)
         pairs.append(
-            [
-                CorpusSource(name, corpus, choices, rows, config.seed, held_out)
-                for held_out in (not train, True)
-            ]
+            [CorpusSource(name, corpus, choices, rows, config.seed, held_out) for held_out in (not train, True)]
         )
         next_sentence |= any(choice.objective.next_sentence for choice in choices)
     training, validation = zip(*pairs, strict=True)
     weights = _weights(config, training)
-    return Feed(
-        Mixture(training, weights, config.seed), Mixture(validation, weights, config.seed), next_sentence
-    )
+    return Feed(Mixture(training, weights, config.seed), Mixture(validation, weights, config.seed), next_sentence)
 
 
 def _weights(config: Config, sources: Sequence[Source]) -> list[float]:

@@ -17,12 +17,8 @@ def count_words(corpora: Sequence[Corpus], spellings: Sequence[bytes], size: int
     for corpus in corpora:
         split = Split(corpus, held_out=False)
         for index in range(0, split.blocks, max(1, -(-split.tokens * len(corpora) // _SAMPLE_TOKENS))):
-            counts.update(
-                word for word, _, _ in split_words(corpus.block(split.block_number(index)), spellings)
-            )
-    ranked = sorted(
-        (word for word, seen in counts.items() if size or seen > 1), key=lambda word: (-counts[word], word)
-    )
+            counts.update(word for word, _, _ in split_words(corpus.block(split.block_number(index)), spellings))
+    ranked = sorted((word for word, seen in counts.items() if size or seen > 1), key=lambda word: (-counts[word], word))
     return (*MARKS, *ranked)[: max(len(MARKS), size or _MOST_WORDS)]
 
 

@@ -42,9 +42,7 @@ def main() -> None:
     try:
         app(prog_name="maskwork")
     except (UserError, RunFailed) as error:
-        if isinstance(error, ReportedElsewhere) or (
-            isinstance(error, RunFailed) and int(os.environ.get("RANK", 0))
-        ):
+        if isinstance(error, ReportedElsewhere) or (isinstance(error, RunFailed) and int(os.environ.get("RANK", 0))):
             time.sleep(1)  # A launcher ends all ranks when one exits, perhaps before the first has spoken.
         else:
             print(f"error: {error}", file=sys.stderr, flush=True)

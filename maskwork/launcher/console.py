@@ -12,9 +12,7 @@ from typing import Annotated, Any
 import typer
 
 ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides of dotted keys.")
-]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides of dotted keys.")]
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run folder, an exported folder or a Hugging Face name.")
 ]
@@ -31,9 +29,7 @@ def _known_encoding(name: str | None) -> str | None:
 
 EncodingOption = Annotated[
     str | None,
-    typer.Option(
-        metavar="NAME", callback=_known_encoding, help="The encoding of files that are not valid Unicode."
-    ),
+    typer.Option(metavar="NAME", callback=_known_encoding, help="The encoding of files that are not valid Unicode."),
 ]
 
 

@@ -5,9 +5,10 @@ from importlib import metadata
 
 import torch
 
-from maskwork import __version__, ops
+from maskwork import ops
 from maskwork.ops.apex import fused_adam
 from maskwork.training.ranks import default_device
+from maskwork.version import __version__
 
 _PACKAGES = (
     "torch",

@@ -65,19 +65,16 @@ def make_plans(
     variants = [list(group) for group in _variants(config, fixed, devices, per_node, device, command)]
     if not any(variants):
         raise UserError(
-            f"No layout of {devices} devices divides this model and batch.global_size={config.batch.global_size}. Change one of them."
+            f"No layout of {devices} devices divides this model and batch.global_size={config.batch.global_size}. "
+            "Change one of them."
         )
-    fitting = (
-        [plan for plan in group if plan.total_memory_bytes <= USABLE_SHARE * capacity] for group in variants
-    )
-    plans = sorted(
-        (min(group, key=_merit) for group in fitting if group),
-        key=_merit,
-    )
+    fitting = ([plan for plan in group if plan.total_memory_bytes <= USABLE_SHARE * capacity] for group in variants)
+    plans = sorted((min(group, key=_merit) for group in fitting if group), key=_merit)
     if not plans:
         least = min(plan.total_memory_bytes for group in variants for plan in group) / USABLE_SHARE
         raise UserError(
-            f"No layout fits in {memory}; the smallest needs an estimated {_size(least)} a device. Use more devices, or shorter rows."
+            f"No layout fits in {memory}; the smallest needs an estimated {_size(least)} a device. Use more devices, "
+            "or shorter rows."
         )
     return plans
 
@@ -90,13 +87,9 @@ def _merit(plan: Plan) -> tuple[bool, float]:
 def _with_vocabulary(config: Config) -> Config:
     path, size = config.data.train[0].path, config.model.vocab_size
     size = size or (
-        Corpus(path).manifest.vocab_size
-        if "://" not in path and is_prepared(path)
-        else config.data.vocab_size
+        Corpus(path).manifest.vocab_size if "://" not in path and is_prepared(path) else config.data.vocab_size
     )
-    pairs = config.model.next_sentence or any(
-        choice.objective.next_sentence for choice in expected_choices(config)
-    )
+    pairs = config.model.next_sentence or any(choice.objective.next_sentence for choice in expected_choices(config))
     return config.changed(model={"vocab_size": size, "next_sentence": pairs or None})
 
 
@@ -131,26 +124,17 @@ def _variants(
                 "batch.micro_size",
                 [size for size in divisors(config.batch.global_size // data) if size <= _LARGEST_MICRO],
             )
-            switches = [
-                options(f"parallel.{name}", [False, True]) for name in ("sequence", "recompute", "offload")
-            ]
+            switches = [options(f"parallel.{name}", [False, True]) for name in ("sequence", "recompute", "offload")]
             for zero in options("parallel.zero", [1, 2, 3] if data > 1 else [1]):
                 layouts = (
                     meshed.changed(
-                        parallel={
-                            "zero": zero,
-                            "sequence": sequence,
-                            "recompute": recompute,
-                            "offload": offload,
-                        },
+                        parallel={"zero": zero, "sequence": sequence, "recompute": recompute, "offload": offload},
                         batch={"micro_size": micro},
                     )
                     for sequence, recompute, offload, micro in itertools.product(*switches, micros)
                 )
                 yield [
-                    _estimate(
-                        layout, stages, data, work, parameters, devices > per_node, device, command, fixed
-                    )
+                    _estimate(layout, stages, data, work, parameters, devices > per_node, device, command, fixed)
                     for layout in layouts
                     if not layout_problem(layout, devices)
                 ]
@@ -177,18 +161,15 @@ def _estimate(
         rank_traffic(config, slowest, data, micro),
         (parallel.pipeline - 1) / (rows // micro + parallel.pipeline - 1),
     )
-    flops = (
-        (4 if parallel.recompute else 3) * rows * sum(cost.flops for cost in slowest.costs) / parallel.tensor
+    flops = (4 if parallel.recompute else 3) * rows * sum(cost.flops for cost in slowest.costs) / parallel.tensor
+    seconds = (flops / _FLOPS * (1 + _TOKENS_FOR_HALF_SPEED / (micro * work.length)) + traffic["tensor"] / _IN_NODE) / (
+        1 - bubble
     )
-    seconds = (
-        flops / _FLOPS * (1 + _TOKENS_FOR_HALF_SPEED / (micro * work.length)) + traffic["tensor"] / _IN_NODE
-    ) / (1 - bubble)
     seconds += (traffic["pipeline"] + traffic["data"]) / (
         _BETWEEN_NODES if many_nodes else _IN_NODE
     ) + parallel.offload * slowest.parameters / data * 2e-9
     layout = {
-        name: getattr(parallel, name)
-        for name in ("tensor", "pipeline", "zero", "sequence", "recompute", "offload")
+        name: getattr(parallel, name) for name in ("tensor", "pipeline", "zero", "sequence", "recompute", "offload")
     }
     settings = {f"parallel.{name}": value for name, value in layout.items()} | {"batch.micro_size": micro}
     command = " ".join(
@@ -217,10 +198,14 @@ def describe_plans(plans: list[Plan], top: int) -> tuple[dict[str, Any], str]:
     for number, plan in enumerate(plans[:top], start=1):
         extras = "".join(f", {name}" for name in ("sequence", "recompute", "offload") if getattr(plan, name))
         lines += [
-            f"\n{number}. tensor {plan.tensor} x pipeline {plan.pipeline} x data {plan.data}, ZeRO-{plan.zero}{extras}, micro-batches of {plan.micro_size}",
-            f"   estimated step time:     {plan.nominal_seconds / plans[0].nominal_seconds:.2f}x the first; pipeline bubble {plan.bubble:.0%}",
-            f"   estimated memory a rank: {_size(plan.total_memory_bytes)} ({', '.join(f'{kind} {_size(size)}' for kind, size in plan.memory_bytes.items() if size)})",
-            f"   estimated sent a step:   {', '.join(f'{group} {_size(size)}' for group, size in plan.traffic_bytes.items() if size) or 'nothing'}",
+            f"\n{number}. tensor {plan.tensor} x pipeline {plan.pipeline} x data {plan.data}, "
+            f"ZeRO-{plan.zero}{extras}, micro-batches of {plan.micro_size}",
+            f"   estimated step time:     {plan.nominal_seconds / plans[0].nominal_seconds:.2f}x the first; "
+            f"pipeline bubble {plan.bubble:.0%}",
+            f"   estimated memory a rank: {_size(plan.total_memory_bytes)} "
+            f"({', '.join(f'{kind} {_size(size)}' for kind, size in plan.memory_bytes.items() if size)})",
+            "   estimated sent a step:   "
+            f"{', '.join(f'{group} {_size(size)}' for group, size in plan.traffic_bytes.items() if size) or 'nothing'}",
             f"   {plan.command}",
         ]
     return {"estimated": True, "layouts": [asdict(plan) for plan in plans[:top]]}, "\n".join(lines)

@@ -17,9 +17,7 @@ def first_examples(values: dict[str, Any], count: int) -> list[dict[str, str]]:
         lexicon, locations = prepare_sources(config, Path(scratch), start.lexicon if start else None)
         mixture = open_feed(with_vocabulary(config, lexicon), lexicon, locations).train
         batches = mixture.stream(range(min(count, config.batch.global_size)))
-        drawn = islice(
-            chain.from_iterable(zip(rows.kinds, rows.examples, strict=True) for rows in batches), count
-        )
+        drawn = islice(chain.from_iterable(zip(rows.kinds, rows.examples, strict=True) for rows in batches), count)
         return [mixture.kinds[kind]._asdict() | _in_words(example, lexicon) for kind, example in drawn]
 
 

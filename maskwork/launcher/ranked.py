@@ -18,10 +18,7 @@ RanksOption = Annotated[
     int | None, typer.Option("--ranks", min=1, help="Start and supervise this many ranks on this machine.")
 ]
 RestartsOption = Annotated[
-    int,
-    typer.Option(
-        "--max-restarts", min=0, help="Restart from the last checkpoint after a rank dies or hangs."
-    ),
+    int, typer.Option("--max-restarts", min=0, help="Restart from the last checkpoint after a rank dies or hangs.")
 ]
 
 Result = TypeVar("Result")

@@ -41,7 +41,7 @@ class _Agent(LocalElasticAgent):
         assert self._pcontext
         # Our ranks take SIGTERM as a request to save, which they cannot once one of them is gone.
         close = self._pcontext.close
-        self._pcontext.close = lambda death_sig=None, timeout=30: close(signal.SIGKILL, timeout)  # type: ignore[method-assign, misc]
+        self._pcontext.close = lambda death_sig=None, timeout=30: close(signal.SIGKILL, timeout)  # type: ignore[method-assign]
         return started
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
@@ -124,10 +124,7 @@ def _meeting() -> RendezvousParameters:
         host, port = LOOPBACK[0], 0
     else:
         # torchrun's own store is on the port that it names.
-        host, port = (
-            os.environ["MASTER_ADDR"],
-            int(os.environ["MASTER_PORT"]) + ("TORCHELASTIC_RUN_ID" in os.environ),
-        )
+        host, port = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]) + ("TORCHELASTIC_RUN_ID" in os.environ))
     address = address_towards(host)
     return RendezvousParameters(
         "c10d",

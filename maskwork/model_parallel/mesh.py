@@ -21,9 +21,7 @@ class Mesh:
     def of(cls, rank: int, ranks: int, tensor: int, pipeline: int) -> "Mesh":
         data = ranks // (tensor * pipeline)
         return cls(
-            Axis(rank % tensor, tensor),
-            Axis(rank // tensor % data, data),
-            Axis(rank // (tensor * data), pipeline),
+            Axis(rank % tensor, tensor), Axis(rank // tensor % data, data), Axis(rank // (tensor * data), pipeline)
         )
 
     def rows(self, global_size: int) -> range:

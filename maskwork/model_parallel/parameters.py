@@ -48,7 +48,5 @@ class Parameters:
     def _make(self, spec: Spec) -> nn.Parameter:
         if spec.name not in self.specs:
             self.specs[spec.name] = spec
-            self.by_name[spec.name] = nn.Parameter(
-                torch.empty(spec.local_shape(self.tensor_size), device="meta")
-            )
+            self.by_name[spec.name] = nn.Parameter(torch.empty(spec.local_shape(self.tensor_size), device="meta"))
         return self.by_name[spec.name]

@@ -31,9 +31,7 @@ class Box(NamedTuple):
         return Box(row, max(0, rows), column, max(0, columns))
 
     def slices(self, within: "Box | None" = None) -> tuple[slice, slice]:
-        row, column = (
-            (self.row - within.row, self.column - within.column) if within else (self.row, self.column)
-        )
+        row, column = (self.row - within.row, self.column - within.column) if within else (self.row, self.column)
         return slice(row, row + self.rows), slice(column, column + self.columns)
 
 
@@ -53,12 +51,13 @@ class Spec:
     def shard(self, tensor: Axis) -> Box:
         """A rank's share, padding included."""
         _, rows, _, columns = Box.whole(self.local_shape(tensor.size))
-        return Box(
-            tensor.index * rows * (self.split == 0), rows, tensor.index * columns * (self.split == 1), columns
-        )
+        return Box(tensor.index * rows * (self.split == 0), rows, tensor.index * columns * (self.split == 1), columns)
 
     def boxes(self, tensor: Axis, start: int, length: int) -> Iterator[tuple[int, Box]]:
-        """A flat range of a rank's share as at most three boxes, each with its offset in the range. Padding is left out."""
+        """A flat range of a rank's share as at most three boxes, each with its offset in the range.
+
+        Padding is left out.
+        """
         shard, at, end = self.shard(tensor), start, start + length
         while at < end:
             row, column = divmod(at, shard.columns)

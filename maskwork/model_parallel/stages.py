@@ -14,11 +14,7 @@ def balanced_stages(costs: Sequence[float], stages: int) -> list[range]:
     for stage in range(1, stages + 1):
         best = {
             end: min(
-                (
-                    max(slowest, total[end] - total[start]),
-                    squares + (total[end] - total[start]) ** 2,
-                    (*starts, start),
-                )
+                (max(slowest, total[end] - total[start]), squares + (total[end] - total[start]) ** 2, (*starts, start))
                 for start, (slowest, squares, starts) in best.items()
                 if start < end
             )

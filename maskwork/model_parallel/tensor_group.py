@@ -34,9 +34,7 @@ class TensorGroup:
     def gather(self, x: Tensor, tokens: int) -> Tensor:
         """All tokens, for work that every rank repeats."""
         if self.sequence:
-            return self._map("gather_from_sequence_parallel_region", x, tensor_parallel_output_grad=False)[
-                :tokens
-            ]
+            return self._map("gather_from_sequence_parallel_region", x, tensor_parallel_output_grad=False)[:tokens]
         return x
 
     def scatter(self, x: Tensor) -> Tensor:

@@ -18,33 +18,24 @@ from maskwork.models.streams import States, first_and_targets, input_stream, tar
 
 
 def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
-    own = (
-        {"norm_eps": 1e-5, "segments": 6} if config.family == "unilm" else {"norm_eps": 1e-12, "segments": 2}
-    )
+    own = {"norm_eps": 1e-5, "segments": 6} if config.family == "unilm" else {"norm_eps": 1e-12, "segments": 2}
     return {"activation": "gelu", "positions": max(512, length), **own}
 
 
 class MaskedHead(LanguageHead):
     def __init__(self, make: Parameters, config: ModelConfig) -> None:
-        super().__init__(
-            config, input_stream, first_and_targets if config.next_sentence else targets, narrowed=True
-        )
+        super().__init__(config, input_stream, first_and_targets if config.next_sentence else targets, narrowed=True)
         self.project_with(
-            token_table(make, config, config.init_std),
-            make.constant("head.bias", config.vocab_size or 0, split=0),
+            token_table(make, config, config.init_std), make.constant("head.bias", config.vocab_size or 0, split=0)
         )
         self.dense, self.norm = (
             Linear(make / "head.dense", config.width, config.width, config.init_std),
             Norm(make / "head.norm", config),
         )
         self.pooler = (
-            Linear(make / "pooler", config.width, config.width, config.init_std)
-            if config.next_sentence
-            else None
+            Linear(make / "pooler", config.width, config.width, config.init_std) if config.next_sentence else None
         )
-        self.pair = (
-            Linear(make / "head.pair", config.width, 2, config.init_std) if config.next_sentence else None
-        )
+        self.pair = Linear(make / "head.pair", config.width, 2, config.init_std) if config.next_sentence else None
         # UniLM's smoothing spares padding, which is id 0 in BERT's vocabularies and in ours.
         self.unsmoothed = 0 if config.family == "unilm" else None
 

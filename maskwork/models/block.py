@@ -11,16 +11,7 @@ from maskwork.config import ModelConfig
 from maskwork.model_parallel.parameters import Parameters
 from maskwork.models.forward_pass import Pass
 from maskwork.models.layers import Cost, Layer, Linear, Norm, Workload
-from maskwork.models.streams import (
-    Readout,
-    States,
-    Stream,
-    StreamOf,
-    decoder_stream,
-    input_stream,
-    picked,
-    two_streams,
-)
+from maskwork.models.streams import Readout, States, Stream, StreamOf, decoder_stream, input_stream, picked, two_streams
 
 
 @dataclass(frozen=True)
@@ -39,14 +30,7 @@ class Style:
     """Initial standard deviations of query, key, value, output, expand and contract, where not `init_std`."""
 
     def linear(
-        self,
-        make: Parameters,
-        config: ModelConfig,
-        name: str,
-        inputs: int,
-        outputs: int,
-        bias: bool,
-        split: int,
+        self, make: Parameters, config: ModelConfig, name: str, inputs: int, outputs: int, bias: bool, split: int
     ) -> Linear:
         return Linear(make / name, inputs, outputs, self.stds.get(name, config.init_std), bias, split)
 
@@ -66,17 +50,13 @@ class Attention(nn.Module):
     def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.key(x).unflatten(2, (-1, self.size)), self.value(x).unflatten(2, (-1, self.size))
 
-    def forward(
-        self, x: Tensor, queries: Stream, keys: tuple[Tensor, ...], terms: ops.Terms, run: Pass
-    ) -> Tensor:
+    def forward(self, x: Tensor, queries: Stream, keys: tuple[Tensor, ...], terms: ops.Terms, run: Pass) -> Tensor:
         """This rank's part of the output, without its bias. In decoding, several beams may share a row of keys."""
         k, v, key_document, key_rank = keys
         rows, heads = len(k), k.shape[2]
         document, rank = queries.document.reshape(rows, -1), queries.rank.reshape(rows, -1)
         plain = terms is None and not run.cache and not run.batch.decoder and queries.content == k.shape[1]
-        visibility = ops.Visibility(
-            document, rank, key_document, key_rank, run.batch.inputs.pattern if plain else None
-        )
+        visibility = ops.Visibility(document, rank, key_document, key_rank, run.batch.inputs.pattern if plain else None)
         drop = run.drop(f"{self.name}.scores", queries.places, run.tensor.index * heads)
         q = self.query(x).view(rows, -1, heads, self.size)
         mixed = ops.attention(q, k, v, visibility, scale=self.scale, terms=terms, drop=drop)
@@ -86,22 +66,14 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, make: Parameters, config: ModelConfig, style: Style) -> None:
         super().__init__()
-        self.name, self.activation, self.inner_dropout = (
-            make.prefix,
-            str(config.activation),
-            style.inner_dropout,
-        )
-        self.expand = style.linear(
-            make, config, "expand", config.width, config.ffn, style.feed_forward_bias, split=0
-        )
+        self.name, self.activation, self.inner_dropout = (make.prefix, str(config.activation), style.inner_dropout)
+        self.expand = style.linear(make, config, "expand", config.width, config.ffn, style.feed_forward_bias, split=0)
         self.gate = (
             Linear(make / "gate", config.width, config.ffn, style.stds["expand"], False, split=0)
             if style.gated
             else None
         )
-        self.output = style.linear(
-            make, config, "contract", config.ffn, config.width, style.feed_forward_bias, split=1
-        )
+        self.output = style.linear(make, config, "contract", config.ffn, config.width, style.feed_forward_bias, split=1)
         self.norm = Norm(make / "norm", config, style.rms_norm)
 
     def forward(self, x: Tensor, stream: Stream, run: Pass) -> Tensor:
@@ -112,9 +84,7 @@ class FeedForward(nn.Module):
             else None
         )
         gate = self.gate(x) if self.gate else None
-        return self.output.product(
-            ops.activation(inner, self.expand.bias, self.activation, gate=gate, drop=drop)
-        )
+        return self.output.product(ops.activation(inner, self.expand.bias, self.activation, gate=gate, drop=drop))
 
 
 class Block(Layer):
@@ -129,13 +99,7 @@ class Block(Layer):
     ) -> None:
         """With `only`, as in a last layer, just the tokens that the head reads are computed."""
         super().__init__(make.prefix)
-        self.config, self.style, self.stream, self.positions, self.only = (
-            config,
-            style,
-            stream,
-            positions,
-            only,
-        )
+        self.config, self.style, self.stream, self.positions, self.only = (config, style, stream, positions, only)
         self.decodes = stream is decoder_stream
         self.encoder_only = config.family == "t5" and not self.decodes
         self.attention = Attention(make / "attention", config, style)
@@ -147,22 +111,13 @@ class Block(Layer):
     def forward(self, states: States, run: Pass) -> States:
         slot, stream, group = int(self.decodes), run.once(self.stream), run.tensor
         residual = states[slot]
-        x = group.enter(
-            self.attention.norm(residual, run) if self.style.pre_norm else residual, stream.tokens
-        )
+        x = group.enter(self.attention.norm(residual, run) if self.style.pre_norm else residual, stream.tokens)
         keys, key_segment, remembered = self._own_keys(x, stream, run)
         if self.only:
-            whole, (stream, kept) = (
-                group.gather(residual, stream.tokens),
-                run.once(picked, self.stream, self.only),
-            )
+            whole, (stream, kept) = (group.gather(residual, stream.tokens), run.once(picked, self.stream, self.only))
             x, residual = x.index_select(0, kept), group.scatter(whole.index_select(0, kept))
         terms = self.positions(stream, key_segment, remembered, run) if self.positions else None
-        update, latest, places = (
-            self.attention(x, stream, keys, terms, run),
-            self.attention,
-            stream.local_places(run),
-        )
+        update, latest, places = (self.attention(x, stream, keys, terms, run), self.attention, stream.local_places(run))
         if self.cross_attention:
             residual, x = self._add(update, latest, self.cross_attention, residual, places, run)
             keys = self._encoder_keys(self.cross_attention, states[0], run)
@@ -205,9 +160,7 @@ class Block(Layer):
         if remembered and run.memory:
             content = torch.cat((run.memory.recall(self.name, run.batch), content), 1)
             run.memory.stage(
-                self.name,
-                run.batch,
-                content.detach().flatten(0, 1)[run.once(_newest, remembered, stream.content)],
+                self.name, run.batch, content.detach().flatten(0, 1)[run.once(_newest, remembered, stream.content)]
             )
         document, rank, segment = run.once(_key_fields, self.stream, remembered)
         keys = (*self.attention.keys_and_values(content), document, rank)
@@ -232,21 +185,13 @@ class Block(Layer):
         content = work.targets if self.decodes else work.length
         entering = content + work.targets * (self.stream is two_streams)
         queries, keys = work.targets if self.only else entering, content + (self.config.memory or 0)
-        relative, crossed, gates = (
-            self.config.family == "xlnet",
-            work.length * self.decodes,
-            int(self.style.gated),
-        )
+        relative, crossed, gates = (self.config.family == "xlnet", work.length * self.decodes, int(self.style.gated))
         projected = 2 * (queries * (1 + self.decodes) + keys + crossed) + relative * (keys + content)
         pairs = queries * (keys * (0.5 if self.style.causal else 1) + crossed)
         sublayers = 2 + self.decodes
         return Cost(
             flops=2
-            * (
-                projected * width * inner
-                + (2 + relative) * pairs * inner
-                + (2 + gates) * queries * width * ffn
-            ),
+            * (projected * width * inner + (2 + relative) * pairs * inner + (2 + gates) * queries * width * ffn),
             by_token=sublayers * queries * width,
             by_channel=projected * inner + (2 + gates) * queries * ffn,
             gathered=(entering + (sublayers - 1) * queries + relative * keys) * width,

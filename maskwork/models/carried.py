@@ -56,6 +56,4 @@ class KeyValueCache:
             kept = (x[:, : self.length] for x in tensors)
             self.own[name] = tuple(x if rows is None else x.index_select(0, rows) for x in kept)
         if prompts is not None:
-            self.encoded = {
-                name: tuple(x[prompts] for x in tensors) for name, tensors in self.encoded.items()
-            }
+            self.encoded = {name: tuple(x[prompts] for x in tensors) for name, tensors in self.encoded.items()}

@@ -54,9 +54,7 @@ class WordEncoder(Layer):
             *(Highway(make / f"highways.{index}", features) for index in range(shape.highways))
         )
         self.projection = (
-            Linear(make / "projection", features, config.width, features**-0.5)
-            if features != config.width
-            else None
+            Linear(make / "projection", features, config.width, features**-0.5) if features != config.width else None
         )
 
     def forward(self, states: States, run: Pass) -> States:
@@ -67,8 +65,7 @@ class WordEncoder(Layer):
         )
         windows = (spelled.unfold(1, width * size, size) for width, _ in self.config.characters.filters)
         x = torch.cat(
-            [convolve(window).max(1).values for convolve, window in zip(self.filters, windows, strict=True)],
-            1,
+            [convolve(window).max(1).values for convolve, window in zip(self.filters, windows, strict=True)], 1
         )
         x = self.highways(x.relu() if self.config.activation == "relu" else x.tanh())
         x = self.projection(x) if self.projection else x
@@ -78,9 +75,7 @@ class WordEncoder(Layer):
         shape, width = self.config.characters, self.config.width
         features = sum(count for _, count in shape.filters)
         windows = [((shape.per_word - span + 1) * span * shape.size, count) for span, count in shape.filters]
-        flops = sum(size * count for size, count in windows) + features * (
-            2 * shape.highways * features + width
-        )
+        flops = sum(size * count for size, count in windows) + features * (2 * shape.highways * features + width)
         kept = sum(size for size, _ in windows) + features * (4 + 3 * shape.highways)
         return Cost(flops=2 * work.length * flops, gathered=work.length * kept, output=work.length * width)
 
@@ -97,9 +92,7 @@ class Lstm(nn.Module):
         """`state` is h and c side by side."""
         h, c = state.split((self.config.width, self.config.ffn), 1)
         clips = {"cell_clip": self.config.cell_clip, "proj_clip": self.config.projection_clip}
-        outputs, h, c = ops.lstm(
-            self.input(x.transpose(0, 1)), self.recurrent, self.projection, h, c, lengths, **clips
-        )
+        outputs, h, c = ops.lstm(self.input(x.transpose(0, 1)), self.recurrent, self.projection, h, c, lengths, **clips)
         return outputs.transpose(0, 1), torch.cat((h, c), 1)
 
 
@@ -107,16 +100,12 @@ class LstmLayer(Layer):
     def __init__(self, make: Parameters, config: ModelConfig, index: int) -> None:
         super().__init__(f"blocks.{index}")
         self.config, self.skip = config, config.skip_connections and index > 0
-        self.directions = nn.ModuleList(
-            Lstm(make / self.name / name, config) for name in ("forward", "backward")
-        )
+        self.directions = nn.ModuleList(Lstm(make / self.name / name, config) for name in ("forward", "backward"))
         self.remembers[self.name] = (2, config.width + config.ffn)
 
     def forward(self, states: States, run: Pass) -> States:
         stream, batch = run.once(input_stream), run.batch
-        x = ops.dropout(states[-1], run.drop(self.name, stream.places.flatten())).view(
-            *stream.places.shape, -1
-        )
+        x = ops.dropout(states[-1], run.drop(self.name, stream.places.flatten())).view(*stream.places.shape, -1)
         lengths, carried = (stream.document >= 0).sum(1), x.new_zeros(len(x), *self.remembers[self.name])
         if run.memory:
             carried = run.memory.recall(self.name, batch) * (batch.history > 0)[:, None, None]
@@ -127,9 +116,7 @@ class LstmLayer(Layer):
             run.memory.stage(self.name, batch, carried)
         return *states, (outputs + x if self.skip else outputs).flatten(0, 1)
 
-    def _each_row_one_way(
-        self, x: Tensor, carried: Tensor, lengths: Tensor, run: Pass
-    ) -> tuple[Tensor, Tensor]:
+    def _each_row_one_way(self, x: Tensor, carried: Tensor, lengths: Tensor, run: Pass) -> tuple[Tensor, Tensor]:
         outputs, after = torch.zeros_like(x), torch.zeros_like(carried)
         for direction, rows in enumerate(run.once(rows_by_direction)):
             outputs[rows], after[rows, direction] = self.directions[direction](
@@ -139,9 +126,7 @@ class LstmLayer(Layer):
 
     def _both_ways(self, x: Tensor, carried: Tensor, lengths: Tensor, run: Pass) -> tuple[Tensor, Tensor]:
         ahead, behind = x.chunk(2, 2)
-        mirror = ((lengths[:, None] - 1 - run.once(input_stream).index) % x.shape[1])[:, :, None].expand_as(
-            behind
-        )
+        mirror = ((lengths[:, None] - 1 - run.once(input_stream).index) % x.shape[1])[:, :, None].expand_as(behind)
         ahead, first = self.directions[0](ahead, carried[:, 0], lengths)
         behind, second = self.directions[1](behind.gather(1, mirror), carried[:, 1], lengths)
         return torch.cat((ahead, behind.gather(1, mirror)), 2), torch.stack((first, second), 1)

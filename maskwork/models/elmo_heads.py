@@ -18,8 +18,7 @@ from maskwork.models.streams import States, input_stream, targets
 
 def rows_by_direction(run: Pass) -> list[Tensor]:
     rows = (
-        [row for row, backward in enumerate(run.batch.directions) if backward == wanted]
-        for wanted in (False, True)
+        [row for row, backward in enumerate(run.batch.directions) if backward == wanted] for wanted in (False, True)
     )
     return [send(chosen, torch.int64, run.batch.rows) for chosen in rows]
 
@@ -36,8 +35,7 @@ class WordHead(LanguageHead):
         super().__init__(config, input_stream, targets, final_dropout=True)
         self.size = config.vocab_size or 0
         self.project_with(
-            token_table(make, config, config.width**-0.5, "head.tokens"),
-            make.constant("head.bias", self.size),
+            token_table(make, config, config.width**-0.5, "head.tokens"), make.constant("head.bias", self.size)
         )
         self.negatives = config.negatives if config.negatives < self.size else 0
 
@@ -47,9 +45,7 @@ class WordHead(LanguageHead):
         losses = x.new_zeros(run.batch.labels.shape, dtype=torch.float32)
         for direction, rows in enumerate(run.once(rows_by_direction)):
             draws = np.random.default_rng([run.seed, run.step, direction]).random(self.negatives)
-            negatives = send(
-                (np.exp(draws * math.log(self.size + 1)).astype(np.int64) - 1).tolist(), torch.int64, x
-            )
+            negatives = send((np.exp(draws * math.log(self.size + 1)).astype(np.int64) - 1).tolist(), torch.int64, x)
             losses[rows] = self._sampled(x[rows], run.batch.labels[rows], negatives)
         return Loss(losses.sum() * run.target_weight, losses.detach())
 
@@ -73,9 +69,7 @@ class WordHead(LanguageHead):
 
     def cost(self, work: Workload) -> Cost:
         words = self.negatives or self.size
-        return Cost(
-            flops=2 * work.targets * self.config.width * words, gathered=work.targets * 2 * self.negatives
-        )
+        return Cost(flops=2 * work.targets * self.config.width * words, gathered=work.targets * 2 * self.negatives)
 
 
 class LayersHead(Head):
@@ -84,7 +78,7 @@ class LayersHead(Head):
 
     def predict(self, states: States, run: Pass) -> Tensor:
         """Every layer's vectors, [layers + 1, rows, length, 2 * width]."""
-        return torch.stack(states).unflatten(1, run.batch.inputs.ids.shape)
+        return torch.stack(states).view(len(states), *run.batch.inputs.ids.shape, -1)
 
 
 class MixHead(Head):

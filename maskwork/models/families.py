@@ -8,14 +8,7 @@ from maskwork.model_parallel.parameters import Parameters
 from maskwork.models import bert, elmo, gpt, t5, xlnet
 from maskwork.models.model import Model
 
-FAMILIES: dict[Family, ModuleType] = {
-    "xlnet": xlnet,
-    "t5": t5,
-    "unilm": bert,
-    "bert": bert,
-    "gpt": gpt,
-    "elmo": elmo,
-}
+FAMILIES: dict[Family, ModuleType] = {"xlnet": xlnet, "t5": t5, "unilm": bert, "bert": bert, "gpt": gpt, "elmo": elmo}
 
 
 def resolve_model(config: ModelConfig, length: int) -> ModelConfig:

@@ -23,9 +23,7 @@ def layers(make: Parameters, config: ModelConfig) -> list[Layer]:
     )
     embedding, head, last = Embedding(make, config, normed=False), _head(make, config), config.layers - 1
     blocks = (
-        Block(
-            make / f"blocks.{index}", config, style, only=targets if head.narrowed and index == last else None
-        )
+        Block(make / f"blocks.{index}", config, style, only=targets if head.narrowed and index == last else None)
         for index in range(config.layers)
     )
     return [embedding, *blocks, head]

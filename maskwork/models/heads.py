@@ -97,9 +97,7 @@ class LanguageHead(Head):
             self.bias,
             labels.flatten(),
             torch.full((len(x),), run.target_weight, device=x.device),
-            vocab=ops.VocabShard(
-                run.tensor.index * len(self.table), self.config.vocab_size or 0, run.tensor.group
-            ),
+            vocab=ops.VocabShard(run.tensor.index * len(self.table), self.config.vocab_size or 0, run.tensor.group),
             label_smoothing=run.label_smoothing,
             unsmoothed=self.unsmoothed,
             z_loss=run.z_loss,
@@ -109,8 +107,8 @@ class LanguageHead(Head):
     def predict(self, states: States, run: Pass) -> Tensor:
         """Logits, [rows, targets, vocabulary]."""
         x = self.read(states, run)[0][:, -run.batch.targets.shape[1] :]
-        logits = ops.linear(self.transform(x.flatten(0, 1), run.whole()), self.table, self.bias)
-        return run.tensor.gather_channels(logits)[:, : self.config.vocab_size].unflatten(0, x.shape[:2])
+        logits: Tensor = ops.linear(self.transform(x.flatten(0, 1), run.whole()), self.table, self.bias)
+        return run.tensor.gather_channels(logits)[:, : self.config.vocab_size].view(*x.shape[:2], -1)
 
     def cost(self, work: Workload) -> Cost:
         rows = work.targets * self.config.width
@@ -144,8 +142,6 @@ class ClassifierHead(Head):
         """Logits, [rows, 1, classes]."""
         x, stream = self.read(states, run)
         if self.pooler and self.squash:
-            x = ops.dropout(self.squash(self.pooler(x[:, 0])), run.drop("head.pooled", stream.places[:, 0]))[
-                :, None
-            ]
+            x = ops.dropout(self.squash(self.pooler(x[:, 0])), run.drop("head.pooled", stream.places[:, 0]))[:, None]
         logits: Tensor = self.output(x)
         return logits

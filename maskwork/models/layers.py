@@ -59,13 +59,7 @@ class Layer(nn.Module):
 
 class Linear(nn.Module):
     def __init__(
-        self,
-        make: Parameters,
-        inputs: int,
-        outputs: int,
-        std: float,
-        bias: bool = True,
-        split: int | None = None,
+        self, make: Parameters, inputs: int, outputs: int, std: float, bias: bool = True, split: int | None = None
     ) -> None:
         """`split` is 0 to shard the outputs, or 1 the inputs."""
         super().__init__()
@@ -94,19 +88,13 @@ class Norm(nn.Module):
         self, x: Tensor, bias: Tensor | None, residual: Tensor, drop: ops.Dropout | None, run: Pass
     ) -> tuple[Tensor, Tensor]:
         """`residual + dropout(x + bias)`, and its norm."""
-        return ops.dropout_add_norm(
-            x, bias, residual, drop, *self._parameters_for(run), self.eps, rms=self.rms
-        )
+        return ops.dropout_add_norm(x, bias, residual, drop, *self._parameters_for(run), self.eps, rms=self.rms)
 
     def _parameters_for(self, run: Pass) -> tuple[Tensor, Tensor | None]:
-        return run.tensor.replicated(self.weight), None if self.bias is None else run.tensor.replicated(
-            self.bias
-        )
+        return run.tensor.replicated(self.weight), None if self.bias is None else run.tensor.replicated(self.bias)
 
 
-def token_table(
-    make: Parameters, config: ModelConfig, std: float, name: str = "embedding.tokens"
-) -> nn.Parameter:
+def token_table(make: Parameters, config: ModelConfig, std: float, name: str = "embedding.tokens") -> nn.Parameter:
     assert config.vocab_size
     return make.random(name, config.vocab_size, config.width, std=std, split=0)
 
@@ -117,9 +105,7 @@ def _rows_of(table: Tensor, ids: Tensor) -> Tensor:
     On a GPU the zeros are cheap, and a sparse sum would wait for the device. In 16 bits DeepSpeed may
     clear the gradient between this pass and its backward one.
     """
-    return F.embedding(
-        ids, table, sparse=table.is_cpu and table.dtype == torch.float32 and table.grad is not None
-    )
+    return F.embedding(ids, table, sparse=table.is_cpu and table.dtype == torch.float32 and table.grad is not None)
 
 
 def look_up(table: Tensor, ids: Tensor, run: Pass) -> Tensor:
@@ -133,11 +119,7 @@ def look_up(table: Tensor, ids: Tensor, run: Pass) -> Tensor:
 
 
 def input_vectors(table: Tensor, run: Pass) -> Tensor:
-    return (
-        look_up(table, run.batch.inputs.ids, run)
-        if run.word_vectors is None
-        else run.word_vectors.flatten(0, 1)
-    )
+    return look_up(table, run.batch.inputs.ids, run) if run.word_vectors is None else run.word_vectors.flatten(0, 1)
 
 
 def send(values: list[int] | list[float], dtype: torch.dtype, like: Tensor) -> Tensor:

@@ -19,15 +19,9 @@ def buckets_of(offsets: Tensor, count: int, max_distance: int, both_ways: bool) 
     distance, exact = offsets.abs() if both_ways else (-offsets).clamp(min=0), count // 2
     far = (
         exact
-        + (
-            torch.log(distance.clamp(min=1).float() / exact)
-            / math.log(max_distance / exact)
-            * (count - exact)
-        ).long()
+        + (torch.log(distance.clamp(min=1).float() / exact) / math.log(max_distance / exact) * (count - exact)).long()
     )
-    return torch.where(distance < exact, distance, far.clamp(max=count - 1)) + count * (
-        both_ways & (offsets > 0)
-    )
+    return torch.where(distance < exact, distance, far.clamp(max=count - 1)) + count * (both_ways & (offsets > 0))
 
 
 class BucketBias(nn.Module):
@@ -37,14 +31,10 @@ class BucketBias(nn.Module):
 
     def __init__(self, make: Parameters, config: ModelConfig, both_ways: bool) -> None:
         super().__init__()
-        self.table = make.random(
-            "position_bias", config.buckets, config.heads, std=config.width**-0.5, split=1
-        )
+        self.table = make.random("position_bias", config.buckets, config.heads, std=config.width**-0.5, split=1)
         self.reach = config.max_distance
         offsets = torch.arange(-self.reach, self.reach + 1)
-        self.register_buffer(
-            "buckets", buckets_of(offsets, config.buckets, self.reach, both_ways), persistent=False
-        )
+        self.register_buffer("buckets", buckets_of(offsets, config.buckets, self.reach, both_ways), persistent=False)
 
     def forward(self, queries: Stream, key_segment: Tensor, remembered: int, run: Pass) -> ops.OffsetBias:
         return ops.OffsetBias(nn.functional.embedding(self.buckets, self.table).T, self.reach, queries.index)
@@ -55,15 +45,10 @@ class RelativePositions(nn.Module):
 
     def __init__(self, make: Parameters, config: ModelConfig, std: float) -> None:
         super().__init__()
-        self.width, self.clamp, per_head = (
-            config.width,
-            config.clamp_distance,
-            (config.heads, config.size_of_head),
-        )
+        self.width, self.clamp, per_head = (config.width, config.clamp_distance, (config.heads, config.size_of_head))
         self.project = Linear(make / "position", config.width, config.width, std, bias=False, split=0)
         self.content_bias, self.position_bias, self.segment_bias = (
-            make.random(f"{term}_bias", *per_head, std=std, split=0)
-            for term in ("content", "position", "segment")
+            make.random(f"{term}_bias", *per_head, std=std, split=0) for term in ("content", "position", "segment")
         )
         self.segment_keys = make.random("segment_keys", 2, *per_head, std=std, split=1)
 
@@ -96,7 +81,5 @@ def _sinusoids(
     signed = (1 - 2 * backward) * (distance.clamp(-clamp, clamp) if clamp else distance)
     angles = signed[:, :, None] * (1 / 10000 ** (torch.arange(0, width, 2, device=device) / width))
     vectors = torch.cat((angles.sin(), angles.cos()), 2).to(dtype)
-    dropped = ops.dropout(
-        vectors.flatten(0, 1), run.drop("positions", ops.places(backward, distance).flatten())
-    )
+    dropped = ops.dropout(vectors.flatten(0, 1), run.drop("positions", ops.places(backward, distance).flatten()))
     return dropped.view(vectors.shape), run.batch.backward.int() * (len(present) - 1)

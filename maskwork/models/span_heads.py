@@ -64,9 +64,7 @@ class ConditionalSpanHead(Head):
             / 2
         )
         return Loss(
-            losses.sum() * run.target_weight + by_pair.sum() * run.pair_weight,
-            losses.detach(),
-            by_pair.detach(),
+            losses.sum() * run.target_weight + by_pair.sum() * run.pair_weight, losses.detach(), by_pair.detach()
         )
 
     def predict(self, states: States, run: Pass) -> Tensor:
@@ -74,12 +72,7 @@ class ConditionalSpanHead(Head):
         x, excluded, starts, no_answer = self._begin(states, run)
         best = starts.topk(self.STARTS).indices.unbind(1)
         return torch.stack(
-            [
-                starts,
-                no_answer[:, None].expand_as(starts),
-                *(self._ends(x, excluded, at, run) for at in best),
-            ],
-            1,
+            [starts, no_answer[:, None].expand_as(starts), *(self._ends(x, excluded, at, run) for at in best)], 1
         )
 
     def span_losses(self, states: States, run: Pass, spans: Tensor) -> Tensor:
@@ -96,9 +89,7 @@ class ConditionalSpanHead(Head):
 
     def _ends(self, x: Tensor, excluded: Tensor, start: Tensor, run: Pass) -> Tensor:
         inner = self.end_inner(torch.cat((x, _at(x, start)[:, None].expand_as(x)), 2)).tanh()
-        logits: Tensor = (
-            self.end(self.end_norm(inner.flatten(0, 1), run.whole())).view(excluded.shape).float()
-        )
+        logits: Tensor = self.end(self.end_norm(inner.flatten(0, 1), run.whole())).view(excluded.shape).float()
         return logits.masked_fill(excluded, _EXCLUDED)
 
 

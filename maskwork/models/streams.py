@@ -56,12 +56,7 @@ def _stream(run: Pass, tokens: TokenBatch, number: int, start: int) -> Stream:
     rows, length = tokens.ids.shape
     index = torch.arange(start, start + length, dtype=torch.int32, device=tokens.ids.device).repeat(rows, 1)
     return Stream(
-        ops.places(run.batch.rows[:, None], index, number),
-        tokens.document,
-        tokens.rank,
-        tokens.segment,
-        index,
-        length,
+        ops.places(run.batch.rows[:, None], index, number), tokens.document, tokens.rank, tokens.segment, index, length
     )
 
 

@@ -69,11 +69,7 @@ class EncoderOutput(Layer):
 def layers(make: Parameters, config: ModelConfig) -> list[Layer]:
     width, size = config.width, config.size_of_head
     stds = dict.fromkeys(("key", "value", "expand"), width**-0.5)
-    stds |= {
-        "query": (width * size) ** -0.5,
-        "output": (config.heads * size) ** -0.5,
-        "contract": config.ffn**-0.5,
-    }
+    stds |= {"query": (width * size) ** -0.5, "output": (config.heads * size) ** -0.5, "contract": config.ffn**-0.5}
     style = Style(
         pre_norm=True,
         rms_norm=True,

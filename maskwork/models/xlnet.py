@@ -25,11 +25,7 @@ def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
 class Embedding(Layer):
     def __init__(self, make: Parameters, config: ModelConfig, stream: StreamOf) -> None:
         super().__init__("embedding")
-        self.width, self.stream, self.tokens = (
-            config.width,
-            stream,
-            token_table(make, config, config.init_std),
-        )
+        self.width, self.stream, self.tokens = (config.width, stream, token_table(make, config, config.init_std))
         self.query = make.random("embedding.query", 1, config.width, std=config.init_std)
 
     def forward(self, states: States, run: Pass) -> States:
@@ -59,8 +55,7 @@ def _head(make: Parameters, config: ModelConfig) -> Head:
         case "lm":
             head = LanguageHead(config, two_streams, query_columns, narrowed=True, final_dropout=True)
             return head.project_with(
-                token_table(make, config, config.init_std),
-                make.constant("head.bias", config.vocab_size or 0, split=0),
+                token_table(make, config, config.init_std), make.constant("head.bias", config.vocab_size or 0, split=0)
             )
         case "classify":
             return ClassifierHead(make, config, torch.tanh, final_dropout=True)

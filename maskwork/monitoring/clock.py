@@ -36,9 +36,7 @@ class PhaseClock:
 
     def seconds(self) -> dict[Phase, float]:
         with self._lock:
-            return self._spent | {
-                self.current: self._spent[self.current] + time.monotonic() - self.changed_at
-            }
+            return self._spent | {self.current: self._spent[self.current] + time.monotonic() - self.changed_at}
 
     def own_seconds(self) -> float:
         """Work that involves no other rank, by which a straggler is found."""

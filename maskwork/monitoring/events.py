@@ -20,9 +20,7 @@ class Events:
         self.event, self.writer = event_pb2.Event, RecordWriter(path.open("wb", buffering=0))
         self._write(self.event(file_version="brain.Event:2"))
         # Tells TensorBoard to forget the steps that will be done again.
-        self._write(
-            self.event(step=step + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
-        )
+        self._write(self.event(step=step + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START)))
 
     def record(self, record: StepRecord) -> None:
         event = self.event(wall_time=time.time(), step=record.step)

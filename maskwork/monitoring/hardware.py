@@ -9,14 +9,7 @@ import torch
 from maskwork import ops
 
 # Dense 16-bit FLOPs a second, from the data sheets. The first name that matches counts.
-_PEAKS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100": 312e12,
-    "B200": 2250e12,
-}
+_PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12, "B200": 2250e12}
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -23,11 +23,7 @@ def read_history(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                 values = json.loads(line)
             except (ValueError, RecursionError):
                 return
-            if (
-                not line.endswith(b"\n")
-                or not isinstance(values, dict)
-                or not isinstance(values.get("step"), int)
-            ):
+            if not line.endswith(b"\n") or not isinstance(values, dict) or not isinstance(values.get("step"), int):
                 return
             yield values, file.tell()
 
@@ -48,18 +44,14 @@ class History:
         self.file.truncate(self.end)
 
     def record(self, record: StepRecord) -> None:
-        values = {
-            key: _finite(value) for key, value in vars(record).items() if value is not None and value != {}
-        }
+        values = {key: _finite(value) for key, value in vars(record).items() if value is not None and value != {}}
         behind = bool(self.unwritten)
         self.unwritten += json.dumps(values).encode() + b"\n"
         try:
             self._write()
         except OSError as error:
             if not behind:
-                logger.warning(
-                    "Cannot write %s (%s); keeping its lines until there is room.", FILE, error.strerror
-                )
+                logger.warning("Cannot write %s (%s); keeping its lines until there is room.", FILE, error.strerror)
 
     def sync(self) -> None:
         """A checkpoint must not get ahead of the lines."""

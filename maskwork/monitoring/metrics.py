@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from maskwork import __version__
 from maskwork.config import Config
 from maskwork.monitoring.clock import PHASES, PhaseClock
 from maskwork.monitoring.hardware import memory_in_use
 from maskwork.monitoring.record import RunInfo, StepRecord
+from maskwork.version import __version__
 
 _SPIKE = 1.25
 
@@ -30,9 +30,7 @@ def _metric(name: str, meaning: str, value: float | Mapping[str, float] | None, 
 class Metrics(Collector):
     """Only rank 0 serves the figures of the run as a whole, so sums over ranks count them once."""
 
-    def __init__(
-        self, config: Config, run: RunInfo, clock: PhaseClock, data_retries: Callable[[], int]
-    ) -> None:
+    def __init__(self, config: Config, run: RunInfo, clock: PhaseClock, data_retries: Callable[[], int]) -> None:
         self.config, self.run, self.clock, self.data_retries = config, run, clock, data_retries
         self.started_at = self.stepped_at = time.time()
         self.last: StepRecord | None = None
@@ -58,9 +56,7 @@ class Metrics(Collector):
         )
         self.skipped += bool(record.skipped)
         self.productive_seconds += 0 if record.skipped else record.step_seconds
-        if len(self.recent_losses) >= 10 and record.loss > _SPIKE * sum(self.recent_losses) / len(
-            self.recent_losses
-        ):
+        if len(self.recent_losses) >= 10 and record.loss > _SPIKE * sum(self.recent_losses) / len(self.recent_losses):
             self.spikes += 1
         if math.isfinite(record.loss):
             self.recent_losses.append(record.loss)
@@ -84,16 +80,12 @@ class Metrics(Collector):
             "data_rank": mesh.data.index,
             "pipeline_rank": mesh.pipeline.index,
         }
-        info = GaugeMetricFamily(
-            "maskwork_run_info", "The run, and this rank's place in it.", labels=list(labels)
-        )
+        info = GaugeMetricFamily("maskwork_run_info", "The run, and this rank's place in it.", labels=list(labels))
         info.add_metric([str(value) for value in labels.values()], 1)
         yield info
         yield _metric("step", "The last finished step.", self.last.step if self.last else run.step)
         yield _metric(
-            "last_step_timestamp_seconds",
-            "When it finished; before that, when the rank started.",
-            self.stepped_at,
+            "last_step_timestamp_seconds", "When it finished; before that, when the rank started.", self.stepped_at
         )
         yield _metric(
             "heartbeat_timestamp_seconds",
@@ -113,9 +105,7 @@ class Metrics(Collector):
             "phase",
         )
         yield _metric(
-            "own_work_seconds_total",
-            "Time on data and compute, without waits for other ranks.",
-            clock.own_seconds(),
+            "own_work_seconds_total", "Time on data and compute, without waits for other ranks.", clock.own_seconds()
         )
         yield _metric("memory_bytes", "Memory in use.", memory_in_use(run.device), "kind")
         yield _metric("data_retries_total", "Remote reads that were tried again.", self.data_retries())
@@ -126,13 +116,9 @@ class Metrics(Collector):
         yield _metric("planned_steps", "The length of the run.", self.config.train.steps)
         yield _metric("ranks", "Ranks in the job.", run.ranks)
         yield _metric("parameters", "Parameters of the model.", run.parameters)
-        yield _metric(
-            "tokens_total", "Input tokens trained on.", self.last.total_tokens if self.last else run.tokens
-        )
+        yield _metric("tokens_total", "Input tokens trained on.", self.last.total_tokens if self.last else run.tokens)
         yield _metric("skipped_steps_total", "Steps whose update was not applied.", self.skipped)
-        yield _metric(
-            "loss_spikes_total", f"Steps with a loss over {_SPIKE} times the recent mean.", self.spikes
-        )
+        yield _metric("loss_spikes_total", f"Steps with a loss over {_SPIKE} times the recent mean.", self.spikes)
         yield _metric("restarts_total", "Earlier starts in this run folder.", run.restarts)
         yield _metric(
             "goodput_ratio",
@@ -154,7 +140,7 @@ class Metrics(Collector):
             "checkpoint_duration_seconds", "From the start of the last save to its commit.", self.save_seconds
         )
         yield _metric("checkpoint_failures_total", "Saves that failed.", self.failed_saves)
-        yield _metric("valid_loss", "The latest held-out loss.", validated and validated.valid_loss)
+        yield _metric("valid_loss", "The latest held-out loss.", validated.valid_loss if validated else None)
         yield _metric(
             "score",
             "The latest scores of a fine-tuning task, from 0 to 100.",

@@ -28,9 +28,7 @@ class Monitor:
         self.config, self.run = config, run
         self.metrics = Metrics(config, run, clock, data_retries)
         self.endpoint = Endpoint(config.monitoring, run, self.metrics)
-        targets = [
-            target for own in team.gather(self.endpoint.target(config.out.resolve().name)) for target in own
-        ]
+        targets = [target for own in team.gather(self.endpoint.target(config.out.resolve().name)) for target in own]
         self.history, self.outputs = None, list[History | Terminal | Events]()
         if run.rank == 0:
             write_targets(config.out, targets)
@@ -75,6 +73,4 @@ class Monitor:
         with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
             yield
         (self.config.out / "profiles").mkdir(exist_ok=True)
-        profiler.export_chrome_trace(
-            str(self.config.out / "profiles" / f"step-{step}-rank-{self.run.rank}.json")
-        )
+        profiler.export_chrome_trace(str(self.config.out / "profiles" / f"step-{step}-rank-{self.run.rank}.json"))

@@ -27,9 +27,11 @@ _POINTS = 400
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1180px; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse } td, th { padding: .3em .9em; border-bottom: 1px solid #ddd; text-align: right }
-td:first-child, th:first-child { text-align: left } i { display: inline-block; width: .8em; height: .8em; margin-right: .5em }
+td:first-child, th:first-child { text-align: left }
+i { display: inline-block; width: .8em; height: .8em; margin-right: .5em }
 section { display: grid; grid-template-columns: repeat(auto-fill, minmax(340px, 1fr)); gap: 1.2em; margin: 1.5em 0 }
-figure { margin: 0 } figcaption { font-weight: 600; overflow-wrap: anywhere } img { width: 100% } summary { margin: 1em 0; cursor: pointer }
+figure { margin: 0 } figcaption { font-weight: 600; overflow-wrap: anywhere }
+img { width: 100% } summary { margin: 1em 0; cursor: pointer }
 """
 
 
@@ -60,7 +62,8 @@ def render_report(folders: Sequence[Path]) -> str:
     differing = [row for row in rows if len(set(row[1:])) > 1]
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>maskwork report</title><style>{_STYLE}</style><h1>maskwork report</h1>{summary}<section>{charts}</section>"
+        f"<title>maskwork report</title><style>{_STYLE}</style><h1>maskwork "
+        f"report</h1>{summary}<section>{charts}</section>"
         + (f"<h2>Settings that differ</h2>{_table(['Key', *headings], differing)}" if differing else "")
         + f"<details><summary>All settings</summary>{_table(['Key', *headings], rows)}</details></html>"
     )
@@ -75,9 +78,7 @@ def _read(folder: Path, name: str, colour: str) -> _Run:
         line["speed"] = line["tokens"] / line["step_seconds"]
         points = {title: line.get(key) for key, title in _CHARTS.items()}
         points |= {
-            f"{title} {part}": value
-            for key, title in _PARTS.items()
-            for part, value in line.get(key, {}).items()
+            f"{title} {part}": value for key, title in _PARTS.items() for part, value in line.get(key, {}).items()
         }
         for title, value in points.items():
             if value is not None:
@@ -97,9 +98,7 @@ def _read(folder: Path, name: str, colour: str) -> _Run:
         "Tokens a second": f"{np.median([line['speed'] for line in lines]):,.0f}",
         "Skipped steps": str(sum(bool(line.get("skipped")) for line in lines)),
     }
-    settings = (
-        dict(_flat(read_settings(folder / "config.yaml"))) if (folder / "config.yaml").is_file() else {}
-    )
+    settings = dict(_flat(read_settings(folder / "config.yaml"))) if (folder / "config.yaml").is_file() else {}
     return _Run(name, colour, curves, summary, settings)
 
 
@@ -128,12 +127,7 @@ def _chart(title: str, runs: Sequence[_Run]) -> str:
             groups = np.array_split(points, min(len(points), _POINTS))
             steps, means = np.array([group.mean(0) for group in groups]).T
             axes.plot(
-                steps,
-                means,
-                color=run.colour,
-                linewidth=1.2,
-                marker="o" if len(points) < 30 else None,
-                markersize=3,
+                steps, means, color=run.colour, linewidth=1.2, marker="o" if len(points) < 30 else None, markersize=3
             )
             # The band keeps a spike visible that the mean would hide.
             axes.fill_between(
@@ -149,4 +143,5 @@ def _chart(title: str, runs: Sequence[_Run]) -> str:
     picture = io.BytesIO()
     figure.savefig(picture, format="svg", metadata={"Date": None})
     source = base64.b64encode(picture.getvalue()).decode()
-    return f'<figure><figcaption>{escape(title)}</figcaption><img alt="{escape(title)} by step" src="data:image/svg+xml;base64,{source}"></figure>'
+    image = f'<img alt="{escape(title)} by step" src="data:image/svg+xml;base64,{source}">'
+    return f"<figure><figcaption>{escape(title)}</figcaption>{image}</figure>"

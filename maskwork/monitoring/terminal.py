@@ -25,16 +25,13 @@ class Terminal:
                 BarColumn(),
                 TextColumn("{task.description}", markup=False),
             )
-            self.bar = Progress(
-                *columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False
-            )
+            self.bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
             self.task = self.bar.add_task("", total=last, completed=first)
             self.bar.start()
 
     def record(self, record: StepRecord) -> None:
         self.step_seconds = (
-            min(self.step_seconds or record.step_seconds, 3 * record.step_seconds) * 0.95
-            + record.step_seconds * 0.05
+            min(self.step_seconds or record.step_seconds, 3 * record.step_seconds) * 0.95 + record.step_seconds * 0.05
         )
         left = timedelta(seconds=round((self.last - record.step) * self.step_seconds))
         status = f"loss {record.loss:.3f}  {record.tokens / self.step_seconds:,.0f} tokens/s  {left} left"
@@ -47,11 +44,7 @@ class Terminal:
             logger.warning("Step %d was skipped: its gradient norm is %.4g.", record.step, record.grad_norm)
         results = ({} if record.valid_loss is None else {"held-out loss": record.valid_loss}) | record.scores
         if results:
-            logger.info(
-                "step %d  %s",
-                record.step,
-                "  ".join(f"{name} {value:.3f}" for name, value in results.items()),
-            )
+            logger.info("step %d  %s", record.step, "  ".join(f"{name} {value:.3f}" for name, value in results.items()))
 
     def close(self) -> None:
         if self.bar:

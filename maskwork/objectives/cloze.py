@@ -53,9 +53,7 @@ class Masker:
     ) -> Example:
         fate, pick = rng.random((2, len(targets)))
         labels, ids, hidden = tokens.ids[targets], tokens.ids.copy(), fate < 0.9
-        substitutes = np.where(
-            fate < 0.8, self.mask, self.ordinary[(pick * len(self.ordinary)).astype(np.int64)]
-        )
+        substitutes = np.where(fate < 0.8, self.mask, self.ordinary[(pick * len(self.ordinary)).astype(np.int64)])
         ids[targets] = np.where(hidden, substitutes, labels)
         return Example(replace(tokens, ids=ids), targets, labels, hidden, pair_label=pair_label)
 
@@ -89,11 +87,7 @@ class Cloze(Objective):
         where, coin, whence = rng.random(3).tolist()
         cut, kind = split_point(window, where)
         second, label = window.cut(cut, len(window)), 0 if self.next_sentence else PADDING
-        if (
-            self.next_sentence
-            and coin < 0.5
-            and (other := text_elsewhere(window, len(second), kind, 0, whence))
-        ):
+        if self.next_sentence and coin < 0.5 and (other := text_elsewhere(window, len(second), kind, 0, whence)):
             second, label = other, 1
         ids = np.concatenate((self.cls, window.tokens[:cut], self.sep, second.tokens, self.sep))
         starts = np.concatenate((window.starts[:cut], second.starts))
@@ -133,26 +127,16 @@ class Cloze(Objective):
 
 def masked_lm(frame: Frame, settings: MaskedSettings) -> Objective:
     return Cloze(
-        frame,
-        "bidirectional" if settings.next_sentence else "packed",
-        settings.mask_rate,
-        settings.whole_word,
+        frame, "bidirectional" if settings.next_sentence else "packed", settings.mask_rate, settings.whole_word
     )
 
 
 def unilm(frame: Frame, settings: UnilmSettings) -> list[Choice]:
-    weights = {
-        name: getattr(settings, name)
-        for name in ("bidirectional", "left_to_right", "right_to_left", "seq2seq")
-    }
+    weights = {name: getattr(settings, name) for name in ("bidirectional", "left_to_right", "right_to_left", "seq2seq")}
     if not any(weights.values()):
         raise UserError(f"At least one of objective.{', '.join(weights)} must be above 0.")
     return [
-        Choice(
-            f"unilm_{pattern}",
-            weight,
-            Cloze(frame, pattern, settings.mask_rate, ngram_rate=settings.ngram_rate),
-        )
+        Choice(f"unilm_{pattern}", weight, Cloze(frame, pattern, settings.mask_rate, ngram_rate=settings.ngram_rate))
         for pattern, weight in weights.items()
         if weight
     ]

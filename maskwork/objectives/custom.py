@@ -43,11 +43,7 @@ class Custom(Objective):
             return "gave a target outside its row"
         if not _within(example.labels, PADDING, self.frame.vocabulary.size):
             return "gave a label outside the vocabulary"
-        return (
-            self._problem_of(example.inputs)
-            or (example.decoder and self._problem_of(example.decoder))
-            or None
-        )
+        return self._problem_of(example.inputs) or (example.decoder and self._problem_of(example.decoder)) or None
 
     def _problem_of(self, tokens: Tokens) -> str | None:
         if not 0 < len(tokens.ids) <= self.frame.length:
@@ -72,7 +68,5 @@ def _import(path: str) -> Callable[..., Example]:
     try:
         function: Callable[..., Example] = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"Cannot import the objective {path}: {error}. Write it as package.module:function."
-        ) from error
+        raise UserError(f"Cannot import the objective {path}: {error}. Write it as package.module:function.") from error
     return function

@@ -146,9 +146,7 @@ class PrefixLm(_Denoising):
 
 def ul2(frame: Frame, settings: Section) -> list[Choice]:
     if not frame.vocabulary.modes:
-        raise UserError(
-            "ul2 needs the tokens [NLU], [NLG] and [S2S]. A tokenizer that maskwork trains has them."
-        )
+        raise UserError("ul2 needs the tokens [NLU], [NLG] and [S2S]. A tokenizer that maskwork trains has them.")
     regular, extreme, sequential = frame.vocabulary.modes
 
     def spans(kind: str, mode: int, mean_span: int, density: float) -> Choice:

@@ -28,9 +28,7 @@ def text_elsewhere(window: Window, length: int, kind: int, remembered: int, draw
     if not before + after:
         return None
     start = int(draw * (before + after))
-    start, low, high = (
-        (start, 0, before) if start < before else (start - before + last + 1, last + 1, last + 1 + after)
-    )
+    start, low, high = (start, 0, before) if start < before else (start - before + last + 1, last + 1, last + 1 + after)
     if window.backward:
         (found,) = (window.block.starts[low + length : start + length + 1] & kind).nonzero()
         start = low + int(found[-1]) if len(found) else start

@@ -42,13 +42,9 @@ class Permutation(Objective):
         self.memory = frame.model.memory or 0
         rest = frame.length - self.reuse
         if rest < 0 or self.predictions > frame.length:
-            raise UserError(
-                f"objective.reuse_len and num_predict cannot exceed data.seq_len, {frame.length}."
-            )
+            raise UserError(f"objective.reuse_len and num_predict cannot exceed data.seq_len, {frame.length}.")
         if settings.perm_size and (self.reuse % settings.perm_size or rest % settings.perm_size):
-            raise UserError(
-                f"objective.perm_size must divide both parts of a row, {self.reuse} and {rest} tokens."
-            )
+            raise UserError(f"objective.perm_size must divide both parts of a row, {self.reuse} and {rest} tokens.")
         self.pairs = settings.pairs and rest >= _PAIR_MARKS + 2
         self.window = frame.length - _PAIR_MARKS * self.pairs
         if self.pairs:
@@ -71,11 +67,7 @@ class Permutation(Objective):
             text, first_sep = self._paired(window, text, draws)
             marks = [first_sep, self.length - 2, self.length - 1]
             segment[first_sep + 1 :], segment[-1] = 1, 2
-        marked, bounds, half = (
-            np.zeros(self.length, np.bool_),
-            word_bounds(text.starts),
-            self.predictions // 2,
-        )
+        marked, bounds, half = (np.zeros(self.length, np.bool_), word_bounds(text.starts), self.predictions // 2)
         self._mark(marked, bounds, range(self.reuse), self.predictions - half, draws, rng)
         self._mark(marked, bounds, range(self.reuse, self.length), half, draws, rng)
         for index in marks:
@@ -86,12 +78,7 @@ class Permutation(Objective):
         orders = [self._order(size, rng) for size in (self.reuse, self.length - self.reuse)]
         inputs = Tokens(text.tokens, rank=ranks(marked, *orders), segment=segment)
         return Example(
-            inputs,
-            targets,
-            text.tokens[targets],
-            backward=window.backward,
-            history=window.history,
-            remember=self.reuse,
+            inputs, targets, text.tokens[targets], backward=window.backward, history=window.history, remember=self.reuse
         )
 
     def _paired(self, window: Window, text: Text, draws: list[float]) -> tuple[Text, int]:

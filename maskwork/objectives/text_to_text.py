@@ -9,9 +9,7 @@ from maskwork.batch import Example, Integers, Tokens
 SOURCE_SEGMENT, TARGET_SEGMENT = 4, 5
 
 
-def encoder_decoder(
-    inputs: Integers, labels: Integers, start: int, hidden: NDArray[np.bool_] | bool = True
-) -> Example:
+def encoder_decoder(inputs: Integers, labels: Integers, start: int, hidden: NDArray[np.bool_] | bool = True) -> Example:
     """T5: the decoder reads its labels shifted behind `start`."""
     steps = np.arange(len(labels))
     shifted = np.empty(len(labels), np.int64)

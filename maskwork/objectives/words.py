@@ -72,13 +72,10 @@ class BidirectionalLm(Objective):
         opening, closing = (CLOSE, OPEN) if window.backward else (OPEN, CLOSE)
         if window.backward:
             steps = [
-                (word, after, len(window) - span.start, opens)
-                for (after, _, _), (word, span, opens) in pairwise(words)
+                (word, after, len(window) - span.start, opens) for (after, _, _), (word, span, opens) in pairwise(words)
             ][::-1]
         else:
-            steps = [
-                (word, after, span.stop, opens) for (word, span, _), (after, _, opens) in pairwise(words)
-            ]
+            steps = [(word, after, span.stop, opens) for (word, span, _), (after, _, opens) in pairwise(words)]
         inputs: list[bytes] = []
         following: list[bytes] = []
         consumed = max(1, len(window) // 2)

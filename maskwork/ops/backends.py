@@ -53,9 +53,7 @@ def select_backends(device: torch.device, dtype: torch.dtype, force: str = "auto
     An op that disagrees with the reference on a small input, or fails to run, is left to the reference.
     """
     backend, description = _load(device, force)
-    trusted = {
-        op: run for op, run in _offered(backend).items() if _passes(op, run, description, device, dtype)
-    }
+    trusted = {op: run for op, run in _offered(backend).items() if _passes(op, run, description, device, dtype)}
     _selected[device.type] = trusted
     return {op: description if op in trusted else "reference" for op in reference.__all__}
 
@@ -81,9 +79,7 @@ def _offered(backend: object) -> dict[str, Callable[..., Any]]:
     return {op: getattr(backend, op) for op in reference.__all__ if callable(getattr(backend, op, None))}
 
 
-def _passes(
-    op: str, run: Callable[..., Any], description: str, device: torch.device, dtype: torch.dtype
-) -> bool:
+def _passes(op: str, run: Callable[..., Any], description: str, device: torch.device, dtype: torch.dtype) -> bool:
     try:
         problems = (disagreement(run, case) for case in self_check_cases(op, device, dtype))
         problem = next(filter(None, problems), None)

@@ -45,9 +45,7 @@ class Case:
         }
 
 
-def disagreement(
-    function: Callable[..., Any], case: Case, oracle: Callable[..., Any] | None = None
-) -> str | None:
+def disagreement(function: Callable[..., Any], case: Case, oracle: Callable[..., Any] | None = None) -> str | None:
     """How `function` differs from the oracle (by default the reference) on this case, or None."""
     tolerance = TOLERANCE[next(iter(case.arguments.values())).dtype]
     results = case.results(function)
@@ -94,9 +92,7 @@ class Cases:
 
     def norm(self, rows: int = 19, channels: int = 75, *, rms: bool = False, bias: bool = True) -> Case:
         x, weight, shift = self.floats(rows, channels), self.floats(channels), self.floats(channels)
-        return Case(
-            "norm", {"x": x, "weight": weight, "bias": shift if bias else None, "eps": 1e-5, "rms": rms}
-        )
+        return Case("norm", {"x": x, "weight": weight, "bias": shift if bias else None, "eps": 1e-5, "rms": rms})
 
     def dropout_add_norm(
         self, rows: int = 19, channels: int = 75, *, p: float = 0.2, rms: bool = False, bias: bool = True
@@ -115,11 +111,7 @@ class Cases:
         bias: bool = True,
         gate: bool = False,
     ) -> Case:
-        x, shift, gates = (
-            self.floats(rows, channels, std=2),
-            self.floats(channels),
-            self.floats(rows, channels),
-        )
+        x, shift, gates = (self.floats(rows, channels, std=2), self.floats(channels), self.floats(rows, channels))
         optional = {"bias": shift if bias else None, "gate": gates if gate else None}
         return Case("activation", {"x": x, "kind": kind, "drop": self.drop(p, rows)} | optional)
 
@@ -163,7 +155,7 @@ class Cases:
                 fields += [document, torch.zeros_like(at) if pattern == "full" else at]
         if pattern == "mixed":
             fields[1] = fields[1] - 1
-        return Visibility(*fields)
+        return Visibility(fields[0], fields[1], fields[2], fields[3])
 
     def _terms(self, kind: str, position: Tensor, key_shape: torch.Size) -> Terms:
         (batch, keys, heads, size), queries = key_shape, position.shape[1]
@@ -177,9 +169,7 @@ class Cases:
         if kind == "relative":
             return RelativeTerms(u, v, tables, direction, keys, position)
         segments = (self.integers(0, 3, batch, queries), self.integers(0, 3, batch, keys))
-        return RelativeTerms(
-            u, v, tables, direction, keys, position, w, self.floats(2, heads, size), *segments
-        )
+        return RelativeTerms(u, v, tables, direction, keys, position, w, self.floats(2, heads, size), *segments)
 
     def linear_cross_entropy(
         self, rows: int = 21, channels: int = 24, vocabulary: int = 203, *, bias: bool = True, **options: Any
@@ -192,13 +182,7 @@ class Cases:
         return Case("linear_cross_entropy", layer | targets | options)
 
     def lstm(
-        self,
-        batch: int = 3,
-        steps: int = 5,
-        cell: int = 21,
-        projection: int = 10,
-        *,
-        clip: float | None = 0.7,
+        self, batch: int = 3, steps: int = 5, cell: int = 21, projection: int = 10, *, clip: float | None = 0.7
     ) -> Case:
         tensors = {
             "gates_x": self.floats(steps, batch, 4 * cell),

@@ -45,7 +45,7 @@ class ChunkedLoss:
         """
         lse, soft, hard, flat = factors[:, :, None]
         column = labels.clamp(0, logits.shape[1] - 1)[:, None]
-        grad = (logits - lse).exp_().mul_(soft).sub_(flat)
+        grad: Tensor = (logits - lse).exp_().mul_(soft).sub_(flat)
         return grad.scatter_add_(1, column, -hard * (column == labels[:, None])).to(logits.dtype)
 
     def linear_cross_entropy(
@@ -69,9 +69,7 @@ class ChunkedLoss:
         is the KL divergence. With a sharded vocabulary, the gradient of x is this rank's part of the sum.
         """
         job = _Job(self, vocab or VocabShard(0, len(weight), None), label_smoothing, unsmoothed, z_loss)
-        learning = torch.is_grad_enabled() and any(
-            t is not None and t.requires_grad for t in (x, weight, bias)
-        )
+        learning = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
         result: tuple[Tensor, Tensor] = _Loss.apply(job, learning, x, weight, bias, labels, weights)
         return result
 
@@ -117,14 +115,7 @@ class _Job:
         return 1 - self.smoothing - (0 if self.unsmoothed is None else self.flat)
 
     def run(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        labels: Tensor,
-        weights: Tensor,
-        *,
-        learning: bool,
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, weights: Tensor, *, learning: bool
     ) -> tuple[Tensor, Tensor, _Gradients | None]:
         ids = max(0, min(len(weight), self.vocab.size - self.vocab.start))
         gradients = _Gradients(self.passes.products, x, weight, bias, ids) if learning else None
@@ -135,9 +126,7 @@ class _Job:
         spared = -1 if self.unsmoothed is None else self.unsmoothed - self.vocab.start
         for rows in self._chunks(len(x)):
             if ids:
-                logits = self.passes.products.output(
-                    x[rows], weight[:ids], bias if bias is None else bias[:ids]
-                )
+                logits = self.passes.products.output(x[rows], weight[:ids], bias if bias is None else bias[:ids])
                 statistics[:, rows] = self.passes.statistics(logits, labels[rows])
                 if 0 <= spared < ids:
                     statistics[2, rows] -= logits[:, spared]
@@ -154,9 +143,7 @@ class _Job:
         if self.smoothing:
             losses = lse - self.hard * gold - self.flat * total
         if self.smoothing and self.unsmoothed is not None:
-            losses += (1 - self.smoothing) * math.log(1 - self.smoothing) + self.smoothing * math.log(
-                self.flat
-            )
+            losses += (1 - self.smoothing) * math.log(1 - self.smoothing) + self.smoothing * math.log(self.flat)
         if self.z_loss:
             losses = losses + self.z_loss * lse.square()
         return (weights * losses).sum(), torch.where(counted, lse - gold, 0), gradients

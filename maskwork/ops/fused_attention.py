@@ -27,7 +27,7 @@ class Scoring:
         if k.shape != v.shape or (len(q), *q.shape[2:]) != (len(k), *k.shape[2:]):
             raise ValueError(f"Attention cannot pair q {q.shape} with k {k.shape} and v {v.shape}.")
         named = vars(self.visibility) | (vars(self.terms) if self.terms else {})
-        for name, value in (named | {"query_places": self.drop and self.drop.places}).items():
+        for name, value in (named | {"query_places": self.drop.places if self.drop else None}).items():
             expected = {"query": q, "key": k}.get(name.partition("_")[0])
             if expected is not None and value is not None and value.shape != expected.shape[:2]:
                 raise ValueError(f"{name} is {list(value.shape)}, not {list(expected.shape[:2])}.")
@@ -59,22 +59,14 @@ class FusedAttention:
         drop: Dropout | None = None,
     ) -> Tensor:
         learned = terms.learned().values() if terms else ()
-        out: Tensor = _Attention.apply(
-            self.kernels, Scoring(visibility, scale, terms, drop), q, k, v, *learned
-        )
+        out: Tensor = _Attention.apply(self.kernels, Scoring(visibility, scale, terms, drop), q, k, v, *learned)
         return out
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        kernels: AttentionKernels,
-        scoring: Scoring,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *learned: Tensor,
+        ctx: Any, kernels: AttentionKernels, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor, *learned: Tensor
     ) -> Tensor:
         out, lse = kernels.attention_forward(q, k, v, scoring)
         ctx.kernels, ctx.names = kernels, list(scoring.terms.learned()) if scoring.terms else []

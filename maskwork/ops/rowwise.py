@@ -93,13 +93,7 @@ class RowwiseOps:
         return self._add_norm(x, bias, residual, drop, weight, norm_bias, eps, rms)
 
     def activation(
-        self,
-        x: Tensor,
-        bias: MaybeTensor,
-        kind: str,
-        *,
-        gate: MaybeTensor = None,
-        drop: Dropout | None = None,
+        self, x: Tensor, bias: MaybeTensor, kind: str, *, gate: MaybeTensor = None, drop: Dropout | None = None
     ) -> Tensor:
         check_activation(kind)
         out: Tensor = _Activation.apply(self.kernels, x, bias, kind, gate, drop)

@@ -41,7 +41,8 @@ class Task(ABC, Generic[Item]):
     def __init__(self, config: Config, saved: SavedModel) -> None:
         if config.model.family not in self.families:
             raise UserError(
-                f"The {self.name} task is for {', '.join(self.families)}; {saved.name} is a {config.model.family} model."
+                f"The {self.name} task is for {', '.join(self.families)}; "
+                f"{saved.name} is a {config.model.family} model."
             )
         self.config, self.saved, self.settings = config, saved, config.task or TaskConfig()
         self.options = ReadOptions(self.settings.encoding)
@@ -97,15 +98,13 @@ def find_field(record: Record, names: Sequence[str], key: str) -> str:
         return name
     fields = ", ".join(map(str, record.values)) if isinstance(record.values, dict) else "none"
     raise record.bad(
-        f"there is no column named {' or '.join(names[:3])}. Name the right one with task.{key}=NAME; there are: {fields:.300}."
+        f"there is no column named {' or '.join(names[:3])}. Name the right one with task.{key}=NAME; there are: "
+        f"{fields:.300}."
     )
 
 
 def in_batches(
-    items: Sequence[Item],
-    size: int,
-    length: Callable[[Item], int],
-    work: Callable[[list[Item]], Sequence[Result]],
+    items: Sequence[Item], size: int, length: Callable[[Item], int], work: Callable[[list[Item]], Sequence[Result]]
 ) -> list[Result]:
     """Items of like length go together, and results come back in the items' order."""
     order = sorted(range(len(items)), key=lambda index: length(items[index]))
@@ -117,8 +116,6 @@ def in_batches(
     return [result for _, result in sorted(zip(order, results, strict=True), key=lambda pair: pair[0])]
 
 
-def shared_out(
-    team: Team, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Result]]
-) -> list[Result]:
+def shared_out(team: Team, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Result]]) -> list[Result]:
     shares = team.each(lambda: work(items[team.rank :: team.size]))
     return [shares[index % team.size][index // team.size] for index in range(len(items))]

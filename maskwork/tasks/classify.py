@@ -33,10 +33,7 @@ _LABELS = ("label", "Quality", "gold_label", "is_duplicate", "class", "category"
 _GLUE = {
     "sst2": ("sst2 sentence: {}", {"0": "negative", "1": "positive"}),
     "mrpc": ("mrpc sentence1: {} sentence2: {}", {"0": "not_equivalent", "1": "equivalent"}),
-    "qnli": (
-        "qnli question: {} sentence: {}",
-        {"entailment": "entailment", "not_entailment": "not_entailment"},
-    ),
+    "qnli": ("qnli question: {} sentence: {}", {"entailment": "entailment", "not_entailment": "not_entailment"}),
 }
 _MOST_CLASSES = 1000
 
@@ -68,10 +65,7 @@ class Classify(Task[Labelled]):
         ]
         columns: list[str] = []
         for record in read_records(files.path, self.options, [*named, *_TEXTS, *_LABELS]):
-            columns = columns or [
-                *self._text_columns(record),
-                settings.target or find_field(record, _LABELS, "target"),
-            ]
+            columns = columns or [*self._text_columns(record), settings.target or find_field(record, _LABELS, "target")]
             *texts, label = (fill(column, record) for column in columns)
             if not label.strip():
                 raise record.bad(f"its '{columns[-1]}' is empty.")
@@ -87,10 +81,7 @@ class Classify(Task[Labelled]):
 
     def _text_columns(self, record: Record) -> Sequence[str]:
         if self.settings.input or self.settings.pair:
-            return [
-                self.settings.input or find_field(record, _TEXTS, "input"),
-                *filter(None, [self.settings.pair]),
-            ]
+            return [self.settings.input or find_field(record, _TEXTS, "input"), *filter(None, [self.settings.pair])]
         pair = next((pair for pair in _PAIRS if all(record.first_of([name]) for name in pair)), None)
         return pair or [find_field(record, _TEXTS, "input")]
 
@@ -100,13 +91,9 @@ class Classify(Task[Labelled]):
         if not labels and stored and all(self._index(item.label, stored) is not None for item in items):
             labels = stored
         found = {_plain(item.label): item.label for item in reversed(items)}
-        labels = labels or tuple(
-            found[key] for key in sorted(found, key=lambda key: (len(key) * key.isdigit(), key))
-        )
+        labels = labels or tuple(found[key] for key in sorted(found, key=lambda key: (len(key) * key.isdigit(), key)))
         if not 2 <= len(labels) <= _MOST_CLASSES:
-            raise UserError(
-                f"{items[0].file} has {len(labels):,} distinct labels. Is task.target the right column?"
-            )
+            raise UserError(f"{items[0].file} has {len(labels):,} distinct labels. Is task.target the right column?")
         return {"head": "lm" if self.config.model.family == "t5" else "classify", "labels": labels}
 
     def check(self, items: Sequence[Labelled]) -> None:
@@ -125,15 +112,11 @@ class Classify(Task[Labelled]):
                 chosen: list[int] = predictor([self._row(item, 0) for item in batch])[:, 0].argmax(1).tolist()
                 return chosen
             # The likeliest label's text, so that the answer is always a label.
-            losses = predictor.losses(
-                [self._row(item, index) for item in batch for index in range(len(labels))]
-            )
+            losses = predictor.losses([self._row(item, index) for item in batch for index in range(len(labels))])
             return losses.sum(1).view(len(batch), -1).argmin(1).tolist()
 
         size = max(1, self.settings.rows // (len(labels) if self.config.model.family == "t5" else 1))
-        return [
-            labels[index] for index in in_batches(items, size, lambda item: sum(map(len, item.texts)), best)
-        ]
+        return [labels[index] for index in in_batches(items, size, lambda item: sum(map(len, item.texts)), best)]
 
     def scores(self, items: Sequence[Labelled], predictions: Sequence[str]) -> dict[str, float]:
         labels = self.config.model.labels
@@ -192,9 +175,7 @@ class Classify(Task[Labelled]):
     def _room(self, item: Labelled) -> int:
         model, count = self.config.model, len(item.texts)
         return max(
-            1,
-            self.config.data.seq_len
-            - {"t5": 1, "elmo": 2 * count}.get(model.family, rows.marks(model, count > 1)),
+            1, self.config.data.seq_len - {"t5": 1, "elmo": 2 * count}.get(model.family, rows.marks(model, count > 1))
         )
 
     def _row(self, item: Labelled, label: int) -> Example:
@@ -207,9 +188,7 @@ class Classify(Task[Labelled]):
         vocabulary = self.saved.lexicon.vocabulary
         if model.family == "t5":
             word = glue[1][_plain(model.labels[label])] if (glue := self._glue(item)) else model.labels[label]
-            inputs, labels = (
-                np.append(ids, vocabulary.need("eos", "T5")) for ids in (texts[0], *self.encode([word]))
-            )
+            inputs, labels = (np.append(ids, vocabulary.need("eos", "T5")) for ids in (texts[0], *self.encode([word])))
             return encoder_decoder(inputs, labels, vocabulary.need("pad", "T5"), False)
         tokens, summary = rows.lay_out(model, vocabulary, *texts)
         return Example(tokens, np.array([summary]), np.array([label]), False)

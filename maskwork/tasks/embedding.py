@@ -29,11 +29,7 @@ def write_embeddings(
     refuse_to_overwrite(out)
     make_folder(out.absolute().parent)
     encoded, partial = [_encode(saved, line) for line in lines], out.with_name(f".{out.name}.partial")
-    memory = (
-        LaneMemory(predictor.model.remembers, range(1), predictor.device, predictor.dtype)
-        if carry_state
-        else None
-    )
+    memory = LaneMemory(predictor.model.remembers, range(1), predictor.device, predictor.dtype) if carry_state else None
     size = 1 if carry_state else _ROWS
     try:
         with require("h5py", extra="elmo", purpose="maskwork embed").File(partial, "w") as file:
@@ -42,9 +38,7 @@ def write_embeddings(
                 layers = _layers(predictor, [example for example, _ in batch], memory).float().cpu().numpy()
                 for row, (_, tokens) in enumerate(batch):
                     first = int(saved.config.family == "elmo")  # ELMo's sentence marks are left out.
-                    dataset = file.create_dataset(
-                        str(start + row), data=layers[:, row, first : first + len(tokens)]
-                    )
+                    dataset = file.create_dataset(str(start + row), data=layers[:, row, first : first + len(tokens)])
                     dataset.attrs["tokens"] = json.dumps(tokens)
         partial.replace(out)
     finally:
@@ -65,11 +59,9 @@ def _encode(saved: SavedModel, line: Record) -> tuple[Example, list[str]]:
     else:
         tokens, _ = rows.lay_out(config, vocabulary, ids)
     if config.positions and len(tokens.ids) > config.positions:
-        raise line.bad(
-            f"it has {len(tokens.ids)} tokens, and the model only {config.positions} positions. Split it."
-        )
+        raise line.bad(f"it has {len(tokens.ids)} tokens, and the model only {config.positions} positions. Split it.")
     return Example(tokens, _NO_TARGET, _NO_TARGET, decoder=decoder), [
-        tokenizer.id_to_token(token) for token in tokens.ids
+        str(tokenizer.id_to_token(token)) for token in tokens.ids
     ]
 
 
@@ -89,4 +81,4 @@ def _layers(predictor: Predictor, examples: list[Example], memory: LaneMemory | 
         outputs.append(states[0])
     else:
         outputs[-1] = model.head.predict(states, run).flatten(0, 1) if model.head else outputs[-1]
-    return torch.stack(outputs).unflatten(1, run.batch.inputs.ids.shape)
+    return torch.stack(outputs).view(len(outputs), *run.batch.inputs.ids.shape, -1)

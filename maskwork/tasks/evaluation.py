@@ -37,9 +37,7 @@ def evaluate_task(
     predictions: Path | None = None,
 ) -> dict[str, float]:
     saved = ranks.team.own(lambda: open_model(model))
-    task = TASKS[kind](
-        settle_task(task_values(kind, saved, overrides, ".", files.path, inherit=True), saved), saved
-    )
+    task = TASKS[kind](settle_task(task_values(kind, saved, overrides, ".", files.path, inherit=True), saved), saved)
     items = task.load(files)
     # T5 needs no head, so without classes of its own it takes the file's.
     head = (
@@ -71,9 +69,7 @@ def evaluate_lm(
         "data.train": data,
         "data.seq_len": saved.run.data.seq_len if saved.run else min(512, saved.config.positions or 512),
     }
-    defaults |= (
-        {"model.memory": saved.run.model.memory} if saved.run and saved.run.model.memory is not None else {}
-    )
+    defaults |= {"model.memory": saved.run.model.memory} if saved.run and saved.run.model.memory is not None else {}
     with tempfile.TemporaryDirectory() as scratch:
         config, _ = settle(set_defaults(values, defaults | {"out": scratch}), start=saved)
         predictor = load_predictor(
@@ -83,17 +79,9 @@ def evaluate_lm(
             "lm",
         )
         lexicon, (location,) = prepare_sources(config, Path(scratch), saved.lexicon)
-        choices = build_objectives(
-            Frame(config.data.seq_len, lexicon.vocabulary, config.model), config.objective
-        )
+        choices = build_objectives(Frame(config.data.seq_len, lexicon.vocabulary, config.model), config.objective)
         source = CorpusSource(
-            data,
-            Corpus(location),
-            choices,
-            _LANES,
-            config.seed,
-            held_out=True,
-            everything=not is_prepared(data),
+            data, Corpus(location), choices, _LANES, config.seed, held_out=True, everything=not is_prepared(data)
         )
         mixture, memory = (
             Mixture([source], [1], config.seed),

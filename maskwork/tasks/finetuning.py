@@ -61,7 +61,8 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any], val
     """`values` tell which settings the user chose; the length of the run otherwise follows from the examples."""
     if task.config.parallel.pipeline > 1 or task.config.parallel.zero == 3:
         raise UserError(
-            "Fine-tuning scores whole models, so it runs under data and tensor parallelism with ZeRO-1 or 2. Leave out parallel.pipeline and parallel.zero=3."
+            "Fine-tuning scores whole models, so it runs under data and tensor parallelism with ZeRO-1 or 2. "
+            "Leave out parallel.pipeline and parallel.zero=3."
         )
     task.check(held_out)
     count, make = task.examples(items)
@@ -86,11 +87,7 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any], val
 def _with_schedule(config: Config, count: int, epochs: float, values: dict[str, Any]) -> Config:
     chosen, per_epoch = values.get("train") or {}, count / config.batch.global_size
     steps = config.train.steps if "steps" in chosen else math.ceil(epochs * per_epoch)
-    every = (
-        config.train.valid_every
-        if "valid_every" in chosen
-        else math.ceil(min(per_epoch, max(100, steps / 5)))
-    )
+    every = config.train.valid_every if "valid_every" in chosen else math.ceil(min(per_epoch, max(100, steps / 5)))
     warmup = config.optimizer.warmup if "warmup" in values["optimizer"] else steps // 10
     return config.changed(train={"steps": steps, "valid_every": every}, optimizer={"warmup": warmup})
 

@@ -25,7 +25,8 @@ class Writer:
     def __post_init__(self) -> None:
         if self.model.family not in STEPPERS or self.model.head != "lm":
             raise UserError(
-                f"Generating needs a language model of {', '.join(STEPPERS)}; this is {self.model.family} with the head '{self.model.head}'."
+                f"Generating needs a language model of {', '.join(STEPPERS)}; "
+                f"this is {self.model.family} with the head '{self.model.head}'."
             )
         if self.settings.temperature and self.settings.beams > 1:
             raise UserError("Choose sampling (a temperature) or beams, not both.")
@@ -33,7 +34,8 @@ class Writer:
             raise UserError("top-k and top-p are for sampling: set a temperature too.")
         if self.room is not None and self.room < 1:
             raise UserError(
-                f"The model has {self.model.positions} positions, too few for {self.settings.max_new_tokens} new tokens."
+                f"The model has {self.model.positions} positions, "
+                f"too few for {self.settings.max_new_tokens} new tokens."
             )
 
     @property

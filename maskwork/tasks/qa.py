@@ -89,9 +89,7 @@ class Answering(Task[Question]):
         return windows
 
     def predict(self, predictor: Predictor, items: Sequence[Question]) -> list[str]:
-        windows = [
-            (index, window) for index, question in enumerate(items) for window in self.windows(question)
-        ]
+        windows = [(index, window) for index, question in enumerate(items) for window in self.windows(question)]
 
         def read(batch: list[tuple[int, Window]]) -> list[tuple[float, tuple[int, int], float]]:
             logits = predictor([window.example() for _, window in batch]).cpu()
@@ -99,9 +97,7 @@ class Answering(Task[Question]):
 
         found: list[list[tuple[float, tuple[int, int], float]]] = [[] for _ in items]
         for (index, _), span in zip(
-            windows,
-            in_batches(windows, self.settings.rows, lambda pair: len(pair[1].tokens.ids), read),
-            strict=True,
+            windows, in_batches(windows, self.settings.rows, lambda pair: len(pair[1].tokens.ids), read), strict=True
         ):
             found[index].append(span)
         return [self._answer(question, spans) for question, spans in zip(items, found, strict=True)]
@@ -155,8 +151,7 @@ class Answering(Task[Question]):
 def _answer_tokens(question: Question, offsets: Integers) -> tuple[int, int] | None:
     for text, start in question.answers[:1]:
         (inside,) = (
-            (offsets[:, 1] > start + len(text) - len(text.lstrip()))
-            & (offsets[:, 0] < start + len(text.rstrip()))
+            (offsets[:, 1] > start + len(text) - len(text.lstrip())) & (offsets[:, 0] < start + len(text.rstrip()))
         ).nonzero()
         return (int(inside[0]), int(inside[-1])) if len(inside) else None
     return None

@@ -32,11 +32,7 @@ def lay_out(
     """The row, and the place whose vector stands for all of it."""
     texts = [first] if second is None else [first, second]
     if config.family == "gpt":
-        ids = (
-            np.concatenate(texts)
-            if sum(map(len, texts))
-            else np.array([vocabulary.need("eos", "An empty text")])
-        )
+        ids = np.concatenate(texts) if sum(map(len, texts)) else np.array([vocabulary.need("eos", "An empty text")])
         return Tokens(ids, rank=np.arange(len(ids))), len(ids) - 1
     cls, sep = (vocabulary.need(name, f"Fine-tuning {config.family}") for name in ("cls", "sep"))
     parts = [(np.append(text, sep), segment) for segment, text in enumerate(texts)]
@@ -56,6 +52,4 @@ def words_of(text: str) -> list[bytes]:
 def lay_out_words(config: ModelConfig, *sentences: list[bytes]) -> Tokens:
     words = [word for sentence in sentences for word in (OPEN, *sentence, CLOSE)]
     segment = np.repeat(np.arange(len(sentences)), [len(sentence) + 2 for sentence in sentences])
-    return Tokens(
-        np.zeros(len(words), np.int64), segment=segment, characters=spell(words, config.characters.per_word)
-    )
+    return Tokens(np.zeros(len(words), np.int64), segment=segment, characters=spell(words, config.characters.per_word))

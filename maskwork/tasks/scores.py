@@ -27,9 +27,7 @@ def class_f1(gold: Sequence[str], predictions: Sequence[str], labels: Sequence[s
 def answer_words(text: str, chinese: bool = False) -> list[str]:
     """SQuAD's normalisation. For Chinese, each character is a word, and all punctuation goes."""
     kept = "".join(
-        c
-        for c in text.lower()
-        if c not in string.punctuation and not (chinese and unicodedata.category(c)[0] == "P")
+        c for c in text.lower() if c not in string.punctuation and not (chinese and unicodedata.category(c)[0] == "P")
     )
     return _HAS_CJK.sub(r" \g<0> ", kept).split() if chinese else re.sub(r"\b(a|an|the)\b", " ", kept).split()
 
@@ -67,27 +65,19 @@ def generation_scores(references: Sequence[Sequence[str]], predictions: Sequence
         for module in ("sacrebleu", "rouge_score.rouge_scorer")
     )
     sample = "".join(texts[0] for texts in references)
-    chinese, latin = (
-        len(_HAS_CJK.findall(sample)) * 5 > len(sample),
-        len(sample.encode()) < 1.01 * len(sample),
-    )
+    chinese, latin = (len(_HAS_CJK.findall(sample)) * 5 > len(sample), len(sample.encode()) < 1.01 * len(sample))
     columns = [
         [texts[index] if index < len(texts) else None for texts in references]
         for index in range(max(map(len, references)))
     ]
     bleu = (
-        sacrebleu.BLEU(tokenize="zh" if chinese else "13a", force=True)
-        .corpus_score(list(predictions), columns)
-        .score
+        sacrebleu.BLEU(tokenize="zh" if chinese else "13a", force=True).corpus_score(list(predictions), columns).score
     )
     kinds = ["rouge1", "rouge2", "rougeL"]
     scorer = rouge.RougeScorer(
         kinds, use_stemmer=True, tokenizer=rouge.tokenizers.DefaultTokenizer(True) if latin else _AnyScript()
     )
     each = [
-        scorer.score_multi(list(texts), prediction)
-        for texts, prediction in zip(references, predictions, strict=True)
+        scorer.score_multi(list(texts), prediction) for texts, prediction in zip(references, predictions, strict=True)
     ]
-    return {"bleu": float(bleu)} | {
-        kind: 100 * fmean(scores[kind].fmeasure for scores in each) for kind in kinds
-    }
+    return {"bleu": float(bleu)} | {kind: 100 * fmean(scores[kind].fmeasure for scores in each) for kind in kinds}

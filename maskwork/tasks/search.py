@@ -27,9 +27,7 @@ class Stepper(Protocol):
 
 
 def length_divisor(length: int, settings: DecodingConfig) -> float:
-    return float(
-        (length if settings.length_style == "plain" else (5 + length) / 6) ** settings.length_penalty
-    )
+    return float((length if settings.length_style == "plain" else (5 + length) / 6) ** settings.length_penalty)
 
 
 def repeats(tokens: Sequence[int], size: int, repeatable: Collection[int]) -> list[int]:
@@ -83,9 +81,7 @@ def search(
                 Hypothesis(hypothesis.score + value, (*hypothesis.tokens, token), row)
                 for value, token in zip(*choices, strict=True)
             ]
-            for row, (hypothesis, *choices) in enumerate(
-                zip(rows, values.tolist(), tokens.tolist(), strict=True)
-            )
+            for row, (hypothesis, *choices) in enumerate(zip(rows, values.tolist(), tokens.tolist(), strict=True))
         ]
         ranked = (
             sorted((c for row in options[at * each : (at + 1) * each] for c in row), key=lambda c: -c.score)
@@ -104,7 +100,5 @@ def _sample(scores: Tensor, draws: list[float], settings: DecodingConfig) -> tup
     ranked, tokens = scores.topk(min(settings.top_k or scores.shape[1], scores.shape[1]))
     chances = (ranked / settings.temperature).softmax(1)
     reached = (chances * (chances.cumsum(1) - chances < settings.top_p)).cumsum(1)
-    choice = (reached < torch.tensor(draws, device=scores.device)[:, None] * reached[:, -1:]).sum(
-        1, keepdim=True
-    )
+    choice = (reached < torch.tensor(draws, device=scores.device)[:, None] * reached[:, -1:]).sum(1, keepdim=True)
     return ranked.gather(1, choice), tokens.gather(1, choice)

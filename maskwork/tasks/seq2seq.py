@@ -42,8 +42,7 @@ class Seq2seq(Task[Pair]):
                 questions = read_questions(files.path, self.options)
                 return [
                     Pair(
-                        f"question: {q.text} context: {q.context}",
-                        tuple(answer.text for answer in q.answers) or ("",),
+                        f"question: {q.text} context: {q.context}", tuple(answer.text for answer in q.answers) or ("",)
                     )
                     for q in questions
                 ]
@@ -78,9 +77,7 @@ class Seq2seq(Task[Pair]):
     def examples(self, items: Sequence[Pair]) -> tuple[int, MakeExample]:
         vocabulary, is_t5 = self.saved.lexicon.vocabulary, self.config.model.family == "t5"
         sources, targets = self._sources(items), self.encode([item.targets[0] for item in items])
-        opening, closing = (
-            vocabulary.need(name, "seq2seq") for name in (("pad", "eos") if is_t5 else ("cls", "sep"))
-        )
+        opening, closing = (vocabulary.need(name, "seq2seq") for name in (("pad", "eos") if is_t5 else ("cls", "sep")))
         masker = None if is_t5 else Masker(vocabulary)
 
         def example(index: int, rng: np.random.Generator) -> Example:
@@ -90,9 +87,7 @@ class Seq2seq(Task[Pair]):
             )
             if masker is None:
                 return encoder_decoder(source, target, opening)
-            picked = np.sort(
-                rng.permutation(len(target))[: max(1, round(self.settings.mask_rate * len(target)))]
-            )
+            picked = np.sort(rng.permutation(len(target))[: max(1, round(self.settings.mask_rate * len(target)))])
             return masker(
                 source_then_target(np.concatenate(([opening], source, target)), len(source) + 1),
                 picked + len(source) + 1,
@@ -103,25 +98,16 @@ class Seq2seq(Task[Pair]):
 
     def predict(self, predictor: Predictor, items: Sequence[Pair]) -> list[str]:
         writer = Writer(
-            self.config.model,
-            self.saved.lexicon,
-            self.settings.decoding,
-            self.settings.rows,
-            self.config.seed,
+            self.config.model, self.saved.lexicon, self.settings.decoding, self.settings.rows, self.config.seed
         )
-        return [
-            text.strip()
-            for text in writer.write(predictor, [ids[: self._room] for ids in self._sources(items)])
-        ]
+        return [text.strip() for text in writer.write(predictor, [ids[: self._room] for ids in self._sources(items)])]
 
     def scores(self, items: Sequence[Pair], predictions: Sequence[str]) -> dict[str, float]:
         return generation_scores([item.targets for item in items], predictions)
 
     def truncated(self, items: Sequence[Pair]) -> int:
         sides = zip(self._sources(items), self.encode([item.targets[0] for item in items]), strict=True)
-        return sum(
-            len(source) > self._room or len(target) >= self.settings.max_target for source, target in sides
-        )
+        return sum(len(source) > self._room or len(target) >= self.settings.max_target for source, target in sides)
 
     def _sources(self, items: Sequence[Pair]) -> list[Integers]:
         return self.encode([(self.settings.prefix or "") + item.source for item in items])
@@ -129,11 +115,10 @@ class Seq2seq(Task[Pair]):
     @property
     def _room(self) -> int:
         """For a source. UniLM's row holds the target too."""
-        room = self.config.data.seq_len - (
-            1 if self.config.model.family == "t5" else 2 + self.settings.max_target
-        )
+        room = self.config.data.seq_len - (1 if self.config.model.family == "t5" else 2 + self.settings.max_target)
         if room < 1:
             raise UserError(
-                f"data.seq_len={self.config.data.seq_len} leaves no room for a source beside task.max_target={self.settings.max_target}."
+                f"data.seq_len={self.config.data.seq_len} leaves no room for a source beside "
+                f"task.max_target={self.settings.max_target}."
             )
         return room

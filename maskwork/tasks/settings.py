@@ -36,8 +36,7 @@ def task_values(
             mode="json", include={"input", "pair", "target", "prefix", "max_question", "max_target"}
         )
         set_defaults(
-            values,
-            {"data.seq_len": run.data.seq_len, **{f"task.{key}": value for key, value in kept.items()}},
+            values, {"data.seq_len": run.data.seq_len, **{f"task.{key}": value for key, value in kept.items()}}
         )
     defaults = {
         "data.seq_len": min(TASKS[kind].length, saved.config.positions or 2**20),
@@ -53,9 +52,7 @@ def task_values(
 
 def settle_task(values: dict[str, Any], saved: SavedModel) -> Config:
     config = settle(values, start=saved)[0]
-    return (
-        config.changed(model={"next_sentence": False}) if config.model.family in ("bert", "unilm") else config
-    )
+    return config.changed(model={"next_sentence": False}) if config.model.family in ("bert", "unilm") else config
 
 
 def load_predictor(
@@ -68,6 +65,4 @@ def load_predictor(
             f"{saved.name} has no {', '.join(missing[:3])}: it is not trained for this. Use `maskwork finetune` first."
         )
     ops.select_backends(device, DTYPES[precision])
-    return Predictor(
-        fill_model(model, saved.weights, device, DTYPES[precision]).requires_grad_(False), device
-    )
+    return Predictor(fill_model(model, saved.weights, device, DTYPES[precision]).requires_grad_(False), device)

@@ -36,15 +36,11 @@ def read_questions(path: str, options: ReadOptions) -> list[Question]:
             text, given = entry.text("question"), _given_answers(entry)
             name = entry.text("id") if entry.first_of(["id"]) else str(len(questions) + 1)
             answers = tuple(_locate(answer, start, context, entry, name) for answer, start in given)
-            moved += any(
-                start not in (None, answer.start) for answer, (_, start) in zip(answers, given, strict=True)
-            )
+            moved += any(start not in (None, answer.start) for answer, (_, start) in zip(answers, given, strict=True))
             questions.append(Question(name, title, context, text, answers))
     if moved:
         logger.warning(
-            "%s: %d answers are not at their answer_start; using the nearest place that has their text.",
-            path,
-            moved,
+            "%s: %d answers are not at their answer_start; using the nearest place that has their text.", path, moved
         )
     return questions
 
@@ -74,32 +70,21 @@ def _given_answers(entry: Record) -> list[tuple[str, int | None]]:
     nested = entry.first_of([f"{name}.text"])
     texts, starts_at = entry.texts(nested or name), entry.first_of([f"{name}.answer_start", "answer_start"])
     starts: list[int | None] = (
-        [int(start) if start.strip().isdecimal() else None for start in entry.texts(starts_at)]
-        if starts_at
-        else []
+        [int(start) if start.strip().isdecimal() else None for start in entry.texts(starts_at)] if starts_at else []
     )
-    return [
-        (text, start)
-        for text, start in zip(texts, starts + [None] * len(texts), strict=False)
-        if text.strip()
-    ]
+    return [(text, start) for text, start in zip(texts, starts + [None] * len(texts), strict=False) if text.strip()]
 
 
 def _locate(text: str, start: int | None, context: str, entry: Record, name: str) -> Answer:
     for wanted in (text, text.strip()):
         places = [
             place
-            for place in (
-                context.rfind(wanted, 0, (start or 0) + len(wanted)),
-                context.find(wanted, start or 0),
-            )
+            for place in (context.rfind(wanted, 0, (start or 0) + len(wanted)), context.find(wanted, start or 0))
             if place >= 0
         ]
         if places:
             return Answer(wanted, min(places, key=lambda place: abs(place - (start or 0))))
-    raise BadRecord(
-        entry.file, _line_of(entry), f"the answer {text!r:.100} to question {name} is not in its passage."
-    )
+    raise BadRecord(entry.file, _line_of(entry), f"the answer {text!r:.100} to question {name} is not in its passage.")
 
 
 def _line_of(entry: Record) -> int:

@@ -16,9 +16,7 @@ from maskwork.tasks.search import Hypothesis
 
 def _asking(inputs: Tokens, decoder: Tokens | None = None) -> Example:
     """For the prediction at the last token."""
-    return Example(
-        inputs, np.array([len((decoder or inputs).ids) - 1]), np.zeros(1, np.int64), decoder=decoder
-    )
+    return Example(inputs, np.array([len((decoder or inputs).ids) - 1]), np.zeros(1, np.int64), decoder=decoder)
 
 
 def _padded_on_the_left(example: Example, length: int) -> Example:
@@ -47,9 +45,7 @@ class ModelStepper:
     cacheable = True
     stop: int | None = None
 
-    def __init__(
-        self, predictor: Predictor, vocabulary: Vocabulary, prompts: Sequence[Integers], cached: bool
-    ) -> None:
+    def __init__(self, predictor: Predictor, vocabulary: Vocabulary, prompts: Sequence[Integers], cached: bool) -> None:
         self.predictor, self.vocabulary, self.prompts = predictor, vocabulary, prompts
         self.cache = KeyValueCache() if cached and self.cacheable else None
         self._going: list[int] = []
@@ -74,11 +70,7 @@ class ModelStepper:
             device, ended = self.predictor.device, len(prompts) < len(self._going)
             parents = [hypothesis.parent for hypothesis in hypotheses]
             moved = ended or parents != list(range(len(parents)))
-            kept = (
-                torch.tensor([self._going.index(prompt) for prompt in prompts], device=device)
-                if ended
-                else None
-            )
+            kept = torch.tensor([self._going.index(prompt) for prompt in prompts], device=device) if ended else None
             self.cache.advance(
                 self._fed - self.provisional, torch.tensor(parents, device=device) if moved else None, kept
             )
@@ -143,12 +135,7 @@ class UnilmStepper(ModelStepper):
     def newest(self, prompt: Integers, output: tuple[int, ...]) -> Example:
         places = np.arange(2) + len(prompt) + 1 + len(output)
         return _asking(
-            Tokens(
-                np.array([output[-1], self.need("mask")]),
-                rank=places,
-                segment=TARGET_SEGMENT,
-                position=places,
-            )
+            Tokens(np.array([output[-1], self.need("mask")]), rank=places, segment=TARGET_SEGMENT, position=places)
         )
 
 

@@ -23,11 +23,7 @@ def discover_ranks() -> None:
     else:
         return
     environment.update(
-        {
-            name: str(value)
-            for name, value in found.items()
-            if not (name.startswith("MASTER") and name in environment)
-        }
+        {name: str(value) for name, value in found.items() if not (name.startswith("MASTER") and name in environment)}
     )
 
 
@@ -49,7 +45,8 @@ def _mpi_world() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the second when there is no MPI library
         raise UserError(
-            f"Running under mpirun needs mpi4py and an MPI library ({error}). In the maskwork checkout, run: pip install '.[mpi]'"
+            f"Running under mpirun needs mpi4py and an MPI library ({error}). In the maskwork checkout, run: "
+            "pip install '.[mpi]'"
         ) from error
     return MPI.COMM_WORLD
 
@@ -69,9 +66,7 @@ def _from_mpi() -> dict[str, object]:
 
 
 def _from_slurm() -> dict[str, object]:
-    slurm = {
-        name.removeprefix("SLURM_"): value for name, value in os.environ.items() if name.startswith("SLURM_")
-    }
+    slurm = {name.removeprefix("SLURM_"): value for name, value in os.environ.items() if name.startswith("SLURM_")}
     nodes, tasks = int(slurm["STEP_NUM_NODES"]), int(slurm["STEP_NUM_TASKS"])
     # The first of "gpu[03-05,09],cpu1" is "gpu03".
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", slurm["STEP_NODELIST"]).split(",")[0]

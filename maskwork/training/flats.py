@@ -36,8 +36,4 @@ class Flat:
             if fragment.owned or not owned_only:
                 held = values[fragment.span]
                 for offset, box in fragment.spec.boxes(self.tensor, fragment.start, len(held)):
-                    yield (
-                        fragment.spec.name,
-                        box,
-                        held[offset : offset + box.size].view(box.rows, box.columns),
-                    )
+                    yield (fragment.spec.name, box, held[offset : offset + box.size].view(box.rows, box.columns))

@@ -44,11 +44,7 @@ def rank_memory(
 ) -> dict[str, int]:
     """Bytes by kind, at whichever moment needs more: the backward pass or the update."""
     parallel, width, count = config.parallel, bytes_per_value(config), stage.parameters
-    rows, own, on_device = (
-        config.batch.global_size // data,
-        count / data,
-        not (parallel.offload and device == "cuda"),
-    )
+    rows, own, on_device = (config.batch.global_size // data, count / data, not (parallel.offload and device == "cuda"))
     wide_gradients = accumulates_in_fp32(config)
     lasting = {
         "weights": width * (own if parallel.zero == 3 else count),

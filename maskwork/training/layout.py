@@ -31,9 +31,7 @@ def micro_size(config: Config, data_ranks: int) -> int:
 
 def stage_spans(model: Model, config: Config) -> list[range]:
     if config.parallel.split is not None:
-        return named_stages(
-            [layer.name for layer in model.layers], config.parallel.split, config.parallel.pipeline
-        )
+        return named_stages([layer.name for layer in model.layers], config.parallel.split, config.parallel.pipeline)
     work = workload(config)
     return balanced_stages([layer.cost(work).flops for layer in model.layers], config.parallel.pipeline)
 
@@ -52,11 +50,13 @@ def layout_problem(config: Config, ranks: int) -> str | None:
     if parallel.sequence and parallel.tensor == 1:
         return "parallel.sequence shares tokens over a tensor group, so it needs parallel.tensor above 1."
     if ranks % group:
-        return f"parallel.tensor={parallel.tensor} x parallel.pipeline={parallel.pipeline} needs a multiple of {group} ranks, not {ranks}."
+        return (
+            f"Tensor {parallel.tensor} x pipeline {parallel.pipeline} needs a multiple of {group} ranks, not {ranks}."
+        )
     if batch.global_size % (ranks // group):
         return f"{ranks // group} data-parallel ranks do not divide batch.global_size={batch.global_size}."
-    if batch.global_size // (ranks // group) % (batch.micro_size or 1):
-        return f"batch.micro_size={batch.micro_size} does not divide a rank's {batch.global_size // (ranks // group)} rows."
+    if (rows := batch.global_size // (ranks // group)) % (batch.micro_size or 1):
+        return f"batch.micro_size={batch.micro_size} does not divide a rank's {rows} rows."
     return None
 
 

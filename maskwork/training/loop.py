@@ -76,8 +76,10 @@ class Loop:
         if progress.skipped_in_a_row >= config.train.max_skipped:
             self.saver.poll(block=True)
             raise RunFailed(
-                f"{progress.skipped_in_a_row} steps in a row were skipped, up to step {progress.step}, for gradients that are "
-                f"not finite or too large.{' Some models overflow fp16: try train.precision=bf16.' * (config.train.precision == 'fp16')} "
+                f"{progress.skipped_in_a_row} steps in a row were skipped, up to step {progress.step}, "
+                "for gradients that are "
+                "not finite or too "
+                f"large.{' Some models overflow fp16: try train.precision=bf16.' * (config.train.precision == 'fp16')} "
                 "Resume with train.skip_batches to pass over the data, or start anew with a lower optimizer.lr."
             )
         if (
@@ -120,9 +122,7 @@ class Loop:
         with self.trainer.clock.phase("validation"):
             scores = self.trainer.score()
         if scores:
-            logger.info(
-                "Before training: %s", "  ".join(f"{name} {value:.2f}" for name, value in scores.items())
-            )
+            logger.info("Before training: %s", "  ".join(f"{name} {value:.2f}" for name, value in scores.items()))
         return bool(scores)
 
 

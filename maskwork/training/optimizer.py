@@ -47,10 +47,7 @@ class Optimizer(torch.optim.Optimizer):
         start = self.settings.initial_accumulator if self.settings.name == "adagrad" else 0
         for flat in flats:
             flat.moments.update(
-                {
-                    kind: torch.full_like(flat.master.detach(), start)
-                    for kind in MOMENTS[str(self.settings.name)]
-                }
+                {kind: torch.full_like(flat.master.detach(), start) for kind in MOMENTS[str(self.settings.name)]}
             )
             self.flats[id(flat.master)] = flat
 
@@ -60,8 +57,7 @@ class Optimizer(torch.optim.Optimizer):
         self._rates = {name: rate * decay**depth for name, depth in self.depths.items()} if decay < 1 else {}
         if self.settings.name == "adamw_scaled":
             self._rates = {
-                name: rms * self._rates.get(name, rate)
-                for name, rms in zip(self.specs, self._rms(device), strict=True)
+                name: rms * self._rates.get(name, rate) for name, rms in zip(self.specs, self._rms(device), strict=True)
             }
 
     def _rms(self, device: torch.device) -> Tensor:
@@ -72,9 +68,7 @@ class Optimizer(torch.optim.Optimizer):
             for name, _, values in flat.pieces(WEIGHTS, owned_only=True):
                 squares[name].append(torch.linalg.vector_norm(values, dim=1).square().sum())
         zero = torch.zeros((), device=home)
-        totals = torch.stack([sum(parts[1:], parts[0]) if parts else zero for parts in squares.values()]).to(
-            device
-        )
+        totals = torch.stack([sum(parts[1:], parts[0]) if parts else zero for parts in squares.values()]).to(device)
         dist.all_reduce(totals)
         sizes = torch.tensor([float(Box.whole(spec.shape).size) for spec in self.specs.values()]).to(
             home, non_blocking=True
@@ -86,18 +80,14 @@ class Optimizer(torch.optim.Optimizer):
         for master in self.param_groups[0]["params"] if self.accepts() else ():
             flat = self.flats[id(master)]
             # Neighbours with the same rate and decay share one call.
-            for _, run in groupby(
-                flat.fragments, lambda part: part.spec.name if self._rates else part.spec.decays
-            ):
+            for _, run in groupby(flat.fragments, lambda part: part.spec.name if self._rates else part.spec.decays):
                 parts = list(run)
                 span, spec = slice(parts[0].span.start, parts[-1].span.stop), parts[0].spec
                 moments, rate = (
                     [moment[span] for moment in flat.moments.values()],
                     self._rates.get(spec.name, self._rate),
                 )
-                self._apply(
-                    master[span], master.grad[span], moments, rate, self.settings.weight_decay * spec.decays
-                )
+                self._apply(master[span], master.grad[span], moments, rate, self.settings.weight_decay * spec.decays)
 
     def _apply(
         self, weights: Tensor, gradient: Tensor, moments: list[Tensor], rate: Tensor | float, decay: float

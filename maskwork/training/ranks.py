@@ -88,11 +88,7 @@ def join_ranks() -> Iterator[Ranks]:
     _choose_interface(master if neighbours < size else LOOPBACK[0])
     store = _store(master, rank, size) if size > 1 else dist.HashStore()
     dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=store,
-        rank=rank,
-        world_size=size,
-        timeout=_PATIENCE,
+        "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE
     )
     yield Ranks(rank, size, local_rank, device, dist.new_group(backend="gloo", timeout=_PATIENCE))
     # Not after an error: this waits for ranks that may be dead.
@@ -118,18 +114,14 @@ def _choose_interface(master: str) -> None:
 
 def _store(master: str, rank: int, size: int) -> dist.Store:
     if "MASTER_PORT" not in os.environ:
-        raise UserError(
-            "WORLD_SIZE is set, but MASTER_PORT is not. Start the ranks with --ranks or with a launcher."
-        )
+        raise UserError("WORLD_SIZE is set, but MASTER_PORT is not. Start the ranks with --ranks or with a launcher.")
     port, hosts = (
         int(os.environ["MASTER_PORT"]),
         rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
     )
     try:
         # Left to itself, the store listens on every interface.
-        listener = (
-            socket.create_server((LOOPBACK[0], port)).detach() if hosts and master in LOOPBACK else None
-        )
+        listener = socket.create_server((LOOPBACK[0], port)).detach() if hosts and master in LOOPBACK else None
         store = dist.TCPStore(master, port, size, hosts, _JOINING, master_listen_fd=listener)
     except (OSError, dist.DistError) as error:
         raise UserError(f"The ranks cannot meet at {master}:{port}: {str(error).splitlines()[0]}") from error

@@ -57,11 +57,7 @@ def pretrain(values: dict[str, Any], ranks: Ranks, stops: StopRequests) -> Summa
 
 
 def run_training(
-    config: Config,
-    start: SavedModel | None,
-    ranks: Ranks,
-    stops: StopRequests,
-    make_job: MakeJob = pretraining,
+    config: Config, start: SavedModel | None, ranks: Ranks, stops: StopRequests, make_job: MakeJob = pretraining
 ) -> Summary:
     clock = PhaseClock()
     ranks.team.own(lambda: check_layout(config, ranks.size))
@@ -70,20 +66,13 @@ def run_training(
         running.callback(job.feed.close)
         folder.begin(job)
         running.enter_context(timed_waits(clock))
-        running.enter_context(
-            closing(Watchdog(config.out, ranks.rank, ranks.size, clock, config.train.hang_timeout))
-        )
+        running.enter_context(closing(Watchdog(config.out, ranks.rank, ranks.size, clock, config.train.hang_timeout)))
         trainer = _ready_trainer(job, ranks, clock, folder)
         monitor = running.enter_context(
-            closing(
-                Monitor(job.config, _describe(trainer, folder), clock, ranks.team, job.feed.train.retries)
-            )
+            closing(Monitor(job.config, _describe(trainer, folder), clock, ranks.team, job.feed.train.retries))
         )
         loop = Loop(
-            trainer,
-            monitor,
-            Saver(trainer, monitor, trainer.progress.step if folder.checkpoint else None),
-            stops,
+            trainer, monitor, Saver(trainer, monitor, trainer.progress.step if folder.checkpoint else None), stops
         )
         clock.enter("other")
         try:
@@ -101,7 +90,7 @@ def run_training(
             progress.step,
             reason,
             loss,
-            last and last.valid_loss,
+            last.valid_loss if last else None,
             progress.first_scores,
             progress.last_scores,
             progress.best_scores,
@@ -111,9 +100,7 @@ def run_training(
 
 def _ready_trainer(job: Job, ranks: Ranks, clock: PhaseClock, folder: RunFolder) -> Trainer:
     settings, checkpoint = job.config.train, folder.checkpoint
-    backends = ranks.team.own(
-        lambda: ops.select_backends(ranks.device, DTYPES[settings.precision], settings.backend)
-    )
+    backends = ranks.team.own(lambda: ops.select_backends(ranks.device, DTYPES[settings.precision], settings.backend))
     for backend in dict.fromkeys(backends.values()):
         logger.info("Ops on %s: %s.", backend, ", ".join(op for op in backends if backends[op] == backend))
     trainer = Trainer(job, ranks, clock)

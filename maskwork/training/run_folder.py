@@ -41,7 +41,8 @@ class RunFolder:
                 _check_same_run(validate(Config, self.checkpoint.manifest.config), job.config, self.path)
                 if self.checkpoint.manifest.fingerprints != job.feed.fingerprints:
                     raise UserError(
-                        f"The data is not what {self.path} was trained on. Restore it, or start a new run with model.init_from={self.path}."
+                        f"The data is not what {self.path} was trained on. Restore it, "
+                        f"or start a new run with model.init_from={self.path}."
                     )
             elif (self.path / history.FILE).is_file() and (self.path / history.FILE).stat().st_size:
                 _check_same_run(load_config(self.path / CONFIG), job.config, self.path)
@@ -59,9 +60,7 @@ class RunFolder:
         """Launchers misreport how a job ended, so the job says so itself."""
         if self.team.rank == 0:
             with suppress(OSError):
-                write_atomically(
-                    self.path / STATUS, json.dumps({"state": state, "restarts": self.restarts, **details})
-                )
+                write_atomically(self.path / STATUS, json.dumps({"state": state, "restarts": self.restarts, **details}))
 
 
 @contextmanager
@@ -70,9 +69,7 @@ def claim_run_folder(path: Path, team: Team) -> Iterator[RunFolder]:
         ours = (path / CONFIG).is_file() and any((path / name).exists() for name in (".lock", "checkpoints"))
         leftovers = {"data"} if (path / ".lock").exists() else set()
         if not ours and (path.is_file() or {entry.name for entry in visible_entries(path)} - leftovers):
-            raise UserError(
-                f"{path} exists and is not a run folder. Nothing is overwritten: choose another `out`."
-            )
+            raise UserError(f"{path} exists and is not a run folder. Nothing is overwritten: choose another `out`.")
         held.enter_context(lock_folder(path))
         Shelf(path).sweep(".partial", ".old")
         (path / STOP_FILE).unlink(missing_ok=True)
@@ -85,9 +82,7 @@ def claim_run_folder(path: Path, team: Team) -> Iterator[RunFolder]:
     def check_shared() -> None:
         # Listing the folder makes a network file system look again.
         if not path.is_dir() or token not in (entry.name for entry in path.iterdir()):
-            raise UserError(
-                f"Rank {team.rank} does not see the same {path} as rank 0. All nodes must share `out`."
-            )
+            raise UserError(f"Rank {team.rank} does not see the same {path} as rank 0. All nodes must share `out`.")
 
     with ExitStack() as held:
         token, restarts = team.first(claim)
@@ -106,13 +101,11 @@ def _identity(config: Config) -> dict[str, Any]:
     values = config.model_dump(mode="json", exclude={"model": {"init_from", "word_vectors"}})
     sections = {name: values[name] for name in ("model", "objective", "optimizer")}
     sections["task"] = {
-        key: (values["task"] or {}).get(key)
-        for key in ("prefix", "max_question", "overlap", "max_target", "mask_rate")
+        key: (values["task"] or {}).get(key) for key in ("prefix", "max_question", "overlap", "max_target", "mask_rate")
     }
     sections["data"] = {key: values["data"][key] for key in ("seq_len", "temperature", "size_cap")}
     sections["data"]["train"] = [
-        {key: value for key, value in source.items() if key != "path" and value}
-        for source in values["data"]["train"]
+        {key: value for key, value in source.items() if key != "path" and value} for source in values["data"]["train"]
     ]
     return {"seed": config.seed, "batch.global_size": config.batch.global_size} | {
         f"{section}.{key}": value for section, settings in sections.items() for key, value in settings.items()

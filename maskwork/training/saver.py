@@ -38,20 +38,14 @@ class Saver:
     def save(self) -> None:
         with self.trainer.clock.phase("checkpoint"):
             self.poll(block=True)
-            progress, started, pieces = (
-                self.trainer.progress.model_copy(),
-                time.monotonic(),
-                own_pieces(self.trainer),
-            )
+            progress, started, pieces = (self.trainer.progress.model_copy(), time.monotonic(), own_pieces(self.trainer))
             if progress.step == self.saved_step:
                 return
             if self.config.checkpoint.background or self.ranks.device.type != "cpu":
                 pieces = self._on_host(pieces)
             folder = self.shelf.path(progress.step, ".partial")
             self.pending.append(
-                _Pending(
-                    progress, started, self.thread.submit(write_rank_file, folder, self.ranks.rank, pieces)
-                )
+                _Pending(progress, started, self.thread.submit(write_rank_file, folder, self.ranks.rank, pieces))
             )
             self.poll(block=not self.config.checkpoint.background)
 
@@ -81,8 +75,7 @@ class Saver:
         """Into buffers that are kept, because getting fresh memory costs more than the copy."""
         pinned = self.ranks.device.type == "cuda"
         self.staging = self.staging or {
-            key: torch.empty(values.shape, dtype=values.dtype, pin_memory=pinned)
-            for key, values in pieces.items()
+            key: torch.empty(values.shape, dtype=values.dtype, pin_memory=pinned) for key, values in pieces.items()
         }
         for key, values in pieces.items():
             self.staging[key].copy_(values, non_blocking=True)
@@ -96,9 +89,7 @@ class Saver:
         self.problem = team.first(lambda: self._commit(pending.progress, outcomes))
         if self.problem:
             self.monitor.save_failed()
-            logger.warning(
-                "CHECKPOINT FAILED at step %d (%s). The earlier ones are whole.", step, self.problem
-            )
+            logger.warning("CHECKPOINT FAILED at step %d (%s). The earlier ones are whole.", step, self.problem)
         else:
             self.saved_step = step
             self.monitor.saved(step, time.monotonic() - pending.started)
@@ -111,13 +102,7 @@ class Saver:
             self.monitor.sync()
             config, fingerprints = self.config.model_dump(mode="json"), self.trainer.job.feed.fingerprints
             self.shelf.commit(
-                Manifest(
-                    saved_at=time.time(),
-                    config=config,
-                    fingerprints=fingerprints,
-                    progress=progress,
-                    files=files,
-                )
+                Manifest(saved_at=time.time(), config=config, fingerprints=fingerprints, progress=progress, files=files)
             )
         except OSError as error:
             self.shelf.sweep(".partial")

@@ -12,7 +12,5 @@ def learning_rate(settings: OptimizerConfig, step: int, steps: int) -> float:
     if settings.schedule == "inverse_sqrt":
         return settings.lr * math.sqrt(max(1, settings.warmup) / step)
     done = (step - 1 - settings.warmup) / max(1, steps - settings.warmup)
-    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
-        settings.schedule
-    ]
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
     return settings.lr * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * left)

@@ -30,8 +30,7 @@ def settle(
         model = model.changed(positions=config.data.seq_len)
     model = resolve_model(model, config.data.seq_len)
     sources = tuple(
-        s.changed(objective=s.objective and resolve_objective(model.family, s.objective))
-        for s in config.data.train
+        s.changed(objective=s.objective and resolve_objective(model.family, s.objective)) for s in config.data.train
     )
     return config.changed(
         model=model,
@@ -45,8 +44,7 @@ def _shape_of(start: SavedModel, wanted: dict[str, Any]) -> dict[str, Any]:
     stored, family = start.config, wanted.get("family") or start.config.family
     validate(
         ModelConfig,
-        {"family": family, "width": 2, "heads": 1}
-        | {k: v for k, v in wanted.items() if k not in ("width", "heads")},
+        {"family": family, "width": 2, "heads": 1} | {k: v for k, v in wanted.items() if k not in ("width", "heads")},
         "model",
     )
     shape = {key: value for key, value in stored.model_dump().items() if key not in _FREE}

@@ -19,8 +19,7 @@ def _lane_state(trainer: Trainer) -> dict[tuple[str, Box], Tensor]:
         f"memory/{name}": memory.flatten(1) for name, memory in trainer.memory.tensors.items()
     }
     return {
-        (name, Box(trainer.rows.start, len(tensor), 0, tensor.shape[1])): tensor
-        for name, tensor in tensors.items()
+        (name, Box(trainer.rows.start, len(tensor), 0, tensor.shape[1])): tensor for name, tensor in tensors.items()
     }
 
 

@@ -70,9 +70,7 @@ class Tally:
     def loss_by(self, field: str) -> dict[str, float]:
         """Per target, by "source" or by "objective"."""
         totals: dict[str, NDArray[np.float64]] = {}
-        for kind, count, total in zip(
-            self.kinds, self.counts[:, TARGETS], self.sums[:, TARGETS], strict=True
-        ):
+        for kind, count, total in zip(self.kinds, self.counts[:, TARGETS], self.sums[:, TARGETS], strict=True):
             if count:
                 totals[getattr(kind, field)] = totals.get(getattr(kind, field), 0) + np.array([total, count])
         return {name: float(total / count) for name, (total, count) in totals.items()}

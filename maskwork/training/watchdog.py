@@ -33,13 +33,7 @@ class Watchdog:
     """Ranks compare notes through the run folder, because collectives are what no longer works."""
 
     def __init__(self, run: Path, rank: int, ranks: int, clock: PhaseClock, timeout: float) -> None:
-        self.folder, self.rank, self.ranks, self.clock, self.timeout = (
-            run / "hangs",
-            rank,
-            ranks,
-            clock,
-            timeout,
-        )
+        self.folder, self.rank, self.ranks, self.clock, self.timeout = (run / "hangs", rank, ranks, clock, timeout)
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         if timeout:
@@ -92,11 +86,7 @@ class Watchdog:
         return phases
 
     def _verdict(self, phases: dict[int, str]) -> str:
-        busy = [
-            f"rank {rank} is stuck in the phase '{phase}'"
-            for rank, phase in phases.items()
-            if phase != "waiting"
-        ]
+        busy = [f"rank {rank} is stuck in the phase '{phase}'" for rank, phase in phases.items() if phase != "waiting"]
         silent = [f"rank {rank} does not answer" for rank in range(self.ranks) if rank not in phases]
         # On GPUs every rank that waits for its device looks busy, so there a silent one is the better guess.
         suspects = busy if self.clock.device_seconds is None or not silent else silent

@@ -72,22 +72,15 @@ def test_an_export_opens_with_the_auto_classes(family, trained, tmp_path, cli, m
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [
-        ("xlnet", {}),
-        ("t5", {}),
-        ("t5", {"version": "1.1"}),
-        ("bert", {}),
-        ("bert", {"segments": 0}),
-        ("gpt", {}),
-    ],
+    [("xlnet", {}), ("t5", {}), ("t5", {"version": "1.1"}), ("bert", {}), ("bert", {"segments": 0}), ("gpt", {})],
 )
 def test_what_transformers_saves_comes_in(family, settings, corpus, tmp_path):
     saved = random_model(family, corpus, **settings)
     exporting.export_model(saved, tmp_path / "ours")
     Peer(tmp_path / "ours", saved.config).model.save_pretrained(tmp_path / "theirs", max_shard_size="100KB")
-    assert open_model(tmp_path / "theirs").config.changed(
+    assert open_model(tmp_path / "theirs").config.changed(memory=None, next_sentence=None) == saved.config.changed(
         memory=None, next_sentence=None
-    ) == saved.config.changed(memory=None, next_sentence=None)
+    )
     torch.testing.assert_close(weights_of(tmp_path / "theirs"), weights_of(tmp_path / "ours"), atol=0, rtol=0)
 
 
@@ -95,25 +88,16 @@ def test_an_import_loads_straight_into_any_layout(corpus, tmp_path):
     exporting.export_model(random_model("gpt", corpus), tmp_path / "start")
     start = (f"model.init_from={tmp_path / 'start'}", "model.width=8")
     launch(*tiny("gpt", corpus, tmp_path / "one", *start)).ok()
-    launch(
-        *tiny("gpt", corpus, tmp_path / "many", *start, "parallel.tensor=2", "parallel.pipeline=2"), ranks=4
-    ).ok()
+    launch(*tiny("gpt", corpus, tmp_path / "many", *start, "parallel.tensor=2", "parallel.pipeline=2"), ranks=4).ok()
     assert_same_run(tmp_path / "many", tmp_path / "one")
-    torch.testing.assert_close(
-        weights_of(tmp_path / "many"), weights_of(tmp_path / "start"), atol=0.02, rtol=0
-    )
+    torch.testing.assert_close(weights_of(tmp_path / "many"), weights_of(tmp_path / "start"), atol=0.02, rtol=0)
 
 
 def test_unilm_starts_from_bert(corpus, tmp_path):
     exporting.export_model(random_model("bert", corpus, positions=16, length=16), tmp_path / "bert")
     ended = launch(
         *tiny(
-            "unilm",
-            corpus,
-            tmp_path / "run",
-            f"model.init_from={tmp_path / 'bert'}",
-            "optimizer.lr=0",
-            "train.steps=1",
+            "unilm", corpus, tmp_path / "run", f"model.init_from={tmp_path / 'bert'}", "optimizer.lr=0", "train.steps=1"
         )
     ).ok()
     assert "starting random: pooler.weight, pooler.bias, head.pair.weight, head.pair.bias." in ended.err
@@ -124,13 +108,9 @@ def test_unilm_starts_from_bert(corpus, tmp_path):
 
 def test_unilms_published_layout(corpus, tmp_path):
     """One fp16 file with BERT's older names, no configuration, and an output transform per objective."""
-    exporting.export_model(
-        random_model("unilm", corpus, width=128, heads=2, next_sentence=True), tmp_path / "export"
-    )
+    exporting.export_model(random_model("unilm", corpus, width=128, heads=2, next_sentence=True), tmp_path / "export")
     state = {
-        name.replace("LayerNorm.weight", "LayerNorm.gamma").replace(
-            "LayerNorm.bias", "LayerNorm.beta"
-        ): tensor.half()
+        name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta"): tensor.half()
         for name, tensor in load_file(tmp_path / "export" / "model.safetensors").items()
     }
     state |= {
@@ -162,9 +142,7 @@ class Trap:
 
 
 def edit_config(folder, **changes):
-    (folder / "config.json").write_text(
-        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
-    )
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
 def edit_weights(folder, change):
@@ -203,11 +181,7 @@ def test_a_model_that_cannot_be_trusted_is_refused(spoil, message, corpus, tmp_p
     exporting.export_model(random_model("gpt", corpus), tmp_path / "model")
     spoil(tmp_path / "model")
     result = cli("export", tmp_path / "model", "--out", tmp_path / "out")
-    assert (
-        result.status == 2
-        and message in result.err
-        and [path.name for path in tmp_path.iterdir()] == ["model"]
-    )
+    assert result.status == 2 and message in result.err and [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 def test_data_of_another_tokenizer_is_refused(text_file, trained, tmp_path, cli):
@@ -217,23 +191,16 @@ def test_data_of_another_tokenizer_is_refused(text_file, trained, tmp_path, cli)
 
 
 def test_a_tokenizer_without_an_objectives_tokens_is_refused(hub, text_file, tmp_path):
-    ended = launch(
-        *tiny("t5", text_file, tmp_path, f"data.tokenizer={hub('google/bert_uncased_L-2_H-128_A-2')}")
-    )
+    ended = launch(*tiny("t5", text_file, tmp_path, f"data.tokenizer={hub('google/bert_uncased_L-2_H-128_A-2')}"))
     assert ended.status == 2 and "needs a </s> or <|endoftext|> token" in ended.err
 
 
 def test_word_vectors_seed_the_embedding(corpus, tmp_path):
-    (tmp_path / "words.vec").write_text(
-        f"2 32\nthe {' '.join(['1', '-1'] * 16)} \nnotatoken {' '.join(['5'] * 32)}\n"
-    )
+    (tmp_path / "words.vec").write_text(f"2 32\nthe {' '.join(['1', '-1'] * 16)} \nnotatoken {' '.join(['5'] * 32)}\n")
     settings = (f"model.word_vectors={tmp_path / 'words.vec'}", "optimizer.lr=0", "train.steps=1")
     launch(*tiny("bert", corpus, tmp_path / "run", *settings, "parallel.tensor=2"), ranks=2).ok()
     saved = open_model(tmp_path / "run")
-    table, (token,) = (
-        weights_of(tmp_path / "run")["embedding.tokens"],
-        load_tokenizer(corpus).encode(" the").ids,
-    )
+    table, (token,) = (weights_of(tmp_path / "run")["embedding.tokens"], load_tokenizer(corpus).encode(" the").ids)
     assert table[token].tolist() == pytest.approx([saved.config.init_std, -saved.config.init_std] * 16)
     ended = launch(*tiny("bert", corpus, tmp_path / "narrow", *settings, "model.width=16"))
     assert ended.status == 2 and "words.vec, line 2: its vector has 32 numbers" in ended.err
@@ -245,32 +212,18 @@ def test_elmo_reproduces_the_published_fixture(corpora, tmp_path, cli):
         (tmp_path / "lane.txt").write_text("\n".join(sentences))
         assert (
             cli(
-                "embed",
-                fixture,
-                "--input",
-                tmp_path / "lane.txt",
-                "--out",
-                tmp_path / f"{lane}.hdf5",
-                "--carry-state",
+                "embed", fixture, "--input", tmp_path / "lane.txt", "--out", tmp_path / f"{lane}.hdf5", "--carry-state"
             ).status
             == 0
         )
-        with (
-            h5py.File(tmp_path / f"{lane}.hdf5") as ours,
-            h5py.File(fixture / f"lm_embeddings_{lane}.hdf5") as theirs,
-        ):
+        with h5py.File(tmp_path / f"{lane}.hdf5") as ours, h5py.File(fixture / f"lm_embeddings_{lane}.hdf5") as theirs:
             for name in theirs:
-                np.testing.assert_allclose(
-                    ours[name][2], np.concatenate(theirs[name][...], 1), atol=1e-5, rtol=0
-                )
+                np.testing.assert_allclose(ours[name][2], np.concatenate(theirs[name][...], 1), atol=1e-5, rtol=0)
     cli("export", fixture, "--out", tmp_path / "again")
     assert json.loads((tmp_path / "again" / "options.json").read_text()) == json.loads(
         (fixture / "options.json").read_text()
     )
-    with (
-        h5py.File(tmp_path / "again" / "weights.hdf5") as ours,
-        h5py.File(fixture / "lm_weights.hdf5") as theirs,
-    ):
+    with h5py.File(tmp_path / "again" / "weights.hdf5") as ours, h5py.File(fixture / "lm_weights.hdf5") as theirs:
         theirs.visititems(
             lambda name, item: (
                 np.testing.assert_array_equal(ours[name], item) if isinstance(item, h5py.Dataset) else None
@@ -279,27 +232,15 @@ def test_elmo_reproduces_the_published_fixture(corpora, tmp_path, cli):
 
 
 def test_an_elmo_export_loads_back_and_gives_the_same_vectors_in_any_company(trained, tmp_path, cli):
-    sentences = [
-        "The cat sat .",
-        "长江 " + "pneumono" * 9,
-        "A much longer sentence , with words that pad the others .",
-    ]
+    sentences = ["The cat sat .", "长江 " + "pneumono" * 9, "A much longer sentence , with words that pad the others ."]
     cli("export", trained("elmo"), "--out", tmp_path / "export")
-    for name, model, lines in (
-        ("run", trained("elmo"), sentences),
-        ("export", tmp_path / "export", sentences[1::-1]),
-    ):
+    for name, model, lines in (("run", trained("elmo"), sentences), ("export", tmp_path / "export", sentences[1::-1])):
         (tmp_path / "lines.txt").write_text("\n".join(lines))
-        assert (
-            cli("embed", model, "--input", tmp_path / "lines.txt", "--out", tmp_path / f"{name}.hdf5").status
-            == 0
-        )
+        assert cli("embed", model, "--input", tmp_path / "lines.txt", "--out", tmp_path / f"{name}.hdf5").status == 0
     with h5py.File(tmp_path / "run.hdf5") as first, h5py.File(tmp_path / "export.hdf5") as second:
         assert first["0"].shape == (3, 4, 64)
         np.testing.assert_allclose(
-            np.concatenate((first["0"], first["1"]), 1),
-            np.concatenate((second["1"], second["0"]), 1),
-            atol=1e-5,
+            np.concatenate((first["0"], first["1"]), 1), np.concatenate((second["1"], second["0"]), 1), atol=1e-5
         )
 
 
@@ -308,10 +249,7 @@ def test_embed_gives_the_hidden_states_of_transformers(family, corpus, tmp_path,
     exporting.export_model(random_model(family, corpus), tmp_path / "model")
     (tmp_path / "lines.txt").write_text("Short.\nA longer line, which pads the first.\n")
     assert (
-        cli(
-            "embed", tmp_path / "model", "--input", tmp_path / "lines.txt", "--out", tmp_path / "out.hdf5"
-        ).status
-        == 0
+        cli("embed", tmp_path / "model", "--input", tmp_path / "lines.txt", "--out", tmp_path / "out.hdf5").status == 0
     )
     model = transformers.AutoModel.from_pretrained(tmp_path / "model")
     inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")("Short.", return_tensors="pt")

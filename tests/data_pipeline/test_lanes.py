@@ -27,9 +27,7 @@ def numbered_corpus(shard_tokens, block_tokens, valid_share):
         for start in range(end - size, end, block_tokens)
     ]
     return SimpleNamespace(
-        manifest=SimpleNamespace(
-            block_tokens=block_tokens, valid_blocks=max(1, int(len(blocks) * valid_share))
-        ),
+        manifest=SimpleNamespace(block_tokens=block_tokens, valid_blocks=max(1, int(len(blocks) * valid_share))),
         shard_tokens=np.array(shard_tokens),
         blocks=len(blocks),
         storage=SimpleNamespace(remote=False),
@@ -41,9 +39,7 @@ def numbered_corpus(shard_tokens, block_tokens, valid_share):
 @given(st.integers(1, 3000), st.integers())
 def test_a_shuffle_is_a_permutation_with_an_inverse(size, seed):
     shuffle = Shuffle(size, seed)
-    assert shuffle.positions_of(np.array([shuffle[index] for index in range(size)])).tolist() == list(
-        range(size)
-    )
+    assert shuffle.positions_of(np.array([shuffle[index] for index in range(size)])).tolist() == list(range(size))
 
 
 @given(
@@ -62,10 +58,7 @@ def test_an_epochs_lanes_cover_every_token_once(shard_tokens, block_tokens, vali
     assert len(held_out) == valid.tokens == sum(shard_tokens) - train.tokens
     lanes, epochs = Lanes(train, rows, seed), [[], []]
     for row in range(rows):
-        windows = [
-            lanes.window(row, cursor, size, row % 2 == 1, cursor)
-            for cursor in range(0, 2 * lanes.length, size)
-        ]
+        windows = [lanes.window(row, cursor, size, row % 2 == 1, cursor) for cursor in range(0, 2 * lanes.length, size)]
         read = np.concatenate([window.tokens[:: -1 if window.backward else 1] for window in windows])
         epochs[0] += read[: lanes.length].tolist()
         epochs[1] += read[lanes.length : 2 * lanes.length].tolist()
@@ -73,8 +66,7 @@ def test_an_epochs_lanes_cover_every_token_once(shard_tokens, block_tokens, vali
             assert (window.starts[1:] & BREAK)[np.diff(window.tokens) != 1].all()
             assert window.block.tokens[window.offset + (size - 1) * window.backward] == read[number * size]
             assert (
-                np.diff(read[number * size - window.history : number * size + 1])
-                == (-1 if window.backward else 1)
+                np.diff(read[number * size - window.history : number * size + 1]) == (-1 if window.backward else 1)
             ).all()
     for epoch in epochs:
         assert len(set(epoch)) == len(epoch) > train.tokens - rows and not held_out & set(epoch)
@@ -101,10 +93,7 @@ def plain(batches, count):
 
 @pytest.mark.parametrize("family", ["xlnet", "unilm", "t5"])
 def test_rows_are_the_same_on_any_rank_and_after_any_resume(family, corpus):
-    settings = (
-        f"{family}-tiny",
-        f"data.train=[{{path: {corpus}, weight: 3}}, {{path: {corpus}, weight: 1}}]",
-    )
+    settings = (f"{family}-tiny", f"data.train=[{{path: {corpus}, weight: 3}}, {{path: {corpus}, weight: 1}}]")
     batches = list(islice(feed(*settings).train.stream(range(6)), 12))
     expected = plain(batches, 12)
     for share in (1, 2, 3):
@@ -119,12 +108,8 @@ def test_rows_are_the_same_on_any_rank_and_after_any_resume(family, corpus):
 def test_the_next_epoch_masks_the_same_text_differently(corpus, tmp_path):
     mixture = feed("bert-tiny", f"data.train={corpus}").train
     length = mixture.sources[0].lanes.length
-    first, second = (
-        next(mixture.stream(range(6), 0, np.array([[0, 0, cursor]] * 6))) for cursor in (0, length)
-    )
-    assert all(
-        a.targets.tolist() != b.targets.tolist() for a, b in zip(first.examples, second.examples, strict=True)
-    )
+    first, second = (next(mixture.stream(range(6), 0, np.array([[0, 0, cursor]] * 6))) for cursor in (0, length))
+    assert all(a.targets.tolist() != b.targets.tolist() for a, b in zip(first.examples, second.examples, strict=True))
 
 
 def test_sources_and_objectives_are_drawn_by_weight(corpus):
@@ -133,9 +118,7 @@ def test_sources_and_objectives_are_drawn_by_weight(corpus):
         f"data.train=[{{path: {corpus}, weight: 3}}, {{path: {corpus}, weight: 1, objective: {{name: masked_lm}}}}]",
     ).train
     drawn = Counter(kind for rows in islice(mixture.stream(range(6)), 600) for kind in rows.kinds)
-    assert [drawn[kind] / 3600 for kind in range(5)] == pytest.approx(
-        [1 / 4, 1 / 8, 1 / 8, 1 / 4, 1 / 4], abs=0.02
-    )
+    assert [drawn[kind] / 3600 for kind in range(5)] == pytest.approx([1 / 4, 1 / 8, 1 / 8, 1 / 4, 1 / 4], abs=0.02)
 
 
 def test_the_published_mixing_rates():
@@ -145,8 +128,6 @@ def test_the_published_mixing_rates():
 def test_validation_reads_held_out_text_once(corpus):
     mixture = feed("gpt-tiny", f"data.train={corpus}").valid
     targets = sum(
-        (example.labels >= 0).sum()
-        for rows in islice(mixture.stream(range(6)), 100)
-        for example in rows.examples
+        (example.labels >= 0).sum() for rows in islice(mixture.stream(range(6)), 100) for example in rows.examples
     )
     assert 0 <= mixture.sources[0].lanes.split.tokens - targets < 6 * 26

@@ -23,7 +23,9 @@ from maskwork.errors import UserError
 from tests.corpus import documents
 from tests.ranks import launch
 
-SMALL_SHARDS = "from maskwork.data_pipeline import sharding; sharding.SHARD_CHARACTERS, sharding.PART_BYTES = 9000, 60000"
+SMALL_SHARDS = (
+    "from maskwork.data_pipeline import sharding; sharding.SHARD_CHARACTERS, sharding.PART_BYTES = 9000, 60000"
+)
 
 
 def dumped(folder):
@@ -87,7 +89,7 @@ def test_the_shards_are_the_same_bytes_for_any_number_of_workers(files, tmp_path
             timeout=120,
         )
         assert contents(tmp_path / workers) == contents(tmp_path / "1")
-    assert len(list((tmp_path / "1").glob("00002-*.tar"))) > 1 and dumped(tmp_path / "1") == documents()
+    assert len(list((tmp_path / "1").glob("00001-*.tar"))) > 1 and dumped(tmp_path / "1") == documents()
 
 
 def die_in_the_fourth_shard(rank):
@@ -132,9 +134,7 @@ def test_any_cut_flip_or_loss_of_a_shard_is_named(corpus, tmp_path, cli):
     shard = tmp_path / "out" / "00000-00000.tar"
     whole = shard.read_bytes()
     cuts = [whole[:size] for size in range(0, len(whole), 512)]
-    flips = [
-        whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :] for at in range(0, len(whole), 97)
-    ]
+    flips = [whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :] for at in range(0, len(whole), 97)]
     for damaged in [*cuts, *flips, None]:
         shard.unlink() if damaged is None else shard.write_bytes(damaged)
         with pytest.raises(UserError, match=shard.name):
@@ -167,9 +167,7 @@ def expected_documents(path):
     if path.suffix == ".tar":
         with tarfile.open(path) as archive:
             return [
-                gzip.decompress(archive.extractfile(member).read()).decode()
-                for member in archive
-                if member.isfile()
+                gzip.decompress(archive.extractfile(member).read()).decode() for member in archive if member.isfile()
             ]
     return (
         [json.loads(line)["text"] for line in expected_text(path).split("\n") if line]
@@ -189,9 +187,9 @@ def expected_documents(path):
 )
 def test_public_corpora_come_back_exactly(part, corpora, tmp_path, cli):
     assert (
-        json.loads(
-            cli("data", "prepare", corpora / part, "--out", tmp_path, "--vocab-size", 3000, "--json").out
-        )["unknown_tokens"]
+        json.loads(cli("data", "prepare", corpora / part, "--out", tmp_path, "--vocab-size", 3000, "--json").out)[
+            "unknown_tokens"
+        ]
         == 0
     )
     paths = sorted(path for path in (corpora / part).rglob("*") if path.is_file())

@@ -21,9 +21,7 @@ from maskwork.errors import UserError
 
 TEXTS = ["Naïve café, “quoted”; fine.", 'He said "no", twice', "滚滚长江东逝水", "two\nlines"]
 LINES = TEXTS[:3]
-JSONL = "".join(
-    json.dumps({"id": n, "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS)
-)
+JSONL = "".join(json.dumps({"id": n, "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS))
 CHINESE = "话说天下大势，分久必合，合久必分。这是一个人的故事，他在山中有一间房。" * 3
 TRADITIONAL = "話說天下大勢，分久必合，合久必分。這是一個人的故事，他在山中有一間房。" * 3
 
@@ -32,9 +30,9 @@ def read(path, **options):
     texts = []
     for file in find_inputs([path]):
         for piece in read_pieces(file, ReadOptions(**options)):
-            texts += [""] * piece.opens
-            texts[-1] += piece.text
-    return texts
+            texts += [[]] * piece.opens
+            texts[-1].append(piece.text)
+    return ["".join(pieces) for pieces in texts]
 
 
 def saved(folder, name, content):
@@ -91,15 +89,9 @@ FORMS = {
         ]
     ),
     "json.tar.gz": gzip.compress(
-        tar(
-            [
-                (f"{n}.json.gz", gzip.compress(json.dumps({"text": text}).encode()))
-                for n, text in enumerate(TEXTS)
-            ]
-        )
+        tar([(f"{n}.json.gz", gzip.compress(json.dumps({"text": text}).encode())) for n, text in enumerate(TEXTS)])
     ),
-    "two.tar": tar([("0.txt", TEXTS[0].encode())])
-    + tar([(f"{n}.txt", TEXTS[n].encode()) for n in (1, 2, 3)]),
+    "two.tar": tar([("0.txt", TEXTS[0].encode())]) + tar([(f"{n}.txt", TEXTS[n].encode()) for n in (1, 2, 3)]),
 }
 
 
@@ -110,16 +102,11 @@ def test_every_form_gives_the_same_documents(name, tmp_path):
 
 def test_bare_quotes_stay(tmp_path):
     texts = ['"Yes," he said.', '"Unclosed', 'a 5" disk', '"whole"']
-    assert (
-        read(saved(tmp_path, "glue.tsv", "sentence\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)))
-        == texts
-    )
+    assert read(saved(tmp_path, "glue.tsv", "sentence\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))) == texts
 
 
 @given(
-    st.lists(
-        st.text("ab\"',;\t\n é", min_size=1, max_size=12).map(lambda text: f"x{text}"), min_size=1, max_size=6
-    ),
+    st.lists(st.text("ab\"',;\t\n é", min_size=1, max_size=12).map(lambda text: f"x{text}"), min_size=1, max_size=6),
     st.sampled_from(",;\t"),
 )
 def test_whatever_a_csv_writer_writes_comes_back(tmp_path_factory, texts, separator):
@@ -138,12 +125,7 @@ def test_folders_globs_and_braces(tmp_path):
     for number in (8, 9, 10):
         saved(tmp_path, f"part-{number:02}.txt", str(number))
     saved(tmp_path, ".hidden", "no")
-    assert (
-        read(tmp_path)
-        == read(tmp_path / "part-*.txt")
-        == read(tmp_path / "part-{08..10}.txt")
-        == ["8", "9", "10"]
-    )
+    assert read(tmp_path) == read(tmp_path / "part-*.txt") == read(tmp_path / "part-{08..10}.txt") == ["8", "9", "10"]
     with pytest.raises(UserError, match=r"part-11\.txt does not exist"):
         read(tmp_path / "part-{08..11}.txt")
 
@@ -204,15 +186,7 @@ BAD = {
 @pytest.mark.parametrize("name", BAD)
 def test_a_bad_record_stops_the_job_or_is_listed(name, tmp_path, cli):
     content, line, problem = BAD[name]
-    command = (
-        "data",
-        "prepare",
-        saved(tmp_path, name, content),
-        "--out",
-        tmp_path / "out",
-        "--vocab-size",
-        400,
-    )
+    command = ("data", "prepare", saved(tmp_path, name, content), "--out", tmp_path / "out", "--vocab-size", 400)
     stopped = cli(*command)
     assert stopped.status == 2 and f"{name}, line {line}: " in stopped.err and problem in stopped.err
     assert json.loads(cli(*command, "--skip-bad", "--json").out)["bad_records"] == 1
@@ -252,9 +226,7 @@ def test_nothing_is_run_unpickled_or_unpacked(tmp_path, monkeypatch):
             return open, (str(tmp_path / "sprung"), "w")
 
     monkeypatch.chdir(tmp_path)
-    assert read(saved(tmp_path, "a.tar", tar([("0.pyd", pickle.dumps(Trap())), ("0.txt", b"safe")]))) == [
-        "safe"
-    ]
+    assert read(saved(tmp_path, "a.tar", tar([("0.pyd", pickle.dumps(Trap())), ("0.txt", b"safe")]))) == ["safe"]
     for name in ("pipe:touch sprung", "$(touch sprung)", "simplecache::file://a.tar", "x{1..999999999999}"):
         with pytest.raises(UserError):
             read(name)

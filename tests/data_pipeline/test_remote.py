@@ -40,11 +40,9 @@ def server(corpus):
             self.end_headers()
             with suppress(OSError):
                 self.wfile.write(
-                    {
-                        "drop": body[: len(body) // 2],
-                        "stall": b"",
-                        "garble": body[::-1] if span else body,
-                    }.get(fault, body)
+                    {"drop": body[: len(body) // 2], "stall": b"", "garble": body[::-1] if span else body}.get(
+                        fault, body
+                    )
                     if send
                     else b""
                 )
@@ -168,23 +166,17 @@ def test_an_s3_server_that_restarts_in_mid_run(store, corpus, text_file, trained
 
     for name, value in store.environment.items():
         monkeypatch.setenv(name, value)
-    client = s3fs.S3FileSystem(
-        endpoint_url=store.endpoint, key="dummy", secret="dummy", skip_instance_cache=True
-    )
+    client = s3fs.S3FileSystem(endpoint_url=store.endpoint, key="dummy", secret="dummy", skip_instance_cache=True)
 
     def uploaded():
         with suppress(Exception):
             client.makedirs("texts", exist_ok=True)
             for path in [*corpus.glob("[!.]*"), text_file]:
-                client.pipe(
-                    f"texts/{'raw' if path == text_file else 'prepared'}/{path.name}", path.read_bytes()
-                )
+                client.pipe(f"texts/{'raw' if path == text_file else 'prepared'}/{path.name}", path.read_bytes())
             return True
 
     wait_for(uploaded)
-    launch(
-        "data", "prepare", "s3://texts/raw/*.jsonl", "--out", tmp_path / "again", "--tokenizer", corpus
-    ).ok()
+    launch("data", "prepare", "s3://texts/raw/*.jsonl", "--out", tmp_path / "again", "--tokenizer", corpus).ok()
     assert ["".join(parts) for parts in Corpus(tmp_path / "again").documents()] == documents()
     with Job(*tiny("t5", "s3://texts/prepared", tmp_path / "run", *LONG)) as job:
         wait_for(lambda: history(tmp_path / "run"))

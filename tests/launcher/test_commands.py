@@ -47,9 +47,7 @@ def test_every_preset_builds_at_another_length(name):
         ("a: " + "[" * 5000, "nested more than"),
         (
             "a: &a [1, 1, 1, 1, 1, 1, 1, 1]\n"
-            + "".join(
-                f"{b}: &{b} [{', '.join(['*' + a] * 9)}]\n" for a, b in zip("abcdefg", "bcdefgh", strict=True)
-            ),
+            + "".join(f"{b}: &{b} [{', '.join(['*' + a] * 9)}]\n" for a, b in zip("abcdefg", "bcdefgh", strict=True)),
             "expands to more",
         ),
         ("seed: 1\nseed: 2", "appears twice"),
@@ -68,20 +66,16 @@ def test_a_bad_configuration_is_refused_quickly(text, message, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_preview_shows_examples_and_writes_nothing(family, corpus, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    examples = json.loads(cli("data", "preview", f"{family}-tiny", f"data.train={corpus}", "--json").out)[
-        "examples"
-    ]
+    examples = json.loads(cli("data", "preview", f"{family}-tiny", f"data.train={corpus}", "--json").out)["examples"]
     mark = {"xlnet": "<cls>", "t5": "<extra_id_0>", "bert": "⟦<mask>⟧", "unilm": "⟦"}.get(family, " ")
-    assert len(examples) == 3 and all(
-        mark in example["input"] and example["predicts"] for example in examples
-    )
+    assert len(examples) == 3 and all(mark in example["input"] and example["predicts"] for example in examples)
     assert not list(tmp_path.iterdir())
 
 
 def test_the_planner_lists_only_what_fits_best_first(cli):
-    plans = json.loads(
-        cli("plan", "t5-11b", "--devices", 512, "--memory", "16GiB", "--top", 99, "--json").out
-    )["layouts"]
+    plans = json.loads(cli("plan", "t5-11b", "--devices", 512, "--memory", "16GiB", "--top", 99, "--json").out)[
+        "layouts"
+    ]
     assert all(
         plan["tensor"] * plan["pipeline"] * plan["data"] == 512 and plan["total_memory_bytes"] < 16 * 2**30
         for plan in plans
@@ -93,9 +87,7 @@ def test_the_planner_lists_only_what_fits_best_first(cli):
 
 
 def test_the_planners_command_runs(corpus, cli, tmp_path):
-    result = cli(
-        "plan", *tiny("t5", corpus, tmp_path)[1:], "parallel.pipeline=2", "--devices", 2, "--memory", "1GiB"
-    )
+    result = cli("plan", *tiny("t5", corpus, tmp_path)[1:], "parallel.pipeline=2", "--devices", 2, "--memory", "1GiB")
     assert "estimate" in result.out
     launch(*shlex.split(result.out.splitlines()[-1].partition("--module maskwork ")[2]), ranks=2).ok()
     assert len(history(tmp_path)) == 6
@@ -117,18 +109,14 @@ def build_one_rank_of_512(rank):
     dist.init_process_group("fake", rank=200, world_size=512, store=FakeStore())
     layout = ["parallel.tensor=8", "parallel.pipeline=8", "data.train=x", "out=y", "model.vocab_size=32128"]
     engine = Engine(
-        settle(read_settings("t5-11b", layout))[0],
-        Ranks(200, 512, 0, torch.device("cpu"), None),
-        PhaseClock(),
+        settle(read_settings("t5-11b", layout))[0], Ranks(200, 512, 0, torch.device("cpu"), None), PhaseClock()
     )
     weights = InitialWeights(engine.whole.store.specs, 0)
     for name, box, values in engine.flats[0].pieces("weights"):
         values.copy_(weights.read(name, box))
     held = sum(parameter.numel() for parameter in engine.model.parameters())
     print(
-        json.dumps(
-            [held, engine.flats[0].master.numel(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]
-        ),
+        json.dumps([held, engine.flats[0].master.numel(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]),
         flush=True,
     )
     sys.exit(0)

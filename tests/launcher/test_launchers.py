@@ -73,11 +73,7 @@ def succeeds(process):
 
 
 def ranks_under(process):
-    return [
-        child
-        for child in process.children(recursive=True)
-        if not child.children() and "train" in child.cmdline()
-    ]
+    return [child for child in process.children(recursive=True) if not child.children() and "train" in child.cmdline()]
 
 
 def gone(processes):
@@ -143,23 +139,13 @@ def test_a_hung_rank_is_restarted_until_no_restart_is_left(corpus, tmp_path):
         wait_for(lambda: gone(frozen) and len(history(tmp_path)) > steps + 40)
         ranks_under(process)[0].kill()
         output = process.communicate(timeout=60)[0]
-    assert (
-        process.returncode == 1
-        and "does not answer" in output
-        and "Resuming" in output
-        and "Giving up" in output
-    )
+    assert process.returncode == 1 and "does not answer" in output and "Resuming" in output and "Giving up" in output
 
 
 @pytest.mark.slow
 def test_a_mistake_is_not_restarted(tmp_path):
     with started(
-        *prefix("ours"),
-        *tiny("gpt", tmp_path / "missing", tmp_path / "run"),
-        "--ranks",
-        2,
-        "--max-restarts",
-        5,
+        *prefix("ours"), *tiny("gpt", tmp_path / "missing", tmp_path / "run"), "--ranks", 2, "--max-restarts", 5
     ) as process:
         output = process.communicate(timeout=100)[0]
     assert process.returncode == 2 and output.count("does not exist") == 1 and "Traceback" not in output
@@ -174,10 +160,7 @@ def test_a_short_soak(tmp_path):
 def hosts():
     """Two network namespaces joined by veth, as command prefixes."""
     names = [f"maskwork-{os.getpid()}-{side}" for side in "ab"]
-    if (
-        not shutil.which("ip")
-        or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode
-    ):
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
         pytest.skip("this user cannot make network namespaces")
     try:
         commands = [
@@ -187,11 +170,7 @@ def hosts():
         for number, name in enumerate(names, start=1):
             commands += [
                 f"-n {name} {rest}"
-                for rest in (
-                    f"address add 10.77.0.{number}/24 dev wire",
-                    "link set wire up",
-                    "link set lo up",
-                )
+                for rest in (f"address add 10.77.0.{number}/24 dev wire", "link set wire up", "link set lo up")
             ]
         for command in commands:
             subprocess.run(["ip", *command.split()], check=True)
@@ -215,9 +194,7 @@ def on_both(stack, hosts, folder, slots, *arguments):
 @pytest.mark.slow
 def test_one_job_spans_two_hosts(hosts, corpus, trained, tmp_path):
     with ExitStack() as stack:
-        nodes = on_both(
-            stack, hosts, tmp_path, 2, *tiny("t5", corpus, tmp_path / "run", "parallel.pipeline=2")
-        )
+        nodes = on_both(stack, hosts, tmp_path, 2, *tiny("t5", corpus, tmp_path / "run", "parallel.pipeline=2"))
         assert "pipeline 2 x data 2" in "".join(map(succeeds, nodes))
     assert_same_run(tmp_path / "run", trained("t5"))
 
@@ -245,11 +222,17 @@ def test_slurms_variables_become_torchs(monkeypatch):
     }
     monkeypatch.setattr(os, "environ", {f"SLURM_{name}": value for name, value in slurm.items()})
     discover_ranks()
-    assert [
-        os.environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
-    ] == ["6", "16", "2", "4", "gpu03"]
+    assert [os.environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")] == [
+        "6",
+        "16",
+        "2",
+        "4",
+        "gpu03",
+    ]
 
 
 def test_help_imports_no_heavy_library():
-    probe = "import sys, maskwork.launcher.cli; print({'torch', 'numpy', 'pydantic', 'transformers'} & set(sys.modules))"
+    probe = (
+        "import sys, maskwork.launcher.cli; print({'torch', 'numpy', 'pydantic', 'transformers'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "set()\n"

@@ -21,20 +21,13 @@ from maskwork.model_parallel.stages import balanced_stages
 )
 def test_the_boxes_of_any_flat_cuts_tile_the_tensor_once(rows, heads, size, split, ranks, cuts):
     spec = Spec("x", (rows, heads * ranks, size), split, 1.0, 0.0, True)
-    whole, covered = (
-        torch.arange(math.prod(spec.shape)).view(spec.shape),
-        torch.zeros(rows, heads * ranks * size),
-    )
+    whole, covered = (torch.arange(math.prod(spec.shape)).view(spec.shape), torch.zeros(rows, heads * ranks * size))
     padded = torch.cat((whole, torch.full((-rows % ranks * (split == 0), *spec.shape[1:]), -1)))
     for rank, share in enumerate(padded.chunk(ranks, split)):
         flat = share.flatten()
-        for start, stop in itertools.pairwise(
-            sorted({0, len(flat), *(int(cut * len(flat)) for cut in cuts)})
-        ):
+        for start, stop in itertools.pairwise(sorted({0, len(flat), *(int(cut * len(flat)) for cut in cuts)})):
             for offset, box in spec.boxes(Axis(rank, ranks), start, stop - start):
-                assert torch.equal(
-                    flat[start + offset :][: box.size], whole.flatten(1)[box.slices()].flatten()
-                )
+                assert torch.equal(flat[start + offset :][: box.size], whole.flatten(1)[box.slices()].flatten())
                 covered[box.slices()] += 1
     assert (covered == 1).all()
 

@@ -51,9 +51,7 @@ def test_xlnet_with_memory_and_both_directions(corpus, tmp_path):
         "xlnet-tiny", [f"data.train={corpus}", "out=.", "data.seq_len=16", "batch.global_size=4"]
     ).changed(model=saved.config)
     memory = LaneMemory(pair.model.remembers, range(4), torch.device("cpu"), torch.float32)
-    for step, rows in enumerate(
-        islice(open_feed(config, saved.lexicon, [str(corpus)]).train.stream(range(4)), 4)
-    ):
+    for step, rows in enumerate(islice(open_feed(config, saved.lexicon, [str(corpus)]).train.stream(range(4)), 4)):
         batch = collate(rows.examples, 0)
         assert batch.directions == (False, True) * 2 and batch.history.tolist() == [8 * step] * 4
         assert [check for check in pair.loss_and_gradients(batch, memory=memory) if not check.passed] == []
@@ -79,13 +77,7 @@ def test_a_broken_table_fails_at_its_layer(cli, trained, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    [
-        "google/bert_uncased_L-2_H-128_A-2",
-        "google-t5/t5-small",
-        "google/flan-t5-small",
-        "distilbert/distilgpt2",
-    ],
+    "name", ["google/bert_uncased_L-2_H-128_A-2", "google-t5/t5-small", "google/flan-t5-small", "distilbert/distilgpt2"]
 )
 def test_published_models_align(name, hub, cli):
     hub(name)

@@ -57,25 +57,20 @@ def test_exactly_the_permitted_predictions_move(family, settings, lengths):
     for length in lengths:
         for choice in choices(family, length, **settings):
             for seed in range(3):
-                example = example_of(
-                    choice.objective, seed, backward=family == "xlnet" and seed == 1, documents=0.15
-                )[1]
+                example = example_of(choice.objective, seed, backward=family == "xlnet" and seed == 1, documents=0.15)[
+                    1
+                ]
                 tokens = range(len(example.inputs.ids))
                 got = moved(
-                    predict,
-                    example,
-                    [replace(example, inputs=changed(example.inputs, token)) for token in tokens],
+                    predict, example, [replace(example, inputs=changed(example.inputs, token)) for token in tokens]
                 )
                 assert got == [
-                    [may_see(choice.name, example, target, token) for target in example.targets]
-                    for token in tokens
+                    [may_see(choice.name, example, target, token) for target in example.targets] for token in tokens
                 ], (choice.name, length)
                 if example.decoder:
                     steps = range(len(example.labels))
                     got = moved(
-                        predict,
-                        example,
-                        [replace(example, decoder=changed(example.decoder, step)) for step in steps],
+                        predict, example, [replace(example, decoder=changed(example.decoder, step)) for step in steps]
                     )
                     assert got == [[step <= target for target in steps] for step in steps]
                 checked += len(example.targets)

@@ -19,9 +19,7 @@ def test_tensorboard_forgets_steps_that_were_done_again(corpus, tmp_path):
         file.write('{"step": 5, "lo')
     launch(*command).ok()
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
-    assert (
-        [event.step for event in events] == [line["step"] for line in history(tmp_path)] == [1, 2, 3, 4, 5, 6]
-    )
+    assert [event.step for event in events] == [line["step"] for line in history(tmp_path)] == [1, 2, 3, 4, 5, 6]
     assert [event.value for event in events] == pytest.approx([line["loss"] for line in history(tmp_path)])
     (trace,) = (tmp_path / "profiles").iterdir()
     assert trace.name == "step-2-rank-0.json" and any(

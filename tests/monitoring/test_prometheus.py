@@ -31,9 +31,7 @@ def fetch(url):
 
 
 def scrape(run, rank):
-    return fetch(
-        f"http://{json.loads((run / 'prometheus-targets.json').read_text())[rank]['targets'][0]}/metrics"
-    )
+    return fetch(f"http://{json.loads((run / 'prometheus-targets.json').read_text())[rank]['targets'][0]}/metrics")
 
 
 def samples(text):
@@ -49,14 +47,7 @@ def test_each_rank_answers_while_the_job_hangs_and_a_busy_port_ends_nothing(corp
     with (
         socket.create_server(("127.0.0.1", 0)) as busy,
         Job(
-            *tiny(
-                "unilm",
-                corpus,
-                run,
-                *ENDLESS,
-                "parallel.tensor=2",
-                f"monitoring.port={busy.getsockname()[1]}",
-            ),
+            *tiny("unilm", corpus, run, *ENDLESS, "parallel.tensor=2", f"monitoring.port={busy.getsockname()[1]}"),
             ranks=2,
         ) as job,
     ):
@@ -69,20 +60,15 @@ def test_each_rank_answers_while_the_job_hangs_and_a_busy_port_ends_nothing(corp
         job.signal(0, signal.SIGTERM)
         assert "taking a free port" in job.wait().ok().err
     assert (
-        first["maskwork_phase", "waiting"] == 1
-        and time.time() - first["maskwork_heartbeat_timestamp_seconds",] > 0.5
+        first["maskwork_phase", "waiting"] == 1 and time.time() - first["maskwork_heartbeat_timestamp_seconds",] > 0.5
     )
     assert [first[f"maskwork_{name}",] for name in ("step", "loss", "grad_norm")] == [
         last["step"],
         last["loss"],
         last["grad_norm"],
     ]
-    assert (
-        first["maskwork_tokens_total",] == last["step"] * 12 * 21 and ("maskwork_tokens_total",) not in second
-    )
-    assert ("maskwork_objective_loss", "unilm_seq2seq") in first and second[
-        "maskwork_own_work_seconds_total",
-    ] > 0
+    assert first["maskwork_tokens_total",] == last["step"] * 12 * 21 and ("maskwork_tokens_total",) not in second
+    assert ("maskwork_objective_loss", "unilm_seq2seq") in first and second["maskwork_own_work_seconds_total",] > 0
     assert first["maskwork_skipped_steps_total",] == 0 and first["maskwork_last_checkpoint_step",] >= 20
     assert json.loads((run / "prometheus-targets.json").read_text()) == []
 
@@ -92,12 +78,8 @@ def test_promtool_accepts_the_configuration_and_every_alert_has_a_test():
     folder = DEPLOY / "prometheus"
     for arguments in (("check", "config", "prometheus.yml"), ("test", "rules", "alerts.test.yml")):
         subprocess.run(["promtool", *arguments], cwd=folder, check=True)
-    alerts = {
-        rule["alert"] for rule in yaml.safe_load((folder / "alerts.yml").read_text())["groups"][0]["rules"]
-    }
-    assert alerts == {
-        test["name"] for test in yaml.safe_load((folder / "alerts.test.yml").read_text())["tests"]
-    }
+    alerts = {rule["alert"] for rule in yaml.safe_load((folder / "alerts.yml").read_text())["groups"][0]["rules"]}
+    assert alerts == {test["name"] for test in yaml.safe_load((folder / "alerts.test.yml").read_text())["tests"]}
     assert all(alert in (DEPLOY.parent / "docs" / "operations.md").read_text() for alert in alerts)
 
 
@@ -106,9 +88,7 @@ def prometheus(folder, run):
     """The shipped files, with minutes turned into seconds."""
     (folder / "targets").mkdir(parents=True)
     (folder / "targets" / "run.json").symlink_to(run / "prometheus-targets.json")
-    rules = re.sub(r"\b(\d+)m\b", r"\1s", (DEPLOY / "prometheus" / "alerts.yml").read_text()).replace(
-        ", 300)", ", 5)"
-    )
+    rules = re.sub(r"\b(\d+)m\b", r"\1s", (DEPLOY / "prometheus" / "alerts.yml").read_text()).replace(", 300)", ", 5)")
     (folder / "alerts.yml").write_text(rules)
     (folder / "prometheus.yml").write_text(
         re.sub(r"\d+s\b", "500ms", (DEPLOY / "prometheus" / "prometheus.yml").read_text())
@@ -127,9 +107,9 @@ def prometheus(folder, run):
 
     def query(expression):
         with suppress(OSError):
-            return json.loads(
-                fetch(f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}")
-            )["data"]["result"]
+            return json.loads(fetch(f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"))[
+                "data"
+            ]["result"]
         return []
 
     try:
@@ -155,34 +135,23 @@ def slow_down_when_told(rank):
 @pytest.mark.slow
 def test_prometheus_finds_a_run_and_tells_what_is_wrong_with_it(corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run, panels = (
-        tmp_path / "watched",
-        json.loads((DEPLOY / "grafana" / "maskwork.json").read_text())["panels"],
-    )
+    run, panels = (tmp_path / "watched", json.loads((DEPLOY / "grafana" / "maskwork.json").read_text())["panels"])
     with (
         Job(*tiny("xlnet", corpus, run, *ENDLESS), ranks=2, before=slow_down_when_told) as job,
         prometheus(tmp_path / "server", run) as query,
     ):
 
         def firing(alert):
-            return [
-                series["metric"]
-                for series in query(f'ALERTS{{alertname="Maskwork{alert}", alertstate="firing"}}')
-            ]
+            return [series["metric"] for series in query(f'ALERTS{{alertname="Maskwork{alert}", alertstate="firing"}}')]
 
         wait_for(
-            lambda: (
-                query("count(rate(maskwork_own_work_seconds_total[5s])) == 2")
-                and query("maskwork_valid_loss")
-            )
+            lambda: query("count(rate(maskwork_own_work_seconds_total[5s])) == 2") and query("maskwork_valid_loss")
         )
         for rank in (0, 1):
             subprocess.run(["promtool", "check", "metrics"], input=scrape(run, rank), text=True, check=True)
         expressions = [target["expr"] for panel in panels for target in panel["targets"]]
         assert [
-            e
-            for e in expressions
-            if not query(e.replace("$run", "watched").replace("$__rate_interval", "10s"))
+            e for e in expressions if not query(e.replace("$run", "watched").replace("$__rate_interval", "10s"))
         ] == []
         assert not firing("Stalled") and not firing("RankLost")
         (tmp_path / "slow").touch()

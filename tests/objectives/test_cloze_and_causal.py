@@ -21,11 +21,7 @@ def test_targets_are_masked_replaced_and_kept_as_80_10_10():
     labels, hidden = (
         np.concatenate([getattr(example, field) for example in examples]) for field in ("labels", "hidden")
     )
-    assert (
-        len(labels) == 100 * 76
-        and (labels >= FIRST_TEXT).all()
-        and ((shown == MASK) | (shown >= FIRST_TEXT)).all()
-    )
+    assert len(labels) == 100 * 76 and (labels >= FIRST_TEXT).all() and ((shown == MASK) | (shown >= FIRST_TEXT)).all()
     assert [np.mean(shown == MASK), np.mean(shown == labels)] == pytest.approx([0.8, 0.1], abs=0.015)
     assert (shown == labels)[~hidden].all() and np.mean(hidden) == pytest.approx(0.9, abs=0.015)
 
@@ -35,9 +31,7 @@ def test_whole_words_and_real_documents(length, seed):
     window, example = example_of(choices("bert", length, whole_word=True)[0].objective, seed, documents=0.05)
     assert restored(example) == [CLS, *window.tokens, SEP]
     marked = np.isin(np.arange(length - 2), example.targets - 1)
-    assert (marked[1:] != marked[:-1])[window.starts[1:] == 0].sum() <= 1, (
-        "only the budget's end may cut a word"
-    )
+    assert (marked[1:] != marked[:-1])[window.starts[1:] == 0].sum() <= 1, "only the budget's end may cut a word"
     assert (np.diff(example.inputs.document[1:-1]) == (window.starts[1:] & DOCUMENT > 0)).all()
 
 
@@ -84,10 +78,7 @@ def test_causal_lm_ends_documents_and_ignores_breaks():
     window.starts[:] = [0, 0, DOCUMENT, 0, DOCUMENT | BREAK, 0, 0]
     example, tokens = objective(window, None), window.tokens
     assert example.labels.tolist() == [tokens[1], EOS, tokens[3], PADDING, tokens[5], tokens[6]]
-    assert (
-        example.inputs.document.tolist() == [0, 0, 1, 1, 2, 2]
-        and example.inputs.position.tolist() == [0, 1] * 3
-    )
+    assert example.inputs.document.tolist() == [0, 0, 1, 1, 2, 2] and example.inputs.position.tolist() == [0, 1] * 3
 
 
 def test_a_mixture_multiplies_weights():

@@ -39,9 +39,7 @@ def test_rows_at_any_length(length, seed, backward):
         assert ids[-2:].tolist() == [SEP, CLS] and reuse < first_sep < length - 3
         assert example.inputs.segment.tolist() == [0] * (first_sep + 1) + [1] * (length - first_sep - 2) + [2]
         second, remembered = ids[first_sep + 1 : -2], min(50, length * 3 // 4)
-        seen = range(
-            window.tokens[0] - remembered * (not backward), window.tokens[-1] + 1 + remembered * backward
-        )
+        seen = range(window.tokens[0] - remembered * (not backward), window.tokens[-1] + 1 + remembered * backward)
         assert abs(int(second[0]) - ids[first_sep - 1]) == 1 or not set(second) & set(seen)
 
 

@@ -29,9 +29,7 @@ def test_the_published_spelling():
 
 def test_words_and_sentences_in_any_script(corpus):
     vocabulary, text = encoded(corpus, "A naïve zebra, it ran.\nThen 滚滚长江 flows\n\nПривет мир")
-    words = [
-        ("|" if opens else "") + word.decode() for word, _, opens in split_words(text, vocabulary.spellings)
-    ]
+    words = [("|" if opens else "") + word.decode() for word, _, opens in split_words(text, vocabulary.spellings)]
     assert " ".join(words) == "|A naïve zebra , it ran . |Then 滚 滚 长 江 flows |Привет мир"
 
 
@@ -49,11 +47,7 @@ def test_consecutive_rows_continue_each_other(corpus, backward):
         assert 6 <= len(example.labels) <= 7
         inputs += [spell(words, 50).tolist().index(row) for row in example.inputs.characters.tolist()]
         labels, cursor = labels + example.labels.tolist(), cursor + objective.advance(window)
-    cycle = (
-        ". hid It </S> . far ran fox quick The </S> "
-        if backward
-        else "The quick fox ran far . <S> It hid . <S> "
-    )
+    cycle = ". hid It </S> . far ran fox quick The </S> " if backward else "The quick fox ran far . <S> It hid . <S> "
     assert (cycle * 6).startswith(" ".join(words[index].decode().strip() for index in inputs))
     opening, closing = (1, 0) if backward else (0, 1)
     assert labels[:-1] == [closing if word == opening else word for word in inputs[1:]]

@@ -33,9 +33,7 @@ def agree(case):
 )
 def test_attention(queries, keys, size, pattern, p, terms, dtype):
     agree(
-        Cases(dtype=dtype).attention(
-            2, queries, keys, 2 if size == 24 else 1, size, terms=terms, pattern=pattern, p=p
-        )
+        Cases(dtype=dtype).attention(2, queries, keys, 2 if size == 24 else 1, size, terms=terms, pattern=pattern, p=p)
     )
 
 

@@ -54,9 +54,7 @@ def test_dropout_residual_and_norm(backend, rows, channels, p, rms, bias, dtype)
     agree(backend, cases.dropout_add_norm(rows, channels, p=p, rms=rms, bias=bias))
 
 
-@given(
-    sizes, sizes, st.sampled_from(["relu", "gelu", "gelu_tanh"]), rates, st.booleans(), st.booleans(), types
-)
+@given(sizes, sizes, st.sampled_from(["relu", "gelu", "gelu_tanh"]), rates, st.booleans(), st.booleans(), types)
 def test_activation(backend, rows, channels, kind, p, bias, gate, dtype):
     agree(backend, Cases(dtype=dtype).activation(rows, channels, kind=kind, p=p, bias=bias, gate=gate))
 

@@ -15,9 +15,7 @@ from maskwork.ops.cases import Cases, disagreement
 def test_attention_is_torchs_under_the_dense_mask():
     def oracle(q, k, v, visibility, scale, terms, drop):
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
-        return F.scaled_dot_product_attention(
-            *heads_first, visibility.dense()[:, None], scale=scale
-        ).transpose(1, 2)
+        return F.scaled_dot_product_attention(*heads_first, visibility.dense()[:, None], scale=scale).transpose(1, 2)
 
     for pattern in ("full", "causal", "packed", "mixed"):
         case = Cases().attention(pattern=pattern, p=0)
@@ -33,14 +31,10 @@ def test_the_chunked_loss_is_torchs():
             F.cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)
             + z_loss * logits.logsumexp(1) ** 2
         )
-        return (losses * weights * (labels >= 0)).sum(), F.cross_entropy(
-            logits, labels, reduction="none"
-        ).detach()
+        return (losses * weights * (labels >= 0)).sum(), F.cross_entropy(logits, labels, reduction="none").detach()
 
     chunked = reference.ChunkedLoss(reference.Products(), logits_per_chunk=900).linear_cross_entropy
-    assert (
-        disagreement(chunked, Cases().linear_cross_entropy(label_smoothing=0.1, z_loss=0.01), oracle) is None
-    )
+    assert disagreement(chunked, Cases().linear_cross_entropy(label_smoothing=0.1, z_loss=0.01), oracle) is None
 
 
 def test_unilms_smoothing_is_the_published_divergence():
@@ -56,8 +50,7 @@ def test_unilms_smoothing_is_the_published_divergence():
 def test_dropout_has_its_rate_and_no_pattern():
     places = ops.places(torch.arange(8)[:, None], torch.arange(256)).flatten()
     keep, other = (
-        ops.Dropout(0.1, ops.dropout_key(0, step, "site"), places).keep_channels(512).float()
-        for step in (1, 2)
+        ops.Dropout(0.1, ops.dropout_key(0, step, "site"), places).keep_channels(512).float() for step in (1, 2)
     )
     assert keep.mean().item() == pytest.approx(0.9, abs=2e-3)
     for a, b in ((keep[1:], keep[:-1]), (keep[:, 1:], keep[:, :-1]), (keep, other)):

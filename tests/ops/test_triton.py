@@ -23,11 +23,7 @@ ROOT = Path(__file__).parents[2]
 
 def run(*arguments, environment=INTERPRETED):
     ended = subprocess.run(
-        [sys.executable, "-m", *map(str, arguments)],
-        env=environment,
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
+        [sys.executable, "-m", *map(str, arguments)], env=environment, cwd=ROOT, capture_output=True, text=True
     )
     assert ended.returncode == 0, ended.stdout[-4000:] + ended.stderr[-4000:]
     return ended
@@ -81,9 +77,7 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
         monkeypatch.setattr(
             launching,
             "launch",
-            lambda kernel, grid, **given: launched.extend(
-                x.device for x in given.values() if torch.is_tensor(x)
-            ),
+            lambda kernel, grid, **given: launched.extend(x.device for x in given.values() if torch.is_tensor(x)),
         )
         for op in set(ops.reference.__all__) - {"linear", "lstm"}:
             monkeypatch.setattr(ops, op, getattr(Backend(meta), op))
@@ -92,9 +86,7 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
     model = build_model(job.config.model).to(meta, torch.bfloat16)
     batch = collate(next(job.feed.train.stream(range(12))).examples, 0, meta)
     memory = LaneMemory(model.remembers, range(12), meta, torch.bfloat16)
-    model(
-        Pass(batch, training=True, dropout=0.1, z_loss=1e-4, memory=memory), recompute=True
-    ).total.backward()
+    model(Pass(batch, training=True, dropout=0.1, z_loss=1e-4, memory=memory), recompute=True).total.backward()
     memory.commit()
     assert all(parameter.grad is not None and parameter.grad.is_meta for parameter in model.parameters())
     assert set(launched) == ({meta} if kernels == "triton" else set())
@@ -107,3 +99,9 @@ def test_the_namesake_of_apex_is_never_imported(tmp_path, monkeypatch):
     assert apex.fused_adam.__wrapped__() is None
     with pytest.raises(UserError, match="PyPI's `apex` is another package"):
         ops.select_backends(torch.device("cuda"), torch.float32, "apex")
+
+
+@pytest.mark.slow
+def test_the_gpu_check_runs_in_rehearsal():
+    output = run("benchmarks.gpu_check", "--rehearse").stdout
+    assert output.count("tokens/s") == 2 and output.count(" ok\n") >= 3

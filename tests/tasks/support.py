@@ -22,8 +22,7 @@ def labelled(path, count, pairs=False):
     ]
     path.write_text(
         "".join(
-            ",".join(row) + "\n"
-            for row in [(*(("sentence1", "sentence2") if pairs else ("text",)), "label"), *rows]
+            ",".join(row) + "\n" for row in [(*(("sentence1", "sentence2") if pairs else ("text",)), "label"), *rows]
         )
     )
     return path
@@ -43,12 +42,8 @@ def questions(path, count, impossible=False):
             "answers": [{"text": colour, "answer_start": len(before)}] * bool(colour),
         }
         context = f"{before}{colour or 'a'} {words(rng, 2)}. The {words(rng, 3)}."
-        paragraphs.append(
-            {"context": context, "qas": [entry | ({"is_impossible": not colour} if impossible else {})]}
-        )
-    path.write_text(
-        json.dumps({"version": "1.1", "data": [{"title": "Colours", "paragraphs": paragraphs}]}, indent=1)
-    )
+        paragraphs.append({"context": context, "qas": [entry | ({"is_impossible": not colour} if impossible else {})]})
+    path.write_text(json.dumps({"version": "1.1", "data": [{"title": "Colours", "paragraphs": paragraphs}]}, indent=1))
     return path
 
 
@@ -58,18 +53,7 @@ def result_of(*arguments, **options):
 
 def finetune(task, model, train, valid, out, *settings, **options):
     return result_of(
-        "finetune",
-        task,
-        model,
-        "--train",
-        train,
-        "--valid",
-        valid,
-        "--out",
-        out,
-        *QUICK,
-        *settings,
-        **options,
+        "finetune", task, model, "--train", train, "--valid", valid, "--out", out, *QUICK, *settings, **options
     )
 
 

@@ -50,9 +50,7 @@ def test_attacks_keep_the_gold_offsets_and_do_not_depend_on_ranks_or_stops(reade
         list(tmp_path.iterdir())
     ) == 2
     paragraphs = json.loads((tmp_path / "one.json").read_text())["data"][0]["paragraphs"]
-    for paragraph, before in zip(
-        paragraphs, read_questions(str(reader / "valid.json"), ReadOptions()), strict=True
-    ):
+    for paragraph, before in zip(paragraphs, read_questions(str(reader / "valid.json"), ReadOptions()), strict=True):
         (answer,), context = paragraph["qas"][0]["answers"], paragraph["context"]
         assert (
             context.startswith(before.answers[0].text, answer["answer_start"])

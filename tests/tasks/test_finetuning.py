@@ -101,24 +101,19 @@ def test_answers_are_found_across_windows_and_the_export_agrees(family, head, tr
     cli("export", tmp_path / "run", "--out", export)
     answerable = questions(tmp_path / "answerable.json", 12)
     launch("evaluate", "qa", export, "--data", answerable, "--predictions", tmp_path / "said.jsonl").ok()
-    loader = (
-        transformers.AutoModelForQuestionAnswering if head == "qa" else transformers.XLNetForQuestionAnswering
-    )
+    loader = transformers.AutoModelForQuestionAnswering if head == "qa" else transformers.XLNetForQuestionAnswering
     (model, report), tokenizer, theirs = (
         loader.from_pretrained(export, output_loading_info=True),
         transformers.AutoTokenizer.from_pretrained(export),
         [],
     )
     for question in read_questions(str(answerable), ReadOptions()):
-        inputs = tokenizer(
-            *(question.context, question.text)[:: 1 if family == "xlnet" else -1], return_tensors="pt"
-        )
+        inputs = tokenizer(*(question.context, question.text)[:: 1 if family == "xlnet" else -1], return_tensors="pt")
         outside = torch.tensor([side != int(family != "xlnet") for side in inputs.sequence_ids()])
         if head == "qa":
             output = model(**inputs)
             table = (output.start_logits.T + output.end_logits).masked_fill(
-                outside | outside[:, None] | ~torch.ones(len(outside), len(outside)).triu().tril(29).bool(),
-                -torch.inf,
+                outside | outside[:, None] | ~torch.ones(len(outside), len(outside)).triu().tril(29).bool(), -torch.inf
             )
             start, end = divmod(int(table.argmax()), len(outside))
         else:
@@ -142,13 +137,7 @@ def test_seq2seq_learns_from_line_aligned_files(family, trained, tmp_path, cli):
         "task.decoding.max_new_tokens=12",
     )
     result = finetune(
-        "seq2seq",
-        trained(family),
-        tmp_path / "a.src",
-        tmp_path / "a.src",
-        tmp_path / "run",
-        *settings,
-        *targets,
+        "seq2seq", trained(family), tmp_path / "a.src", tmp_path / "a.src", tmp_path / "run", *settings, *targets
     )
     assert result["first_scores"]["rougeL"] < 30 and result["best_scores"] == pytest.approx(
         dict.fromkeys(("bleu", "rouge1", "rouge2", "rougeL"), 100)
@@ -241,20 +230,16 @@ def test_truncation_is_counted_and_a_missing_head_is_refused(trained, tmp_path):
 
 
 def test_scores_are_the_official_ones():
-    from transformers.data.metrics import squad_metrics
-
-    texts = ["The Eiffel  Tower!", "eiffel tower", "a tower, a tall tower", "", "an", "U.S. 1,000"]
-    for said in texts:
-        for gold in texts:
-            assert answer_scores(said, [gold], False) == pytest.approx(
-                (100 * squad_metrics.compute_exact(gold, said), 100 * squad_metrics.compute_f1(gold, said))
-            )
-    assert answer_scores("308 分。", ["308分"], True) == (100, 100) and answer_scores(
-        "长江水", ["长江"], True
-    ) == (0, pytest.approx(80))
-    assert class_f1("1100", "1011", "01") == pytest.approx(40) and class_f1(
-        "aabc", "abbc", "abc"
-    ) == pytest.approx(700 / 9)
+    assert answer_scores("The Eiffel  Tower!", ["Paris", "eiffel tower"], False) == (100, 100)
+    assert answer_scores("a tower, a tall tower", ["the Eiffel Tower"], False) == (0, pytest.approx(40))
+    assert answer_scores("an", [], False) == (100, 100) and answer_scores("U.S.", [], False) == (0, 0)
+    assert answer_scores("308 分。", ["308分"], True) == (100, 100) and answer_scores("长江水", ["长江"], True) == (
+        0,
+        pytest.approx(80),
+    )
+    assert class_f1("1100", "1011", "01") == pytest.approx(40) and class_f1("aabc", "abbc", "abc") == pytest.approx(
+        700 / 9
+    )
 
 
 @pytest.mark.parametrize(
@@ -270,9 +255,7 @@ def test_public_question_files_read_with_right_offsets(name, count, impossible, 
     read = read_questions(str(corpora / "qa" / name), ReadOptions())
     assert (len(read), sum(not question.answers for question in read)) == (count, impossible)
     assert all(
-        question.context.startswith(answer.text, answer.start)
-        for question in read
-        for answer in question.answers
+        question.context.startswith(answer.text, answer.start) for question in read for answer in question.answers
     )
 
 

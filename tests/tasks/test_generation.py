@@ -54,9 +54,7 @@ def test_search_gives_what_transformers_gives(family, settings, exported):
             **inputs, max_new_tokens=9, **{names.get(key, key): value for key, value in settings.items()}
         )[0]
         expected.append(
-            tokenizer.decode(
-                output[0 if family == "t5" else inputs.input_ids.shape[1] :], skip_special_tokens=True
-            )
+            tokenizer.decode(output[0 if family == "t5" else inputs.input_ids.shape[1] :], skip_special_tokens=True)
         )
     assert maskwork.load(exported[family]).generate(PROMPTS[:3], max_new_tokens=9, **settings) == expected
 
@@ -66,9 +64,7 @@ def test_search_gives_what_transformers_gives(family, settings, exported):
 def test_neither_the_cache_nor_the_batch_changes_an_output(family, settings, exported):
     model = maskwork.load(exported[family])
     together = model.generate(PROMPTS, max_new_tokens=8, **settings)
-    assert any(together) and together == model.generate(
-        PROMPTS, max_new_tokens=8, cache=False, rows=1, **settings
-    )
+    assert any(together) and together == model.generate(PROMPTS, max_new_tokens=8, cache=False, rows=1, **settings)
 
 
 def test_xlnet_generates_from_its_query_stream(exported):
@@ -93,9 +89,7 @@ def test_xlnet_generates_from_its_query_stream(exported):
 
 def test_sampling_follows_its_seed_and_narrows_to_greedy(exported):
     model = maskwork.load(exported["gpt"])
-    first, again, other = (
-        model.generate(PROMPTS, temperature=2, seed=seed, max_new_tokens=6) for seed in (1, 1, 2)
-    )
+    first, again, other = (model.generate(PROMPTS, temperature=2, seed=seed, max_new_tokens=6) for seed in (1, 1, 2))
     assert first == again != other
     assert model.generate(PROMPTS, temperature=2, top_k=1, max_new_tokens=6) == model.generate(
         PROMPTS, max_new_tokens=6
@@ -103,20 +97,13 @@ def test_sampling_follows_its_seed_and_narrows_to_greedy(exported):
 
 
 def test_the_published_length_divisor_and_exempt_trigrams():
-    assert length_divisor(10, DecodingConfig(length_style="gnmt", length_penalty=0.6)) == pytest.approx(
-        1.732862
-    )
-    assert repeats([1, 2, 3, 1, 2, 9, 1, 2], 3, ()) == [3, 9] and repeats(
-        [1, 2, 3, 1, 2, 9, 1, 2], 3, {9}
-    ) == [3]
+    assert length_divisor(10, DecodingConfig(length_style="gnmt", length_penalty=0.6)) == pytest.approx(1.732862)
+    assert repeats([1, 2, 3, 1, 2, 9, 1, 2], 3, ()) == [3, 9] and repeats([1, 2, 3, 1, 2, 9, 1, 2], 3, {9}) == [3]
 
 
 def test_one_line_per_input_and_clear_refusals(exported, tmp_path, cli):
     (tmp_path / "in.txt").write_text("\n".join(PROMPTS) + "\n")
-    assert (
-        cli("generate", exported["gpt"], "--input", tmp_path / "in.txt", "--temperature", 9).out.count("\n")
-        == 4
-    )
+    assert cli("generate", exported["gpt"], "--input", tmp_path / "in.txt", "--temperature", 9).out.count("\n") == 4
     for arguments, message in (
         ((exported["bert"], "x"), "needs a language model"),
         ((exported["gpt"],), "Give the inputs"),
@@ -129,12 +116,6 @@ def test_one_line_per_input_and_clear_refusals(exported, tmp_path, cli):
 def test_t5_translates(hub, cli):
     hub("google-t5/t5-small")
     assert (
-        cli(
-            "generate",
-            "google-t5/t5-small",
-            "translate English to French: The house is wonderful.",
-            "--beams",
-            4,
-        ).out
+        cli("generate", "google-t5/t5-small", "translate English to French: The house is wonderful.", "--beams", 4).out
         == "La maison est merveilleuse.\n"
     )

@@ -89,9 +89,7 @@ def test_a_step_that_is_not_finite_changes_nothing(layout, corpus, tmp_path):
     )
     for step in (6, 5, 4, 3):
         shutil.rmtree(Shelf(tmp_path).path(step))
-        states.append(
-            {name: tensor for name, tensor in final_state(tmp_path).items() if name != "lanes/cursors"}
-        )
+        states.append({name: tensor for name, tensor in final_state(tmp_path).items() if name != "lanes/cursors"})
     torch.testing.assert_close(states[-1], states[-2], atol=0, rtol=0)
 
 
@@ -101,18 +99,12 @@ def test_many_skipped_steps_stop_the_run(corpus, tmp_path):
         ranks=2,
         before=functools.partial(spoil, range(2, 9), torch.nan),
     )
-    assert (
-        ended.status == 4
-        and "3 steps in a row were skipped" in ended.err
-        and status(tmp_path)["state"] == "failed"
-    )
+    assert ended.status == 4 and "3 steps in a row were skipped" in ended.err and status(tmp_path)["state"] == "failed"
 
 
 def test_a_gradient_spike_is_skipped(corpus, tmp_path):
     settings = ("train.steps=13", "train.spike_factor=5", "checkpoint.every=1", "checkpoint.keep=9")
-    launch(
-        *tiny("gpt", corpus, tmp_path, *settings), ranks=2, before=functools.partial(spoil, {13}, 100.0)
-    ).ok()
+    launch(*tiny("gpt", corpus, tmp_path, *settings), ranks=2, before=functools.partial(spoil, {13}, 100.0)).ok()
     assert [line["step"] for line in history(tmp_path) if line.get("skipped")] == [13]
     after = final_state(tmp_path)["weights/embedding.tokens"]
     shutil.rmtree(Shelf(tmp_path).path(13))
@@ -187,9 +179,7 @@ def test_a_rank_that_cannot_write_leaves_the_earlier_checkpoints_whole(corpus, t
     launch(*command, "train.stop_at=2", ranks=2).ok()
     ended = launch(*command, ranks=2, before=limit_files)
     assert (
-        ended.status == 4
-        and "CHECKPOINT FAILED at step 4 (rank 1" in ended.err
-        and "resume from step 2" in ended.err
+        ended.status == 4 and "CHECKPOINT FAILED at step 4 (rank 1" in ended.err and "resume from step 2" in ended.err
     )
     launch(*command, ranks=2).ok()
     assert_same_run(tmp_path, trained("t5"))
@@ -198,17 +188,13 @@ def test_a_rank_that_cannot_write_leaves_the_earlier_checkpoints_whole(corpus, t
 def test_a_full_disk(corpus, trained, tmp_path):
     import subprocess
 
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=1200k", "tmpfs", tmp_path], capture_output=True
-    ).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1200k", "tmpfs", tmp_path], capture_output=True).returncode:
         pytest.skip("this user cannot mount a small file system")
     try:
         command = tiny("t5", corpus, tmp_path, "checkpoint.every=2", "checkpoint.keep=1")
         ended = launch(*command)
         assert (
-            ended.status == 4
-            and "No space left" in ended.err
-            and Shelf(tmp_path).newest().manifest.progress.step == 2
+            ended.status == 4 and "No space left" in ended.err and Shelf(tmp_path).newest().manifest.progress.step == 2
         )
         subprocess.run(["mount", "-o", "remount,size=9m", tmp_path], check=True)
         launch(*command).ok()
@@ -253,9 +239,7 @@ def sleep_in_step_three(rank):
 
 
 def test_the_watchdog_names_a_stuck_rank_and_writes_its_stack(corpus, tmp_path):
-    ended = launch(
-        *tiny("gpt", corpus, tmp_path, "train.hang_timeout=4"), ranks=3, before=sleep_in_step_three
-    )
+    ended = launch(*tiny("gpt", corpus, tmp_path, "train.hang_timeout=4"), ranks=3, before=sleep_in_step_three)
     assert 0 not in ended.statuses and 3 in ended.statuses
     assert "hangs: rank 1 is stuck in the phase 'compute'." in ended.err
     assert "stuck_on_purpose" in (tmp_path / "hangs" / "rank-1.txt").read_text()

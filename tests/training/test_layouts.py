@@ -76,9 +76,7 @@ def test_each_optimizer_on_eight_ranks(family, optimizer, corpus, trained, tmp_p
 )
 def test_t5_splits_anywhere(split, corpus, trained, tmp_path):
     settings = ("model.version=1.1", "objective.name=ul2") if "decoder" in split else ()
-    launch(
-        *tiny("t5", corpus, tmp_path, *settings, "parallel.pipeline=2", f"parallel.split={split}"), ranks=2
-    ).ok()
+    launch(*tiny("t5", corpus, tmp_path, *settings, "parallel.pipeline=2", f"parallel.split={split}"), ranks=2).ok()
     assert_same_run(tmp_path, trained("t5", *settings))
 
 
@@ -126,13 +124,7 @@ def record_weights_at_the_end(folder, rank):
         ("t5", "fp32"),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in (
-                ("t5", "bf16"),
-                ("xlnet", "fp32"),
-                ("unilm", "bf16"),
-                ("gpt", "fp32"),
-                ("bert", "fp32"),
-            )
+            for case in (("t5", "bf16"), ("xlnet", "fp32"), ("unilm", "bf16"), ("gpt", "fp32"), ("bert", "fp32"))
         ),
     ],
 )
@@ -164,9 +156,7 @@ def test_copies_stay_bit_equal(family, precision, sequence, corpus, tmp_path):
         ("elmo", 2, ["parallel.tensor=2"], "data parallelism and ZeRO only", "parallel.tensor=1 on 2 ranks"),
     ],
 )
-def test_a_layout_that_cannot_work_names_one_that_can(
-    family, ranks, overrides, cause, advice, corpus, tmp_path
-):
+def test_a_layout_that_cannot_work_names_one_that_can(family, ranks, overrides, cause, advice, corpus, tmp_path):
     ended = launch(*tiny(family, corpus, tmp_path / "run", *overrides), ranks=ranks)
     assert ended.status == 2
     assert ended.err.count(cause) == 1 and advice in ended.err.partition("nearest")[2]

@@ -71,16 +71,8 @@ def test_chinese_is_learned_without_unknown_tokens(family, corpora, tmp_path):
         "--json",
     ).ok()
     assert json.loads(prepared.out)["unknown_tokens"] == 0
-    settings = (
-        "model.layers=2",
-        "data.seq_len=32",
-        "train.steps=400",
-        "train.valid_every=400",
-        "monitoring.port=0",
-    )
-    launch(
-        "train", f"{family}-tiny", f"data.train={tmp_path / 'corpus'}", f"out={tmp_path / 'run'}", *settings
-    ).ok()
+    settings = ("model.layers=2", "data.seq_len=32", "train.steps=400", "train.valid_every=400", "monitoring.port=0")
+    launch("train", f"{family}-tiny", f"data.train={tmp_path / 'corpus'}", f"out={tmp_path / 'run'}", *settings).ok()
     assert (
         history(tmp_path / "run")[-1]["valid_text_loss"]
         < unigram_loss(tmp_path / "run", tmp_path / "corpus", 300_000) - 0.2

@@ -57,17 +57,12 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
         for group in optimizer.param_groups:
             (p,) = group["params"]
             lowest = next(
-                index
-                for index, layer in enumerate(model.layers)
-                if any(p is own for own in layer.parameters())
+                index for index, layer in enumerate(model.layers) if any(p is own for own in layer.parameters())
             )
             scale = max(1e-3, p.detach().square().mean().sqrt().item()) if name == "adamw_scaled" else 1
             group["lr"] = line["lr"] * scale * layer_decay ** (len(model.layers) - 1 - lowest)
         batch = collate(rows.examples, 0)
-        loss = (
-            model(Pass(batch, training=True, dropout=0.1, step=line["step"])).total
-            / (batch.labels >= 0).sum()
-        )
+        loss = model(Pass(batch, training=True, dropout=0.1, step=line["step"])).total / (batch.labels >= 0).sum()
         optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)

@@ -81,21 +81,15 @@ class Bert(Table):
         vocabulary, width = tensors.shape(f"{self.prefix}embeddings.word_embeddings.weight")
         marks = {"classifier.weight": "classify", "qa_outputs.weight": "qa", self.output_bias: "lm"}
         head = next((head for name, head in marks.items() if name in tensors), "none")
-        numbers = [
-            int(match[1]) for name in tensors.shapes if (match := re.match(rf"{self.stack}\.(\d+)\.", name))
-        ]
+        numbers = [int(match[1]) for name in tensors.shapes if (match := re.match(rf"{self.stack}\.(\d+)\.", name))]
         return {
-            "layers": settings.get("num_hidden_layers")
-            or settings.get("n_layers")
-            or max(numbers, default=0) + 1,
+            "layers": settings.get("num_hidden_layers") or settings.get("n_layers") or max(numbers, default=0) + 1,
             "width": width,
             "ffn": tensors.shape(f"{self.stack}.0.{self.block[5]}.weight")[0],
             "vocab_size": vocabulary,
             "positions": tensors.shape(f"{self.prefix}embeddings.position_embeddings.weight")[0],
             "head": head,
-            "labels": classes_of(settings, tensors.shape("classifier.weight")[0])
-            if head == "classify"
-            else (),
+            "labels": classes_of(settings, tensors.shape("classifier.weight")[0]) if head == "classify" else (),
         }
 
     def _take_one_objective(self, tensors: ForeignTensors, width: int) -> None:
@@ -125,11 +119,7 @@ class Bert(Table):
         }
 
     def class_name(self, config: ModelConfig) -> str:
-        return (
-            "BertForPreTraining"
-            if config.head == "lm" and config.next_sentence
-            else super().class_name(config)
-        )
+        return "BertForPreTraining" if config.head == "lm" and config.next_sentence else super().class_name(config)
 
 
 class DistilBert(Bert):
@@ -151,11 +141,7 @@ class DistilBert(Bert):
     def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
         insist(settings, tie_word_embeddings=True)
         own = {"family": "bert", "segments": 0, "heads": settings["n_heads"], "next_sentence": False}
-        return (
-            self._shape(settings, tensors)
-            | own
-            | {"activation": our_activation(settings.get("activation", "gelu"))}
-        )
+        return self._shape(settings, tensors) | own | {"activation": our_activation(settings.get("activation", "gelu"))}
 
     def their_settings(self, config: ModelConfig) -> dict[str, Any]:
         return {

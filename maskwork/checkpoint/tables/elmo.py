@@ -21,9 +21,7 @@ class Elmo(Table):
     model_type = "elmo"
 
     def entries(self, config: ModelConfig) -> Iterator[Entry]:
-        def affine(
-            weight: str, bias: str, ours: str, shape: tuple[int, ...] | None = None
-        ) -> Iterator[Entry]:
+        def affine(weight: str, bias: str, ours: str, shape: tuple[int, ...] | None = None) -> Iterator[Entry]:
             yield tensor(weight, f"embedding.{ours}.weight", True, shape)
             yield tensor(bias, f"embedding.{ours}.bias")
 
@@ -43,18 +41,11 @@ class Elmo(Table):
         yield from affine("CNN_proj/W_proj", "CNN_proj/b_proj", "projection")
         for number, direction in enumerate(("forward", "backward")):
             for index in range(config.layers):
-                theirs, ours = (
-                    f"RNN_{number}/RNN/MultiRNNCell/Cell{index}/LSTMCell",
-                    f"blocks.{index}.{direction}",
-                )
-                yield Entry(
-                    f"{theirs}/W_0", (f"{ours}.input.weight", f"{ours}.recurrent"), transposed=True, axis=1
-                )
+                theirs, ours = (f"RNN_{number}/RNN/MultiRNNCell/Cell{index}/LSTMCell", f"blocks.{index}.{direction}")
+                yield Entry(f"{theirs}/W_0", (f"{ours}.input.weight", f"{ours}.recurrent"), transposed=True, axis=1)
                 yield tensor(f"{theirs}/B", f"{ours}.input.bias")
                 yield tensor(f"{theirs}/W_P_0", f"{ours}.projection", True)
-        yield from (
-            tensor(f"maskwork/{name}", name) for name in ("head.tokens", "head.bias", "task.mix", "task.gain")
-        )
+        yield from (tensor(f"maskwork/{name}", name) for name in ("head.tokens", "head.bias", "task.mix", "task.gain"))
         yield from modules({name: name for name in ("task.inner", "task.classes")}, "maskwork/")
 
     def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:

@@ -36,10 +36,7 @@ class T5(Table):
         dense = ({"wi": "expand"} if config.version == "1.0" else {"wi_0": "expand", "wi_1": "gate"}) | {
             "wo": "contract"
         }
-        own, feed_forward = (
-            ("SelfAttention", "attention", _ATTENTION),
-            ("DenseReluDense", "feed_forward", dense),
-        )
+        own, feed_forward = (("SelfAttention", "attention", _ATTENTION), ("DenseReluDense", "feed_forward", dense))
         for stack, layers, sublayers in (
             ("encoder", config.layers, (own, feed_forward)),
             (
@@ -49,8 +46,7 @@ class T5(Table):
             ),
         ):
             yield tensor(
-                f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
-                f"{stack}.position_bias",
+                f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight", f"{stack}.position_bias"
             )
             for index in range(layers):
                 for number, (their_name, our_name, parts) in enumerate(sublayers):
@@ -70,9 +66,7 @@ class T5(Table):
         if settings.get("tie_word_embeddings") is not False:
             # transformers writes "tied" for every model that it saves; only the tensors tell.
             tensors.alias("lm_head.weight", "shared.weight")
-        if gated == scaled or (
-            not gated and not torch.equal(tensors["lm_head.weight"], tensors["shared.weight"])
-        ):
+        if gated == scaled or (not gated and not torch.equal(tensors["lm_head.weight"], tensors["shared.weight"])):
             raise UserError(
                 "It is neither T5 v1.0 (no gate, a tied and scaled output) nor v1.1 (a gate, an unscaled output)."
             )

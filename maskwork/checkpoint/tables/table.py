@@ -48,14 +48,10 @@ def tensor(theirs: str, ours: str, transposed: bool = False, shape: tuple[int, .
     return Entry(theirs, (ours,), transposed, shape)
 
 
-def modules(
-    names: Mapping[str, str], theirs: str = "", ours: str = "", transposed: bool = False
-) -> Iterator[Entry]:
+def modules(names: Mapping[str, str], theirs: str = "", ours: str = "", transposed: bool = False) -> Iterator[Entry]:
     """The weight and bias of each module. Entries for what a model lacks are dropped later."""
     for their_name, our_name in names.items():
-        yield tensor(
-            f"{theirs}{their_name}.weight", f"{ours}{our_name}.weight", transposed and "norm" not in our_name
-        )
+        yield tensor(f"{theirs}{their_name}.weight", f"{ours}{our_name}.weight", transposed and "norm" not in our_name)
         yield tensor(f"{theirs}{their_name}.bias", f"{ours}{our_name}.bias")
 
 

@@ -66,12 +66,8 @@ class Xlnet(Table):
         for index in range(config.layers):
             theirs, ours = f"transformer.layer.{index}.", f"blocks.{index}."
             for letter, name in zip("qkvro", ("query", "key", "value", "position", "output"), strict=True):
-                yield tensor(
-                    f"{theirs}rel_attn.{letter}", f"{ours}attention.{name}.weight", name != "output", by_head
-                )
-            yield from (
-                tensor(f"{theirs}rel_attn.{their}", f"{ours}attention.{our}") for their, our in _TERMS.items()
-            )
+                yield tensor(f"{theirs}rel_attn.{letter}", f"{ours}attention.{name}.weight", name != "output", by_head)
+            yield from (tensor(f"{theirs}rel_attn.{their}", f"{ours}attention.{our}") for their, our in _TERMS.items())
             yield from modules(_BLOCK, theirs, ours)
         yield tensor("lm_loss.bias", "head.bias")
         yield from modules(_HEADS)
@@ -90,9 +86,7 @@ class Xlnet(Table):
             "activation": our_activation(settings.get("ff_activation", "gelu")),
             "clamp_distance": settings["clamp_len"] if settings.get("clamp_len", -1) > 0 else None,
             "head": head,
-            "labels": classes_of(settings, tensors.shape("logits_proj.weight")[0])
-            if head == "classify"
-            else (),
+            "labels": classes_of(settings, tensors.shape("logits_proj.weight")[0]) if head == "classify" else (),
         }
 
     def their_settings(self, config: ModelConfig) -> dict[str, Any]:

@@ -68,9 +68,7 @@ class _Guarded(io.RawIOBase):
             raise UserError(f"{self.label} is damaged or cut short: {error}.") from error
         self.produced += len(data)
         if self.produced > max(_RATIO_FREE, MAX_RATIO * self.raw.tell()):
-            raise UserError(
-                f"{self.label} inflates more than {MAX_RATIO:,}-fold. If it is real text, unpack it first."
-            )
+            raise UserError(f"{self.label} inflates more than {MAX_RATIO:,}-fold. If it is real text, unpack it first.")
         buffer[: len(data)] = data
         return len(data)
 

@@ -7,29 +7,11 @@ from typing import NamedTuple
 
 from maskwork.data_pipeline.readers.encodings import lines_of
 from maskwork.data_pipeline.readers.inputs import InputFile
-from maskwork.data_pipeline.readers.record import (
-    BadRecord,
-    ReadOptions,
-    Record,
-    leaves,
-    plain_name,
-    text_problem,
-)
+from maskwork.data_pipeline.readers.record import BadRecord, ReadOptions, Record, leaves, plain_name, text_problem
 from maskwork.data_pipeline.readers.records import OpenFile, open_file
 
 PIECE = 1 << 13
-TEXT_FIELDS = (
-    "text",
-    "txt",
-    "content",
-    "body",
-    "document",
-    "article",
-    "raw_content",
-    "sentence",
-    "context",
-    "passage",
-)
+TEXT_FIELDS = ("text", "txt", "content", "body", "document", "article", "raw_content", "sentence", "context", "passage")
 
 # No tokenizer's word spans the point before a space that follows a word, or the point after Chinese punctuation.
 _LAST_SAFE_CUT = re.compile(r".*(?:\S(?= \S)|[。，！？](?=\w))", re.DOTALL)
@@ -119,10 +101,7 @@ def _field_documents(opened: OpenFile) -> Iterator[Iterable[str]]:
                 field = field or _text_field(record, opened.format == "table")
                 values = record.all(field)
                 texts = [
-                    "\n".join(
-                        record.as_text(item, field)
-                        for item in (value if isinstance(value, list) else [value])
-                    )
+                    "\n".join(record.as_text(item, field) for item in (value if isinstance(value, list) else [value]))
                     for value in values
                 ]
         except BadRecord as bad:
@@ -143,5 +122,6 @@ def _text_field(record: Record, is_table: bool) -> str:
     if len(strings) == 1 and not is_table:
         return strings[0]
     raise record.bad(
-        f"which field holds the text is not plain. Name it with --text-field; there are: {', '.join(strings)[:300] or 'none'}."
+        "which field holds the text is not plain. Name it with --text-field; there are: "
+        f"{', '.join(strings)[:300] or 'none'}."
     )

@@ -9,12 +9,11 @@ from functools import partial
 from itertools import chain
 from typing import IO
 
-from maskwork.data_pipeline.readers.record import MAX_RECORD
+from maskwork.data_pipeline.readers.record import MAX_RECORD, say_once
 from maskwork.errors import UserError
 
 CHUNK = 1 << 18
 
-logger = logging.getLogger(__name__)
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"), (codecs.BOM_UTF8, "utf-8-sig"),
@@ -23,11 +22,11 @@ _MARKS = (
 # About a quarter of any Chinese text, and almost none of another encoding read as Chinese.
 _COMMON_CHINESE = frozenset("，。、的一是不了在人有我他之中大来來上为為以而这這个個们們也曰")
 _COMMON_WESTERN = frozenset(
-    "the and of that is with le les et des est une der und die das ist el los que del por che não het een och og".split()
+    "the and of that is with le les et des est une der und die das ist el los que del por che não het een och".split()
 )
 _WESTERN = frozenset("€‚„…‘’“”•–—™«»°£§©®·¿¡½\xa0àáâãäåæçèéêëìíîïñòóôõöøùúûüßœÀÁÂÄÅÆÇÈÉÊÍÑÓÖØÚÜ")
 
-codecs.register_error("maskwork.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("maskwork.mark", lambda error: ("\udcff", error.end))
 
 
 def check_encoding(name: str) -> None:
@@ -107,11 +106,8 @@ def _detect(sample: bytes, context: bytes, name: str) -> str:
             f"{name} is not valid Unicode, and its encoding is not clear. "
             "Name it, for example with --encoding gbk, big5 or cp1252."
         )
-    logger.warning(
-        "Reading %s as %s.",
-        name,
-        {"gb18030": "GBK (GB18030)", "cp950": "Big5", "cp1252": "Windows-1252"}[found[0]],
-    )
+    names = {"gb18030": "GBK (GB18030)", "cp950": "Big5", "cp1252": "Windows-1252"}
+    say_once(logging.WARNING, f"Reading {name} as {names[found[0]]}.")
     return found[0]
 
 

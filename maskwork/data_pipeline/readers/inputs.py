@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from maskwork.data_pipeline.storage import Storage, is_url, shown
 from maskwork.errors import UserError
@@ -37,9 +37,7 @@ def find_inputs(patterns: Iterable[str | Path], exclude: Path | None = None) -> 
         for name in _expand_braces(pattern):
             files = list(_remote(name) if is_url(name) else _local(name, exclude and exclude.resolve()))
             if not files:
-                raise UserError(
-                    f"{shown(name)} {'holds no files' if Path(name).is_dir() else 'does not exist'}."
-                )
+                raise UserError(f"{shown(name)} {'holds no files' if Path(name).is_dir() else 'does not exist'}.")
             for file in files:
                 found.setdefault(file.url if is_url(name) else os.path.realpath(file.url), file)
     return list(found.values())
@@ -48,16 +46,12 @@ def find_inputs(patterns: Iterable[str | Path], exclude: Path | None = None) -> 
 def _expand_braces(pattern: str) -> list[str]:
     if "{" not in pattern or os.path.exists(pattern):  # noqa: PTH110 (Path.exists raises on a long name)
         return [pattern]
-    digits = "".join(
-        character if character.isdigit() else " " for character in pattern[pattern.index("{") :]
-    ).split()
-    if pattern.count("{") > 8 or (
-        ".." in pattern and any(int(number[:20]) > 10 * MAX_NAMES for number in digits)
-    ):
+    digits = "".join(character if character.isdigit() else " " for character in pattern[pattern.index("{") :]).split()
+    if pattern.count("{") > 8 or (".." in pattern and any(int(number[:20]) > 10 * MAX_NAMES for number in digits)):
         raise UserError(f"{shown(pattern):.200} expands to too many names.")
     try:
         names = list(islice(braceexpand(pattern), MAX_NAMES + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # unbalanced braces
         return [pattern]
     if len(names) > MAX_NAMES:
         raise UserError(f"{shown(pattern):.200} expands to more than {MAX_NAMES:,} names.")
@@ -67,9 +61,7 @@ def _expand_braces(pattern: str) -> list[str]:
 def _local(name: str, exclude: Path | None) -> Iterator[InputFile]:
     path = Path(name).expanduser()
     matches = (
-        [path]
-        if path.exists() or not name
-        else sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
+        [path] if path.exists() or not name else sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
     )
     for match in matches:
         for file in _walk(match, exclude, set()) if match.is_dir() else [match]:
@@ -108,6 +100,4 @@ def _remote(url: str) -> Iterator[InputFile]:
 
     for name, details in sorted(storage.retry(listing, url, missing_is_final=True).items()):
         if details["type"] == "file" and not name.endswith("/"):
-            yield InputFile(
-                system.unstrip_protocol(name), details.get("size") or 0, str(details.get("ETag", ""))
-            )
+            yield InputFile(system.unstrip_protocol(name), details.get("size") or 0, str(details.get("ETag", "")))

@@ -53,11 +53,7 @@ def _parse(text: str) -> tuple[Any, str | None]:
 def _too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        groups = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        )
+        groups = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         if not (level := list(chain.from_iterable(groups))):
             return False
     return True

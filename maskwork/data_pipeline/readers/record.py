@@ -1,5 +1,7 @@
 """One record of a file, the limits on it, and how its fields are found."""
 
+import functools
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -39,6 +41,12 @@ class ReadOptions:
     on_bad: Callable[[BadRecord], None] = _stop
 
 
+@functools.lru_cache(4096)
+def say_once(level: int, message: str) -> None:
+    """A file may be read several times: for a first look, for the tokenizer and in full."""
+    logging.getLogger(__name__).log(level, "%s", message)
+
+
 def text_problem(text: str) -> str | None:
     """Undecodable bytes reach here as lone surrogates, so that they are reported with their line."""
     if text.isascii() or not _NOT_TEXT.search(text):
@@ -71,16 +79,12 @@ class Record:
         found = list(_follow(self.values, path))
         if not found:
             fields = [name for name, _ in leaves(self.values)]
-            raise self.bad(
-                f"there is no field '{path}'. {did_you_mean(path, set(fields)) if fields else ''}".strip()
-            )
+            raise self.bad(f"there is no field '{path}'. {did_you_mean(path, set(fields)) if fields else ''}".strip())
         return found
 
     def texts(self, path: str) -> list[str]:
         """A field's text, or each text of its list."""
-        values = [
-            item for value in self.all(path) for item in (value if isinstance(value, list) else [value])
-        ]
+        values = [item for value in self.all(path) for item in (value if isinstance(value, list) else [value])]
         return [self.as_text(value, path) for value in values]
 
     def text(self, path: str) -> str:
@@ -88,9 +92,7 @@ class Record:
 
     def as_text(self, value: Any, path: str) -> str:
         if not isinstance(value, str | int | float):
-            raise self.bad(
-                f"'{path}' is {'empty (null)' if value is None else f'a {type(value).__name__}'}, not text."
-            )
+            raise self.bad(f"'{path}' is {'empty (null)' if value is None else f'a {type(value).__name__}'}, not text.")
         if problem := text_problem(str(value)):
             raise self.bad(problem)
         return str(value)

@@ -80,8 +80,7 @@ def _format_of(head: bytes, name: str) -> Format:
 
 def _read_parquet(stream: IO[bytes], name: str) -> Iterator[Record]:
     arrow, parquet = (
-        require(module, extra="formats", purpose="Reading Parquet")
-        for module in ("pyarrow", "pyarrow.parquet")
+        require(module, extra="formats", purpose="Reading Parquet") for module in ("pyarrow", "pyarrow.parquet")
     )
     try:
         table = parquet.ParquetFile(

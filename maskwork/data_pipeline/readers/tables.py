@@ -7,14 +7,13 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from maskwork.data_pipeline.readers.record import MAX_RECORD, BadRecord, ReadOptions, Record, plain_name
+from maskwork.data_pipeline.readers.record import MAX_RECORD, BadRecord, ReadOptions, Record, plain_name, say_once
 from maskwork.errors import UserError
 
 _SEPARATORS = ("\t", ",", ";", "|")
 _HEADER_WITHIN = 20
 _WELL_QUOTED = re.compile(r'\s*"(?:[^"]|"")*"\s*')
 
-logger = logging.getLogger(__name__)
 csv.field_size_limit(MAX_RECORD)
 
 
@@ -32,9 +31,7 @@ class _Lines:
         return [line for _, line in islice(self.waiting, count)]
 
 
-def read_table(
-    source: Iterator[str], name: str, options: ReadOptions, expected: Sequence[str]
-) -> Iterator[Record]:
+def read_table(source: Iterator[str], name: str, options: ReadOptions, expected: Sequence[str]) -> Iterator[Record]:
     """`expected` holds names that the header may have; they tell it from a title."""
     lines = _Lines(source)
     head = lines.ahead(_HEADER_WITHIN + 50)
@@ -48,16 +45,14 @@ def read_table(
     for number, line in enumerate(head[: index + 1], start=1):
         lines.take()
         if number <= index and line.strip(f"{separator} \n"):
-            logger.info("%s, line %d: taking it for a title above the header.", name, number)
+            say_once(logging.INFO, f"{name}, line {number}: taking it for a title above the header.")
     for number, cells in _Rows(lines, separator, len(header)):
         if not any(map(str.strip, cells)) or [cell.strip("\ufeff ") for cell in cells] == header:
             continue
         if len(cells) == len(header):
             yield Record(dict(zip(header, cells, strict=True)), name, number)
         else:
-            options.on_bad(
-                BadRecord(name, number, f"it has {len(cells)} cells, and the header {len(header)}.")
-            )
+            options.on_bad(BadRecord(name, number, f"it has {len(cells)} cells, and the header {len(header)}."))
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -101,6 +96,9 @@ class _Rows:
 
     def _has_bare_quotes(self, sample: list[str]) -> bool:
         """A CSV writer quotes every cell that holds a quote. GLUE's files, among others, quote nothing."""
+        edge = f"[{re.escape(self.separator)}\n]"
+        if '"' not in re.sub(rf'(?<={edge}) ?"(?:[^"]|"")*+"(?={edge})', "", f"\n{''.join(sample)}\n"):
+            return False
         rows = [self._split(line) for line in sample if line.strip()]
         whole = [row for row in rows if len(row) == self.width]
         cells = [cell for row in whole for cell in row if '"' in cell]

@@ -31,9 +31,7 @@ def read_tar(stream: IO[bytes], name: str, options: ReadOptions) -> Iterator[Rec
                     values[field] = _content(content, f"{key}.{field}", kind, options)
                 elif field not in unread:
                     unread.add(field)
-                    logger.info(
-                        "%s: not reading the .%s members, which are neither text nor JSON.", name, field
-                    )
+                    logger.info("%s: not reading the .%s members, which are neither text nor JSON.", name, field)
         except UserError as error:
             options.on_bad(BadRecord(name, number, str(error)))
         else:
@@ -47,9 +45,7 @@ def _content(content: bytes, name: str, kind: str, options: ReadOptions) -> Any:
     chunks = decode(io.BytesIO(data), name, options.encoding)
     if kind in _TEXT:
         return "".join(chunks)
-    return [
-        record.values for record in read_json(chunks, name, replace(options, on_bad=ReadOptions().on_bad))
-    ]
+    return [record.values for record in read_json(chunks, name, replace(options, on_bad=ReadOptions().on_bad))]
 
 
 def _samples(members: Iterator[tuple[str, bytes]]) -> Iterator[tuple[str, list[tuple[str, bytes]]]]:
@@ -57,9 +53,7 @@ def _samples(members: Iterator[tuple[str, bytes]]) -> Iterator[tuple[str, list[t
 
     def split(member: tuple[str, bytes]) -> tuple[str, str]:
         path = member[0]
-        stem, dot, field = (path.rpartition(".")[0] if path.lower().endswith(SUFFIXES) else path).rpartition(
-            "."
-        )
+        stem, dot, field = (path.rpartition(".")[0] if path.lower().endswith(SUFFIXES) else path).rpartition(".")
         return (stem, field.lower()) if dot and "/" not in field else (path, "txt")
 
     for key, group in groupby(members, lambda member: split(member)[0]):
@@ -91,9 +85,7 @@ def _members(stream: IO[bytes], name: str) -> Iterator[tuple[str, bytes]]:
                     raise
                 raise UserError(f"{name} is damaged or cut short: {error}.") from None
             if header.size > MAX_RECORD or header.issparse():
-                raise UserError(
-                    f"{name}: {header.name} is sparse or over {MAX_RECORD:,} bytes. Unpack the tar first."
-                )
+                raise UserError(f"{name}: {header.name} is sparse or over {MAX_RECORD:,} bytes. Unpack the tar first.")
             return header
 
     try:
@@ -101,9 +93,7 @@ def _members(stream: IO[bytes], name: str) -> Iterator[tuple[str, bytes]]:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
                 if member.size > MAX_RECORD:
-                    raise UserError(
-                        f"{name}: {member.name} is over {MAX_RECORD:,} bytes. Unpack the tar first."
-                    )
+                    raise UserError(f"{name}: {member.name} is over {MAX_RECORD:,} bytes. Unpack the tar first.")
                 if member.isreg() and not member.name.rpartition("/")[2].startswith("._"):
                     yield member.name, (archive.extractfile(member) or io.BytesIO()).read()
                 elif not member.isdir():

@@ -9,14 +9,7 @@ from typing import Annotated
 import typer
 
 from maskwork.errors import UserError
-from maskwork.launcher.console import (
-    ConfigArgument,
-    EncodingOption,
-    JsonOption,
-    Overrides,
-    print_result,
-    progress,
-)
+from maskwork.launcher.console import ConfigArgument, EncodingOption, JsonOption, Overrides, print_result, progress
 
 app = typer.Typer(no_args_is_help=True, help="Prepare, check and look at corpora.")
 
@@ -42,15 +35,12 @@ def prepare(
     ] = None,
     encoding: EncodingOption = None,
     documents: Annotated[
-        Documents,
-        typer.Option(help="In plain text, a document is a file, a line, or a block between blank lines."),
+        Documents, typer.Option(help="In plain text, a document is a file, a line, or a block between blank lines.")
     ] = Documents.file,
     file_format: Annotated[
         Format, typer.Option("--format", help="By default found from each file's name and content.")
     ] = Format.auto,
-    valid_fraction: Annotated[
-        float, typer.Option(help="Share of the blocks to hold out; always at least one.")
-    ] = 0.01,
+    valid_fraction: Annotated[float, typer.Option(help="Share of the blocks to hold out; always at least one.")] = 0.01,
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Go on past bad records, and list them in a file.")
     ] = False,
@@ -81,9 +71,7 @@ def prepare(
     if team.rank == 0:
         text = f"{manifest.documents:,} documents, {manifest.tokens:,} tokens, {len(manifest.shards)} shards in {out}"
         print_result(
-            manifest.model_dump(exclude={"shards"}) | {"shards": len(manifest.shards), "out": str(out)},
-            text,
-            as_json,
+            manifest.model_dump(exclude={"shards"}) | {"shards": len(manifest.shards), "out": str(out)}, text, as_json
         )
 
 
@@ -112,9 +100,7 @@ def verify(folder: Folder, as_json: JsonOption = False) -> None:
             )
         )
     print_result(
-        {"shards": len(shards), "tokens": corpus.manifest.tokens},
-        f"All {len(shards)} shards are whole.",
-        as_json,
+        {"shards": len(shards), "tokens": corpus.manifest.tokens}, f"All {len(shards)} shards are whole.", as_json
     )
 
 
@@ -143,7 +129,5 @@ def preview(
     from maskwork.launcher.preview import first_examples
 
     examples = first_examples(set_defaults(read_settings(config, overrides or ()), {"out": "."}), count)
-    text = "\n\n".join(
-        "\n".join(f"{key + ':':<11}{value}" for key, value in example.items()) for example in examples
-    )
+    text = "\n\n".join("\n".join(f"{key + ':':<11}{value}" for key, value in example.items()) for example in examples)
     print_result({"examples": examples}, text, as_json)

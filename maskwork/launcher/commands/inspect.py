@@ -13,18 +13,14 @@ def plan(
     devices: Annotated[int, typer.Option(min=1, help="Devices in the job.")],
     memory: Annotated[str, typer.Option(help="Memory of one device, such as 80GiB.")],
     overrides: Overrides = None,
-    per_node: Annotated[
-        int, typer.Option(min=1, help="Devices in a node. A tensor group stays within one.")
-    ] = 8,
+    per_node: Annotated[int, typer.Option(min=1, help="Devices in a node. A tensor group stays within one.")] = 8,
     top: Annotated[int, typer.Option(min=1, help="How many layouts to list.")] = 5,
     as_json: JsonOption = False,
 ) -> None:
     """List the layouts that fit, best first. All figures are estimates."""
     from maskwork.launcher.planner import describe_plans, make_plans
 
-    print_result(
-        *describe_plans(make_plans(config, overrides or [], devices, memory, per_node), top), as_json
-    )
+    print_result(*describe_plans(make_plans(config, overrides or [], devices, memory, per_node), top), as_json)
 
 
 def report(

@@ -37,10 +37,8 @@ def align(
         results.append(asdict(check) | {"difference": min(check.difference, 1e300), "passed": check.passed})
         if not as_json:
             verdict = "ok" if check.passed else "FAILED"
-            print(
-                f"{check.name:<22}{check.difference:<10.2g}limit {check.tolerance:<8g}{verdict:<8}{check.where}".rstrip(),
-                flush=True,
-            )
+            figures = f"{check.name:<22}{check.difference:<10.2g}limit {check.tolerance:<8g}"
+            print(f"{figures}{verdict:<8}{check.where}".rstrip(), flush=True)
     passed = all(result["passed"] for result in results)
     print_result(
         {"passed": passed, "checks": results},
@@ -58,22 +56,16 @@ def generate(
     ] = None,
     beams: Annotated[int, typer.Option(help="Hypotheses to keep; 1 is greedy.")] = 1,
     max_new_tokens: Annotated[int, typer.Option(help="The longest output.")] = 64,
-    length_penalty: Annotated[
-        float, typer.Option(help="Scores are divided by the length to this power.")
-    ] = 1.0,
+    length_penalty: Annotated[float, typer.Option(help="Scores are divided by the length to this power.")] = 1.0,
     length_style: Annotated[str, typer.Option(help="plain, or gnmt for (5 + length) / 6.")] = "plain",
     early_stopping: Annotated[
         bool, typer.Option("--early-stopping", help="Stop once --beams hypotheses have ended.")
     ] = False,
     no_repeat_ngram: Annotated[int, typer.Option(help="Never repeat a run of this many tokens.")] = 0,
-    repeatable: Annotated[
-        list[str] | None, typer.Option(help="A token that exempts a run from that.")
-    ] = None,
+    repeatable: Annotated[list[str] | None, typer.Option(help="A token that exempts a run from that.")] = None,
     temperature: Annotated[float, typer.Option(help="Above 0, sample.")] = 0,
     top_k: Annotated[int, typer.Option(help="Sample among the k likeliest tokens.")] = 0,
-    top_p: Annotated[
-        float, typer.Option(help="Sample among the likeliest tokens that reach this probability.")
-    ] = 1.0,
+    top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that reach this probability.")] = 1.0,
     seed: int = 0,
     rows: Annotated[int, typer.Option(min=1, help="Inputs decoded together.")] = 32,
     cache: Annotated[bool, typer.Option(help="Keep keys and values from step to step.")] = True,
@@ -103,18 +95,14 @@ def generate(
         top_k=top_k,
         top_p=top_p,
     )
-    print_result(
-        {"outputs": outputs}, "\n".join("\\n".join(text.strip().splitlines()) for text in outputs), as_json
-    )
+    print_result({"outputs": outputs}, "\n".join("\\n".join(text.strip().splitlines()) for text in outputs), as_json)
 
 
 def embed(
     model: ModelArgument,
     file: Annotated[
         str,
-        typer.Option(
-            "--input", metavar="FILE", help="A sentence on each line; for ELMo, with spaces between words."
-        ),
+        typer.Option("--input", metavar="FILE", help="A sentence on each line; for ELMo, with spaces between words."),
     ],
     out: Annotated[Path, typer.Option(metavar="FILE.hdf5", help="The file to write.")],
     carry_state: Annotated[
@@ -137,7 +125,5 @@ def embed(
         raise UserError(f"{file} is empty.")
     write_embeddings(saved, load_predictor(saved, default_device(), head="none"), lines, out, carry_state)
     print_result(
-        {"sentences": len(lines), "out": str(out)},
-        f"Wrote the vectors of {len(lines):,} sentences to {out}.",
-        as_json,
+        {"sentences": len(lines), "out": str(out)}, f"Wrote the vectors of {len(lines):,} sentences to {out}.", as_json
     )

@@ -26,17 +26,13 @@ TargetFile = Annotated[
 ]
 RunFolder = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Take only the first N examples.")]
-Predictions = Annotated[
-    Path | None, typer.Option(metavar="FILE.jsonl", help="Write each scored example's prediction.")
-]
+Predictions = Annotated[Path | None, typer.Option(metavar="FILE.jsonl", help="Write each scored example's prediction.")]
 
 
 def _print_scores(scores: dict[str, float], as_json: bool) -> None:
     print_result(
         scores,
-        "\n".join(
-            f"{name:<20}{value:.{0 if isinstance(value, int) else 3}f}" for name, value in scores.items()
-        ),
+        "\n".join(f"{name:<20}{value:.{0 if isinstance(value, int) else 3}f}" for name, value in scores.items()),
         as_json,
     )
 
@@ -62,9 +58,7 @@ def finetune(
         from maskwork.tasks.base import Files
 
         files = Files(train, train_target), Files(valid, valid_target)
-        return finetuning.finetune(
-            task.value, model, *files, out, overrides or (), joined, stops, predictions
-        )
+        return finetuning.finetune(task.value, model, *files, out, overrides or (), joined, stops, predictions)
 
     print_summary(on_ranks(work, ranks, max_restarts), as_json)
 
@@ -88,9 +82,7 @@ def evaluate(
 
         stops.release()
         if task.value != "lm":
-            return evaluate_task(
-                task.value, model, Files(data, target), overrides or (), joined, limit, predictions
-            )
+            return evaluate_task(task.value, model, Files(data, target), overrides or (), joined, limit, predictions)
         if target or predictions:
             raise UserError("`evaluate lm` takes neither --target nor --predictions.")
         return evaluate_lm(model, data, overrides or (), joined, limit)
@@ -139,10 +131,9 @@ def harden(
 
     result = on_ranks(work, ranks, max_restarts)
     lines = [
-        f"Round {r['round']}: loss {r['attack_loss']:.2f} on {r['attacked']} fresh attacks; clean F1 {r['clean_before']['f1']:.2f} -> {r['clean_after']['f1']:.2f}"
+        f"Round {r['round']}: loss {r['attack_loss']:.2f} on {r['attacked']} fresh attacks; "
+        f"clean F1 {r['clean_before']['f1']:.2f} -> {r['clean_after']['f1']:.2f}"
         for r in result["rounds"]
     ]
-    ending = (
-        f"Stopped by {result['stopped_by']}." if result["stopped_by"] else f"The hardened model is {out}."
-    )
+    ending = f"Stopped by {result['stopped_by']}." if result["stopped_by"] else f"The hardened model is {out}."
     print_result(result, "\n".join([*lines, ending]), as_json)

@@ -45,9 +45,7 @@ def print_summary(summary: "Summary", as_json: bool) -> None:
     figures = {"loss": summary.loss, "held-out loss": summary.valid_loss}
     lines = [
         f"{ending} at step {summary.step} in {summary.out}."
-        + "".join(
-            f" {name.capitalize()} {value:.3f}." for name, value in figures.items() if value is not None
-        )
+        + "".join(f" {name.capitalize()} {value:.3f}." for name, value in figures.items() if value is not None)
     ]
     for title, scores in (
         ("Before training", summary.first_scores),

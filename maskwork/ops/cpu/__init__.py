@@ -14,9 +14,7 @@ from maskwork.ops.rowwise import RowwiseOps
 
 
 class Backend(RowwiseOps):
-    def __init__(
-        self, device: torch.device, build: str | None = None, own_matmul: bool | None = None
-    ) -> None:
+    def __init__(self, device: torch.device, build: str | None = None, own_matmul: bool | None = None) -> None:
         if device.type != "cpu":
             raise UserError("It runs on processors only.")
         library = Library(build)

@@ -49,20 +49,13 @@ class CpuAttention:
         self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
     ) -> dict[str, Tensor]:
         held, terms, (rows, _, heads, size) = Arguments(), scoring.terms, q.shape
-        found = {
-            name: x.new_empty(x.shape, dtype=storage_type(x)) for name, x in (("q", q), ("k", k), ("v", v))
-        }
-        call = _Gradients(
-            held.values(out), held.values(grad), lse.data_ptr(), *map(held.values, found.values())
-        )
+        found = {name: x.new_empty(x.shape, dtype=storage_type(x)) for name, x in (("q", q), ("k", k), ("v", v))}
+        call = _Gradients(held.values(out), held.values(grad), lse.data_ptr(), *map(held.values, found.values()))
         if isinstance(terms, OffsetBias):
             table = lse.new_zeros(rows, *terms.table.shape)
             call.table = table.data_ptr()
         elif terms:
-            by_row, vectors = (
-                lse.new_zeros(rows, *terms.position_keys.shape[1:]),
-                lse.new_zeros(rows, 5, heads, size),
-            )
+            by_row, vectors = (lse.new_zeros(rows, *terms.position_keys.shape[1:]), lse.new_zeros(rows, 5, heads, size))
             call.position_keys, call.vectors = by_row.data_ptr(), vectors.data_ptr()
         self.library("attention_backward", _describe(held, q, k, v, scoring), call)
         if isinstance(terms, OffsetBias):
@@ -84,9 +77,7 @@ class CpuAttention:
 def _describe(held: Arguments, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> _Call:
     (rows, queries, heads, size), keys, terms = q.shape, k.shape[1], scoring.terms
     scoring.check_shapes(q, k, v)
-    call = _Call(
-        rows, queries, keys, heads, size, scoring.scale, held.values(q), held.values(k), held.values(v)
-    )
+    call = _Call(rows, queries, keys, heads, size, scoring.scale, held.values(q), held.values(k), held.values(v))
     call.drop = held.dropout(scoring.drop)
     for name, value in scoring.visibility.tensors().items():
         setattr(call, name, held.pointer(value, torch.int32))

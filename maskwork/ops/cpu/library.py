@@ -78,9 +78,7 @@ class Library:
     def __init__(self, build: str | None = None) -> None:
         builds = usable_builds()
         if not builds:
-            raise UserError(
-                "Its C++ kernels were not built; install a C++17 compiler and reinstall maskwork."
-            )
+            raise UserError("Its C++ kernels were not built; install a C++17 compiler and reinstall maskwork.")
         self.build = build or builds[0]
         try:
             self._handle = ctypes.CDLL(_path(self.build))

@@ -14,11 +14,7 @@ from maskwork.ops.products import Products
 def torch_matmul_is_slow() -> bool:
     """MKL takes a slow path on AMD. Asking the processor, not a stopwatch, gives every rank one answer."""
     description = Path("/proc/cpuinfo")
-    return (
-        torch.backends.mkl.is_available()
-        and description.exists()
-        and "AuthenticAMD" in description.read_text()
-    )
+    return torch.backends.mkl.is_available() and description.exists() and "AuthenticAMD" in description.read_text()
 
 
 class CpuProducts(Products):
@@ -32,9 +28,7 @@ class CpuProducts(Products):
             return super().output(x, weight, bias)
         out = x.new_empty(*x.shape[:-1], len(weight))
         rows = x.reshape(-1, x.shape[-1])
-        self._multiply(
-            rows, weight.T, out.view(len(rows), len(weight)), bias if bias is None else bias.contiguous()
-        )
+        self._multiply(rows, weight.T, out.view(len(rows), len(weight)), bias if bias is None else bias.contiguous())
         return out
 
     def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
@@ -57,16 +51,6 @@ class CpuProducts(Products):
         if b.dtype != a.dtype or (bias is not None and bias.dtype != a.dtype) or a.shape[1] != b.shape[0]:
             raise ValueError(f"Cannot multiply {a.dtype} {list(a.shape)} by {b.dtype} {list(b.shape)}.")
         self.library(
-            "matmul",
-            *out.shape,
-            a.shape[1],
-            a,
-            *a.stride(),
-            b,
-            *b.stride(),
-            out,
-            out.stride(0),
-            bias,
-            accumulate,
+            "matmul", *out.shape, a.shape[1], a, *a.stride(), b, *b.stride(), out, out.stride(0), bias, accumulate
         )
         return out

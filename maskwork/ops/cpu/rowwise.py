@@ -39,9 +39,7 @@ class CpuRows:
         moments = None if weight is None else x.new_empty(len(x), 2, dtype=torch.float32)
         adding = (*map(held.values, (x, bias, residual)), held.dropout(drop))
         norming = (held.values(weight), held.values(norm_bias), float(eps), rms)
-        self.library(
-            "add_norm_forward", *x.shape, *adding, *norming, held.values(total), held.values(normed), moments
-        )
+        self.library("add_norm_forward", *x.shape, *adding, *norming, held.values(total), held.values(normed), moments)
         return _cast(total, x), _cast(normed, x), moments
 
     def add_norm_backward(

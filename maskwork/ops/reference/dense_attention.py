@@ -45,14 +45,10 @@ def _scores(q: Tensor, k: Tensor, scale: float, terms: Terms) -> Tensor:
 def _relative_scores(q: Tensor, k: Tensor, terms: RelativeTerms) -> Tensor:
     position_keys = widen(terms.position_keys).index_select(0, terms.table_of_row)
     by_offset = torch.einsum("bihd,bnhd->bhin", q + terms.position_bias, position_keys)
-    scores = torch.einsum("bihd,bjhd->bhij", q + terms.content_bias, k) + _at_keys(
-        by_offset, terms, k.shape[1]
-    )
+    scores = torch.einsum("bihd,bjhd->bhij", q + terms.content_bias, k) + _at_keys(by_offset, terms, k.shape[1])
     if terms.segment_keys is None:
         return scores
-    assert (
-        terms.segment_bias is not None and terms.query_segment is not None and terms.key_segment is not None
-    )
+    assert terms.segment_bias is not None and terms.query_segment is not None and terms.key_segment is not None
     by_segment = torch.einsum("bihd,shd->bhis", q + terms.segment_bias, widen(terms.segment_keys))
     differs = terms.query_segment[:, None, :, None] != terms.key_segment[:, None, None, :]
     return scores + torch.where(differs, by_segment[..., 1:], by_segment[..., :1])

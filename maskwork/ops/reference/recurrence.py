@@ -28,9 +28,7 @@ def lstm(
     for time, step in enumerate(widen(gates_x).unbind()):
         live = (time < lengths)[:, None]
         i, j, f, o = torch.addmm(step, h, recurrent).chunk(4, dim=1)
-        c = torch.where(
-            live, _clip(torch.sigmoid(f + 1) * c + torch.sigmoid(i) * torch.tanh(j), cell_clip), c
-        )
+        c = torch.where(live, _clip(torch.sigmoid(f + 1) * c + torch.sigmoid(i) * torch.tanh(j), cell_clip), c)
         h = torch.where(live, _clip((torch.sigmoid(o) * torch.tanh(c)) @ projection, proj_clip), h)
         outputs.append(h)
     return torch.stack(outputs).to(gates_x.dtype), h.to(gates_x.dtype), c.to(gates_x.dtype)

@@ -1,5 +1,7 @@
 """The Triton back end. Matrix products are torch's."""
 
+import os
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -21,6 +23,8 @@ class Backend(RowwiseOps):
         interpreted = bool(triton.knobs.runtime.interpret)
         if device.type == "cpu" and not interpreted:
             raise UserError("It needs a GPU, or TRITON_INTERPRET=1.")
+        # Triton warns, at the first compile, that it will stop fusing multiply-adds by default.
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
         super().__init__(TritonRows())
         self.description = f"triton {triton.__version__}" + " (interpreted)" * interpreted
         self.fused = FusedAttention(TritonAttention()).attention
@@ -39,11 +43,9 @@ class Backend(RowwiseOps):
         drop: Dropout | None = None,
     ) -> Tensor:
         if visibility.pattern and terms is None and drop is None:
-            heads_first = (x.transpose(1, 2) for x in (q, k, v))
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
             return (
-                F.scaled_dot_product_attention(
-                    *heads_first, is_causal=visibility.pattern == "causal", scale=scale
-                )
+                F.scaled_dot_product_attention(q, k, v, is_causal=visibility.pattern == "causal", scale=scale)
                 .transpose(1, 2)
                 .contiguous()
             )

@@ -39,17 +39,9 @@ class TritonAttention:
                 lse.new_empty(len(q) * grid[1], 4, *q.shape[2:]),
             )
         launching.launch(
-            kernels.backward_queries,
-            grid,
-            out=out,
-            grad_q=found["q"],
-            grad_table=table,
-            grad_vectors=vectors,
-            **call,
+            kernels.backward_queries, grid, out=out, grad_q=found["q"], grad_table=table, grad_vectors=vectors, **call
         )
-        launching.launch(
-            kernels.backward_keys, _grid(k, call["N"]), grad_k=found["k"], grad_v=found["v"], **call
-        )
+        launching.launch(kernels.backward_keys, _grid(k, call["N"]), grad_k=found["k"], grad_v=found["v"], **call)
         if table is None:
             return found
         if vectors is None:
@@ -97,13 +89,7 @@ def _call(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> dict[str, Any]:
     elif terms:
         tensors |= _relative(terms, scoring)
         numbers = {"TERMS": 2, "zero": terms.zero, "offsets": terms.position_keys.shape[1]}
-    shape = {
-        "scale": float(scoring.scale),
-        "queries": queries,
-        "keys": k.shape[1],
-        "heads": heads,
-        "SIZE": size,
-    }
+    shape = {"scale": float(scoring.scale), "queries": queries, "keys": k.shape[1], "heads": heads, "SIZE": size}
     return (
         {name: launching.dense(x) for name, x in tensors.items()}
         | numbers

@@ -6,11 +6,11 @@ A term by offset is computed on the band of offsets that a tile needs, and then 
 
 import triton
 import triton.language as tl
+from triton.language import tensor as T
 
 from maskwork.ops.triton.hashing import column_words, kept_share, row_words
 from maskwork.ops.triton.launching import UNSPECIALISED
 
-T = tl.tensor
 _FAR = tl.constexpr(1 << 30)
 _SCAN = tl.constexpr(512)
 
@@ -30,9 +30,7 @@ def _at(row: T, index: T, length: T, head: T, heads: T, SIZE: tl.constexpr, D: t
 
 
 @triton.jit
-def _tile(
-    tensor: T, row: T, index: T, length: T, head: T, heads: T, SIZE: tl.constexpr, D: tl.constexpr
-) -> T:
+def _tile(tensor: T, row: T, index: T, length: T, head: T, heads: T, SIZE: tl.constexpr, D: tl.constexpr) -> T:
     at, inside = _at(row, index, length, head, heads, SIZE, D)
     return tl.load(tensor + at, inside, 0.0)
 
@@ -41,9 +39,7 @@ def _tile(
 def _vector(vectors: T, which: tl.constexpr, head: T, heads: T, SIZE: tl.constexpr, D: tl.constexpr) -> T:
     """XLNet's vectors are [5, heads, SIZE]: u, v, w, and the keys of the same and of another segment."""
     channel = tl.arange(0, D)
-    return tl.load(vectors + (which * heads + head) * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)[
-        None, :
-    ]
+    return tl.load(vectors + (which * heads + head) * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
@@ -52,9 +48,7 @@ def _field(values: T, row: T, index: T, length: T, otherwise: tl.constexpr) -> T
 
 
 @triton.jit
-def _partners(
-    document: T, rank: T, documents: T, ranks: T, row: T, length: T, SIGN: tl.constexpr
-) -> tuple[T, T]:
+def _partners(document: T, rank: T, documents: T, ranks: T, row: T, length: T, SIGN: tl.constexpr) -> tuple[T, T]:
     """The range of keys that these queries may see; or, with SIGN -1, of queries that may see these keys."""
     real = document >= 0
     low, high, limit = (
@@ -128,31 +122,24 @@ def _scores(
     j = start + tl.arange(0, N)
     scores = _dot(content, tl.trans(k))
     if TERMS == 2:
-        scores += tl.where(
-            segment[:, None] == _field(key_segment, row, j, keys, 0)[None, :], contrast[:, None], 0.0
-        )
+        scores += tl.where(segment[:, None] == _field(key_segment, row, j, keys, 0)[None, :], contrast[:, None], 0.0)
         direction = tl.load(table_of_row + row)
         for band in range(start + tl.min(shift), start + N + tl.max(shift), N):
             by_offset = _dot(
-                positional,
-                tl.trans(_tile(table, direction, band + tl.arange(0, N), offsets, head, heads, SIZE, D)),
+                positional, tl.trans(_tile(table, direction, band + tl.arange(0, N), offsets, head, heads, SIZE, D))
             )
             column = j[None, :] + shift[:, None] - band
             scores += tl.where((column >= 0) & (column < N), tl.gather(by_offset, column & (N - 1), 1), 0.0)
     scores *= scale
     if TERMS == 1:
-        scores += tl.load(
-            table + head * offsets + tl.minimum(tl.maximum(j[None, :] + shift[:, None], 0), offsets - 1)
-        )
+        scores += tl.load(table + head * offsets + tl.minimum(tl.maximum(j[None, :] + shift[:, None], 0), offsets - 1))
     return tl.where(seen, scores, float("-inf"))
 
 
 @triton.jit
 def _seen(document: T, rank: T, key_document: T, key_rank: T) -> T:
     return (
-        (document[:, None] == key_document[None, :])
-        & (document[:, None] >= 0)
-        & (key_rank[None, :] <= rank[:, None])
+        (document[:, None] == key_document[None, :]) & (document[:, None] >= 0) & (key_rank[None, :] <= rank[:, None])
     )
 
 
@@ -167,25 +154,15 @@ def forward(
 ) -> None:  # fmt: skip
     row, head, i = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.program_id(1) * M + tl.arange(0, M)
     document, rank = _field(query_document, row, i, queries, -1), _field(query_rank, row, i, queries, 0)
-    tile = _queries(
-        q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D
-    )
+    tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
     words = row_words(
-        drop_key,
-        tl.load(places + row * queries + i, (i < queries) & (drop_scale != 1), 0),
-        drop_offset + head,
+        drop_key, tl.load(places + row * queries + i, (i < queries) & (drop_scale != 1), 0), drop_offset + head
     )
-    peak, total, mixed = (
-        tl.full((M,), -1e30, tl.float32),
-        tl.zeros((M,), tl.float32),
-        tl.zeros((M, D), tl.float32),
-    )
+    peak, total, mixed = (tl.full((M,), -1e30, tl.float32), tl.zeros((M,), tl.float32), tl.zeros((M, D), tl.float32))
     first, last = _partners(document, rank, key_document, key_rank, row, keys, 1)
     for start in range(first // N * N, last, N):
         j = start + tl.arange(0, N)
-        seen = _seen(
-            document, rank, _field(key_document, row, j, keys, -1), _field(key_rank, row, j, keys, 0)
-        )
+        seen = _seen(document, rank, _field(key_document, row, j, keys, -1), _field(key_rank, row, j, keys, 0))
         key = _tile(k, row, j, keys, head, heads, SIZE, D)
         scores = _scores(
             tile,
@@ -210,9 +187,7 @@ def forward(
         weights, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         peak, total = higher, total * fading + tl.sum(weights, 1)
         if drop_scale != 1:
-            weights *= kept_share(
-                words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale
-            )
+            weights *= kept_share(words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale)
         mixed = mixed * fading[:, None] + _dot(weights, _tile(v, row, j, keys, head, heads, SIZE, D))
     total = tl.where(total == 0, 1.0, total)
     at, inside = _at(row, i, queries, head, heads, SIZE, D)
@@ -232,14 +207,10 @@ def backward_queries(
     """Also the terms' gradients, and `expected`: the mean gradient of each query's probabilities."""
     row, head, i = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.program_id(1) * M + tl.arange(0, M)
     document, rank = _field(query_document, row, i, queries, -1), _field(query_rank, row, i, queries, 0)
-    tile = _queries(
-        q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D
-    )
+    tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
     _, positional, shift, segment, _ = tile
     words = row_words(
-        drop_key,
-        tl.load(places + row * queries + i, (i < queries) & (drop_scale != 1), 0),
-        drop_offset + head,
+        drop_key, tl.load(places + row * queries + i, (i < queries) & (drop_scale != 1), 0), drop_offset + head
     )
     above, normaliser = (
         _tile(upstream, row, i, queries, head, heads, SIZE, D),
@@ -255,9 +226,7 @@ def backward_queries(
     first, last = _partners(document, rank, key_document, key_rank, row, keys, 1)
     for start in range(first // N * N, last, N):
         j = start + tl.arange(0, N)
-        seen = _seen(
-            document, rank, _field(key_document, row, j, keys, -1), _field(key_rank, row, j, keys, 0)
-        )
+        seen = _seen(document, rank, _field(key_document, row, j, keys, -1), _field(key_rank, row, j, keys, 0))
         key = _tile(k, row, j, keys, head, heads, SIZE, D)
         scores = _scores(
             tile,
@@ -280,9 +249,7 @@ def backward_queries(
         )
         slope = _dot(above, tl.trans(_tile(v, row, j, keys, head, heads, SIZE, D)))
         if drop_scale != 1:
-            slope *= kept_share(
-                words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale
-            )
+            slope *= kept_share(words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale)
         gradient = tl.exp(scores - normaliser[:, None]) * (slope - mean[:, None])
         by_content += _dot(gradient, key)
         if TERMS == 2:
@@ -293,22 +260,15 @@ def backward_queries(
             for band in range(start + tl.min(shift), start + N + tl.max(shift), N):
                 offset = band + tl.arange(0, N)
                 column = offset[None, :] - shift[:, None] - start
-                by_offset = tl.where(
-                    (column >= 0) & (column < N), tl.gather(gradient, column & (N - 1), 1), 0.0
-                )
+                by_offset = tl.where((column >= 0) & (column < N), tl.gather(gradient, column & (N - 1), 1), 0.0)
                 if TERMS == 1:
                     entry = head * offsets + tl.minimum(tl.maximum(offset, 0), offsets - 1)
-                    tl.atomic_add(
-                        grad_table + row * heads * offsets + entry, tl.sum(by_offset, 0), sem="relaxed"
-                    )
+                    tl.atomic_add(grad_table + row * heads * offsets + entry, tl.sum(by_offset, 0), sem="relaxed")
                 else:
                     entries, listed = _at(tl.load(table_of_row + row), offset, offsets, head, heads, SIZE, D)
                     by_position += _dot(by_offset, tl.load(table + entries, listed, 0.0))
                     tl.atomic_add(
-                        grad_table + entries,
-                        _dot(tl.trans(by_offset), positional) * scale,
-                        listed,
-                        sem="relaxed",
+                        grad_table + entries, _dot(tl.trans(by_offset), positional) * scale, listed, sem="relaxed"
                     )
     total = by_content * scale
     if TERMS == 2:
@@ -351,14 +311,9 @@ def backward_keys(
     for begin in range(first // M * M, last, M):
         i = begin + tl.arange(0, M)
         seen = _seen(
-            _field(query_document, row, i, queries, -1),
-            _field(query_rank, row, i, queries, 0),
-            document,
-            rank,
+            _field(query_document, row, i, queries, -1), _field(query_rank, row, i, queries, 0), document, rank
         )
-        tile = _queries(
-            q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D
-        )
+        tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
         scores = _scores(
             tile,
             key,

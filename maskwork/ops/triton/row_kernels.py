@@ -5,11 +5,10 @@ A program takes every `num_programs`-th row, so it hashes its columns once and s
 
 import triton
 import triton.language as tl
+from triton.language import tensor as T
 
 from maskwork.ops.triton.hashing import column_words, kept_share, row_words
 from maskwork.ops.triton.launching import UNSPECIALISED
-
-T = tl.tensor
 
 
 @triton.jit
@@ -56,7 +55,8 @@ def add_norm_forward(
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def add_norm_backward(
-    grad_total: T, grad_normed: T, total: T, moments: T, weight: T, grad_x: T, grad_residual: T, sums: T, rows: T, channels: T,
+    grad_total: T, grad_normed: T, total: T, moments: T, weight: T, grad_x: T, grad_residual: T, sums: T,
+    rows: T, channels: T,
     places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T, RMS: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """`sums` is [programs, 3, channels], for the bias, the weight and the norm's bias."""
@@ -143,11 +143,7 @@ def activation(
 def loss_statistics(logits: T, labels: T, out: T, rows: T, columns: T, C: tl.constexpr) -> None:
     row = tl.program_id(0)
     own, label = logits + row.to(tl.int64) * columns, tl.load(labels + row)
-    peak, mass, total = (
-        tl.full((C,), -1e30, tl.float32),
-        tl.zeros((C,), tl.float32),
-        tl.zeros((C,), tl.float32),
-    )
+    peak, mass, total = (tl.full((C,), -1e30, tl.float32), tl.zeros((C,), tl.float32), tl.zeros((C,), tl.float32))
     for start in range(0, columns, C):
         column = start + tl.arange(0, C)
         logit = _read(own, column, column < columns)

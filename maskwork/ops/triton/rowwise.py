@@ -17,17 +17,10 @@ _COLUMNS = 1024
 
 
 def _run(
-    kernel: Any,
-    x: Tensor,
-    drop: Dropout | None,
-    columns: int,
-    tensors: dict[str, MaybeTensor],
-    **settings: Any,
+    kernel: Any, x: Tensor, drop: Dropout | None, columns: int, tensors: dict[str, MaybeTensor], **settings: Any
 ) -> None:
     grid = (min(len(x), _PROGRAMS), triton.cdiv(x.shape[1], columns))
-    given = {name: launching.dense(tensor) for name, tensor in tensors.items()} | launching.dropout_arguments(
-        drop, x
-    )
+    given = {name: launching.dense(tensor) for name, tensor in tensors.items()} | launching.dropout_arguments(drop, x)
     launching.launch(
         kernel,
         grid,
@@ -58,9 +51,7 @@ class TritonRows:
     ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
         total = None if bias is None and residual is None and drop is None else x.new_empty(x.shape)
         normed, moments = (
-            (None, None)
-            if weight is None
-            else (x.new_empty(x.shape), x.new_empty(len(x), 2, dtype=torch.float32))
+            (None, None) if weight is None else (x.new_empty(x.shape), x.new_empty(len(x), 2, dtype=torch.float32))
         )
         tensors = {
             "x": x,
@@ -72,15 +63,7 @@ class TritonRows:
             "normed": normed,
             "moments": moments,
         }
-        _run(
-            kernels.add_norm_forward,
-            x,
-            drop,
-            triton.next_power_of_2(x.shape[1]),
-            tensors,
-            eps=float(eps),
-            RMS=rms,
-        )
+        _run(kernels.add_norm_forward, x, drop, triton.next_power_of_2(x.shape[1]), tensors, eps=float(eps), RMS=rms)
         return total, normed, moments
 
     def add_norm_backward(
@@ -106,14 +89,7 @@ class TritonRows:
             "weight": weight,
         }
         outputs = {"grad_x": grad_x, "grad_residual": separate, "sums": sums}
-        _run(
-            kernels.add_norm_backward,
-            grad,
-            drop,
-            triton.next_power_of_2(grad.shape[1]),
-            tensors | outputs,
-            RMS=rms,
-        )
+        _run(kernels.add_norm_backward, grad, drop, triton.next_power_of_2(grad.shape[1]), tensors | outputs, RMS=rms)
         bias, grad_weight, norm_bias = sums.sum(0)
         if grad_normed is None:
             return grad_x, bias, grad, None, None
@@ -123,15 +99,7 @@ class TritonRows:
         self, x: Tensor, bias: MaybeTensor, kind: str, gate: MaybeTensor, drop: Dropout | None
     ) -> Tensor:
         out = x.new_empty(x.shape)
-        tensors = {
-            "x": x,
-            "bias": bias,
-            "gate": gate,
-            "out": out,
-            "upstream": None,
-            "grad_gate": None,
-            "sums": None,
-        }
+        tensors = {"x": x, "bias": bias, "gate": gate, "out": out, "upstream": None, "grad_gate": None, "sums": None}
         _run(kernels.activation, x, drop, _COLUMNS, tensors, KIND=ACTIVATIONS.index(kind))
         return out
 

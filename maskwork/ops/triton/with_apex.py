@@ -13,9 +13,7 @@ class Backend(triton.Backend):
         super().__init__(device)
         norms = nvidia_module("apex.normalization.fused_layer_norm", "fused_layer_norm_cuda")
         if norms is None:
-            raise UserError(
-                "NVIDIA's apex is not built with its CUDA extensions. PyPI's `apex` is another package."
-            )
+            raise UserError("NVIDIA's apex is not built with its CUDA extensions. PyPI's `apex` is another package.")
         self.norms, self.description = norms, f"{self.description} with apex's norms"
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, rms: bool) -> Tensor:

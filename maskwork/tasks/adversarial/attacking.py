@@ -37,12 +37,7 @@ class Attacked:
 
 
 def attack_questions(
-    task: Answering,
-    reader: Predictor,
-    questions: Sequence[Question],
-    journal: Path,
-    team: Team,
-    stops: StopRequests,
+    task: Answering, reader: Predictor, questions: Sequence[Question], journal: Path, team: Team, stops: StopRequests
 ) -> Attacked | None:
     """None if the job was told to stop. Each finished batch is a file in `journal`."""
     config, table = task.config, reader.model.store.by_name["embedding.tokens"].detach()
@@ -52,9 +47,7 @@ def attack_questions(
         Perturber(reader, table, settings),
         KeyedGenerator(),
     )
-    key = fingerprint_of(
-        [questions, settings, config.seed, config.data.seq_len, float(table.double().sum())]
-    )[:16]
+    key = fingerprint_of([questions, settings, config.seed, config.data.seq_len, float(table.double().sum())])[:16]
     order = sorted(range(len(questions)), key=lambda index: len(questions[index].context))
     batches = {
         journal / f"{key}-{start}.json": order[start : start + settings.rows]
@@ -69,9 +62,7 @@ def attack_questions(
         }
         return [
             (index, *found)
-            for index, found in zip(
-                plans, perturber.attack(list(plans.values())) if plans else (), strict=True
-            )
+            for index, found in zip(plans, perturber.attack(list(plans.values())) if plans else (), strict=True)
         ]
 
     def work() -> bool:
@@ -103,9 +94,7 @@ def attack_questions(
             attacked[index] = plan.attacked([planner.words[token] for token in tokens])
     if spared := len(questions) - len(results):
         logger.warning(
-            "%d of %d questions have no answer that fits in a window, and are left as they are.",
-            spared,
-            len(questions),
+            "%d of %d questions have no answer that fits in a window, and are left as they are.", spared, len(questions)
         )
     return Attacked(
         attacked,
@@ -118,9 +107,7 @@ def open_reader(
     model: str | Path, overrides: Sequence[str], data: str, out: Path, ranks: Ranks
 ) -> tuple[Answering, Predictor]:
     saved = open_model(model)
-    task = Answering(
-        settle_task(task_values("qa", saved, overrides, str(out), data, inherit=True), saved), saved
-    )
+    task = Answering(settle_task(task_values("qa", saved, overrides, str(out), data, inherit=True), saved), saved)
     task.config = task.config.changed(model=task.head([]))
     return task, load_predictor(saved, ranks.device, task.config.train.precision, task.config.model.head)
 

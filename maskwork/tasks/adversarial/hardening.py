@@ -36,43 +36,28 @@ def harden(
     questions, held_out = team.own(
         lambda: (task.load(Files(train)), task.load(Files(valid), task.settings.valid_limit))
     )
-    settings, rounds, gathered = (
-        task.config.harden or HardenConfig(),
-        list[dict[str, Any]](),
-        list[Question](),
-    )
+    settings, rounds, gathered = (task.config.harden or HardenConfig(), list[dict[str, Any]](), list[Question]())
     identity = fingerprint_of([model, questions, task.config.attack, settings.share, task.config.seed])
     with ExitStack() as held:
         team.first(lambda: _claim(out, identity, held))
         for number in range(1, settings.rounds + 1):
             drawn = np.random.default_rng([task.config.seed, number]).permutation(len(questions))
-            subset = [
-                questions[index] for index in sorted(drawn[: max(1, round(settings.share * len(questions)))])
-            ]
+            subset = [questions[index] for index in sorted(drawn[: max(1, round(settings.share * len(questions)))])]
             logger.info("Round %d: attacking %d questions.", number, len(subset))
             attacked = attack_questions(task, reader, subset, out / f"attacks-{number}", team, stops)
             if attacked is None:
                 return {"stopped_by": stops.reason or "another rank", "rounds": rounds}
             if rounds and settings.threshold is not None and attacked.reader_loss < settings.threshold:
-                logger.info(
-                    "The reader's loss on fresh attacks is %.3f, below the threshold.", attacked.reader_loss
-                )
+                logger.info("The reader's loss on fresh attacks is %.3f, below the threshold.", attacked.reader_loss)
                 break
             gathered += [
                 *subset,
-                *(
-                    question
-                    for question, changed in zip(attacked.questions, attacked.changed, strict=True)
-                    if changed
-                ),
+                *(question for question, changed in zip(attacked.questions, attacked.changed, strict=True) if changed),
             ]
             run = out / f"round-{number}"
             task.config = task.config.changed(out=run)
             job = task_job(
-                task,
-                gathered,
-                held_out,
-                task_values("qa", task.saved, overrides, str(run), train, inherit=True),
+                task, gathered, held_out, task_values("qa", task.saved, overrides, str(run), train, inherit=True)
             )
             # The clean score need not rise, so the round's model is its last, not its best.
             summary = run_job(replace(job, keeps_best=False), ranks, stops)

@@ -39,8 +39,7 @@ class Insertion:
         context, at = self.question.context, self.character
         text = f" {' '.join(words)}" if at else f"{' '.join(words)} "
         answers = tuple(
-            Answer(answer.text, answer.start + len(text) * (answer.start >= at))
-            for answer in self.question.answers
+            Answer(answer.text, answer.start + len(text) * (answer.start >= at)) for answer in self.question.answers
         )
         return replace(self.question, context=context[:at] + text + context[at:], answers=answers)
 
@@ -94,24 +93,17 @@ class Planner:
         decoy, made = place + (size - span) // 2, window.example()
         segment = np.broadcast_to(window.tokens.segment, len(ids))
         tokens = Tokens(
-            np.insert(ids, place, [0] * size),
-            segment=np.insert(segment, place, [segment[window.first]] * size),
+            np.insert(ids, place, [0] * size), segment=np.insert(segment, place, [segment[window.first]] * size)
         )
         return Insertion(
             question,
             character,
-            Example(
-                tokens,
-                made.targets + size * (made.targets >= place),
-                made.labels + size * (made.labels >= place),
-            ),
+            Example(tokens, made.targets + size * (made.targets >= place), made.labels + size * (made.labels >= place)),
             place,
             (decoy, decoy + span - 1),
             self._candidates(asked, passage, ids[window.answer[0] : window.answer[1] + 1]),
             torch.stack([self._vectors(part).sum(0) for part in (asked, sentence)]),
-            torch.from_numpy(
-                np.where(rng.random(2) < self.settings.repel, 1, -1) * self.settings.similarity
-            ).float(),
+            torch.from_numpy(np.where(rng.random(2) < self.settings.repel, 1, -1) * self.settings.similarity).float(),
             torch.from_numpy(rng.normal(0, 0.1, (size, self.settings.candidates))).float(),
         )
 
@@ -126,7 +118,5 @@ class Planner:
         ]
         # A long passage alone could fill the list, and the question's words matter most.
         score = torch.maximum(nearness[0] + 1e-3, nearness[1])
-        score[
-            torch.isin(self.usable, torch.from_numpy(answer.astype(np.int64)).to(self.usable.device))
-        ] = -torch.inf
+        score[torch.isin(self.usable, torch.from_numpy(answer.astype(np.int64)).to(self.usable.device))] = -torch.inf
         return self.usable[score.topk(self.settings.candidates).indices].sort().values

@@ -46,8 +46,7 @@ class Perturber:
     def loss(self, insertions: Sequence[Insertion], logits: Tensor) -> Tensor:
         """Promote the decoy, suppress the truth, and draw the insertion to or from its two anchors."""
         vectors = (
-            logits.softmax(2)
-            @ self.table[torch.stack([insertion.candidates for insertion in insertions])].float()
+            logits.softmax(2) @ self.table[torch.stack([insertion.candidates for insertion in insertions])].float()
         )
         gold, decoy = self._log_probabilities(insertions, vectors)
         similarity = F.cosine_similarity(
@@ -58,18 +57,12 @@ class Perturber:
 
     def _log_probabilities(self, insertions: Sequence[Insertion], inserted: Tensor) -> tuple[Tensor, Tensor]:
         """Of the true span and of the decoy, from one pass of the backbone."""
-        run, model = (
-            self.reader.forward_pass([insertion.example for insertion in insertions]),
-            self.reader.model,
-        )
+        run, model = (self.reader.forward_pass([insertion.example for insertion in insertions]), self.reader.model)
         vectors = self.table[run.batch.inputs.ids]
         for row, insertion in enumerate(insertions):
             vectors[row, insertion.place : insertion.place + inserted.shape[1]] = inserted[row]
         *_, (_, states) = model.trace(replace(run, word_vectors=vectors))
         assert model.head
-        spans = [
-            run.batch.labels,
-            torch.tensor([insertion.decoy for insertion in insertions], device=vectors.device),
-        ]
+        spans = [run.batch.labels, torch.tensor([insertion.decoy for insertion in insertions], device=vectors.device)]
         gold, decoy = (-model.head.span_losses(states, run, span).sum(1) for span in spans)  # type: ignore[operator]
         return gold, decoy

@@ -31,12 +31,7 @@ class Engine:
     """Its weights are zero until they are written to `flats` and published."""
 
     def __init__(self, config: Config, ranks: Ranks, clock: PhaseClock) -> None:
-        self.config, self.device, self.clock, self.dtype = (
-            config,
-            ranks.device,
-            clock,
-            DTYPES[config.train.precision],
-        )
+        self.config, self.device, self.clock, self.dtype = (config, ranks.device, clock, DTYPES[config.train.precision])
         self.mesh = Mesh.of(ranks.rank, ranks.size, config.parallel.tensor, config.parallel.pipeline)
         self.micro_size = micro_size(config, self.mesh.data.size)
         self.whole = build_model(config.model, config.parallel.tensor)
@@ -53,9 +48,7 @@ class Engine:
         self.flats = self._find_flats()
         self.optimizer.adopt(self.flats)
 
-    def train(
-        self, passes: Sequence[Pass], rate: float, update: int, largest_norm: float
-    ) -> tuple[list[Loss], float]:
+    def train(self, passes: Sequence[Pass], rate: float, update: int, largest_norm: float) -> tuple[list[Loss], float]:
         """One step. Returns the last stage's losses and the gradient norm; above `largest_norm`, nothing changes."""
         zero = self._engine.optimizer
         with self.clock.phase("optimizer"):
@@ -111,18 +104,14 @@ class Engine:
             raise UserError("This device has no fp16. Set train.precision to bf16 or fp32.")
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
         settings = deepspeed_settings(self.config, self.micro_size, mesh.data.size, self.device.type)
-        topology = topologies.PipeModelDataParallelTopology(
-            mesh.pipeline.size, mesh.tensor.size, mesh.data.size
-        )
+        topology = topologies.PipeModelDataParallelTopology(mesh.pipeline.size, mesh.tensor.size, mesh.data.size)
         if mesh.pipeline.size > 1:
             self.whole.store.allocate(self.model, self.device, self.dtype)
             layers = [
                 self._stage if index == mesh.pipeline.index else torch.nn.Identity()
                 for index in range(mesh.pipeline.size)
             ]
-            module = deepspeed.PipelineModule(
-                layers, topology=topology, partition_method="uniform", dynamic_shape=True
-            )
+            module = deepspeed.PipelineModule(layers, topology=topology, partition_method="uniform", dynamic_shape=True)
             grid, placement = module.mpu(), {}
             workarounds.tie_across_stages(module, self._tied_groups(topology))
         else:
@@ -170,9 +159,7 @@ class Engine:
         groups = {}
         for stages in sorted({tuple(holders) for holders in self._holders.values() if len(holders) > 1}):
             for data, tensor in itertools.product(range(self.mesh.data.size), range(self.mesh.tensor.size)):
-                group = dist.new_group(
-                    [topology.get_rank(pipe=stage, data=data, model=tensor) for stage in stages]
-                )
+                group = dist.new_group([topology.get_rank(pipe=stage, data=data, model=tensor) for stage in stages])
                 if (data, tensor) == (self.mesh.data.index, self.mesh.tensor.index):
                     groups[stages] = group
         return [
@@ -197,8 +184,4 @@ class Engine:
 
 def _depths(model: Model) -> dict[str, int]:
     """A tied parameter belongs to the lowest layer that uses it."""
-    return {
-        name: depth
-        for depth, layer in enumerate(reversed(model.layers))
-        for name in model.store.used_by(layer)
-    }
+    return {name: depth for depth, layer in enumerate(reversed(model.layers)) for name in model.store.used_by(layer)}

@@ -59,9 +59,7 @@ def gather_as_a_whole(deepspeed: Any, layer: torch.nn.Module) -> None:
     A leaf's gradients would be reduced by a module hook, which fires too early for inputs in a tuple.
     """
     deepspeed.utils.set_z3_leaf_module(layer, True)
-    vars(importlib.import_module("deepspeed.runtime.zero.stage3"))["z3_leaf_parameter"] = lambda parameter: (
-        False
-    )
+    vars(importlib.import_module("deepspeed.runtime.zero.stage3"))["z3_leaf_parameter"] = lambda parameter: False
 
 
 def gradient_norm(zero: Any) -> float:
@@ -74,9 +72,7 @@ def slices_of(zero: Any, stage: int) -> Iterator[tuple[Tensor, list[tuple[Tensor
     if stage == 3:
         rank = dist.get_rank(zero.dp_process_group)
         for master, parameters in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
-            places = [
-                (parameter, *zero.grad_position[zero.get_param_id(parameter)][1:]) for parameter in parameters
-            ]
+            places = [(parameter, *zero.grad_position[zero.get_param_id(parameter)][1:]) for parameter in parameters]
             yield (
                 master,
                 [

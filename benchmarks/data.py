@@ -1,0 +1,98 @@
+"""`data prepare` beside bare tokenizers, its growth with the text, and a resume deep in a huge corpus."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import made_up_text, print_table
+from maskwork.config import read_settings
+from maskwork.data_pipeline.tokenizer import load_tokenizer, train_tokenizer
+from maskwork.team import Team
+from maskwork.training.job import pretraining
+from maskwork.training.settings import settle
+
+
+def prepare(folder: Path, text: str, megabytes: int) -> tuple[float, float]:
+    """Seconds and peak MiB of the whole command, on one file that is one document."""
+    with (folder / "text.txt").open("w") as file:
+        file.writelines([text] * (megabytes * 10**6 // len(text)))
+    started = time.perf_counter()
+    output = subprocess.check_output(
+        [
+            sys.executable,
+            "-m",
+            "benchmarks.peak",
+            "data",
+            "prepare",
+            folder / "text.txt",
+            "--out",
+            folder / str(megabytes),
+            "--tokenizer",
+            folder,
+        ]
+    )
+    return time.perf_counter() - started, int(output.split()[-1]) / 1024
+
+
+def bare_seconds_per_megabyte(folder: Path, text: str) -> float:
+    tokenizer, batch = (load_tokenizer(folder), [text[start : start + 8192] for start in range(0, len(text), 8192)])
+    started = time.perf_counter()
+    for _ in range(3):
+        tokenizer.encode_batch_fast(batch)
+    return (time.perf_counter() - started) / (3 * len(text) / 1e6)
+
+
+def resume_seconds(prepared: Path, rows: int = 1024) -> tuple[float, int]:
+    """From opening a manifest of a trillion tokens to one rank's rows of step 1,000,001.
+
+    Its shards are all one file.
+    """
+    manifest = json.loads((prepared / "manifest.json").read_text())
+    shard = manifest["shards"][0]
+    count = -(-(10**12) // shard["tokens"])
+    (prepared / "manifest.json").write_text(
+        json.dumps(manifest | {"shards": [shard] * count, "tokens": count * shard["tokens"], "valid_blocks": 1000})
+    )
+    started = time.perf_counter()
+    job = pretraining(
+        *settle(read_settings("gpt-mini", [f"data.train={prepared}", "out=unused", f"batch.global_size={rows}"])),
+        Team(),
+        None,
+    )
+    next(job.feed.train.stream(range(128), 10**6, np.array([[0, 0, 512 * 10**6]] * 128)))
+    return time.perf_counter() - started, count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", nargs="+", type=int, default=[50, 500], help="megabytes")
+    sizes, text = parser.parse_args().sizes, made_up_text(10_100_000)[: 10**7]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, rows = Path(scratch), []
+        train_tokenizer([text[start : start + 10**5] for start in range(0, len(text), 10**5)], 32000).save(
+            str(folder / "tokenizer.json")
+        )
+        for size in sizes:
+            bare, (seconds, peak) = bare_seconds_per_megabyte(folder, text), prepare(folder, text, size)
+            rows.append(
+                {
+                    "Text, MB": size,
+                    "Seconds": f"{seconds:.1f}",
+                    "MB a second": f"{size / seconds:.1f}",
+                    "Of bare tokenizers": f"{bare * size / seconds:.0%}",
+                    "Peak MiB": f"{peak:.0f}",
+                }
+            )
+        print_table(rows)
+        seconds, shards = resume_seconds(folder / str(sizes[-1]))
+        print(f"\nResuming at step 1,000,000 of a trillion tokens in {shards:,} shards: {seconds:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

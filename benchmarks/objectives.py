@@ -1,0 +1,52 @@
+"""Examples a second on one core at length 512, keying of the generator included."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from benchmarks.common import made_up_text, print_table
+from maskwork.config import ModelConfig, ObjectiveConfig
+from maskwork.data_pipeline.encoder import Encoder
+from maskwork.data_pipeline.keyed_random import KeyedGenerator
+from maskwork.data_pipeline.readers import Piece
+from maskwork.data_pipeline.tokenizer import train_tokenizer, vocabulary_of
+from maskwork.models import resolve_model
+from maskwork.objectives import OBJECTIVES, Frame, Window, build_objectives
+
+EXAMPLES = 3000
+VARIANTS = [
+    *({"name": name} for name in OBJECTIVES if name not in ("mixture", "bidirectional_lm")),
+    {"name": "masked_lm", "whole_word": True, "next_sentence": True},
+]
+
+
+def main() -> None:
+    pieces = [Piece(made_up_text(300_000), True)]
+    tokenizer = train_tokenizer([pieces[0].text], 8000)
+    encoder, generator, rows = Encoder(tokenizer), KeyedGenerator(), []
+    text = encoder.assemble(pieces, encoder.tokenize(pieces))
+    text = replace(text, tokens=text.tokens.astype(np.int64))
+    for settings in VARIANTS:
+        model = resolve_model(ModelConfig(family=OBJECTIVES[str(settings["name"])].families[0]), 512)
+        rates = []
+        for choice in build_objectives(Frame(512, vocabulary_of(tokenizer), model), ObjectiveConfig(**settings)):
+            started = time.process_time()
+            for index in range(EXAMPLES):
+                part = text.cut(9 * index, 9 * index + choice.objective.window)
+                choice.objective(
+                    Window(part.tokens, part.starts, text, 9 * index, 0, choice.objective.reads_backward(index)),
+                    generator(index),
+                )
+            rates.append(EXAMPLES / (time.process_time() - started))
+        rows.append(
+            {
+                "Objective": ", ".join(value if key == "name" else key for key, value in settings.items()),
+                "Examples a second (slowest part)": f"{min(rates):,.0f}",
+            }
+        )
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

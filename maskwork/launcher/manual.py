@@ -1,0 +1,70 @@
+"""Prints docs/configuration.md, from the types of the settings."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic_core import to_jsonable_python
+
+from maskwork.config import Config, Section, preset_names
+from maskwork.objectives import OBJECTIVES
+
+_INTRODUCTION = """# Configuration
+
+This page is generated from the types by `python -m maskwork.launcher.manual`.
+
+`CONFIG` is a YAML file or a preset, and `KEY=VALUE` overrides a dotted key. Every preset runs once it has `data.train`
+and `out`. The presets are: {presets}.
+"""
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _parts(argument)
+
+
+def _rows(section: type[Section], prefix: str) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        parts = list(_parts(field.annotation))
+        inner = next((part for part in parts if isinstance(part, type) and issubclass(part, Section)), None)
+        listed = get_origin(field.annotation) is tuple
+        if not inner or listed or name == "objective":
+            choices = [f"`{choice}`" for part in parts if get_origin(part) is Literal for choice in get_args(part)]
+            default = (
+                "required"
+                if field.is_required()
+                else f"`{json.dumps(to_jsonable_python(field.get_default(call_default_factory=True)))}`"
+            )
+            yield _row(prefix + name, default, field.description, choices)
+        if inner and name not in ("objective", "parts"):
+            yield from _rows(inner, f"{prefix}{name}{'[]' * listed}.")
+
+
+def _row(key: str, default: str, meaning: str | None, choices: list[str]) -> str:
+    return (
+        f"| `{key}` | {default} | {' '.join((meaning or '').split())}"
+        + (f" One of {', '.join(choices)}." if choices else "")
+        + " |"
+    )
+
+
+def manual() -> str:
+    tables: dict[str, list[str]] = {}
+    for row in _rows(Config, ""):
+        key = row.split("`")[1]
+        tables.setdefault(f"`{key.partition('.')[0]}`" if "." in key else "The run", []).append(row)
+    tables |= {
+        f"Objective `{name}`": rows
+        for name, recipe in OBJECTIVES.items()
+        if (rows := list(_rows(recipe.settings, "objective.")))
+    }
+    sections = (
+        "\n".join([f"## {title}\n", "| Key | Default | Meaning |", "| --- | --- | --- |", *rows]) + "\n"
+        for title, rows in tables.items()
+    )
+    return "\n".join([_INTRODUCTION.format(presets=", ".join(f"`{name}`" for name in preset_names())), *sections])
+
+
+if __name__ == "__main__":
+    print(manual(), end="")

@@ -1,0 +1,29 @@
+"""Shards and checkpoints that an earlier release wrote still open, and go on as they did."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.ranks import history, launch
+
+STORED = Path(__file__).parent / "stored"
+
+
+def test_format_1(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(shutil.copytree(STORED / "1", tmp_path / "copy"))
+    assert json.loads(cli("data", "dump", "corpus").out)["text"].endswith(
+        "Line 11 of a text that is stored in format one. "
+    )
+    assert cli("export", "run", "--out", "exported").status == 0
+    assert "after step 2" in launch("train", "run/config.yaml", "train.stop_at=null").ok().err
+    assert [line["loss"] for line in history("run")] == pytest.approx([6.06701, 6.01323, 6.06494, 5.99466], abs=1e-4)
+
+
+def test_a_newer_checkpoint_is_refused_and_left_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "1", tmp_path / "copy"))
+    manifest = Path("run/checkpoints/step-00000002/manifest.json")
+    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
+    ended = launch("train", "run/config.yaml")
+    assert ended.status == 2 and "has format 2" in ended.err and manifest.exists()
