@@ -82,8 +82,8 @@ def join_ranks() -> Iterator[Ranks]:
     neighbours = int(environment.get("LOCAL_WORLD_SIZE") or environment.get("LOCAL_SIZE") or 1)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    elif "OMP_NUM_THREADS" not in environment and neighbours > 1:
-        torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
+    elif neighbours > 1:
+        _take_own_cores(local_rank, neighbours)
     master = environment.get("MASTER_ADDR", LOOPBACK[0])
     _choose_interface(master if neighbours < size else LOOPBACK[0])
     store = _store(master, rank, size) if size > 1 else dist.HashStore()
@@ -101,6 +101,16 @@ def calm_gloo_threads() -> None:
         with suppress(OSError):
             if name.read_text().strip() == "gloo_tcp_loop":
                 os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def _take_own_cores(index: int, neighbours: int) -> None:
+    """A rank that moves to another core after each wait loses its caches. A launcher's own binding is kept."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
+    cores = sorted(os.sched_getaffinity(0))
+    share = len(cores) // neighbours
+    if len(cores) == os.cpu_count() and index < neighbours and share >= torch.get_num_threads():
+        os.sched_setaffinity(0, cores[index * share : (index + 1) * share])
 
 
 def _choose_interface(master: str) -> None:
