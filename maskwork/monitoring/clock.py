@@ -24,6 +24,10 @@ class PhaseClock:
             self._spent[self.current] += now - self.changed_at
             self.current, self.changed_at = phase, now
 
+    def beat(self) -> None:
+        """A sign of life within a long phase."""
+        self.enter(self.current)
+
     @contextmanager
     def phase(self, phase: Phase) -> Iterator[None]:
         """Inner phases interrupt outer ones; but all of a validation counts as that, bar the waiting."""

@@ -89,7 +89,7 @@ class Metrics(Collector):
         )
         yield _metric(
             "heartbeat_timestamp_seconds",
-            "When this rank last changed phase.",
+            "When this rank last made progress.",
             time.time() - time.monotonic() + clock.changed_at,
         )
         yield _metric(

@@ -1,8 +1,5 @@
 """Cutting a window into two segments, the second of which may come from elsewhere."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from maskwork.objectives.base import SENTENCE, WORD, Text, Window
 
 
@@ -36,10 +33,3 @@ def text_elsewhere(window: Window, length: int, kind: int, remembered: int, draw
     (found,) = (window.block.starts[start : min(high, start + 256)] & kind).nonzero()
     start += int(found[0]) if len(found) else 0
     return window.block.cut(start, start + length)
-
-
-def word_bounds(starts: NDArray[np.uint8]) -> list[int]:
-    """The index of each word's first token, and then the length."""
-    bounds: list[int] = starts.astype(bool).nonzero()[0].tolist()
-    bounds.append(len(starts))
-    return bounds

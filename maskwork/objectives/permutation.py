@@ -1,7 +1,5 @@
 """XLNet's permutation language modelling (Yang et al., 2019)."""
 
-from bisect import bisect_left
-
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import PositiveFloat, PositiveInt
@@ -10,7 +8,7 @@ from maskwork.batch import Example, Integers, Tokens
 from maskwork.config import Section
 from maskwork.errors import UserError
 from maskwork.objectives.base import SENTENCE, Frame, Objective, Text, Window
-from maskwork.objectives.pairs import split_point, text_elsewhere, word_bounds
+from maskwork.objectives.pairs import split_point, text_elsewhere
 
 # Spans of 1 to 5 words, with probability proportional to 1 / words.
 SPAN_WORDS = [1] * 60 + [2] * 30 + [3] * 20 + [4] * 15 + [5] * 12
@@ -67,16 +65,18 @@ class Permutation(Objective):
             text, first_sep = self._paired(window, text, draws)
             marks = [first_sep, self.length - 2, self.length - 1]
             segment[first_sep + 1 :], segment[-1] = 1, 2
-        marked, bounds, half = (np.zeros(self.length, np.bool_), word_bounds(text.starts), self.predictions // 2)
-        self._mark(marked, bounds, range(self.reuse), self.predictions - half, draws, rng)
-        self._mark(marked, bounds, range(self.reuse, self.length), half, draws, rng)
+        # Bytes, because numpy costs more than it saves on spans of a few tokens.
+        marked, words, half = bytearray(self.length), text.starts.astype(bool).tobytes(), self.predictions // 2
+        self._mark(marked, words, range(self.reuse), self.predictions - half, draws, rng)
+        self._mark(marked, words, range(self.reuse, self.length), half, draws, rng)
+        ordered = np.frombuffer(marked, np.bool_)
         for index in marks:
             marked[index] = False
-        (targets,) = marked.nonzero()
+        (targets,) = ordered.nonzero()
         for index in marks:
             marked[index] = True
         orders = [self._order(size, rng) for size in (self.reuse, self.length - self.reuse)]
-        inputs = Tokens(text.tokens, rank=ranks(marked, *orders), segment=segment)
+        inputs = Tokens(text.tokens, rank=ranks(ordered, *orders), segment=segment)
         return Example(
             inputs, targets, text.tokens[targets], backward=window.backward, history=window.history, remember=self.reuse
         )
@@ -94,37 +94,28 @@ class Permutation(Objective):
         return Text(tokens, starts), cut
 
     def _mark(
-        self,
-        marked: NDArray[np.bool_],
-        bounds: list[int],
-        part: range,
-        budget: int,
-        draws: list[float],
-        rng: np.random.Generator,
+        self, marked: bytearray, words: bytes, part: range, left: int, draws: list[float], rng: np.random.Generator
     ) -> None:
-        """Spans of whole words, each within its own stretch of context; then single tokens, up to the budget."""
-        spread, cursor, end, last = (
-            self.settings.mask_alpha / self.settings.mask_beta,
-            part.start,
-            part.stop,
-            len(bounds) - 1,
-        )
-        picked: list[int] = []
-        while (left := budget - len(picked)) > 0:
-            words = min(SPAN_WORDS[int(draws.pop() * len(SPAN_WORDS))], left)
-            context = int(words * spread)
+        """Spans of whole words, each within its own stretch of context; then single tokens, until none are `left`."""
+        spread, cursor, end = self.settings.mask_alpha / self.settings.mask_beta, part.start, part.stop
+        while left > 0:
+            count = SPAN_WORDS[int(draws.pop() * len(SPAN_WORDS))]
+            count = count if count < left else left
+            context = int(count * spread)
             lead = int(draws.pop() * context)
-            word = bisect_left(bounds, cursor + lead)
-            if word + words > last or bounds[word + words] >= end:
+            start = stop = words.find(1, cursor + lead, end)
+            while count and stop >= 0:
+                count, stop = count - 1, words.find(1, stop + 1, end)
+            if stop < 0:
                 break
-            start, stop = bounds[word], bounds[word + words]
-            picked += range(start, min(stop, start + left))
-            cursor = stop + context - lead
-        marked[picked] = True
+            size = stop - start if stop - start < left else left
+            marked[start : start + size] = b"\1" * size
+            left, cursor = left - size, stop + context - lead
         if left > 0:
-            (free,) = (~marked[part.start : end]).nonzero()
+            stretch = np.frombuffer(marked, np.bool_)[part.start : end]
+            (free,) = (~stretch).nonzero()
             rng.shuffle(free)
-            marked[part.start + free[:left]] = True
+            stretch[free[:left]] = True
 
     def _order(self, size: int, rng: np.random.Generator) -> Integers:
         stretch = self.settings.perm_size or size

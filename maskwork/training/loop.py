@@ -66,28 +66,28 @@ class Loop:
             objective_loss=tally.loss_by("objective"),
             source_loss=tally.loss_by("source"),
         )
-        every = config.train.valid_every
-        if (every and progress.step % every == 0) or (
-            progress.step == config.train.steps and (every or trainer.job.score)
-        ):
-            record = self._validated(record)
-        self.last = record
-        self.monitor.record(record)
+        ends = progress.step == config.train.steps and (config.train.valid_every or trainer.job.score)
+        self.last = self._validated(record) if ends or self._every(config.train.valid_every) else record
+        self.monitor.record(self.last)
         if progress.skipped_in_a_row >= config.train.max_skipped:
-            self.saver.poll(block=True)
-            raise RunFailed(
-                f"{progress.skipped_in_a_row} steps in a row were skipped, up to step {progress.step}, "
-                "for gradients that are "
-                "not finite or too "
-                f"large.{' Some models overflow fp16: try train.precision=bf16.' * (config.train.precision == 'fp16')} "
-                "Resume with train.skip_batches to pass over the data, or start anew with a lower optimizer.lr."
-            )
-        if (
-            config.checkpoint.every and progress.step % config.checkpoint.every == 0
-        ) or progress.best_step == progress.step:
+            self._give_up()
+        if self._every(config.checkpoint.every) or progress.best_step == progress.step:
             self.saver.save()
         else:
             self.saver.poll()
+
+    def _every(self, steps: int) -> bool:
+        return steps > 0 and self.trainer.progress.step % steps == 0
+
+    def _give_up(self) -> None:
+        """Without saving, so that a resume starts before the trouble."""
+        self.saver.poll(block=True)
+        progress, half = self.trainer.progress, self.trainer.config.train.precision == "fp16"
+        remedy = "set train.precision=bf16, as some models overflow fp16" if half else "start anew with a lower rate"
+        raise RunFailed(
+            f"{progress.skipped_in_a_row} steps in a row were skipped, up to step {progress.step}: their gradients "
+            f"were too large or not finite. Resume with train.skip_batches to pass over the data, or {remedy}."
+        )
 
     def _next_rows(self, batches: Prefetcher[Rows]) -> tuple[Rows | None, Table, str | None]:
         """This rank's rows and the whole batch's counts; or no rows, and the reason why all ranks stop."""

@@ -86,6 +86,8 @@ def join_ranks() -> Iterator[Ranks]:
         _take_own_cores(local_rank, neighbours)
     master = environment.get("MASTER_ADDR", LOOPBACK[0])
     _choose_interface(master if neighbours < size else LOOPBACK[0])
+    # DeepSpeed makes its groups with the default time-outs, which would end a hang before the watchdog names it.
+    vars(dist.distributed_c10d).update(default_pg_timeout=_PATIENCE, default_pg_nccl_timeout=_PATIENCE)
     store = _store(master, rank, size) if size > 1 else dist.HashStore()
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE

@@ -39,6 +39,7 @@ def _fill(trainer: Trainer, kind: str, source: Weights) -> None:
     for flat in trainer.engine.flats:
         for name, box, values in flat.pieces(kind):
             values.copy_(source.read(name, box))
+            trainer.clock.beat()
 
 
 def start_afresh(trainer: Trainer) -> None:

@@ -29,6 +29,7 @@ class Trainer:
     def __init__(self, job: Job, ranks: Ranks, clock: PhaseClock) -> None:
         self.job, self.config, self.ranks, self.clock = job, job.config, ranks, clock
         self.engine = Engine(job.config, ranks, clock)
+        self.engine.model.layers[0].register_forward_pre_hook(lambda *_: clock.beat())
         self.mesh, self.kinds = self.engine.mesh, job.feed.train.kinds
         self.rows = self.mesh.rows(self.config.batch.global_size)
         self.progress, self.memory = Progress(), self._empty_memory()

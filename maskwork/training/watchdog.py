@@ -46,25 +46,29 @@ class Watchdog:
             faulthandler.cancel_dump_traceback_later()
 
     def _watch(self) -> None:
+        quiet = self._alarm()
         while not self._over.is_set():
             # If the hang holds the interpreter's lock, this thread cannot run, and a timer in C takes over.
             faulthandler.dump_traceback_later(self.timeout + 10 * _SETTLING_SECONDS, exit=True, file=2)
-            if time.monotonic() - self.clock.changed_at > self.timeout:
+            if time.monotonic() - self.clock.changed_at > self.timeout or self._alarm() != quiet:
                 self._end_job()
             self._over.wait(min(1, self.timeout / 4))
+
+    def _alarm(self) -> int | None:
+        """Changes when any rank gives up, so that all describe the same moment."""
+        with suppress(OSError):
+            return (self.folder / ".alarm").stat().st_mtime_ns
+        return None
 
     def _end_job(self) -> None:
         report = self.folder / f"rank-{self.rank}.txt"
         with suppress(OSError):
             self.folder.mkdir(exist_ok=True)
+            (self.folder / ".alarm").touch()
             with report.open("w") as file:
-                print(
-                    f"{self.clock.current}\nRank {self.rank} has been in that phase for over {self.timeout:g} s.\n",
-                    file=file,
-                    flush=True,
-                )
+                idle = time.monotonic() - self.clock.changed_at
+                print(f"{self.clock.current} for {idle:.0f} s on rank {self.rank}\n", file=file, flush=True)
                 faulthandler.dump_traceback(file)
-        # The rank that stopped first times out first; the others follow within the time of a step.
         deadline = time.monotonic() + _SETTLING_SECONDS
         while len(self._phases()) < self.ranks and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -60,7 +60,7 @@ def prepare(
         raise UserError("--out must be a local folder. Copy it to the store afterwards.")
     team = mpi_team()
     files = team.first(lambda: find_inputs(inputs, exclude=out))
-    given = load_tokenizer(tokenizer) if tokenizer and team.rank == 0 else None
+    given = team.first(lambda: load_tokenizer(tokenizer) if tokenizer else None)
     options = ReadOptions(encoding, file_format.value, documents.value, text_field)  # type: ignore[arg-type]
     parts = split_into_parts(files)
     total = sum(file.size for part, _, _ in share_of(team, len(parts)) for file in parts[part])
