@@ -37,6 +37,7 @@ class Permutation(Objective):
         self.settings, self.length = settings, frame.length
         self.reuse = settings.reuse_len or max(1, frame.length // 2)
         self.predictions = settings.num_predict or max(1, frame.length // 6)
+        self.span_words = np.array(SPAN_WORDS)
         self.memory = frame.model.memory or 0
         rest = frame.length - self.reuse
         if rest < 0 or self.predictions > frame.length:
@@ -58,17 +59,14 @@ class Permutation(Objective):
         return self.settings.bi_data and row % 2 == 1
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
-        draws: list[float] = rng.random(3 + 2 * self.predictions).tolist()
+        draws = rng.random((2, self.predictions + 4))
         text = window.mirrored() if window.backward else window
         segment, marks = np.zeros(self.length, np.int32), []
         if self.pairs:
-            text, first_sep = self._paired(window, text, draws)
+            text, first_sep = self._paired(window, text, draws[:, -2:].ravel().tolist())
             marks = [first_sep, self.length - 2, self.length - 1]
             segment[first_sep + 1 :], segment[-1] = 1, 2
-        # Bytes, because numpy costs more than it saves on spans of a few tokens.
-        marked, words, half = bytearray(self.length), text.starts.astype(bool).tobytes(), self.predictions // 2
-        self._mark(marked, words, range(self.reuse), self.predictions - half, draws, rng)
-        self._mark(marked, words, range(self.reuse, self.length), half, draws, rng)
+        marked = self._mark(text, draws, rng)
         ordered = np.frombuffer(marked, np.bool_)
         for index in marks:
             marked[index] = False
@@ -93,29 +91,36 @@ class Permutation(Objective):
         starts[cut + 1] = 1
         return Text(tokens, starts), cut
 
-    def _mark(
-        self, marked: bytearray, words: bytes, part: range, left: int, draws: list[float], rng: np.random.Generator
-    ) -> None:
-        """Spans of whole words, each within its own stretch of context; then single tokens, until none are `left`."""
-        spread, cursor, end = self.settings.mask_alpha / self.settings.mask_beta, part.start, part.stop
-        while left > 0:
-            count = SPAN_WORDS[int(draws.pop() * len(SPAN_WORDS))]
-            count = count if count < left else left
-            context = int(count * spread)
-            lead = int(draws.pop() * context)
-            start = stop = words.find(1, cursor + lead, end)
-            while count and stop >= 0:
-                count, stop = count - 1, words.find(1, stop + 1, end)
-            if stop < 0:
-                break
-            size = stop - start if stop - start < left else left
-            marked[start : start + size] = b"\1" * size
-            left, cursor = left - size, stop + context - lead
-        if left > 0:
-            stretch = np.frombuffer(marked, np.bool_)[part.start : end]
-            (free,) = (~stretch).nonzero()
-            rng.shuffle(free)
-            stretch[free[:left]] = True
+    def _mark(self, text: Text, draws: NDArray[np.float64], rng: np.random.Generator) -> bytearray:
+        """In each part, spans of whole words, each within its own stretch of context; then single tokens.
+
+        The loop uses bytes and memory views, because numpy costs more than it saves on a few tokens.
+        """
+        words = self.span_words[(draws[0] * len(SPAN_WORDS)).astype(np.int64)]
+        contexts = (words * (self.settings.mask_alpha / self.settings.mask_beta)).astype(np.int64)
+        spans = zip(words.data, contexts.data, (draws[1] * contexts).astype(np.int64).data, strict=True)
+        starts = text.starts.astype(bool)
+        word_at, words_through, marked = starts.nonzero()[0].data, starts.cumsum().data, bytearray(self.length)
+        half, last_word = self.predictions // 2, len(word_at) - 1
+        for begin, end, left in ((0, self.reuse, self.predictions - half), (self.reuse, self.length, half)):
+            cursor = begin
+            while left > 0:
+                count, context, lead = next(spans)
+                if cursor + lead >= end:
+                    break
+                word = words_through[cursor + lead - 1] if cursor + lead else 0
+                if word + count > last_word or (stop := word_at[word + count]) >= end:
+                    break
+                size = stop - word_at[word]
+                size = size if size < left else left
+                marked[word_at[word] : word_at[word] + size] = b"\1" * size
+                left, cursor = left - size, stop + context - lead
+            if left > 0:
+                part = np.frombuffer(marked, np.bool_)[begin:end]
+                (free,) = (~part).nonzero()
+                rng.shuffle(free)
+                part[free[:left]] = True
+        return marked
 
     def _order(self, size: int, rng: np.random.Generator) -> Integers:
         stretch = self.settings.perm_size or size

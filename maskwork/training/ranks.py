@@ -2,6 +2,7 @@
 
 import os
 import socket
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -86,6 +87,8 @@ def join_ranks() -> Iterator[Ranks]:
         _take_own_cores(local_rank, neighbours)
     master = environment.get("MASTER_ADDR", LOOPBACK[0])
     _choose_interface(master if neighbours < size else LOOPBACK[0])
+    # DeepSpeed and megatron-core call collectives by names that torch has since changed.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     # DeepSpeed makes its groups with the default time-outs, which would end a hang before the watchdog names it.
     vars(dist.distributed_c10d).update(default_pg_timeout=_PATIENCE, default_pg_nccl_timeout=_PATIENCE)
     store = _store(master, rank, size) if size > 1 else dist.HashStore()

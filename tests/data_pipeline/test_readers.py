@@ -81,6 +81,7 @@ FORMS = {
     "all-quoted.tsv": table("\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
     "title.csv": "Exported texts, 2024\r\n,\r\n" + table(",") + ",\r\n\r\n",
     "excel.csv": "\ufeffsep=|\r\n" + table("|"),
+    "spaced.csv": "id, text\n" + "".join(f"{line[:2]} {line[2:]}\n" for line in table(",").split("\r\n")[1:-1]),
     "a.parquet": parquet(),
     "a.tar": tar(
         [

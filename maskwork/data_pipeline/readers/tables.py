@@ -46,7 +46,8 @@ def read_table(source: Iterator[str], name: str, options: ReadOptions, expected:
         lines.take()
         if number <= index and line.strip(f"{separator} \n"):
             say_once(logging.INFO, f"{name}, line {number}: taking it for a title above the header.")
-    for number, cells in _Rows(lines, separator, len(header)):
+    spaced = len(header) > 1 and head[index].count(f"{separator} ") == len(header) - 1
+    for number, cells in _Rows(lines, separator, len(header), spaced):
         if not any(map(str.strip, cells)) or [cell.strip("\ufeff ") for cell in cells] == header:
             continue
         if len(cells) == len(header):
@@ -76,8 +77,9 @@ def _find_header(head: list[str], expected: set[str]) -> tuple[int, str]:
 
 
 class _Rows:
-    def __init__(self, lines: _Lines, separator: str, width: int) -> None:
-        self.lines, self.separator, self.width = lines, separator, width
+    def __init__(self, lines: _Lines, separator: str, width: int, spaced: bool) -> None:
+        """`spaced` says that a space follows each separator, as in the header."""
+        self.lines, self.separator, self.width, self.spaced = lines, separator, width, spaced
         self.quoted: bool | None = None
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
@@ -89,7 +91,8 @@ class _Rows:
             yield number, cells or self._split(line)
 
     def _split(self, line: str) -> list[str]:
-        return self._trimmed(line.rstrip("\n").split(self.separator))
+        tight = line.replace(f"{self.separator} ", self.separator) if self.spaced else line
+        return self._trimmed(tight.rstrip("\n").split(self.separator))
 
     def _trimmed(self, cells: list[str]) -> list[str]:
         return cells if any(map(str.strip, cells[self.width :])) else cells[: self.width]
@@ -117,10 +120,9 @@ class _Rows:
                 taken.append(following)
                 yield following[1]
 
-        spaced = f'{self.separator} "' in first and f'{self.separator}"' not in first
         try:
             cells = self._trimmed(
-                next(csv.reader(continued(), delimiter=self.separator, strict=True, skipinitialspace=spaced))
+                next(csv.reader(continued(), delimiter=self.separator, strict=True, skipinitialspace=self.spaced))
             )
             if len(cells) == self.width or len(self._split(first)) != self.width:
                 return cells
