@@ -18,7 +18,7 @@ def test_format_1(tmp_path, monkeypatch, cli):
     )
     assert cli("export", "run", "--out", "exported").status == 0
     assert "after step 2" in launch("train", "run/config.yaml", "train.stop_at=null").ok().err
-    assert [line["loss"] for line in history("run")] == pytest.approx([6.06701, 6.01323, 6.06494, 5.99466], abs=1e-4)
+    assert [line["loss"] for line in history("run")] == pytest.approx([6.09648, 5.83479, 6.01593, 5.99877], abs=1e-4)
 
 
 def test_a_newer_checkpoint_is_refused_and_left_alone(tmp_path, monkeypatch):

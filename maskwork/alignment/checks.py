@@ -28,7 +28,8 @@ from maskwork.models.families import FAMILIES
 from maskwork.training.flats import Flat, Fragment
 from maskwork.training.optimizer import Optimizer
 
-_ADAMW = OptimizerConfig(name="adamw", lr=1e-5)
+# A smaller eps would blow the rounding in a zero gradient up to a whole step.
+_ADAMW = OptimizerConfig(name="adamw", lr=1e-5, eps=1e-6)
 
 
 @dataclass(frozen=True)
