@@ -22,7 +22,7 @@ RUNS = {
     "xlnet": (*START, "train.steps=1500"),
     "t5": (*SHAPE, "train.steps=2000"),
     "bert": (*START, *SHORT, "train.steps=1400"),
-    "unilm": (*START, *SHORT, "train.steps=1600"),
+    "unilm": (*START, *SHORT, "train.steps=4000"),
     "gpt": (*START, "train.steps=400"),
     "elmo": ("train.steps=700",),
 }

@@ -90,7 +90,7 @@ class Job:
     def signal(self, rank, number):
         os.kill(self.processes[rank].pid, number)
 
-    def wait(self, timeout=90, ranks=None):
+    def wait(self, timeout=150, ranks=None):
         waited = [self.processes[rank] for rank in ranks] if ranks else self.processes
         deadline = time.monotonic() + timeout
         while any(process.is_alive() for process in waited):

@@ -78,6 +78,7 @@ class Lanes:
 
     def close(self) -> None:
         if self._pool:
+            self.split.corpus.storage.abandoned.set()
             self._pool.shutdown(wait=False, cancel_futures=True)
 
     def window(self, lane: int, cursor: int, size: int, backward: bool, history: int) -> Window:

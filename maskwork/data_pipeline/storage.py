@@ -3,7 +3,7 @@
 import io
 import logging
 import re
-import time
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -39,6 +39,8 @@ class Storage:
         if scheme not in SCHEMES or (scheme != "file" and re.search(r"::(?![^\[]*\])", location)):
             raise UserError(f"Cannot read {shown(location)}: use a path, or a URL of one of {', '.join(SCHEMES)}.")
         self.remote = scheme != "file"
+        self.abandoned = threading.Event()
+        """Ends the retries, which would otherwise keep a finished process alive."""
         try:
             self.system = fsspec.filesystem(scheme, **self._options(scheme))
         except ImportError as error:
@@ -76,7 +78,7 @@ class Storage:
     def exists(self, name: str) -> bool:
         def probe() -> bool:
             try:
-                self.system.cat_file(self.path_of(name), 0, 1)
+                self.system.cat_file(self.path_of(name), start=0, end=1)
             except (FileNotFoundError, NotADirectoryError):
                 return False
             return True
@@ -92,7 +94,8 @@ class Storage:
         """A file, or a range of its bytes. `check` raises OSError on wrong content, which is then read again."""
 
         def attempt() -> bytes:
-            data: bytes = self.system.cat_file(self.path_of(name), *(span or ()))
+            start, end = span or (None, None)
+            data: bytes = self.system.cat_file(self.path_of(name), start=start, end=end)
             if span and len(data) > span[1] - span[0]:  # a server that ignores ranges
                 data = data[span[0] : span[1]]
             if span and len(data) < span[1] - span[0]:
@@ -125,12 +128,13 @@ class Storage:
                     or "Credentials" in type(error).__name__
                     or getattr(error, "status", 0) in (401, 403)
                 )
-                if not self.remote or failures == self.settings.retries or denied or (missing and missing_is_final):
+                spent = failures == self.settings.retries or self.abandoned.is_set()
+                if not self.remote or spent or denied or (missing and missing_is_final):
                     raise UserError(f"Cannot read {shown(name)}: {problem}.") from error
             pause = min(30, 0.25 * 2**failures)
             logger.warning("Reading %s failed (%s); trying again in %g s.", shown(name), problem, pause)
             failures, self.retries = failures + 1, self.retries + 1
-            time.sleep(pause)
+            self.abandoned.wait(pause)
 
 
 class _Ranges(io.RawIOBase):

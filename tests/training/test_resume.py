@@ -96,10 +96,10 @@ def test_a_moved_corpus_and_a_new_batch_on_request(corpus, trained, tmp_path):
     run, moved = (shutil.copytree(trained("xlnet"), tmp_path / "run"), shutil.copytree(corpus, tmp_path / "moved"))
     launch(*tiny("xlnet", moved, run, "train.steps=8", "batch.global_size=4", "batch.recut=true")).ok()
     assert [line["tokens"] for line in history(run)] == [12 * 21] * 6 + [4 * 21] * 2
-    assert (
-        Checkpoint(Shelf(run).path(8)).manifest.progress.updates == 8
-        and history(run)[6]["loss"] < history(run)[0]["loss"]
-    )
+    assert Checkpoint(Shelf(run).path(8)).manifest.progress.updates == 8
+    before, after = (final_state(folder) for folder in (trained("xlnet"), run))
+    for name in ("weights/embedding.tokens", "exp_avg_sq/embedding.tokens"):
+        assert 0 < (after[name] - before[name]).norm() < 0.7 * before[name].norm()
 
 
 @pytest.mark.parametrize(

@@ -112,11 +112,14 @@ def _field_documents(opened: OpenFile) -> Iterator[Iterable[str]]:
 
 def _text_field(record: Record, is_table: bool) -> str:
     fields = dict(leaves(record.values))
-    for name in TEXT_FIELDS:
-        if matches := [path for path in fields if plain_name(path.rpartition(".")[2]) == name]:
-            nearest = min(path.count(".") for path in matches)
-            if len(matches := [path for path in matches if path.count(".") == nearest]) == 1:
-                return matches[0]
+    # The shallowest wins: SQuAD's `context`, not the `text` of an answer within it.
+    ranked = sorted(
+        (path.count("."), TEXT_FIELDS.index(name), path)
+        for path in fields
+        if (name := plain_name(path.rpartition(".")[2])) in TEXT_FIELDS
+    )
+    if ranked and (len(ranked) == 1 or ranked[0][:2] != ranked[1][:2]):
+        return ranked[0][2]
     strings = [path for path, value in fields.items() if isinstance(value, str)]
     # A table's only column could be a file without a header, whose first row would be lost.
     if len(strings) == 1 and not is_table:
