@@ -2,7 +2,9 @@
 
 import os
 import re
+import secrets
 import socket
+from contextlib import suppress
 from typing import Any
 
 from maskwork.errors import UserError
@@ -36,8 +38,10 @@ def mpi_team() -> Team:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """Below the range of outgoing connections, one of which could take it before it is used."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := 10000 + secrets.randbelow(20000))):
+            return port
 
 
 def _mpi_world() -> Any:

@@ -63,13 +63,12 @@ def rank_memory(
     ) * bool(stage.output_table)
     # Without accumulation, gradients appear as activations go.
     early = 1 if rows > micro or parallel.zero == 3 else 0
+    # A layer's fresh gradient or, under ZeRO-3, its gathered weights; on a GPU the next one's are fetched ahead.
+    layers_in_flight = 2 if parallel.zero == 3 and device == "cuda" else 1
     backward = {
         "gradients": gradients * early,
         "activations": width * micro * _activations(config, stage, waiting),
-        "buffers": width * logits
-        + 4 * stage.output_table
-        + buckets
-        + width * stage.largest_layer * (3 if parallel.zero == 3 else 1),
+        "buffers": width * logits + 4 * stage.output_table + buckets + width * stage.largest_layer * layers_in_flight,
     }
     flattened = (
         0
