@@ -157,6 +157,8 @@ class Pair:
             differences.append(relative(*self._backward(batch), floor=1))
             for name, flat in flats.items():
                 flat.master.grad = _gradient(self.ours[name]).view(-1)
+            if step == 1:
+                self._lend_gradients()
             ours.prepare(_ADAMW.lr, step, torch.device("cpu"))
             ours.step()
             theirs.step()
@@ -164,6 +166,12 @@ class Pair:
                 yield self._compare("one optimizer step", "data", 1e-6, floor=1)
         worst = max(differences)
         yield Check(f"losses of {len(differences)} steps", worst, 1e-3, f"step {differences.index(worst) + 1}")
+
+    def _lend_gradients(self) -> None:
+        """Adam's first step is nearly the gradient's sign, which rounding decides near zero. So both take ours."""
+        for entry in self.entries:
+            gradient = entry.to_theirs([_gradient(self.ours[name]) for name in entry.ours])
+            self.aliases[entry.theirs].grad = gradient.clone()
 
     def _backward(self, batch: Batch, **options: Any) -> tuple[Tensor, Tensor]:
         self.model.zero_grad()

@@ -33,7 +33,8 @@ def changed(tokens, index):
 
 
 def moved(predict, example, variants):
-    logits = predict([example, *variants])[:, : len(example.targets)]
+    # One at a time, because a row's place in a batch may change its rounding.
+    logits = torch.cat([predict([row]) for row in (example, *variants)])[:, : len(example.targets)]
     return ((logits[1:] - logits[0]).abs().amax(2) > 0).tolist()
 
 
