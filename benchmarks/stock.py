@@ -1,0 +1,89 @@
+"""Fine-tuning an export as a user would: with transformers and torch, and nothing of ours."""
+
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import sacrebleu
+import torch
+import transformers
+
+Pairs = Sequence[tuple[str, str]]
+ROWS = 32
+
+
+def classify(export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: int) -> dict[str, Any]:
+    model, tokenizer = _open(transformers.AutoModelForSequenceClassification, export, pretrained, seed)
+
+    def encode(pairs: Pairs) -> Any:
+        inputs = tokenizer([f" {text}" for text, _ in pairs], padding=True, return_tensors="pt")
+        return inputs | {"labels": torch.tensor([int(label) for _, label in pairs])}
+
+    curves = _fit(model, torch.optim.AdamW(model.parameters(), 5e-4), encode, train, test, 5, seed)
+    with torch.no_grad():
+        right = [model(**batch).logits.argmax(1) == batch["labels"] for batch in map(encode, _batches(test))]
+    return curves | {"score": 100 * float(torch.cat(right).float().mean())}
+
+
+def translate(export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: int) -> dict[str, Any]:
+    model, tokenizer = _open(transformers.AutoModelForSeq2SeqLM, export, pretrained, seed)
+
+    def encode(pairs: Pairs) -> Any:
+        sources, targets = ([f" {text}" for text in side] for side in zip(*pairs, strict=True))
+        inputs = tokenizer(sources, text_target=targets, padding=True, return_tensors="pt")
+        return inputs | {"labels": inputs.labels.masked_fill(inputs.labels == tokenizer.pad_token_id, -100)}
+
+    # Updates that scale with the parameter, as T5 was made for. Plain AdamW would handicap the random start.
+    optimizer = transformers.Adafactor(model.parameters(), 2e-2, relative_step=False)
+    curves, written, references = _fit(model, optimizer, encode, train, test, 12, seed), [], []
+    for pairs in _batches(test):
+        inputs = encode(pairs)
+        ids = model.generate(inputs["input_ids"], attention_mask=inputs["attention_mask"], max_new_tokens=48)
+        written += tokenizer.batch_decode(ids, skip_special_tokens=True)
+        references += [reference for _, reference in pairs]
+    return curves | {"score": sacrebleu.corpus_bleu(written, [references]).score}
+
+
+def _open(auto: Any, export: Path, pretrained: bool, seed: int) -> tuple[Any, Any]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    transformers.set_seed(seed)
+    model = (
+        auto.from_pretrained(export)
+        if pretrained
+        else auto.from_config(transformers.AutoConfig.from_pretrained(export))
+    )
+    return model, transformers.AutoTokenizer.from_pretrained(export)
+
+
+def _batches(pairs: Pairs, rng: random.Random | None = None) -> list[Pairs]:
+    """Of like length, to save padding; with `rng`, only roughly so, and in a random order."""
+    ordered = sorted(pairs, key=lambda pair: len(pair[0]) * (rng.uniform(0.7, 1.3) if rng else 1))
+    batches = [ordered[start : start + ROWS] for start in range(0, len(ordered), ROWS)]
+    return rng.sample(batches, len(batches)) if rng else batches
+
+
+def _fit(
+    model: Any, optimizer: Any, encode: Callable[[Pairs], Any], train: Pairs, test: Pairs, epochs: int, seed: int
+) -> dict[str, list[float]]:
+    """The test loss is only drawn; it chooses nothing."""
+    rng, steps = random.Random(seed), epochs * len(_batches(train))
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
+    curves: dict[str, list[float]] = {"train_loss": [], "test_loss": []}
+    for _ in range(epochs):
+        model.train()
+        losses = []
+        for pairs in _batches(train, rng):
+            (loss := model(**encode(pairs)).loss).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        model.eval()
+        with torch.no_grad():
+            curves["test_loss"].append(fmean(model(**encode(pairs)).loss.item() for pairs in _batches(test)))
+        curves["train_loss"].append(fmean(losses))
+    return curves
