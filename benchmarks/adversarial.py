@@ -29,7 +29,8 @@ def main() -> None:
     parser.add_argument("--precision", default="bf16")
     parser.add_argument("--keep", type=Path, help="a folder to leave the files in; a second run goes on from them")
     options = parser.parse_args()
-    everything, precision = (read_questions(options.squad, ReadOptions()), f"train.precision={options.precision}")
+    everything = read_questions(options.squad, ReadOptions())
+    precision = f"train.precision={options.precision}"
     articles = set(sorted({question.title for question in everything})[::4])
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
@@ -40,7 +41,8 @@ def main() -> None:
             "Clean": sample(folder / "clean.json", [q for q in everything if q.title in articles], options.questions),
             "AddSent": sample(folder / "addsent.json", addsent, 2 * options.questions),
         }
-        train, valid = (sample(folder / "train.json", others, 2000), sample(folder / "valid.json", others[::-1], 50))
+        train = sample(folder / "train.json", others, 2000)
+        valid = sample(folder / "valid.json", others[::-1], 50)
 
         def attacked(model: object, name: str, *settings: str) -> Path:
             if not (out := folder / f"{name}.json").exists():
@@ -58,7 +60,8 @@ def main() -> None:
         }
         rows = [{"Reader": "Original"} | {name: f1(options.model, file) for name, file in files.items()}]
         print(rows[0], flush=True)
-        hardened, started = folder / "hardened", time.perf_counter()
+        hardened = folder / "hardened"
+        started = time.perf_counter()
         settings = (
             f"harden.rounds={options.rounds}",
             f"harden.share={options.per_round / 2000}",

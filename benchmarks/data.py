@@ -41,7 +41,8 @@ def prepare(folder: Path, text: str, megabytes: int) -> tuple[float, float]:
 
 
 def bare_seconds_per_megabyte(folder: Path, text: str) -> float:
-    tokenizer, batch = (load_tokenizer(folder), [text[start : start + 8192] for start in range(0, len(text), 8192)])
+    tokenizer = load_tokenizer(folder)
+    batch = [text[start : start + 8192] for start in range(0, len(text), 8192)]
     started = time.perf_counter()
     for _ in range(3):
         tokenizer.encode_batch_fast(batch)
@@ -72,14 +73,16 @@ def resume_seconds(prepared: Path, rows: int = 1024) -> tuple[float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", type=int, default=[50, 500], help="megabytes")
-    sizes, text = parser.parse_args().sizes, made_up_text(10_100_000)[: 10**7]
+    sizes = parser.parse_args().sizes
+    text = made_up_text(10_100_000)[: 10**7]
     with tempfile.TemporaryDirectory() as scratch:
         folder, rows = Path(scratch), []
         train_tokenizer([text[start : start + 10**5] for start in range(0, len(text), 10**5)], 32000).save(
             str(folder / "tokenizer.json")
         )
         for size in sizes:
-            bare, (seconds, peak) = bare_seconds_per_megabyte(folder, text), prepare(folder, text, size)
+            bare = bare_seconds_per_megabyte(folder, text)
+            seconds, peak = prepare(folder, text, size)
             rows.append(
                 {
                     "Text, MB": size,

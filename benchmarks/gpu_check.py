@@ -25,7 +25,9 @@ def check_kernels(device: torch.device) -> int:
     """Returns the number of failures."""
     from benchmarks.compile_kernels import calls
 
-    backend, failures, on_gpu = Backend(device), 0, device.type == "cuda"
+    backend = Backend(device)
+    failures = 0
+    on_gpu = device.type == "cuda"
     for dtype, sizes in ((torch.bfloat16, [64, 128]), (torch.float16, [64]), (torch.float32, [32]))[
         0 if on_gpu else 2 :
     ]:
@@ -54,21 +56,21 @@ def time_one(who: str, preset: str, *overrides: str) -> None:
     from maskwork.training.ranks import default_device
     from maskwork.training.settings import settle
 
-    config, device = settle(read_settings(preset, overrides))[0], default_device()
+    config = settle(read_settings(preset, overrides))[0]
+    device = default_device()
     if who == "ours":
         seconds = step_seconds(train(preset, *overrides).out, WARM_UP)
     else:
-        step, times = peer_step(config, device.type, compiled=who == "compiled"), []
+        step = peer_step(config, device.type, compiled=who == "compiled")
+        times = []
         for _ in range(WARM_UP + STEPS):
             started = time.perf_counter()
             step()
             times.append(time.perf_counter() - started)
         seconds = statistics.median(times[WARM_UP:])
     rows, work = config.batch.global_size, workload(config)
-    flops, memory = (
-        3 * rows * sum(layer.cost(work).flops for layer in build_model(config.model).layers),
-        torch.cuda.max_memory_allocated() if device.type == "cuda" else 0,
-    )
+    flops = 3 * rows * sum(layer.cost(work).flops for layer in build_model(config.model).layers)
+    memory = torch.cuda.max_memory_allocated() if device.type == "cuda" else 0
     print(
         f"{rows * work.length / seconds:,.0f} tokens/s, "
         f"{flops / seconds / peak_flops(device, torch.bfloat16):.0%} of peak, {memory / 2**30:.1f} GiB"
@@ -81,7 +83,8 @@ def compare_steps(deadline: float, rehearse: bool) -> int:
 
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
-        rows, data = 2 if rehearse else 16, long_document(Path(scratch), 300_000 if rehearse else 4_000_000)
+        rows = 2 if rehearse else 16
+        data = long_document(Path(scratch), 300_000 if rehearse else 4_000_000)
         common = [
             f"data.train={data}",
             "model.vocab_size=32000",
@@ -124,7 +127,8 @@ def main() -> None:
     parser.add_argument("--kernels-only", action="store_true")
     parser.add_argument("--rehearse", action="store_true", help="needs TRITON_INTERPRET=1")
     parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)
-    options, deadline = parser.parse_args(), time.monotonic() + SECONDS
+    options = parser.parse_args()
+    deadline = time.monotonic() + SECONDS
     if options.one:
         return time_one(*options.one)
     if not (options.rehearse or torch.cuda.is_available()):

@@ -36,7 +36,8 @@ def hidden_labels(mixture: Mixture, rows: int, batches: int) -> np.ndarray:
 def unigram_loss(run: Path, corpus: Path, tokens: int = 1_000_000) -> float:
     """Frequencies are counted on the training text's targets, with add-a-half smoothing."""
     config = load_config(run / "config.yaml")
-    feed, rows = open_feed(config, Lexicon.load(run), [str(corpus)]), config.batch.global_size
+    feed = open_feed(config, Lexicon.load(run), [str(corpus)])
+    rows = config.batch.global_size
     assert feed.valid
     seen = hidden_labels(feed.train, rows, tokens // (rows * config.data.seq_len))
     counts = np.bincount(seen, minlength=config.model.vocab_size or 0) + 0.5
@@ -65,7 +66,9 @@ def main() -> None:
             0.03,
         )
         for family in options.families:
-            run, started, settings = (folder / family, time.perf_counter(), () if options.presets else RUNS[family])
+            run = folder / family
+            started = time.perf_counter()
+            settings = () if options.presets else RUNS[family]
             maskwork(
                 "train",
                 f"{family}-tiny",
@@ -76,11 +79,9 @@ def main() -> None:
                 "train.valid_batches=32",
                 "monitoring.port=0",
             )
-            seconds, last, baseline = (
-                time.perf_counter() - started,
-                history(run)[-1],
-                unigram_loss(run, corpus, 2_000_000),
-            )
+            seconds = time.perf_counter() - started
+            last = history(run)[-1]
+            baseline = unigram_loss(run, corpus, 2_000_000)
             loss = last["valid_text_loss"]
             rows.append(
                 {

@@ -13,16 +13,15 @@ from maskwork.models.elmo import Lstm
 
 
 def compare(width: int, cell: int, rows: int, steps: int = 20) -> dict[str, object]:
-    store, theirs = Parameters(), torch.nn.LSTM(width, cell, proj_size=width, batch_first=True)
+    store = Parameters()
+    theirs = torch.nn.LSTM(width, cell, proj_size=width, batch_first=True)
     ours = Lstm(store, ModelConfig(family="elmo", width=width, ffn=cell))
     store.allocate(ours, torch.device("cpu"), torch.float32)
     for parameter in ours.parameters():
         parameter.data.normal_(0, 0.03)
-    x, state, lengths = (
-        torch.randn(rows, steps, width, requires_grad=True),
-        torch.zeros(rows, width + cell),
-        torch.full((rows,), steps),
-    )
+    x = torch.randn(rows, steps, width, requires_grad=True)
+    state = torch.zeros(rows, width + cell)
+    lengths = torch.full((rows,), steps)
     times: tuple[list[float], list[float]] = ([], [])
     for _ in range(6):
         for taken, run in zip(times, (lambda: ours(x, state, lengths), lambda: theirs(x)), strict=True):

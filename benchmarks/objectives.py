@@ -24,7 +24,9 @@ VARIANTS = [
 def main() -> None:
     pieces = [Piece(made_up_text(300_000), True)]
     tokenizer = train_tokenizer([pieces[0].text], 8000)
-    encoder, generator, rows = Encoder(tokenizer), KeyedGenerator(), []
+    encoder = Encoder(tokenizer)
+    generator = KeyedGenerator()
+    rows = []
     text = encoder.assemble(pieces, encoder.tokenize(pieces))
     text = replace(text, tokens=text.tokens.astype(np.int64))
     for settings in VARIANTS:

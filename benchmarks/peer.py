@@ -12,12 +12,9 @@ from maskwork.objectives.estimates import expected_targets
 
 
 def peer_step(config: Config, device: str = "cpu", compiled: bool = False) -> Callable[[], None]:
-    table, rows, length, targets = (
-        table_for(config.model),
-        config.batch.global_size,
-        config.data.seq_len,
-        expected_targets(config),
-    )
+    table = table_for(config.model)
+    rows, length = config.batch.global_size, config.data.seq_len
+    targets = expected_targets(config)
     settings = table.their_settings(config.model) | {
         "decoder_start_token_id": 0,
         "use_cache": False,
@@ -32,11 +29,10 @@ def peer_step(config: Config, device: str = "cpu", compiled: bool = False) -> Ca
         transformers.AutoConfig.for_model(table.model_type, **settings)
     )
     model.to(device).train()
-    optimizer, run = (torch.optim.AdamW(model.parameters(), fused=True), torch.compile(model) if compiled else model)
-    ids, picked = (
-        torch.randint(200, config.model.vocab_size or 0, (rows, length)),
-        torch.rand(rows, length).argsort()[:, :targets].sort().values,
-    )
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    run = torch.compile(model) if compiled else model
+    ids = torch.randint(200, config.model.vocab_size or 0, (rows, length))
+    picked = torch.rand(rows, length).argsort()[:, :targets].sort().values
     batch: dict[str, Any] = {"input_ids": ids, "labels": ids}
     if config.model.family == "t5":
         batch["labels"] = ids[:, :targets].clone()

@@ -34,7 +34,8 @@ def restarts(run: Path) -> int:
 
 def soak(folder: Path, kills: int, seed: int) -> dict[str, int]:
     """Raises AssertionError if anything was lost, repeated or left behind."""
-    rng, run, steps = random.Random(seed), folder / "broken", STEPS_PER_KILL * (kills + 2)
+    rng = random.Random(seed)
+    run, steps = folder / "broken", STEPS_PER_KILL * (kills + 2)
     command = [
         sys.executable,
         "-m",
@@ -53,7 +54,8 @@ def soak(folder: Path, kills: int, seed: int) -> dict[str, int]:
     seen, in_saves = list[psutil.Process](), 0
     with psutil.Popen([*command, f"out={run}", "--max-restarts", str(kills)], stdout=subprocess.DEVNULL) as supervisor:
         for kill in range(kills):
-            target, during_save = STEPS_PER_KILL * (kill + 1) + rng.randrange(-3, 4), kill % 2 == 1
+            target = STEPS_PER_KILL * (kill + 1) + rng.randrange(-3, 4)
+            during_save = kill % 2 == 1
             while not (
                 restarts(run) == kill
                 and steps_done(run) >= target
@@ -73,7 +75,8 @@ def soak(folder: Path, kills: int, seed: int) -> dict[str, int]:
     assert [(line["loss"], line["grad_norm"]) for line in broken] == [
         (line["loss"], line["grad_norm"]) for line in whole
     ]
-    ours, theirs = open_model(run), open_model(folder / "whole")
+    ours = open_model(run)
+    theirs = open_model(folder / "whole")
     assert all(
         torch.equal(read_whole(ours.weights, spec), read_whole(theirs.weights, spec)) for spec in ours.specs.values()
     )

@@ -46,7 +46,8 @@ def compare(preset: str, overrides: list[str], steps: int) -> tuple[float, float
     from benchmarks.peer import peer_step
 
     values = read_settings(preset, [*overrides, *QUIET, f"train.steps={WARM_UP + steps}"])
-    config, theirs, flops, record = settle(values)[0], [], [], Monitor.record
+    config = settle(values)[0]
+    theirs, flops, record = [], [], Monitor.record
     peer = peer_step(config)
 
     def then_the_peer(monitor: Monitor, step: StepRecord) -> None:

@@ -37,7 +37,8 @@ def translate(export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: i
 
     # Updates that scale with the parameter, as T5 was made for. Plain AdamW would handicap the random start.
     optimizer = transformers.Adafactor(model.parameters(), 2e-2, relative_step=False)
-    curves, written, references = _fit(model, optimizer, encode, train, test, 12, seed), [], []
+    curves = _fit(model, optimizer, encode, train, test, 12, seed)
+    written, references = [], []
     for pairs in _batches(test):
         inputs = encode(pairs)
         ids = model.generate(inputs["input_ids"], attention_mask=inputs["attention_mask"], max_new_tokens=48)
@@ -69,7 +70,8 @@ def _fit(
     model: Any, optimizer: Any, encode: Callable[[Pairs], Any], train: Pairs, test: Pairs, epochs: int, seed: int
 ) -> dict[str, list[float]]:
     """The test loss is only drawn; it chooses nothing."""
-    rng, steps = random.Random(seed), epochs * len(_batches(train))
+    rng = random.Random(seed)
+    steps = epochs * len(_batches(train))
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
     curves: dict[str, list[float]] = {"train_loss": [], "test_loss": []}
     for _ in range(epochs):

@@ -18,7 +18,9 @@ from benchmarks.common import KEEP_FREED_MEMORY, history, maskwork, print_table
 from benchmarks.stock import Pairs, classify, translate
 from maskwork.data_pipeline.readers import read_lines
 
-LABELLED, SEEDS, STARTS = 2000, range(3), ("Random", "Pretrained")
+LABELLED = 2000
+SEEDS = range(3)
+STARTS = ("Random", "Pretrained")
 SHAPE = ("model.width=128", "model.layers=2", "model.ffn=512", "data.seq_len=32", "batch.global_size=32")
 ENCODER = ("model.init_std=0.06", "optimizer.lr=2e-3", "optimizer.warmup=300")
 PRETRAINING = {
@@ -71,7 +73,8 @@ def study(data: Path, root: Path, family: str) -> dict[str, Any]:
     """Each result is kept in a file, so that a stopped study goes on."""
     (folder := root / family).mkdir(parents=True, exist_ok=True)
     text, train, test = task_data(data, family)
-    export, results = pretrain(folder, family, text), {start: [] for start in STARTS}
+    export = pretrain(folder, family, text)
+    results = {start: [] for start in STARTS}
     for seed in SEEDS:
         labelled = random.Random(seed).sample(train, LABELLED)
         for start in STARTS:
@@ -113,7 +116,8 @@ def main() -> None:
     parser.add_argument("families", nargs="*", default=list(PRETRAINING))
     parser.add_argument("--plot", type=Path, default=Path("study.png"))
     parser.add_argument("--keep", type=Path, help="a folder to leave the files in; a second run goes on from them")
-    options, started = parser.parse_args(), time.perf_counter()
+    options = parser.parse_args()
+    started = time.perf_counter()
     # Models this small run faster side by side than on several threads.
     os.environ.update(KEEP_FREED_MEMORY, OMP_NUM_THREADS="1")
     with (

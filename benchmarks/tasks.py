@@ -15,11 +15,8 @@ from maskwork.data_pipeline.readers import ReadOptions, read_lines
 from maskwork.tasks.scores import answer_scores, generation_scores
 from maskwork.tasks.squad import read_questions
 
-T5, SMALL_BERT, READER = (
-    "google-t5/t5-small",
-    "google/bert_uncased_L-2_H-128_A-2",
-    "distilbert/distilbert-base-cased-distilled-squad",
-)
+T5, SMALL_BERT = "google-t5/t5-small", "google/bert_uncased_L-2_H-128_A-2"
+READER = "distilbert/distilbert-base-cased-distilled-squad"
 Figures = Iterator[tuple[str, str]]
 
 
@@ -30,15 +27,15 @@ def translation(data: Path, scratch: Path) -> Figures:
         [line.values for line in read_lines(data / f"translation/multi30k/val.{side}.gz")][:200]
         for side in ("en", "de")
     )
-    prompts, ours = [f"translate English to German: {source}" for source in sources], load(T5)
-    model, tokenizer = (
-        transformers.AutoModelForSeq2SeqLM.from_pretrained(T5),
-        transformers.AutoTokenizer.from_pretrained(T5),
-    )
+    prompts = [f"translate English to German: {source}" for source in sources]
+    ours = load(T5)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
 
     def peer(texts: list[str]) -> list[str]:
         """In batches of like length, as ours are."""
-        ordered, written = sorted(texts, key=lambda text: len(tokenizer(text).input_ids)), {}
+        ordered = sorted(texts, key=lambda text: len(tokenizer(text).input_ids))
+        written = {}
         for start in range(0, len(texts), 32):
             batch = ordered[start : start + 32]
             ids = model.generate(**tokenizer(batch, padding=True, return_tensors="pt"), num_beams=4, max_new_tokens=64)
@@ -75,16 +72,12 @@ def classification(data: Path, scratch: Path) -> Figures:
 def reading(data: Path, scratch: Path) -> Figures:
     import transformers
 
-    model, tokenizer = (
-        transformers.AutoModelForQuestionAnswering.from_pretrained(READER),
-        transformers.AutoTokenizer.from_pretrained(READER),
-    )
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(READER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(READER)
     questions = read_questions(str(data / "qa/adversarial-addsent.json.gz"), ReadOptions())
     for name, adversarial in (("unchanged", False), ("adversarial", True)):
-        file, theirs = (
-            sample(scratch / f"{name}.json", [q for q in questions if ("-turk" in q.id) == adversarial], 200),
-            [],
-        )
+        file = sample(scratch / f"{name}.json", [q for q in questions if ("-turk" in q.id) == adversarial], 200)
+        theirs = []
         for question in read_questions(str(file), ReadOptions()):
             inputs = tokenizer(
                 question.text,

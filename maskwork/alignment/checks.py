@@ -111,7 +111,8 @@ class Pair:
     @torch.no_grad()
     def forward(self, batch: Batch) -> Check:
         """Names the first layer that departs."""
-        config, store = self.model.config.changed(head="none"), self.model.store
+        config = self.model.config.changed(head="none")
+        store = self.model.store
         backbone = Model(config, FAMILIES[config.family].layers(store, config), store)
         outputs = [
             (layer.name, states[-1] if isinstance(layer, Block) and layer.decodes else states[0])
@@ -152,7 +153,8 @@ class Pair:
             }
             for decays in (False, True)
         ]
-        theirs, differences = torch.optim.AdamW(groups, _ADAMW.lr, eps=_ADAMW.eps, fused=True), []
+        theirs = torch.optim.AdamW(groups, _ADAMW.lr, eps=_ADAMW.eps, fused=True)
+        differences = []
         for step, batch in enumerate(batches, start=1):
             differences.append(relative(*self._backward(batch), floor=1))
             for name, flat in flats.items():

@@ -26,11 +26,9 @@ class Peer:
         self.model, report = loader.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **settings
         )
-        self.config, self.missing, self.unexpected = (
-            config,
-            sorted(report["missing_keys"]),
-            sorted(report["unexpected_keys"]),
-        )
+        self.config = config
+        self.missing = sorted(report["missing_keys"])
+        self.unexpected = sorted(report["unexpected_keys"])
         self.memory: Any = None
         self.model.eval()
 
@@ -59,10 +57,8 @@ class Peer:
 
     def layer_outputs(self, batch: Batch) -> list[Tensor]:
         """The first block's input, then each block's output, as [rows, length, width]."""
-        blocks, found = (
-            [module for module in self.model.modules() if type(module).__name__ in _BLOCKS],
-            list[Tensor](),
-        )
+        blocks = [module for module in self.model.modules() if type(module).__name__ in _BLOCKS]
+        found = list[Tensor]()
 
         def keep(module: Any, arguments: Any, keywords: Any, output: Any) -> None:
             if module is blocks[0]:

@@ -25,13 +25,12 @@ _ROWS, _LENGTH = 2, 32
 
 def sample_batches(saved: SavedModel) -> Iterator[Batch]:
     """The family's own objective on the Python reference, without end."""
-    config, encoder, length = (
-        saved.config,
-        Encoder(saved.lexicon.tokenizer),
-        min(_LENGTH, saved.config.positions or _LENGTH),
-    )
+    config = saved.config
+    encoder = Encoder(saved.lexicon.tokenizer)
+    length = min(_LENGTH, saved.config.positions or _LENGTH)
     pieces = [Piece(" ".join(" ".join(sorted(pydoc_data.topics.topics.values())).split()[:20000]), True)]
-    text, rng = encoder.assemble(pieces, encoder.tokenize(pieces)), np.random.default_rng(0)
+    text = encoder.assemble(pieces, encoder.tokenize(pieces))
+    rng = np.random.default_rng(0)
     settings = {"next_sentence": True} if config.family == "bert" and config.next_sentence else {}
     choices = build_objectives(Frame(length, saved.lexicon.vocabulary, config), ObjectiveConfig(**settings))
 

@@ -65,7 +65,9 @@ def _write_elmo(saved: SavedModel, out: Path) -> None:
 
 
 def _write_transformers(saved: SavedModel, out: Path) -> None:
-    config, table, named = saved.config, table_for(saved.config), dict(saved.lexicon.vocabulary.named)
+    config = saved.config
+    table = table_for(saved.config)
+    named = dict(saved.lexicon.vocabulary.named)
     if "eos" in named:
         named.setdefault("pad", named["eos"])  # GPT-2 has none, and could not make batches.
     settings: dict[str, Any] = {
@@ -92,7 +94,8 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
 
 
 def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> None:
-    config, tokenizer = saved.config, Tokenizer.from_str(saved.lexicon.tokenizer.to_str())
+    config = saved.config
+    tokenizer = Tokenizer.from_str(saved.lexicon.tokenizer.to_str())
     tokens = {role: str(tokenizer.id_to_token(index)) for role, index in named.items()}
     try:
         single, pair = (template.format(**tokens) for template in _TEMPLATES[config.family])

@@ -50,7 +50,8 @@ class ForeignTensors:
         self._readers = {new_name(name): reader for name, reader in self._readers.items()}
 
     def replace(self, name: str, tensor: Tensor) -> None:
-        self.shapes[name], self._readers[name] = tuple(tensor.shape), lambda: tensor
+        self.shapes[name] = tuple(tensor.shape)
+        self._readers[name] = lambda: tensor
 
     def alias(self, name: str, of: str) -> None:
         if name not in self and of in self:
@@ -65,10 +66,8 @@ class ForeignTensors:
         try:
             with safe_open(file, "pt") as tensors:
                 for name in tensors.keys():  # noqa: SIM118
-                    self.shapes[name], self._readers[name] = (
-                        tuple(tensors.get_slice(name).get_shape()),
-                        partial(read, name),
-                    )
+                    self.shapes[name] = tuple(tensors.get_slice(name).get_shape())
+                    self._readers[name] = partial(read, name)
         except SafetensorError as error:
             raise UserError(f"The weight file {file} is damaged or cut short: {error}") from error
 

@@ -23,7 +23,8 @@ _SEGMENT_FROM = (0, 1, 0, 0, 0, 1)
 
 class FromModel:
     def __init__(self, saved: SavedModel, config: ModelConfig, specs: Mapping[str, Spec], seed: int) -> None:
-        self.saved, self.specs, self.initial = saved, specs, InitialWeights(specs, seed)
+        self.saved, self.specs = saved, specs
+        self.initial = InitialWeights(specs, seed)
         self.random = [
             name
             for name in specs
@@ -51,7 +52,8 @@ class FromWordVectors:
     """A token that spells a listed word starts as its vector, scaled to the table's usual spread."""
 
     def __init__(self, path: str, lexicon: Lexicon, specs: Mapping[str, Spec], seed: int) -> None:
-        self.initial, table, vocabulary = (InitialWeights(specs, seed), specs["embedding.tokens"], lexicon.vocabulary)
+        self.initial = InitialWeights(specs, seed)
+        table, vocabulary = specs["embedding.tokens"], lexicon.vocabulary
         words = {
             token: spelling.decode(errors="replace").strip()
             for token, spelling in enumerate(vocabulary.spellings)

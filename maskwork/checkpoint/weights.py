@@ -27,10 +27,12 @@ class InitialWeights:
         self.specs, self.seed = specs, seed
 
     def read(self, name: str, box: Box) -> Tensor:
-        spec, out = self.specs[name], torch.empty(box.rows, box.columns)
+        spec = self.specs[name]
+        out = torch.empty(box.rows, box.columns)
         if not spec.std:
             return out.fill_(spec.mean)
-        whole, key = (Box.whole(spec.shape), int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
+        whole = Box.whole(spec.shape)
+        key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
         rows = min(whole.rows, max(1, _ELEMENTS_PER_SEED // whole.columns))
         for first in range(box.row // rows * rows, box.row + box.rows, rows):
             drawn = Box(first, rows, 0, whole.columns)

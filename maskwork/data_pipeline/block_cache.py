@@ -10,7 +10,8 @@ from pathlib import Path
 
 class BlockCache:
     def __init__(self, folder: Path, capacity: int) -> None:
-        self.folder, self.capacity, self.lock = folder / "maskwork-blocks", capacity, threading.Lock()
+        self.folder, self.capacity = folder / "maskwork-blocks", capacity
+        self.lock = threading.Lock()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.added = 0
         self._evict()

@@ -40,7 +40,8 @@ class Corpus:
     """Blocks are numbered through all shards, in the order of the text."""
 
     def __init__(self, location: str | Path, settings: StorageConfig | None = None) -> None:
-        self.name, self.storage = shown(str(location)), Storage(str(location), settings)
+        self.name = shown(str(location))
+        self.storage = Storage(str(location), settings)
         if not is_prepared(str(location), settings):
             raise UserError(f"{self.name} is not a prepared folder: it has no {MANIFEST}. Run `maskwork data prepare`.")
         self.manifest = manifest = parse(
@@ -87,7 +88,8 @@ class Corpus:
             context: list[int] = []
             while following is not None:
                 # Some decoders treat a text's first token specially, so a later part is decoded behind one.
-                ids, known = following[1], len(self.tokenizer.decode(context, skip_special_tokens=False))
+                ids = following[1]
+                known = len(self.tokenizer.decode(context, skip_special_tokens=False))
                 yield self.tokenizer.decode(context + ids, skip_special_tokens=False)[known:]
                 context, following = following[2], next(runs, None)
                 if following and following[0]:

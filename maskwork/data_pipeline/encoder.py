@@ -35,7 +35,8 @@ class Encoder:
     """Starts are found from the tokens' spellings, which is far cheaper than asking for offsets."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, vocabulary = tokenizer, vocabulary_of(tokenizer)
+        self.tokenizer = tokenizer
+        vocabulary = vocabulary_of(tokenizer)
         self.dtype: Any = np.uint16 if vocabulary.size <= 1 << 16 else np.uint32
         self.unknown = vocabulary.named.get("unk", -1)
         self.forbidden = np.zeros(vocabulary.size, np.bool_)
@@ -78,7 +79,8 @@ class Encoder:
             last = last[np.maximum.accumulate(np.arange(len(last)) * (last != _NONE))]
         word = first > _LETTER
         word[1:] |= (first[1:] == _LETTER) & (last[:-1] > _LETTER)
-        ending, sentence = self.ending[tokens[:-1]], np.zeros(len(tokens), np.bool_)
+        ending = self.ending[tokens[:-1]]
+        sentence = np.zeros(len(tokens), np.bool_)
         sentence[1:] = (ending == 2) | ((ending == 1) & (first[1:] == _SPACE)) | (newlines[:-1] == 2)
         sentence[2:] |= (newlines[:-2] > 0) & (newlines[1:-1] > 0)
         return (word * np.uint8(WORD) + (word & sentence) * np.uint8(SENTENCE)).astype(np.uint8)

@@ -38,7 +38,8 @@ class Shuffle:
     """A permutation of range(size), computed per index: a Feistel network, walked until it lands in range."""
 
     def __init__(self, size: int, *key: object) -> None:
-        self.size, self.bits = size, max(2, -(-(size - 1).bit_length() // 2))
+        self.size = size
+        self.bits = max(2, -(-(size - 1).bit_length() // 2))
         self.keys = [_digest((*key, index)) % 2**32 for index in range(6)]
 
     def __getitem__(self, position: int) -> int:

@@ -27,7 +27,8 @@ class Split:
         valid_before = np.clip(-(-(lasts - self._middle) // self._run), 0, self._valid)
         is_valid = (lasts % self._run == self._middle) & (valid_before < self._valid)
         short = (is_valid == held_out) & (missing > 0)
-        self.short, self.missing = (valid_before if held_out else lasts - valid_before)[short], missing[short]
+        self.short = (valid_before if held_out else lasts - valid_before)[short]
+        self.missing = missing[short]
         self.tokens = self.blocks * self.block_tokens - int(self.missing.sum())
 
     def block_number(self, index: int) -> int:
@@ -38,7 +39,8 @@ class Split:
 
 class Epoch:
     def __init__(self, split: Split, *key: object) -> None:
-        self.split, self.order = split, Shuffle(split.blocks, *key)
+        self.split = split
+        self.order = Shuffle(split.blocks, *key)
         positions = self.order.positions_of(split.short)
         by_position = positions.argsort()
         self._missing_through: NDArray[np.int64] = np.cumsum(split.missing[by_position])
@@ -88,7 +90,8 @@ class Lanes:
             self._read_ahead(lane, opening.end, backward)
         stretch, at, parts = opening, cursor, []
         while True:
-            skip, count = at - stretch.first, min(cursor + size, stretch.end) - at
+            skip = at - stretch.first
+            count = min(cursor + size, stretch.end) - at
             start = stretch.stop - skip - count if backward else stretch.start + skip
             parts.append(stretch.block.cut(start, start + count))
             if (at := at + count) == cursor + size:
@@ -112,7 +115,8 @@ class Lanes:
         number, index, in_lane = self._locate(lane, cursor, backward)
         expected, coming = self._ahead.get((lane, backward), (None, None))
         block = coming.result() if coming and expected == number else self.split.corpus.block(number)
-        start, stop = max(0, index - in_lane), min(len(block), index + self.length - in_lane)
+        start = max(0, index - in_lane)
+        stop = min(len(block), index + self.length - in_lane)
         return _Stretch(cursor - (stop - 1 - index if backward else index - start), block, start, stop)
 
     def _read_ahead(self, lane: int, cursor: int, backward: bool) -> None:

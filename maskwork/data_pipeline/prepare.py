@@ -90,7 +90,8 @@ class Preparation:
     ) -> list[tuple[int, Omitted]]:
         if not (self.out / _PLAN).is_file():
             raise UserError(f"Worker {team.rank} does not see {self.out}. All machines must share that folder.")
-        encoder, parts = Encoder(load_tokenizer(self.out)), split_into_parts(self.files)
+        encoder = Encoder(load_tokenizer(self.out))
+        parts = split_into_parts(self.files)
         sharder = Sharder(self.out, encoder, block_tokens, self.options, self.skip_bad, on_progress)
         try:
             reports = [
@@ -107,7 +108,8 @@ class Preparation:
         shards, blocks, documents, unknown = [], 0, 0, 0
         for path in sorted(self.out.glob("*.index.json")):
             data = path.read_bytes()
-            index, name = parse(ShardIndex, data, str(path)), path.name.replace(".index.json", ".tar")
+            index = parse(ShardIndex, data, str(path))
+            name = path.name.replace(".index.json", ".tar")
             if index.tokens:
                 shards.append(
                     Shard(
@@ -117,11 +119,8 @@ class Preparation:
                         index_sha256=hashlib.sha256(data).hexdigest(),
                     )
                 )
-            blocks, documents, unknown = (
-                blocks + len(index.sha256),
-                documents + index.documents,
-                unknown + index.unknown_tokens,
-            )
+            blocks = blocks + len(index.sha256)
+            documents, unknown = documents + index.documents, unknown + index.unknown_tokens
         if not shards:
             raise UserError(f"There is no text in {self._names()}.")
         bad = [line for _, omitted in sorted(reports, key=lambda report: report[0]) for line in omitted.bad_records]

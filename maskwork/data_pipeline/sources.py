@@ -61,7 +61,8 @@ class CorpusSource:
     ) -> None:
         self.name, self.fingerprint, self.corpus, self.choices = name, corpus.fingerprint, corpus, choices
         self.objectives = {choice.name: choice.weight for choice in choices}
-        split, window = (Split(corpus, held_out, everything), max(choice.objective.window for choice in choices))
+        split = Split(corpus, held_out, everything)
+        window = max(choice.objective.window for choice in choices)
         if not held_out and split.tokens < rows * window:
             raise UserError(
                 f"{name} has {split.tokens:,} tokens to train on, fewer than one batch of {rows} rows of {window}. "
@@ -102,12 +103,9 @@ class ExampleSource:
     def __init__(
         self, name: str, fingerprint: str, make: MakeExample, indices: range, rows: int, seed: int, held_out: bool
     ) -> None:
-        self.name, self.fingerprint, self.objectives, self.examples = (
-            name,
-            fingerprint,
-            {"supervised": 1.0},
-            len(indices),
-        )
+        self.name, self.fingerprint = name, fingerprint
+        self.objectives = {"supervised": 1.0}
+        self.examples = len(indices)
         self.make, self.indices, self.rows, self.held_out = make, indices, rows, held_out
         self._order = functools.lru_cache(4)(lambda epoch: Shuffle(len(indices), "order", seed, fingerprint, epoch))
 

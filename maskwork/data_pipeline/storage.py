@@ -34,7 +34,9 @@ class Storage:
     """A folder or a file, wherever it is."""
 
     def __init__(self, location: str, settings: StorageConfig | None = None) -> None:
-        self.location, self.settings, self.retries = location, settings or StorageConfig(), 0
+        self.location = location
+        self.settings = settings or StorageConfig()
+        self.retries = 0
         scheme = location.partition("://")[0].lower() if is_url(location) else "file"
         if scheme not in SCHEMES or (scheme != "file" and re.search(r"::(?![^\[]*\])", location)):
             raise UserError(f"Cannot read {shown(location)}: use a path, or a URL of one of {', '.join(SCHEMES)}.")

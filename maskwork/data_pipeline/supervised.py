@@ -62,7 +62,8 @@ class SupervisedSet:
             )
         self.inputs = encode(tokenizer, [source.prefix + fill(source.input, record) for record in records])
         self.targets = encode(tokenizer, [fill(source.target, record) for record in records])
-        self.room, self.fingerprint = frame.length - 1, digest_of(self.inputs, self.targets)
+        self.room = frame.length - 1
+        self.fingerprint = digest_of(self.inputs, self.targets)
         if cut := sum(max(map(len, pair)) > self.room for pair in zip(self.inputs, self.targets, strict=True)):
             logger.warning("%s: %d of %d examples are truncated to data.seq_len.", source.path, cut, len(records))
 

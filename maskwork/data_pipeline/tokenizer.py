@@ -90,7 +90,8 @@ def _convert_older_files(folder: Path) -> Tokenizer:
     loader: Any = transformers.AutoTokenizer
     if (folder / "vocab.txt").is_file() and not (folder / "tokenizer_config.json").is_file():
         entries = (folder / "vocab.txt").read_text("utf-8").split("\n")
-        loader, options = transformers.BertTokenizer, {"do_lower_case": "A" not in entries}
+        loader = transformers.BertTokenizer
+        options = {"do_lower_case": "A" not in entries}
     try:
         converted = loader.from_pretrained(folder, trust_remote_code=False, **options).backend_tokenizer
     except Exception as error:  # each tokenizer class has its own kinds
@@ -124,10 +125,8 @@ def _spellings(tokenizer: Tokenizer, ids: dict[str, int]) -> tuple[bytes, ...]:
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     # Byte-level vocabularies write the other bytes as the characters from 256 on.
     to_bytes = {256 + index: byte for index, byte in enumerate(sorted(set(range(256)) - set(printable)))}
-    byte_level, word_pieces = (
-        isinstance(tokenizer.decoder, decoders.ByteLevel),
-        isinstance(tokenizer.model, models.WordPiece),
-    )
+    byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
+    word_pieces = isinstance(tokenizer.model, models.WordPiece)
     spellings = [b""] * (max(ids.values()) + 1)
     for token, index in ids.items():
         if byte_level:

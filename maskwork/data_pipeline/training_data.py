@@ -113,7 +113,8 @@ def _supervised_text(source: SourceConfig) -> Iterator[str]:
 
 def open_feed(config: Config, lexicon: Lexicon, locations: Sequence[str], train: bool = True) -> Feed:
     """Without `train`, both mixtures read the held-out text."""
-    frame, rows = Frame(config.data.seq_len, lexicon.vocabulary, config.model), config.batch.global_size
+    frame = Frame(config.data.seq_len, lexicon.vocabulary, config.model)
+    rows = config.batch.global_size
     paths = [shown(source.path) for source in config.data.train]
     pairs: list[Sequence[Source]] = []
     next_sentence = False
@@ -136,10 +137,8 @@ def open_feed(config: Config, lexicon: Lexicon, locations: Sequence[str], train:
                 ]
             )
             continue
-        corpus, choices = (
-            Corpus(location, config.data.storage),
-            build_objectives(frame, source.objective or config.objective),
-        )
+        corpus = Corpus(location, config.data.storage)
+        choices = build_objectives(frame, source.objective or config.objective)
         if not corpus.storage.remote and len(corpus.manifest.shards) <= 1000:
             for shard in range(len(corpus.manifest.shards)):
                 corpus.check_size(shard)

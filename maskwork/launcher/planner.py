@@ -21,7 +21,8 @@ from maskwork.training.settings import settle
 USABLE_SHARE = 0.9
 """The rest is for the device's context, NCCL and fragmentation."""
 # A nominal cluster. These only order the layouts.
-_FLOPS, _IN_NODE, _BETWEEN_NODES, _TOKENS_FOR_HALF_SPEED = 400e12, 200e9, 25e9, 512
+_FLOPS, _IN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
+_TOKENS_FOR_HALF_SPEED = 512
 _LARGEST_MICRO = 64
 
 
@@ -53,7 +54,8 @@ def make_plans(
         capacity = TypeAdapter(ByteSize).validate_python(memory)
     except ValidationError:
         raise UserError(f"--memory '{memory}' is not a size. Write one such as 80GiB.") from None
-    values, fixed = read_settings(source, overrides), {override.partition("=")[0] for override in overrides}
+    values = read_settings(source, overrides)
+    fixed = {override.partition("=")[0] for override in overrides}
     missing = ["data.train=CORPUS"] * ("train" not in values["data"]) + ["out=RUN"] * ("out" not in values)
     config = _with_vocabulary(settle(set_defaults(values, {"data.train": "CORPUS", "out": "RUN"}))[0])
     launcher = (
@@ -102,10 +104,8 @@ def _variants(
         section, name = key.split(".")
         return [getattr(getattr(config, section), name)] if key in fixed else choices
 
-    work, parameters = (
-        workload(config),
-        sum(parameter.numel() for parameter in build_model(config.model).parameters()),
-    )
+    work = workload(config)
+    parameters = sum(parameter.numel() for parameter in build_model(config.model).parameters())
     for tensor in options("parallel.tensor", divisors(min(per_node, devices))):
         model = build_model(config.model, tensor)
         for pipeline in options("parallel.pipeline", divisors(devices // tensor)):
@@ -116,10 +116,8 @@ def _variants(
             if layout_problem(meshed, devices):
                 continue
             meshed = meshed if "parallel.split" in fixed else meshed.changed(parallel={"split": None})
-            stages, data = (
-                [StageSize.of(model.stage(span), work) for span in stage_spans(model, meshed)],
-                devices // (tensor * pipeline),
-            )
+            stages = [StageSize.of(model.stage(span), work) for span in stage_spans(model, meshed)]
+            data = devices // (tensor * pipeline)
             micros = options(
                 "batch.micro_size",
                 [size for size in divisors(config.batch.global_size // data) if size <= _LARGEST_MICRO],
@@ -151,16 +149,16 @@ def _estimate(
     command: str,
     fixed: set[str],
 ) -> Plan:
-    parallel, micro, rows = config.parallel, config.batch.micro_size or 1, config.batch.global_size // data
+    parallel = config.parallel
+    micro = config.batch.micro_size or 1
+    rows = config.batch.global_size // data
     memory = max(
         (rank_memory(config, stage, index, data, micro, work, device) for index, stage in enumerate(stages)),
         key=lambda kinds: sum(kinds.values()),
     )
     slowest = max(stages, key=lambda stage: sum(cost.flops for cost in stage.costs))
-    traffic, bubble = (
-        rank_traffic(config, slowest, data, micro),
-        (parallel.pipeline - 1) / (rows // micro + parallel.pipeline - 1),
-    )
+    traffic = rank_traffic(config, slowest, data, micro)
+    bubble = (parallel.pipeline - 1) / (rows // micro + parallel.pipeline - 1)
     flops = (4 if parallel.recompute else 3) * rows * sum(cost.flops for cost in slowest.costs) / parallel.tensor
     seconds = (flops / _FLOPS * (1 + _TOKENS_FOR_HALF_SPEED / (micro * work.length)) + traffic["tensor"] / _IN_NODE) / (
         1 - bubble

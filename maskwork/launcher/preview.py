@@ -34,10 +34,8 @@ def _in_words(example: Example, lexicon: Lexicon) -> dict[str, str]:
             "predicts": b" ".join(lexicon.words[label].strip() for label in example.labels),
         }
     else:
-        tokens, labels = (
-            [spellings[token] for token in example.inputs.ids],
-            [spellings[label] for label in example.labels if label >= 0],
-        )
+        tokens = [spellings[token] for token in example.inputs.ids]
+        labels = [spellings[label] for label in example.labels if label >= 0]
         sparse = example.decoder is None and len(example.targets) < len(tokens)
         for target in example.targets if sparse else ():
             tokens[target] = "⟦".encode() + tokens[target] + "⟧".encode()

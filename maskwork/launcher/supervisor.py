@@ -56,19 +56,10 @@ class _Agent(LocalElasticAgent):
             if self.stops.reason or _statuses(result) & {USER_ERROR, RUN_FAILED}:
                 self._remaining_restarts = 0
             if not _statuses(result) & {USER_ERROR, RUN_FAILED}:
-                action = (
-                    f"Restarting; {self._remaining_restarts - 1} more restarts are allowed."
-                    if self._remaining_restarts
-                    else "Giving up."
-                )
-                logger.warning(
-                    "%s. %s",
-                    "; ".join(
-                        f"Rank {rank} ended with {_ending(failure.exitcode)}"
-                        for rank, failure in result.failures.items()
-                    ),
-                    action,
-                )
+                left = self._remaining_restarts
+                endings = (f"Rank {rank} ended with {_ending(end.exitcode)}" for rank, end in result.failures.items())
+                action = f"Restarting; {left - 1} more restarts are allowed." if left else "Giving up."
+                logger.warning("%s. %s", "; ".join(endings), action)
         return result
 
 
@@ -119,12 +110,14 @@ def supervise(arguments: list[str], ranks: int, max_restarts: int, stops: StopRe
 
 
 def _meeting() -> RendezvousParameters:
-    supervisors, first = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0)) == 0
+    supervisors = int(os.environ.get("WORLD_SIZE", 1))
+    first = int(os.environ.get("RANK", 0)) == 0
     if supervisors == 1:
         host, port = LOOPBACK[0], 0
     else:
         # torchrun's own store is on the port that it names.
-        host, port = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]) + ("TORCHELASTIC_RUN_ID" in os.environ))
+        host = os.environ["MASTER_ADDR"]
+        port = int(os.environ["MASTER_PORT"]) + ("TORCHELASTIC_RUN_ID" in os.environ)
     address = address_towards(host)
     return RendezvousParameters(
         "c10d",

@@ -25,7 +25,8 @@ class Box(NamedTuple):
         return self.rows * self.columns
 
     def overlap(self, other: "Box") -> "Box":
-        row, column = max(self.row, other.row), max(self.column, other.column)
+        row = max(self.row, other.row)
+        column = max(self.column, other.column)
         rows = min(self.row + self.rows, other.row + other.rows) - row
         columns = min(self.column + self.columns, other.column + other.columns) - column
         return Box(row, max(0, rows), column, max(0, columns))

@@ -28,10 +28,8 @@ class MaskedHead(LanguageHead):
         self.project_with(
             token_table(make, config, config.init_std), make.constant("head.bias", config.vocab_size or 0, split=0)
         )
-        self.dense, self.norm = (
-            Linear(make / "head.dense", config.width, config.width, config.init_std),
-            Norm(make / "head.norm", config),
-        )
+        self.dense = Linear(make / "head.dense", config.width, config.width, config.init_std)
+        self.norm = Norm(make / "head.norm", config)
         self.pooler = (
             Linear(make / "pooler", config.width, config.width, config.init_std) if config.next_sentence else None
         )
@@ -50,15 +48,15 @@ class MaskedHead(LanguageHead):
         if not (self.pooler and self.pair):
             return self.loss(x, run)
         # Rows without a pair take this path too, so that all ranks use the same parameters.
-        words, by_pair = (
-            self.loss(x[:, 1:], run),
-            cross_entropy(self.pair(self.pooler(x[:, 0]).tanh()), run.batch.pair_label),
-        )
+        words = self.loss(x[:, 1:], run)
+        by_pair = cross_entropy(self.pair(self.pooler(x[:, 0]).tanh()), run.batch.pair_label)
         return Loss(words.total + by_pair.sum() * run.pair_weight, words.by_target, by_pair.detach())
 
 
 def layers(make: Parameters, config: ModelConfig) -> list[Layer]:
-    embedding, head, last = Embedding(make, config, normed=True), _head(make, config), config.layers - 1
+    embedding = Embedding(make, config, normed=True)
+    head = _head(make, config)
+    last = config.layers - 1
     blocks = (
         Block(make / f"blocks.{index}", config, Style(), only=head.readout if index == last else None)
         for index in range(config.layers)

@@ -39,7 +39,8 @@ class Attention(nn.Module):
     def __init__(self, make: Parameters, config: ModelConfig, style: Style) -> None:
         super().__init__()
         self.name, self.size = make.prefix, config.size_of_head
-        self.scale, inner = self.size**-0.5 if style.scaled else 1.0, config.heads * self.size
+        self.scale = self.size**-0.5 if style.scaled else 1.0
+        inner = config.heads * self.size
         self.query, self.key, self.value = (
             style.linear(make, config, name, config.width, inner, style.attention_bias, split=0)
             for name in ("query", "key", "value")
@@ -54,7 +55,8 @@ class Attention(nn.Module):
         """This rank's part of the output, without its bias. In decoding, several beams may share a row of keys."""
         k, v, key_document, key_rank = keys
         rows, heads = len(k), k.shape[2]
-        document, rank = queries.document.reshape(rows, -1), queries.rank.reshape(rows, -1)
+        document = queries.document.reshape(rows, -1)
+        rank = queries.rank.reshape(rows, -1)
         plain = terms is None and not run.cache and not run.batch.decoder and queries.content == k.shape[1]
         visibility = ops.Visibility(document, rank, key_document, key_rank, run.batch.inputs.pattern if plain else None)
         drop = run.drop(f"{self.name}.scores", queries.places, run.tensor.index * heads)
@@ -66,7 +68,9 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, make: Parameters, config: ModelConfig, style: Style) -> None:
         super().__init__()
-        self.name, self.activation, self.inner_dropout = (make.prefix, str(config.activation), style.inner_dropout)
+        self.name = make.prefix
+        self.activation = str(config.activation)
+        self.inner_dropout = style.inner_dropout
         self.expand = style.linear(make, config, "expand", config.width, config.ffn, style.feed_forward_bias, split=0)
         self.gate = (
             Linear(make / "gate", config.width, config.ffn, style.stds["expand"], False, split=0)
@@ -99,7 +103,8 @@ class Block(Layer):
     ) -> None:
         """With `only`, as in a last layer, just the tokens that the head reads are computed."""
         super().__init__(make.prefix)
-        self.config, self.style, self.stream, self.positions, self.only = (config, style, stream, positions, only)
+        self.config, self.style, self.stream = config, style, stream
+        self.positions, self.only = positions, only
         self.decodes = stream is decoder_stream
         self.encoder_only = config.family == "t5" and not self.decodes
         self.attention = Attention(make / "attention", config, style)
@@ -109,22 +114,26 @@ class Block(Layer):
             self.remembers[self.name] = (config.memory, config.width)
 
     def forward(self, states: States, run: Pass) -> States:
-        slot, stream, group = int(self.decodes), run.once(self.stream), run.tensor
+        slot = int(self.decodes)
+        stream = run.once(self.stream)
+        group = run.tensor
         residual = states[slot]
         x = group.enter(self.attention.norm(residual, run) if self.style.pre_norm else residual, stream.tokens)
         keys, key_segment, remembered = self._own_keys(x, stream, run)
         if self.only:
-            whole, (stream, kept) = (group.gather(residual, stream.tokens), run.once(picked, self.stream, self.only))
-            x, residual = x.index_select(0, kept), group.scatter(whole.index_select(0, kept))
+            whole = group.gather(residual, stream.tokens)
+            stream, kept = run.once(picked, self.stream, self.only)
+            x = x.index_select(0, kept)
+            residual = group.scatter(whole.index_select(0, kept))
         terms = self.positions(stream, key_segment, remembered, run) if self.positions else None
-        update, latest, places = (self.attention(x, stream, keys, terms, run), self.attention, stream.local_places(run))
+        update = self.attention(x, stream, keys, terms, run)
+        latest = self.attention
+        places = stream.local_places(run)
         if self.cross_attention:
             residual, x = self._add(update, latest, self.cross_attention, residual, places, run)
             keys = self._encoder_keys(self.cross_attention, states[0], run)
-            update, latest = (
-                self.cross_attention(group.enter(x, stream.tokens), stream, keys, None, run),
-                self.cross_attention,
-            )
+            update = self.cross_attention(group.enter(x, stream.tokens), stream, keys, None, run)
+            latest = self.cross_attention
         residual, x = self._add(update, latest, self.feed_forward, residual, places, run)
         update = self.feed_forward(group.enter(x, stream.tokens), stream, run)
         return (
@@ -143,7 +152,8 @@ class Block(Layer):
         run: Pass,
     ) -> tuple[Tensor, Tensor]:
         """The residual stream after a sublayer, and the next sublayer's input."""
-        update, drop = run.tensor.leave(update), run.drop(made_by.name, places)
+        update = run.tensor.leave(update)
+        drop = run.drop(made_by.name, places)
         bias = None if made_by.output.bias is None else run.tensor.replicated(made_by.output.bias)
         if not self.style.pre_norm:
             _, normed = made_by.norm.of_sum(update, bias, residual, drop, run)
@@ -181,11 +191,15 @@ class Block(Layer):
         return keys
 
     def cost(self, work: Workload) -> Cost:
-        width, ffn, inner = self.config.width, self.config.ffn, self.config.heads * self.config.size_of_head
+        width, ffn = self.config.width, self.config.ffn
+        inner = self.config.heads * self.config.size_of_head
         content = work.targets if self.decodes else work.length
         entering = content + work.targets * (self.stream is two_streams)
-        queries, keys = work.targets if self.only else entering, content + (self.config.memory or 0)
-        relative, crossed, gates = (self.config.family == "xlnet", work.length * self.decodes, int(self.style.gated))
+        queries = work.targets if self.only else entering
+        keys = content + (self.config.memory or 0)
+        relative = self.config.family == "xlnet"
+        crossed = work.length * self.decodes
+        gates = int(self.style.gated)
         projected = 2 * (queries * (1 + self.decodes) + keys + crossed) + relative * (keys + content)
         pairs = queries * (keys * (0.5 if self.style.causal else 1) + crossed)
         sublayers = 2 + self.decodes

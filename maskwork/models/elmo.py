@@ -28,10 +28,8 @@ def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
 class Highway(nn.Module):
     def __init__(self, make: Parameters, size: int) -> None:
         super().__init__()
-        self.transform, self.gate = (
-            Linear(make / "transform", size, size, size**-0.5),
-            Linear(make / "gate", size, size, size**-0.5, bias=False),
-        )
+        self.transform = Linear(make / "transform", size, size, size**-0.5)
+        self.gate = Linear(make / "gate", size, size, size**-0.5, bias=False)
         self.gate.bias = make.constant("gate.bias", size, value=-2)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -42,10 +40,8 @@ class WordEncoder(Layer):
     def __init__(self, make: Parameters, config: ModelConfig) -> None:
         super().__init__("embedding")
         self.config, shape, make = config, config.characters, make / self.name
-        self.characters, features = (
-            make.random("characters", CHARACTERS, shape.size, std=0.58),
-            sum(count for _, count in shape.filters),
-        )
+        self.characters = make.random("characters", CHARACTERS, shape.size, std=0.58)
+        features = sum(count for _, count in shape.filters)
         self.filters = nn.ModuleList(
             Linear(make / f"filters.{index}", width * shape.size, count, (width * shape.size) ** -0.5)
             for index, (width, count) in enumerate(shape.filters)
@@ -59,10 +55,8 @@ class WordEncoder(Layer):
 
     def forward(self, states: States, run: Pass) -> States:
         assert run.batch.inputs.characters is not None
-        spelled, size = (
-            F.embedding(run.batch.inputs.characters.flatten(0, 1), self.characters).flatten(1),
-            self.config.characters.size,
-        )
+        spelled = F.embedding(run.batch.inputs.characters.flatten(0, 1), self.characters).flatten(1)
+        size = self.config.characters.size
         windows = (spelled.unfold(1, width * size, size) for width, _ in self.config.characters.filters)
         x = torch.cat(
             [convolve(window).max(1).values for convolve, window in zip(self.filters, windows, strict=True)], 1
@@ -99,14 +93,16 @@ class Lstm(nn.Module):
 class LstmLayer(Layer):
     def __init__(self, make: Parameters, config: ModelConfig, index: int) -> None:
         super().__init__(f"blocks.{index}")
-        self.config, self.skip = config, config.skip_connections and index > 0
+        self.config = config
+        self.skip = config.skip_connections and index > 0
         self.directions = nn.ModuleList(Lstm(make / self.name / name, config) for name in ("forward", "backward"))
         self.remembers[self.name] = (2, config.width + config.ffn)
 
     def forward(self, states: States, run: Pass) -> States:
         stream, batch = run.once(input_stream), run.batch
         x = ops.dropout(states[-1], run.drop(self.name, stream.places.flatten())).view(*stream.places.shape, -1)
-        lengths, carried = (stream.document >= 0).sum(1), x.new_zeros(len(x), *self.remembers[self.name])
+        lengths = (stream.document >= 0).sum(1)
+        carried = x.new_zeros(len(x), *self.remembers[self.name])
         if run.memory:
             carried = run.memory.recall(self.name, batch) * (batch.history > 0)[:, None, None]
         outputs, carried = (self._each_row_one_way if self.config.head == "lm" else self._both_ways)(
@@ -117,7 +113,8 @@ class LstmLayer(Layer):
         return *states, (outputs + x if self.skip else outputs).flatten(0, 1)
 
     def _each_row_one_way(self, x: Tensor, carried: Tensor, lengths: Tensor, run: Pass) -> tuple[Tensor, Tensor]:
-        outputs, after = torch.zeros_like(x), torch.zeros_like(carried)
+        outputs = torch.zeros_like(x)
+        after = torch.zeros_like(carried)
         for direction, rows in enumerate(run.once(rows_by_direction)):
             outputs[rows], after[rows, direction] = self.directions[direction](
                 x[rows], carried[rows, direction], lengths[rows]

@@ -87,7 +87,8 @@ class MixHead(Head):
     def __init__(self, make: Parameters, config: ModelConfig) -> None:
         super().__init__(config)
         make, width = make / "task", 2 * config.width
-        self.mix, self.gain = make.constant("mix", config.layers + 1), make.constant("gain", 1, value=1)
+        self.mix = make.constant("mix", config.layers + 1)
+        self.gain = make.constant("gain", 1, value=1)
         self.inner = Linear(make / "inner", width, width, width**-0.5)
         self.output = Linear(make / "classes", 4 * width, len(config.labels), 0.02)
 

@@ -13,7 +13,9 @@ from maskwork.models.streams import States, input_stream
 class Embedding(Layer):
     def __init__(self, make: Parameters, config: ModelConfig, normed: bool) -> None:
         super().__init__("embedding")
-        self.width, self.tokens, own = (config.width, token_table(make, config, config.init_std), make / self.name)
+        self.width = config.width
+        self.tokens = token_table(make, config, config.init_std)
+        own = make / self.name
         self.positions = own.random("positions", config.positions or 0, config.width, std=config.init_std)
         self.segments = (
             own.random("segments", config.segments, config.width, std=config.init_std) if config.segments else None

@@ -21,7 +21,9 @@ def layers(make: Parameters, config: ModelConfig) -> list[Layer]:
         causal=True,
         stds=dict.fromkeys(("output", "contract"), config.init_std / (2 * config.layers) ** 0.5),
     )
-    embedding, head, last = Embedding(make, config, normed=False), _head(make, config), config.layers - 1
+    embedding = Embedding(make, config, normed=False)
+    head = _head(make, config)
+    last = config.layers - 1
     blocks = (
         Block(make / f"blocks.{index}", config, style, only=targets if head.narrowed and index == last else None)
         for index in range(config.layers)

@@ -16,7 +16,8 @@ from maskwork.models.streams import Stream
 def buckets_of(offsets: Tensor, count: int, max_distance: int, both_ways: bool) -> Tensor:
     """T5's bucket of each key-minus-query offset: exact when near, logarithmic when far."""
     count = count // 2 if both_ways else count
-    distance, exact = offsets.abs() if both_ways else (-offsets).clamp(min=0), count // 2
+    distance = offsets.abs() if both_ways else (-offsets).clamp(min=0)
+    exact = count // 2
     far = (
         exact
         + (torch.log(distance.clamp(min=1).float() / exact) / math.log(max_distance / exact) * (count - exact)).long()
@@ -45,7 +46,8 @@ class RelativePositions(nn.Module):
 
     def __init__(self, make: Parameters, config: ModelConfig, std: float) -> None:
         super().__init__()
-        self.width, self.clamp, per_head = (config.width, config.clamp_distance, (config.heads, config.size_of_head))
+        self.width, self.clamp = config.width, config.clamp_distance
+        per_head = (config.heads, config.size_of_head)
         self.project = Linear(make / "position", config.width, config.width, std, bias=False, split=0)
         self.content_bias, self.position_bias, self.segment_bias = (
             make.random(f"{term}_bias", *per_head, std=std, split=0) for term in ("content", "position", "segment")
@@ -75,7 +77,8 @@ def _sinusoids(
     run: Pass, keys: int, length: int, width: int, clamp: int | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """A table per reading direction in the batch, from the furthest key behind to the furthest ahead."""
-    device, present = run.batch.rows.device, sorted(set(run.batch.directions))
+    device = run.batch.rows.device
+    present = sorted(set(run.batch.directions))
     backward = send([int(direction) for direction in present], torch.int64, run.batch.rows)[:, None]
     distance = torch.arange(keys - 1, -length, -1, device=device)
     signed = (1 - 2 * backward) * (distance.clamp(-clamp, clamp) if clamp else distance)

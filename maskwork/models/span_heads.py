@@ -49,15 +49,14 @@ class ConditionalSpanHead(Head):
         self.end_inner, self.answer_inner = (
             Linear(make / name, 2 * width, width, config.init_std) for name in ("end_inner", "answer_inner")
         )
-        self.end_norm, self.answer = (
-            Norm(make / "end_norm", config),
-            Linear(make / "answer", width, 1, config.init_std, bias=False),
-        )
+        self.end_norm = Norm(make / "end_norm", config)
+        self.answer = Linear(make / "answer", width, 1, config.init_std, bias=False)
 
     def forward(self, states: States, run: Pass) -> Loss:  # type: ignore[override]
         x, excluded, starts, no_answer = self._begin(states, run)
         ends = self._ends(x, excluded, run.batch.labels[:, 0].clamp(min=0), run)
-        losses, flags = cross_entropy(torch.stack((starts, ends), 1), run.batch.labels), run.batch.pair_label
+        losses = cross_entropy(torch.stack((starts, ends), 1), run.batch.labels)
+        flags = run.batch.pair_label
         by_pair = (
             F.binary_cross_entropy_with_logits(no_answer, flags.clamp(min=0).float(), reduction="none")
             * (flags >= 0)
@@ -80,7 +79,8 @@ class ConditionalSpanHead(Head):
         return cross_entropy(torch.stack((starts, self._ends(x, excluded, spans[:, 0], run)), 1), spans)
 
     def _begin(self, states: States, run: Pass) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        (x, stream), cls = self.read(states, run), run.batch.targets[:, :1]
+        x, stream = self.read(states, run)
+        cls = run.batch.targets[:, :1]
         excluded = ((stream.document < 0) | (stream.segment != 0)).scatter(1, cls, False)
         starts = self.start(x)[..., 0].float().masked_fill(excluded, _EXCLUDED)
         summary = torch.cat(((starts.softmax(1).to(x.dtype)[:, None] @ x)[:, 0], _at(x, cls[:, 0])), 1)

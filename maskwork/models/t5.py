@@ -27,7 +27,8 @@ def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
 class Embedding(Layer):
     def __init__(self, make: Parameters, config: ModelConfig) -> None:
         super().__init__("embedding")
-        self.width, self.tokens = config.width, token_table(make, config, 1.0)
+        self.width = config.width
+        self.tokens = token_table(make, config, 1.0)
 
     def forward(self, states: States, run: Pass) -> States:
         assert run.batch.decoder is not None
@@ -50,7 +51,8 @@ class EncoderOutput(Layer):
 
     def __init__(self, make: Parameters, config: ModelConfig) -> None:
         super().__init__("encoder.output")
-        self.width, self.norm = config.width, Norm(make / "encoder.norm", config, rms=True)
+        self.width = config.width
+        self.norm = Norm(make / "encoder.norm", config, rms=True)
 
     def forward(self, states: States, run: Pass) -> States:
         source = run.once(input_stream)

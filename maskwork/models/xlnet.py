@@ -25,7 +25,8 @@ def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
 class Embedding(Layer):
     def __init__(self, make: Parameters, config: ModelConfig, stream: StreamOf) -> None:
         super().__init__("embedding")
-        self.width, self.stream, self.tokens = (config.width, stream, token_table(make, config, config.init_std))
+        self.width, self.stream = config.width, stream
+        self.tokens = token_table(make, config, config.init_std)
         self.query = make.random("embedding.query", 1, config.width, std=config.init_std)
 
     def forward(self, states: States, run: Pass) -> States:
@@ -41,10 +42,12 @@ class Embedding(Layer):
 
 def layers(make: Parameters, config: ModelConfig) -> list[Layer]:
     stream = two_streams if config.head == "lm" else input_stream
-    embedding, head = Embedding(make, config, stream), _head(make, config)
+    embedding = Embedding(make, config, stream)
+    head = _head(make, config)
     blocks = []
     for index in range(config.layers):
-        own, last = make / f"blocks.{index}", index == config.layers - 1
+        own = make / f"blocks.{index}"
+        last = index == config.layers - 1
         positions = RelativePositions(own / "attention", config, config.init_std)
         blocks.append(Block(own, config, STYLE, stream, positions, only=head.readout if last else None))
     return [embedding, *blocks, head]

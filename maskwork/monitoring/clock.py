@@ -16,7 +16,8 @@ class PhaseClock:
         self.changed_at = time.monotonic()
         self.device_seconds: float | None = None
         """On a GPU, the forward passes as timed by the device; the host cannot tell its work from its waits."""
-        self._spent, self._lock = dict.fromkeys(PHASES, 0.0), threading.Lock()
+        self._spent = dict.fromkeys(PHASES, 0.0)
+        self._lock = threading.Lock()
 
     def enter(self, phase: Phase) -> None:
         with self._lock:

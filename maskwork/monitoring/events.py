@@ -17,7 +17,8 @@ class Events:
 
         (run / "tensorboard").mkdir(exist_ok=True)
         path = run / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
-        self.event, self.writer = event_pb2.Event, RecordWriter(path.open("wb", buffering=0))
+        self.event = event_pb2.Event
+        self.writer = RecordWriter(path.open("wb", buffering=0))
         self._write(self.event(file_version="brain.Event:2"))
         # Tells TensorBoard to forget the steps that will be done again.
         self._write(self.event(step=step + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START)))

@@ -20,7 +20,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
             if name in torch.cuda.get_device_name(device):
                 return peak
     size = 4096 if on_gpu else 512 if dtype == torch.float32 else 128
-    x, best = torch.ones(size, size, device=device, dtype=dtype), float("inf")
+    x = torch.ones(size, size, device=device, dtype=dtype)
+    best = float("inf")
     for _ in range(4):
         start = time.perf_counter()
         ops.linear(x, x, None)[0, 0].item()

@@ -40,7 +40,8 @@ class History:
         path = run / FILE
         path.touch()
         self.end = max((end for values, end in read_history(path) if values["step"] <= step), default=0)
-        self.file, self.unwritten = path.open("r+b", buffering=0), b""
+        self.file = path.open("r+b", buffering=0)
+        self.unwritten = b""
         self.file.truncate(self.end)
 
     def record(self, record: StepRecord) -> None:

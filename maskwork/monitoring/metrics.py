@@ -39,21 +39,15 @@ class Metrics(Collector):
         self.source_loss: dict[str, float] = {}
         self.recent_losses = deque[float](maxlen=50)
         self.skipped, self.spikes, self.productive_seconds = run.skipped, 0, 0.0
-        self.saved_at, self.saved_step, self.save_seconds, self.failed_saves = (
-            run.saved_at or self.started_at,
-            run.step,
-            0.0,
-            0,
-        )
+        self.saved_at = run.saved_at or self.started_at
+        self.saved_step, self.save_seconds, self.failed_saves = run.step, 0.0, 0
         self.finished = False
 
     def record(self, record: StepRecord) -> None:
         self.last, self.stepped_at = record, time.time()
         self.validated = record if record.valid_loss is not None or record.scores else self.validated
-        self.objective_loss, self.source_loss = (
-            self.objective_loss | record.objective_loss,
-            self.source_loss | record.source_loss,
-        )
+        self.objective_loss = self.objective_loss | record.objective_loss
+        self.source_loss = self.source_loss | record.source_loss
         self.skipped += bool(record.skipped)
         self.productive_seconds += 0 if record.skipped else record.step_seconds
         if len(self.recent_losses) >= 10 and record.loss > _SPIKE * sum(self.recent_losses) / len(self.recent_losses):

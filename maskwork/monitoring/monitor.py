@@ -29,7 +29,8 @@ class Monitor:
         self.metrics = Metrics(config, run, clock, data_retries)
         self.endpoint = Endpoint(config.monitoring, run, self.metrics)
         targets = [target for own in team.gather(self.endpoint.target(config.out.resolve().name)) for target in own]
-        self.history, self.outputs = None, list[History | Terminal | Events]()
+        self.history = None
+        self.outputs = list[History | Terminal | Events]()
         if run.rank == 0:
             write_targets(config.out, targets)
             if self.endpoint.address:
@@ -49,7 +50,8 @@ class Monitor:
             self.history.sync()
 
     def saved(self, step: int, seconds: float) -> None:
-        self.metrics.saved_at, self.metrics.saved_step, self.metrics.save_seconds = time.time(), step, seconds
+        self.metrics.saved_at = time.time()
+        self.metrics.saved_step, self.metrics.save_seconds = step, seconds
 
     def save_failed(self) -> None:
         self.metrics.failed_saves += 1

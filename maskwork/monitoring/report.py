@@ -86,10 +86,8 @@ def _read(folder: Path, name: str, colour: str) -> _Run:
     for key in ("objective_loss", "source_loss"):
         if len(parts := [title for title in curves if title.startswith(_PARTS[key])]) == 1:
             del curves[parts[0]]  # It repeats the loss.
-    held_out, losses = (
-        [value for _, value in curves.get("Held-out loss", [])],
-        [value for _, value in curves.get("Training loss", [])],
-    )
+    held_out = [value for _, value in curves.get("Held-out loss", [])]
+    losses = [value for _, value in curves.get("Training loss", [])]
     summary = {
         "Steps": f"{lines[-1]['step']:,}",
         "Tokens": f"{sum(line['tokens'] for line in lines):,}",

@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 
 class Terminal:
     def __init__(self, first: int, last: int, log_every: float) -> None:
-        self.last, self.log_every, self.logged_at = last, log_every, -float("inf")
+        self.last, self.log_every = last, log_every
+        self.logged_at = -float("inf")
         self.step_seconds: float | None = None
         self.bar: Progress | None = None
         if sys.stderr.isatty():

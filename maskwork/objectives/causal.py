@@ -10,7 +10,8 @@ from maskwork.objectives.base import BREAK, DOCUMENT, Frame, Objective, Window
 class CausalLm(Objective):
     def __init__(self, frame: Frame, settings: Section) -> None:
         self.eos = frame.vocabulary.need("eos", "causal_lm")
-        self.window, self.predictions, self.steps = frame.length + 1, frame.length, np.arange(frame.length)
+        self.window, self.predictions = frame.length + 1, frame.length
+        self.steps = np.arange(frame.length)
 
     def advance(self, window: Window) -> int:
         return self.predictions

@@ -46,13 +46,16 @@ class Masker:
     """Of the targets, 80% become the mask token, 10% a random token, and 10% stay."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.mask, self.ordinary = vocabulary.need("mask", "Masked language modelling"), vocabulary.ordinary
+        self.mask = vocabulary.need("mask", "Masked language modelling")
+        self.ordinary = vocabulary.ordinary
 
     def __call__(
         self, tokens: Tokens, targets: Integers, rng: np.random.Generator, pair_label: int = PADDING
     ) -> Example:
         fate, pick = rng.random((2, len(targets)))
-        labels, ids, hidden = tokens.ids[targets], tokens.ids.copy(), fate < 0.9
+        labels = tokens.ids[targets]
+        ids = tokens.ids.copy()
+        hidden = fate < 0.9
         substitutes = np.where(fate < 0.8, self.mask, self.ordinary[(pick * len(self.ordinary)).astype(np.int64)])
         ids[targets] = np.where(hidden, substitutes, labels)
         return Example(replace(tokens, ids=ids), targets, labels, hidden, pair_label=pair_label)
@@ -68,9 +71,11 @@ class Cloze(Objective):
         self.cls, self.sep = (
             np.array([frame.vocabulary.need(name, "Masked language modelling")]) for name in ("cls", "sep")
         )
-        self.masker, self.next_sentence = Masker(frame.vocabulary), pattern == "bidirectional"
+        self.masker = Masker(frame.vocabulary)
+        self.next_sentence = pattern == "bidirectional"
         self.paired = pattern in ("bidirectional", "seq2seq")
-        self.window, self.positions = frame.length - 2 - self.paired, np.arange(frame.length)
+        self.window = frame.length - 2 - self.paired
+        self.positions = np.arange(frame.length)
         if self.window < 1 + self.paired:
             raise UserError(f"The {pattern} cloze task needs data.seq_len of at least {3 + 2 * self.paired}.")
         needed = {"packed": 0, "bidirectional": 2}.get(pattern, 6)
@@ -86,7 +91,8 @@ class Cloze(Objective):
             return self.masker(self._single(ids, window), self._pick(window.starts, rng) + 1, rng)
         where, coin, whence = rng.random(3).tolist()
         cut, kind = split_point(window, where)
-        second, label = window.cut(cut, len(window)), 0 if self.next_sentence else PADDING
+        second = window.cut(cut, len(window))
+        label = 0 if self.next_sentence else PADDING
         if self.next_sentence and coin < 0.5 and (other := text_elsewhere(window, len(second), kind, 0, whence)):
             second, label = other, 1
         ids = np.concatenate((self.cls, window.tokens[:cut], self.sep, second.tokens, self.sep))
@@ -117,7 +123,8 @@ class Cloze(Objective):
             priority = priority[word - word[0]] + self.positions[: len(starts)] * 1e-12
         elif self.ngram_rate:
             length = rng.random(len(starts)) / self.ngram_rate
-            bigrams, trigrams = np.where(length < 1, priority, 2), np.where(length < 0.5, priority, 2)
+            bigrams = np.where(length < 1, priority, 2)
+            trigrams = np.where(length < 0.5, priority, 2)
             np.minimum(priority[1:], bigrams[:-1] + 1e-12, out=priority[1:])
             np.minimum(priority[2:], trigrams[:-2] + 2e-12, out=priority[2:])
         picked = priority.argpartition(self.predictions - 1)[: self.predictions]

@@ -53,7 +53,8 @@ class _Denoising(Objective):
     def __init__(self, frame: Frame, mode: int | None) -> None:
         self.start, self.eos = (frame.vocabulary.need(name, "A T5 objective") for name in ("pad", "eos"))
         self.sentinels = np.array(frame.vocabulary.sentinels, np.int64)
-        self.opening, self.closing = np.array([] if mode is None else [mode], np.int64), np.array([self.eos])
+        self.opening = np.array([] if mode is None else [mode], np.int64)
+        self.closing = np.array([self.eos])
         self.room = frame.length - len(self.opening)
         if self.room < 3:
             raise UserError(f"This objective needs data.seq_len of at least {3 + len(self.opening)}.")
@@ -108,7 +109,9 @@ class SpanCorruption(_Denoising):
 
 def _positive_parts(total: int, parts: int, rng: np.random.Generator) -> Integers:
     cuts = np.empty(parts + 1, np.int64)
-    cuts[0], cuts[1:-1], cuts[-1] = -1, rng.permutation(total - 1)[: parts - 1], total - 1
+    cuts[0] = -1
+    cuts[1:-1] = rng.permutation(total - 1)[: parts - 1]
+    cuts[-1] = total - 1
     cuts.sort()
     return cuts[1:] - cuts[:-1]
 

@@ -21,7 +21,8 @@ def text_elsewhere(window: Window, length: int, kind: int, remembered: int, draw
     first = window.offset - (0 if window.backward else behind)
     last = window.offset + len(window) + (behind if window.backward else 0)
     # One token more on each side, or the text could be the true continuation.
-    before, after = max(0, first - length), max(0, len(window.block) - last - length)
+    before = max(0, first - length)
+    after = max(0, len(window.block) - last - length)
     if not before + after:
         return None
     start = int(draw * (before + after))

@@ -100,7 +100,9 @@ class Permutation(Objective):
         contexts = (words * (self.settings.mask_alpha / self.settings.mask_beta)).astype(np.int64)
         spans = zip(words.data, contexts.data, (draws[1] * contexts).astype(np.int64).data, strict=True)
         starts = text.starts.astype(bool)
-        word_at, words_through, marked = starts.nonzero()[0].data, starts.cumsum().data, bytearray(self.length)
+        word_at = starts.nonzero()[0].data
+        words_through = starts.cumsum().data
+        marked = bytearray(self.length)
         half, last_word = self.predictions // 2, len(word_at) - 1
         for begin, end, left in ((0, self.reuse, self.predictions - half), (self.reuse, self.length, half)):
             cursor = begin

@@ -70,7 +70,8 @@ def resolve_objective(family: Family, objective: ObjectiveConfig) -> ObjectiveCo
 def build_objectives(frame: Frame, objective: ObjectiveConfig) -> list[Choice]:
     """The parts of an objective, with weights that sum to one."""
     objective = resolve_objective(frame.model.family, objective)
-    name, settings = str(objective.name), objective.model_extra or {}
+    name = str(objective.name)
+    settings = objective.model_extra or {}
     if name not in OBJECTIVES:
         return [Choice(name, 1, Custom(frame, name, settings))]
     built = OBJECTIVES[name].build(frame, validate(OBJECTIVES[name].settings, settings))

@@ -19,6 +19,7 @@ def encoder_decoder(inputs: Integers, labels: Integers, start: int, hidden: NDAr
 
 def source_then_target(ids: Integers, source: int) -> Tokens:
     """UniLM: the first `source` tokens see each other, and each later one sees what precedes it."""
-    rank, segment = np.arange(len(ids)), np.full(len(ids), TARGET_SEGMENT)
+    rank = np.arange(len(ids))
+    segment = np.full(len(ids), TARGET_SEGMENT)
     rank[:source], segment[:source] = 0, SOURCE_SEGMENT
     return Tokens(ids, rank=rank, segment=segment)

@@ -27,7 +27,8 @@ def spell(words: Sequence[bytes], slots: int) -> Integers:
 
 def split_words(text: Text, spellings: Sequence[bytes]) -> Iterator[tuple[bytes, range, bool]]:
     """Each word, the tokens that it takes with the blanks before it, and whether it opens a sentence."""
-    pieces, starts = [spellings[token] for token in text.tokens.tolist()], text.starts.tolist()
+    pieces = [spellings[token] for token in text.tokens.tolist()]
+    starts = text.starts.tolist()
     bounds = [0, *(index for index, start in enumerate(starts) if start and index), len(pieces)]
     begin, opens = 0, False
     for first, last in pairwise(bounds):

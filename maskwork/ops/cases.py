@@ -80,7 +80,8 @@ class Cases:
         return Dropout(p, dropout_key(1, 2, "case"), where, offset=3) if p else None
 
     def linear(self, rows: int = 37, inputs: int = 45, outputs: int = 83, *, bias: bool = True) -> Case:
-        x, weight = self.floats(rows, inputs), self.floats(outputs, inputs, std=inputs**-0.5)
+        x = self.floats(rows, inputs)
+        weight = self.floats(outputs, inputs, std=inputs**-0.5)
         return Case("linear", {"x": x, "weight": weight, "bias": self.floats(outputs) if bias else None})
 
     def dropout(self, rows: int = 19, channels: int = 75, *, p: float = 0.2) -> Case:
@@ -91,7 +92,9 @@ class Cases:
         return Case("dropout_add", self.dropout(rows, channels, p=p).arguments | added)
 
     def norm(self, rows: int = 19, channels: int = 75, *, rms: bool = False, bias: bool = True) -> Case:
-        x, weight, shift = self.floats(rows, channels), self.floats(channels), self.floats(channels)
+        x = self.floats(rows, channels)
+        weight = self.floats(channels)
+        shift = self.floats(channels)
         return Case("norm", {"x": x, "weight": weight, "bias": shift if bias else None, "eps": 1e-5, "rms": rms})
 
     def dropout_add_norm(
@@ -111,7 +114,9 @@ class Cases:
         bias: bool = True,
         gate: bool = False,
     ) -> Case:
-        x, shift, gates = (self.floats(rows, channels, std=2), self.floats(channels), self.floats(rows, channels))
+        x = self.floats(rows, channels, std=2)
+        shift = self.floats(channels)
+        gates = self.floats(rows, channels)
         optional = {"bias": shift if bias else None, "gate": gates if gate else None}
         return Case("activation", {"x": x, "kind": kind, "drop": self.drop(p, rows)} | optional)
 

@@ -177,7 +177,8 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, job: _Job, learning: bool, *inputs: Any) -> tuple[Tensor, Tensor]:
-        ctx.job, ctx.deferred = job, inputs[0].dtype == torch.float16
+        ctx.job = job
+        ctx.deferred = inputs[0].dtype == torch.float16
         loss, entropies, gradients = job.run(*inputs, learning=learning and not ctx.deferred)
         ctx.save_for_backward(*((gradients.x, gradients.weight, gradients.bias) if gradients else inputs))
         ctx.mark_non_differentiable(entropies)

@@ -69,7 +69,8 @@ class _Attention(torch.autograd.Function):
         ctx: Any, kernels: AttentionKernels, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor, *learned: Tensor
     ) -> Tensor:
         out, lse = kernels.attention_forward(q, k, v, scoring)
-        ctx.kernels, ctx.names = kernels, list(scoring.terms.learned()) if scoring.terms else []
+        ctx.kernels = kernels
+        ctx.names = list(scoring.terms.learned()) if scoring.terms else []
         # Floats are held by save_for_backward alone, so that recomputation can free them.
         ctx.scoring = scoring.with_learned(dict.fromkeys(ctx.names))
         ctx.save_for_backward(out, lse, q, k, v, *learned)

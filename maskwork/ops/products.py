@@ -12,7 +12,8 @@ class Products:
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`x [..., in] @ weight.T + bias`, as a tensor of its own, not a view."""
         out = x.new_empty(*x.shape[:-1], len(weight))
-        rows, flat = x.reshape(-1, x.shape[-1]), out.view(x.shape[:-1].numel(), len(weight))
+        rows = x.reshape(-1, x.shape[-1])
+        flat = out.view(x.shape[:-1].numel(), len(weight))
         if bias is None:
             torch.mm(rows, weight.T, out=flat)
         else:

@@ -73,7 +73,8 @@ class Dropout:
         return self._keep(rows, torch.arange(keys, device=self.places.device))
 
     def _keep(self, rows: Tensor, columns: Tensor) -> Tensor:
-        row, column = _word(self.key, rows)[..., None], _word(self.key, -1 - columns)
+        row = _word(self.key, rows)[..., None]
+        column = _word(self.key, -1 - columns)
         return (row.int() | 1) * column.int() + (row >> 32).int() >= self.threshold
 
 

@@ -126,7 +126,8 @@ class _AddNorm(torch.autograd.Function):
         )
         if saved and grad_normed is None:
             # Zeros, not None: ranks must agree on which parameters have a gradient to reduce.
-            weight, norm_bias = torch.zeros_like(saved[2]), torch.zeros_like(saved[2])
+            weight = torch.zeros_like(saved[2])
+            norm_bias = torch.zeros_like(saved[2])
         gradients = (None, x, bias, residual, None, weight, norm_bias, None, None)
         return tuple(gradient if need else None for gradient, need in zip(gradients, needed, strict=True))
 

@@ -44,7 +44,8 @@ class Task(ABC, Generic[Item]):
                 f"The {self.name} task is for {', '.join(self.families)}; "
                 f"{saved.name} is a {config.model.family} model."
             )
-        self.config, self.saved, self.settings = config, saved, config.task or TaskConfig()
+        self.config, self.saved = config, saved
+        self.settings = config.task or TaskConfig()
         self.options = ReadOptions(self.settings.encoding)
 
     def load(self, files: Files, limit: int | None = None) -> list[Item]:

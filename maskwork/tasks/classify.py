@@ -132,7 +132,8 @@ class Classify(Task[Labelled]):
     @staticmethod
     def _index(label: str, labels: Sequence[str]) -> int | None:
         """A number also stands for the class at that place, as GLUE's files have it."""
-        plain, known = _plain(label), [_plain(name) for name in labels]
+        plain = _plain(label)
+        known = [_plain(name) for name in labels]
         if plain in known:
             return known.index(plain)
         return (
@@ -161,7 +162,8 @@ class Classify(Task[Labelled]):
         return known if fits and self.settings.prefix is None else None
 
     def _pieces(self, item: Labelled) -> list[Any]:
-        family, prefix = self.config.model.family, self.settings.prefix or ""
+        family = self.config.model.family
+        prefix = self.settings.prefix or ""
         if family == "t5":
             plain = (
                 prefix + item.texts[0]
@@ -179,7 +181,8 @@ class Classify(Task[Labelled]):
         )
 
     def _row(self, item: Labelled, label: int) -> Example:
-        model, (first, *rest) = self.config.model, self._pieces(item)
+        model = self.config.model
+        first, *rest = self._pieces(item)
         texts: list[Any] = [
             text for text in rows.fit(first, rest[0] if rest else None, self._room(item)) if text is not None
         ]

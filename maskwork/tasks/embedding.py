@@ -28,7 +28,8 @@ def write_embeddings(
     """Dataset "N" is [layers + 1, tokens, width] for line N, counted from 0. Its attribute names the tokens."""
     refuse_to_overwrite(out)
     make_folder(out.absolute().parent)
-    encoded, partial = [_encode(saved, line) for line in lines], out.with_name(f".{out.name}.partial")
+    encoded = [_encode(saved, line) for line in lines]
+    partial = out.with_name(f".{out.name}.partial")
     memory = LaneMemory(predictor.model.remembers, range(1), predictor.device, predictor.dtype) if carry_state else None
     size = 1 if carry_state else _ROWS
     try:
@@ -53,9 +54,11 @@ def _encode(saved: SavedModel, line: Record) -> tuple[Example, list[str]]:
             rows.lay_out_words(config, [word.encode() for word in words]), _NO_TARGET, _NO_TARGET, history=1
         ), words
     tokenizer, vocabulary = saved.lexicon.tokenizer, saved.lexicon.vocabulary
-    ids, decoder = np.array(tokenizer.encode(line.values).ids, np.int64), None
+    ids = np.array(tokenizer.encode(line.values).ids, np.int64)
+    decoder = None
     if config.family == "t5":
-        tokens, decoder = Tokens(np.append(ids, vocabulary.need("eos", "T5"))), Tokens(np.zeros(1, np.int64))
+        tokens = Tokens(np.append(ids, vocabulary.need("eos", "T5")))
+        decoder = Tokens(np.zeros(1, np.int64))
     else:
         tokens, _ = rows.lay_out(config, vocabulary, ids)
     if config.positions and len(tokens.ids) > config.positions:
@@ -67,7 +70,8 @@ def _encode(saved: SavedModel, line: Record) -> tuple[Example, list[str]]:
 
 def _layers(predictor: Predictor, examples: list[Example], memory: LaneMemory | None) -> Tensor:
     """As in transformers, the last layer is after the stack's final norm, if it has one. T5 gives its encoder's."""
-    run, model = predictor.forward_pass(examples, memory=memory), predictor.model
+    run = predictor.forward_pass(examples, memory=memory)
+    model = predictor.model
     if model.config.family == "elmo":
         layers = model.predict(run)
         if memory:

@@ -45,7 +45,8 @@ def evaluate_task(
         if kind != "classify" or not saved.config.labels
         else {"head": saved.config.head, "labels": saved.config.labels}
     )
-    task.config, items = task.config.changed(model=head), items[:limit]
+    task.config = task.config.changed(model=head)
+    items = items[:limit]
     predictor = load_predictor(saved, ranks.device, task.config.train.precision, task.config.model.head)
     task.check(items)
     truncated = task.report_truncation(items, files.path)
@@ -61,7 +62,8 @@ def evaluate_lm(
     """On all of a raw text, or on the held-out blocks of a prepared folder."""
     if ranks.size > 1:
         raise UserError("`evaluate lm` runs on one rank. Under `train`, validation uses them all.")
-    saved, values = open_model(model), read_settings({}, overrides)
+    saved = open_model(model)
+    values = read_settings({}, overrides)
     if saved.run and "objective" not in values:
         values["objective"] = saved.run.objective.model_dump(mode="json")
         _refuse_import_paths(values["objective"], model)
@@ -83,11 +85,10 @@ def evaluate_lm(
         source = CorpusSource(
             data, Corpus(location), choices, _LANES, config.seed, held_out=True, everything=not is_prepared(data)
         )
-        mixture, memory = (
-            Mixture([source], [1], config.seed),
-            LaneMemory(predictor.model.remembers, range(_LANES), ranks.device, predictor.dtype),
-        )
-        total, examples = Tally(mixture.kinds, *np.zeros((2, len(mixture.kinds), 4))), 0
+        mixture = Mixture([source], [1], config.seed)
+        memory = LaneMemory(predictor.model.remembers, range(_LANES), ranks.device, predictor.dtype)
+        total = Tally(mixture.kinds, *np.zeros((2, len(mixture.kinds), 4)))
+        examples = 0
         for rows in mixture.stream(range(_LANES)):
             used = [index for index, example in enumerate(rows.examples) if (example.labels >= 0).any()][
                 : limit and limit - examples

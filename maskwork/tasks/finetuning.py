@@ -38,7 +38,8 @@ def finetune(
         saved = open_model(model)
         values = task_values(kind, saved, overrides, str(out), train.path, inherit=False)
         task = TASKS[kind](settle_task(values, saved), saved)
-        items, held_out = task.load(train), task.load(valid, task.settings.valid_limit)
+        items = task.load(train)
+        held_out = task.load(valid, task.settings.valid_limit)
         for examples, files in ((items, train), (held_out, valid)):
             task.config = task.config.changed(model=task.head(items))
             task.report_truncation(examples, files.path)
@@ -66,7 +67,8 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any], val
         )
     task.check(held_out)
     count, make = task.examples(items)
-    config, saved = _with_schedule(task.config, count, task.settings.epochs, values), task.saved
+    config = _with_schedule(task.config, count, task.settings.epochs, values)
+    saved = task.saved
     source = ExampleSource(
         Path(config.data.train[0].path).name,
         fingerprint_of(items),
@@ -85,7 +87,8 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any], val
 
 
 def _with_schedule(config: Config, count: int, epochs: float, values: dict[str, Any]) -> Config:
-    chosen, per_epoch = values.get("train") or {}, count / config.batch.global_size
+    chosen = values.get("train") or {}
+    per_epoch = count / config.batch.global_size
     steps = config.train.steps if "steps" in chosen else math.ceil(epochs * per_epoch)
     every = config.train.valid_every if "valid_every" in chosen else math.ceil(min(per_epoch, max(100, steps / 5)))
     warmup = config.optimizer.warmup if "warmup" in values["optimizer"] else steps // 10

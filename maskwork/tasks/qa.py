@@ -71,14 +71,17 @@ class Answering(Task[Question]):
         model, lexicon = self.config.model, self.saved.lexicon
         asked = self._asked(question)[: self._question_room()]
         passage = lexicon.tokenizer.encode(question.context, add_special_tokens=False)
-        ids, offsets = np.array(passage.ids, np.int32), np.array(passage.offsets, np.int32).reshape(-1, 2)
+        ids = np.array(passage.ids, np.int32)
+        offsets = np.array(passage.offsets, np.int32).reshape(-1, 2)
         room = self.config.data.seq_len - rows.marks(model, True) - len(asked) - reserve
         if room < 1:
             raise UserError(f"data.seq_len={self.config.data.seq_len} leaves no room for a passage.")
-        step, inside = room - min(self.settings.overlap, room // 2), _answer_tokens(question, offsets)
+        step = room - min(self.settings.overlap, room // 2)
+        inside = _answer_tokens(question, offsets)
         windows = []
         for start in range(0, max(1, len(ids) - room + step), step):
-            stretch, leads = ids[start : start + room], model.family == "xlnet"
+            stretch = ids[start : start + room]
+            leads = model.family == "xlnet"
             tokens, summary = rows.lay_out(
                 model, lexicon.vocabulary, *((stretch, asked) if leads else (asked, stretch))
             )
@@ -129,11 +132,13 @@ class Answering(Task[Question]):
         """Its score, its characters, and the score of no answer."""
         size, length = len(window.offsets), logits.shape[1]
         if self.config.model.head == "qa_conditional":
-            table, no_answer = torch.full((length, length), -torch.inf), logits[1, 0]
+            table = torch.full((length, length), -torch.inf)
+            no_answer = logits[1, 0]
             table[logits[0].topk(len(logits) - 2).indices] = logits[2:].log_softmax(1)
             table += logits[0].log_softmax(0)[:, None]
         else:
-            table, no_answer = logits[0, :, None] + logits[1], logits[:, window.summary].sum()
+            table = logits[0, :, None] + logits[1]
+            no_answer = logits[:, window.summary].sum()
         if not size:
             return -np.inf, (0, 0), float(no_answer)
         allowed = torch.ones(size, size, dtype=torch.bool).triu().tril(self.settings.max_answer - 1)

@@ -37,10 +37,8 @@ def lay_out(
     cls, sep = (vocabulary.need(name, f"Fine-tuning {config.family}") for name in ("cls", "sep"))
     parts = [(np.append(text, sep), segment) for segment, text in enumerate(texts)]
     parts = [*parts, (np.array([cls]), 2)] if config.family == "xlnet" else [(np.array([cls]), 0), *parts]
-    ids, segment = (
-        np.concatenate([ids for ids, _ in parts]),
-        np.concatenate([np.full(len(ids), kind) for ids, kind in parts]),
-    )
+    segment = np.concatenate([np.full(len(ids), kind) for ids, kind in parts])
+    ids = np.concatenate([ids for ids, _ in parts])
     return Tokens(ids, segment=segment), len(ids) - 1 if config.family == "xlnet" else 0
 
 

@@ -17,10 +17,8 @@ _HAS_CJK = re.compile(f"[{CJK}]")
 def class_f1(gold: Sequence[str], predictions: Sequence[str], labels: Sequence[str]) -> float:
     """Of the positive class, where two classes have a plain one; otherwise the mean over classes."""
     positive = [label for label in labels if label.casefold() in _POSITIVE] if len(labels) == 2 else []
-    hits, counts = (
-        Counter(a for a, b in zip(gold, predictions, strict=True) if a == b),
-        Counter([*gold, *predictions]),
-    )
+    hits = Counter(a for a, b in zip(gold, predictions, strict=True) if a == b)
+    counts = Counter([*gold, *predictions])
     return 100 * fmean(2 * hits[label] / max(1, counts[label]) for label in positive or counts)
 
 
@@ -65,7 +63,8 @@ def generation_scores(references: Sequence[Sequence[str]], predictions: Sequence
         for module in ("sacrebleu", "rouge_score.rouge_scorer")
     )
     sample = "".join(texts[0] for texts in references)
-    chinese, latin = (len(_HAS_CJK.findall(sample)) * 5 > len(sample), len(sample.encode()) < 1.01 * len(sample))
+    chinese = len(_HAS_CJK.findall(sample)) * 5 > len(sample)
+    latin = len(sample.encode()) < 1.01 * len(sample)
     columns = [
         [texts[index] if index < len(texts) else None for texts in references]
         for index in range(max(map(len, references)))

@@ -45,7 +45,8 @@ class _Beam:
     def extend(self, candidates: list[Hypothesis], stop: int | None, settings: DecodingConfig) -> bool:
         """Take the best candidates, which come sorted. Returns whether to go on."""
         length, width = len(candidates[0].tokens), settings.beams
-        last, divisor = length == settings.max_new_tokens, length_divisor(length, settings)
+        last = length == settings.max_new_tokens
+        divisor = length_divisor(length, settings)
         ended = [c for c in candidates[:width] if c.score > -math.inf and (last or c.tokens[-1] == stop)]
         self.finished = sorted(
             [*self.finished, *(c._replace(score=c.score / divisor) for c in ended)], key=lambda c: -c.score
@@ -63,10 +64,12 @@ def search(
     stepper: Stepper, keys: Sequence[object], settings: DecodingConfig, repeatable: Collection[int] = ()
 ) -> list[tuple[int, ...]]:
     """The best output for each prompt, without its stop token. A prompt's key seeds its sampling."""
-    beams, going = [_Beam([Hypothesis(0.0, ())]) for _ in keys], list(range(len(keys)))
+    beams = [_Beam([Hypothesis(0.0, ())]) for _ in keys]
+    going = list(range(len(keys)))
     while going:
         rows = [hypothesis for prompt in going for hypothesis in beams[prompt].live]
-        scores, each = stepper.logits(going, rows).log_softmax(1), len(rows) // len(going)
+        scores = stepper.logits(going, rows).log_softmax(1)
+        each = len(rows) // len(going)
         for row, hypothesis in enumerate(rows if settings.no_repeat_ngram else ()):
             scores[row, repeats(hypothesis.tokens, settings.no_repeat_ngram, repeatable)] = -torch.inf
         if settings.temperature:

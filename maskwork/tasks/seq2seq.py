@@ -46,10 +46,8 @@ class Seq2seq(Task[Pair]):
                     )
                     for q in questions
                 ]
-            source, target = (
-                source or find_field(record, _INPUTS, "input"),
-                target or find_field(record, _TARGETS, "target"),
-            )
+            source = source or find_field(record, _INPUTS, "input")
+            target = target or find_field(record, _TARGETS, "target")
             targets = [fill(target, record)] if "{" in target else record.texts(target)
             if not targets:
                 raise record.bad(f"its '{target}' is an empty list.")
@@ -75,16 +73,16 @@ class Seq2seq(Task[Pair]):
         return {"head": "lm", "labels": ()}
 
     def examples(self, items: Sequence[Pair]) -> tuple[int, MakeExample]:
-        vocabulary, is_t5 = self.saved.lexicon.vocabulary, self.config.model.family == "t5"
-        sources, targets = self._sources(items), self.encode([item.targets[0] for item in items])
+        vocabulary = self.saved.lexicon.vocabulary
+        is_t5 = self.config.model.family == "t5"
+        sources = self._sources(items)
+        targets = self.encode([item.targets[0] for item in items])
         opening, closing = (vocabulary.need(name, "seq2seq") for name in (("pad", "eos") if is_t5 else ("cls", "sep")))
         masker = None if is_t5 else Masker(vocabulary)
 
         def example(index: int, rng: np.random.Generator) -> Example:
-            source, target = (
-                np.append(sources[index][: self._room], closing),
-                np.append(targets[index][: self.settings.max_target - 1], closing),
-            )
+            source = np.append(sources[index][: self._room], closing)
+            target = np.append(targets[index][: self.settings.max_target - 1], closing)
             if masker is None:
                 return encoder_decoder(source, target, opening)
             picked = np.sort(rng.permutation(len(target))[: max(1, round(self.settings.mask_rate * len(target)))])

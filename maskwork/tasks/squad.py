@@ -33,7 +33,8 @@ def read_questions(path: str, options: ReadOptions) -> list[Question]:
     questions, moved = list[Question](), 0
     for record in read_records(path, options, ("question", "context")):
         for title, context, entry in _entries(record):
-            text, given = entry.text("question"), _given_answers(entry)
+            text = entry.text("question")
+            given = _given_answers(entry)
             name = entry.text("id") if entry.first_of(["id"]) else str(len(questions) + 1)
             answers = tuple(_locate(answer, start, context, entry, name) for answer, start in given)
             moved += any(start not in (None, answer.start) for answer, (_, start) in zip(answers, given, strict=True))
@@ -68,7 +69,8 @@ def _given_answers(entry: Record) -> list[tuple[str, int | None]]:
     if entry.all(name) in ([[]], [None]):
         return []
     nested = entry.first_of([f"{name}.text"])
-    texts, starts_at = entry.texts(nested or name), entry.first_of([f"{name}.answer_start", "answer_start"])
+    texts = entry.texts(nested or name)
+    starts_at = entry.first_of([f"{name}.answer_start", "answer_start"])
     starts: list[int | None] = (
         [int(start) if start.strip().isdecimal() else None for start in entry.texts(starts_at)] if starts_at else []
     )

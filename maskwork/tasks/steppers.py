@@ -67,7 +67,8 @@ class ModelStepper:
             for row, hypothesis in enumerate(hypotheses)
         ]
         if self.cache and self._going:
-            device, ended = self.predictor.device, len(prompts) < len(self._going)
+            device = self.predictor.device
+            ended = len(prompts) < len(self._going)
             parents = [hypothesis.parent for hypothesis in hypotheses]
             moved = ended or parents != list(range(len(parents)))
             kept = torch.tensor([self._going.index(prompt) for prompt in prompts], device=device) if ended else None
@@ -80,7 +81,8 @@ class ModelStepper:
             if self.cache and not examples[0].decoder:
                 length = max(len(example.inputs.ids) for example in examples)
                 examples = [_padded_on_the_left(example, length) for example in examples]
-        self._going, self._fed = list(prompts), len((examples[0].decoder or examples[0].inputs).ids)
+        self._going = list(prompts)
+        self._fed = len((examples[0].decoder or examples[0].inputs).ids)
         return self.predictor(examples, cache=self.cache)[:, 0]
 
 

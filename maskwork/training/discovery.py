@@ -71,7 +71,8 @@ def _from_mpi() -> dict[str, object]:
 
 def _from_slurm() -> dict[str, object]:
     slurm = {name.removeprefix("SLURM_"): value for name, value in os.environ.items() if name.startswith("SLURM_")}
-    nodes, tasks = int(slurm["STEP_NUM_NODES"]), int(slurm["STEP_NUM_TASKS"])
+    nodes = int(slurm["STEP_NUM_NODES"])
+    tasks = int(slurm["STEP_NUM_TASKS"])
     # The first of "gpu[03-05,09],cpu1" is "gpu03".
     first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", slurm["STEP_NODELIST"]).split(",")[0]
     return {

@@ -43,8 +43,11 @@ def rank_memory(
     config: Config, stage: StageSize, index: int, data: int, micro: int, work: Workload, device: str
 ) -> dict[str, int]:
     """Bytes by kind, at whichever moment needs more: the backward pass or the update."""
-    parallel, width, count = config.parallel, bytes_per_value(config), stage.parameters
-    rows, own, on_device = (config.batch.global_size // data, count / data, not (parallel.offload and device == "cuda"))
+    parallel = config.parallel
+    width = bytes_per_value(config)
+    count = stage.parameters
+    rows, own = config.batch.global_size // data, count / data
+    on_device = not (parallel.offload and device == "cuda")
     wide_gradients = accumulates_in_fp32(config)
     lasting = {
         "weights": width * (own if parallel.zero == 3 else count),
@@ -92,11 +95,11 @@ def _activations(config: Config, stage: StageSize, waiting: int) -> float:
 
 def rank_traffic(config: Config, stage: StageSize, data: int, micro: int) -> dict[str, int]:
     """Bytes that a rank sends in a step, by group."""
-    parallel, width, rows = config.parallel, bytes_per_value(config), config.batch.global_size // data
-    reductions, gathers = (
-        (1 if parallel.zero == 1 else rows // micro),
-        (2 * rows // micro if parallel.zero == 3 else 1),
-    )
+    parallel = config.parallel
+    width = bytes_per_value(config)
+    rows = config.batch.global_size // data
+    reductions = 1 if parallel.zero == 1 else rows // micro
+    gathers = 2 * rows // micro if parallel.zero == 3 else 1
     exchanged = sum(cost.exchanged for cost in stage.costs) * (1.5 if parallel.recompute else 1)
     boundary = max(cost.output for cost in stage.costs) / (parallel.tensor if parallel.sequence else 1)
     traffic = {

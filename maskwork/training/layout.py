@@ -38,7 +38,8 @@ def stage_spans(model: Model, config: Config) -> list[range]:
 
 def layout_problem(config: Config, ranks: int) -> str | None:
     model, parallel, batch = config.model, config.parallel, config.batch
-    group, blocks = parallel.tensor * parallel.pipeline, model.layers + (model.decoder_layers or 0)
+    group = parallel.tensor * parallel.pipeline
+    blocks = model.layers + (model.decoder_layers or 0)
     if model.family == "elmo" and group > 1:
         return "ELMo runs under data parallelism and ZeRO only."
     if model.heads % parallel.tensor or model.ffn % parallel.tensor:

@@ -82,7 +82,8 @@ class Loop:
     def _give_up(self) -> None:
         """Without saving, so that a resume starts before the trouble."""
         self.saver.poll(block=True)
-        progress, half = self.trainer.progress, self.trainer.config.train.precision == "fp16"
+        progress = self.trainer.progress
+        half = self.trainer.config.train.precision == "fp16"
         remedy = "set train.precision=bf16, as some models overflow fp16" if half else "start anew with a lower rate"
         raise RunFailed(
             f"{progress.skipped_in_a_row} steps in a row were skipped, up to step {progress.step}: their gradients "

@@ -41,7 +41,8 @@ class Optimizer(torch.optim.Optimizer):
         self.settings, self.specs, self.depths = settings, specs, depths
         self.flats: dict[int, Flat] = {}
         self.accepts: Callable[[], bool] = lambda: True
-        self._rate, self._update, self._rates = 0.0, 0, dict[str, Tensor | float]()
+        self._rate, self._update = 0.0, 0
+        self._rates = dict[str, Tensor | float]()
 
     def adopt(self, flats: Iterable[Flat]) -> None:
         start = self.settings.initial_accumulator if self.settings.name == "adagrad" else 0
@@ -82,11 +83,10 @@ class Optimizer(torch.optim.Optimizer):
             # Neighbours with the same rate and decay share one call.
             for _, run in groupby(flat.fragments, lambda part: part.spec.name if self._rates else part.spec.decays):
                 parts = list(run)
-                span, spec = slice(parts[0].span.start, parts[-1].span.stop), parts[0].spec
-                moments, rate = (
-                    [moment[span] for moment in flat.moments.values()],
-                    self._rates.get(spec.name, self._rate),
-                )
+                span = slice(parts[0].span.start, parts[-1].span.stop)
+                spec = parts[0].spec
+                moments = [moment[span] for moment in flat.moments.values()]
+                rate = self._rates.get(spec.name, self._rate)
                 self._apply(master[span], master.grad[span], moments, rate, self.settings.weight_decay * spec.decays)
 
     def _apply(

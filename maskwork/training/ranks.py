@@ -75,7 +75,8 @@ def address_towards(host: str) -> str:
 def join_ranks() -> Iterator[Ranks]:
     """Reads torch's variables: RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT. Without them, one rank."""
     environment = os.environ
-    rank, size = int(environment.get("RANK", 0)), int(environment.get("WORLD_SIZE", 1))
+    rank = int(environment.get("RANK", 0))
+    size = int(environment.get("WORLD_SIZE", 1))
     local_rank = int(environment.get("LOCAL_RANK", 0)) + int(environment.pop("MASKWORK_FIRST_DEVICE", 0))
     device = default_device(local_rank)
     # DeepSpeed takes its device from this variable.
@@ -130,10 +131,8 @@ def _choose_interface(master: str) -> None:
 def _store(master: str, rank: int, size: int) -> dist.Store:
     if "MASTER_PORT" not in os.environ:
         raise UserError("WORLD_SIZE is set, but MASTER_PORT is not. Start the ranks with --ranks or with a launcher.")
-    port, hosts = (
-        int(os.environ["MASTER_PORT"]),
-        rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
-    )
+    port = int(os.environ["MASTER_PORT"])
+    hosts = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         # Left to itself, the store listens on every interface.
         listener = socket.create_server((LOOPBACK[0], port)).detach() if hosts and master in LOOPBACK else None

@@ -113,25 +113,14 @@ def _ready_trainer(job: Job, ranks: Ranks, clock: PhaseClock, folder: RunFolder)
 
 
 def _describe(trainer: Trainer, folder: RunFolder) -> RunInfo:
-    config, ranks, mesh, whole, progress = (
-        trainer.config,
-        trainer.ranks,
-        trainer.mesh,
-        trainer.engine.whole,
-        trainer.progress,
-    )
-    parameters, work = sum(math.prod(spec.shape) for spec in whole.store.specs.values()), workload(config)
+    config, ranks, mesh = trainer.config, trainer.ranks, trainer.mesh
+    whole, progress = trainer.engine.whole, trainer.progress
+    parameters = sum(math.prod(spec.shape) for spec in whole.store.specs.values())
+    work = workload(config)
     logger.info(
-        "Training %s, %s parameters, on %s: tensor %d x pipeline %d x data %d, ZeRO-%d, %s, micro-batches of %d.",
-        *(
-            config.model.family,
-            f"{parameters:,}",
-            ranks.device.type,
-            mesh.tensor.size,
-            mesh.pipeline.size,
-            mesh.data.size,
-        ),
-        *(config.parallel.zero, config.train.precision, trainer.engine.micro_size),
+        f"Training {config.model.family}, {parameters:,} parameters, on {ranks.device.type}: "
+        f"tensor {mesh.tensor.size} x pipeline {mesh.pipeline.size} x data {mesh.data.size}, "
+        f"ZeRO-{config.parallel.zero}, {config.train.precision}, micro-batches of {trainer.engine.micro_size}."
     )
     return RunInfo(
         ranks.rank,

@@ -30,15 +30,19 @@ class Saver:
 
     def __init__(self, trainer: Trainer, monitor: Monitor, saved_step: int | None) -> None:
         self.trainer, self.monitor, self.saved_step = trainer, monitor, saved_step
-        self.config, self.ranks, self.shelf = trainer.config, trainer.ranks, Shelf(trainer.config.out)
-        self.thread, self.pending = ThreadPoolExecutor(1, "checkpoint"), list[_Pending]()
+        self.config, self.ranks = trainer.config, trainer.ranks
+        self.shelf = Shelf(trainer.config.out)
+        self.thread = ThreadPoolExecutor(1, "checkpoint")
+        self.pending = list[_Pending]()
         self.staging: Pieces = {}
         self.problem = ""
 
     def save(self) -> None:
         with self.trainer.clock.phase("checkpoint"):
             self.poll(block=True)
-            progress, started, pieces = (self.trainer.progress.model_copy(), time.monotonic(), own_pieces(self.trainer))
+            progress = self.trainer.progress.model_copy()
+            started = time.monotonic()
+            pieces = own_pieces(self.trainer)
             if progress.step == self.saved_step:
                 return
             if self.config.checkpoint.background or self.ranks.device.type != "cpu":
@@ -84,7 +88,8 @@ class Saver:
         return self.staging
 
     def _conclude(self, pending: _Pending) -> None:
-        error, team, step = pending.file.exception(), self.ranks.team, pending.progress.step
+        error = pending.file.exception()
+        team, step = self.ranks.team, pending.progress.step
         outcomes = team.gather(f"rank {team.rank}: {error}" if error else pending.file.result())
         self.problem = team.first(lambda: self._commit(pending.progress, outcomes))
         if self.problem:
@@ -100,7 +105,8 @@ class Saver:
             if len(files) < len(outcomes):
                 raise OSError(next(outcome for outcome in outcomes if isinstance(outcome, str)))
             self.monitor.sync()
-            config, fingerprints = self.config.model_dump(mode="json"), self.trainer.job.feed.fingerprints
+            config = self.config.model_dump(mode="json")
+            fingerprints = self.trainer.job.feed.fingerprints
             self.shelf.commit(
                 Manifest(saved_at=time.time(), config=config, fingerprints=fingerprints, progress=progress, files=files)
             )

@@ -41,7 +41,8 @@ def settle(
 
 
 def _shape_of(start: SavedModel, wanted: dict[str, Any]) -> dict[str, Any]:
-    stored, family = start.config, wanted.get("family") or start.config.family
+    stored = start.config
+    family = wanted.get("family") or start.config.family
     validate(
         ModelConfig,
         {"family": family, "width": 2, "heads": 1} | {k: v for k, v in wanted.items() if k not in ("width", "heads")},

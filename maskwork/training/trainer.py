@@ -50,11 +50,8 @@ class Trainer:
         tally = self._tally(rows, counts, passes, losses)
         self.memory.commit()
         self.cursors = rows.cursors
-        progress.step, progress.batches, progress.tokens = (
-            progress.step + 1,
-            rows.number,
-            progress.tokens + tally.tokens,
-        )
+        progress.step, progress.batches = progress.step + 1, rows.number
+        progress.tokens = progress.tokens + tally.tokens
         progress.loss_scale, progress.steps_at_scale = self.engine.loss_scale
         if math.isfinite(norm) and norm <= largest:
             progress.updates, progress.skipped_in_a_row = progress.updates + 1, 0
@@ -65,7 +62,9 @@ class Trainer:
 
     def validate(self) -> Tally | None:
         """The same batches every time, with their own memory."""
-        mixture, memory, total = self.job.feed.valid, self._empty_memory(), None
+        mixture = self.job.feed.valid
+        memory = self._empty_memory()
+        total = None
         if mixture is None:
             return None
         for rows in self.ranks.team.own(
@@ -85,11 +84,10 @@ class Trainer:
             return {}
         everyone, peers = self.ranks.team, self.mesh.tensor.size
         team = Team(self.mesh.data.index, self.mesh.data.size, lambda value: everyone.gather(value)[::peers])
-        scores, progress = (
-            self.job.score(Predictor(self.engine.model, self.ranks.device, self.engine.tensor), team),
-            self.progress,
-        )
-        progress.first_scores, progress.last_scores = progress.first_scores or scores, scores
+        scores = self.job.score(Predictor(self.engine.model, self.ranks.device, self.engine.tensor), team)
+        progress = self.progress
+        progress.first_scores = progress.first_scores or scores
+        progress.last_scores = scores
         if self.job.keeps_best and (
             not progress.best_scores or [*scores.values()][-1] > [*progress.best_scores.values()][-1]
         ):

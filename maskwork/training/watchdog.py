@@ -33,7 +33,8 @@ class Watchdog:
     """Ranks compare notes through the run folder, because collectives are what no longer works."""
 
     def __init__(self, run: Path, rank: int, ranks: int, clock: PhaseClock, timeout: float) -> None:
-        self.folder, self.rank, self.ranks, self.clock, self.timeout = (run / "hangs", rank, ranks, clock, timeout)
+        self.folder, self.rank, self.ranks, self.clock = run / "hangs", rank, ranks, clock
+        self.timeout = timeout
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         if timeout:

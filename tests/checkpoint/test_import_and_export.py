@@ -51,10 +51,8 @@ def test_an_export_opens_with_the_auto_classes(family, trained, tmp_path, cli, m
     torch.testing.assert_close(weights_of(tmp_path), weights_of(trained(family)), atol=0, rtol=0)
     assert cli("export", trained(family), "--out", tmp_path).status == 2
 
-    pairs, ours = (
-        [("A short one.", "Naïve 长江"), ("A much longer first text, to force padding.", "B")],
-        saved.lexicon.tokenizer,
-    )
+    pairs = [("A short one.", "Naïve 长江"), ("A much longer first text, to force padding.", "B")]
+    ours = saved.lexicon.tokenizer
     encoded = transformers.AutoTokenizer.from_pretrained(tmp_path)(
         *map(list, zip(*pairs, strict=True)), padding=True, return_tensors="np"
     )
@@ -101,7 +99,8 @@ def test_unilm_starts_from_bert(corpus, tmp_path):
         )
     ).ok()
     assert "starting random: pooler.weight, pooler.bias, head.pair.weight, head.pair.bias." in ended.err
-    before, after = weights_of(tmp_path / "bert"), weights_of(tmp_path / "run")
+    before = weights_of(tmp_path / "bert")
+    after = weights_of(tmp_path / "run")
     assert torch.equal(after["embedding.segments"], before["embedding.segments"][[0, 1, 0, 0, 0, 1]])
     assert torch.equal(after["embedding.positions"], before["embedding.positions"].repeat(2, 1)[:21])
 
@@ -200,7 +199,8 @@ def test_word_vectors_seed_the_embedding(corpus, tmp_path):
     settings = (f"model.word_vectors={tmp_path / 'words.vec'}", "optimizer.lr=0", "train.steps=1")
     launch(*tiny("bert", corpus, tmp_path / "run", *settings, "parallel.tensor=2"), ranks=2).ok()
     saved = open_model(tmp_path / "run")
-    table, (token,) = (weights_of(tmp_path / "run")["embedding.tokens"], load_tokenizer(corpus).encode(" the").ids)
+    table = weights_of(tmp_path / "run")["embedding.tokens"]
+    (token,) = load_tokenizer(corpus).encode(" the").ids
     assert table[token].tolist() == pytest.approx([saved.config.init_std, -saved.config.init_std] * 16)
     ended = launch(*tiny("bert", corpus, tmp_path / "narrow", *settings, "model.width=16"))
     assert ended.status == 2 and "words.vec, line 2: its vector has 32 numbers" in ended.err

@@ -27,11 +27,13 @@ def server(corpus):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self, send=True):
-            path, fault = corpus / self.path.lstrip("/"), next(made.faults)
+            path = corpus / self.path.lstrip("/")
+            fault = next(made.faults)
             made.requests.append(self.path)
             if not path.is_file() or fault == "busy":
                 return self.send_error(503 if path.is_file() else 404)
-            body, span = path.read_bytes(), self.headers["Range"] if fault != "no ranges" else None
+            body = path.read_bytes()
+            span = self.headers["Range"] if fault != "no ranges" else None
             if span:
                 first, last = span.removeprefix("bytes=").split("-")
                 body = body[int(first) : int(last) + 1]
@@ -55,7 +57,9 @@ def server(corpus):
             pass
 
     made = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    made.url, made.faults, made.requests = f"http://127.0.0.1:{made.server_port}", itertools.repeat(None), []
+    made.url = f"http://127.0.0.1:{made.server_port}"
+    made.faults = itertools.repeat(None)
+    made.requests = []
     threading.Thread(target=made.serve_forever, args=(0.02,), daemon=True).start()
     yield made
     made.shutdown()
@@ -106,7 +110,8 @@ def test_a_rank_reads_only_its_own_lanes(server):
 
 class SeaweedFs:
     def __init__(self, folder):
-        self.folder, self.ports = folder, {name: free_port() for name in ("master", "volume", "filer", "s3")}
+        self.folder = folder
+        self.ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
         self.grpc = {name: free_port() for name in self.ports}
         self.endpoint = f"http://127.0.0.1:{self.ports['s3']}"
         self.environment = {

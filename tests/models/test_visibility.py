@@ -54,7 +54,8 @@ def moved(predict, example, variants):
     ],
 )
 def test_exactly_the_permitted_predictions_move(family, settings, lengths):
-    predict, checked = Predictor(loaded(random_model(family, vocab_size=4000)), torch.device("cpu")), 0
+    predict = Predictor(loaded(random_model(family, vocab_size=4000)), torch.device("cpu"))
+    checked = 0
     for length in lengths:
         for choice in choices(family, length, **settings):
             for seed in range(3):

@@ -35,10 +35,8 @@ def test_the_report_is_self_contained_and_names_stay_text(trained, tmp_path, cli
     assert cli("report", hostile, trained("t5"), "--out", tmp_path / "page.html").status == 0
     tags, texts = [], []
     parser = HTMLParser()
-    parser.handle_starttag, parser.handle_data = (
-        lambda tag, attributes: tags.append((tag, dict(attributes))),
-        texts.append,
-    )
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
     parser.feed((tmp_path / "page.html").read_text())
     assert {"<script>$x^$", 'Loss of objective <b onload="x">', "model.family", "Gradient norm"} <= set(texts)
     assert not {"script", "b", "link"} & {tag for tag, _ in tags}

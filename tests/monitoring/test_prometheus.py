@@ -135,7 +135,8 @@ def slow_down_when_told(rank):
 @pytest.mark.slow
 def test_prometheus_finds_a_run_and_tells_what_is_wrong_with_it(corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run, panels = (tmp_path / "watched", json.loads((DEPLOY / "grafana" / "maskwork.json").read_text())["panels"])
+    run = tmp_path / "watched"
+    panels = json.loads((DEPLOY / "grafana" / "maskwork.json").read_text())["panels"]
     with (
         Job(*tiny("xlnet", corpus, run, *ENDLESS), ranks=2, before=slow_down_when_told) as job,
         prometheus(tmp_path / "server", run) as query,

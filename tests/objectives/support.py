@@ -23,7 +23,8 @@ def choices(family, length, vocabulary=VOCABULARY, **objective):
 
 def window_for(objective, seed=0, backward=False, history=0, documents=0.0):
     """Every token of the block differs, and they count up, so a test can tell where each came from."""
-    rng, size, offset = np.random.default_rng(seed), 3600, 1200
+    rng = np.random.default_rng(seed)
+    size, offset = 3600, 1200
     draws = rng.random(size)
     starts = (draws < 0.7) * WORD + (draws < 0.1) * SENTENCE + (draws < documents) * DOCUMENT
     block = Text(np.arange(FIRST_TEXT, FIRST_TEXT + size), starts.astype(np.uint8))

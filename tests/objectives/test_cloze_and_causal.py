@@ -36,7 +36,8 @@ def test_whole_words_and_real_documents(length, seed):
 
 
 def test_the_pair_label_says_whether_the_second_segment_follows():
-    objective, labels = choices("bert", 33, next_sentence=True)[0].objective, []
+    objective = choices("bert", 33, next_sentence=True)[0].objective
+    labels = []
     for seed in range(300):
         window, example = example_of(objective, seed)
         ids = restored(example)

@@ -27,7 +27,8 @@ def test_the_published_ranks():
 def test_rows_at_any_length(length, seed, backward):
     objective = choices("xlnet", length)[0].objective
     window, example = example_of(objective, seed, backward=backward, history=50)
-    ids, rank, reuse = example.inputs.ids, example.inputs.rank, max(1, length // 2)
+    ids, rank = example.inputs.ids, example.inputs.rank
+    reuse = max(1, length // 2)
     assert len(ids) == length and example.remember == objective.advance(window) == reuse
     assert ids[:reuse].tolist() == (window.tokens[::-1] if backward else window.tokens)[:reuse].tolist()
     assert example.labels.tolist() == ids[example.targets].tolist() and (example.labels >= FIRST_TEXT).all()
@@ -38,13 +39,15 @@ def test_rows_at_any_length(length, seed, backward):
         first_sep = ids.tolist().index(SEP)
         assert ids[-2:].tolist() == [SEP, CLS] and reuse < first_sep < length - 3
         assert example.inputs.segment.tolist() == [0] * (first_sep + 1) + [1] * (length - first_sep - 2) + [2]
-        second, remembered = ids[first_sep + 1 : -2], min(50, length * 3 // 4)
+        second = ids[first_sep + 1 : -2]
+        remembered = min(50, length * 3 // 4)
         seen = range(window.tokens[0] - remembered * (not backward), window.tokens[-1] + 1 + remembered * backward)
         assert abs(int(second[0]) - ids[first_sep - 1]) == 1 or not set(second) & set(seen)
 
 
 def test_targets_are_whole_words_and_half_the_pairs_are_unrelated():
-    objective, whole, unrelated = choices("xlnet", 512)[0].objective, [], []
+    objective = choices("xlnet", 512)[0].objective
+    whole, unrelated = [], []
     for seed in range(200):
         window, example = example_of(objective, seed)
         marked = np.isin(np.arange(256), example.targets)

@@ -12,7 +12,8 @@ from tests.objectives.support import choices
 
 
 def encoded(corpus, text):
-    lexicon, pieces = Lexicon.load(corpus), [Piece(text, True)]
+    lexicon = Lexicon.load(corpus)
+    pieces = [Piece(text, True)]
     encoder = Encoder(lexicon.tokenizer)
     return lexicon.vocabulary, encoder.assemble(pieces, encoder.tokenize(pieces))
 
@@ -46,7 +47,8 @@ def test_consecutive_rows_continue_each_other(corpus, backward):
         example = objective(window, np.random.default_rng(0))
         assert 6 <= len(example.labels) <= 7
         inputs += [spell(words, 50).tolist().index(row) for row in example.inputs.characters.tolist()]
-        labels, cursor = labels + example.labels.tolist(), cursor + objective.advance(window)
+        labels = labels + example.labels.tolist()
+        cursor = cursor + objective.advance(window)
     cycle = ". hid It </S> . far ran fox quick The </S> " if backward else "The quick fox ran far . <S> It hid . <S> "
     assert (cycle * 6).startswith(" ".join(words[index].decode().strip() for index in inputs))
     opening, closing = (1, 0) if backward else (0, 1)

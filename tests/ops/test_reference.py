@@ -26,7 +26,8 @@ def test_attention_is_torchs_under_the_dense_mask():
 
 def test_the_chunked_loss_is_torchs():
     def oracle(x, weight, bias, labels, weights, label_smoothing, z_loss):
-        logits, labels = F.linear(x, weight, bias), labels.masked_fill(labels < 0, -100)
+        logits = F.linear(x, weight, bias)
+        labels = labels.masked_fill(labels < 0, -100)
         losses = (
             F.cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)
             + z_loss * logits.logsumexp(1) ** 2

@@ -32,10 +32,8 @@ def questions(path, count, impossible=False):
     """The answer is the passage's one colour, often beyond the first window."""
     rng, paragraphs = random.Random(count), []
     for number in range(count):
-        before, colour = (
-            f"The {words(rng, rng.randrange(2, 24))}. It is ",
-            "" if impossible and number % 4 == 0 else rng.choice(COLOURS),
-        )
+        before = f"The {words(rng, rng.randrange(2, 24))}. It is "
+        colour = "" if impossible and number % 4 == 0 else rng.choice(COLOURS)
         entry = {
             "id": f"q{number}",
             "question": "What?",

@@ -84,8 +84,6 @@ def test_an_attack_misleads_a_real_reader_and_random_words_do_not(corpora, hub, 
         "attack.repel=0",
         "--out",
     )
-    attacked, random = (
-        result_of(*command, tmp_path / "a.json", "attack.steps=25"),
-        result_of(*command, tmp_path / "b.json", "attack.steps=0"),
-    )
+    attacked = result_of(*command, tmp_path / "a.json", "attack.steps=25")
+    random = result_of(*command, tmp_path / "b.json", "attack.steps=0")
     assert attacked["f1"] <= min(attacked["clean_f1"] - 25, random["f1"] - 15)

@@ -18,7 +18,8 @@ from tests.tasks.support import COLOURS, finetune, labelled, predictions, questi
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_learns_to_classify_and_its_export_agrees(family, trained, tmp_path, cli):
     pairs = family in ("xlnet", "bert", "elmo")
-    train, valid = labelled(tmp_path / "train.csv", 200, pairs), labelled(tmp_path / "valid.csv", 30, pairs)
+    train = labelled(tmp_path / "train.csv", 200, pairs)
+    valid = labelled(tmp_path / "valid.csv", 30, pairs)
     result = finetune(
         "classify",
         trained(family),
@@ -51,10 +52,8 @@ def test_every_family_learns_to_classify_and_its_export_agrees(family, trained, 
 
 
 def test_fine_tuning_is_the_same_on_any_layout_and_resumes(trained, tmp_path):
-    files, settings = (
-        (labelled(tmp_path / "train.csv", 50), labelled(tmp_path / "valid.csv", 9)),
-        ("model.dropout=0.1", "task.epochs=2", "optimizer.eps=1e-4"),
-    )
+    files = (labelled(tmp_path / "train.csv", 50), labelled(tmp_path / "valid.csv", 9))
+    settings = ("model.dropout=0.1", "task.epochs=2", "optimizer.eps=1e-4")
     whole = finetune("classify", trained("xlnet"), *files, tmp_path / "whole", *settings)
     finetune(
         "classify",
@@ -82,11 +81,9 @@ def test_fine_tuning_is_the_same_on_any_layout_and_resumes(trained, tmp_path):
 
 @pytest.mark.parametrize(("family", "head"), [("xlnet", "qa"), ("xlnet", "qa_conditional"), ("unilm", "qa")])
 def test_answers_are_found_across_windows_and_the_export_agrees(family, head, trained, tmp_path, cli):
-    train, valid, export = (
-        questions(tmp_path / "train.json", 200, True),
-        questions(tmp_path / "valid.json", 24, True),
-        tmp_path / "export",
-    )
+    train = questions(tmp_path / "train.json", 200, True)
+    valid = questions(tmp_path / "valid.json", 24, True)
+    export = tmp_path / "export"
     result = finetune(
         "qa",
         trained(family),
@@ -102,11 +99,9 @@ def test_answers_are_found_across_windows_and_the_export_agrees(family, head, tr
     answerable = questions(tmp_path / "answerable.json", 12)
     launch("evaluate", "qa", export, "--data", answerable, "--predictions", tmp_path / "said.jsonl").ok()
     loader = transformers.AutoModelForQuestionAnswering if head == "qa" else transformers.XLNetForQuestionAnswering
-    (model, report), tokenizer, theirs = (
-        loader.from_pretrained(export, output_loading_info=True),
-        transformers.AutoTokenizer.from_pretrained(export),
-        [],
-    )
+    model, report = loader.from_pretrained(export, output_loading_info=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(export)
+    theirs = []
     for question in read_questions(str(answerable), ReadOptions()):
         inputs = tokenizer(*(question.context, question.text)[:: 1 if family == "xlnet" else -1], return_tensors="pt")
         outside = torch.tensor([side != int(family != "xlnet") for side in inputs.sequence_ids()])
@@ -118,7 +113,8 @@ def test_answers_are_found_across_windows_and_the_export_agrees(family, head, tr
             start, end = divmod(int(table.argmax()), len(outside))
         else:
             output = model(**inputs, p_mask=outside[None].float())
-            start, end = int(output.start_top_index[0, 0]), int(output.end_top_index[0, 0])
+            start = int(output.start_top_index[0, 0])
+            end = int(output.end_top_index[0, 0])
         theirs.append(tokenizer.decode(inputs.input_ids[0, start : end + 1]).strip())
     assert not any(report.values()) and theirs == predictions(tmp_path / "said.jsonl")
 

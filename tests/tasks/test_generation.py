@@ -46,7 +46,8 @@ def test_search_gives_what_transformers_gives(family, settings, exported):
     model = getattr(
         transformers, "AutoModelForSeq2SeqLM" if family == "t5" else "AutoModelForCausalLM"
     ).from_pretrained(exported[family])
-    tokenizer, expected = transformers.AutoTokenizer.from_pretrained(exported[family]), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(exported[family])
+    expected = []
     names = {"beams": "num_beams", "no_repeat_ngram": "no_repeat_ngram_size"}
     for prompt in PROMPTS[:3]:
         inputs = tokenizer(prompt, return_tensors="pt")
@@ -68,10 +69,8 @@ def test_neither_the_cache_nor_the_batch_changes_an_output(family, settings, exp
 
 
 def test_xlnet_generates_from_its_query_stream(exported):
-    model, tokenizer = (
-        transformers.AutoModelForCausalLM.from_pretrained(exported["xlnet"]),
-        transformers.AutoTokenizer.from_pretrained(exported["xlnet"]),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(exported["xlnet"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(exported["xlnet"])
     ids = tokenizer(PROMPTS[0], add_special_tokens=False).input_ids
     for _ in range(4):
         last = torch.nn.functional.one_hot(torch.tensor([[len(ids)]])).float()

@@ -75,10 +75,8 @@ def spoil(steps, factor, rank):
 )
 def test_a_step_that_is_not_finite_changes_nothing(layout, corpus, tmp_path):
     ranks, *overrides = layout
-    command, poison = (
-        tiny("t5", corpus, tmp_path, *overrides, "checkpoint.every=1", "checkpoint.keep=9"),
-        functools.partial(spoil, {3}, torch.inf),
-    )
+    command = tiny("t5", corpus, tmp_path, *overrides, "checkpoint.every=1", "checkpoint.keep=9")
+    poison = functools.partial(spoil, {3}, torch.inf)
     launch(*command, ranks=ranks, before=poison).ok()
     lines, states = history(tmp_path), []
     assert [bool(line.get("skipped")) for line in lines] == [False, False, True, False, False, False]
@@ -155,7 +153,8 @@ def die_after_writing(name, rank):
 
         return call
 
-    stored.make_durable, shelf.write_atomically = dying(stored.make_durable), dying(shelf.write_atomically)
+    stored.make_durable = dying(stored.make_durable)
+    shelf.write_atomically = dying(shelf.write_atomically)
 
 
 @pytest.mark.parametrize("name", ["rank-00000", "rank-00001", "manifest"])

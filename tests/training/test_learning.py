@@ -27,7 +27,8 @@ QUICK = (
 @pytest.fixture(scope="module")
 def texts(tmp_path_factory):
     """Eight tokens, equally frequent: at random, or in long runs of one."""
-    folder, rng = tmp_path_factory.mktemp("texts"), random.Random(0)
+    folder = tmp_path_factory.mktemp("texts")
+    rng = random.Random(0)
     for name, run in (("random", 1), ("runs", 30)):
         (folder / f"{name}.txt").write_text("".join(rng.choice(LETTERS) * run for _ in range(300_000 // run)))
         launch(

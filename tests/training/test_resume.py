@@ -93,7 +93,8 @@ def test_settings_that_would_change_the_run_are_refused(override, message, corpu
 
 
 def test_a_moved_corpus_and_a_new_batch_on_request(corpus, trained, tmp_path):
-    run, moved = (shutil.copytree(trained("xlnet"), tmp_path / "run"), shutil.copytree(corpus, tmp_path / "moved"))
+    run = shutil.copytree(trained("xlnet"), tmp_path / "run")
+    moved = shutil.copytree(corpus, tmp_path / "moved")
     launch(*tiny("xlnet", moved, run, "train.steps=8", "batch.global_size=4", "batch.recut=true")).ok()
     assert [line["tokens"] for line in history(run)] == [12 * 21] * 6 + [4 * 21] * 2
     assert Checkpoint(Shelf(run).path(8)).manifest.progress.updates == 8

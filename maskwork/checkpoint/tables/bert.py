@@ -62,10 +62,8 @@ class Bert(Table):
 
     def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
         insist(settings, position_embedding_type="absolute", is_decoder=False, tie_word_embeddings=True)
-        shape, segments = (
-            self._shape(settings, tensors),
-            tensors.shape("bert.embeddings.token_type_embeddings.weight")[0],
-        )
+        shape = self._shape(settings, tensors)
+        segments = tensors.shape("bert.embeddings.token_type_embeddings.weight")[0]
         self._take_one_objective(tensors, shape["width"])
         return shape | {
             "family": "unilm" if segments >= 6 else "bert",
@@ -123,7 +121,8 @@ class Bert(Table):
 
 
 class DistilBert(Bert):
-    model_type, prefix, redundant = "distilbert", "distilbert.", r"position_ids|vocab_projector\.weight"
+    model_type, prefix = "distilbert", "distilbert."
+    redundant = r"position_ids|vocab_projector\.weight"
     classes = {head: f"Distil{name}" for head, name in Bert.classes.items()}
     stack, output_bias = "distilbert.transformer.layer", "vocab_projector.bias"
     block = (

@@ -41,7 +41,8 @@ class Elmo(Table):
         yield from affine("CNN_proj/W_proj", "CNN_proj/b_proj", "projection")
         for number, direction in enumerate(("forward", "backward")):
             for index in range(config.layers):
-                theirs, ours = (f"RNN_{number}/RNN/MultiRNNCell/Cell{index}/LSTMCell", f"blocks.{index}.{direction}")
+                theirs = f"RNN_{number}/RNN/MultiRNNCell/Cell{index}/LSTMCell"
+                ours = f"blocks.{index}.{direction}"
                 yield Entry(f"{theirs}/W_0", (f"{ours}.input.weight", f"{ours}.recurrent"), transposed=True, axis=1)
                 yield tensor(f"{theirs}/B", f"{ours}.input.bias")
                 yield tensor(f"{theirs}/W_P_0", f"{ours}.projection", True)
@@ -49,7 +50,8 @@ class Elmo(Table):
         yield from modules({name: name for name in ("task.inner", "task.classes")}, "maskwork/")
 
     def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
-        encoder, labels = settings["char_cnn"], settings.get("labels", ())
+        encoder = settings["char_cnn"]
+        labels = settings.get("labels", ())
         predicts = "maskwork/head.bias" in tensors
         return {ours: settings["lstm"].get(theirs) for theirs, ours in _LSTM.items()} | {
             "family": "elmo",

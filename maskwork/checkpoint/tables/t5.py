@@ -36,7 +36,8 @@ class T5(Table):
         dense = ({"wi": "expand"} if config.version == "1.0" else {"wi_0": "expand", "wi_1": "gate"}) | {
             "wo": "contract"
         }
-        own, feed_forward = (("SelfAttention", "attention", _ATTENTION), ("DenseReluDense", "feed_forward", dense))
+        own = ("SelfAttention", "attention", _ATTENTION)
+        feed_forward = ("DenseReluDense", "feed_forward", dense)
         for stack, layers, sublayers in (
             ("encoder", config.layers, (own, feed_forward)),
             (
@@ -59,10 +60,8 @@ class T5(Table):
     def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
         tensors.alias("shared.weight", "encoder.embed_tokens.weight")
         kind = settings.get("feed_forward_proj", "relu")
-        gated, scaled = (
-            kind.startswith("gated-"),
-            settings.get("scale_decoder_outputs", settings.get("tie_word_embeddings") is not False),
-        )
+        gated = kind.startswith("gated-")
+        scaled = settings.get("scale_decoder_outputs", settings.get("tie_word_embeddings") is not False)
         if settings.get("tie_word_embeddings") is not False:
             # transformers writes "tied" for every model that it saves; only the tensors tell.
             tensors.alias("lm_head.weight", "shared.weight")
@@ -77,7 +76,8 @@ class T5(Table):
         return shape | {"family": "t5", "version": "1.1" if gated else "1.0", "activation": activation}
 
     def their_settings(self, config: ModelConfig) -> dict[str, Any]:
-        original, activation = config.version == "1.0", their_activation(config)
+        original = config.version == "1.0"
+        activation = their_activation(config)
         # To them, "gated-gelu" is the tanh form.
         gated = {"gelu_new": "gelu", "gelu": "gelu_python"}.get(activation, activation)
         return {theirs: getattr(config, ours) for theirs, ours in (_SHAPE | _OPTIONAL).items()} | {

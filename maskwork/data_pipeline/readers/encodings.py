@@ -82,7 +82,8 @@ def _unicode_encoding(head: bytes, name: str) -> str | None:
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
-    even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
+    even = head[0:4096:2].count(0)
+    odd = head[1:4096:2].count(0)
     if (even + odd) * 100 <= min(len(head), 4096):
         return None
     if min(even, odd) * 10 < max(even, odd) and max(even, odd) * 8 > min(len(head), 4096):

@@ -103,7 +103,8 @@ class _Values:
             except RecursionError:
                 raise UserError(f"{self.name}, line {self.line}: {_TOO_DEEP}") from None
             except ValueError as error:
-                position, problem = getattr(error, "pos", self.at), getattr(error, "msg", str(error))
+                position = getattr(error, "pos", self.at)
+                problem = getattr(error, "msg", str(error))
                 line = self.line + self.text.count("\n", self.at, position)
                 if (position > len(self.text) - 16 or "Unterminated" in problem) and self._read_more():
                     continue
@@ -115,7 +116,8 @@ class _Values:
                 return value
 
     def _move(self, to: int) -> None:
-        self.line, self.at = self.line + self.text.count("\n", self.at, to), to
+        self.line = self.line + self.text.count("\n", self.at, to)
+        self.at = to
 
     def _read_more(self) -> bool:
         """Doubles the unread text, so that a long value is parsed only a few times."""
@@ -129,7 +131,8 @@ class _Values:
             if (size := size + len(chunk)) > unread:
                 break
         if size:
-            self.text, self.at = "".join((self.text[self.at :], *more)), 0
+            self.text = "".join((self.text[self.at :], *more))
+            self.at = 0
         return bool(size)
 
 

@@ -21,7 +21,8 @@ class _Lines:
     """Numbered lines that can be looked at in advance, and put back."""
 
     def __init__(self, lines: Iterator[str]) -> None:
-        self.source, self.waiting = enumerate(lines, start=1), deque[tuple[int, str]]()
+        self.source = enumerate(lines, start=1)
+        self.waiting = deque[tuple[int, str]]()
 
     def take(self) -> tuple[int, str] | None:
         return self.waiting.popleft() if self.waiting else next(self.source, None)

@@ -118,7 +118,8 @@ def embed(
     from maskwork.tasks.settings import load_predictor
     from maskwork.training.ranks import default_device
 
-    saved, lines = open_model(model), list(read_lines(file, encoding))
+    saved = open_model(model)
+    lines = list(read_lines(file, encoding))
     if carry_state and saved.config.family != "elmo":
         raise UserError("--carry-state is for ELMo.")
     if not lines:

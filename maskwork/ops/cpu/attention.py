@@ -48,15 +48,19 @@ class CpuAttention:
     def attention_backward(
         self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
     ) -> dict[str, Tensor]:
-        held, terms, (rows, _, heads, size) = Arguments(), scoring.terms, q.shape
+        held = Arguments()
+        terms = scoring.terms
+        rows, _, heads, size = q.shape
         found = {name: x.new_empty(x.shape, dtype=storage_type(x)) for name, x in (("q", q), ("k", k), ("v", v))}
         call = _Gradients(held.values(out), held.values(grad), lse.data_ptr(), *map(held.values, found.values()))
         if isinstance(terms, OffsetBias):
             table = lse.new_zeros(rows, *terms.table.shape)
             call.table = table.data_ptr()
         elif terms:
-            by_row, vectors = (lse.new_zeros(rows, *terms.position_keys.shape[1:]), lse.new_zeros(rows, 5, heads, size))
-            call.position_keys, call.vectors = by_row.data_ptr(), vectors.data_ptr()
+            by_row = lse.new_zeros(rows, *terms.position_keys.shape[1:])
+            vectors = lse.new_zeros(rows, 5, heads, size)
+            call.position_keys = by_row.data_ptr()
+            call.vectors = vectors.data_ptr()
         self.library("attention_backward", _describe(held, q, k, v, scoring), call)
         if isinstance(terms, OffsetBias):
             found["table"] = table.sum(0)
@@ -82,11 +86,14 @@ def _describe(held: Arguments, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
     for name, value in scoring.visibility.tensors().items():
         setattr(call, name, held.pointer(value, torch.int32))
     if terms:
-        call.query_position, call.zero = held.pointer(terms.query_position, torch.int32), terms.zero
+        call.query_position = held.pointer(terms.query_position, torch.int32)
+        call.zero = terms.zero
     if isinstance(terms, OffsetBias):
-        call.table, call.offsets = held.pointer(terms.table), terms.table.shape[1]
+        call.table = held.pointer(terms.table)
+        call.offsets = terms.table.shape[1]
     elif isinstance(terms, RelativeTerms):
-        call.position_keys, call.offsets = held.values(terms.position_keys), terms.position_keys.shape[1]
+        call.position_keys = held.values(terms.position_keys)
+        call.offsets = terms.position_keys.shape[1]
         for name in ("content_bias", "position_bias", "segment_bias", "segment_keys"):
             setattr(call, name, held.pointer(getattr(terms, name)))
         for name in ("table_of_row", "query_segment", "key_segment"):

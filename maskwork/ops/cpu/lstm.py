@@ -47,7 +47,8 @@ def _fp32_copy(x: Tensor) -> Tensor:
 
 
 def _describe(clips: tuple[float, float], *tensors: Tensor) -> _Call:
-    (steps, batch, cell), projection = tensors[-1].shape, len(tensors[2])
+    steps, batch, cell = tensors[-1].shape
+    projection = len(tensors[2])
     return _Call(batch, steps, cell, projection, *clips, *(x.data_ptr() for x in tensors))
 
 
@@ -71,7 +72,8 @@ class _Lstm(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         lengths, recurrent, projection, gates, h, c, unprojected = ctx.saved_tensors
         outputs, grad_h, grad_c = map(_fp32_copy, upstream)
-        grad_gates, wide = torch.empty_like(gates), [x.float().contiguous() for x in (recurrent, projection)]
+        grad_gates = torch.empty_like(gates)
+        wide = [x.float().contiguous() for x in (recurrent, projection)]
         call = _describe(ctx.clips, lengths, *wide, gates, h, c, unprojected)
         ctx.kernels.library("lstm_backward", call, outputs, grad_h, grad_c, grad_gates)
         product = ctx.kernels.products.weight_gradient

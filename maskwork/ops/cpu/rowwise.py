@@ -53,7 +53,8 @@ class CpuRows:
         rms: bool,
         has_bias: bool,
     ) -> tuple[Tensor, MaybeTensor, Tensor, MaybeTensor, MaybeTensor]:
-        held, grad = Arguments(), grad_total if grad_normed is None else grad_normed
+        held = Arguments()
+        grad = grad_total if grad_normed is None else grad_normed
         assert grad is not None
         grad_x = _like(grad)
         separate = None if drop is None or grad_normed is None else _like(grad)
@@ -77,7 +78,9 @@ class CpuRows:
     def activation_backward(
         self, grad: Tensor, x: Tensor, bias: MaybeTensor, kind: str, gate: MaybeTensor, drop: Dropout | None
     ) -> tuple[Tensor, MaybeTensor, MaybeTensor]:
-        held, grad_x, grad_gate = Arguments(), _like(x), None if gate is None else _like(x)
+        held = Arguments()
+        grad_x = _like(x)
+        grad_gate = None if gate is None else _like(x)
         sums = x.new_zeros(self.library.row_parts, x.shape[1], dtype=torch.float32)
         inputs = (*map(held.values, (grad, x, bias)), ACTIVATIONS.index(kind), held.values(gate))
         outputs = (held.values(grad_x), held.values(grad_gate), sums)
@@ -91,7 +94,8 @@ class CpuLoss(ChunkedLoss):
         self.library = library
 
     def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
-        held, out = Arguments(), logits.new_empty(3, len(logits), dtype=torch.float32)
+        held = Arguments()
+        out = logits.new_empty(3, len(logits), dtype=torch.float32)
         self.library("loss_statistics", *logits.shape, held.values(logits), labels.long().contiguous(), out)
         return out
 

@@ -23,7 +23,8 @@ def lstm(
     gate gets 1 more here. The weights are [4C, P] and [P, C], the states [B, P] and [B, C].
     A row's state stands still after `lengths` [B] steps.
     """
-    recurrent, projection = widen(recurrent_weight).T, widen(projection_weight).T
+    recurrent = widen(recurrent_weight).T
+    projection = widen(projection_weight).T
     h, c, outputs = widen(h0), widen(c0), []
     for time, step in enumerate(widen(gates_x).unbind()):
         live = (time < lengths)[:, None]

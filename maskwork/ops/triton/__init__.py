@@ -44,10 +44,7 @@ class Backend(RowwiseOps):
     ) -> Tensor:
         if visibility.pattern and terms is None and drop is None:
             q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-            return (
-                F.scaled_dot_product_attention(q, k, v, is_causal=visibility.pattern == "causal", scale=scale)
-                .transpose(1, 2)
-                .contiguous()
-            )
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=visibility.pattern == "causal", scale=scale)
+            return out.transpose(1, 2).contiguous()
         attend = self.fused if q.shape[3] <= LARGEST_HEAD else reference.attention
         return attend(q, k, v, visibility, scale=scale, terms=terms, drop=drop)

@@ -17,27 +17,25 @@ LARGEST_HEAD = 128
 class TritonAttention:
     def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         call = _call(q, k, v, scoring) | _tiling(q, scoring, backward=False)
-        out, lse = q.new_empty(q.shape), q.new_empty(len(q), q.shape[2], q.shape[1], dtype=torch.float32)
+        out = q.new_empty(q.shape)
+        lse = q.new_empty(len(q), q.shape[2], q.shape[1], dtype=torch.float32)
         launching.launch(kernels.forward, _grid(q, call["M"]), out=out, lse=lse, **call)
         return out, lse
 
     def attention_backward(
         self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
     ) -> dict[str, Tensor]:
-        call, terms = _call(q, k, v, scoring) | _tiling(q, scoring, backward=True), scoring.terms
+        call = _call(q, k, v, scoring) | _tiling(q, scoring, backward=True)
+        terms = scoring.terms
         call |= {"lse": lse, "upstream": grad.contiguous(), "expected": torch.empty_like(lse)}
-        found, grid = (
-            {"q": q.new_empty(q.shape), "k": k.new_empty(k.shape), "v": v.new_empty(v.shape)},
-            _grid(q, call["M"]),
-        )
+        found = {"q": q.new_empty(q.shape), "k": k.new_empty(k.shape), "v": v.new_empty(v.shape)}
+        grid = _grid(q, call["M"])
         table = vectors = None
         if isinstance(terms, OffsetBias):
             table = lse.new_zeros(len(q), *terms.table.shape)
         elif terms:
-            table, vectors = (
-                lse.new_zeros(terms.position_keys.shape),
-                lse.new_empty(len(q) * grid[1], 4, *q.shape[2:]),
-            )
+            table = lse.new_zeros(terms.position_keys.shape)
+            vectors = lse.new_empty(len(q) * grid[1], 4, *q.shape[2:])
         launching.launch(
             kernels.backward_queries, grid, out=out, grad_q=found["q"], grad_table=table, grad_vectors=vectors, **call
         )
@@ -62,7 +60,8 @@ def _grid(x: Tensor, tile: int) -> tuple[int, int]:
 
 def _tiling(q: Tensor, scoring: Scoring, backward: bool) -> dict[str, int]:
     """Chosen from the compiler's counts of registers, spills and shared memory, not from timings."""
-    padded, relative = max(16, triton.next_power_of_2(q.shape[3])), isinstance(scoring.terms, RelativeTerms)
+    padded = max(16, triton.next_power_of_2(q.shape[3]))
+    relative = isinstance(scoring.terms, RelativeTerms)
     if q.dtype == torch.float32:
         return {"D": padded, "M": 32, "N": 32, "num_warps": 8 if padded > 32 else 4, "num_stages": 1}
     narrow = backward or relative or padded > 64
@@ -107,10 +106,8 @@ def _relative(terms: RelativeTerms, scoring: Scoring) -> dict[str, Tensor | None
     ]
     segments: tuple[Tensor | None, Tensor | None] = scoring.visibility.query_rank, scoring.visibility.key_rank
     if terms.segment_bias is not None and terms.segment_keys is not None:
-        vectors, segments = (
-            [*vectors, terms.segment_bias, *terms.segment_keys],
-            (terms.query_segment, terms.key_segment),
-        )
+        vectors = [*vectors, terms.segment_bias, *terms.segment_keys]
+        segments = (terms.query_segment, terms.key_segment)
     return {
         "table": terms.position_keys,
         "table_of_row": terms.table_of_row,

@@ -51,20 +51,16 @@ def _field(values: T, row: T, index: T, length: T, otherwise: tl.constexpr) -> T
 def _partners(document: T, rank: T, documents: T, ranks: T, row: T, length: T, SIGN: tl.constexpr) -> tuple[T, T]:
     """The range of keys that these queries may see; or, with SIGN -1, of queries that may see these keys."""
     real = document >= 0
-    low, high, limit = (
-        tl.min(tl.where(real, document, _FAR)),
-        tl.max(document),
-        tl.max(tl.where(real, SIGN * rank, -_FAR)),
-    )
+    low = tl.min(tl.where(real, document, _FAR))
+    high = tl.max(document)
+    limit = tl.max(tl.where(real, SIGN * rank, -_FAR))
     first, last = length + 0, length * 0
     for start in range(0, length, _SCAN):
         index = start + tl.arange(0, _SCAN)
         other = _field(documents, row, index, length, -1)
         possible = (other >= low) & (other <= high) & (SIGN * _field(ranks, row, index, length, 0) <= limit)
-        first, last = (
-            tl.minimum(first, tl.min(tl.where(possible, index, _FAR))),
-            tl.maximum(last, tl.max(tl.where(possible, index + 1, 0))),
-        )
+        first = tl.minimum(first, tl.min(tl.where(possible, index, _FAR)))
+        last = tl.maximum(last, tl.max(tl.where(possible, index + 1, 0)))
     return first, last
 
 
@@ -86,7 +82,8 @@ def _queries(
 ) -> tuple[T, T, T, T, T]:
     """What scores need of a tile of queries. Only the contrast between segments survives the softmax."""
     plain = _tile(q, row, i, queries, head, heads, SIZE, D)
-    content, positional, shift, segment, contrast = plain, plain, i, i, tl.zeros(i.shape, tl.float32)
+    content, positional, shift, segment = plain, plain, i, i
+    contrast = tl.zeros(i.shape, tl.float32)
     if TERMS > 0:
         shift = zero - tl.load(query_position + row * queries + tl.minimum(i, queries - 1))
     if TERMS == 2:
@@ -152,39 +149,30 @@ def forward(
     scale: T, queries: T, keys: T, heads: T,
     TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, head, i = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.program_id(1) * M + tl.arange(0, M)
-    document, rank = _field(query_document, row, i, queries, -1), _field(query_rank, row, i, queries, 0)
+    row = tl.program_id(0) // heads
+    head = tl.program_id(0) % heads
+    i = tl.program_id(1) * M + tl.arange(0, M)
+    document = _field(query_document, row, i, queries, -1)
+    rank = _field(query_rank, row, i, queries, 0)
     tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
     words = row_words(
         drop_key, tl.load(places + row * queries + i, (i < queries) & (drop_scale != 1), 0), drop_offset + head
     )
-    peak, total, mixed = (tl.full((M,), -1e30, tl.float32), tl.zeros((M,), tl.float32), tl.zeros((M, D), tl.float32))
+    peak = tl.full((M,), -1e30, tl.float32)
+    total = tl.zeros((M,), tl.float32)
+    mixed = tl.zeros((M, D), tl.float32)
     first, last = _partners(document, rank, key_document, key_rank, row, keys, 1)
     for start in range(first // N * N, last, N):
         j = start + tl.arange(0, N)
         seen = _seen(document, rank, _field(key_document, row, j, keys, -1), _field(key_rank, row, j, keys, 0))
         key = _tile(k, row, j, keys, head, heads, SIZE, D)
         scores = _scores(
-            tile,
-            key,
-            seen,
-            start,
-            table,
-            table_of_row,
-            key_segment,
-            offsets,
-            scale,
-            row,
-            keys,
-            head,
-            heads,
-            TERMS,
-            SIZE,
-            D,
-            N,
-        )
+            tile, key, seen, start, table, table_of_row, key_segment, offsets,
+            scale, row, keys, head, heads, TERMS, SIZE, D, N,
+        )  # fmt: skip
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fading = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        weights = tl.exp(scores - higher[:, None])
+        fading = tl.exp(peak - higher)
         peak, total = higher, total * fading + tl.sum(weights, 1)
         if drop_scale != 1:
             weights *= kept_share(words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale)
@@ -205,48 +193,32 @@ def backward_queries(
     TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also the terms' gradients, and `expected`: the mean gradient of each query's probabilities."""
-    row, head, i = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.program_id(1) * M + tl.arange(0, M)
-    document, rank = _field(query_document, row, i, queries, -1), _field(query_rank, row, i, queries, 0)
+    row = tl.program_id(0) // heads
+    head = tl.program_id(0) % heads
+    i = tl.program_id(1) * M + tl.arange(0, M)
+    document = _field(query_document, row, i, queries, -1)
+    rank = _field(query_rank, row, i, queries, 0)
     tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
     _, positional, shift, segment, _ = tile
     words = row_words(
         drop_key, tl.load(places + row * queries + i, (i < queries) & (drop_scale != 1), 0), drop_offset + head
     )
-    above, normaliser = (
-        _tile(upstream, row, i, queries, head, heads, SIZE, D),
-        _field(lse, tl.program_id(0), i, queries, 0.0),
-    )
+    above = _tile(upstream, row, i, queries, head, heads, SIZE, D)
+    normaliser = _field(lse, tl.program_id(0), i, queries, 0.0)
     mean = tl.sum(above.to(tl.float32) * _tile(out, row, i, queries, head, heads, SIZE, D), 1)
     tl.store(expected + tl.program_id(0) * queries + i, mean, i < queries)
-    by_content, by_position, same = (
-        tl.zeros((M, D), tl.float32),
-        tl.zeros((M, D), tl.float32),
-        tl.zeros((M,), tl.float32),
-    )
+    by_content = tl.zeros((M, D), tl.float32)
+    by_position = tl.zeros((M, D), tl.float32)
+    same = tl.zeros((M,), tl.float32)
     first, last = _partners(document, rank, key_document, key_rank, row, keys, 1)
     for start in range(first // N * N, last, N):
         j = start + tl.arange(0, N)
         seen = _seen(document, rank, _field(key_document, row, j, keys, -1), _field(key_rank, row, j, keys, 0))
         key = _tile(k, row, j, keys, head, heads, SIZE, D)
         scores = _scores(
-            tile,
-            key,
-            seen,
-            start,
-            table,
-            table_of_row,
-            key_segment,
-            offsets,
-            scale,
-            row,
-            keys,
-            head,
-            heads,
-            TERMS,
-            SIZE,
-            D,
-            N,
-        )
+            tile, key, seen, start, table, table_of_row, key_segment, offsets,
+            scale, row, keys, head, heads, TERMS, SIZE, D, N,
+        )  # fmt: skip
         slope = _dot(above, tl.trans(_tile(v, row, j, keys, head, heads, SIZE, D)))
         if drop_scale != 1:
             slope *= kept_share(words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale)
@@ -274,7 +246,8 @@ def backward_queries(
     if TERMS == 2:
         difference = _vector(vectors, 3, head, heads, SIZE, D) - _vector(vectors, 4, head, heads, SIZE, D)
         biased = _tile(q, row, i, queries, head, heads, SIZE, D) + _vector(vectors, 2, head, heads, SIZE, D)
-        by_segment, channel = same[:, None] * difference * scale, tl.arange(0, D)
+        by_segment = same[:, None] * difference * scale
+        channel = tl.arange(0, D)
         to = (
             grad_vectors
             + (((row * tl.num_programs(1) + tl.program_id(1)) * 4).to(tl.int64) * heads + head) * SIZE
@@ -298,15 +271,17 @@ def backward_keys(
     scale: T, queries: T, keys: T, heads: T,
     TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, head, start = tl.program_id(0) // heads, tl.program_id(0) % heads, tl.program_id(1) * N
+    row = tl.program_id(0) // heads
+    head = tl.program_id(0) % heads
+    start = tl.program_id(1) * N
     j = start + tl.arange(0, N)
-    document, rank, words = (
-        _field(key_document, row, j, keys, -1),
-        _field(key_rank, row, j, keys, 0),
-        column_words(drop_key, j),
-    )
-    key, value = _tile(k, row, j, keys, head, heads, SIZE, D), _tile(v, row, j, keys, head, heads, SIZE, D)
-    to_key, to_value = tl.zeros((N, D), tl.float32), tl.zeros((N, D), tl.float32)
+    document = _field(key_document, row, j, keys, -1)
+    rank = _field(key_rank, row, j, keys, 0)
+    words = column_words(drop_key, j)
+    key = _tile(k, row, j, keys, head, heads, SIZE, D)
+    value = _tile(v, row, j, keys, head, heads, SIZE, D)
+    to_key = tl.zeros((N, D), tl.float32)
+    to_value = tl.zeros((N, D), tl.float32)
     first, last = _partners(document, rank, query_document, query_rank, row, queries, -1)
     for begin in range(first // M * M, last, M):
         i = begin + tl.arange(0, M)
@@ -315,24 +290,9 @@ def backward_keys(
         )
         tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
         scores = _scores(
-            tile,
-            key,
-            seen,
-            start,
-            table,
-            table_of_row,
-            key_segment,
-            offsets,
-            scale,
-            row,
-            keys,
-            head,
-            heads,
-            TERMS,
-            SIZE,
-            D,
-            N,
-        )
+            tile, key, seen, start, table, table_of_row, key_segment, offsets,
+            scale, row, keys, head, heads, TERMS, SIZE, D, N,
+        )  # fmt: skip
         probability = tl.exp(scores - _field(lse, tl.program_id(0), i, queries, 0.0)[:, None])
         kept = probability
         if drop_scale != 1:

@@ -29,7 +29,8 @@ def add_norm_forward(
     places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T, RMS: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, C)
-    inside, words = column < channels, column_words(drop_key, drop_offset + column)
+    inside = column < channels
+    words = column_words(drop_key, drop_offset + column)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         at = tl.cast(row, tl.int64) * channels + column
         value = _read(x, at, inside)
@@ -61,16 +62,17 @@ def add_norm_backward(
 ) -> None:  # fmt: skip
     """`sums` is [programs, 3, channels], for the bias, the weight and the norm's bias."""
     column = tl.arange(0, C)
-    inside, words = column < channels, column_words(drop_key, drop_offset + column)
-    to_bias, to_weight, to_norm_bias = (
-        tl.zeros((C,), tl.float32),
-        tl.zeros((C,), tl.float32),
-        tl.zeros((C,), tl.float32),
-    )
+    inside = column < channels
+    words = column_words(drop_key, drop_offset + column)
+    to_bias = tl.zeros((C,), tl.float32)
+    to_weight = tl.zeros((C,), tl.float32)
+    to_norm_bias = tl.zeros((C,), tl.float32)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
-        at, gradient = tl.cast(row, tl.int64) * channels + column, tl.zeros((C,), tl.float32)
+        at = tl.cast(row, tl.int64) * channels + column
+        gradient = tl.zeros((C,), tl.float32)
         if grad_normed is not None:
-            above, inverse = _read(grad_normed, at, inside), tl.load(moments + 2 * row + 1)
+            above = _read(grad_normed, at, inside)
+            inverse = tl.load(moments + 2 * row + 1)
             unit = tl.where(inside, (_read(total, at, inside) - tl.load(moments + 2 * row)) * inverse, 0.0)
             to_weight, to_norm_bias = to_weight + above * unit, to_norm_bias + above
             above *= _read(weight, column, inside)
@@ -94,10 +96,12 @@ def add_norm_backward(
 def _activated(z: T, KIND: tl.constexpr) -> tuple[T, T]:
     """The value and the slope, of ReLU (0), GELU (1) or its tanh form (2)."""
     if KIND == 0:
-        value, slope = tl.where(z < 0, 0.0, z), tl.where(z > 0, 1.0, 0.0)
+        value = tl.where(z < 0, 0.0, z)
+        slope = tl.where(z > 0, 1.0, 0.0)
     elif KIND == 1:
         share = 0.5 + 0.5 * tl.erf(z * 0.70710678)
-        value, slope = z * share, share + z * tl.exp(-0.5 * z * z) * 0.39894228
+        value = z * share
+        slope = share + z * tl.exp(-0.5 * z * z) * 0.39894228
     else:
         share = tl.sigmoid(z * (1.5957691 + 0.0713548 * z * z))
         value, slope = z * share, share + z * share * (1 - share) * (1.5957691 + 0.2140644 * z * z)
@@ -111,22 +115,17 @@ def activation(
 ) -> None:  # fmt: skip
     """Forward; or, given `upstream`, backward, with the gradient of x in `out` and the bias's in `sums`."""
     column = tl.program_id(1) * C + tl.arange(0, C)
-    inside, words = column < channels, column_words(drop_key, drop_offset + column)
-    shift, to_bias = tl.zeros((C,), tl.float32), tl.zeros((C,), tl.float32)
+    inside = column < channels
+    words = column_words(drop_key, drop_offset + column)
+    shift = tl.zeros((C,), tl.float32)
+    to_bias = tl.zeros((C,), tl.float32)
     if bias is not None:
         shift = _read(bias, column, inside)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         at = tl.cast(row, tl.int64) * channels + column
         value, slope = _activated(_read(x, at, inside) + shift, KIND)
-        result = _dropped(
-            value if upstream is None else _read(upstream, at, inside),
-            row,
-            words,
-            places,
-            drop_key,
-            drop_threshold,
-            drop_scale,
-        )
+        result = value if upstream is None else _read(upstream, at, inside)
+        result = _dropped(result, row, words, places, drop_key, drop_threshold, drop_scale)
         if grad_gate is not None:
             tl.store(grad_gate + at, result * value, inside)
         if gate is not None:
@@ -142,8 +141,11 @@ def activation(
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def loss_statistics(logits: T, labels: T, out: T, rows: T, columns: T, C: tl.constexpr) -> None:
     row = tl.program_id(0)
-    own, label = logits + row.to(tl.int64) * columns, tl.load(labels + row)
-    peak, mass, total = (tl.full((C,), -1e30, tl.float32), tl.zeros((C,), tl.float32), tl.zeros((C,), tl.float32))
+    own = logits + row.to(tl.int64) * columns
+    label = tl.load(labels + row)
+    peak = tl.full((C,), -1e30, tl.float32)
+    mass = tl.zeros((C,), tl.float32)
+    total = tl.zeros((C,), tl.float32)
     for start in range(0, columns, C):
         column = start + tl.arange(0, C)
         logit = _read(own, column, column < columns)
@@ -159,8 +161,10 @@ def loss_statistics(logits: T, labels: T, out: T, rows: T, columns: T, C: tl.con
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def loss_gradient(logits: T, labels: T, factors: T, rows: T, columns: T, C: tl.constexpr) -> None:
-    row, column = tl.program_id(0), tl.program_id(1) * C + tl.arange(0, C)
-    at, own = row.to(tl.int64) * columns + column, factors + row
+    row = tl.program_id(0)
+    column = tl.program_id(1) * C + tl.arange(0, C)
+    at = row.to(tl.int64) * columns + column
+    own = factors + row
     soft = tl.exp(_read(logits, at, column < columns) - tl.load(own)) * tl.load(own + rows)
     hard = tl.where(column == tl.load(labels + row), tl.load(own + 2 * rows), 0.0)
     tl.store(logits + at, soft - hard - tl.load(own + 3 * rows), column < columns)

@@ -106,11 +106,9 @@ class TritonRows:
     def activation_backward(
         self, grad: Tensor, x: Tensor, bias: MaybeTensor, kind: str, gate: MaybeTensor, drop: Dropout | None
     ) -> tuple[Tensor, MaybeTensor, MaybeTensor]:
-        out, grad_gate, sums = (
-            x.new_empty(x.shape),
-            None if gate is None else x.new_empty(x.shape),
-            None if bias is None else _sums(x),
-        )
+        out = x.new_empty(x.shape)
+        grad_gate = None if gate is None else x.new_empty(x.shape)
+        sums = None if bias is None else _sums(x)
         tensors = {
             "x": x,
             "bias": bias,
@@ -126,7 +124,8 @@ class TritonRows:
 
 class TritonLoss(ChunkedLoss):
     def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
-        (rows, columns), out = logits.shape, logits.new_empty(3, len(logits), dtype=torch.float32)
+        rows, columns = logits.shape
+        out = logits.new_empty(3, len(logits), dtype=torch.float32)
         launching.launch(
             kernels.loss_statistics,
             (rows,),

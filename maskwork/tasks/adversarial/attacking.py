@@ -40,13 +40,12 @@ def attack_questions(
     task: Answering, reader: Predictor, questions: Sequence[Question], journal: Path, team: Team, stops: StopRequests
 ) -> Attacked | None:
     """None if the job was told to stop. Each finished batch is a file in `journal`."""
-    config, table = task.config, reader.model.store.by_name["embedding.tokens"].detach()
+    config = task.config
+    table = reader.model.store.by_name["embedding.tokens"].detach()
     settings = config.attack or AttackConfig()
-    planner, perturber, generator = (
-        Planner(task, table, settings),
-        Perturber(reader, table, settings),
-        KeyedGenerator(),
-    )
+    planner = Planner(task, table, settings)
+    perturber = Perturber(reader, table, settings)
+    generator = KeyedGenerator()
     key = fingerprint_of([questions, settings, config.seed, config.data.seq_len, float(table.double().sum())])[:16]
     order = sorted(range(len(questions)), key=lambda index: len(questions[index].context))
     batches = {
@@ -122,7 +121,8 @@ def attack(
     limit: int | None = None,
 ) -> dict[str, float] | None:
     """Write the attacked questions in SQuAD's layout, and return the reader's scores before and after."""
-    team, journal = ranks.team, out.with_name(f"{out.name}.partial")
+    team = ranks.team
+    journal = out.with_name(f"{out.name}.partial")
     team.first(lambda: refuse_to_overwrite(out))
     task, reader = team.own(lambda: open_reader(model, overrides, data, out, ranks))
     questions = team.own(lambda: task.load(Files(data), limit))

@@ -36,7 +36,9 @@ def harden(
     questions, held_out = team.own(
         lambda: (task.load(Files(train)), task.load(Files(valid), task.settings.valid_limit))
     )
-    settings, rounds, gathered = (task.config.harden or HardenConfig(), list[dict[str, Any]](), list[Question]())
+    settings = task.config.harden or HardenConfig()
+    rounds = list[dict[str, Any]]()
+    gathered = list[Question]()
     identity = fingerprint_of([model, questions, task.config.attack, settings.share, task.config.seed])
     with ExitStack() as held:
         team.first(lambda: _claim(out, identity, held))

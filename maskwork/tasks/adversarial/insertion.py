@@ -46,7 +46,9 @@ class Insertion:
 
 class Planner:
     def __init__(self, task: Answering, table: Tensor, settings: AttackConfig) -> None:
-        self.task, self.table, self.settings = task, table.float(), settings
+        self.task = task
+        self.table = table.float()
+        self.settings = settings
         tokenizer, vocabulary = task.saved.lexicon.tokenizer, task.saved.lexicon.vocabulary
         self.words = [spelling.decode(errors="replace").strip() for spelling in vocabulary.spellings]
         # Only whole words, or the written passage would be tokenised differently from the one attacked.
@@ -87,7 +89,8 @@ class Planner:
         character = spots[rng.integers(len(spots))]
         place = window.first + int((offsets[:, 1] <= character).sum())
         opens, closes = next(pair for pair in pairwise(bounds) if pair[1] > gold.start)
-        passage, asked = ids[window.first : window.first + len(offsets)], self.task.encode([question.text])[0]
+        passage = ids[window.first : window.first + len(offsets)]
+        asked = self.task.encode([question.text])[0]
         sentence = passage[(offsets[:, 1] > opens) & (offsets[:, 0] < closes)]
         span = int(rng.integers(1, max(2, min(5, size - 1))))
         decoy, made = place + (size - span) // 2, window.example()

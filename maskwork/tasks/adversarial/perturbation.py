@@ -21,7 +21,8 @@ class Perturber:
         """For each, the most harmful tokens that were tested, and the true answer's log-probability under them."""
         settings, device = self.settings, self.reader.device
         logits = [insertion.start.to(device, copy=True).requires_grad_() for insertion in insertions]
-        optimizer, best = torch.optim.Adam(logits, settings.lr), [(math.inf, list[int]())] * len(insertions)
+        optimizer = torch.optim.Adam(logits, settings.lr)
+        best = [(math.inf, list[int]())] * len(insertions)
         active = list(range(len(insertions)))
         for step in range(settings.steps + 1):
             if step == settings.steps or (step and step % settings.check_every == 0):
@@ -57,7 +58,8 @@ class Perturber:
 
     def _log_probabilities(self, insertions: Sequence[Insertion], inserted: Tensor) -> tuple[Tensor, Tensor]:
         """Of the true span and of the decoy, from one pass of the backbone."""
-        run, model = (self.reader.forward_pass([insertion.example for insertion in insertions]), self.reader.model)
+        run = self.reader.forward_pass([insertion.example for insertion in insertions])
+        model = self.reader.model
         vectors = self.table[run.batch.inputs.ids]
         for row, insertion in enumerate(insertions):
             vectors[row, insertion.place : insertion.place + inserted.shape[1]] = inserted[row]

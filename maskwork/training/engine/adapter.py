@@ -31,7 +31,8 @@ class Engine:
     """Its weights are zero until they are written to `flats` and published."""
 
     def __init__(self, config: Config, ranks: Ranks, clock: PhaseClock) -> None:
-        self.config, self.device, self.clock, self.dtype = (config, ranks.device, clock, DTYPES[config.train.precision])
+        self.config, self.device, self.clock = config, ranks.device, clock
+        self.dtype = DTYPES[config.train.precision]
         self.mesh = Mesh.of(ranks.rank, ranks.size, config.parallel.tensor, config.parallel.pipeline)
         self.micro_size = micro_size(config, self.mesh.data.size)
         self.whole = build_model(config.model, config.parallel.tensor)
@@ -82,10 +83,12 @@ class Engine:
             scaler.cur_scale, scaler.cur_iter = scale, steps
 
     def _run(self, passes: Sequence[Pass], learn: bool) -> list[Loss]:
-        engine, stage, nothing = self._engine, self._stage, torch.zeros(1, device=self.device)
+        engine, stage = self._engine, self._stage
+        nothing = torch.zeros(1, device=self.device)
         stage.waiting.extend(passes)
         # DeepSpeed averages over micro-batches and over ranks; our losses are parts of one sum.
-        stage.losses, stage.scale = [], len(passes) * self.mesh.data.size
+        stage.losses = []
+        stage.scale = len(passes) * self.mesh.data.size
         if self.mesh.pipeline.size > 1:
             (engine.train_batch if learn else engine.eval_batch)(itertools.repeat((nothing, nothing)))
             return stage.losses
@@ -115,7 +118,8 @@ class Engine:
             grid, placement = module.mpu(), {}
             workarounds.tie_across_stages(module, self._tied_groups(topology))
         else:
-            module, grid = self._stage, topologies.PipelineParallelGrid(topology)
+            module = self._stage
+            grid = topologies.PipelineParallelGrid(topology)
             placement = {"mpu": grid}
             self._allocate(deepspeed, grid, settings)
         specs = self.whole.store.specs
@@ -169,7 +173,8 @@ class Engine:
         ]
 
     def _find_flats(self) -> list[Flat]:
-        specs, mesh = {id(p): self.whole.store.specs[name] for name, p in self._parameters.items()}, self.mesh
+        specs = {id(p): self.whole.store.specs[name] for name, p in self._parameters.items()}
+        mesh = self.mesh
 
         def fragment(parameter: Tensor, start: int, span: slice) -> Fragment:
             spec = specs[id(parameter)]

@@ -14,7 +14,8 @@ def accumulates_in_fp32(config: Config) -> bool:
 
 
 def deepspeed_settings(config: Config, micro_size: int, data_ranks: int, device_type: str) -> dict[str, Any]:
-    parallel, precision, on_gpu = config.parallel, config.train.precision, device_type == "cuda"
+    parallel, precision = config.parallel, config.train.precision
+    on_gpu = device_type == "cuda"
     zero: dict[str, Any] = {
         "stage": parallel.zero,
         "reduce_bucket_size": BUCKET[device_type],
