@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks.common import made_up_text, print_table
-from maskwork.config import ModelConfig, ObjectiveConfig
+from maskwork.config import FAMILIES, ModelConfig, ObjectiveConfig
 from maskwork.data_pipeline.encoder import Encoder
 from maskwork.data_pipeline.keyed_random import KeyedGenerator
 from maskwork.data_pipeline.readers import Piece
@@ -30,7 +30,9 @@ def main() -> None:
     text = encoder.assemble(pieces, encoder.tokenize(pieces))
     text = replace(text, tokens=text.tokens.astype(np.int64))
     for settings in VARIANTS:
-        model = resolve_model(ModelConfig(family=OBJECTIVES[str(settings["name"])].families[0]), 512)
+        kind = OBJECTIVES[str(settings["name"])].makes
+        family = next(name for name, traits in FAMILIES.items() if kind in traits.reads)
+        model = resolve_model(ModelConfig(family=family), 512)
         rates = []
         for choice in build_objectives(Frame(512, vocabulary_of(tokenizer), model), ObjectiveConfig(**settings)):
             started = time.process_time()

@@ -2,6 +2,7 @@
 
 import importlib
 
+from maskwork.config import FAMILIES
 from maskwork.model_parallel.megatron_adapter import mappings
 from maskwork.training.engine.workarounds import load_deepspeed
 
@@ -11,6 +12,7 @@ for module in (
     "maskwork.launcher.cli",
     "maskwork.training.run",
     "maskwork.ops.cpu",
+    *(f"maskwork.models.{traits.module}" for traits in FAMILIES.values()),
     "webdataset",
     "pytest",
     "torch._dynamo",

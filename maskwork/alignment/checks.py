@@ -24,7 +24,7 @@ from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Axis
 from maskwork.models import Model, Pass, build_model
 from maskwork.models.block import Block
-from maskwork.models.families import FAMILIES
+from maskwork.models.building import definition_of
 from maskwork.training.flats import Flat, Fragment
 from maskwork.training.optimizer import Optimizer
 
@@ -113,7 +113,7 @@ class Pair:
         """Names the first layer that departs."""
         config = self.model.config.changed(head="none")
         store = self.model.store
-        backbone = Model(config, FAMILIES[config.family].layers(store, config), store)
+        backbone = Model(config, definition_of(config).layers(store, config), store)
         outputs = [
             (layer.name, states[-1] if isinstance(layer, Block) and layer.decodes else states[0])
             for layer, states in backbone.trace(Pass(batch))

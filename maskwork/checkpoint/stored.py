@@ -128,7 +128,7 @@ class Checkpoint:
                     values = tensors.get_slice(_key(name, stored))[part.slices(stored)]
                     out = torch.empty(box.rows, box.columns, dtype=values.dtype) if out is None else out
                     out[part.slices(box)] = values
-                    filled = filled + math.prod(values.shape)
+                    filled += math.prod(values.shape)
         if out is None or filled != box.size:
             raise UserError(f"{self.folder} lacks all or part of {name}.")
         return out

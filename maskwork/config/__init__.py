@@ -1,8 +1,9 @@
 """Typed, frozen settings. They are passed in; nothing reads them from a global."""
 
 from maskwork.config.data import DataConfig, ObjectiveConfig, SourceConfig, StorageConfig
+from maskwork.config.families import FAMILIES
 from maskwork.config.loading import dump_config, load_config, preset_names, read_settings, set_defaults
-from maskwork.config.model import Family, ModelConfig
+from maskwork.config.model import ModelConfig
 from maskwork.config.monitoring import MonitoringConfig
 from maskwork.config.run import Config
 from maskwork.config.section import Section, validate
@@ -10,13 +11,13 @@ from maskwork.config.task import AttackConfig, DecodingConfig, HardenConfig, Tas
 from maskwork.config.training import BatchConfig, CheckpointConfig, OptimizerConfig, ParallelConfig, TrainConfig
 
 __all__ = [
+    "FAMILIES",
     "AttackConfig",
     "BatchConfig",
     "CheckpointConfig",
     "Config",
     "DataConfig",
     "DecodingConfig",
-    "Family",
     "HardenConfig",
     "ModelConfig",
     "MonitoringConfig",

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from maskwork.config.families import FAMILIES
 from maskwork.config.section import Section
-
-Family = Literal["xlnet", "t5", "unilm", "bert", "gpt", "elmo"]
+from maskwork.errors import did_you_mean
 
 
 class CharacterConfig(Section):
@@ -29,8 +29,7 @@ class CharacterConfig(Section):
 
 
 class ModelConfig(Section):
-    family: Family
-    """Which backbone to train."""
+    family: str = Field(description=f"Which backbone to train. One of {', '.join(f'`{name}`' for name in FAMILIES)}.")
     init_from: str | None = None
     """A run, an exported folder or a Hugging Face name to start from. It decides the shape and tokenizer."""
     word_vectors: str | None = None
@@ -92,6 +91,13 @@ class ModelConfig(Section):
     def size_of_head(self) -> int:
         return self.head_size or self.width // self.heads
 
+    @field_validator("family")
+    @classmethod
+    def _known_family(cls, family: str) -> str:
+        if family not in FAMILIES:
+            raise ValueError(f"There is no family '{family}'. {did_you_mean(family, FAMILIES)}")
+        return family
+
     @model_validator(mode="before")
     @classmethod
     def _version_as_text(cls, values: object) -> object:
@@ -101,13 +107,16 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check_family(self) -> "ModelConfig":
-        for key, families in _ONLY_FOR.items():
-            default = type(self).model_fields[key].get_default(call_default_factory=True)
-            if self.family not in families and getattr(self, key) != default:
-                raise ValueError(f"'{key}' applies to {' and '.join(families)}, not to {self.family}.")
-        if self.activation and self.activation not in (
-            allowed := ("relu", "tanh") if self.family == "elmo" else ("relu", "gelu", "gelu_tanh")
-        ):
+        for key, field in type(self).model_fields.items():
+            owners = [name for name, traits in FAMILIES.items() if key in traits.settings]
+            if (
+                owners
+                and self.family not in owners
+                and getattr(self, key) != field.get_default(call_default_factory=True)
+            ):
+                raise ValueError(f"'{key}' applies to {' and '.join(owners)}, not to {self.family}.")
+        allowed = ("relu", "tanh") if self.family == "elmo" else ("relu", "gelu", "gelu_tanh")
+        if self.activation and self.activation not in allowed:
             raise ValueError(f"The activation of {self.family} is one of: {', '.join(allowed)}.")
         if self.family == "t5" and self.max_distance <= self.buckets // 2:
             raise ValueError(f"max_distance must exceed half the buckets, {self.buckets // 2}.")
@@ -118,24 +127,3 @@ class ModelConfig(Section):
         if self.family == "xlnet" and self.width % 2:
             raise ValueError(f"XLNet's position vectors need an even width, not {self.width}.")
         return self
-
-
-_ONLY_FOR: dict[str, tuple[Family, ...]] = {
-    "memory": ("xlnet",),
-    "clamp_distance": ("xlnet",),
-    "head_size": ("t5",),
-    "version": ("t5",),
-    "decoder_layers": ("t5",),
-    "buckets": ("t5",),
-    "max_distance": ("t5",),
-    "positions": ("bert", "unilm", "gpt"),
-    "segments": ("bert", "unilm"),
-    "next_sentence": ("bert", "unilm"),
-    "init_std": ("xlnet", "bert", "unilm", "gpt"),
-    "word_vectors": ("xlnet", "t5", "bert", "unilm", "gpt"),
-    "characters": ("elmo",),
-    "cell_clip": ("elmo",),
-    "projection_clip": ("elmo",),
-    "skip_connections": ("elmo",),
-    "negatives": ("elmo",),
-}

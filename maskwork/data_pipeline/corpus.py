@@ -4,6 +4,7 @@ import functools
 import hashlib
 import io
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -107,7 +108,7 @@ class Corpus:
             words = text.starts.nonzero()[0]
             end = len(text) if number == self.blocks - 1 else int(words[-1]) if len(words) else 0
             cuts = sorted({0, *(text.starts[:end] & DOCUMENT).nonzero()[0].tolist(), end})
-            for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+            for start, stop in pairwise(cuts):
                 last_word = max(start, int(words[np.searchsorted(words, stop) - 1]))
                 yield (
                     bool(text.starts[start] & DOCUMENT),

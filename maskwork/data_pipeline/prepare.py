@@ -119,8 +119,9 @@ class Preparation:
                         index_sha256=hashlib.sha256(data).hexdigest(),
                     )
                 )
-            blocks = blocks + len(index.sha256)
-            documents, unknown = documents + index.documents, unknown + index.unknown_tokens
+            blocks += len(index.sha256)
+            documents += index.documents
+            unknown += index.unknown_tokens
         if not shards:
             raise UserError(f"There is no text in {self._names()}.")
         bad = [line for _, omitted in sorted(reports, key=lambda report: report[0]) for line in omitted.bad_records]

@@ -5,6 +5,7 @@ import json
 import pydoc_data.topics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -117,34 +118,20 @@ def open_feed(config: Config, lexicon: Lexicon, locations: Sequence[str], train:
     rows = config.batch.global_size
     paths = [shown(source.path) for source in config.data.train]
     pairs: list[Sequence[Source]] = []
-    next_sentence = False
+    sides, next_sentence = (not train, True), False
     for index, (source, location) in enumerate(zip(config.data.train, locations, strict=True)):
         name = paths[index] if paths.count(paths[index]) == 1 else f"{paths[index]} ({index + 1})"
         if source.input:
             examples = SupervisedSet(source, lexicon.tokenizer, frame)
-            pairs.append(
-                [
-                    ExampleSource(
-                        name,
-                        examples.fingerprint,
-                        examples.example,
-                        examples.indices(held_out),
-                        rows,
-                        config.seed,
-                        held_out,
-                    )
-                    for held_out in (not train, True)
-                ]
-            )
+            make = partial(ExampleSource, name, examples.fingerprint, examples.example)
+            pairs.append([make(examples.indices(held_out), rows, config.seed, held_out) for held_out in sides])
             continue
         corpus = Corpus(location, config.data.storage)
         choices = build_objectives(frame, source.objective or config.objective)
         if not corpus.storage.remote and len(corpus.manifest.shards) <= 1000:
             for shard in range(len(corpus.manifest.shards)):
                 corpus.check_size(shard)
-        pairs.append(
-            [CorpusSource(name, corpus, choices, rows, config.seed, held_out) for held_out in (not train, True)]
-        )
+        pairs.append([CorpusSource(name, corpus, choices, rows, config.seed, held_out) for held_out in sides])
         next_sentence |= any(choice.objective.next_sentence for choice in choices)
     training, validation = zip(*pairs, strict=True)
     weights = _weights(config, training)

@@ -22,6 +22,7 @@ USABLE_SHARE = 0.9
 """The rest is for the device's context, NCCL and fragmentation."""
 # A nominal cluster. These only order the layouts.
 _FLOPS, _IN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
+_HOST_UPDATES = 5e8
 _TOKENS_FOR_HALF_SPEED = 512
 _LARGEST_MICRO = 64
 
@@ -160,12 +161,10 @@ def _estimate(
     traffic = rank_traffic(config, slowest, data, micro)
     bubble = (parallel.pipeline - 1) / (rows // micro + parallel.pipeline - 1)
     flops = (4 if parallel.recompute else 3) * rows * sum(cost.flops for cost in slowest.costs) / parallel.tensor
-    seconds = (flops / _FLOPS * (1 + _TOKENS_FOR_HALF_SPEED / (micro * work.length)) + traffic["tensor"] / _IN_NODE) / (
-        1 - bubble
-    )
-    seconds += (traffic["pipeline"] + traffic["data"]) / (
-        _BETWEEN_NODES if many_nodes else _IN_NODE
-    ) + parallel.offload * slowest.parameters / data * 2e-9
+    computing = flops / _FLOPS * (1 + _TOKENS_FOR_HALF_SPEED / (micro * work.length))
+    seconds = (computing + traffic["tensor"] / _IN_NODE) / (1 - bubble)
+    seconds += (traffic["pipeline"] + traffic["data"]) / (_BETWEEN_NODES if many_nodes else _IN_NODE)
+    seconds += parallel.offload * slowest.parameters / data / _HOST_UPDATES
     layout = {
         name: getattr(parallel, name) for name in ("tensor", "pipeline", "zero", "sequence", "recompute", "offload")
     }

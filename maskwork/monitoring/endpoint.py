@@ -28,14 +28,8 @@ class Endpoint:
             try:
                 self.server, _ = start_http_server(port, settings.host, registry)
             except (OSError, OverflowError) as error:
-                logger.warning(
-                    "Rank %d cannot serve metrics on %s:%d (%s); %s.",
-                    run.rank,
-                    settings.host,
-                    port,
-                    error,
-                    "taking a free port" if port else "going on without",
-                )
+                remedy = "taking a free port" if port else "going on without"
+                logger.warning(f"Rank {run.rank} cannot serve metrics on {settings.host}:{port} ({error}); {remedy}.")
             else:
                 host = socket.gethostname() if settings.host in ("0.0.0.0", "::") else settings.host
                 self.address = f"{f'[{host}]' if ':' in host else host}:{self.server.server_port}"

@@ -62,8 +62,8 @@ def render_report(folders: Sequence[Path]) -> str:
     differing = [row for row in rows if len(set(row[1:])) > 1]
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>maskwork report</title><style>{_STYLE}</style><h1>maskwork "
-        f"report</h1>{summary}<section>{charts}</section>"
+        f"<title>maskwork report</title><style>{_STYLE}</style>"
+        f"<h1>maskwork report</h1>{summary}<section>{charts}</section>"
         + (f"<h2>Settings that differ</h2>{_table(['Key', *headings], differing)}" if differing else "")
         + f"<details><summary>All settings</summary>{_table(['Key', *headings], rows)}</details></html>"
     )

@@ -30,10 +30,5 @@ def expected_targets(config: Config) -> int:
     choices = expected_choices(config)
     if not choices:
         return max(1, config.data.seq_len // 4)
-    return max(
-        1,
-        round(
-            sum(choice.weight * choice.objective.predictions for choice in choices)
-            / sum(choice.weight for choice in choices)
-        ),
-    )
+    total = sum(choice.weight * choice.objective.predictions for choice in choices)
+    return max(1, round(total / sum(choice.weight for choice in choices)))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
 
-from maskwork.config import Family, ObjectiveConfig, Section, validate
+from maskwork.config import FAMILIES, ObjectiveConfig, Section, validate
 from maskwork.errors import UserError, did_you_mean
 from maskwork.objectives import causal, cloze, denoising, permutation, words
 from maskwork.objectives.base import Choice, Frame, Objective
@@ -34,29 +34,30 @@ def _mixture(frame: Frame, settings: MixtureSettings) -> list[Choice]:
 
 @dataclass(frozen=True)
 class Recipe:
-    families: tuple[Family, ...]
+    makes: str
+    """The kind of row, which says what families it suits."""
     settings: type[Section]
     build: Callable[[Frame, Any], Objective | list[Choice]]
 
 
 # A family's default is the first that suits it.
 OBJECTIVES = {
-    "permutation": Recipe(("xlnet",), permutation.PermutationSettings, permutation.Permutation),
-    "span_corruption": Recipe(("t5",), denoising.SpanSettings, denoising.SpanCorruption),
-    "iid_denoising": Recipe(("t5",), denoising.IidSettings, denoising.IidDenoising),
-    "prefix_lm": Recipe(("t5",), denoising.PrefixSettings, denoising.PrefixLm),
-    "ul2": Recipe(("t5",), Section, denoising.ul2),
-    "unilm": Recipe(("unilm",), cloze.UnilmSettings, cloze.unilm),
-    "masked_lm": Recipe(("bert", "unilm"), cloze.MaskedSettings, cloze.masked_lm),
-    "causal_lm": Recipe(("gpt",), Section, causal.CausalLm),
-    "bidirectional_lm": Recipe(("elmo",), Section, words.BidirectionalLm),
-    "mixture": Recipe(("xlnet", "t5", "unilm", "bert", "gpt"), MixtureSettings, _mixture),
+    "permutation": Recipe("permuted", permutation.PermutationSettings, permutation.Permutation),
+    "span_corruption": Recipe("text_to_text", denoising.SpanSettings, denoising.SpanCorruption),
+    "iid_denoising": Recipe("text_to_text", denoising.IidSettings, denoising.IidDenoising),
+    "prefix_lm": Recipe("text_to_text", denoising.PrefixSettings, denoising.PrefixLm),
+    "ul2": Recipe("text_to_text", Section, denoising.ul2),
+    "unilm": Recipe("directed_cloze", cloze.UnilmSettings, cloze.unilm),
+    "masked_lm": Recipe("cloze", cloze.MaskedSettings, cloze.masked_lm),
+    "causal_lm": Recipe("causal", Section, causal.CausalLm),
+    "bidirectional_lm": Recipe("words", Section, words.BidirectionalLm),
+    "mixture": Recipe("mixed", MixtureSettings, _mixture),
 }
 
 
-def resolve_objective(family: Family, objective: ObjectiveConfig) -> ObjectiveConfig:
+def resolve_objective(family: str, objective: ObjectiveConfig) -> ObjectiveConfig:
     """The objective with its name and all its settings spelled out."""
-    suitable = [name for name, recipe in OBJECTIVES.items() if family in recipe.families]
+    suitable = [name for name, recipe in OBJECTIVES.items() if recipe.makes in FAMILIES[family].reads]
     name = objective.name or suitable[0]
     if ":" in name:
         return objective

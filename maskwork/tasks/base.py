@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.config import Config, Family, TaskConfig
+from maskwork.config import Config, TaskConfig
 from maskwork.data_pipeline.readers import ReadOptions, Record
 from maskwork.data_pipeline.sources import MakeExample
 from maskwork.data_pipeline.supervised import encode
@@ -34,7 +34,7 @@ class Task(ABC, Generic[Item]):
     """An item is one example as a file has it."""
 
     name: ClassVar[str]
-    families: ClassVar[tuple[Family, ...]]
+    families: ClassVar[tuple[str, ...]]
     length: ClassVar[int]
     """The default of `data.seq_len`."""
 

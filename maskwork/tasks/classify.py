@@ -29,7 +29,8 @@ _PAIRS = (
 )
 _TEXTS = ("sentence", "text", "text_a", "review", "content")
 _LABELS = ("label", "Quality", "gold_label", "is_duplicate", "class", "category", "sentiment", "target")
-# The prompts and label words that T5 was trained on, by the first text's column and the labels.
+_GLUE_BY_COLUMN = {"sentence": "sst2", "#1 String": "mrpc", "sentence1": "mrpc", "question": "qnli", "text_a": "qnli"}
+# The prompts and label words that T5 was trained on.
 _GLUE = {
     "sst2": ("sst2 sentence: {}", {"0": "negative", "1": "positive"}),
     "mrpc": ("mrpc sentence1: {} sentence2: {}", {"0": "not_equivalent", "1": "equivalent"}),
@@ -69,14 +70,9 @@ class Classify(Task[Labelled]):
             *texts, label = (fill(column, record) for column in columns)
             if not label.strip():
                 raise record.bad(f"its '{columns[-1]}' is empty.")
-            glue = {
-                "sentence": "sst2",
-                "#1 String": "mrpc",
-                "sentence1": "mrpc",
-                "question": "qnli",
-                "text_a": "qnli",
-            }.get(columns[0])
-            items.append(Labelled(tuple(texts), label.strip(), glue, record.file, record.line))
+            items.append(
+                Labelled(tuple(texts), label.strip(), _GLUE_BY_COLUMN.get(columns[0]), record.file, record.line)
+            )
         return items
 
     def _text_columns(self, record: Record) -> Sequence[str]:

@@ -50,9 +50,8 @@ def _encode(saved: SavedModel, line: Record) -> tuple[Example, list[str]]:
     config = saved.config
     if config.family == "elmo":
         words = line.values.split()
-        return Example(
-            rows.lay_out_words(config, [word.encode() for word in words]), _NO_TARGET, _NO_TARGET, history=1
-        ), words
+        spelled = rows.lay_out_words(config, [word.encode() for word in words])
+        return Example(spelled, _NO_TARGET, _NO_TARGET, history=1), words
     tokenizer, vocabulary = saved.lexicon.tokenizer, saved.lexicon.vocabulary
     ids = np.array(tokenizer.encode(line.values).ids, np.int64)
     decoder = None
@@ -63,9 +62,8 @@ def _encode(saved: SavedModel, line: Record) -> tuple[Example, list[str]]:
         tokens, _ = rows.lay_out(config, vocabulary, ids)
     if config.positions and len(tokens.ids) > config.positions:
         raise line.bad(f"it has {len(tokens.ids)} tokens, and the model only {config.positions} positions. Split it.")
-    return Example(tokens, _NO_TARGET, _NO_TARGET, decoder=decoder), [
-        str(tokenizer.id_to_token(token)) for token in tokens.ids
-    ]
+    names = [str(tokenizer.id_to_token(token)) for token in tokens.ids]
+    return Example(tokens, _NO_TARGET, _NO_TARGET, decoder=decoder), names
 
 
 def _layers(predictor: Predictor, examples: list[Example], memory: LaneMemory | None) -> Tensor:

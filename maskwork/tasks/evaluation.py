@@ -90,9 +90,8 @@ def evaluate_lm(
         total = Tally(mixture.kinds, *np.zeros((2, len(mixture.kinds), 4)))
         examples = 0
         for rows in mixture.stream(range(_LANES)):
-            used = [index for index, example in enumerate(rows.examples) if (example.labels >= 0).any()][
-                : limit and limit - examples
-            ]
+            counted = [index for index, example in enumerate(rows.examples) if (example.labels >= 0).any()]
+            used = counted[: limit and limit - examples]
             if not used:
                 break
             rows = replace(rows, examples=rows.examples[: used[-1] + 1], kinds=rows.kinds[: used[-1] + 1])

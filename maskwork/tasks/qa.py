@@ -142,9 +142,8 @@ class Answering(Task[Question]):
         if not size:
             return -np.inf, (0, 0), float(no_answer)
         allowed = torch.ones(size, size, dtype=torch.bool).triu().tril(self.settings.max_answer - 1)
-        table = table[window.first : window.first + size, window.first : window.first + size].masked_fill(
-            ~allowed, -torch.inf
-        )
+        stretch = slice(window.first, window.first + size)
+        table = table[stretch, stretch].masked_fill(~allowed, -torch.inf)
         start, end = divmod(int(table.argmax()), size)
         return (
             float(table[start, end]),
@@ -155,8 +154,7 @@ class Answering(Task[Question]):
 
 def _answer_tokens(question: Question, offsets: Integers) -> tuple[int, int] | None:
     for text, start in question.answers[:1]:
-        (inside,) = (
-            (offsets[:, 1] > start + len(text) - len(text.lstrip())) & (offsets[:, 0] < start + len(text.rstrip()))
-        ).nonzero()
+        first, end = start + len(text) - len(text.lstrip()), start + len(text.rstrip())
+        (inside,) = ((offsets[:, 1] > first) & (offsets[:, 0] < end)).nonzero()
         return (int(inside[0]), int(inside[-1])) if len(inside) else None
     return None

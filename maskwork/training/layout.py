@@ -1,6 +1,7 @@
 """Which layouts can work, and how one cuts the batch and the model."""
 
 from collections.abc import Iterator
+from itertools import product
 from math import log2
 
 from maskwork.config import Config, ParallelConfig
@@ -69,33 +70,19 @@ def check_layout(config: Config, ranks: int) -> None:
 
 def _alternatives(config: Config, ranks: int) -> Iterator[tuple[float, str]]:
     """Working layouts, each with its distance from the one asked for."""
-    asked, rows = config.parallel, config.batch.global_size
-    for tensor in divisors(config.model.heads):
-        for pipeline in range(1, min(asked.pipeline * 2, 256) + 1):
-            for data in divisors(rows):
-                parallel = asked.changed(
-                    tensor=tensor,
-                    pipeline=pipeline,
-                    zero=asked.zero if pipeline == 1 else 1,
-                    sequence=asked.sequence and tensor > 1,
-                )
-                micro = config.batch.micro_size and max(
-                    size for size in divisors(rows // data) if size <= config.batch.micro_size
-                )
-                count = tensor * pipeline * data
-                if not layout_problem(config.changed(parallel=parallel, batch={"micro_size": micro}), count):
-                    changes = _changes(asked, parallel) + [f"batch.micro_size={micro}"] * (
-                        micro != config.batch.micro_size
-                    )
-                    distance = (
-                        abs(log2(tensor / asked.tensor))
-                        + abs(log2(pipeline / asked.pipeline))
-                        + 0.8 * abs(log2(count / ranks))
-                    )
-                    yield (
-                        distance + 0.5 * len(changes) + 0.6 * (count > ranks),
-                        f"{' '.join(changes) or 'these settings'} on {count} rank{'s' * (count > 1)}",
-                    )
+    asked, rows, wanted = config.parallel, config.batch.global_size, config.batch.micro_size
+    pipelines = range(1, min(asked.pipeline * 2, 256) + 1)
+    for tensor, pipeline, data in product(divisors(config.model.heads), pipelines, divisors(rows)):
+        zero, sequence = asked.zero if pipeline == 1 else 1, asked.sequence and tensor > 1
+        parallel = asked.changed(tensor=tensor, pipeline=pipeline, zero=zero, sequence=sequence)
+        micro = wanted and max(size for size in divisors(rows // data) if size <= wanted)
+        count = tensor * pipeline * data
+        if layout_problem(config.changed(parallel=parallel, batch={"micro_size": micro}), count):
+            continue
+        changes = _changes(asked, parallel) + [f"batch.micro_size={micro}"] * (micro != wanted)
+        distance = abs(log2(tensor / asked.tensor)) + abs(log2(pipeline / asked.pipeline)) + 0.5 * len(changes)
+        distance += 0.8 * abs(log2(count / ranks)) + 0.6 * (count > ranks)
+        yield distance, f"{' '.join(changes) or 'these settings'} on {count} rank{'s' * (count > 1)}"
 
 
 def _changes(before: ParallelConfig, after: ParallelConfig) -> list[str]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from maskwork.checkpoint.saved_model import SavedModel, open_model
-from maskwork.config import Config, ModelConfig, validate
+from maskwork.config import FAMILIES, Config, ModelConfig, validate
 from maskwork.data_pipeline.lexicon import Lexicon
 from maskwork.errors import UserError
 from maskwork.models import resolve_model
@@ -12,7 +12,6 @@ from maskwork.team import Team
 
 # What stays the user's choice when a checkpoint decides the shape.
 _FREE = ("init_from", "word_vectors", "dropout", "memory", "negatives", "head", "labels")
-_OPTIMIZERS = {"t5": "adamw_scaled", "elmo": "adagrad"}
 
 
 def settle(
@@ -36,7 +35,7 @@ def settle(
         model=model,
         objective=resolve_objective(model.family, config.objective),
         data={"train": sources},
-        optimizer={"name": config.optimizer.name or _OPTIMIZERS.get(model.family, "adamw")},
+        optimizer={"name": config.optimizer.name or FAMILIES[model.family].optimizer},
     ), start
 
 

@@ -7,6 +7,7 @@ from maskwork.checkpoint.tables.t5 import T5
 from maskwork.checkpoint.tables.table import Entry, Table
 from maskwork.checkpoint.tables.xlnet import Xlnet
 from maskwork.config import ModelConfig
+from maskwork.errors import UserError
 
 TABLES = {table.model_type: table for table in (Xlnet(), T5(), Bert(), DistilBert(), Gpt(), Elmo())}
 
@@ -16,4 +17,6 @@ __all__ = ["TABLES", "Entry", "Table", "table_for"]
 def table_for(config: ModelConfig) -> Table:
     if config.family in ("bert", "unilm"):
         return TABLES["bert" if config.segments else "distilbert"]
-    return TABLES["gpt2" if config.family == "gpt" else config.family]
+    if (kind := "gpt2" if config.family == "gpt" else config.family) not in TABLES:
+        raise UserError(f"The {config.family} family has no table, so it cannot be exported.")
+    return TABLES[kind]

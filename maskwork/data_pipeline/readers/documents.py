@@ -87,7 +87,7 @@ def _without_bad_lines(opened: OpenFile) -> Iterator[str]:
         pending += chunk
         end = pending.rfind("\n") + 1 or (len(pending) if len(pending) > 1 << 20 else 0)
         yield from checked(pending[:end])
-        number = number + pending.count("\n", 0, end)
+        number += pending.count("\n", 0, end)
         pending = pending[end:]
     yield from checked(pending)
 

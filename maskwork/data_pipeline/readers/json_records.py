@@ -112,11 +112,11 @@ class _Values:
             if _too_deep(value):
                 raise UserError(f"{self.name}, line {self.line}: {_TOO_DEEP}")
             if end < len(self.text) or not self._read_more():
-                self._move(end if end <= len(self.text) else len(self.text))
+                self._move(min(end, len(self.text)))
                 return value
 
     def _move(self, to: int) -> None:
-        self.line = self.line + self.text.count("\n", self.at, to)
+        self.line += self.text.count("\n", self.at, to)
         self.at = to
 
     def _read_more(self) -> bool:

@@ -91,14 +91,8 @@ def verify(folder: Folder, as_json: JsonOption = False) -> None:
                 problems.append(str(error))
             advance(shard.bytes)
     if problems:
-        raise UserError(
-            "\n".join(
-                [
-                    *problems,
-                    f"{len(problems)} of {len(shards)} shards are bad. Copy them again, or prepare the text anew.",
-                ]
-            )
-        )
+        advice = f"{len(problems)} of {len(shards)} shards are bad. Copy them again, or prepare the text anew."
+        raise UserError("\n".join([*problems, advice]))
     print_result(
         {"shards": len(shards), "tokens": corpus.manifest.tokens}, f"All {len(shards)} shards are whole.", as_json
     )

@@ -1,0 +1,39 @@
+import sys
+from types import SimpleNamespace
+
+from maskwork.config import FAMILIES
+from maskwork.config.families import Traits
+from maskwork.models import gpt
+from maskwork.models.block import Block, Style
+from maskwork.models.embeddings import Embedding
+from maskwork.models.heads import LanguageHead
+from maskwork.models.layers import Norm, token_table
+from maskwork.models.streams import input_stream, targets
+from tests.corpus import tiny
+from tests.ranks import assert_same_run, history, launch
+
+
+def layers(make, config):
+    style = Style(pre_norm=True, rms_norm=True, attention_bias=False, causal=True)
+    head = LanguageHead(config, input_stream, targets, norm=Norm(make / "norm", config, rms=True))
+    blocks = (Block(make / f"blocks.{index}", config, style) for index in range(config.layers))
+    return [
+        Embedding(make, config, normed=False),
+        *blocks,
+        head.project_with(token_table(make, config, 0.02, "head.tokens"), None),
+    ]
+
+
+def add_a_family(rank):
+    sys.modules["maskwork.models.lean"] = SimpleNamespace(defaults=gpt.defaults, layers=layers)
+    FAMILIES["lean"] = Traits("lean", ("causal",), ("init_std", "positions"))
+
+
+def test_a_new_family_takes_one_file_and_one_line(corpus, tmp_path):
+    layout = ("parallel.tensor=2", "parallel.pipeline=2")
+    for name, ranks, overrides in (("one", 1, ()), ("four", 4, layout)):
+        launch(
+            *tiny("gpt", corpus, tmp_path / name, "model.family=lean", *overrides), ranks=ranks, before=add_a_family
+        ).ok()
+    assert_same_run(tmp_path / "four", tmp_path / "one")
+    assert history(tmp_path / "one")[-1]["loss"] < history(tmp_path / "one")[0]["loss"]
