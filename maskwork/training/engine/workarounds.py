@@ -31,8 +31,9 @@ def load_deepspeed() -> Any:
         import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    # This op takes a minute to compile, leaves files in /dev/shm, and hangs on the lock of a killed compile.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # We use none of its compiled ops. Left unset, this runs compilers and probes every GPU; and then its
+    # shared-memory op takes a minute to build, leaves files in /dev/shm, and hangs on the lock of a killed build.
+    vars(deepspeed.ops)["__compatible_ops__"] = {}
     return deepspeed
 
 
