@@ -71,9 +71,9 @@ def _given_answers(entry: Record) -> list[tuple[str, int | None]]:
     nested = entry.first_of([f"{name}.text"])
     texts = entry.texts(nested or name)
     starts_at = entry.first_of([f"{name}.answer_start", "answer_start"])
-    starts: list[int | None] = (
-        [int(start) if start.strip().isdecimal() else None for start in entry.texts(starts_at)] if starts_at else []
-    )
+    fields = entry.all(starts_at) if starts_at else []
+    given = (str(start).strip() for field in fields for start in (field if isinstance(field, list) else [field]))
+    starts = [int(start) if start.isdecimal() else None for start in given]
     return [(text, start) for text, start in zip(texts, starts + [None] * len(texts), strict=False) if text.strip()]
 
 

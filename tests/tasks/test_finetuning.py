@@ -260,3 +260,11 @@ def test_t5_small_scores_mrpc_as_published(corpora, hub):
     assert result_of(
         "evaluate", "classify", hub("google-t5/t5-small"), "--data", corpora / "classification/mrpc/dev.tsv"
     )["accuracy"] == pytest.approx(100 * 327 / 408)
+
+
+@pytest.mark.parametrize(
+    "answers", [[{"text": "red", "answer_start": None}], {"text": ["red"], "answer_start": [None]}]
+)
+def test_a_null_offset_is_no_offset(answers, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"context": "It is red.", "question": "Which?", "answers": answers}))
+    assert read_questions(str(tmp_path / "a.jsonl"), ReadOptions())[0].answers == (("red", 6),)
