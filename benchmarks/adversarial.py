@@ -25,8 +25,8 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilbert-base-cased-distilled-squad")
     parser.add_argument("--questions", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--per-round", type=int, default=120)
-    parser.add_argument("--precision", default="bf16")
+    parser.add_argument("--per-round", type=int, default=80)
+    parser.add_argument("--precision", default="fp32", help="bf16 is faster where the processor has it")
     parser.add_argument("--keep", type=Path, help="a folder to leave the files in; a second run goes on from them")
     options = parser.parse_args()
     everything = read_questions(options.squad, ReadOptions())
@@ -35,10 +35,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
         folder.mkdir(exist_ok=True)
-        others = [question for question in everything if question.title not in articles]
+        # Short passages are cheaper to attack, and teach the same.
+        others = [q for q in everything if q.title not in articles and len(q.context) < 700]
         addsent = [q for q in read_questions(options.addsent, ReadOptions()) if q.title in articles and "-turk" in q.id]
         files = {
             "Clean": sample(folder / "clean.json", [q for q in everything if q.title in articles], options.questions),
+            "More clean": sample(folder / "more.json", [q for q in everything if q.title in articles], 500),
             "AddSent": sample(folder / "addsent.json", addsent, 2 * options.questions),
         }
         train = sample(folder / "train.json", others, 2000)
@@ -65,6 +67,9 @@ def main() -> None:
         settings = (
             f"harden.rounds={options.rounds}",
             f"harden.share={options.per_round / 2000}",
+            "task.epochs=2",
+            "batch.global_size=8",
+            "train.valid_every=0",
             "monitoring.port=0",
             precision,
         )
