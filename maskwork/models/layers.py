@@ -100,12 +100,8 @@ def token_table(make: Parameters, config: ModelConfig, std: float, name: str = "
 
 
 def _rows_of(table: Tensor, ids: Tensor) -> Tensor:
-    """Once a micro-batch has left a gradient, later ones add only their rows to it, not a table of zeros.
-
-    On a GPU the zeros are cheap, and a sparse sum would wait for the device. In 16 bits DeepSpeed may
-    clear the gradient between this pass and its backward one.
-    """
-    return F.embedding(ids, table, sparse=table.is_cpu and table.dtype == torch.float32 and table.grad is not None)
+    """Once a micro-batch has left a gradient, later ones add only their rows to it, not a table of zeros."""
+    return F.embedding(ids, table, sparse=ops.sums_in_place(table))
 
 
 def look_up(table: Tensor, ids: Tensor, run: Pass) -> Tensor:

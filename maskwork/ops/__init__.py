@@ -4,6 +4,7 @@ from maskwork.ops import reference
 from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms, Terms, Visibility
 from maskwork.ops.backends import dispatched, select_backends
 from maskwork.ops.chunked_loss import VocabShard
+from maskwork.ops.products import sums_in_place
 from maskwork.ops.randomness import Dropout, dropout_key, places
 
 activation = dispatched(reference.activation)
@@ -35,4 +36,5 @@ __all__ = [
     "norm",
     "places",
     "select_backends",
+    "sums_in_place",
 ]

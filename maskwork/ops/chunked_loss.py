@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from maskwork.ops.products import Products
+from maskwork.ops.products import Products, sums_in_place
 
 
 @dataclass(frozen=True)
@@ -79,19 +79,27 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class _Gradients:
-    """The gradients of x, weight and bias, filled in chunk by chunk."""
+    """The gradients of x, weight and bias, filled in chunk by chunk.
 
-    def __init__(self, products: Products, x: Tensor, weight: Tensor, bias: Tensor | None, ids: int) -> None:
-        self.products = products
+    With `factored` there is one chunk, and the logits' gradient stands in for the weight's until backward.
+    """
+
+    def __init__(
+        self, products: Products, x: Tensor, weight: Tensor, bias: Tensor | None, ids: int, factored: bool
+    ) -> None:
+        self.products, self.factored = products, factored
         self.x = torch.zeros_like(x, memory_format=torch.contiguous_format)
-        self.weight = weight.new_empty(weight.shape, dtype=_wide(weight.dtype))
+        self.weight = weight.new_empty(0 if factored else weight.shape, dtype=_wide(weight.dtype))
         self.weight[ids if len(x) else 0 :] = 0
         self.bias = None if bias is None else torch.zeros_like(bias, dtype=_wide(bias.dtype))
 
     def add(self, rows: slice, grad: Tensor, x: Tensor, weight: Tensor) -> None:
         ids = len(weight)
         self.x[rows] = self.products.input_gradient(grad, weight)
-        self.products.accumulate_weight_gradient(self.weight[:ids], grad, x[rows], first=rows.start == 0)
+        if self.factored:
+            self.weight = grad
+        else:
+            self.products.accumulate_weight_gradient(self.weight[:ids], grad, x[rows], first=rows.start == 0)
         if self.bias is not None:
             self.bias[:ids] += grad.sum(0, dtype=self.bias.dtype)
 
@@ -118,13 +126,15 @@ class _Job:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, weights: Tensor, *, learning: bool
     ) -> tuple[Tensor, Tensor, _Gradients | None]:
         ids = max(0, min(len(weight), self.vocab.size - self.vocab.start))
-        gradients = _Gradients(self.passes.products, x, weight, bias, ids) if learning else None
+        chunks = self._chunks(len(x))
+        factored = sums_in_place(weight) and len(chunks) == 1 and ids == len(weight)
+        gradients = _Gradients(self.passes.products, x, weight, bias, ids, factored) if learning else None
         counted, labels = labels >= 0, labels - self.vocab.start
         weights = torch.where(counted, weights, 0)
         statistics = x.new_zeros(3, len(x), dtype=_wide(x.dtype))
         statistics[0] = -torch.inf
         spared = -1 if self.unsmoothed is None else self.unsmoothed - self.vocab.start
-        for rows in self._chunks(len(x)):
+        for rows in chunks:
             if ids:
                 logits = self.passes.products.output(x[rows], weight[:ids], bias if bias is None else bias[:ids])
                 statistics[:, rows] = self.passes.statistics(logits, labels[rows])
@@ -180,7 +190,8 @@ class _Loss(torch.autograd.Function):
         ctx.job = job
         ctx.deferred = inputs[0].dtype == torch.float16
         loss, entropies, gradients = job.run(*inputs, learning=learning and not ctx.deferred)
-        ctx.save_for_backward(*((gradients.x, gradients.weight, gradients.bias) if gradients else inputs))
+        factors = inputs[:2] if gradients and gradients.factored else ()
+        ctx.save_for_backward(*((gradients.x, gradients.weight, gradients.bias, *factors) if gradients else inputs))
         ctx.mark_non_differentiable(entropies)
         return loss, entropies
 
@@ -189,9 +200,11 @@ class _Loss(torch.autograd.Function):
         if ctx.deferred:
             *inputs, weights = ctx.saved_tensors
             gradients = ctx.job.run(*inputs, weights * grad, learning=True)[2]
-            scaled = [gradients.x, gradients.weight, gradients.bias]
-        else:
-            # The table's gradient is large, and the factor is usually one. Only the host can look for free.
-            unchanged = grad.is_cpu and bool(grad == 1)
-            scaled = [saved if saved is None or unchanged else saved * grad for saved in ctx.saved_tensors]
-        return None, None, *scaled, None, None
+            return None, None, gradients.x, gradients.weight, gradients.bias, None, None
+        to_x, to_weight, to_bias, *factors = ctx.saved_tensors
+        if factors:
+            x, weight = factors
+            to_weight = ctx.job.passes.products.gradient_for(weight, to_weight, x * grad)
+        elif not (grad.is_cpu and grad == 1):  # It is large, and the factor usually one. Only the host looks for free.
+            to_weight = to_weight * grad
+        return None, None, to_x * grad, to_weight, None if to_bias is None else to_bias * grad, None, None

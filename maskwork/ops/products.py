@@ -6,6 +6,15 @@ import torch
 from torch import Tensor
 
 
+def sums_in_place(weight: Tensor) -> bool:
+    """Whether to add straight to the gradient that an earlier micro-batch has left.
+
+    On a processor, a separate sum costs as much as a small micro-batch's product. In 16 bits DeepSpeed may move
+    the gradient elsewhere at any time.
+    """
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.is_leaf and weight.grad is not None
+
+
 class Products:
     """The products by torch's own matmul. A back end with a faster one overrides them."""
 
@@ -35,6 +44,13 @@ class Products:
         else:
             total += self.weight_gradient(grad, x)
 
+    def gradient_for(self, weight: Tensor, grad: Tensor, x: Tensor) -> Tensor:
+        """What autograd is to add to a weight's gradient. After a sum in place that is empty, but still runs hooks."""
+        if not sums_in_place(weight) or weight.grad is None:
+            return self.weight_gradient(grad, x)
+        self.accumulate_weight_gradient(weight.grad, grad, x, first=False)
+        return torch.zeros(weight.shape, layout=torch.sparse_coo)
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x [..., in] @ weight [out, in].T + bias`."""
         out: Tensor = _Linear.apply(self, x, weight, bias)
@@ -58,6 +74,6 @@ class _Linear(torch.autograd.Function):
         return (
             None,
             ctx.products.input_gradient(grad, weight).view(x.shape) if for_x else None,
-            ctx.products.weight_gradient(grad, x.reshape(-1, x.shape[-1])) if for_weight else None,
+            ctx.products.gradient_for(weight, grad, x.reshape(-1, x.shape[-1])) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )

@@ -81,3 +81,15 @@ def test_without_the_kernels_the_reference_runs_and_says_so(selecting, monkeypat
     assert set(selecting().values()) == {"reference"} and "were not built" in caplog.text
     with pytest.raises(UserError, match="were not built"):
         selecting("cpu")
+
+
+@pytest.mark.parametrize("op", ["linear", "linear_cross_entropy"])
+def test_a_later_micro_batch_adds_to_the_gradient_in_place_and_still_runs_its_hooks(op):
+    case, calls = getattr(Cases(), op)(), []
+    weight = case.arguments["weight"]
+    weight.register_post_accumulate_grad_hook(calls.append)
+    case.call(getattr(reference, op))[0].sum().backward()
+    first = {name: x.grad.clone() for name, x in case.learned().items()}
+    (2 * case.call(getattr(reference, op))[0]).sum().backward()
+    assert len(calls) == 2
+    torch.testing.assert_close({name: x.grad / 3 for name, x in case.learned().items()}, first, atol=1e-5, rtol=1e-4)
