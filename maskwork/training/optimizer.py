@@ -1,11 +1,12 @@
 """The update rules, applied to ZeRO's flat slices."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adagrad import adagrad
 from torch.optim.adamw import adamw
@@ -22,6 +23,21 @@ MOMENTS = {
     "sgd": (),
 }
 _SMALLEST_RMS = 1e-3
+_VECTOR = 64
+
+
+def _in_whole_vectors(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """The same elements, with the last few in padded copies that are then written back.
+
+    torch's CPU kernels round a ragged end differently. Stages cut a tied tensor at different places, so its copies
+    would drift apart.
+    """
+    rest = len(tensors[0]) % _VECTOR if tensors[0].is_cpu else 0
+    yield [x[: len(x) - rest] for x in tensors]
+    if rest:
+        yield (ends := [F.pad(x[-rest:], (0, _VECTOR - rest)) for x in tensors])
+        for x, end in zip(tensors, ends, strict=True):
+            x[-rest:] = end[:rest]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -87,7 +103,8 @@ class Optimizer(torch.optim.Optimizer):
                 spec = parts[0].spec
                 moments = [moment[span] for moment in flat.moments.values()]
                 rate = self._rates.get(spec.name, self._rate)
-                self._apply(master[span], master.grad[span], moments, rate, self.settings.weight_decay * spec.decays)
+                for weights, gradient, *own in _in_whole_vectors([master[span], master.grad[span], *moments]):
+                    self._apply(weights, gradient, own, rate, self.settings.weight_decay * spec.decays)
 
     def _apply(
         self, weights: Tensor, gradient: Tensor, moments: list[Tensor], rate: Tensor | float, decay: float

@@ -144,6 +144,15 @@ def test_copies_stay_bit_equal(family, precision, sequence, corpus, tmp_path):
     assert [name for name, digests in copies.items() if len(set(digests)) > 1] == []
 
 
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+def test_tied_copies_stay_bit_equal_when_the_order_of_a_sum_matters(precision, corpus, trained, tmp_path):
+    settings = ("parallel.pipeline=2", "batch.micro_size=2", f"train.precision={precision}")
+    record = functools.partial(record_weights_at_the_end, tmp_path)
+    launch(*tiny("gpt", corpus, tmp_path / "run", *settings), ranks=6, before=record).ok()
+    assert len({json.loads((tmp_path / f"{rank}.json").read_text())["embedding.tokens 0"] for rank in range(6)}) == 1
+    assert_same_run(tmp_path / "run", trained("gpt"), tolerance=1e-4 if precision == "fp32" else 2e-2)
+
+
 @pytest.mark.parametrize(
     ("family", "ranks", "overrides", "cause", "advice"),
     [

@@ -116,7 +116,7 @@ class Engine:
             ]
             module = deepspeed.PipelineModule(layers, topology=topology, partition_method="uniform", dynamic_shape=True)
             grid, placement = module.mpu(), {}
-            workarounds.tie_across_stages(module, self._tied_groups(topology))
+            self._tie(module, topology)
         else:
             module = self._stage
             grid = topologies.PipelineParallelGrid(topology)
@@ -158,19 +158,24 @@ class Engine:
                 )
                 workarounds.gather_as_a_whole(deepspeed, layer)
 
-    def _tied_groups(self, topology: Any) -> list[tuple[Tensor, "dist.ProcessGroup"]]:
-        """Every rank makes every group, in one order."""
-        groups = {}
+    def _tie(self, module: Any, topology: Any) -> None:
+        """Every rank makes every group, in one order.
+
+        Stages average over data-parallel ranks in different orders, so with more than two a tied tensor's copies
+        would drift apart. Its own sum then spans those ranks too, which leaves equal terms for the average.
+        """
+        mesh, groups = self.mesh, {}
+        everyone = range(mesh.data.size)
+        spans = [list(everyone)] if mesh.data.size > 2 else [[data] for data in everyone]
         for stages in sorted({tuple(holders) for holders in self._holders.values() if len(holders) > 1}):
-            for data, tensor in itertools.product(range(self.mesh.data.size), range(self.mesh.tensor.size)):
-                group = dist.new_group([topology.get_rank(pipe=stage, data=data, model=tensor) for stage in stages])
-                if (data, tensor) == (self.mesh.data.index, self.mesh.tensor.index):
+            for span, tensor in itertools.product(spans, range(mesh.tensor.size)):
+                members = [topology.get_rank(pipe=stage, data=data, model=tensor) for stage in stages for data in span]
+                group = dist.new_group(members)
+                if mesh.data.index in span and tensor == mesh.tensor.index:
                     groups[stages] = group
-        return [
-            (p, groups[tuple(self._holders[name])])
-            for name, p in self._parameters.items()
-            if len(self._holders[name]) > 1
-        ]
+        shared = (name for name in self._parameters if len(self._holders[name]) > 1)
+        tied = [(self._parameters[name], groups[tuple(self._holders[name])]) for name in shared]
+        workarounds.tie_across_stages(module, tied, len(spans[0]))
 
     def _find_flats(self) -> list[Flat]:
         specs = {id(p): self.whole.store.specs[name] for name, p in self._parameters.items()}

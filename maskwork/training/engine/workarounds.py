@@ -7,7 +7,7 @@ import io
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -44,9 +44,16 @@ def allocate_fresh_buffers(engine: Any) -> None:
     )[0]
 
 
-def tie_across_stages(module: Any, tied: list[tuple[Tensor, "dist.ProcessGroup"]]) -> None:
-    """It can tie only whole layers, and our layers share single tensors."""
-    module.get_tied_weights_and_groups = lambda: tied
+def tie_across_stages(module: Any, tied: Sequence[tuple[Tensor, "dist.ProcessGroup"]], replicas: int) -> None:
+    """It can tie only whole layers, and our layers share single tensors. Each group spans `replicas` pipelines."""
+
+    def about_to_be_summed() -> Sequence[tuple[Tensor, "dist.ProcessGroup"]]:
+        for weight, _ in tied if replicas > 1 else ():
+            gradient = getattr(weight, "_hp_grad", None)
+            (weight.grad if gradient is None else gradient).div_(replicas)  # type: ignore[union-attr]
+        return tied
+
+    module.get_tied_weights_and_groups = about_to_be_summed
 
 
 def mark_copies(parameter: Tensor, sharded: bool, tied_copy: bool) -> None:
