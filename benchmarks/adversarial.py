@@ -79,7 +79,9 @@ def main() -> None:
         )
         rows.append({"Reader": "Hardened"} | {name: f1(hardened, file) for name, file in files.items()})
         print(rows[1], flush=True)
-        rows[1]["Fresh attacks"] = f1(hardened, attacked(hardened, "fresh"))
+        rows[1]["Fresh attacks, on half"] = f1(
+            hardened, attacked(hardened, "fresh", f"--limit={options.questions // 2}")
+        )
     print_table(rows)
 
 

@@ -23,11 +23,17 @@ SEEDS = range(3)
 STARTS = ("Random", "Pretrained")
 SHAPE = ("model.width=128", "model.layers=2", "model.ffn=512", "data.seq_len=32", "batch.global_size=32")
 ENCODER = ("model.init_std=0.06", "optimizer.lr=2e-3", "optimizer.warmup=300")
+CLOZE = (*ENCODER, "objective.mask_rate=0.3")
 PRETRAINING = {
-    "t5": ("train.steps=6000", "objective.noise_density=0.3"),
-    "unilm": (*ENCODER, "train.steps=8000", "objective.mask_rate=0.3"),
-    "xlnet": (*ENCODER, "train.steps=6000", "objective.num_predict=8", "model.memory=0"),
+    "t5": [("train.steps=6000", "objective.noise_density=0.3")],
+    # Started on longer rows, a UniLM this small learns word frequencies and nothing else.
+    "unilm": [
+        (*CLOZE, "train.steps=5000", "data.seq_len=16", "batch.global_size=64"),
+        (*CLOZE, "train.steps=1000", "data.seq_len=48", "optimizer.lr=1e-3", "optimizer.warmup=50"),
+    ],
+    "xlnet": [(*ENCODER, "train.steps=6000", "objective.num_predict=8", "model.memory=0")],
 }
+"""The runs of each family. A later one goes on from the weights of the one before."""
 TITLES = {"t5": "T5, Multi30k BLEU", "xlnet": "XLNet, SST-2 accuracy", "unilm": "UniLM, SST-2 accuracy"}
 
 
@@ -55,25 +61,28 @@ def task_data(data: Path, family: str) -> tuple[list[str], Pairs, Pairs]:
     return [text for text, _ in train], train, test
 
 
-def pretrain(folder: Path, family: str, text: Iterable[str]) -> Path:
+def pretrain(folder: Path, family: str, text: Iterable[str]) -> tuple[Path, list[dict[str, Any]]]:
+    """The export, and the metrics of every step."""
     corpus, export = folder / "corpus", folder / "export"
     if not corpus.exists():
         (folder / "text.jsonl").write_text("".join(json.dumps({"text": f" {line}"}) + "\n" for line in text))
         maskwork(
             "data", "prepare", folder / "text.jsonl", "--out", corpus, "--vocab-size", 4096, "--valid-fraction", 0.02
         )
+    runs = [folder / ("run" + "-next" * index) for index in range(len(PRETRAINING[family]))]
     if not export.exists():
-        settings = (*SHAPE, *PRETRAINING[family], "train.valid_every=500", "checkpoint.every=500", "monitoring.port=0")
-        maskwork("train", f"{family}-tiny", f"data.train={corpus}", f"out={folder / 'run'}", *settings)
-        maskwork("export", folder / "run", "--out", export)
-    return export
+        common = (f"data.train={corpus}", *SHAPE, "train.valid_every=500", "checkpoint.every=500", "monitoring.port=0")
+        for before, run, settings in zip([None, *runs], runs, PRETRAINING[family], strict=False):
+            maskwork("train", f"{family}-tiny", f"out={run}", f"model.init_from={before or 'null'}", *common, *settings)
+        maskwork("export", runs[-1], "--out", export)
+    return export, [line for run in runs for line in history(run)]
 
 
 def study(data: Path, root: Path, family: str) -> dict[str, Any]:
     """Each result is kept in a file, so that a stopped study goes on."""
     (folder := root / family).mkdir(parents=True, exist_ok=True)
     text, train, test = task_data(data, family)
-    export = pretrain(folder, family, text)
+    export, steps = pretrain(folder, family, text)
     results = {start: [] for start in STARTS}
     for seed in SEEDS:
         labelled = random.Random(seed).sample(train, LABELLED)
@@ -82,7 +91,7 @@ def study(data: Path, root: Path, family: str) -> dict[str, Any]:
                 fine_tune = translate if family == "t5" else classify
                 kept.write_text(json.dumps(fine_tune(export, start == "Pretrained", labelled, test, seed)))
             results[start].append(json.loads(kept.read_text()))
-    return results | {"pretraining": history(folder / "run")}
+    return results | {"pretraining": steps}
 
 
 def plot(results: dict[str, dict[str, Any]], out: Path) -> None:
@@ -92,8 +101,10 @@ def plot(results: dict[str, dict[str, Any]], out: Path) -> None:
     for (above, below), (family, result) in zip(
         figure.subplots(2, len(results), squeeze=False).T, results.items(), strict=True
     ):
-        checked = [line for line in result["pretraining"] if "valid_loss" in line]
-        above.plot([line["step"] for line in checked], [line["valid_loss"] for line in checked], "k.-")
+        checked = {
+            step: line["valid_text_loss"] for step, line in enumerate(result["pretraining"], 1) if "valid_loss" in line
+        }
+        above.plot(list(checked), list(checked.values()), "k.-")
         above.set(title=TITLES[family].partition(",")[0], xlabel="pretraining step", ylabel="held-out loss")
         for colour, start in zip(("C1", "C0"), STARTS, strict=True):
             for seed, run in enumerate(result[start]):
