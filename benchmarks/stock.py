@@ -8,6 +8,7 @@ from typing import Any
 
 import sacrebleu
 import torch
+import torch.nn.functional as F
 import transformers
 
 Pairs = Sequence[tuple[str, str]]
@@ -45,6 +46,44 @@ def translate(export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: i
         written += tokenizer.batch_decode(ids, skip_special_tokens=True)
         references += [reference for _, reference in pairs]
     return curves | {"score": sacrebleu.corpus_bleu(written, [references]).score}
+
+
+def probe(export: Path, train: Pairs, test: Pairs) -> dict[str, float]:
+    """The accuracy of logistic regression on a frozen model's mean vector, and on which tokens occur."""
+    scores = {}
+    for name, pretrained in (("random", False), ("pretrained", True)):
+        model, tokenizer = _open(transformers.AutoModel, export, pretrained, 0)
+        sides = [_features(model.eval(), tokenizer, pairs) for pairs in (train, test)]
+        vectors, bags, labels = zip(*sides, strict=True)
+        scores[name] = _regress([(x - vectors[0].mean(0)) / vectors[0].std(0) for x in vectors], labels, 1e-2)
+    return scores | {"bag of tokens": _regress(bags, labels, 2.5e-4)}
+
+
+@torch.no_grad()
+def _features(model: Any, tokenizer: Any, pairs: Pairs) -> list[torch.Tensor]:
+    parts = []
+    for batch in _batches(pairs):
+        inputs = tokenizer([f" {text}" for text, _ in batch], padding=True, return_tensors="pt")
+        real = inputs.attention_mask.float()
+        mean = (model(**inputs).last_hidden_state * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+        bag = torch.zeros(len(batch), len(tokenizer)).scatter_(1, inputs.input_ids, real)
+        parts.append((mean, bag, torch.tensor([float(label) for _, label in batch])))
+    return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+
+def _regress(features: Sequence[torch.Tensor], labels: Sequence[torch.Tensor], penalty: float) -> float:
+    """Fit on the first of each, and score on the second."""
+    weight, bias = (torch.zeros(size, requires_grad=True) for size in (features[0].shape[1], 1))
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=60, line_search_fn="strong_wolfe")
+
+    def loss() -> torch.Tensor:
+        optimizer.zero_grad()
+        value = F.binary_cross_entropy_with_logits(features[0] @ weight + bias, labels[0])
+        (value := value + penalty * weight.square().sum()).backward()
+        return value
+
+    optimizer.step(loss)
+    return 100 * float(((features[1] @ weight + bias > 0) == labels[1]).float().mean())
 
 
 def _open(auto: Any, export: Path, pretrained: bool, seed: int) -> tuple[Any, Any]:

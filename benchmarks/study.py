@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import KEEP_FREED_MEMORY, history, maskwork, print_table
-from benchmarks.stock import Pairs, classify, translate
+from benchmarks.stock import Pairs, classify, probe, translate
 from maskwork.data_pipeline.readers import read_lines
 
 LABELLED = 2000
@@ -91,6 +91,8 @@ def study(data: Path, root: Path, family: str) -> dict[str, Any]:
                 fine_tune = translate if family == "t5" else classify
                 kept.write_text(json.dumps(fine_tune(export, start == "Pretrained", labelled, test, seed)))
             results[start].append(json.loads(kept.read_text()))
+    if family != "t5":
+        print(f"Probes of {family}:", probe(export, random.Random(0).sample(train, LABELLED), test), flush=True)
     return results | {"pretraining": steps}
 
 
