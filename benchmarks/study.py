@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.common import KEEP_FREED_MEMORY, history, maskwork, print_table
 from benchmarks.stock import Pairs, classify, probe, translate
-from maskwork.data_pipeline.readers import read_lines
+from maskwork.data_pipeline.readers import ReadOptions, read_lines, read_records
 
 LABELLED = 2000
 SEEDS = range(3)
@@ -53,8 +53,8 @@ def task_data(data: Path, family: str) -> tuple[list[str], Pairs, Pairs]:
         return text, train, test
     train, test = (
         [
-            (text.strip(), label)
-            for text, label in (row.split("\t") for row in lines(data / "classification/sst2" / name)[1:])
+            (row.text("sentence").strip(), row.text("label"))
+            for row in read_records(data / "classification/sst2" / name, ReadOptions())
         ]
         for name in ("train.tsv.gz", "dev.tsv")
     )

@@ -50,11 +50,7 @@ def _entries(record: Record) -> Iterator[tuple[str, str, Record]]:
     def inner(parent: Record, name: str) -> list[Record]:
         if not parent.first_of([name]):
             return [parent]
-        return [
-            Record(item, record.file, record.line)
-            for items in parent.all(name)
-            for item in (items if isinstance(items, list) else [items])
-        ]
+        return [Record(item, record.file, record.line) for item in parent.items(name)]
 
     for paragraph in inner(record, "paragraphs"):
         context = paragraph.text(paragraph.first_of(("context", "passage", "paragraph")) or "context")
@@ -71,8 +67,7 @@ def _given_answers(entry: Record) -> list[tuple[str, int | None]]:
     nested = entry.first_of([f"{name}.text"])
     texts = entry.texts(nested or name)
     starts_at = entry.first_of([f"{name}.answer_start", "answer_start"])
-    fields = entry.all(starts_at) if starts_at else []
-    given = (str(start).strip() for field in fields for start in (field if isinstance(field, list) else [field]))
+    given = [str(start).strip() for start in entry.items(starts_at)] if starts_at else []
     starts = [int(start) if start.isdecimal() else None for start in given]
     return [(text, start) for text, start in zip(texts, starts + [None] * len(texts), strict=False) if text.strip()]
 

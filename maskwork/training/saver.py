@@ -40,11 +40,11 @@ class Saver:
     def save(self) -> None:
         with self.trainer.clock.phase("checkpoint"):
             self.poll(block=True)
+            if self.trainer.progress.step == self.saved_step:
+                return
             progress = self.trainer.progress.model_copy()
             started = time.monotonic()
             pieces = own_pieces(self.trainer)
-            if progress.step == self.saved_step:
-                return
             if self.config.checkpoint.background or self.ranks.device.type != "cpu":
                 pieces = self._on_host(pieces)
             folder = self.shelf.path(progress.step, ".partial")

@@ -82,10 +82,13 @@ class Record:
             raise self.bad(f"there is no field '{path}'. {did_you_mean(path, set(fields)) if fields else ''}".strip())
         return found
 
+    def items(self, path: str) -> list[Any]:
+        """A field's value, or each item of its list."""
+        return [item for value in self.all(path) for item in (value if isinstance(value, list) else [value])]
+
     def texts(self, path: str) -> list[str]:
         """A field's text, or each text of its list."""
-        values = [item for value in self.all(path) for item in (value if isinstance(value, list) else [value])]
-        return [self.as_text(value, path) for value in values]
+        return [self.as_text(value, path) for value in self.items(path)]
 
     def text(self, path: str) -> str:
         return " ".join(self.texts(path))
