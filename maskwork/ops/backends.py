@@ -35,13 +35,16 @@ _selected: dict[str, dict[str, Callable[..., Any]]] = {}
 def dispatched(definition: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
     """The op that a reference function defines, run by the back end of its first argument's device."""
 
+    name = definition.__name__
+
     @functools.wraps(definition)
     def op(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if x.dtype == torch.float64 or x.is_meta or isinstance(x, FakeTensor):
             return definition(x, *args, **kwargs)
-        if x.device.type not in _selected:
-            _selected[x.device.type] = _offered(_load(x.device, "auto")[0])
-        result: R = _selected[x.device.type].get(definition.__name__, definition)(x, *args, **kwargs)
+        kind = "cpu" if x.is_cpu else x.device.type
+        if kind not in _selected:
+            _selected[kind] = _offered(_load(x.device, "auto")[0])
+        result: R = _selected[kind].get(name, definition)(x, *args, **kwargs)
         return result
 
     return op

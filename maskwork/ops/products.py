@@ -1,5 +1,6 @@
 """The three matrix products of a linear layer, and the layer built from them."""
 
+import functools
 from typing import Any
 
 import torch
@@ -15,18 +16,26 @@ def sums_in_place(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and weight.is_leaf and weight.grad is not None
 
 
+def as_rows(x: Tensor) -> Tensor:
+    """[..., channels] as a matrix. Even a reshape that changes nothing shows in a small micro-batch's time."""
+    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+
+
+@functools.cache
+def _nothing(shape: torch.Size) -> Tensor:
+    return torch.zeros(shape, layout=torch.sparse_coo, device="cpu")
+
+
 class Products:
     """The products by torch's own matmul. A back end with a faster one overrides them."""
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`x [..., in] @ weight.T + bias`, as a tensor of its own, not a view."""
-        out = x.new_empty(*x.shape[:-1], len(weight))
-        rows = x.reshape(-1, x.shape[-1])
-        flat = out.view(x.shape[:-1].numel(), len(weight))
+        out = x.new_empty(*x.shape[:-1], weight.shape[0])
         if bias is None:
-            torch.mm(rows, weight.T, out=flat)
+            torch.mm(as_rows(x), weight.T, out=as_rows(out))
         else:
-            torch.addmm(bias, rows, weight.T, out=flat)
+            torch.addmm(bias, as_rows(x), weight.T, out=as_rows(out))
         return out
 
     def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
@@ -49,7 +58,7 @@ class Products:
         if not sums_in_place(weight) or weight.grad is None:
             return self.weight_gradient(grad, x)
         self.accumulate_weight_gradient(weight.grad, grad, x, first=False)
-        return torch.zeros(weight.shape, layout=torch.sparse_coo)
+        return _nothing(weight.shape)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x [..., in] @ weight [out, in].T + bias`."""
@@ -70,10 +79,11 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         _, for_x, for_weight, for_bias = ctx.needs_input_grad
-        grad = grad.reshape(-1, grad.shape[-1])
+        grad = as_rows(grad)
+        to_x = ctx.products.input_gradient(grad, weight) if for_x else None
         return (
             None,
-            ctx.products.input_gradient(grad, weight).view(x.shape) if for_x else None,
-            ctx.products.gradient_for(weight, grad, x.reshape(-1, x.shape[-1])) if for_weight else None,
+            to_x if to_x is None or x.dim() == 2 else to_x.view(x.shape),
+            ctx.products.gradient_for(weight, grad, as_rows(x)) if for_weight else None,
             grad.sum(0) if for_bias else None,
         )

@@ -11,6 +11,7 @@ a signed comparison. Each row is an odd-multiplier bijection of random column wo
 independent, and each row has its own multiplier and addend.
 """
 
+import functools
 import hashlib
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
 HEADS_PER_PLACE = 4096
 
 
+@functools.lru_cache(1024)
 def dropout_key(seed: int, step: int, site: str) -> int:
     """A 63-bit key for one use of dropout in one step, the same in every process."""
     digest = hashlib.blake2b(f"{seed}/{step}/{site}".encode(), digest_size=8).digest()

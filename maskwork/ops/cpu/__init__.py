@@ -6,7 +6,7 @@ from maskwork.errors import UserError
 from maskwork.ops.cpu.attention import CpuAttention
 from maskwork.ops.cpu.library import Library
 from maskwork.ops.cpu.lstm import CpuLstm
-from maskwork.ops.cpu.products import CpuProducts, torch_matmul_is_slow
+from maskwork.ops.cpu.products import CpuProducts, own_matmul_is_faster
 from maskwork.ops.cpu.rowwise import CpuLoss, CpuRows
 from maskwork.ops.fused_attention import FusedAttention
 from maskwork.ops.products import Products
@@ -19,7 +19,7 @@ class Backend(RowwiseOps):
             raise UserError("It runs on processors only.")
         library = Library(build)
         if own_matmul is None:
-            own_matmul = library.build != "portable" and torch_matmul_is_slow()
+            own_matmul = own_matmul_is_faster(library.build)
         super().__init__(CpuRows(library))
         products = CpuProducts(library) if own_matmul else Products()
         self.description = f"cpu ({library.build}, {'own' if own_matmul else 'torch'} matmul)"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms
-from maskwork.ops.cpu.library import Arguments, DropoutCall, Library, Values, storage_type, typed_fields
+from maskwork.ops.cpu.library import Arguments, DropoutCall, Library, Values, in_type_of, result_like, typed_fields
 from maskwork.ops.fused_attention import Scoring
 
 
@@ -40,10 +40,10 @@ class CpuAttention:
 
     def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         held = Arguments()
-        out = q.new_empty(q.shape, dtype=storage_type(q))
-        lse = q.new_empty(len(q), q.shape[2], q.shape[1], dtype=torch.float32)
+        rows, queries, heads, _ = q.shape
+        out, lse = result_like(q), q.new_empty(rows, heads, queries, dtype=torch.float32)
         self.library("attention_forward", _describe(held, q, k, v, scoring), held.values(out), lse)
-        return out.to(q.dtype), lse
+        return in_type_of(out, q), lse
 
     def attention_backward(
         self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
@@ -51,7 +51,7 @@ class CpuAttention:
         held = Arguments()
         terms = scoring.terms
         rows, _, heads, size = q.shape
-        found = {name: x.new_empty(x.shape, dtype=storage_type(x)) for name, x in (("q", q), ("k", k), ("v", v))}
+        found = {"q": result_like(q), "k": result_like(k), "v": result_like(v)}
         call = _Gradients(held.values(out), held.values(grad), lse.data_ptr(), *map(held.values, found.values()))
         if isinstance(terms, OffsetBias):
             table = lse.new_zeros(rows, *terms.table.shape)
@@ -65,9 +65,7 @@ class CpuAttention:
         if isinstance(terms, OffsetBias):
             found["table"] = table.sum(0)
         elif terms:
-            found["position_keys"] = lse.new_zeros(terms.position_keys.shape).index_add_(
-                0, terms.table_of_row.long(), by_row
-            )
+            found["position_keys"] = _by_table(by_row, terms)
             sums = vectors.sum(0)
             found |= {
                 "content_bias": sums[0],
@@ -76,6 +74,12 @@ class CpuAttention:
                 "segment_keys": sums[3:],
             }
         return found
+
+
+def _by_table(by_row: Tensor, terms: RelativeTerms) -> Tensor:
+    if by_row.shape[0] == terms.position_keys.shape[0] == 1:
+        return by_row
+    return by_row.new_zeros(terms.position_keys.shape).index_add_(0, terms.table_of_row.long(), by_row)
 
 
 def _describe(held: Arguments, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> _Call:

@@ -48,6 +48,14 @@ def storage_type(x: Tensor) -> torch.dtype:
     return torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
 
 
+def result_like(x: Tensor) -> Tensor:
+    return torch.empty_like(x, dtype=storage_type(x), memory_format=torch.contiguous_format)
+
+
+def in_type_of(result: Tensor, x: Tensor) -> Tensor:
+    return result if result.dtype == x.dtype else result.to(x.dtype)
+
+
 class Arguments:
     """Turns tensors into pointers, and keeps any copy that it had to make alive for the call."""
 
@@ -57,13 +65,16 @@ class Arguments:
     def pointer(self, x: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
         if x is None:
             return None
-        self._alive.append(x.to(dtype).contiguous())
-        return self._alive[-1].data_ptr()
+        if x.dtype != dtype or not x.is_contiguous():
+            x = x.to(dtype).contiguous()
+        self._alive.append(x)
+        return x.data_ptr()
 
     def values(self, x: Tensor | None) -> Values:
         if x is None:
             return Values()
-        return Values(self.pointer(x, storage_type(x)), x.dtype == torch.bfloat16)
+        dtype = storage_type(x)
+        return Values(self.pointer(x, dtype), dtype == torch.bfloat16)
 
     def dropout(self, drop: Dropout | None) -> DropoutCall:
         if drop is None:
@@ -87,7 +98,7 @@ class Library:
         self.row_parts: int = self._handle.row_parts()
 
     def __call__(self, kernel: str, *arguments: Any) -> None:
-        converted = (_CONVERT.get(type(value), _by_reference)(value) for value in arguments)
+        converted = [_CONVERT.get(type(value), _by_reference)(value) for value in arguments]
         getattr(self._handle, kernel)(*converted, ctypes.c_int64(torch.get_num_threads()))
 
 

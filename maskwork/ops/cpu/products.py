@@ -1,20 +1,39 @@
 """Matrix products by our own kernel, which reads transposes in place and accumulates in place."""
 
-import functools
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from maskwork.ops.cpu.library import Library
-from maskwork.ops.products import Products
+from maskwork.ops.products import Products, as_rows
+
+_MOST_THREADS_BESIDE_MKL = 2
+
+_Operand = tuple[Tensor, int, int, int, int]
+"""A matrix with its rows, its columns and their strides. That is cheaper to transpose than a tensor."""
 
 
-@functools.cache
-def torch_matmul_is_slow() -> bool:
-    """MKL takes a slow path on AMD. Asking the processor, not a stopwatch, gives every rank one answer."""
+def own_matmul_is_faster(build: str) -> bool:
+    """Asking the processor, not a stopwatch, gives every rank one answer.
+
+    MKL takes a slow path on AMD. On Intel it trails where there are few rows, but may share work out better.
+    """
+    if build == "portable" or not torch.backends.mkl.is_available():
+        return False
     description = Path("/proc/cpuinfo")
-    return torch.backends.mkl.is_available() and description.exists() and "AuthenticAMD" in description.read_text()
+    amd = description.exists() and "AuthenticAMD" in description.read_text()
+    return amd or (build == "avx512" and torch.get_num_threads() <= _MOST_THREADS_BESIDE_MKL)
+
+
+def _plain(matrix: Tensor) -> _Operand:
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    return matrix, rows, columns, row_stride, column_stride
+
+
+def _transposed(matrix: Tensor) -> _Operand:
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    return matrix, columns, rows, column_stride, row_stride
 
 
 class CpuProducts(Products):
@@ -26,31 +45,29 @@ class CpuProducts(Products):
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if x.dtype != torch.float32:
             return super().output(x, weight, bias)
-        out = x.new_empty(*x.shape[:-1], len(weight))
-        rows = x.reshape(-1, x.shape[-1])
-        self._multiply(rows, weight.T, out.view(len(rows), len(weight)), bias if bias is None else bias.contiguous())
-        return out
+        out = x.new_empty(*x.shape[:-1], weight.shape[0])
+        return self._multiply(_plain(as_rows(x)), _transposed(weight), out, None if bias is None else bias.contiguous())
 
     def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
         if grad.dtype != torch.float32:
             return super().input_gradient(grad, weight)
-        return self._multiply(grad, weight, grad.new_empty(len(grad), weight.shape[1]))
+        return self._multiply(_plain(grad), _plain(weight), grad.new_empty(grad.shape[0], weight.shape[1]))
 
     def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
         return self.input_gradient(grad.T, x)
 
     def accumulate_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, *, first: bool) -> None:
-        if grad.dtype != torch.float32:
+        if grad.dtype != torch.float32 or not total.is_contiguous():
             super().accumulate_weight_gradient(total, grad, x, first=first)
         else:
-            self._multiply(grad.T, x, total, accumulate=not first)
+            self._multiply(_transposed(grad), _plain(x), total, accumulate=not first)
 
     def _multiply(
-        self, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+        self, left: _Operand, right: _Operand, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
     ) -> Tensor:
-        if b.dtype != a.dtype or (bias is not None and bias.dtype != a.dtype) or a.shape[1] != b.shape[0]:
-            raise ValueError(f"Cannot multiply {a.dtype} {list(a.shape)} by {b.dtype} {list(b.shape)}.")
-        self.library(
-            "matmul", *out.shape, a.shape[1], a, *a.stride(), b, *b.stride(), out, out.stride(0), bias, accumulate
-        )
+        """`out` is contiguous."""
+        (a, rows, depth, *a_strides), (b, b_rows, columns, *b_strides) = left, right
+        if b.dtype != a.dtype or (bias is not None and bias.dtype != a.dtype) or depth != b_rows:
+            raise ValueError(f"Cannot multiply {a.dtype} {[rows, depth]} by {b.dtype} {[b_rows, columns]}.")
+        self.library("matmul", rows, columns, depth, a, *a_strides, b, *b_strides, out, columns, bias, accumulate)
         return out

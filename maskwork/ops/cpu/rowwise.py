@@ -4,18 +4,14 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.chunked_loss import ChunkedLoss
-from maskwork.ops.cpu.library import Arguments, Library, storage_type
+from maskwork.ops.cpu.library import Arguments, Library, in_type_of, result_like, storage_type
 from maskwork.ops.products import Products
 from maskwork.ops.randomness import Dropout
 from maskwork.ops.rowwise import ACTIVATIONS, MaybeTensor
 
 
-def _like(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape, dtype=storage_type(x))
-
-
 def _cast(result: MaybeTensor, x: Tensor) -> MaybeTensor:
-    return None if result is None else result.to(x.dtype)
+    return None if result is None else in_type_of(result, x)
 
 
 class CpuRows:
@@ -34,9 +30,9 @@ class CpuRows:
         rms: bool,
     ) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
         held = Arguments()
-        total = None if bias is None and residual is None and drop is None else _like(x)
-        normed = None if weight is None else _like(x)
-        moments = None if weight is None else x.new_empty(len(x), 2, dtype=torch.float32)
+        total = None if bias is None and residual is None and drop is None else result_like(x)
+        normed = None if weight is None else result_like(x)
+        moments = None if weight is None else x.new_empty(x.shape[0], 2, dtype=torch.float32)
         adding = (*map(held.values, (x, bias, residual)), held.dropout(drop))
         norming = (held.values(weight), held.values(norm_bias), float(eps), rms)
         self.library("add_norm_forward", *x.shape, *adding, *norming, held.values(total), held.values(normed), moments)
@@ -56,13 +52,13 @@ class CpuRows:
         held = Arguments()
         grad = grad_total if grad_normed is None else grad_normed
         assert grad is not None
-        grad_x = _like(grad)
-        separate = None if drop is None or grad_normed is None else _like(grad)
+        grad_x = result_like(grad)
+        separate = None if drop is None or grad_normed is None else result_like(grad)
         sums = grad.new_zeros(3, self.library.row_parts, grad.shape[1], dtype=torch.float32)
         inputs = (*map(held.values, (grad_total, grad_normed, total)), moments, held.values(weight))
         outputs = (held.values(grad_x), held.values(separate), sums)
         self.library("add_norm_backward", *grad.shape, *inputs, held.dropout(drop), rms, *outputs)
-        bias, grad_weight, norm_bias = sums.sum(1)
+        bias, grad_weight, norm_bias = sums.sum(1).unbind()
         if grad_normed is None:
             return grad_x, bias, grad, None, None
         return grad_x, bias, grad_x if separate is None else separate, grad_weight, norm_bias
@@ -70,22 +66,22 @@ class CpuRows:
     def activation_forward(
         self, x: Tensor, bias: MaybeTensor, kind: str, gate: MaybeTensor, drop: Dropout | None
     ) -> Tensor:
-        held, out = Arguments(), _like(x)
+        held, out = Arguments(), result_like(x)
         inputs = (held.values(x), held.values(bias), ACTIVATIONS.index(kind), held.values(gate))
         self.library("activation_forward", *x.shape, *inputs, held.dropout(drop), held.values(out))
-        return out.to(x.dtype)
+        return in_type_of(out, x)
 
     def activation_backward(
         self, grad: Tensor, x: Tensor, bias: MaybeTensor, kind: str, gate: MaybeTensor, drop: Dropout | None
     ) -> tuple[Tensor, MaybeTensor, MaybeTensor]:
         held = Arguments()
-        grad_x = _like(x)
-        grad_gate = None if gate is None else _like(x)
-        sums = x.new_zeros(self.library.row_parts, x.shape[1], dtype=torch.float32)
+        grad_x = result_like(x)
+        grad_gate = None if gate is None else result_like(x)
+        sums = None if bias is None else x.new_zeros(self.library.row_parts, x.shape[1], dtype=torch.float32)
         inputs = (*map(held.values, (grad, x, bias)), ACTIVATIONS.index(kind), held.values(gate))
         outputs = (held.values(grad_x), held.values(grad_gate), sums)
         self.library("activation_backward", *x.shape, *inputs, held.dropout(drop), *outputs)
-        return grad_x, None if bias is None else sums.sum(0), grad_gate
+        return grad_x, None if sums is None else sums.sum(0), grad_gate
 
 
 class CpuLoss(ChunkedLoss):

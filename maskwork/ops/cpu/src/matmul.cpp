@@ -1,10 +1,10 @@
-// The fp32 matrix product, for processors on which torch's own runs at a fraction of the peak.
+// The fp32 matrix product, for where torch's own is slower.
 #include "tiles.h"
 
 namespace {
 
-// A block of b stays in the second-level cache while the rows of a stream past it.
-constexpr Index BLOCK_DEPTH = 256, BLOCK_COLUMNS = 8 * PANEL < 256 ? 256 : 8 * PANEL, BLOCK_ROWS = 16 * TILE_ROWS;
+// A block of b stays in the second-level cache while the rows of a stream past it. The last rows fetch the next block.
+constexpr Index BLOCK_DEPTH = 256, BLOCK_COLUMNS = 256, BLOCK_ROWS = 16 * TILE_ROWS;
 
 void multiply_blocks(Index rows, Index columns, Index depth, Strided a, Strided b, Output c) {
   static thread_local Buffer right(BLOCK_DEPTH * BLOCK_COLUMNS), left(BLOCK_DEPTH * BLOCK_ROWS);
@@ -12,6 +12,9 @@ void multiply_blocks(Index rows, Index columns, Index depth, Strided a, Strided 
     for (Index k = 0; k == 0 || k < depth; k += BLOCK_DEPTH) {
       const Index width = std::min(BLOCK_COLUMNS, columns - j), deep = std::min(BLOCK_DEPTH, depth - k);
       const Panels panels = pack(deep, width, b.from(k, j), right);
+      const Index next_k = k + deep < depth ? k + deep : 0, next_j = next_k ? j : j + width;
+      Upcoming next = Upcoming::of(b.from(next_k, next_j), std::min(BLOCK_DEPTH, depth - next_k),
+                                   std::min(BLOCK_COLUMNS, columns - next_j));
       for (Index i = 0; i < rows; i += BLOCK_ROWS) {
         const Index height = std::min(BLOCK_ROWS, rows - i);
         Strided part = a.from(i, k);
@@ -25,7 +28,10 @@ void multiply_blocks(Index rows, Index columns, Index depth, Strided a, Strided 
           part = {left, 1, BLOCK_ROWS};
         }
         const Output to{c.data + i * c.stride + j, c.stride, c.accumulate || k > 0, c.bias ? c.bias + j : nullptr};
-        multiply(height, width, deep, part, panels, to);
+        if (next_j < columns && rows - i < 2 * BLOCK_ROWS)
+          multiply(height, width, deep, part, panels, to, next);
+        else
+          multiply(height, width, deep, part, panels, to);
       }
     }
 }

@@ -111,7 +111,7 @@ EXPORT void activation_forward(Index rows, Index channels, Values x, Values bias
   });
 }
 
-// `sums` is [PARTS, channels], for the bias.
+// `sums` is [PARTS, channels], for the bias if there is one.
 EXPORT void activation_backward(Index rows, Index channels, Values upstream, Values x, Values bias, Index kind,
                                 Values gate, const Dropout* drop, Values grad_x, Values grad_gate, float* sums,
                                 Index threads) {

@@ -44,9 +44,8 @@ __attribute__((noinline)) void ragged_tile(Index rows, Index columns, Index dept
       c[r * c_stride + j] = sums[r * PANEL + j] + (start ? start[r * start_stride + j] : 0);
 }
 
-}  // namespace
-
-void multiply(Index rows, Index columns, Index depth, Strided a, Panels b, Output c) {
+template <class Next>
+INLINE Next multiply_tiles(Index rows, Index columns, Index depth, Strided a, Panels b, Output c, Next next) {
   for (Index i = 0; i < rows; i += TILE_ROWS)
     for (Index j = 0; j < columns; j += PANEL) {
       const Index height = std::min<Index>(TILE_ROWS, rows - i), width = std::min<Index>(PANEL, columns - j);
@@ -59,8 +58,19 @@ void multiply(Index rows, Index columns, Index depth, Strided a, Panels b, Outpu
       if (width % LANES)
         ragged_tile(height, width, depth, a.from(i, 0), b.from(0, j), to, c.stride, start, start_stride);
       else
-        sized_tile(height, width, depth, a.from(i, 0), b.from(0, j).data, b.row_stride, to, c.stride, start, start_stride);
+        sized_tile(height, width, depth, a.from(i, 0), b.from(0, j).data, b.row_stride, to, c.stride, start, start_stride, &next);
     }
+  return next;
+}
+
+}  // namespace
+
+void multiply(Index rows, Index columns, Index depth, Strided a, Panels b, Output c) {
+  multiply_tiles(rows, columns, depth, a, b, c, NothingUpcoming{});
+}
+
+void multiply(Index rows, Index columns, Index depth, Strided a, Panels b, Output c, Upcoming& next) {
+  next = multiply_tiles(rows, columns, depth, a, b, c, next);
 }
 
 Panels pack(Index depth, Index columns, Strided b, float* to) {

@@ -6,6 +6,7 @@
 constexpr int TILE_ROWS = 6;
 constexpr int TILE_VECTORS = LANES == 16 ? 4 : 2;
 constexpr int PANEL = TILE_VECTORS * LANES;
+constexpr int STEPS_PER_LINE = 256 / PANEL;
 
 // A matrix with any strides, so that a transpose costs nothing.
 struct Strided {
@@ -18,13 +19,34 @@ struct Strided {
   Strided transposed() const { return {data, column_stride, row_stride}; }
 };
 
+// Rows that will be needed next. Asking for a cache line now and then hides their way from memory behind the sums.
+struct Upcoming {
+  const float* row = nullptr;
+  Index rows = 0, length = 0, stride = 0, at = 0;
+
+  static Upcoming of(Strided matrix, Index rows, Index columns) {
+    if (matrix.column_stride == 1) return {matrix.data, rows, columns, matrix.row_stride};
+    return {matrix.data, columns, rows, matrix.column_stride};
+  }
+  INLINE void fetch_line() {
+    if (rows <= 0) return;
+    __builtin_prefetch(row + at, 0, 2);
+    if ((at += 16) >= length) at = 0, row += stride, --rows;
+  }
+};
+
+struct NothingUpcoming {
+  INLINE void fetch_line() {}
+};
+
 // c [ROWS, VECTORS * LANES] = start + a [ROWS, depth] @ b. `start` may be c itself, one row (stride 0) or null.
-template <int ROWS, int VECTORS>
+template <int ROWS, int VECTORS, class Next>
 INLINE void tile(Index depth, Strided a, const float* b, Index b_stride, float* c, Index c_stride,
-                 const float* start, Index start_stride) {
+                 const float* start, Index start_stride, Next* next) {
   Floats sums[ROWS][VECTORS] = {};
 #pragma GCC unroll 2
   for (Index k = 0; k < depth; ++k, b += b_stride, a.data += a.column_stride) {
+    if (k % STEPS_PER_LINE == 0) next->fetch_line();
     Floats right[VECTORS];
 #pragma GCC unroll 4
     for (int v = 0; v < VECTORS; ++v) right[v] = load(b + v * LANES);
@@ -74,6 +96,7 @@ struct Output {
 
 // c [rows, columns] = a [rows, depth] @ b, on the calling thread.
 void multiply(Index rows, Index columns, Index depth, Strided a, Panels b, Output c);
+void multiply(Index rows, Index columns, Index depth, Strided a, Panels b, Output c, Upcoming& next);
 
 // Copies b [depth, columns] to `to`, which holds depth * round_up(columns, PANEL) floats.
 Panels pack(Index depth, Index columns, Strided b, float* to);
