@@ -1,94 +1,19 @@
 """The one transformer block. Norm placement, activation, positions, memory and cross-attention are settings."""
 
-from dataclasses import dataclass, field
+import operator
 
 import torch
 from torch import Tensor, nn
 
-from maskwork import ops
 from maskwork.batch import PADDING
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.parameters import Parameters
 from maskwork.models.forward_pass import Pass
-from maskwork.models.layers import Cost, Layer, Linear, Norm, Workload
+from maskwork.models.layers import Cost, Layer, Workload
 from maskwork.models.streams import Readout, States, Stream, StreamOf, decoder_stream, input_stream, picked, two_streams
+from maskwork.models.sublayers import Attention, FeedForward, Style, Sublayer
 
-
-@dataclass(frozen=True)
-class Style:
-    pre_norm: bool = False
-    rms_norm: bool = False
-    attention_bias: bool = True
-    feed_forward_bias: bool = True
-    scaled: bool = True
-    """Divide scores by the root of the head's size."""
-    gated: bool = False
-    inner_dropout: bool = False
-    causal: bool = False
-    """Only for counting useful work; the objective decides who sees what."""
-    stds: dict[str, float] = field(default_factory=dict)
-    """Initial standard deviations of query, key, value, output, expand and contract, where not `init_std`."""
-
-    def linear(
-        self, make: Parameters, config: ModelConfig, name: str, inputs: int, outputs: int, bias: bool, split: int
-    ) -> Linear:
-        return Linear(make / name, inputs, outputs, self.stds.get(name, config.init_std), bias, split)
-
-
-class Attention(nn.Module):
-    def __init__(self, make: Parameters, config: ModelConfig, style: Style) -> None:
-        super().__init__()
-        self.name, self.size = make.prefix, config.size_of_head
-        self.scale = self.size**-0.5 if style.scaled else 1.0
-        inner = config.heads * self.size
-        self.query, self.key, self.value = (
-            style.linear(make, config, name, config.width, inner, style.attention_bias, split=0)
-            for name in ("query", "key", "value")
-        )
-        self.output = style.linear(make, config, "output", inner, config.width, style.attention_bias, split=1)
-        self.norm = Norm(make / "norm", config, style.rms_norm)
-
-    def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.key(x).unflatten(2, (-1, self.size)), self.value(x).unflatten(2, (-1, self.size))
-
-    def forward(self, x: Tensor, queries: Stream, keys: tuple[Tensor, ...], terms: ops.Terms, run: Pass) -> Tensor:
-        """This rank's part of the output, without its bias. In decoding, several beams may share a row of keys."""
-        k, v, key_document, key_rank = keys
-        rows, heads = len(k), k.shape[2]
-        document = queries.document.reshape(rows, -1)
-        rank = queries.rank.reshape(rows, -1)
-        plain = terms is None and not run.cache and not run.batch.decoder and queries.content == k.shape[1]
-        visibility = ops.Visibility(document, rank, key_document, key_rank, run.batch.inputs.pattern if plain else None)
-        drop = run.drop(f"{self.name}.scores", queries.places, run.tensor.index * heads)
-        q = self.query(x).view(rows, -1, heads, self.size)
-        mixed = ops.attention(q, k, v, visibility, scale=self.scale, terms=terms, drop=drop)
-        return self.output.product(mixed.view(len(x), -1))
-
-
-class FeedForward(nn.Module):
-    def __init__(self, make: Parameters, config: ModelConfig, style: Style) -> None:
-        super().__init__()
-        self.name = make.prefix
-        self.activation = str(config.activation)
-        self.inner_dropout = style.inner_dropout
-        self.expand = style.linear(make, config, "expand", config.width, config.ffn, style.feed_forward_bias, split=0)
-        self.gate = (
-            Linear(make / "gate", config.width, config.ffn, style.stds["expand"], False, split=0)
-            if style.gated
-            else None
-        )
-        self.output = style.linear(make, config, "contract", config.ffn, config.width, style.feed_forward_bias, split=1)
-        self.norm = Norm(make / "norm", config, style.rms_norm)
-
-    def forward(self, x: Tensor, stream: Stream, run: Pass) -> Tensor:
-        inner = self.expand.product(x)
-        drop = (
-            run.drop(f"{self.name}.inner", stream.places.flatten(), run.tensor.index * inner.shape[1])
-            if self.inner_dropout
-            else None
-        )
-        gate = self.gate(x) if self.gate else None
-        return self.output.product(ops.activation(inner, self.expand.bias, self.activation, gate=gate, drop=drop))
+__all__ = ["Block", "Style"]
 
 
 class Block(Layer):
@@ -103,22 +28,76 @@ class Block(Layer):
     ) -> None:
         """With `only`, as in a last layer, just the tokens that the head reads are computed."""
         super().__init__(make.prefix)
-        self.config, self.style, self.stream = config, style, stream
-        self.positions, self.only = positions, only
+        self.first = _AttentionHalf(make, config, style, stream, positions, only)
+        self.second = _FeedForwardHalf(make / "feed_forward", config, style, stream, only)
+        self.decodes, self.encoder_only, self.remembers = (
+            self.first.decodes,
+            self.first.encoder_only,
+            self.first.remembers,
+        )
+
+    def parts(self) -> list[Layer]:
+        return [self.first, self.second]
+
+    def forward(self, states: States, run: Pass) -> States:
+        residual, x = self.first.attend(states, self.second.feed_forward, run)
+        return self.second.replaced(states, self.second.feed(residual, x, run))
+
+    def cost(self, work: Workload) -> Cost:
+        first, second = self.first.cost(work), self.second.cost(work)
+        return Cost(*map(operator.add, first._replace(output=0), second))
+
+
+class _Half(Layer):
+    def __init__(self, name: str, config: ModelConfig, style: Style, stream: StreamOf, only: Readout | None) -> None:
+        super().__init__(name)
+        self.config, self.style, self.stream, self.only = config, style, stream, only
         self.decodes = stream is decoder_stream
         self.encoder_only = config.family == "t5" and not self.decodes
+
+    def own(self, states: States) -> Tensor:
+        return states[self.decodes]
+
+    def replaced(self, states: States, own: Tensor) -> States:
+        return (*states[: self.decodes], own, *states[self.decodes + 1 :])
+
+    def _tokens(self, work: Workload) -> tuple[int, int, int]:
+        """How many are keys, how many enter the block, and how many leave it."""
+        content = work.targets if self.decodes else work.length
+        entering = content + work.targets * (self.stream is two_streams)
+        return content, entering, work.targets if self.only else entering
+
+    def _output(self, work: Workload) -> int:
+        other_side = work.length if self.decodes else work.targets * self.encoder_only
+        return (self._tokens(work)[2] + other_side) * self.config.width
+
+
+class _AttentionHalf(_Half):
+    def __init__(
+        self,
+        make: Parameters,
+        config: ModelConfig,
+        style: Style,
+        stream: StreamOf,
+        positions: nn.Module | None,
+        only: Readout | None,
+    ) -> None:
+        super().__init__(make.prefix, config, style, stream, only)
+        self.positions = positions
         self.attention = Attention(make / "attention", config, style)
         self.cross_attention = Attention(make / "cross_attention", config, style) if self.decodes else None
-        self.feed_forward = FeedForward(make / "feed_forward", config, style)
         if config.memory:
             self.remembers[self.name] = (config.memory, config.width)
 
     def forward(self, states: States, run: Pass) -> States:
-        slot = int(self.decodes)
+        return self.replaced(states, self.attend(states, None, run)[0])
+
+    def attend(self, states: States, following: Sublayer | None, run: Pass) -> tuple[Tensor, Tensor]:
+        """The residual stream, and the input of the sublayer that follows."""
         stream = run.once(self.stream)
-        group = run.tensor
-        residual = states[slot]
-        x = group.enter(self.attention.norm(residual, run) if self.style.pre_norm else residual, stream.tokens)
+        group, own, cross = run.tensor, self.attention, self.cross_attention
+        residual = self.own(states)
+        x = group.enter(own.input_from(residual, run), stream.tokens)
         keys, key_segment, remembered = self._own_keys(x, stream, run)
         if self.only:
             whole = group.gather(residual, stream.tokens)
@@ -126,42 +105,12 @@ class Block(Layer):
             x = x.index_select(0, kept)
             residual = group.scatter(whole.index_select(0, kept))
         terms = self.positions(stream, key_segment, remembered, run) if self.positions else None
-        update = self.attention(x, stream, keys, terms, run)
-        latest = self.attention
         places = stream.local_places(run)
-        if self.cross_attention:
-            residual, x = self._add(update, latest, self.cross_attention, residual, places, run)
-            keys = self._encoder_keys(self.cross_attention, states[0], run)
-            update = self.cross_attention(group.enter(x, stream.tokens), stream, keys, None, run)
-            latest = self.cross_attention
-        residual, x = self._add(update, latest, self.feed_forward, residual, places, run)
-        update = self.feed_forward(group.enter(x, stream.tokens), stream, run)
-        return (
-            *states[:slot],
-            self._add(update, self.feed_forward, None, residual, places, run)[0],
-            *states[slot + 1 :],
-        )
-
-    def _add(
-        self,
-        update: Tensor,
-        made_by: Attention | FeedForward,
-        following: Attention | FeedForward | None,
-        residual: Tensor,
-        places: Tensor,
-        run: Pass,
-    ) -> tuple[Tensor, Tensor]:
-        """The residual stream after a sublayer, and the next sublayer's input."""
-        update = run.tensor.leave(update)
-        drop = run.drop(made_by.name, places)
-        bias = None if made_by.output.bias is None else run.tensor.replicated(made_by.output.bias)
-        if not self.style.pre_norm:
-            _, normed = made_by.norm.of_sum(update, bias, residual, drop, run)
-            return normed, normed
-        if following:
-            return following.norm.of_sum(update, bias, residual, drop, run)
-        total = ops.dropout_add(update, bias, residual, drop)
-        return total, total
+        residual, x = own.join(own(x, stream, keys, terms, run), residual, cross or following, places, run)
+        if not cross:
+            return residual, x
+        update = cross(group.enter(x, stream.tokens), stream, self._encoder_keys(cross, states[0], run), None, run)
+        return cross.join(update, residual, following, places, run)
 
     def _own_keys(self, x: Tensor, stream: Stream, run: Pass) -> tuple[tuple[Tensor, ...], Tensor, int]:
         """Keys, values, documents and ranks; the keys' segments; and how many of them are memory."""
@@ -191,26 +140,50 @@ class Block(Layer):
         return keys
 
     def cost(self, work: Workload) -> Cost:
-        width, ffn = self.config.width, self.config.ffn
-        inner = self.config.heads * self.config.size_of_head
-        content = work.targets if self.decodes else work.length
-        entering = content + work.targets * (self.stream is two_streams)
-        queries = work.targets if self.only else entering
+        width, inner = self.config.width, self.config.heads * self.config.size_of_head
+        content, entering, queries = self._tokens(work)
         keys = content + (self.config.memory or 0)
         relative = self.config.family == "xlnet"
         crossed = work.length * self.decodes
-        gates = int(self.style.gated)
-        projected = 2 * (queries * (1 + self.decodes) + keys + crossed) + relative * (keys + content)
+        sublayers = 1 + self.decodes
+        projected = 2 * (queries * sublayers + keys + crossed) + relative * (keys + content)
         pairs = queries * (keys * (0.5 if self.style.causal else 1) + crossed)
-        sublayers = 2 + self.decodes
         return Cost(
-            flops=2
-            * (projected * width * inner + (2 + relative) * pairs * inner + (2 + gates) * queries * width * ffn),
+            flops=2 * (projected * width + (2 + relative) * pairs) * inner,
             by_token=sublayers * queries * width,
-            by_channel=projected * inner + (2 + gates) * queries * ffn,
+            by_channel=projected * inner,
             gathered=(entering + (sublayers - 1) * queries + relative * keys) * width,
-            output=(queries + (work.length if self.decodes else work.targets * self.encoder_only)) * width,
+            output=self._output(work),
             exchanged=(entering + (2 * sublayers - 1) * queries) * width,
+        )
+
+
+class _FeedForwardHalf(_Half):
+    def __init__(
+        self, make: Parameters, config: ModelConfig, style: Style, stream: StreamOf, only: Readout | None
+    ) -> None:
+        super().__init__(make.prefix, config, style, stream, only)
+        self.feed_forward = FeedForward(make, config, style)
+
+    def forward(self, states: States, run: Pass) -> States:
+        residual = self.own(states)
+        return self.replaced(states, self.feed(residual, self.feed_forward.input_from(residual, run), run))
+
+    def feed(self, residual: Tensor, x: Tensor, run: Pass) -> Tensor:
+        stream = run.once(picked, self.stream, self.only)[0] if self.only else run.once(self.stream)
+        update = self.feed_forward(run.tensor.enter(x, stream.tokens), stream, run)
+        return self.feed_forward.join(update, residual, None, stream.local_places(run), run)[0]
+
+    def cost(self, work: Workload) -> Cost:
+        tokens = self._tokens(work)[2]
+        outer, inner = tokens * self.config.width, (2 + self.style.gated) * tokens * self.config.ffn
+        return Cost(
+            flops=2 * inner * self.config.width,
+            by_token=outer,
+            by_channel=inner,
+            gathered=outer,
+            output=self._output(work),
+            exchanged=2 * outer,
         )
 
 

@@ -39,7 +39,7 @@ class Cost(NamedTuple):
 
 
 class Layer(nn.Module):
-    """The unit that pipelines split, that ZeRO-3 gathers and that is recomputed."""
+    """The unit that ZeRO-3 gathers and that is recomputed."""
 
     encoder_only = False
     """Whether decoding with a cache can skip it after the first step."""
@@ -49,6 +49,10 @@ class Layer(nn.Module):
         self.name = name
         self.remembers: dict[str, tuple[int, ...]] = {}
         """The shape of what it carries along each lane, by name."""
+
+    def parts(self) -> list["Layer"]:
+        """Layers that do its work one after another, between which a pipeline may split too."""
+        return [self]
 
     def forward(self, states: States, run: Pass) -> States:
         raise NotImplementedError

@@ -22,8 +22,16 @@ class Model(nn.Module):
         self.config, self.layers, self.store = config, layers, store
         self.registered = nn.ModuleList(layers)
 
+    def parts(self) -> list[Layer]:
+        return [part for layer in self.layers for part in layer.parts()]
+
     def stage(self, span: range) -> "Model":
-        return Model(self.config, self.layers[span.start : span.stop], self.store)
+        """A span of `parts`. Layers that lie wholly within it stay whole."""
+        chosen, layers = set(self.parts()[span.start : span.stop]), []
+        for layer in self.layers:
+            held = [part for part in layer.parts() if part in chosen]
+            layers += [layer] if held == layer.parts() else held
+        return Model(self.config, layers, self.store)
 
     @property
     def head(self) -> Head | None:

@@ -1,5 +1,6 @@
 """Position schemes that act inside attention."""
 
+import functools
 import math
 
 import torch
@@ -9,7 +10,7 @@ from maskwork import ops
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.parameters import Parameters
 from maskwork.models.forward_pass import Pass
-from maskwork.models.layers import Linear, send
+from maskwork.models.layers import Linear
 from maskwork.models.streams import Stream
 
 
@@ -77,12 +78,26 @@ def _sinusoids(
     run: Pass, keys: int, length: int, width: int, clamp: int | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """A table per reading direction in the batch, from the furthest key behind to the furthest ahead."""
-    device = run.batch.rows.device
-    present = sorted(set(run.batch.directions))
-    backward = send([int(direction) for direction in present], torch.int64, run.batch.rows)[:, None]
+    present = tuple(sorted(set(run.batch.directions)))
+    vectors, places = _plain_sinusoids(present, keys, length, width, clamp, dtype, run.batch.rows.device)
+    dropped = ops.dropout(vectors, run.drop("positions", places))
+    return dropped.view(len(present), -1, width), run.batch.backward.int() * (len(present) - 1)
+
+
+@functools.lru_cache(3)
+def _plain_sinusoids(
+    directions: tuple[bool, ...],
+    keys: int,
+    length: int,
+    width: int,
+    clamp: int | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, Tensor]:
+    """The tables' rows, and their places for dropout. Micro-batches share them."""
+    backward = torch.arange(int(directions[0]), directions[-1] + 1, device=device)[:, None]
     distance = torch.arange(keys - 1, -length, -1, device=device)
     signed = (1 - 2 * backward) * (distance.clamp(-clamp, clamp) if clamp else distance)
     angles = signed[:, :, None] * (1 / 10000 ** (torch.arange(0, width, 2, device=device) / width))
     vectors = torch.cat((angles.sin(), angles.cos()), 2).to(dtype)
-    dropped = ops.dropout(vectors.flatten(0, 1), run.drop("positions", ops.places(backward, distance).flatten()))
-    return dropped.view(vectors.shape), run.batch.backward.int() * (len(present) - 1)
+    return vectors.flatten(0, 1), ops.places(backward, distance).flatten()

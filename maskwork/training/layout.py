@@ -31,10 +31,10 @@ def micro_size(config: Config, data_ranks: int) -> int:
 
 
 def stage_spans(model: Model, config: Config) -> list[range]:
+    parts, work = model.parts(), workload(config)
     if config.parallel.split is not None:
-        return named_stages([layer.name for layer in model.layers], config.parallel.split, config.parallel.pipeline)
-    work = workload(config)
-    return balanced_stages([layer.cost(work).flops for layer in model.layers], config.parallel.pipeline)
+        return named_stages([part.name for part in parts], config.parallel.split, config.parallel.pipeline)
+    return balanced_stages([part.cost(work).flops for part in parts], config.parallel.pipeline)
 
 
 def layout_problem(config: Config, ranks: int) -> str | None:
