@@ -24,13 +24,15 @@ class Scoring:
 
     def check_shapes(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         """Kernels take bare pointers, so a wrong shape would read past a tensor's end."""
-        if k.shape != v.shape or (len(q), *q.shape[2:]) != (len(k), *k.shape[2:]):
+        queries, keys = q.shape, k.shape
+        if keys != v.shape or (queries[0], *queries[2:]) != (keys[0], *keys[2:]):
             raise ValueError(f"Attention cannot pair q {q.shape} with k {k.shape} and v {v.shape}.")
         named = vars(self.visibility) | (vars(self.terms) if self.terms else {})
+        shapes = {"query": queries[:2], "key": keys[:2]}
         for name, value in (named | {"query_places": self.drop.places if self.drop else None}).items():
-            expected = {"query": q, "key": k}.get(name.partition("_")[0])
-            if expected is not None and value is not None and value.shape != expected.shape[:2]:
-                raise ValueError(f"{name} is {list(value.shape)}, not {list(expected.shape[:2])}.")
+            expected = shapes.get(name.partition("_")[0])
+            if expected is not None and value is not None and value.shape != expected:
+                raise ValueError(f"{name} is {list(value.shape)}, not {list(expected)}.")
 
 
 class AttentionKernels(Protocol):

@@ -1,6 +1,5 @@
 """The three matrix products of a linear layer, and the layer built from them."""
 
-import functools
 from typing import Any
 
 import torch
@@ -19,11 +18,6 @@ def sums_in_place(weight: Tensor) -> bool:
 def as_rows(x: Tensor) -> Tensor:
     """[..., channels] as a matrix. Even a reshape that changes nothing shows in a small micro-batch's time."""
     return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
-
-
-@functools.cache
-def _nothing(shape: torch.Size) -> Tensor:
-    return torch.zeros(shape, layout=torch.sparse_coo, device="cpu")
 
 
 class Products:
@@ -53,12 +47,12 @@ class Products:
         else:
             total += self.weight_gradient(grad, x)
 
-    def gradient_for(self, weight: Tensor, grad: Tensor, x: Tensor) -> Tensor:
-        """What autograd is to add to a weight's gradient. After a sum in place that is empty, but still runs hooks."""
+    def gradient_for(self, weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
+        """What autograd is to add to a weight's gradient: nothing, after a sum in place. It still runs the hooks."""
         if not sums_in_place(weight) or weight.grad is None:
             return self.weight_gradient(grad, x)
         self.accumulate_weight_gradient(weight.grad, grad, x, first=False)
-        return _nothing(weight.shape)
+        return None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x [..., in] @ weight [out, in].T + bias`."""

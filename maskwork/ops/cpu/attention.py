@@ -39,6 +39,7 @@ class CpuAttention:
         self.library = library
 
     def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        scoring.check_shapes(q, k, v)
         held = Arguments()
         rows, queries, heads, _ = q.shape
         out, lse = result_like(q), q.new_empty(rows, heads, queries, dtype=torch.float32)
@@ -84,7 +85,6 @@ def _by_table(by_row: Tensor, terms: RelativeTerms) -> Tensor:
 
 def _describe(held: Arguments, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> _Call:
     (rows, queries, heads, size), keys, terms = q.shape, k.shape[1], scoring.terms
-    scoring.check_shapes(q, k, v)
     call = _Call(rows, queries, keys, heads, size, scoring.scale, held.values(q), held.values(k), held.values(v))
     call.drop = held.dropout(scoring.drop)
     for name, value in scoring.visibility.tensors().items():

@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib.util
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,6 +26,9 @@ def _path(build: str) -> str | None:
 
 class Values(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("bf16", ctypes.c_int64))
+
+
+_NO_VALUES = Values()
 
 
 class DropoutCall(ctypes.Structure):
@@ -72,7 +74,7 @@ class Arguments:
 
     def values(self, x: Tensor | None) -> Values:
         if x is None:
-            return Values()
+            return _NO_VALUES
         dtype = storage_type(x)
         return Values(self.pointer(x, dtype), dtype == torch.bfloat16)
 
@@ -95,21 +97,18 @@ class Library:
             self._handle = ctypes.CDLL(_path(self.build))
         except OSError as error:
             raise UserError(f"Its C++ kernels cannot be loaded ({error}); reinstall maskwork.") from error
-        self.row_parts: int = self._handle.row_parts()
 
     def __call__(self, kernel: str, *arguments: Any) -> None:
-        converted = [_CONVERT.get(type(value), _by_reference)(value) for value in arguments]
-        getattr(self._handle, kernel)(*converted, ctypes.c_int64(torch.get_num_threads()))
+        function = getattr(self._handle, kernel)
+        if function.argtypes is None:
+            function.argtypes = [*map(_c_type, arguments), ctypes.c_int64]
+        function(*[x.data_ptr() if isinstance(x, Tensor) else x for x in arguments], torch.get_num_threads())
 
 
-def _by_reference(value: Any) -> Any:
-    return ctypes.c_void_p(value.data_ptr()) if isinstance(value, Tensor) else ctypes.byref(value)
-
-
-_CONVERT: dict[type, Callable[[Any], Any]] = {
-    bool: ctypes.c_int64,
-    int: ctypes.c_int64,
-    float: ctypes.c_double,
-    type(None): ctypes.c_void_p,
-    Values: lambda value: value,
-}
+def _c_type(value: object) -> Any:
+    """`Values` go by value, and other structures by reference."""
+    if isinstance(value, ctypes.Structure):
+        return Values if isinstance(value, Values) else ctypes.POINTER(type(value))
+    if isinstance(value, int | float):
+        return ctypes.c_int64 if isinstance(value, int) else ctypes.c_double
+    return ctypes.c_void_p

@@ -54,11 +54,11 @@ class CpuRows:
         assert grad is not None
         grad_x = result_like(grad)
         separate = None if drop is None or grad_normed is None else result_like(grad)
-        sums = grad.new_zeros(3, self.library.row_parts, grad.shape[1], dtype=torch.float32)
+        sums = grad.new_empty(3, grad.shape[1], dtype=torch.float32)
         inputs = (*map(held.values, (grad_total, grad_normed, total)), moments, held.values(weight))
         outputs = (held.values(grad_x), held.values(separate), sums)
         self.library("add_norm_backward", *grad.shape, *inputs, held.dropout(drop), rms, *outputs)
-        bias, grad_weight, norm_bias = sums.sum(1).unbind()
+        bias, grad_weight, norm_bias = sums.unbind()
         if grad_normed is None:
             return grad_x, bias, grad, None, None
         return grad_x, bias, grad_x if separate is None else separate, grad_weight, norm_bias
@@ -77,11 +77,11 @@ class CpuRows:
         held = Arguments()
         grad_x = result_like(x)
         grad_gate = None if gate is None else result_like(x)
-        sums = None if bias is None else x.new_zeros(self.library.row_parts, x.shape[1], dtype=torch.float32)
+        grad_bias = None if bias is None else x.new_empty(x.shape[1], dtype=torch.float32)
         inputs = (*map(held.values, (grad, x, bias)), ACTIVATIONS.index(kind), held.values(gate))
-        outputs = (held.values(grad_x), held.values(grad_gate), sums)
+        outputs = (held.values(grad_x), held.values(grad_gate), grad_bias)
         self.library("activation_backward", *x.shape, *inputs, held.dropout(drop), *outputs)
-        return grad_x, None if sums is None else sums.sum(0), grad_gate
+        return grad_x, grad_bias, grad_gate
 
 
 class CpuLoss(ChunkedLoss):

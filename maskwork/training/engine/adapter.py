@@ -138,6 +138,7 @@ class Engine:
         )
         if mesh.pipeline.size > 1:
             workarounds.allocate_fresh_buffers(self._engine)
+        workarounds.take_norms_by_rows(self._engine.optimizer)
         self._engine._take_model_step = self.clock.phase("optimizer")(self._engine._take_model_step)
         group = grid.get_slice_parallel_group() if mesh.tensor.size > 1 else None
         self.tensor = TensorGroup(mesh.tensor.index, mesh.tensor.size, group, self.config.parallel.sequence)

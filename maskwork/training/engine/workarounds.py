@@ -70,6 +70,22 @@ def gather_as_a_whole(deepspeed: Any, layer: torch.nn.Module) -> None:
     vars(importlib.import_module("deepspeed.runtime.zero.stage3"))["z3_leaf_parameter"] = lambda parameter: False
 
 
+def take_norms_by_rows(zero: Any) -> None:
+    """It copies each gradient to fp64 for its norm. The norms of short rows take no such memory."""
+    if norm_of := getattr(zero, "get_grad_norm_direct", None):
+        zero.get_grad_norm_direct = lambda gradients, *rest, **options: norm_of(
+            [_with_the_same_norm(gradient) for gradient in gradients], *rest, **options
+        )
+
+
+def _with_the_same_norm(gradient: Tensor, row: int = 256) -> Tensor:
+    if gradient.numel() < 16 * row or hasattr(gradient, "_zero_padding"):
+        return gradient
+    flat, whole = gradient.reshape(-1), gradient.numel() // row * row
+    norms = torch.linalg.vector_norm(flat[:whole].view(-1, row), dim=1, dtype=torch.float32)
+    return norms if whole == len(flat) else torch.cat((norms, flat[whole:].float()))
+
+
 def gradient_norm(zero: Any) -> float:
     """After an overflow, ZeRO-3 still shows the norm of the step before."""
     return float("inf") if zero.overflow else float(zero._global_grad_norm)

@@ -3,7 +3,7 @@
 
 namespace {
 
-// Sums over rows go into this many partial sums, whatever the number of threads, and the caller adds those.
+// Sums over rows go into this many partial sums, whatever the number of threads.
 constexpr Index PARTS = 16;
 
 template <class Body>
@@ -11,6 +11,16 @@ void each_row(Index rows, Index channels, Index threads, Body body) {
 #pragma omp parallel for num_threads(threads) schedule(static) if (rows * channels > 1 << 14)
   for (Index part = 0; part < PARTS; ++part)
     for (Index row = rows * part / PARTS; row < rows * (part + 1) / PARTS; ++row) body(row, row * channels, part * channels);
+}
+
+// `parts` is [count, PARTS, channels], and `totals` [count, channels].
+void add_parts(const float* parts, Index count, Index channels, float* totals) {
+  for (Index index = 0; index < count; ++index)
+    each_span(channels, [&](auto span) {
+      Floats total{};
+      for (Index part = 0; part < PARTS; ++part) total += span.read(parts + (index * PARTS + part) * channels);
+      span.write(totals + index * channels, total);
+    });
 }
 
 enum Kind { RELU, GELU, GELU_TANH };
@@ -33,8 +43,6 @@ INLINE Activated activate(Index kind, Floats z) {
 }
 
 }  // namespace
-
-EXPORT Index row_parts() { return PARTS; }
 
 // `moments` is [rows, 2]: the mean, and the inverse standard deviation.
 EXPORT void add_norm_forward(Index rows, Index channels, Values x, Values bias, Values residual, const Dropout* drop,
@@ -67,11 +75,12 @@ EXPORT void add_norm_forward(Index rows, Index channels, Values x, Values bias, 
   });
 }
 
-// `sums` is [3, PARTS, channels], for the bias, the weight and the norm's bias.
+// `totals` is [3, channels], for the bias, the weight and the norm's bias.
 EXPORT void add_norm_backward(Index rows, Index channels, Values grad_total, Values grad_normed, Values total,
                               const float* moments, Values weight, const Dropout* drop, Index rms, Values grad_x,
-                              Values grad_residual, float* sums, Index threads) {
+                              Values grad_residual, float* totals, Index threads) {
   const Masks masks(*drop, drop->offset, channels);
+  const Buffer<> sums(3 * PARTS * channels);
   each_row(rows, channels, threads, [&](Index row, Index at, Index part) {
     const RowMask mask = masks.row(row);
     const float mean = grad_normed ? moments[2 * row] : 0, inverse = grad_normed ? moments[2 * row + 1] : 0;
@@ -97,6 +106,7 @@ EXPORT void add_norm_backward(Index rows, Index channels, Values grad_total, Val
       span.add(sums + part, gradient);
     });
   });
+  add_parts(sums, 3, channels, totals);
 }
 
 EXPORT void activation_forward(Index rows, Index channels, Values x, Values bias, Index kind, Values gate,
@@ -111,11 +121,11 @@ EXPORT void activation_forward(Index rows, Index channels, Values x, Values bias
   });
 }
 
-// `sums` is [PARTS, channels], for the bias if there is one.
 EXPORT void activation_backward(Index rows, Index channels, Values upstream, Values x, Values bias, Index kind,
-                                Values gate, const Dropout* drop, Values grad_x, Values grad_gate, float* sums,
+                                Values gate, const Dropout* drop, Values grad_x, Values grad_gate, float* grad_bias,
                                 Index threads) {
   const Masks masks(*drop, drop->offset, channels);
+  const Buffer<> sums(bias ? PARTS * channels : 0);
   each_row(rows, channels, threads, [&](Index row, Index at, Index part) {
     const RowMask mask = masks.row(row);
     each_span(channels, [&](auto span) {
@@ -129,4 +139,5 @@ EXPORT void activation_backward(Index rows, Index channels, Values upstream, Val
       if (bias) span.add(sums + part, gradient * slope);
     });
   });
+  if (bias) add_parts(sums, 1, channels, grad_bias);
 }
