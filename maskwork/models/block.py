@@ -98,43 +98,44 @@ class _AttentionHalf(_Half):
         group, own, cross = run.tensor, self.attention, self.cross_attention
         residual = self.own(states)
         x = group.enter(own.input_from(residual, run), stream.tokens)
-        keys, key_segment, remembered = self._own_keys(x, stream, run)
+        remembered = self.remembers[self.name][0] if self.remembers and run.memory else 0
+        content = self._content(x, stream, remembered, run)
         if self.only:
             whole = group.gather(residual, stream.tokens)
             stream, kept = run.once(picked, self.stream, self.only)
             x = x.index_select(0, kept)
             residual = group.scatter(whole.index_select(0, kept))
-        terms = self.positions(stream, key_segment, remembered, run) if self.positions else None
+        q, k, v = own.project(x, content, stream.places.shape[0])
+        document, rank, segment = run.once(_key_fields, self.stream, remembered)
+        keys: tuple[Tensor, ...] = (k, v, document, rank)
+        if run.cache and not self.encoder_only:
+            keys = run.cache.extend(self.name, *keys)
+        terms = self.positions(stream, segment, remembered, run) if self.positions else None
         places = stream.local_places(run)
-        residual, x = own.join(own(x, stream, keys, terms, run), residual, cross or following, places, run)
+        residual, x = own.join(own(q, stream, keys, terms, run), residual, cross or following, places, run)
         if not cross:
             return residual, x
-        update = cross(group.enter(x, stream.tokens), stream, self._encoder_keys(cross, states[0], run), None, run)
+        q = cross.query(group.enter(x, stream.tokens))
+        update = cross(q, stream, self._encoder_keys(cross, states[0], run), None, run)
         return cross.join(update, residual, following, places, run)
 
-    def _own_keys(self, x: Tensor, stream: Stream, run: Pass) -> tuple[tuple[Tensor, ...], Tensor, int]:
-        """Keys, values, documents and ranks; the keys' segments; and how many of them are memory."""
+    def _content(self, x: Tensor, stream: Stream, remembered: int, run: Pass) -> Tensor:
+        """The tokens that are keys, after each row's memory."""
+        if not remembered and stream.content == stream.places.shape[1]:
+            return x
         content = x.view(*stream.places.shape, -1)[:, : stream.content]
-        remembered = self.remembers[self.name][0] if self.remembers and run.memory else 0
-        if remembered and run.memory:
-            content = torch.cat((run.memory.recall(self.name, run.batch), content), 1)
-            run.memory.stage(
-                self.name, run.batch, content.detach().flatten(0, 1)[run.once(_newest, remembered, stream.content)]
-            )
-        document, rank, segment = run.once(_key_fields, self.stream, remembered)
-        keys = (*self.attention.keys_and_values(content), document, rank)
-        return (
-            run.cache.extend(self.name, *keys) if run.cache and not self.encoder_only else keys,
-            segment,
-            remembered,
-        )
+        if not (remembered and run.memory):
+            return content.flatten(0, 1)
+        content = torch.cat((run.memory.recall(self.name, run.batch), content), 1).flatten(0, 1)
+        run.memory.stage(self.name, run.batch, content.detach()[run.once(_newest, remembered, stream.content)])
+        return content
 
     def _encoder_keys(self, attention: Attention, encoded: Tensor, run: Pass) -> tuple[Tensor, ...]:
         if run.cache and self.name in run.cache.encoded:
             return run.cache.encoded[self.name]
         source = run.once(input_stream)
-        states = encoded.view(*source.places.shape, -1)
-        keys = (*attention.keys_and_values(states), source.document, torch.zeros_like(source.rank))
+        k, v = attention.keys_and_values(encoded, source.places.shape[0])
+        keys = (k, v, source.document, torch.zeros_like(source.rank))
         if run.cache:
             run.cache.encoded[self.name] = keys
         return keys

@@ -78,6 +78,10 @@ class Linear(nn.Module):
         return ops.linear(x, self.weight, None)
 
 
+def project(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
+    return ops.linears(x, [layer.weight for layer in layers], [layer.bias for layer in layers])
+
+
 class Norm(nn.Module):
     def __init__(self, make: Parameters, config: ModelConfig, rms: bool = False) -> None:
         super().__init__()

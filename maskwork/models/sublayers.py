@@ -8,7 +8,7 @@ from maskwork import ops
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.parameters import Parameters
 from maskwork.models.forward_pass import Pass
-from maskwork.models.layers import Linear, Norm
+from maskwork.models.layers import Linear, Norm, project
 from maskwork.models.streams import Stream
 
 
@@ -73,12 +73,21 @@ class Attention(Sublayer):
         self.output = style.linear(make, config, "output", inner, config.width, style.attention_bias, split=1)
         self.norm = Norm(make / "norm", config, style.rms_norm)
 
-    def keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Of states [rows, length, width]."""
-        tokens, by_head = x.flatten(0, 1), (*x.shape[:2], -1, self.size)
-        return self.key(tokens).view(by_head), self.value(tokens).view(by_head)
+    def project(self, asking: Tensor, content: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, of matrices [rows * length, width]."""
+        if asking is not content:
+            return self.query(asking), *self.keys_and_values(content, rows)
+        q, k, v = project(content, self.query, self.key, self.value)
+        return q, self._by_head(k, rows), self._by_head(v, rows)
 
-    def forward(self, x: Tensor, queries: Stream, keys: tuple[Tensor, ...], terms: ops.Terms, run: Pass) -> Tensor:
+    def keys_and_values(self, content: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        k, v = project(content, self.key, self.value)
+        return self._by_head(k, rows), self._by_head(v, rows)
+
+    def _by_head(self, x: Tensor, rows: int) -> Tensor:
+        return x.view(rows, -1, x.shape[1] // self.size, self.size)
+
+    def forward(self, q: Tensor, queries: Stream, keys: tuple[Tensor, ...], terms: ops.Terms, run: Pass) -> Tensor:
         """This rank's part of the output, without its bias. In decoding, several beams may share a row of keys."""
         k, v, key_document, key_rank = keys
         rows, _, heads, _ = k.shape
@@ -87,9 +96,8 @@ class Attention(Sublayer):
         plain = terms is None and not run.cache and not run.batch.decoder and queries.content == k.shape[1]
         visibility = ops.Visibility(document, rank, key_document, key_rank, run.batch.inputs.pattern if plain else None)
         drop = run.drop(f"{self.name}.scores", queries.places, run.tensor.index * heads)
-        q = self.query(x).view(rows, -1, heads, self.size)
-        mixed = ops.attention(q, k, v, visibility, scale=self.scale, terms=terms, drop=drop)
-        return self.output.product(mixed.view(x.shape[0], -1))
+        mixed = ops.attention(self._by_head(q, rows), k, v, visibility, scale=self.scale, terms=terms, drop=drop)
+        return self.output.product(mixed.view(q.shape))
 
 
 class FeedForward(Sublayer):

@@ -14,6 +14,7 @@ dropout_add = dispatched(reference.dropout_add)
 dropout_add_norm = dispatched(reference.dropout_add_norm)
 linear = dispatched(reference.linear)
 linear_cross_entropy = dispatched(reference.linear_cross_entropy)
+linears = dispatched(reference.linears)
 lstm = dispatched(reference.lstm)
 norm = dispatched(reference.norm)
 
@@ -32,6 +33,7 @@ __all__ = [
     "dropout_key",
     "linear",
     "linear_cross_entropy",
+    "linears",
     "lstm",
     "norm",
     "places",

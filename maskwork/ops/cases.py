@@ -25,6 +25,9 @@ class Case:
     def learned(self) -> dict[str, Tensor]:
         terms = self.arguments.get("terms")
         named = self.arguments | (terms.learned() if terms else {})
+        for name, value in self.arguments.items():
+            if isinstance(value, list):
+                named |= {f"{name}[{index}]": x for index, x in enumerate(value)}
         return {name: x for name, x in named.items() if isinstance(x, Tensor) and x.requires_grad}
 
     def call(self, function: Callable[..., Any]) -> tuple[Tensor, ...]:
@@ -83,6 +86,11 @@ class Cases:
         x = self.floats(rows, inputs)
         weight = self.floats(outputs, inputs, std=inputs**-0.5)
         return Case("linear", {"x": x, "weight": weight, "bias": self.floats(outputs) if bias else None})
+
+    def linears(self, rows: int = 37, inputs: int = 45, outputs: int = 83, *, bias: bool = True) -> Case:
+        layers = [self.linear(rows, inputs, outputs + extra, bias=bias).arguments for extra in range(3)]
+        weights, biases = ([layer[name] for layer in layers] for name in ("weight", "bias"))
+        return Case("linears", {"x": layers[0]["x"], "weights": weights, "biases": biases})
 
     def dropout(self, rows: int = 19, channels: int = 75, *, p: float = 0.2) -> Case:
         return Case("dropout", {"x": self.floats(rows, channels), "drop": self.drop(p, rows)})

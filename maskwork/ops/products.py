@@ -1,5 +1,6 @@
 """The three matrix products of a linear layer, and the layer built from them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,8 +33,9 @@ class Products:
             torch.addmm(bias, as_rows(x), weight.T, out=as_rows(out))
         return out
 
-    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
-        return grad @ weight
+    def input_gradient(self, grad: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:
+        """`grad @ weight`, added to `total` in place if there is one."""
+        return grad @ weight if total is None else total.addmm_(grad, weight)
 
     def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
         return grad.T @ x
@@ -56,28 +58,31 @@ class Products:
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x [..., in] @ weight [out, in].T + bias`."""
-        out: Tensor = _Linear.apply(self, x, weight, bias)
-        return out
+        return self.linears(x, [weight], [bias])[0]
+
+    def linears(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+        """Several layers on one input, whose gradient is summed in place."""
+        outputs: tuple[Tensor, ...] = _Linears.apply(self, x, *weights, *biases)
+        return outputs
 
 
-class _Linear(torch.autograd.Function):
-    """Unlike torch's, saves the weight itself and not a view, which would keep ZeRO-3 from freeing it."""
+class _Linears(torch.autograd.Function):
+    """Unlike torch's, saves the weights themselves and not views, which would keep ZeRO-3 from freeing them."""
 
     @staticmethod
-    def forward(ctx: Any, products: Products, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, products: Products, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
         ctx.products = products
-        ctx.save_for_backward(x, weight)
-        return products.output(x, weight, bias)
+        ctx.save_for_backward(x, *weights)
+        return tuple(products.output(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        _, for_x, for_weight, for_bias = ctx.needs_input_grad
-        grad = as_rows(grad)
-        to_x = ctx.products.input_gradient(grad, weight) if for_x else None
-        return (
-            None,
-            to_x if to_x is None or x.dim() == 2 else to_x.view(x.shape),
-            ctx.products.gradient_for(weight, grad, as_rows(x)) if for_weight else None,
-            grad.sum(0) if for_bias else None,
-        )
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        _, for_x, *needed = ctx.needs_input_grad
+        to_x, to_weights, to_biases = None, [], []
+        for index, (grad, weight) in enumerate(zip(map(as_rows, grads), weights, strict=True)):
+            to_x = ctx.products.input_gradient(grad, weight, to_x) if for_x else None
+            to_weights.append(ctx.products.gradient_for(weight, grad, as_rows(x)) if needed[index] else None)
+            to_biases.append(grad.sum(0) if needed[len(weights) + index] else None)
+        return None, to_x if to_x is None or x.dim() == 2 else to_x.view(x.shape), *to_weights, *to_biases

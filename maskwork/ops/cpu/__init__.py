@@ -23,7 +23,7 @@ class Backend(RowwiseOps):
         super().__init__(CpuRows(library))
         products = CpuProducts(library) if own_matmul else Products()
         self.description = f"cpu ({library.build}, {'own' if own_matmul else 'torch'} matmul)"
-        self.linear = products.linear
+        self.linear, self.linears = products.linear, products.linears
         self.attention = FusedAttention(CpuAttention(library)).attention
         self.linear_cross_entropy = CpuLoss(library, products).linear_cross_entropy
         self.lstm = CpuLstm(library, products).lstm

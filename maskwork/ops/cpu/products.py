@@ -48,10 +48,11 @@ class CpuProducts(Products):
         out = x.new_empty(*x.shape[:-1], weight.shape[0])
         return self._multiply(_plain(as_rows(x)), _transposed(weight), out, None if bias is None else bias.contiguous())
 
-    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
+    def input_gradient(self, grad: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:
         if grad.dtype != torch.float32:
-            return super().input_gradient(grad, weight)
-        return self._multiply(_plain(grad), _plain(weight), grad.new_empty(grad.shape[0], weight.shape[1]))
+            return super().input_gradient(grad, weight, total)
+        out = grad.new_empty(grad.shape[0], weight.shape[1]) if total is None else total
+        return self._multiply(_plain(grad), _plain(weight), out, accumulate=total is not None)
 
     def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
         return self.input_gradient(grad.T, x)

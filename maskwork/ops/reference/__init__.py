@@ -7,6 +7,7 @@ from maskwork.ops.reference.recurrence import lstm
 from maskwork.ops.reference.rowwise import activation, dropout, dropout_add, dropout_add_norm, norm
 
 linear = Products().linear
+linears = Products().linears
 linear_cross_entropy = ChunkedLoss(Products()).linear_cross_entropy
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "dropout_add_norm",
     "linear",
     "linear_cross_entropy",
+    "linears",
     "lstm",
     "norm",
 ]

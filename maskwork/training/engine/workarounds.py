@@ -39,9 +39,9 @@ def load_deepspeed() -> Any:
 
 def allocate_fresh_buffers(engine: Any) -> None:
     """The pipeline lends one receive buffer to activations and gradients alike, whatever their types."""
-    engine._allocate_or_extend_buffers = lambda index, shape, dtype: engine._allocate_buffer(
-        shape, dtype=dtype, num_buffers=1
-    )[0]
+    engine._allocate_or_extend_buffers = lambda index, shape, dtype: torch.empty(
+        shape, dtype=dtype, device=engine.device
+    )
 
 
 def tie_across_stages(module: Any, tied: Sequence[tuple[Tensor, "dist.ProcessGroup"]], replicas: int) -> None:

@@ -3,8 +3,20 @@
 
 namespace {
 
-// A block of b stays in the second-level cache while the rows of a stream past it. The last rows fetch the next block.
+// A block of b stays in the second-level cache while the rows of a stream past it.
+// Each block of rows fetches the next, and the last ones fetch the next block of b.
 constexpr Index BLOCK_DEPTH = 256, BLOCK_COLUMNS = 256, BLOCK_ROWS = 16 * TILE_ROWS;
+
+// Read in place, each step of a transposed matrix would touch another page.
+Strided compact(Strided a, Index rows, Index depth, float* scratch) {
+  if (a.row_stride != 1 || a.column_stride <= BLOCK_ROWS) return a;
+  for (Index step = 0; step < depth; ++step) {
+    const float* from = a.from(0, step).data;
+    for (Index at = 0; at < rows; at += 16) __builtin_prefetch(from + 8 * a.column_stride + at);
+    each_span(rows, [&](auto span) { span.write(scratch + step * BLOCK_ROWS, span.read(from)); });
+  }
+  return {scratch, 1, BLOCK_ROWS};
+}
 
 void multiply_blocks(Index rows, Index columns, Index depth, Strided a, Strided b, Output c) {
   static thread_local Buffer right(BLOCK_DEPTH * BLOCK_COLUMNS), left(BLOCK_DEPTH * BLOCK_ROWS);
@@ -13,25 +25,16 @@ void multiply_blocks(Index rows, Index columns, Index depth, Strided a, Strided 
       const Index width = std::min(BLOCK_COLUMNS, columns - j), deep = std::min(BLOCK_DEPTH, depth - k);
       const Panels panels = pack(deep, width, b.from(k, j), right);
       const Index next_k = k + deep < depth ? k + deep : 0, next_j = next_k ? j : j + width;
-      Upcoming next = Upcoming::of(b.from(next_k, next_j), std::min(BLOCK_DEPTH, depth - next_k),
-                                   std::min(BLOCK_COLUMNS, columns - next_j));
+      Upcoming next_b = Upcoming::of(b.from(next_k, next_j), std::min(BLOCK_DEPTH, depth - next_k),
+                                     std::min(BLOCK_COLUMNS, columns - next_j));
       for (Index i = 0; i < rows; i += BLOCK_ROWS) {
-        const Index height = std::min(BLOCK_ROWS, rows - i);
-        Strided part = a.from(i, k);
-        if (a.row_stride == 1 && a.column_stride > BLOCK_ROWS) {
-          // Read in place, each step of a transposed matrix would touch another page.
-          for (Index step = 0; step < deep; ++step) {
-            const float* from = part.from(0, step).data;
-            for (Index at = 0; at < height; at += 16) __builtin_prefetch(from + 8 * a.column_stride + at);
-            each_span(height, [&](auto span) { span.write(left + step * BLOCK_ROWS, span.read(from)); });
-          }
-          part = {left, 1, BLOCK_ROWS};
-        }
+        const Index height = std::min(BLOCK_ROWS, rows - i), next_height = std::min(BLOCK_ROWS, rows - i - height);
         const Output to{c.data + i * c.stride + j, c.stride, c.accumulate || k > 0, c.bias ? c.bias + j : nullptr};
-        if (next_j < columns && rows - i < 2 * BLOCK_ROWS)
-          multiply(height, width, deep, part, panels, to, next);
-        else
-          multiply(height, width, deep, part, panels, to);
+        // Short sums spend longest on their output.
+        Upcoming next_rows = 2 * deep < width ? Upcoming::of({to.data + height * c.stride, c.stride, 1}, next_height, width)
+                                              : Upcoming::of(a.from(i + height, k), next_height, deep);
+        const bool fetch_b = next_j < columns && rows - i < 2 * BLOCK_ROWS;
+        multiply(height, width, deep, compact(a.from(i, k), height, deep, left), panels, to, fetch_b ? next_b : next_rows);
       }
     }
 }
