@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskwork.ops import cpu
+from maskwork.ops import cpu, reference
 from maskwork.ops.cases import Cases, disagreement
 from maskwork.ops.cpu.library import usable_builds
 
@@ -29,6 +29,7 @@ def agree(backend, case):
 @given(st.integers(0, 300), st.integers(1, 600), st.integers(1, 600), st.booleans())
 def test_linear(backend, rows, inputs, outputs, bias):
     agree(backend, Cases().linear(rows, inputs, outputs, bias=bias))
+    agree(backend, Cases().linears(rows, inputs, outputs, bias=bias))
 
 
 @given(
@@ -68,6 +69,20 @@ def test_loss(backend, rows, vocabulary, bias, extra, dtype):
 @given(st.integers(1, 9), st.integers(1, 6), sizes, sizes, st.sampled_from([None, 0.7]))
 def test_lstm(backend, batch, steps, cell, projection, clip):
     agree(backend, Cases().lstm(batch, steps, cell, projection, clip=clip))
+
+
+def test_gradients_add_up_over_micro_batches(backend):
+    def squares(case, ops):
+        return sum(out.square().sum() for out in case.call(getattr(ops, case.op)) if out.requires_grad)
+
+    cases = Cases()
+    for case in (cases.linear(), cases.linears(), cases.linear_cross_entropy(), cases.dropout_add_norm()):
+        learned = list(case.learned().values())
+        once = torch.autograd.grad(squares(case, reference), learned)
+        for _ in range(3):
+            squares(case, backend).backward()
+        for tensor, expected in zip(learned, once, strict=True):
+            assert (tensor.grad / 3 - expected).abs().max() < 1e-4 * expected.abs().max(), case.op
 
 
 def test_results_do_not_depend_on_the_number_of_threads(backend):
