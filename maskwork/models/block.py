@@ -39,6 +39,9 @@ class Block(Layer):
     def parts(self) -> list[Layer]:
         return [self.first, self.second]
 
+    def entering(self, run: Pass) -> Stream:
+        return self.first.entering(run)
+
     def forward(self, states: States, run: Pass) -> States:
         residual, x = self.first.attend(states, self.second.feed_forward, run)
         return self.second.replaced(states, self.second.feed(residual, x, run))
@@ -89,12 +92,15 @@ class _AttentionHalf(_Half):
         if config.memory:
             self.remembers[self.name] = (config.memory, config.width)
 
+    def entering(self, run: Pass) -> Stream:
+        return run.once(self.stream)
+
     def forward(self, states: States, run: Pass) -> States:
         return self.replaced(states, self.attend(states, None, run)[0])
 
     def attend(self, states: States, following: Sublayer | None, run: Pass) -> tuple[Tensor, Tensor]:
         """The residual stream, and the input of the sublayer that follows."""
-        stream = run.once(self.stream)
+        stream = self.entering(run)
         group, own, cross = run.tensor, self.attention, self.cross_attention
         residual = self.own(states)
         x = group.enter(own.input_from(residual, run), stream.tokens)
@@ -166,12 +172,15 @@ class _FeedForwardHalf(_Half):
         super().__init__(make.prefix, config, style, stream, only)
         self.feed_forward = FeedForward(make, config, style)
 
+    def entering(self, run: Pass) -> Stream:
+        return run.once(picked, self.stream, self.only)[0] if self.only else run.once(self.stream)
+
     def forward(self, states: States, run: Pass) -> States:
         residual = self.own(states)
         return self.replaced(states, self.feed(residual, self.feed_forward.input_from(residual, run), run))
 
     def feed(self, residual: Tensor, x: Tensor, run: Pass) -> Tensor:
-        stream = run.once(picked, self.stream, self.only)[0] if self.only else run.once(self.stream)
+        stream = self.entering(run)
         update = self.feed_forward(run.tensor.enter(x, stream.tokens), stream, run)
         return self.feed_forward.join(update, residual, None, stream.local_places(run), run)[0]
 

@@ -41,6 +41,9 @@ class Head(Layer):
         self.config, self.stream, self.readout, self.narrowed = config, stream, readout, narrowed
         self.final_norm, self.final_dropout = norm, final_dropout
 
+    def entering(self, run: Pass) -> Stream:
+        return run.once(picked, self.stream, self.readout)[0] if self.narrowed else run.once(self.stream)
+
     def forward(self, states: States, run: Pass) -> Loss:  # type: ignore[override]
         raise NotImplementedError("This model has no head to train.")
 
@@ -50,10 +53,9 @@ class Head(Layer):
     def read(self, states: States, run: Pass) -> tuple[Tensor, Stream]:
         """The backbone's output at the columns that this head reads, [rows, columns, width], on every rank."""
         stream, rows = run.once(self.stream), None
-        tokens = stream.tokens
         if self.readout:
             stream, rows = run.once(picked, self.stream, self.readout)
-        x = run.tensor.gather(states[-1], stream.tokens if self.narrowed else tokens)
+        x = run.tensor.gather(states[-1], self.entering(run).tokens)
         if rows is not None and not self.narrowed:
             x = x.index_select(0, rows)
         if self.final_norm:

@@ -11,7 +11,7 @@ from maskwork import ops
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.parameters import Parameters
 from maskwork.models.forward_pass import Pass
-from maskwork.models.streams import States
+from maskwork.models.streams import States, Stream, input_stream
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,10 @@ class Layer(nn.Module):
     def parts(self) -> list["Layer"]:
         """Layers that do its work one after another, between which a pipeline may split too."""
         return [self]
+
+    def entering(self, run: Pass) -> Stream:
+        """The tokens of the state that it works on."""
+        return run.once(input_stream)
 
     def forward(self, states: States, run: Pass) -> States:
         raise NotImplementedError

@@ -41,6 +41,14 @@ class Model(nn.Module):
     def remembers(self) -> dict[str, tuple[int, ...]]:
         return {name: shape for layer in self.layers for name, shape in layer.remembers.items()}
 
+    def incoming_shape(self, run: Pass) -> tuple[int, int]:
+        """Of the tensor that the stage before sends. Past the encoder, every tensor peer holds all of its output."""
+        first, batch = self.layers[0], run.batch
+        rows = run.tensor.share(first.entering(run).tokens)
+        if batch.decoder is not None:
+            rows += run.tensor.share(batch.decoder.ids.numel()) if first.encoder_only else batch.inputs.ids.numel()
+        return rows, self.config.width
+
     def forward(self, run: Pass, incoming: Tensor | None = None, recompute: bool = False) -> Loss | Tensor:
         """The loss; or, from a stage without the head, the one tensor that the next stage takes."""
         states = () if incoming is None else _unpack(incoming, run)

@@ -1,4 +1,4 @@
-"""What only a GPU would be given, forced on CPU ranks: fp16, and DeepSpeed's overlapped reduce-scatter."""
+"""What only a GPU would be given, forced on CPU ranks: fp16, overlapped reduce-scatter, a pipeline in lock step."""
 
 import pytest
 
@@ -8,7 +8,7 @@ from tests.training.test_layouts import LAYOUTS
 
 
 def as_on_a_gpu(rank, first_scale_power=8):
-    from maskwork.training.engine import adapter, settings, workarounds
+    from maskwork.training.engine import adapter, relay, settings, workarounds
 
     def gpu_settings(config, micro_size, data_ranks, device_type):
         values = settings.deepspeed_settings(config, micro_size, data_ranks, "cuda")
@@ -18,6 +18,8 @@ def as_on_a_gpu(rank, first_scale_power=8):
 
     settings.BUCKET["cuda"] = 5000
     adapter.deepspeed_settings = gpu_settings
+    relay.SLACK["cpu"] = relay.SLACK["cuda"]
+    workarounds.gather_weights_in_place = lambda: None
     workarounds.load_deepspeed().get_accelerator().is_fp16_supported = lambda: True
 
 
@@ -30,6 +32,7 @@ def with_too_large_a_scale(rank):
     [
         ("xlnet", "dp2", "fp16"),
         ("t5", "zero2", "fp32"),
+        ("t5", "pp3", "fp32"),
         *(pytest.param(family, "3d", "fp16", marks=pytest.mark.slow) for family in TRANSFORMERS[:2]),
         *(
             pytest.param("gpt", layout, precision, marks=pytest.mark.slow)

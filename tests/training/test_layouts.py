@@ -81,6 +81,21 @@ def test_t5_splits_anywhere(split, corpus, trained, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("family", "split"),
+    [
+        ("xlnet", "[blocks.0.feed_forward, blocks.2.feed_forward]"),
+        ("t5", "[encoder.1.feed_forward, decoder.0.feed_forward]"),
+        pytest.param("t5", "[encoder.output, head]", marks=pytest.mark.slow),
+        pytest.param("bert", "[blocks.2.feed_forward, head]", marks=pytest.mark.slow),
+    ],
+)
+def test_stages_may_start_inside_a_block_with_its_tokens_shared_out(family, split, corpus, trained, tmp_path):
+    layout = ("parallel.tensor=2", "parallel.sequence=true", "parallel.recompute=true", "parallel.pipeline=3")
+    launch(*tiny(family, corpus, tmp_path, *layout, f"parallel.split={split}"), ranks=6).ok()
+    assert_same_run(tmp_path, trained(family))
+
+
+@pytest.mark.parametrize(
     ("family", "layout"),
     [
         ("xlnet", "dp2"),

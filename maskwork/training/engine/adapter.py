@@ -17,6 +17,7 @@ from maskwork.models import Model, Pass, build_model
 from maskwork.models.heads import Loss
 from maskwork.monitoring.clock import PhaseClock
 from maskwork.training.engine import workarounds
+from maskwork.training.engine.relay import SLACK, Relay
 from maskwork.training.engine.settings import deepspeed_settings
 from maskwork.training.engine.stage import Stage
 from maskwork.training.flats import Flat, Fragment
@@ -90,7 +91,9 @@ class Engine:
         stage.losses = []
         stage.scale = len(passes) * self.mesh.data.size
         if self.mesh.pipeline.size > 1:
+            self._relay.expect([] if stage.first else [self.model.incoming_shape(run) for run in passes])
             (engine.train_batch if learn else engine.eval_batch)(itertools.repeat((nothing, nothing)))
+            self._relay.finish()
             return stage.losses
         if engine.training != learn:
             engine.train(learn)
@@ -114,7 +117,7 @@ class Engine:
                 self._stage if index == mesh.pipeline.index else torch.nn.Identity()
                 for index in range(mesh.pipeline.size)
             ]
-            module = deepspeed.PipelineModule(layers, topology=topology, partition_method="uniform", dynamic_shape=True)
+            module = deepspeed.PipelineModule(layers, topology=topology, partition_method="uniform")
             grid, placement = module.mpu(), {}
             self._tie(module, topology)
         else:
@@ -137,7 +140,9 @@ class Engine:
             model=module, optimizer=self.optimizer, config=settings, dist_init_required=False, **placement
         )
         if mesh.pipeline.size > 1:
-            workarounds.allocate_fresh_buffers(self._engine)
+            self._relay = Relay(deepspeed, self._engine, self.dtype, SLACK[self.device.type])
+        if self.device.type == "cpu":
+            workarounds.gather_weights_in_place()
         workarounds.take_norms_by_rows(self._engine.optimizer)
         self._engine._take_model_step = self.clock.phase("optimizer")(self._engine._take_model_step)
         group = grid.get_slice_parallel_group() if mesh.tensor.size > 1 else None

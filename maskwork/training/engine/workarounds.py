@@ -37,11 +37,19 @@ def load_deepspeed() -> Any:
     return deepspeed
 
 
-def allocate_fresh_buffers(engine: Any) -> None:
-    """The pipeline lends one receive buffer to activations and gradients alike, whatever their types."""
-    engine._allocate_or_extend_buffers = lambda index, shape, dtype: torch.empty(
-        shape, dtype=dtype, device=engine.device
-    )
+def gather_weights_in_place() -> None:
+    """gloo's all-gather goes through a second copy of all the weights. A broadcast from each rank needs none."""
+
+    def gather(partitioned_param_groups: Sequence[Sequence[Tensor]], dp_process_group: Sequence[Any], **_: Any) -> None:
+        transfers = [
+            dist.broadcast(share.detach(), group=group, group_src=owner, async_op=True)
+            for shares, group in zip(partitioned_param_groups, dp_process_group, strict=True)
+            for owner, share in enumerate(shares)
+        ]
+        for transfer in transfers:
+            transfer.wait()
+
+    vars(importlib.import_module("deepspeed.runtime.zero.stage_1_and_2"))["all_gather_dp_groups"] = gather
 
 
 def tie_across_stages(module: Any, tied: Sequence[tuple[Tensor, "dist.ProcessGroup"]], replicas: int) -> None:
