@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskwork import ops
@@ -111,19 +110,14 @@ def token_table(make: Parameters, config: ModelConfig, std: float, name: str = "
     return make.random(name, config.vocab_size, config.width, std=std, split=0)
 
 
-def _rows_of(table: Tensor, ids: Tensor) -> Tensor:
-    """Once a micro-batch has left a gradient, later ones add only their rows to it, not a table of zeros."""
-    return F.embedding(ids, table, sparse=ops.sums_in_place(table))
-
-
 def look_up(table: Tensor, ids: Tensor, run: Pass) -> Tensor:
     """Rows of a table that is sharded by id, for all tokens: [tokens, width]."""
     ids = ids.flatten()
     if run.tensor.size == 1:
-        return _rows_of(table, ids)
+        return ops.table_rows(table, ids)
     local = ids - run.tensor.index * len(table)
     held = local.clamp(0, len(table) - 1)
-    return run.whole().tensor.leave(_rows_of(table, held) * (held == local)[:, None])
+    return run.whole().tensor.leave(ops.table_rows(table, held) * (held == local)[:, None])
 
 
 def input_vectors(table: Tensor, run: Pass) -> Tensor:

@@ -4,7 +4,8 @@ from maskwork.ops import reference
 from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms, Terms, Visibility
 from maskwork.ops.backends import dispatched, select_backends
 from maskwork.ops.chunked_loss import VocabShard
-from maskwork.ops.products import sums_in_place
+from maskwork.ops.lookup import table_rows
+from maskwork.ops.products import postponed_weight_gradients
 from maskwork.ops.randomness import Dropout, dropout_key, places
 
 activation = dispatched(reference.activation)
@@ -37,6 +38,7 @@ __all__ = [
     "lstm",
     "norm",
     "places",
+    "postponed_weight_gradients",
     "select_backends",
-    "sums_in_place",
+    "table_rows",
 ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from maskwork.config import Config
 from maskwork.models import Model
 from maskwork.models.layers import Cost, Workload
-from maskwork.training.engine.relay import SLACK, in_flight
+from maskwork.training.engine.pacing import Pace
 from maskwork.training.engine.settings import BUCKET, accumulates_in_fp32
 from maskwork.training.optimizer import MOMENTS
 
@@ -61,7 +61,8 @@ def rank_memory(
         else on_device * own * (4 if wide_gradients else width)
     )
     buckets = BUCKET[device] * (2 if device == "cuda" else 1) * (4 if wide_gradients else width)
-    waiting = min(in_flight(index, parallel.pipeline, SLACK[device]), rows // micro)
+    pace = Pace.of(config, index, device)
+    waiting = min(pace.in_flight + pace.postponed, rows // micro)
     logits = min(
         micro * work.targets * (config.model.vocab_size or 0) / parallel.tensor, _LOGITS_PER_CHUNK[device]
     ) * bool(stage.output_table)

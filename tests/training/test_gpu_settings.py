@@ -8,7 +8,7 @@ from tests.training.test_layouts import LAYOUTS
 
 
 def as_on_a_gpu(rank, first_scale_power=8):
-    from maskwork.training.engine import adapter, relay, settings, workarounds
+    from maskwork.training.engine import adapter, pacing, settings, workarounds
 
     def gpu_settings(config, micro_size, data_ranks, device_type):
         values = settings.deepspeed_settings(config, micro_size, data_ranks, "cuda")
@@ -18,7 +18,7 @@ def as_on_a_gpu(rank, first_scale_power=8):
 
     settings.BUCKET["cuda"] = 5000
     adapter.deepspeed_settings = gpu_settings
-    relay.SLACK["cpu"] = relay.SLACK["cuda"]
+    pacing.SLACK["cpu"] = pacing.SLACK["cuda"]
     workarounds.gather_weights_in_place = lambda: None
     workarounds.load_deepspeed().get_accelerator().is_fp16_supported = lambda: True
 

@@ -17,7 +17,8 @@ from maskwork.models import Model, Pass, build_model
 from maskwork.models.heads import Loss
 from maskwork.monitoring.clock import PhaseClock
 from maskwork.training.engine import workarounds
-from maskwork.training.engine.relay import SLACK, Relay
+from maskwork.training.engine.pacing import Pace, SlackSchedule
+from maskwork.training.engine.relay import Relay
 from maskwork.training.engine.settings import deepspeed_settings
 from maskwork.training.engine.stage import Stage
 from maskwork.training.flats import Flat, Fragment
@@ -140,7 +141,10 @@ class Engine:
             model=module, optimizer=self.optimizer, config=settings, dist_init_required=False, **placement
         )
         if mesh.pipeline.size > 1:
-            self._relay = Relay(deepspeed, self._engine, self.dtype, SLACK[self.device.type])
+            pace = Pace.of(self.config, mesh.pipeline.index, self.device.type)
+            self._relay = Relay(deepspeed, self._engine, self.dtype, pace.slack)
+            if pace.slack:
+                self._engine._train_schedule = lambda: SlackSchedule(deepspeed, self._engine, pace)
         if self.device.type == "cpu":
             workarounds.gather_weights_in_place()
         workarounds.take_norms_by_rows(self._engine.optimizer)

@@ -1,23 +1,12 @@
-"""What passes between a pipeline's stages, and the order of a stage's work."""
+"""What passes between a pipeline's stages."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-SLACK = {"cpu": 2, "cuda": 0}
-"""Micro-batches by which a stage may get ahead of the next, so that a slow moment of one does not stop the other.
-
-NCCL runs the messages between two ranks in order, so on GPUs both must keep to DeepSpeed's lock step.
-"""
-
-
-def in_flight(stage: int, stages: int, slack: int) -> int:
-    """The most micro-batches that are between their two passes on a stage."""
-    return 1 + (stages - 1 - stage) * (1 + slack)
 
 
 class _Message(NamedTuple):
@@ -34,7 +23,7 @@ class Relay:
 
     def __init__(self, deepspeed: Any, engine: Any, dtype: torch.dtype, slack: int) -> None:
         self._engine, self._dtype, self._slack = engine, dtype, slack
-        self._orders = orders = deepspeed.runtime.pipe.schedule
+        orders = deepspeed.runtime.pipe.schedule
         self._shapes = deque[tuple[int, int]]()
         self._activations, self._gradients, self._leaving = deque[_Message](), deque[_Message](), deque[_Message]()
         engine._INSTRUCTION_MAP = engine._INSTRUCTION_MAP | {
@@ -43,8 +32,6 @@ class Relay:
             orders.RecvGrad: lambda _, buffer_id: self._receive_gradient(buffer_id),
             orders.SendGrad: lambda _, buffer_id: self._send_gradient(buffer_id),
         }
-        if slack:
-            engine._train_schedule = lambda: self
 
     def expect(self, shapes: Sequence[tuple[int, int]]) -> None:
         """The activations that this stage is to receive in the coming batch."""
@@ -54,26 +41,6 @@ class Relay:
         """Wait until all messages have left, `but` for the newest few."""
         while len(self._leaving) > but:
             self._leaving.popleft().transfer.wait()
-
-    def num_pipe_buffers(self) -> int:
-        return in_flight(self._engine.stage_id, self._engine.num_stages, self._slack)
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        """The schedule with slack: forward passes until the buffers are full, then each kind in turn."""
-        engine, orders, buffers = self._engine, self._orders, self.num_pipe_buffers()
-        first, last = engine.is_first_stage(), engine.is_last_stage()
-        forward = (
-            [orders.RecvActivation] * (not first)
-            + [orders.LoadMicroBatch] * (first or last)
-            + [orders.ForwardPass]
-            + [orders.SendActivation] * (not last)
-        )
-        backward = [orders.RecvGrad] * (not last) + [orders.BackwardPass] + [orders.SendGrad] * (not first)
-        for newest in range(engine.micro_batches + buffers - 1):
-            for micro_batch, work in ((newest, forward), (newest - buffers + 1, backward)):
-                if 0 <= micro_batch < engine.micro_batches:
-                    yield [order(micro_batch % buffers) for order in work]
-        yield [orders.ReduceTiedGrads(), orders.ReduceGrads(), orders.OptimizerStep()]
 
     def _receive_activation(self, buffer: int) -> None:
         while self._shapes and len(self._activations) <= self._slack:
