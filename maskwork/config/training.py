@@ -85,7 +85,7 @@ class ParallelConfig(Section):
     pipeline: PositiveInt = 1
     """Pipeline stages. Data parallelism takes the ranks that remain."""
     split: tuple[str, ...] | None = None
-    """The first layer of each stage after the first, by name; by default stages are balanced by cost."""
+    """Where each later stage starts: a layer's name, or `BLOCK.feed_forward`. By default costs are balanced."""
     zero: Literal[1, 2, 3] = 1
     """Shard the optimizer (1), the gradients too (2) or the weights too (3) over data-parallel ranks."""
     offload: bool = False
