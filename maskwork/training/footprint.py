@@ -66,21 +66,28 @@ def rank_memory(
     logits = min(
         micro * work.targets * (config.model.vocab_size or 0) / parallel.tensor, _LOGITS_PER_CHUNK[device]
     ) * bool(stage.output_table)
+    one_buffer = parallel.zero == 2 and (wide_gradients or width == 4)
     # Without accumulation, gradients appear as activations go.
-    early = 1 if rows > micro or parallel.zero == 3 else 0
+    early = 1 if rows > micro or parallel.zero == 3 or one_buffer else 0
     # A layer's fresh gradient or, under ZeRO-3, its gathered weights; on a GPU the next one's are fetched ahead.
     layers_in_flight = 2 if parallel.zero == 3 and device == "cuda" else 1
+    fresh = 4 * stage.output_table + width * stage.largest_layer * layers_in_flight
+    sums_in_place = device == "cpu" and width == 4 and parallel.zero == 1 and rows > micro
+    # ZeRO-2 keeps a micro-batch's share beside the sum so far, unless the sum is in fp32.
+    copies = 2 if parallel.zero == 2 and rows > micro and not one_buffer else 1
     backward = {
-        "gradients": gradients * early,
+        "gradients": gradients * early * copies,
         "activations": width * micro * _activations(config, stage, waiting),
-        "buffers": width * logits + 4 * stage.output_table + buckets + width * stage.largest_layer * layers_in_flight,
+        "buffers": width * logits + buckets + fresh * (not sums_in_place),
     }
     flattened = (
         0
-        if parallel.offload or (wide_gradients and parallel.zero == 1)
+        if parallel.offload or one_buffer or (wide_gradients and parallel.zero == 1)
         else 4 * min(own, 2 * BUCKET[device] + stage.largest_layer / data if parallel.zero == 3 else own)
     )
-    update = {"gradients": gradients, "activations": 0.0, "buffers": flattened + buckets}
+    # By then ZeRO-1 has dropped the gradients of other ranks' shares.
+    left = gradients / data if parallel.zero == 1 and not wide_gradients else gradients
+    update = {"gradients": left, "activations": 0.0, "buffers": flattened + buckets}
     peak = max(backward, update, key=lambda kinds: sum(kinds.values()))
     return {kind: round(size) for kind, size in (lasting | peak).items()}
 

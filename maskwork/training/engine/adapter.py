@@ -147,6 +147,8 @@ class Engine:
                 self._engine._train_schedule = lambda: SlackSchedule(deepspeed, self._engine, pace)
         if self.device.type == "cpu":
             workarounds.gather_weights_in_place()
+        if self.config.parallel.zero == 2 and self.dtype == torch.float32 and not self.config.parallel.offload:
+            workarounds.sum_gradients_in_one_buffer(self._engine.optimizer)
         workarounds.take_norms_by_rows(self._engine.optimizer)
         self._engine._take_model_step = self.clock.phase("optimizer")(self._engine._take_model_step)
         group = grid.get_slice_parallel_group() if mesh.tensor.size > 1 else None

@@ -52,6 +52,11 @@ def gather_weights_in_place() -> None:
     vars(importlib.import_module("deepspeed.runtime.zero.stage_1_and_2"))["all_gather_dp_groups"] = gather
 
 
+def sum_gradients_in_one_buffer(zero: Any) -> None:
+    """ZeRO-2 does so only for a sum of a wider type. In fp32 it would hold each micro-batch's share beside the sum."""
+    zero._use_compact_grad_partition_buffer = lambda group: True
+
+
 def tie_across_stages(module: Any, tied: Sequence[tuple[Tensor, "dist.ProcessGroup"]], replicas: int) -> None:
     """It can tie only whole layers, and our layers share single tensors. Each group spans `replicas` pipelines."""
 
