@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from benchmarks.common import KEEP_FREED_MEMORY, long_document, print_table, step_seconds
+from benchmarks.common import KEEP_FREED_MEMORY, history, long_document, print_table, step_seconds
 from benchmarks.turns import PausedRun
 
 WARM_UP = 2
@@ -48,8 +48,10 @@ def main() -> None:
         for family in options.families:
             seconds = time_layouts(family, corpus, Path(scratch, family), options.steps, LAYOUTS)
             alone = seconds.pop("One rank")
+            # These steps all do the same work, so their range shows how steady the machine was.
+            steps = [line["step_seconds"] for line in history(Path(scratch, family, "One rank"))[WARM_UP:]]
             rows.append(
-                {"Family": family, "One rank, s": f"{alone:.2f}"}
+                {"Family": family, "One rank, s": f"{alone:.2f} ({min(steps):.2f} to {max(steps):.2f})"}
                 | {name: f"{alone / taken:.2f}x" for name, taken in seconds.items()}
             )
     print_table(rows)
