@@ -79,7 +79,7 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
             "launch",
             lambda kernel, grid, **given: launched.extend(x.device for x in given.values() if torch.is_tensor(x)),
         )
-        for op in set(ops.reference.__all__) - {"linear", "lstm"}:
+        for op in set(ops.reference.__all__) - {"linear", "linears", "lstm"}:
             monkeypatch.setattr(ops, op, getattr(Backend(meta), op))
     _, preset, *overrides = tiny(family, corpus, "unused")
     job = pretraining(*settle(read_settings(preset, overrides)), Team(), None)

@@ -80,19 +80,21 @@ def test_t5_splits_anywhere(split, corpus, trained, tmp_path):
     assert_same_run(tmp_path, trained("t5", *settings))
 
 
+@pytest.mark.slow
 def test_a_deep_pipeline_without_dropout(corpus, trained, tmp_path):
     """Branches then share one gradient tensor, which a postponed product must find unchanged."""
     launch(*tiny("t5", corpus, tmp_path, "model.dropout=0", "parallel.pipeline=4"), ranks=4).ok()
     assert_same_run(tmp_path, trained("t5", "model.dropout=0"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "split"),
     [
         ("xlnet", "[blocks.0.feed_forward, blocks.2.feed_forward]"),
         ("t5", "[encoder.1.feed_forward, decoder.0.feed_forward]"),
-        pytest.param("t5", "[encoder.output, head]", marks=pytest.mark.slow),
-        pytest.param("bert", "[blocks.2.feed_forward, head]", marks=pytest.mark.slow),
+        ("t5", "[encoder.output, head]"),
+        ("bert", "[blocks.2.feed_forward, head]"),
     ],
 )
 def test_stages_may_start_inside_a_block_with_its_tokens_shared_out(family, split, corpus, trained, tmp_path):
