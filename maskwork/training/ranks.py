@@ -33,6 +33,7 @@ class Ranks:
     device: torch.device
     control: "dist.ProcessGroup | None"
     """On the host even beside NCCL, so that agreeing on a flag never waits for the device."""
+    on_one_machine: bool = True
 
     @property
     def team(self) -> Team:
@@ -96,7 +97,7 @@ def join_ranks() -> Iterator[Ranks]:
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE
     )
-    yield Ranks(rank, size, local_rank, device, dist.new_group(backend="gloo", timeout=_PATIENCE))
+    yield Ranks(rank, size, local_rank, device, dist.new_group(backend="gloo", timeout=_PATIENCE), neighbours >= size)
     # Not after an error: this waits for ranks that may be dead.
     dist.destroy_process_group()
 

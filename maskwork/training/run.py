@@ -23,6 +23,7 @@ from maskwork.training.engine.adapter import DTYPES
 from maskwork.training.job import Job, pretraining
 from maskwork.training.layout import check_layout, workload
 from maskwork.training.loop import Loop
+from maskwork.training.pair_sums import pairs_sum_in_shared_memory
 from maskwork.training.ranks import Ranks, calm_gloo_threads
 from maskwork.training.run_folder import RunFolder, claim_run_folder
 from maskwork.training.saver import Saver
@@ -66,6 +67,8 @@ def run_training(
         running.callback(job.feed.close)
         folder.begin(job)
         running.enter_context(timed_waits(clock))
+        if ranks.device.type == "cpu" and ranks.on_one_machine:
+            running.enter_context(pairs_sum_in_shared_memory(clock))
         running.enter_context(closing(Watchdog(config.out, ranks.rank, ranks.size, clock, config.train.hang_timeout)))
         trainer = _ready_trainer(job, ranks, clock, folder)
         monitor = running.enter_context(
