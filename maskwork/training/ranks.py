@@ -4,10 +4,9 @@ import os
 import socket
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 
 from maskwork.errors import UserError
 from maskwork.team import Team
+from maskwork.training.gloo_threads import one_gloo_thread
 
 LOOPBACK = ("127.0.0.1", "localhost")
 # Ranks wait for a corpus to be prepared, however long that takes. Hangs in training are the watchdog's task.
@@ -94,20 +94,14 @@ def join_ranks() -> Iterator[Ranks]:
     # DeepSpeed makes its groups with the default time-outs, which would end a hang before the watchdog names it.
     vars(dist.distributed_c10d).update(default_pg_timeout=_PATIENCE, default_pg_nccl_timeout=_PATIENCE)
     store = _store(master, rank, size) if size > 1 else dist.HashStore()
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE
-    )
-    yield Ranks(rank, size, local_rank, device, dist.new_group(backend="gloo", timeout=_PATIENCE), neighbours >= size)
-    # Not after an error: this waits for ranks that may be dead.
-    dist.destroy_process_group()
-
-
-def calm_gloo_threads() -> None:
-    """Keep gloo's network threads from preempting a rank on its core. That halves a small collective's time."""
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with suppress(OSError):
-            if name.read_text().strip() == "gloo_tcp_loop":
-                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+    with one_gloo_thread() if device.type == "cpu" else nullcontext():
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE
+        )
+        control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        yield Ranks(rank, size, local_rank, device, control, on_one_machine=neighbours >= size)
+        # Not after an error: this waits for ranks that may be dead.
+        dist.destroy_process_group()
 
 
 def _take_own_cores(index: int, neighbours: int) -> None:

@@ -20,11 +20,12 @@ from maskwork.stopping import StopRequests
 from maskwork.team import Team
 from maskwork.training import state
 from maskwork.training.engine.adapter import DTYPES
+from maskwork.training.gloo_threads import calm_gloo_threads
 from maskwork.training.job import Job, pretraining
 from maskwork.training.layout import check_layout, workload
 from maskwork.training.loop import Loop
 from maskwork.training.pair_sums import pairs_sum_in_shared_memory
-from maskwork.training.ranks import Ranks, calm_gloo_threads
+from maskwork.training.ranks import Ranks
 from maskwork.training.run_folder import RunFolder, claim_run_folder
 from maskwork.training.saver import Saver
 from maskwork.training.settings import settle
