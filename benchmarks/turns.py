@@ -1,6 +1,7 @@
 """Runs that take turns a step at a time, so that a machine's changes of pace fall on all of them alike."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ _STEP_DONE = "step done\n"
 
 
 class PausedRun:
-    """`maskwork ARGUMENTS` on this machine's ranks, which sleep after each step until they are told to go on."""
+    """`maskwork ARGUMENTS` on this machine's ranks, which are stopped after each step until they are told to go on."""
 
     def __init__(self, arguments: Sequence[str], ranks: int, environment: Mapping[str, str]) -> None:
         meeting = {"MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
@@ -32,6 +33,7 @@ class PausedRun:
 
     def go_on(self) -> None:
         for process in self.processes:
+            process.send_signal(signal.SIGCONT)
             print(file=process.stdin, flush=True)
 
     def wait_for_step(self) -> None:
@@ -39,6 +41,9 @@ class PausedRun:
             assert process.stdout
             if _STEP_DONE not in process.stdout:
                 sys.exit(f"{process.args!r} ended with status {process.wait()}.")
+        # Merely waiting, their threads would still poll on the cores of the run whose turn it is.
+        for process in self.processes:
+            process.send_signal(signal.SIGSTOP)
 
     def close(self) -> None:
         for process in self.processes:
