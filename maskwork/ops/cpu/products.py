@@ -1,5 +1,6 @@
 """Matrix products by our own kernel, which reads transposes in place and accumulates in place."""
 
+import struct
 from pathlib import Path
 
 import torch
@@ -9,6 +10,9 @@ from maskwork.ops.cpu.library import Library
 from maskwork.ops.products import Products, as_rows
 
 _MOST_THREADS_BESIDE_MKL = 2
+
+_PRODUCT = struct.Struct("qqq Pqq Pqq P P q")
+"""The kernel's arguments as one. Converting them singly shows in a small micro-batch's time."""
 
 _Operand = tuple[Tensor, int, int, int, int]
 """A matrix with its rows, its columns and their strides. That is cheaper to transpose than a tensor."""
@@ -67,8 +71,10 @@ class CpuProducts(Products):
         self, left: _Operand, right: _Operand, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
     ) -> Tensor:
         """`out` is contiguous."""
-        (a, rows, depth, *a_strides), (b, b_rows, columns, *b_strides) = left, right
+        (a, rows, depth, a_down, a_across), (b, b_rows, columns, b_down, b_across) = left, right
         if b.dtype != a.dtype or (bias is not None and bias.dtype != a.dtype) or depth != b_rows:
             raise ValueError(f"Cannot multiply {a.dtype} {[rows, depth]} by {b.dtype} {[b_rows, columns]}.")
-        self.library("matmul", rows, columns, depth, a, *a_strides, b, *b_strides, out, columns, bias, accumulate)
+        operands = (a.data_ptr(), a_down, a_across, b.data_ptr(), b_down, b_across)
+        start = 0 if bias is None else bias.data_ptr()
+        self.library("matmul", _PRODUCT.pack(rows, columns, depth, *operands, start, out.data_ptr(), accumulate))
         return out

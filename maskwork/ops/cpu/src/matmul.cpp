@@ -41,11 +41,20 @@ void multiply_blocks(Index rows, Index columns, Index depth, Strided a, Strided 
 
 }  // namespace
 
+// Mirrored by products.py. `out` is contiguous.
+struct Product {
+  Index rows, columns, depth;
+  Strided left, right;
+  const float* bias;
+  float* out;
+  Index accumulate;
+};
+
 // Threads split the output and never the sum, so the result is the same for any number of them.
-EXPORT void matmul(Index rows, Index columns, Index depth, const float* a, Index a_rows, Index a_columns,
-                   const float* b, Index b_rows, Index b_columns, float* c, Index c_rows, const float* bias,
-                   Index accumulate, Index threads) {
-  const Strided left{a, a_rows, a_columns}, right{b, b_rows, b_columns};
+EXPORT void matmul(const Product* product, Index threads) {
+  const Index rows = product->rows, columns = product->columns, depth = product->depth;
+  const Strided left = product->left, right = product->right;
+  const Output c{product->out, columns, product->accumulate != 0, product->bias};
   if (rows * columns * depth < 1 << 18) threads = 1;
   const bool by_columns = columns >= threads * PANEL && rows < 2 * columns;
   const Index length = by_columns ? columns : rows, unit = by_columns ? PANEL : TILE_ROWS;
@@ -54,8 +63,8 @@ EXPORT void matmul(Index rows, Index columns, Index depth, const float* a, Index
   for (Index from = 0; from < length; from += std::max<Index>(share, 1)) {
     const Index size = std::min(share, length - from);
     if (by_columns)
-      multiply_blocks(rows, size, depth, left, right.from(0, from), {c + from, c_rows, accumulate != 0, bias ? bias + from : bias});
+      multiply_blocks(rows, size, depth, left, right.from(0, from), c.from(0, from));
     else
-      multiply_blocks(size, columns, depth, left.from(from, 0), right, {c + from * c_rows, c_rows, accumulate != 0, bias});
+      multiply_blocks(size, columns, depth, left.from(from, 0), right, c.from(from, 0));
   }
 }

@@ -92,6 +92,10 @@ struct Output {
   Index stride;
   bool accumulate = false;
   const float* bias = nullptr;  // added to each row, unless accumulating
+
+  Output from(Index row, Index column) const {
+    return {data + row * stride + column, stride, accumulate, bias ? bias + column : nullptr};
+  }
 };
 
 // c [rows, columns] = a [rows, depth] @ b, on the calling thread.
