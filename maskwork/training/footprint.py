@@ -7,7 +7,7 @@ from maskwork.config import Config
 from maskwork.models import Model
 from maskwork.models.layers import Cost, Workload
 from maskwork.training.engine.pacing import Pace
-from maskwork.training.engine.settings import BUCKET, accumulates_in_fp32
+from maskwork.training.engine.settings import BUCKET, accumulates_in_fp32, needs_buckets
 from maskwork.training.optimizer import MOMENTS
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
@@ -60,7 +60,8 @@ def rank_memory(
         if parallel.zero == 1
         else on_device * own * (4 if wide_gradients else width)
     )
-    buckets = BUCKET[device] * (2 if device == "cuda" else 1) * (4 if wide_gradients else width)
+    bucket = BUCKET[device] * (4 if wide_gradients else width)
+    buckets = bucket * (2 if device == "cuda" else 1) * needs_buckets(config, data)
     pace = Pace.of(config, index, device)
     waiting = min(pace.in_flight + pace.postponed, rows // micro)
     logits = min(

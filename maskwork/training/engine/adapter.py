@@ -19,7 +19,7 @@ from maskwork.monitoring.clock import PhaseClock
 from maskwork.training.engine import workarounds
 from maskwork.training.engine.pacing import Pace, SlackSchedule
 from maskwork.training.engine.relay import Relay
-from maskwork.training.engine.settings import deepspeed_settings
+from maskwork.training.engine.settings import deepspeed_settings, needs_buckets
 from maskwork.training.engine.stage import Stage
 from maskwork.training.flats import Flat, Fragment
 from maskwork.training.layout import micro_size, stage_spans
@@ -149,6 +149,8 @@ class Engine:
             workarounds.gather_weights_in_place()
         if self.config.parallel.zero == 2 and self.dtype == torch.float32 and not self.config.parallel.offload:
             workarounds.sum_gradients_in_one_buffer(self._engine.optimizer)
+        if not needs_buckets(self.config, mesh.data.size):
+            workarounds.leave_gradients_in_place(self._engine.optimizer)
         workarounds.take_norms_by_rows(self._engine.optimizer)
         self._engine._take_model_step = self.clock.phase("optimizer")(self._engine._take_model_step)
         group = grid.get_slice_parallel_group() if mesh.tensor.size > 1 else None

@@ -13,17 +13,23 @@ def accumulates_in_fp32(config: Config) -> bool:
     return config.train.precision == "bf16" and not (config.parallel.offload and config.parallel.pipeline > 1)
 
 
+def needs_buckets(config: Config, data_ranks: int) -> bool:
+    """A lone replica has nothing to average, but offload and the later ZeRO stages move gradients by the bucket too."""
+    return data_ranks > 1 or config.parallel.zero > 1 or config.parallel.offload
+
+
 def deepspeed_settings(config: Config, micro_size: int, data_ranks: int, device_type: str) -> dict[str, Any]:
     parallel, precision = config.parallel, config.train.precision
-    on_gpu = device_type == "cuda"
+    on_gpu, buckets = device_type == "cuda", needs_buckets(config, data_ranks)
     zero: dict[str, Any] = {
         "stage": parallel.zero,
+        "contiguous_gradients": buckets,
         "reduce_bucket_size": BUCKET[device_type],
         "allgather_bucket_size": BUCKET[device_type],
         # gloo has no true reduce-scatter, and DeepSpeed's stand-in copies each bucket twice more.
         "reduce_scatter": on_gpu,
         # A pipeline must sum its tied gradients before any bucket leaves.
-        "overlap_comm": on_gpu and parallel.pipeline == 1,
+        "overlap_comm": on_gpu and buckets and parallel.pipeline == 1,
     }
     if parallel.zero == 3:
         zero |= {

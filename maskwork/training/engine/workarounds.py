@@ -57,6 +57,11 @@ def sum_gradients_in_one_buffer(zero: Any) -> None:
     zero._use_compact_grad_partition_buffer = lambda group: True
 
 
+def leave_gradients_in_place(zero: Any) -> None:
+    """It would copy them to a bucket and back, for a sum over one rank."""
+    zero.reduce_ready_partitions_and_remove_grads = lambda parameter, group: None
+
+
 def tie_across_stages(module: Any, tied: Sequence[tuple[Tensor, "dist.ProcessGroup"]], replicas: int) -> None:
     """It can tie only whole layers, and our layers share single tensors. Each group spans `replicas` pipelines."""
 
