@@ -1,5 +1,6 @@
 import functools
 import json
+import logging
 import os
 import sys
 from pathlib import Path
@@ -18,6 +19,13 @@ from tests.ranks import launch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """A command that ran earlier in this process has cut our log off from the root's."""
+    monkeypatch.setattr(logging.getLogger("maskwork"), "propagate", True)
+    return caplog
 
 
 @pytest.fixture(scope="session")

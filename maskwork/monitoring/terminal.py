@@ -3,7 +3,9 @@
 import logging
 import sys
 import time
+from collections import deque
 from datetime import timedelta
+from statistics import median_low
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -17,7 +19,7 @@ class Terminal:
     def __init__(self, first: int, last: int, log_every: float) -> None:
         self.last, self.log_every = last, log_every
         self.logged_at = -float("inf")
-        self.step_seconds: float | None = None
+        self.recent_seconds = deque[float](maxlen=20)
         self.bar: Progress | None = None
         if sys.stderr.isatty():
             columns = (
@@ -31,11 +33,10 @@ class Terminal:
             self.bar.start()
 
     def record(self, record: StepRecord) -> None:
-        self.step_seconds = (
-            min(self.step_seconds or record.step_seconds, 3 * record.step_seconds) * 0.95 + record.step_seconds * 0.05
-        )
-        left = timedelta(seconds=round((self.last - record.step) * self.step_seconds))
-        status = f"loss {record.loss:.3f}  {record.tokens / self.step_seconds:,.0f} tokens/s  {left} left"
+        self.recent_seconds.append(record.step_seconds)
+        seconds = median_low(self.recent_seconds)  # A mean would carry the slow first step for long.
+        left = timedelta(seconds=round((self.last - record.step) * seconds))
+        status = f"loss {record.loss:.3f}  {record.tokens / seconds:,.0f} tokens/s  {left} left"
         if self.bar:
             self.bar.update(self.task, completed=record.step, description=status)
         elif time.monotonic() - self.logged_at >= self.log_every or record.step == self.last:

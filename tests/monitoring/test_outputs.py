@@ -6,6 +6,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from maskwork.config import OptimizerConfig
+from maskwork.monitoring.record import StepRecord
+from maskwork.monitoring.terminal import Terminal
 from maskwork.training.schedule import learning_rate
 from tests.corpus import tiny
 from tests.ranks import history, launch
@@ -25,6 +27,14 @@ def test_tensorboard_forgets_steps_that_were_done_again(corpus, tmp_path):
     assert trace.name == "step-2-rank-0.json" and any(
         "_Attention" in event["name"] for event in json.loads(trace.read_text())["traceEvents"]
     )
+
+
+def test_a_slow_first_step_does_not_linger_in_the_rate(caplog):
+    caplog.set_level("INFO", "maskwork")
+    terminal = Terminal(first=0, last=62, log_every=0)
+    for step, seconds in enumerate([30.0, 2.0], 1):
+        terminal.record(StepRecord(step, 1.0, 1.0, 1e-3, 1000, 1000 * step, seconds))
+    assert caplog.messages[-1].endswith("500 tokens/s  0:02:00 left")
 
 
 def test_the_report_is_self_contained_and_names_stay_text(trained, tmp_path, cli):

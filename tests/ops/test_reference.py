@@ -1,7 +1,5 @@
 """The reference against torch's own functions, and the self-check that guards the other back ends."""
 
-import logging
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -61,9 +59,8 @@ def test_dropout_has_its_rate_and_no_pattern():
 
 
 @pytest.fixture
-def selecting(monkeypatch, caplog):
+def selecting(monkeypatch):
     monkeypatch.setattr(backends, "_selected", {})
-    monkeypatch.setattr(logging.getLogger("maskwork"), "propagate", True)
     return lambda force="auto": ops.select_backends(torch.device("cpu"), torch.float32, force)
 
 
