@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from maskwork.data_pipeline.readers import BadRecord, ReadOptions, Record, read_
 from maskwork.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+_NO_OFFSET = ("", "-1", "-1.0", "none", "null", "nan")
 
 
 class Answer(NamedTuple):
@@ -36,8 +39,11 @@ def read_questions(path: str, options: ReadOptions) -> list[Question]:
             text = entry.text("question")
             given = _given_answers(entry)
             name = entry.text("id") if entry.first_of(["id"]) else str(len(questions) + 1)
-            answers = tuple(_locate(answer, start, context, entry, name) for answer, start in given)
-            moved += any(start not in (None, answer.start) for answer, (_, start) in zip(answers, given, strict=True))
+            answers = tuple(_locate(answer, _offset(start) or 0, context, entry, name) for answer, start in given)
+            moved += any(
+                start.lower() not in _NO_OFFSET and _offset(start) != answer.start
+                for answer, (_, start) in zip(answers, given, strict=True)
+            )
             questions.append(Question(name, title, context, text, answers))
     if moved:
         logger.warning(
@@ -58,7 +64,8 @@ def _entries(record: Record) -> Iterator[tuple[str, str, Record]]:
             yield record.text("title") if record.first_of(["title"]) else "", context, entry
 
 
-def _given_answers(entry: Record) -> list[tuple[str, int | None]]:
+def _given_answers(entry: Record) -> list[tuple[str, str]]:
+    """Each answer, with its offset as it is written."""
     if entry.first_of(["is_impossible"]) and entry.text("is_impossible").lower() in ("true", "1"):
         return []
     name = entry.first_of(("answers", "answer", "answer_text")) or "answers"
@@ -67,20 +74,21 @@ def _given_answers(entry: Record) -> list[tuple[str, int | None]]:
     nested = entry.first_of([f"{name}.text"])
     texts = entry.texts(nested or name)
     starts_at = entry.first_of([f"{name}.answer_start", "answer_start"])
-    given = [str(start).strip() for start in entry.items(starts_at)] if starts_at else []
-    starts = [int(start) if start.isdecimal() else None for start in given]
-    return [(text, start) for text, start in zip(texts, starts + [None] * len(texts), strict=False) if text.strip()]
+    starts = [str(start).strip() for start in entry.items(starts_at)] if starts_at else []
+    return [(text, start) for text, start in zip(texts, starts + [""] * len(texts), strict=False) if text.strip()]
 
 
-def _locate(text: str, start: int | None, context: str, entry: Record, name: str) -> Answer:
+def _offset(written: str) -> int | None:
+    # pandas writes a column of integers as floats once one is missing.
+    number = re.fullmatch(r"(\d+)(\.0*)?", written)
+    return int(number[1]) if number else None
+
+
+def _locate(text: str, start: int, context: str, entry: Record, name: str) -> Answer:
     for wanted in (text, text.strip()):
-        places = [
-            place
-            for place in (context.rfind(wanted, 0, (start or 0) + len(wanted)), context.find(wanted, start or 0))
-            if place >= 0
-        ]
-        if places:
-            return Answer(wanted, min(places, key=lambda place: abs(place - (start or 0))))
+        before, after = context.rfind(wanted, 0, start + len(wanted)), context.find(wanted, start)
+        if places := [place for place in (before, after) if place >= 0]:
+            return Answer(wanted, min(places, key=lambda place: abs(place - start)))
     raise BadRecord(entry.file, _line_of(entry), f"the answer {text!r:.100} to question {name} is not in its passage.")
 
 

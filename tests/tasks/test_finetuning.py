@@ -268,3 +268,13 @@ def test_t5_small_scores_mrpc_as_published(corpora, hub):
 def test_a_null_offset_is_no_offset(answers, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"context": "It is red.", "question": "Which?", "answers": answers}))
     assert read_questions(str(tmp_path / "a.jsonl"), ReadOptions())[0].answers == (("red", 6),)
+
+
+@pytest.mark.parametrize(
+    ("written", "start", "warns"),
+    [("9", 9, False), ("9.0", 9, False), ("8", 9, True), ("", 0, False), ("-1", 0, False), ("second", 0, True)],
+)
+def test_an_offset_picks_the_place_or_is_warned_of(written, start, warns, tmp_path, caplog):
+    (tmp_path / "a.csv").write_text(f"context,question,answer,answer_start\nred then red,Which?,red,{written}\n")
+    assert read_questions(str(tmp_path / "a.csv"), ReadOptions())[0].answers == (("red", start),)
+    assert ("not at their answer_start" in caplog.text) == warns
