@@ -29,7 +29,8 @@ void multiply_blocks(Index rows, Index columns, Index depth, Strided a, Strided 
                                      std::min(BLOCK_COLUMNS, columns - next_j));
       for (Index i = 0; i < rows; i += BLOCK_ROWS) {
         const Index height = std::min(BLOCK_ROWS, rows - i), next_height = std::min(BLOCK_ROWS, rows - i - height);
-        const Output to{c.data + i * c.stride + j, c.stride, c.accumulate || k > 0, c.bias ? c.bias + j : nullptr};
+        Output to = c.from(i, j);
+        to.accumulate |= k > 0;
         // Short sums spend longest on their output.
         Upcoming next_rows = 2 * deep < width ? Upcoming::of({to.data + height * c.stride, c.stride, 1}, next_height, width)
                                               : Upcoming::of(a.from(i + height, k), next_height, deep);
