@@ -1,0 +1,137 @@
+"""Whatever worked with release 0.1.0 keeps working. Additions pass; a removal or a change fails.
+
+The release's own code wrote tests/stored/0.1.0: a corpus, a run of each family stopped after two of its five steps,
+and `release.json`, with its interface and with what it made of those runs. None of it is ever written again.
+"""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from tests import surface
+from tests.ranks import Job, history, launch, wait_for
+
+STORED = Path(__file__).parent / "stored" / "0.1.0"
+RELEASE = json.loads((STORED / "release.json").read_text())
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+@pytest.fixture
+def stored_runs(tmp_path, monkeypatch):
+    """Work in a copy of the stored folder, whose runs name their corpus by a relative path."""
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "copy"))
+
+
+def assert_still_accepted(parameter, released, name):
+    assert set(parameter["choices"]) >= set(released["choices"]), name
+    assert released["choices"] or not parameter["choices"], f"{name} takes fewer values"
+    assert parameter["values"] == released["values"], name
+    if not released["required"]:
+        assert not parameter["required"] and parameter["default"] == released["default"], name
+
+
+def assert_same_fields(record, released):
+    for field, value in released.items():
+        expected = pytest.approx(value, rel=1e-4) if isinstance(value, float | dict) else value
+        assert record[field] == expected, f"{field} at step {released['step']}"
+
+
+def test_commands_keep_their_arguments_and_flags():
+    commands = surface.commands()
+    for name, released in RELEASE["commands"].items():
+        arguments, flags = commands[name]["arguments"], commands[name]["flags"]
+        for index, argument in enumerate(released["arguments"]):
+            assert_still_accepted(arguments[index], argument, f"{name}, argument {index}")
+        for flag, option in released["flags"].items():
+            assert_still_accepted(flags[flag], option, f"{name} {flag}")
+        added = arguments[len(released["arguments"]) :] + [flags[flag] for flag in flags.keys() - released["flags"]]
+        assert not any(parameter["required"] for parameter in added), name
+
+
+def test_configuration_keys_keep_their_defaults_and_choices():
+    keys = surface.configuration_keys()
+    for key, released in RELEASE["keys"].items():
+        if released["default"] != "required":
+            assert keys[key]["default"] == released["default"], key
+        missing = [choice for choice in released["choices"] if f"`{choice}`" not in keys[key]["meaning"]]
+        assert not missing, f"The manual does not offer {missing} for {key}"
+
+
+@pytest.mark.parametrize("name", RELEASE["presets"])
+def test_presets_set_the_released_keys_as_they_did(name):
+    released, settings = RELEASE["presets"][name], surface.preset(name)
+    known = released.keys() | {key.rpartition(":")[-1] for key in RELEASE["keys"]}
+    assert {key: value for key, value in settings.items() if key in known} == released
+
+
+def test_python_names_keep_their_signatures_methods_and_fields():
+    names = surface.python_names()
+    for name, released in RELEASE["python"].items():
+        assert names[name]["kind"] == released["kind"], name
+        parameters = names[name]["parameters"]
+        positional = [each for each in released["parameters"] if each["kind"] in POSITIONAL]
+        assert parameters[: len(positional)] == positional, name
+        assert [each for each in released["parameters"] if each not in parameters] == [], name
+        added = [each for each in parameters if each not in released["parameters"]]
+        assert all(each["default"] is not None or each["kind"].startswith("VAR_") for each in added), name
+
+
+@pytest.mark.parametrize("family", RELEASE["runs"])
+def test_a_stored_run_exports_and_resumes_as_it_did(family, stored_runs, cli):
+    released = RELEASE["runs"][family]
+    assert cli("export", family, "--out", "exported").status == 0
+    assert {path.name for path in Path("exported").iterdir()} >= set(released["exported_files"])
+    assert surface.exported_tensors("exported") == released["exported_tensors"]
+
+    ended = launch("train", f"{family}/config.yaml", "train.stop_at=null", "--json").ok()
+    assert "after step 2" in ended.err
+    assert_same_fields(json.loads(ended.out), released["summary"])
+    for line, expected in zip(history(family), released["history"], strict=True):
+        assert line["step_seconds"] > 0
+        assert_same_fields(line, expected)
+
+
+def test_a_live_run_serves_the_released_metrics_and_exits_0_when_stopped(stored_runs):
+    with Job("train", "gpt/config.yaml", "out=live", "train.steps=1000000", "train.stop_at=null") as job:
+        wait_for(lambda: len(history("live")) > 1)
+        served = surface.served_metrics("live")
+        Path("live/STOP").touch()
+        assert job.wait().status == 0
+    assert json.loads(Path("live/status.json").read_text())["state"] == "stopped"
+    for name, released in RELEASE["metrics"].items():
+        assert served[name]["type"] == released["type"], name
+        assert set(served[name]["labels"]) >= set(released["labels"]), name
+
+
+def test_fine_tuning_a_stored_run_records_its_scores(stored_runs):
+    rows = [{"text": f"The miller counts {count} stones.", "label": str(count % 2)} for count in range(8)]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    files = ("--train", "rows.jsonl", "--valid", "rows.jsonl", "--out", "tuned")
+    launch("finetune", "classify", "bert", *files, "batch.global_size=4", "train.steps=1", "monitoring.port=0").ok()
+    assert 0 <= history("tuned")[-1]["scores"]["accuracy"] <= 100
+
+
+def test_a_mistake_exits_2(cli):
+    assert cli("train", "no-such-preset").status == 2
+
+
+def never_returns(window, rng, vocabulary):
+    """An objective that hangs its rank."""
+    time.sleep(3600)
+
+
+@pytest.mark.slow
+def test_a_hang_exits_3(stored_runs):
+    hang = (f"objective.name={__name__}:never_returns", "train.hang_timeout=2")
+    assert launch("train", "gpt-tiny", "data.train=corpus", "out=hung", "monitoring.port=0", *hang).status == 3
+
+
+def test_skipped_steps_are_recorded_and_too_many_exit_4(stored_runs):
+    overflow = ("model.init_std=1e30", "train.max_skipped=2")
+    assert launch("train", "gpt/config.yaml", "out=skipped", "train.stop_at=null", *overflow).status == 4
+    first = history("skipped")[0]
+    assert first["skipped"] is True and first["grad_norm"] is None
+    assert json.loads(Path("skipped/status.json").read_text())["state"] == "failed"
