@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from maskwork.data_pipeline.prepare import Preparation
+from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.readers import find_inputs
 
 # Page faults otherwise add 20-60% to the peer's time.

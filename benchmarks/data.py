@@ -12,10 +12,10 @@ import numpy as np
 
 from benchmarks.common import made_up_text, print_table
 from maskwork.config import read_settings
-from maskwork.data_pipeline.tokenizer import load_tokenizer, train_tokenizer
-from maskwork.team import Team
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, train_tokenizer
+from maskwork.distributed.collective import Collective
 from maskwork.training.job import pretraining
-from maskwork.training.settings import settle
+from maskwork.training.resolve import resolve_config
 
 
 def prepare(folder: Path, text: str, megabytes: int) -> tuple[float, float]:
@@ -62,11 +62,13 @@ def resume_seconds(prepared: Path, rows: int = 1024) -> tuple[float, int]:
     )
     started = time.perf_counter()
     job = pretraining(
-        *settle(read_settings("gpt-mini", [f"data.train={prepared}", "out=unused", f"batch.global_size={rows}"])),
-        Team(),
+        *resolve_config(
+            read_settings("gpt-mini", [f"data.train={prepared}", "out=unused", f"batch.global_size={rows}"])
+        ),
+        Collective(),
         None,
     )
-    next(job.feed.train.stream(range(128), 10**6, np.array([[0, 0, 512 * 10**6]] * 128)))
+    next(job.loaders.train.stream(range(128), 10**6, np.array([[0, 0, 512 * 10**6]] * 128)))
     return time.perf_counter() - started, count
 
 

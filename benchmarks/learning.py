@@ -10,9 +10,9 @@ import numpy as np
 
 from benchmarks.common import history, maskwork, print_table
 from maskwork.config import load_config
-from maskwork.data_pipeline.lexicon import Lexicon
-from maskwork.data_pipeline.mixture import Mixture
-from maskwork.data_pipeline.training_data import open_feed
+from maskwork.data_pipeline.loader.build import build_data_loaders
+from maskwork.data_pipeline.loader.mixture import Mixture
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 
 SHAPE = ("model.width=128", "model.layers=2", "model.ffn=512")
 START = (*SHAPE, "model.init_std=0.06", "optimizer.lr=2e-3")
@@ -36,12 +36,12 @@ def hidden_labels(mixture: Mixture, rows: int, batches: int) -> np.ndarray:
 def unigram_loss(run: Path, corpus: Path, tokens: int = 1_000_000) -> float:
     """Frequencies are counted on the training text's targets, with add-a-half smoothing."""
     config = load_config(run / "config.yaml")
-    feed = open_feed(config, Lexicon.load(run), [str(corpus)])
+    loaders = build_data_loaders(config, TokenizerBundle.load(run), [str(corpus)])
     rows = config.batch.global_size
-    assert feed.valid
-    seen = hidden_labels(feed.train, rows, tokens // (rows * config.data.seq_len))
+    assert loaders.valid
+    seen = hidden_labels(loaders.train, rows, tokens // (rows * config.data.seq_len))
     counts = np.bincount(seen, minlength=config.model.vocab_size or 0) + 0.5
-    return float(-np.log(counts[hidden_labels(feed.valid, rows, config.train.valid_batches)] / counts.sum()).mean())
+    return float(-np.log(counts[hidden_labels(loaders.valid, rows, config.train.valid_batches)] / counts.sum()).mean())
 
 
 def main() -> None:

@@ -8,12 +8,12 @@ import torch
 
 from benchmarks.common import keep_freed_memory, print_table
 from maskwork.config import ModelConfig
-from maskwork.model_parallel.parameters import Parameters
-from maskwork.models.elmo import Lstm
+from maskwork.model_parallel.param_store import ParamStore
+from maskwork.models.families.elmo import Lstm
 
 
 def compare(width: int, cell: int, rows: int, steps: int = 20) -> dict[str, object]:
-    store = Parameters()
+    store = ParamStore()
     theirs = torch.nn.LSTM(width, cell, proj_size=width, batch_first=True)
     ours = Lstm(store, ModelConfig(family="elmo", width=width, ffn=cell))
     store.allocate(ours, torch.device("cpu"), torch.float32)

@@ -7,12 +7,12 @@ import numpy as np
 
 from benchmarks.common import made_up_text, print_table
 from maskwork.config import FAMILIES, ModelConfig, ObjectiveConfig
-from maskwork.data_pipeline.encoder import Encoder
 from maskwork.data_pipeline.keyed_random import KeyedGenerator
+from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
-from maskwork.data_pipeline.tokenizer import train_tokenizer, vocabulary_of
+from maskwork.data_pipeline.tokenizer.loading import train_tokenizer, vocabulary_of
 from maskwork.models import resolve_model
-from maskwork.objectives import OBJECTIVES, Frame, Window, build_objectives
+from maskwork.objectives import OBJECTIVES, ObjectiveContext, Window, build_objectives
 
 EXAMPLES = 3000
 VARIANTS = [
@@ -24,7 +24,7 @@ VARIANTS = [
 def main() -> None:
     pieces = [Piece(made_up_text(300_000), True)]
     tokenizer = train_tokenizer([pieces[0].text], 8000)
-    encoder = Encoder(tokenizer)
+    encoder = TextTokenizer(tokenizer)
     generator = KeyedGenerator()
     rows = []
     text = encoder.assemble(pieces, encoder.tokenize(pieces))
@@ -34,7 +34,9 @@ def main() -> None:
         family = next(name for name, traits in FAMILIES.items() if kind in traits.reads)
         model = resolve_model(ModelConfig(family=family), 512)
         rates = []
-        for choice in build_objectives(Frame(512, vocabulary_of(tokenizer), model), ObjectiveConfig(**settings)):
+        for choice in build_objectives(
+            ObjectiveContext(512, vocabulary_of(tokenizer), model), ObjectiveConfig(**settings)
+        ):
             started = time.process_time()
             for index in range(EXAMPLES):
                 part = text.cut(9 * index, 9 * index + choice.objective.window)

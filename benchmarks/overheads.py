@@ -10,7 +10,7 @@ from unittest import mock
 
 from benchmarks.common import keep_freed_memory, long_document, print_table, step_seconds
 from maskwork import train
-from maskwork.monitoring.clock import PhaseClock
+from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.monitoring.monitor import Monitor
 
 STEPS, EVERY = 20, 4

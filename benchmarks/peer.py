@@ -6,13 +6,13 @@ from typing import Any
 import torch
 import transformers
 
-from maskwork.checkpoint.tables import table_for
+from maskwork.checkpoint.hf import adapter_for
 from maskwork.config import Config
 from maskwork.objectives.estimates import expected_targets
 
 
 def peer_step(config: Config, device: str = "cpu", compiled: bool = False) -> Callable[[], None]:
-    table = table_for(config.model)
+    table = adapter_for(config.model)
     rows, length = config.batch.global_size, config.data.seq_len
     targets = expected_targets(config)
     settings = table.their_settings(config.model) | {

@@ -16,12 +16,12 @@ from benchmarks.common import KEEP_FREED_MEMORY, history, keep_freed_memory, lon
 from benchmarks.peak import peak_kib
 from maskwork import ops
 from maskwork.config import read_settings
+from maskwork.distributed.context import init_distributed
+from maskwork.distributed.stopping import StopRequests
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import StepRecord
-from maskwork.stopping import StopRequests
-from maskwork.training.ranks import join_ranks
+from maskwork.training.resolve import resolve_config
 from maskwork.training.run import pretrain
-from maskwork.training.settings import settle
 
 FAMILIES = ("xlnet", "t5", "bert", "gpt")
 WARM_UP = 3
@@ -46,7 +46,7 @@ def compare(preset: str, overrides: list[str], steps: int) -> tuple[float, float
     from benchmarks.peer import peer_step
 
     values = read_settings(preset, [*overrides, *QUIET, f"train.steps={WARM_UP + steps}"])
-    config = settle(values)[0]
+    config = resolve_config(values)[0]
     theirs, flops, record = [], [], Monitor.record
     peer = peer_step(config)
 
@@ -57,7 +57,7 @@ def compare(preset: str, overrides: list[str], steps: int) -> tuple[float, float
         peer()
         theirs.append(time.perf_counter() - start)
 
-    with mock.patch.object(Monitor, "record", then_the_peer), join_ranks() as ranks:
+    with mock.patch.object(Monitor, "record", then_the_peer), init_distributed() as ranks:
         pretrain(values, ranks, StopRequests())
     ours = [line["step_seconds"] for line in history(config.out)]
     return statistics.median(ours[WARM_UP:]), statistics.median(theirs[WARM_UP:]), flops[0]
@@ -83,12 +83,12 @@ def measure_one(what: str, preset: str, steps: str, *overrides: str) -> None:
         print(*compare(preset, list(overrides), int(steps)), best_matmul_rate())
         return
     if what == "ours":
-        with join_ranks() as ranks:
+        with init_distributed() as ranks:
             pretrain(values, ranks, StopRequests())
     else:
         from benchmarks.peer import peer_step
 
-        step = peer_step(settle(values)[0])
+        step = peer_step(resolve_config(values)[0])
         for _ in range(int(steps)):
             step()
     print(peak_kib() / 1024)

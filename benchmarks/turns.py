@@ -7,10 +7,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from unittest import mock
 
+from maskwork.distributed.launcher_env import free_port
 from maskwork.launcher import cli
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import StepRecord
-from maskwork.training.discovery import free_port
 
 _STEP_DONE = "step done\n"
 

@@ -9,13 +9,13 @@ from typing import Any
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import DecodingConfig, read_settings, validate
-from maskwork.data_pipeline.supervised import encode
-from maskwork.models.predictor import Predictor
-from maskwork.stopping import StopRequests
-from maskwork.tasks.generation import Writer
+from maskwork.data_pipeline.loader.supervised import encode
+from maskwork.distributed.context import default_device, init_distributed
+from maskwork.distributed.launcher_env import discover_ranks
+from maskwork.distributed.stopping import StopRequests
+from maskwork.inference.generation import Generator
+from maskwork.inference.predictor import Predictor
 from maskwork.tasks.settings import load_predictor
-from maskwork.training.discovery import discover_ranks
-from maskwork.training.ranks import default_device, join_ranks
 from maskwork.training.run import Summary, pretrain
 
 logger = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str) -> Summary:
     """Pretrain, or resume, as `maskwork train` does. Under a launcher, call it on every rank."""
     values = read_settings(config, overrides)
     discover_ranks()
-    with join_ranks() as ranks:
-        return pretrain(values, ranks, StopRequests())
+    with init_distributed() as world:
+        return pretrain(values, world, StopRequests())
 
 
 class Pretrained:
@@ -48,7 +48,7 @@ class Pretrained:
     ) -> list[str]:
         """What the model writes after each text. `decoding` takes the keys of `task.decoding`, such as `beams`."""
         saved = self._saved
-        writer = Writer(saved.config, saved.lexicon, validate(DecodingConfig, decoding), rows, seed, cache)
+        writer = Generator(saved.config, saved.lexicon, validate(DecodingConfig, decoding), rows, seed, cache)
         prefix = (saved.run.task.prefix if saved.run and saved.run.task else None) or ""
         prompts = encode(
             saved.lexicon.tokenizer,

@@ -10,10 +10,10 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
-from maskwork.data_pipeline.prepare import Preparation
+from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.readers import find_inputs
 from maskwork.errors import UserError
-from maskwork.hub import locate
+from maskwork.io.hub import locate
 from tests.corpus import documents, tiny
 from tests.ranks import launch
 

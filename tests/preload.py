@@ -4,7 +4,7 @@ import importlib
 
 from maskwork.config import FAMILIES
 from maskwork.model_parallel.megatron_adapter import mappings
-from maskwork.training.engine.workarounds import load_deepspeed
+from maskwork.training.deepspeed.patches import load_deepspeed
 
 load_deepspeed()
 mappings()
@@ -12,7 +12,7 @@ for module in (
     "maskwork.launcher.cli",
     "maskwork.training.run",
     "maskwork.ops.cpu",
-    *(f"maskwork.models.{traits.module}" for traits in FAMILIES.values()),
+    *(f"maskwork.models.families.{traits.module}" for traits in FAMILIES.values()),
     "webdataset",
     "pytest",
     "torch._dynamo",

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from maskwork.training.discovery import free_port
+from maskwork.distributed.launcher_env import free_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])

@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, processors
 from torch import Tensor
 
+from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.checkpoint.tables import table_for
 from maskwork.checkpoint.weights import read_whole
 from maskwork.errors import UserError, require
-from maskwork.files import make_folder, refuse_to_overwrite
+from maskwork.io.files import make_folder, refuse_to_overwrite
 
 SHARD_BYTES = 1 << 30
 
@@ -46,7 +46,7 @@ def export_model(saved: SavedModel, out: Path) -> None:
 def their_tensors(saved: SavedModel) -> Iterator[tuple[str, Tensor]]:
     config = saved.config
     unused_pooler = config.head == "qa" or (config.head == "lm" and not config.next_sentence)
-    for entry in table_for(config).entries(config):
+    for entry in adapter_for(config).entries(config):
         if entry.ours[0] in saved.specs and not (unused_pooler and entry.ours[0].startswith("pooler.")):
             yield (entry.theirs, entry.to_theirs([read_whole(saved.weights, saved.specs[name]) for name in entry.ours]))
 
@@ -56,7 +56,7 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
 
 
 def _write_elmo(saved: SavedModel, out: Path) -> None:
-    _write_json(out / "options.json", table_for(saved.config).their_settings(saved.config))
+    _write_json(out / "options.json", adapter_for(saved.config).their_settings(saved.config))
     with require("h5py", extra="elmo", purpose="Exporting ELMo").File(out / "weights.hdf5", "w") as file:
         for name, tensor in their_tensors(saved):
             file.create_dataset(name, data=tensor.numpy())
@@ -66,7 +66,7 @@ def _write_elmo(saved: SavedModel, out: Path) -> None:
 
 def _write_transformers(saved: SavedModel, out: Path) -> None:
     config = saved.config
-    table = table_for(saved.config)
+    table = adapter_for(saved.config)
     named = dict(saved.lexicon.vocabulary.named)
     if "eos" in named:
         named.setdefault("pad", named["eos"])  # GPT-2 has none, and could not make batches.

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskwork.checkpoint.foreign_files import ForeignTensors, read_json
-from maskwork.checkpoint.tables import TABLES, Table
+from maskwork.checkpoint.hf import ADAPTERS, StateDictAdapter
+from maskwork.checkpoint.hf.weight_files import ForeignTensors, read_json
 from maskwork.config import ModelConfig, validate
 from maskwork.errors import UserError
-from maskwork.model_parallel.sharding import Box, Spec
+from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import build_model, resolve_model
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Imported:
         bare = _BACKBONE.match(name) and not name.startswith(self.table.prefix)
         return self.table.prefix + name if bare else name
 
-    def _match(self) -> dict[str, Spec]:
+    def _match(self) -> dict[str, ParamSpec]:
         """The parameters that the files supply. Anything missing, misshapen or unknown is an error."""
         needed = build_model(self.config).store.specs
         # A bare BERT has a pooler that only another head would use.
@@ -94,11 +94,13 @@ class Imported:
         return entry.to_ours(self.tensors[entry.theirs], shape)[entry.ours.index(name)].reshape(shape[0], -1)
 
 
-def _table(settings: dict[str, Any], path: Path) -> Table:
+def _table(settings: dict[str, Any], path: Path) -> StateDictAdapter:
     # Early BERT files, and UniLM's, name no type.
     kind = settings.get("model_type") or (
         "elmo" if "char_cnn" in settings else "bert" if not settings or "hidden_size" in settings else None
     )
-    if (kind := "bert" if kind == "unilm" else kind) not in TABLES:
-        raise UserError(f"{path} has the architecture '{kind}'. These can be imported: {', '.join(TABLES)}, and UniLM.")
-    return TABLES[kind]
+    if (kind := "bert" if kind == "unilm" else kind) not in ADAPTERS:
+        raise UserError(
+            f"{path} has the architecture '{kind}'. These can be imported: {', '.join(ADAPTERS)}, and UniLM."
+        )
+    return ADAPTERS[kind]

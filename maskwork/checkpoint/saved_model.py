@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from maskwork.checkpoint.foreign_files import read_json
+from maskwork.checkpoint.directory import CheckpointDir
+from maskwork.checkpoint.format import MANIFEST, Checkpoint, PrefixedReader
+from maskwork.checkpoint.hf.weight_files import read_json
 from maskwork.checkpoint.importing import Imported
-from maskwork.checkpoint.shelf import Shelf
-from maskwork.checkpoint.stored import MANIFEST, Checkpoint, OfKind
 from maskwork.checkpoint.weights import Weights
 from maskwork.config import Config, ModelConfig, validate
-from maskwork.data_pipeline.lexicon import Lexicon
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
-from maskwork.hub import locate
-from maskwork.model_parallel.sharding import Spec
+from maskwork.io.hub import locate
+from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.models import build_model
-from maskwork.team import Team
 
 logger = logging.getLogger(__name__)
 
@@ -28,18 +28,18 @@ _CASED_BERT, _CASED_BERT_SIZE = "google-bert/bert-base-cased", 28996
 class SavedModel:
     name: str
     config: ModelConfig
-    specs: dict[str, Spec]
+    specs: dict[str, ParamSpec]
     weights: Weights
     folder: Path
     """Where its tokenizer is."""
     run: Config | None = None
 
     @cached_property
-    def lexicon(self) -> Lexicon:
+    def lexicon(self) -> TokenizerBundle:
         if not self.has_tokenizer and (self.config.family, self.config.vocab_size) == ("unilm", _CASED_BERT_SIZE):
             logger.info("%s has no tokenizer; using that of %s, as UniLM v1 does.", self.name, _CASED_BERT)
-            return Lexicon.load(locate(_CASED_BERT, weights=False))
-        lexicon = Lexicon.load(self.folder)
+            return TokenizerBundle.load(locate(_CASED_BERT, weights=False))
+        lexicon = TokenizerBundle.load(self.folder)
         if self.config.family != "elmo" and lexicon.vocabulary.size > (self.config.vocab_size or 0):
             raise UserError(
                 f"The tokenizer of {self.name} has {lexicon.vocabulary.size} entries, "
@@ -54,7 +54,7 @@ class SavedModel:
         )
 
 
-def open_model(name: str | Path, team: Team | None = None) -> SavedModel:
+def open_model(name: str | Path, collective: Collective | None = None) -> SavedModel:
     """Of a run, the best checkpoint if it scores them, and else the newest."""
     path = Path(name) if Path(name).is_file() else locate(str(name), weights=True)
     if (path / HARDENING).is_file():
@@ -62,18 +62,18 @@ def open_model(name: str | Path, team: Team | None = None) -> SavedModel:
             raise UserError(f"{path} has not finished a round of hardening yet.")
         path = path / Path(latest).name
     if (path / "config.yaml").is_file():
-        checkpoint = Shelf(path).newest(team)
+        checkpoint = CheckpointDir(path).newest(collective)
         if checkpoint is None:
             raise UserError(f"The run {path} has no checkpoint yet.")
         best = checkpoint.manifest.progress.best_step
         if best in (None, checkpoint.manifest.progress.step):
             return _of_checkpoint(str(name), checkpoint)
-        path = Shelf(path).path(best or 0)
+        path = CheckpointDir(path).path(best or 0)
     if (path / MANIFEST).is_file() and (path / "tokenizer.json").is_file():
         raise UserError(f"{path} is a prepared corpus, not a model.")
     if (path / MANIFEST).is_file():
-        checkpoint, team = Checkpoint(path), team or Team()
-        team.each(lambda: checkpoint.verify(team.rank, team.size))
+        checkpoint, collective = Checkpoint(path), collective or Collective()
+        collective.all_gather_result(lambda: checkpoint.verify(collective.rank, collective.size))
         return _of_checkpoint(str(name), checkpoint)
     imported = Imported(path)
     return SavedModel(str(name), imported.config, imported.specs, imported, path.parent if path.is_file() else path)
@@ -86,7 +86,7 @@ def _of_checkpoint(name: str, checkpoint: Checkpoint) -> SavedModel:
         name,
         config,
         build_model(config).store.specs,
-        OfKind(checkpoint, "weights"),
+        PrefixedReader(checkpoint, "weights"),
         checkpoint.folder.absolute().parent.parent,
         run,
     )

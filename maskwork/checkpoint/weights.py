@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from maskwork.model_parallel.mesh import Axis
-from maskwork.model_parallel.sharding import Box, Spec
+from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import Model
 
 _ELEMENTS_PER_SEED = 1 << 18
@@ -23,7 +23,7 @@ class Weights(Protocol):
 class InitialWeights:
     """Seeded by name and by run of rows, so that a share is the same on every layout."""
 
-    def __init__(self, specs: Mapping[str, Spec], seed: int) -> None:
+    def __init__(self, specs: Mapping[str, ParamSpec], seed: int) -> None:
         self.specs, self.seed = specs, seed
 
     def read(self, name: str, box: Box) -> Tensor:
@@ -42,7 +42,7 @@ class InitialWeights:
         return out.mul_(spec.std).add_(spec.mean)
 
 
-def read_whole(weights: Weights, spec: Spec) -> Tensor:
+def read_whole(weights: Weights, spec: ParamSpec) -> Tensor:
     return weights.read(spec.name, Box.whole(spec.shape)).reshape(spec.shape)
 
 

@@ -11,12 +11,12 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from maskwork.config import StorageConfig
-from maskwork.data_pipeline.block_cache import BlockCache
-from maskwork.data_pipeline.shards import FORMAT_VERSION, MANIFEST, Manifest, ShardIndex, index_name
-from maskwork.data_pipeline.storage import Storage, shown
-from maskwork.data_pipeline.tokenizer import parse_tokenizer
-from maskwork.documents import parse
+from maskwork.data_pipeline.shard_format import FORMAT_VERSION, MANIFEST, Manifest, ShardIndex, index_name
+from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
 from maskwork.errors import UserError
+from maskwork.io.block_cache import BlockCache
+from maskwork.io.manifest import parse
+from maskwork.io.storage import Storage, shown
 from maskwork.objectives.base import DOCUMENT, Text
 
 

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from maskwork.distributed.collective import ReportedElsewhere
 from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed, UserError
 from maskwork.launcher.commands import data, inspect, model, tasks, train
 from maskwork.launcher.console import start_logging
-from maskwork.team import ReportedElsewhere
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(data.app, name="data")

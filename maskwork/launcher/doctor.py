@@ -6,8 +6,8 @@ from importlib import metadata
 import torch
 
 from maskwork import ops
+from maskwork.distributed.context import default_device
 from maskwork.ops.apex import fused_adam
-from maskwork.training.ranks import default_device
 from maskwork.version import __version__
 
 _PACKAGES = (

@@ -12,11 +12,11 @@ from maskwork.config import Config, read_settings, set_defaults
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.errors import UserError
 from maskwork.models import build_model
-from maskwork.models.layers import Workload
+from maskwork.models.layers.base import Workload
 from maskwork.objectives.estimates import expected_choices
-from maskwork.training.footprint import StageSize, rank_memory, rank_traffic
 from maskwork.training.layout import divisors, layout_problem, stage_spans, workload
-from maskwork.training.settings import settle
+from maskwork.training.memory_model import StageSize, rank_memory, rank_traffic
+from maskwork.training.resolve import resolve_config
 
 USABLE_SHARE = 0.9
 """The rest is for the device's context, NCCL and fragmentation."""
@@ -58,7 +58,7 @@ def make_plans(
     values = read_settings(source, overrides)
     fixed = {override.partition("=")[0] for override in overrides}
     missing = ["data.train=CORPUS"] * ("train" not in values["data"]) + ["out=RUN"] * ("out" not in values)
-    config = _with_vocabulary(settle(set_defaults(values, {"data.train": "CORPUS", "out": "RUN"}))[0])
+    config = _with_vocabulary(resolve_config(set_defaults(values, {"data.train": "CORPUS", "out": "RUN"}))[0])
     launcher = (
         f"deepspeed --num_gpus {devices}"
         if devices <= per_node

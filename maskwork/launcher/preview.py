@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.batch import Example
-from maskwork.data_pipeline.lexicon import Lexicon
-from maskwork.data_pipeline.training_data import open_feed, prepare_sources
-from maskwork.training.settings import settle, with_vocabulary
+from maskwork.data_pipeline.loader.build import build_data_loaders, prepare_sources
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.training.resolve import resolve_config, with_vocabulary
 
 
 def first_examples(values: dict[str, Any], count: int) -> list[dict[str, str]]:
     with tempfile.TemporaryDirectory() as scratch:
-        config, start = settle(values | {"out": scratch})
+        config, start = resolve_config(values | {"out": scratch})
         lexicon, locations = prepare_sources(config, Path(scratch), start.lexicon if start else None)
-        mixture = open_feed(with_vocabulary(config, lexicon), lexicon, locations).train
+        mixture = build_data_loaders(with_vocabulary(config, lexicon), lexicon, locations).train
         batches = mixture.stream(range(min(count, config.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.kinds, rows.examples, strict=True) for rows in batches), count)
         return [mixture.kinds[kind]._asdict() | _in_words(example, lexicon) for kind, example in drawn]
 
 
-def _in_words(example: Example, lexicon: Lexicon) -> dict[str, str]:
+def _in_words(example: Example, lexicon: TokenizerBundle) -> dict[str, str]:
     spellings, characters = lexicon.vocabulary.spellings, example.inputs.characters
     if characters is not None:
         marks = {256: b"<S>", 257: b"</S>"}

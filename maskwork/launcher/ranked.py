@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from maskwork.stopping import StopRequests
-from maskwork.training.discovery import discover_ranks
+from maskwork.distributed.launcher_env import discover_ranks
+from maskwork.distributed.stopping import StopRequests
 
 if TYPE_CHECKING:
-    from maskwork.training.ranks import Ranks
+    from maskwork.distributed.context import DistContext
 
 RanksOption = Annotated[
     int | None, typer.Option("--ranks", min=1, help="Start and supervise this many ranks on this machine.")
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 def on_ranks(
-    work: Callable[["Ranks", StopRequests], Result],
+    work: Callable[["DistContext", StopRequests], Result],
     ranks: int | None = None,
     max_restarts: int = 0,
     check: Callable[[int], None] | None = None,
@@ -40,15 +40,15 @@ def on_ranks(
         if check:
             check((ranks or 1) * int(os.environ.get("WORLD_SIZE", 1)))
         raise typer.Exit(supervise(sys.argv[1:], ranks or 1, max_restarts, stops))
-    from maskwork.training.ranks import join_ranks
+    from maskwork.distributed.context import init_distributed
 
     if int(os.environ.get("RANK", 0)):
         # The ops and the endpoint can fail on one rank alone; all else is said by rank 0.
         logging.getLogger("maskwork").setLevel(logging.ERROR)
-        for name in ("ops", "monitoring", "data_pipeline.storage"):
+        for name in ("ops", "monitoring", "io.storage"):
             logging.getLogger(f"maskwork.{name}").setLevel(logging.WARNING)
-    with join_ranks() as joined:
-        result = work(joined, stops)
-    if joined.rank:
+    with init_distributed() as world:
+        result = work(world, stops)
+    if world.rank:
         raise typer.Exit(0)
     return result

@@ -16,9 +16,9 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters, registry
 
+from maskwork.distributed.context import LOOPBACK, address_towards
+from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed
-from maskwork.stopping import StopRequests
-from maskwork.training.ranks import LOOPBACK, address_towards
 
 SUPERVISED = "MASKWORK_SUPERVISED"
 

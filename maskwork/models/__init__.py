@@ -1,7 +1,7 @@
 """A model is an ordered list of named layers. One process runs them all, and a pipeline stage a slice."""
 
-from maskwork.models.building import build_model, resolve_model
-from maskwork.models.forward_pass import Pass
+from maskwork.models.forward_context import ForwardContext
 from maskwork.models.model import Model
+from maskwork.models.registry import build_model, resolve_model
 
-__all__ = ["Model", "Pass", "build_model", "resolve_model"]
+__all__ = ["ForwardContext", "Model", "build_model", "resolve_model"]

@@ -9,26 +9,28 @@ from contextlib import contextmanager
 import torch
 
 from maskwork.config import Config
-from maskwork.monitoring.clock import PhaseClock
-from maskwork.monitoring.endpoint import Endpoint, write_targets
-from maskwork.monitoring.events import Events
-from maskwork.monitoring.history import History
-from maskwork.monitoring.metrics import Metrics
+from maskwork.distributed.collective import Collective
+from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.monitoring.record import RunInfo, StepRecord
-from maskwork.monitoring.terminal import Terminal
-from maskwork.team import Team
+from maskwork.monitoring.sinks.jsonl import History
+from maskwork.monitoring.sinks.prometheus import Metrics
+from maskwork.monitoring.sinks.prometheus_endpoint import Endpoint, write_targets
+from maskwork.monitoring.sinks.tensorboard import Events
+from maskwork.monitoring.sinks.terminal import Terminal
 
 logger = logging.getLogger(__name__)
 
 
 class Monitor:
     def __init__(
-        self, config: Config, run: RunInfo, clock: PhaseClock, team: Team, data_retries: Callable[[], int]
+        self, config: Config, run: RunInfo, clock: PhaseClock, collective: Collective, data_retries: Callable[[], int]
     ) -> None:
         self.config, self.run = config, run
         self.metrics = Metrics(config, run, clock, data_retries)
         self.endpoint = Endpoint(config.monitoring, run, self.metrics)
-        targets = [target for own in team.gather(self.endpoint.target(config.out.resolve().name)) for target in own]
+        targets = [
+            target for own in collective.gather(self.endpoint.target(config.out.resolve().name)) for target in own
+        ]
         self.history = None
         self.outputs = list[History | Terminal | Events]()
         if run.rank == 0:

@@ -12,7 +12,7 @@ import numpy as np
 
 from maskwork.config import read_settings
 from maskwork.errors import UserError, require
-from maskwork.monitoring.history import FILE, read_history
+from maskwork.monitoring.sinks.jsonl import FILE, read_history
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#8c6d31")
 _CHARTS = {

@@ -95,7 +95,7 @@ class Window(Text):
 
 
 @dataclass(frozen=True)
-class Frame:
+class ObjectiveContext:
     """What an example must fit."""
 
     length: int
@@ -126,7 +126,7 @@ class Objective(ABC):
 
 
 @dataclass(frozen=True)
-class Choice:
+class WeightedObjective:
     """One part of a mixture of objectives. Its loss is reported under `name`."""
 
     name: str

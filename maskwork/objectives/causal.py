@@ -4,11 +4,11 @@ import numpy as np
 
 from maskwork.batch import PADDING, Example, Tokens
 from maskwork.config import Section
-from maskwork.objectives.base import BREAK, DOCUMENT, Frame, Objective, Window
+from maskwork.objectives.base import BREAK, DOCUMENT, Objective, ObjectiveContext, Window
 
 
 class CausalLm(Objective):
-    def __init__(self, frame: Frame, settings: Section) -> None:
+    def __init__(self, frame: ObjectiveContext, settings: Section) -> None:
         self.eos = frame.vocabulary.need("eos", "causal_lm")
         self.window, self.predictions = frame.length + 1, frame.length
         self.steps = np.arange(frame.length)

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat
 from maskwork.batch import PADDING, Example, Integers, Tokens
 from maskwork.config import Section
 from maskwork.errors import UserError
-from maskwork.objectives.base import DOCUMENT, Choice, Frame, Objective, Vocabulary, Window
+from maskwork.objectives.base import DOCUMENT, Objective, ObjectiveContext, Vocabulary, WeightedObjective, Window
 from maskwork.objectives.pairs import split_point, text_elsewhere
 from maskwork.objectives.text_to_text import source_then_target
 
@@ -61,11 +61,11 @@ class Masker:
         return Example(replace(tokens, ids=ids), targets, labels, hidden, pair_label=pair_label)
 
 
-class Cloze(Objective):
+class MaskedLM(Objective):
     """`pattern` says who sees what: packed, bidirectional, left_to_right, right_to_left or seq2seq."""
 
     def __init__(
-        self, frame: Frame, pattern: str, rate: float, whole_word: bool = False, ngram_rate: float = 0
+        self, frame: ObjectiveContext, pattern: str, rate: float, whole_word: bool = False, ngram_rate: float = 0
     ) -> None:
         self.pattern, self.whole_word, self.ngram_rate = pattern, whole_word, ngram_rate
         self.cls, self.sep = (
@@ -132,18 +132,20 @@ class Cloze(Objective):
         return picked
 
 
-def masked_lm(frame: Frame, settings: MaskedSettings) -> Objective:
-    return Cloze(
+def masked_lm(frame: ObjectiveContext, settings: MaskedSettings) -> Objective:
+    return MaskedLM(
         frame, "bidirectional" if settings.next_sentence else "packed", settings.mask_rate, settings.whole_word
     )
 
 
-def unilm(frame: Frame, settings: UnilmSettings) -> list[Choice]:
+def unilm(frame: ObjectiveContext, settings: UnilmSettings) -> list[WeightedObjective]:
     weights = {name: getattr(settings, name) for name in ("bidirectional", "left_to_right", "right_to_left", "seq2seq")}
     if not any(weights.values()):
         raise UserError(f"At least one of objective.{', '.join(weights)} must be above 0.")
     return [
-        Choice(f"unilm_{pattern}", weight, Cloze(frame, pattern, settings.mask_rate, ngram_rate=settings.ngram_rate))
+        WeightedObjective(
+            f"unilm_{pattern}", weight, MaskedLM(frame, pattern, settings.mask_rate, ngram_rate=settings.ngram_rate)
+        )
         for pattern, weight in weights.items()
         if weight
     ]

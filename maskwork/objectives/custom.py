@@ -11,11 +11,11 @@ import numpy as np
 
 from maskwork.batch import PADDING, Example, Tokens
 from maskwork.errors import UserError
-from maskwork.objectives.base import Frame, Objective, Window
+from maskwork.objectives.base import Objective, ObjectiveContext, Window
 
 
 class Custom(Objective):
-    def __init__(self, frame: Frame, path: str, settings: Mapping[str, Any]) -> None:
+    def __init__(self, frame: ObjectiveContext, path: str, settings: Mapping[str, Any]) -> None:
         self.frame, self.path, self.settings = frame, path, settings
         self.window = self.predictions = frame.length
         self.function = _import(path)

@@ -9,7 +9,7 @@ from pydantic import Field
 from maskwork.batch import Example, Integers
 from maskwork.config import Section
 from maskwork.errors import UserError
-from maskwork.objectives.base import Choice, Frame, Objective, Window
+from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective, Window
 from maskwork.objectives.text_to_text import encoder_decoder
 
 Density = Annotated[float, Field(gt=0, lt=1)]
@@ -50,7 +50,7 @@ def raw_length(length: int, density: float, mean_span: float) -> int:
 
 
 class _Denoising(Objective):
-    def __init__(self, frame: Frame, mode: int | None) -> None:
+    def __init__(self, frame: ObjectiveContext, mode: int | None) -> None:
         self.start, self.eos = (frame.vocabulary.need(name, "A T5 objective") for name in ("pad", "eos"))
         self.sentinels = np.array(frame.vocabulary.sentinels, np.int64)
         self.opening = np.array([] if mode is None else [mode], np.int64)
@@ -85,7 +85,7 @@ class _Denoising(Objective):
 
 
 class SpanCorruption(_Denoising):
-    def __init__(self, frame: Frame, settings: SpanSettings, mode: int | None = None) -> None:
+    def __init__(self, frame: ObjectiveContext, settings: SpanSettings, mode: int | None = None) -> None:
         super().__init__(frame, mode)
         self.window = raw_length(self.room, settings.noise_density, settings.mean_span)
         self.noise, self.spans = noise_and_spans(self.window, settings.noise_density, settings.mean_span)
@@ -117,7 +117,7 @@ def _positive_parts(total: int, parts: int, rng: np.random.Generator) -> Integer
 
 
 class IidDenoising(_Denoising):
-    def __init__(self, frame: Frame, settings: IidSettings) -> None:
+    def __init__(self, frame: ObjectiveContext, settings: IidSettings) -> None:
         super().__init__(frame, None)
         self.window, self.density = self.room - 1, settings.noise_density
         spans = max(1, round(self.window * self.density * (1 - self.density)))
@@ -134,7 +134,7 @@ class IidDenoising(_Denoising):
 
 
 class PrefixLm(_Denoising):
-    def __init__(self, frame: Frame, settings: PrefixSettings, mode: int | None = None) -> None:
+    def __init__(self, frame: ObjectiveContext, settings: PrefixSettings, mode: int | None = None) -> None:
         super().__init__(frame, mode)
         self.window = self.room
         self.shortest = max(1, round((1 - 2 * settings.noise_density) * (self.window - 1)))
@@ -147,17 +147,17 @@ class PrefixLm(_Denoising):
         return encoder_decoder(inputs, labels, self.start, np.arange(len(labels)) < len(labels) - 1)
 
 
-def ul2(frame: Frame, settings: Section) -> list[Choice]:
+def ul2(frame: ObjectiveContext, settings: Section) -> list[WeightedObjective]:
     if not frame.vocabulary.modes:
         raise UserError("ul2 needs the tokens [NLU], [NLG] and [S2S]. A tokenizer that maskwork trains has them.")
     regular, extreme, sequential = frame.vocabulary.modes
 
-    def spans(kind: str, mode: int, mean_span: int, density: float) -> Choice:
+    def spans(kind: str, mode: int, mean_span: int, density: float) -> WeightedObjective:
         objective = SpanCorruption(frame, SpanSettings(noise_density=density, mean_span=mean_span), mode)
-        return Choice(f"ul2_{kind}_{mean_span}_{round(density * 100)}", 1, objective)
+        return WeightedObjective(f"ul2_{kind}_{mean_span}_{round(density * 100)}", 1, objective)
 
     return [
         *(spans("r", regular, mean_span, 0.15) for mean_span in (3, 8)),
         *(spans("x", extreme, *shape) for shape in ((3, 0.5), (8, 0.5), (64, 0.15), (64, 0.5))),
-        Choice("ul2_s", 1, PrefixLm(frame, PrefixSettings(noise_density=0.25), sequential)),
+        WeightedObjective("ul2_s", 1, PrefixLm(frame, PrefixSettings(noise_density=0.25), sequential)),
     ]

@@ -1,7 +1,7 @@
 """What an objective will ask of the model, known without a tokenizer."""
 
 from maskwork.config import Config
-from maskwork.objectives.base import Choice, Frame, Vocabulary
+from maskwork.objectives.base import ObjectiveContext, Vocabulary, WeightedObjective
 from maskwork.objectives.registry import build_objectives
 
 _ANY_TOKENIZER = Vocabulary(
@@ -13,8 +13,8 @@ _ANY_TOKENIZER = Vocabulary(
 )
 
 
-def expected_choices(config: Config) -> list[Choice]:
-    frame = Frame(config.data.seq_len, _ANY_TOKENIZER, config.model)
+def expected_choices(config: Config) -> list[WeightedObjective]:
+    frame = ObjectiveContext(config.data.seq_len, _ANY_TOKENIZER, config.model)
     return [
         choice
         for source in config.data.train

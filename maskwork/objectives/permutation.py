@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt
 from maskwork.batch import Example, Integers, Tokens
 from maskwork.config import Section
 from maskwork.errors import UserError
-from maskwork.objectives.base import SENTENCE, Frame, Objective, Text, Window
+from maskwork.objectives.base import SENTENCE, Objective, ObjectiveContext, Text, Window
 from maskwork.objectives.pairs import split_point, text_elsewhere
 
 # Spans of 1 to 5 words, with probability proportional to 1 / words.
@@ -33,7 +33,7 @@ class PermutationSettings(Section):
 
 
 class Permutation(Objective):
-    def __init__(self, frame: Frame, settings: PermutationSettings) -> None:
+    def __init__(self, frame: ObjectiveContext, settings: PermutationSettings) -> None:
         self.settings, self.length = settings, frame.length
         self.reuse = settings.reuse_len or max(1, frame.length // 2)
         self.predictions = settings.num_predict or max(1, frame.length // 6)

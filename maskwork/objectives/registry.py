@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat
 from maskwork.config import FAMILIES, ObjectiveConfig, Section, validate
 from maskwork.errors import UserError, did_you_mean
 from maskwork.objectives import causal, cloze, denoising, permutation, words
-from maskwork.objectives.base import Choice, Frame, Objective
+from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective
 from maskwork.objectives.custom import Custom
 
 
@@ -22,36 +22,36 @@ class MixtureSettings(Section):
     """Objectives, each with its `name`, `weight` and settings."""
 
 
-def _mixture(frame: Frame, settings: MixtureSettings) -> list[Choice]:
-    choices: list[Choice] = []
+def _mixture(frame: ObjectiveContext, settings: MixtureSettings) -> list[WeightedObjective]:
+    choices: list[WeightedObjective] = []
     for part in settings.parts:
         for choice in build_objectives(frame, part):
             taken = any(other.name == choice.name for other in choices)
             name = f"{choice.name}_{len(choices) + 1}" if taken else choice.name
-            choices.append(Choice(name, choice.weight * part.weight, choice.objective))
+            choices.append(WeightedObjective(name, choice.weight * part.weight, choice.objective))
     return choices
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ObjectiveSpec:
     makes: str
     """The kind of row, which says what families it suits."""
     settings: type[Section]
-    build: Callable[[Frame, Any], Objective | list[Choice]]
+    build: Callable[[ObjectiveContext, Any], Objective | list[WeightedObjective]]
 
 
 # A family's default is the first that suits it.
 OBJECTIVES = {
-    "permutation": Recipe("permuted", permutation.PermutationSettings, permutation.Permutation),
-    "span_corruption": Recipe("text_to_text", denoising.SpanSettings, denoising.SpanCorruption),
-    "iid_denoising": Recipe("text_to_text", denoising.IidSettings, denoising.IidDenoising),
-    "prefix_lm": Recipe("text_to_text", denoising.PrefixSettings, denoising.PrefixLm),
-    "ul2": Recipe("text_to_text", Section, denoising.ul2),
-    "unilm": Recipe("directed_cloze", cloze.UnilmSettings, cloze.unilm),
-    "masked_lm": Recipe("cloze", cloze.MaskedSettings, cloze.masked_lm),
-    "causal_lm": Recipe("causal", Section, causal.CausalLm),
-    "bidirectional_lm": Recipe("words", Section, words.BidirectionalLm),
-    "mixture": Recipe("mixed", MixtureSettings, _mixture),
+    "permutation": ObjectiveSpec("permuted", permutation.PermutationSettings, permutation.Permutation),
+    "span_corruption": ObjectiveSpec("text_to_text", denoising.SpanSettings, denoising.SpanCorruption),
+    "iid_denoising": ObjectiveSpec("text_to_text", denoising.IidSettings, denoising.IidDenoising),
+    "prefix_lm": ObjectiveSpec("text_to_text", denoising.PrefixSettings, denoising.PrefixLm),
+    "ul2": ObjectiveSpec("text_to_text", Section, denoising.ul2),
+    "unilm": ObjectiveSpec("directed_cloze", cloze.UnilmSettings, cloze.unilm),
+    "masked_lm": ObjectiveSpec("cloze", cloze.MaskedSettings, cloze.masked_lm),
+    "causal_lm": ObjectiveSpec("causal", Section, causal.CausalLm),
+    "bidirectional_lm": ObjectiveSpec("words", Section, words.BidirectionalLm),
+    "mixture": ObjectiveSpec("mixed", MixtureSettings, _mixture),
 }
 
 
@@ -68,14 +68,14 @@ def resolve_objective(family: str, objective: ObjectiveConfig) -> ObjectiveConfi
     return ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
 
 
-def build_objectives(frame: Frame, objective: ObjectiveConfig) -> list[Choice]:
+def build_objectives(frame: ObjectiveContext, objective: ObjectiveConfig) -> list[WeightedObjective]:
     """The parts of an objective, with weights that sum to one."""
     objective = resolve_objective(frame.model.family, objective)
     name = str(objective.name)
     settings = objective.model_extra or {}
     if name not in OBJECTIVES:
-        return [Choice(name, 1, Custom(frame, name, settings))]
+        return [WeightedObjective(name, 1, Custom(frame, name, settings))]
     built = OBJECTIVES[name].build(frame, validate(OBJECTIVES[name].settings, settings))
-    choices = built if isinstance(built, list) else [Choice(name, 1, built)]
+    choices = built if isinstance(built, list) else [WeightedObjective(name, 1, built)]
     total = sum(choice.weight for choice in choices)
-    return [Choice(choice.name, choice.weight / total, choice.objective) for choice in choices]
+    return [WeightedObjective(choice.name, choice.weight / total, choice.objective) for choice in choices]

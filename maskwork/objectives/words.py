@@ -7,7 +7,7 @@ import numpy as np
 
 from maskwork.batch import PADDING, Example, Integers, Tokens
 from maskwork.config import Section
-from maskwork.objectives.base import SENTENCE, Frame, Objective, Text, Window
+from maskwork.objectives.base import SENTENCE, Objective, ObjectiveContext, Text, Window
 
 # No word contains a space, so text cannot spell these.
 OPEN, CLOSE, UNKNOWN = b"<S> ", b"</S> ", b"<UNK> "
@@ -41,7 +41,7 @@ def split_words(text: Text, spellings: Sequence[bytes]) -> Iterator[tuple[bytes,
 class BidirectionalLm(Objective):
     """Even rows of the global batch train the forward stack, and odd rows the backward one."""
 
-    def __init__(self, frame: Frame, settings: Section) -> None:
+    def __init__(self, frame: ObjectiveContext, settings: Section) -> None:
         self.predictions, self.window = frame.length, 4 * frame.length + 16
         self.slots, self.spellings = frame.model.characters.per_word, frame.vocabulary.spellings
         self.ids = {word: index for index, word in enumerate(frame.vocabulary.words)}

@@ -1,7 +1,7 @@
 """The numerical operations of every model. Each is defined by `reference/` and sped up by a back end."""
 
 from maskwork.ops import reference
-from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms, Terms, Visibility
+from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, XLNetRelativeBias
 from maskwork.ops.backends import dispatched, select_backends
 from maskwork.ops.chunked_loss import VocabShard
 from maskwork.ops.lookup import table_rows
@@ -21,11 +21,11 @@ norm = dispatched(reference.norm)
 
 __all__ = [
     "Dropout",
-    "OffsetBias",
-    "RelativeTerms",
-    "Terms",
+    "PositionBias",
+    "T5RelativeBias",
     "Visibility",
     "VocabShard",
+    "XLNetRelativeBias",
     "activation",
     "attention",
     "dropout",

@@ -31,7 +31,7 @@ class Visibility:
 
 
 @dataclass(frozen=True)
-class OffsetBias:
+class T5RelativeBias:
     """T5's bias, added after scaling: `table[h, clamp(j - query_position[b, i] + zero, 0, n - 1)]`."""
 
     table: Tensor  # [H, n]
@@ -44,7 +44,7 @@ class OffsetBias:
 
 
 @dataclass(frozen=True)
-class RelativeTerms:
+class XLNetRelativeBias:
     """XLNet's score: `scale * ((q+u).k_j + (q+v).position_keys[t, index] + (q+w).segment_keys[differs])`.
 
     `t` is `table_of_row[b]`, and `index = j - query_position[b, i] + zero` lies within [0, n).
@@ -67,4 +67,4 @@ class RelativeTerms:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
-Terms = OffsetBias | RelativeTerms | None
+PositionBias = T5RelativeBias | XLNetRelativeBias | None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops import reference
-from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms, Terms, Visibility
+from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, XLNetRelativeBias
 from maskwork.ops.randomness import Dropout, dropout_key, places
 
 # The largest error allowed, as a share of the largest value in the reference's tensor (or of 1).
@@ -170,19 +170,19 @@ class Cases:
             fields[1] = fields[1] - 1
         return Visibility(fields[0], fields[1], fields[2], fields[3])
 
-    def _terms(self, kind: str, position: Tensor, key_shape: torch.Size) -> Terms:
+    def _terms(self, kind: str, position: Tensor, key_shape: torch.Size) -> PositionBias:
         (batch, keys, heads, size), queries = key_shape, position.shape[1]
         if kind == "none":
             return None
         if kind == "offset":
-            return OffsetBias(self.floats(heads, 21), 12, position)
+            return T5RelativeBias(self.floats(heads, 21), 12, position)
         u, v, w = (self.floats(heads, size, std=0.5) for _ in range(3))
         tables = self.floats(2, keys + max(keys, queries), heads, size)
         direction = torch.arange(1, batch + 1, dtype=torch.int32, device=self.device) % 2
         if kind == "relative":
-            return RelativeTerms(u, v, tables, direction, keys, position)
+            return XLNetRelativeBias(u, v, tables, direction, keys, position)
         segments = (self.integers(0, 3, batch, queries), self.integers(0, 3, batch, keys))
-        return RelativeTerms(u, v, tables, direction, keys, position, w, self.floats(2, heads, size), *segments)
+        return XLNetRelativeBias(u, v, tables, direction, keys, position, w, self.floats(2, heads, size), *segments)
 
     def linear_cross_entropy(
         self, rows: int = 21, channels: int = 24, vocabulary: int = 203, *, bias: bool = True, **options: Any

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from maskwork.ops.attention_inputs import Terms, Visibility
+from maskwork.ops.attention_inputs import PositionBias, Visibility
 from maskwork.ops.randomness import Dropout
 
 
@@ -16,7 +16,7 @@ class Scoring:
 
     visibility: Visibility
     scale: float
-    terms: Terms
+    terms: PositionBias
     drop: Dropout | None
 
     def with_learned(self, tensors: dict[str, Any]) -> "Scoring":
@@ -57,7 +57,7 @@ class FusedAttention:
         visibility: Visibility,
         *,
         scale: float,
-        terms: Terms = None,
+        terms: PositionBias = None,
         drop: Dropout | None = None,
     ) -> Tensor:
         learned = terms.learned().values() if terms else ()

@@ -10,12 +10,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config, TaskConfig
+from maskwork.data_pipeline.loader.sources import MakeExample
+from maskwork.data_pipeline.loader.supervised import encode
 from maskwork.data_pipeline.readers import ReadOptions, Record
-from maskwork.data_pipeline.sources import MakeExample
-from maskwork.data_pipeline.supervised import encode
+from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
-from maskwork.models.predictor import Predictor
-from maskwork.team import Team
+from maskwork.inference.predictor import Predictor
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -117,6 +117,8 @@ def in_batches(
     return [result for _, result in sorted(zip(order, results, strict=True), key=lambda pair: pair[0])]
 
 
-def shared_out(team: Team, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Result]]) -> list[Result]:
-    shares = team.each(lambda: work(items[team.rank :: team.size]))
-    return [shares[index % team.size][index // team.size] for index in range(len(items))]
+def shared_out(
+    collective: Collective, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Result]]
+) -> list[Result]:
+    shares = collective.all_gather_result(lambda: work(items[collective.rank :: collective.size]))
+    return [shares[index % collective.size][index // collective.size] for index in range(len(items))]

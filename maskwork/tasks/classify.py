@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from maskwork.batch import Example
+from maskwork.data_pipeline.loader.sources import MakeExample
+from maskwork.data_pipeline.loader.supervised import fields_of, fill
 from maskwork.data_pipeline.readers import BadRecord, Record, read_records
-from maskwork.data_pipeline.sources import MakeExample
-from maskwork.data_pipeline.supervised import fields_of, fill
 from maskwork.errors import UserError, did_you_mean
-from maskwork.models.predictor import Predictor
+from maskwork.inference.predictor import Predictor
 from maskwork.objectives.text_to_text import encoder_decoder
 from maskwork.tasks import rows
 from maskwork.tasks.base import Files, Task, find_field, in_batches

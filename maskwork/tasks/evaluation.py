@@ -11,18 +11,18 @@ import numpy as np
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import read_settings, set_defaults
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
-from maskwork.data_pipeline.mixture import Mixture
-from maskwork.data_pipeline.sources import CorpusSource
-from maskwork.data_pipeline.training_data import prepare_sources
+from maskwork.data_pipeline.loader.build import prepare_sources
+from maskwork.data_pipeline.loader.mixture import Mixture
+from maskwork.data_pipeline.loader.sources import CorpusSource
+from maskwork.distributed.context import DistContext
 from maskwork.errors import UserError
-from maskwork.models.carried import LaneMemory
-from maskwork.objectives import Frame, build_objectives
+from maskwork.models.cache import RecurrentMemory
+from maskwork.objectives import ObjectiveContext, build_objectives
 from maskwork.tasks.base import Files, shared_out
 from maskwork.tasks.finetuning import write_predictions
-from maskwork.tasks.settings import TASKS, load_predictor, settle_task, task_values
-from maskwork.training.ranks import Ranks
-from maskwork.training.settings import settle
-from maskwork.training.tally import HIDDEN, TARGETS, Tally, count_rows, sum_losses
+from maskwork.tasks.settings import TASKS, load_predictor, resolve_task_config, task_values
+from maskwork.training.losses import HIDDEN, TARGETS, LossAccumulator, count_rows, sum_losses
+from maskwork.training.resolve import resolve_config
 
 _LANES = 8
 
@@ -32,12 +32,14 @@ def evaluate_task(
     model: str,
     files: Files,
     overrides: Iterable[str],
-    ranks: Ranks,
+    world: DistContext,
     limit: int | None = None,
     predictions: Path | None = None,
 ) -> dict[str, float]:
-    saved = ranks.team.own(lambda: open_model(model))
-    task = TASKS[kind](settle_task(task_values(kind, saved, overrides, ".", files.path, inherit=True), saved), saved)
+    saved = world.collective.run_on_all(lambda: open_model(model))
+    task = TASKS[kind](
+        resolve_task_config(task_values(kind, saved, overrides, ".", files.path, inherit=True), saved), saved
+    )
     items = task.load(files)
     # T5 needs no head, so without classes of its own it takes the file's.
     head = (
@@ -47,20 +49,20 @@ def evaluate_task(
     )
     task.config = task.config.changed(model=head)
     items = items[:limit]
-    predictor = load_predictor(saved, ranks.device, task.config.train.precision, task.config.model.head)
+    predictor = load_predictor(saved, world.device, task.config.train.precision, task.config.model.head)
     task.check(items)
     truncated = task.report_truncation(items, files.path)
-    written = shared_out(ranks.team, items, lambda share: task.predict(predictor, share))
+    written = shared_out(world.collective, items, lambda share: task.predict(predictor, share))
     if predictions:
-        ranks.team.first(lambda: write_predictions(predictions, items, written))
+        world.collective.run_on_rank0(lambda: write_predictions(predictions, items, written))
     return task.scores(items, written) | {"examples": len(items), "truncated": truncated}
 
 
 def evaluate_lm(
-    model: str, data: str, overrides: Sequence[str], ranks: Ranks, limit: int | None = None
+    model: str, data: str, overrides: Sequence[str], world: DistContext, limit: int | None = None
 ) -> dict[str, float]:
     """On all of a raw text, or on the held-out blocks of a prepared folder."""
-    if ranks.size > 1:
+    if world.size > 1:
         raise UserError("`evaluate lm` runs on one rank. Under `train`, validation uses them all.")
     saved = open_model(model)
     values = read_settings({}, overrides)
@@ -73,21 +75,23 @@ def evaluate_lm(
     }
     defaults |= {"model.memory": saved.run.model.memory} if saved.run and saved.run.model.memory is not None else {}
     with tempfile.TemporaryDirectory() as scratch:
-        config, _ = settle(set_defaults(values, defaults | {"out": scratch}), start=saved)
+        config, _ = resolve_config(set_defaults(values, defaults | {"out": scratch}), start=saved)
         predictor = load_predictor(
             replace(saved, config=saved.config.changed(memory=config.model.memory)),
-            ranks.device,
+            world.device,
             config.train.precision,
             "lm",
         )
         lexicon, (location,) = prepare_sources(config, Path(scratch), saved.lexicon)
-        choices = build_objectives(Frame(config.data.seq_len, lexicon.vocabulary, config.model), config.objective)
+        choices = build_objectives(
+            ObjectiveContext(config.data.seq_len, lexicon.vocabulary, config.model), config.objective
+        )
         source = CorpusSource(
             data, Corpus(location), choices, _LANES, config.seed, held_out=True, everything=not is_prepared(data)
         )
         mixture = Mixture([source], [1], config.seed)
-        memory = LaneMemory(predictor.model.remembers, range(_LANES), ranks.device, predictor.dtype)
-        total = Tally(mixture.kinds, *np.zeros((2, len(mixture.kinds), 4)))
+        memory = RecurrentMemory(predictor.model.memory_shapes, range(_LANES), world.device, predictor.dtype)
+        total = LossAccumulator(mixture.kinds, *np.zeros((2, len(mixture.kinds), 4)))
         examples = 0
         for rows in mixture.stream(range(_LANES)):
             counted = [index for index, example in enumerate(rows.examples) if (example.labels >= 0).any()]
@@ -95,8 +99,8 @@ def evaluate_lm(
             if not used:
                 break
             rows = replace(rows, examples=rows.examples[: used[-1] + 1], kinds=rows.kinds[: used[-1] + 1])
-            run = predictor.forward_pass(rows.examples, memory=memory)
-            total += Tally(
+            run = predictor.forward_context(rows.examples, memory=memory)
+            total += LossAccumulator(
                 mixture.kinds,
                 count_rows(rows, len(mixture.kinds)),
                 sum_losses(rows, [run], [predictor.model(run)], len(mixture.kinds)),

@@ -8,18 +8,18 @@ from typing import Any
 
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import Config
-from maskwork.data_pipeline.mixture import Mixture
-from maskwork.data_pipeline.sources import ExampleSource
-from maskwork.data_pipeline.training_data import Feed
+from maskwork.data_pipeline.loader.build import DataLoaders
+from maskwork.data_pipeline.loader.mixture import Mixture
+from maskwork.data_pipeline.loader.sources import ExampleSource
+from maskwork.distributed.collective import Collective
+from maskwork.distributed.context import DistContext
+from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
-from maskwork.files import write_result
-from maskwork.models.predictor import Predictor
-from maskwork.stopping import StopRequests
+from maskwork.inference.predictor import Predictor
+from maskwork.io.files import write_result
 from maskwork.tasks.base import Files, Task, fingerprint_of, shared_out
-from maskwork.tasks.settings import TASKS, load_predictor, settle_task, task_values
-from maskwork.team import Team
+from maskwork.tasks.settings import TASKS, load_predictor, resolve_task_config, task_values
 from maskwork.training.job import Job
-from maskwork.training.ranks import Ranks
 from maskwork.training.run import Summary, run_training
 
 
@@ -30,14 +30,14 @@ def finetune(
     valid: Files,
     out: Path,
     overrides: Iterable[str],
-    ranks: Ranks,
+    world: DistContext,
     stops: StopRequests,
     predictions: Path | None = None,
 ) -> Summary:
     def prepare() -> tuple[Task[Any], list[Any], Job]:
         saved = open_model(model)
         values = task_values(kind, saved, overrides, str(out), train.path, inherit=False)
-        task = TASKS[kind](settle_task(values, saved), saved)
+        task = TASKS[kind](resolve_task_config(values, saved), saved)
         items = task.load(train)
         held_out = task.load(valid, task.settings.valid_limit)
         for examples, files in ((items, train), (held_out, valid)):
@@ -45,17 +45,17 @@ def finetune(
             task.report_truncation(examples, files.path)
         return task, held_out, task_job(task, items, held_out, values)
 
-    task, held_out, job = ranks.team.own(prepare)
-    summary = run_job(job, ranks, stops)
+    task, held_out, job = world.collective.run_on_all(prepare)
+    summary = run_job(job, world, stops)
     if predictions and not summary.stopped_by:
-        predictor = load_predictor(open_model(out, ranks.team), ranks.device)
-        written = shared_out(ranks.team, held_out, lambda share: task.predict(predictor, share))
-        ranks.team.first(lambda: write_predictions(predictions, held_out, written))
+        predictor = load_predictor(open_model(out, world.collective), world.device)
+        written = shared_out(world.collective, held_out, lambda share: task.predict(predictor, share))
+        world.collective.run_on_rank0(lambda: write_predictions(predictions, held_out, written))
     return summary
 
 
-def run_job(job: Job, ranks: Ranks, stops: StopRequests) -> Summary:
-    return run_training(job.config, job.start, ranks, stops, lambda *_: job)
+def run_job(job: Job, world: DistContext, stops: StopRequests) -> Summary:
+    return run_training(job.config, job.start, world, stops, lambda *_: job)
 
 
 def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any], values: dict[str, Any]) -> Job:
@@ -79,11 +79,11 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any], val
         False,
     )
 
-    def score(predictor: Predictor, team: Team) -> dict[str, float]:
-        return task.scores(held_out, shared_out(team, held_out, lambda share: task.predict(predictor, share)))
+    def score(predictor: Predictor, collective: Collective) -> dict[str, float]:
+        return task.scores(held_out, shared_out(collective, held_out, lambda share: task.predict(predictor, share)))
 
     lexicon = saved.lexicon if saved.has_tokenizer or config.model.family != "elmo" else None
-    return Job(config, lexicon, Feed(Mixture([source], [1], config.seed), None), saved, score)
+    return Job(config, lexicon, DataLoaders(Mixture([source], [1], config.seed), None), saved, score)
 
 
 def _with_schedule(config: Config, count: int, epochs: float, values: dict[str, Any]) -> Config:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from maskwork.batch import Example, Integers, Tokens
-from maskwork.data_pipeline.sources import MakeExample
+from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.errors import UserError
-from maskwork.models.predictor import Predictor
+from maskwork.inference.predictor import Predictor
 from maskwork.tasks import rows
 from maskwork.tasks.base import Files, Task, in_batches
 from maskwork.tasks.scores import answer_scores, is_chinese
@@ -38,7 +38,7 @@ class Window:
         return Example(self.tokens, np.full(2, self.summary), labels, False)
 
 
-class Answering(Task[Question]):
+class QATask(Task[Question]):
     name, families, length = "qa", ("xlnet", "bert", "unilm"), 384
     may_abstain = False
     """Whether "no answer" is an answer. It is once a file has an unanswerable question."""

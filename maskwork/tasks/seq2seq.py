@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from maskwork.batch import Example, Integers
+from maskwork.data_pipeline.loader.sources import MakeExample
+from maskwork.data_pipeline.loader.supervised import fields_of, fill
 from maskwork.data_pipeline.readers import BadRecord, read_lines, read_records
-from maskwork.data_pipeline.sources import MakeExample
-from maskwork.data_pipeline.supervised import fields_of, fill
 from maskwork.errors import UserError
-from maskwork.models.predictor import Predictor
+from maskwork.inference.generation import Generator
+from maskwork.inference.predictor import Predictor
 from maskwork.objectives.cloze import Masker
 from maskwork.objectives.text_to_text import encoder_decoder, source_then_target
 from maskwork.tasks.base import Files, Task, find_field
-from maskwork.tasks.generation import Writer
 from maskwork.tasks.scores import generation_scores
 from maskwork.tasks.squad import read_questions
 
@@ -95,7 +95,7 @@ class Seq2seq(Task[Pair]):
         return len(items), example
 
     def predict(self, predictor: Predictor, items: Sequence[Pair]) -> list[str]:
-        writer = Writer(
+        writer = Generator(
             self.config.model, self.saved.lexicon, self.settings.decoding, self.settings.rows, self.config.seed
         )
         return [text.strip() for text in writer.write(predictor, [ids[: self._room] for ids in self._sources(items)])]

@@ -10,16 +10,16 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import fill_model
 from maskwork.config import Config, read_settings, set_defaults
 from maskwork.errors import UserError
+from maskwork.inference.predictor import Predictor
 from maskwork.models import build_model
-from maskwork.models.predictor import Predictor
 from maskwork.tasks.base import Task
 from maskwork.tasks.classify import Classify
-from maskwork.tasks.qa import Answering
+from maskwork.tasks.qa import QATask
 from maskwork.tasks.seq2seq import Seq2seq
-from maskwork.training.engine.adapter import DTYPES
-from maskwork.training.settings import settle
+from maskwork.training.deepspeed.engine import DTYPES
+from maskwork.training.resolve import resolve_config
 
-TASKS: dict[str, type[Task[Any]]] = {task.name: task for task in (Classify, Answering, Seq2seq)}
+TASKS: dict[str, type[Task[Any]]] = {task.name: task for task in (Classify, QATask, Seq2seq)}
 
 _RATES = {"t5": 1e-3, "elmo": 1e-3}
 
@@ -50,8 +50,8 @@ def task_values(
     return set_defaults(values, defaults | ({"model.memory": 0} if family == "xlnet" else {}))
 
 
-def settle_task(values: dict[str, Any], saved: SavedModel) -> Config:
-    config = settle(values, start=saved)[0]
+def resolve_task_config(values: dict[str, Any], saved: SavedModel) -> Config:
+    config = resolve_config(values, start=saved)[0]
     return config.changed(model={"next_sentence": False}) if config.model.family in ("bert", "unilm") else config
 
 

@@ -5,29 +5,31 @@ from dataclasses import dataclass
 
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config
-from maskwork.data_pipeline.lexicon import Lexicon
-from maskwork.data_pipeline.tokenizer import parse_tokenizer
-from maskwork.data_pipeline.training_data import Feed, open_feed, prepare_sources
+from maskwork.data_pipeline.loader.build import DataLoaders, build_data_loaders, prepare_sources
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
+from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
-from maskwork.models.predictor import Predictor
-from maskwork.team import Team
-from maskwork.training.settings import with_next_sentence, with_vocabulary
+from maskwork.inference.predictor import Predictor
+from maskwork.training.resolve import with_next_sentence, with_vocabulary
 
-Score = Callable[[Predictor, Team], dict[str, float]]
+Score = Callable[[Predictor, Collective], dict[str, float]]
 """Scores the model, sharing the work over the team. The best checkpoint has the highest last score."""
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config
-    lexicon: Lexicon | None
-    feed: Feed
+    lexicon: TokenizerBundle | None
+    loaders: DataLoaders
     start: SavedModel | None = None
     score: Score | None = None
     keeps_best: bool = True
 
 
-def pretraining(config: Config, start: SavedModel | None, team: Team, resumed: Lexicon | None) -> Job:
+def pretraining(
+    config: Config, start: SavedModel | None, collective: Collective, resumed: TokenizerBundle | None
+) -> Job:
     """One rank prepares raw text while the others wait."""
     if config.task or config.attack or config.harden:
         raise UserError("The keys task, attack and harden are not for `train`, which pretrains.")
@@ -41,8 +43,8 @@ def pretraining(config: Config, start: SavedModel | None, team: Team, resumed: L
         )
         return lexicon.tokenizer.to_str(), lexicon.words, locations
 
-    tokenizer, words, locations = team.first(prepare)
-    lexicon = Lexicon(parse_tokenizer(tokenizer, "the tokenizer"), words)
+    tokenizer, words, locations = collective.run_on_rank0(prepare)
+    lexicon = TokenizerBundle(parse_tokenizer(tokenizer, "the tokenizer"), words)
     config = with_vocabulary(config, lexicon)
-    feed = team.own(lambda: open_feed(config, lexicon, locations))
-    return Job(with_next_sentence(config, feed.next_sentence), lexicon, feed, start)
+    loaders = collective.run_on_all(lambda: build_data_loaders(config, lexicon, locations))
+    return Job(with_next_sentence(config, loaders.next_sentence), lexicon, loaders, start)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from maskwork.data_pipeline.mixture import Rows
-from maskwork.data_pipeline.prefetch import Prefetcher
+from maskwork.data_pipeline.loader.mixture import LocalBatch
+from maskwork.data_pipeline.loader.prefetch import Prefetcher
+from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import RunFailed, UserError
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import StepRecord
-from maskwork.stopping import StopRequests
-from maskwork.training.saver import Saver
-from maskwork.training.tally import HIDDEN, Table
+from maskwork.training.checkpointer import CheckpointManager
+from maskwork.training.losses import HIDDEN, Table
 from maskwork.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 class Loop:
     trainer: Trainer
     monitor: Monitor
-    saver: Saver
+    checkpointer: CheckpointManager
     stops: StopRequests
     last: StepRecord | None = None
 
@@ -32,11 +32,11 @@ class Loop:
         """Train to the end, or return why it stopped before. Either way the last step is saved."""
         trainer, config = self.trainer, self.trainer.config
         end = min(config.train.steps, config.train.stop_at or config.train.steps)
-        stream = trainer.job.feed.train.stream(
+        stream = trainer.job.loaders.train.stream(
             trainer.rows, trainer.progress.batches, trainer.cursors, config.train.skip_batches
         )
         if trainer.progress.first_scores is None and self._score() and trainer.job.keeps_best:
-            self.saver.save()
+            self.checkpointer.save()
         reason = None if end == config.train.steps else "train.stop_at"
         with closing(Prefetcher(stream)) as batches:
             while trainer.progress.step < end:
@@ -46,10 +46,10 @@ class Loop:
                     reason = stop
                     break
                 self._step(rows, counts, started)
-        self.saver.save_last()
+        self.checkpointer.save_last()
         return reason
 
-    def _step(self, rows: Rows, counts: Table, started: float) -> None:
+    def _step(self, rows: LocalBatch, counts: Table, started: float) -> None:
         trainer, config, progress = self.trainer, self.trainer.config, self.trainer.progress
         with self.monitor.profiled(progress.step + 1):
             tally, norm, rate = trainer.step(rows, counts)
@@ -72,16 +72,16 @@ class Loop:
         if progress.skipped_in_a_row >= config.train.max_skipped:
             self._give_up()
         if self._every(config.checkpoint.every) or progress.best_step == progress.step:
-            self.saver.save()
+            self.checkpointer.save()
         else:
-            self.saver.poll()
+            self.checkpointer.poll()
 
     def _every(self, steps: int) -> bool:
         return steps > 0 and self.trainer.progress.step % steps == 0
 
     def _give_up(self) -> None:
         """Without saving, so that a resume starts before the trouble."""
-        self.saver.poll(block=True)
+        self.checkpointer.poll(block=True)
         progress = self.trainer.progress
         half = self.trainer.config.train.precision == "fp16"
         remedy = "set train.precision=bf16, as some models overflow fp16" if half else "start anew with a lower rate"
@@ -90,9 +90,9 @@ class Loop:
             f"were too large or not finite. Resume with train.skip_batches to pass over the data, or {remedy}."
         )
 
-    def _next_rows(self, batches: Prefetcher[Rows]) -> tuple[Rows | None, Table, str | None]:
+    def _next_rows(self, batches: Prefetcher[LocalBatch]) -> tuple[LocalBatch | None, Table, str | None]:
         """This rank's rows and the whole batch's counts; or no rows, and the reason why all ranks stop."""
-        trainer, ranks, config = self.trainer, self.trainer.ranks, self.trainer.config
+        trainer, world, config = self.trainer, self.trainer.world, self.trainer.config
         rows, problem = None, None
         with trainer.clock.phase("data"):
             try:
@@ -100,13 +100,13 @@ class Loop:
             except UserError as error:
                 problem = error
             own = trainer.count(rows)
-        reason = self.stops.due(config.out if ranks.rank == 0 else None, config.train.time_limit)
-        *counts, stopping, failing = ranks.sum(np.append(own, [bool(reason), bool(problem)]))
+        reason = self.stops.due(config.out if world.rank == 0 else None, config.train.time_limit)
+        *counts, stopping, failing = world.sum(np.append(own, [bool(reason), bool(problem)]))
         if failing:
-            self.saver.save_last()
-            ranks.team.each(lambda: _raise(problem))
+            self.checkpointer.save_last()
+            world.collective.all_gather_result(lambda: _raise(problem))
         if stopping:
-            return None, own, next(filter(None, ranks.team.gather(reason)))
+            return None, own, next(filter(None, world.collective.gather(reason)))
         return rows, np.reshape(counts, own.shape), None
 
     def _validated(self, record: StepRecord) -> StepRecord:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from maskwork.monitoring.clock import PhaseClock
+from maskwork.distributed.phase_clock import PhaseClock
 
 _SLOT_BYTES = 1 << 20
 

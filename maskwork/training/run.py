@@ -11,30 +11,30 @@ from typing import Any
 from maskwork import ops
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config
-from maskwork.data_pipeline.lexicon import Lexicon
-from maskwork.monitoring.clock import PhaseClock
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.distributed.collective import Collective
+from maskwork.distributed.context import DistContext
+from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.distributed.stopping import StopRequests
+from maskwork.distributed.watchdog import Watchdog, timed_waits
 from maskwork.monitoring.hardware import peak_flops
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import RunInfo
-from maskwork.stopping import StopRequests
-from maskwork.team import Team
 from maskwork.training import state
-from maskwork.training.engine.adapter import DTYPES
+from maskwork.training.checkpointer import CheckpointManager
+from maskwork.training.deepspeed.engine import DTYPES
 from maskwork.training.gloo_threads import calm_gloo_threads
 from maskwork.training.job import Job, pretraining
 from maskwork.training.layout import check_layout, workload
 from maskwork.training.loop import Loop
 from maskwork.training.pair_sums import pairs_sum_in_shared_memory
-from maskwork.training.ranks import Ranks
+from maskwork.training.resolve import resolve_config
 from maskwork.training.run_folder import RunFolder, claim_run_folder
-from maskwork.training.saver import Saver
-from maskwork.training.settings import settle
 from maskwork.training.trainer import Trainer
-from maskwork.training.watchdog import Watchdog, timed_waits
 
 logger = logging.getLogger(__name__)
 
-MakeJob = Callable[[Config, SavedModel | None, Team, Lexicon | None], Job]
+MakeJob = Callable[[Config, SavedModel | None, Collective, TokenizerBundle | None], Job]
 
 
 @dataclass(frozen=True)
@@ -53,30 +53,33 @@ class Summary:
     best_step: int | None = None
 
 
-def pretrain(values: dict[str, Any], ranks: Ranks, stops: StopRequests) -> Summary:
-    config, start = ranks.team.own(lambda: settle(values))
-    return run_training(config, start, ranks, stops)
+def pretrain(values: dict[str, Any], world: DistContext, stops: StopRequests) -> Summary:
+    config, start = world.collective.run_on_all(lambda: resolve_config(values))
+    return run_training(config, start, world, stops)
 
 
 def run_training(
-    config: Config, start: SavedModel | None, ranks: Ranks, stops: StopRequests, make_job: MakeJob = pretraining
+    config: Config, start: SavedModel | None, world: DistContext, stops: StopRequests, make_job: MakeJob = pretraining
 ) -> Summary:
     clock = PhaseClock()
-    ranks.team.own(lambda: check_layout(config, ranks.size))
-    with claim_run_folder(config.out, ranks.team) as folder, ExitStack() as running:
-        job = make_job(config, start, ranks.team, folder.lexicon())
-        running.callback(job.feed.close)
+    world.collective.run_on_all(lambda: check_layout(config, world.size))
+    with claim_run_folder(config.out, world.collective) as folder, ExitStack() as running:
+        job = make_job(config, start, world.collective, folder.lexicon())
+        running.callback(job.loaders.close)
         folder.begin(job)
         running.enter_context(timed_waits(clock))
-        if ranks.device.type == "cpu" and ranks.on_one_machine:
+        if world.device.type == "cpu" and world.on_one_machine:
             running.enter_context(pairs_sum_in_shared_memory(clock))
-        running.enter_context(closing(Watchdog(config.out, ranks.rank, ranks.size, clock, config.train.hang_timeout)))
-        trainer = _ready_trainer(job, ranks, clock, folder)
+        running.enter_context(closing(Watchdog(config.out, world.rank, world.size, clock, config.train.hang_timeout)))
+        trainer = _ready_trainer(job, world, clock, folder)
         monitor = running.enter_context(
-            closing(Monitor(job.config, _describe(trainer, folder), clock, ranks.team, job.feed.train.retries))
+            closing(Monitor(job.config, _describe(trainer, folder), clock, world.collective, job.loaders.train.retries))
         )
         loop = Loop(
-            trainer, monitor, Saver(trainer, monitor, trainer.progress.step if folder.checkpoint else None), stops
+            trainer,
+            monitor,
+            CheckpointManager(trainer, monitor, trainer.progress.step if folder.checkpoint else None),
+            stops,
         )
         clock.enter("other")
         try:
@@ -102,13 +105,17 @@ def run_training(
         )
 
 
-def _ready_trainer(job: Job, ranks: Ranks, clock: PhaseClock, folder: RunFolder) -> Trainer:
+def _ready_trainer(job: Job, world: DistContext, clock: PhaseClock, folder: RunFolder) -> Trainer:
     settings, checkpoint = job.config.train, folder.checkpoint
-    backends = ranks.team.own(lambda: ops.select_backends(ranks.device, DTYPES[settings.precision], settings.backend))
+    backends = world.collective.run_on_all(
+        lambda: ops.select_backends(world.device, DTYPES[settings.precision], settings.backend)
+    )
     for backend in dict.fromkeys(backends.values()):
         logger.info("Ops on %s: %s.", backend, ", ".join(op for op in backends if backends[op] == backend))
-    trainer = Trainer(job, ranks, clock)
-    ranks.team.own(lambda: state.restore(trainer, checkpoint) if checkpoint else state.start_afresh(trainer))
+    trainer = Trainer(job, world, clock)
+    world.collective.run_on_all(
+        lambda: state.restore(trainer, checkpoint) if checkpoint else state.start_afresh(trainer)
+    )
     trainer.engine.publish()
     calm_gloo_threads()
     if checkpoint:
@@ -117,24 +124,24 @@ def _ready_trainer(job: Job, ranks: Ranks, clock: PhaseClock, folder: RunFolder)
 
 
 def _describe(trainer: Trainer, folder: RunFolder) -> RunInfo:
-    config, ranks, mesh = trainer.config, trainer.ranks, trainer.mesh
+    config, world, mesh = trainer.config, trainer.world, trainer.mesh
     whole, progress = trainer.engine.whole, trainer.progress
     parameters = sum(math.prod(spec.shape) for spec in whole.store.specs.values())
     work = workload(config)
     logger.info(
-        f"Training {config.model.family}, {parameters:,} parameters, on {ranks.device.type}: "
+        f"Training {config.model.family}, {parameters:,} parameters, on {world.device.type}: "
         f"tensor {mesh.tensor.size} x pipeline {mesh.pipeline.size} x data {mesh.data.size}, "
         f"ZeRO-{config.parallel.zero}, {config.train.precision}, micro-batches of {trainer.engine.micro_size}."
     )
     return RunInfo(
-        ranks.rank,
-        ranks.local_rank,
-        ranks.size,
+        world.rank,
+        world.local_rank,
+        world.size,
         mesh,
-        str(ranks.device),
+        str(world.device),
         parameters,
         flops_per_step=3 * config.batch.global_size * sum(layer.cost(work).flops for layer in whole.layers),
-        peak_flops=peak_flops(ranks.device, trainer.engine.dtype),
+        peak_flops=peak_flops(world.device, trainer.engine.dtype),
         restarts=folder.restarts,
         step=progress.step,
         tokens=progress.tokens,

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maskwork.checkpoint.shelf import Shelf
-from maskwork.checkpoint.stored import Checkpoint
+from maskwork.checkpoint.directory import CheckpointDir
+from maskwork.checkpoint.format import Checkpoint
 from maskwork.config import Config, dump_config, load_config, validate
-from maskwork.data_pipeline.lexicon import TOKENIZER, Lexicon
+from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER, TokenizerBundle
+from maskwork.distributed.collective import Collective
+from maskwork.distributed.stopping import STOP_FILE
 from maskwork.errors import UserError
-from maskwork.files import lock_folder, visible_entries, write_atomically
-from maskwork.monitoring import history
-from maskwork.stopping import STOP_FILE
-from maskwork.team import Team
+from maskwork.io.files import lock_folder, visible_entries, write_atomically
+from maskwork.monitoring.sinks import jsonl
 from maskwork.training.job import Job
 
 CONFIG, STATUS = "config.yaml", "status.json"
@@ -26,12 +26,12 @@ _CLAIM = ".claim"
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    team: Team
+    collective: Collective
     checkpoint: Checkpoint | None
     restarts: int
 
-    def lexicon(self) -> Lexicon | None:
-        return Lexicon.load(self.path) if self.checkpoint and (self.path / TOKENIZER).is_file() else None
+    def lexicon(self) -> TokenizerBundle | None:
+        return TokenizerBundle.load(self.path) if self.checkpoint and (self.path / TOKENIZER).is_file() else None
 
     def begin(self, job: Job) -> None:
         """Refuse settings that would change the run; otherwise record them."""
@@ -39,12 +39,12 @@ class RunFolder:
         def record() -> None:
             if self.checkpoint:
                 _check_same_run(validate(Config, self.checkpoint.manifest.config), job.config, self.path)
-                if self.checkpoint.manifest.fingerprints != job.feed.fingerprints:
+                if self.checkpoint.manifest.fingerprints != job.loaders.fingerprints:
                     raise UserError(
                         f"The data is not what {self.path} was trained on. Restore it, "
                         f"or start a new run with model.init_from={self.path}."
                     )
-            elif (self.path / history.FILE).is_file() and (self.path / history.FILE).stat().st_size:
+            elif (self.path / jsonl.FILE).is_file() and (self.path / jsonl.FILE).stat().st_size:
                 _check_same_run(load_config(self.path / CONFIG), job.config, self.path)
             try:
                 write_atomically(self.path / CONFIG, dump_config(job.config))
@@ -53,25 +53,25 @@ class RunFolder:
             except OSError as error:
                 raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
 
-        self.team.first(record)
+        self.collective.run_on_rank0(record)
         self.mark("running")
 
     def mark(self, state: str, **details: Any) -> None:
         """Launchers misreport how a job ended, so the job says so itself."""
-        if self.team.rank == 0:
+        if self.collective.rank == 0:
             with suppress(OSError):
                 write_atomically(self.path / STATUS, json.dumps({"state": state, "restarts": self.restarts, **details}))
 
 
 @contextmanager
-def claim_run_folder(path: Path, team: Team) -> Iterator[RunFolder]:
+def claim_run_folder(path: Path, collective: Collective) -> Iterator[RunFolder]:
     def claim() -> tuple[str, int]:
         ours = (path / CONFIG).is_file() and any((path / name).exists() for name in (".lock", "checkpoints"))
         leftovers = {"data"} if (path / ".lock").exists() else set()
         if not ours and (path.is_file() or {entry.name for entry in visible_entries(path)} - leftovers):
             raise UserError(f"{path} exists and is not a run folder. Nothing is overwritten: choose another `out`.")
         held.enter_context(lock_folder(path))
-        Shelf(path).sweep(".partial", ".old")
+        CheckpointDir(path).sweep(".partial", ".old")
         (path / STOP_FILE).unlink(missing_ok=True)
         token = f"{_CLAIM}-{secrets.token_hex(8)}"
         for stale in path.glob(f"{_CLAIM}-*"):
@@ -82,12 +82,14 @@ def claim_run_folder(path: Path, team: Team) -> Iterator[RunFolder]:
     def check_shared() -> None:
         # Listing the folder makes a network file system look again.
         if not path.is_dir() or token not in (entry.name for entry in path.iterdir()):
-            raise UserError(f"Rank {team.rank} does not see the same {path} as rank 0. All nodes must share `out`.")
+            raise UserError(
+                f"Rank {collective.rank} does not see the same {path} as rank 0. All nodes must share `out`."
+            )
 
     with ExitStack() as held:
-        token, restarts = team.first(claim)
-        team.each(check_shared)
-        yield RunFolder(path, team, Shelf(path).newest(team, set_aside=True), restarts)
+        token, restarts = collective.run_on_rank0(claim)
+        collective.all_gather_result(check_shared)
+        yield RunFolder(path, collective, CheckpointDir(path).newest(collective, set_aside=True), restarts)
 
 
 def _restarts(path: Path) -> int:

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from maskwork.checkpoint.starting import FromModel, FromWordVectors
-from maskwork.checkpoint.stored import Checkpoint, OfKind, Pieces
+from maskwork.checkpoint.format import Checkpoint, PrefixedReader, ShardedStateDict
+from maskwork.checkpoint.init import FromModel, FromWordVectors
 from maskwork.checkpoint.weights import InitialWeights, Weights
-from maskwork.model_parallel.sharding import Box
-from maskwork.training.flats import WEIGHTS
+from maskwork.model_parallel.param_spec import Box
+from maskwork.training.optim.flat_partition import WEIGHTS
 from maskwork.training.trainer import Trainer
 
 _CURSORS = "lanes/cursors"
@@ -23,7 +23,7 @@ def _lane_state(trainer: Trainer) -> dict[tuple[str, Box], Tensor]:
     }
 
 
-def own_pieces(trainer: Trainer) -> Pieces:
+def own_pieces(trainer: Trainer) -> ShardedStateDict:
     """Views of what this rank, and no other, writes."""
     pieces = {
         (f"{kind}/{name}", box): values
@@ -54,7 +54,7 @@ def start_afresh(trainer: Trainer) -> None:
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     for kind in (WEIGHTS, *trainer.engine.flats[0].moments):
-        _fill(trainer, kind, OfKind(checkpoint, kind))
+        _fill(trainer, kind, PrefixedReader(checkpoint, kind))
     trainer.progress = progress = checkpoint.manifest.progress.model_copy()
     trainer.engine.restore_loss_scale(progress.loss_scale, progress.steps_at_scale)
     rows = checkpoint.manifest.config["batch"]["global_size"]
@@ -62,6 +62,6 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
         for (name, box), values in _lane_state(trainer).items():
             values.copy_(checkpoint.read(name, box))
     else:
-        trainer.cursors[:] = trainer.job.feed.train.recut(
+        trainer.cursors[:] = trainer.job.loaders.train.recut(
             checkpoint.read(_CURSORS, Box(0, rows, 0, trainer.cursors.shape[1])).numpy()
         )

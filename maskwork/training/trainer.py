@@ -6,19 +6,19 @@ from itertools import islice
 import numpy as np
 
 from maskwork.batch import collate
-from maskwork.checkpoint.stored import Progress
-from maskwork.data_pipeline.mixture import Rows
-from maskwork.models import Pass
-from maskwork.models.carried import LaneMemory
-from maskwork.models.heads import Loss
-from maskwork.models.predictor import Predictor
-from maskwork.monitoring.clock import PhaseClock
-from maskwork.team import Team
-from maskwork.training.engine import Engine
+from maskwork.checkpoint.format import TrainState
+from maskwork.data_pipeline.loader.mixture import LocalBatch
+from maskwork.distributed.collective import Collective
+from maskwork.distributed.context import DistContext
+from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.inference.predictor import Predictor
+from maskwork.models import ForwardContext
+from maskwork.models.cache import RecurrentMemory
+from maskwork.models.layers.heads import Loss
+from maskwork.training.deepspeed import Engine
 from maskwork.training.job import Job
-from maskwork.training.ranks import Ranks
-from maskwork.training.schedule import learning_rate
-from maskwork.training.tally import PAIRS, TARGETS, Table, Tally, count_rows, sum_losses
+from maskwork.training.losses import PAIRS, TARGETS, LossAccumulator, Table, count_rows, sum_losses
+from maskwork.training.optim.lr_schedule import learning_rate
 
 _STEPS_BEFORE_SPIKES_COUNT = 10
 
@@ -26,22 +26,22 @@ _STEPS_BEFORE_SPIKES_COUNT = 10
 class Trainer:
     """Holds all that a checkpoint does: the engine's state, the lanes' state and the counters."""
 
-    def __init__(self, job: Job, ranks: Ranks, clock: PhaseClock) -> None:
-        self.job, self.config, self.ranks, self.clock = job, job.config, ranks, clock
-        self.engine = Engine(job.config, ranks, clock)
+    def __init__(self, job: Job, world: DistContext, clock: PhaseClock) -> None:
+        self.job, self.config, self.world, self.clock = job, job.config, world, clock
+        self.engine = Engine(job.config, world, clock)
         self.engine.model.layers[0].register_forward_pre_hook(lambda *_: clock.beat())
-        self.mesh, self.kinds = self.engine.mesh, job.feed.train.kinds
+        self.mesh, self.kinds = self.engine.mesh, job.loaders.train.kinds
         self.rows = self.mesh.rows(self.config.batch.global_size)
-        self.progress, self.memory = Progress(), self._empty_memory()
-        self.cursors = np.zeros((len(self.rows), job.feed.train.cursor_size), np.int64)
+        self.progress, self.memory = TrainState(), self._empty_memory()
+        self.cursors = np.zeros((len(self.rows), job.loaders.train.cursor_size), np.int64)
         # Tensor and pipeline peers read the same rows; one of them speaks for all.
         self.reports = self.mesh.tensor.index == 0 and self.engine.model.head is not None
 
-    def count(self, rows: Rows | None) -> Table:
+    def count(self, rows: LocalBatch | None) -> Table:
         """This rank's part of the batch's counts."""
         return count_rows(rows, len(self.kinds)) if rows and self.reports else np.zeros((len(self.kinds), 4))
 
-    def step(self, rows: Rows, counts: Table) -> tuple[Tally, float, float]:
+    def step(self, rows: LocalBatch, counts: Table) -> tuple[LossAccumulator, float, float]:
         """Train on this rank's rows, given the whole batch's counts. Returns the losses, gradient norm and rate."""
         progress, largest = self.progress, self._largest_norm()
         rate = learning_rate(self.config.optimizer, progress.step + 1, self.config.train.steps)
@@ -60,17 +60,17 @@ class Trainer:
             progress.skipped, progress.skipped_in_a_row = progress.skipped + 1, progress.skipped_in_a_row + 1
         return tally, norm, rate
 
-    def validate(self) -> Tally | None:
+    def validate(self) -> LossAccumulator | None:
         """The same batches every time, with their own memory."""
-        mixture = self.job.feed.valid
+        mixture = self.job.loaders.valid
         memory = self._empty_memory()
         total = None
         if mixture is None:
             return None
-        for rows in self.ranks.team.own(
+        for rows in self.world.collective.run_on_all(
             lambda: list(islice(mixture.stream(self.rows), self.config.train.valid_batches))
         ):
-            counts = self.ranks.sum(self.count(rows))
+            counts = self.world.sum(self.count(rows))
             if counts[:, TARGETS].any():
                 passes = self._passes(rows, counts, memory, training=False)
                 tally = self._tally(rows, counts, passes, self.engine.evaluate(passes))
@@ -82,9 +82,11 @@ class Trainer:
         """The task's own scores. Data-parallel ranks share the examples."""
         if self.job.score is None:
             return {}
-        everyone, peers = self.ranks.team, self.mesh.tensor.size
-        team = Team(self.mesh.data.index, self.mesh.data.size, lambda value: everyone.gather(value)[::peers])
-        scores = self.job.score(Predictor(self.engine.model, self.ranks.device, self.engine.tensor), team)
+        everyone, peers = self.world.collective, self.mesh.tensor.size
+        collective = Collective(
+            self.mesh.data.index, self.mesh.data.size, lambda value: everyone.gather(value)[::peers]
+        )
+        scores = self.job.score(Predictor(self.engine.model, self.world.device, self.engine.tp), collective)
         progress = self.progress
         progress.first_scores = progress.first_scores or scores
         progress.last_scores = scores
@@ -94,12 +96,12 @@ class Trainer:
             progress.best_scores, progress.best_step = scores, progress.step
         return scores
 
-    def _passes(self, rows: Rows, counts: Table, memory: LaneMemory, training: bool) -> list[Pass]:
+    def _passes(self, rows: LocalBatch, counts: Table, memory: RecurrentMemory, training: bool) -> list[ForwardContext]:
         config, size = self.config, self.engine.micro_size
         return [
-            Pass(
-                collate(rows.examples[start : start + size], self.rows.start + start, self.ranks.device),
-                self.engine.tensor,
+            ForwardContext(
+                collate(rows.examples[start : start + size], self.rows.start + start, self.world.device),
+                self.engine.tp,
                 training,
                 config.model.dropout * training,
                 config.seed,
@@ -113,9 +115,11 @@ class Trainer:
             for start in range(0, len(rows.examples), size)
         ]
 
-    def _tally(self, rows: Rows, counts: Table, passes: list[Pass], losses: list[Loss]) -> Tally:
+    def _tally(
+        self, rows: LocalBatch, counts: Table, passes: list[ForwardContext], losses: list[Loss]
+    ) -> LossAccumulator:
         sums = sum_losses(rows, passes, losses, len(self.kinds)) if self.reports else np.zeros_like(counts)
-        return Tally(self.kinds, counts, self.ranks.sum(sums))
+        return LossAccumulator(self.kinds, counts, self.world.sum(sums))
 
     def _largest_norm(self) -> float:
         factor, progress = self.config.train.spike_factor, self.progress
@@ -125,6 +129,6 @@ class Trainer:
             else math.inf
         )
 
-    def _empty_memory(self) -> LaneMemory:
-        shapes = self.engine.model.remembers if self.config.model.head == "lm" else {}
-        return LaneMemory(shapes, self.rows, self.ranks.device, self.engine.dtype)
+    def _empty_memory(self) -> RecurrentMemory:
+        shapes = self.engine.model.memory_shapes if self.config.model.head == "lm" else {}
+        return RecurrentMemory(shapes, self.rows, self.world.device, self.engine.dtype)

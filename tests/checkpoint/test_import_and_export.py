@@ -11,13 +11,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from maskwork.alignment.peer import Peer
-from maskwork.alignment.samples import sample_batches
 from maskwork.checkpoint import exporting
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.checkpoint.weights import read_whole
-from maskwork.data_pipeline.tokenizer import load_tokenizer
-from maskwork.models import Pass
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
+from maskwork.models import ForwardContext
+from maskwork.parity.hf_reference import HFReference
+from maskwork.parity.samples import sample_batches
 from maskwork.tasks.rows import lay_out
 from tests.corpus import TRANSFORMERS, tiny
 from tests.models.support import loaded, random_model
@@ -43,8 +43,8 @@ def test_an_export_opens_with_the_auto_classes(family, trained, tmp_path, cli, m
     saved = open_model(trained(family))
     batch = next(sample_batches(saved))
     torch.testing.assert_close(
-        loaded(saved).predict(Pass(batch))[batch.labels >= 0],
-        Peer(tmp_path, saved.config).predict(batch)[0][batch.labels >= 0],
+        loaded(saved).predict(ForwardContext(batch))[batch.labels >= 0],
+        HFReference(tmp_path, saved.config).predict(batch)[0][batch.labels >= 0],
         atol=1e-5,
         rtol=1e-5,
     )
@@ -75,7 +75,7 @@ def test_an_export_opens_with_the_auto_classes(family, trained, tmp_path, cli, m
 def test_what_transformers_saves_comes_in(family, settings, corpus, tmp_path):
     saved = random_model(family, corpus, **settings)
     exporting.export_model(saved, tmp_path / "ours")
-    Peer(tmp_path / "ours", saved.config).model.save_pretrained(tmp_path / "theirs", max_shard_size="100KB")
+    HFReference(tmp_path / "ours", saved.config).model.save_pretrained(tmp_path / "theirs", max_shard_size="100KB")
     assert open_model(tmp_path / "theirs").config.changed(memory=None, next_sentence=None) == saved.config.changed(
         memory=None, next_sentence=None
     )

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from maskwork.config import read_settings
 from maskwork.data_pipeline.keyed_random import Shuffle
-from maskwork.data_pipeline.lanes import Lanes, Split
-from maskwork.data_pipeline.mixture import shares
+from maskwork.data_pipeline.loader.lanes import Lanes, Split
+from maskwork.data_pipeline.loader.mixture import shares
+from maskwork.distributed.collective import Collective
 from maskwork.objectives import Text
 from maskwork.objectives.base import BREAK
-from maskwork.team import Team
 from maskwork.training.job import pretraining
-from maskwork.training.settings import settle
+from maskwork.training.resolve import resolve_config
 
 
 def numbered_corpus(shard_tokens, block_tokens, valid_share):
@@ -73,12 +73,12 @@ def test_an_epochs_lanes_cover_every_token_once(shard_tokens, block_tokens, vali
     assert epochs[0] != epochs[1] or train.blocks < 9
 
 
-def feed(preset, *overrides):
+def loaders(preset, *overrides):
     return pretraining(
-        *settle(read_settings(preset, ["out=unused", "data.seq_len=24", "batch.global_size=6", *overrides])),
-        Team(),
+        *resolve_config(read_settings(preset, ["out=unused", "data.seq_len=24", "batch.global_size=6", *overrides])),
+        Collective(),
         None,
-    ).feed
+    ).loaders
 
 
 def plain(batches, count):
@@ -94,26 +94,26 @@ def plain(batches, count):
 @pytest.mark.parametrize("family", ["xlnet", "unilm", "t5"])
 def test_rows_are_the_same_on_any_rank_and_after_any_resume(family, corpus):
     settings = (f"{family}-tiny", f"data.train=[{{path: {corpus}, weight: 3}}, {{path: {corpus}, weight: 1}}]")
-    batches = list(islice(feed(*settings).train.stream(range(6)), 12))
+    batches = list(islice(loaders(*settings).train.stream(range(6)), 12))
     expected = plain(batches, 12)
     for share in (1, 2, 3):
         for first in range(0, 6, share):
-            assert plain(feed(*settings).train.stream(range(first, first + share)), 12) == [
+            assert plain(loaders(*settings).train.stream(range(first, first + share)), 12) == [
                 rows[first : first + share] for rows in expected
             ]
     for done, rows in enumerate(batches[:-1], start=1):
-        assert plain(feed(*settings).train.stream(range(6), done, rows.cursors), 12 - done) == expected[done:]
+        assert plain(loaders(*settings).train.stream(range(6), done, rows.cursors), 12 - done) == expected[done:]
 
 
 def test_the_next_epoch_masks_the_same_text_differently(corpus, tmp_path):
-    mixture = feed("bert-tiny", f"data.train={corpus}").train
+    mixture = loaders("bert-tiny", f"data.train={corpus}").train
     length = mixture.sources[0].lanes.length
     first, second = (next(mixture.stream(range(6), 0, np.array([[0, 0, cursor]] * 6))) for cursor in (0, length))
     assert all(a.targets.tolist() != b.targets.tolist() for a, b in zip(first.examples, second.examples, strict=True))
 
 
 def test_sources_and_objectives_are_drawn_by_weight(corpus):
-    mixture = feed(
+    mixture = loaders(
         "unilm-tiny",
         f"data.train=[{{path: {corpus}, weight: 3}}, {{path: {corpus}, weight: 1, objective: {{name: masked_lm}}}}]",
     ).train
@@ -126,7 +126,7 @@ def test_the_published_mixing_rates():
 
 
 def test_validation_reads_held_out_text_once(corpus):
-    mixture = feed("gpt-tiny", f"data.train={corpus}").valid
+    mixture = loaders("gpt-tiny", f"data.train={corpus}").valid
     targets = sum(
         (example.labels >= 0).sum() for rows in islice(mixture.stream(range(6)), 100) for example in rows.examples
     )

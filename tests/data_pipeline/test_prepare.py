@@ -14,17 +14,17 @@ import webdataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maskwork.data_pipeline import sharding
 from maskwork.data_pipeline.corpus import Corpus
-from maskwork.data_pipeline.prepare import Preparation
+from maskwork.data_pipeline.prepare import parts
+from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.readers import find_inputs
-from maskwork.data_pipeline.tokenizer import load_tokenizer, vocabulary_of
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, vocabulary_of
 from maskwork.errors import UserError
 from tests.corpus import documents
 from tests.ranks import launch
 
 SMALL_SHARDS = (
-    "from maskwork.data_pipeline import sharding; sharding.SHARD_CHARACTERS, sharding.PART_BYTES = 9000, 60000"
+    "from maskwork.data_pipeline.prepare import parts; parts.SHARD_CHARACTERS, parts.PART_BYTES = 9000, 60000"
 )
 
 
@@ -94,8 +94,8 @@ def test_the_shards_are_the_same_bytes_for_any_number_of_workers(files, tmp_path
 
 def die_in_the_fourth_shard(rank):
     exec(SMALL_SHARDS)
-    finish = sharding.ShardWriter.finish
-    sharding.ShardWriter.finish = lambda writer: (
+    finish = parts.ShardWriter.finish
+    parts.ShardWriter.finish = lambda writer: (
         os.kill(os.getpid(), signal.SIGKILL) if writer.path.stem == "00000-00003" else finish(writer)
     )
 
@@ -106,8 +106,8 @@ def test_a_killed_job_keeps_its_finished_shards(files, tmp_path, cli, monkeypatc
     kept = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").glob("*.tar")}
     assert "not fully prepared" in cli("data", "verify", tmp_path / "out").err
     assert "other files or settings" in cli(*command, tmp_path / "out", "--documents", "line").err
-    monkeypatch.setattr(sharding, "SHARD_CHARACTERS", 9000)
-    monkeypatch.setattr(sharding, "PART_BYTES", 60000)
+    monkeypatch.setattr(parts, "SHARD_CHARACTERS", 9000)
+    monkeypatch.setattr(parts, "PART_BYTES", 60000)
     assert cli(*command, tmp_path / "out").status == cli(*command, tmp_path / "whole").status == 0
     assert len(kept) == 3 and kept == {path: path.stat().st_mtime_ns for path in kept}
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")

@@ -13,8 +13,8 @@ import pytest
 
 from maskwork.config import StorageConfig
 from maskwork.data_pipeline.corpus import Corpus
+from maskwork.distributed.launcher_env import free_port
 from maskwork.errors import UserError
-from maskwork.training.discovery import free_port
 from tests.corpus import documents, tiny
 from tests.ranks import Job, assert_same_run, history, launch, wait_for
 
@@ -99,9 +99,9 @@ def test_the_cache_spares_requests_and_keeps_its_bound(server, tmp_path):
 
 
 def test_a_rank_reads_only_its_own_lanes(server):
-    from tests.data_pipeline.test_lanes import feed
+    from tests.data_pipeline.test_lanes import loaders
 
-    mixture = feed("gpt-tiny", f"data.train={server.url}", "batch.global_size=24").train
+    mixture = loaders("gpt-tiny", f"data.train={server.url}", "batch.global_size=24").train
     server.requests.clear()
     next(mixture.stream(range(2)))
     mixture.close()

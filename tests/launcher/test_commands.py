@@ -9,7 +9,7 @@ from maskwork.config import load_config, preset_names
 from maskwork.errors import UserError
 from maskwork.models import build_model
 from maskwork.objectives.estimates import expected_targets
-from maskwork.training.settings import settle
+from maskwork.training.resolve import resolve_config
 from tests.corpus import FAMILIES, tiny
 from tests.ranks import history, launch
 
@@ -29,7 +29,7 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("name", preset_names())
 def test_every_preset_builds_at_another_length(name):
-    config = settle(
+    config = resolve_config(
         load_config(
             name, ["data.train=x", "out=y", "data.seq_len=1024" if "gpt" in name else "data.seq_len=48"]
         ).model_dump()
@@ -102,14 +102,16 @@ def build_one_rank_of_512(rank):
 
     from maskwork.checkpoint.weights import InitialWeights
     from maskwork.config import read_settings
-    from maskwork.monitoring.clock import PhaseClock
-    from maskwork.training.engine import Engine
-    from maskwork.training.ranks import Ranks
+    from maskwork.distributed.context import DistContext
+    from maskwork.distributed.phase_clock import PhaseClock
+    from maskwork.training.deepspeed import Engine
 
     dist.init_process_group("fake", rank=200, world_size=512, store=FakeStore())
     layout = ["parallel.tensor=8", "parallel.pipeline=8", "data.train=x", "out=y", "model.vocab_size=32128"]
     engine = Engine(
-        settle(read_settings("t5-11b", layout))[0], Ranks(200, 512, 0, torch.device("cpu"), None), PhaseClock()
+        resolve_config(read_settings("t5-11b", layout))[0],
+        DistContext(200, 512, 0, torch.device("cpu"), None),
+        PhaseClock(),
     )
     weights = InitialWeights(engine.whole.store.specs, 0)
     for name, box, values in engine.flats[0].pieces("weights"):

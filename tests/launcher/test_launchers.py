@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from benchmarks.soak import soak
-from maskwork.checkpoint.shelf import Shelf
-from maskwork.training.discovery import discover_ranks, free_port
+from maskwork.checkpoint.directory import CheckpointDir
+from maskwork.distributed.launcher_env import discover_ranks, free_port
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, history, wait_for
 
@@ -107,7 +107,7 @@ def test_a_signal_to_the_supervisor_saves_and_stops_without_a_warning(text_file,
     assert (
         "Stopped by" in output
         and "warn" not in output.lower()
-        and Shelf(tmp_path).steps()[-1] == len(history(tmp_path))
+        and CheckpointDir(tmp_path).steps()[-1] == len(history(tmp_path))
     )
 
 
@@ -121,7 +121,7 @@ def test_no_rank_outlives_its_launcher(launcher, victim, corpus, tmp_path):
         ranks = ranks_under(process)
         [process, *process.children()][victim].kill()
         wait_for(lambda: gone(ranks), 60)
-    assert len(ranks) == 2 and Shelf(tmp_path).steps()[-1] == len(history(tmp_path))
+    assert len(ranks) == 2 and CheckpointDir(tmp_path).steps()[-1] == len(history(tmp_path))
 
 
 @pytest.mark.slow
@@ -134,7 +134,7 @@ def test_a_hung_rank_is_restarted_until_no_restart_is_left(corpus, tmp_path):
         "--max-restarts",
         1,
     ) as process:
-        steps = len(wait_for(lambda: Shelf(tmp_path).steps() and history(tmp_path)))
+        steps = len(wait_for(lambda: CheckpointDir(tmp_path).steps() and history(tmp_path)))
         (frozen := ranks_under(process))[1].suspend()
         wait_for(lambda: gone(frozen) and len(history(tmp_path)) > steps + 40)
         ranks_under(process)[0].kill()
@@ -204,7 +204,7 @@ def test_two_hosts_restart_together(hosts, corpus, trained, tmp_path):
     settings, run = ("train.steps=60", "checkpoint.every=5"), tmp_path / "run"
     with ExitStack() as stack:
         nodes = on_both(stack, hosts, tmp_path, 1, *tiny("gpt", corpus, run, *settings), "--max-restarts", 2)
-        wait_for(lambda: Shelf(run).steps())
+        wait_for(lambda: CheckpointDir(run).steps())
         ranks_under(nodes[1])[0].kill()
         assert "Resuming" in "".join(map(succeeds, nodes))
     assert_same_run(run, trained("gpt", *settings))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from maskwork.checkpoint import weights
 from maskwork.model_parallel.mesh import Axis
-from maskwork.model_parallel.sharding import Box, Spec
+from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.model_parallel.stages import balanced_stages
 
 
@@ -20,7 +20,7 @@ from maskwork.model_parallel.stages import balanced_stages
     st.lists(st.floats(0, 1), max_size=4),
 )
 def test_the_boxes_of_any_flat_cuts_tile_the_tensor_once(rows, heads, size, split, ranks, cuts):
-    spec = Spec("x", (rows, heads * ranks, size), split, 1.0, 0.0, True)
+    spec = ParamSpec("x", (rows, heads * ranks, size), split, 1.0, 0.0, True)
     whole = torch.arange(math.prod(spec.shape)).view(spec.shape)
     covered = torch.zeros(rows, heads * ranks * size)
     padded = torch.cat((whole, torch.full((-rows % ranks * (split == 0), *spec.shape[1:]), -1)))
@@ -35,7 +35,7 @@ def test_the_boxes_of_any_flat_cuts_tile_the_tensor_once(rows, heads, size, spli
 
 @given(st.integers(0, 2000), st.integers(1, 999), st.integers(0, 200), st.integers(1, 99))
 def test_first_weights_do_not_depend_on_the_share_that_is_read(row, rows, column, columns):
-    initial = weights.InitialWeights({"x": Spec("x", (3000, 300), 0, 0.5, 0.0, True)}, 7)
+    initial = weights.InitialWeights({"x": ParamSpec("x", (3000, 300), 0, 0.5, 0.0, True)}, 7)
     box = Box(row, rows, column, columns)
     whole = initial.read("x", Box(0, 3000, 0, 300))
     assert torch.equal(initial.read("x", box), whole[box.slices()]) and abs(whole.std() - 0.5) < 0.01

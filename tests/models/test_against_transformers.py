@@ -5,15 +5,15 @@ from itertools import islice
 import pytest
 import torch
 
-from maskwork.alignment.checks import Pair, align
-from maskwork.alignment.peer import Peer
 from maskwork.batch import collate
 from maskwork.checkpoint.exporting import export_model
-from maskwork.checkpoint.tables import bert
+from maskwork.checkpoint.hf import bert
 from maskwork.config import load_config
-from maskwork.data_pipeline.training_data import open_feed
-from maskwork.models.carried import LaneMemory
-from maskwork.models.positions import buckets_of
+from maskwork.data_pipeline.loader.build import build_data_loaders
+from maskwork.models.cache import RecurrentMemory
+from maskwork.models.layers.positions import buckets_of
+from maskwork.parity.checks import Pair, align
+from maskwork.parity.hf_reference import HFReference
 from tests.models.support import loaded, random_model
 
 MODELS = {
@@ -46,12 +46,14 @@ def test_every_check_of_align_passes(name, corpus):
 def test_xlnet_with_memory_and_both_directions(corpus, tmp_path):
     saved = random_model("xlnet", corpus, length=16)
     export_model(saved, tmp_path)
-    pair = Pair(loaded(saved), Peer(tmp_path, saved.config, bi_data=True, mem_len=12, reuse_len=8))
+    pair = Pair(loaded(saved), HFReference(tmp_path, saved.config, bi_data=True, mem_len=12, reuse_len=8))
     config = load_config(
         "xlnet-tiny", [f"data.train={corpus}", "out=.", "data.seq_len=16", "batch.global_size=4"]
     ).changed(model=saved.config)
-    memory = LaneMemory(pair.model.remembers, range(4), torch.device("cpu"), torch.float32)
-    for step, rows in enumerate(islice(open_feed(config, saved.lexicon, [str(corpus)]).train.stream(range(4)), 4)):
+    memory = RecurrentMemory(pair.model.memory_shapes, range(4), torch.device("cpu"), torch.float32)
+    for step, rows in enumerate(
+        islice(build_data_loaders(config, saved.lexicon, [str(corpus)]).train.stream(range(4)), 4)
+    ):
         batch = collate(rows.examples, 0)
         assert batch.directions == (False, True) * 2 and batch.history.tolist() == [8 * step] * 4
         assert [check for check in pair.loss_and_gradients(batch, memory=memory) if not check.passed] == []

@@ -3,29 +3,29 @@ from types import SimpleNamespace
 
 from maskwork.config import FAMILIES
 from maskwork.config.families import Traits
-from maskwork.models import gpt
-from maskwork.models.block import Block, Style
-from maskwork.models.embeddings import Embedding
-from maskwork.models.heads import LanguageHead
-from maskwork.models.layers import Norm, token_table
-from maskwork.models.streams import input_stream, targets
+from maskwork.models.families import gpt
+from maskwork.models.layers.base import Norm, token_table
+from maskwork.models.layers.block import Block, BlockConfig
+from maskwork.models.layers.embeddings import Embedding
+from maskwork.models.layers.heads import LanguageHead
+from maskwork.models.layers.token_meta import input_stream, targets
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, history, launch
 
 
-def layers(make, config):
-    style = Style(pre_norm=True, rms_norm=True, attention_bias=False, causal=True)
-    head = LanguageHead(config, input_stream, targets, norm=Norm(make / "norm", config, rms=True))
-    blocks = (Block(make / f"blocks.{index}", config, style) for index in range(config.layers))
+def layers(params, config):
+    style = BlockConfig(pre_norm=True, rms_norm=True, attention_bias=False, causal=True)
+    head = LanguageHead(config, input_stream, targets, norm=Norm(params / "norm", config, rms=True))
+    blocks = (Block(params / f"blocks.{index}", config, style) for index in range(config.layers))
     return [
-        Embedding(make, config, normed=False),
+        Embedding(params, config, normed=False),
         *blocks,
-        head.project_with(token_table(make, config, 0.02, "head.tokens"), None),
+        head.project_with(token_table(params, config, 0.02, "head.tokens"), None),
     ]
 
 
 def add_a_family(rank):
-    sys.modules["maskwork.models.lean"] = SimpleNamespace(defaults=gpt.defaults, layers=layers)
+    sys.modules["maskwork.models.families.lean"] = SimpleNamespace(defaults=gpt.defaults, layers=layers)
     FAMILIES["lean"] = Traits("lean", ("causal",), ("init_std", "positions"))
 
 

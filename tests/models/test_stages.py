@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from maskwork.batch import collate
-from maskwork.models import Pass
-from maskwork.models.layers import Workload
+from maskwork.models import ForwardContext
+from maskwork.models.layers.base import Workload
 from tests.corpus import TRANSFORMERS
 from tests.models.support import loaded, random_model
 from tests.objectives.support import choices, example_of
@@ -19,13 +19,13 @@ def loss_and_gradients(model, loss):
 def test_every_cut_gives_the_same_loss_and_gradients(family):
     model = loaded(random_model(family, vocab_size=4000))
     examples = [example_of(choices(family, 19)[0].objective, seed)[1] for seed in range(3)]
-    run = Pass(collate(examples, 0, torch.device("cpu")), training=True, dropout=0.1)
-    expected, parts = loss_and_gradients(model, model(run)), len(model.parts())
+    ctx = ForwardContext(collate(examples, 0, torch.device("cpu")), training=True, dropout=0.1)
+    expected, parts = loss_and_gradients(model, model(ctx)), len(model.parts())
     for cut in range(1, parts):
         first, second = model.stage(range(cut)), model.stage(range(cut, parts))
-        sent = first(run)
-        assert sent.shape == second.incoming_shape(run), second.layers[0].name
-        torch.testing.assert_close(loss_and_gradients(model, second(run, sent)), expected, rtol=1e-4, atol=1e-4)
+        sent = first(ctx)
+        assert sent.shape == second.incoming_shape(ctx), second.layers[0].name
+        torch.testing.assert_close(loss_and_gradients(model, second(ctx, sent)), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_stage_keeps_whole_blocks_whole():

@@ -7,8 +7,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from maskwork.config import OptimizerConfig
 from maskwork.monitoring.record import StepRecord
-from maskwork.monitoring.terminal import Terminal
-from maskwork.training.schedule import learning_rate
+from maskwork.monitoring.sinks.terminal import Terminal
+from maskwork.training.optim.lr_schedule import learning_rate
 from tests.corpus import tiny
 from tests.ranks import history, launch
 
@@ -47,7 +47,7 @@ def test_the_report_is_self_contained_and_names_stay_text(trained, tmp_path, cli
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.handle_data = texts.append
-    parser.feed((tmp_path / "page.html").read_text())
+    parser.loaders((tmp_path / "page.html").read_text())
     assert {"<script>$x^$", 'Loss of objective <b onload="x">', "model.family", "Gradient norm"} <= set(texts)
     assert not {"script", "b", "link"} & {tag for tag, _ in tags}
     assert all(attributes["src"].startswith("data:image/svg") for tag, attributes in tags if tag == "img")

@@ -16,7 +16,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from maskwork.training.discovery import free_port
+from maskwork.distributed.launcher_env import free_port
 from tests.corpus import tiny
 from tests.ranks import Job, history, wait_for
 

@@ -2,7 +2,7 @@ import numpy as np
 
 from maskwork.config import ModelConfig, ObjectiveConfig
 from maskwork.models import resolve_model
-from maskwork.objectives import Frame, Text, Vocabulary, Window, build_objectives
+from maskwork.objectives import ObjectiveContext, Text, Vocabulary, Window, build_objectives
 from maskwork.objectives.base import DOCUMENT, SENTENCE, WORD
 
 PAD, EOS, CLS, SEP, MASK = range(5)
@@ -18,7 +18,7 @@ VOCABULARY = Vocabulary(
 
 def choices(family, length, vocabulary=VOCABULARY, **objective):
     model = resolve_model(ModelConfig(family=family), length)
-    return build_objectives(Frame(length, vocabulary, model), ObjectiveConfig(**objective))
+    return build_objectives(ObjectiveContext(length, vocabulary, model), ObjectiveConfig(**objective))
 
 
 def window_for(objective, seed=0, backward=False, history=0, documents=0.0):

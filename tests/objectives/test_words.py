@@ -3,18 +3,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from maskwork.data_pipeline.encoder import Encoder
-from maskwork.data_pipeline.lexicon import Lexicon
+from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.objectives import Window
 from maskwork.objectives.words import MARKS, spell, split_words
 from tests.objectives.support import choices
 
 
 def encoded(corpus, text):
-    lexicon = Lexicon.load(corpus)
+    lexicon = TokenizerBundle.load(corpus)
     pieces = [Piece(text, True)]
-    encoder = Encoder(lexicon.tokenizer)
+    encoder = TextTokenizer(lexicon.tokenizer)
     return lexicon.vocabulary, encoder.assemble(pieces, encoder.tokenize(pieces))
 
 

@@ -11,8 +11,8 @@ import torch
 from maskwork import ops
 from maskwork.batch import collate
 from maskwork.errors import UserError
-from maskwork.models import Pass, build_model
-from maskwork.models.carried import LaneMemory
+from maskwork.models import ForwardContext, build_model
+from maskwork.models.cache import RecurrentMemory
 from maskwork.ops import apex
 from tests.corpus import FAMILIES, TRANSFORMERS, tiny
 from tests.ranks import assert_same_run
@@ -67,10 +67,10 @@ def test_every_variant_compiles_within_shared_memory():
 def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeypatch):
     """On meta tensors, `.item()` raises, and so does a tensor left on the host."""
     from maskwork.config import read_settings
+    from maskwork.distributed.collective import Collective
     from maskwork.ops.triton import Backend, launching
-    from maskwork.team import Team
     from maskwork.training.job import pretraining
-    from maskwork.training.settings import settle
+    from maskwork.training.resolve import resolve_config
 
     meta, launched = torch.device("meta"), []
     if kernels == "triton":
@@ -82,11 +82,13 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
         for op in set(ops.reference.__all__) - {"linear", "linears", "lstm"}:
             monkeypatch.setattr(ops, op, getattr(Backend(meta), op))
     _, preset, *overrides = tiny(family, corpus, "unused")
-    job = pretraining(*settle(read_settings(preset, overrides)), Team(), None)
+    job = pretraining(*resolve_config(read_settings(preset, overrides)), Collective(), None)
     model = build_model(job.config.model).to(meta, torch.bfloat16)
-    batch = collate(next(job.feed.train.stream(range(12))).examples, 0, meta)
-    memory = LaneMemory(model.remembers, range(12), meta, torch.bfloat16)
-    model(Pass(batch, training=True, dropout=0.1, z_loss=1e-4, memory=memory), recompute=True).total.backward()
+    batch = collate(next(job.loaders.train.stream(range(12))).examples, 0, meta)
+    memory = RecurrentMemory(model.memory_shapes, range(12), meta, torch.bfloat16)
+    model(
+        ForwardContext(batch, training=True, dropout=0.1, z_loss=1e-4, memory=memory), recompute=True
+    ).total.backward()
     memory.commit()
     assert all(parameter.grad is not None and parameter.grad.is_meta for parameter in model.parameters())
     assert set(launched) == ({meta} if kernels == "triton" else set())

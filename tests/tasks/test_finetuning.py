@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from maskwork.checkpoint.shelf import Shelf
+from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.data_pipeline.readers import ReadOptions
 from maskwork.tasks.scores import answer_scores, class_f1
 from maskwork.tasks.squad import read_questions
@@ -32,7 +32,7 @@ def test_every_family_learns_to_classify_and_its_export_agrees(family, trained, 
     )
     assert result["first_scores"]["accuracy"] < 90 and result["best_scores"]["accuracy"] == 100
     assert (
-        result["best_step"] in Shelf(tmp_path / "run").steps()
+        result["best_step"] in CheckpointDir(tmp_path / "run").steps()
         and cli("export", tmp_path / "run", "--out", tmp_path / "export").status == 0
     )
     assert result_of("evaluate", "classify", tmp_path / "export", "--data", valid)["accuracy"] == 100

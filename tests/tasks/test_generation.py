@@ -5,7 +5,7 @@ import transformers
 import maskwork
 from maskwork.checkpoint.exporting import export_model
 from maskwork.config import DecodingConfig
-from maskwork.tasks.search import length_divisor, repeats
+from maskwork.inference.search import length_divisor, repeats
 from tests.models.support import random_model
 
 PROMPTS = ["The for statement", "A", "A much longer prompt, so that the others need padding around them.", ""]

@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 
-from maskwork.checkpoint.shelf import Shelf
+from maskwork.checkpoint.directory import CheckpointDir
 from tests.corpus import tiny
 from tests.ranks import Job, assert_same_run, history, launch, wait_for
 from tests.training.test_resume import final_state
@@ -33,7 +33,7 @@ def test_all_ranks_save_at_one_step_and_exit_cleanly(how, corpus, tmp_path):
             (tmp_path / "STOP").touch() if how == "STOP" else job.signal(1, getattr(signal, how))
         ended = job.wait().ok()
     steps = len(history(tmp_path))
-    assert how in ended.out and Shelf(tmp_path).steps() == [steps] and status(tmp_path)["state"] == "stopped"
+    assert how in ended.out and CheckpointDir(tmp_path).steps() == [steps] and status(tmp_path)["state"] == "stopped"
     if how == "STOP":
         launch(*tiny("xlnet", corpus, tmp_path, *ENDLESS, f"train.stop_at={steps + 1}")).ok()
         assert len(history(tmp_path)) == steps + 1
@@ -83,10 +83,10 @@ def test_a_step_that_is_not_finite_changes_nothing(layout, corpus, tmp_path):
     assert (
         lines[2]["grad_norm"] is None
         and lines[5]["loss"] < lines[0]["loss"]
-        and Shelf(tmp_path).newest().manifest.progress.skipped == 1
+        and CheckpointDir(tmp_path).newest().manifest.progress.skipped == 1
     )
     for step in (6, 5, 4, 3):
-        shutil.rmtree(Shelf(tmp_path).path(step))
+        shutil.rmtree(CheckpointDir(tmp_path).path(step))
         states.append({name: tensor for name, tensor in final_state(tmp_path).items() if name != "lanes/cursors"})
     torch.testing.assert_close(states[-1], states[-2], atol=0, rtol=0)
 
@@ -105,7 +105,7 @@ def test_a_gradient_spike_is_skipped(corpus, tmp_path):
     launch(*tiny("gpt", corpus, tmp_path, *settings), ranks=2, before=functools.partial(spoil, {13}, 100.0)).ok()
     assert [line["step"] for line in history(tmp_path) if line.get("skipped")] == [13]
     after = final_state(tmp_path)["weights/embedding.tokens"]
-    shutil.rmtree(Shelf(tmp_path).path(13))
+    shutil.rmtree(CheckpointDir(tmp_path).path(13))
     assert torch.equal(after, final_state(tmp_path)["weights/embedding.tokens"])
 
 
@@ -121,7 +121,7 @@ def test_batches_can_be_passed_over_on_resume(corpus, trained, tmp_path):
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, corpus, trained, tmp_path):
     command = tiny("xlnet", corpus, tmp_path, "checkpoint.every=2", "checkpoint.keep=2")
     launch(*command, "train.stop_at=4", ranks=2).ok()
-    path = Shelf(tmp_path).path(4) / ("manifest.json" if damage == "manifest" else "rank-00001.safetensors")
+    path = CheckpointDir(tmp_path).path(4) / ("manifest.json" if damage == "manifest" else "rank-00001.safetensors")
     data = path.read_bytes()
     changed = {
         "flip": data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
@@ -130,19 +130,19 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, corpus, traine
     }
     path.unlink() if damage == "delete" else path.write_bytes(changed[damage])
     ended = launch(*command, ranks=2).ok()
-    assert "DAMAGED CHECKPOINT" in ended.err and path.name in ended.err and Shelf(tmp_path).steps() == [4, 6]
+    assert "DAMAGED CHECKPOINT" in ended.err and path.name in ended.err and CheckpointDir(tmp_path).steps() == [4, 6]
     assert_same_run(tmp_path, trained("xlnet"))
 
 
 def test_without_a_whole_checkpoint_the_run_does_not_start_over(corpus, trained, tmp_path):
     run = shutil.copytree(trained("gpt"), tmp_path / "run")
-    (Shelf(run).path(6) / "rank-00000.safetensors").write_bytes(b"")
+    (CheckpointDir(run).path(6) / "rank-00000.safetensors").write_bytes(b"")
     ended = launch(*tiny("gpt", corpus, run))
     assert ended.status == 2 and "No checkpoint" in ended.err and len(history(run)) == 6
 
 
 def die_after_writing(name, rank):
-    from maskwork.checkpoint import shelf, stored
+    from maskwork.checkpoint import directory, format
 
     def dying(function):
         def call(path, *arguments):
@@ -153,15 +153,15 @@ def die_after_writing(name, rank):
 
         return call
 
-    stored.make_durable = dying(stored.make_durable)
-    shelf.write_atomically = dying(shelf.write_atomically)
+    format.make_durable = dying(format.make_durable)
+    directory.write_atomically = dying(directory.write_atomically)
 
 
 @pytest.mark.parametrize("name", ["rank-00000", "rank-00001", "manifest"])
 def test_a_kill_during_a_save_costs_only_that_checkpoint(name, corpus, trained, tmp_path):
     command = tiny("t5", corpus, tmp_path, "checkpoint.every=2", "checkpoint.keep=1")
     assert 0 not in launch(*command, ranks=2, before=functools.partial(die_after_writing, name)).statuses
-    assert Shelf(tmp_path).steps() == [2]
+    assert CheckpointDir(tmp_path).steps() == [2]
     launch(*command, ranks=2).ok()
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000006"]
     assert_same_run(tmp_path, trained("t5"))
@@ -193,7 +193,9 @@ def test_a_full_disk(corpus, trained, tmp_path):
         command = tiny("t5", corpus, tmp_path, "checkpoint.every=2", "checkpoint.keep=1")
         ended = launch(*command)
         assert (
-            ended.status == 4 and "No space left" in ended.err and Shelf(tmp_path).newest().manifest.progress.step == 2
+            ended.status == 4
+            and "No space left" in ended.err
+            and CheckpointDir(tmp_path).newest().manifest.progress.step == 2
         )
         subprocess.run(["mount", "-o", "remount,size=9m", tmp_path], check=True)
         launch(*command).ok()
@@ -221,7 +223,7 @@ def test_a_shard_that_goes_bad_saves_and_is_named(corpus, tmp_path):
     assert (
         ended.status == 2
         and "00000-00000.tar" in ended.err
-        and Shelf(tmp_path / "run").steps() == [len(history(tmp_path / "run"))]
+        and CheckpointDir(tmp_path / "run").steps() == [len(history(tmp_path / "run"))]
     )
 
 

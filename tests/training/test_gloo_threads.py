@@ -4,12 +4,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from maskwork.training.ranks import join_ranks
+from maskwork.distributed.context import init_distributed
 from tests.ranks import launch
 
 
 def sum_in_three_groups_at_once(rank):
-    with join_ranks():
+    with init_distributed():
         values = torch.arange(3.0).view(3, 1) + rank
         groups = [dist.new_group() for _ in values]
         for work in [dist.all_reduce(x, group=group, async_op=True) for x, group in zip(values, groups, strict=True)]:

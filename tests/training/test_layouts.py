@@ -123,12 +123,12 @@ def test_bf16_stays_close(family, layout, corpus, trained, tmp_path):
 
 
 def record_weights_at_the_end(folder, rank):
-    from maskwork.training.saver import Saver
+    from maskwork.training.checkpointer import CheckpointManager
 
-    save_last = Saver.save_last
+    save_last = CheckpointManager.save_last
 
-    def recording(saver):
-        engine, store = saver.trainer.engine, saver.trainer.engine.whole.store
+    def recording(checkpointer):
+        engine, store = checkpointer.trainer.engine, checkpointer.trainer.engine.whole.store
         digests = {
             f"{name} {engine.mesh.tensor.index if store.specs[name].split is not None else ''}": hashlib.sha256(
                 store.by_name[name].detach().float().numpy().tobytes()
@@ -136,9 +136,9 @@ def record_weights_at_the_end(folder, rank):
             for name in store.used_by(engine.model)
         }
         (folder / f"{rank}.json").write_text(json.dumps(digests))
-        save_last(saver)
+        save_last(checkpointer)
 
-    Saver.save_last = recording
+    CheckpointManager.save_last = recording
 
 
 @pytest.mark.parametrize(

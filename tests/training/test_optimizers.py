@@ -8,10 +8,10 @@ import torch
 from maskwork.batch import collate
 from maskwork.checkpoint.weights import InitialWeights, fill_model
 from maskwork.config import load_config
-from maskwork.data_pipeline.lexicon import Lexicon
-from maskwork.data_pipeline.training_data import open_feed
-from maskwork.models import Pass, build_model
-from maskwork.models.elmo_heads import sampling_chance
+from maskwork.data_pipeline.loader.build import build_data_loaders
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.models import ForwardContext, build_model
+from maskwork.models.families.elmo_heads import sampling_chance
 from tests.checkpoint.test_import_and_export import weights_of
 from tests.corpus import tiny
 from tests.ranks import history, launch
@@ -52,7 +52,7 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
             for key, p in named.items()
         ]
     )
-    batches = open_feed(config, Lexicon.load(tmp_path), [str(corpus)]).train.stream(range(12))
+    batches = build_data_loaders(config, TokenizerBundle.load(tmp_path), [str(corpus)]).train.stream(range(12))
     for line, rows in zip(history(tmp_path), islice(batches, 6), strict=True):
         for group in optimizer.param_groups:
             (p,) = group["params"]
@@ -62,7 +62,10 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
             scale = max(1e-3, p.detach().square().mean().sqrt().item()) if name == "adamw_scaled" else 1
             group["lr"] = line["lr"] * scale * layer_decay ** (len(model.layers) - 1 - lowest)
         batch = collate(rows.examples, 0)
-        loss = model(Pass(batch, training=True, dropout=0.1, step=line["step"])).total / (batch.labels >= 0).sum()
+        loss = (
+            model(ForwardContext(batch, training=True, dropout=0.1, step=line["step"])).total
+            / (batch.labels >= 0).sum()
+        )
         optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)

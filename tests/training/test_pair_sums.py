@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from maskwork.monitoring.clock import PhaseClock
+from maskwork.distributed.context import init_distributed
+from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.training.pair_sums import pairs_sum_in_shared_memory
-from maskwork.training.ranks import join_ranks
 from tests.ranks import launch
 
 SHAPES = [(), (0,), (7, 3), (1 << 18,), (3, 250_001), (5,)]
@@ -28,7 +28,7 @@ def sums(rank, group, **options):
 
 def compare_with_gloo(rank):
     """Prints, for each case, whether the ranks met outside gloo."""
-    with join_ranks():
+    with init_distributed():
         pair = dist.new_group([1, 2])
         cases = [(None, {})] + [(pair, {"op": dist.ReduceOp.MAX}), (pair, {"async_op": True}), (pair, {})] * (rank > 0)
         for group, options in cases:
@@ -55,7 +55,7 @@ def test_a_pair_that_cannot_meet_stays_with_gloo():
 
 
 def end_early(rank):
-    with join_ranks(), pairs_sum_in_shared_memory(PhaseClock()):
+    with init_distributed(), pairs_sum_in_shared_memory(PhaseClock()):
         dist.all_reduce(torch.ones(1))
         if rank:
             os._exit(1)
@@ -63,7 +63,7 @@ def end_early(rank):
 
 
 def sum_unequal_sizes(rank):
-    with join_ranks(), pairs_sum_in_shared_memory(PhaseClock()):
+    with init_distributed(), pairs_sum_in_shared_memory(PhaseClock()):
         dist.all_reduce(torch.ones(1 + rank))
 
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 
-from maskwork.checkpoint.shelf import Shelf
-from maskwork.checkpoint.stored import Checkpoint
-from maskwork.model_parallel.sharding import Box
+from maskwork.checkpoint.directory import CheckpointDir
+from maskwork.checkpoint.format import Checkpoint
+from maskwork.model_parallel.param_spec import Box
 from tests.corpus import FAMILIES, documents, tiny
 from tests.ranks import assert_same_run, history, launch
 
@@ -16,7 +16,7 @@ THREE_D = (8, "parallel.tensor=2", "parallel.pipeline=2", "batch.micro_size=3")
 
 
 def final_state(run):
-    checkpoint, extents = Shelf(run).newest(), {}
+    checkpoint, extents = CheckpointDir(run).newest(), {}
     for file in checkpoint.manifest.files:
         for name, boxes in file.boxes.items():
             extents.setdefault(name, []).extend(boxes)
@@ -97,7 +97,7 @@ def test_a_moved_corpus_and_a_new_batch_on_request(corpus, trained, tmp_path):
     moved = shutil.copytree(corpus, tmp_path / "moved")
     launch(*tiny("xlnet", moved, run, "train.steps=8", "batch.global_size=4", "batch.recut=true")).ok()
     assert [line["tokens"] for line in history(run)] == [12 * 21] * 6 + [4 * 21] * 2
-    assert Checkpoint(Shelf(run).path(8)).manifest.progress.updates == 8
+    assert Checkpoint(CheckpointDir(run).path(8)).manifest.progress.updates == 8
     before, after = (final_state(folder) for folder in (trained("xlnet"), run))
     for name in ("weights/embedding.tokens", "exp_avg_sq/embedding.tokens"):
         assert 0 < (after[name] - before[name]).norm() < 0.7 * before[name].norm()

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskwork.training.engine.workarounds import _with_the_same_norm
+from maskwork.training.deepspeed.patches import _with_the_same_norm
 
 
 @given(st.integers(1, 200), st.integers(1, 200), st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))

@@ -10,8 +10,8 @@ from typing import Any
 
 from braceexpand import braceexpand
 
-from maskwork.data_pipeline.storage import Storage, is_url, shown
 from maskwork.errors import UserError
+from maskwork.io.storage import Storage, is_url, shown
 
 MAX_NAMES = 1_000_000
 

@@ -16,8 +16,8 @@ from maskwork.data_pipeline.readers.json_records import is_json_lines, read_json
 from maskwork.data_pipeline.readers.record import BadRecord, Format, ReadOptions, Record, text_problem
 from maskwork.data_pipeline.readers.tables import read_table
 from maskwork.data_pipeline.readers.tars import read_tar
-from maskwork.data_pipeline.storage import Storage, is_url
 from maskwork.errors import UserError, require
+from maskwork.io.storage import Storage, is_url
 
 _BY_SUFFIX: dict[str, Format] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),

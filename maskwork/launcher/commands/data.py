@@ -47,28 +47,28 @@ def prepare(
     as_json: JsonOption = False,
 ) -> None:
     """Tokenise text into WebDataset shards. Under mpirun, the processes share the work."""
-    from maskwork.data_pipeline.prepare import Preparation
+    from maskwork.data_pipeline.prepare.parts import share_of, split_into_parts
+    from maskwork.data_pipeline.prepare.preparation import Preparation
     from maskwork.data_pipeline.readers import ReadOptions, find_inputs
-    from maskwork.data_pipeline.sharding import share_of, split_into_parts
-    from maskwork.data_pipeline.storage import is_url
-    from maskwork.data_pipeline.tokenizer import load_tokenizer
-    from maskwork.training.discovery import mpi_team
+    from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
+    from maskwork.distributed.launcher_env import mpi_collective
+    from maskwork.io.storage import is_url
 
     if tokenizer and vocab_size is not None:
         raise UserError("Give --tokenizer or --vocab-size, not both.")
     if is_url(str(out).replace(":/", "://", 1)):
         raise UserError("--out must be a local folder. Copy it to the store afterwards.")
-    team = mpi_team()
-    files = team.first(lambda: find_inputs(inputs, exclude=out))
-    given = team.first(lambda: load_tokenizer(tokenizer) if tokenizer else None)
+    collective = mpi_collective()
+    files = collective.run_on_rank0(lambda: find_inputs(inputs, exclude=out))
+    given = collective.run_on_rank0(lambda: load_tokenizer(tokenizer) if tokenizer else None)
     options = ReadOptions(encoding, file_format.value, documents.value, text_field)  # type: ignore[arg-type]
     parts = split_into_parts(files)
-    total = sum(file.size for part, _, _ in share_of(team, len(parts)) for file in parts[part])
-    with progress("Tokenising", total, shown=team.rank == 0) as advance:
+    total = sum(file.size for part, _, _ in share_of(collective, len(parts)) for file in parts[part])
+    with progress("Tokenising", total, shown=collective.rank == 0) as advance:
         manifest = Preparation(
             files, out, given, 32000 if vocab_size is None else vocab_size, options, valid_fraction, skip_bad
-        ).run(team, advance)
-    if team.rank == 0:
+        ).run(collective, advance)
+    if collective.rank == 0:
         text = f"{manifest.documents:,} documents, {manifest.tokens:,} tokens, {len(manifest.shards)} shards in {out}"
         print_result(
             manifest.model_dump(exclude={"shards"}) | {"shards": len(manifest.shards), "out": str(out)}, text, as_json

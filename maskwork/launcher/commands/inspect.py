@@ -28,7 +28,7 @@ def report(
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
 ) -> None:
     """Plot and compare runs on one self-contained page."""
-    from maskwork.files import write_result
+    from maskwork.io.files import write_result
     from maskwork.monitoring.report import render_report
 
     write_result(out, render_report(runs))

@@ -29,8 +29,8 @@ def align(
     as_json: JsonOption = False,
 ) -> None:
     """Compare a model with transformers, from its names to its training. Exits 1 if they differ."""
-    from maskwork.alignment import checks
     from maskwork.checkpoint.saved_model import open_model
+    from maskwork.parity import checks
 
     results = []
     for check in checks.align(open_model(model), steps):
@@ -114,9 +114,9 @@ def embed(
     """Write every layer's vectors for each sentence."""
     from maskwork.checkpoint.saved_model import open_model
     from maskwork.data_pipeline.readers import read_lines
-    from maskwork.tasks.embedding import write_embeddings
+    from maskwork.distributed.context import default_device
+    from maskwork.inference.embedding import write_embeddings
     from maskwork.tasks.settings import load_predictor
-    from maskwork.training.ranks import default_device
 
     saved = open_model(model)
     lines = list(read_lines(file, encoding))

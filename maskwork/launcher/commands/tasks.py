@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
 from maskwork.launcher.commands.train import print_summary
 from maskwork.launcher.console import JsonOption, ModelArgument, Overrides, print_result
 from maskwork.launcher.ranked import RanksOption, RestartsOption, on_ranks
-from maskwork.stopping import StopRequests
 
 if TYPE_CHECKING:
-    from maskwork.training.ranks import Ranks
+    from maskwork.distributed.context import DistContext
     from maskwork.training.run import Summary
 
 TaskName = StrEnum("TaskName", ["classify", "qa", "seq2seq"])
@@ -53,12 +53,12 @@ def finetune(
 ) -> None:
     """Fine-tune a model, keeping its best checkpoint. The same command again resumes."""
 
-    def work(joined: "Ranks", stops: StopRequests) -> "Summary":
+    def work(world: "DistContext", stops: StopRequests) -> "Summary":
         from maskwork.tasks import finetuning
         from maskwork.tasks.base import Files
 
         files = Files(train, train_target), Files(valid, valid_target)
-        return finetuning.finetune(task.value, model, *files, out, overrides or (), joined, stops, predictions)
+        return finetuning.finetune(task.value, model, *files, out, overrides or (), world, stops, predictions)
 
     print_summary(on_ranks(work, ranks, max_restarts), as_json)
 
@@ -76,16 +76,16 @@ def evaluate(
 ) -> None:
     """Score a model on a file. Scores run from 0 to 100; `lm` gives the loss under the model's objective."""
 
-    def work(joined: "Ranks", stops: StopRequests) -> dict[str, float]:
+    def work(world: "DistContext", stops: StopRequests) -> dict[str, float]:
         from maskwork.tasks.base import Files
         from maskwork.tasks.evaluation import evaluate_lm, evaluate_task
 
         stops.release()
         if task.value != "lm":
-            return evaluate_task(task.value, model, Files(data, target), overrides or (), joined, limit, predictions)
+            return evaluate_task(task.value, model, Files(data, target), overrides or (), world, limit, predictions)
         if target or predictions:
             raise UserError("`evaluate lm` takes neither --target nor --predictions.")
-        return evaluate_lm(model, data, overrides or (), joined, limit)
+        return evaluate_lm(model, data, overrides or (), world, limit)
 
     _print_scores(on_ranks(work, ranks), as_json)
 
@@ -101,10 +101,10 @@ def attack(
 ) -> None:
     """Insert text that misleads a reader into each question's passage. The same command again resumes."""
 
-    def work(joined: "Ranks", stops: StopRequests) -> dict[str, float] | None:
+    def work(world: "DistContext", stops: StopRequests) -> dict[str, float] | None:
         from maskwork.tasks.adversarial import attacking
 
-        return attacking.attack(model, data, out, overrides or (), joined, stops, limit)
+        return attacking.attack(model, data, out, overrides or (), world, stops, limit)
 
     if scores := on_ranks(work, ranks):
         _print_scores(scores, as_json)
@@ -124,10 +124,10 @@ def harden(
 ) -> None:
     """Attack a reader and retrain it on the attacks, in rounds. The same command again resumes."""
 
-    def work(joined: "Ranks", stops: StopRequests) -> dict[str, Any]:
+    def work(world: "DistContext", stops: StopRequests) -> dict[str, Any]:
         from maskwork.tasks.adversarial import hardening
 
-        return hardening.harden(model, train, valid, out, overrides or (), joined, stops)
+        return hardening.harden(model, train, valid, out, overrides or (), world, stops)
 
     result = on_ranks(work, ranks, max_restarts)
     lines = [

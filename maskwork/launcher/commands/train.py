@@ -3,12 +3,12 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from maskwork.distributed.stopping import StopRequests
 from maskwork.launcher.console import ConfigArgument, JsonOption, Overrides, print_result
 from maskwork.launcher.ranked import RanksOption, RestartsOption, on_ranks
-from maskwork.stopping import StopRequests
 
 if TYPE_CHECKING:
-    from maskwork.training.ranks import Ranks
+    from maskwork.distributed.context import DistContext
     from maskwork.training.run import Summary
 
 
@@ -28,14 +28,14 @@ def train(
 
     def check(count: int) -> None:
         from maskwork.training.layout import check_layout
-        from maskwork.training.settings import settle
+        from maskwork.training.resolve import resolve_config
 
-        check_layout(settle(values)[0], count)
+        check_layout(resolve_config(values)[0], count)
 
-    def work(joined: "Ranks", stops: StopRequests) -> "Summary":
+    def work(world: "DistContext", stops: StopRequests) -> "Summary":
         from maskwork.training.run import pretrain
 
-        return pretrain(values, joined, stops)
+        return pretrain(values, world, stops)
 
     print_summary(on_ranks(work, ranks, max_restarts, check), as_json)
 

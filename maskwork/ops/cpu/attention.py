@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms
+from maskwork.ops.attention_inputs import T5RelativeBias, XLNetRelativeBias
 from maskwork.ops.cpu.library import Arguments, DropoutCall, Library, Values, in_type_of, result_like, typed_fields
 from maskwork.ops.fused_attention import Scoring
 
@@ -54,7 +54,7 @@ class CpuAttention:
         rows, _, heads, size = q.shape
         found = {"q": result_like(q), "k": result_like(k), "v": result_like(v)}
         call = _Gradients(held.values(out), held.values(grad), lse.data_ptr(), *map(held.values, found.values()))
-        if isinstance(terms, OffsetBias):
+        if isinstance(terms, T5RelativeBias):
             table = lse.new_zeros(rows, *terms.table.shape)
             call.table = table.data_ptr()
         elif terms:
@@ -63,7 +63,7 @@ class CpuAttention:
             call.position_keys = by_row.data_ptr()
             call.vectors = vectors.data_ptr()
         self.library("attention_backward", _describe(held, q, k, v, scoring), call)
-        if isinstance(terms, OffsetBias):
+        if isinstance(terms, T5RelativeBias):
             found["table"] = table.sum(0)
         elif terms:
             found["position_keys"] = _by_table(by_row, terms)
@@ -77,7 +77,7 @@ class CpuAttention:
         return found
 
 
-def _by_table(by_row: Tensor, terms: RelativeTerms) -> Tensor:
+def _by_table(by_row: Tensor, terms: XLNetRelativeBias) -> Tensor:
     if by_row.shape[0] == terms.position_keys.shape[0] == 1:
         return by_row
     return by_row.new_zeros(terms.position_keys.shape).index_add_(0, terms.table_of_row.long(), by_row)
@@ -92,10 +92,10 @@ def _describe(held: Arguments, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
     if terms:
         call.query_position = held.pointer(terms.query_position, torch.int32)
         call.zero = terms.zero
-    if isinstance(terms, OffsetBias):
+    if isinstance(terms, T5RelativeBias):
         call.table = held.pointer(terms.table)
         call.offsets = terms.table.shape[1]
-    elif isinstance(terms, RelativeTerms):
+    elif isinstance(terms, XLNetRelativeBias):
         call.position_keys = held.values(terms.position_keys)
         call.offsets = terms.position_keys.shape[1]
         for name in ("content_bias", "position_bias", "segment_bias", "segment_keys"):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms, Terms, Visibility
+from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, XLNetRelativeBias
 from maskwork.ops.randomness import Dropout
 from maskwork.ops.reference.precision import widen
 
@@ -15,7 +15,7 @@ def attention(
     visibility: Visibility,
     *,
     scale: float,
-    terms: Terms = None,
+    terms: PositionBias = None,
     drop: Dropout | None = None,
 ) -> Tensor:
     """Softmax attention of q [B, Lq, H, D] over k and v [B, Lk, H, D]; contiguous [B, Lq, H, D].
@@ -32,8 +32,8 @@ def attention(
     return torch.einsum("bhij,bjhd->bihd", probabilities, widen(v)).to(q.dtype).contiguous()
 
 
-def _scores(q: Tensor, k: Tensor, scale: float, terms: Terms) -> Tensor:
-    if isinstance(terms, RelativeTerms):
+def _scores(q: Tensor, k: Tensor, scale: float, terms: PositionBias) -> Tensor:
+    if isinstance(terms, XLNetRelativeBias):
         return scale * _relative_scores(q, k, terms)
     scores = scale * torch.einsum("bihd,bjhd->bhij", q, k)
     if terms is None:
@@ -42,7 +42,7 @@ def _scores(q: Tensor, k: Tensor, scale: float, terms: Terms) -> Tensor:
     return scores + _at_keys(by_offset, terms, k.shape[1])
 
 
-def _relative_scores(q: Tensor, k: Tensor, terms: RelativeTerms) -> Tensor:
+def _relative_scores(q: Tensor, k: Tensor, terms: XLNetRelativeBias) -> Tensor:
     position_keys = widen(terms.position_keys).index_select(0, terms.table_of_row)
     by_offset = torch.einsum("bihd,bnhd->bhin", q + terms.position_bias, position_keys)
     scores = torch.einsum("bihd,bjhd->bhij", q + terms.content_bias, k) + _at_keys(by_offset, terms, k.shape[1])
@@ -54,7 +54,7 @@ def _relative_scores(q: Tensor, k: Tensor, terms: RelativeTerms) -> Tensor:
     return scores + torch.where(differs, by_segment[..., 1:], by_segment[..., :1])
 
 
-def _at_keys(by_offset: Tensor, terms: OffsetBias | RelativeTerms, keys: int) -> Tensor:
+def _at_keys(by_offset: Tensor, terms: T5RelativeBias | XLNetRelativeBias, keys: int) -> Tensor:
     """From a value per query and offset [B, H, Lq, n] to one per query and key [B, H, Lq, Lk]."""
     index = torch.arange(keys, device=by_offset.device) - terms.query_position[:, None, :, None] + terms.zero
     return by_offset.gather(3, index.clamp(0, by_offset.shape[3] - 1).expand(*by_offset.shape[:3], keys))

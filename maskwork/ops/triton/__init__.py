@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maskwork.errors import UserError
 from maskwork.ops import reference
-from maskwork.ops.attention_inputs import Terms, Visibility
+from maskwork.ops.attention_inputs import PositionBias, Visibility
 from maskwork.ops.fused_attention import FusedAttention
 from maskwork.ops.products import Products
 from maskwork.ops.randomness import Dropout
@@ -39,7 +39,7 @@ class Backend(RowwiseOps):
         visibility: Visibility,
         *,
         scale: float,
-        terms: Terms = None,
+        terms: PositionBias = None,
         drop: Dropout | None = None,
     ) -> Tensor:
         if visibility.pattern and terms is None and drop is None:

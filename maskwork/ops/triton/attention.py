@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from maskwork.ops.attention_inputs import OffsetBias, RelativeTerms
+from maskwork.ops.attention_inputs import T5RelativeBias, XLNetRelativeBias
 from maskwork.ops.fused_attention import Scoring
 from maskwork.ops.triton import attention_kernels as kernels
 from maskwork.ops.triton import launching
@@ -31,7 +31,7 @@ class TritonAttention:
         found = {"q": q.new_empty(q.shape), "k": k.new_empty(k.shape), "v": v.new_empty(v.shape)}
         grid = _grid(q, call["M"])
         table = vectors = None
-        if isinstance(terms, OffsetBias):
+        if isinstance(terms, T5RelativeBias):
             table = lse.new_zeros(len(q), *terms.table.shape)
         elif terms:
             table = lse.new_zeros(terms.position_keys.shape)
@@ -61,7 +61,7 @@ def _grid(x: Tensor, tile: int) -> tuple[int, int]:
 def _tiling(q: Tensor, scoring: Scoring, backward: bool) -> dict[str, int]:
     """Chosen from the compiler's counts of registers, spills and shared memory, not from timings."""
     padded = max(16, triton.next_power_of_2(q.shape[3]))
-    relative = isinstance(scoring.terms, RelativeTerms)
+    relative = isinstance(scoring.terms, XLNetRelativeBias)
     if q.dtype == torch.float32:
         return {"D": padded, "M": 32, "N": 32, "num_warps": 8 if padded > 32 else 4, "num_stages": 1}
     narrow = backward or relative or padded > 64
@@ -82,7 +82,7 @@ def _call(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> dict[str, Any]:
     )
     tensors |= {"q": q, "k": k, "v": v, **scoring.visibility.tensors()}
     numbers = {"TERMS": 0, "zero": 0, "offsets": 0}
-    if isinstance(terms, OffsetBias):
+    if isinstance(terms, T5RelativeBias):
         tensors |= {"table": terms.table.float(), "query_position": terms.query_position}
         numbers = {"TERMS": 1, "zero": terms.zero, "offsets": terms.table.shape[1]}
     elif terms:
@@ -97,7 +97,7 @@ def _call(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> dict[str, Any]:
     )
 
 
-def _relative(terms: RelativeTerms, scoring: Scoring) -> dict[str, Tensor | None]:
+def _relative(terms: XLNetRelativeBias, scoring: Scoring) -> dict[str, Tensor | None]:
     """Without segments, a segment term of zero stands in."""
     vectors = [
         terms.content_bias,

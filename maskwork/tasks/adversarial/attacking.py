@@ -12,17 +12,17 @@ from statistics import fmean
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import AttackConfig
 from maskwork.data_pipeline.keyed_random import KeyedGenerator
-from maskwork.files import make_folder, refuse_to_overwrite, write_atomically, write_result
-from maskwork.models.predictor import Predictor
-from maskwork.stopping import StopRequests
+from maskwork.distributed.collective import Collective
+from maskwork.distributed.context import DistContext
+from maskwork.distributed.stopping import StopRequests
+from maskwork.inference.predictor import Predictor
+from maskwork.io.files import make_folder, refuse_to_overwrite, write_atomically, write_result
 from maskwork.tasks.adversarial.insertion import Planner
 from maskwork.tasks.adversarial.perturbation import Perturber
 from maskwork.tasks.base import Files, fingerprint_of, shared_out
-from maskwork.tasks.qa import Answering
-from maskwork.tasks.settings import load_predictor, settle_task, task_values
+from maskwork.tasks.qa import QATask
+from maskwork.tasks.settings import load_predictor, resolve_task_config, task_values
 from maskwork.tasks.squad import Question, in_squad_layout
-from maskwork.team import Team
-from maskwork.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,12 @@ class Attacked:
 
 
 def attack_questions(
-    task: Answering, reader: Predictor, questions: Sequence[Question], journal: Path, team: Team, stops: StopRequests
+    task: QATask,
+    reader: Predictor,
+    questions: Sequence[Question],
+    journal: Path,
+    collective: Collective,
+    stops: StopRequests,
 ) -> Attacked | None:
     """None if the job was told to stop. Each finished batch is a file in `journal`."""
     config = task.config
@@ -66,7 +71,7 @@ def attack_questions(
 
     def work() -> bool:
         logged_at = time.monotonic()
-        for number, path in enumerate(own := pending[team.rank :: team.size], start=1):
+        for number, path in enumerate(own := pending[collective.rank :: collective.size], start=1):
             if stops.due(None, config.train.time_limit):
                 return False
             write_atomically(path, json.dumps(attack_batch(batches[path])))
@@ -75,15 +80,15 @@ def attack_questions(
                 logger.info("Attacking: batch %d of %d", number, len(own))
         return True
 
-    team.first(lambda: make_folder(journal))
-    pending = team.first(lambda: [path for path in batches if not path.exists()])
+    collective.run_on_rank0(lambda: make_folder(journal))
+    pending = collective.run_on_rank0(lambda: [path for path in batches if not path.exists()])
     if len(pending) < len(batches):
         logger.info("%d of %d batches are already attacked.", len(batches) - len(pending), len(batches))
-    if not all(team.each(work)):
+    if not all(collective.all_gather_result(work)):
         return None
     results = {
         index: (harm, tokens)
-        for index, harm, tokens in team.first(
+        for index, harm, tokens in collective.run_on_rank0(
             lambda: [entry for path in batches for entry in json.loads(path.read_text())]
         )
     }
@@ -103,12 +108,12 @@ def attack_questions(
 
 
 def open_reader(
-    model: str | Path, overrides: Sequence[str], data: str, out: Path, ranks: Ranks
-) -> tuple[Answering, Predictor]:
+    model: str | Path, overrides: Sequence[str], data: str, out: Path, world: DistContext
+) -> tuple[QATask, Predictor]:
     saved = open_model(model)
-    task = Answering(settle_task(task_values("qa", saved, overrides, str(out), data, inherit=True), saved), saved)
+    task = QATask(resolve_task_config(task_values("qa", saved, overrides, str(out), data, inherit=True), saved), saved)
     task.config = task.config.changed(model=task.head([]))
-    return task, load_predictor(saved, ranks.device, task.config.train.precision, task.config.model.head)
+    return task, load_predictor(saved, world.device, task.config.train.precision, task.config.model.head)
 
 
 def attack(
@@ -116,23 +121,25 @@ def attack(
     data: str,
     out: Path,
     overrides: Sequence[str],
-    ranks: Ranks,
+    world: DistContext,
     stops: StopRequests,
     limit: int | None = None,
 ) -> dict[str, float] | None:
     """Write the attacked questions in SQuAD's layout, and return the reader's scores before and after."""
-    team = ranks.team
+    collective = world.collective
     journal = out.with_name(f"{out.name}.partial")
-    team.first(lambda: refuse_to_overwrite(out))
-    task, reader = team.own(lambda: open_reader(model, overrides, data, out, ranks))
-    questions = team.own(lambda: task.load(Files(data), limit))
-    attacked = attack_questions(task, reader, questions, journal, team, stops)
+    collective.run_on_rank0(lambda: refuse_to_overwrite(out))
+    task, reader = collective.run_on_all(lambda: open_reader(model, overrides, data, out, world))
+    questions = collective.run_on_all(lambda: task.load(Files(data), limit))
+    attacked = attack_questions(task, reader, questions, journal, collective, stops)
     if attacked is None:
         return None
-    team.first(lambda: write_result(out, json.dumps(in_squad_layout(attacked.questions), ensure_ascii=False)))
-    team.first(lambda: shutil.rmtree(journal))
+    collective.run_on_rank0(
+        lambda: write_result(out, json.dumps(in_squad_layout(attacked.questions), ensure_ascii=False))
+    )
+    collective.run_on_rank0(lambda: shutil.rmtree(journal))
     clean, harmed = (
-        task.scores(items, shared_out(team, items, lambda share: task.predict(reader, share)))
+        task.scores(items, shared_out(collective, items, lambda share: task.predict(reader, share)))
         for items in (questions, attacked.questions)
     )
     return (

@@ -13,27 +13,27 @@ import numpy as np
 
 from maskwork.checkpoint.saved_model import HARDENING
 from maskwork.config import HardenConfig
+from maskwork.distributed.context import DistContext
+from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
-from maskwork.files import lock_folder, refuse_to_overwrite, write_atomically
-from maskwork.stopping import StopRequests
+from maskwork.io.files import lock_folder, refuse_to_overwrite, write_atomically
 from maskwork.tasks.adversarial.attacking import attack_questions, open_reader
 from maskwork.tasks.base import Files, fingerprint_of
 from maskwork.tasks.finetuning import run_job, task_job
 from maskwork.tasks.settings import task_values
 from maskwork.tasks.squad import Question
-from maskwork.training.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
 
 def harden(
-    model: str, train: str, valid: str, out: Path, overrides: Sequence[str], ranks: Ranks, stops: StopRequests
+    model: str, train: str, valid: str, out: Path, overrides: Sequence[str], world: DistContext, stops: StopRequests
 ) -> dict[str, Any]:
     """Each round is a run in `out`, and `out` itself stands for the last one's model. The same command resumes."""
-    team = ranks.team
+    collective = world.collective
     overrides = ["task.epochs=1", "batch.global_size=16", "optimizer.lr=3e-5", *overrides]
-    task, reader = team.own(lambda: open_reader(model, overrides, train, out, ranks))
-    questions, held_out = team.own(
+    task, reader = collective.run_on_all(lambda: open_reader(model, overrides, train, out, world))
+    questions, held_out = collective.run_on_all(
         lambda: (task.load(Files(train)), task.load(Files(valid), task.settings.valid_limit))
     )
     settings = task.config.harden or HardenConfig()
@@ -41,12 +41,12 @@ def harden(
     gathered = list[Question]()
     identity = fingerprint_of([model, questions, task.config.attack, settings.share, task.config.seed])
     with ExitStack() as held:
-        team.first(lambda: _claim(out, identity, held))
+        collective.run_on_rank0(lambda: _claim(out, identity, held))
         for number in range(1, settings.rounds + 1):
             drawn = np.random.default_rng([task.config.seed, number]).permutation(len(questions))
             subset = [questions[index] for index in sorted(drawn[: max(1, round(settings.share * len(questions)))])]
             logger.info("Round %d: attacking %d questions.", number, len(subset))
-            attacked = attack_questions(task, reader, subset, out / f"attacks-{number}", team, stops)
+            attacked = attack_questions(task, reader, subset, out / f"attacks-{number}", collective, stops)
             if attacked is None:
                 return {"stopped_by": stops.reason or "another rank", "rounds": rounds}
             if rounds and settings.threshold is not None and attacked.reader_loss < settings.threshold:
@@ -62,7 +62,7 @@ def harden(
                 task, gathered, held_out, task_values("qa", task.saved, overrides, str(run), train, inherit=True)
             )
             # The clean score need not rise, so the round's model is its last, not its best.
-            summary = run_job(replace(job, keeps_best=False), ranks, stops)
+            summary = run_job(replace(job, keeps_best=False), world, stops)
             if summary.stopped_by:
                 return {"stopped_by": summary.stopped_by, "rounds": rounds}
             rounds.append(
@@ -74,7 +74,7 @@ def harden(
                     "clean_after": summary.last_scores,
                 }
             )
-            team.first(
+            collective.run_on_rank0(
                 partial(
                     write_atomically,
                     out / HARDENING,
@@ -82,7 +82,7 @@ def harden(
                 )
             )
             abstains = task.may_abstain
-            task, reader = team.own(partial(open_reader, run, overrides, train, out, ranks))
+            task, reader = collective.run_on_all(partial(open_reader, run, overrides, train, out, world))
             task.may_abstain = abstains
     return {"stopped_by": None, "rounds": rounds}
 

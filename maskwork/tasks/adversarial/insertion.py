@@ -12,7 +12,7 @@ from torch import Tensor
 from maskwork.batch import Example, Integers, Tokens
 from maskwork.config import AttackConfig
 from maskwork.errors import UserError
-from maskwork.tasks.qa import Answering
+from maskwork.tasks.qa import QATask
 from maskwork.tasks.squad import Answer, Question
 
 _SENTENCE_END = re.compile(r"""[.!?]["'”’)\]]*(?=\s+[^\sa-z])|[。！？]""")
@@ -45,7 +45,7 @@ class Insertion:
 
 
 class Planner:
-    def __init__(self, task: Answering, table: Tensor, settings: AttackConfig) -> None:
+    def __init__(self, task: QATask, table: Tensor, settings: AttackConfig) -> None:
         self.task = task
         self.table = table.float()
         self.settings = settings

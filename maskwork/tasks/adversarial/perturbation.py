@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskwork.config import AttackConfig
-from maskwork.models.predictor import Predictor
+from maskwork.inference.predictor import Predictor
 from maskwork.tasks.adversarial.insertion import Insertion
 
 
@@ -58,13 +58,13 @@ class Perturber:
 
     def _log_probabilities(self, insertions: Sequence[Insertion], inserted: Tensor) -> tuple[Tensor, Tensor]:
         """Of the true span and of the decoy, from one pass of the backbone."""
-        run = self.reader.forward_pass([insertion.example for insertion in insertions])
+        ctx = self.reader.forward_context([insertion.example for insertion in insertions])
         model = self.reader.model
-        vectors = self.table[run.batch.inputs.ids]
+        vectors = self.table[ctx.batch.inputs.ids]
         for row, insertion in enumerate(insertions):
             vectors[row, insertion.place : insertion.place + inserted.shape[1]] = inserted[row]
-        *_, (_, states) = model.trace(replace(run, word_vectors=vectors))
+        *_, (_, states) = model.trace(replace(ctx, word_vectors=vectors))
         assert model.head
-        spans = [run.batch.labels, torch.tensor([insertion.decoy for insertion in insertions], device=vectors.device)]
-        gold, decoy = (-model.head.span_losses(states, run, span).sum(1) for span in spans)  # type: ignore[operator]
+        spans = [ctx.batch.labels, torch.tensor([insertion.decoy for insertion in insertions], device=vectors.device)]
+        gold, decoy = (-model.head.span_losses(states, ctx, span).sum(1) for span in spans)  # type: ignore[operator]
         return gold, decoy

@@ -1,0 +1,1 @@
+"""The data loader: from shards to the rows of each step."""

@@ -1,0 +1,1 @@
+"""Offline preparation: from raw files to shards of tokens."""

@@ -1,0 +1,115 @@
+"""The prepared format: WebDataset tars of token blocks, an index beside each, and a manifest."""
+
+import hashlib
+import io
+import os
+import tarfile
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from maskwork.io.files import write_atomically
+from maskwork.io.manifest import Digest, VersionedModel
+from maskwork.objectives.base import DOCUMENT, Text
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class ShardIndex(VersionedModel):
+    """Block i lies in bytes offsets[i] to offsets[i + 1]; together the blocks cover the whole file."""
+
+    tokens: NonNegativeInt
+    documents: NonNegativeInt
+    unknown_tokens: NonNegativeInt
+    offsets: list[NonNegativeInt]
+    sha256: list[Digest]
+
+
+class Shard(VersionedModel):
+    name: Annotated[str, Field(pattern=r"^\w[\w-]*\.tar$")]
+    tokens: PositiveInt
+    bytes: PositiveInt
+    index_sha256: Digest
+
+
+class Manifest(VersionedModel):
+    format_version: int = FORMAT_VERSION
+    documents: NonNegativeInt
+    tokens: PositiveInt
+    empty_documents: NonNegativeInt = 0
+    bad_records: NonNegativeInt = 0
+    unknown_tokens: NonNegativeInt = 0
+    block_tokens: PositiveInt
+    """The size of every block but a shard's last."""
+    valid_blocks: PositiveInt
+    """How many blocks are held out, at even steps through the corpus."""
+    vocab_size: PositiveInt
+    tokenizer_sha256: Digest
+    shards: Annotated[list[Shard], Field(min_length=1)]
+
+
+def index_name(shard: str) -> str:
+    return shard.removesuffix(".tar") + ".index.json"
+
+
+class ShardWriter:
+    """Cuts tokens into blocks as they come. The index is written last, and marks the shard as finished."""
+
+    def __init__(self, path: Path, block_tokens: int, unknown: int) -> None:
+        self.path, self.block_tokens, self.unknown = path, block_tokens, unknown
+        self.file = path.with_suffix(".partial").open("wb")
+        self.pending: Text | None = None
+        self.offsets = [0]
+        self.digests: list[hashlib._Hash] = []
+        self.tokens = self.documents = self.unknown_tokens = 0
+
+    def add(self, text: Text) -> None:
+        self.tokens += len(text)
+        self.documents += int(np.count_nonzero(text.starts & DOCUMENT))
+        self.unknown_tokens += int(np.count_nonzero(text.tokens == self.unknown))
+        if self.pending:
+            text = Text(
+                np.concatenate((self.pending.tokens, text.tokens)), np.concatenate((self.pending.starts, text.starts))
+            )
+        whole = len(text) // self.block_tokens * self.block_tokens
+        for start in range(0, whole, self.block_tokens):
+            self._write(text.cut(start, start + self.block_tokens))
+        self.pending = text.cut(whole, len(text))
+
+    def finish(self) -> None:
+        if self.pending:
+            self._write(self.pending)
+        with self.file:
+            if self.digests:
+                closing = bytes(2 * tarfile.BLOCKSIZE)
+                self.digests[-1].update(closing)
+                self.offsets[-1] += self.file.write(closing)
+            self.file.flush()
+            os.fsync(self.file.fileno())
+        if self.digests:
+            Path(self.file.name).replace(self.path)
+        else:
+            Path(self.file.name).unlink()
+        index = ShardIndex(
+            tokens=self.tokens,
+            documents=self.documents,
+            unknown_tokens=self.unknown_tokens,
+            offsets=self.offsets,
+            sha256=[digest.hexdigest() for digest in self.digests],
+        )
+        write_atomically(self.path.with_name(index_name(self.path.name)), index.model_dump_json())
+
+    def _write(self, block: Text) -> None:
+        parts = []
+        for field, array in (("tokens", block.tokens), ("starts", block.starts)):
+            content = io.BytesIO()
+            np.save(content, array, allow_pickle=False)
+            header = tarfile.TarInfo(f"{self.path.stem}-{len(self.digests):06d}.{field}.npy")
+            header.size = content.tell()
+            parts += [header.tobuf(tarfile.USTAR_FORMAT), content.getvalue(), bytes(-header.size % tarfile.BLOCKSIZE)]
+        sample = b"".join(parts)
+        self.digests.append(hashlib.sha256(sample))
+        self.offsets.append(self.offsets[-1] + self.file.write(sample))

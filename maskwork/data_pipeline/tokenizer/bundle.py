@@ -1,0 +1,34 @@
+"""How a model reads text: its tokenizer, and for ELMo its list of words. It is stored with the model."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from maskwork.data_pipeline.loader.word_list import format_words, parse_words
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, vocabulary_of
+from maskwork.io.files import write_atomically
+from maskwork.objectives import Vocabulary
+
+TOKENIZER, WORDS = "tokenizer.json", "words.txt"
+
+
+@dataclass(frozen=True)
+class TokenizerBundle:
+    tokenizer: Tokenizer
+    words: tuple[bytes, ...] = ()
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return replace(vocabulary_of(self.tokenizer), words=self.words)
+
+    @classmethod
+    def load(cls, folder: Path) -> "TokenizerBundle":
+        words = parse_words((folder / WORDS).read_bytes()) if (folder / WORDS).is_file() else ()
+        return cls(load_tokenizer(folder), words)
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / TOKENIZER, self.tokenizer.to_str())
+        if self.words:
+            write_atomically(folder / WORDS, format_words(self.words))

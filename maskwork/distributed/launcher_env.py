@@ -1,0 +1,85 @@
+"""Finding this process's place under deepspeed, torchrun, mpirun or srun, and saying it in torch's variables."""
+
+import os
+import re
+import secrets
+import socket
+from contextlib import suppress
+from typing import Any
+
+from maskwork.distributed.collective import Collective
+from maskwork.errors import UserError
+
+# Set by mpirun itself. srun sets PMI's variables too, and mpirun inside a Slurm job inherits Slurm's.
+_MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS")
+
+
+def discover_ranks() -> None:
+    environment = os.environ
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        return
+    if any(name in environment for name in _MPI_SIZES):
+        found = _from_mpi()
+    elif "SLURM_STEP_NUM_TASKS" in environment:
+        found = _from_slurm()
+    else:
+        return
+    environment.update(
+        {name: str(value) for name, value in found.items() if not (name.startswith("MASTER") and name in environment)}
+    )
+
+
+def mpi_collective() -> Collective:
+    """All the processes that mpirun started, or just this one."""
+    if not any(name in os.environ for name in (*_MPI_SIZES, "PMI_SIZE", "PMIX_RANK")):
+        return Collective()
+    world = _mpi_world()
+    return Collective(world.rank, world.size, world.allgather)
+
+
+def free_port() -> int:
+    """Below the range of outgoing connections, one of which could take it before it is used."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := 10000 + secrets.randbelow(20000))):
+            return port
+
+
+def _mpi_world() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # the second when there is no MPI library
+        raise UserError(
+            f"Running under mpirun needs mpi4py and an MPI library ({error}). In the maskwork checkout, run: "
+            "pip install '.[mpi]'"
+        ) from error
+    return MPI.COMM_WORLD
+
+
+def _from_mpi() -> dict[str, object]:
+    """DeepSpeed's own discovery takes the first address of `hostname -I`, even for a job on one machine."""
+    world, host = _mpi_world(), socket.gethostname()
+    hosts = world.allgather(host)
+    return {
+        "RANK": world.rank,
+        "WORLD_SIZE": world.size,
+        "LOCAL_RANK": hosts[: world.rank].count(host),
+        "LOCAL_WORLD_SIZE": hosts.count(host),
+        "MASTER_ADDR": hosts[0] if len(set(hosts)) > 1 else "127.0.0.1",
+        "MASTER_PORT": world.bcast(free_port()),
+    }
+
+
+def _from_slurm() -> dict[str, object]:
+    slurm = {name.removeprefix("SLURM_"): value for name, value in os.environ.items() if name.startswith("SLURM_")}
+    nodes = int(slurm["STEP_NUM_NODES"])
+    tasks = int(slurm["STEP_NUM_TASKS"])
+    # The first of "gpu[03-05,09],cpu1" is "gpu03".
+    first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", slurm["STEP_NODELIST"]).split(",")[0]
+    return {
+        "RANK": slurm["PROCID"],
+        "WORLD_SIZE": tasks,
+        "LOCAL_RANK": slurm["LOCALID"],
+        "LOCAL_WORLD_SIZE": -(-tasks // nodes),
+        "MASTER_ADDR": first if nodes > 1 else "127.0.0.1",
+        "MASTER_PORT": 20000 + (int(slurm["JOB_ID"]) * 16 + int(slurm["STEP_ID"])) % 10000,
+    }

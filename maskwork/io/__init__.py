@@ -1,0 +1,1 @@
+"""Files, object stores, the model hub and versioned manifests."""

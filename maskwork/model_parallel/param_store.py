@@ -1,0 +1,52 @@
+"""Parameters by name. They start without memory, and a rank gives memory only to those of its stage."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from maskwork.model_parallel.param_spec import ParamSpec
+
+
+@dataclass(frozen=True)
+class ParamStore:
+    """Makes parameters under a prefix. Asking twice for one name ties the two uses, even across stages."""
+
+    tensor_size: int = 1
+    prefix: str = ""
+    specs: dict[str, ParamSpec] = field(default_factory=dict)
+    by_name: dict[str, nn.Parameter] = field(default_factory=dict)
+
+    def __truediv__(self, name: str) -> "ParamStore":
+        return replace(self, prefix=self.name(name))
+
+    def name(self, name: str) -> str:
+        return f"{self.prefix}.{name}" if self.prefix else name
+
+    def random(self, name: str, *shape: int, std: float, split: int | None = None) -> nn.Parameter:
+        return self._make(ParamSpec(self.name(name), shape, split, std, 0.0, decays=True))
+
+    def constant(self, name: str, *shape: int, value: float = 0.0, split: int | None = None) -> nn.Parameter:
+        """A bias or a norm's gain, which weight decay leaves alone."""
+        return self._make(ParamSpec(self.name(name), shape, split, 0.0, value, decays=False))
+
+    def used_by(self, module: nn.Module) -> list[str]:
+        used = {id(parameter) for parameter in module.parameters()}
+        return [name for name, parameter in self.by_name.items() if id(parameter) in used]
+
+    def allocate(self, module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        """Give zeroed memory to a module's parameters, keeping ties."""
+        for parameter in module.parameters():
+            if parameter.is_meta:
+                torch.utils.swap_tensors(
+                    parameter, nn.Parameter(torch.zeros(parameter.shape, device=device, dtype=dtype))
+                )
+        for owner in module.modules():
+            for name, buffer in owner.named_buffers(recurse=False):
+                setattr(owner, name, buffer.to(device))
+
+    def _make(self, spec: ParamSpec) -> nn.Parameter:
+        if spec.name not in self.specs:
+            self.specs[spec.name] = spec
+            self.by_name[spec.name] = nn.Parameter(torch.empty(spec.local_shape(self.tensor_size), device="meta"))
+        return self.by_name[spec.name]

@@ -1,0 +1,111 @@
+"""What sits on ELMo's LSTMs: the word softmax, the scalar mix, or nothing."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskwork import ops
+from maskwork.config import ModelConfig
+from maskwork.model_parallel.param_store import ParamStore
+from maskwork.models.forward_context import ForwardContext
+from maskwork.models.layers.base import Cost, Linear, Workload, send, token_table
+from maskwork.models.layers.heads import Head, LanguageHead, Loss, cross_entropy
+from maskwork.models.layers.token_meta import States, input_stream, targets
+
+
+def rows_by_direction(ctx: ForwardContext) -> list[Tensor]:
+    rows = (
+        [row for row, backward in enumerate(ctx.batch.directions) if backward == wanted] for wanted in (False, True)
+    )
+    return [send(chosen, torch.int64, ctx.batch.rows) for chosen in rows]
+
+
+def sampling_chance(words: Tensor, size: int) -> Tensor:
+    """Log-uniform, as words are sorted by frequency."""
+    return torch.log1p(1 / (words + 1.0)) / math.log(size + 1)
+
+
+class WordHead(LanguageHead):
+    """Trains on a sample of the words, shared by a direction's rows in a step; evaluates on all."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
+        super().__init__(config, input_stream, targets, final_dropout=True)
+        self.size = config.vocab_size or 0
+        self.project_with(
+            token_table(params, config, config.width**-0.5, "head.tokens"), params.constant("head.bias", self.size)
+        )
+        self.negatives = config.negatives if config.negatives < self.size else 0
+
+    def loss(self, x: Tensor, ctx: ForwardContext) -> Loss:
+        if not (ctx.training and self.negatives):
+            return super().loss(x, ctx)
+        losses = x.new_zeros(ctx.batch.labels.shape, dtype=torch.float32)
+        for direction, rows in enumerate(ctx.cached(rows_by_direction)):
+            draws = np.random.default_rng([ctx.seed, ctx.step, direction]).random(self.negatives)
+            negatives = send((np.exp(draws * math.log(self.size + 1)).astype(np.int64) - 1).tolist(), torch.int64, x)
+            losses[rows] = self._sampled(x[rows], ctx.batch.labels[rows], negatives)
+        return Loss(losses.sum() * ctx.target_weight, losses.detach())
+
+    def _sampled(self, x: Tensor, labels: Tensor, negatives: Tensor) -> Tensor:
+        gold = labels.clamp(min=0)
+        true = (x * F.embedding(gold, self.table)).sum(2, dtype=torch.float32) + self._offset(gold, most=1)
+        false = ops.linear(x, F.embedding(negatives, self.table), None) + self._offset(negatives)
+        logits = torch.cat((true[..., None], false.masked_fill(gold[..., None] == negatives, -torch.inf)), 2)
+        return cross_entropy(logits, labels.clamp(max=0))
+
+    def _offset(self, words: Tensor, most: float | None = None) -> Tensor:
+        """The bias, less the log of how often the word is expected among the logits.
+
+        The label is there at most once, as its copies are hidden. Counting those would inflate frequent words.
+        """
+        assert self.bias is not None
+        expected = self.negatives * sampling_chance(words, self.size)
+        return F.embedding(words, self.bias[:, None])[..., 0] - torch.log(
+            expected.clamp(max=most) if most else expected
+        )
+
+    def cost(self, work: Workload) -> Cost:
+        words = self.negatives or self.size
+        return Cost(flops=2 * work.targets * self.config.width * words, gathered=work.targets * 2 * self.negatives)
+
+
+class LayersHead(Head):
+    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
+        super().__init__(config)
+
+    def predict(self, states: States, ctx: ForwardContext) -> Tensor:
+        """Every layer's vectors, [layers + 1, rows, length, 2 * width]."""
+        return torch.stack(states).view(len(states), *ctx.batch.inputs.ids.shape, -1)
+
+
+class MixHead(Head):
+    """A learned mix of the layers, then a hidden layer, pooled over each segment."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
+        super().__init__(config)
+        params, width = params / "task", 2 * config.width
+        self.mix = params.constant("mix", config.layers + 1)
+        self.gain = params.constant("gain", 1, value=1)
+        self.inner = Linear(params / "inner", width, width, width**-0.5)
+        self.output = Linear(params / "classes", 4 * width, len(config.labels), 0.02)
+
+    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+        losses = cross_entropy(self.predict(states, ctx), ctx.batch.labels)
+        return Loss(losses.sum() * ctx.target_weight, losses.detach())
+
+    def predict(self, states: States, ctx: ForwardContext) -> Tensor:
+        stream = ctx.cached(input_stream)
+        mixed = self.gain * (self.mix.softmax(0)[:, None, None] * torch.stack(states)).sum(0)
+        x = (
+            self.inner(ops.dropout(mixed, ctx.drop("head.input", stream.places.flatten())))
+            .relu()
+            .unflatten(0, stream.places.shape)
+        )
+        first, second = (
+            (x * ((stream.document >= 0) & (stream.segment == side))[..., None]).amax(1) for side in (0, 1)
+        )
+        logits: Tensor = self.output(torch.cat((first, second, first * second, (first - second).abs()), 1))
+        return logits[:, None]

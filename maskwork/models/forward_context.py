@@ -1,0 +1,52 @@
+"""Everything that one forward pass depends on, besides the weights."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from maskwork import ops
+from maskwork.batch import Batch
+from maskwork.model_parallel.tensor_parallel import TensorParallel
+from maskwork.models.cache import KeyValueCache, RecurrentMemory
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class ForwardContext:
+    batch: Batch
+    tp: TensorParallel = field(default_factory=TensorParallel)
+    training: bool = False
+    dropout: float = 0.0
+    seed: int = 0
+    step: int = 0
+    target_weight: float = 1.0
+    """Each target's weight in the loss: one over the number in the whole step."""
+    pair_weight: float = 1.0
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    memory: RecurrentMemory | None = None
+    cache: KeyValueCache | None = None
+    word_vectors: Tensor | None = None
+    """[rows, length, width], to stand in for the embeddings of the input's ids."""
+    _known: dict[Hashable, Any] = field(default_factory=dict)
+
+    def drop(self, site: str, places: Tensor, offset: int = 0) -> ops.Dropout | None:
+        return (
+            ops.Dropout(self.dropout, ops.dropout_key(self.seed, self.step, site), places, offset)
+            if self.dropout
+            else None
+        )
+
+    def cached(self, derive: Callable[..., Result], *arguments: Hashable) -> Result:
+        """What all layers derive from the batch alike. It must not depend on a parameter."""
+        if (derive, arguments) not in self._known:
+            self._known[derive, arguments] = derive(self, *arguments)
+        result: Result = self._known[derive, arguments]
+        return result
+
+    def whole(self) -> "ForwardContext":
+        """For work that every rank of the tensor group does on all tokens."""
+        return replace(self, tp=replace(self.tp, sequence=False)) if self.tp.sequence else self

@@ -1,0 +1,28 @@
+"""From settings to a model, by its family's own file."""
+
+import importlib
+from types import ModuleType
+
+from maskwork.config import FAMILIES, ModelConfig
+from maskwork.errors import UserError
+from maskwork.model_parallel.param_store import ParamStore
+from maskwork.models.model import Model
+
+
+def definition_of(config: ModelConfig) -> ModuleType:
+    return importlib.import_module(f"maskwork.models.families.{FAMILIES[config.family].module}")
+
+
+def resolve_model(config: ModelConfig, length: int) -> ModelConfig:
+    """The settings with the family's defaults filled in, for rows of this length."""
+    defaults = definition_of(config).defaults(config, length)
+    config = config.changed(**{key: value for key, value in defaults.items() if getattr(config, key) is None})
+    if config.positions and config.positions < length:
+        raise UserError(f"data.seq_len is {length}, but the model has only {config.positions} positions.")
+    return config
+
+
+def build_model(config: ModelConfig, tensor_size: int = 1) -> Model:
+    """The whole model, as yet without memory for its parameters."""
+    store = ParamStore(tensor_size)
+    return Model(config, definition_of(config).layers(store, config), store)

@@ -1,0 +1,1 @@
+"""The places that each step's record goes to."""

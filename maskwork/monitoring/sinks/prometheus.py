@@ -1,0 +1,158 @@
+"""The Prometheus metrics of one rank. A scrape reads what the loop left behind, and never talks to a rank."""
+
+import math
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from maskwork.config import Config
+from maskwork.distributed.phase_clock import PHASES, PhaseClock
+from maskwork.monitoring.hardware import memory_in_use
+from maskwork.monitoring.record import RunInfo, StepRecord
+from maskwork.version import __version__
+
+_SPIKE = 1.25
+
+
+def _metric(name: str, meaning: str, value: float | Mapping[str, float] | None, label: str = "") -> Metric:
+    family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    metric = family(f"maskwork_{name}", meaning, labels=[label] if label else [])
+    for key, number in value.items() if isinstance(value, Mapping) else [("", value)]:
+        if number is not None:
+            metric.add_metric([key] if label else [], number)
+    return metric
+
+
+class Metrics(Collector):
+    """Only rank 0 serves the figures of the run as a whole, so sums over ranks count them once."""
+
+    def __init__(self, config: Config, run: RunInfo, clock: PhaseClock, data_retries: Callable[[], int]) -> None:
+        self.config, self.run, self.clock, self.data_retries = config, run, clock, data_retries
+        self.started_at = self.stepped_at = time.time()
+        self.last: StepRecord | None = None
+        self.validated: StepRecord | None = None
+        self.objective_loss: dict[str, float] = {}
+        self.source_loss: dict[str, float] = {}
+        self.recent_losses = deque[float](maxlen=50)
+        self.skipped, self.spikes, self.productive_seconds = run.skipped, 0, 0.0
+        self.saved_at = run.saved_at or self.started_at
+        self.saved_step, self.save_seconds, self.failed_saves = run.step, 0.0, 0
+        self.finished = False
+
+    def record(self, record: StepRecord) -> None:
+        self.last, self.stepped_at = record, time.time()
+        self.validated = record if record.valid_loss is not None or record.scores else self.validated
+        self.objective_loss = self.objective_loss | record.objective_loss
+        self.source_loss = self.source_loss | record.source_loss
+        self.skipped += bool(record.skipped)
+        self.productive_seconds += 0 if record.skipped else record.step_seconds
+        if len(self.recent_losses) >= 10 and record.loss > _SPIKE * sum(self.recent_losses) / len(self.recent_losses):
+            self.spikes += 1
+        if math.isfinite(record.loss):
+            self.recent_losses.append(record.loss)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_rank()
+        if self.run.rank == 0:
+            yield from self._of_run()
+            yield from self._of_step(self.last) if self.last else ()
+
+    def _of_rank(self) -> Iterator[Metric]:
+        run, clock, mesh = self.run, self.clock, self.run.mesh
+        labels = {
+            "version": __version__,
+            "family": self.config.model.family,
+            "precision": self.config.train.precision,
+            "host": socket.gethostname(),
+            "device": run.device,
+            "zero": self.config.parallel.zero,
+            "tensor_rank": mesh.tensor.index,
+            "data_rank": mesh.data.index,
+            "pipeline_rank": mesh.pipeline.index,
+        }
+        info = GaugeMetricFamily("maskwork_run_info", "The run, and this rank's place in it.", labels=list(labels))
+        info.add_metric([str(value) for value in labels.values()], 1)
+        yield info
+        yield _metric("step", "The last finished step.", self.last.step if self.last else run.step)
+        yield _metric(
+            "last_step_timestamp_seconds", "When it finished; before that, when the rank started.", self.stepped_at
+        )
+        yield _metric(
+            "heartbeat_timestamp_seconds",
+            "When this rank last made progress.",
+            time.time() - time.monotonic() + clock.changed_at,
+        )
+        yield _metric(
+            "phase",
+            "1 for what this rank is doing now.",
+            {phase: float(phase == clock.current) for phase in PHASES},
+            "phase",
+        )
+        yield _metric(
+            "phase_seconds_total",
+            "Time by phase.",
+            {str(phase): spent for phase, spent in clock.seconds().items()},
+            "phase",
+        )
+        yield _metric(
+            "own_work_seconds_total", "Time on data and compute, without waits for other ranks.", clock.own_seconds()
+        )
+        yield _metric("memory_bytes", "Memory in use.", memory_in_use(run.device), "kind")
+        yield _metric("data_retries_total", "Remote reads that were tried again.", self.data_retries())
+        yield _metric("finished", "1 once the run has ended or stopped on purpose.", self.finished)
+
+    def _of_run(self) -> Iterator[Metric]:
+        run, validated = self.run, self.validated
+        yield _metric("planned_steps", "The length of the run.", self.config.train.steps)
+        yield _metric("ranks", "Ranks in the job.", run.ranks)
+        yield _metric("parameters", "Parameters of the model.", run.parameters)
+        yield _metric("tokens_total", "Input tokens trained on.", self.last.total_tokens if self.last else run.tokens)
+        yield _metric("skipped_steps_total", "Steps whose update was not applied.", self.skipped)
+        yield _metric("loss_spikes_total", f"Steps with a loss over {_SPIKE} times the recent mean.", self.spikes)
+        yield _metric("restarts_total", "Earlier starts in this run folder.", run.restarts)
+        yield _metric(
+            "goodput_ratio",
+            "Share of the time since this start spent on applied steps.",
+            self.productive_seconds / max(1e-9, sum(self.clock.seconds().values())),
+        )
+        yield _metric(
+            "last_checkpoint_timestamp_seconds",
+            "When the newest checkpoint was committed; without one, the start.",
+            self.saved_at,
+        )
+        yield _metric("last_checkpoint_step", "Its step.", self.saved_step)
+        yield _metric(
+            "checkpoint_interval_steps",
+            "Steps between checkpoints; 0 if only the last saves.",
+            self.config.checkpoint.every,
+        )
+        yield _metric(
+            "checkpoint_duration_seconds", "From the start of the last save to its commit.", self.save_seconds
+        )
+        yield _metric("checkpoint_failures_total", "Saves that failed.", self.failed_saves)
+        yield _metric("valid_loss", "The latest held-out loss.", validated.valid_loss if validated else None)
+        yield _metric(
+            "score",
+            "The latest scores of a fine-tuning task, from 0 to 100.",
+            validated.scores if validated else {},
+            "score",
+        )
+
+    def _of_step(self, last: StepRecord) -> Iterator[Metric]:
+        yield _metric("loss", "Mean loss of the last step.", last.loss)
+        yield _metric("objective_loss", "Latest loss by objective.", self.objective_loss, "objective")
+        yield _metric("source_loss", "Latest loss by source.", self.source_loss, "source")
+        yield _metric("grad_norm", "Gradient norm before clipping.", last.grad_norm)
+        yield _metric("learning_rate", "The rate of the last step.", last.lr)
+        yield _metric("loss_scale", "What fp16 multiplies the loss by; otherwise 1.", last.loss_scale or 1)
+        yield _metric("step_duration_seconds", "The last step, waiting for data included.", last.step_seconds)
+        utilisation = self.run.flops_per_step / (last.step_seconds * self.run.peak_flops * self.run.ranks)
+        yield _metric(
+            "model_flops_utilization_ratio",
+            "Useful FLOPs of the last step, as a share of the devices' peak.",
+            utilisation,
+        )

@@ -1,0 +1,54 @@
+"""Text and batches to compare on."""
+
+import pydoc_data.topics
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from maskwork.batch import PADDING, Batch, Example, collate
+from maskwork.checkpoint.saved_model import SavedModel
+from maskwork.config import ObjectiveConfig
+from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
+from maskwork.data_pipeline.readers import Piece
+from maskwork.objectives import ObjectiveContext, Window, build_objectives
+
+TEXTS = (
+    "The house is wonderful.",
+    "  Naïve café-goers don't pay $3.50,\tdo they?\nNo!",
+    "滚滚长江东逝水，浪花淘尽英雄。",
+    "Привет, мир 🙂",
+)
+_ROWS, _LENGTH = 2, 32
+
+
+def sample_batches(saved: SavedModel) -> Iterator[Batch]:
+    """The family's own objective on the Python reference, without end."""
+    config = saved.config
+    encoder = TextTokenizer(saved.lexicon.tokenizer)
+    length = min(_LENGTH, saved.config.positions or _LENGTH)
+    pieces = [Piece(" ".join(" ".join(sorted(pydoc_data.topics.topics.values())).split()[:20000]), True)]
+    text = encoder.assemble(pieces, encoder.tokenize(pieces))
+    rng = np.random.default_rng(0)
+    settings = {"next_sentence": True} if config.family == "bert" and config.next_sentence else {}
+    choices = build_objectives(ObjectiveContext(length, saved.lexicon.vocabulary, config), ObjectiveConfig(**settings))
+
+    def example(number: int) -> Example:
+        objective = choices[number % len(choices)].objective
+        start = int(rng.integers(len(text) - objective.window))
+        part = text.cut(start, start + objective.window)
+        made = objective(Window(part.tokens, part.starts, text, start), rng)
+        if config.head == "lm":
+            return made if config.next_sentence else replace(made, pair_label=PADDING)
+        inputs = replace(made.inputs, rank=0) if config.family == "xlnet" else made.inputs
+        if config.head == "qa":
+            return Example(inputs, np.zeros(2, np.int64), np.sort(rng.integers(length, size=2)))
+        return Example(
+            inputs,
+            np.array([0 if config.segments is not None else length - 1]),
+            rng.integers(len(config.labels), size=1),
+        )
+
+    for first in count(0, _ROWS):
+        yield collate([example(first + row) for row in range(_ROWS)], 0)

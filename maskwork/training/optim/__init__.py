@@ -1,0 +1,1 @@
+"""Optimizers on ZeRO's flat partitions, and learning-rate schedules."""
