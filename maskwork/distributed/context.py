@@ -4,7 +4,7 @@ import os
 import socket
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
-from maskwork.training.gloo_threads import one_gloo_thread
 
 LOOPBACK = ("127.0.0.1", "localhost")
 # Ranks wait for a corpus to be prepared, however long that takes. Hangs in training are the watchdog's task.
@@ -33,7 +32,6 @@ class DistContext:
     device: torch.device
     control: "dist.ProcessGroup | None"
     """On the host even beside NCCL, so that agreeing on a flag never waits for the device."""
-    on_one_machine: bool = True
 
     @property
     def collective(self) -> Collective:
@@ -94,14 +92,13 @@ def init_distributed() -> Iterator[DistContext]:
     # DeepSpeed makes its groups with the default time-outs, which would end a hang before the watchdog names it.
     vars(dist.distributed_c10d).update(default_pg_timeout=_PATIENCE, default_pg_nccl_timeout=_PATIENCE)
     store = _store(master, rank, size) if size > 1 else dist.HashStore()
-    with one_gloo_thread() if device.type == "cpu" else nullcontext():
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE
-        )
-        control = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        yield DistContext(rank, size, local_rank, device, control, on_one_machine=neighbours >= size)
-        # Not after an error: this waits for ranks that may be dead.
-        dist.destroy_process_group()
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE
+    )
+    control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    yield DistContext(rank, size, local_rank, device, control)
+    # Not after an error: this waits for ranks that may be dead.
+    dist.destroy_process_group()
 
 
 def _take_own_cores(index: int, neighbours: int) -> None:

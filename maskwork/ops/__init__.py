@@ -5,7 +5,6 @@ from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibili
 from maskwork.ops.backends import dispatched, select_backends
 from maskwork.ops.chunked_loss import VocabShard
 from maskwork.ops.lookup import table_rows
-from maskwork.ops.products import postponed_weight_gradients
 from maskwork.ops.randomness import Dropout, dropout_key, places
 
 activation = dispatched(reference.activation)
@@ -38,7 +37,6 @@ __all__ = [
     "lstm",
     "norm",
     "places",
-    "postponed_weight_gradients",
     "select_backends",
     "table_rows",
 ]

@@ -1,15 +1,10 @@
 """The three matrix products of a linear layer, and the layer built from them."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-_postponed = ContextVar[list[Callable[[], None]] | None]("postponed", default=None)
 
 
 def sums_in_place(weight: Tensor) -> bool:
@@ -19,20 +14,6 @@ def sums_in_place(weight: Tensor) -> bool:
     the gradient elsewhere at any time.
     """
     return weight.is_cpu and weight.dtype == torch.float32 and weight.is_leaf and weight.grad is not None
-
-
-@contextlib.contextmanager
-def postponed_weight_gradients() -> Iterator[None]:
-    """Leave the sums in place until the end, so that the gradients of inputs are ready sooner."""
-    sums: list[Callable[[], None]] = []
-    token = _postponed.set(sums)
-    try:
-        yield
-    finally:
-        _postponed.reset(token)
-    with torch.no_grad():
-        for add in sums:
-            add()
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -72,11 +53,7 @@ class Products:
         """What autograd is to add to a weight's gradient: nothing, after a sum in place. It still runs the hooks."""
         if not sums_in_place(weight) or weight.grad is None:
             return self.weight_gradient(grad, x)
-        add = partial(self.accumulate_weight_gradient, weight.grad, grad, x, first=False)
-        if (sums := _postponed.get()) is None:
-            add()
-        else:
-            sums.append(add)
+        self.accumulate_weight_gradient(weight.grad, grad, x, first=False)
         return None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -7,7 +7,6 @@ from maskwork.config import Config
 from maskwork.models import Model
 from maskwork.models.layers.base import Cost, Workload
 from maskwork.training.deepspeed.config import BUCKET, accumulates_in_fp32, needs_buckets
-from maskwork.training.deepspeed.pacing import Pace
 from maskwork.training.optim.optimizer import MOMENTS
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
@@ -61,9 +60,8 @@ def rank_memory(
         else on_device * own * (4 if wide_gradients else width)
     )
     bucket = BUCKET[device] * (4 if wide_gradients else width)
-    buckets = bucket * (2 if device == "cuda" else 1) * needs_buckets(config, data)
-    pace = Pace.of(config, index, device)
-    waiting = min(pace.in_flight + pace.postponed, rows // micro)
+    buckets = bucket * 2 * needs_buckets(config, data)
+    waiting = min(parallel.pipeline - index, rows // micro)
     logits = min(
         micro * work.targets * (config.model.vocab_size or 0) / parallel.tensor, _LOGITS_PER_CHUNK[device]
     ) * bool(stage.output_table)

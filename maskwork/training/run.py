@@ -23,11 +23,9 @@ from maskwork.monitoring.record import RunInfo
 from maskwork.training import state
 from maskwork.training.checkpointer import CheckpointManager
 from maskwork.training.deepspeed.engine import DTYPES
-from maskwork.training.gloo_threads import calm_gloo_threads
 from maskwork.training.job import Job, pretraining
 from maskwork.training.layout import check_layout, workload
 from maskwork.training.loop import Loop
-from maskwork.training.pair_sums import pairs_sum_in_shared_memory
 from maskwork.training.resolve import resolve_config
 from maskwork.training.run_folder import RunFolder, claim_run_folder
 from maskwork.training.trainer import Trainer
@@ -68,8 +66,6 @@ def run_training(
         running.callback(job.loaders.close)
         folder.begin(job)
         running.enter_context(timed_waits(clock))
-        if world.device.type == "cpu" and world.on_one_machine:
-            running.enter_context(pairs_sum_in_shared_memory(clock))
         running.enter_context(closing(Watchdog(config.out, world.rank, world.size, clock, config.train.hang_timeout)))
         trainer = _ready_trainer(job, world, clock, folder)
         monitor = running.enter_context(
@@ -117,7 +113,6 @@ def _ready_trainer(job: Job, world: DistContext, clock: PhaseClock, folder: RunF
         lambda: state.restore(trainer, checkpoint) if checkpoint else state.start_afresh(trainer)
     )
     trainer.engine.publish()
-    calm_gloo_threads()
     if checkpoint:
         logger.info("Resuming %s after step %d.", folder.path, trainer.progress.step)
     return trainer

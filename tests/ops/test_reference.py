@@ -92,7 +92,7 @@ def test_a_later_micro_batch_adds_to_the_gradient_in_place_and_still_runs_its_ho
     torch.testing.assert_close({name: x.grad / 3 for name, x in case.learned().items()}, first, atol=1e-5, rtol=1e-4)
 
 
-def test_postponed_gradients_arrive_at_the_end_and_equal_torchs():
+def test_gradients_summed_in_place_equal_torchs():
     cases, ids = Cases(), torch.tensor([3, 1, 3, 0])
     table, weight = cases.floats(5, 4), cases.floats(4, 4)
 
@@ -101,10 +101,7 @@ def test_postponed_gradients_arrive_at_the_end_and_equal_torchs():
         (x + linear(x, weight)).square().sum().backward()
 
     backward(ops.table_rows, ops.linear)
-    first = weight.grad.clone()
-    with ops.postponed_weight_gradients():
-        backward(ops.table_rows, ops.linear)
-        assert torch.equal(weight.grad, first)
+    backward(ops.table_rows, ops.linear)
     summed, table.grad, weight.grad = (table.grad, weight.grad), None, None
     backward(torch.Tensor.__getitem__, torch.nn.functional.linear)
     torch.testing.assert_close(summed, (2 * table.grad, 2 * weight.grad))

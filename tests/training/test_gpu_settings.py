@@ -10,7 +10,7 @@ from tests.training.test_layouts import LAYOUTS
 def as_on_a_gpu(rank, first_scale_power=8):
     from maskwork.training.deepspeed import config as settings
     from maskwork.training.deepspeed import engine as adapter
-    from maskwork.training.deepspeed import pacing, patches
+    from maskwork.training.deepspeed import patches
 
     def gpu_settings(config, micro_size, data_ranks, device_type):
         values = settings.deepspeed_settings(config, micro_size, data_ranks, "cuda")
@@ -20,8 +20,6 @@ def as_on_a_gpu(rank, first_scale_power=8):
 
     settings.BUCKET["cuda"] = 5000
     adapter.deepspeed_settings = gpu_settings
-    pacing.SLACK["cpu"] = pacing.SLACK["cuda"]
-    patches.gather_weights_in_place = lambda: None
     patches.load_deepspeed().get_accelerator().is_fp16_supported = lambda: True
 
 

@@ -82,7 +82,7 @@ def test_t5_splits_anywhere(split, corpus, trained, tmp_path):
 
 @pytest.mark.slow
 def test_a_deep_pipeline_without_dropout(corpus, trained, tmp_path):
-    """Branches then share one gradient tensor, which a postponed product must find unchanged."""
+    """Branches then share one gradient tensor, which no sum in place may change."""
     launch(*tiny("t5", corpus, tmp_path, "model.dropout=0", "parallel.pipeline=4"), ranks=4).ok()
     assert_same_run(tmp_path, trained("t5", "model.dropout=0"))
 

@@ -26,10 +26,9 @@ def deepspeed_settings(config: Config, micro_size: int, data_ranks: int, device_
         "contiguous_gradients": buckets,
         "reduce_bucket_size": BUCKET[device_type],
         "allgather_bucket_size": BUCKET[device_type],
-        # gloo has no true reduce-scatter, and DeepSpeed's stand-in copies each bucket twice more.
-        "reduce_scatter": on_gpu,
+        "reduce_scatter": True,
         # A pipeline must sum its tied gradients before any bucket leaves.
-        "overlap_comm": on_gpu and buckets and parallel.pipeline == 1,
+        "overlap_comm": buckets and parallel.pipeline == 1,
     }
     if parallel.zero == 3:
         zero |= {

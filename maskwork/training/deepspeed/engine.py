@@ -20,7 +20,6 @@ from maskwork.models.layers.heads import Loss
 from maskwork.training.deepspeed import patches
 from maskwork.training.deepspeed.config import deepspeed_settings, needs_buckets
 from maskwork.training.deepspeed.p2p import P2P
-from maskwork.training.deepspeed.pacing import Pace, SlackSchedule
 from maskwork.training.deepspeed.stage import Stage
 from maskwork.training.layout import micro_size, stage_spans
 from maskwork.training.optim.flat_partition import FlatPartition, ParamFragment
@@ -96,7 +95,6 @@ class Engine:
         if self.mesh.pipeline.size > 1:
             self._relay.expect([] if stage.first else [self.model.incoming_shape(ctx) for ctx in passes])
             (engine.train_batch if learn else engine.eval_batch)(itertools.repeat((nothing, nothing)))
-            self._relay.finish()
             return stage.losses
         if engine.training != learn:
             engine.train(learn)
@@ -141,12 +139,7 @@ class Engine:
             model=module, optimizer=self.optimizer, config=settings, dist_init_required=False, **placement
         )
         if mesh.pipeline.size > 1:
-            pace = Pace.of(self.config, mesh.pipeline.index, self.device.type)
-            self._relay = P2P(deepspeed, self._engine, self.dtype, pace.slack)
-            if pace.slack:
-                self._engine._train_schedule = lambda: SlackSchedule(deepspeed, self._engine, pace)
-        if self.device.type == "cpu":
-            patches.gather_weights_in_place()
+            self._relay = P2P(deepspeed, self._engine, self.dtype)
         if self.config.parallel.zero == 2 and self.dtype == torch.float32 and not self.config.parallel.offload:
             patches.sum_gradients_in_one_buffer(self._engine.optimizer)
         if not needs_buckets(self.config, mesh.data.size):

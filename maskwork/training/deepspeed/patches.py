@@ -37,21 +37,6 @@ def load_deepspeed() -> Any:
     return deepspeed
 
 
-def gather_weights_in_place() -> None:
-    """gloo's all-gather goes through a second copy of all the weights. A broadcast from each rank needs none."""
-
-    def gather(partitioned_param_groups: Sequence[Sequence[Tensor]], dp_process_group: Sequence[Any], **_: Any) -> None:
-        transfers = [
-            dist.broadcast(share.detach(), group=group, group_src=owner, async_op=True)
-            for shares, group in zip(partitioned_param_groups, dp_process_group, strict=True)
-            for owner, share in enumerate(shares)
-        ]
-        for transfer in transfers:
-            transfer.wait()
-
-    vars(importlib.import_module("deepspeed.runtime.zero.stage_1_and_2"))["all_gather_dp_groups"] = gather
-
-
 def sum_gradients_in_one_buffer(zero: Any) -> None:
     """ZeRO-2 does so only for a sum of a wider type. In fp32 it would hold each micro-batch's share beside the sum."""
     zero._use_compact_grad_partition_buffer = lambda group: True
