@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 BUILT_FROM := pyproject.toml setup.py constraints.txt $(wildcard maskwork/ops/cpu/src/*)
 DEMO := runs/quickstart
 
-.PHONY: demo test test-slow lint gpu-check
+.PHONY: demo test test-slow lint resolve gpu-check
 
 demo: .venv/installed
 	$(BIN)/maskwork train quickstart out=$(DEMO)
@@ -29,9 +29,20 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-gpu-check: .venv/installed
-	$(PIP) --editable '.[triton]'
-	$(BIN)/python -m benchmarks.gpu_check
+# A CPU build of torch requires less than the ordinary one, so installing it can hide a conflict between the pins.
+# This resolves every extra from the wheels' metadata alone. NCCL in the result shows that it took the ordinary torch.
+resolve: .venv/installed-dev
+	for version in 3.11 3.12; do \
+	    $(BIN)/uv pip compile pyproject.toml --all-extras --constraint constraints.txt --python $(BIN)/python \
+	        --python-version $$version --python-platform x86_64-manylinux_2_28 --no-python-downloads --color never \
+	        | grep '^nvidia-nccl' || exit 1; \
+	done
+
+# GPU hosts often have the packages but no network, so this installs only if $(PYTHON) lacks them.
+gpu-check:
+	@if $(PYTHON) -c 'from importlib.metadata import version; version("deepspeed"), version("triton")' 2>/dev/null; \
+	then $(PYTHON) -m benchmarks.gpu_check; \
+	else $(MAKE) .venv/installed && $(BIN)/python -m benchmarks.gpu_check; fi
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
