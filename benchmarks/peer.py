@@ -15,7 +15,7 @@ def peer_step(config: Config, device: str = "cpu", compiled: bool = False) -> Ca
     table = adapter_for(config.model)
     rows, length = config.batch.global_size, config.data.seq_len
     targets = expected_targets(config)
-    settings = table.their_settings(config.model) | {
+    settings = table.to_hf_config(config.model) | {
         "decoder_start_token_id": 0,
         "use_cache": False,
         "bos_token_id": 0,

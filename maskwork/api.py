@@ -48,10 +48,10 @@ class Pretrained:
     ) -> list[str]:
         """What the model writes after each text. `decoding` takes the keys of `task.decoding`, such as `beams`."""
         saved = self._saved
-        writer = Generator(saved.config, saved.lexicon, validate(DecodingConfig, decoding), rows, seed, cache)
-        prefix = (saved.run.task.prefix if saved.run and saved.run.task else None) or ""
+        writer = Generator(saved.config, saved.bundle, validate(DecodingConfig, decoding), rows, seed, cache)
+        prefix = (saved.run_config.task.prefix if saved.run_config and saved.run_config.task else None) or ""
         prompts = encode(
-            saved.lexicon.tokenizer,
+            saved.bundle.tokenizer,
             [prefix + text.removeprefix(prefix) for text in ([texts] if isinstance(texts, str) else texts)],
         )
         if cut := sum(len(ids) > (writer.room or len(ids)) for ids in prompts):

@@ -7,7 +7,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from maskwork.checkpoint.format import MANIFEST, Checkpoint, Manifest, seal
+from maskwork.checkpoint.format import MANIFEST, Checkpoint, CheckpointManifest, seal
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.files import make_durable, write_atomically
@@ -29,20 +29,20 @@ class CheckpointDir:
         names = (entry.name for entry in self.folder.glob("step-*"))
         return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d+", name))
 
-    def commit(self, manifest: Manifest) -> None:
+    def commit(self, manifest: CheckpointManifest) -> None:
         written = self.path(manifest.progress.step, ".partial")
         write_atomically(written / MANIFEST, seal(manifest))
         make_durable(written)
         written.rename(self.path(manifest.progress.step))
         make_durable(self.folder)
 
-    def retire(self, keep: int, best: int | None) -> None:
-        """Only renames; `sweep` does the slow part."""
+    def keep_last(self, keep: int, best: int | None) -> None:
+        """Only renames; `delete_stale` does the slow part."""
         for step in self.steps()[:-keep]:
             if step != best:
                 self.path(step).rename(self.path(step, ".old"))
 
-    def sweep(self, *suffixes: str) -> None:
+    def delete_stale(self, *suffixes: str) -> None:
         for suffix in suffixes:
             for path in self.folder.glob(f"step-*{suffix}"):
                 shutil.rmtree(path, ignore_errors=True)

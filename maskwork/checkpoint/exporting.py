@@ -56,18 +56,18 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
 
 
 def _write_elmo(saved: SavedModel, out: Path) -> None:
-    _write_json(out / "options.json", adapter_for(saved.config).their_settings(saved.config))
+    _write_json(out / "options.json", adapter_for(saved.config).to_hf_config(saved.config))
     with require("h5py", extra="elmo", purpose="Exporting ELMo").File(out / "weights.hdf5", "w") as file:
         for name, tensor in their_tensors(saved):
             file.create_dataset(name, data=tensor.numpy())
     if saved.has_tokenizer:
-        saved.lexicon.save(out)
+        saved.bundle.save(out)
 
 
 def _write_transformers(saved: SavedModel, out: Path) -> None:
     config = saved.config
     table = adapter_for(saved.config)
-    named = dict(saved.lexicon.vocabulary.named)
+    named = dict(saved.bundle.vocabulary.named)
     if "eos" in named:
         named.setdefault("pad", named["eos"])  # GPT-2 has none, and could not make batches.
     settings: dict[str, Any] = {
@@ -75,7 +75,7 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
         "architectures": [table.class_name(config)],
         "dtype": "float32",
     }
-    settings |= table.their_settings(config) | {
+    settings |= table.to_hf_config(config) | {
         "pad_token_id": named.get("pad"),
         "eos_token_id": named.get("eos"),
         "bos_token_id": named.get("eos"),
@@ -95,7 +95,7 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
 
 def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> None:
     config = saved.config
-    tokenizer = Tokenizer.from_str(saved.lexicon.tokenizer.to_str())
+    tokenizer = Tokenizer.from_str(saved.bundle.tokenizer.to_str())
     tokens = {role: str(tokenizer.id_to_token(index)) for role, index in named.items()}
     try:
         single, pair = (template.format(**tokens) for template in _TEMPLATES[config.family])

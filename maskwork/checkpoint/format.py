@@ -49,7 +49,7 @@ class RankFile(VersionedModel):
     boxes: dict[str, list[tuple[int, int, int, int]]]
 
 
-class Manifest(VersionedModel):
+class CheckpointManifest(VersionedModel):
     format_version: int = FORMAT_VERSION
     saved_at: float
     config: dict[str, Any]
@@ -82,7 +82,7 @@ def write_rank_file(folder: Path, rank: int, pieces: ShardedStateDict) -> RankFi
     return RankFile(name=path.name, sha256=_sha256(path), boxes=boxes)
 
 
-def seal(manifest: Manifest) -> str:
+def seal(manifest: CheckpointManifest) -> str:
     """The manifest's text. It covers the other files with their hashes, and itself with this one."""
     values = manifest.model_dump(mode="json")
     return json.dumps(values | {"sha256": _digest_of(values)})
@@ -99,7 +99,7 @@ class Checkpoint:
             text = (folder / MANIFEST).read_bytes()
         except OSError as error:
             raise UserError(f"Cannot read {folder / MANIFEST}: {error.strerror}.") from error
-        self.manifest = parse(Manifest, text, str(folder / MANIFEST), FORMAT_VERSION)
+        self.manifest = parse(CheckpointManifest, text, str(folder / MANIFEST), FORMAT_VERSION)
         values = json.loads(text)
         if values.pop("sha256", None) != _digest_of(values):
             raise UserError(f"{folder / MANIFEST} is damaged: its hash is not the one recorded.")

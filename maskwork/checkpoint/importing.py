@@ -36,7 +36,7 @@ class Imported:
             raise UserError(f"{folder} has no config.json, and its weights are not UniLM's.")
         try:
             self.config = resolve_model(
-                validate(ModelConfig, self.table.our_settings(settings, self.tensors), "model"), 1
+                validate(ModelConfig, self.table.from_hf_config(settings, self.tensors), "model"), 1
             )
         except (KeyError, TypeError) as error:
             raise UserError(f"The configuration of {path} lacks or misstates {error}.") from error

@@ -21,7 +21,7 @@ _HEADS = ("head.", "task.", "pooler.")
 _SEGMENT_FROM = (0, 1, 0, 0, 0, 1)
 
 
-class FromModel:
+class PretrainedWeights:
     def __init__(self, saved: SavedModel, config: ModelConfig, specs: Mapping[str, ParamSpec], seed: int) -> None:
         self.saved, self.specs = saved, specs
         self.initial = InitialWeights(specs, seed)
@@ -48,12 +48,12 @@ class FromModel:
         return read_whole(self.saved.weights, stored)[[row % stored.shape[0] for row in sources]][box.slices()]
 
 
-class FromWordVectors:
+class WordVectorWeights:
     """A token that spells a listed word starts as its vector, scaled to the table's usual spread."""
 
-    def __init__(self, path: str, lexicon: TokenizerBundle, specs: Mapping[str, ParamSpec], seed: int) -> None:
+    def __init__(self, path: str, bundle: TokenizerBundle, specs: Mapping[str, ParamSpec], seed: int) -> None:
         self.initial = InitialWeights(specs, seed)
-        table, vocabulary = specs["embedding.tokens"], lexicon.vocabulary
+        table, vocabulary = specs["embedding.tokens"], bundle.vocabulary
         words = {
             token: spelling.decode(errors="replace").strip()
             for token, spelling in enumerate(vocabulary.spellings)

@@ -32,20 +32,20 @@ class SavedModel:
     weights: Weights
     folder: Path
     """Where its tokenizer is."""
-    run: Config | None = None
+    run_config: Config | None = None
 
     @cached_property
-    def lexicon(self) -> TokenizerBundle:
+    def bundle(self) -> TokenizerBundle:
         if not self.has_tokenizer and (self.config.family, self.config.vocab_size) == ("unilm", _CASED_BERT_SIZE):
             logger.info("%s has no tokenizer; using that of %s, as UniLM v1 does.", self.name, _CASED_BERT)
             return TokenizerBundle.load(locate(_CASED_BERT, weights=False))
-        lexicon = TokenizerBundle.load(self.folder)
-        if self.config.family != "elmo" and lexicon.vocabulary.size > (self.config.vocab_size or 0):
+        bundle = TokenizerBundle.load(self.folder)
+        if self.config.family != "elmo" and bundle.vocabulary.size > (self.config.vocab_size or 0):
             raise UserError(
-                f"The tokenizer of {self.name} has {lexicon.vocabulary.size} entries, "
+                f"The tokenizer of {self.name} has {bundle.vocabulary.size} entries, "
                 f"but the model only {self.config.vocab_size}."
             )
-        return lexicon
+        return bundle
 
     @property
     def has_tokenizer(self) -> bool:

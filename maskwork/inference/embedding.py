@@ -56,7 +56,7 @@ def _encode(saved: SavedModel, line: Record) -> tuple[Example, list[str]]:
         words = line.values.split()
         spelled = rows.lay_out_words(config, [word.encode() for word in words])
         return Example(spelled, _NO_TARGET, _NO_TARGET, history=1), words
-    tokenizer, vocabulary = saved.lexicon.tokenizer, saved.lexicon.vocabulary
+    tokenizer, vocabulary = saved.bundle.tokenizer, saved.bundle.vocabulary
     ids = np.array(tokenizer.encode(line.values).ids, np.int64)
     decoder = None
     if config.family == "t5":

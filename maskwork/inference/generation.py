@@ -16,7 +16,7 @@ from maskwork.tasks.base import in_batches
 @dataclass(frozen=True)
 class Generator:
     model: ModelConfig
-    lexicon: TokenizerBundle
+    bundle: TokenizerBundle
     settings: DecodingConfig
     rows: int = 32
     seed: int = 0
@@ -47,7 +47,7 @@ class Generator:
         )
 
     def write(self, predictor: Predictor, prompts: Sequence[Integers]) -> list[str]:
-        tokenizer, room = self.lexicon.tokenizer, self.room
+        tokenizer, room = self.bundle.tokenizer, self.room
         repeatable = {
             token
             for text in self.settings.repeatable
@@ -59,7 +59,7 @@ class Generator:
 
         def together(batch: list[tuple[int, Integers]]) -> list[tuple[int, ...]]:
             stepper = STEPPERS[self.model.family](
-                predictor, self.lexicon.vocabulary, [ids for _, ids in batch], self.cached
+                predictor, self.bundle.vocabulary, [ids for _, ids in batch], self.cached
             )
             return search(stepper, [(self.seed, index) for index, _ in batch], self.settings, repeatable)
 

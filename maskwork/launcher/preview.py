@@ -14,15 +14,15 @@ from maskwork.training.resolve import resolve_config, with_vocabulary
 def first_examples(values: dict[str, Any], count: int) -> list[dict[str, str]]:
     with tempfile.TemporaryDirectory() as scratch:
         config, start = resolve_config(values | {"out": scratch})
-        lexicon, locations = prepare_sources(config, Path(scratch), start.lexicon if start else None)
-        mixture = build_data_loaders(with_vocabulary(config, lexicon), lexicon, locations).train
+        bundle, locations = prepare_sources(config, Path(scratch), start.bundle if start else None)
+        mixture = build_data_loaders(with_vocabulary(config, bundle), bundle, locations).train
         batches = mixture.stream(range(min(count, config.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.kinds, rows.examples, strict=True) for rows in batches), count)
-        return [mixture.kinds[kind]._asdict() | _in_words(example, lexicon) for kind, example in drawn]
+        return [mixture.kinds[kind]._asdict() | _in_words(example, bundle) for kind, example in drawn]
 
 
-def _in_words(example: Example, lexicon: TokenizerBundle) -> dict[str, str]:
-    spellings, characters = lexicon.vocabulary.spellings, example.inputs.characters
+def _in_words(example: Example, bundle: TokenizerBundle) -> dict[str, str]:
+    spellings, characters = bundle.vocabulary.spellings, example.inputs.characters
     if characters is not None:
         marks = {256: b"<S>", 257: b"</S>"}
         words = [
@@ -31,7 +31,7 @@ def _in_words(example: Example, lexicon: TokenizerBundle) -> dict[str, str]:
         ]
         shown = {
             "input": b" ".join(words),
-            "predicts": b" ".join(lexicon.words[label].strip() for label in example.labels),
+            "predicts": b" ".join(bundle.words[label].strip() for label in example.labels),
         }
     else:
         tokens = [spellings[token] for token in example.inputs.ids]

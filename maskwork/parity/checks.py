@@ -61,7 +61,7 @@ def align(saved: SavedModel, steps: int = 100) -> Iterator[Check]:
         )
     with tempfile.TemporaryDirectory() as scratch:
         folder = saved.folder
-        if saved.run or not (folder / "config.json").is_file():
+        if saved.run_config or not (folder / "config.json").is_file():
             export_model(saved, folder := Path(scratch, "export"))
         pair = Pair(
             fill_model(build_model(saved.config), saved.weights, torch.device("cpu")), HFReference(folder, saved.config)
@@ -80,7 +80,7 @@ def _tokens(saved: SavedModel, folder: Path) -> Check:
     differing = [
         text
         for text in TEXTS
-        if saved.lexicon.tokenizer.encode(text).ids != theirs(text, add_special_tokens=False)["input_ids"]
+        if saved.bundle.tokenizer.encode(text).ids != theirs(text, add_special_tokens=False)["input_ids"]
     ]
     return Check("tokenised data", len(differing), 0, repr(differing[0]) if differing else "")
 

@@ -26,13 +26,13 @@ _ROWS, _LENGTH = 2, 32
 def sample_batches(saved: SavedModel) -> Iterator[Batch]:
     """The family's own objective on the Python reference, without end."""
     config = saved.config
-    encoder = TextTokenizer(saved.lexicon.tokenizer)
+    encoder = TextTokenizer(saved.bundle.tokenizer)
     length = min(_LENGTH, saved.config.positions or _LENGTH)
     pieces = [Piece(" ".join(" ".join(sorted(pydoc_data.topics.topics.values())).split()[:20000]), True)]
     text = encoder.assemble(pieces, encoder.tokenize(pieces))
     rng = np.random.default_rng(0)
     settings = {"next_sentence": True} if config.family == "bert" and config.next_sentence else {}
-    choices = build_objectives(ObjectiveContext(length, saved.lexicon.vocabulary, config), ObjectiveConfig(**settings))
+    choices = build_objectives(ObjectiveContext(length, saved.bundle.vocabulary, config), ObjectiveConfig(**settings))
 
     def example(number: int) -> Example:
         objective = choices[number % len(choices)].objective

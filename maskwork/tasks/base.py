@@ -86,7 +86,7 @@ class Task(ABC, Generic[Item]):
         return count
 
     def encode(self, texts: Sequence[str]) -> list[Integers]:
-        return encode(self.saved.lexicon.tokenizer, texts)
+        return encode(self.saved.bundle.tokenizer, texts)
 
 
 def fingerprint_of(items: Sequence[object]) -> str:

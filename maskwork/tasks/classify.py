@@ -184,7 +184,7 @@ class Classify(Task[Labelled]):
         ]
         if model.family == "elmo":
             return Example(rows.lay_out_words(model, *texts), np.zeros(1, np.int64), np.array([label]), False)
-        vocabulary = self.saved.lexicon.vocabulary
+        vocabulary = self.saved.bundle.vocabulary
         if model.family == "t5":
             word = glue[1][_plain(model.labels[label])] if (glue := self._glue(item)) else model.labels[label]
             inputs, labels = (np.append(ids, vocabulary.need("eos", "T5")) for ids in (texts[0], *self.encode([word])))

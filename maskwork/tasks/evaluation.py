@@ -66,14 +66,18 @@ def evaluate_lm(
         raise UserError("`evaluate lm` runs on one rank. Under `train`, validation uses them all.")
     saved = open_model(model)
     values = read_settings({}, overrides)
-    if saved.run and "objective" not in values:
-        values["objective"] = saved.run.objective.model_dump(mode="json")
+    if saved.run_config and "objective" not in values:
+        values["objective"] = saved.run_config.objective.model_dump(mode="json")
         _refuse_import_paths(values["objective"], model)
     defaults = {
         "data.train": data,
-        "data.seq_len": saved.run.data.seq_len if saved.run else min(512, saved.config.positions or 512),
+        "data.seq_len": saved.run_config.data.seq_len if saved.run_config else min(512, saved.config.positions or 512),
     }
-    defaults |= {"model.memory": saved.run.model.memory} if saved.run and saved.run.model.memory is not None else {}
+    defaults |= (
+        {"model.memory": saved.run_config.model.memory}
+        if saved.run_config and saved.run_config.model.memory is not None
+        else {}
+    )
     with tempfile.TemporaryDirectory() as scratch:
         config, _ = resolve_config(set_defaults(values, defaults | {"out": scratch}), start=saved)
         predictor = load_predictor(
@@ -82,9 +86,9 @@ def evaluate_lm(
             config.train.precision,
             "lm",
         )
-        lexicon, (location,) = prepare_sources(config, Path(scratch), saved.lexicon)
+        bundle, (location,) = prepare_sources(config, Path(scratch), saved.bundle)
         choices = build_objectives(
-            ObjectiveContext(config.data.seq_len, lexicon.vocabulary, config.model), config.objective
+            ObjectiveContext(config.data.seq_len, bundle.vocabulary, config.model), config.objective
         )
         source = CorpusSource(
             data, Corpus(location), choices, _LANES, config.seed, held_out=True, everything=not is_prepared(data)

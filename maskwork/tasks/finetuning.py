@@ -82,8 +82,8 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any], val
     def score(predictor: Predictor, collective: Collective) -> dict[str, float]:
         return task.scores(held_out, shared_out(collective, held_out, lambda share: task.predict(predictor, share)))
 
-    lexicon = saved.lexicon if saved.has_tokenizer or config.model.family != "elmo" else None
-    return Job(config, lexicon, DataLoaders(Mixture([source], [1], config.seed), None), saved, score)
+    bundle = saved.bundle if saved.has_tokenizer or config.model.family != "elmo" else None
+    return Job(config, bundle, DataLoaders(Mixture([source], [1], config.seed), None), saved, score)
 
 
 def _with_schedule(config: Config, count: int, epochs: float, values: dict[str, Any]) -> Config:

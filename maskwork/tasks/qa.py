@@ -68,9 +68,9 @@ class QATask(Task[Question]):
         return len(windows), example
 
     def windows(self, question: Question, reserve: int = 0) -> list[Window]:
-        model, lexicon = self.config.model, self.saved.lexicon
+        model, bundle = self.config.model, self.saved.bundle
         asked = self._asked(question)[: self._question_room()]
-        passage = lexicon.tokenizer.encode(question.context, add_special_tokens=False)
+        passage = bundle.tokenizer.encode(question.context, add_special_tokens=False)
         ids = np.array(passage.ids, np.int32)
         offsets = np.array(passage.offsets, np.int32).reshape(-1, 2)
         room = self.config.data.seq_len - rows.marks(model, True) - len(asked) - reserve
@@ -82,9 +82,7 @@ class QATask(Task[Question]):
         for start in range(0, max(1, len(ids) - room + step), step):
             stretch = ids[start : start + room]
             leads = model.family == "xlnet"
-            tokens, summary = rows.lay_out(
-                model, lexicon.vocabulary, *((stretch, asked) if leads else (asked, stretch))
-            )
+            tokens, summary = rows.lay_out(model, bundle.vocabulary, *((stretch, asked) if leads else (asked, stretch)))
             first = 0 if leads else len(asked) + 2
             held = inside and start <= inside[0] and inside[1] < start + room
             answer = (inside[0] - start + first, inside[1] - start + first) if inside and held else None

@@ -73,7 +73,7 @@ class Seq2seq(Task[Pair]):
         return {"head": "lm", "labels": ()}
 
     def examples(self, items: Sequence[Pair]) -> tuple[int, MakeExample]:
-        vocabulary = self.saved.lexicon.vocabulary
+        vocabulary = self.saved.bundle.vocabulary
         is_t5 = self.config.model.family == "t5"
         sources = self._sources(items)
         targets = self.encode([item.targets[0] for item in items])
@@ -96,7 +96,7 @@ class Seq2seq(Task[Pair]):
 
     def predict(self, predictor: Predictor, items: Sequence[Pair]) -> list[str]:
         writer = Generator(
-            self.config.model, self.saved.lexicon, self.settings.decoding, self.settings.rows, self.config.seed
+            self.config.model, self.saved.bundle, self.settings.decoding, self.settings.rows, self.config.seed
         )
         return [text.strip() for text in writer.write(predictor, [ids[: self._room] for ids in self._sources(items)])]
 

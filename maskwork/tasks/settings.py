@@ -28,7 +28,7 @@ def task_values(
     kind: str, saved: SavedModel, overrides: Iterable[str], out: str, data: str, inherit: bool
 ) -> dict[str, Any]:
     """With `inherit`, a fine-tuned run's columns, prefix and lengths are the defaults."""
-    family, run = saved.config.family, saved.run
+    family, run = saved.config.family, saved.run_config
     values = read_settings({}, overrides)
     set_defaults(values, {"out": out, "data.train": data, "model.init_from": saved.name, "task": {}})
     if inherit and run and run.task:

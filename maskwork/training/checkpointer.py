@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from maskwork.checkpoint.directory import CheckpointDir
-from maskwork.checkpoint.format import Manifest, RankFile, ShardedStateDict, TrainState, write_rank_file
+from maskwork.checkpoint.format import CheckpointManifest, RankFile, ShardedStateDict, TrainState, write_rank_file
 from maskwork.errors import RunFailed
 from maskwork.monitoring.monitor import Monitor
 from maskwork.training.state import own_pieces
@@ -108,11 +108,13 @@ class CheckpointManager:
             config = self.config.model_dump(mode="json")
             fingerprints = self.trainer.job.loaders.fingerprints
             self.directory.commit(
-                Manifest(saved_at=time.time(), config=config, fingerprints=fingerprints, progress=progress, files=files)
+                CheckpointManifest(
+                    saved_at=time.time(), config=config, fingerprints=fingerprints, progress=progress, files=files
+                )
             )
         except OSError as error:
-            self.directory.sweep(".partial")
+            self.directory.delete_stale(".partial")
             return str(error)
-        self.directory.retire(self.config.checkpoint.keep, progress.best_step)
-        self.thread.submit(self.directory.sweep, ".old")
+        self.directory.keep_last(self.config.checkpoint.keep, progress.best_step)
+        self.thread.submit(self.directory.delete_stale, ".old")
         return ""

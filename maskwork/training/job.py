@@ -20,7 +20,7 @@ Score = Callable[[Predictor, Collective], dict[str, float]]
 @dataclass(frozen=True)
 class Job:
     config: Config
-    lexicon: TokenizerBundle | None
+    bundle: TokenizerBundle | None
     loaders: DataLoaders
     start: SavedModel | None = None
     score: Score | None = None
@@ -38,13 +38,13 @@ def pretraining(
 
     def prepare() -> tuple[str, tuple[bytes, ...], list[str]]:
         inherits = start and (start.has_tokenizer or config.model.family != "elmo")
-        lexicon, locations = prepare_sources(
-            config, config.out / "data", resumed or (start.lexicon if start and inherits else None)
+        bundle, locations = prepare_sources(
+            config, config.out / "data", resumed or (start.bundle if start and inherits else None)
         )
-        return lexicon.tokenizer.to_str(), lexicon.words, locations
+        return bundle.tokenizer.to_str(), bundle.words, locations
 
     tokenizer, words, locations = collective.run_on_rank0(prepare)
-    lexicon = TokenizerBundle(parse_tokenizer(tokenizer, "the tokenizer"), words)
-    config = with_vocabulary(config, lexicon)
-    loaders = collective.run_on_all(lambda: build_data_loaders(config, lexicon, locations))
-    return Job(with_next_sentence(config, loaders.next_sentence), lexicon, loaders, start)
+    bundle = TokenizerBundle(parse_tokenizer(tokenizer, "the tokenizer"), words)
+    config = with_vocabulary(config, bundle)
+    loaders = collective.run_on_all(lambda: build_data_loaders(config, bundle, locations))
+    return Job(with_next_sentence(config, loaders.next_sentence), bundle, loaders, start)

@@ -59,10 +59,10 @@ def _shape_of(start: SavedModel, wanted: dict[str, Any]) -> dict[str, Any]:
     return shape | {key: wanted[key] for key in _FREE if key in wanted}
 
 
-def with_vocabulary(config: Config, lexicon: TokenizerBundle) -> Config:
-    size, model = lexicon.vocabulary.size, config.model
+def with_vocabulary(config: Config, bundle: TokenizerBundle) -> Config:
+    size, model = bundle.vocabulary.size, config.model
     if model.family == "elmo":
-        return config.changed(model={"vocab_size": len(lexicon.words)})
+        return config.changed(model={"vocab_size": len(bundle.words)})
     if model.vocab_size and model.vocab_size < size:
         raise UserError(
             f"model.vocab_size is {model.vocab_size}, but the tokenizer has {size} entries. Set model.vocab_size=null."

@@ -62,7 +62,7 @@ def run_training(
     clock = PhaseClock()
     world.collective.run_on_all(lambda: check_layout(config, world.size))
     with claim_run_folder(config.out, world.collective) as folder, ExitStack() as running:
-        job = make_job(config, start, world.collective, folder.lexicon())
+        job = make_job(config, start, world.collective, folder.bundle())
         running.callback(job.loaders.close)
         folder.begin(job)
         running.enter_context(timed_waits(clock))

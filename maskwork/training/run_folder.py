@@ -30,7 +30,7 @@ class RunFolder:
     checkpoint: Checkpoint | None
     restarts: int
 
-    def lexicon(self) -> TokenizerBundle | None:
+    def bundle(self) -> TokenizerBundle | None:
         return TokenizerBundle.load(self.path) if self.checkpoint and (self.path / TOKENIZER).is_file() else None
 
     def begin(self, job: Job) -> None:
@@ -48,8 +48,8 @@ class RunFolder:
                 _check_same_run(load_config(self.path / CONFIG), job.config, self.path)
             try:
                 write_atomically(self.path / CONFIG, dump_config(job.config))
-                if job.lexicon:
-                    job.lexicon.save(self.path)
+                if job.bundle:
+                    job.bundle.save(self.path)
             except OSError as error:
                 raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
 
@@ -71,7 +71,7 @@ def claim_run_folder(path: Path, collective: Collective) -> Iterator[RunFolder]:
         if not ours and (path.is_file() or {entry.name for entry in visible_entries(path)} - leftovers):
             raise UserError(f"{path} exists and is not a run folder. Nothing is overwritten: choose another `out`.")
         held.enter_context(lock_folder(path))
-        CheckpointDir(path).sweep(".partial", ".old")
+        CheckpointDir(path).delete_stale(".partial", ".old")
         (path / STOP_FILE).unlink(missing_ok=True)
         token = f"{_CLAIM}-{secrets.token_hex(8)}"
         for stale in path.glob(f"{_CLAIM}-*"):

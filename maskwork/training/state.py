@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from maskwork.checkpoint.format import Checkpoint, PrefixedReader, ShardedStateDict
-from maskwork.checkpoint.init import FromModel, FromWordVectors
+from maskwork.checkpoint.init import PretrainedWeights, WordVectorWeights
 from maskwork.checkpoint.weights import InitialWeights, Weights
 from maskwork.model_parallel.param_spec import Box
 from maskwork.training.optim.flat_partition import WEIGHTS
@@ -45,9 +45,9 @@ def _fill(trainer: Trainer, kind: str, source: Weights) -> None:
 def start_afresh(trainer: Trainer) -> None:
     job, specs, model = trainer.job, trainer.engine.whole.store.specs, trainer.config.model
     if job.start:
-        _fill(trainer, WEIGHTS, FromModel(job.start, model, specs, job.config.seed))
-    elif model.word_vectors and job.lexicon:
-        _fill(trainer, WEIGHTS, FromWordVectors(model.word_vectors, job.lexicon, specs, job.config.seed))
+        _fill(trainer, WEIGHTS, PretrainedWeights(job.start, model, specs, job.config.seed))
+    elif model.word_vectors and job.bundle:
+        _fill(trainer, WEIGHTS, WordVectorWeights(model.word_vectors, job.bundle, specs, job.config.seed))
     else:
         _fill(trainer, WEIGHTS, InitialWeights(specs, job.config.seed))
 

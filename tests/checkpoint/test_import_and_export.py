@@ -52,7 +52,7 @@ def test_an_export_opens_with_the_auto_classes(family, trained, tmp_path, cli, m
     assert cli("export", trained(family), "--out", tmp_path).status == 2
 
     pairs = [("A short one.", "Naïve 长江"), ("A much longer first text, to force padding.", "B")]
-    ours = saved.lexicon.tokenizer
+    ours = saved.bundle.tokenizer
     encoded = transformers.AutoTokenizer.from_pretrained(tmp_path)(
         *map(list, zip(*pairs, strict=True)), padding=True, return_tensors="np"
     )
@@ -62,7 +62,7 @@ def test_an_export_opens_with_the_auto_classes(family, trained, tmp_path, cli, m
         if family == "t5":
             assert encoded["input_ids"][row][real].tolist() == [*first, 1, *second, 1]
             continue
-        tokens, _ = lay_out(saved.config, saved.lexicon.vocabulary, first, second)
+        tokens, _ = lay_out(saved.config, saved.bundle.vocabulary, first, second)
         assert encoded["input_ids"][row][real].tolist() == tokens.ids.tolist()
         assert family == "gpt" or encoded["token_type_ids"][row][real].tolist() == tokens.segment.tolist()
     assert encoded["attention_mask"][0][0 if family == "xlnet" else -1] == 0

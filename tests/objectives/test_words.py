@@ -12,10 +12,10 @@ from tests.objectives.support import choices
 
 
 def encoded(corpus, text):
-    lexicon = TokenizerBundle.load(corpus)
+    bundle = TokenizerBundle.load(corpus)
     pieces = [Piece(text, True)]
-    encoder = TextTokenizer(lexicon.tokenizer)
-    return lexicon.vocabulary, encoder.assemble(pieces, encoder.tokenize(pieces))
+    encoder = TextTokenizer(bundle.tokenizer)
+    return bundle.vocabulary, encoder.assemble(pieces, encoder.tokenize(pieces))
 
 
 def test_the_published_spelling():

@@ -90,10 +90,10 @@ class StateDictAdapter:
     def entries(self, config: ModelConfig) -> Iterator[Entry]:
         raise NotImplementedError
 
-    def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
+    def from_hf_config(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
         raise NotImplementedError
 
-    def their_settings(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
         raise NotImplementedError
 
     def class_name(self, config: ModelConfig) -> str:

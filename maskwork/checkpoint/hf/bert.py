@@ -60,7 +60,7 @@ class Bert(StateDictAdapter):
         yield tensor(self.output_bias, "head.bias")
         yield from modules(self.heads)
 
-    def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
+    def from_hf_config(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
         require_config(settings, position_embedding_type="absolute", is_decoder=False, tie_word_embeddings=True)
         shape = self._shape(settings, tensors)
         segments = tensors.shape("bert.embeddings.token_type_embeddings.weight")[0]
@@ -101,7 +101,7 @@ class Bert(StateDictAdapter):
         if tall:
             logger.warning("%s has an output transform per objective; taking that of seq2seq.", tensors.path)
 
-    def their_settings(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
         return {
             "num_hidden_layers": config.layers,
             "hidden_size": config.width,
@@ -137,12 +137,12 @@ class DistilBert(Bert):
         "qa_outputs": "task.span",
     }
 
-    def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
+    def from_hf_config(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
         require_config(settings, tie_word_embeddings=True)
         own = {"family": "bert", "segments": 0, "heads": settings["n_heads"], "next_sentence": False}
         return self._shape(settings, tensors) | own | {"activation": our_activation(settings.get("activation", "gelu"))}
 
-    def their_settings(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
         return {
             "n_layers": config.layers,
             "dim": config.width,

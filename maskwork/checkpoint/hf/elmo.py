@@ -49,7 +49,7 @@ class Elmo(StateDictAdapter):
         yield from (tensor(f"maskwork/{name}", name) for name in ("head.tokens", "head.bias", "task.mix", "task.gain"))
         yield from modules({name: name for name in ("task.inner", "task.classes")}, "maskwork/")
 
-    def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
+    def from_hf_config(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
         encoder = settings["char_cnn"]
         labels = settings.get("labels", ())
         predicts = "maskwork/head.bias" in tensors
@@ -67,7 +67,7 @@ class Elmo(StateDictAdapter):
             "labels": labels,
         }
 
-    def their_settings(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
         shape = config.characters
         encoder = {
             "activation": config.activation,

@@ -48,7 +48,7 @@ class Gpt(StateDictAdapter):
             yield from modules(_BLOCK, theirs, ours, transposed=True)
         yield from modules({"transformer.ln_f": "norm", "score": "task.classes"})
 
-    def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
+    def from_hf_config(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
         require_config(
             settings,
             scale_attn_weights=True,
@@ -65,7 +65,7 @@ class Gpt(StateDictAdapter):
             "labels": classes_of(settings, tensors.shape("score.weight")[0]) if classifies else (),
         }
 
-    def their_settings(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
         own = {"n_inner": config.ffn, "activation_function": their_activation(config)}
         return (
             {theirs: getattr(config, ours) for theirs, ours in _SHAPE.items()}

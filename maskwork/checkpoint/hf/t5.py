@@ -57,7 +57,7 @@ class T5(StateDictAdapter):
             yield tensor(f"{stack}.final_layer_norm.weight", f"{stack}.norm.weight")
         yield tensor("lm_head.weight", "head.tokens")
 
-    def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
+    def from_hf_config(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
         tensors.alias("shared.weight", "encoder.embed_tokens.weight")
         kind = settings.get("feed_forward_proj", "relu")
         gated = kind.startswith("gated-")
@@ -75,7 +75,7 @@ class T5(StateDictAdapter):
         activation = our_activation("gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
         return shape | {"family": "t5", "version": "1.1" if gated else "1.0", "activation": activation}
 
-    def their_settings(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
         original = config.version == "1.0"
         activation = their_activation(config)
         # To them, "gated-gelu" is the tanh form.

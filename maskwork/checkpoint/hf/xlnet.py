@@ -72,7 +72,7 @@ class Xlnet(StateDictAdapter):
         yield tensor("lm_loss.bias", "head.bias")
         yield from modules(_HEADS)
 
-    def our_settings(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
+    def from_hf_config(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
         require_config(settings, attn_type="bi", same_length=False, tie_word_embeddings=True)
         marks = {
             "lm_loss.bias": "lm",
@@ -89,7 +89,7 @@ class Xlnet(StateDictAdapter):
             "labels": classes_of(settings, tensors.shape("logits_proj.weight")[0]) if head == "classify" else (),
         }
 
-    def their_settings(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
         return {theirs: getattr(config, ours) for theirs, ours in _SHAPE.items()} | {
             "d_head": config.size_of_head,
             "ff_activation": their_activation(config),

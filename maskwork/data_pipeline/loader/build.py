@@ -49,7 +49,7 @@ class DataLoaders:
 def prepare_sources(
     config: Config, cache: Path, known: TokenizerBundle | None, valid_fraction: float = 0.01
 ) -> tuple[TokenizerBundle, list[str]]:
-    """The lexicon, and where each source now is. Raw text is prepared into `cache`, once."""
+    """The tokenizer, and where each source now is. Raw text is prepared into `cache`, once."""
     sources = config.data.train
     prepared = {
         s.path: Corpus(s.path, config.data.storage)
@@ -113,10 +113,10 @@ def _supervised_text(source: SourceConfig) -> Iterator[str]:
 
 
 def build_data_loaders(
-    config: Config, lexicon: TokenizerBundle, locations: Sequence[str], train: bool = True
+    config: Config, bundle: TokenizerBundle, locations: Sequence[str], train: bool = True
 ) -> DataLoaders:
     """Without `train`, both mixtures read the held-out text."""
-    frame = ObjectiveContext(config.data.seq_len, lexicon.vocabulary, config.model)
+    frame = ObjectiveContext(config.data.seq_len, bundle.vocabulary, config.model)
     rows = config.batch.global_size
     paths = [shown(source.path) for source in config.data.train]
     pairs: list[Sequence[Source]] = []
@@ -124,7 +124,7 @@ def build_data_loaders(
     for index, (source, location) in enumerate(zip(config.data.train, locations, strict=True)):
         name = paths[index] if paths.count(paths[index]) == 1 else f"{paths[index]} ({index + 1})"
         if source.input:
-            examples = SupervisedSet(source, lexicon.tokenizer, frame)
+            examples = SupervisedSet(source, bundle.tokenizer, frame)
             make = partial(ExampleSource, name, examples.fingerprint, examples.example)
             pairs.append([make(examples.indices(held_out), rows, config.seed, held_out) for held_out in sides])
             continue

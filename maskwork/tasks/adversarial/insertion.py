@@ -49,7 +49,7 @@ class Planner:
         self.task = task
         self.table = table.float()
         self.settings = settings
-        tokenizer, vocabulary = task.saved.lexicon.tokenizer, task.saved.lexicon.vocabulary
+        tokenizer, vocabulary = task.saved.bundle.tokenizer, task.saved.bundle.vocabulary
         self.words = [spelling.decode(errors="replace").strip() for spelling in vocabulary.spellings]
         # Only whole words, or the written passage would be tokenised differently from the one attacked.
         again = tokenizer.encode_batch_fast([f" {word}" for word in self.words], add_special_tokens=False)
