@@ -20,6 +20,9 @@ Integers = NDArray[np.integer[Any]]
 PADDING = -1
 """The document of a token that nobody sees, and the label of a target that carries no loss."""
 
+LOSS_TERMS = ("target", "pair")
+"""A step's loss is the sum of these terms. Each is the weighted sum of its losses, divided by their number."""
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -54,6 +57,8 @@ class Example:
     """How many tokens directly before `inputs` this lane has fed to the model, and so may be remembered."""
     remember: int = 0
     """How many leading tokens of `inputs` enter the lane's memory afterwards."""
+    weights: NDArray[np.floating[Any]] | float = 1.0
+    """What each target's loss is multiplied by: an array as long as `labels`, or one value for all."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,8 @@ class Batch:
     decoder: TokenBatch | None
     targets: torch.Tensor
     labels: torch.Tensor
+    weights: dict[str, torch.Tensor]
+    """By loss term, fp32: [rows, targets] for "target", and [rows, 1] for "pair"."""
     hidden: torch.Tensor
     pair_label: torch.Tensor
     backward: torch.Tensor
@@ -141,6 +148,10 @@ def collate(examples: Sequence[Example], first_row: int, device: torch.device | 
         decoder=stack_tokens(decoders) if decoders else None,
         targets=stack([example.targets for example in examples], counts, 0, np.int64),
         labels=stack([example.labels for example in examples], counts, PADDING, np.int64),
+        weights={
+            "target": stack([example.weights for example in examples], counts, 0, np.float32),
+            "pair": send(np.ones((len(examples), 1), np.float32)),
+        },
         hidden=stack([example.hidden for example in examples], counts, 0, np.bool_),
         pair_label=send(np.array([example.pair_label for example in examples], np.int64)),
         backward=send(np.array(directions, np.bool_)),

@@ -30,7 +30,7 @@ class Predictor:
     @torch.no_grad()
     def losses(self, examples: Sequence[Example]) -> Tensor:
         """Each target's cross-entropy, [rows, targets]."""
-        entropies: Tensor = self.model(self.forward_context(examples)).by_target
+        entropies: Tensor = self.model(self.forward_context(examples)).terms["target"]
         return entropies
 
     @property

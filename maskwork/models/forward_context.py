@@ -1,13 +1,13 @@
 """Everything that one forward pass depends on, besides the weights."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from maskwork import ops
-from maskwork.batch import Batch
+from maskwork.batch import LOSS_TERMS, Batch
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models.cache import KeyValueCache, RecurrentMemory
 
@@ -22,9 +22,8 @@ class ForwardContext:
     dropout: float = 0.0
     seed: int = 0
     step: int = 0
-    target_weight: float = 1.0
-    """Each target's weight in the loss: one over the number in the whole step."""
-    pair_weight: float = 1.0
+    loss_counts: Mapping[str, float] = field(default_factory=lambda: dict.fromkeys(LOSS_TERMS, 1))
+    """How many losses each term has in the whole step, so that micro-batches and ranks simply add up."""
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     memory: RecurrentMemory | None = None
@@ -39,6 +38,10 @@ class ForwardContext:
             if self.dropout
             else None
         )
+
+    def loss_weights(self, term: str) -> Tensor:
+        """The share that each of a term's losses has in the step's loss."""
+        return self.batch.weights[term] / max(1, self.loss_counts[term])
 
     def cached(self, derive: Callable[..., Result], *arguments: Hashable) -> Result:
         """What all layers derive from the batch alike. It must not depend on a parameter."""

@@ -182,7 +182,7 @@ class Pair:
         self.peer.model.zero_grad()
         targets, pairs = (max(1, int((labels >= 0).sum())) for labels in (batch.labels, batch.pair_label))
         losses = (
-            self.model(ForwardContext(batch, target_weight=1 / targets, pair_weight=1 / pairs, **options)).total,
+            self.model(ForwardContext(batch, loss_counts={"target": targets, "pair": pairs}, **options)).total,
             self.peer.loss(batch),
         )
         for loss in losses:

@@ -35,9 +35,9 @@ def sum_losses(rows: LocalBatch, passes: Sequence[ForwardContext], losses: Seque
     by_row = [
         torch.stack(
             (
-                loss.by_target.sum(1),
-                (loss.by_target * ctx.batch.hidden).sum(1),
-                loss.by_target.new_zeros(len(ctx.batch)) if loss.by_pair is None else loss.by_pair,
+                (loss.terms["target"] * ctx.batch.weights["target"]).sum(1),
+                (loss.terms["target"] * ctx.batch.hidden).sum(1),
+                loss.terms.get("pair", loss.total.new_zeros(len(ctx.batch), 1))[:, 0],
             ),
             1,
         )

@@ -50,7 +50,7 @@ class MaskedHead(LanguageHead):
         # Rows without a pair take this path too, so that all ranks use the same parameters.
         words = self.loss(x[:, 1:], ctx)
         by_pair = cross_entropy(self.pair(self.pooler(x[:, 0]).tanh()), ctx.batch.pair_label)
-        return Loss(words.total + by_pair.sum() * ctx.pair_weight, words.by_target, by_pair.detach())
+        return words.plus(Loss.of(ctx, "pair", by_pair[:, None]))
 
 
 def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:

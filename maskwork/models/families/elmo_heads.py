@@ -47,7 +47,7 @@ class WordHead(LanguageHead):
             draws = np.random.default_rng([ctx.seed, ctx.step, direction]).random(self.negatives)
             negatives = send((np.exp(draws * math.log(self.size + 1)).astype(np.int64) - 1).tolist(), torch.int64, x)
             losses[rows] = self._sampled(x[rows], ctx.batch.labels[rows], negatives)
-        return Loss(losses.sum() * ctx.target_weight, losses.detach())
+        return Loss.of(ctx, "target", losses)
 
     def _sampled(self, x: Tensor, labels: Tensor, negatives: Tensor) -> Tensor:
         gold = labels.clamp(min=0)
@@ -94,7 +94,7 @@ class MixHead(Head):
 
     def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
         losses = cross_entropy(self.predict(states, ctx), ctx.batch.labels)
-        return Loss(losses.sum() * ctx.target_weight, losses.detach())
+        return Loss.of(ctx, "target", losses)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         stream = ctx.cached(input_stream)

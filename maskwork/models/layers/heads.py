@@ -16,12 +16,19 @@ from maskwork.models.layers.token_meta import Readout, States, StreamOf, TokenMe
 
 
 class Loss(NamedTuple):
+    """What a head returns in training."""
+
     total: Tensor
     """This micro-batch's part of the step's loss."""
-    by_target: Tensor
-    """Plain cross-entropies, [rows, targets]; zero where there is no label."""
-    by_pair: Tensor | None = None
-    """The same for `pair_label`, [rows]."""
+    terms: dict[str, Tensor]
+    """By loss term, the unweighted losses [rows, targets], for reporting. Zero where there is no label."""
+
+    @classmethod
+    def of(cls, ctx: ForwardContext, term: str, losses: Tensor) -> "Loss":
+        return cls((losses * ctx.loss_weights(term)).sum(), {term: losses.detach()})
+
+    def plus(self, other: "Loss") -> "Loss":
+        return Loss(self.total + other.total, self.terms | other.terms)
 
 
 class Head(Layer):
@@ -98,13 +105,13 @@ class LanguageHead(Head):
             self.table,
             self.bias,
             labels.flatten(),
-            torch.full((len(x),), ctx.target_weight, device=x.device),
+            ctx.loss_weights("target").flatten(),
             vocab=ops.VocabShard(ctx.tp.index * len(self.table), self.config.vocab_size or 0, ctx.tp.group),
             label_smoothing=ctx.label_smoothing,
             unsmoothed=self.unsmoothed,
             z_loss=ctx.z_loss,
         )
-        return Loss(total, entropies.view(labels.shape))
+        return Loss(total, {"target": entropies.view(labels.shape)})
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, targets, vocabulary]."""
@@ -138,7 +145,7 @@ class ClassifierHead(Head):
 
     def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
         losses = cross_entropy(self.predict(states, ctx), ctx.batch.labels)
-        return Loss(losses.sum() * ctx.target_weight, losses.detach())
+        return Loss.of(ctx, "target", losses)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, 1, classes]."""

@@ -22,7 +22,7 @@ class SpanHead(Head):
 
     def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
         losses = self.span_losses(states, ctx, ctx.batch.labels)
-        return Loss(losses.sum() * ctx.target_weight, losses.detach())
+        return Loss.of(ctx, "target", losses)
 
     def span_losses(self, states: States, ctx: ForwardContext, spans: Tensor) -> Tensor:
         return cross_entropy(self.predict(states, ctx), spans)
@@ -62,9 +62,7 @@ class ConditionalSpanHead(Head):
             * (flags >= 0)
             / 2
         )
-        return Loss(
-            losses.sum() * ctx.target_weight + by_pair.sum() * ctx.pair_weight, losses.detach(), by_pair.detach()
-        )
+        return Loss.of(ctx, "target", losses).plus(Loss.of(ctx, "pair", by_pair[:, None]))
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """[rows, 2 + STARTS, length]: start logits, the logit of no answer, then end logits for each best start."""
