@@ -1,21 +1,23 @@
-"""From settings to a model, by its family's own file."""
+"""From a family's name to its `ModelSpec`, and from settings to a model."""
 
 import importlib
-from types import ModuleType
 
 from maskwork.config import FAMILIES, ModelConfig
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.model import Model
+from maskwork.models.spec import ModelSpec
 
 
-def definition_of(config: ModelConfig) -> ModuleType:
-    return importlib.import_module(f"maskwork.models.families.{FAMILIES[config.family].module}")
+def get_model_spec(family: str) -> ModelSpec:
+    module = importlib.import_module(f"maskwork.models.families.{FAMILIES[family].module}")
+    spec: ModelSpec = getattr(module, family.upper())
+    return spec
 
 
 def resolve_model(config: ModelConfig, length: int) -> ModelConfig:
     """The settings with the family's defaults filled in, for rows of this length."""
-    defaults = definition_of(config).defaults(config, length)
+    defaults = get_model_spec(config.family).defaults(config, length)
     config = config.changed(**{key: value for key, value in defaults.items() if getattr(config, key) is None})
     if config.positions and config.positions < length:
         raise UserError(f"data.seq_len is {length}, but the model has only {config.positions} positions.")
@@ -25,4 +27,4 @@ def resolve_model(config: ModelConfig, length: int) -> ModelConfig:
 def build_model(config: ModelConfig, tensor_size: int = 1) -> Model:
     """The whole model, as yet without memory for its parameters."""
     store = ParamStore(tensor_size)
-    return Model(config, definition_of(config).layers(store, config), store)
+    return Model(config, get_model_spec(config.family).layers(store, config), store)

@@ -22,7 +22,7 @@ from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Axis
 from maskwork.models import ForwardContext, Model, build_model
 from maskwork.models.layers.block import Block
-from maskwork.models.registry import definition_of
+from maskwork.models.registry import get_model_spec
 from maskwork.parity.hf_reference import HFReference
 from maskwork.parity.samples import TEXTS, sample_batches
 from maskwork.training.optim.flat_partition import FlatPartition, ParamFragment
@@ -115,7 +115,7 @@ class Pair:
         """Names the first layer that departs."""
         config = self.model.config.changed(head="none")
         store = self.model.store
-        backbone = Model(config, definition_of(config).layers(store, config), store)
+        backbone = Model(config, get_model_spec(config.family).layers(store, config), store)
         outputs = [
             (layer.name, states[-1] if isinstance(layer, Block) and layer.decodes else states[0])
             for layer, states in backbone.trace(ForwardContext(batch))

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 from maskwork.config import FAMILIES
@@ -25,7 +26,7 @@ def layers(params, config):
 
 
 def add_a_family(rank):
-    sys.modules["maskwork.models.families.lean"] = SimpleNamespace(defaults=gpt.defaults, layers=layers)
+    sys.modules["maskwork.models.families.lean"] = SimpleNamespace(LEAN=replace(gpt.GPT, layers=layers))
     FAMILIES["lean"] = Traits("lean", ("causal",), ("init_std", "positions"))
 
 

@@ -1,5 +1,6 @@
 """BERT, DistilBERT and UniLM, which differ only in token types and in what the objective lets tokens see."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from maskwork.models.layers.embeddings import Embedding
 from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead, Loss, cross_entropy
 from maskwork.models.layers.span_heads import SpanHead
 from maskwork.models.layers.token_meta import States, first_and_targets, input_stream, targets
+from maskwork.models.spec import ModelSpec
 
 
 def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
@@ -73,3 +75,30 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
         case "qa":
             return SpanHead(params, config)
     return Head(config)
+
+
+BERT = ModelSpec(
+    layers=layers,
+    row_kinds=("cloze", "mixed"),
+    objective="masked_lm",
+    settings=("init_std", "word_vectors", "positions", "segments", "next_sentence"),
+    defaults=defaults,
+    template=("{cls} $A {sep}", "{cls} $A {sep} $B:1 {sep}:1"),
+    tasks={"classify": {}, "qa": {}},
+    adapter=lambda config: "bert" if config.segments else "distilbert",
+)
+
+
+def _unilm_from_bert(stored: ModelConfig) -> dict[str, Any] | None:
+    """UniLM starts from a BERT, with more token types. A DistilBERT has none to start them from."""
+    return {"segments": 6} if stored.family == "bert" and stored.segments else None
+
+
+UNILM = replace(
+    BERT,
+    row_kinds=("directed_cloze", "cloze", "mixed"),
+    objective="unilm",
+    convert=_unilm_from_bert,
+    decoding="mask_token",
+    tasks={"classify": {}, "qa": {}, "seq2seq": {"optimizer.label_smoothing": 0.1}},
+)

@@ -17,6 +17,7 @@ from maskwork.models.families.elmo_heads import LayersHead, MixHead, WordHead, r
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Cost, Layer, Linear, Workload
 from maskwork.models.layers.token_meta import States, input_stream
+from maskwork.models.spec import ModelSpec
 
 CHARACTERS = 261
 
@@ -146,3 +147,19 @@ def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
         *(LstmLayer(params, config, index) for index in range(config.layers)),
         head(params, config),
     ]
+
+
+ELMO = ModelSpec(
+    layers=layers,
+    row_kinds=("words",),
+    objective="bidirectional_lm",
+    optimizer="adagrad",
+    settings=("characters", "cell_clip", "projection_clip", "skip_connections", "negatives"),
+    defaults=defaults,
+    activations=("relu", "tanh"),
+    reads_words=True,
+    recurrent=True,
+    splittable=False,
+    tasks={"classify": {"optimizer.lr": 1e-3}},
+    adapter=lambda config: "elmo",
+)

@@ -9,6 +9,7 @@ from maskwork.models.layers.block import Block, BlockConfig
 from maskwork.models.layers.embeddings import Embedding
 from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead
 from maskwork.models.layers.token_meta import input_stream, targets
+from maskwork.models.spec import ModelSpec
 
 
 def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
@@ -41,3 +42,16 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
         case "classify":
             return ClassifierHead(params, config, None, norm)
     return Head(config, norm=norm)
+
+
+GPT = ModelSpec(
+    layers=layers,
+    row_kinds=("causal", "mixed"),
+    objective="causal_lm",
+    settings=("init_std", "word_vectors", "positions"),
+    defaults=defaults,
+    causal=True,
+    decoding="causal",
+    tasks={"classify": {}},
+    adapter=lambda config: "gpt2",
+)

@@ -5,6 +5,7 @@ from typing import Any
 
 from maskwork import ops
 from maskwork.config import ModelConfig
+from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Cost, Layer, Norm, Workload, input_vectors, look_up, token_table
@@ -12,6 +13,7 @@ from maskwork.models.layers.block import Block, BlockConfig
 from maskwork.models.layers.heads import Head, LanguageHead
 from maskwork.models.layers.positions import BucketBias
 from maskwork.models.layers.token_meta import States, decoder_stream, input_stream, targets
+from maskwork.models.spec import ModelSpec
 
 
 def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
@@ -113,3 +115,24 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
         return head.project_with(token_table(params, config, config.width**-0.5, "head.tokens"), None)
     head.scale = config.width**-0.5
     return head.project_with(token_table(params, config, 1.0), None)
+
+
+def check(config: ModelConfig) -> None:
+    if config.max_distance <= config.buckets // 2:
+        raise UserError(f"model: max_distance must exceed half the buckets, {config.buckets // 2}.")
+
+
+T5 = ModelSpec(
+    layers=layers,
+    row_kinds=("text_to_text", "mixed"),
+    objective="span_corruption",
+    optimizer="adamw_scaled",
+    settings=("word_vectors", "head_size", "version", "decoder_layers", "buckets", "max_distance"),
+    defaults=defaults,
+    check=check,
+    encoder_decoder=True,
+    template=("$A {eos}", "$A {eos} $B {eos}"),
+    decoding="encoder_decoder",
+    tasks={task: {"optimizer.lr": 1e-3} for task in ("classify", "seq2seq")},
+    adapter=lambda config: "t5",
+)

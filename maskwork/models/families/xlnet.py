@@ -6,6 +6,7 @@ import torch
 
 from maskwork import ops
 from maskwork.config import ModelConfig
+from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Cost, Layer, Workload, input_vectors, token_table
@@ -14,6 +15,7 @@ from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead
 from maskwork.models.layers.positions import RelativePositions
 from maskwork.models.layers.span_heads import ConditionalSpanHead, SpanHead
 from maskwork.models.layers.token_meta import States, StreamOf, input_stream, query_columns, two_streams
+from maskwork.models.spec import ModelSpec
 
 STYLE = BlockConfig(attention_bias=False, inner_dropout=True)
 
@@ -68,3 +70,23 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
         case "qa_conditional":
             return ConditionalSpanHead(params, config)
     return Head(config)
+
+
+def check(config: ModelConfig) -> None:
+    if config.width % 2:
+        raise UserError(f"model: XLNet's position vectors need an even width, not {config.width}.")
+
+
+XLNET = ModelSpec(
+    layers=layers,
+    row_kinds=("permuted", "mixed"),
+    objective="permutation",
+    settings=("init_std", "word_vectors", "memory", "clamp_distance"),
+    defaults=defaults,
+    check=check,
+    template=("$A {sep} {cls}:2", "$A {sep} $B:1 {sep}:1 {cls}:2"),
+    decoding="query_stream",
+    tasks={task: {"model.memory": 0} for task in ("classify", "qa")},
+    qa_heads=("qa", "qa_conditional"),
+    adapter=lambda config: "xlnet",
+)

@@ -1,0 +1,63 @@
+"""`ModelSpec`: all that shared code needs to know of a model family."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from maskwork.config import ModelConfig
+from maskwork.model_parallel.param_store import ParamStore
+from maskwork.models.layers.base import Layer
+
+Decoding = Literal["causal", "encoder_decoder", "mask_token", "query_stream"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """A model family. Its file ends in one of these, and shared code asks it instead of comparing names."""
+
+    layers: Callable[[ParamStore, ModelConfig], list[Layer]]
+    """Builds the model: the embedding first, and last the head that `config.head` names."""
+    row_kinds: tuple[str, ...]
+    """The kinds of row that it trains on. Each objective names the kind that it makes."""
+    objective: str
+    """The default of `objective.name`."""
+    optimizer: str = "adamw"
+    """The default of `optimizer.name`."""
+
+    settings: tuple[str, ...] = ()
+    """The keys of `model` that it has, of those that not all families have."""
+    defaults: Callable[[ModelConfig, int], Mapping[str, Any]] = lambda settings, seq_len: {}
+    """Values for the keys of `model` that the user left unset, given the others and `data.seq_len`."""
+    activations: tuple[str, ...] = ("gelu", "relu", "gelu_tanh")
+    """The values of `model.activation` that it allows."""
+    check: Callable[[ModelConfig], None] = lambda settings: None
+    """Raises `UserError` for settings that it cannot be built from."""
+    convert: Callable[[ModelConfig], Mapping[str, Any] | None] = lambda stored: None
+    """The settings to change so that it starts from a model of another family, or None if it cannot."""
+
+    encoder_decoder: bool = False
+    """Whether a row has a second side, `Example.decoder`, on which the targets lie."""
+    causal: bool = False
+    """Whether a token of a downstream row sees only those before it."""
+    reads_words: bool = False
+    """Whether it reads whole words by their characters and predicts from a list of words, instead of tokens."""
+    recurrent: bool = False
+    """Whether it carries a state from token to token instead of attending, and so has no heads."""
+    splittable: bool = True
+    """Whether it runs under tensor and pipeline parallelism."""
+
+    template: tuple[str, str] = ("$A", "$A $B")
+    """The row for one text and for two, as in `tokenizers`: special tokens by role, and token types after a colon."""
+    decoding: Decoding | None = None
+    """How it is asked for the next token; None if it cannot generate."""
+    tasks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The tasks that it can be fine-tuned on, each with the dotted settings whose defaults it changes."""
+    qa_heads: tuple[str, ...] = ("qa",)
+    """The values of `model.head` that it has for the task `qa`."""
+    adapter: Callable[[ModelConfig], str] | None = None
+    """Names the state-dict adapter in `checkpoint/hf/` that imports and exports it."""
+
+    @property
+    def cls_last(self) -> bool:
+        """Whether a row ends in its CLS token. Such rows are padded on the left, and passages go first."""
+        return self.template[0].split()[-1].startswith("{cls}")
