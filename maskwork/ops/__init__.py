@@ -3,9 +3,9 @@
 from maskwork.ops import reference
 from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, XLNetRelativeBias
 from maskwork.ops.backends import dispatched, select_backends
-from maskwork.ops.chunked_loss import VocabShard
-from maskwork.ops.lookup import table_rows
+from maskwork.ops.lookup import embedding
 from maskwork.ops.randomness import Dropout, dropout_key, places
+from maskwork.ops.vocab_parallel_cross_entropy import VocabShard
 
 activation = dispatched(reference.activation)
 attention = dispatched(reference.attention)
@@ -31,6 +31,7 @@ __all__ = [
     "dropout_add",
     "dropout_add_norm",
     "dropout_key",
+    "embedding",
     "linear",
     "linear_cross_entropy",
     "linears",
@@ -38,5 +39,4 @@ __all__ = [
     "norm",
     "places",
     "select_backends",
-    "table_rows",
 ]

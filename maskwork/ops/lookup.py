@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskwork.ops.products import sums_in_place
+from maskwork.ops.matmul import sums_in_place
 
 
-def table_rows(table: Tensor, ids: Tensor) -> Tensor:
+def embedding(table: Tensor, ids: Tensor) -> Tensor:
     """`table[ids]`, for a vector of ids."""
     rows: Tensor = _Rows.apply(table, ids) if table.is_cpu and table.dtype == torch.float32 else F.embedding(ids, table)
     return rows

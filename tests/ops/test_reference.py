@@ -32,7 +32,7 @@ def test_the_chunked_loss_is_torchs():
         )
         return (losses * weights * (labels >= 0)).sum(), F.cross_entropy(logits, labels, reduction="none").detach()
 
-    chunked = reference.ChunkedLoss(reference.Products(), logits_per_chunk=900).linear_cross_entropy
+    chunked = reference.VocabParallelCrossEntropy(reference.Matmul(), logits_per_chunk=900).linear_cross_entropy
     assert disagreement(chunked, Cases().linear_cross_entropy(label_smoothing=0.1, z_loss=0.01), oracle) is None
 
 
@@ -100,8 +100,8 @@ def test_gradients_summed_in_place_equal_torchs():
         x = rows(table, ids)
         (x + linear(x, weight)).square().sum().backward()
 
-    backward(ops.table_rows, ops.linear)
-    backward(ops.table_rows, ops.linear)
+    backward(ops.embedding, ops.linear)
+    backward(ops.embedding, ops.linear)
     summed, table.grad, weight.grad = (table.grad, weight.grad), None, None
     backward(torch.Tensor.__getitem__, torch.nn.functional.linear)
     torch.testing.assert_close(summed, (2 * table.grad, 2 * weight.grad))

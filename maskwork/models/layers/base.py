@@ -114,10 +114,10 @@ def look_up(table: Tensor, ids: Tensor, ctx: ForwardContext) -> Tensor:
     """Rows of a table that is sharded by id, for all tokens: [tokens, width]."""
     ids = ids.flatten()
     if ctx.tp.size == 1:
-        return ops.table_rows(table, ids)
+        return ops.embedding(table, ids)
     local = ids - ctx.tp.index * len(table)
     held = local.clamp(0, len(table) - 1)
-    return ctx.whole().tp.reduce_from_tp_region(ops.table_rows(table, held) * (held == local)[:, None])
+    return ctx.whole().tp.reduce_from_tp_region(ops.embedding(table, held) * (held == local)[:, None])
 
 
 def input_vectors(table: Tensor, ctx: ForwardContext) -> Tensor:

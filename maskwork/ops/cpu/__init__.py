@@ -6,10 +6,10 @@ from maskwork.errors import UserError
 from maskwork.ops.cpu.attention import CpuAttention
 from maskwork.ops.cpu.library import Library
 from maskwork.ops.cpu.lstm import CpuLstm
-from maskwork.ops.cpu.products import CpuProducts, own_matmul_is_faster
+from maskwork.ops.cpu.matmul import CpuMatmul, own_matmul_is_faster
 from maskwork.ops.cpu.rowwise import CpuLoss, CpuRows
 from maskwork.ops.fused_attention import FusedAttention
-from maskwork.ops.products import Products
+from maskwork.ops.matmul import Matmul
 from maskwork.ops.rowwise import RowwiseOps
 
 
@@ -21,7 +21,7 @@ class Backend(RowwiseOps):
         if own_matmul is None:
             own_matmul = own_matmul_is_faster(library.build)
         super().__init__(CpuRows(library))
-        products = CpuProducts(library) if own_matmul else Products()
+        products = CpuMatmul(library) if own_matmul else Matmul()
         self.description = f"cpu ({library.build}, {'own' if own_matmul else 'torch'} matmul)"
         self.linear, self.linears = products.linear, products.linears
         self.attention = FusedAttention(CpuAttention(library)).attention

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.cpu.library import Library, typed_fields
-from maskwork.ops.products import Products
+from maskwork.ops.matmul import Matmul
 
 
 class _Call(ctypes.Structure):
@@ -20,7 +20,7 @@ class _Call(ctypes.Structure):
 
 
 class CpuLstm:
-    def __init__(self, library: Library, products: Products) -> None:
+    def __init__(self, library: Library, products: Matmul) -> None:
         self.library, self.products = library, products
 
     def lstm(

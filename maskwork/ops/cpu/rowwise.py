@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from maskwork.ops.chunked_loss import ChunkedLoss
 from maskwork.ops.cpu.library import Arguments, Library, in_type_of, result_like, storage_type
-from maskwork.ops.products import Products
+from maskwork.ops.matmul import Matmul
 from maskwork.ops.randomness import Dropout
 from maskwork.ops.rowwise import ACTIVATIONS, MaybeTensor
+from maskwork.ops.vocab_parallel_cross_entropy import VocabParallelCrossEntropy
 
 
 def _cast(result: MaybeTensor, x: Tensor) -> MaybeTensor:
@@ -84,8 +84,8 @@ class CpuRows:
         return grad_x, grad_bias, grad_gate
 
 
-class CpuLoss(ChunkedLoss):
-    def __init__(self, library: Library, products: Products) -> None:
+class CpuLoss(VocabParallelCrossEntropy):
+    def __init__(self, library: Library, products: Matmul) -> None:
         super().__init__(products)
         self.library = library
 

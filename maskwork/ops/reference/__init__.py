@@ -1,14 +1,14 @@
 """Every op in plain torch: the definition that the other back ends are checked against."""
 
-from maskwork.ops.chunked_loss import ChunkedLoss
-from maskwork.ops.products import Products
+from maskwork.ops.matmul import Matmul
 from maskwork.ops.reference.dense_attention import attention
 from maskwork.ops.reference.recurrence import lstm
 from maskwork.ops.reference.rowwise import activation, dropout, dropout_add, dropout_add_norm, norm
+from maskwork.ops.vocab_parallel_cross_entropy import VocabParallelCrossEntropy
 
-linear = Products().linear
-linears = Products().linears
-linear_cross_entropy = ChunkedLoss(Products()).linear_cross_entropy
+linear = Matmul().linear
+linears = Matmul().linears
+linear_cross_entropy = VocabParallelCrossEntropy(Matmul()).linear_cross_entropy
 
 __all__ = [
     "activation",

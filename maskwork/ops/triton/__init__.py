@@ -11,7 +11,7 @@ from maskwork.errors import UserError
 from maskwork.ops import reference
 from maskwork.ops.attention_inputs import PositionBias, Visibility
 from maskwork.ops.fused_attention import FusedAttention
-from maskwork.ops.products import Products
+from maskwork.ops.matmul import Matmul
 from maskwork.ops.randomness import Dropout
 from maskwork.ops.rowwise import RowwiseOps
 from maskwork.ops.triton.attention import LARGEST_HEAD, TritonAttention
@@ -29,7 +29,7 @@ class Backend(RowwiseOps):
         self.description = f"triton {triton.__version__}" + " (interpreted)" * interpreted
         self.fused = FusedAttention(TritonAttention()).attention
         # Larger chunks than on a processor: each one reads and writes the whole gradient of the table.
-        self.linear_cross_entropy = TritonLoss(Products(), logits_per_chunk=2**27).linear_cross_entropy
+        self.linear_cross_entropy = TritonLoss(Matmul(), logits_per_chunk=2**27).linear_cross_entropy
 
     def attention(
         self,

@@ -6,11 +6,11 @@ import torch
 import triton
 from torch import Tensor
 
-from maskwork.ops.chunked_loss import ChunkedLoss
 from maskwork.ops.randomness import Dropout
 from maskwork.ops.rowwise import ACTIVATIONS, MaybeTensor
 from maskwork.ops.triton import launching
 from maskwork.ops.triton import row_kernels as kernels
+from maskwork.ops.vocab_parallel_cross_entropy import VocabParallelCrossEntropy
 
 _PROGRAMS = 1024
 _COLUMNS = 1024
@@ -122,7 +122,7 @@ class TritonRows:
         return out, None if sums is None else sums.sum(0), grad_gate
 
 
-class TritonLoss(ChunkedLoss):
+class TritonLoss(VocabParallelCrossEntropy):
     def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
         rows, columns = logits.shape
         out = logits.new_empty(3, len(logits), dtype=torch.float32)

@@ -1,4 +1,4 @@
-// The two passes over a chunk of logits that chunked_loss.py describes.
+// The two passes over a chunk of logits that vocab_parallel_cross_entropy.py describes.
 #include "vectors.h"
 
 namespace {

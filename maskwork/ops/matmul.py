@@ -21,7 +21,7 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
 
 
-class Products:
+class Matmul:
     """The products by torch's own matmul. A back end with a faster one overrides them."""
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -70,7 +70,7 @@ class _Linears(torch.autograd.Function):
     """Unlike torch's, saves the weights themselves and not views, which would keep ZeRO-3 from freeing them."""
 
     @staticmethod
-    def forward(ctx: Any, products: Products, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, products: Matmul, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
         ctx.products = products
         ctx.save_for_backward(x, *weights)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from maskwork.ops.products import Products, sums_in_place
+from maskwork.ops.matmul import Matmul, sums_in_place
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,14 @@ class VocabShard:
     group: "dist.ProcessGroup | None"
 
 
-class ChunkedLoss:
+class VocabParallelCrossEntropy:
     """The loss in plain torch. A back end overrides the two passes over a chunk's logits.
 
     In both, `logits` is contiguous [n, V] with V > 0, and `labels` is int64 [n], counted from this shard's
     first id: a label outside [0, V) matches no column.
     """
 
-    def __init__(self, products: Products, logits_per_chunk: int = 2**24) -> None:
+    def __init__(self, products: Matmul, logits_per_chunk: int = 2**24) -> None:
         self.products = products
         self.logits_per_chunk = logits_per_chunk
 
@@ -85,7 +85,7 @@ class _Gradients:
     """
 
     def __init__(
-        self, products: Products, x: Tensor, weight: Tensor, bias: Tensor | None, ids: int, factored: bool
+        self, products: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None, ids: int, factored: bool
     ) -> None:
         self.products, self.factored = products, factored
         self.x = torch.zeros_like(x, memory_format=torch.contiguous_format)
@@ -106,7 +106,7 @@ class _Gradients:
 
 @dataclass(frozen=True)
 class _Job:
-    passes: ChunkedLoss
+    passes: VocabParallelCrossEntropy
     vocab: VocabShard
     smoothing: float
     unsmoothed: int | None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.cpu.library import Library
-from maskwork.ops.products import Products, as_rows
+from maskwork.ops.matmul import Matmul, as_rows
 
 _MOST_THREADS_BESIDE_MKL = 2
 
@@ -40,7 +40,7 @@ def _transposed(matrix: Tensor) -> _Operand:
     return matrix, columns, rows, column_stride, row_stride
 
 
-class CpuProducts(Products):
+class CpuMatmul(Matmul):
     """fp32 only: torch already sends bf16 to the processor's own instructions."""
 
     def __init__(self, library: Library) -> None:
