@@ -19,7 +19,7 @@ class TritonAttention:
         call = _call(q, k, v, scoring) | _tiling(q, scoring, backward=False)
         out = q.new_empty(q.shape)
         lse = q.new_empty(len(q), q.shape[2], q.shape[1], dtype=torch.float32)
-        launching.launch(kernels.forward, _grid(q, call["M"]), out=out, lse=lse, **call)
+        launching.launch(kernels.forward, _grid(q, call["BLOCK_M"]), out=out, lse=lse, **call)
         return out, lse
 
     def attention_backward(
@@ -27,19 +27,17 @@ class TritonAttention:
     ) -> dict[str, Tensor]:
         call = _call(q, k, v, scoring) | _tiling(q, scoring, backward=True)
         terms = scoring.terms
-        call |= {"lse": lse, "upstream": grad.contiguous(), "expected": torch.empty_like(lse)}
+        call |= {"lse": lse, "dout": grad.contiguous(), "delta": torch.empty_like(lse)}
         found = {"q": q.new_empty(q.shape), "k": k.new_empty(k.shape), "v": v.new_empty(v.shape)}
-        grid = _grid(q, call["M"])
+        grid = _grid(q, call["BLOCK_M"])
         table = vectors = None
         if isinstance(terms, T5RelativeBias):
             table = lse.new_zeros(len(q), *terms.table.shape)
         elif terms:
             table = lse.new_zeros(terms.position_keys.shape)
             vectors = lse.new_empty(len(q) * grid[1], 4, *q.shape[2:])
-        launching.launch(
-            kernels.backward_queries, grid, out=out, grad_q=found["q"], grad_table=table, grad_vectors=vectors, **call
-        )
-        launching.launch(kernels.backward_keys, _grid(k, call["N"]), grad_k=found["k"], grad_v=found["v"], **call)
+        launching.launch(kernels.backward_queries, grid, out=out, dq=found["q"], dtable=table, dvectors=vectors, **call)
+        launching.launch(kernels.backward_keys, _grid(k, call["BLOCK_N"]), dk=found["k"], dv=found["v"], **call)
         if table is None:
             return found
         if vectors is None:
@@ -63,12 +61,12 @@ def _tiling(q: Tensor, scoring: Scoring, backward: bool) -> dict[str, int]:
     padded = max(16, triton.next_power_of_2(q.shape[3]))
     relative = isinstance(scoring.terms, XLNetRelativeBias)
     if q.dtype == torch.float32:
-        return {"D": padded, "M": 32, "N": 32, "num_warps": 8 if padded > 32 else 4, "num_stages": 1}
+        return {"D": padded, "BLOCK_M": 32, "BLOCK_N": 32, "num_warps": 8 if padded > 32 else 4, "num_stages": 1}
     narrow = backward or relative or padded > 64
     return {
         "D": padded,
-        "M": 64,
-        "N": 32 if narrow else 64,
+        "BLOCK_M": 64,
+        "BLOCK_N": 32 if narrow else 64,
         "num_warps": 8 if backward and (relative or padded > 64) else 4,
         "num_stages": 2,
     }
@@ -81,13 +79,13 @@ def _call(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> dict[str, Any]:
         ("table", "table_of_row", "vectors", "query_position", "query_segment", "key_segment")
     )
     tensors |= {"q": q, "k": k, "v": v, **scoring.visibility.tensors()}
-    numbers = {"TERMS": 0, "zero": 0, "offsets": 0}
+    numbers = {"TERMS": kernels.NO_TERMS.value, "zero": 0, "offsets": 0}
     if isinstance(terms, T5RelativeBias):
         tensors |= {"table": terms.table.float(), "query_position": terms.query_position}
-        numbers = {"TERMS": 1, "zero": terms.zero, "offsets": terms.table.shape[1]}
+        numbers = {"TERMS": kernels.OFFSET_BIAS.value, "zero": terms.zero, "offsets": terms.table.shape[1]}
     elif terms:
         tensors |= _relative(terms, scoring)
-        numbers = {"TERMS": 2, "zero": terms.zero, "offsets": terms.position_keys.shape[1]}
+        numbers = {"TERMS": kernels.RELATIVE.value, "zero": terms.zero, "offsets": terms.position_keys.shape[1]}
     shape = {"scale": float(scoring.scale), "queries": queries, "keys": k.shape[1], "heads": heads, "SIZE": size}
     return (
         {name: launching.dense(x) for name, x in tensors.items()}
@@ -99,19 +97,15 @@ def _call(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> dict[str, Any]:
 
 def _relative(terms: XLNetRelativeBias, scoring: Scoring) -> dict[str, Tensor | None]:
     """Without segments, a segment term of zero stands in."""
-    vectors = [
-        terms.content_bias,
-        terms.position_bias,
-        *[torch.zeros_like(terms.content_bias)] * 3 * (terms.segment_keys is None),
-    ]
+    segment_vectors = [torch.zeros_like(terms.content_bias)] * 3
     segments: tuple[Tensor | None, Tensor | None] = scoring.visibility.query_rank, scoring.visibility.key_rank
     if terms.segment_bias is not None and terms.segment_keys is not None:
-        vectors = [*vectors, terms.segment_bias, *terms.segment_keys]
+        segment_vectors = [terms.segment_bias, *terms.segment_keys]
         segments = (terms.query_segment, terms.key_segment)
     return {
         "table": terms.position_keys,
         "table_of_row": terms.table_of_row,
-        "vectors": torch.stack(vectors),
+        "vectors": torch.stack([terms.content_bias, terms.position_bias, *segment_vectors]),
         "query_position": terms.query_position,
         "query_segment": segments[0],
         "key_segment": segments[1],

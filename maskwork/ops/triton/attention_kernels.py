@@ -1,6 +1,6 @@
 """Flash attention with visibility by rank, T5's bias and XLNet's relative terms.
 
-Activations are contiguous [batch, length, heads, SIZE]. `TERMS` is 0 for none, 1 for T5 and 2 for XLNet.
+Activations are contiguous [batch, length, heads, SIZE]. Names follow FlashAttention-2.
 A term by offset is computed on the band of offsets that a tile needs, and then gathered into the tile.
 """
 
@@ -11,6 +11,7 @@ from triton.language import tensor as T
 from maskwork.ops.triton.hashing import column_words, kept_share, row_words
 from maskwork.ops.triton.launching import UNSPECIALISED
 
+NO_TERMS, OFFSET_BIAS, RELATIVE = map(tl.constexpr, range(3))
 _FAR = tl.constexpr(1 << 30)
 _SCAN = tl.constexpr(512)
 
@@ -54,7 +55,7 @@ def _partners(document: T, rank: T, documents: T, ranks: T, row: T, length: T, S
     low = tl.min(tl.where(real, document, _FAR))
     high = tl.max(document)
     limit = tl.max(tl.where(real, SIGN * rank, -_FAR))
-    first, last = length + 0, length * 0
+    first, last = length, 0
     for start in range(0, length, _SCAN):
         index = start + tl.arange(0, _SCAN)
         other = _field(documents, row, index, length, -1)
@@ -66,27 +67,16 @@ def _partners(document: T, rank: T, documents: T, ranks: T, row: T, length: T, S
 
 @triton.jit
 def _queries(
-    q: T,
-    vectors: T,
-    query_position: T,
-    query_segment: T,
-    zero: T,
-    row: T,
-    i: T,
-    queries: T,
-    head: T,
-    heads: T,
-    TERMS: tl.constexpr,
-    SIZE: tl.constexpr,
-    D: tl.constexpr,
-) -> tuple[T, T, T, T, T]:
+    q: T, vectors: T, query_position: T, query_segment: T, zero: T, row: T, i: T, queries: T, head: T, heads: T,
+    TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr,
+) -> tuple[T, T, T, T, T]:  # fmt: skip
     """What scores need of a tile of queries. Only the contrast between segments survives the softmax."""
     plain = _tile(q, row, i, queries, head, heads, SIZE, D)
     content, positional, shift, segment = plain, plain, i, i
     contrast = tl.zeros(i.shape, tl.float32)
-    if TERMS > 0:
+    if TERMS != NO_TERMS:
         shift = zero - tl.load(query_position + row * queries + tl.minimum(i, queries - 1))
-    if TERMS == 2:
+    if TERMS == RELATIVE:
         content = (plain + _vector(vectors, 0, head, heads, SIZE, D)).to(plain.dtype)
         positional = (plain + _vector(vectors, 1, head, heads, SIZE, D)).to(plain.dtype)
         difference = _vector(vectors, 3, head, heads, SIZE, D) - _vector(vectors, 4, head, heads, SIZE, D)
@@ -100,7 +90,7 @@ def _scores(
     tile: tl.tuple,
     k: T,
     seen: T,
-    start: T,
+    start_n: T,
     table: T,
     table_of_row: T,
     key_segment: T,
@@ -113,22 +103,23 @@ def _scores(
     TERMS: tl.constexpr,
     SIZE: tl.constexpr,
     D: tl.constexpr,
-    N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> T:
     content, positional, shift, segment, contrast = tile
-    j = start + tl.arange(0, N)
+    j = start_n + tl.arange(0, BLOCK_N)
     scores = _dot(content, tl.trans(k))
-    if TERMS == 2:
+    if TERMS == RELATIVE:
         scores += tl.where(segment[:, None] == _field(key_segment, row, j, keys, 0)[None, :], contrast[:, None], 0.0)
         direction = tl.load(table_of_row + row)
-        for band in range(start + tl.min(shift), start + N + tl.max(shift), N):
+        for band in range(start_n + tl.min(shift), start_n + BLOCK_N + tl.max(shift), BLOCK_N):
             by_offset = _dot(
-                positional, tl.trans(_tile(table, direction, band + tl.arange(0, N), offsets, head, heads, SIZE, D))
+                positional,
+                tl.trans(_tile(table, direction, band + tl.arange(0, BLOCK_N), offsets, head, heads, SIZE, D)),
             )
             column = j[None, :] + shift[:, None] - band
-            scores += tl.where((column >= 0) & (column < N), tl.gather(by_offset, column & (N - 1), 1), 0.0)
+            scores += tl.where((column >= 0) & (column < BLOCK_N), tl.gather(by_offset, column & (BLOCK_N - 1), 1), 0.0)
     scores *= scale
-    if TERMS == 1:
+    if TERMS == OFFSET_BIAS:
         scores += tl.load(table + head * offsets + tl.minimum(tl.maximum(j[None, :] + shift[:, None], 0), offsets - 1))
     return tl.where(seen, scores, float("-inf"))
 
@@ -147,55 +138,55 @@ def forward(
     table: T, table_of_row: T, vectors: T, query_position: T, query_segment: T, key_segment: T, zero: T, offsets: T,
     places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
     scale: T, queries: T, keys: T, heads: T,
-    TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) // heads
     head = tl.program_id(0) % heads
-    i = tl.program_id(1) * M + tl.arange(0, M)
+    i = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
     document = _field(query_document, row, i, queries, -1)
     rank = _field(query_rank, row, i, queries, 0)
     tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
     words = row_words(
         drop_key, tl.load(places + row * queries + i, (i < queries) & (drop_scale != 1), 0), drop_offset + head
     )
-    peak = tl.full((M,), -1e30, tl.float32)
-    total = tl.zeros((M,), tl.float32)
-    mixed = tl.zeros((M, D), tl.float32)
+    m_i = tl.full((BLOCK_M,), -1e30, tl.float32)
+    l_i = tl.zeros((BLOCK_M,), tl.float32)
+    acc = tl.zeros((BLOCK_M, D), tl.float32)
     first, last = _partners(document, rank, key_document, key_rank, row, keys, 1)
-    for start in range(first // N * N, last, N):
-        j = start + tl.arange(0, N)
+    for start_n in range(first // BLOCK_N * BLOCK_N, last, BLOCK_N):
+        j = start_n + tl.arange(0, BLOCK_N)
         seen = _seen(document, rank, _field(key_document, row, j, keys, -1), _field(key_rank, row, j, keys, 0))
         key = _tile(k, row, j, keys, head, heads, SIZE, D)
-        scores = _scores(
-            tile, key, seen, start, table, table_of_row, key_segment, offsets,
-            scale, row, keys, head, heads, TERMS, SIZE, D, N,
+        qk = _scores(
+            tile, key, seen, start_n, table, table_of_row, key_segment, offsets,
+            scale, row, keys, head, heads, TERMS, SIZE, D, BLOCK_N,
         )  # fmt: skip
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp(scores - higher[:, None])
-        fading = tl.exp(peak - higher)
-        peak, total = higher, total * fading + tl.sum(weights, 1)
+        m_ij = tl.maximum(m_i, tl.max(qk, 1))
+        p = tl.exp(qk - m_ij[:, None])
+        alpha = tl.exp(m_i - m_ij)
+        m_i, l_i = m_ij, l_i * alpha + tl.sum(p, 1)
         if drop_scale != 1:
-            weights *= kept_share(words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale)
-        mixed = mixed * fading[:, None] + _dot(weights, _tile(v, row, j, keys, head, heads, SIZE, D))
-    total = tl.where(total == 0, 1.0, total)
+            p *= kept_share(words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale)
+        acc = acc * alpha[:, None] + _dot(p, _tile(v, row, j, keys, head, heads, SIZE, D))
+    l_i = tl.where(l_i == 0, 1.0, l_i)
     at, inside = _at(row, i, queries, head, heads, SIZE, D)
-    tl.store(out + at, mixed / total[:, None], inside)
-    tl.store(lse + tl.program_id(0) * queries + i, peak + tl.log(total), i < queries)
+    tl.store(out + at, acc / l_i[:, None], inside)
+    tl.store(lse + tl.program_id(0) * queries + i, m_i + tl.log(l_i), i < queries)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def backward_queries(
-    q: T, k: T, v: T, out: T, lse: T, upstream: T, expected: T, grad_q: T, grad_table: T, grad_vectors: T,
+    q: T, k: T, v: T, out: T, lse: T, dout: T, delta: T, dq: T, dtable: T, dvectors: T,
     query_document: T, query_rank: T, key_document: T, key_rank: T,
     table: T, table_of_row: T, vectors: T, query_position: T, query_segment: T, key_segment: T, zero: T, offsets: T,
     places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
     scale: T, queries: T, keys: T, heads: T,
-    TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also the terms' gradients, and `expected`: the mean gradient of each query's probabilities."""
+    """Also the terms' gradients, and `delta`: each query's dot product of `out` and `dout`."""
     row = tl.program_id(0) // heads
     head = tl.program_id(0) % heads
-    i = tl.program_id(1) * M + tl.arange(0, M)
+    i = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
     document = _field(query_document, row, i, queries, -1)
     rank = _field(query_rank, row, i, queries, 0)
     tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
@@ -203,108 +194,103 @@ def backward_queries(
     words = row_words(
         drop_key, tl.load(places + row * queries + i, (i < queries) & (drop_scale != 1), 0), drop_offset + head
     )
-    above = _tile(upstream, row, i, queries, head, heads, SIZE, D)
-    normaliser = _field(lse, tl.program_id(0), i, queries, 0.0)
-    mean = tl.sum(above.to(tl.float32) * _tile(out, row, i, queries, head, heads, SIZE, D), 1)
-    tl.store(expected + tl.program_id(0) * queries + i, mean, i < queries)
-    by_content = tl.zeros((M, D), tl.float32)
-    by_position = tl.zeros((M, D), tl.float32)
-    same = tl.zeros((M,), tl.float32)
+    do = _tile(dout, row, i, queries, head, heads, SIZE, D)
+    lse_i = _field(lse, tl.program_id(0), i, queries, 0.0)
+    delta_i = tl.sum(do.to(tl.float32) * _tile(out, row, i, queries, head, heads, SIZE, D), 1)
+    tl.store(delta + tl.program_id(0) * queries + i, delta_i, i < queries)
+    dq_content = tl.zeros((BLOCK_M, D), tl.float32)
+    dq_position = tl.zeros((BLOCK_M, D), tl.float32)
+    dcontrast = tl.zeros((BLOCK_M,), tl.float32)
     first, last = _partners(document, rank, key_document, key_rank, row, keys, 1)
-    for start in range(first // N * N, last, N):
-        j = start + tl.arange(0, N)
+    for start_n in range(first // BLOCK_N * BLOCK_N, last, BLOCK_N):
+        j = start_n + tl.arange(0, BLOCK_N)
         seen = _seen(document, rank, _field(key_document, row, j, keys, -1), _field(key_rank, row, j, keys, 0))
         key = _tile(k, row, j, keys, head, heads, SIZE, D)
-        scores = _scores(
-            tile, key, seen, start, table, table_of_row, key_segment, offsets,
-            scale, row, keys, head, heads, TERMS, SIZE, D, N,
+        qk = _scores(
+            tile, key, seen, start_n, table, table_of_row, key_segment, offsets,
+            scale, row, keys, head, heads, TERMS, SIZE, D, BLOCK_N,
         )  # fmt: skip
-        slope = _dot(above, tl.trans(_tile(v, row, j, keys, head, heads, SIZE, D)))
+        dp = _dot(do, tl.trans(_tile(v, row, j, keys, head, heads, SIZE, D)))
         if drop_scale != 1:
-            slope *= kept_share(words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale)
-        gradient = tl.exp(scores - normaliser[:, None]) * (slope - mean[:, None])
-        by_content += _dot(gradient, key)
-        if TERMS == 2:
-            same += tl.sum(
-                tl.where(segment[:, None] == _field(key_segment, row, j, keys, 0)[None, :], gradient, 0.0), 1
-            )
-        if TERMS > 0:
-            for band in range(start + tl.min(shift), start + N + tl.max(shift), N):
-                offset = band + tl.arange(0, N)
-                column = offset[None, :] - shift[:, None] - start
-                by_offset = tl.where((column >= 0) & (column < N), tl.gather(gradient, column & (N - 1), 1), 0.0)
-                if TERMS == 1:
+            dp *= kept_share(words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale)
+        ds = tl.exp(qk - lse_i[:, None]) * (dp - delta_i[:, None])
+        dq_content += _dot(ds, key)
+        if TERMS == RELATIVE:
+            dcontrast += tl.sum(tl.where(segment[:, None] == _field(key_segment, row, j, keys, 0)[None, :], ds, 0.0), 1)
+        if TERMS != NO_TERMS:
+            for band in range(start_n + tl.min(shift), start_n + BLOCK_N + tl.max(shift), BLOCK_N):
+                offset = band + tl.arange(0, BLOCK_N)
+                column = offset[None, :] - shift[:, None] - start_n
+                by_offset = tl.where((column >= 0) & (column < BLOCK_N), tl.gather(ds, column & (BLOCK_N - 1), 1), 0.0)
+                if TERMS == OFFSET_BIAS:
                     entry = head * offsets + tl.minimum(tl.maximum(offset, 0), offsets - 1)
-                    tl.atomic_add(grad_table + row * heads * offsets + entry, tl.sum(by_offset, 0), sem="relaxed")
+                    tl.atomic_add(dtable + row * heads * offsets + entry, tl.sum(by_offset, 0), sem="relaxed")
                 else:
                     entries, listed = _at(tl.load(table_of_row + row), offset, offsets, head, heads, SIZE, D)
-                    by_position += _dot(by_offset, tl.load(table + entries, listed, 0.0))
+                    dq_position += _dot(by_offset, tl.load(table + entries, listed, 0.0))
                     tl.atomic_add(
-                        grad_table + entries, _dot(tl.trans(by_offset), positional) * scale, listed, sem="relaxed"
+                        dtable + entries, _dot(tl.trans(by_offset), positional) * scale, listed, sem="relaxed"
                     )
-    total = by_content * scale
-    if TERMS == 2:
+    acc = dq_content * scale
+    if TERMS == RELATIVE:
         difference = _vector(vectors, 3, head, heads, SIZE, D) - _vector(vectors, 4, head, heads, SIZE, D)
         biased = _tile(q, row, i, queries, head, heads, SIZE, D) + _vector(vectors, 2, head, heads, SIZE, D)
-        by_segment = same[:, None] * difference * scale
+        dq_segment = dcontrast[:, None] * difference * scale
         channel = tl.arange(0, D)
         to = (
-            grad_vectors
+            dvectors
             + (((row * tl.num_programs(1) + tl.program_id(1)) * 4).to(tl.int64) * heads + head) * SIZE
             + channel
         )
-        tl.store(to, tl.sum(total, 0), channel < SIZE)
-        tl.store(to + heads * SIZE, tl.sum(by_position, 0) * scale, channel < SIZE)
-        tl.store(to + 2 * heads * SIZE, tl.sum(by_segment, 0), channel < SIZE)
-        tl.store(to + 3 * heads * SIZE, tl.sum(same[:, None] * biased, 0) * scale, channel < SIZE)
-        total += by_position * scale + by_segment
+        tl.store(to, tl.sum(acc, 0), channel < SIZE)
+        tl.store(to + heads * SIZE, tl.sum(dq_position, 0) * scale, channel < SIZE)
+        tl.store(to + 2 * heads * SIZE, tl.sum(dq_segment, 0), channel < SIZE)
+        tl.store(to + 3 * heads * SIZE, tl.sum(dcontrast[:, None] * biased, 0) * scale, channel < SIZE)
+        acc += dq_position * scale + dq_segment
     at, inside = _at(row, i, queries, head, heads, SIZE, D)
-    tl.store(grad_q + at, total, inside)
+    tl.store(dq + at, acc, inside)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def backward_keys(
-    q: T, k: T, v: T, lse: T, upstream: T, expected: T, grad_k: T, grad_v: T,
+    q: T, k: T, v: T, lse: T, dout: T, delta: T, dk: T, dv: T,
     query_document: T, query_rank: T, key_document: T, key_rank: T,
     table: T, table_of_row: T, vectors: T, query_position: T, query_segment: T, key_segment: T, zero: T, offsets: T,
     places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
     scale: T, queries: T, keys: T, heads: T,
-    TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) // heads
     head = tl.program_id(0) % heads
-    start = tl.program_id(1) * N
-    j = start + tl.arange(0, N)
+    start_n = tl.program_id(1) * BLOCK_N
+    j = start_n + tl.arange(0, BLOCK_N)
     document = _field(key_document, row, j, keys, -1)
     rank = _field(key_rank, row, j, keys, 0)
     words = column_words(drop_key, j)
     key = _tile(k, row, j, keys, head, heads, SIZE, D)
     value = _tile(v, row, j, keys, head, heads, SIZE, D)
-    to_key = tl.zeros((N, D), tl.float32)
-    to_value = tl.zeros((N, D), tl.float32)
+    dk_acc = tl.zeros((BLOCK_N, D), tl.float32)
+    dv_acc = tl.zeros((BLOCK_N, D), tl.float32)
     first, last = _partners(document, rank, query_document, query_rank, row, queries, -1)
-    for begin in range(first // M * M, last, M):
-        i = begin + tl.arange(0, M)
+    for start_m in range(first // BLOCK_M * BLOCK_M, last, BLOCK_M):
+        i = start_m + tl.arange(0, BLOCK_M)
         seen = _seen(
             _field(query_document, row, i, queries, -1), _field(query_rank, row, i, queries, 0), document, rank
         )
         tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
-        scores = _scores(
-            tile, key, seen, start, table, table_of_row, key_segment, offsets,
-            scale, row, keys, head, heads, TERMS, SIZE, D, N,
+        qk = _scores(
+            tile, key, seen, start_n, table, table_of_row, key_segment, offsets,
+            scale, row, keys, head, heads, TERMS, SIZE, D, BLOCK_N,
         )  # fmt: skip
-        probability = tl.exp(scores - _field(lse, tl.program_id(0), i, queries, 0.0)[:, None])
-        kept = probability
+        p = tl.exp(qk - _field(lse, tl.program_id(0), i, queries, 0.0)[:, None])
+        p_dropped = p
         if drop_scale != 1:
             own = row_words(drop_key, _field(places, row, i, queries, 0), drop_offset + head)
-            kept *= kept_share(own[:, None], words[None, :], drop_threshold, drop_scale)
-        above = _tile(upstream, row, i, queries, head, heads, SIZE, D)
-        gradient = (
-            kept * _dot(above, tl.trans(value))
-            - probability * _field(expected, tl.program_id(0), i, queries, 0.0)[:, None]
-        )
-        to_value += _dot(tl.trans(kept), above)
-        to_key += _dot(tl.trans(gradient), tile[0])
+            p_dropped *= kept_share(own[:, None], words[None, :], drop_threshold, drop_scale)
+        do = _tile(dout, row, i, queries, head, heads, SIZE, D)
+        ds = p_dropped * _dot(do, tl.trans(value)) - p * _field(delta, tl.program_id(0), i, queries, 0.0)[:, None]
+        dv_acc += _dot(tl.trans(p_dropped), do)
+        dk_acc += _dot(tl.trans(ds), tile[0])
     at, inside = _at(row, j, keys, head, heads, SIZE, D)
-    tl.store(grad_k + at, to_key * scale, inside)
-    tl.store(grad_v + at, to_value, inside)
+    tl.store(dk + at, dk_acc * scale, inside)
+    tl.store(dv + at, dv_acc, inside)
