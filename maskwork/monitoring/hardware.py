@@ -8,17 +8,24 @@ import torch
 
 from maskwork import ops
 
-# Dense 16-bit FLOPs a second, from the data sheets. The first name that matches counts.
-_PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12, "B200": 2250e12}
+# Dense FLOPs a second in 16 bits and in fp32, from the data sheets. The first name that matches counts.
+_PEAKS = {
+    "H100 PCIe": (756e12, 51e12),
+    "H100 NVL": (835e12, 60e12),
+    "H100": (989e12, 67e12),
+    "H200": (989e12, 67e12),
+    "A100": (312e12, 19.5e12),
+    "B200": (2250e12, 75e12),
+}
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The data sheet's figure where it is known; otherwise the best of a few matrix products."""
     on_gpu = device.type == "cuda"
-    if on_gpu and dtype != torch.float32:
-        for name, peak in _PEAKS.items():
+    if on_gpu:
+        for name, (peak_16_bit, peak_fp32) in _PEAKS.items():
             if name in torch.cuda.get_device_name(device):
-                return peak
+                return peak_fp32 if dtype == torch.float32 else peak_16_bit
     size = 4096 if on_gpu else 512 if dtype == torch.float32 else 128
     x = torch.ones(size, size, device=device, dtype=dtype)
     best = float("inf")
