@@ -13,6 +13,7 @@ for module in (
     "maskwork.training.run",
     "maskwork.ops.cpu",
     *(f"maskwork.models.families.{traits.module}" for traits in FAMILIES.values()),
+    "tests.simulated_cuda.nccl",
     "webdataset",
     "pytest",
     "torch._dynamo",

@@ -17,7 +17,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
-def _rank(environment, folder, directory, arguments, before):
+def _rank(environment, folder, directory, arguments, before, gpu, program):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(directory)
@@ -29,9 +29,20 @@ def _rank(environment, folder, directory, arguments, before):
 
     torch.set_num_threads(1)
     sys.argv = ["maskwork", *arguments]
-    if before:
-        before(int(environment["RANK"]))
-    main()
+    rank = int(environment["RANK"])
+
+    def run():
+        if before:
+            before(rank)
+        if program:
+            program(rank)
+        else:
+            main()
+
+    if gpu:
+        gpu.run(run)
+    else:
+        run()
 
 
 @dataclass
@@ -51,9 +62,12 @@ class Ended:
 
 
 class Job:
-    """`maskwork ARGUMENTS` on each rank. `before(rank)` runs first, and must be importable."""
+    """`maskwork ARGUMENTS` on each rank, or `program(rank)` in its place; on the CPU, or on `gpu`, a `SimulatedGpu`.
 
-    def __init__(self, *arguments, ranks=1, before=None, environment=None):
+    `before(rank)` runs first. Both functions must be importable.
+    """
+
+    def __init__(self, *arguments, ranks=1, before=None, environment=None, gpu=None, program=None):
         self.folder = tempfile.TemporaryDirectory()
         for name in ("out", "err"):
             Path(self.folder.name, name).touch()
@@ -68,6 +82,8 @@ class Job:
                     Path.cwd(),
                     list(map(str, arguments)),
                     before,
+                    gpu,
+                    program,
                 ),
             )
             for rank in range(ranks)

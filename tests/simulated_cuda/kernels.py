@@ -1,0 +1,38 @@
+"""Triton's kernels on the simulated device: each is one launch, run by Triton's interpreter."""
+
+import functools
+import sys
+
+import torch
+
+from tests.simulated_cuda import ops
+
+
+def install(enabled):
+    if not enabled:
+        sys.modules["maskwork.ops.triton"] = None  # Importing it then raises ImportError.
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    interpret = InterpretedFunction.run
+
+    def run(kernel, *args, grid, warmup, **named):
+        tensors = ops.tensors_in([*args, *named.values()])
+        ops.require_current_gpu(tensors, f"the kernel {kernel.__name__}")
+        with ops.unobserved():
+            before = [_bytes_of(tensor) for tensor in tensors]
+            interpret(kernel, *args, grid=grid, warmup=warmup, **named)
+            # A kernel's signature does not say what it writes.
+            written = [x for x, old in zip(tensors, before, strict=True) if not torch.equal(_bytes_of(x), old)]
+        ops.launch(f"triton {kernel.__name__}", tensors, written)
+
+    # TRITON_INTERPRET would come too late: Triton reads it at import, which DeepSpeed has done.
+    interpreted = functools.cache(InterpretedFunction)
+    InterpretedFunction.run = run
+    JITFunction.run = lambda kernel, *args, **named: interpreted(kernel.fn).run(*args, **named)
+    JITFunction.__call__ = lambda helper, *args, **named: interpreted(helper.fn)(*args, **named)
+
+
+def _bytes_of(tensor):
+    return tensor.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
