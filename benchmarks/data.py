@@ -15,7 +15,7 @@ from maskwork.config import read_settings
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, train_tokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.training.job import pretraining
-from maskwork.training.resolve import resolve_config
+from maskwork.training.resolve import resolve_settings
 
 
 def prepare(folder: Path, text: str, megabytes: int) -> tuple[float, float]:
@@ -62,7 +62,7 @@ def resume_seconds(prepared: Path, rows: int = 1024) -> tuple[float, int]:
     )
     started = time.perf_counter()
     job = pretraining(
-        *resolve_config(
+        *resolve_settings(
             read_settings("gpt-mini", [f"data.train={prepared}", "out=unused", f"batch.global_size={rows}"])
         ),
         Collective(),

@@ -54,9 +54,9 @@ def time_one(who: str, preset: str, *overrides: str) -> None:
     from maskwork.models import build_model
     from maskwork.monitoring.hardware import peak_flops
     from maskwork.training.layout import workload
-    from maskwork.training.resolve import resolve_config
+    from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
 
-    config = resolve_config(read_settings(preset, overrides))[0]
+    config = with_expected_vocabulary(resolve_settings(read_settings(preset, overrides))[0])
     device = default_device()
     if who == "ours":
         seconds = step_seconds(train(preset, *overrides).out, WARM_UP)

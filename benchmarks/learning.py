@@ -13,6 +13,7 @@ from maskwork.config import load_config
 from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.training.resolve import with_vocabulary
 
 SHAPE = ("model.width=128", "model.layers=2", "model.ffn=512")
 START = (*SHAPE, "model.init_std=0.06", "optimizer.lr=2e-3")
@@ -35,12 +36,13 @@ def hidden_labels(mixture: Mixture, rows: int, batches: int) -> np.ndarray:
 
 def unigram_loss(run: Path, corpus: Path, tokens: int = 1_000_000) -> float:
     """Frequencies are counted on the training text's targets, with add-a-half smoothing."""
-    config = load_config(run / "config.yaml")
-    loaders = build_data_loaders(config, TokenizerBundle.load(run), [str(corpus)])
+    bundle = TokenizerBundle.load(run)
+    config = with_vocabulary(load_config(run / "config.yaml"), bundle)
+    loaders = build_data_loaders(config, bundle, [str(corpus)])
     rows = config.batch.global_size
     assert loaders.valid
     seen = hidden_labels(loaders.train, rows, tokens // (rows * config.data.seq_len))
-    counts = np.bincount(seen, minlength=config.model.vocab_size or 0) + 0.5
+    counts = np.bincount(seen, minlength=config.model.vocab_size) + 0.5
     return float(-np.log(counts[hidden_labels(loaders.valid, rows, config.train.valid_batches)] / counts.sum()).mean())
 
 

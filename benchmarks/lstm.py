@@ -7,15 +7,16 @@ import warnings
 import torch
 
 from benchmarks.common import keep_freed_memory, print_table
-from maskwork.config import ModelConfig
+from maskwork.config import ModelSettings
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.models import resolve_model
 from maskwork.models.families.elmo import Lstm
 
 
 def compare(width: int, cell: int, rows: int, steps: int = 20) -> dict[str, object]:
     store = ParamStore()
     theirs = torch.nn.LSTM(width, cell, proj_size=width, batch_first=True)
-    ours = Lstm(store, ModelConfig(family="elmo", width=width, ffn=cell))
+    ours = Lstm(store, resolve_model(ModelSettings(family="elmo", width=width, ffn=cell, vocab_size=1), 1))
     store.allocate(ours, torch.device("cpu"), torch.float32)
     for parameter in ours.parameters():
         parameter.data.normal_(0, 0.03)

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks.common import made_up_text, print_table
-from maskwork.config import FAMILIES, ModelConfig, ObjectiveConfig
+from maskwork.config import FAMILIES, ModelSettings, ObjectiveConfig
 from maskwork.data_pipeline.keyed_random import KeyedGenerator
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.tokenizer.loading import train_tokenizer, vocabulary_of
-from maskwork.models import resolve_model
+from maskwork.models import get_model_spec, resolve_model
 from maskwork.objectives import OBJECTIVES, ObjectiveContext, Window, build_objectives
 
 EXAMPLES = 3000
@@ -31,8 +31,8 @@ def main() -> None:
     text = replace(text, tokens=text.tokens.astype(np.int64))
     for settings in VARIANTS:
         kind = OBJECTIVES[str(settings["name"])].makes
-        family = next(name for name, traits in FAMILIES.items() if kind in traits.reads)
-        model = resolve_model(ModelConfig(family=family), 512)
+        family = next(name for name in FAMILIES if kind in get_model_spec(name).row_kinds)
+        model = resolve_model(ModelSettings(family=family, vocab_size=tokenizer.get_vocab_size()), 512)
         rates = []
         for choice in build_objectives(
             ObjectiveContext(512, vocabulary_of(tokenizer), model), ObjectiveConfig(**settings)

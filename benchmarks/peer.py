@@ -31,7 +31,7 @@ def peer_step(config: Config, device: str = "cpu", compiled: bool = False) -> Ca
     model.to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     run = torch.compile(model) if compiled else model
-    ids = torch.randint(200, config.model.vocab_size or 0, (rows, length))
+    ids = torch.randint(200, config.model.vocab_size, (rows, length))
     picked = torch.rand(rows, length).argsort()[:, :targets].sort().values
     batch: dict[str, Any] = {"input_ids": ids, "labels": ids}
     if config.model.family == "t5":

@@ -2,8 +2,11 @@
 
 import difflib
 import importlib
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 USER_ERROR = 2
 RUN_FAILED = 4
@@ -32,3 +35,15 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
         raise UserError(
             f"{purpose} needs the '{module}' package. In the maskwork checkout, run: pip install '.[{extra}]'"
         ) from error
+
+
+def import_users_code(path: str, kind: str) -> Any:
+    """The objective or family that the user named as `module:name`. Never pass a name that was read from a run."""
+    # `python -m maskwork` finds modules in the working folder, so `maskwork` does too.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    module, _, name = path.partition(":")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"Cannot import the {kind} {path}: {error}. Write it as package.module:name.") from error

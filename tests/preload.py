@@ -12,7 +12,7 @@ for module in (
     "maskwork.launcher.cli",
     "maskwork.training.run",
     "maskwork.ops.cpu",
-    *(f"maskwork.models.families.{traits.module}" for traits in FAMILIES.values()),
+    *(path.partition(":")[0] for path in FAMILIES.values()),
     "tests.simulated_cuda.nccl",
     "webdataset",
     "pytest",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from maskwork.checkpoint.hf import ADAPTERS, StateDictAdapter
 from maskwork.checkpoint.hf.weight_files import ForeignTensors, read_json
-from maskwork.config import ModelConfig, validate
+from maskwork.config import ModelSettings, validate
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import build_model, resolve_model
@@ -36,7 +36,7 @@ class Imported:
             raise UserError(f"{folder} has no config.json, and its weights are not UniLM's.")
         try:
             self.config = resolve_model(
-                validate(ModelConfig, self.table.from_hf_config(settings, self.tensors), "model"), 1
+                validate(ModelSettings, self.table.from_hf_config(settings, self.tensors), "model"), 1
             )
         except (KeyError, TypeError) as error:
             raise UserError(f"The configuration of {path} lacks or misstates {error}.") from error

@@ -2,10 +2,10 @@
 
 from maskwork.config.data import DataConfig, ObjectiveConfig, SourceConfig, StorageConfig
 from maskwork.config.families import FAMILIES
-from maskwork.config.loading import dump_config, load_config, preset_names, read_settings, set_defaults
-from maskwork.config.model import ModelConfig
+from maskwork.config.loading import dump_config, load_config, named_family, preset_names, read_settings, set_defaults
+from maskwork.config.model import FamilyTraits, ModelConfig, ModelSettings
 from maskwork.config.monitoring import MonitoringConfig
-from maskwork.config.run import Config
+from maskwork.config.run import Config, Settings
 from maskwork.config.section import Section, validate
 from maskwork.config.task import AttackConfig, DecodingConfig, HardenConfig, TaskConfig
 from maskwork.config.training import BatchConfig, CheckpointConfig, OptimizerConfig, ParallelConfig, TrainConfig
@@ -18,19 +18,23 @@ __all__ = [
     "Config",
     "DataConfig",
     "DecodingConfig",
+    "FamilyTraits",
     "HardenConfig",
     "ModelConfig",
+    "ModelSettings",
     "MonitoringConfig",
     "ObjectiveConfig",
     "OptimizerConfig",
     "ParallelConfig",
     "Section",
+    "Settings",
     "SourceConfig",
     "StorageConfig",
     "TaskConfig",
     "TrainConfig",
     "dump_config",
     "load_config",
+    "named_family",
     "preset_names",
     "read_settings",
     "set_defaults",

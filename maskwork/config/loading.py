@@ -1,4 +1,4 @@
-"""From a preset or a YAML file, and KEY=VALUE overrides, to a `Config`."""
+"""From a preset or a YAML file, and KEY=VALUE overrides, to `Settings`."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from maskwork.config.run import Config
+from maskwork.config.run import Settings
 from maskwork.config.section import validate
 from maskwork.errors import UserError, did_you_mean
 
@@ -30,13 +30,13 @@ _TEXT_KEYS = {
 }
 
 
-def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
+def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Settings:
     """Read a YAML file or a preset, and apply KEY=VALUE overrides."""
-    return validate(Config, read_settings(source, overrides))
+    return validate(Settings, read_settings(source, overrides))
 
 
 def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """The same, not yet validated."""
+    """The keys and values of a file, a preset or a mapping, with the overrides applied but nothing validated."""
     values = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(str(source))
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -48,6 +48,12 @@ def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[st
     return {"data": {}, "model": {}} | values
 
 
+def named_family(values: Mapping[str, Any]) -> str | None:
+    """`model.family` of settings that are not yet validated, if they have it."""
+    model = values.get("model")
+    return model.get("family") if isinstance(model, dict) else None
+
+
 def set_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Fill the dotted keys that are not set."""
     for key, value in defaults.items():
@@ -55,7 +61,7 @@ def set_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[st
     return values
 
 
-def dump_config(config: Config) -> str:
+def dump_config(config: Settings) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 

@@ -1,15 +1,28 @@
 """The shape of the model."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from maskwork.config.families import FAMILIES
 from maskwork.config.section import Section
 from maskwork.errors import did_you_mean
 
+Activation = Literal["relu", "gelu", "gelu_tanh", "tanh"]
+
 
 class CharacterConfig(Section):
+    """A word encoder: convolutions over characters, then highway layers."""
+
     size: PositiveInt = 16
     """Size of a character's vector."""
     per_word: Annotated[int, Field(ge=3)] = 50
@@ -28,8 +41,13 @@ class CharacterConfig(Section):
         return self
 
 
-class ModelConfig(Section):
-    family: str = Field(description=f"Which backbone to train. One of {', '.join(f'`{name}`' for name in FAMILIES)}.")
+class ModelSettings(Section):
+    """The section `model` as a user writes it and a run stores it. Its family's `ModelSpec` checks it further."""
+
+    family: str = Field(
+        description=f"Which backbone to train. One of {', '.join(f'`{name}`' for name in FAMILIES)}, "
+        "or a family of your own as module:name."
+    )
     init_from: str | None = None
     """A run, an exported folder or a Hugging Face name to start from. It decides the shape and tokenizer."""
     word_vectors: str | None = None
@@ -44,7 +62,7 @@ class ModelConfig(Section):
     """Size of one head; by default width / heads. Only T5 may differ from that."""
     ffn: PositiveInt = 1024
     """Inner size of the feed-forward layers; for ELMo, the size of an LSTM cell."""
-    activation: Literal["relu", "gelu", "gelu_tanh", "tanh"] | None = None
+    activation: Activation | None = None
     """By default the family's own."""
     norm_eps: PositiveFloat | None = None
     """By default the family's own."""
@@ -87,14 +105,10 @@ class ModelConfig(Section):
     labels: tuple[str, ...] = ()
     """The classes of a classifier, in order. `finetune` sets them."""
 
-    @property
-    def size_of_head(self) -> int:
-        return self.head_size or self.width // self.heads
-
     @field_validator("family")
     @classmethod
     def _known_family(cls, family: str) -> str:
-        if family not in FAMILIES:
+        if family not in FAMILIES and ":" not in family:
             raise ValueError(f"There is no family '{family}'. {did_you_mean(family, FAMILIES)}")
         return family
 
@@ -106,24 +120,48 @@ class ModelConfig(Section):
         return values
 
     @model_validator(mode="after")
-    def _check_family(self) -> "ModelConfig":
-        for key, field in type(self).model_fields.items():
-            owners = [name for name, traits in FAMILIES.items() if key in traits.settings]
-            if (
-                owners
-                and self.family not in owners
-                and getattr(self, key) != field.get_default(call_default_factory=True)
-            ):
-                raise ValueError(f"'{key}' applies to {' and '.join(owners)}, not to {self.family}.")
-        allowed = ("relu", "tanh") if self.family == "elmo" else ("relu", "gelu", "gelu_tanh")
-        if self.activation and self.activation not in allowed:
-            raise ValueError(f"The activation of {self.family} is one of: {', '.join(allowed)}.")
-        if self.family == "t5" and self.max_distance <= self.buckets // 2:
-            raise ValueError(f"max_distance must exceed half the buckets, {self.buckets // 2}.")
+    def _one_embedding(self) -> Self:
         if self.init_from and self.word_vectors:
             raise ValueError("Set 'init_from' or 'word_vectors', not both: each supplies the embedding.")
-        if self.family != "elmo" and self.head_size is None and self.width % self.heads:
-            raise ValueError(f"{self.heads} heads do not divide a width of {self.width}.")
-        if self.family == "xlnet" and self.width % 2:
-            raise ValueError(f"XLNet's position vectors need an even width, not {self.width}.")
         return self
+
+
+class FamilyTraits(NamedTuple):
+    """The fields of a `ModelSpec` that objectives and the data loader need. They cannot import models."""
+
+    row_kinds: tuple[str, ...]
+    objective: str
+    encoder_decoder: bool
+    reads_words: bool
+
+
+class ModelConfig(ModelSettings):
+    """The section `model` as model code reads it: every size is known, and what a family lacks has size 0."""
+
+    traits: FamilyTraits = Field(exclude=True)
+    unset: frozenset[str] = Field(exclude=True)
+    """The keys that neither the user nor the family set. They are stored as null."""
+    vocab_size: int
+    activation: Activation
+    head_size: int
+    norm_eps: float = 1e-5
+    memory: int = 0
+    decoder_layers: int = 0
+    positions: int = 0
+    segments: int = 0
+    next_sentence: bool = False
+
+    @property
+    def size_of_head(self) -> int:
+        return self.head_size
+
+    @classmethod
+    def from_settings(cls, settings: ModelSettings, traits: FamilyTraits) -> Self:
+        unset = frozenset(key for key, value in settings if value is None and key in cls.__annotations__)
+        values = {key: value for key, value in settings if key not in unset}
+        values.setdefault("head_size", settings.width // settings.heads)
+        return cls(traits=traits, unset=unset, **values)
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: None if key in self.unset else value for key, value in serialize(self).items()}

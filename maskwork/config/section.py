@@ -17,7 +17,9 @@ class Section(BaseModel):
     )
 
     def changed(self, **values: Any) -> Self:
-        """A copy with other values. A dictionary changes only the keys that it names."""
+        """A copy with other values, which are not validated. A dictionary changes only the keys that it names."""
+        if unknown := sorted(values.keys() - dict(self).keys()):
+            raise TypeError(f"{type(self).__name__} has no key {', '.join(unknown)}.")
         return self.model_copy(
             update={
                 key: getattr(self, key).changed(**value) if isinstance(value, dict) else value

@@ -19,7 +19,7 @@ class BatchConfig(Section):
     """Allow a resume with a new `global_size`: weights and optimizer are kept, and the lanes are cut anew."""
 
 
-class OptimizerConfig(Section):
+class OptimizerSettings(Section):
     name: OptimizerName | None = None
     """`adamw_scaled`, T5's default, multiplies each tensor's update by the tensor's RMS."""
     lr: NonNegativeFloat = 1e-3
@@ -46,6 +46,12 @@ class OptimizerConfig(Section):
     """Probability moved from the label to the other tokens. It is not in the reported loss."""
     z_loss: NonNegativeFloat = 0.0
     """Weight of the squared log-partition term that keeps logits small. It is not in the reported loss."""
+
+
+class OptimizerConfig(OptimizerSettings):
+    """The same with the family's default filled in."""
+
+    name: OptimizerName
 
 
 class TrainConfig(Section):

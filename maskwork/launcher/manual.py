@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic_core import to_jsonable_python
 
-from maskwork.config import Config, Section, preset_names
+from maskwork.config import Section, Settings, preset_names
 from maskwork.objectives import OBJECTIVES
 
 _INTRODUCTION = """# Configuration
@@ -51,7 +51,7 @@ def _row(key: str, default: str, meaning: str | None, choices: list[str]) -> str
 
 def manual() -> str:
     tables: dict[str, list[str]] = {}
-    for row in _rows(Config, ""):
+    for row in _rows(Settings, ""):
         key = row.split("`")[1]
         tables.setdefault(f"`{key.partition('.')[0]}`" if "." in key else "The run", []).append(row)
     tables |= {

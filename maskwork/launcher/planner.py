@@ -8,15 +8,13 @@ from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from maskwork.config import Config, read_settings, set_defaults
-from maskwork.data_pipeline.corpus import Corpus, is_prepared
+from maskwork.config import Config, named_family, read_settings, set_defaults
 from maskwork.errors import UserError
 from maskwork.models import build_model
 from maskwork.models.layers.base import Workload
-from maskwork.objectives.estimates import expected_choices
 from maskwork.training.layout import divisors, layout_problem, stage_spans, workload
 from maskwork.training.memory_model import StageSize, rank_memory, rank_traffic
-from maskwork.training.resolve import resolve_config
+from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
 
 USABLE_SHARE = 0.9
 """The rest is for the device's context, NCCL and fragmentation."""
@@ -58,7 +56,12 @@ def make_plans(
     values = read_settings(source, overrides)
     fixed = {override.partition("=")[0] for override in overrides}
     missing = ["data.train=CORPUS"] * ("train" not in values["data"]) + ["out=RUN"] * ("out" not in values)
-    config = _with_vocabulary(resolve_config(set_defaults(values, {"data.train": "CORPUS", "out": "RUN"}))[0])
+    family = named_family(values)
+    if ":" in str(family) and "model.family" not in fixed:
+        raise UserError(
+            f"{source} names the family {family}. To run that code, name it yourself: model.family={family}."
+        )
+    config = with_expected_vocabulary(resolve_settings(set_defaults(values, {"data.train": "CORPUS", "out": "RUN"}))[0])
     launcher = (
         f"deepspeed --num_gpus {devices}"
         if devices <= per_node
@@ -85,15 +88,6 @@ def make_plans(
 def _merit(plan: Plan) -> tuple[bool, float]:
     """Offload is a last resort: its speed depends on the host, which is not known."""
     return plan.offload, plan.nominal_seconds
-
-
-def _with_vocabulary(config: Config) -> Config:
-    path, size = config.data.train[0].path, config.model.vocab_size
-    size = size or (
-        Corpus(path).manifest.vocab_size if "://" not in path and is_prepared(path) else config.data.vocab_size
-    )
-    pairs = config.model.next_sentence or any(choice.objective.next_sentence for choice in expected_choices(config))
-    return config.changed(model={"vocab_size": size, "next_sentence": pairs or None})
 
 
 def _variants(

@@ -8,13 +8,15 @@ from typing import Any
 from maskwork.batch import Example
 from maskwork.data_pipeline.loader.build import build_data_loaders, prepare_sources
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.training.resolve import resolve_config, with_vocabulary
+from maskwork.models import get_model_spec
+from maskwork.training.resolve import resolve_settings, with_vocabulary
 
 
 def first_examples(values: dict[str, Any], count: int) -> list[dict[str, str]]:
     with tempfile.TemporaryDirectory() as scratch:
-        config, start = resolve_config(values | {"out": scratch})
-        bundle, locations = prepare_sources(config, Path(scratch), start.bundle if start else None)
+        config, start = resolve_settings(values | {"out": scratch})
+        reads_words = get_model_spec(config.model.family).reads_words
+        bundle, locations = prepare_sources(config, Path(scratch), start.bundle if start else None, reads_words)
         mixture = build_data_loaders(with_vocabulary(config, bundle), bundle, locations).train
         batches = mixture.stream(range(min(count, config.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.kinds, rows.examples, strict=True) for rows in batches), count)

@@ -1,30 +1,70 @@
-"""From a family's name to its `ModelSpec`, and from settings to a model."""
+"""From a family's name to its `ModelSpec`, from a user's settings to resolved ones, and from those to a model."""
 
-import importlib
+import pkgutil
+from collections.abc import Callable
+from functools import cache
 
-from maskwork.config import FAMILIES, ModelConfig
-from maskwork.errors import UserError
+from maskwork.config import FAMILIES, ModelConfig, ModelSettings
+from maskwork.errors import UserError, import_users_code
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.model import Model
-from maskwork.models.spec import ModelSpec
+from maskwork.models.spec import COMMON_SETTINGS, ModelSpec
 
 
+@cache
 def get_model_spec(family: str) -> ModelSpec:
-    module = importlib.import_module(f"maskwork.models.families.{FAMILIES[family].module}")
-    spec: ModelSpec = getattr(module, family.upper())
+    """A built-in family by its name, or a user's by `module:name`, which imports the module."""
+    spec = pkgutil.resolve_name(FAMILIES[family]) if family in FAMILIES else import_users_code(family, "family")
+    if not isinstance(spec, ModelSpec):
+        raise UserError(f"model.family={family} names a {type(spec).__name__}, not a maskwork.ModelSpec.")
     return spec
 
 
-def resolve_model(config: ModelConfig, length: int) -> ModelConfig:
-    """The settings with the family's defaults filled in, for rows of this length."""
-    defaults = get_model_spec(config.family).defaults(config, length)
-    config = config.changed(**{key: value for key, value in defaults.items() if getattr(config, key) is None})
-    if config.positions and config.positions < length:
-        raise UserError(f"data.seq_len is {length}, but the model has only {config.positions} positions.")
-    return config
+def families_where(test: Callable[[ModelSpec], object]) -> list[str]:
+    """The built-in families that pass a test, for messages."""
+    return [family for family in FAMILIES if test(get_model_spec(family))]
+
+
+def check_keys(settings: ModelSettings) -> None:
+    """Refuse a key of `model` that is set although the family does not have it."""
+    own_keys = {*COMMON_SETTINGS, *get_model_spec(settings.family).settings}
+    foreign_keys = [key for key in settings.model_dump(exclude_defaults=True) if key not in own_keys]
+    if foreign_keys:
+        key = foreign_keys[0]
+        owners = " and ".join(families_where(lambda spec: key in spec.settings))
+        raise UserError(f"model: '{key}' applies to {owners}, not to {settings.family}.")
+
+
+def with_family_defaults(settings: ModelSettings, seq_len: int) -> ModelSettings:
+    """Check the settings against their family, and fill in its defaults for rows of this length."""
+    spec = get_model_spec(settings.family)
+    check_keys(settings)
+    if settings.activation and settings.activation not in spec.activations:
+        raise UserError(f"model: The activation of {settings.family} is one of: {', '.join(spec.activations)}.")
+    if not spec.recurrent and settings.head_size is None and settings.width % settings.heads:
+        raise UserError(f"model: {settings.heads} heads do not divide a width of {settings.width}.")
+    if settings.positions and settings.positions < seq_len:
+        raise UserError(f"data.seq_len is {seq_len}, but the model has only {settings.positions} positions.")
+    spec.check(settings)
+    usual = {
+        "positions": max(512, seq_len),
+        "decoder_layers": settings.layers,
+        "head_size": settings.width // settings.heads,
+    }
+    defaults = {key: value for key, value in usual.items() if key in spec.settings}
+    defaults |= {"activation": spec.activations[0], **spec.defaults(settings, seq_len)}
+    return settings.changed(**{key: value for key, value in defaults.items() if getattr(settings, key) is None})
+
+
+def resolve_model(settings: ModelSettings, seq_len: int) -> ModelConfig:
+    """The settings as model code reads them. They must give `vocab_size`."""
+    spec, settings = get_model_spec(settings.family), with_family_defaults(settings, seq_len)
+    if "next_sentence" in spec.settings:
+        settings = settings.changed(next_sentence=bool(settings.next_sentence))
+    return ModelConfig.from_settings(settings, spec.traits)
 
 
 def build_model(config: ModelConfig, tensor_size: int = 1) -> Model:
     """The whole model, as yet without memory for its parameters."""
-    store = ParamStore(tensor_size)
-    return Model(config, get_model_spec(config.family).layers(store, config), store)
+    params = ParamStore(tensor_size)
+    return Model(config, get_model_spec(config.family).layers(params, config), params)

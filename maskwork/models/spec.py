@@ -4,9 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from maskwork.config import ModelConfig
+from maskwork.config import FamilyTraits, ModelConfig, ModelSettings
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.layers.base import Layer
+
+# The keys of `model` that every family accepts.
+COMMON_SETTINGS = (
+    *("family", "init_from", "head", "labels"),
+    *("layers", "width", "heads", "ffn", "vocab_size", "activation", "norm_eps", "dropout"),
+)
 
 Decoding = Literal["causal", "encoder_decoder", "mask_token", "query_stream"]
 
@@ -25,12 +31,12 @@ class ModelSpec:
     """The default of `optimizer.name`."""
 
     settings: tuple[str, ...] = ()
-    """The keys of `model` that it has, of those that not all families have."""
-    defaults: Callable[[ModelConfig, int], Mapping[str, Any]] = lambda settings, seq_len: {}
+    """The keys of `model` that it has beyond `COMMON_SETTINGS`."""
+    defaults: Callable[[ModelSettings, int], Mapping[str, Any]] = lambda settings, seq_len: {}
     """Values for the keys of `model` that the user left unset, given the others and `data.seq_len`."""
     activations: tuple[str, ...] = ("gelu", "relu", "gelu_tanh")
-    """The values of `model.activation` that it allows."""
-    check: Callable[[ModelConfig], None] = lambda settings: None
+    """The values of `model.activation` that it allows. The first is the default."""
+    check: Callable[[ModelSettings], None] = lambda settings: None
     """Raises `UserError` for settings that it cannot be built from."""
     convert: Callable[[ModelConfig], Mapping[str, Any] | None] = lambda stored: None
     """The settings to change so that it starts from a model of another family, or None if it cannot."""
@@ -56,6 +62,10 @@ class ModelSpec:
     """The values of `model.head` that it has for the task `qa`."""
     adapter: Callable[[ModelConfig], str] | None = None
     """Names the state-dict adapter in `checkpoint/hf/` that imports and exports it."""
+
+    @property
+    def traits(self) -> FamilyTraits:
+        return FamilyTraits(self.row_kinds, self.objective, self.encoder_decoder, self.reads_words)
 
     @property
     def cls_last(self) -> bool:

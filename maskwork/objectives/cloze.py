@@ -79,7 +79,7 @@ class MaskedLM(Objective):
         if self.window < 1 + self.paired:
             raise UserError(f"The {pattern} cloze task needs data.seq_len of at least {3 + 2 * self.paired}.")
         needed = {"packed": 0, "bidirectional": 2}.get(pattern, 6)
-        if frame.model.segments is not None and frame.model.segments < needed:
+        if frame.model.segments < needed:
             raise UserError(
                 f"The {pattern} cloze task needs {needed} token types; the model has {frame.model.segments}."
             )

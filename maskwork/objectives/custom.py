@@ -1,16 +1,13 @@
 """A user's own objective: a function `(window, rng, vocabulary, **settings) -> Example`, named by import path."""
 
-import importlib
 import inspect
-import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from maskwork.batch import PADDING, Example, Tokens
-from maskwork.errors import UserError
+from maskwork.errors import UserError, import_users_code
 from maskwork.objectives.base import Objective, ObjectiveContext, Window
 
 
@@ -18,7 +15,7 @@ class Custom(Objective):
     def __init__(self, frame: ObjectiveContext, path: str, settings: Mapping[str, Any]) -> None:
         self.frame, self.path, self.settings = frame, path, settings
         self.window = self.predictions = frame.length
-        self.function = _import(path)
+        self.function = import_users_code(path, "objective")
         try:
             inspect.signature(self.function).bind(None, None, None, **settings)
         except TypeError as error:
@@ -35,8 +32,8 @@ class Custom(Objective):
     def _problem(self, example: object) -> str | None:
         if not isinstance(example, Example):
             return f"returned {type(example).__name__}, not a maskwork.Example"
-        if (example.decoder is not None) != (self.frame.model.family == "t5"):
-            return "must set `decoder` for T5, and for no other family"
+        if (example.decoder is not None) != self.frame.model.traits.encoder_decoder:
+            return "must set `decoder` for an encoder-decoder family such as T5, and for no other"
         if len(example.targets) != len(example.labels):
             return f"gave {len(example.targets)} targets and {len(example.labels)} labels"
         if not _within(example.targets, 0, len((example.decoder or example.inputs).ids)):
@@ -58,15 +55,3 @@ class Custom(Objective):
 
 def _within(values: Any, low: int, high: int) -> bool:
     return len(values) == 0 or bool(low <= np.min(values) and np.max(values) < high)
-
-
-def _import(path: str) -> Callable[..., Example]:
-    module, _, name = path.partition(":")
-    # `python -m maskwork` finds modules in the working folder, so `maskwork` does too.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        function: Callable[..., Example] = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"Cannot import the objective {path}: {error}. Write it as package.module:function.") from error
-    return function

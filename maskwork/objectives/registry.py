@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
 
-from maskwork.config import FAMILIES, ObjectiveConfig, Section, validate
+from maskwork.config import FamilyTraits, ObjectiveConfig, Section, validate
 from maskwork.errors import UserError, did_you_mean
 from maskwork.objectives import causal, cloze, denoising, permutation, words
 from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective
@@ -40,7 +40,6 @@ class ObjectiveSpec:
     build: Callable[[ObjectiveContext, Any], Objective | list[WeightedObjective]]
 
 
-# A family's default is the first that suits it.
 OBJECTIVES = {
     "permutation": ObjectiveSpec("permuted", permutation.PermutationSettings, permutation.Permutation),
     "span_corruption": ObjectiveSpec("text_to_text", denoising.SpanSettings, denoising.SpanCorruption),
@@ -55,10 +54,10 @@ OBJECTIVES = {
 }
 
 
-def resolve_objective(family: str, objective: ObjectiveConfig) -> ObjectiveConfig:
+def resolve_objective(family: str, traits: FamilyTraits, objective: ObjectiveConfig) -> ObjectiveConfig:
     """The objective with its name and all its settings spelled out."""
-    suitable = [name for name, recipe in OBJECTIVES.items() if recipe.makes in FAMILIES[family].reads]
-    name = objective.name or suitable[0]
+    suitable = [name for name, recipe in OBJECTIVES.items() if recipe.makes in traits.row_kinds]
+    name = objective.name or traits.objective
     if ":" in name:
         return objective
     if name not in suitable:
@@ -70,7 +69,7 @@ def resolve_objective(family: str, objective: ObjectiveConfig) -> ObjectiveConfi
 
 def build_objectives(frame: ObjectiveContext, objective: ObjectiveConfig) -> list[WeightedObjective]:
     """The parts of an objective, with weights that sum to one."""
-    objective = resolve_objective(frame.model.family, objective)
+    objective = resolve_objective(frame.model.family, frame.model.traits, objective)
     name = str(objective.name)
     settings = objective.model_extra or {}
     if name not in OBJECTIVES:

@@ -46,7 +46,7 @@ def sample_batches(saved: SavedModel) -> Iterator[Batch]:
             return Example(inputs, np.zeros(2, np.int64), np.sort(rng.integers(length, size=2)))
         return Example(
             inputs,
-            np.array([0 if config.segments is not None else length - 1]),
+            np.array([0 if "segments" not in config.unset else length - 1]),
             rng.integers(len(config.labels), size=1),
         )
 

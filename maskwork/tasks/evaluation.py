@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from maskwork.checkpoint.saved_model import open_model
-from maskwork.config import read_settings, set_defaults
+from maskwork.config import named_family, read_settings, set_defaults
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.loader.build import prepare_sources
 from maskwork.data_pipeline.loader.mixture import Mixture
@@ -22,7 +22,7 @@ from maskwork.tasks.base import Files, shared_out
 from maskwork.tasks.finetuning import write_predictions
 from maskwork.tasks.settings import TASKS, load_predictor, resolve_task_config, task_values
 from maskwork.training.losses import HIDDEN, TARGETS, LossAccumulator, count_rows, sum_losses
-from maskwork.training.resolve import resolve_config
+from maskwork.training.resolve import resolve_settings, with_vocab_size
 
 _LANES = 8
 
@@ -64,8 +64,8 @@ def evaluate_lm(
     """On all of a raw text, or on the held-out blocks of a prepared folder."""
     if world.size > 1:
         raise UserError("`evaluate lm` runs on one rank. Under `train`, validation uses them all.")
-    saved = open_model(model)
     values = read_settings({}, overrides)
+    saved = open_model(model, family=named_family(values))
     if saved.run_config and "objective" not in values:
         values["objective"] = saved.run_config.objective.model_dump(mode="json")
         _refuse_import_paths(values["objective"], model)
@@ -79,14 +79,15 @@ def evaluate_lm(
         else {}
     )
     with tempfile.TemporaryDirectory() as scratch:
-        config, _ = resolve_config(set_defaults(values, defaults | {"out": scratch}), start=saved)
+        settings, _ = resolve_settings(set_defaults(values, defaults | {"out": scratch}), start=saved)
+        config = with_vocab_size(settings, saved.config.vocab_size)
         predictor = load_predictor(
             replace(saved, config=saved.config.changed(memory=config.model.memory)),
             world.device,
             config.train.precision,
             "lm",
         )
-        bundle, (location,) = prepare_sources(config, Path(scratch), saved.bundle)
+        bundle, (location,) = prepare_sources(config, Path(scratch), saved.bundle, config.model.traits.reads_words)
         choices = build_objectives(
             ObjectiveContext(config.data.seq_len, bundle.vocabulary, config.model), config.objective
         )

@@ -17,7 +17,7 @@ from maskwork.tasks.classify import Classify
 from maskwork.tasks.qa import QATask
 from maskwork.tasks.seq2seq import Seq2seq
 from maskwork.training.deepspeed.engine import DTYPES
-from maskwork.training.resolve import resolve_config
+from maskwork.training.resolve import resolve_settings, with_vocab_size
 
 TASKS: dict[str, type[Task[Any]]] = {task.name: task for task in (Classify, QATask, Seq2seq)}
 
@@ -51,8 +51,7 @@ def task_values(
 
 
 def resolve_task_config(values: dict[str, Any], saved: SavedModel) -> Config:
-    config = resolve_config(values, start=saved)[0]
-    return config.changed(model={"next_sentence": False}) if config.model.family in ("bert", "unilm") else config
+    return with_vocab_size(resolve_settings(values, start=saved)[0], saved.config.vocab_size)
 
 
 def load_predictor(

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.config import Config
+from maskwork.config import Config, Settings
 from maskwork.data_pipeline.loader.build import DataLoaders, build_data_loaders, prepare_sources
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.inference.predictor import Predictor
-from maskwork.training.resolve import with_next_sentence, with_vocabulary
+from maskwork.models import get_model_spec
+from maskwork.training.resolve import with_vocabulary
 
 Score = Callable[[Predictor, Collective], dict[str, float]]
 """Scores the model, sharing the work over the team. The best checkpoint has the highest last score."""
@@ -28,23 +29,24 @@ class Job:
 
 
 def pretraining(
-    config: Config, start: SavedModel | None, collective: Collective, resumed: TokenizerBundle | None
+    settings: Settings, start: SavedModel | None, collective: Collective, resumed: TokenizerBundle | None
 ) -> Job:
     """One rank prepares raw text while the others wait."""
-    if config.task or config.attack or config.harden:
+    if settings.task or settings.attack or settings.harden:
         raise UserError("The keys task, attack and harden are not for `train`, which pretrains.")
-    if config.model.head != "lm":
-        raise UserError(f"model.head is {config.model.head}, but `train` pretrains. Use `maskwork finetune`.")
+    if settings.model.head != "lm":
+        raise UserError(f"model.head is {settings.model.head}, but `train` pretrains. Use `maskwork finetune`.")
 
     def prepare() -> tuple[str, tuple[bytes, ...], list[str]]:
-        inherits = start and (start.has_tokenizer or config.model.family != "elmo")
+        reads_words = get_model_spec(settings.model.family).reads_words
+        inherits = start and (start.has_tokenizer or not reads_words)
         bundle, locations = prepare_sources(
-            config, config.out / "data", resumed or (start.bundle if start and inherits else None)
+            settings, settings.out / "data", resumed or (start.bundle if start and inherits else None), reads_words
         )
         return bundle.tokenizer.to_str(), bundle.words, locations
 
     tokenizer, words, locations = collective.run_on_rank0(prepare)
     bundle = TokenizerBundle(parse_tokenizer(tokenizer, "the tokenizer"), words)
-    config = with_vocabulary(config, bundle)
+    config = with_vocabulary(settings, bundle)
     loaders = collective.run_on_all(lambda: build_data_loaders(config, bundle, locations))
-    return Job(with_next_sentence(config, loaders.next_sentence), bundle, loaders, start)
+    return Job(config, bundle, loaders, start)

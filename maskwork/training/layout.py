@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import product
 from math import log2
 
-from maskwork.config import Config, ParallelConfig
+from maskwork.config import Config, ParallelConfig, Settings
 from maskwork.errors import UserError
 from maskwork.model_parallel.stages import balanced_stages, named_stages
-from maskwork.models import Model
+from maskwork.models import Model, get_model_spec
 from maskwork.models.layers.base import Workload
 from maskwork.objectives.estimates import expected_targets
 
@@ -37,12 +37,12 @@ def stage_spans(model: Model, config: Config) -> list[range]:
     return balanced_stages([part.cost(work).flops for part in parts], config.parallel.pipeline)
 
 
-def layout_problem(config: Config, ranks: int) -> str | None:
+def layout_problem(config: Settings, ranks: int) -> str | None:
     model, parallel, batch = config.model, config.parallel, config.batch
     group = parallel.tensor * parallel.pipeline
     blocks = model.layers + (model.decoder_layers or 0)
-    if model.family == "elmo" and group > 1:
-        return "ELMo runs under data parallelism and ZeRO only."
+    if group > 1 and not get_model_spec(model.family).splittable:
+        return f"The family {model.family} runs under data parallelism and ZeRO only."
     if model.heads % parallel.tensor or model.ffn % parallel.tensor:
         return f"parallel.tensor={parallel.tensor} must divide both the {model.heads} heads and the FFN's {model.ffn}."
     if parallel.pipeline > blocks:
@@ -62,13 +62,13 @@ def layout_problem(config: Config, ranks: int) -> str | None:
     return None
 
 
-def check_layout(config: Config, ranks: int) -> None:
+def check_layout(config: Settings, ranks: int) -> None:
     if problem := layout_problem(config, ranks):
         _, advice = min(_alternatives(config, ranks))
         raise UserError(f"{problem} The nearest layout that works: {advice}.")
 
 
-def _alternatives(config: Config, ranks: int) -> Iterator[tuple[float, str]]:
+def _alternatives(config: Settings, ranks: int) -> Iterator[tuple[float, str]]:
     """Working layouts, each with its distance from the one asked for."""
     asked, rows, wanted = config.parallel, config.batch.global_size, config.batch.micro_size
     pipelines = range(1, min(asked.pipeline * 2, 256) + 1)

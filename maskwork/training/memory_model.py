@@ -62,9 +62,9 @@ def rank_memory(
     bucket = BUCKET[device] * (4 if wide_gradients else width)
     buckets = bucket * 2 * needs_buckets(config, data)
     waiting = min(parallel.pipeline - index, rows // micro)
-    logits = min(
-        micro * work.targets * (config.model.vocab_size or 0) / parallel.tensor, _LOGITS_PER_CHUNK[device]
-    ) * bool(stage.output_table)
+    logits = min(micro * work.targets * config.model.vocab_size / parallel.tensor, _LOGITS_PER_CHUNK[device]) * bool(
+        stage.output_table
+    )
     one_buffer = parallel.zero == 2 and (wide_gradients or width == 4)
     # Without accumulation, gradients appear as activations go.
     early = 1 if rows > micro or parallel.zero == 3 or one_buffer else 0

@@ -1,78 +1,98 @@
-"""From what a user wrote to the settings of a run, with nothing left to a default."""
+"""From what a user wrote to the `Config` of a run.
+
+It takes two steps, because the model's vocabulary comes from the data, and preparing the data needs the settings:
+`resolve_settings` checks everything and fills in the defaults, and `with_vocabulary` then gives the `Config`.
+"""
 
 from typing import Any
 
 from maskwork.checkpoint.saved_model import SavedModel, open_model
-from maskwork.config import FAMILIES, Config, ModelConfig, validate
+from maskwork.config import Config, ModelSettings, ObjectiveConfig, OptimizerConfig, Settings, validate
+from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
-from maskwork.models import resolve_model
+from maskwork.models.registry import check_keys, get_model_spec, resolve_model, with_family_defaults
 from maskwork.objectives import resolve_objective
+from maskwork.objectives.estimates import expected_choices
 
-# What stays the user's choice when a checkpoint decides the shape.
-_FREE = ("init_from", "word_vectors", "dropout", "memory", "negatives", "head", "labels")
+# The keys of `model` that stay the user's choice when a saved model decides the shape.
+_FREE_KEYS = ("init_from", "word_vectors", "dropout", "memory", "negatives", "head", "labels")
 
 
-def resolve_config(
+def resolve_settings(
     values: dict[str, Any], collective: Collective | None = None, start: SavedModel | None = None
-) -> tuple[Config, SavedModel | None]:
+) -> tuple[Settings, SavedModel | None]:
     """The settings as far as they do not depend on the data, and the model that the run starts from."""
-    wanted = values.get("model")
-    if isinstance(wanted, dict) and isinstance(wanted.get("init_from"), str):
-        start = start or open_model(wanted["init_from"], collective)
+    wanted = values["model"] if isinstance(values.get("model"), dict) else {}
+    if start is None and isinstance(wanted.get("init_from"), str):
+        start = open_model(wanted["init_from"], collective, family=wanted.get("family"))
     if start:
-        values = values | {"model": _shape_of(start, wanted if isinstance(wanted, dict) else {})}
-    config = validate(Config, values)
-    model = config.model
-    if start and model.positions and model.positions < config.data.seq_len and not config.task:
-        model = model.changed(positions=config.data.seq_len)
-    model = resolve_model(model, config.data.seq_len)
-    sources = tuple(
-        s.changed(objective=s.objective and resolve_objective(model.family, s.objective)) for s in config.data.train
-    )
-    return config.changed(
-        model=model,
-        objective=resolve_objective(model.family, config.objective),
-        data={"train": sources},
-        optimizer={"name": config.optimizer.name or FAMILIES[model.family].optimizer},
+        values = values | {"model": _model_starting_from(start, wanted)}
+    settings = validate(Settings, values)
+    model, seq_len = settings.model, settings.data.seq_len
+    if start and model.positions and not settings.task:
+        model = model.changed(positions=max(model.positions, seq_len))  # Pretraining extends the table.
+    spec = get_model_spec(model.family)
+
+    def resolved(objective: ObjectiveConfig | None) -> ObjectiveConfig | None:
+        return objective and resolve_objective(model.family, spec.traits, objective)
+
+    return settings.changed(
+        model=with_family_defaults(model, seq_len),
+        objective=resolved(settings.objective),
+        data={"train": tuple(source.changed(objective=resolved(source.objective)) for source in settings.data.train)},
+        optimizer={"name": settings.optimizer.name or spec.optimizer},
     ), start
 
 
-def _shape_of(start: SavedModel, wanted: dict[str, Any]) -> dict[str, Any]:
+def _model_starting_from(start: SavedModel, wanted: dict[str, Any]) -> dict[str, Any]:
+    """The keys of `model`: the saved model's shape, and the user's free choices."""
     stored = start.config
-    family = wanted.get("family") or start.config.family
-    validate(
-        ModelConfig,
-        {"family": family, "width": 2, "heads": 1} | {k: v for k, v in wanted.items() if k not in ("width", "heads")},
-        "model",
-    )
-    shape = {key: value for key, value in stored.model_dump().items() if key not in _FREE}
-    if (stored.family, family) == ("bert", "unilm") and stored.segments:
-        shape |= {"family": "unilm", "segments": 6}
-    elif family != stored.family:
-        raise UserError(f"{start.name} is a {stored.family} model, but model.family is {family}.")
+    asked = validate(ModelSettings, wanted | {"family": wanted.get("family") or stored.family}, "model")
+    check_keys(asked)
+    shape = stored.model_dump(exclude=set(_FREE_KEYS))
+    if asked.family != stored.family:
+        changes = get_model_spec(asked.family).convert(stored)
+        if changes is None:
+            raise UserError(f"{start.name} is a {stored.family} model, but model.family is {asked.family}.")
+        shape |= {"family": asked.family, **changes}
     if not stored.next_sentence:
-        shape["next_sentence"] = None
+        shape["next_sentence"] = None  # An objective may add that head.
     if stored.positions:
-        shape["positions"] = max(stored.positions, wanted.get("positions") or 0)
-    return shape | {key: wanted[key] for key in _FREE if key in wanted}
+        shape["positions"] = max(stored.positions, asked.positions or 0)
+    return shape | {key: wanted[key] for key in _FREE_KEYS if key in wanted}
 
 
-def with_vocabulary(config: Config, bundle: TokenizerBundle) -> Config:
-    size, model = bundle.vocabulary.size, config.model
-    if model.family == "elmo":
-        return config.changed(model={"vocab_size": len(bundle.words)})
-    if model.vocab_size and model.vocab_size < size:
+def with_vocabulary(settings: Settings, bundle: TokenizerBundle) -> Config:
+    """The `Config` of a run that reads its data with this tokenizer."""
+    if get_model_spec(settings.model.family).reads_words:
+        return with_vocab_size(settings, len(bundle.words))
+    wanted, needed = settings.model.vocab_size, bundle.vocabulary.size
+    if wanted and wanted < needed:
         raise UserError(
-            f"model.vocab_size is {model.vocab_size}, but the tokenizer has {size} entries. Set model.vocab_size=null."
+            f"model.vocab_size is {wanted}, but the tokenizer has {needed} entries. Set model.vocab_size=null."
         )
-    return config.changed(model={"vocab_size": model.vocab_size or size})
+    return with_vocab_size(settings, wanted or needed)
 
 
-def with_next_sentence(config: Config, used: bool) -> Config:
-    if config.model.family not in ("bert", "unilm"):
+def with_expected_vocabulary(settings: Settings) -> Config:
+    """The `Config` that a run will probably have, for planning before its data is prepared."""
+    path, size = settings.data.train[0].path, settings.model.vocab_size
+    if size is None and "://" not in path and is_prepared(path):
+        size = Corpus(path).manifest.vocab_size
+    return with_vocab_size(settings, size or settings.data.vocab_size)
+
+
+def with_vocab_size(settings: Settings, vocab_size: int) -> Config:
+    """The `Config` of a model with this many rows of embedding, and the heads that its objectives need."""
+    model = resolve_model(settings.model.changed(vocab_size=vocab_size), settings.data.seq_len)
+    config = Config(**dict(settings) | {"model": model, "optimizer": OptimizerConfig(**dict(settings.optimizer))})
+    if "next_sentence" not in get_model_spec(model.family).settings:
         return config
-    if used and config.model.next_sentence is False:
+    if config.task:
+        return config.changed(model={"next_sentence": False})
+    needed = any(choice.objective.next_sentence for choice in expected_choices(config))
+    if needed and settings.model.next_sentence is False:
         raise UserError("The objective predicts the next sentence, but model.next_sentence is false.")
-    return config.changed(model={"next_sentence": used or bool(config.model.next_sentence)})
+    return config.changed(model={"next_sentence": needed or model.next_sentence})

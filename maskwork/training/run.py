@@ -10,7 +10,7 @@ from typing import Any
 
 from maskwork import ops
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.config import Config
+from maskwork.config import Settings
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
@@ -26,13 +26,13 @@ from maskwork.training.deepspeed.engine import DTYPES
 from maskwork.training.job import Job, pretraining
 from maskwork.training.layout import check_layout, workload
 from maskwork.training.loop import Loop
-from maskwork.training.resolve import resolve_config
+from maskwork.training.resolve import resolve_settings
 from maskwork.training.run_folder import RunFolder, claim_run_folder
 from maskwork.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-MakeJob = Callable[[Config, SavedModel | None, Collective, TokenizerBundle | None], Job]
+MakeJob = Callable[[Settings, SavedModel | None, Collective, TokenizerBundle | None], Job]
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class Summary:
 
 
 def pretrain(values: dict[str, Any], world: DistContext, stops: StopRequests) -> Summary:
-    config, start = world.collective.run_on_all(lambda: resolve_config(values))
+    config, start = world.collective.run_on_all(lambda: resolve_settings(values))
     return run_training(config, start, world, stops)
 
 
 def run_training(
-    config: Config, start: SavedModel | None, world: DistContext, stops: StopRequests, make_job: MakeJob = pretraining
+    config: Settings, start: SavedModel | None, world: DistContext, stops: StopRequests, make_job: MakeJob = pretraining
 ) -> Summary:
     clock = PhaseClock()
     world.collective.run_on_all(lambda: check_layout(config, world.size))

@@ -10,7 +10,7 @@ from typing import Any
 
 from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import Checkpoint
-from maskwork.config import Config, dump_config, load_config, validate
+from maskwork.config import Settings, dump_config, load_config, validate
 from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER, TokenizerBundle
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.stopping import STOP_FILE
@@ -38,7 +38,7 @@ class RunFolder:
 
         def record() -> None:
             if self.checkpoint:
-                _check_same_run(validate(Config, self.checkpoint.manifest.config), job.config, self.path)
+                _check_same_run(validate(Settings, self.checkpoint.manifest.config), job.config, self.path)
                 if self.checkpoint.manifest.fingerprints != job.loaders.fingerprints:
                     raise UserError(
                         f"The data is not what {self.path} was trained on. Restore it, "
@@ -98,7 +98,7 @@ def _restarts(path: Path) -> int:
     return 0
 
 
-def _identity(config: Config) -> dict[str, Any]:
+def _identity(config: Settings) -> dict[str, Any]:
     """The settings that decide the run. The data counts by its content, wherever it now lies."""
     values = config.model_dump(mode="json", exclude={"model": {"init_from", "word_vectors"}})
     sections = {name: values[name] for name in ("model", "objective", "optimizer")}
@@ -114,7 +114,7 @@ def _identity(config: Config) -> dict[str, Any]:
     }
 
 
-def _check_same_run(before: Config, now: Config, path: Path) -> None:
+def _check_same_run(before: Settings, now: Settings, path: Path) -> None:
     old, new = _identity(before), _identity(now)
     changed = [
         key

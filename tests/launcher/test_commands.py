@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from maskwork.config import load_config, preset_names
+from maskwork.config import load_config, preset_names, read_settings
 from maskwork.errors import UserError
 from maskwork.models import build_model
 from maskwork.objectives.estimates import expected_targets
-from maskwork.training.resolve import resolve_config
+from maskwork.training.resolve import resolve_settings, with_expected_vocabulary, with_vocab_size
 from tests.corpus import FAMILIES, tiny
 from tests.ranks import history, launch
 
@@ -29,12 +29,13 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("name", preset_names())
 def test_every_preset_builds_at_another_length(name):
-    config = resolve_config(
+    config = resolve_settings(
         load_config(
             name, ["data.train=x", "out=y", "data.seq_len=1024" if "gpt" in name else "data.seq_len=48"]
         ).model_dump()
     )[0]
-    specs = build_model(config.model.changed(vocab_size=config.data.vocab_size)).store.specs
+    config = with_vocab_size(config, config.data.vocab_size)
+    specs = build_model(config.model).store.specs
     millions = sum(math.prod(spec.shape) for spec in specs.values()) / 1e6
     assert 0 < expected_targets(config) <= config.data.seq_len and millions == pytest.approx(
         PUBLISHED.get(name, millions), rel=0.01
@@ -60,7 +61,7 @@ def test_every_preset_builds_at_another_length(name):
 def test_a_bad_configuration_is_refused_quickly(text, message, tmp_path):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
-        load_config(tmp_path / "run.yaml")
+        resolve_settings(read_settings(tmp_path / "run.yaml", ["data.train=x", "out=y"]))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -101,7 +102,6 @@ def build_one_rank_of_512(rank):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from maskwork.checkpoint.weights import InitialWeights
-    from maskwork.config import read_settings
     from maskwork.distributed.context import DistContext
     from maskwork.distributed.phase_clock import PhaseClock
     from maskwork.training.deepspeed import Engine
@@ -109,7 +109,7 @@ def build_one_rank_of_512(rank):
     dist.init_process_group("fake", rank=200, world_size=512, store=FakeStore())
     layout = ["parallel.tensor=8", "parallel.pipeline=8", "data.train=x", "out=y", "model.vocab_size=32128"]
     engine = Engine(
-        resolve_config(read_settings("t5-11b", layout))[0],
+        with_expected_vocabulary(resolve_settings(read_settings("t5-11b", layout))[0]),
         DistContext(200, 512, 0, torch.device("cpu"), None),
         PhaseClock(),
     )

@@ -4,7 +4,7 @@ import torch
 
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import InitialWeights, fill_model
-from maskwork.config import ModelConfig
+from maskwork.config import ModelSettings
 from maskwork.models import build_model, resolve_model
 
 
@@ -17,7 +17,7 @@ class NoisyWeights(InitialWeights):
 
 def random_model(family, folder=None, length=32, **settings):
     shape = {"layers": 3, "width": 32, "heads": 4, "ffn": 40, "vocab_size": 601}
-    config = resolve_model(ModelConfig(family=family, **shape | settings), length)
+    config = resolve_model(ModelSettings(family=family, **shape | settings), length)
     specs = build_model(config).store.specs
     return SavedModel(family, config, specs, NoisyWeights(specs), folder)
 

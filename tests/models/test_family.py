@@ -1,9 +1,5 @@
-import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
-from maskwork.config import FAMILIES
-from maskwork.config.families import Traits
 from maskwork.models.families import gpt
 from maskwork.models.layers.base import Norm, token_table
 from maskwork.models.layers.block import Block, BlockConfig
@@ -25,16 +21,14 @@ def layers(params, config):
     ]
 
 
-def add_a_family(rank):
-    sys.modules["maskwork.models.families.lean"] = SimpleNamespace(LEAN=replace(gpt.GPT, layers=layers))
-    FAMILIES["lean"] = Traits("lean", ("causal",), ("init_std", "positions"))
+LEAN = replace(gpt.GPT, layers=layers)
 
 
 def test_a_new_family_takes_one_file_and_one_line(corpus, tmp_path):
     layout = ("parallel.tensor=2", "parallel.pipeline=2")
     for name, ranks, overrides in (("one", 1, ()), ("four", 4, layout)):
         launch(
-            *tiny("gpt", corpus, tmp_path / name, "model.family=lean", *overrides), ranks=ranks, before=add_a_family
+            *tiny("gpt", corpus, tmp_path / name, "model.family=tests.models.test_family:LEAN", *overrides), ranks=ranks
         ).ok()
     assert_same_run(tmp_path / "four", tmp_path / "one")
     assert history(tmp_path / "one")[-1]["loss"] < history(tmp_path / "one")[0]["loss"]

@@ -61,7 +61,7 @@ def test_the_decays_are_those_of_transformers(schedule):
 
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     theirs = transformers.get_scheduler(schedule, optimizer, 4, 20).lr_lambdas[0]
-    settings = OptimizerConfig(lr=1, warmup=4, schedule=schedule)
+    settings = OptimizerConfig(name="adamw", lr=1, warmup=4, schedule=schedule)
     assert [learning_rate(settings, step, 20) for step in range(1, 21)] == pytest.approx(
         [0.25, 0.5, 0.75, 1, *map(theirs, range(4, 20))]
     )

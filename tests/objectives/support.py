@@ -1,6 +1,6 @@
 import numpy as np
 
-from maskwork.config import ModelConfig, ObjectiveConfig
+from maskwork.config import ModelSettings, ObjectiveConfig
 from maskwork.models import resolve_model
 from maskwork.objectives import ObjectiveContext, Text, Vocabulary, Window, build_objectives
 from maskwork.objectives.base import DOCUMENT, SENTENCE, WORD
@@ -17,7 +17,7 @@ VOCABULARY = Vocabulary(
 
 
 def choices(family, length, vocabulary=VOCABULARY, **objective):
-    model = resolve_model(ModelConfig(family=family), length)
+    model = resolve_model(ModelSettings(family=family, vocab_size=vocabulary.size), length)
     return build_objectives(ObjectiveContext(length, vocabulary, model), ObjectiveConfig(**objective))
 
 

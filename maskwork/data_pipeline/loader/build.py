@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from maskwork.config import Config, SourceConfig
+from maskwork.config import Config, Settings, SourceConfig
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.loader.mixture import Mixture, shares
 from maskwork.data_pipeline.loader.sources import CorpusSource, ExampleSource, Source
@@ -35,7 +35,6 @@ PYTHON_REFERENCE = "builtin:python-reference"
 class DataLoaders:
     train: Mixture
     valid: Mixture | None
-    next_sentence: bool = False
 
     @property
     def fingerprints(self) -> list[str]:
@@ -47,7 +46,7 @@ class DataLoaders:
 
 
 def prepare_sources(
-    config: Config, cache: Path, known: TokenizerBundle | None, valid_fraction: float = 0.01
+    config: Settings, cache: Path, known: TokenizerBundle | None, reads_words: bool
 ) -> tuple[TokenizerBundle, list[str]]:
     """The tokenizer, and where each source now is. Raw text is prepared into `cache`, once."""
     sources = config.data.train
@@ -57,15 +56,15 @@ def prepare_sources(
         if not s.input and is_prepared(s.path, config.data.storage)
     }
     raw = {s.path: _raw_files(s.path, cache, config.out) for s in sources if not s.input and s.path not in prepared}
-    tokenizer = _choose_tokenizer(config, known, list(prepared.values()), list(raw.values()))
+    tokenizer = _choose_tokenizer(config, known, list(prepared.values()), list(raw.values()), reads_words)
     locations = {source.path: source.path for source in sources}
     for path, files in raw.items():
         key = hashlib.sha256(f"{files}{fingerprint(tokenizer)}".encode(errors="replace")).hexdigest()[:16]
         if not (cache / key / MANIFEST).is_file():
-            Preparation(files, cache / key, tokenizer, valid_fraction=valid_fraction).run()
+            Preparation(files, cache / key, tokenizer, valid_fraction=0.01).run()
         locations[path] = str(cache / key)
     words = known.words if known else ()
-    if config.model.family == "elmo" and not words:
+    if reads_words and not words:
         corpora = [Corpus(location, config.data.storage) for location in locations.values()]
         words = count_words(corpora, TokenizerBundle(tokenizer).vocabulary.spellings, config.model.vocab_size)
     return TokenizerBundle(tokenizer, words), [locations[source.path] for source in sources]
@@ -83,7 +82,11 @@ def _raw_files(path: str, cache: Path, out: Path) -> list[InputFile]:
 
 
 def _choose_tokenizer(
-    config: Config, known: TokenizerBundle | None, prepared: list[Corpus], raw: list[list[InputFile]]
+    config: Settings,
+    known: TokenizerBundle | None,
+    prepared: list[Corpus],
+    raw: list[list[InputFile]],
+    reads_words: bool,
 ) -> Tokenizer:
     claims = [(f"The corpus {corpus.name}", corpus.tokenizer) for corpus in prepared]
     if config.data.tokenizer:
@@ -101,7 +104,7 @@ def _choose_tokenizer(
     samples = [sample_text(files, ReadOptions(), SAMPLE_CHARACTERS // len(raw)) for files in raw]
     samples += [_supervised_text(source) for source in config.data.train if source.input]
     size = config.data.vocab_size
-    if config.model.vocab_size and config.model.family != "elmo":
+    if config.model.vocab_size and not reads_words:
         size = config.model.vocab_size
     return train_tokenizer(chain(*samples), size)
 
@@ -120,7 +123,7 @@ def build_data_loaders(
     rows = config.batch.global_size
     paths = [shown(source.path) for source in config.data.train]
     pairs: list[Sequence[Source]] = []
-    sides, next_sentence = (not train, True), False
+    sides = (not train, True)
     for index, (source, location) in enumerate(zip(config.data.train, locations, strict=True)):
         name = paths[index] if paths.count(paths[index]) == 1 else f"{paths[index]} ({index + 1})"
         if source.input:
@@ -134,12 +137,9 @@ def build_data_loaders(
             for shard in range(len(corpus.manifest.shards)):
                 corpus.check_size(shard)
         pairs.append([CorpusSource(name, corpus, choices, rows, config.seed, held_out) for held_out in sides])
-        next_sentence |= any(choice.objective.next_sentence for choice in choices)
     training, validation = zip(*pairs, strict=True)
     weights = _weights(config, training)
-    return DataLoaders(
-        Mixture(training, weights, config.seed), Mixture(validation, weights, config.seed), next_sentence
-    )
+    return DataLoaders(Mixture(training, weights, config.seed), Mixture(validation, weights, config.seed))
 
 
 def _weights(config: Config, sources: Sequence[Source]) -> list[float]:

@@ -52,7 +52,7 @@ class SupervisedSet:
 
     def __init__(self, source: SourceConfig, tokenizer: Tokenizer, frame: ObjectiveContext) -> None:
         assert source.input and source.target
-        if frame.model.family != "t5":
+        if not frame.model.traits.encoder_decoder:
             raise UserError(f"{source.path}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`.")
         self.start, self.eos = (frame.vocabulary.need(name, "A supervised source") for name in ("pad", "eos"))
         records = list(read_records(source.path, ReadOptions(), fields_of(source.input)))

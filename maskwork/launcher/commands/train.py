@@ -20,17 +20,17 @@ def train(
     as_json: JsonOption = False,
 ) -> None:
     """Pretrain a model. The same command again resumes it."""
-    from maskwork.config import Config, read_settings, validate
+    from maskwork.config import Settings, read_settings, validate
 
     values = read_settings(config, overrides or ())
     if not (isinstance(values["model"], dict) and values["model"].get("init_from")):
-        validate(Config, values)
+        validate(Settings, values)
 
     def check(count: int) -> None:
         from maskwork.training.layout import check_layout
-        from maskwork.training.resolve import resolve_config
+        from maskwork.training.resolve import resolve_settings
 
-        check_layout(resolve_config(values)[0], count)
+        check_layout(resolve_settings(values)[0], count)
 
     def work(world: "DistContext", stops: StopRequests) -> "Summary":
         from maskwork.training.run import pretrain

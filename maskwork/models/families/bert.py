@@ -19,11 +19,6 @@ from maskwork.models.layers.token_meta import States, first_and_targets, input_s
 from maskwork.models.spec import ModelSpec
 
 
-def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
-    own = {"norm_eps": 1e-5, "segments": 6} if config.family == "unilm" else {"norm_eps": 1e-12, "segments": 2}
-    return {"activation": "gelu", "positions": max(512, length), **own}
-
-
 class MaskedHead(LanguageHead):
     def __init__(self, params: ParamStore, config: ModelConfig) -> None:
         super().__init__(config, input_stream, first_and_targets if config.next_sentence else targets, narrowed=True)
@@ -82,7 +77,7 @@ BERT = ModelSpec(
     row_kinds=("cloze", "mixed"),
     objective="masked_lm",
     settings=("init_std", "word_vectors", "positions", "segments", "next_sentence"),
-    defaults=defaults,
+    defaults=lambda settings, seq_len: {"norm_eps": 1e-12, "segments": 2},
     template=("{cls} $A {sep}", "{cls} $A {sep} $B:1 {sep}:1"),
     tasks={"classify": {}, "qa": {}},
     adapter=lambda config: "bert" if config.segments else "distilbert",
@@ -98,6 +93,7 @@ UNILM = replace(
     BERT,
     row_kinds=("directed_cloze", "cloze", "mixed"),
     objective="unilm",
+    defaults=lambda settings, seq_len: {"norm_eps": 1e-5, "segments": 6},
     convert=_unilm_from_bert,
     decoding="mask_token",
     tasks={"classify": {}, "qa": {}, "seq2seq": {"optimizer.label_smoothing": 0.1}},

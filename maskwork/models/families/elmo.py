@@ -4,8 +4,6 @@ In pretraining a row belongs to one direction. Under any other head both directi
 layer's output holds the two side by side.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,10 +18,6 @@ from maskwork.models.layers.token_meta import States, input_stream
 from maskwork.models.spec import ModelSpec
 
 CHARACTERS = 261
-
-
-def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
-    return {"activation": "relu"}
 
 
 class Highway(nn.Module):
@@ -155,7 +149,6 @@ ELMO = ModelSpec(
     objective="bidirectional_lm",
     optimizer="adagrad",
     settings=("characters", "cell_clip", "projection_clip", "skip_connections", "negatives"),
-    defaults=defaults,
     activations=("relu", "tanh"),
     reads_words=True,
     recurrent=True,

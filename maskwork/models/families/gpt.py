@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from maskwork.config import ModelConfig
+from maskwork.config import ModelConfig, ModelSettings
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.layers.base import Layer, Norm, token_table
 from maskwork.models.layers.block import Block, BlockConfig
@@ -12,8 +12,8 @@ from maskwork.models.layers.token_meta import input_stream, targets
 from maskwork.models.spec import ModelSpec
 
 
-def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
-    return {"activation": "gelu_tanh", "norm_eps": 1e-5, "positions": max(512, length)}
+def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
+    return {"activation": "gelu_tanh", "norm_eps": 1e-5}
 
 
 def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from maskwork import ops
-from maskwork.config import ModelConfig
+from maskwork.config import ModelConfig, ModelSettings
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.forward_context import ForwardContext
@@ -16,14 +16,8 @@ from maskwork.models.layers.token_meta import States, decoder_stream, input_stre
 from maskwork.models.spec import ModelSpec
 
 
-def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
-    activation = "relu" if config.version == "1.0" else "gelu_tanh"
-    return {
-        "activation": activation,
-        "norm_eps": 1e-6,
-        "decoder_layers": config.layers,
-        "head_size": config.size_of_head,
-    }
+def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
+    return {"activation": "relu" if settings.version == "1.0" else "gelu_tanh", "norm_eps": 1e-6}
 
 
 class Embedding(Layer):
@@ -117,9 +111,9 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
     return head.project_with(token_table(params, config, 1.0), None)
 
 
-def check(config: ModelConfig) -> None:
-    if config.max_distance <= config.buckets // 2:
-        raise UserError(f"model: max_distance must exceed half the buckets, {config.buckets // 2}.")
+def check(settings: ModelSettings) -> None:
+    if settings.max_distance <= settings.buckets // 2:
+        raise UserError(f"model: max_distance must exceed half the buckets, {settings.buckets // 2}.")
 
 
 T5 = ModelSpec(

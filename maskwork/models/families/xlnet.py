@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from maskwork import ops
-from maskwork.config import ModelConfig
+from maskwork.config import ModelConfig, ModelSettings
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.forward_context import ForwardContext
@@ -20,8 +20,8 @@ from maskwork.models.spec import ModelSpec
 STYLE = BlockConfig(attention_bias=False, inner_dropout=True)
 
 
-def defaults(config: ModelConfig, length: int) -> dict[str, Any]:
-    return {"activation": "gelu", "norm_eps": 1e-12, "memory": length * 3 // 4}
+def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
+    return {"norm_eps": 1e-12, "memory": seq_len * 3 // 4}
 
 
 class Embedding(Layer):
@@ -72,9 +72,9 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
     return Head(config)
 
 
-def check(config: ModelConfig) -> None:
-    if config.width % 2:
-        raise UserError(f"model: XLNet's position vectors need an even width, not {config.width}.")
+def check(settings: ModelSettings) -> None:
+    if settings.width % 2:
+        raise UserError(f"model: XLNet's position vectors need an even width, not {settings.width}.")
 
 
 XLNET = ModelSpec(
