@@ -41,10 +41,9 @@ class Generator:
     @property
     def room(self) -> int | None:
         """The longest prompt."""
-        return (
-            self.model.positions
-            and self.model.positions - self.settings.max_new_tokens - STEPPERS[self.model.family].marks
-        )
+        if not self.model.positions:
+            return None
+        return self.model.positions - self.settings.max_new_tokens - STEPPERS[self.model.family].marks
 
     def write(self, predictor: Predictor, prompts: Sequence[Integers]) -> list[str]:
         tokenizer, room = self.bundle.tokenizer, self.room
