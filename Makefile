@@ -26,6 +26,7 @@ test-slow: .venv/installed-dev
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror maskwork/ops/cpu/src/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

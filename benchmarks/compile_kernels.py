@@ -30,7 +30,7 @@ def calls(cases: Cases, sizes: list[int]) -> Iterator[Case]:
         yield cases.attention(size=size, terms=terms)
     for rms in (False, True):
         yield cases.norm(channels=1024, rms=rms, bias=not rms)
-        yield cases.dropout_add_norm(channels=1024, rms=rms, bias=not rms)
+        yield cases.dropout_add_norm(channels=1024, rms=rms, bias=not rms, norm_bias=not rms)
         yield cases.dropout_add(channels=1024, bias=not rms)
     yield cases.dropout(channels=1024)
     for kind, (bias, gate) in itertools.product(
@@ -71,7 +71,9 @@ def compile_launch(kernel: Any, arguments: dict[str, Any], architecture: int) ->
         )
     registers, spilled = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
     variant = " ".join(
-        f"{name}={value}" for name, value in constants.items() if name in ("TERMS", "SIZE", "KIND", "RMS")
+        f"{name}={getattr(value, '__name__', value)}"
+        for name, value in constants.items()
+        if name in ("TERMS", "SIZE", "KIND", "RMS")
     )
     return {
         "kernel": kernel.__name__,

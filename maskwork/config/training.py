@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from maskwork.config.section import Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+BackendName = Literal["auto", "reference", "cpu", "triton", "apex"]
 OptimizerName = Literal["adamw", "adamw_scaled", "sgd", "adagrad"]
 
 
@@ -65,7 +66,7 @@ class TrainConfig(Section):
     """Global batches in a validation. They are the same every time."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The 16-bit types keep fp32 master weights; fp16 scales the loss."""
-    backend: Literal["auto", "reference", "cpu", "triton", "apex"] = "auto"
+    backend: BackendName = "auto"
     """Force the back end of the fused ops. `apex` is `triton` with apex's norms."""
     time_limit: PositiveFloat | None = None
     """Save and stop after this many seconds, counted from the job's start."""

@@ -3,15 +3,16 @@
 from maskwork.ops import reference
 from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, XLNetRelativeBias
 from maskwork.ops.backends import dispatched, select_backends
-from maskwork.ops.lookup import embedding
 from maskwork.ops.randomness import Dropout, dropout_key, places
-from maskwork.ops.vocab_parallel_cross_entropy import VocabShard
+from maskwork.ops.selfcheck import OpShapes
+from maskwork.ops.vocab_shard import VocabShard
 
 activation = dispatched(reference.activation)
 attention = dispatched(reference.attention)
 dropout = dispatched(reference.dropout)
 dropout_add = dispatched(reference.dropout_add)
 dropout_add_norm = dispatched(reference.dropout_add_norm)
+embedding = dispatched(reference.embedding)
 linear = dispatched(reference.linear)
 linear_cross_entropy = dispatched(reference.linear_cross_entropy)
 linears = dispatched(reference.linears)
@@ -19,24 +20,7 @@ lstm = dispatched(reference.lstm)
 norm = dispatched(reference.norm)
 
 __all__ = [
-    "Dropout",
-    "PositionBias",
-    "T5RelativeBias",
-    "Visibility",
-    "VocabShard",
-    "XLNetRelativeBias",
-    "activation",
-    "attention",
-    "dropout",
-    "dropout_add",
-    "dropout_add_norm",
-    "dropout_key",
-    "embedding",
-    "linear",
-    "linear_cross_entropy",
-    "linears",
-    "lstm",
-    "norm",
-    "places",
-    "select_backends",
-]
+    "Dropout", "OpShapes", "PositionBias", "T5RelativeBias", "Visibility", "VocabShard", "XLNetRelativeBias",
+    "activation", "attention", "dropout", "dropout_add", "dropout_add_norm", "dropout_key", "embedding", "linear",
+    "linear_cross_entropy", "linears", "lstm", "norm", "places", "select_backends",
+]  # fmt: skip

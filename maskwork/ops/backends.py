@@ -9,24 +9,25 @@ import functools
 import importlib
 import logging
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from maskwork.config.training import BackendName
 from maskwork.errors import UserError, did_you_mean
 from maskwork.ops import reference
-from maskwork.ops.cases import disagreement, self_check_cases
+from maskwork.ops.selfcheck import OpShapes, find_problems, self_check_cases
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 logger = logging.getLogger(__name__)
 
-CHOICES = ("auto", "reference", "cpu", "triton", "apex")
+CHOICES = get_args(BackendName)
 _MODULES = {"apex": "triton.with_apex"}
-_TUNED = {"cpu": "cpu", "cuda": "triton"}
+_BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 
 # Device type -> op -> the function that stands in for the reference.
 _selected: dict[str, dict[str, Callable[..., Any]]] = {}
@@ -50,21 +51,29 @@ def dispatched(definition: Callable[Concatenate[Tensor, P], R]) -> Callable[Conc
     return op
 
 
-def select_backends(device: torch.device, dtype: torch.dtype, force: str = "auto") -> dict[str, str]:
+def select_backends(
+    device: torch.device, dtype: torch.dtype, force: str = "auto", shapes: OpShapes | None = None
+) -> dict[str, str]:
     """Choose each op's back end for this kind of device, and return their descriptions.
 
-    An op that disagrees with the reference on a small input, or fails to run, is left to the reference.
+    An op that fails the self-check on a model of these shapes is left to the reference.
     """
     backend, description = _load(device, force)
-    trusted = {op: run for op, run in _offered(backend).items() if _passes(op, run, description, device, dtype)}
+    trusted = _offered(backend)
+    problems = find_problems(trusted, self_check_cases(shapes or OpShapes(), device, dtype)) if trusted else {}
+    for op, problem in problems.items():
+        where = f"{op} of {description}, in {dtype} on {device}"
+        logger.warning("SELF-CHECK FAILED: %s: %s. Using the slower reference for this op.", where, problem)
+        del trusted[op]
     _selected[device.type] = trusted
     return {op: description if op in trusted else "reference" for op in reference.__all__}
 
 
 def _load(device: torch.device, force: str) -> tuple[object, str]:
+    """The back end, or None for the reference, and its description."""
     if force not in CHOICES:
         raise UserError(f"There is no back end '{force}'. {did_you_mean(force, CHOICES)}")
-    name = _TUNED.get(device.type, "reference") if force == "auto" else force
+    name = _BY_DEVICE.get(device.type, "reference") if force == "auto" else force
     if name == "reference":
         return None, name
     try:
@@ -80,17 +89,3 @@ def _load(device: torch.device, force: str) -> tuple[object, str]:
 
 def _offered(backend: object) -> dict[str, Callable[..., Any]]:
     return {op: getattr(backend, op) for op in reference.__all__ if callable(getattr(backend, op, None))}
-
-
-def _passes(op: str, run: Callable[..., Any], description: str, device: torch.device, dtype: torch.dtype) -> bool:
-    try:
-        problems = (disagreement(run, case) for case in self_check_cases(op, device, dtype))
-        problem = next(filter(None, problems), None)
-    except Exception as error:  # a compiler or driver may raise anything
-        problem = f"{type(error).__name__}: {error}"
-    if problem:
-        logger.warning(
-            "SELF-CHECK FAILED: %s of %s, in %s on %s: %s. Using the slower reference for this op.",
-            *(op, description, dtype, device, problem),
-        )
-    return problem is None

@@ -1,6 +1,6 @@
 """Seeded calls of each op, and their comparison with the reference: for the self-check and for tests."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +21,11 @@ class Case:
 
     op: str
     arguments: dict[str, Any]
+    unused_output: int | None = None
+    """The index of an output that gets no gradient."""
 
     def learned(self) -> dict[str, Tensor]:
+        """The tensors that receive gradients, by name."""
         terms = self.arguments.get("terms")
         named = self.arguments | (terms.learned() if terms else {})
         for name, value in self.arguments.items():
@@ -39,7 +42,7 @@ class Case:
     def results(self, function: Callable[..., Any]) -> dict[str, Tensor]:
         """Every output, and every gradient under seeded upstream gradients."""
         outputs, learned = self.call(function), self.learned()
-        live = [out for out in outputs if out.requires_grad]
+        live = [out for index, out in enumerate(outputs) if out.requires_grad and index != self.unused_output]
         generator = torch.Generator().manual_seed(1)
         upstream = [torch.randn(out.shape, generator=generator, device="cpu").to(out) for out in live]
         gradients = torch.autograd.grad(live, list(learned.values()), upstream)
@@ -92,6 +95,10 @@ class Cases:
         weights, biases = ([layer[name] for layer in layers] for name in ("weight", "bias"))
         return Case("linears", {"x": layers[0]["x"], "weights": weights, "biases": biases})
 
+    def embedding(self, rows: int = 37, channels: int = 45, vocabulary: int = 23) -> Case:
+        ids = self.integers(0, vocabulary, rows).long()
+        return Case("embedding", {"table": self.floats(vocabulary, channels), "ids": ids})
+
     def dropout(self, rows: int = 19, channels: int = 75, *, p: float = 0.2) -> Case:
         return Case("dropout", {"x": self.floats(rows, channels), "drop": self.drop(p, rows)})
 
@@ -106,26 +113,19 @@ class Cases:
         return Case("norm", {"x": x, "weight": weight, "bias": shift if bias else None, "eps": 1e-5, "rms": rms})
 
     def dropout_add_norm(
-        self, rows: int = 19, channels: int = 75, *, p: float = 0.2, rms: bool = False, bias: bool = True
+        self, rows: int = 19, channels: int = 75, *, rms: bool = False, norm_bias: bool = True, **adding: Any
     ) -> Case:
-        added = self.dropout_add(rows, channels, p=p, bias=bias).arguments
-        norm = {"weight": self.floats(channels), "norm_bias": self.floats(channels) if bias else None}
+        """`adding` goes to `dropout_add`."""
+        added = self.dropout_add(rows, channels, **adding).arguments
+        norm = {"weight": self.floats(channels), "norm_bias": self.floats(channels) if norm_bias else None}
         return Case("dropout_add_norm", added | norm | {"eps": 1e-5, "rms": rms})
 
     def activation(
-        self,
-        rows: int = 19,
-        channels: int = 75,
-        *,
-        kind: str = "gelu",
-        p: float = 0.2,
-        bias: bool = True,
-        gate: bool = False,
-    ) -> Case:
+        self, rows: int = 19, channels: int = 75, *,
+        kind: str = "gelu", p: float = 0.2, bias: bool = True, gate: bool = False,
+    ) -> Case:  # fmt: skip
         x = self.floats(rows, channels, std=2)
-        shift = self.floats(channels)
-        gates = self.floats(rows, channels)
-        optional = {"bias": shift if bias else None, "gate": gates if gate else None}
+        optional = {"bias": self.floats(channels) if bias else None, "gate": self.floats(*x.shape) if gate else None}
         return Case("activation", {"x": x, "kind": kind, "drop": self.drop(p, rows)} | optional)
 
     def attention(
@@ -190,6 +190,8 @@ class Cases:
         """`options` go to the op: vocab, label_smoothing, unsmoothed, z_loss."""
         ids = options["vocab"].size if options.get("vocab") else vocabulary
         labels = self.integers(-ids // 4, ids, rows).long()
+        if options.get("unsmoothed") is not None:
+            labels = labels.masked_fill(labels == options["unsmoothed"], -1)
         targets = {"labels": labels, "weights": self.integers(0, 4, rows).float() / 2}
         layer = self.linear(rows, channels, vocabulary, bias=bias).arguments
         return Case("linear_cross_entropy", layer | targets | options)
@@ -206,17 +208,3 @@ class Cases:
             "lengths": self.integers(steps // 2, steps + 1, batch),
         }
         return Case("lstm", tensors | {"cell_clip": clip, "proj_clip": clip})
-
-
-_SELF_CHECKS: dict[str, list[dict[str, Any]]] = {
-    "activation": [{"kind": "gelu"}, {"kind": "gelu_tanh", "gate": True}, {"kind": "relu", "bias": False}],
-    "attention": [{"terms": "none"}, {"terms": "offset"}, {"terms": "segments"}],
-    "dropout_add_norm": [{}, {"rms": True, "bias": False}],
-    "linear_cross_entropy": [{"label_smoothing": 0.1, "z_loss": 0.01}],
-    "norm": [{}, {"rms": True, "bias": False}],
-}
-
-
-def self_check_cases(op: str, device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
-    build = getattr(Cases(device, dtype), op)
-    return (build(**options) for options in _SELF_CHECKS.get(op, [{}]))

@@ -1,19 +1,10 @@
-"""The three matrix products of a linear layer, and the layer built from them."""
+"""The three matrix products of a linear layer, and the ops `linear` and `linears` that are built from them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-
-
-def sums_in_place(weight: Tensor) -> bool:
-    """Whether to add straight to the gradient that an earlier micro-batch has left.
-
-    On a processor, a separate sum costs as much as a small micro-batch's product. In 16 bits DeepSpeed may move
-    the gradient elsewhere at any time.
-    """
-    return weight.is_cpu and weight.dtype == torch.float32 and weight.is_leaf and weight.grad is not None
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -37,52 +28,50 @@ class Matmul:
         """`grad @ weight`, added to `total` in place if there is one."""
         return grad @ weight if total is None else total.addmm_(grad, weight)
 
-    def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
-        return grad.T @ x
-
-    def accumulate_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, *, first: bool) -> None:
-        """Add `grad.T @ x` to `total`, which may be of a wider type. The first call overwrites it."""
+    def weight_gradient(self, grad: Tensor, x: Tensor, total: Tensor | None = None) -> Tensor:
+        """`grad.T @ x`, added to `total` in place if there is one, which may be of a wider type."""
+        if total is None:
+            return grad.T @ x
         if total.dtype == grad.dtype:
-            total.addmm_(grad.T, x, beta=0 if first else 1)
-        elif first:
-            total.copy_(self.weight_gradient(grad, x))
-        else:
-            total += self.weight_gradient(grad, x)
+            return total.addmm_(grad.T, x)
+        return total.add_(grad.T @ x)
 
-    def gradient_for(self, weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
-        """What autograd is to add to a weight's gradient: nothing, after a sum in place. It still runs the hooks."""
-        if not sums_in_place(weight) or weight.grad is None:
-            return self.weight_gradient(grad, x)
-        self.accumulate_weight_gradient(weight.grad, grad, x, first=False)
-        return None
+    def weight_backward(self, weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
+        """The gradient that autograd is to add to a weight's; None if it has been added in place."""
+        return self.weight_gradient(grad, x)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`x [..., in] @ weight [out, in].T + bias`."""
         return self.linears(x, [weight], [bias])[0]
 
     def linears(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-        """Several layers on one input, whose gradient is summed in place."""
         outputs: tuple[Tensor, ...] = _Linears.apply(self, x, *weights, *biases)
         return outputs
 
 
 class _Linears(torch.autograd.Function):
-    """Unlike torch's, saves the weights themselves and not views, which would keep ZeRO-3 from freeing them."""
+    """Several linear layers on one input, whose gradient is summed in place.
+
+    Unlike torch's, it saves the weights themselves and not views, which would keep ZeRO-3 from freeing them.
+    """
 
     @staticmethod
-    def forward(ctx: Any, products: Matmul, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
-        ctx.products = products
+    def forward(ctx: Any, matmul: Matmul, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        layers = len(parameters) // 2
+        weights, biases = parameters[:layers], parameters[layers:]
+        ctx.matmul = matmul
         ctx.save_for_backward(x, *weights)
-        return tuple(products.output(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        return tuple(matmul.output(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        _, for_x, *needed = ctx.needs_input_grad
-        to_x, to_weights, to_biases = None, [], []
+        _, x_needed, *needed = ctx.needs_input_grad
+        grad_x, grad_weights, grad_biases = None, [], []
         for index, (grad, weight) in enumerate(zip(map(as_rows, grads), weights, strict=True)):
-            to_x = ctx.products.input_gradient(grad, weight, to_x) if for_x else None
-            to_weights.append(ctx.products.gradient_for(weight, grad, as_rows(x)) if needed[index] else None)
-            to_biases.append(grad.sum(0) if needed[len(weights) + index] else None)
-        return None, to_x if to_x is None or x.dim() == 2 else to_x.view(x.shape), *to_weights, *to_biases
+            if x_needed:
+                grad_x = ctx.matmul.input_gradient(grad, weight, grad_x)
+            grad_weights.append(ctx.matmul.weight_backward(weight, grad, as_rows(x)) if needed[index] else None)
+            grad_biases.append(grad.sum(0) if needed[len(weights) + index] else None)
+        if grad_x is not None and x.dim() != 2:
+            grad_x = grad_x.view(x.shape)
+        return None, grad_x, *grad_weights, *grad_biases

@@ -1,52 +1,59 @@
-"""The output layer fused with cross-entropy: a chunk of rows at a time, over a sharded vocabulary."""
+"""The output layer fused with cross-entropy over a sharded vocabulary, a chunk of rows at a time.
+
+A row's target puts `label_mass` on its label and `smoothing_mass` on each smoothed id. So its loss needs only three
+numbers from each shard: the log-sum-exp of the logits, the label's logit, and the sum of the smoothed ids' logits.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from maskwork.ops.matmul import Matmul, sums_in_place
+from maskwork.ops.matmul import Matmul
+from maskwork.ops.vocab_shard import VocabShard
+
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
+"""A GPU's chunks are larger, since each one reads and writes the whole gradient of the table."""
 
 
-@dataclass(frozen=True)
-class VocabShard:
-    """This rank's rows of the output layer: ids from `start`. Those at or past `size` are padding."""
+class Objective(NamedTuple):
+    """The settings of the loss, as the kernels take them."""
 
-    start: int
-    size: int
-    group: "dist.ProcessGroup | None"
+    first_id: int
+    columns: int
+    """How many of this shard's logits stand for ids. The rest are padding."""
+    unsmoothed: int
+    """The id that smoothing spares, or -1."""
+    label_mass: float
+    smoothing_mass: float
+    z_loss: float
+
+
+class Chunk(NamedTuple):
+    """Some rows' contiguous logits [n, V], their global int64 labels [n], and their statistics, fp32 [n, 3]."""
+
+    logits: Tensor
+    labels: Tensor
+    statistics: Tensor
+
+
+class CrossEntropyKernels(Protocol):
+    """The two passes over a chunk's logits that a back end brings."""
+
+    def statistics(self, chunk: Chunk, objective: Objective) -> None:
+        """Writes this shard's three numbers for each row. A label of another shard has a logit of zero."""
+
+    def gradient(self, chunk: Chunk, objective: Objective, weights: Tensor) -> None:
+        """Overwrites the logits with `weights * ((1 + 2 * z_loss * lse) * softmax - target)`, and padding with 0."""
 
 
 class VocabParallelCrossEntropy:
-    """The loss in plain torch. A back end overrides the two passes over a chunk's logits.
+    """The op `linear_cross_entropy`, on a back end's kernels."""
 
-    In both, `logits` is contiguous [n, V] with V > 0, and `labels` is int64 [n], counted from this shard's
-    first id: a label outside [0, V) matches no column.
-    """
-
-    def __init__(self, products: Matmul, logits_per_chunk: int = 2**24) -> None:
-        self.products = products
-        self.logits_per_chunk = logits_per_chunk
-
-    def statistics(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """fp32 [3, n]: each row's log-sum-exp, its label's logit (or 0), and the sum of its logits."""
-        logits = logits.to(_wide(logits.dtype))
-        column = labels.clamp(0, logits.shape[1] - 1)
-        gold = torch.where(column == labels, logits.gather(1, column[:, None])[:, 0], 0)
-        return torch.stack([logits.logsumexp(1), gold, logits.sum(1)])
-
-    def gradient(self, logits: Tensor, labels: Tensor, factors: Tensor) -> Tensor:
-        """`soft * exp(logits - lse) - hard * one_hot(labels) - flat`, which may overwrite `logits`.
-
-        `factors` is contiguous fp32 [4, n]: lse, soft, hard, flat.
-        """
-        lse, soft, hard, flat = factors[:, :, None]
-        column = labels.clamp(0, logits.shape[1] - 1)[:, None]
-        grad: Tensor = (logits - lse).exp_().mul_(soft).sub_(flat)
-        return grad.scatter_add_(1, column, -hard * (column == labels[:, None])).to(logits.dtype)
+    def __init__(self, kernels: CrossEntropyKernels, matmul: Matmul, logits_per_chunk: int) -> None:
+        self.kernels, self.matmul, self.logits_per_chunk = kernels, matmul, logits_per_chunk
 
     def linear_cross_entropy(
         self,
@@ -61,150 +68,119 @@ class VocabParallelCrossEntropy:
         unsmoothed: int | None = None,
         z_loss: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the rows' losses, and each row's plain cross-entropy (without gradient).
-
-        x is [N, C], weight [V_local, C]; labels are global ids, negative where a row is ignored. A row's
-        loss is its cross-entropy with torch's label smoothing, plus `z_loss * logsumexp(logits) ** 2`.
-        With an `unsmoothed` id, the smoothing is UniLM's: it spares that id and the label, and the loss
-        is the KL divergence. With a sharded vocabulary, the gradient of x is this rank's part of the sum.
-        """
-        job = _Job(self, vocab or VocabShard(0, len(weight), None), label_smoothing, unsmoothed, z_loss)
+        vocab = vocab or VocabShard(0, len(weight), None)
+        columns = max(0, min(len(weight), vocab.size - vocab.start))
+        if unsmoothed is None:
+            mass = label_smoothing / vocab.size
+            objective = Objective(vocab.start, columns, -1, 1.0 - label_smoothing, mass, float(z_loss))
+        else:
+            # The label is to end with exactly 1 - smoothing, but the kernels smooth it like any other id.
+            mass = label_smoothing / (vocab.size - 2)
+            objective = Objective(vocab.start, columns, unsmoothed, 1 - label_smoothing - mass, mass, float(z_loss))
         learning = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
-        result: tuple[Tensor, Tensor] = _Loss.apply(job, learning, x, weight, bias, labels, weights)
-        return result
+        call = _Call(self, objective, vocab, labels.long().contiguous(), weights.float(), learning)
+        loss, entropies = _Loss.apply(x, weight, bias, call)
+        if unsmoothed is not None and label_smoothing:
+            # The KL divergence is the cross-entropy less the target's own entropy.
+            entropy = -(1 - label_smoothing) * math.log(1 - label_smoothing) - label_smoothing * math.log(mass)
+            loss = loss - entropy * call.weights.sum()
+        return loss, entropies
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-class _Gradients:
-    """The gradients of x, weight and bias, filled in chunk by chunk.
-
-    With `factored` there is one chunk, and the logits' gradient stands in for the weight's until backward.
-    """
+class _Call:
+    """One call of the loss, with all that its backward pass needs besides x and the parameters."""
 
     def __init__(
-        self, products: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None, ids: int, factored: bool
+        self,
+        op: VocabParallelCrossEntropy,
+        objective: Objective,
+        vocab: VocabShard,
+        labels: Tensor,
+        weights: Tensor,
+        learning: bool,
     ) -> None:
-        self.products, self.factored = products, factored
-        self.x = torch.zeros_like(x, memory_format=torch.contiguous_format)
-        self.weight = weight.new_empty(0 if factored else weight.shape, dtype=_wide(weight.dtype))
-        self.weight[ids if len(x) else 0 :] = 0
-        self.bias = None if bias is None else torch.zeros_like(bias, dtype=_wide(bias.dtype))
+        self.kernels, self.matmul, self.objective, self.group = op.kernels, op.matmul, objective, vocab.group
+        self.labels, self.learning = labels, learning
+        self.ignored = labels < 0
+        self.weights = weights.masked_fill(self.ignored, 0)
+        self.statistics = weights.new_empty(len(labels), 3)
+        self.shards = 1 if vocab.group is None else vocab.group.size()
+        # Chunks of nearly equal size, from figures that every shard shares.
+        count = max(1, min(len(labels), math.ceil(len(labels) * vocab.size / (self.shards * op.logits_per_chunk))))
+        self.chunks = [slice(len(labels) * i // count, len(labels) * (i + 1) // count) for i in range(count)]
 
-    def add(self, rows: slice, grad: Tensor, x: Tensor, weight: Tensor) -> None:
-        ids = len(weight)
-        self.x[rows] = self.products.input_gradient(grad, weight)
-        if self.factored:
-            self.weight = grad
-        else:
-            self.products.accumulate_weight_gradient(self.weight[:ids], grad, x[rows], first=rows.start == 0)
-        if self.bias is not None:
-            self.bias[:ids] += grad.sum(0, dtype=self.bias.dtype)
+    def chunk(self, rows: slice, x: Tensor, weight: Tensor, bias: Tensor | None) -> Chunk:
+        """The logits of these rows, with their statistics over the whole vocabulary."""
+        chunk = Chunk(self.matmul.output(x[rows], weight, bias), self.labels[rows], self.statistics[rows])
+        self.kernels.statistics(chunk, self.objective)
+        if self.shards > 1:
+            # One collective; every rank then reduces the same numbers in the same order.
+            by_shard = chunk.statistics.new_empty(self.shards, *chunk.statistics.shape)
+            dist.all_gather(list(by_shard), chunk.statistics, group=self.group)
+            torch.sum(by_shard, 0, out=chunk.statistics)
+            chunk.statistics[:, 0] = by_shard[:, :, 0].logsumexp(0)
+        return chunk
 
+    def gradients(self, x: Tensor, weight: Tensor, bias: Tensor | None, weights: Tensor) -> list[Any]:
+        """The gradients of x, weight and bias, a chunk at a time."""
+        grad_x = torch.zeros_like(x, memory_format=torch.contiguous_format)
+        grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32)
+        grad_bias = None if bias is None else bias.new_zeros(bias.shape, dtype=torch.float32)
+        for rows in self.chunks:
+            chunk = self.chunk(rows, x, weight, bias)
+            self.kernels.gradient(chunk, self.objective, weights[rows])
+            self.matmul.input_gradient(chunk.logits, weight, grad_x[rows])
+            self.matmul.weight_gradient(chunk.logits, x[rows], grad_weight)
+            if grad_bias is not None:
+                grad_bias += chunk.logits.sum(0, dtype=torch.float32)
+            del chunk  # Frees these logits before the next are made.
+        return [grad_x, grad_weight, grad_bias]
 
-@dataclass(frozen=True)
-class _Job:
-    passes: VocabParallelCrossEntropy
-    vocab: VocabShard
-    smoothing: float
-    unsmoothed: int | None
-    z_loss: float
-
-    @property
-    def flat(self) -> float:
-        """The probability that smoothing gives to each id."""
-        return self.smoothing / (self.vocab.size - (0 if self.unsmoothed is None else 2))
-
-    @property
-    def hard(self) -> float:
-        """What the label has on top of that."""
-        return 1 - self.smoothing - (0 if self.unsmoothed is None else self.flat)
-
-    def run(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, weights: Tensor, *, learning: bool
-    ) -> tuple[Tensor, Tensor, _Gradients | None]:
-        ids = max(0, min(len(weight), self.vocab.size - self.vocab.start))
-        chunks = self._chunks(len(x))
-        factored = sums_in_place(weight) and len(chunks) == 1 and ids == len(weight)
-        gradients = _Gradients(self.passes.products, x, weight, bias, ids, factored) if learning else None
-        counted, labels = labels >= 0, labels - self.vocab.start
-        weights = torch.where(counted, weights, 0)
-        statistics = x.new_zeros(3, len(x), dtype=_wide(x.dtype))
-        statistics[0] = -torch.inf
-        spared = -1 if self.unsmoothed is None else self.unsmoothed - self.vocab.start
-        for rows in chunks:
-            if ids:
-                logits = self.passes.products.output(x[rows], weight[:ids], bias if bias is None else bias[:ids])
-                statistics[:, rows] = self.passes.statistics(logits, labels[rows])
-                if 0 <= spared < ids:
-                    statistics[2, rows] -= logits[:, spared]
-            self._combine_shards(statistics[:, rows])
-            if ids and gradients:
-                factors = self._factors(statistics[0, rows], weights[rows])
-                logits = self.passes.gradient(logits, labels[rows], factors)
-                if 0 <= spared < ids:
-                    logits[:, spared] += factors[3]
-                gradients.add(rows, logits, x, weight[:ids])
-            logits = x  # frees this chunk before the next one is made
-        lse, gold, total = statistics
-        losses = lse - gold
-        if self.smoothing:
-            losses = lse - self.hard * gold - self.flat * total
-        if self.smoothing and self.unsmoothed is not None:
-            losses += (1 - self.smoothing) * math.log(1 - self.smoothing) + self.smoothing * math.log(self.flat)
-        if self.z_loss:
-            losses = losses + self.z_loss * lse.square()
-        return (weights * losses).sum(), torch.where(counted, lse - gold, 0), gradients
-
-    def _chunks(self, rows: int) -> list[slice]:
-        """Chunks of nearly equal size, from figures that every shard shares."""
-        shards = 1 if self.vocab.group is None else self.vocab.group.size()
-        count = min(rows, -(-rows * self.vocab.size // (shards * self.passes.logits_per_chunk)))
-        return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
-
-    def _combine_shards(self, statistics: Tensor) -> None:
-        group = self.vocab.group
-        if group is None or group.size() == 1:
-            return
-        # One collective; every rank then reduces the same numbers in the same order.
-        shards = statistics.new_empty(group.size(), *statistics.shape)
-        dist.all_gather(list(shards), statistics.contiguous(), group=group)
-        statistics[0] = shards[:, 0].logsumexp(0)
-        statistics[1:] = shards[:, 1:].sum(0)
-
-    def _factors(self, lse: Tensor, weights: Tensor) -> Tensor:
-        soft = weights * (1 + 2 * self.z_loss * lse)
-        return torch.stack([lse, soft, weights * self.hard, weights * self.flat])
+    def losses(self) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the rows' losses, and their plain cross-entropies."""
+        lse, label_logit, smoothed_sum = self.statistics.unbind(1)
+        losses = entropies = (lse - label_logit).masked_fill_(self.ignored, 0)
+        if self.objective.smoothing_mass:
+            losses = lse - self.objective.label_mass * label_logit - self.objective.smoothing_mass * smoothed_sum
+        if self.objective.z_loss:
+            losses = losses.addcmul(lse, lse, value=self.objective.z_loss)
+        return (self.weights * losses).sum(), entropies
 
 
 class _Loss(torch.autograd.Function):
-    """Takes the gradients while each chunk's logits are at hand, which saves making them twice.
+    """Avoids making the logits twice.
 
-    fp16 is the exception: its gradients underflow without the loss scale, which only backward knows.
+    A single chunk is kept for the backward pass. Of several, the gradients are taken while each is at hand, and
+    backward only scales them. Not so in fp16, whose gradients underflow without the loss scale.
     """
 
     @staticmethod
-    def forward(ctx: Any, job: _Job, learning: bool, *inputs: Any) -> tuple[Tensor, Tensor]:
-        ctx.job = job
-        ctx.deferred = inputs[0].dtype == torch.float16
-        loss, entropies, gradients = job.run(*inputs, learning=learning and not ctx.deferred)
-        factors = inputs[:2] if gradients and gradients.factored else ()
-        ctx.save_for_backward(*((gradients.x, gradients.weight, gradients.bias, *factors) if gradients else inputs))
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: _Call) -> tuple[Tensor, Tensor]:
+        ctx.call, ctx.kept, ctx.grads = call, None, None
+        ctx.save_for_backward(x, weight, bias)
+        if len(call.chunks) == 1:
+            ctx.kept = call.chunk(slice(None), x, weight, bias)
+        elif call.learning and x.dtype != torch.float16:
+            ctx.grads = call.gradients(x, weight, bias, call.weights)
+        else:
+            for rows in call.chunks:
+                call.chunk(rows, x, weight, bias)
+        loss, entropies = call.losses()
         ctx.mark_non_differentiable(entropies)
+        ctx.set_materialize_grads(False)
         return loss, entropies
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.deferred:
-            *inputs, weights = ctx.saved_tensors
-            gradients = ctx.job.run(*inputs, weights * grad, learning=True)[2]
-            return None, None, gradients.x, gradients.weight, gradients.bias, None, None
-        to_x, to_weight, to_bias, *factors = ctx.saved_tensors
-        if factors:
-            x, weight = factors
-            to_weight = ctx.job.passes.products.gradient_for(weight, to_weight, x * grad)
-        elif not (grad.is_cpu and grad == 1):  # It is large, and the factor usually one. Only the host looks for free.
-            to_weight = to_weight * grad
-        return None, None, to_x * grad, to_weight, None if to_bias is None else to_bias * grad, None, None
+    def backward(ctx: Any, scale: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        x, weight, bias = ctx.saved_tensors
+        # What forward left is overwritten here, so a second backward pass starts afresh.
+        call, kept, grads = ctx.call, ctx.kept, ctx.grads
+        ctx.kept = ctx.grads = None
+        if kept:
+            call.kernels.gradient(kept, call.objective, call.weights * scale)
+            grad_bias = None if bias is None else kept.logits.sum(0, dtype=torch.float32)
+            grad_weight = call.matmul.weight_backward(weight, kept.logits, x) if weight.requires_grad else None
+            return call.matmul.input_gradient(kept.logits, weight), grad_weight, grad_bias, None
+        if grads:
+            return *(None if grad is None else grad.mul_(scale) for grad in grads), None
+        return *call.gradients(x, weight, bias, call.weights * scale), None

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from maskwork.config import Config
 from maskwork.models import Model
 from maskwork.models.layers.base import Cost, Workload
+from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
 from maskwork.training.deepspeed.config import BUCKET, accumulates_in_fp32, needs_buckets
 from maskwork.training.optim.optimizer import MOMENTS
-
-_LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def rank_memory(
     bucket = BUCKET[device] * (4 if wide_gradients else width)
     buckets = bucket * 2 * needs_buckets(config, data)
     waiting = min(parallel.pipeline - index, rows // micro)
-    logits = min(micro * work.targets * config.model.vocab_size / parallel.tensor, _LOGITS_PER_CHUNK[device]) * bool(
+    logits = min(micro * work.targets * config.model.vocab_size / parallel.tensor, LOGITS_PER_CHUNK[device]) * bool(
         stage.output_table
     )
     one_buffer = parallel.zero == 2 and (wide_gradients or width == 4)

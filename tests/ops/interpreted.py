@@ -9,7 +9,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from maskwork.ops import VocabShard
 from maskwork.ops.cases import Case, Cases, disagreement
+from maskwork.ops.reference.activation import ACTIVATIONS
 from maskwork.ops.triton import Backend
 
 TYPES = [torch.float32, torch.float16]
@@ -49,14 +51,14 @@ def test_plain_attention_goes_to_torch(pattern):
 
 @pytest.mark.parametrize("dtype", TYPES)
 def test_rows(dtype, monkeypatch):
-    monkeypatch.setattr("maskwork.ops.triton.rowwise._PROGRAMS", 3)
+    monkeypatch.setattr("maskwork.ops.triton.rows.PROGRAMS", 3)
     cases = Cases(dtype=dtype)
     agree(cases.dropout(7, 33))
     for p, rms, bias in itertools.product((0, 0.2), (False, True), (False, True)):
         agree(cases.dropout_add(7, 33, p=p, bias=bias))
         agree(cases.norm(7, 33, rms=rms, bias=bias))
-        agree(cases.dropout_add_norm(7, 33, p=p, rms=rms, bias=bias))
-    for kind, p, gate in itertools.product(("relu", "gelu", "gelu_tanh"), (0, 0.2), (False, True)):
+        agree(cases.dropout_add_norm(7, 33, p=p, rms=rms, bias=bias, norm_bias=bias))
+    for kind, p, gate in itertools.product(ACTIVATIONS, (0, 0.2), (False, True)):
         agree(cases.activation(5, 1031, kind=kind, p=p, bias=not gate, gate=gate))
 
 
@@ -64,3 +66,5 @@ def test_rows(dtype, monkeypatch):
 @pytest.mark.parametrize("vocabulary", [5, 2500])
 def test_loss(vocabulary, dtype):
     agree(Cases(dtype=dtype).linear_cross_entropy(7, 16, vocabulary, label_smoothing=0.1, z_loss=0.01))
+    padded = VocabShard(0, vocabulary - 1, None)
+    agree(Cases(dtype=dtype).linear_cross_entropy(7, 16, vocabulary, vocab=padded, label_smoothing=0.1, unsmoothed=2))

@@ -5,9 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from maskwork import ops
 from maskwork.ops import cpu, reference
 from maskwork.ops.cases import Cases, disagreement
 from maskwork.ops.cpu.library import usable_builds
+from maskwork.ops.reference.activation import ACTIVATIONS
 
 sizes = st.integers(1, 150)
 types = st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16])
@@ -52,10 +54,10 @@ def test_dropout_residual_and_norm(backend, rows, channels, p, rms, bias, dtype)
     agree(backend, cases.dropout(rows, channels))
     agree(backend, cases.dropout_add(rows, channels, p=p, bias=bias))
     agree(backend, cases.norm(rows, channels, rms=rms, bias=bias))
-    agree(backend, cases.dropout_add_norm(rows, channels, p=p, rms=rms, bias=bias))
+    agree(backend, cases.dropout_add_norm(rows, channels, p=p, rms=rms, bias=bias, norm_bias=bias))
 
 
-@given(sizes, sizes, st.sampled_from(["relu", "gelu", "gelu_tanh"]), rates, st.booleans(), st.booleans(), types)
+@given(sizes, sizes, st.sampled_from(list(ACTIVATIONS)), rates, st.booleans(), st.booleans(), types)
 def test_activation(backend, rows, channels, kind, p, bias, gate, dtype):
     agree(backend, Cases(dtype=dtype).activation(rows, channels, kind=kind, p=p, bias=bias, gate=gate))
 
@@ -72,11 +74,17 @@ def test_lstm(backend, batch, steps, cell, projection, clip):
 
 
 def test_gradients_add_up_over_micro_batches(backend):
-    def squares(case, ops):
-        return sum(out.square().sum() for out in case.call(getattr(ops, case.op)) if out.requires_grad)
+    def squares(case, module):
+        return sum(out.square().sum() for out in case.call(getattr(module, case.op)) if out.requires_grad)
 
     cases = Cases()
-    for case in (cases.linear(), cases.linears(), cases.linear_cross_entropy(), cases.dropout_add_norm()):
+    for case in (
+        cases.linear(),
+        cases.linears(),
+        cases.embedding(),
+        cases.linear_cross_entropy(),
+        cases.dropout_add_norm(),
+    ):
         learned = list(case.learned().values())
         once = torch.autograd.grad(squares(case, reference), learned)
         for _ in range(3):
@@ -110,3 +118,30 @@ def test_a_nan_reaches_the_output(backend):
     ):
         next(iter(case.arguments.values())).data.fill_(torch.nan)
         assert case.call(getattr(backend, case.op))[0].isnan().any(), case.op
+
+
+@pytest.mark.parametrize("op", ["linear", "linear_cross_entropy"])
+def test_a_later_micro_batch_adds_to_the_gradient_in_place_and_still_runs_its_hooks(op):
+    case, calls = getattr(Cases(), op)(), []
+    weight = case.arguments["weight"]
+    weight.register_post_accumulate_grad_hook(calls.append)
+    case.call(getattr(ops, op))[0].sum().backward()
+    first = {name: x.grad.clone() for name, x in case.learned().items()}
+    (2 * case.call(getattr(ops, op))[0]).sum().backward()
+    assert len(calls) == 2
+    torch.testing.assert_close({name: x.grad / 3 for name, x in case.learned().items()}, first, atol=1e-5, rtol=1e-4)
+
+
+def test_gradients_summed_in_place_equal_torchs():
+    cases, ids = Cases(), torch.tensor([3, 1, 3, 0])
+    table, weight = cases.floats(5, 4), cases.floats(4, 4)
+
+    def backward(rows, linear):
+        x = rows(table, ids)
+        (x + linear(x, weight)).square().sum().backward()
+
+    backward(ops.embedding, ops.linear)
+    backward(ops.embedding, ops.linear)
+    summed, table.grad, weight.grad = (table.grad, weight.grad), None, None
+    backward(torch.Tensor.__getitem__, torch.nn.functional.linear)
+    torch.testing.assert_close(summed, (2 * table.grad, 2 * weight.grad))

@@ -47,10 +47,8 @@ def test_a_tiny_model_trains_through_the_kernels(family, corpus, trained, tmp_pa
     )
     sharded = ["parallel.tensor=2", "--ranks", 2] * (family == "gpt")
     log = run("maskwork", *tiny(family, corpus, tmp_path, *small, "train.backend=triton", *sharded)).stderr
-    assert (
-        "(interpreted): activation, attention, dropout, dropout_add, dropout_add_norm, linear_cross_entropy, norm"
-        in log
-    )
+    fused = "activation, attention, dropout, dropout_add, dropout_add_norm, linear, linear_cross_entropy, linears, norm"
+    assert f"(interpreted): {fused}" in log
     assert_same_run(tmp_path, trained(family, *small))
 
 
@@ -79,7 +77,7 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
             "launch",
             lambda kernel, grid, **given: launched.extend(x.device for x in given.values() if torch.is_tensor(x)),
         )
-        for op in set(ops.reference.__all__) - {"linear", "linears", "lstm"}:
+        for op in set(ops.reference.__all__) - {"embedding", "lstm"}:
             monkeypatch.setattr(ops, op, getattr(Backend(meta), op))
     _, preset, *overrides = tiny(family, corpus, "unused")
     job = pretraining(*resolve_settings(read_settings(preset, overrides)), Collective(), None)

@@ -1,29 +1,37 @@
-"""The C++ back end."""
+"""The C++ back end, and all else that only speeds up one process on a processor."""
 
 import torch
 
 from maskwork.errors import UserError
+from maskwork.ops.cpu.activation import CpuActivation
 from maskwork.ops.cpu.attention import CpuAttention
+from maskwork.ops.cpu.cross_entropy import CpuCrossEntropy
+from maskwork.ops.cpu.embedding import embedding
 from maskwork.ops.cpu.library import Library
 from maskwork.ops.cpu.lstm import CpuLstm
-from maskwork.ops.cpu.matmul import CpuMatmul, own_matmul_is_faster
-from maskwork.ops.cpu.rowwise import CpuLoss, CpuRows
+from maskwork.ops.cpu.matmul import CpuMatmul, InPlaceMatmul, own_matmul_is_faster
+from maskwork.ops.cpu.norm import CpuNorm
+from maskwork.ops.fused_activation import FusedActivation
 from maskwork.ops.fused_attention import FusedAttention
-from maskwork.ops.matmul import Matmul
-from maskwork.ops.rowwise import RowwiseOps
+from maskwork.ops.fused_norm import FusedNorm
+from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
 
 
-class Backend(RowwiseOps):
+class Backend(FusedNorm):
+    """Every op, on one build of the kernels: by default the widest that this processor runs."""
+
     def __init__(self, device: torch.device, build: str | None = None, own_matmul: bool | None = None) -> None:
         if device.type != "cpu":
             raise UserError("It runs on processors only.")
         library = Library(build)
         if own_matmul is None:
             own_matmul = own_matmul_is_faster(library.build)
-        super().__init__(CpuRows(library))
-        products = CpuMatmul(library) if own_matmul else Matmul()
+        super().__init__(CpuNorm(library))
+        matmul = CpuMatmul(library) if own_matmul else InPlaceMatmul()
         self.description = f"cpu ({library.build}, {'own' if own_matmul else 'torch'} matmul)"
-        self.linear, self.linears = products.linear, products.linears
+        self.linear, self.linears, self.embedding = matmul.linear, matmul.linears, embedding
+        self.activation = FusedActivation(CpuActivation(library)).activation
         self.attention = FusedAttention(CpuAttention(library)).attention
-        self.linear_cross_entropy = CpuLoss(library, products).linear_cross_entropy
-        self.lstm = CpuLstm(library, products).lstm
+        loss = VocabParallelCrossEntropy(CpuCrossEntropy(library), matmul, LOGITS_PER_CHUNK["cpu"])
+        self.linear_cross_entropy = loss.linear_cross_entropy
+        self.lstm = CpuLstm(library, matmul).lstm

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.attention_inputs import T5RelativeBias, XLNetRelativeBias
-from maskwork.ops.cpu.library import Arguments, DropoutCall, Library, Values, in_type_of, result_like, typed_fields
+from maskwork.ops.cpu.library import Arguments, DropoutCall, Kernels, Values, typed_fields
 from maskwork.ops.fused_attention import Scoring
 
 
 class _Call(ctypes.Structure):
+    """`Attention` of scores.h."""
+
     _fields_ = (
         *typed_fields(ctypes.c_int64, "batch queries keys heads size"),
         ("scale", ctypes.c_double),
@@ -26,25 +28,28 @@ class _Call(ctypes.Structure):
 
 
 class _Gradients(ctypes.Structure):
+    """`AttentionGradients` of attention_backward.cpp."""
+
     _fields_ = (
-        *typed_fields(Values, "out upstream"),
+        *typed_fields(Values, "out grad_out"),
         ("lse", ctypes.c_void_p),
         *typed_fields(Values, "q k v"),
         *typed_fields(ctypes.c_void_p, "table position_keys vectors"),
     )
 
 
-class CpuAttention:
-    def __init__(self, library: Library) -> None:
-        self.library = library
+class CpuAttention(Kernels):
+    """The `AttentionKernels` of this back end."""
 
     def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         scoring.check_shapes(q, k, v)
         held = Arguments()
         rows, queries, heads, _ = q.shape
-        out, lse = result_like(q), q.new_empty(rows, heads, queries, dtype=torch.float32)
-        self.library("attention_forward", _describe(held, q, k, v, scoring), held.values(out), lse)
-        return in_type_of(out, q), lse
+        out = q.new_empty(q.shape)
+        lse = q.new_empty(rows, heads, queries, dtype=torch.float32)
+        self.library("attention_forward", _describe(held, q, k, v, scoring), held.output(out), lse)
+        held.write_back()
+        return out, lse
 
     def attention_backward(
         self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
@@ -52,8 +57,8 @@ class CpuAttention:
         held = Arguments()
         terms = scoring.terms
         rows, _, heads, size = q.shape
-        found = {"q": result_like(q), "k": result_like(k), "v": result_like(v)}
-        call = _Gradients(held.values(out), held.values(grad), lse.data_ptr(), *map(held.values, found.values()))
+        grads = {"q": q.new_empty(q.shape), "k": k.new_empty(k.shape), "v": v.new_empty(v.shape)}
+        call = _Gradients(held.values(out), held.values(grad), lse.data_ptr(), *map(held.output, grads.values()))
         if isinstance(terms, T5RelativeBias):
             table = lse.new_zeros(rows, *terms.table.shape)
             call.table = table.data_ptr()
@@ -63,21 +68,18 @@ class CpuAttention:
             call.position_keys = by_row.data_ptr()
             call.vectors = vectors.data_ptr()
         self.library("attention_backward", _describe(held, q, k, v, scoring), call)
+        held.write_back()
         if isinstance(terms, T5RelativeBias):
-            found["table"] = table.sum(0)
+            grads["table"] = table.sum(0)
         elif terms:
-            found["position_keys"] = _by_table(by_row, terms)
-            sums = vectors.sum(0)
-            found |= {
-                "content_bias": sums[0],
-                "position_bias": sums[1],
-                "segment_bias": sums[2],
-                "segment_keys": sums[3:],
-            }
-        return found
+            grads["position_keys"] = _by_table(by_row, terms)
+            grads["content_bias"], grads["position_bias"], grads["segment_bias"], *by_segment = vectors.sum(0)
+            grads["segment_keys"] = torch.stack(by_segment)
+        return grads
 
 
 def _by_table(by_row: Tensor, terms: XLNetRelativeBias) -> Tensor:
+    """The gradient of the position keys, from that of each row's use of them."""
     if by_row.shape[0] == terms.position_keys.shape[0] == 1:
         return by_row
     return by_row.new_zeros(terms.position_keys.shape).index_add_(0, terms.table_of_row.long(), by_row)

@@ -25,6 +25,8 @@ def _path(build: str) -> str | None:
 
 
 class Values(ctypes.Structure):
+    """A tensor's elements, as vectors.h takes them."""
+
     _fields_ = (("data", ctypes.c_void_p), ("bf16", ctypes.c_int64))
 
 
@@ -32,6 +34,8 @@ _NO_VALUES = Values()
 
 
 class DropoutCall(ctypes.Structure):
+    """`Dropout` of randomness.h."""
+
     _fields_ = (
         ("places", ctypes.c_void_p),
         ("key", ctypes.c_uint64),
@@ -42,27 +46,19 @@ class DropoutCall(ctypes.Structure):
 
 
 def typed_fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    """Several fields of one type, for a structure."""
     return [(name, kind) for name in names.split()]
 
 
-def storage_type(x: Tensor) -> torch.dtype:
-    """The kernels read and write fp32 and bf16. fp16 goes through fp32."""
-    return torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
-
-
-def result_like(x: Tensor) -> Tensor:
-    return torch.empty_like(x, dtype=storage_type(x), memory_format=torch.contiguous_format)
-
-
-def in_type_of(result: Tensor, x: Tensor) -> Tensor:
-    return result if result.dtype == x.dtype else result.to(x.dtype)
-
-
 class Arguments:
-    """Turns tensors into pointers, and keeps any copy that it had to make alive for the call."""
+    """Turns tensors into pointers, and keeps any copy that it had to make alive for the call.
+
+    The kernels read and write fp32 and bf16. fp16 goes through fp32.
+    """
 
     def __init__(self) -> None:
         self._alive: list[Tensor] = []
+        self._widened: list[tuple[Tensor, Tensor]] = []
 
     def pointer(self, x: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
         if x is None:
@@ -75,8 +71,19 @@ class Arguments:
     def values(self, x: Tensor | None) -> Values:
         if x is None:
             return _NO_VALUES
-        dtype = storage_type(x)
-        return Values(self.pointer(x, dtype), dtype == torch.bfloat16)
+        bf16 = x.dtype == torch.bfloat16
+        return Values(self.pointer(x, torch.bfloat16 if bf16 else torch.float32), bf16)
+
+    def output(self, x: Tensor | None) -> Values:
+        """A contiguous tensor that the kernel writes. It is complete after `write_back`."""
+        values = self.values(x)
+        if x is not None and x.dtype == torch.float16:
+            self._widened.append((x, self._alive[-1]))
+        return values
+
+    def write_back(self) -> None:
+        for x, widened in self._widened:
+            x.copy_(widened)
 
     def dropout(self, drop: Dropout | None) -> DropoutCall:
         if drop is None:
@@ -103,6 +110,13 @@ class Library:
         if function.argtypes is None:
             function.argtypes = [*map(_c_type, arguments), ctypes.c_int64]
         function(*[x.data_ptr() if isinstance(x, Tensor) else x for x in arguments], torch.get_num_threads())
+
+
+class Kernels:
+    """The calls into one op's kernels."""
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
 
 
 def _c_type(value: object) -> Any:

@@ -12,6 +12,8 @@ from maskwork.ops.matmul import Matmul
 
 
 class _Call(ctypes.Structure):
+    """`Lstm` of lstm.cpp."""
+
     _fields_ = (
         *typed_fields(ctypes.c_int64, "batch steps cell projection"),
         *typed_fields(ctypes.c_double, "cell_clip projection_clip"),
@@ -20,8 +22,10 @@ class _Call(ctypes.Structure):
 
 
 class CpuLstm:
-    def __init__(self, library: Library, products: Matmul) -> None:
-        self.library, self.products = library, products
+    """The op `lstm`."""
+
+    def __init__(self, library: Library, matmul: Matmul) -> None:
+        self.library, self.matmul = library, matmul
 
     def lstm(
         self,
@@ -69,14 +73,14 @@ class _Lstm(torch.autograd.Function):
         return tuple(x.to(gates_x.dtype, copy=True) for x in (h[1:], h[-1], c[-1]))
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         lengths, recurrent, projection, gates, h, c, unprojected = ctx.saved_tensors
-        outputs, grad_h, grad_c = map(_fp32_copy, upstream)
+        outputs, grad_h, grad_c = map(_fp32_copy, grads)
         grad_gates = torch.empty_like(gates)
         wide = [x.float().contiguous() for x in (recurrent, projection)]
         call = _describe(ctx.clips, lengths, *wide, gates, h, c, unprojected)
         ctx.kernels.library("lstm_backward", call, outputs, grad_h, grad_c, grad_gates)
-        product = ctx.kernels.products.weight_gradient
+        product = ctx.kernels.matmul.weight_gradient
         grad_recurrent = product(grad_gates.flatten(0, 1), h[:-1].flatten(0, 1))
         grad_projection = product(outputs.flatten(0, 1), unprojected.flatten(0, 1))
         return None, None, None, grad_recurrent, grad_projection, grad_gates, grad_h, grad_c

@@ -1,4 +1,4 @@
-"""Matrix products by our own kernel, which reads transposes in place and accumulates in place."""
+"""Matrix products on a processor: gradients summed in place, and our own kernel, which reads transposes in place."""
 
 import struct
 from pathlib import Path
@@ -11,15 +11,15 @@ from maskwork.ops.matmul import Matmul, as_rows
 
 _MOST_THREADS_BESIDE_MKL = 2
 
-_PRODUCT = struct.Struct("qqq Pqq Pqq P P q")
-"""The kernel's arguments as one. Converting them singly shows in a small micro-batch's time."""
+_MATMUL = struct.Struct("qqq Pqq Pqq P P q")
+"""`Matmul` of matmul.cpp. Converting its fields singly shows in a small micro-batch's time."""
 
 _Operand = tuple[Tensor, int, int, int, int]
 """A matrix with its rows, its columns and their strides. That is cheaper to transpose than a tensor."""
 
 
 def own_matmul_is_faster(build: str) -> bool:
-    """Asking the processor, not a stopwatch, gives every rank one answer.
+    """Whether our kernel beats MKL. Asking the processor, not a stopwatch, gives every rank one answer.
 
     MKL takes a slow path on AMD. On Intel it trails where there are few rows, but may share work out better.
     """
@@ -40,8 +40,26 @@ def _transposed(matrix: Tensor) -> _Operand:
     return matrix, columns, rows, column_stride, row_stride
 
 
-class CpuMatmul(Matmul):
-    """fp32 only: torch already sends bf16 to the processor's own instructions."""
+def summed_grad(parameter: Tensor) -> Tensor | None:
+    """The gradient that an earlier micro-batch has left, if the next may be added straight to it.
+
+    A separate sum costs as much as a small micro-batch's product. In 16 bits DeepSpeed may move the gradient
+    elsewhere at any time.
+    """
+    return parameter.grad if parameter.dtype == torch.float32 and parameter.is_leaf else None
+
+
+class InPlaceMatmul(Matmul):
+    """torch's products, with weight gradients summed in place. Autograd still runs their hooks."""
+
+    def weight_backward(self, weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
+        total = summed_grad(weight)
+        result = self.weight_gradient(grad, x, total)
+        return result if total is None else None
+
+
+class CpuMatmul(InPlaceMatmul):
+    """Our own products, in fp32 only: torch already sends bf16 to the processor's own instructions."""
 
     def __init__(self, library: Library) -> None:
         self.library = library
@@ -58,23 +76,20 @@ class CpuMatmul(Matmul):
         out = grad.new_empty(grad.shape[0], weight.shape[1]) if total is None else total
         return self._multiply(_plain(grad), _plain(weight), out, accumulate=total is not None)
 
-    def weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
-        return self.input_gradient(grad.T, x)
-
-    def accumulate_weight_gradient(self, total: Tensor, grad: Tensor, x: Tensor, *, first: bool) -> None:
-        if grad.dtype != torch.float32 or not total.is_contiguous():
-            super().accumulate_weight_gradient(total, grad, x, first=first)
-        else:
-            self._multiply(_transposed(grad), _plain(x), total, accumulate=not first)
+    def weight_gradient(self, grad: Tensor, x: Tensor, total: Tensor | None = None) -> Tensor:
+        if grad.dtype != torch.float32 or (total is not None and not total.is_contiguous()):
+            return super().weight_gradient(grad, x, total)
+        out = grad.new_empty(grad.shape[1], x.shape[1]) if total is None else total
+        return self._multiply(_transposed(grad), _plain(x), out, accumulate=total is not None)
 
     def _multiply(
         self, left: _Operand, right: _Operand, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
     ) -> Tensor:
-        """`out` is contiguous."""
+        """`left @ right + bias`, written or added to `out`, which is contiguous."""
         (a, rows, depth, a_down, a_across), (b, b_rows, columns, b_down, b_across) = left, right
         if b.dtype != a.dtype or (bias is not None and bias.dtype != a.dtype) or depth != b_rows:
             raise ValueError(f"Cannot multiply {a.dtype} {[rows, depth]} by {b.dtype} {[b_rows, columns]}.")
         operands = (a.data_ptr(), a_down, a_across, b.data_ptr(), b_down, b_across)
-        start = 0 if bias is None else bias.data_ptr()
-        self.library("matmul", _PRODUCT.pack(rows, columns, depth, *operands, start, out.data_ptr(), accumulate))
+        bias_at = 0 if bias is None else bias.data_ptr()
+        self.library("matmul", _MATMUL.pack(rows, columns, depth, *operands, bias_at, out.data_ptr(), accumulate))
         return out

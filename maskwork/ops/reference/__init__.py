@@ -1,24 +1,13 @@
-"""Every op in plain torch: the definition that the other back ends are checked against."""
+"""Every op in plain torch: the definition that the other back ends are checked against. It shares no code with them."""
 
-from maskwork.ops.matmul import Matmul
-from maskwork.ops.reference.dense_attention import attention
-from maskwork.ops.reference.recurrence import lstm
-from maskwork.ops.reference.rowwise import activation, dropout, dropout_add, dropout_add_norm, norm
-from maskwork.ops.vocab_parallel_cross_entropy import VocabParallelCrossEntropy
-
-linear = Matmul().linear
-linears = Matmul().linears
-linear_cross_entropy = VocabParallelCrossEntropy(Matmul()).linear_cross_entropy
+from maskwork.ops.reference.activation import activation
+from maskwork.ops.reference.attention import attention
+from maskwork.ops.reference.cross_entropy import linear_cross_entropy
+from maskwork.ops.reference.linear import embedding, linear, linears
+from maskwork.ops.reference.lstm import lstm
+from maskwork.ops.reference.norm import dropout, dropout_add, dropout_add_norm, norm
 
 __all__ = [
-    "activation",
-    "attention",
-    "dropout",
-    "dropout_add",
-    "dropout_add_norm",
-    "linear",
-    "linear_cross_entropy",
-    "linears",
-    "lstm",
-    "norm",
-]
+    "activation", "attention", "dropout", "dropout_add", "dropout_add_norm", "embedding", "linear",
+    "linear_cross_entropy", "linears", "lstm", "norm",
+]  # fmt: skip

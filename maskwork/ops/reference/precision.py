@@ -6,3 +6,7 @@ from torch import Tensor
 
 def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return widen(x) if bias is None else widen(x) + bias

@@ -9,6 +9,8 @@ from maskwork.ops.apex import nvidia_module
 
 
 class Backend(triton.Backend):
+    """apex has an RMSNorm without a bias and a LayerNorm with one. Any other norm stays Triton's."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         norms = nvidia_module("apex.normalization.fused_layer_norm", "fused_layer_norm_cuda")

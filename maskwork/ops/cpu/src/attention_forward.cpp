@@ -1,37 +1,38 @@
-#include "scores.h"
-
+// The forward pass of attention, a block of queries at a time.
 #include <tuple>
+
+#include "scores.h"
 
 namespace {
 
 // Turns scores into dropped, unnormalised probabilities; returns their sum before dropout, and the log-sum-exp.
 std::pair<float, float> exponentiate(float* scores, Range seen, RowMask mask) {
-  Floats peak = splat(-INFINITY), total{};
-  for (Index j = seen.first; j < seen.last; j += LANES) peak = larger(peak, load(scores + j));
-  const float top = largest_of(peak), reference = top == -INFINITY ? 0 : top;
+  Floats maxima = splat(-INFINITY), total{};
+  for (Index j = seen.first; j < seen.last; j += LANES) maxima = larger(maxima, load(scores + j));
+  const float row_max = largest_of(maxima), m_i = row_max == -INFINITY ? 0 : row_max;
   for (Index j = seen.first; j < seen.last; j += LANES) {
-    const Floats weight = exponential(load(scores + j) - reference);
-    total += weight;
-    store(scores + j, weight * mask.at(j));
+    const Floats p = exponential(load(scores + j) - m_i);
+    total += p;
+    store(scores + j, p * mask.at(j));
   }
   const float sum = sum_of(total);
-  return {sum, sum == 0 ? 0 : reference + std::log(sum)};
+  return {sum, sum == 0 ? 0 : m_i + std::log(sum)};
 }
 
 void attend(Scores& scores, Range queries, Values out, float* lse) {
-  Buffer<> mixed(std::min(QUERY_BLOCK, queries.size()) * scores.padded_size);
-  float sums[QUERY_BLOCK];
+  Buffer<> acc(std::min(QUERY_BLOCK, queries.size()) * scores.padded_size);
+  float l_i[QUERY_BLOCK];
   for (Index first = queries.first; first < queries.last; first += QUERY_BLOCK) {
     const Index count = std::min(QUERY_BLOCK, queries.last - first);
     const Range seen = scores.compute(first, count);
     for (Index i = 0; i < count; ++i)
-      std::tie(sums[i], lse[first + i]) = exponentiate(scores.block + i * scores.stride, seen, scores.mask(first + i));
+      std::tie(l_i[i], lse[first + i]) = exponentiate(scores.block + i * scores.stride, seen, scores.mask(first + i));
     multiply(count, scores.padded_size, seen.size(), {scores.block + seen.first, scores.stride, 1},
-             Panels::row_major(scores.values, scores.padded_size).from(seen.first, 0), {mixed, scores.padded_size});
+             Panels::row_major(scores.values, scores.padded_size).from(seen.first, 0), {acc, scores.padded_size});
     for (Index i = 0; i < count; ++i) {
-      const float share = sums[i] == 0 ? 0 : 1 / sums[i];
+      const float inverse = l_i[i] == 0 ? 0 : 1 / l_i[i];
       each_span(scores.size, [&](auto span) {
-        span.write(scores.query_row(out, first + i), span.read(mixed + i * scores.padded_size) * share);
+        span.write(scores.query_row(out, first + i), span.read(acc + i * scores.padded_size) * inverse);
       });
     }
   }

@@ -14,10 +14,12 @@ struct Lstm {
 
 namespace {
 
+// A weight matrix, packed for many products.
 class Weights {
  public:
   Weights(Index depth, Index columns, Strided matrix)
-      : depth_(depth), columns_(columns), memory_(depth * round_up(columns, PANEL)), panels_(pack(depth, columns, matrix, memory_)) {}
+      : depth_(depth), columns_(columns), memory_(depth * round_up(columns, PANEL)),
+        panels_(pack(depth, columns, matrix, memory_)) {}
 
   // Called by every thread of a team.
   void apply(Index rows, const float* x, float* out, bool accumulate) const {
@@ -36,7 +38,9 @@ class Weights {
 };
 
 INLINE Floats clip(Floats x, float limit) { return larger(splat(-limit), smaller(splat(limit), x)); }
-INLINE Floats through_clip(Floats gradient, Floats clipped, float limit) { return larger(clipped, -clipped) < limit ? gradient : Floats{}; }
+INLINE Floats clip_backward(Floats gradient, Floats clipped, float limit) {
+  return larger(clipped, -clipped) < limit ? gradient : Floats{};
+}
 
 }  // namespace
 
@@ -52,8 +56,12 @@ EXPORT void lstm_forward(const Lstm* call, Index threads) {
       each_span(C, [&](auto span) {
         const Floats i = sigmoid(span.read(gates)), j = hyperbolic_tangent(span.read(gates + C));
         const Floats f = sigmoid(span.read(gates + 2 * C) + 1.0f), o = sigmoid(span.read(gates + 3 * C));
-        const Floats c = t < call->lengths[b] ? clip(f * span.read(before) + i * j, call->cell_clip) : span.read(before);
-        span.write(gates, i), span.write(gates + C, j), span.write(gates + 2 * C, f), span.write(gates + 3 * C, o);
+        const Floats c =
+            t < call->lengths[b] ? clip(f * span.read(before) + i * j, call->cell_clip) : span.read(before);
+        span.write(gates, i);
+        span.write(gates + C, j);
+        span.write(gates + 2 * C, f);
+        span.write(gates + 3 * C, o);
         span.write(before + B * C, c);
         span.write(call->unprojected + (t * B + b) * C, o * hyperbolic_tangent(c));
       });
@@ -83,7 +91,7 @@ EXPORT void lstm_backward(const Lstm* call, float* outputs, float* h, float* c, 
         const bool live = t < call->lengths[b];
         const Floats total = span.read(outputs + (t * B + b) * P) + span.read(h + b * P);
         const Floats clipped = span.read(call->h + ((t + 1) * B + b) * P);
-        span.write(outputs + (t * B + b) * P, live ? through_clip(total, clipped, call->projection_clip) : Floats{});
+        span.write(outputs + (t * B + b) * P, live ? clip_backward(total, clipped, call->projection_clip) : Floats{});
         span.write(h + b * P, live ? Floats{} : total);
       });
     projection.apply(B, outputs + t * B * P, unprojected, false);
@@ -96,13 +104,16 @@ EXPORT void lstm_backward(const Lstm* call, float* outputs, float* h, float* c, 
         continue;
       }
       each_span(C, [&](auto span) {
-        const Floats i = span.read(gates), j = span.read(gates + C), f = span.read(gates + 2 * C), o = span.read(gates + 3 * C);
-        const Floats after = span.read(before + B * C), squashed = hyperbolic_tangent(after), upstream = span.read(unprojected + b * C);
-        const Floats cell = through_clip(span.read(c + b * C) + upstream * o * (1.0f - squashed * squashed), after, call->cell_clip);
+        const Floats i = span.read(gates), j = span.read(gates + C), f = span.read(gates + 2 * C),
+                     o = span.read(gates + 3 * C);
+        const Floats after = span.read(before + B * C), tanh_c = hyperbolic_tangent(after),
+                     dm = span.read(unprojected + b * C);
+        const Floats cell =
+            clip_backward(span.read(c + b * C) + dm * o * (1.0f - tanh_c * tanh_c), after, call->cell_clip);
         span.write(to, cell * j * i * (1.0f - i));
         span.write(to + C, cell * i * (1.0f - j * j));
         span.write(to + 2 * C, cell * span.read(before) * f * (1.0f - f));
-        span.write(to + 3 * C, upstream * squashed * o * (1.0f - o));
+        span.write(to + 3 * C, dm * tanh_c * o * (1.0f - o));
         span.write(c + b * C, cell * f);
       });
     }

@@ -7,7 +7,7 @@ namespace {
 // Each block of rows fetches the next, and the last ones fetch the next block of b.
 constexpr Index BLOCK_DEPTH = 256, BLOCK_COLUMNS = 256, BLOCK_ROWS = 16 * TILE_ROWS;
 
-// Read in place, each step of a transposed matrix would touch another page.
+// Copies a block of a transposed matrix to `scratch`. Read in place, each step would touch another page.
 Strided compact(Strided a, Index rows, Index depth, float* scratch) {
   if (a.row_stride != 1 || a.column_stride <= BLOCK_ROWS) return a;
   for (Index step = 0; step < depth; ++step) {
@@ -32,18 +32,20 @@ void multiply_blocks(Index rows, Index columns, Index depth, Strided a, Strided 
         Output to = c.from(i, j);
         to.accumulate |= k > 0;
         // Short sums spend longest on their output.
-        Upcoming next_rows = 2 * deep < width ? Upcoming::of({to.data + height * c.stride, c.stride, 1}, next_height, width)
-                                              : Upcoming::of(a.from(i + height, k), next_height, deep);
+        Upcoming next_rows = 2 * deep < width
+                                 ? Upcoming::of({to.data + height * c.stride, c.stride, 1}, next_height, width)
+                                 : Upcoming::of(a.from(i + height, k), next_height, deep);
         const bool fetch_b = next_j < columns && rows - i < 2 * BLOCK_ROWS;
-        multiply(height, width, deep, compact(a.from(i, k), height, deep, left), panels, to, fetch_b ? next_b : next_rows);
+        multiply(height, width, deep, compact(a.from(i, k), height, deep, left), panels, to,
+                 fetch_b ? next_b : next_rows);
       }
     }
 }
 
 }  // namespace
 
-// Mirrored by products.py. `out` is contiguous.
-struct Product {
+// Mirrored by matmul.py. `out` is contiguous.
+struct Matmul {
   Index rows, columns, depth;
   Strided left, right;
   const float* bias;
@@ -52,10 +54,10 @@ struct Product {
 };
 
 // Threads split the output and never the sum, so the result is the same for any number of them.
-EXPORT void matmul(const Product* product, Index threads) {
-  const Index rows = product->rows, columns = product->columns, depth = product->depth;
-  const Strided left = product->left, right = product->right;
-  const Output c{product->out, columns, product->accumulate != 0, product->bias};
+EXPORT void matmul(const Matmul* call, Index threads) {
+  const Index rows = call->rows, columns = call->columns, depth = call->depth;
+  const Strided left = call->left, right = call->right;
+  const Output c{call->out, columns, call->accumulate != 0, call->bias};
   if (rows * columns * depth < 1 << 18) threads = 1;
   const bool by_columns = columns >= threads * PANEL && rows < 2 * columns;
   const Index length = by_columns ? columns : rows, unit = by_columns ? PANEL : TILE_ROWS;

@@ -31,6 +31,7 @@ struct RowMask {
   }
 };
 
+// The masks of all rows, with the columns hashed once.
 class Masks {
  public:
   Masks(const Dropout& drop, Index first_column, Index columns)

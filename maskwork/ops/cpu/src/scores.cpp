@@ -12,16 +12,16 @@ void copy_row(Values from, float* to, Index size) {
 
 Index Scores::measure_positions() {
   if (!call.query_position || !call.queries) return 0;
-  const auto [low, high] = std::minmax_element(call.query_position + query_index(0), call.query_position + query_index(call.queries));
+  const auto [low, high] =
+      std::minmax_element(call.query_position + query_index(0), call.query_position + query_index(call.queries));
   last_position_ = *high;
   return round_up(padded_keys + *high - *low, PANEL);
 }
 
 Scores::Scores(const Attention& call, Index row, Index head)
     : call(call), row(row), head(head), size(call.size), padded_size(round_up(size, LANES)),
-      padded_keys(round_up(call.keys, LANES)), columns(measure_positions()),
-      stride(odd_lines(padded_keys)), band_stride(odd_lines(columns)),
-      keys(padded_keys * padded_size), values(padded_keys * padded_size),
+      padded_keys(round_up(call.keys, LANES)), columns(measure_positions()), stride(odd_lines(padded_keys)),
+      band_stride(odd_lines(columns)), keys(padded_keys * padded_size), values(padded_keys * padded_size),
       position_keys(call.position_keys ? columns * padded_size : 0),
       content_queries(std::min(QUERY_BLOCK, call.queries) * padded_size),
       position_queries(call.position_keys ? QUERY_BLOCK * padded_size : 0),
@@ -29,8 +29,8 @@ Scores::Scores(const Attention& call, Index row, Index head)
       block(std::min(QUERY_BLOCK, call.queries) * stride), key_segment(call.segment_keys ? padded_keys : 0),
       masks_(call.drop, 0, call.keys), key_panels_(round_up(padded_keys, PANEL) * size),
       position_panels_(call.position_keys ? columns * size : 0),
-      by_offset_(call.position_keys ? TILE_ROWS * band_stride : columns),
-      key_document_(padded_keys), key_rank_(padded_keys) {
+      by_offset_(call.position_keys ? TILE_ROWS * band_stride : columns), key_document_(padded_keys),
+      key_rank_(padded_keys) {
   for (Index key = 0; key < call.keys; ++key) {
     copy_row(key_row(call.k, key), keys + key * padded_size, size);
     copy_row(key_row(call.v, key), values + key * padded_size, size);
@@ -41,7 +41,8 @@ Scores::Scores(const Attention& call, Index row, Index head)
   std::copy_n(call.key_rank + row * call.keys, call.keys, &key_rank_[0]);
   if (call.segment_keys) std::copy_n(call.key_segment + row * call.keys, call.keys, &key_segment[0]);
   if (call.table)
-    for (Index column = 0; column < columns; ++column) by_offset_[column] = call.table[head * call.offsets + offset_of(column)];
+    for (Index column = 0; column < columns; ++column)
+      by_offset_[column] = call.table[head * call.offsets + offset_of(column)];
   if (call.position_keys) {
     for (Index column = 0; column < columns; ++column) {
       const Index entry = call.table_of_row[row] * call.offsets + offset_of(column);
@@ -68,7 +69,9 @@ Range Scores::visible(Index first_query, Index count) const {
       high = std::max(high, call.query_document[at]);
       rank = std::max(rank, call.query_rank[at]);
     }
-  const auto hidden = [&](Index key) { return key_document_[key] < low || key_document_[key] > high || key_rank_[key] > rank; };
+  const auto hidden = [&](Index key) {
+    return key_document_[key] < low || key_document_[key] > high || key_rank_[key] > rank;
+  };
   Index first = 0, last = call.keys;
   while (last > 0 && hidden(last - 1)) --last;
   while (first < last && hidden(first)) ++first;
@@ -89,9 +92,11 @@ void Scores::load_queries(Index first_query, Index count) {
 
 void Scores::finish_row(Index query, Index index, Range seen, const float* by_offset) {
   const Index at = query_index(query);
-  const int32_t document = call.query_document[at] < 0 ? INT32_MIN : call.query_document[at], rank = call.query_rank[at];
+  const int32_t document = call.query_document[at] < 0 ? INT32_MIN : call.query_document[at],
+                rank = call.query_rank[at];
   const int32_t segment = call.segment_keys ? call.query_segment[at] : 0;
-  const int32_t *documents = key_document_, *ranks = key_rank_, *segments = call.segment_keys ? &key_segment[0] : nullptr;
+  const int32_t *documents = key_document_, *ranks = key_rank_,
+                *segments = call.segment_keys ? &key_segment[0] : nullptr;
   Floats same{}, different{};
   if (segments) {
     same = splat(dot(segment_queries + index * padded_size, call.segment_keys + head * size, size));
@@ -121,7 +126,9 @@ Range Scores::compute(Index first_query, Index count) {
                Panels::packed(position_panels_, size).from(0, needed.first), {by_offset_ + needed.first, band_stride});
     }
     for (Index r = 0; r < rows; ++r) {
-      const float* by_offset = call.position_keys ? by_offset_ + r * band_stride : call.table ? &by_offset_[0] : nullptr;
+      const float* by_offset = call.position_keys ? by_offset_ + r * band_stride
+                               : call.table       ? &by_offset_[0]
+                                                  : nullptr;
       finish_row(first_query + i + r, i + r, seen, by_offset);
     }
   }

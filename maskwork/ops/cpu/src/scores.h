@@ -30,6 +30,7 @@ struct Range {
   Index size() const { return last - first; }
 };
 
+// The keys, values and position terms of one head of one row, packed for products.
 class Scores {
  public:
   Scores(const Attention& call, Index row, Index head);
@@ -38,15 +39,21 @@ class Scores {
   Range compute(Index first_query, Index count);
 
   Index query_index(Index query) const { return row * call.queries + query; }
-  Values query_row(Values tensor, Index query) const { return tensor + (query_index(query) * call.heads + head) * size; }
-  Values key_row(Values tensor, Index key) const { return tensor + ((row * call.keys + key) * call.heads + head) * size; }
+  Values query_row(Values tensor, Index query) const {
+    return tensor + (query_index(query) * call.heads + head) * size;
+  }
+  Values key_row(Values tensor, Index key) const {
+    return tensor + ((row * call.keys + key) * call.heads + head) * size;
+  }
   RowMask mask(Index query) const { return masks_.row(query_index(query), call.drop.offset + head); }
   // Key j of this query is column `j + shift` of the terms by offset.
   Index shift(Index query) const { return last_position_ - call.query_position[query_index(query)]; }
   // The columns of the terms by offset that these queries need for these keys, from a panel's start.
   Range band(Index first_query, Index count, Range keys) const;
   // The entry of the caller's table that a column stands for.
-  Index offset_of(Index column) const { return std::clamp<Index>(column - last_position_ + call.zero, 0, call.offsets - 1); }
+  Index offset_of(Index column) const {
+    return std::clamp<Index>(column - last_position_ + call.zero, 0, call.offsets - 1);
+  }
 
   const Attention& call;
   const Index row, head, size, padded_size, padded_keys;
@@ -59,9 +66,9 @@ class Scores {
   const Index columns;
   // Strides are odd numbers of cache lines, so that the rows of a tile fall in different cache sets.
   const Index stride, band_stride;
-  Buffer<> keys, values, position_keys;                        // [n, padded_size]
+  Buffer<> keys, values, position_keys;                         // [n, padded_size]
   Buffer<> content_queries, position_queries, segment_queries;  // [QUERY_BLOCK, padded_size], scaled
-  Buffer<> block;                                              // [QUERY_BLOCK, stride]
+  Buffer<> block;                                               // [QUERY_BLOCK, stride]
   Buffer<int32_t> key_segment;
 
  private:

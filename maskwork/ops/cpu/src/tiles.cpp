@@ -58,7 +58,8 @@ INLINE Next multiply_tiles(Index rows, Index columns, Index depth, Strided a, Pa
       if (width % LANES)
         ragged_tile(height, width, depth, a.from(i, 0), b.from(0, j), to, c.stride, start, start_stride);
       else
-        sized_tile(height, width, depth, a.from(i, 0), b.from(0, j).data, b.row_stride, to, c.stride, start, start_stride, &next);
+        sized_tile(height, width, depth, a.from(i, 0), b.from(0, j).data, b.row_stride, to, c.stride, start,
+                   start_stride, &next);
     }
   return next;
 }

@@ -16,7 +16,6 @@ struct Strided {
   Strided from(Index row, Index column) const {
     return {data + row * row_stride + column * column_stride, row_stride, column_stride};
   }
-  Strided transposed() const { return {data, column_stride, row_stride}; }
 };
 
 // Rows that will be needed next. Asking for a cache line now and then hides their way from memory behind the sums.
@@ -31,7 +30,11 @@ struct Upcoming {
   INLINE void fetch_line() {
     if (rows <= 0) return;
     __builtin_prefetch(row + at, 0, 2);
-    if ((at += 16) >= length) at = 0, row += stride, --rows;
+    at += 16;
+    if (at < length) return;
+    at = 0;
+    row += stride;
+    --rows;
   }
 };
 
@@ -41,8 +44,8 @@ struct NothingUpcoming {
 
 // c [ROWS, VECTORS * LANES] = start + a [ROWS, depth] @ b. `start` may be c itself, one row (stride 0) or null.
 template <int ROWS, int VECTORS, class Next>
-INLINE void tile(Index depth, Strided a, const float* b, Index b_stride, float* c, Index c_stride,
-                 const float* start, Index start_stride, Next* next) {
+INLINE void tile(Index depth, Strided a, const float* b, Index b_stride, float* c, Index c_stride, const float* start,
+                 Index start_stride, Next* next) {
   Floats sums[ROWS][VECTORS] = {};
 #pragma GCC unroll 2
   for (Index k = 0; k < depth; ++k, b += b_stride, a.data += a.column_stride) {
@@ -87,6 +90,7 @@ struct Panels {
   }
 };
 
+// Where a product is written.
 struct Output {
   float* data;
   Index stride;

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <memory>
 #include <new>
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -121,6 +120,7 @@ struct Span {
   }
 };
 
+// Calls `body(span)` for each vector's worth of a row of this length.
 template <class Body>
 INLINE void each_span(Index length, Body body) {
   Index at = 0;
@@ -132,13 +132,11 @@ INLINE void each_span(Index length, Body body) {
 template <class Element = float>
 class Buffer {
  public:
-  explicit Buffer(Index size) : size_(size), data_(new (std::align_val_t{64}) Element[size]()) {}
+  explicit Buffer(Index size) : data_(new (std::align_val_t{64}) Element[size]()) {}
   Buffer(const Buffer&) = delete;
   ~Buffer() { operator delete[](data_, std::align_val_t{64}); }
   operator Element*() const { return data_; }
-  void clear() { std::fill_n(data_, size_, Element{}); }
 
  private:
-  Index size_;
   Element* data_;
 };

@@ -1,4 +1,4 @@
-"""Rows of an embedding table."""
+"""Rows of an embedding table. Once a micro-batch has left a gradient, later ones add only their rows to it."""
 
 from typing import Any
 
@@ -6,18 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskwork.ops.matmul import sums_in_place
+from maskwork.ops.cpu.matmul import summed_grad
 
 
 def embedding(table: Tensor, ids: Tensor) -> Tensor:
-    """`table[ids]`, for a vector of ids."""
-    rows: Tensor = _Rows.apply(table, ids) if table.is_cpu and table.dtype == torch.float32 else F.embedding(ids, table)
+    rows: Tensor = _Embedding.apply(table, ids) if table.dtype == torch.float32 else F.embedding(ids, table)
     return rows
 
 
-class _Rows(torch.autograd.Function):
-    """Once a micro-batch has left a gradient, later ones add only their rows to it, not a table of zeros."""
-
+class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, ids: Tensor) -> Tensor:
         ctx.shape = table.shape
@@ -27,7 +24,8 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
         table, ids = ctx.saved_tensors
-        if not sums_in_place(table):
+        total = summed_grad(table)
+        if total is None:
             return grad.new_zeros(ctx.shape).index_add_(0, ids, grad), None
-        table.grad.index_add_(0, ids, grad)
+        total.index_add_(0, ids, grad)
         return None, None

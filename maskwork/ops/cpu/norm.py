@@ -1,0 +1,31 @@
+"""The calls into norm.cpp."""
+
+import torch
+from torch import Tensor
+
+from maskwork.ops.cpu.library import Arguments, Kernels
+from maskwork.ops.fused_norm import NormBackward, NormForward
+from maskwork.ops.randomness import Dropout
+
+
+class CpuNorm(Kernels):
+    """The `NormKernels` of this back end."""
+
+    def add_norm_forward(self, tensors: NormForward, drop: Dropout | None, eps: float, rms: bool) -> None:
+        held = Arguments()
+        adding = (held.values(tensors.x), held.values(tensors.bias), held.values(tensors.residual), held.dropout(drop))
+        norming = (held.values(tensors.weight), held.values(tensors.norm_bias), eps, rms)
+        outputs = (held.output(tensors.total), held.output(tensors.normed), tensors.moments)
+        self.library("add_norm_forward", *tensors.x.shape, *adding, *norming, *outputs)
+        held.write_back()
+
+    def add_norm_backward(self, tensors: NormBackward, drop: Dropout | None, rms: bool) -> Tensor:
+        held = Arguments()
+        rows, channels = tensors.grad_x.shape
+        sums = tensors.grad_x.new_empty(3, channels, dtype=torch.float32)
+        grads = (held.values(tensors.grad_total), held.values(tensors.grad_normed))
+        saved = (held.values(tensors.total), tensors.moments, held.values(tensors.weight), held.dropout(drop), rms)
+        outputs = (held.output(tensors.grad_x), held.output(tensors.grad_residual), sums)
+        self.library("add_norm_backward", rows, channels, *grads, *saved, *outputs)
+        held.write_back()
+        return sums

@@ -1,0 +1,63 @@
+"""Bias, activation, gate and dropout in one pass, for any back end that brings a forward and a backward kernel."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from maskwork.ops.randomness import Dropout
+from maskwork.ops.reference.activation import check_activation
+
+
+class ActivationInputs(NamedTuple):
+    """The arguments of `reference.activation`."""
+
+    x: Tensor
+    bias: Tensor | None
+    gate: Tensor | None
+    kind: str
+    drop: Dropout | None
+
+
+class ActivationKernels(Protocol):
+    """What a back end brings. Inputs may have any strides."""
+
+    def activation_forward(self, inputs: ActivationInputs, out: Tensor) -> None: ...
+
+    def activation_backward(
+        self, inputs: ActivationInputs, grad_out: Tensor, grad_x: Tensor, grad_gate: Tensor | None
+    ) -> Tensor | None:
+        """Writes the gradients of x and of the gate, and returns the bias's in fp32."""
+
+
+class FusedActivation:
+    """The op `activation`, on a back end's kernels."""
+
+    def __init__(self, kernels: ActivationKernels) -> None:
+        self.kernels = kernels
+
+    def activation(
+        self, x: Tensor, bias: Tensor | None, kind: str, *, gate: Tensor | None = None, drop: Dropout | None = None
+    ) -> Tensor:
+        check_activation(kind)
+        out: Tensor = _Activation.apply(x, bias, gate, kind, drop, self.kernels)
+        return out
+
+
+class _Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, gate: Tensor | None, *settings: Any) -> Tensor:
+        ctx.kind, ctx.drop, ctx.kernels = settings
+        ctx.save_for_backward(x, bias, gate)
+        out = x.new_empty(x.shape)
+        ctx.kernels.activation_forward(ActivationInputs(x, bias, gate, ctx.kind, ctx.drop), out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, bias, gate = ctx.saved_tensors
+        grad_x = x.new_empty(x.shape)
+        grad_gate = None if gate is None else x.new_empty(x.shape)
+        inputs = ActivationInputs(x, bias, gate, ctx.kind, ctx.drop)
+        grad_bias = ctx.kernels.activation_backward(inputs, grad, grad_x, grad_gate)
+        return grad_x, grad_bias, grad_gate, None, None, None

@@ -1,0 +1,115 @@
+"""Bias, dropout, residual and norm in one pass, for any back end that brings a forward and a backward kernel."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from maskwork.ops.randomness import Dropout
+
+
+class NormForward(NamedTuple):
+    """The tensors of the forward kernel. Activations are [N, C], and the last three are written."""
+
+    x: Tensor
+    bias: Tensor | None
+    residual: Tensor | None
+    weight: Tensor | None
+    norm_bias: Tensor | None
+    total: Tensor | None
+    """`residual + dropout(x + bias)`; None when that would be x itself."""
+    normed: Tensor | None
+    """The norm of the total; None without a weight."""
+    moments: Tensor | None
+    """fp32 [N, 2]: each row's mean and inverse standard deviation."""
+
+
+class NormBackward(NamedTuple):
+    """The tensors of the backward kernel. At least one of the first two is given, and the last two are written."""
+
+    grad_total: Tensor | None
+    grad_normed: Tensor | None
+    total: Tensor | None
+    moments: Tensor | None
+    weight: Tensor | None
+    grad_x: Tensor
+    grad_residual: Tensor | None
+    """None when it would equal `grad_x` or `grad_total`."""
+
+
+class NormKernels(Protocol):
+    """What a back end brings. Inputs may have any strides."""
+
+    def add_norm_forward(self, tensors: NormForward, drop: Dropout | None, eps: float, rms: bool) -> None: ...
+
+    def add_norm_backward(self, tensors: NormBackward, drop: Dropout | None, rms: bool) -> Tensor:
+        """Returns fp32 [3, C]: the gradients of the bias, the weight and the norm's bias."""
+
+
+class FusedNorm:
+    """The four ops of `reference/norm.py`, on a back end's kernels."""
+
+    def __init__(self, kernels: NormKernels) -> None:
+        self.kernels = kernels
+
+    def dropout(self, x: Tensor, drop: Dropout | None) -> Tensor:
+        return x if drop is None else self.dropout_add_norm(x, None, None, drop, None, None, 0.0, rms=False)[0]
+
+    def dropout_add(self, x: Tensor, bias: Tensor | None, residual: Tensor, drop: Dropout | None) -> Tensor:
+        return self.dropout_add_norm(x, bias, residual, drop, None, None, 0.0, rms=False)[0]
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, rms: bool) -> Tensor:
+        return self.dropout_add_norm(x, None, None, None, weight, bias, eps, rms=rms)[1]
+
+    def dropout_add_norm(
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        drop: Dropout | None,
+        weight: Tensor | None,
+        norm_bias: Tensor | None,
+        eps: float,
+        *,
+        rms: bool,
+    ) -> tuple[Tensor, Tensor]:
+        total, normed = _AddNorm.apply(x, bias, residual, weight, norm_bias, self.kernels, drop, float(eps), rms)
+        return total, normed
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, Tensor | None]:
+        x, bias, residual, weight, norm_bias, kernels, drop, eps, rms = arguments
+        total = normed = moments = None
+        if bias is not None or residual is not None or drop is not None:
+            total = x.new_empty(x.shape)
+        if weight is not None:
+            normed = x.new_empty(x.shape)
+            moments = x.new_empty(x.shape[0], 2, dtype=torch.float32)
+            ctx.save_for_backward(x if total is None else total, moments, weight)
+        tensors = NormForward(x, bias, residual, weight, norm_bias, total, normed, moments)
+        kernels.add_norm_forward(tensors, drop, eps, rms)
+        ctx.kernels, ctx.drop, ctx.rms = kernels, drop, rms
+        ctx.set_materialize_grads(False)
+        return total, normed
+
+    @staticmethod
+    def backward(ctx: Any, grad_total: Tensor | None, grad_normed: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad = grad_total if grad_normed is None else grad_normed
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        total, moments, weight = ctx.saved_tensors or (None, None, None)
+        grad_x = grad.new_empty(grad.shape)
+        written = None
+        if grad_normed is None:
+            grad_residual = grad
+        elif ctx.drop is None:
+            grad_residual = grad_x
+        else:
+            grad_residual = written = grad.new_empty(grad.shape)
+        tensors = NormBackward(grad_total, grad_normed, total, moments, weight, grad_x, written)
+        # An unused norm gets zeros, not None: ranks must agree on which parameters have a gradient to reduce.
+        grad_bias, grad_weight, grad_norm_bias = ctx.kernels.add_norm_backward(tensors, ctx.drop, ctx.rms).unbind()
+        grads = (grad_x, grad_bias, grad_residual, grad_weight, grad_norm_bias, None, None, None, None)
+        return tuple(grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad, strict=True))

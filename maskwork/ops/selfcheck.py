@@ -1,0 +1,83 @@
+"""The check that a run starts with: each fast op against the reference, on the real device.
+
+Triton compiles a kernel again for each block size, each absent tensor and each size's divisibility by 16. So the
+cases take these from the model, and the kernels that are checked are those that train. Only the rows are few.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from maskwork.ops.cases import Case, Cases, disagreement
+from maskwork.ops.vocab_shard import VocabShard
+
+
+@dataclass(frozen=True)
+class OpShapes:
+    """What a model asks of the ops on one tensor rank. The defaults stand for no model in particular."""
+
+    width: int = 128
+    heads: int = 2
+    head_size: int = 64
+    seq_len: int = 128
+    ffn: int = 512
+    vocab_rows: int = 256
+    """Rows of this rank's output layer, padding included."""
+    vocab_size: int = 203
+    position_terms: tuple[str, ...] = ("none", "offset", "segments")
+    """The kinds of attention, as `Cases.attention` names them."""
+    activation: str = "gelu"
+    gated: bool = False
+    attention_bias: bool = True
+    feed_forward_bias: bool = True
+    rms_norm: bool = False
+    pre_norm: bool = False
+    dropout: float = 0.1
+    inner_dropout: bool = False
+
+
+def find_problems(ops: dict[str, Callable[..., Any]], cases: Iterator[Case]) -> dict[str, str]:
+    """For each op that differs from the reference on one of the cases, or fails to run, what went wrong."""
+    problems: dict[str, str] = {}
+    for case in cases:
+        if case.op not in ops or case.op in problems:
+            continue
+        try:
+            problem = disagreement(ops[case.op], case)
+        except Exception as error:  # a compiler or driver may raise anything
+            problem = f"{type(error).__name__}: {error}"
+        if problem:
+            problems[case.op] = problem
+    return problems
+
+
+def self_check_cases(shapes: OpShapes, device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
+    """At least one case for every op, whether or not the model uses it."""
+    cases, width, p, rms = Cases(device, dtype), shapes.width, shapes.dropout, shapes.rms_norm
+    yield from (cases.linear(), cases.linears(), cases.embedding())
+    yield from attention_cases(cases, shapes)
+    yield cases.dropout(channels=width)
+    yield cases.norm(channels=width, rms=rms, bias=not rms)
+    for bias in {shapes.attention_bias, shapes.feed_forward_bias}:
+        yield cases.dropout_add(channels=width, p=p, bias=bias)
+        case = cases.dropout_add_norm(channels=width, p=p, rms=rms, bias=bias, norm_bias=not rms)
+        yield case if shapes.pre_norm else replace(case, unused_output=0)
+    inner_p, bias = p if shapes.inner_dropout else 0, shapes.feed_forward_bias
+    for channels in (shapes.ffn, width):  # A head may have an activation too.
+        yield cases.activation(channels=channels, kind=shapes.activation, p=inner_p, bias=bias, gate=shapes.gated)
+    vocab = VocabShard(0, min(shapes.vocab_size, shapes.vocab_rows), None)
+    yield cases.linear_cross_entropy(7, 8, shapes.vocab_rows, vocab=vocab, label_smoothing=0.1, z_loss=0.01)
+    yield cases.lstm(cell=_shortened(shapes.ffn), projection=_shortened(width))
+
+
+def attention_cases(cases: Cases, shapes: OpShapes) -> Iterator[Case]:
+    length, heads = _shortened(shapes.seq_len), min(shapes.heads, 2)
+    for terms in shapes.position_terms:
+        yield cases.attention(2, length, length, heads, shapes.head_size, terms=terms, p=shapes.dropout)
+
+
+def _shortened(size: int) -> int:
+    """At most 95, with the same remainder by 16."""
+    return min(size, 80 + size % 16)

@@ -1,0 +1,85 @@
+"""The reference loss against torch and a published value; the fast one against it, in chunks and over shards."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from maskwork.ops import VocabShard, reference
+from maskwork.ops.cases import Case, Cases, disagreement
+from maskwork.ops.cpu.cross_entropy import CpuCrossEntropy
+from maskwork.ops.cpu.library import Library
+from maskwork.ops.matmul import Matmul
+from maskwork.ops.vocab_parallel_cross_entropy import VocabParallelCrossEntropy
+
+
+def fused(logits_per_chunk):
+    return VocabParallelCrossEntropy(CpuCrossEntropy(Library()), Matmul(), logits_per_chunk).linear_cross_entropy
+
+
+@pytest.fixture(params=["reference", "one chunk", "many chunks"])
+def loss(request):
+    if request.param == "reference":
+        return reference.linear_cross_entropy
+    return fused({"one chunk": 10**6, "many chunks": 90}[request.param])
+
+
+def test_the_loss_is_torchs(loss):
+    def oracle(x, weight, bias, labels, weights, label_smoothing, z_loss):
+        logits = F.linear(x, weight, bias)
+        labels = labels.masked_fill(labels < 0, -100)
+        losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)
+        losses = losses + z_loss * logits.logsumexp(1) ** 2
+        return (losses * weights * (labels >= 0)).sum(), F.cross_entropy(logits, labels, reduction="none").detach()
+
+    assert disagreement(loss, Cases().linear_cross_entropy(label_smoothing=0.1, z_loss=0.01), oracle) is None
+
+
+def test_unilms_smoothing_is_the_published_divergence(loss):
+    logits = torch.tensor([[0.1, 0.2, 0.3, 0.4]]).log().requires_grad_()
+    total, _ = loss(logits, torch.eye(4), None, torch.tensor([3]), torch.ones(1), label_smoothing=0.1, unsmoothed=0)
+    total.backward()
+    assert total.item() == pytest.approx(0.570935, abs=1e-6)
+    assert logits.grad[0].tolist() == pytest.approx([0.1, 0.15, 0.25, -0.5], abs=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_chunks_in_16_bits(dtype):
+    assert disagreement(fused(900), Cases(dtype=dtype).linear_cross_entropy(label_smoothing=0.1)) is None
+
+
+def test_a_second_backward_pass_gives_the_same_gradients(loss):
+    case = Cases().linear_cross_entropy()
+    total, learned = 3 * case.call(loss)[0], list(case.learned().values())
+    first = torch.autograd.grad(total, learned, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(total, learned), first)
+
+
+@pytest.mark.parametrize("unsmoothed", [None, 0, 17])
+def test_shards_give_what_the_whole_vocabulary_gives(loss, unsmoothed, monkeypatch):
+    """23 ids on three shards of 16 rows, so the second has padding and the third nothing else."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store, cases = dist.HashStore(), Cases()
+    whole = cases.linear_cross_entropy(vocabulary=23, label_smoothing=0.1, unsmoothed=unsmoothed, z_loss=0.01)
+    weight = torch.cat((whole.arguments["weight"], cases.floats(25, 24, std=100))).detach().chunk(3)
+    bias = torch.cat((whole.arguments["bias"], cases.floats(25, std=100))).detach().chunk(3)
+
+    def on_rank(rank):
+        vocab = VocabShard(16 * rank, 23, dist.ProcessGroupGloo(store, rank, 3, timedelta(seconds=60)))
+        own = {"weight": weight[rank].requires_grad_(), "bias": bias[rank].requires_grad_(), "vocab": vocab}
+        return Case(whole.op, whole.arguments | own).results(loss)
+
+    with ThreadPoolExecutor(3) as pool:
+        ranks = list(pool.map(on_rank, range(3)))
+    expected = whole.results(reference.linear_cross_entropy)
+    for name in ("output 0", "output 1"):
+        assert all(torch.equal(results[name], ranks[0][name]) for results in ranks)
+        torch.testing.assert_close(ranks[0][name], expected[name])
+    torch.testing.assert_close(sum(results["gradient of x"] for results in ranks), expected["gradient of x"])
+    for name in ("gradient of weight", "gradient of bias"):
+        joined = torch.cat([results[name] for results in ranks])
+        torch.testing.assert_close(joined[:23], expected[name])
+        assert not joined[23:].any()
