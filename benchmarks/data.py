@@ -68,7 +68,7 @@ def resume_seconds(prepared: Path, rows: int = 1024) -> tuple[float, int]:
         Collective(),
         None,
     )
-    next(job.loaders.train.stream(range(128), 10**6, np.array([[0, 0, 512 * 10**6]] * 128)))
+    next(job.loaders.train.batches(range(128), 10**6, np.array([[0, 0, 512 * 10**6]] * 128)))
     return time.perf_counter() - started, count
 
 

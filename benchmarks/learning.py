@@ -30,7 +30,7 @@ RUNS = {
 
 
 def hidden_labels(mixture: Mixture, rows: int, batches: int) -> np.ndarray:
-    examples = (example for batch in islice(mixture.stream(range(rows)), batches) for example in batch.examples)
+    examples = (example for batch in islice(mixture.batches(range(rows)), batches) for example in batch.examples)
     return np.concatenate([example.labels[(example.labels >= 0) & example.hidden] for example in examples])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import DecodingConfig, read_settings, validate
-from maskwork.data_pipeline.loader.supervised import encode
+from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.distributed.context import default_device, init_distributed
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests

@@ -4,27 +4,37 @@ import functools
 import hashlib
 import io
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from maskwork.config import StorageConfig
-from maskwork.data_pipeline.shard_format import FORMAT_VERSION, MANIFEST, Manifest, ShardIndex, index_name
+from maskwork.data_pipeline.shard_format import (
+    FORMAT_VERSION,
+    MANIFEST,
+    UNFINISHED,
+    CorpusManifest,
+    ShardIndex,
+    index_name,
+)
 from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
 from maskwork.errors import UserError
 from maskwork.io.block_cache import BlockCache
 from maskwork.io.manifest import parse
-from maskwork.io.storage import Storage, shown
+from maskwork.io.storage import Storage, redact_url
 from maskwork.objectives.base import DOCUMENT, Text
 
 
 def is_prepared(location: str, settings: StorageConfig | None = None) -> bool:
+    """Whether this is a prepared folder, and not raw text. One whose preparation did not finish is refused."""
     storage = Storage(location, settings)
     if storage.remote:
         return not any(mark in location for mark in "*{") and storage.exists(MANIFEST)
-    if storage.exists("unfinished.json") and not storage.exists(MANIFEST):
+    if storage.exists(UNFINISHED) and not storage.exists(MANIFEST):
         raise UserError(f"{location} is not fully prepared. Run the same `maskwork data prepare` again to finish it.")
     return storage.exists(MANIFEST)
 
@@ -37,19 +47,25 @@ def _hashes_to(digest: str, what: str) -> Callable[[bytes], None]:
     return check
 
 
+def _last_word_start(text: Text) -> int:
+    return int(np.flatnonzero(text.starts).max(initial=0))
+
+
 class Corpus:
-    """Blocks are numbered through all shards, in the order of the text."""
+    """A prepared folder, local or remote. Its blocks are numbered through all shards, in the order of the text."""
 
     def __init__(self, location: str | Path, settings: StorageConfig | None = None) -> None:
-        self.name = shown(str(location))
+        self.name = redact_url(str(location))
         self.storage = Storage(str(location), settings)
         if not is_prepared(str(location), settings):
             raise UserError(f"{self.name} is not a prepared folder: it has no {MANIFEST}. Run `maskwork data prepare`.")
         self.manifest = manifest = parse(
-            Manifest, self.storage.read(MANIFEST), self.storage.name_of(MANIFEST), FORMAT_VERSION
+            CorpusManifest, self.storage.read(MANIFEST), self.storage.name_of(MANIFEST), FORMAT_VERSION
         )
         self.shard_tokens = np.array([shard.tokens for shard in manifest.shards], np.int64)
-        self.first_blocks = np.concatenate(([0], np.cumsum(-(-self.shard_tokens // manifest.block_tokens))))
+        shard_blocks = (self.shard_tokens + manifest.block_tokens - 1) // manifest.block_tokens
+        self.first_blocks = np.concatenate(([0], np.cumsum(shard_blocks)))
+        """The number of each shard's first block, and then the number of blocks."""
         self.blocks = int(self.first_blocks[-1])
         if self.shard_tokens.sum() != manifest.tokens or manifest.valid_blocks > max(1, self.blocks // 2):
             raise UserError(f"{self.storage.name_of(MANIFEST)} is damaged: its counts do not add up.")
@@ -64,7 +80,7 @@ class Corpus:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for corpora that give the same run."""
+        """A hash that is equal for corpora that give the same run."""
         parts = [str(self.manifest.valid_blocks), *(shard.index_sha256 for shard in self.manifest.shards)]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
@@ -74,48 +90,37 @@ class Corpus:
         shard = int(np.searchsorted(self.first_blocks, number, "right")) - 1
         data = self._read_block(shard, number - int(self.first_blocks[shard]))
         members = {member["fname"].partition(".")[2]: member["data"] for member in tar_file_iterator(io.BytesIO(data))}
-        tokens, starts = (
-            np.load(io.BytesIO(members[f"{name}.npy"]), allow_pickle=False) for name in ("tokens", "starts")
-        )
+        tokens = np.load(io.BytesIO(members["tokens.npy"]), allow_pickle=False)
+        starts = np.load(io.BytesIO(members["starts.npy"]), allow_pickle=False)
         return Text(tokens.astype(np.int64), starts)
 
     def documents(self) -> Iterator[Iterator[str]]:
         """Each document's text, in parts."""
-        runs = self._runs()
-        following = next(runs, None)
+        for _, stretches in groupby(self._stretches(), key=itemgetter(0)):
+            yield self._decode(stretch for _, stretch in stretches)
 
-        def parts() -> Iterator[str]:
-            nonlocal following
-            context: list[int] = []
-            while following is not None:
-                # Some decoders treat a text's first token specially, so a later part is decoded behind one.
-                ids = following[1]
-                known = len(self.tokenizer.decode(context, skip_special_tokens=False))
-                yield self.tokenizer.decode(context + ids, skip_special_tokens=False)[known:]
-                context, following = following[2], next(runs, None)
-                if following and following[0]:
-                    return
-
-        while following is not None:
-            yield parts()
-
-    def _runs(self) -> Iterator[tuple[bool, list[int], list[int]]]:
-        """Stretches of whole words within a document: whether it opens one, its ids, and its last word's."""
+    def _stretches(self) -> Iterator[tuple[int, Text]]:
+        """The corpus in stretches of whole words, each with the number of the document that it lies in."""
         pending = Text(np.empty(0, np.int64), np.empty(0, np.uint8))
+        document = 0
         for number in range(self.blocks):
-            block = self.block(number)
-            text = Text(np.concatenate((pending.tokens, block.tokens)), np.concatenate((pending.starts, block.starts)))
-            words = text.starts.nonzero()[0]
-            end = len(text) if number == self.blocks - 1 else int(words[-1]) if len(words) else 0
-            cuts = sorted({0, *(text.starts[:end] & DOCUMENT).nonzero()[0].tolist(), end})
-            for start, stop in pairwise(cuts):
-                last_word = max(start, int(words[np.searchsorted(words, stop) - 1]))
-                yield (
-                    bool(text.starts[start] & DOCUMENT),
-                    text.tokens[start:stop].tolist(),
-                    text.tokens[last_word:stop].tolist(),
-                )
+            text = Text.joined([pending, self.block(number)])
+            # A block's last word may go on in the next block.
+            end = len(text) if number == self.blocks - 1 else _last_word_start(text)
+            openings = np.flatnonzero(text.starts[:end] & DOCUMENT).tolist()
+            for start, stop in pairwise(sorted({0, *openings, end})):
+                if text.starts[start] & DOCUMENT:
+                    document += 1
+                yield document, text.cut(start, stop)
             pending = text.cut(end, len(text))
+
+    def _decode(self, stretches: Iterator[Text]) -> Iterator[str]:
+        """The text of each stretch. Some decoders treat a first token specially, so each follows the word before it."""
+        decode = functools.partial(self.tokenizer.decode, skip_special_tokens=False)
+        previous_word: list[int] = []
+        for stretch in stretches:
+            yield decode(previous_word + stretch.tokens.tolist())[len(decode(previous_word)) :]
+            previous_word = stretch.tokens[_last_word_start(stretch) :].tolist()
 
     def check_size(self, shard: int) -> None:
         entry = self.manifest.shards[shard]
@@ -125,6 +130,7 @@ class Corpus:
             )
 
     def verify(self, shard: int) -> None:
+        """Check a shard's size and the hash of each of its blocks."""
         self.check_size(shard)
         for block in range(len(self._index(shard).sha256)):
             self._read_block(shard, block)
@@ -150,3 +156,44 @@ class Corpus:
         if self.cache:
             self.cache.put(digest, data)
         return data
+
+
+class Split:
+    """The blocks of a corpus that are trained on, or those that are held out. With `everything`, all are held out.
+
+    The corpus begins with `valid_blocks` groups of `group` blocks, and the middle block of each is held out. So
+    held-out block k has the number `middle + k * group`. All else follows from that, without a list of blocks.
+    """
+
+    def __init__(self, corpus: Corpus, held_out: bool, everything: bool = False) -> None:
+        self.corpus, self.held_out, self.block_tokens = corpus, held_out, corpus.manifest.block_tokens
+        self._valid_blocks = corpus.blocks if everything else corpus.manifest.valid_blocks
+        self._group = corpus.blocks // self._valid_blocks
+        self._middle = (self._group - 1) // 2
+        self.blocks = self._valid_blocks if held_out else corpus.blocks - self._valid_blocks
+
+        # Only a shard's last block can be short.
+        last_blocks = corpus.first_blocks[1:] - 1
+        missing = -corpus.shard_tokens % self.block_tokens
+        valid_before = self._held_out_before(last_blocks)
+        is_held_out = self._held_out_before(last_blocks + 1) > valid_before
+        is_ours = (is_held_out == held_out) & (missing > 0)
+        self.short = (valid_before if held_out else last_blocks - valid_before)[is_ours]
+        """The indices, within this split, of its short blocks."""
+        self.missing = missing[is_ours]
+        """How many tokens each of those lacks."""
+        self.tokens = self.blocks * self.block_tokens - int(self.missing.sum())
+
+    def _held_out_before(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """How many held-out blocks precede each block n: `middle + k * group < n` for k < (n - middle) / group."""
+        rounded_up = (numbers - self._middle + self._group - 1) // self._group
+        return np.clip(rounded_up, 0, self._valid_blocks)
+
+    def block_number(self, index: int) -> int:
+        """The number in the corpus of this split's block `index`."""
+        if self.held_out:
+            return self._middle + index * self._group
+        # Held-out block k follows `middle + k * (group - 1)` training blocks, so it precedes this one if that is at
+        # most `index`. The count of such k is never negative, because middle <= group - 1.
+        held_out_before = (index - self._middle) // (self._group - 1) + 1
+        return index + min(self._valid_blocks, held_out_before)

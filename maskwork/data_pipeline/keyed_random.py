@@ -14,6 +14,7 @@ def _digest(key: tuple[object, ...]) -> int:
 
 
 def uniform(*key: object) -> float:
+    """A number in [0, 1) that depends on the key alone."""
     return _digest(key) % 2**53 / 2**53
 
 
@@ -39,7 +40,8 @@ class Shuffle:
 
     def __init__(self, size: int, *key: object) -> None:
         self.size = size
-        self.bits = max(2, -(-(size - 1).bit_length() // 2))
+        self.bits = max(2, ((size - 1).bit_length() + 1) // 2)
+        """The width of each of an index's two halves."""
         self.keys = [_digest((*key, index)) % 2**32 for index in range(6)]
 
     def __getitem__(self, position: int) -> int:
@@ -62,7 +64,8 @@ class Shuffle:
         return positions
 
     def _mix(self, half: Half, key: int) -> Half:
+        """The round function: an integer hash, cut to the width of a half."""
         # Products stay below 2**63, so Python's integers and numpy's agree.
-        mixed = (half ^ key) * 0x45D9F3B & 0xFFFFFFFF
-        mixed = (mixed ^ mixed >> 16) * 0x45D9F3B & 0xFFFFFFFF
-        return (mixed ^ mixed >> 16) & (1 << self.bits) - 1
+        mixed = ((half ^ key) * 0x45D9F3B) & 0xFFFFFFFF
+        mixed = ((mixed ^ (mixed >> 16)) * 0x45D9F3B) & 0xFFFFFFFF
+        return (mixed ^ (mixed >> 16)) & ((1 << self.bits) - 1)

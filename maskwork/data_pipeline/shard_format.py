@@ -16,10 +16,12 @@ from maskwork.objectives.base import DOCUMENT, Text
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+UNFINISHED = "unfinished.json"
+"""Holds a preparation's settings until its manifest is written."""
 
 
 class ShardIndex(VersionedModel):
-    """Block i lies in bytes offsets[i] to offsets[i + 1]; together the blocks cover the whole file."""
+    """The file beside a shard. Block i lies in bytes offsets[i] to offsets[i + 1], and has the hash sha256[i]."""
 
     tokens: NonNegativeInt
     documents: NonNegativeInt
@@ -29,13 +31,17 @@ class ShardIndex(VersionedModel):
 
 
 class Shard(VersionedModel):
+    """A shard's entry in the manifest."""
+
     name: Annotated[str, Field(pattern=r"^\w[\w-]*\.tar$")]
     tokens: PositiveInt
     bytes: PositiveInt
     index_sha256: Digest
 
 
-class Manifest(VersionedModel):
+class CorpusManifest(VersionedModel):
+    """A prepared folder's manifest.json."""
+
     format_version: int = FORMAT_VERSION
     documents: NonNegativeInt
     tokens: PositiveInt
@@ -56,7 +62,7 @@ def index_name(shard: str) -> str:
 
 
 class ShardWriter:
-    """Cuts tokens into blocks as they come. The index is written last, and marks the shard as finished."""
+    """Writes one shard, a block at a time. The index is written last, and marks the shard as finished."""
 
     def __init__(self, path: Path, block_tokens: int, unknown: int) -> None:
         self.path, self.block_tokens, self.unknown = path, block_tokens, unknown
@@ -71,15 +77,14 @@ class ShardWriter:
         self.documents += int(np.count_nonzero(text.starts & DOCUMENT))
         self.unknown_tokens += int(np.count_nonzero(text.tokens == self.unknown))
         if self.pending:
-            text = Text(
-                np.concatenate((self.pending.tokens, text.tokens)), np.concatenate((self.pending.starts, text.starts))
-            )
+            text = Text.joined([self.pending, text])
         whole = len(text) // self.block_tokens * self.block_tokens
         for start in range(0, whole, self.block_tokens):
             self._write(text.cut(start, start + self.block_tokens))
         self.pending = text.cut(whole, len(text))
 
     def finish(self) -> None:
+        """Write the last, short block and the index. The tar's closing bytes count as part of the last block."""
         if self.pending:
             self._write(self.pending)
         with self.file:

@@ -9,14 +9,18 @@ from pathlib import Path
 
 
 class BlockCache:
+    """Keeps up to `capacity` bytes, and drops the blocks that were used longest ago."""
+
     def __init__(self, folder: Path, capacity: int) -> None:
         self.folder, self.capacity = folder / "maskwork-blocks", capacity
         self.lock = threading.Lock()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.added = 0
+        """Bytes written since the folder was last listed."""
         self._evict()
 
     def get(self, digest: str) -> bytes | None:
+        """The block with this hash, unless it is absent or damaged."""
         with suppress(OSError):
             data = (self.folder / digest).read_bytes()
             (self.folder / digest).touch()
@@ -36,8 +40,9 @@ class BlockCache:
                 self.added += len(data)
 
     def _evict(self, needed: int = 0) -> None:
-        """Frees a tenth, so that the folder is listed only once in a while."""
-        self.added, entries = 0, []
+        """Delete old blocks until a tenth of the capacity is free, so that the folder is seldom listed."""
+        self.added = 0
+        entries = []
         for path in self.folder.iterdir():
             with suppress(OSError):
                 if re.fullmatch(r"[0-9a-f]{64}(\.\d+)?", path.name):

@@ -9,6 +9,7 @@ from maskwork.errors import UserError
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """Write a file so that a reader finds the old content or the new, and never a part."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
@@ -21,7 +22,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def write_result(path: Path, content: str | bytes) -> None:
-    """A file that a user named."""
+    """Write a file that the user named. Its folder is made, and a failure is a `UserError`."""
     make_folder(path.absolute().parent)
     try:
         write_atomically(path, content)
@@ -46,7 +47,7 @@ def make_folder(folder: Path) -> None:
 
 
 def lock_folder(folder: Path) -> IO[bytes]:
-    """Keeps other jobs out until the returned file is closed, or this process ends in any way."""
+    """Keep other jobs out until the returned file is closed, or this process ends in any way."""
     make_folder(folder)
     try:
         file = (folder / ".lock").open("ab")

@@ -18,11 +18,9 @@ def locate(name: str, *, weights: bool) -> Path:
     """The local folder of a model, downloaded if need be."""
     if Path(name).is_dir():
         return Path(name)
-    if (
-        not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
-        or Path(name).exists()
-        or ("/" in name and Path(name).parent.is_dir())
-    ):
+    is_hub_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+    looks_local = Path(name).exists() or ("/" in name and Path(name).parent.is_dir())
+    if looks_local or not is_hub_name:
         raise UserError(f"{name} is not a folder. Name a run, an exported folder or a Hugging Face model.")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -30,8 +28,9 @@ def locate(name: str, *, weights: bool) -> Path:
     if not sys.stderr.isatty():
         disable_progress_bars()
 
+    alternatives = _WEIGHTS if weights else ([],)
     try:
-        for patterns in _WEIGHTS if weights else [[]]:
+        for patterns in alternatives:
             folder = Path(snapshot_download(name, allow_patterns=_DESCRIPTIONS + patterns, ignore_patterns=["*/*"]))
             if patterns and any(folder.glob(patterns[0])):
                 break

@@ -11,22 +11,25 @@ Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class VersionedModel(BaseModel):
+    """The base of every stored JSON file's type."""
+
     model_config = ConfigDict(defer_build=True)
 
 
 class NewerFormat(UserError):
-    """Not damage: a later maskwork wrote it."""
+    """A file that a later release wrote. Unlike a damaged one, it must not be passed over or deleted."""
 
 
-Kind = TypeVar("Kind", bound=VersionedModel)
+Model = TypeVar("Model", bound=VersionedModel)
 
 
-def parse(kind: type[Kind], data: bytes, origin: str, newest: int | None = None) -> Kind:
+def parse(model: type[Model], data: bytes, origin: str, newest: int | None = None) -> Model:
+    """Check a JSON file against its type. `origin` names it in messages; `newest` is the last known format version."""
     try:
         values = json.loads(data)
         if newest is not None and (version := values["format_version"]) > newest:
             raise NewerFormat(f"{origin} has format {version}; this maskwork reads up to {newest}. Upgrade it.")
-        return kind.model_validate(values)
+        return model.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
         raise UserError(f"{origin} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None

@@ -1,20 +1,25 @@
 """Reading from local disks, HTTP(S) and object stores, with time-outs and retries."""
 
-import io
 import logging
 import re
 import threading
 from collections.abc import Callable
+from io import BufferedReader, BytesIO
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 import fsspec
+import tenacity
+from fsspec.spec import AbstractBufferedFile
 
 from maskwork.config import StorageConfig
 from maskwork.errors import UserError
 
 # Not every fsspec protocol: some of them run programs or mount other files.
 SCHEMES = ("file", "http", "https", "s3", "gs", "gcs", "az", "abfs", "hf")
+
+# Each client library has its own exceptions for a failed request, so it is these that are listed.
+_PROGRAMMING_ERRORS = (AssertionError, AttributeError, LookupError, NameError, NotImplementedError, TypeError)
 
 Result = TypeVar("Result")
 
@@ -25,13 +30,13 @@ def is_url(location: str) -> bool:
     return re.match(r"[a-zA-Z][\w+.:-]*://", location) is not None
 
 
-def shown(location: str) -> str:
+def redact_url(location: str) -> str:
     """A location for messages: without a password or a signed query."""
     return re.sub(r"(?<=://)[^/@\s]*@|\?\S*", "", location) if "://" in location else location
 
 
 class Storage:
-    """A folder or a file, wherever it is."""
+    """A folder or a file, wherever it is. Methods take the name of a file in the folder, or "" for the file itself."""
 
     def __init__(self, location: str, settings: StorageConfig | None = None) -> None:
         self.location = location
@@ -39,18 +44,18 @@ class Storage:
         self.retries = 0
         scheme = location.partition("://")[0].lower() if is_url(location) else "file"
         if scheme not in SCHEMES or (scheme != "file" and re.search(r"::(?![^\[]*\])", location)):
-            raise UserError(f"Cannot read {shown(location)}: use a path, or a URL of one of {', '.join(SCHEMES)}.")
+            raise UserError(f"Cannot read {redact_url(location)}: use a path, or a URL of one of {', '.join(SCHEMES)}.")
         self.remote = scheme != "file"
         self.abandoned = threading.Event()
         """Ends the retries, which would otherwise keep a finished process alive."""
         try:
-            self.system = fsspec.filesystem(scheme, **self._options(scheme))
+            self.fs = fsspec.filesystem(scheme, **self._options(scheme))
         except ImportError as error:
             raise UserError(
                 f"Reading {scheme}:// URLs needs another package: {error}. For HTTP and S3, "
                 "run pip install '.[remote]' in the maskwork checkout."
             ) from error
-        self.root: str = self.system._strip_protocol(location)
+        self.root: str = self.fs._strip_protocol(location)
 
     def _options(self, scheme: str) -> dict[str, Any]:
         seconds = self.settings.timeout
@@ -61,26 +66,23 @@ class Storage:
             import aiohttp
 
             timeout = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
-            return {
-                "client_kwargs": {
-                    "timeout": timeout,
-                    "auto_decompress": False,
-                    "headers": {"Accept-Encoding": "identity"},
-                }
-            }
+            headers = {"Accept-Encoding": "identity"}
+            return {"client_kwargs": {"timeout": timeout, "auto_decompress": False, "headers": headers}}
         return {}
 
     def name_of(self, name: str) -> str:
-        return f"{shown(self.location).rstrip('/')}/{name}" if name else shown(self.location)
+        """A file's name for messages."""
+        return f"{redact_url(self.location).rstrip('/')}/{name}" if name else redact_url(self.location)
 
     def path_of(self, name: str) -> str:
+        """A file's path for fsspec. An HTTP query, which may be a signature, stays at the end."""
         folder, mark, query = self.root.partition("?") if self.root.startswith("http") else (self.root, "", "")
         return f"{folder.rstrip('/')}/{name}{mark}{query}" if name else self.root
 
     def exists(self, name: str) -> bool:
         def probe() -> bool:
             try:
-                self.system.cat_file(self.path_of(name), start=0, end=1)
+                self.fs.cat_file(self.path_of(name), start=0, end=1)
             except (FileNotFoundError, NotADirectoryError):
                 return False
             return True
@@ -88,7 +90,7 @@ class Storage:
         return self.retry(probe, self.name_of(name)) if self.remote else Path(self.path_of(name)).is_file()
 
     def size(self, name: str) -> int:
-        return int(self.retry(lambda: self.system.size(self.path_of(name)), self.name_of(name)))
+        return int(self.retry(lambda: self.fs.size(self.path_of(name)), self.name_of(name)))
 
     def read(
         self, name: str, span: tuple[int, int] | None = None, check: Callable[[bytes], None] | None = None
@@ -97,7 +99,7 @@ class Storage:
 
         def attempt() -> bytes:
             start, end = span or (None, None)
-            data: bytes = self.system.cat_file(self.path_of(name), start=start, end=end)
+            data: bytes = self.fs.cat_file(self.path_of(name), start=start, end=end)
             if span and len(data) > span[1] - span[0]:  # a server that ignores ranges
                 data = data[span[0] : span[1]]
             if span and len(data) < span[1] - span[0]:
@@ -111,51 +113,60 @@ class Storage:
     def open(self, size: int) -> IO[bytes]:
         """The location itself as a seekable file, each block of which is retried."""
         if not size:
-            return io.BytesIO(self.read(""))
-        return io.BufferedReader(_Ranges(self, size), 1 << 23)
+            return BytesIO(self.read(""))
+        return BufferedReader(_RetriedFile(self, self.root, size=size, cache_type="none"), 1 << 23)
 
     def retry(self, attempt: Callable[[], Result], name: str, missing_is_final: bool = False) -> Result:
-        """A restarting store may deny that it has a file, so even that is tried again."""
-        failures = 0
-        while True:
-            try:
-                return attempt()
-            except Exception as error:  # each client library has its own kinds
-                missing = isinstance(error, FileNotFoundError) and not isinstance(error.__cause__, OSError)
-                problem = (
-                    "it does not exist" if missing else shown(str(error.__cause__ or error)) or type(error).__name__
-                )
-                denied = (
-                    isinstance(error, PermissionError)
-                    or "Credentials" in type(error).__name__
-                    or getattr(error, "status", 0) in (401, 403)
-                )
-                spent = failures == self.settings.retries or self.abandoned.is_set()
-                if not self.remote or spent or denied or (missing and missing_is_final):
-                    raise UserError(f"Cannot read {shown(name)}: {problem}.") from error
-            pause = min(30, 0.25 * 2**failures)
-            logger.warning("Reading %s failed (%s); trying again in %g s.", shown(name), problem, pause)
-            failures, self.retries = failures + 1, self.retries + 1
-            self.abandoned.wait(pause)
+        """Call `attempt`, and for a remote store call it again after a failure, with growing pauses.
+
+        A restarting store may deny that it has a file, so even that is tried again unless `missing_is_final`.
+        """
+
+        def may_pass(error: BaseException) -> bool:
+            if not isinstance(error, Exception) or isinstance(error, (*_PROGRAMMING_ERRORS, ValueError)):
+                return False
+            return self.remote and not _is_denied(error) and not (missing_is_final and _is_missing(error))
+
+        def note(state: tenacity.RetryCallState) -> None:
+            self.retries += 1
+            problem = _describe(state.outcome and state.outcome.exception())
+            logger.warning("Reading %s failed (%s); trying again in %g s.", name, problem, state.upcoming_sleep)
+
+        name = redact_url(name)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(may_pass),
+            stop=tenacity.stop_after_attempt(self.settings.retries + 1) | tenacity.stop_when_event_set(self.abandoned),
+            wait=tenacity.wait_exponential(multiplier=0.25, max=30),
+            sleep=tenacity.sleep_using_event(self.abandoned),
+            before_sleep=note,
+            reraise=True,
+        )
+        try:
+            return retrying(attempt)
+        except _PROGRAMMING_ERRORS:
+            raise
+        except Exception as error:
+            raise UserError(f"Cannot read {name}: {_describe(error)}.") from error
 
 
-class _Ranges(io.RawIOBase):
-    def __init__(self, storage: Storage, size: int) -> None:
-        self.storage, self.size, self.position = storage, size, 0
+def _is_missing(error: BaseException | None) -> bool:
+    # fsspec also raises FileNotFoundError from a failed connection.
+    return isinstance(error, FileNotFoundError) and not isinstance(error.__cause__, OSError)
 
-    def readable(self) -> bool:
-        return True
 
-    def seekable(self) -> bool:
-        return True
+def _is_denied(error: BaseException) -> bool:
+    no_credentials = "Credentials" in type(error).__name__
+    return no_credentials or isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403)
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
-        return self.position
 
-    def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self.size - self.position))
-        if count:
-            buffer[:count] = self.storage.read("", (self.position, self.position + count))
-        self.position += count
-        return count
+def _describe(error: BaseException | None) -> str:
+    if _is_missing(error):
+        return "it does not exist"
+    return redact_url(str(error and (error.__cause__ or error))) or type(error).__name__
+
+
+class _RetriedFile(AbstractBufferedFile):  # type: ignore[misc]
+    """fsspec's file object, with a `Storage` in the place of its file system."""
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return cast(Storage, self.fs).read("", (start, min(end, self.size)))

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.batch import Example
-from maskwork.data_pipeline.loader.build import build_data_loaders, prepare_sources
+from maskwork.data_pipeline.loader.build import build_data_loaders
+from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.models import get_model_spec
 from maskwork.training.resolve import resolve_settings, with_vocabulary
@@ -18,9 +19,9 @@ def first_examples(values: dict[str, Any], count: int) -> list[dict[str, str]]:
         reads_words = get_model_spec(config.model.family).reads_words
         bundle, locations = prepare_sources(config, Path(scratch), start.bundle if start else None, reads_words)
         mixture = build_data_loaders(with_vocabulary(config, bundle), bundle, locations).train
-        batches = mixture.stream(range(min(count, config.batch.global_size)))
-        drawn = islice(chain.from_iterable(zip(rows.kinds, rows.examples, strict=True) for rows in batches), count)
-        return [mixture.kinds[kind]._asdict() | _in_words(example, bundle) for kind, example in drawn]
+        batches = mixture.batches(range(min(count, config.batch.global_size)))
+        drawn = islice(chain.from_iterable(zip(rows.components, rows.examples, strict=True) for rows in batches), count)
+        return [mixture.components[kind]._asdict() | _in_words(example, bundle) for kind, example in drawn]
 
 
 def _in_words(example: Example, bundle: TokenizerBundle) -> dict[str, str]:

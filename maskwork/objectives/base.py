@@ -1,7 +1,7 @@
 """What an objective is given, and what it promises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -70,13 +70,18 @@ class Text:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @staticmethod
+    def joined(parts: Sequence["Text"]) -> "Text":
+        return Text(np.concatenate([part.tokens for part in parts]), np.concatenate([part.starts for part in parts]))
+
     def cut(self, start: int, stop: int) -> "Text":
         return Text(self.tokens[start:stop], self.starts[start:stop])
 
     def mirrored(self) -> "Text":
         """The text from right to left, where a word starts at its last token."""
         starts = np.empty_like(self.starts)
-        starts[:1], starts[1:] = WORD, self.starts[:0:-1]
+        starts[:1] = WORD
+        starts[1:] = self.starts[:0:-1]
         return Text(self.tokens[::-1], starts)
 
 

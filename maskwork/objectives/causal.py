@@ -8,10 +8,12 @@ from maskwork.objectives.base import BREAK, DOCUMENT, Objective, ObjectiveContex
 
 
 class CausalLm(Objective):
-    def __init__(self, frame: ObjectiveContext, settings: Section) -> None:
-        self.eos = frame.vocabulary.need("eos", "causal_lm")
-        self.window, self.predictions = frame.length + 1, frame.length
-        self.steps = np.arange(frame.length)
+    """Each token predicts the next, and a document's last one the end token. A window has one token to spare."""
+
+    def __init__(self, context: ObjectiveContext, settings: Section) -> None:
+        self.eos = context.vocabulary.need("eos", "causal_lm")
+        self.window, self.predictions = context.length + 1, context.length
+        self.steps = np.arange(context.length)
 
     def advance(self, window: Window) -> int:
         return self.predictions
@@ -21,6 +23,7 @@ class CausalLm(Objective):
         ends = opens[1:]
         labels = np.where(ends, self.eos, window.tokens[1:].astype(np.int64))
         labels[(window.starts[1:] & BREAK).astype(bool)] = PADDING
-        position = self.steps - np.maximum.accumulate(self.steps * opens[:-1])
+        document_start = np.maximum.accumulate(np.where(opens[:-1], self.steps, 0))
+        position = self.steps - document_start
         inputs = Tokens(window.tokens[:-1], rank=self.steps, document=opens[:-1].cumsum(), position=position)
         return Example(inputs, self.steps, labels, ~ends)

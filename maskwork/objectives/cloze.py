@@ -1,6 +1,7 @@
 """BERT's masked language modelling (Devlin et al., 2019), and UniLM's four kinds of it (Dong et al., 2019)."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -10,15 +11,20 @@ from pydantic import Field, NonNegativeFloat
 from maskwork.batch import PADDING, Example, Integers, Tokens
 from maskwork.config import Section
 from maskwork.errors import UserError
-from maskwork.objectives.base import DOCUMENT, Objective, ObjectiveContext, Vocabulary, WeightedObjective, Window
+from maskwork.objectives.base import DOCUMENT, WORD, Objective, ObjectiveContext, Vocabulary, WeightedObjective, Window
 from maskwork.objectives.pairs import split_point, text_elsewhere
 from maskwork.objectives.text_to_text import source_then_target
 
 Rate = Annotated[float, Field(gt=0, le=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
+# UniLM's token types for its one-way rows. Pairs have 0 and 1, and seq2seq 4 and 5.
+_LEFT_TO_RIGHT_SEGMENT, _RIGHT_TO_LEFT_SEGMENT, _UNILM_SEGMENTS = 2, 3, 6
+
 
 class MaskedSettings(Section):
+    """The settings of `masked_lm`."""
+
     mask_rate: Rate = 0.15
     """Share of the text's tokens that are predicted."""
     whole_word: bool = False
@@ -28,6 +34,8 @@ class MaskedSettings(Section):
 
 
 class UnilmSettings(Section):
+    """The settings of `unilm`."""
+
     mask_rate: Rate = 0.15
     """Share of the text's tokens that are predicted."""
     ngram_rate: Probability = 0.2
@@ -43,7 +51,7 @@ class UnilmSettings(Section):
 
 
 class Masker:
-    """Of the targets, 80% become the mask token, 10% a random token, and 10% stay."""
+    """Hides a row's targets as BERT does: 80% become the mask token, 10% a random token, and 10% stay."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.mask = vocabulary.need("mask", "Masked language modelling")
@@ -62,26 +70,29 @@ class Masker:
 
 
 class MaskedLM(Objective):
-    """`pattern` says who sees what: packed, bidirectional, left_to_right, right_to_left or seq2seq."""
+    """Predicts a share of a row's tokens, which are hidden in its input.
+
+    `pattern` says who sees what: packed, bidirectional, left_to_right, right_to_left or seq2seq.
+    """
 
     def __init__(
-        self, frame: ObjectiveContext, pattern: str, rate: float, whole_word: bool = False, ngram_rate: float = 0
+        self, context: ObjectiveContext, pattern: str, rate: float, whole_word: bool = False, ngram_rate: float = 0
     ) -> None:
         self.pattern, self.whole_word, self.ngram_rate = pattern, whole_word, ngram_rate
-        self.cls, self.sep = (
-            np.array([frame.vocabulary.need(name, "Masked language modelling")]) for name in ("cls", "sep")
-        )
-        self.masker = Masker(frame.vocabulary)
+        self.cls = np.array([context.vocabulary.need("cls", "Masked language modelling")])
+        self.sep = np.array([context.vocabulary.need("sep", "Masked language modelling")])
+        self.masker = Masker(context.vocabulary)
         self.next_sentence = pattern == "bidirectional"
         self.paired = pattern in ("bidirectional", "seq2seq")
-        self.window = frame.length - 2 - self.paired
-        self.positions = np.arange(frame.length)
-        if self.window < 1 + self.paired:
-            raise UserError(f"The {pattern} cloze task needs data.seq_len of at least {3 + 2 * self.paired}.")
-        needed = {"packed": 0, "bidirectional": 2}.get(pattern, 6)
-        if frame.model.segments < needed:
+        texts = 2 if self.paired else 1
+        self.window = context.length - 1 - texts  # CLS, and a SEP after each text
+        self.positions = np.arange(context.length)
+        if self.window < texts:
+            raise UserError(f"The {pattern} cloze task needs data.seq_len of at least {1 + 2 * texts}.")
+        needed = {"packed": 0, "bidirectional": 2}.get(pattern, _UNILM_SEGMENTS)
+        if context.model.segments < needed:
             raise UserError(
-                f"The {pattern} cloze task needs {needed} token types; the model has {frame.model.segments}."
+                f"The {pattern} cloze task needs {needed} token types; the model has {context.model.segments}."
             )
         self.predictions = max(1, round(rate * self.window))
 
@@ -97,20 +108,21 @@ class MaskedLM(Objective):
             second, label = other, 1
         ids = np.concatenate((self.cls, window.tokens[:cut], self.sep, second.tokens, self.sep))
         starts = np.concatenate((window.starts[:cut], second.starts))
-        starts[cut] = 1
+        starts[cut] = WORD
         picked = self._pick(starts, rng)
-        tokens = (
-            Tokens(ids, segment=(self.positions >= cut + 2).astype(np.int32))
-            if self.next_sentence
-            else source_then_target(ids, cut + 2)
-        )
-        return self.masker(tokens, picked + 1 + (picked >= cut), rng, label)
+        second_start = cut + 2  # after CLS, the first text and SEP
+        if self.next_sentence:
+            tokens = Tokens(ids, segment=(self.positions >= second_start).astype(np.int32))
+        else:
+            tokens = source_then_target(ids, second_start)
+        return self.masker(tokens, picked + np.where(picked < cut, 1, 2), rng, label)
 
     def _single(self, ids: Integers, window: Window) -> Tokens:
+        """Who sees what in a row of one text."""
         if self.pattern == "left_to_right":
-            return Tokens(ids, rank=self.positions, segment=2)
+            return Tokens(ids, rank=self.positions, segment=_LEFT_TO_RIGHT_SEGMENT)
         if self.pattern == "right_to_left":
-            return Tokens(ids, rank=len(ids) - self.positions, segment=3)
+            return Tokens(ids, rank=len(ids) - self.positions, segment=_RIGHT_TO_LEFT_SEGMENT)
         opens = np.zeros(len(ids), np.bool_)
         opens[2:-1] = window.starts[1:] & DOCUMENT
         return Tokens(ids, document=opens.cumsum())
@@ -119,9 +131,11 @@ class MaskedLM(Objective):
         """Sorted indices of exactly `predictions` tokens: those of the lowest random priority."""
         priority = rng.random(len(starts))
         if self.whole_word:
+            # A word's tokens share one priority. The tiny slope breaks ties from left to right.
             word = starts.astype(bool).cumsum()
             priority = priority[word - word[0]] + self.positions[: len(starts)] * 1e-12
         elif self.ngram_rate:
+            # A token that opens an n-gram lends its priority to the next one or two. A priority of 2 never wins.
             length = rng.random(len(starts)) / self.ngram_rate
             bigrams = np.where(length < 1, priority, 2)
             trigrams = np.where(length < 0.5, priority, 2)
@@ -132,20 +146,16 @@ class MaskedLM(Objective):
         return picked
 
 
-def masked_lm(frame: ObjectiveContext, settings: MaskedSettings) -> Objective:
-    return MaskedLM(
-        frame, "bidirectional" if settings.next_sentence else "packed", settings.mask_rate, settings.whole_word
-    )
+def masked_lm(context: ObjectiveContext, settings: MaskedSettings) -> Objective:
+    """BERT's objective: packed documents, or pairs with next-sentence prediction."""
+    pattern = "bidirectional" if settings.next_sentence else "packed"
+    return MaskedLM(context, pattern, settings.mask_rate, settings.whole_word)
 
 
-def unilm(frame: ObjectiveContext, settings: UnilmSettings) -> list[WeightedObjective]:
+def unilm(context: ObjectiveContext, settings: UnilmSettings) -> list[WeightedObjective]:
+    """UniLM's mixture of four patterns of attention."""
     weights = {name: getattr(settings, name) for name in ("bidirectional", "left_to_right", "right_to_left", "seq2seq")}
     if not any(weights.values()):
         raise UserError(f"At least one of objective.{', '.join(weights)} must be above 0.")
-    return [
-        WeightedObjective(
-            f"unilm_{pattern}", weight, MaskedLM(frame, pattern, settings.mask_rate, ngram_rate=settings.ngram_rate)
-        )
-        for pattern, weight in weights.items()
-        if weight
-    ]
+    cloze = partial(MaskedLM, context, rate=settings.mask_rate, ngram_rate=settings.ngram_rate)
+    return [WeightedObjective(f"unilm_{name}", weight, cloze(name)) for name, weight in weights.items() if weight]

@@ -11,10 +11,12 @@ from maskwork.errors import UserError, import_users_code
 from maskwork.objectives.base import Objective, ObjectiveContext, Window
 
 
-class Custom(Objective):
-    def __init__(self, frame: ObjectiveContext, path: str, settings: Mapping[str, Any]) -> None:
-        self.frame, self.path, self.settings = frame, path, settings
-        self.window = self.predictions = frame.length
+class CustomObjective(Objective):
+    """Calls a user's function, and checks each example that it returns."""
+
+    def __init__(self, context: ObjectiveContext, path: str, settings: Mapping[str, Any]) -> None:
+        self.context, self.path, self.settings = context, path, settings
+        self.window = self.predictions = context.length
         self.function = import_users_code(path, "objective")
         try:
             inspect.signature(self.function).bind(None, None, None, **settings)
@@ -24,7 +26,7 @@ class Custom(Objective):
             ) from None
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
-        example = self.function(window, rng, self.frame.vocabulary, **self.settings)
+        example = self.function(window, rng, self.context.vocabulary, **self.settings)
         if problem := self._problem(example):
             raise UserError(f"The objective {self.path} {problem}.")
         return example
@@ -32,20 +34,20 @@ class Custom(Objective):
     def _problem(self, example: object) -> str | None:
         if not isinstance(example, Example):
             return f"returned {type(example).__name__}, not a maskwork.Example"
-        if (example.decoder is not None) != self.frame.model.traits.encoder_decoder:
+        if (example.decoder is not None) != self.context.model.traits.encoder_decoder:
             return "must set `decoder` for an encoder-decoder family such as T5, and for no other"
         if len(example.targets) != len(example.labels):
             return f"gave {len(example.targets)} targets and {len(example.labels)} labels"
         if not _within(example.targets, 0, len((example.decoder or example.inputs).ids)):
             return "gave a target outside its row"
-        if not _within(example.labels, PADDING, self.frame.vocabulary.size):
+        if not _within(example.labels, PADDING, self.context.vocabulary.size):
             return "gave a label outside the vocabulary"
         return self._problem_of(example.inputs) or (example.decoder and self._problem_of(example.decoder)) or None
 
     def _problem_of(self, tokens: Tokens) -> str | None:
-        if not 0 < len(tokens.ids) <= self.frame.length:
-            return f"made a row of {len(tokens.ids)} tokens; data.seq_len is {self.frame.length}"
-        if not _within(tokens.ids, 0, self.frame.vocabulary.size):
+        if not 0 < len(tokens.ids) <= self.context.length:
+            return f"made a row of {len(tokens.ids)} tokens; data.seq_len is {self.context.length}"
+        if not _within(tokens.ids, 0, self.context.vocabulary.size):
             return "gave an id outside the vocabulary"
         for name in ("rank", "document", "segment", "position"):
             if np.shape(getattr(tokens, name)) not in ((), (len(tokens.ids),)):

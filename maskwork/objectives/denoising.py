@@ -16,21 +16,28 @@ Density = Annotated[float, Field(gt=0, lt=1)]
 
 
 class IidSettings(Section):
+    """The settings of `iid_denoising`."""
+
     noise_density: Density = 0.15
     """Share of the tokens that are hidden."""
 
 
 class SpanSettings(IidSettings):
+    """The settings of `span_corruption`."""
+
     mean_span: Annotated[float, Field(ge=1)] = 3.0
     """Mean length of a hidden span."""
 
 
 class PrefixSettings(Section):
+    """The settings of `prefix_lm`."""
+
     noise_density: Annotated[float, Field(gt=0, le=0.5)] = 0.5
     """Mean share of the tokens that are predicted."""
 
 
 def noise_and_spans(raw: int, density: float, mean_span: float) -> tuple[int, int]:
+    """How many of `raw` tokens are hidden, and in how many spans."""
     noise = min(max(round(raw * density), 1), raw - 1)
     return noise, max(1, round(noise / mean_span))
 
@@ -38,25 +45,29 @@ def noise_and_spans(raw: int, density: float, mean_span: float) -> tuple[int, in
 def raw_length(length: int, density: float, mean_span: float) -> int:
     """The most tokens whose corrupted form, with its end mark, fits in `length`."""
 
-    def lengths(raw: int) -> tuple[int, int]:
+    def input_length(raw: int) -> int:
         noise, spans = noise_and_spans(raw, density, mean_span)
-        return raw - noise + spans + 1, noise + spans + 1
+        return raw - noise + spans + 1
 
     raw = 2
-    while lengths(raw + 1)[0] <= length:
+    while input_length(raw + 1) <= length:
         raw += 1
-    inputs, targets = lengths(raw)
-    return raw - 1 if density == 0.5 and targets > inputs else raw
+    # With half of the text hidden, rounding can make the target one token longer than the input.
+    noise, _ = noise_and_spans(raw, density, mean_span)
+    return raw - 1 if density == 0.5 and noise > raw - noise else raw
 
 
 class _Denoising(Objective):
-    def __init__(self, frame: ObjectiveContext, mode: int | None) -> None:
-        self.start, self.eos = (frame.vocabulary.need(name, "A T5 objective") for name in ("pad", "eos"))
-        self.sentinels = np.array(frame.vocabulary.sentinels, np.int64)
+    """The base of T5's objectives. `mode` is a token of UL2's, which opens the input."""
+
+    def __init__(self, context: ObjectiveContext, mode: int | None) -> None:
+        self.start = context.vocabulary.need("pad", "A T5 objective")
+        self.eos = context.vocabulary.need("eos", "A T5 objective")
+        self.sentinels = np.array(context.vocabulary.sentinels, np.int64)
         self.opening = np.array([] if mode is None else [mode], np.int64)
         self.closing = np.array([self.eos])
-        self.room = frame.length - len(self.opening)
-        if self.room < 3:
+        self.max_len = context.length - len(self.opening)
+        if self.max_len < 3:
             raise UserError(f"This objective needs data.seq_len of at least {3 + len(self.opening)}.")
 
     def need_sentinels(self, count: int) -> None:
@@ -75,19 +86,24 @@ class _Denoising(Objective):
         inputs = tokens.astype(np.int64)
         inputs[firsts] = sentinels
         hidden = tokens[noise]
+        # The target holds the hidden text, a sentinel in a slot before each span, and the end token.
         is_text = np.ones(len(hidden) + len(firsts) + 1, np.bool_)
         slots = opens[noise].nonzero()[0] + np.arange(len(firsts))
         is_text[slots] = is_text[-1] = False
         labels = np.empty(len(is_text), np.int64)
-        labels[is_text], labels[slots], labels[-1] = hidden, sentinels, self.eos
+        labels[is_text] = hidden
+        labels[slots] = sentinels
+        labels[-1] = self.eos
         kept = np.concatenate((self.opening, inputs[opens | ~noise], self.closing))
         return encoder_decoder(kept, labels, self.start, is_text)
 
 
 class SpanCorruption(_Denoising):
-    def __init__(self, frame: ObjectiveContext, settings: SpanSettings, mode: int | None = None) -> None:
-        super().__init__(frame, mode)
-        self.window = raw_length(self.room, settings.noise_density, settings.mean_span)
+    """Hides a fixed number of tokens in a fixed number of spans, of random lengths."""
+
+    def __init__(self, context: ObjectiveContext, settings: SpanSettings, mode: int | None = None) -> None:
+        super().__init__(context, mode)
+        self.window = raw_length(self.max_len, settings.noise_density, settings.mean_span)
         self.noise, self.spans = noise_and_spans(self.window, settings.noise_density, settings.mean_span)
         self.predictions = self.noise + self.spans + 1
         self.need_sentinels(self.spans)
@@ -108,18 +124,18 @@ class SpanCorruption(_Denoising):
 
 
 def _positive_parts(total: int, parts: int, rng: np.random.Generator) -> Integers:
-    cuts = np.empty(parts + 1, np.int64)
-    cuts[0] = -1
-    cuts[1:-1] = rng.permutation(total - 1)[: parts - 1]
-    cuts[-1] = total - 1
+    """A uniformly random way to write `total` as a sum of that many positive numbers."""
+    cuts = np.concatenate(([0, total], rng.permutation(total - 1)[: parts - 1] + 1))
     cuts.sort()
     return cuts[1:] - cuts[:-1]
 
 
 class IidDenoising(_Denoising):
-    def __init__(self, frame: ObjectiveContext, settings: IidSettings) -> None:
-        super().__init__(frame, None)
-        self.window, self.density = self.room - 1, settings.noise_density
+    """Hides each token independently. Spans for which there is no sentinel left stay visible."""
+
+    def __init__(self, context: ObjectiveContext, settings: IidSettings) -> None:
+        super().__init__(context, None)
+        self.window, self.density = self.max_len - 1, settings.noise_density
         spans = max(1, round(self.window * self.density * (1 - self.density)))
         self.predictions = round(self.window * self.density) + spans + 1
         self.need_sentinels(spans)
@@ -127,16 +143,19 @@ class IidDenoising(_Denoising):
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
         noise = rng.random(self.window) < self.density
         (later_spans,) = (noise[1:] & ~noise[:-1]).nonzero()
-        affordable = len(self.sentinels) - int(noise[0])
+        affordable = len(self.sentinels) - 1 if noise[0] else len(self.sentinels)
         if len(later_spans) > affordable:
             noise[later_spans[affordable] + 1 :] = False
         return self.corrupt(window.tokens, noise)
 
 
 class PrefixLm(_Denoising):
-    def __init__(self, frame: ObjectiveContext, settings: PrefixSettings, mode: int | None = None) -> None:
-        super().__init__(frame, mode)
-        self.window = self.room
+    """The encoder reads the text up to a random cut, and the decoder predicts the rest."""
+
+    def __init__(self, context: ObjectiveContext, settings: PrefixSettings, mode: int | None = None) -> None:
+        super().__init__(context, mode)
+        self.window = self.max_len
+        # The cut is uniform from here to the end, so on average half of that range is predicted.
         self.shortest = max(1, round((1 - 2 * settings.noise_density) * (self.window - 1)))
         self.predictions = (self.window - self.shortest + 1) // 2 + 1
 
@@ -147,17 +166,18 @@ class PrefixLm(_Denoising):
         return encoder_decoder(inputs, labels, self.start, np.arange(len(labels)) < len(labels) - 1)
 
 
-def ul2(frame: ObjectiveContext, settings: Section) -> list[WeightedObjective]:
-    if not frame.vocabulary.modes:
+def ul2(context: ObjectiveContext, settings: Section) -> list[WeightedObjective]:
+    """UL2's seven denoisers, with equal weights: two regular, four extreme and one sequential."""
+    if not context.vocabulary.modes:
         raise UserError("ul2 needs the tokens [NLU], [NLG] and [S2S]. A tokenizer that maskwork trains has them.")
-    regular, extreme, sequential = frame.vocabulary.modes
+    regular, extreme, sequential = context.vocabulary.modes
 
     def spans(kind: str, mode: int, mean_span: int, density: float) -> WeightedObjective:
-        objective = SpanCorruption(frame, SpanSettings(noise_density=density, mean_span=mean_span), mode)
+        objective = SpanCorruption(context, SpanSettings(noise_density=density, mean_span=mean_span), mode)
         return WeightedObjective(f"ul2_{kind}_{mean_span}_{round(density * 100)}", 1, objective)
 
     return [
         *(spans("r", regular, mean_span, 0.15) for mean_span in (3, 8)),
         *(spans("x", extreme, *shape) for shape in ((3, 0.5), (8, 0.5), (64, 0.15), (64, 0.5))),
-        WeightedObjective("ul2_s", 1, PrefixLm(frame, PrefixSettings(noise_density=0.25), sequential)),
+        WeightedObjective("ul2_s", 1, PrefixLm(context, PrefixSettings(noise_density=0.25), sequential)),
     ]

@@ -14,17 +14,18 @@ _ANY_TOKENIZER = Vocabulary(
 
 
 def expected_choices(config: Config) -> list[WeightedObjective]:
-    frame = ObjectiveContext(config.data.seq_len, _ANY_TOKENIZER, config.model)
+    """The objectives of all the run's corpora."""
+    context = ObjectiveContext(config.data.seq_len, _ANY_TOKENIZER, config.model)
     return [
         choice
         for source in config.data.train
         if not source.input
-        for choice in build_objectives(frame, source.objective or config.objective)
+        for choice in build_objectives(context, source.objective or config.objective)
     ]
 
 
 def expected_targets(config: Config) -> int:
-    """In a typical row."""
+    """The number of targets in a typical row."""
     if config.task:
         return config.task.max_target // 2 if config.model.head == "lm" else 1
     choices = expected_choices(config)

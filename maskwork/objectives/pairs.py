@@ -17,16 +17,21 @@ def text_elsewhere(window: Window, length: int, kind: int, remembered: int, draw
 
     It is in reading order. None means that the block has no room for it.
     """
+    # The model sees tokens `first` to `last`: the window, and what it remembers on the side that it came from.
     behind = min(window.history, remembered)
     first = window.offset - (0 if window.backward else behind)
     last = window.offset + len(window) + (behind if window.backward else 0)
-    # One token more on each side, or the text could be the true continuation.
+    # Count the possible starts on each side. They keep one token away, or the text could be the true continuation.
     before = max(0, first - length)
     after = max(0, len(window.block) - last - length)
     if not before + after:
         return None
     start = int(draw * (before + after))
-    start, low, high = (start, 0, before) if start < before else (start - before + last + 1, last + 1, last + 1 + after)
+    low, high = 0, before
+    if start >= before:
+        low, high = last + 1, last + 1 + after
+        start += low - before
+    # Move to a boundary, in reading order, within the starts from `low` to `high`.
     if window.backward:
         (found,) = (window.block.starts[low + length : start + length + 1] & kind).nonzero()
         start = low + int(found[-1]) if len(found) else start

@@ -7,15 +7,17 @@ from pydantic import PositiveFloat, PositiveInt
 from maskwork.batch import Example, Integers, Tokens
 from maskwork.config import Section
 from maskwork.errors import UserError
-from maskwork.objectives.base import SENTENCE, Objective, ObjectiveContext, Text, Window
+from maskwork.objectives.base import SENTENCE, WORD, Objective, ObjectiveContext, Text, Window
 from maskwork.objectives.pairs import split_point, text_elsewhere
 
 # Spans of 1 to 5 words, with probability proportional to 1 / words.
 SPAN_WORDS = [1] * 60 + [2] * 30 + [3] * 20 + [4] * 15 + [5] * 12
-_PAIR_MARKS = 3
+_PAIR_MARKS = 3  # SEP, SEP and CLS
 
 
 class PermutationSettings(Section):
+    """The settings of `permutation`."""
+
     reuse_len: PositiveInt | None = None
     """Leading tokens that enter the memory, and by which a lane advances; by default half the row."""
     perm_size: PositiveInt | None = None
@@ -33,24 +35,27 @@ class PermutationSettings(Section):
 
 
 class Permutation(Objective):
-    def __init__(self, frame: ObjectiveContext, settings: PermutationSettings) -> None:
-        self.settings, self.length = settings, frame.length
-        self.reuse = settings.reuse_len or max(1, frame.length // 2)
-        self.predictions = settings.num_predict or max(1, frame.length // 6)
+    """Predicts spans of words in a random order, each from the context and from the targets before it in that order.
+
+    A row has two parts. The first `reuse` tokens enter the memory, and never see the rest, which may be a pair.
+    """
+
+    def __init__(self, context: ObjectiveContext, settings: PermutationSettings) -> None:
+        self.settings, self.length = settings, context.length
+        self.reuse = settings.reuse_len or max(1, context.length // 2)
+        self.predictions = settings.num_predict or max(1, context.length // 6)
         self.span_words = np.array(SPAN_WORDS)
-        self.memory = frame.model.memory or 0
-        rest = frame.length - self.reuse
-        if rest < 0 or self.predictions > frame.length:
-            raise UserError(f"objective.reuse_len and num_predict cannot exceed data.seq_len, {frame.length}.")
+        self.memory = context.model.memory or 0
+        rest = context.length - self.reuse
+        if rest < 0 or self.predictions > context.length:
+            raise UserError(f"objective.reuse_len and num_predict cannot exceed data.seq_len, {context.length}.")
         if settings.perm_size and (self.reuse % settings.perm_size or rest % settings.perm_size):
             raise UserError(f"objective.perm_size must divide both parts of a row, {self.reuse} and {rest} tokens.")
         self.pairs = settings.pairs and rest >= _PAIR_MARKS + 2
-        self.window = frame.length - _PAIR_MARKS * self.pairs
+        self.window = context.length - _PAIR_MARKS if self.pairs else context.length
         if self.pairs:
-            self.ending = np.array(
-                [frame.vocabulary.need(name, "The permutation objective") for name in ("sep", "cls")]
-            )
-            self.mark_starts = np.ones(2, np.uint8)
+            marks = [context.vocabulary.need(name, "The permutation objective") for name in ("sep", "cls")]
+            self.sep_and_cls = Text(np.array(marks), np.full(2, WORD, np.uint8))
 
     def advance(self, window: Window) -> int:
         return self.reuse
@@ -59,20 +64,20 @@ class Permutation(Objective):
         return self.settings.bi_data and row % 2 == 1
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
+        # A column for each span's length and place, and the last two for the pair.
         draws = rng.random((2, self.predictions + 4))
         text = window.mirrored() if window.backward else window
         segment, marks = np.zeros(self.length, np.int32), []
         if self.pairs:
             text, first_sep = self._paired(window, text, draws[:, -2:].ravel().tolist())
             marks = [first_sep, self.length - 2, self.length - 1]
-            segment[first_sep + 1 :], segment[-1] = 1, 2
-        marked = self._mark(text, draws, rng)
-        ordered = np.frombuffer(marked, np.bool_)
-        for index in marks:
-            marked[index] = False
+            segment[first_sep + 1 :] = 1
+            segment[-1] = 2
+        ordered = np.frombuffer(self._mark(text, draws, rng), np.bool_)
+        # SEP and CLS are never predicted, but take a place in the order as targets do.
+        ordered[marks] = False
         (targets,) = ordered.nonzero()
-        for index in marks:
-            marked[index] = True
+        ordered[marks] = True
         orders = [self._order(size, rng) for size in (self.reuse, self.length - self.reuse)]
         inputs = Tokens(text.tokens, rank=ranks(ordered, *orders), segment=segment)
         return Example(
@@ -80,20 +85,22 @@ class Permutation(Objective):
         )
 
     def _paired(self, window: Window, text: Text, draws: list[float]) -> tuple[Text, int]:
+        """The row with its second part laid out as `A SEP B SEP CLS`, and the index of the first SEP."""
+        _, whence, coin, where = draws
         rest = text.cut(self.reuse, len(text))
-        cut, kind = split_point(rest, draws.pop())
+        cut, kind = split_point(rest, where)
         second = rest.cut(cut, len(rest))
-        if draws.pop() < 0.5 or kind != SENTENCE:
-            second = text_elsewhere(window, len(second), SENTENCE, self.memory, draws.pop()) or second
+        if coin < 0.5 or kind != SENTENCE:
+            second = text_elsewhere(window, len(second), SENTENCE, self.memory, whence) or second
         cut += self.reuse
-        tokens = np.concatenate((text.tokens[:cut], self.ending[:1], second.tokens, self.ending))
-        starts = np.concatenate((text.starts[:cut], self.mark_starts[:1], second.starts, self.mark_starts))
-        starts[cut + 1] = 1
-        return Text(tokens, starts), cut
+        row = Text.joined([text.cut(0, cut), self.sep_and_cls.cut(0, 1), second, self.sep_and_cls])
+        row.starts[cut + 1] = WORD
+        return row, cut
 
     def _mark(self, text: Text, draws: NDArray[np.float64], rng: np.random.Generator) -> bytearray:
-        """In each part, spans of whole words, each within its own stretch of context; then single tokens.
+        """Choose the targets, a byte for each token. Each part of the row gets half of them.
 
+        They are spans of whole words, each within its own stretch of context; single tokens make up the number.
         The loop uses bytes and memory views, because numpy costs more than it saves on a few tokens.
         """
         words = self.span_words[(draws[0] * len(SPAN_WORDS)).astype(np.int64)]
@@ -110,13 +117,13 @@ class Permutation(Objective):
                 count, context, lead = next(spans)
                 if cursor + lead >= end:
                     break
-                word = words_through[cursor + lead - 1] if cursor + lead else 0
+                word = words_through[cursor + lead - 1] if cursor + lead else 0  # the first to start from there on
                 if word + count > last_word or (stop := word_at[word + count]) >= end:
                     break
-                size = stop - word_at[word]
-                size = size if size < left else left
+                size = min(stop - word_at[word], left)
                 marked[word_at[word] : word_at[word] + size] = b"\1" * size
-                left, cursor = left - size, stop + context - lead
+                left -= size
+                cursor = stop + context - lead
             if left > 0:
                 part = np.frombuffer(marked, np.bool_)[begin:end]
                 (free,) = (~part).nonzero()
@@ -125,13 +132,14 @@ class Permutation(Objective):
         return marked
 
     def _order(self, size: int, rng: np.random.Generator) -> Integers:
+        """Each token's place in a random order. Stretches of `perm_size` are all shuffled in the same way."""
         stretch = self.settings.perm_size or size
         shuffled = rng.permutation(stretch)
         return shuffled if stretch == size else (np.arange(0, size, stretch)[:, None] + shuffled).ravel()
 
 
 def ranks(ordered: NDArray[np.bool_], reuse_order: Integers, rest_order: Integers) -> Integers:
-    """Context shares its part's lowest rank; targets and marks follow in the drawn order."""
-    rank: Integers = (np.concatenate((reuse_order, rest_order)) + 1) * ordered
+    """Each token's visibility rank. Context shares its part's lowest; `ordered` tokens follow in the drawn order."""
+    rank: Integers = np.where(ordered, np.concatenate((reuse_order, rest_order)) + 1, 0)
     rank[len(reuse_order) :] += len(reuse_order) + 1
     return rank

@@ -10,22 +10,26 @@ from maskwork.config import FamilyTraits, ObjectiveConfig, Section, validate
 from maskwork.errors import UserError, did_you_mean
 from maskwork.objectives import causal, cloze, denoising, permutation, words
 from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective
-from maskwork.objectives.custom import Custom
+from maskwork.objectives.custom import CustomObjective
 
 
-class Part(ObjectiveConfig):
+class MixturePart(ObjectiveConfig):
+    """An objective within `mixture`."""
+
     weight: PositiveFloat = 1
 
 
 class MixtureSettings(Section):
-    parts: Annotated[tuple[Part, ...], Field(min_length=1)]
+    """The settings of `mixture`."""
+
+    parts: Annotated[tuple[MixturePart, ...], Field(min_length=1)]
     """Objectives, each with its `name`, `weight` and settings."""
 
 
-def _mixture(frame: ObjectiveContext, settings: MixtureSettings) -> list[WeightedObjective]:
+def _mixture(context: ObjectiveContext, settings: MixtureSettings) -> list[WeightedObjective]:
     choices: list[WeightedObjective] = []
     for part in settings.parts:
-        for choice in build_objectives(frame, part):
+        for choice in build_objectives(context, part):
             taken = any(other.name == choice.name for other in choices)
             name = f"{choice.name}_{len(choices) + 1}" if taken else choice.name
             choices.append(WeightedObjective(name, choice.weight * part.weight, choice.objective))
@@ -34,6 +38,8 @@ def _mixture(frame: ObjectiveContext, settings: MixtureSettings) -> list[Weighte
 
 @dataclass(frozen=True)
 class ObjectiveSpec:
+    """A built-in objective's entry in the registry."""
+
     makes: str
     """The kind of row, which says what families it suits."""
     settings: type[Section]
@@ -67,14 +73,14 @@ def resolve_objective(family: str, traits: FamilyTraits, objective: ObjectiveCon
     return ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
 
 
-def build_objectives(frame: ObjectiveContext, objective: ObjectiveConfig) -> list[WeightedObjective]:
+def build_objectives(context: ObjectiveContext, objective: ObjectiveConfig) -> list[WeightedObjective]:
     """The parts of an objective, with weights that sum to one."""
-    objective = resolve_objective(frame.model.family, frame.model.traits, objective)
+    objective = resolve_objective(context.model.family, context.model.traits, objective)
     name = str(objective.name)
     settings = objective.model_extra or {}
     if name not in OBJECTIVES:
-        return [WeightedObjective(name, 1, Custom(frame, name, settings))]
-    built = OBJECTIVES[name].build(frame, validate(OBJECTIVES[name].settings, settings))
+        return [WeightedObjective(name, 1, CustomObjective(context, name, settings))]
+    built = OBJECTIVES[name].build(context, validate(OBJECTIVES[name].settings, settings))
     choices = built if isinstance(built, list) else [WeightedObjective(name, 1, built)]
     total = sum(choice.weight for choice in choices)
     return [WeightedObjective(choice.name, choice.weight / total, choice.objective) for choice in choices]

@@ -10,16 +10,16 @@ SOURCE_SEGMENT, TARGET_SEGMENT = 4, 5
 
 
 def encoder_decoder(inputs: Integers, labels: Integers, start: int, hidden: NDArray[np.bool_] | bool = True) -> Example:
-    """T5: the decoder reads its labels shifted behind `start`."""
+    """An example for an encoder-decoder. The decoder reads the labels, shifted behind `start`."""
     steps = np.arange(len(labels))
-    shifted = np.empty(len(labels), np.int64)
-    shifted[0], shifted[1:] = start, labels[:-1]
+    shifted = np.concatenate(([start], labels[:-1]), dtype=np.int64)
     return Example(Tokens(inputs), steps, labels, hidden, decoder=Tokens(shifted, rank=steps))
 
 
 def source_then_target(ids: Integers, source: int) -> Tokens:
-    """UniLM: the first `source` tokens see each other, and each later one sees what precedes it."""
+    """UniLM's row for both texts: the first `source` tokens see each other, and each later one those before it."""
     rank = np.arange(len(ids))
     segment = np.full(len(ids), TARGET_SEGMENT)
-    rank[:source], segment[:source] = 0, SOURCE_SEGMENT
+    rank[:source] = 0
+    segment[:source] = SOURCE_SEGMENT
     return Tokens(ids, rank=rank, segment=segment)

@@ -39,51 +39,46 @@ def split_words(text: Text, spellings: Sequence[bytes]) -> Iterator[tuple[bytes,
 
 
 class BidirectionalLm(Objective):
-    """Even rows of the global batch train the forward stack, and odd rows the backward one."""
+    """Predicts the next word, with marks around each sentence.
 
-    def __init__(self, frame: ObjectiveContext, settings: Section) -> None:
-        self.predictions, self.window = frame.length, 4 * frame.length + 16
-        self.slots, self.spellings = frame.model.characters.per_word, frame.vocabulary.spellings
-        self.ids = {word: index for index, word in enumerate(frame.vocabulary.words)}
+    Even rows of the global batch train the forward stack, and odd rows the backward one.
+    """
+
+    def __init__(self, context: ObjectiveContext, settings: Section) -> None:
+        self.predictions, self.window = context.length, 4 * context.length + 16
+        self.slots, self.spellings = context.model.characters.per_word, context.vocabulary.spellings
+        self.ids = {word: index for index, word in enumerate(context.vocabulary.words)}
 
     def reads_backward(self, row: int) -> bool:
         return row % 2 == 1
 
     def advance(self, window: Window) -> int:
-        return self._read(window)[2]
+        _, _, consumed = self._read(window)
+        return consumed
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
         inputs, following, consumed = self._read(window)
         labels = np.array([self.ids.get(word, MARKS.index(UNKNOWN)) for word in following] or [PADDING])
         inputs = inputs or [OPEN]
         tokens = Tokens(np.zeros(len(inputs), np.int64), characters=spell(inputs, self.slots))
+        steps, is_text = np.arange(len(inputs)), labels >= len(MARKS)
         return Example(
-            tokens,
-            np.arange(len(inputs)),
-            labels,
-            labels >= len(MARKS),
-            backward=window.backward,
-            history=window.history,
-            remember=consumed,
+            tokens, steps, labels, is_text, backward=window.backward, history=window.history, remember=consumed
         )
 
     def _read(self, window: Window) -> tuple[list[bytes], list[bytes], int]:
         """As many words as fit, the word after each, and the tokens that they take."""
         words = list(split_words(window, self.spellings))
         opening, closing = (CLOSE, OPEN) if window.backward else (OPEN, CLOSE)
-        if window.backward:
-            steps = [
-                (word, after, len(window) - span.start, opens) for (after, _, _), (word, span, opens) in pairwise(words)
-            ][::-1]
-        else:
-            steps = [(word, after, span.stop, opens) for (word, span, _), (after, _, opens) in pairwise(words)]
         inputs: list[bytes] = []
         following: list[bytes] = []
-        consumed = max(1, len(window) // 2)
-        for word, after, reached, ends in steps:
-            if inputs and len(inputs) + 1 + ends > self.predictions:
+        consumed = max(1, len(window) // 2)  # if the window holds no two words
+        for (word, span, opens), (after, _, after_opens) in pairwise(words[::-1] if window.backward else words):
+            ends_sentence = opens if window.backward else after_opens
+            read = (word, opening) if ends_sentence else (word,)
+            if inputs and len(inputs) + len(read) > self.predictions:
                 break
-            inputs += (word, opening) if ends else (word,)
-            following += (closing, after) if ends else (after,)
-            consumed = reached
+            inputs += read
+            following += (closing, after) if ends_sentence else (after,)
+            consumed = len(window) - span.start if window.backward else span.stop
         return inputs[: self.predictions], following[: self.predictions], consumed

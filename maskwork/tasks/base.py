@@ -11,8 +11,8 @@ from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config, TaskConfig
 from maskwork.data_pipeline.loader.sources import MakeExample
-from maskwork.data_pipeline.loader.supervised import encode
 from maskwork.data_pipeline.readers import ReadOptions, Record
+from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.inference.predictor import Predictor

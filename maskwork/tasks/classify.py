@@ -9,8 +9,7 @@ import numpy as np
 
 from maskwork.batch import Example
 from maskwork.data_pipeline.loader.sources import MakeExample
-from maskwork.data_pipeline.loader.supervised import fields_of, fill
-from maskwork.data_pipeline.readers import BadRecord, Record, read_records
+from maskwork.data_pipeline.readers import BadRecord, Record, fields_of, fill, read_records
 from maskwork.errors import UserError, did_you_mean
 from maskwork.inference.predictor import Predictor
 from maskwork.objectives.text_to_text import encoder_decoder

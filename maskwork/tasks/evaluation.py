@@ -11,9 +11,9 @@ import numpy as np
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import named_family, read_settings, set_defaults
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
-from maskwork.data_pipeline.loader.build import prepare_sources
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.sources import CorpusSource
+from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.distributed.context import DistContext
 from maskwork.errors import UserError
 from maskwork.models.cache import RecurrentMemory
@@ -96,19 +96,19 @@ def evaluate_lm(
         )
         mixture = Mixture([source], [1], config.seed)
         memory = RecurrentMemory(predictor.model.memory_shapes, range(_LANES), world.device, predictor.dtype)
-        total = LossAccumulator(mixture.kinds, *np.zeros((2, len(mixture.kinds), 4)))
+        total = LossAccumulator(mixture.components, *np.zeros((2, len(mixture.components), 4)))
         examples = 0
-        for rows in mixture.stream(range(_LANES)):
+        for rows in mixture.batches(range(_LANES)):
             counted = [index for index, example in enumerate(rows.examples) if (example.labels >= 0).any()]
             used = counted[: limit and limit - examples]
             if not used:
                 break
-            rows = replace(rows, examples=rows.examples[: used[-1] + 1], kinds=rows.kinds[: used[-1] + 1])
+            rows = replace(rows, examples=rows.examples[: used[-1] + 1], components=rows.components[: used[-1] + 1])
             run = predictor.forward_context(rows.examples, memory=memory)
             total += LossAccumulator(
-                mixture.kinds,
-                count_rows(rows, len(mixture.kinds)),
-                sum_losses(rows, [run], [predictor.model(run)], len(mixture.kinds)),
+                mixture.components,
+                count_rows(rows, len(mixture.components)),
+                sum_losses(rows, [run], [predictor.model(run)], len(mixture.components)),
             )
             memory.commit()
             examples += len(used)

@@ -8,8 +8,7 @@ import numpy as np
 
 from maskwork.batch import Example, Integers
 from maskwork.data_pipeline.loader.sources import MakeExample
-from maskwork.data_pipeline.loader.supervised import fields_of, fill
-from maskwork.data_pipeline.readers import BadRecord, read_lines, read_records
+from maskwork.data_pipeline.readers import BadRecord, fields_of, fill, read_lines, read_records
 from maskwork.errors import UserError
 from maskwork.inference.generation import Generator
 from maskwork.inference.predictor import Predictor

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config, Settings
-from maskwork.data_pipeline.loader.build import DataLoaders, build_data_loaders, prepare_sources
+from maskwork.data_pipeline.loader.build import DataLoaders, build_data_loaders
+from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
 from maskwork.distributed.collective import Collective

@@ -32,7 +32,7 @@ class Loop:
         """Train to the end, or return why it stopped before. Either way the last step is saved."""
         trainer, config = self.trainer, self.trainer.config
         end = min(config.train.steps, config.train.stop_at or config.train.steps)
-        stream = trainer.job.loaders.train.stream(
+        stream = trainer.job.loaders.train.batches(
             trainer.rows, trainer.progress.batches, trainer.cursors, config.train.skip_batches
         )
         if trainer.progress.first_scores is None and self._score() and trainer.job.keeps_best:

@@ -19,7 +19,7 @@ Table = NDArray[np.float64]
 
 def count_rows(rows: LocalBatch, kinds: int) -> Table:
     counts = np.zeros((kinds, 4))
-    for kind, example in zip(rows.kinds, rows.examples, strict=True):
+    for kind, example in zip(rows.components, rows.examples, strict=True):
         labelled = np.asarray(example.labels) >= 0
         counts[kind] += (
             np.count_nonzero(labelled),
@@ -43,7 +43,7 @@ def sum_losses(rows: LocalBatch, passes: Sequence[ForwardContext], losses: Seque
         )
         for ctx, loss in zip(passes, losses, strict=True)
     ]
-    np.add.at(sums[:, :TOKENS], rows.kinds, torch.cat(by_row).cpu().numpy())
+    np.add.at(sums[:, :TOKENS], rows.components, torch.cat(by_row).cpu().numpy())
     return sums
 
 

@@ -30,7 +30,7 @@ class Trainer:
         self.job, self.config, self.world, self.clock = job, job.config, world, clock
         self.engine = Engine(job.config, world, clock)
         self.engine.model.layers[0].register_forward_pre_hook(lambda *_: clock.beat())
-        self.mesh, self.kinds = self.engine.mesh, job.loaders.train.kinds
+        self.mesh, self.kinds = self.engine.mesh, job.loaders.train.components
         self.rows = self.mesh.rows(self.config.batch.global_size)
         self.progress, self.memory = TrainState(), self._empty_memory()
         self.cursors = np.zeros((len(self.rows), job.loaders.train.cursor_size), np.int64)
@@ -68,7 +68,7 @@ class Trainer:
         if mixture is None:
             return None
         for rows in self.world.collective.run_on_all(
-            lambda: list(islice(mixture.stream(self.rows), self.config.train.valid_batches))
+            lambda: list(islice(mixture.batches(self.rows), self.config.train.valid_batches))
         ):
             counts = self.world.sum(self.count(rows))
             if counts[:, TARGETS].any():

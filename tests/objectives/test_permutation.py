@@ -11,7 +11,9 @@ from tests.objectives.support import CLS, FIRST_TEXT, SEP, choices, example_of
 
 
 def test_span_lengths_fall_as_one_over_n():
-    assert Counter(SPAN_WORDS) == {1: 60, 2: 30, 3: 20, 4: 15, 5: 12}
+    counts = Counter(SPAN_WORDS)
+    assert sorted(counts) == [1, 2, 3, 4, 5]
+    assert [counts[words] / counts[1] for words in range(1, 6)] == pytest.approx([1 / words for words in range(1, 6)])
 
 
 def test_the_published_ranks():

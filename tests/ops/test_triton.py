@@ -82,7 +82,7 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
     _, preset, *overrides = tiny(family, corpus, "unused")
     job = pretraining(*resolve_settings(read_settings(preset, overrides)), Collective(), None)
     model = build_model(job.config.model).to(meta, torch.bfloat16)
-    batch = collate(next(job.loaders.train.stream(range(12))).examples, 0, meta)
+    batch = collate(next(job.loaders.train.batches(range(12))).examples, 0, meta)
     memory = RecurrentMemory(model.memory_shapes, range(12), meta, torch.bfloat16)
     model(
         ForwardContext(batch, training=True, dropout=0.1, z_loss=1e-4, memory=memory), recompute=True

@@ -52,7 +52,7 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
             for key, p in named.items()
         ]
     )
-    batches = build_data_loaders(config, TokenizerBundle.load(tmp_path), [str(corpus)]).train.stream(range(12))
+    batches = build_data_loaders(config, TokenizerBundle.load(tmp_path), [str(corpus)]).train.batches(range(12))
     for line, rows in zip(history(tmp_path), islice(batches, 6), strict=True):
         for group in optimizer.param_groups:
             (p,) = group["params"]

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from maskwork.batch import Example
 from maskwork.data_pipeline.keyed_random import KeyedGenerator, uniform
-from maskwork.data_pipeline.loader.sources import Lane, Source
+from maskwork.data_pipeline.loader.sources import LanePosition, Source
 
 
 class MixtureComponent(NamedTuple):
+    """The names of one source and one of its objectives. Losses are reported by component."""
+
     source: str
     objective: str
 
@@ -26,32 +28,56 @@ class LocalBatch:
     number: int
     """Which batch it is, counted from 1."""
     examples: list[Example]
-    kinds: list[int]
+    components: list[int]
+    """Per row, an index into `Mixture.components`."""
     cursors: NDArray[np.int64]
-    """Per row, after this batch: the kind last read, the history in it, and a cursor per source."""
+    """Per row, its `_RowState` after this batch, in the form that checkpoints store."""
 
 
-def shares(sizes: Sequence[int], temperature: float, cap: int | None) -> list[float]:
-    """T5's mixing rates."""
-    largest = max(min(size, cap or size) for size in sizes)
-    weights = [(min(size, cap or size) / largest) ** (1 / temperature) for size in sizes]
+@dataclass
+class _RowState:
+    """How far one row of the global batch has read."""
+
+    component: int
+    """The one that it drew last."""
+    history: int
+    """Contiguous tokens that the model has seen directly before that component's cursor."""
+    cursors: list[int]
+    """One for each source."""
+
+    @classmethod
+    def from_stored(cls, stored: list[int]) -> "_RowState":
+        component, history, *cursors = stored
+        return cls(component, history, cursors)
+
+    def stored(self) -> list[int]:
+        return [self.component, self.history, *self.cursors]
+
+
+def mixing_rates(sizes: Sequence[int], temperature: float, cap: int | None) -> list[float]:
+    """T5's shares for sources of these sizes: each is capped, and taken to the power 1 / temperature."""
+    capped = [min(size, cap or size) for size in sizes]
+    largest = max(capped)  # Dividing by it keeps a low temperature from overflowing.
+    weights = [(size / largest) ** (1 / temperature) for size in capped]
     return [weight / sum(weights) for weight in weights]
 
 
 class Mixture:
+    """The data loader: an endless series of batches, whose rows are drawn from weighted sources."""
+
     def __init__(self, sources: Sequence[Source], weights: Sequence[float], seed: int) -> None:
         self.sources, self.seed = sources, seed
-        self.kinds = [MixtureComponent(source.name, objective) for source in sources for objective in source.objectives]
-        self._parts = [
-            (index, objective) for index, source in enumerate(sources) for objective in range(len(source.objectives))
-        ]
-        chances = (
-            weight * part / sum(weights)
-            for source, weight in zip(sources, weights, strict=True)
-            for part in source.objectives.values()
-        )
+        self.components: list[MixtureComponent] = []
+        self._indices: list[tuple[int, int]] = []
+        """Per component, the index of its source, and that of its objective in the source."""
+        chances = []
+        for source_index, (source, weight) in enumerate(zip(sources, weights, strict=True)):
+            for objective_index, (objective, share) in enumerate(source.objectives.items()):
+                self.components.append(MixtureComponent(source.name, objective))
+                self._indices.append((source_index, objective_index))
+                chances.append(weight * share / sum(weights))
         self._thresholds = list(accumulate(chances))[:-1]
-        self.cursor_size = 2 + len(sources)
+        self.cursor_size = len(_RowState(0, 0, [0] * len(sources)).stored())
 
     def retries(self) -> int:
         return sum(source.retries() for source in self.sources)
@@ -61,45 +87,44 @@ class Mixture:
             source.close()
 
     def recut(self, cursors: NDArray[np.int64]) -> list[int]:
-        """Every row's cursors in a batch of another size, from those of all the old rows."""
-        return [
-            0,
-            0,
-            *(
-                source.recut(int(cursors[:, 2 + index].max()), len(cursors))
-                for index, source in enumerate(self.sources)
-            ),
-        ]
+        """The stored state of every row in a batch of another size, from those of all the old rows."""
+        furthest = _RowState.from_stored(cursors.max(axis=0).tolist()).cursors
+        starts = [source.recut(cursor, len(cursors)) for source, cursor in zip(self.sources, furthest, strict=True)]
+        return _RowState(component=0, history=0, cursors=starts).stored()
 
-    def stream(
+    def batches(
         self,
         rows: range,
         after: int = 0,
         cursors: NDArray[np.int64] | None = None,
         skip: Sequence[tuple[int, int]] = (),
     ) -> Iterator[LocalBatch]:
-        """The batches that follow batch `after`, given these rows' cursors at that point."""
-        states = (np.zeros((len(rows), self.cursor_size), np.int64) if cursors is None else cursors).tolist()
+        """The batches that follow batch `after`, given these rows' cursors at that point, but for ranges to `skip`."""
+        if cursors is None:
+            cursors = np.zeros((len(rows), self.cursor_size), np.int64)
+        states = dict(zip(rows, map(_RowState.from_stored, cursors.tolist()), strict=True))
         generator = KeyedGenerator()
-        for row, state in zip(rows, states, strict=True):
-            for index, source in enumerate(self.sources):
-                source.start(Lane(row, state[2 + index], 0))
+        for row, state in states.items():
+            for source, cursor in zip(self.sources, state.cursors, strict=True):
+                source.read_ahead(row, cursor)
         for number in count(after + 1):
-            kinds = [bisect_right(self._thresholds, uniform("kind", self.seed, number, row)) for row in rows]
-            examples = [self._read(*drawn, generator) for drawn in zip(rows, kinds, states, strict=True)]
+            drawn = {row: bisect_right(self._thresholds, uniform("kind", self.seed, number, row)) for row in rows}
+            examples = [self._read(row, drawn[row], states[row], generator) for row in rows]
             if any(first <= number <= last for first, last in skip):
-                for state in states:
-                    state[1] = 0  # The model has not seen this text, so it must not count on remembering it.
+                for state in states.values():
+                    state.history = 0  # The model has not seen this text, so it must not count on remembering it.
             else:
-                yield LocalBatch(number, examples, kinds, np.array(states, np.int64))
+                stored = np.array([state.stored() for state in states.values()], np.int64)
+                yield LocalBatch(number, examples, list(drawn.values()), stored)
 
-    def _read(self, row: int, kind: int, state: list[int], generator: KeyedGenerator) -> Example:
-        source, objective = self._parts[kind]
-        cursor = state[2 + source]
-        # Another objective may read the lane in the other direction, so only the same kind continues a text.
-        lane = Lane(row, cursor, state[1] if state[0] == kind else 0)
-        example, following = self.sources[source].read(
-            lane, objective, generator("mask", self.seed, source, row, cursor)
-        )
-        state[0], state[1], state[2 + source] = kind, example.history + example.remember, following
+    def _read(self, row: int, component: int, state: _RowState, generator: KeyedGenerator) -> Example:
+        """The row's next example from this component. The row's state moves on."""
+        source, objective = self._indices[component]
+        cursor = state.cursors[source]
+        # Another objective may read the lane in the other direction, so only the same component continues a text.
+        position = LanePosition(row, cursor, state.history if state.component == component else 0)
+        rng = generator("mask", self.seed, source, row, cursor)
+        example, state.cursors[source] = self.sources[source].read(position, objective, rng)
+        state.component = component
+        state.history = example.history + example.remember
         return example

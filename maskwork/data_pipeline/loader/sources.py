@@ -1,27 +1,33 @@
 """Where a row of the batch can come from: a corpus under an objective, or a set of ready examples."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from maskwork.batch import PADDING, Example
-from maskwork.data_pipeline.corpus import Corpus
+from maskwork.data_pipeline.corpus import Corpus, Split
 from maskwork.data_pipeline.keyed_random import Shuffle
-from maskwork.data_pipeline.loader.lanes import Lanes, Split
+from maskwork.data_pipeline.loader.lanes import Lanes
 from maskwork.errors import UserError
 from maskwork.objectives import WeightedObjective
 
 
-class Lane(NamedTuple):
+class LanePosition(NamedTuple):
+    """Where a row of the global batch stands in one source."""
+
     row: int
     cursor: int
     history: int
+    """Contiguous tokens that the model has seen directly before the cursor."""
 
 
-class Source(Protocol):
+class Source(ABC):
+    """One entry of `data.train`. Held-out data is read at most once: rows past its end carry no loss."""
+
     name: str
     fingerprint: str
     objectives: dict[str, float]
@@ -29,25 +35,31 @@ class Source(Protocol):
     examples: int
     """How many it makes in an epoch."""
 
-    def read(self, lane: Lane, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
+    @abstractmethod
+    def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         """An example, and the lane's next cursor."""
 
+    @abstractmethod
     def recut(self, cursor: int, rows: int) -> int:
-        """Where lanes start, after that many others got as far as this cursor."""
+        """The cursor at which this source's lanes start, after `rows` lanes of another batch size got to `cursor`."""
 
-    def start(self, lane: Lane) -> None: ...
+    def read_ahead(self, row: int, cursor: int) -> None:  # noqa: B027
+        """Begin to fetch a row's first data, so that remote lanes do not start one after another."""
 
-    def retries(self) -> int: ...
+    def retries(self) -> int:
+        """How many failed requests have been made again."""
+        return 0
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Stop any fetching."""
 
 
 def _without_loss(example: Example) -> Example:
     return replace(example, labels=np.full(len(example.labels), PADDING), pair_label=PADDING)
 
 
-class CorpusSource:
-    """Held-out text is read at most once: rows past its end carry no loss."""
+class CorpusSource(Source):
+    """Examples that objectives make from the lanes of a corpus."""
 
     def __init__(
         self,
@@ -71,21 +83,25 @@ class CorpusSource:
         self.held_out, self.examples = held_out, split.tokens // window
         self.lanes = Lanes(split, max(1, min(rows, self.examples)), "order", seed, self.fingerprint)
 
-    def read(self, lane: Lane, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
+    def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         chosen = self.choices[objective].objective
-        window = self.lanes.window(
-            lane.row % self.lanes.count, lane.cursor, chosen.window, chosen.reads_backward(lane.row), lane.history
-        )
+        backward = chosen.reads_backward(lane.row)
+        window = self.lanes.window(lane.row % self.lanes.count, lane.cursor, chosen.window, backward, lane.history)
         example = chosen(window, rng)
-        spent = lane.row >= self.lanes.count or (lane.cursor and lane.cursor + chosen.window > self.lanes.length)
-        return _without_loss(example) if self.held_out and spent else example, lane.cursor + chosen.advance(window)
+        shares_a_lane = lane.row >= self.lanes.count
+        past_the_end = lane.cursor > 0 and lane.cursor + chosen.window > self.lanes.length
+        if self.held_out and (shares_a_lane or past_the_end):
+            example = _without_loss(example)
+        return example, lane.cursor + chosen.advance(window)
 
     def recut(self, cursor: int, rows: int) -> int:
-        """With the next epoch: new lanes would cut across what the old ones have read."""
-        return -(-cursor // (self.lanes.split.tokens // rows)) * self.lanes.length
+        """The start of the next epoch, because new lanes would cut across what the old ones have read."""
+        old_length = self.lanes.split.tokens // rows
+        epochs_begun = (cursor + old_length - 1) // old_length
+        return epochs_begun * self.lanes.length
 
-    def start(self, lane: Lane) -> None:
-        self.lanes.start(lane.row % self.lanes.count, lane.cursor, self.choices[0].objective.reads_backward(lane.row))
+    def read_ahead(self, row: int, cursor: int) -> None:
+        self.lanes.read_ahead(row % self.lanes.count, cursor, self.choices[0].objective.reads_backward(row))
 
     def retries(self) -> int:
         return self.corpus.storage.retries
@@ -97,8 +113,8 @@ class CorpusSource:
 MakeExample = Callable[[int, np.random.Generator], Example]
 
 
-class ExampleSource:
-    """Examples by index. The lanes take turns through a new shuffle in each epoch."""
+class ExampleSource(Source):
+    """Examples that are made by index. The lanes take turns through a new shuffle in each epoch."""
 
     def __init__(
         self, name: str, fingerprint: str, make: MakeExample, indices: range, rows: int, seed: int, held_out: bool
@@ -109,19 +125,12 @@ class ExampleSource:
         self.make, self.indices, self.rows, self.held_out = make, indices, rows, held_out
         self._order = functools.lru_cache(4)(lambda epoch: Shuffle(len(indices), "order", seed, fingerprint, epoch))
 
-    def read(self, lane: Lane, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
+    def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         epoch, position = divmod(lane.cursor * self.rows + lane.row, self.examples)
         example = self.make(self.indices[self._order(epoch)[position]], rng)
-        return _without_loss(example) if self.held_out and epoch else example, lane.cursor + 1
+        if self.held_out and epoch > 0:
+            example = _without_loss(example)
+        return example, lane.cursor + 1
 
     def recut(self, cursor: int, rows: int) -> int:
         return cursor * rows // self.rows
-
-    def start(self, lane: Lane) -> None:
-        pass
-
-    def retries(self) -> int:
-        return 0
-
-    def close(self) -> None:
-        pass

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,36 +9,17 @@ from tokenizers import Tokenizer
 
 from maskwork.batch import Example, Integers
 from maskwork.config import SourceConfig
-from maskwork.data_pipeline.readers import ReadOptions, Record, read_records
+from maskwork.data_pipeline.readers import ReadOptions, fields_of, fill, read_records
+from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
 from maskwork.objectives import ObjectiveContext
 from maskwork.objectives.text_to_text import encoder_decoder
 
-_FIELD = re.compile(r"\{([^{}]+)\}")
-
 logger = logging.getLogger(__name__)
 
 
-def fields_of(template: str) -> list[str]:
-    return _FIELD.findall(template) or [template]
-
-
-def fill(template: str, record: Record) -> str:
-    """A field's text, or a template with each {field} replaced by its text."""
-    return (
-        _FIELD.sub(lambda match: record.text(match[1]), template) if _FIELD.search(template) else record.text(template)
-    )
-
-
-def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[Integers]:
-    batches = (
-        tokenizer.encode_batch_fast(list(texts[start : start + 4096]), add_special_tokens=False)
-        for start in range(0, len(texts), 4096)
-    )
-    return [np.array(encoding.ids, np.int32) for batch in batches for encoding in batch]
-
-
 def digest_of(*columns: Sequence[Integers]) -> str:
+    """A hash of tokenised examples, by which a resumed run knows its data."""
     digest = hashlib.sha256()
     for column in columns:
         for ids in column:
@@ -48,13 +28,14 @@ def digest_of(*columns: Sequence[Integers]) -> str:
 
 
 class SupervisedSet:
-    """Held in memory. Its last hundredth is held out."""
+    """A file's pairs of input and target, tokenised and held in memory. Its last hundredth is held out."""
 
-    def __init__(self, source: SourceConfig, tokenizer: Tokenizer, frame: ObjectiveContext) -> None:
+    def __init__(self, source: SourceConfig, tokenizer: Tokenizer, context: ObjectiveContext) -> None:
         assert source.input and source.target
-        if not frame.model.traits.encoder_decoder:
+        if not context.model.traits.encoder_decoder:
             raise UserError(f"{source.path}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`.")
-        self.start, self.eos = (frame.vocabulary.need(name, "A supervised source") for name in ("pad", "eos"))
+        self.start = context.vocabulary.need("pad", "A supervised source")
+        self.eos = context.vocabulary.need("eos", "A supervised source")
         records = list(read_records(source.path, ReadOptions(), fields_of(source.input)))
         if len(records) < 2:
             raise UserError(
@@ -62,9 +43,9 @@ class SupervisedSet:
             )
         self.inputs = encode(tokenizer, [source.prefix + fill(source.input, record) for record in records])
         self.targets = encode(tokenizer, [fill(source.target, record) for record in records])
-        self.room = frame.length - 1
+        self.max_len = context.length - 1
         self.fingerprint = digest_of(self.inputs, self.targets)
-        if cut := sum(max(map(len, pair)) > self.room for pair in zip(self.inputs, self.targets, strict=True)):
+        if cut := sum(max(map(len, pair)) > self.max_len for pair in zip(self.inputs, self.targets, strict=True)):
             logger.warning("%s: %d of %d examples are truncated to data.seq_len.", source.path, cut, len(records))
 
     def indices(self, held_out: bool) -> range:
@@ -72,5 +53,6 @@ class SupervisedSet:
         return range(boundary, len(self.inputs)) if held_out else range(boundary)
 
     def example(self, index: int, rng: np.random.Generator) -> Example:
-        inputs, labels = (np.append(side[index][: self.room], self.eos) for side in (self.inputs, self.targets))
+        inputs = np.append(self.inputs[index][: self.max_len], self.eos)
+        labels = np.append(self.targets[index][: self.max_len], self.eos)
         return encoder_decoder(inputs, labels, self.start, np.arange(len(labels)) < len(labels) - 1)

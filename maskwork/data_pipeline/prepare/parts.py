@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
+
+from tokenizers import Encoding
 
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import BadRecord, InputFile, Piece, ReadOptions, read_pieces
@@ -18,7 +22,7 @@ _BATCH_CHARACTERS = 1 << 20
 
 
 def split_into_parts(files: Sequence[InputFile]) -> list[list[InputFile]]:
-    """Runs of files. Each part is read on its own, and has its own series of shards."""
+    """Group files into parts of about `PART_BYTES`. Each is read on its own, and has its own series of shards."""
     parts: list[list[InputFile]] = [[]]
     size = 0
     for file in files:
@@ -30,12 +34,20 @@ def split_into_parts(files: Sequence[InputFile]) -> list[list[InputFile]]:
     return parts
 
 
-def share_of(collective: Collective, parts: int) -> list[tuple[int, int, int]]:
-    """(part, turn, turns): a worker takes every `turns`-th shard of a part, from shard `turn` on."""
+class Assignment(NamedTuple):
+    """A worker's share of one part: every `workers`-th shard, from shard `worker` on."""
+
+    part: int
+    worker: int = 0
+    workers: int = 1
+
+
+def assignments_of(collective: Collective, parts: int) -> list[Assignment]:
+    """This rank's work. With more ranks than parts, several read the same part."""
     if parts >= collective.size:
-        return [(part, 0, 1) for part in range(collective.rank, parts, collective.size)]
-    part = collective.rank % parts
-    return [(part, collective.rank // parts, len(range(part, collective.size, parts)))]
+        return [Assignment(part) for part in range(collective.rank, parts, collective.size)]
+    worker, part = divmod(collective.rank, parts)
+    return [Assignment(part, worker, workers=len(range(part, collective.size, parts)))]
 
 
 @dataclass
@@ -50,37 +62,39 @@ class Omitted:
 
 
 @dataclass(frozen=True)
-class Sharder:
+class PartWriter:
+    """Reads the files of a part, and writes its shards. Those that an earlier try finished are kept."""
+
     folder: Path
-    encoder: TextTokenizer
+    tokenizer: TextTokenizer
     block_tokens: int
     options: ReadOptions
     skip_bad: bool
     on_progress: Callable[[int], None]
 
-    def write_part(self, part: int, files: Sequence[InputFile], turn: int, turns: int) -> Omitted:
+    def write(self, assignment: Assignment, files: Sequence[InputFile]) -> Omitted:
         omitted = Omitted()
         options = replace(self.options, on_bad=omitted.note) if self.skip_bad else self.options
         pieces = (piece for file in files for piece in read_pieces(file, options, self.on_progress))
-        for number, batches in groupby(_batches(pieces, omitted), lambda numbered: numbered[0]):
-            name = f"{part:05d}-{number:05d}.tar"
-            if number % turns == turn and not (self.folder / index_name(name)).exists():
+        for number, batches in groupby(_batches(pieces, omitted), key=itemgetter(0)):
+            name = f"{assignment.part:05d}-{number:05d}.tar"
+            if number % assignment.workers == assignment.worker and not (self.folder / index_name(name)).exists():
                 self._write_shard(name, (batch for _, batch in batches))
         return omitted
 
     def _write_shard(self, name: str, batches: Iterator[list[Piece]]) -> None:
-        writer = ShardWriter(self.folder / name, self.block_tokens, self.encoder.unknown)
-        running: deque[tuple[list[Piece], Future[list[object]]]] = deque()
+        writer = ShardWriter(self.folder / name, self.block_tokens, self.tokenizer.unknown)
+        running: deque[tuple[list[Piece], Future[list[Encoding]]]] = deque()
 
         def collect(leave: int) -> None:
             while len(running) > leave:
                 pieces, encodings = running.popleft()
-                writer.add(self.encoder.assemble(pieces, encodings.result()))
+                writer.add(self.tokenizer.assemble(pieces, encodings.result()))
 
         # The tokenizer works on one batch while this thread stores the last and reads the next.
         with writer.file, ThreadPoolExecutor(1) as pool:
             for batch in batches:
-                running.append((batch, pool.submit(self.encoder.tokenize, batch)))
+                running.append((batch, pool.submit(self.tokenizer.tokenize, batch)))
                 collect(leave=1)
             collect(leave=0)
             writer.finish()
@@ -98,7 +112,8 @@ def _batches(pieces: Iterator[Piece], omitted: Omitted) -> Iterator[tuple[int, l
         in_batch += len(piece.text)
         if in_batch >= _BATCH_CHARACTERS or in_shard + in_batch >= SHARD_CHARACTERS:
             yield shard, batch
-            in_shard, batch, in_batch = in_shard + in_batch, [], 0
+            in_shard += in_batch
+            batch, in_batch = [], 0
             if in_shard >= SHARD_CHARACTERS:
                 shard, in_shard = shard + 1, 0
     if batch:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import math
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
@@ -11,11 +12,11 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from maskwork.data_pipeline.prepare.parts import Omitted, Sharder, share_of, split_into_parts
+from maskwork.data_pipeline.prepare.parts import Omitted, PartWriter, assignments_of, split_into_parts
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.prepare.tokenizer_sample import sample_text
 from maskwork.data_pipeline.readers import InputFile, ReadOptions
-from maskwork.data_pipeline.shard_format import MANIFEST, Manifest, Shard, ShardIndex
+from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED, CorpusManifest, Shard, ShardIndex
 from maskwork.data_pipeline.tokenizer.loading import fingerprint, load_tokenizer, train_tokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
@@ -23,13 +24,15 @@ from maskwork.io.files import lock_folder, refuse_to_overwrite, write_atomically
 from maskwork.io.manifest import parse
 
 BAD_RECORDS = "bad-records.txt"
-_PLAN = "unfinished.json"
+_FILES_TO_GLIMPSE = 64
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Preparation:
+    """One job of `data prepare`. Rank 0 begins and finishes it, and all ranks write shards in between."""
+
     files: Sequence[InputFile]
     out: Path
     tokenizer: Tokenizer | None = None
@@ -41,25 +44,25 @@ class Preparation:
 
     def run(
         self, collective: Collective | None = None, on_progress: Callable[[int], None] = lambda size: None
-    ) -> Manifest:
+    ) -> CorpusManifest:
         collective = collective or Collective()
         if not 0 <= self.valid_fraction <= 0.5:
             raise UserError(f"--valid-fraction must be between 0 and 0.5, not {self.valid_fraction}.")
         with ExitStack() as held:
             block_tokens = collective.run_on_rank0(lambda: self._begin(held))
-            reports = collective.all_gather_result(lambda: self._write_share(collective, block_tokens, on_progress))
-            return collective.run_on_rank0(
-                lambda: self._finish(block_tokens, [part for report in reports for part in report])
-            )
+            shares = collective.all_gather_result(lambda: self._write_share(collective, block_tokens, on_progress))
+            omitted = [report for _, report in sorted(ChainMap(*shares).items())]
+            return collective.run_on_rank0(lambda: self._finish(block_tokens, omitted))
 
     def _begin(self, held: ExitStack) -> int:
-        """Claims the folder and leaves the tokenizer in it. Returns the size of a block."""
-        plan, unfinished = self._plan(), self.out / _PLAN
+        """Claim the folder and leave the tokenizer in it. Returns the size of a block."""
+        plan, unfinished = self._plan(), self.out / UNFINISHED
         if not unfinished.is_file() or (self.out / MANIFEST).exists():
             refuse_to_overwrite(self.out)
         options = replace(self.options, on_bad=lambda bad: None) if self.skip_bad else self.options
-        glimpse = sum(len(text.encode()) for text in sample_text(self.files[:64], options, 4 << 20))
-        if not glimpse and len(self.files) <= 64:
+        glimpse = sum(len(text.encode()) for text in sample_text(self.files[:_FILES_TO_GLIMPSE], options, 4 << 20))
+        glimpsed_all_files = len(self.files) <= _FILES_TO_GLIMPSE
+        if not glimpse and glimpsed_all_files:
             raise UserError(f"There is no text in {self._names()}.")
         held.enter_context(lock_folder(self.out))
         if unfinished.is_file() and any(self.out.glob("*.index.json")):
@@ -75,12 +78,12 @@ class Preparation:
                 logger.info("Training a tokenizer on %s.", self._names())
             tokenizer = self.tokenizer or train_tokenizer(sample_text(self.files, options), self.vocab_size)
             write_atomically(self.out / "tokenizer.json", tokenizer.to_str())
-        whole = glimpse < 1 << 20 and len(self.files) <= 64
-        tokens = (glimpse if whole else max(glimpse, sum(file.size for file in self.files))) / 4
-        # Small blocks shuffle a small corpus well; large ones keep text contiguous and requests few.
-        return int(min(1 << 15, 2 ** round(math.log2(min(4 * math.sqrt(tokens), max(1, tokens / 8))))))
+        if glimpse < 1 << 20 and glimpsed_all_files:
+            return _block_tokens(glimpse)
+        return _block_tokens(max(glimpse, sum(file.size for file in self.files)))
 
     def _plan(self) -> str:
+        """All that decides the shards. An unfinished job goes on only if this is unchanged."""
         options = asdict(replace(self.options, on_bad=ReadOptions().on_bad)) | {"on_bad": self.skip_bad}
         tokenizer = fingerprint(self.tokenizer) if self.tokenizer else self.vocab_size
         files = hashlib.sha256(repr(list(self.files)).encode(errors="replace")).hexdigest()
@@ -91,50 +94,43 @@ class Preparation:
 
     def _write_share(
         self, collective: Collective, block_tokens: int, on_progress: Callable[[int], None]
-    ) -> list[tuple[int, Omitted]]:
-        if not (self.out / _PLAN).is_file():
+    ) -> dict[int, Omitted]:
+        """Write this rank's shards. Returns what was omitted, by part; of a shared part, its first worker reports."""
+        if not (self.out / UNFINISHED).is_file():
             raise UserError(f"Worker {collective.rank} does not see {self.out}. All machines must share that folder.")
-        encoder = TextTokenizer(load_tokenizer(self.out))
+        tokenizer = TextTokenizer(load_tokenizer(self.out))
         parts = split_into_parts(self.files)
-        sharder = Sharder(self.out, encoder, block_tokens, self.options, self.skip_bad, on_progress)
+        writer = PartWriter(self.out, tokenizer, block_tokens, self.options, self.skip_bad, on_progress)
         try:
-            reports = [
-                (part, turn, sharder.write_part(part, parts[part], turn, turns))
-                for part, turn, turns in share_of(collective, len(parts))
-            ]
+            reports = {own: writer.write(own, parts[own.part]) for own in assignments_of(collective, len(parts))}
         except OSError as error:
             raise UserError(
                 f"Preparing {self.out} failed: {error}. Finished shards are kept for the next try."
             ) from error
-        return [(part, omitted) for part, turn, omitted in reports if turn == 0]
+        return {own.part: omitted for own, omitted in reports.items() if own.worker == 0}
 
-    def _finish(self, block_tokens: int, reports: list[tuple[int, Omitted]]) -> Manifest:
+    def _finish(self, block_tokens: int, reports: list[Omitted]) -> CorpusManifest:
+        """Write the manifest, from the indices of all the shards."""
         shards, blocks, documents, unknown = [], 0, 0, 0
         for path in sorted(self.out.glob("*.index.json")):
             data = path.read_bytes()
             index = parse(ShardIndex, data, str(path))
             name = path.name.replace(".index.json", ".tar")
             if index.tokens:
-                shards.append(
-                    Shard(
-                        name=name,
-                        tokens=index.tokens,
-                        bytes=index.offsets[-1],
-                        index_sha256=hashlib.sha256(data).hexdigest(),
-                    )
-                )
+                digest = hashlib.sha256(data).hexdigest()
+                shards.append(Shard(name=name, tokens=index.tokens, bytes=index.offsets[-1], index_sha256=digest))
             blocks += len(index.sha256)
             documents += index.documents
             unknown += index.unknown_tokens
         if not shards:
             raise UserError(f"There is no text in {self._names()}.")
-        bad = [line for _, omitted in sorted(reports, key=lambda report: report[0]) for line in omitted.bad_records]
+        bad = [line for omitted in reports for line in omitted.bad_records]
         if bad:
             write_atomically(self.out / BAD_RECORDS, "".join(f"{line}\n" for line in bad).encode(errors="replace"))
-        manifest = Manifest(
+        manifest = CorpusManifest(
             documents=documents,
             tokens=sum(shard.tokens for shard in shards),
-            empty_documents=sum(omitted.empty_documents for _, omitted in reports),
+            empty_documents=sum(omitted.empty_documents for omitted in reports),
             bad_records=len(bad),
             unknown_tokens=unknown,
             block_tokens=block_tokens,
@@ -144,11 +140,11 @@ class Preparation:
             shards=shards,
         )
         write_atomically(self.out / MANIFEST, manifest.model_dump_json(indent=1))
-        (self.out / _PLAN).unlink()
+        (self.out / UNFINISHED).unlink()
         self._warn(manifest)
         return manifest
 
-    def _warn(self, manifest: Manifest) -> None:
+    def _warn(self, manifest: CorpusManifest) -> None:
         if manifest.bad_records:
             logger.warning(
                 "Skipped %d bad records; they are listed in %s.", manifest.bad_records, self.out / BAD_RECORDS
@@ -157,3 +153,13 @@ class Preparation:
             logger.warning("Left out %d documents without text.", manifest.empty_documents)
         if manifest.unknown_tokens:
             logger.warning("The tokenizer cannot spell some of the text: %d unknown tokens.", manifest.unknown_tokens)
+
+
+def _block_tokens(text_bytes: int) -> int:
+    """The size of a block: a power of two near 4 * sqrt(tokens), or an eighth of a tiny corpus.
+
+    Small blocks shuffle a small corpus well; large ones keep text contiguous and requests few.
+    """
+    tokens = text_bytes / 4
+    wanted = min(4 * math.sqrt(tokens), max(1, tokens / 8))
+    return int(min(1 << 15, 2 ** round(math.log2(wanted))))

@@ -2,7 +2,7 @@
 
 from maskwork.data_pipeline.readers.documents import Piece, read_pieces
 from maskwork.data_pipeline.readers.inputs import InputFile, find_inputs
-from maskwork.data_pipeline.readers.record import BadRecord, ReadOptions, Record
+from maskwork.data_pipeline.readers.record import BadRecord, ReadOptions, Record, fields_of, fill
 from maskwork.data_pipeline.readers.records import read_lines, read_records
 
 __all__ = [
@@ -11,6 +11,8 @@ __all__ = [
     "Piece",
     "ReadOptions",
     "Record",
+    "fields_of",
+    "fill",
     "find_inputs",
     "read_lines",
     "read_pieces",

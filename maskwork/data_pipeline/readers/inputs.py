@@ -11,7 +11,7 @@ from typing import Any
 from braceexpand import braceexpand
 
 from maskwork.errors import UserError
-from maskwork.io.storage import Storage, is_url, shown
+from maskwork.io.storage import Storage, is_url, redact_url
 
 MAX_NAMES = 1_000_000
 
@@ -27,7 +27,7 @@ class InputFile:
 
     @property
     def name(self) -> str:
-        return shown(self.url)
+        return redact_url(self.url)
 
 
 def find_inputs(patterns: Iterable[str | Path], exclude: Path | None = None) -> list[InputFile]:
@@ -37,7 +37,7 @@ def find_inputs(patterns: Iterable[str | Path], exclude: Path | None = None) -> 
         for name in _expand_braces(pattern):
             files = list(_remote(name) if is_url(name) else _local(name, exclude and exclude.resolve()))
             if not files:
-                raise UserError(f"{shown(name)} {'holds no files' if Path(name).is_dir() else 'does not exist'}.")
+                raise UserError(f"{redact_url(name)} {'holds no files' if Path(name).is_dir() else 'does not exist'}.")
             for file in files:
                 found.setdefault(file.url if is_url(name) else os.path.realpath(file.url), file)
     return list(found.values())
@@ -48,13 +48,13 @@ def _expand_braces(pattern: str) -> list[str]:
         return [pattern]
     digits = "".join(character if character.isdigit() else " " for character in pattern[pattern.index("{") :]).split()
     if pattern.count("{") > 8 or (".." in pattern and any(int(number[:20]) > 10 * MAX_NAMES for number in digits)):
-        raise UserError(f"{shown(pattern):.200} expands to too many names.")
+        raise UserError(f"{redact_url(pattern):.200} expands to too many names.")
     try:
         names = list(islice(braceexpand(pattern), MAX_NAMES + 1))
     except ValueError:  # unbalanced braces
         return [pattern]
     if len(names) > MAX_NAMES:
-        raise UserError(f"{shown(pattern):.200} expands to more than {MAX_NAMES:,} names.")
+        raise UserError(f"{redact_url(pattern):.200} expands to more than {MAX_NAMES:,} names.")
     return names
 
 
@@ -88,7 +88,7 @@ def _walk(folder: Path, exclude: Path | None, visited: set[Path]) -> Iterator[Pa
 
 def _remote(url: str) -> Iterator[InputFile]:
     storage = Storage(url)
-    system, path = storage.system, storage.root
+    system, path = storage.fs, storage.root
 
     def listing() -> dict[str, dict[str, Any]]:
         if url.startswith("http") and "*" not in url:

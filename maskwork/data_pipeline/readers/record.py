@@ -16,6 +16,7 @@ MAX_NESTING = 100
 Format = Literal["auto", "text", "json", "table", "parquet", "tar"]
 Documents = Literal["file", "line", "block"]
 
+_FIELD = re.compile(r"\{([^{}]+)\}")
 _NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 
@@ -126,3 +127,14 @@ def leaves(values: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(values[0], path)
     elif path:
         yield path, values
+
+
+def fields_of(template: str) -> list[str]:
+    return _FIELD.findall(template) or [template]
+
+
+def fill(template: str, record: Record) -> str:
+    """A field's text, or a template with each {field} replaced by its text."""
+    return (
+        _FIELD.sub(lambda match: record.text(match[1]), template) if _FIELD.search(template) else record.text(template)
+    )

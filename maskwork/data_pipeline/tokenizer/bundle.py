@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from maskwork.data_pipeline.loader.word_list import format_words, parse_words
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, vocabulary_of
 from maskwork.io.files import write_atomically
 from maskwork.objectives import Vocabulary
+from maskwork.objectives.words import MARKS
 
 TOKENIZER, WORDS = "tokenizer.json", "words.txt"
 
@@ -25,10 +25,14 @@ class TokenizerBundle:
 
     @classmethod
     def load(cls, folder: Path) -> "TokenizerBundle":
-        words = parse_words((folder / WORDS).read_bytes()) if (folder / WORDS).is_file() else ()
+        words = _parse_words((folder / WORDS).read_bytes()) if (folder / WORDS).is_file() else ()
         return cls(load_tokenizer(folder), words)
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / TOKENIZER, self.tokenizer.to_str())
         if self.words:
-            write_atomically(folder / WORDS, format_words(self.words))
+            write_atomically(folder / WORDS, b"".join(word.strip() + b"\n" for word in self.words))
+
+
+def _parse_words(listing: bytes) -> tuple[bytes, ...]:
+    return (*MARKS, *listing.split(b"\n")[len(MARKS) : -1])

@@ -47,7 +47,7 @@ def prepare(
     as_json: JsonOption = False,
 ) -> None:
     """Tokenise text into WebDataset shards. Under mpirun, the processes share the work."""
-    from maskwork.data_pipeline.prepare.parts import share_of, split_into_parts
+    from maskwork.data_pipeline.prepare.parts import assignments_of, split_into_parts
     from maskwork.data_pipeline.prepare.preparation import Preparation
     from maskwork.data_pipeline.readers import ReadOptions, find_inputs
     from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
@@ -62,17 +62,15 @@ def prepare(
     files = collective.run_on_rank0(lambda: find_inputs(inputs, exclude=out))
     given = collective.run_on_rank0(lambda: load_tokenizer(tokenizer) if tokenizer else None)
     options = ReadOptions(encoding, file_format.value, documents.value, text_field)  # type: ignore[arg-type]
+    job = Preparation(files, out, given, 32000 if vocab_size is None else vocab_size, options, valid_fraction, skip_bad)
     parts = split_into_parts(files)
-    total = sum(file.size for part, _, _ in share_of(collective, len(parts)) for file in parts[part])
+    total = sum(file.size for own in assignments_of(collective, len(parts)) for file in parts[own.part])
     with progress("Tokenising", total, shown=collective.rank == 0) as advance:
-        manifest = Preparation(
-            files, out, given, 32000 if vocab_size is None else vocab_size, options, valid_fraction, skip_bad
-        ).run(collective, advance)
+        manifest = job.run(collective, advance)
     if collective.rank == 0:
         text = f"{manifest.documents:,} documents, {manifest.tokens:,} tokens, {len(manifest.shards)} shards in {out}"
-        print_result(
-            manifest.model_dump(exclude={"shards"}) | {"shards": len(manifest.shards), "out": str(out)}, text, as_json
-        )
+        counts = manifest.model_dump(exclude={"shards"}) | {"shards": len(manifest.shards), "out": str(out)}
+        print_result(counts, text, as_json)
 
 
 @app.command()
@@ -93,9 +91,8 @@ def verify(folder: Folder, as_json: JsonOption = False) -> None:
     if problems:
         advice = f"{len(problems)} of {len(shards)} shards are bad. Copy them again, or prepare the text anew."
         raise UserError("\n".join([*problems, advice]))
-    print_result(
-        {"shards": len(shards), "tokens": corpus.manifest.tokens}, f"All {len(shards)} shards are whole.", as_json
-    )
+    counts = {"shards": len(shards), "tokens": corpus.manifest.tokens}
+    print_result(counts, f"All {len(shards)} shards are whole.", as_json)
 
 
 @app.command()

@@ -8,9 +8,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from maskwork.config import read_settings
+from maskwork.data_pipeline.corpus import Split
 from maskwork.data_pipeline.keyed_random import Shuffle
-from maskwork.data_pipeline.loader.lanes import Lanes, Split
-from maskwork.data_pipeline.loader.mixture import shares
+from maskwork.data_pipeline.loader.lanes import Lanes
+from maskwork.data_pipeline.loader.mixture import mixing_rates
 from maskwork.distributed.collective import Collective
 from maskwork.objectives import Text
 from maskwork.objectives.base import BREAK
@@ -85,7 +86,7 @@ def plain(batches, count):
     return [
         [
             (kind, *(np.asarray(x).tolist() for x in (e.inputs.ids, e.inputs.rank, e.labels, e.history)))
-            for kind, e in zip(rows.kinds, rows.examples, strict=True)
+            for kind, e in zip(rows.components, rows.examples, strict=True)
         ]
         for rows in islice(batches, count)
     ]
@@ -94,21 +95,21 @@ def plain(batches, count):
 @pytest.mark.parametrize("family", ["xlnet", "unilm", "t5"])
 def test_rows_are_the_same_on_any_rank_and_after_any_resume(family, corpus):
     settings = (f"{family}-tiny", f"data.train=[{{path: {corpus}, weight: 3}}, {{path: {corpus}, weight: 1}}]")
-    batches = list(islice(loaders(*settings).train.stream(range(6)), 12))
+    batches = list(islice(loaders(*settings).train.batches(range(6)), 12))
     expected = plain(batches, 12)
     for share in (1, 2, 3):
         for first in range(0, 6, share):
-            assert plain(loaders(*settings).train.stream(range(first, first + share)), 12) == [
+            assert plain(loaders(*settings).train.batches(range(first, first + share)), 12) == [
                 rows[first : first + share] for rows in expected
             ]
     for done, rows in enumerate(batches[:-1], start=1):
-        assert plain(loaders(*settings).train.stream(range(6), done, rows.cursors), 12 - done) == expected[done:]
+        assert plain(loaders(*settings).train.batches(range(6), done, rows.cursors), 12 - done) == expected[done:]
 
 
-def test_the_next_epoch_masks_the_same_text_differently(corpus, tmp_path):
+def test_the_next_epoch_draws_other_masks(corpus):
     mixture = loaders("bert-tiny", f"data.train={corpus}").train
     length = mixture.sources[0].lanes.length
-    first, second = (next(mixture.stream(range(6), 0, np.array([[0, 0, cursor]] * 6))) for cursor in (0, length))
+    first, second = (next(mixture.batches(range(6), 0, np.array([[0, 0, cursor]] * 6))) for cursor in (0, length))
     assert all(a.targets.tolist() != b.targets.tolist() for a, b in zip(first.examples, second.examples, strict=True))
 
 
@@ -117,17 +118,17 @@ def test_sources_and_objectives_are_drawn_by_weight(corpus):
         "unilm-tiny",
         f"data.train=[{{path: {corpus}, weight: 3}}, {{path: {corpus}, weight: 1, objective: {{name: masked_lm}}}}]",
     ).train
-    drawn = Counter(kind for rows in islice(mixture.stream(range(6)), 600) for kind in rows.kinds)
+    drawn = Counter(kind for rows in islice(mixture.batches(range(6)), 600) for kind in rows.components)
     assert [drawn[kind] / 3600 for kind in range(5)] == pytest.approx([1 / 4, 1 / 8, 1 / 8, 1 / 4, 1 / 4], abs=0.02)
 
 
 def test_the_published_mixing_rates():
-    assert shares([100, 1000, 10000], 2, 5000) == pytest.approx([0.08902, 0.28151, 0.62947], abs=1e-5)
+    assert mixing_rates([100, 1000, 10000], 2, 5000) == pytest.approx([0.08902, 0.28151, 0.62947], abs=1e-5)
 
 
 def test_validation_reads_held_out_text_once(corpus):
     mixture = loaders("gpt-tiny", f"data.train={corpus}").valid
     targets = sum(
-        (example.labels >= 0).sum() for rows in islice(mixture.stream(range(6)), 100) for example in rows.examples
+        (example.labels >= 0).sum() for rows in islice(mixture.batches(range(6)), 100) for example in rows.examples
     )
     assert 0 <= mixture.sources[0].lanes.split.tokens - targets < 6 * 26

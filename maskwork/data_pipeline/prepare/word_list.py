@@ -1,10 +1,10 @@
 """The words that ELMo predicts, counted on a bounded sample."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
-from maskwork.data_pipeline.corpus import Corpus
-from maskwork.data_pipeline.loader.lanes import Split
+from maskwork.data_pipeline.corpus import Corpus, Split
 from maskwork.objectives.words import MARKS, split_words
 
 _SAMPLE_TOKENS = 1 << 24
@@ -16,15 +16,8 @@ def count_words(corpora: Sequence[Corpus], spellings: Sequence[bytes], size: int
     counts: Counter[bytes] = Counter()
     for corpus in corpora:
         split = Split(corpus, held_out=False)
-        for index in range(0, split.blocks, max(1, -(-split.tokens * len(corpora) // _SAMPLE_TOKENS))):
+        stride = max(1, math.ceil(split.tokens * len(corpora) / _SAMPLE_TOKENS))
+        for index in range(0, split.blocks, stride):
             counts.update(word for word, _, _ in split_words(corpus.block(split.block_number(index)), spellings))
     ranked = sorted((word for word, seen in counts.items() if size or seen > 1), key=lambda word: (-counts[word], word))
     return (*MARKS, *ranked)[: max(len(MARKS), size or _MOST_WORDS)]
-
-
-def format_words(words: Sequence[bytes]) -> bytes:
-    return b"".join(word.strip() + b"\n" for word in words)
-
-
-def parse_words(listing: bytes) -> tuple[bytes, ...]:
-    return (*MARKS, *listing.split(b"\n")[len(MARKS) : -1])

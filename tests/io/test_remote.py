@@ -15,6 +15,7 @@ from maskwork.config import StorageConfig
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.distributed.launcher_env import free_port
 from maskwork.errors import UserError
+from maskwork.io.storage import Storage
 from tests.corpus import documents, tiny
 from tests.ranks import Job, assert_same_run, history, launch, wait_for
 
@@ -75,6 +76,15 @@ def test_a_server_that_stalls_drops_and_garbles(server, corpus, trained, tmp_pat
     assert_same_run(tmp_path, trained("xlnet"))
 
 
+def test_a_raw_file_is_read_in_ranges_that_are_retried(server, corpus):
+    expected = (corpus / "tokenizer.json").read_bytes()
+    server.faults = itertools.chain(["drop"], itertools.repeat(None))
+    with Storage(f"{server.url}/tokenizer.json").open(len(expected)) as file:
+        assert file.read(10) == expected[:10]
+        file.seek(-5, os.SEEK_END)
+        assert file.read() == expected[-5:]
+
+
 def test_a_server_that_stays_down_is_named(server):
     corpus = Corpus(server.url, StorageConfig(retries=1))
     corpus.block(0)
@@ -99,11 +109,11 @@ def test_the_cache_spares_requests_and_keeps_its_bound(server, tmp_path):
 
 
 def test_a_rank_reads_only_its_own_lanes(server):
-    from tests.data_pipeline.test_lanes import loaders
+    from tests.data_pipeline.loader.test_lanes import loaders
 
     mixture = loaders("gpt-tiny", f"data.train={server.url}", "batch.global_size=24").train
     server.requests.clear()
-    next(mixture.stream(range(2)))
+    next(mixture.batches(range(2)))
     mixture.close()
     assert 2 <= sum(path.endswith(".tar") for path in server.requests) <= 6
 

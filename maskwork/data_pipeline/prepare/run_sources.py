@@ -1,0 +1,97 @@
+"""At the start of a run: choosing its tokenizer, and preparing those of its sources that are raw text."""
+
+import hashlib
+import json
+import pydoc_data.topics
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from maskwork.config import Settings, SourceConfig
+from maskwork.data_pipeline.corpus import Corpus, is_prepared
+from maskwork.data_pipeline.prepare.preparation import Preparation
+from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, sample_text
+from maskwork.data_pipeline.prepare.word_list import count_words
+from maskwork.data_pipeline.readers import InputFile, ReadOptions, fields_of, fill, find_inputs, read_records
+from maskwork.data_pipeline.shard_format import MANIFEST
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.loading import fingerprint, load_tokenizer, train_tokenizer
+from maskwork.errors import UserError
+from maskwork.io.files import make_folder, write_atomically
+
+PYTHON_REFERENCE = "builtin:python-reference"
+
+
+def prepare_sources(
+    config: Settings, cache: Path, known: TokenizerBundle | None, reads_words: bool
+) -> tuple[TokenizerBundle, list[str]]:
+    """The run's tokenizer, and where each source now is. Raw text is prepared into `cache`, once.
+
+    `known` is the tokenizer of the model that the run starts from, or of the run that it resumes.
+    """
+    sources, storage = config.data.train, config.data.storage
+    texts = [source.path for source in sources if not source.input]
+    prepared = {path: Corpus(path, storage) for path in texts if is_prepared(path, storage)}
+    raw = {path: _raw_files(path, cache, config.out) for path in texts if path not in prepared}
+    tokenizer = _choose_tokenizer(config, known, list(prepared.values()), list(raw.values()), reads_words)
+    locations = {source.path: source.path for source in sources}
+    for path, files in raw.items():
+        key = hashlib.sha256(f"{files}{fingerprint(tokenizer)}".encode(errors="replace")).hexdigest()[:16]
+        if not (cache / key / MANIFEST).is_file():
+            Preparation(files, cache / key, tokenizer).run()
+        locations[path] = str(cache / key)
+    words = known.words if known else ()
+    if reads_words and not words:
+        corpora = [Corpus(location, storage) for location in locations.values()]
+        words = count_words(corpora, TokenizerBundle(tokenizer).vocabulary.spellings, config.model.vocab_size)
+    return TokenizerBundle(tokenizer, words), [locations[source.path] for source in sources]
+
+
+def _raw_files(path: str, cache: Path, out: Path) -> list[InputFile]:
+    if path != PYTHON_REFERENCE:
+        return find_inputs([path], exclude=out)
+    file = cache / "python-reference.jsonl"
+    if not file.is_file():
+        make_folder(cache)
+        topics = dict.fromkeys(text for _, text in sorted(pydoc_data.topics.topics.items()))
+        write_atomically(file, "".join(json.dumps({"text": text}) + "\n" for text in topics))
+    return find_inputs([file])
+
+
+def _choose_tokenizer(
+    config: Settings,
+    known: TokenizerBundle | None,
+    prepared: list[Corpus],
+    raw: list[list[InputFile]],
+    reads_words: bool,
+) -> Tokenizer:
+    """The tokenizer that the model, the settings and the prepared corpora agree on; if none has one, a new one."""
+    owners = {}
+    if known:
+        owners[f"the model {config.model.init_from or config.out}"] = known.tokenizer
+    if config.data.tokenizer:
+        owners[f"data.tokenizer={config.data.tokenizer}"] = load_tokenizer(config.data.tokenizer)
+    owners |= {f"the corpus {corpus.name}": corpus.tokenizer for corpus in prepared}
+    if owners:
+        first, *others = owners
+        for other in others:
+            if fingerprint(owners[other]) != fingerprint(owners[first]):
+                raise UserError(
+                    f"This run cannot use {other}: it has another tokenizer than {first}. "
+                    "Prepare the text again with `--tokenizer` naming that one, or give the raw text."
+                )
+        return owners[first]
+    samples = [sample_text(files, ReadOptions(), SAMPLE_CHARACTERS // len(raw)) for files in raw]
+    samples += [_supervised_text(source) for source in config.data.train if source.input]
+    size = config.data.vocab_size
+    if config.model.vocab_size and not reads_words:
+        size = config.model.vocab_size
+    return train_tokenizer(chain(*samples), size)
+
+
+def _supervised_text(source: SourceConfig) -> Iterator[str]:
+    assert source.input and source.target
+    for record in read_records(source.path, ReadOptions(), fields_of(source.input)):
+        yield from (source.prefix + fill(source.input, record), fill(source.target, record))
