@@ -71,12 +71,11 @@ class Memory:
         """Check and note an access by the latest launch on `stream`, or by the host if that is None."""
         is_ordered = host_clock.covers if stream is None else stream.follows
         for other, access in self.inherited.items():
-            if not is_ordered(other, access.tick):
+            if other is not stream and not is_ordered(other, access.tick):
                 report.fault(f"memory that was freed while in use at {access.site} is reused at {site}")
-        self.inherited = {}
         start, stop = _bytes_spanned(tensor)
         for other, last in list(self.last_access.items()):
-            if is_ordered(other, last.tick):
+            if other is stream or is_ordered(other, last.tick):
                 continue
             for span, access in list(self.accesses[other].items()):
                 conflicts = (written or span.written) and span.start < stop and start < span.stop
@@ -116,7 +115,8 @@ def touch(tensor, stream, written, site):
 
 
 def _bytes_spanned(tensor):
-    first = last = tensor.storage_offset()
-    for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        last += (length - 1) * stride
-    return first * tensor.itemsize, (last + 1) * tensor.itemsize
+    start = tensor.storage_offset() * tensor.itemsize
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize

@@ -106,7 +106,7 @@ def tensors_in(values):
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            if value.untyped_storage().device.type != "meta":
+            if not value.is_meta:
                 found.append(value)
         elif isinstance(value, list | tuple):
             found += tensors_in(value)
@@ -142,8 +142,11 @@ def require_current_gpu(tensors, user):
 
 def _gpu_to_run_on(traits, named, inputs):
     """The GPU's index or None for the host, and whether that is a guess. Raises if the inputs are on several."""
-    if _requested.destination:
+    if _requested.destination and not traits.tells_the_host:
         return _requested.destination.gpu, False
+    memories = [memory_of(x) for x in inputs]
+    if inputs and all(memory and memory.gpu == current.gpu and not memory.guessed for memory in memories):
+        return current.gpu, False
     guesses = [x for x in inputs if _is_guessed(x)]
     certain = [x for x in inputs if not _is_guessed(x)]
     if traits.name != "copy_":
