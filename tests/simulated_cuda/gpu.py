@@ -19,7 +19,7 @@ TRAINING_SECTIONS = {
 """A micro-batch is one forward and one backward. A pipeline's backward passes count under the step alone."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class SimulatedGpu:
     count: int = 8
     """How many GPUs a rank sees."""

@@ -4,8 +4,14 @@ Two accesses race if they overlap, one of them writes, and nothing orders them.
 
 Freed memory follows the rule of torch's caching allocator. A block returns at once to the pool of the stream on which
 it was allocated, whatever is still queued on it, and only allocations on that stream draw from the pool. The allocator
-waits for no stream but those named by `record_stream`. Which block an allocation gets depends on sizes that a tiny
-model does not have, so we take the worst case: a new block inherits the unfinished accesses of all its pool's blocks.
+waits only for the streams named by `record_stream`, and so for what those have waited for. Which block an allocation
+gets depends on sizes that a tiny model does not have, so we take the worst case: a new block inherits the unfinished
+accesses of all its pool's blocks.
+
+Freeing memory that another stream uses is therefore no fault in itself. ZeRO-1 and 2 do so at every step: they
+allocate `grads_in_partition` on their reduction stream, and free it while reads of it are still queued on the
+compute stream. That is safe because they allocate on the reduction stream only after `average_tensor` has made it wait
+for the compute stream, which this rule checks in every run.
 """
 
 from collections import defaultdict
@@ -64,7 +70,7 @@ class Memory:
         if self.pool is None:  # The allocator of pinned memory waits for every copy.
             return
         for stream, access in self.last_access.items():
-            if stream not in self.recorded_streams:
+            if not any(recorded.clock.covers(stream, access.tick) for recorded in self.recorded_streams):
                 self.pool[stream] = max(access, self.pool.get(stream, access))
 
     def access(self, tensor, stream, written, site):

@@ -1,14 +1,16 @@
 """What the device counts, in all and by section, and the faults that it finds."""
 
-import os
+import functools
+import re
 import sys
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
-_PLUMBING = (str(Path(torch.__file__).parent) + os.sep, str(Path(__file__).parent) + os.sep)
+_WRAPPERS = re.compile(
+    r"-packages/(torch/|triton/runtime/|typing_extensions|deepspeed/(comm/|accelerator/|utils/nvtx))"
+    r"|/simulated_cuda/(?!test_)|/contextlib\.py"
+)
 
 
 class DeviceError(RuntimeError):
@@ -68,25 +70,17 @@ def summary():
     return {"faults": faults, "total": vars(total), "sections": by_section}
 
 
-_place_of_file = {}
-
-
 def call_site():
-    """The innermost line that is neither torch's, nor the simulator's, nor one of DeepSpeed's wrappers."""
+    """The innermost line that does more than pass a call on to the device."""
     frame = sys._getframe(1)
     while frame:
-        file = frame.f_code.co_filename
-        if file not in _place_of_file:
-            _place_of_file[file] = _short_name(file)
-        if _place_of_file[file]:
-            return f"{_place_of_file[file]}:{frame.f_lineno}"
+        if name := _short_name(frame.f_code.co_filename):
+            return f"{name}:{frame.f_lineno}"
         frame = frame.f_back
     return "an unknown place"
 
 
+@functools.cache
 def _short_name(file):
     path = Path(file)
-    is_plumbing = file.startswith(_PLUMBING) and not path.name.startswith("test_")
-    if is_plumbing or "/deepspeed/comm/" in file or "/deepspeed/accelerator/" in file or "/triton/runtime/" in file:
-        return None
-    return f"{path.parent.name}/{path.name}"
+    return None if _WRAPPERS.search(file) else f"{path.parent.name}/{path.name}"

@@ -62,6 +62,19 @@ def free_too_early(careful):
     torch.zeros(4, device="cuda")
 
 
+def free_after_a_chain_of_waits(careful):
+    """The careful form is how ZeRO-3 drops weights that it has prefetched in vain."""
+    x, first, second = torch.ones(4, device="cuda"), torch.cuda.Stream(), torch.cuda.Stream()
+    first.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(first):
+        x.sum()
+    if careful:
+        second.wait_stream(first)
+    x.record_stream(second)
+    del x
+    torch.zeros(4, device="cuda")
+
+
 def allocate_before_the_stream_has_waited(careful):
     """The careful form is how ZeRO-1 and 2 treat the gradient buffer that they allocate on their reduction stream."""
     main, side = torch.cuda.current_stream(), torch.cuda.Stream()
@@ -103,6 +116,7 @@ RACES = {
     read_a_download_too_early: "a race between",
     refill_an_upload_too_early: "a race between",
     free_too_early: "memory that was freed while in use",
+    free_after_a_chain_of_waits: "memory that was freed while in use",
     allocate_before_the_stream_has_waited: "memory that was freed while in use",
     fill_a_used_block_from_another_stream: "memory that was freed while in use",
     time_unfinished_work: "the time of an event",
