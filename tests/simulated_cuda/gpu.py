@@ -1,5 +1,6 @@
 """The description of a simulated GPU, and the way to run a program on it."""
 
+import importlib
 import json
 import os
 import pkgutil
@@ -61,7 +62,8 @@ class SimulatedGpu:
     def install(self):
         """Give this process the device, for good."""
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-        # DeepSpeed compiles TorchScript as it is imported, for which torch's own functions must be in place.
+        # Dynamo and DeepSpeed inspect torch's functions as they are imported, so they come before the stand-ins.
+        importlib.import_module("torch._dynamo")
         from deepspeed.accelerator import set_accelerator
         from deepspeed.accelerator.cuda_accelerator import CUDA_Accelerator
 

@@ -169,7 +169,8 @@ def test_a_race_in_the_overlapped_reduction_would_be_seen(corpus, tmp_path):
     ("task", "family"), [("classify", "bert"), slow("classify", "elmo"), slow("qa", "xlnet"), slow("seq2seq", "t5")]
 )
 def test_fine_tuning_is_the_same(task, family, trained, tmp_path):
-    settings = ("train.steps=2", "batch.global_size=4", "optimizer.eps=1e-4")
+    # The same ops on both sides: with others, rounding decides a near tie in ELMo's head, and with it a gradient.
+    settings = ("train.steps=2", "batch.global_size=4", "optimizer.eps=1e-4", "train.backend=reference")
     if task == "classify":
         examples = labelled(tmp_path / "examples.csv", 8)
     elif task == "qa":
