@@ -20,6 +20,10 @@ from tests.ranks import launch
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
+# Tests run on the CPU on any machine. Those of test_real_gpu.py give the GPUs back to processes of their own.
+os.environ.setdefault("MASKWORK_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 
 @pytest.fixture
 def caplog(caplog, monkeypatch):
