@@ -12,10 +12,10 @@ from maskwork.objectives.estimates import expected_targets
 
 
 def peer_step(config: Config, device: str = "cpu", compiled: bool = False) -> Callable[[], None]:
-    table = adapter_for(config.model)
+    adapter = adapter_for(config.model)
     rows, length = config.batch.global_size, config.data.seq_len
     targets = expected_targets(config)
-    settings = table.to_hf_config(config.model) | {
+    settings = adapter.to_hf_config(config.model) | {
         "decoder_start_token_id": 0,
         "use_cache": False,
         "bos_token_id": 0,
@@ -25,8 +25,8 @@ def peer_step(config: Config, device: str = "cpu", compiled: bool = False) -> Ca
         settings |= {"reuse_len": length // 2, "use_mems_train": True}
         del settings["use_cache"]
     transformers.logging.set_verbosity_error()
-    model = getattr(transformers, table.class_name(config.model))(
-        transformers.AutoConfig.for_model(table.model_type, **settings)
+    model = getattr(transformers, adapter.class_name(config.model))(
+        transformers.AutoConfig.for_model(adapter.model_type, **settings)
     )
     model.to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

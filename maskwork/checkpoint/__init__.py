@@ -1,1 +1,11 @@
-"""Weights at rest: checkpoints that any layout reads, and import and export."""
+"""Weights at rest: checkpoints that any layout reads, and import and export.
+
+Every source of weights has one method, `read(name, box)`: the values of one rectangle of one named tensor. A rank asks
+for just the rectangles that it holds, so initialising, resuming, resharding and importing are the same loop.
+
+- `format.py`: a checkpoint's files. `Checkpoint.read` is where loading and resharding happen.
+- `directory.py`: a run's checkpoints: committing one, finding the newest whole one, deleting old ones.
+- `weights.py`, `init.py`: what a new run starts from: a seed, a saved model or word vectors.
+- `saved_model.py`: opens any MODEL argument.
+- `importing.py`, `exporting.py`, `hf/`: other programs' files, through a state-dict adapter per architecture.
+"""

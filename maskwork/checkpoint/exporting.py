@@ -1,4 +1,4 @@
-"""Writing a model as other programs expect it, a tensor at a time."""
+"""Exporting: a model written as other programs expect it, a tensor at a time."""
 
 import json
 import shutil
@@ -16,26 +16,21 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import read_whole
 from maskwork.errors import UserError, require
 from maskwork.io.files import make_folder, refuse_to_overwrite
+from maskwork.models import get_model_spec
 
 SHARD_BYTES = 1 << 30
-
-_BERT_TEMPLATE = ("{cls} $A {sep}", "{cls} $A {sep} $B:1 {sep}:1")
-_TEMPLATES = {
-    "xlnet": ("$A {sep} {cls}:2", "$A {sep} $B:1 {sep}:1 {cls}:2"),
-    "t5": ("$A {eos}", "$A {eos} $B {eos}"),
-    "bert": _BERT_TEMPLATE,
-    "unilm": _BERT_TEMPLATE,
-    "gpt": ("$A", "$A $B"),
-}
+"""The size of a weight file, and so about the most that an export holds in memory."""
 
 
 def export_model(saved: SavedModel, out: Path) -> None:
+    """Write the folder `out`. It appears only when it is complete."""
+    write = {"transformers": _write_transformers, "hdf5": _write_hdf5}[adapter_for(saved.config).file_format]
     refuse_to_overwrite(out)
     partial = out.absolute().with_name(f".{out.absolute().name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     make_folder(partial)
     try:
-        (_write_elmo if saved.config.family == "elmo" else _write_transformers)(saved, partial)
+        write(saved, partial)
         partial.replace(out)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {out}: {error}") from error
@@ -43,82 +38,70 @@ def export_model(saved: SavedModel, out: Path) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def their_tensors(saved: SavedModel) -> Iterator[tuple[str, Tensor]]:
+def _hf_state_dict(saved: SavedModel) -> Iterator[tuple[str, Tensor]]:
+    """The model's tensors under the other program's names, each read when it is asked for."""
     config = saved.config
     unused_pooler = config.head == "qa" or (config.head == "lm" and not config.next_sentence)
     for entry in adapter_for(config).entries(config):
-        if entry.ours[0] in saved.specs and not (unused_pooler and entry.ours[0].startswith("pooler.")):
-            yield (entry.theirs, entry.to_theirs([read_whole(saved.weights, saved.specs[name]) for name in entry.ours]))
+        if entry.names[0] in saved.specs and not (unused_pooler and entry.names[0].startswith("pooler.")):
+            yield entry.hf_name, entry.to_hf([read_whole(saved.weights, saved.specs[name]) for name in entry.names])
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2) + "\n")
 
 
-def _write_elmo(saved: SavedModel, out: Path) -> None:
+def _write_hdf5(saved: SavedModel, out: Path) -> None:
     _write_json(out / "options.json", adapter_for(saved.config).to_hf_config(saved.config))
     with require("h5py", extra="elmo", purpose="Exporting ELMo").File(out / "weights.hdf5", "w") as file:
-        for name, tensor in their_tensors(saved):
-            file.create_dataset(name, data=tensor.numpy())
+        for hf_name, tensor in _hf_state_dict(saved):
+            file.create_dataset(hf_name, data=tensor.numpy())
     if saved.has_tokenizer:
         saved.bundle.save(out)
 
 
 def _write_transformers(saved: SavedModel, out: Path) -> None:
-    config = saved.config
-    table = adapter_for(saved.config)
+    config, adapter = saved.config, adapter_for(saved.config)
     named = dict(saved.bundle.vocabulary.named)
     if "eos" in named:
         named.setdefault("pad", named["eos"])  # GPT-2 has none, and could not make batches.
-    settings: dict[str, Any] = {
-        "model_type": table.model_type,
-        "architectures": [table.class_name(config)],
-        "dtype": "float32",
-    }
-    settings |= table.to_hf_config(config) | {
-        "pad_token_id": named.get("pad"),
-        "eos_token_id": named.get("eos"),
-        "bos_token_id": named.get("eos"),
-    }
-    extra: dict[str, Any] = (
-        {"decoder_start_token_id": named.get("pad"), "bos_token_id": None} if config.family == "t5" else {}
-    )
+    hf_config = {"model_type": adapter.model_type, "architectures": [adapter.class_name(config)], "dtype": "float32"}
+    options = adapter.to_hf_config(config) | adapter.token_ids(named)
     if config.labels:
-        extra |= {
-            "id2label": dict(enumerate(config.labels)),
-            "label2id": {label: index for index, label in enumerate(config.labels)},
-        }
-    _write_json(out / "config.json", settings | extra)
+        options["id2label"] = dict(enumerate(config.labels))
+        options["label2id"] = {label: index for index, label in enumerate(config.labels)}
+    _write_json(out / "config.json", hf_config | options)
     _write_tokenizer(saved, named, out)
-    _write_shards(their_tensors(saved), out)
+    _write_shards(_hf_state_dict(saved), out)
 
 
 def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> None:
-    config = saved.config
+    """A tokenizer that lays texts out in the family's rows. `named` has the special tokens' ids by role."""
+    config, spec = saved.config, get_model_spec(saved.config.family)
     tokenizer = Tokenizer.from_str(saved.bundle.tokenizer.to_str())
     tokens = {role: str(tokenizer.id_to_token(index)) for role, index in named.items()}
     try:
-        single, pair = (template.format(**tokens) for template in _TEMPLATES[config.family])
+        single, pair = (template.format(**tokens) for template in spec.template)
     except KeyError as error:
         raise UserError(f"The tokenizer of {saved.name} has no {error} token, which {config.family} needs.") from None
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=single, pair=pair, special_tokens=[(tokens[role], named[role]) for role in named if tokens[role] in pair]
-    )
+    used = [(tokens[role], named[role]) for role in named if tokens[role] in pair]
+    tokenizer.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=used)
     tokenizer.save(str(out / "tokenizer.json"))
-    typed = config.family == "xlnet" or bool(config.segments)
+    token_types = ["token_type_ids"] if adapter_for(config).token_types else []
     settings: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_input_names": ["input_ids", *["token_type_ids"] * typed, "attention_mask"],
-        "padding_side": "left" if config.family == "xlnet" else "right",
+        "model_input_names": ["input_ids", *token_types, "attention_mask"],
+        "padding_side": "left" if spec.cls_last else "right",
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": token for role, token in tokens.items()},
     }
-    _write_json(
-        out / "tokenizer_config.json", settings | ({"model_max_length": config.positions} if config.positions else {})
-    )
+    if config.positions:
+        settings["model_max_length"] = config.positions
+    _write_json(out / "tokenizer_config.json", settings)
 
 
 def _write_shards(tensors: Iterator[tuple[str, Tensor]], out: Path) -> None:
+    """One model.safetensors, or several files and their index. They are named last, when their number is known."""
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     total = 0
@@ -128,14 +111,18 @@ def _write_shards(tensors: Iterator[tuple[str, Tensor]], out: Path) -> None:
         shards.append(list(pending))
         pending.clear()
 
-    for name, tensor in tensors:
+    for hf_name, tensor in tensors:
         if pending and sum(waiting.nbytes for waiting in pending.values()) + tensor.nbytes > SHARD_BYTES:
             flush()
-        pending[name], total = tensor, total + tensor.nbytes
+        pending[hf_name] = tensor
+        total += tensor.nbytes
     flush()
-    files = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
-    for number, file in enumerate(files if len(files) > 1 else ["model.safetensors"]):
+    if len(shards) == 1:
+        (out / "0.partial").rename(out / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, hf_names in enumerate(shards):
+        file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
         (out / f"{number}.partial").rename(out / file)
-    if len(files) > 1:
-        places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        _write_json(out / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": places})
+        weight_map |= dict.fromkeys(hf_names, file)
+    _write_json(out / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map})

@@ -1,11 +1,15 @@
-"""The checkpoint format: a safetensors file of boxes from each rank, and a manifest, which commits them."""
+"""The checkpoint format: a safetensors file from each rank, and a manifest that lists and commits them.
+
+Each tensor is seen as a matrix, whole and unsharded, under its one name. A rank writes the boxes (rectangles) of it
+that the rank owns, and the manifest records where each box lies. Nothing else about the layout is stored, so any other
+layout can load the checkpoint: see `Checkpoint.read`.
+"""
 
 import hashlib
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from pydantic import Field
@@ -22,11 +26,11 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 ShardedStateDict = Mapping[tuple[str, Box], Tensor]
-"""Matrices by the name of their tensor, such as "weights/embedding.tokens", and their place in it."""
+"""One rank's part of the state dict: values by tensor name, such as "weights/embedding.tokens", and box."""
 
 
 class TrainState(VersionedModel):
-    """What the loop counts."""
+    """What the training loop counts, and must know again after a resume."""
 
     step: int = 0
     batches: int = 0
@@ -44,22 +48,28 @@ class TrainState(VersionedModel):
 
 
 class RankFile(VersionedModel):
+    """The manifest's record of one rank's file: its hash, and the boxes that it holds of each tensor."""
+
     name: Annotated[str, Field(pattern=r"^rank-\d+\.safetensors$")]
     sha256: Digest
     boxes: dict[str, list[tuple[int, int, int, int]]]
 
 
 class CheckpointManifest(VersionedModel):
+    """A checkpoint's manifest.json."""
+
     format_version: int = FORMAT_VERSION
     saved_at: float
     config: dict[str, Any]
+    """The run's settings."""
     fingerprints: list[str]
-    """Of the sources of data."""
+    """One for each source of data, so that a resume notices other data."""
     progress: TrainState
     files: list[RankFile]
 
 
 def _key(name: str, box: Box) -> str:
+    """What a box is called inside its safetensors file."""
     return f"{name}@{box.row},{box.column}"
 
 
@@ -68,22 +78,23 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def write_rank_file(folder: Path, rank: int, pieces: ShardedStateDict) -> RankFile:
+def write_rank_file(folder: Path, rank: int, state_dict: ShardedStateDict) -> RankFile:
+    """Write a rank's part of a checkpoint to the disk, and describe it for the manifest."""
     path = folder / f"rank-{rank:05d}.safetensors"
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        save_file({_key(name, box): tensor for (name, box), tensor in pieces.items()}, path)
+        save_file({_key(name, box): tensor for (name, box), tensor in state_dict.items()}, path)
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from error
     make_durable(path)
     boxes: dict[str, list[tuple[int, int, int, int]]] = {}
-    for name, box in pieces:
+    for name, box in state_dict:
         boxes.setdefault(name, []).append(box)
     return RankFile(name=path.name, sha256=_sha256(path), boxes=boxes)
 
 
-def seal(manifest: CheckpointManifest) -> str:
-    """The manifest's text. It covers the other files with their hashes, and itself with this one."""
+def manifest_text(manifest: CheckpointManifest) -> str:
+    """The manifest as JSON, with a hash of itself beside those of the rank files."""
     values = manifest.model_dump(mode="json")
     return json.dumps(values | {"sha256": _digest_of(values)})
 
@@ -93,6 +104,8 @@ def _digest_of(values: dict[str, Any]) -> str:
 
 
 class Checkpoint:
+    """One committed checkpoint, open for loading. Opening reads only its manifest."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
@@ -103,42 +116,50 @@ class Checkpoint:
         values = json.loads(text)
         if values.pop("sha256", None) != _digest_of(values):
             raise UserError(f"{folder / MANIFEST} is damaged: its hash is not the one recorded.")
-        self._places: dict[str, list[tuple[str, Box]]] = {}
+        # For each tensor, its stored boxes and the file that holds each.
+        self._boxes: dict[str, list[tuple[str, Box]]] = {}
         for file in self.manifest.files:
             for name, boxes in file.boxes.items():
-                self._places.setdefault(name, []).extend((file.name, Box(*box)) for box in boxes)
+                self._boxes.setdefault(name, []).extend((file.name, Box(*box)) for box in boxes)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
-
-    def verify(self, share: int = 0, shares: int = 1) -> None:
-        for file in self.manifest.files[share::shares]:
+    def verify(self, rank: int = 0, world_size: int = 1) -> None:
+        """Check the hashes of this rank's share of the files."""
+        for file in self.manifest.files[rank::world_size]:
             path = self.folder / file.name
-            if not path.is_file() or _sha256(path) != file.sha256:
-                raise UserError(
-                    f"{path} is {'damaged: its hash is not the one recorded' if path.is_file() else 'missing'}."
-                )
+            if not path.is_file():
+                raise UserError(f"{path} is missing.")
+            if _sha256(path) != file.sha256:
+                raise UserError(f"{path} is damaged: its hash is not the one recorded.")
 
     def read(self, name: str, box: Box) -> Tensor:
-        out, filled = None, 0
-        for file, stored in self._places.get(name, ()):
-            if (part := stored.overlap(box)).size:
+        """Any box of a stored tensor, put together from the stored boxes that overlap it.
+
+        This is all there is to resharding. A matrix that was saved as a top and a bottom half can be read as a left and
+        a right one: each reader takes a quarter from both files. Stored boxes never overlap each other, so the box is
+        complete when the sizes of the overlaps add up to its own.
+        """
+        out = None
+        filled = 0
+        for file, stored in self._boxes.get(name, ()):
+            overlap = stored.overlap(box)
+            if overlap.size:
                 # Opened for each read, so that the pages of a large file do not stay in this process.
                 with safe_open(self.folder / file, "pt") as tensors:
-                    values = tensors.get_slice(_key(name, stored))[part.slices(stored)]
-                    out = torch.empty(box.rows, box.columns, dtype=values.dtype) if out is None else out
-                    out[part.slices(box)] = values
-                    filled += math.prod(values.shape)
+                    values = tensors.get_slice(_key(name, stored))[overlap.slices(within=stored)]
+                    if out is None:
+                        out = torch.empty(box.rows, box.columns, dtype=values.dtype)
+                    out[overlap.slices(within=box)] = values
+                filled += values.numel()
         if out is None or filled != box.size:
             raise UserError(f"{self.folder} lacks all or part of {name}.")
         return out
 
 
-class PrefixedReader:
-    """The tensors of one kind, such as the weights, under their own names."""
+class PrefixedReader(NamedTuple):
+    """The tensors of a checkpoint under one prefix, such as "weights" or an optimizer's moment, by parameter name."""
 
-    def __init__(self, checkpoint: Checkpoint, kind: str) -> None:
-        self.checkpoint, self.kind = checkpoint, kind
+    checkpoint: Checkpoint
+    prefix: str
 
     def read(self, name: str, box: Box) -> Tensor:
-        return self.checkpoint.read(f"{self.kind}/{name}", box)
+        return self.checkpoint.read(f"{self.prefix}/{name}", box)

@@ -1,4 +1,4 @@
-"""The weights that a run starts from. What stays random is always named."""
+"""First weights that do not come from the seed alone: `model.init_from` and `model.word_vectors`."""
 
 import logging
 from collections.abc import Mapping
@@ -16,20 +16,22 @@ from maskwork.model_parallel.param_spec import Box, ParamSpec
 
 logger = logging.getLogger(__name__)
 
+_TOKENS, _SEGMENTS, _POSITIONS = "embedding.tokens", "embedding.segments", "embedding.positions"
+# The only parameters that may be missing from the model that a run starts from.
 _HEADS = ("head.", "task.", "pooler.")
-# UniLM's one-way and source types start as BERT's first, and its target type as the second.
-_SEGMENT_FROM = (0, 1, 0, 0, 0, 1)
+# The stored token type that each new one starts as. Only UniLM adds types: its one-way and source types start as
+# BERT's first, and its target type as the second.
+_SEGMENT_SOURCES = (0, 1, 0, 0, 0, 1)
 
 
 class PretrainedWeights:
+    """The weights of a saved model, fitted to a new run: a new head starts random, and small embeddings grow."""
+
     def __init__(self, saved: SavedModel, config: ModelConfig, specs: Mapping[str, ParamSpec], seed: int) -> None:
         self.saved, self.specs = saved, specs
         self.initial = InitialWeights(specs, seed)
-        self.random = [
-            name
-            for name in specs
-            if name not in saved.specs or (name.startswith("task.classes") and config.labels != saved.config.labels)
-        ]
+        new_classes = config.labels != saved.config.labels
+        self.random = [name for name in specs if name not in saved.specs or (new_classes and "task.classes" in name)]
         if lacking := [name for name in self.random if not name.startswith(_HEADS)]:
             raise UserError(f"{saved.name} lacks {', '.join(lacking[:5])}.")
         if self.random:
@@ -38,44 +40,48 @@ class PretrainedWeights:
     def read(self, name: str, box: Box) -> Tensor:
         if name in self.random:
             return self.initial.read(name, box)
-        stored = self.saved.specs[name]
-        if stored.shape == self.specs[name].shape:
+        stored, wanted = self.saved.specs[name], self.specs[name]
+        if stored.shape == wanted.shape:
             return self.saved.weights.read(name, box)
-        if name not in ("embedding.segments", "embedding.positions"):
-            raise UserError(f"{name} is {stored.shape} in {self.saved.name}, not {self.specs[name].shape}.")
-        rows = range(self.specs[name].shape[0])
-        sources = [_SEGMENT_FROM[row % 6] if name == "embedding.segments" else row for row in rows]
-        return read_whole(self.saved.weights, stored)[[row % stored.shape[0] for row in sources]][box.slices()]
+        if name not in (_SEGMENTS, _POSITIONS):
+            raise UserError(f"{name} is {stored.shape} in {self.saved.name}, not {wanted.shape}.")
+        sources = _SEGMENT_SOURCES if name == _SEGMENTS else range(wanted.shape[0])
+        values = read_whole(self.saved.weights, stored)
+        # Rows past the stored ones start again from its first, so that positions are tiled.
+        return values[[row % len(values) for row in sources]][box.slices()]
 
 
 class WordVectorWeights:
-    """A token that spells a listed word starts as its vector, scaled to the table's usual spread."""
+    """Random weights, but a token that spells a listed word starts as its vector, scaled to the embedding's spread."""
 
     def __init__(self, path: str, bundle: TokenizerBundle, specs: Mapping[str, ParamSpec], seed: int) -> None:
         self.initial = InitialWeights(specs, seed)
-        table, vocabulary = specs["embedding.tokens"], bundle.vocabulary
+        vocab_size, width = specs[_TOKENS].shape
         words = {
             token: spelling.decode(errors="replace").strip()
-            for token, spelling in enumerate(vocabulary.spellings)
-            if token not in vocabulary.special
+            for token, spelling in enumerate(bundle.vocabulary.spellings)
+            if token not in bundle.vocabulary.special
         }
-        vectors = _read_vectors(path, table.shape[1], {*words.values(), *map(str.lower, words.values())})
-        found = {token: vectors.get(word, vectors.get(word.lower())) for token, word in words.items()}
-        self.rows = {token: vector for token, vector in found.items() if vector is not None}
-        if not self.rows:
+        by_word = _read_vectors(path, width, {*words.values(), *map(str.lower, words.values())})
+        found = {token: by_word.get(word, by_word.get(word.lower())) for token, word in words.items()}
+        self.vectors = {token: vector for token, vector in found.items() if vector is not None}
+        if not self.vectors:
             raise UserError(f"No word of {path} is a token of this tokenizer.")
-        self.scale = table.std / (float(torch.stack(list(self.rows.values())).square().mean().sqrt()) or 1)
-        logger.info("%s seeds %d of %d tokens; the others start random.", path, len(self.rows), table.shape[0])
+        spread = float(torch.stack(list(self.vectors.values())).square().mean().sqrt())
+        self.scale = specs[_TOKENS].std / (spread or 1)
+        logger.info("%s seeds %d of %d tokens; the others start random.", path, len(self.vectors), vocab_size)
 
     def read(self, name: str, box: Box) -> Tensor:
         values = self.initial.read(name, box)
-        for row in range(box.rows) if name == "embedding.tokens" else ():
-            if (vector := self.rows.get(box.row + row)) is not None:
-                values[row] = vector[box.slices()[1]] * self.scale
+        if name == _TOKENS:
+            _, columns = box.slices()
+            for token in self.vectors.keys() & range(box.row, box.row + box.rows):
+                values[token - box.row] = self.vectors[token][columns] * self.scale
         return values
 
 
 def _read_vectors(path: str, width: int, wanted: set[str]) -> dict[str, Tensor]:
+    """The vectors of the wanted words, from a GloVe or fastText text file."""
     vectors: dict[str, Tensor] = {}
     for record in read_lines(path):
         fields = record.values.rstrip().replace("\t", " ").split(" ")

@@ -16,12 +16,18 @@ _ELEMENTS_PER_SEED = 1 << 18
 
 
 class Weights(Protocol):
+    """A source of parameters: a seed, a checkpoint, or another program's files."""
+
     def read(self, name: str, box: Box) -> Tensor:
-        """A matrix [box.rows, box.columns] on the host."""
+        """One box of the unsharded parameter `name`, as a matrix [box.rows, box.columns] on the host."""
 
 
 class InitialWeights:
-    """Seeded by name and by run of rows, so that a share is the same on every layout."""
+    """Random first weights that are the same under every layout.
+
+    Each band of rows has a generator of its own, seeded by the run's seed, the parameter's name and the band's first
+    row. A rank draws only the bands that its box touches.
+    """
 
     def __init__(self, specs: Mapping[str, ParamSpec], seed: int) -> None:
         self.specs, self.seed = specs, seed
@@ -33,16 +39,18 @@ class InitialWeights:
             return out.fill_(spec.mean)
         whole = Box.whole(spec.shape)
         key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
-        rows = min(whole.rows, max(1, _ELEMENTS_PER_SEED // whole.columns))
-        for first in range(box.row // rows * rows, box.row + box.rows, rows):
-            drawn = Box(first, rows, 0, whole.columns)
-            values = np.random.default_rng([self.seed, key, first]).standard_normal((rows, whole.columns), np.float32)
-            part = drawn.overlap(box)
-            out[part.slices(box)] = torch.from_numpy(values[part.slices(drawn)])
+        band_rows = min(whole.rows, max(1, _ELEMENTS_PER_SEED // whole.columns))
+        for first in range(box.row - box.row % band_rows, box.row + box.rows, band_rows):
+            band = Box(first, band_rows, 0, whole.columns)
+            rng = np.random.default_rng([self.seed, key, first])
+            values = rng.standard_normal((band.rows, band.columns), np.float32)
+            overlap = band.overlap(box)
+            out[overlap.slices(within=box)] = torch.from_numpy(values[overlap.slices(within=band)])
         return out.mul_(spec.std).add_(spec.mean)
 
 
 def read_whole(weights: Weights, spec: ParamSpec) -> Tensor:
+    """A whole parameter, in its own shape."""
     return weights.read(spec.name, Box.whole(spec.shape)).reshape(spec.shape)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import Tensor
 from maskwork.batch import Batch
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.hf import adapter_for
+from maskwork.checkpoint.hf.adapter import Entry
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import fill_model
 from maskwork.config import OptimizerConfig
@@ -34,6 +35,8 @@ _ADAMW = OptimizerConfig(name="adamw", lr=1e-5, eps=1e-6)
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one comparison."""
+
     name: str
     difference: float
     """The largest one: a count, or a share of the largest value."""
@@ -45,74 +48,70 @@ class Check:
         return self.difference <= self.tolerance
 
 
-def relative(ours: Tensor, theirs: Tensor, floor: float = 1e-12) -> float:
-    if ours.shape != theirs.shape:
+def relative(actual: Tensor, expected: Tensor, floor: float = 1e-12) -> float:
+    """The largest difference, as a share of the largest expected value that is no mask, or of `floor` if more."""
+    if actual.shape != expected.shape:
         return math.inf
-    ours, theirs = ours.detach(), theirs.detach()
-    scale = float(theirs[theirs > -1e29].abs().max())
-    return float(((ours - theirs).abs().max() / max(scale, floor)).nan_to_num(math.inf))
+    actual, expected = actual.detach(), expected.detach()
+    scale = float(expected[expected > -1e29].abs().max())
+    return float(((actual - expected).abs().max() / max(scale, floor)).nan_to_num(math.inf))
 
 
 def align(saved: SavedModel, steps: int = 100) -> Iterator[Check]:
-    """A model of transformers is loaded by it from its own files; any other goes through our export."""
-    if saved.config.family == "elmo" or saved.config.head not in ("lm", "classify", "qa"):
+    """Every check of `maskwork align`. transformers loads its own models from their files, and ours from an export."""
+    if saved.config.head not in adapter_for(saved.config).hf_classes.keys() & {"lm", "classify", "qa"}:
         raise UserError(
             f"align needs a transformer with a language, classifying or plain span head; {saved.name} is not one."
         )
     with tempfile.TemporaryDirectory() as scratch:
         folder = saved.folder
         if saved.run_config or not (folder / "config.json").is_file():
-            export_model(saved, folder := Path(scratch, "export"))
-        pair = Pair(
-            fill_model(build_model(saved.config), saved.weights, torch.device("cpu")), HFReference(folder, saved.config)
-        )
-        yield (names := pair.names())
+            folder = Path(scratch, "export")
+            export_model(saved, folder)
+        model = fill_model(build_model(saved.config), saved.weights, torch.device("cpu"))
+        comparison = Comparison(model, HFReference(folder, saved.config))
+        names = comparison.names()
+        yield names
         yield _tokens(saved, folder)
         if names.passed:
             batches = sample_batches(saved)
-            yield pair.forward(batch := next(batches))
-            yield from pair.loss_and_gradients(batch)
-            yield from pair.training(islice(batches, steps))
+            first = next(batches)
+            yield comparison.forward(first)
+            yield from comparison.loss_and_gradients(first)
+            yield from comparison.training(islice(batches, steps))
 
 
 def _tokens(saved: SavedModel, folder: Path) -> Check:
-    theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    differing = [
-        text
-        for text in TEXTS
-        if saved.bundle.tokenizer.encode(text).ids != theirs(text, add_special_tokens=False)["input_ids"]
-    ]
+    hf_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    expected = {text: hf_tokenizer(text, add_special_tokens=False)["input_ids"] for text in TEXTS}
+    differing = [text for text in TEXTS if saved.bundle.tokenizer.encode(text).ids != expected[text]]
     return Check("tokenised data", len(differing), 0, repr(differing[0]) if differing else "")
 
 
-class Pair:
-    def __init__(self, model: Model, peer: HFReference) -> None:
-        self.model, self.peer, self.ours = model, peer, model.store.by_name
-        self.theirs: dict[str, Tensor] = dict(peer.model.named_parameters())
-        self.entries = [
-            entry for entry in adapter_for(model.config).entries(model.config) if entry.ours[0] in self.ours
-        ]
-        # A tied tensor is listed once, under any one of its names.
-        self.aliases: dict[str, Tensor] = dict(peer.model.named_parameters(remove_duplicate=False))
+class Comparison:
+    """Our model beside the same one in transformers, with their parameters matched by the state-dict adapter."""
+
+    def __init__(self, model: Model, reference: HFReference) -> None:
+        self.model, self.reference = model, reference
+        self.params = model.store.by_name
+        # A tied parameter is here under each of its names.
+        self.hf_params: dict[str, Tensor] = dict(reference.model.named_parameters(remove_duplicate=False))
+        self.entries = [entry for entry in reference.adapter.entries(model.config) if entry.names[0] in self.params]
 
     def names(self) -> Check:
-        matched = {entry.theirs: entry for entry in self.entries if entry.theirs in self.aliases}
-        covered = {id(self.aliases[name]) for name in matched}
-        problems = [
-            *self.peer.missing,
-            *(name for name, parameter in self.theirs.items() if id(parameter) not in covered),
-            *(name for name in self.ours if not any(name in entry.ours for entry in matched.values())),
-            *(
-                name
-                for name, entry in matched.items()
-                if entry.to_theirs([self.ours[part].data for part in entry.ours]).shape != self.aliases[name].shape
-            ),
-        ]
+        """Each parameter on either side has a counterpart of the right shape."""
+        matched = [entry for entry in self.entries if entry.hf_name in self.hf_params]
+        covered = {id(self.hf_params[entry.hf_name]) for entry in matched}
+        problems = list(self.reference.missing)
+        problems += [name for name, param in self.reference.model.named_parameters() if id(param) not in covered]
+        problems += [name for name in self.params if not any(name in entry.names for entry in matched)]
+        shapes = {entry.hf_name: self._as_hf(entry, Tensor.detach).shape for entry in matched}
+        problems += [hf_name for hf_name, shape in shapes.items() if shape != self.hf_params[hf_name].shape]
         return Check("names and shapes", len(problems), 0, ", ".join(problems[:5]))
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> Check:
-        """Names the first layer that departs."""
+        """Each layer's output, and the logits. It names the first layer that departs."""
         config = self.model.config.changed(head="none")
         store = self.model.store
         backbone = Model(config, get_model_spec(config.family).layers(store, config), store)
@@ -122,79 +121,70 @@ class Pair:
             if isinstance(layer, Block) or layer.name == "embedding"
         ]
         differences = {
-            name: relative(ours.view(theirs.shape), theirs)
-            for (name, ours), theirs in zip(outputs, self.peer.layer_outputs(batch), strict=True)
+            name: relative(output.view(expected.shape), expected)
+            for (name, output), expected in zip(outputs, self.reference.layer_outputs(batch), strict=True)
         }
-        differences["head"] = relative(
-            self.model.predict(ForwardContext(batch))[batch.labels >= 0], self.peer.predict(batch)[0][batch.labels >= 0]
-        )
+        labelled = batch.labels >= 0
+        hf_logits, _ = self.reference.predict(batch)
+        differences["head"] = relative(self.model.predict(ForwardContext(batch))[labelled], hf_logits[labelled])
         departing = [name for name, difference in differences.items() if difference > 1e-4]
         return Check("forward pass", max(differences.values()), 1e-4, f"first at {departing[0]}" if departing else "")
 
     def loss_and_gradients(self, batch: Batch, **options: Any) -> Iterator[Check]:
+        """`options` are for our `ForwardContext`."""
         yield Check("loss", relative(*self._backward(batch, **options)), 1e-5)
         # A gradient that is zero in theory, such as a key bias's, is all rounding.
-        floor = 1e-3 * max(
-            float(parameter.grad.abs().max()) for parameter in self.theirs.values() if parameter.grad is not None
-        )
-        yield self._compare("gradients", "grad", 1e-3, floor)
+        largest = max(float(_gradient(param).abs().max()) for param in self.hf_params.values())
+        yield self._compare("gradients", _gradient, tolerance=1e-3, floor=1e-3 * largest)
 
     def training(self, batches: Iterator[Batch]) -> Iterator[Check]:
-        """Our optimizer beside torch's."""
+        """Both models train on the same batches: ours with our AdamW, and the other with torch's."""
         specs = self.model.store.specs
         flats = {
             name: FlatPartition(p.data.view(-1), [ParamFragment(specs[name], 0, slice(0, p.numel()), True)], Axis())
-            for name, p in self.ours.items()
+            for name, p in self.params.items()
         }
-        ours = Optimizer(_ADAMW, ((specs[name], flat.master) for name, flat in flats.items()), specs, {})
-        ours.adopt(flats.values())
-        groups = [
-            {
-                "params": [self.aliases[e.theirs] for e in self.entries if specs[e.ours[0]].decays == decays],
-                "weight_decay": _ADAMW.weight_decay * decays,
-            }
-            for decays in (False, True)
-        ]
-        theirs = torch.optim.AdamW(groups, _ADAMW.lr, eps=_ADAMW.eps, fused=True)
+        optimizer = Optimizer(_ADAMW, ((specs[name], flat.master) for name, flat in flats.items()), specs, {})
+        optimizer.adopt(flats.values())
+        decayed = [self.hf_params[entry.hf_name] for entry in self.entries if specs[entry.names[0]].decays]
+        others = [self.hf_params[entry.hf_name] for entry in self.entries if not specs[entry.names[0]].decays]
+        groups = [{"params": decayed, "weight_decay": _ADAMW.weight_decay}, {"params": others, "weight_decay": 0}]
+        hf_optimizer = torch.optim.AdamW(groups, _ADAMW.lr, eps=_ADAMW.eps, fused=True)
         differences = []
         for step, batch in enumerate(batches, start=1):
             differences.append(relative(*self._backward(batch), floor=1))
             for name, flat in flats.items():
-                flat.master.grad = _gradient(self.ours[name]).view(-1)
+                flat.master.grad = _gradient(self.params[name]).view(-1)
             if step == 1:
-                self._lend_gradients()
-            ours.prepare(_ADAMW.lr, step, torch.device("cpu"))
-            ours.step()
-            theirs.step()
+                # Adam's first step is nearly the gradient's sign, which rounding decides near zero. So both take ours.
+                for entry in self.entries:
+                    self.hf_params[entry.hf_name].grad = self._as_hf(entry, _gradient).clone()
+            optimizer.prepare(_ADAMW.lr, step, torch.device("cpu"))
+            optimizer.step()
+            hf_optimizer.step()
             if step == 1:
-                yield self._compare("one optimizer step", "data", 1e-6, floor=1)
+                yield self._compare("one optimizer step", Tensor.detach, tolerance=1e-6, floor=1)
         worst = max(differences)
         yield Check(f"losses of {len(differences)} steps", worst, 1e-3, f"step {differences.index(worst) + 1}")
 
-    def _lend_gradients(self) -> None:
-        """Adam's first step is nearly the gradient's sign, which rounding decides near zero. So both take ours."""
-        for entry in self.entries:
-            gradient = entry.to_theirs([_gradient(self.ours[name]) for name in entry.ours])
-            self.aliases[entry.theirs].grad = gradient.clone()
-
     def _backward(self, batch: Batch, **options: Any) -> tuple[Tensor, Tensor]:
+        """Our loss and that of transformers. Each model is left with its gradients."""
         self.model.zero_grad()
-        self.peer.model.zero_grad()
-        targets, pairs = (max(1, int((labels >= 0).sum())) for labels in (batch.labels, batch.pair_label))
-        losses = (
-            self.model(ForwardContext(batch, loss_counts={"target": targets, "pair": pairs}, **options)).total,
-            self.peer.loss(batch),
-        )
-        for loss in losses:
-            loss.backward()
-        return losses
+        self.reference.model.zero_grad()
+        labels = {"target": batch.labels, "pair": batch.pair_label}
+        counts = {term: max(1, int((labels[term] >= 0).sum())) for term in labels}
+        loss = self.model(ForwardContext(batch, loss_counts=counts, **options)).total
+        hf_loss = self.reference.loss(batch)
+        torch.autograd.backward([loss, hf_loss])
+        return loss, hf_loss
 
-    def _compare(self, title: str, part: str, tolerance: float, floor: float) -> Check:
-        read = _gradient if part == "grad" else Tensor.detach
+    def _as_hf(self, entry: Entry, read: Callable[[Tensor], Tensor]) -> Tensor:
+        """Our values or gradients for one of transformers' parameters, in its shape."""
+        return entry.to_hf([read(self.params[name]) for name in entry.names])
+
+    def _compare(self, title: str, read: Callable[[Tensor], Tensor], tolerance: float, floor: float) -> Check:
         differences = {
-            entry.ours[0]: relative(
-                entry.to_theirs([read(self.ours[name]) for name in entry.ours]), read(self.aliases[entry.theirs]), floor
-            )
+            entry.names[0]: relative(self._as_hf(entry, read), read(self.hf_params[entry.hf_name]), floor)
             for entry in self.entries
         }
         worst = max(differences, key=differences.__getitem__)

@@ -12,7 +12,9 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import ObjectiveConfig
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
+from maskwork.models import get_model_spec
 from maskwork.objectives import ObjectiveContext, Window, build_objectives
+from maskwork.objectives.registry import OBJECTIVES
 
 TEXTS = (
     "The house is wonderful.",
@@ -20,18 +22,20 @@ TEXTS = (
     "滚滚长江东逝水，浪花淘尽英雄。",
     "Привет, мир 🙂",
 )
-_ROWS, _LENGTH = 2, 32
+_ROWS, _LENGTH, _WORDS = 2, 32, 20_000
 
 
 def sample_batches(saved: SavedModel) -> Iterator[Batch]:
     """The family's own objective on the Python reference, without end."""
-    config = saved.config
-    encoder = TextTokenizer(saved.bundle.tokenizer)
-    length = min(_LENGTH, saved.config.positions or _LENGTH)
-    pieces = [Piece(" ".join(" ".join(sorted(pydoc_data.topics.topics.values())).split()[:20000]), True)]
-    text = encoder.assemble(pieces, encoder.tokenize(pieces))
+    config, spec = saved.config, get_model_spec(saved.config.family)
+    tokenizer = TextTokenizer(saved.bundle.tokenizer)
+    length = min(_LENGTH, config.positions or _LENGTH)
+    words = " ".join(sorted(pydoc_data.topics.topics.values())).split()
+    pieces = [Piece(" ".join(words[:_WORDS]), True)]
+    text = tokenizer.assemble(pieces, tokenizer.tokenize(pieces))
     rng = np.random.default_rng(0)
-    settings = {"next_sentence": True} if config.family == "bert" and config.next_sentence else {}
+    has_switch = "next_sentence" in OBJECTIVES[spec.objective].settings.model_fields
+    settings = {"next_sentence": config.next_sentence} if has_switch else {}
     choices = build_objectives(ObjectiveContext(length, saved.bundle.vocabulary, config), ObjectiveConfig(**settings))
 
     def example(number: int) -> Example:
@@ -41,14 +45,12 @@ def sample_batches(saved: SavedModel) -> Iterator[Batch]:
         made = objective(Window(part.tokens, part.starts, text, start), rng)
         if config.head == "lm":
             return made if config.next_sentence else replace(made, pair_label=PADDING)
-        inputs = replace(made.inputs, rank=0) if config.family == "xlnet" else made.inputs
+        # Without a language head there is no query stream, and so no order of prediction.
+        inputs = replace(made.inputs, rank=0) if spec.decoding == "query_stream" else made.inputs
         if config.head == "qa":
             return Example(inputs, np.zeros(2, np.int64), np.sort(rng.integers(length, size=2)))
-        return Example(
-            inputs,
-            np.array([0 if "segments" not in config.unset else length - 1]),
-            rng.integers(len(config.labels), size=1),
-        )
+        pooled = length - 1 if spec.causal or spec.cls_last else 0
+        return Example(inputs, np.array([pooled]), rng.integers(len(config.labels), size=1))
 
     for first in count(0, _ROWS):
         yield collate([example(first + row) for row in range(_ROWS)], 0)

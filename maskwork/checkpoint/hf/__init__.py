@@ -1,22 +1,25 @@
-"""One two-way table per architecture, between our parameters and another program's."""
+"""A state-dict adapter for each architecture that can be imported and exported. `adapter.py` says what one is."""
 
-from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter
-from maskwork.checkpoint.hf.bert import Bert, DistilBert
-from maskwork.checkpoint.hf.elmo import Elmo
-from maskwork.checkpoint.hf.gpt import Gpt
-from maskwork.checkpoint.hf.t5 import T5
-from maskwork.checkpoint.hf.xlnet import Xlnet
+from maskwork.checkpoint.hf.adapter import StateDictAdapter
+from maskwork.checkpoint.hf.bert import BertAdapter, DistilBertAdapter
+from maskwork.checkpoint.hf.elmo import ElmoAdapter
+from maskwork.checkpoint.hf.gpt import GptAdapter
+from maskwork.checkpoint.hf.t5 import T5Adapter
+from maskwork.checkpoint.hf.xlnet import XlnetAdapter
 from maskwork.config import ModelConfig
 from maskwork.errors import UserError
+from maskwork.models import get_model_spec
 
-ADAPTERS = {table.model_type: table for table in (Xlnet(), T5(), Bert(), DistilBert(), Gpt(), Elmo())}
-
-__all__ = ["TABLES", "Entry", "Table", "table_for"]
+_CLASSES = (XlnetAdapter, T5Adapter, BertAdapter, DistilBertAdapter, GptAdapter, ElmoAdapter)
+ADAPTERS: dict[str, StateDictAdapter] = {adapter.model_type: adapter() for adapter in _CLASSES}
 
 
 def adapter_for(config: ModelConfig) -> StateDictAdapter:
-    if config.family in ("bert", "unilm"):
-        return ADAPTERS["bert" if config.segments else "distilbert"]
-    if (kind := "gpt2" if config.family == "gpt" else config.family) not in ADAPTERS:
-        raise UserError(f"The {config.family} family has no table, so it cannot be exported.")
-    return ADAPTERS[kind]
+    """The adapter that the family's `ModelSpec` names."""
+    name_adapter = get_model_spec(config.family).adapter
+    if name_adapter is None or name_adapter(config) not in ADAPTERS:
+        raise UserError(
+            f"The family {config.family} has no state-dict adapter, so it cannot be exported or aligned. "
+            f"If it computes what one of these does, name that as its ModelSpec's `adapter`: {', '.join(ADAPTERS)}."
+        )
+    return ADAPTERS[name_adapter(config)]

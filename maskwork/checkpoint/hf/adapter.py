@@ -1,100 +1,99 @@
-"""What a family's two-way table is made of."""
+"""`StateDictAdapter`: how one architecture's tensors and options correspond to ours, in both directions.
 
+Throughout, `hf_name` is a tensor's name in the other program, and `name` that of a parameter here.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from maskwork.checkpoint.hf.weight_files import ForeignTensors
+from maskwork.batch import Batch
+from maskwork.checkpoint.hf.config import HFConfig
+from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.config import ModelConfig
-from maskwork.errors import UserError
-
-_ACTIVATIONS = {
-    "relu": "relu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_python": "gelu",
-}
 
 
-@dataclass(frozen=True)
 class Entry:
-    """Their tensor is ours joined along `axis`, then perhaps transposed, then perhaps reshaped."""
+    """One tensor of the other program: our parameters `names`, joined along `dim`, perhaps transposed and reshaped."""
 
-    theirs: str
-    ours: tuple[str, ...]
-    transposed: bool = False
-    shape: tuple[int, ...] | None = None
-    axis: int = 0
+    def __init__(
+        self, hf_name: str, *names: str, dim: int = 0, transposed: bool = False, hf_shape: tuple[int, ...] = ()
+    ) -> None:
+        self.hf_name, self.names = hf_name, names
+        self.dim, self.transposed, self.hf_shape = dim, transposed, hf_shape
 
-    def to_theirs(self, ours: Sequence[Tensor]) -> Tensor:
-        joined = torch.cat(list(ours), self.axis) if len(ours) > 1 else ours[0]
-        joined = joined.T if self.transposed else joined
-        return joined.reshape(self.shape or joined.shape).contiguous()
+    def to_hf(self, parts: Sequence[Tensor]) -> Tensor:
+        joined = torch.cat(list(parts), self.dim) if len(parts) > 1 else parts[0]
+        if self.transposed:
+            joined = joined.T
+        return joined.reshape(self.hf_shape or joined.shape).contiguous()
 
-    def to_ours(self, theirs: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
-        """`shape` is that of each of ours."""
-        joined = [size * len(self.ours) if dim == self.axis else size for dim, size in enumerate(shape)]
-        return (theirs.reshape(joined[::-1]).T if self.transposed else theirs.reshape(joined)).chunk(
-            len(self.ours), self.axis
-        )
-
-
-def tensor(theirs: str, ours: str, transposed: bool = False, shape: tuple[int, ...] | None = None) -> Entry:
-    return Entry(theirs, (ours,), transposed, shape)
+    def from_hf(self, tensor: Tensor, part_shape: tuple[int, ...]) -> dict[str, Tensor]:
+        """The inverse of `to_hf`: our parameters by name, each of `part_shape`."""
+        shape = list(part_shape)
+        shape[self.dim] *= len(self.names)
+        joined = tensor.reshape(shape[::-1]).T if self.transposed else tensor.reshape(shape)
+        return dict(zip(self.names, joined.chunk(len(self.names), self.dim), strict=True))
 
 
-def modules(names: Mapping[str, str], theirs: str = "", ours: str = "", transposed: bool = False) -> Iterator[Entry]:
-    """The weight and bias of each module. Entries for what a model lacks are dropped later."""
-    for their_name, our_name in names.items():
-        yield tensor(f"{theirs}{their_name}.weight", f"{ours}{our_name}.weight", transposed and "norm" not in our_name)
-        yield tensor(f"{theirs}{their_name}.bias", f"{ours}{our_name}.bias")
+def modules(names: Mapping[str, str], hf_scope: str = "", scope: str = "", transposed: bool = False) -> Iterator[Entry]:
+    """Entries for the weight and the bias of each module. `names` maps the other program's names to ours."""
+    for hf_name, name in names.items():
+        yield Entry(f"{hf_scope}{hf_name}.weight", f"{scope}{name}.weight", transposed=transposed)
+        yield Entry(f"{hf_scope}{hf_name}.bias", f"{scope}{name}.bias")
 
 
-def our_activation(name: str) -> str:
-    if name not in _ACTIVATIONS:
-        raise UserError(f"The activation '{name}' is not supported; these are: {', '.join(_ACTIVATIONS)}.")
-    return _ACTIVATIONS[name]
-
-
-def their_activation(config: ModelConfig) -> str:
-    return next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
-
-
-def require_config(settings: Mapping[str, Any], **supported: Any) -> None:
-    for key, value in supported.items():
-        if settings.get(key, value) != value:
-            raise UserError(f"Its configuration has {key}={settings[key]!r}; only {value!r} is supported.")
-
-
-def classes_of(settings: Mapping[str, Any], count: int) -> tuple[str, ...]:
-    names = settings.get("id2label") or {}
-    return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
-
-
-class StateDictAdapter:
-    """One architecture of another program."""
+class StateDictAdapter(ABC):
+    """All that import, export and `align` know of one architecture of another program."""
 
     model_type: ClassVar[str]
-    classes: ClassVar[dict[str, str]]
-    """Their class for each of our heads."""
+    """Its key in `ADAPTERS`, and the `model_type` in its config.json."""
+    file_format: ClassVar[Literal["transformers", "hdf5"]] = "transformers"
+    hf_classes: ClassVar[dict[str, str]] = {}
+    """Its class in transformers, for each value of `model.head`."""
+    hf_block: ClassVar[str]
+    """The class of its transformer blocks, whose outputs `align` compares."""
+    length_first: ClassVar[bool] = False
+    """Whether those outputs are [length, rows, width]."""
+    token_types: ClassVar[bool] = False
+    """Whether it takes `token_type_ids`."""
     prefix: ClassVar[str] = ""
-    """Of the backbone's tensors; files of a bare backbone leave it out."""
+    """What the names of the backbone's tensors start with. The files of a bare backbone leave it out."""
     redundant: ClassVar[str] = "^$"
-    """Matches their tensors that hold nothing of their own: tied copies and buffers."""
+    """A pattern for its tensors that hold nothing of their own: tied copies and buffers."""
 
+    @abstractmethod
     def entries(self, config: ModelConfig) -> Iterator[Entry]:
-        raise NotImplementedError
+        """Every tensor that it may have, with any head. Callers skip those that a given model lacks."""
 
-    def from_hf_config(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
+        """The `model` settings of these files. It may put `tensors` into the form that `entries` describes."""
 
+    @abstractmethod
     def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
-        raise NotImplementedError
+        """The options in its configuration file that are particular to this architecture."""
+
+    def recognises(self, hf_config: HFConfig) -> bool:
+        """Whether a configuration is of this architecture, although it does not name `model_type`."""
+        return False
 
     def class_name(self, config: ModelConfig) -> str:
-        return self.classes[config.head]
+        return self.hf_classes[config.head]
+
+    def default_tokenizer(self, config: ModelConfig) -> str | None:
+        """The hub model whose tokenizer this model is known to use, if it is published without one."""
+        return None
+
+    def token_ids(self, named: Mapping[str, int]) -> dict[str, int | None]:
+        """The ids of special tokens that go into config.json, given the tokenizer's by role."""
+        return {"pad_token_id": named.get("pad"), "eos_token_id": named.get("eos"), "bos_token_id": named.get("eos")}
+
+    def hf_inputs(self, config: ModelConfig, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
+        """Its arguments for our batch, besides ids and token types. `visible` is [rows, queries, keys]."""
+        # Only an additive mask is taken at its word.
+        mask = torch.where(visible[:, None], 0.0, torch.finfo(torch.float32).min)
+        return {"attention_mask": mask, "position_ids": batch.inputs.position.long()}

@@ -1,10 +1,11 @@
-"""ELMo's options.json and weights.hdf5. They hold no softmax, so ours is a further dataset that others ignore."""
+"""ELMo's options.json and weights.hdf5, as bilm-tf and AllenNLP read them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules, tensor
-from maskwork.checkpoint.hf.weight_files import ForeignTensors
+from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
+from maskwork.checkpoint.hf.config import HFConfig
+from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.config import ModelConfig
 
 _LSTM = {
@@ -17,43 +18,43 @@ _LSTM = {
 }
 
 
-class Elmo(StateDictAdapter):
+class ElmoAdapter(StateDictAdapter):
+    """ELMo. Its files hold no softmax or task head, so ours go under `maskwork/`, which other readers ignore."""
+
     model_type = "elmo"
+    file_format = "hdf5"
 
     def entries(self, config: ModelConfig) -> Iterator[Entry]:
-        def affine(weight: str, bias: str, ours: str, shape: tuple[int, ...] | None = None) -> Iterator[Entry]:
-            yield tensor(weight, f"embedding.{ours}.weight", True, shape)
-            yield tensor(bias, f"embedding.{ours}.bias")
+        def affine(hf_scope: str, suffix: str, name: str, hf_shape: tuple[int, ...] = ()) -> Iterator[Entry]:
+            yield Entry(f"{hf_scope}/W_{suffix}", f"embedding.{name}.weight", transposed=True, hf_shape=hf_shape)
+            yield Entry(f"{hf_scope}/b_{suffix}", f"embedding.{name}.bias")
 
-        yield tensor("char_embed", "embedding.characters")
+        yield Entry("char_embed", "embedding.characters")
         for index, (width, count) in enumerate(config.characters.filters):
-            yield from affine(
-                f"CNN/W_cnn_{index}",
-                f"CNN/b_cnn_{index}",
-                f"filters.{index}",
-                (1, width, config.characters.size, count),
-            )
+            yield from affine("CNN", f"cnn_{index}", f"filters.{index}", (1, width, config.characters.size, count))
         for index in range(config.characters.highways):
-            for theirs, ours in (("carry", "gate"), ("transform", "transform")):
-                yield from affine(
-                    f"CNN_high_{index}/W_{theirs}", f"CNN_high_{index}/b_{theirs}", f"highways.{index}.{ours}"
-                )
-        yield from affine("CNN_proj/W_proj", "CNN_proj/b_proj", "projection")
+            yield from affine(f"CNN_high_{index}", "carry", f"highways.{index}.gate")
+            yield from affine(f"CNN_high_{index}", "transform", f"highways.{index}.transform")
+        yield from affine("CNN_proj", "proj", "projection")
         for number, direction in enumerate(("forward", "backward")):
             for index in range(config.layers):
-                theirs = f"RNN_{number}/RNN/MultiRNNCell/Cell{index}/LSTMCell"
-                ours = f"blocks.{index}.{direction}"
-                yield Entry(f"{theirs}/W_0", (f"{ours}.input.weight", f"{ours}.recurrent"), transposed=True, axis=1)
-                yield tensor(f"{theirs}/B", f"{ours}.input.bias")
-                yield tensor(f"{theirs}/W_P_0", f"{ours}.projection", True)
-        yield from (tensor(f"maskwork/{name}", name) for name in ("head.tokens", "head.bias", "task.mix", "task.gain"))
+                cell = f"RNN_{number}/RNN/MultiRNNCell/Cell{index}/LSTMCell"
+                scope = f"blocks.{index}.{direction}"
+                yield Entry(f"{cell}/W_0", f"{scope}.input.weight", f"{scope}.recurrent", dim=1, transposed=True)
+                yield Entry(f"{cell}/B", f"{scope}.input.bias")
+                yield Entry(f"{cell}/W_P_0", f"{scope}.projection", transposed=True)
+        yield from (Entry(f"maskwork/{name}", name) for name in ("head.tokens", "head.bias", "task.mix", "task.gain"))
         yield from modules({name: name for name in ("task.inner", "task.classes")}, "maskwork/")
 
-    def from_hf_config(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
-        encoder = settings["char_cnn"]
-        labels = settings.get("labels", ())
+    def recognises(self, hf_config: HFConfig) -> bool:
+        return "char_cnn" in hf_config
+
+    def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
+        encoder = hf_config["char_cnn"]
+        labels = hf_config.get("labels", ())
         predicts = "maskwork/head.bias" in tensors
-        return {ours: settings["lstm"].get(theirs) for theirs, ours in _LSTM.items()} | {
+        head = "lm" if predicts else "none"
+        return {key: hf_config["lstm"].get(hf_key) for hf_key, key in _LSTM.items()} | {
             "family": "elmo",
             "activation": encoder["activation"],
             "characters": {
@@ -63,7 +64,7 @@ class Elmo(StateDictAdapter):
                 "highways": encoder["n_highway"],
             },
             "vocab_size": tensors.shape("maskwork/head.bias")[0] if predicts else None,
-            "head": "classify" if labels else "lm" if predicts else "none",
+            "head": "classify" if labels else head,
             "labels": labels,
         }
 
@@ -75,7 +76,7 @@ class Elmo(StateDictAdapter):
             "filters": shape.filters,
             "n_highway": shape.highways,
             "max_characters_per_token": shape.per_word,
-            "n_characters": 262,  # The table has 261 rows; tools that use it add one for padding.
+            "n_characters": 262,  # The embedding has 261 rows; tools that use it add one for padding.
         }
-        lstm = {theirs: getattr(config, ours) for theirs, ours in _LSTM.items()}
+        lstm = {hf_key: getattr(config, key) for hf_key, key in _LSTM.items()}
         return {"lstm": lstm, "char_cnn": encoder} | ({"labels": config.labels} if config.labels else {})

@@ -1,19 +1,11 @@
-"""GPT-2 in transformers. Its matrices are [in, out], with query, key and value side by side."""
+"""GPT-2 in transformers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from maskwork.checkpoint.hf.adapter import (
-    Entry,
-    StateDictAdapter,
-    classes_of,
-    modules,
-    our_activation,
-    require_config,
-    tensor,
-    their_activation,
-)
-from maskwork.checkpoint.hf.weight_files import ForeignTensors
+from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
+from maskwork.checkpoint.hf.config import HFConfig, activation_from_hf, activation_to_hf, class_labels, require_config
+from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.config import ModelConfig
 
 _SHAPE = {
@@ -24,51 +16,46 @@ _SHAPE = {
     "n_positions": "positions",
     "layer_norm_epsilon": "norm_eps",
 }
-_BLOCK = {
-    "ln_1": "attention.norm",
-    "attn.c_proj": "attention.output",
-    "ln_2": "feed_forward.norm",
-    "mlp.c_fc": "feed_forward.expand",
-    "mlp.c_proj": "feed_forward.contract",
-}
+_NORMS = {"ln_1": "attention.norm", "ln_2": "feed_forward.norm"}
+_LINEARS = {"attn.c_proj": "attention.output", "mlp.c_fc": "feed_forward.expand", "mlp.c_proj": "feed_forward.contract"}
 
 
-class Gpt(StateDictAdapter):
-    model_type, prefix, redundant = "gpt2", "transformer.", r"\.attn\.(masked_)?bias$|lm_head"
-    classes = {"lm": "GPT2LMHeadModel", "classify": "GPT2ForSequenceClassification"}
+class GptAdapter(StateDictAdapter):
+    """GPT-2. Its matrices are [in, out], with query, key and value side by side in one."""
+
+    model_type = "gpt2"
+    hf_classes = {"lm": "GPT2LMHeadModel", "classify": "GPT2ForSequenceClassification"}
+    hf_block = "GPT2Block"
+    prefix = "transformer."
+    redundant = r"\.attn\.(masked_)?bias$|lm_head"
 
     def entries(self, config: ModelConfig) -> Iterator[Entry]:
-        yield tensor("transformer.wte.weight", "embedding.tokens")
-        yield tensor("transformer.wpe.weight", "embedding.positions")
+        yield Entry("transformer.wte.weight", "embedding.tokens")
+        yield Entry("transformer.wpe.weight", "embedding.positions")
         for index in range(config.layers):
-            theirs, ours = f"transformer.h.{index}.", f"blocks.{index}."
-            for kind in ("weight", "bias"):
-                parts = tuple(f"{ours}attention.{name}.{kind}" for name in ("query", "key", "value"))
-                yield Entry(f"{theirs}attn.c_attn.{kind}", parts, transposed=kind == "weight")
-            yield from modules(_BLOCK, theirs, ours, transposed=True)
+            hf_scope, scope = f"transformer.h.{index}.", f"blocks.{index}."
+            qkv = [f"{scope}attention.{name}" for name in ("query", "key", "value")]
+            yield Entry(f"{hf_scope}attn.c_attn.weight", *(f"{name}.weight" for name in qkv), transposed=True)
+            yield Entry(f"{hf_scope}attn.c_attn.bias", *(f"{name}.bias" for name in qkv))
+            yield from modules(_NORMS, hf_scope, scope)
+            yield from modules(_LINEARS, hf_scope, scope, transposed=True)
         yield from modules({"transformer.ln_f": "norm", "score": "task.classes"})
 
-    def from_hf_config(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
-        require_config(
-            settings,
-            scale_attn_weights=True,
-            scale_attn_by_inverse_layer_idx=False,
-            add_cross_attention=False,
-            tie_word_embeddings=True,
-        )
+    def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
+        require_config(hf_config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+        require_config(hf_config, add_cross_attention=False, tie_word_embeddings=True)
         classifies = "score.weight" in tensors
-        return {ours: settings[theirs] for theirs, ours in _SHAPE.items()} | {
+        return {key: hf_config[hf_key] for hf_key, key in _SHAPE.items()} | {
             "family": "gpt",
-            "ffn": settings.get("n_inner") or 4 * settings["n_embd"],
-            "activation": our_activation(settings.get("activation_function", "gelu_new")),
+            "ffn": hf_config.get("n_inner") or 4 * hf_config["n_embd"],
+            "activation": activation_from_hf(hf_config.get("activation_function", "gelu_new")),
             "head": "classify" if classifies else "lm",
-            "labels": classes_of(settings, tensors.shape("score.weight")[0]) if classifies else (),
+            "labels": class_labels(hf_config, tensors.shape("score.weight")[0]) if classifies else (),
         }
 
     def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
-        own = {"n_inner": config.ffn, "activation_function": their_activation(config)}
-        return (
-            {theirs: getattr(config, ours) for theirs, ours in _SHAPE.items()}
-            | own
-            | dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), config.dropout)
-        )
+        return {hf_key: getattr(config, key) for hf_key, key in _SHAPE.items()} | {
+            "n_inner": config.ffn,
+            "activation_function": activation_to_hf(config.activation),
+            **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), config.dropout),
+        }

@@ -4,9 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules, our_activation, tensor, their_activation
-from maskwork.checkpoint.hf.weight_files import ForeignTensors
+from maskwork.batch import Batch
+from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
+from maskwork.checkpoint.hf.config import HFConfig, activation_from_hf, activation_to_hf
+from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.config import ModelConfig
 from maskwork.errors import UserError
 
@@ -25,64 +28,69 @@ _OPTIONAL = {
     "relative_attention_max_distance": "max_distance",
 }
 _ATTENTION = {"q": "query", "k": "key", "v": "value", "o": "output"}
+_FEED_FORWARD = {"1.0": {"wi": "expand", "wo": "contract"}, "1.1": {"wi_0": "expand", "wi_1": "gate", "wo": "contract"}}
+# In transformers, "gated-gelu" is the tanh form, so the exact one needs another name.
+_GATED = {"gelu_tanh": "gated-gelu", "gelu": "gated-gelu_python", "relu": "gated-relu"}
 
 
-class T5(StateDictAdapter):
-    model_type, redundant = "t5", r"embed_tokens|lm_head|EncDecAttention\.relative_attention_bias"
-    classes = {"lm": "T5ForConditionalGeneration"}
+class T5Adapter(StateDictAdapter):
+    """T5 v1.0 and v1.1. It numbers a block's sublayers, and keeps a stack's position bias in its first block."""
+
+    model_type = "t5"
+    hf_classes = {"lm": "T5ForConditionalGeneration"}
+    hf_block = "T5Block"
+    redundant = r"embed_tokens|lm_head|EncDecAttention\.relative_attention_bias"
 
     def entries(self, config: ModelConfig) -> Iterator[Entry]:
-        yield tensor("shared.weight", "embedding.tokens")
-        dense = ({"wi": "expand"} if config.version == "1.0" else {"wi_0": "expand", "wi_1": "gate"}) | {
-            "wo": "contract"
-        }
-        own = ("SelfAttention", "attention", _ATTENTION)
-        feed_forward = ("DenseReluDense", "feed_forward", dense)
-        for stack, layers, sublayers in (
-            ("encoder", config.layers, (own, feed_forward)),
-            (
-                "decoder",
-                config.decoder_layers or 0,
-                (own, ("EncDecAttention", "cross_attention", _ATTENTION), feed_forward),
-            ),
-        ):
-            yield tensor(
-                f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight", f"{stack}.position_bias"
-            )
-            for index in range(layers):
-                for number, (their_name, our_name, parts) in enumerate(sublayers):
-                    theirs, ours = f"{stack}.block.{index}.layer.{number}.", f"{stack}.{index}.{our_name}."
-                    yield from modules(parts, f"{theirs}{their_name}.", ours)
-                    yield tensor(f"{theirs}layer_norm.weight", f"{ours}norm.weight")
-            yield tensor(f"{stack}.final_layer_norm.weight", f"{stack}.norm.weight")
-        yield tensor("lm_head.weight", "head.tokens")
+        attention = ("SelfAttention", "attention", _ATTENTION)
+        cross_attention = ("EncDecAttention", "cross_attention", _ATTENTION)
+        feed_forward = ("DenseReluDense", "feed_forward", _FEED_FORWARD[config.version])
+        yield Entry("shared.weight", "embedding.tokens")
+        yield from _stack("encoder", config.layers, attention, feed_forward)
+        yield from _stack("decoder", config.decoder_layers, attention, cross_attention, feed_forward)
+        yield Entry("lm_head.weight", "head.tokens")
 
-    def from_hf_config(self, settings: Mapping[str, Any], tensors: ForeignTensors) -> dict[str, Any]:
+    def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
         tensors.alias("shared.weight", "encoder.embed_tokens.weight")
-        kind = settings.get("feed_forward_proj", "relu")
+        kind = hf_config.get("feed_forward_proj", "relu")
         gated = kind.startswith("gated-")
-        scaled = settings.get("scale_decoder_outputs", settings.get("tie_word_embeddings") is not False)
-        if settings.get("tie_word_embeddings") is not False:
+        said_tied = hf_config.get("tie_word_embeddings") is not False
+        scaled = hf_config.get("scale_decoder_outputs", said_tied)
+        if said_tied:
             # transformers writes "tied" for every model that it saves; only the tensors tell.
             tensors.alias("lm_head.weight", "shared.weight")
         if gated == scaled or (not gated and not torch.equal(tensors["lm_head.weight"], tensors["shared.weight"])):
             raise UserError(
                 "It is neither T5 v1.0 (no gate, a tied and scaled output) nor v1.1 (a gate, an unscaled output)."
             )
-        shape = {ours: settings[theirs] for theirs, ours in _SHAPE.items()} | {
-            ours: settings[theirs] for theirs, ours in _OPTIONAL.items() if theirs in settings
-        }
-        activation = our_activation("gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
+        shape = {key: hf_config[hf_key] for hf_key, key in _SHAPE.items()}
+        shape |= {key: hf_config[hf_key] for hf_key, key in _OPTIONAL.items() if hf_key in hf_config}
+        activation = activation_from_hf("gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
         return shape | {"family": "t5", "version": "1.1" if gated else "1.0", "activation": activation}
 
     def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
-        original = config.version == "1.0"
-        activation = their_activation(config)
-        # To them, "gated-gelu" is the tanh form.
-        gated = {"gelu_new": "gelu", "gelu": "gelu_python"}.get(activation, activation)
-        return {theirs: getattr(config, ours) for theirs, ours in (_SHAPE | _OPTIONAL).items()} | {
-            "feed_forward_proj": activation if original else f"gated-{gated}",
-            "tie_word_embeddings": original,
+        gated = config.version == "1.1"
+        return {hf_key: getattr(config, key) for hf_key, key in (_SHAPE | _OPTIONAL).items()} | {
+            "feed_forward_proj": _GATED[config.activation] if gated else activation_to_hf(config.activation),
+            "tie_word_embeddings": not gated,
             "dropout_rate": config.dropout,
             "is_encoder_decoder": True,
         }
+
+    def token_ids(self, named: Mapping[str, int]) -> dict[str, int | None]:
+        return super().token_ids(named) | {"bos_token_id": None, "decoder_start_token_id": named.get("pad")}
+
+    def hf_inputs(self, config: ModelConfig, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
+        assert batch.decoder
+        return {"attention_mask": batch.inputs.document >= 0, "decoder_input_ids": batch.decoder.ids}
+
+
+def _stack(stack: str, layers: int, *sublayers: tuple[str, str, dict[str, str]]) -> Iterator[Entry]:
+    """The encoder's or the decoder's entries. A sublayer is its name there, its name here, and its matrices' names."""
+    yield Entry(f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight", f"{stack}.position_bias")
+    for index in range(layers):
+        for number, (hf_name, name, matrices) in enumerate(sublayers):
+            hf_scope, scope = f"{stack}.block.{index}.layer.{number}.", f"{stack}.{index}.{name}."
+            yield from modules(matrices, f"{hf_scope}{hf_name}.", scope)
+            yield Entry(f"{hf_scope}layer_norm.weight", f"{scope}norm.weight")
+    yield Entry(f"{stack}.final_layer_norm.weight", f"{stack}.norm.weight")

@@ -14,6 +14,7 @@ from maskwork.errors import UserError, require
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file that another program wrote."""
     try:
         values = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -23,7 +24,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return values
 
 
-class ForeignTensors:
+class WeightFiles:
+    """The state dict in safetensors, torch or HDF5 files. Shapes are known at once, and values read on demand."""
+
     def __init__(self, path: Path) -> None:
         """`path` is a weight file, or a folder of them."""
         self.path = path
@@ -32,7 +35,8 @@ class ForeignTensors:
         for file in [path] if path.is_file() else _weight_files(path):
             if not file.is_file():
                 raise UserError(f"The weight file {file} is missing.")
-            {".safetensors": self._add_safetensors, ".hdf5": self._add_hdf5}.get(file.suffix, self._add_torch)(file)
+            add_by_suffix = {".safetensors": self._add_safetensors, ".hdf5": self._add_hdf5}
+            add_by_suffix.get(file.suffix, self._add_torch)(file)
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
@@ -54,6 +58,7 @@ class ForeignTensors:
         self._readers[name] = lambda: tensor
 
     def alias(self, name: str, of: str) -> None:
+        """Let the tensor `of` stand in for `name`, if only the former is there."""
         if name not in self and of in self:
             self.shapes[name], self._readers[name] = self.shapes[of], self._readers[of]
 
@@ -100,6 +105,7 @@ class ForeignTensors:
 
 
 def _weight_files(folder: Path) -> list[Path]:
+    """The files that hold the weights, in transformers' order of preference, or else the only candidate."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]

@@ -1,4 +1,4 @@
-"""How a model reads text: its tokenizer, and for ELMo its list of words. It is stored with the model."""
+"""All that is stored with a model so that it can read text."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +16,8 @@ TOKENIZER, WORDS = "tokenizer.json", "words.txt"
 
 @dataclass(frozen=True)
 class TokenizerBundle:
+    """A tokenizer, and the words that a family which reads whole words predicts."""
+
     tokenizer: Tokenizer
     words: tuple[bytes, ...] = ()
 

@@ -26,7 +26,10 @@ SPECIAL_TOKENS = (
     *(f"<extra_id_{n}>" for n in range(128)),
 )
 SMALLEST = len(SPECIAL_TOKENS) + 256
+"""The size of a trained tokenizer that has no merges."""
 
+_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
+# The usual spellings of the special token for each role, in order of preference.
 _ROLES = {
     "pad": ("<pad>", "[PAD]"),
     "eos": ("</s>", "<|endoftext|>", "<eos>"),
@@ -36,6 +39,7 @@ _ROLES = {
     "unk": ("<unk>", "[UNK]"),
 }
 _IDEOGRAPHS = r"\p{Han}\p{Hiragana}\p{Katakana}"
+# No merge crosses the end of one of these: an ideograph, a word, a number, punctuation or spaces.
 _WORDS = rf"[{_IDEOGRAPHS}]| ?[\p{{L}}\p{{M}}&&[^{_IDEOGRAPHS}]]+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
 
 
@@ -71,6 +75,10 @@ def parse_tokenizer(description: str | bytes, origin: str) -> Tokenizer:
     return tokenizer
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).is_file() for file in _FILES)
+
+
 def load_tokenizer(name: str | Path) -> Tokenizer:
     """From a tokenizer.json, a folder (prepared, exported or a run's) or a Hugging Face name."""
     if Path(name).is_file():
@@ -78,8 +86,8 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     folder = locate(str(name), weights=False)
     if (folder / "tokenizer.json").is_file():
         return load_tokenizer(folder / "tokenizer.json")
-    if not any((folder / file).is_file() for file in ("vocab.txt", "vocab.json", "spiece.model")):
-        raise UserError(f"{name} has no tokenizer: no tokenizer.json, vocab.txt, vocab.json or spiece.model.")
+    if not has_tokenizer(folder):
+        raise UserError(f"{name} has no tokenizer: none of {', '.join(_FILES)}.")
     return _convert_older_files(folder)
 
 
@@ -107,6 +115,7 @@ def fingerprint(tokenizer: Tokenizer) -> str:
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
+    """What objectives need to know of a tokenizer."""
     ids = tokenizer.get_vocab()
     named = {role: ids[name] for role, names in _ROLES.items() for name in reversed(names) if name in ids}
     sentinels = tuple(ids[name] for name in takewhile(ids.__contains__, (f"<extra_id_{n}>" for n in count())))
@@ -122,6 +131,7 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
 
 
 def _spellings(tokenizer: Tokenizer, ids: dict[str, int]) -> tuple[bytes, ...]:
+    """The UTF-8 bytes of the text that each token stands for. One that starts a word starts with a space."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     # Byte-level vocabularies write the other bytes as the characters from 256 on.
     to_bytes = {256 + index: byte for index, byte in enumerate(sorted(set(range(256)) - set(printable)))}
@@ -132,7 +142,7 @@ def _spellings(tokenizer: Tokenizer, ids: dict[str, int]) -> tuple[bytes, ...]:
         if byte_level:
             spellings[index] = token.translate(to_bytes).encode("latin-1", "replace")
         elif word_pieces:
-            spellings[index] = (token[2:] if token.startswith("##") else f" {token}").encode()
+            spellings[index] = (token.removeprefix("##") if token.startswith("##") else f" {token}").encode()
         else:
             spellings[index] = token.replace("▁", " ").encode()
     return tuple(spellings)

@@ -12,7 +12,7 @@ from maskwork.config import load_config
 from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.models.cache import RecurrentMemory
 from maskwork.models.layers.positions import buckets_of
-from maskwork.parity.checks import Pair, align
+from maskwork.parity.checks import Comparison, align
 from maskwork.parity.hf_reference import HFReference
 from tests.models.support import loaded, random_model
 
@@ -46,20 +46,20 @@ def test_every_check_of_align_passes(name, corpus):
 def test_xlnet_with_memory_and_both_directions(corpus, tmp_path):
     saved = random_model("xlnet", corpus, length=16)
     export_model(saved, tmp_path)
-    pair = Pair(loaded(saved), HFReference(tmp_path, saved.config, bi_data=True, mem_len=12, reuse_len=8))
+    comparison = Comparison(loaded(saved), HFReference(tmp_path, saved.config, bi_data=True, mem_len=12, reuse_len=8))
     config = load_config(
         "xlnet-tiny", [f"data.train={corpus}", "out=.", "data.seq_len=16", "batch.global_size=4"]
     ).changed(model=saved.config)
-    memory = RecurrentMemory(pair.model.memory_shapes, range(4), torch.device("cpu"), torch.float32)
+    memory = RecurrentMemory(comparison.model.memory_shapes, range(4), torch.device("cpu"), torch.float32)
     for step, rows in enumerate(
         islice(build_data_loaders(config, saved.bundle, [str(corpus)]).train.batches(range(4)), 4)
     ):
         batch = collate(rows.examples, 0)
         assert batch.directions == (False, True) * 2 and batch.history.tolist() == [8 * step] * 4
-        assert [check for check in pair.loss_and_gradients(batch, memory=memory) if not check.passed] == []
+        assert [check for check in comparison.loss_and_gradients(batch, memory=memory) if not check.passed] == []
         memory.commit()
-        pair.peer.memory = pair.peer.next_memory
-    assert len(pair.peer.memory[0]) == 12
+        comparison.reference.memory = comparison.reference.next_memory
+    assert len(comparison.reference.memory[0]) == 12
 
 
 def test_the_published_buckets():
@@ -68,11 +68,11 @@ def test_the_published_buckets():
     assert buckets_of(offsets, 32, 128, False).tolist() == [31, 26, 16, 8, 1, 0, 0, 0, 0, 0, 0]
 
 
-def test_a_broken_table_fails_at_its_layer(cli, trained, monkeypatch):
+def test_a_broken_adapter_fails_at_its_layer(cli, trained, monkeypatch):
     assert cli("align", trained("unilm"), "--steps", 3).status == 0
-    names = list(bert.Bert.block)
+    names = list(bert.BertAdapter.block)
     names[2], names[3] = names[3], names[2]
-    monkeypatch.setattr(bert.Bert, "block", tuple(names))
+    monkeypatch.setattr(bert.BertAdapter, "block", tuple(names))
     result = cli("align", trained("unilm"), "--steps", 3)
     assert result.status == 1 and "first at blocks.0" in result.out
 
