@@ -141,7 +141,8 @@ class ModelConfig(ModelSettings):
     traits: FamilyTraits = Field(exclude=True)
     unset: frozenset[str] = Field(exclude=True)
     """The keys that neither the user nor the family set. They are stored as null."""
-    vocab_size: int
+    vocab_size: int = 0
+    """Only a published ELMo has none: its files hold no softmax."""
     activation: Activation
     head_size: int
     norm_eps: float = 1e-5
