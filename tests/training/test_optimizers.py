@@ -12,7 +12,7 @@ from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.models import ForwardContext, build_model
 from maskwork.models.families.elmo_heads import sampling_chance
-from tests.checkpoint.test_import_and_export import weights_of
+from tests.checkpoint.support import weights_of
 from tests.corpus import tiny
 from tests.ranks import history, launch
 
