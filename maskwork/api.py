@@ -14,8 +14,7 @@ from maskwork.distributed.context import default_device, init_distributed
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
 from maskwork.inference.generation import Generator
-from maskwork.inference.predictor import Predictor
-from maskwork.tasks.settings import load_predictor
+from maskwork.inference.predictor import Predictor, load_predictor
 from maskwork.training.run import Summary, pretrain
 
 logger = logging.getLogger(__name__)
@@ -32,8 +31,8 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str) -> Summary:
 class Pretrained:
     """A run, an exported folder or a Hugging Face model. Get one from `load`."""
 
-    def __init__(self, name: str | Path) -> None:
-        self._saved = open_model(name)
+    def __init__(self, name: str | Path, *, family: str | None = None) -> None:
+        self._saved = open_model(name, family=family)
 
     @property
     def family(self) -> str:
@@ -48,21 +47,23 @@ class Pretrained:
     ) -> list[str]:
         """What the model writes after each text. `decoding` takes the keys of `task.decoding`, such as `beams`."""
         saved = self._saved
-        writer = Generator(saved.config, saved.bundle, validate(DecodingConfig, decoding), rows, seed, cache)
-        prefix = (saved.run_config.task.prefix if saved.run_config and saved.run_config.task else None) or ""
-        prompts = encode(
-            saved.bundle.tokenizer,
-            [prefix + text.removeprefix(prefix) for text in ([texts] if isinstance(texts, str) else texts)],
-        )
-        if cut := sum(len(ids) > (writer.room or len(ids)) for ids in prompts):
-            logger.warning("%d of %d inputs are truncated to %s tokens.", cut, len(prompts), writer.room)
-        return writer.write(self._predictor, prompts)
+        generator = Generator(saved.config, saved.bundle, validate(DecodingConfig, decoding), rows, seed, cache)
+        task = saved.run_config.task if saved.run_config else None
+        prefix = task.prefix if task and task.prefix else ""
+        texts = [texts] if isinstance(texts, str) else texts
+        prompts = encode(saved.bundle.tokenizer, [prefix + text.removeprefix(prefix) for text in texts])
+        if cut := sum(len(ids) > generator.max_prompt_len for ids in prompts):
+            logger.warning("%d of %d inputs are truncated to %s tokens.", cut, len(prompts), generator.max_prompt_len)
+        return generator.generate(self._predictor, prompts)
 
     def export(self, out: str | Path) -> None:
         """Write a folder that stock transformers opens."""
         export_model(self._saved, Path(out))
 
 
-def load(name: str | Path) -> Pretrained:
-    """Open a run folder, an exported folder or a Hugging Face name."""
-    return Pretrained(name)
+def load(name: str | Path, *, family: str | None = None) -> Pretrained:
+    """Open a run folder, an exported folder or a Hugging Face name.
+
+    A run of a user's own family opens only if `family` names it again as `module:name`, because that runs its code.
+    """
+    return Pretrained(name, family=family)

@@ -1,4 +1,4 @@
-"""How each family is asked for a next token, with a key-value cache or without."""
+"""The ways of asking a model for its next token, with a key-value cache or without."""
 
 from collections.abc import Sequence
 
@@ -10,150 +10,148 @@ from maskwork.batch import PADDING, Example, Integers, Tokens
 from maskwork.inference.predictor import Predictor
 from maskwork.inference.search import Hypothesis
 from maskwork.models.cache import KeyValueCache
+from maskwork.models.spec import Decoding
 from maskwork.objectives import Vocabulary
 from maskwork.objectives.text_to_text import TARGET_SEGMENT, source_then_target
 
 
-def _asking(inputs: Tokens, decoder: Tokens | None = None) -> Example:
-    """For the prediction at the last token."""
+def _predict_last(inputs: Tokens, decoder: Tokens | None = None) -> Example:
+    """An example whose one target is its last token."""
     return Example(inputs, np.array([len((decoder or inputs).ids) - 1]), np.zeros(1, np.int64), decoder=decoder)
 
 
-def _padded_on_the_left(example: Example, length: int) -> Example:
-    """So that all rows' newest tokens share a column of the cache."""
+def _pad_left(example: Example, length: int) -> Example:
+    """Pad a row on the left, so that all rows' newest tokens share a column of the cache."""
     inputs, count = example.inputs, len(example.inputs.ids)
 
     def padded(values: Integers | int, fill: int = 0) -> Integers:
         return np.concatenate((np.full(length - count, fill), np.broadcast_to(values, count)))
 
-    return _asking(
-        Tokens(
-            padded(inputs.ids),
-            padded(inputs.rank),
-            padded(0, PADDING),
-            padded(inputs.segment),
-            padded(np.arange(count)),
-        )
-    )
+    ids, rank, segment = padded(inputs.ids), padded(inputs.rank), padded(inputs.segment)
+    return _predict_last(Tokens(ids, rank, padded(0, PADDING), segment, position=padded(np.arange(count))))
 
 
-class ModelStepper:
-    marks = 0
+class DecodeAdapter:
+    """Turns prompts and the outputs so far into a model's rows, and keeps its key-value cache in step."""
+
+    special_tokens = 0
     """Tokens that a row has besides the prompt and the output."""
     provisional = 0
     """Trailing tokens of a pass that do not stay in the cache."""
     cacheable = True
-    stop: int | None = None
+    stop_token: str | None = "eos"
+    keeps_prompt_end = False
+    """Whether a prompt that is too long loses its beginning: a continuation needs the end, a summary the start."""
 
     def __init__(self, predictor: Predictor, vocabulary: Vocabulary, prompts: Sequence[Integers], cached: bool) -> None:
         self.predictor, self.vocabulary, self.prompts = predictor, vocabulary, prompts
         self.cache = KeyValueCache() if cached and self.cacheable else None
-        self._going: list[int] = []
-        self._fed = 0
+        self._active: list[int] = []
+        self._last_length = 0
+        self.stop = self.need(self.stop_token) if self.stop_token else None
 
     def need(self, token: str) -> int:
         return self.vocabulary.need(token, f"Generating with {self.predictor.model.config.family}")
 
-    def whole(self, prompt: Integers, output: tuple[int, ...]) -> Example:
+    def full_row(self, prompt: Integers, output: tuple[int, ...]) -> Example:
+        """The row that asks for the token after `output`."""
         raise NotImplementedError
 
-    def newest(self, prompt: Integers, output: tuple[int, ...]) -> Example:
-        """The part of `whole` that the cache lacks."""
+    def uncached_part(self, prompt: Integers, output: tuple[int, ...]) -> Example:
+        """The part of `full_row` that the cache lacks."""
         raise NotImplementedError
 
     def logits(self, prompts: Sequence[int], hypotheses: Sequence[Hypothesis]) -> Tensor:
-        rows = [
-            (self.prompts[prompts[row * len(prompts) // len(hypotheses)]], hypothesis.tokens)
-            for row, hypothesis in enumerate(hypotheses)
-        ]
-        if self.cache and self._going:
-            device = self.predictor.device
-            ended = len(prompts) < len(self._going)
-            parents = [hypothesis.parent for hypothesis in hypotheses]
-            moved = ended or parents != list(range(len(parents)))
-            kept = torch.tensor([self._going.index(prompt) for prompt in prompts], device=device) if ended else None
-            self.cache.advance(
-                self._fed - self.provisional, torch.tensor(parents, device=device) if moved else None, kept
-            )
-            examples = [self.newest(*row) for row in rows]
+        """See `NextTokenScorer`."""
+        rows_per_prompt = len(hypotheses) // len(prompts)
+        rows = [(self.prompts[prompts[row // rows_per_prompt]], each.tokens) for row, each in enumerate(hypotheses)]
+        if self.cache and self._active:
+            self._advance(self.cache, prompts, [hypothesis.parent for hypothesis in hypotheses])
+            examples = [self.uncached_part(*row) for row in rows]
         else:
-            examples = [self.whole(*row) for row in rows]
+            examples = [self.full_row(*row) for row in rows]
             if self.cache and not examples[0].decoder:
                 length = max(len(example.inputs.ids) for example in examples)
-                examples = [_padded_on_the_left(example, length) for example in examples]
-        self._going = list(prompts)
-        self._fed = len((examples[0].decoder or examples[0].inputs).ids)
+                examples = [_pad_left(example, length) for example in examples]
+        self._active = list(prompts)
+        self._last_length = len((examples[0].decoder or examples[0].inputs).ids)
         return self.predictor(examples, cache=self.cache)[:, 0]
 
+    def _advance(self, cache: KeyValueCache, prompts: Sequence[int], parents: list[int]) -> None:
+        """Keep the last pass's keys and values, and reorder them if hypotheses have moved or prompts have ended."""
+        device = self.predictor.device
+        rows = kept_prompts = None
+        if len(prompts) < len(self._active):
+            kept_prompts = torch.tensor([self._active.index(prompt) for prompt in prompts], device=device)
+        if kept_prompts is not None or parents != list(range(len(parents))):
+            rows = torch.tensor(parents, device=device)
+        cache.advance(self._last_length - self.provisional, rows, kept_prompts)
 
-class T5Stepper(ModelStepper):
-    marks = 1
 
-    @property
-    def stop(self) -> int:  # type: ignore[override]
-        return self.need("eos")
+class EncoderDecoderAdapter(DecodeAdapter):
+    """The encoder reads the prompt once, and the decoder starts from the padding token, as in T5."""
 
-    def whole(self, prompt: Integers, output: tuple[int, ...]) -> Example:
-        return _asking(
-            Tokens(np.append(prompt, self.stop)),
+    special_tokens = 1
+
+    def full_row(self, prompt: Integers, output: tuple[int, ...]) -> Example:
+        return _predict_last(
+            Tokens(np.append(prompt, self.need("eos"))),
             Tokens(np.array([self.need("pad"), *output]), rank=np.arange(len(output) + 1)),
         )
 
-    def newest(self, prompt: Integers, output: tuple[int, ...]) -> Example:
+    def uncached_part(self, prompt: Integers, output: tuple[int, ...]) -> Example:
         last = Tokens(np.array(output[-1:]), rank=len(output))
-        return _asking(last, last)
+        return _predict_last(last, last)
 
 
-class GptStepper(ModelStepper):
-    @property
-    def stop(self) -> int:  # type: ignore[override]
-        return self.need("eos")
+class CausalAdapter(DecodeAdapter):
+    """The output continues the prompt, as in GPT. An empty prompt is the end of a document."""
 
-    def whole(self, prompt: Integers, output: tuple[int, ...]) -> Example:
+    keeps_prompt_end = True
+
+    def full_row(self, prompt: Integers, output: tuple[int, ...]) -> Example:
         ids = np.array([*(prompt if len(prompt) else [self.stop]), *output])
-        return _asking(Tokens(ids, rank=np.arange(len(ids))))
+        return _predict_last(Tokens(ids, rank=np.arange(len(ids))))
 
-    def newest(self, prompt: Integers, output: tuple[int, ...]) -> Example:
+    def uncached_part(self, prompt: Integers, output: tuple[int, ...]) -> Example:
         place = np.array([max(1, len(prompt)) + len(output) - 1])
-        return _asking(Tokens(np.array(output[-1:]), rank=place, position=place))
+        return _predict_last(Tokens(np.array(output[-1:]), rank=place, position=place))
 
 
-class UnilmStepper(ModelStepper):
-    """It fills in a mask token at the end, whose keys and values are then dropped."""
+class MaskTokenAdapter(DecodeAdapter):
+    """The model fills in a mask token at the end, as in UniLM. That token's keys and values are then dropped."""
 
-    marks, provisional = 2, 1
+    special_tokens = 2
+    provisional = 1
+    stop_token = "sep"
 
-    @property
-    def stop(self) -> int:  # type: ignore[override]
-        return self.need("sep")
+    def full_row(self, prompt: Integers, output: tuple[int, ...]) -> Example:
+        source = [self.need("cls"), *prompt, self.stop]
+        return _predict_last(source_then_target(np.array([*source, *output, self.need("mask")]), len(source)))
 
-    def whole(self, prompt: Integers, output: tuple[int, ...]) -> Example:
-        return _asking(
-            source_then_target(
-                np.array([self.need("cls"), *prompt, self.stop, *output, self.need("mask")]), len(prompt) + 2
-            )
-        )
-
-    def newest(self, prompt: Integers, output: tuple[int, ...]) -> Example:
+    def uncached_part(self, prompt: Integers, output: tuple[int, ...]) -> Example:
         places = np.arange(2) + len(prompt) + 1 + len(output)
-        return _asking(
+        return _predict_last(
             Tokens(np.array([output[-1], self.need("mask")]), rank=places, segment=TARGET_SEGMENT, position=places)
         )
 
 
-class XlnetStepper(ModelStepper):
-    """It reads the query stream at a placeholder. The text before is bidirectional, so no cache is exact."""
+class QueryStreamAdapter(DecodeAdapter):
+    """The query stream is read at a placeholder, as in XLNet. The text before is bidirectional: no cache is exact."""
 
     cacheable = False
+    stop_token = None
 
-    def whole(self, prompt: Integers, output: tuple[int, ...]) -> Example:
+    def full_row(self, prompt: Integers, output: tuple[int, ...]) -> Example:
         ids = np.array([*prompt, *output, 0])
-        return _asking(Tokens(ids, rank=(np.arange(len(ids)) == len(ids) - 1).astype(np.int32)))
+        rank = np.zeros(len(ids), np.int32)
+        rank[-1] = 1  # So that the text does not see the placeholder.
+        return _predict_last(Tokens(ids, rank=rank))
 
 
-STEPPERS: dict[str, type[ModelStepper]] = {
-    "t5": T5Stepper,
-    "gpt": GptStepper,
-    "unilm": UnilmStepper,
-    "xlnet": XlnetStepper,
+DECODE_ADAPTERS: dict[Decoding, type[DecodeAdapter]] = {
+    "encoder_decoder": EncoderDecoderAdapter,
+    "causal": CausalAdapter,
+    "mask_token": MaskTokenAdapter,
+    "query_stream": QueryStreamAdapter,
 }

@@ -13,10 +13,10 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.data_pipeline.readers import Record
 from maskwork.errors import require
 from maskwork.inference.predictor import Predictor
+from maskwork.inference.template import apply_template, word_row
 from maskwork.io.files import make_folder, refuse_to_overwrite
 from maskwork.models.cache import RecurrentMemory
 from maskwork.models.layers.block import Block
-from maskwork.tasks import rows
 
 _ROWS = 32
 _NO_TARGET = np.zeros(0, np.int64)
@@ -30,19 +30,16 @@ def write_embeddings(
     make_folder(out.absolute().parent)
     encoded = [_encode(saved, line) for line in lines]
     partial = out.with_name(f".{out.name}.partial")
-    memory = (
-        RecurrentMemory(predictor.model.memory_shapes, range(1), predictor.device, predictor.dtype)
-        if carry_state
-        else None
-    )
-    size = 1 if carry_state else _ROWS
+    memory, size = None, _ROWS
+    if carry_state:
+        memory, size = RecurrentMemory(predictor.model.memory_shapes, range(1), predictor.device, predictor.dtype), 1
+    first = 1 if saved.config.traits.reads_words else 0  # The marks around a sentence of words are left out.
     try:
         with require("h5py", extra="elmo", purpose="maskwork embed").File(partial, "w") as file:
             for start in range(0, len(lines), size):
                 batch = encoded[start : start + size]
-                layers = _layers(predictor, [example for example, _ in batch], memory).float().cpu().numpy()
+                layers = _hidden_states(predictor, [example for example, _ in batch], memory).float().cpu().numpy()
                 for row, (_, tokens) in enumerate(batch):
-                    first = int(saved.config.family == "elmo")  # ELMo's sentence marks are left out.
                     dataset = file.create_dataset(str(start + row), data=layers[:, row, first : first + len(tokens)])
                     dataset.attrs["tokens"] = json.dumps(tokens)
         partial.replace(out)
@@ -51,37 +48,36 @@ def write_embeddings(
 
 
 def _encode(saved: SavedModel, line: Record) -> tuple[Example, list[str]]:
+    """A line's row, and the names of its tokens."""
     config = saved.config
-    if config.family == "elmo":
+    if config.traits.reads_words:
         words = line.values.split()
-        spelled = rows.lay_out_words(config, [word.encode() for word in words])
+        spelled = word_row(config, [word.encode() for word in words])
         return Example(spelled, _NO_TARGET, _NO_TARGET, history=1), words
     tokenizer, vocabulary = saved.bundle.tokenizer, saved.bundle.vocabulary
-    ids = np.array(tokenizer.encode(line.values).ids, np.int64)
-    decoder = None
-    if config.family == "t5":
-        tokens = Tokens(np.append(ids, vocabulary.need("eos", "T5")))
-        decoder = Tokens(np.zeros(1, np.int64))
-    else:
-        tokens, _ = rows.lay_out(config, vocabulary, ids)
+    tokens = apply_template(config, vocabulary, np.array(tokenizer.encode(line.values).ids, np.int64)).tokens
+    decoder = Tokens(np.zeros(1, np.int64)) if config.traits.encoder_decoder else None
     if config.positions and len(tokens.ids) > config.positions:
         raise line.bad(f"it has {len(tokens.ids)} tokens, and the model only {config.positions} positions. Split it.")
     names = [str(tokenizer.id_to_token(token)) for token in tokens.ids]
     return Example(tokens, _NO_TARGET, _NO_TARGET, decoder=decoder), names
 
 
-def _layers(predictor: Predictor, examples: list[Example], memory: RecurrentMemory | None) -> Tensor:
-    """As in transformers, the last layer is after the stack's final norm, if it has one. T5 gives its encoder's."""
+def _hidden_states(predictor: Predictor, examples: list[Example], memory: RecurrentMemory | None) -> Tensor:
+    """The output of the embedding and of each block, [layers + 1, rows, tokens, width]; no decoder's.
+
+    As in transformers, the last one is taken after the stack's final norm, if it has one.
+    """
     ctx = predictor.forward_context(examples, memory=memory)
     model = predictor.model
-    if model.config.family == "elmo":
+    if model.config.traits.reads_words:
         layers = model.predict(ctx)
         if memory:
             memory.commit()
         return layers
     outputs: list[Tensor] = []
     for layer, states in model.trace(ctx):
-        if outputs and not isinstance(layer, Block):
+        if outputs and not isinstance(layer, Block):  # The norm that ends an encoder.
             outputs[-1] = states[0]
             break
         outputs.append(states[0])

@@ -1,20 +1,30 @@
 """Running a model on examples, without training it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from maskwork import ops
 from maskwork.batch import Example, collate
+from maskwork.checkpoint.saved_model import SavedModel
+from maskwork.checkpoint.weights import fill_model
+from maskwork.errors import UserError
 from maskwork.model_parallel.tensor_parallel import TensorParallel
+from maskwork.models import build_model
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.model import Model
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Predictor:
+    """A whole model, or one tensor-parallel rank's share of it, that answers for a list of examples."""
+
     model: Model
     device: torch.device
     tp: TensorParallel = field(default_factory=TensorParallel)
@@ -36,3 +46,28 @@ class Predictor:
     @property
     def dtype(self) -> torch.dtype:
         return next(self.model.parameters()).dtype
+
+
+def load_predictor(
+    saved: SavedModel, device: torch.device, dtype: torch.dtype = torch.float32, head: str | None = None
+) -> Predictor:
+    """The saved model on one device, frozen. `head` replaces the one that it was saved with."""
+    model = build_model(saved.config.changed(head=head or saved.config.head))
+    if missing := [name for name in model.store.specs if name not in saved.specs]:
+        raise UserError(
+            f"{saved.name} has no {', '.join(missing[:3])}: it is not trained for this. Use `maskwork finetune` first."
+        )
+    ops.select_backends(device, dtype)
+    return Predictor(fill_model(model, saved.weights, device, dtype).requires_grad_(False), device)
+
+
+def map_in_batches(
+    work: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item], size: int, length: Callable[[Item], int]
+) -> list[Result]:
+    """The result for each item, in order. Items of like length are batched together, so that little is padding."""
+    order = sorted(range(len(items)), key=lambda index: length(items[index]))
+    results: dict[int, Result] = {}
+    for start in range(0, len(order), size):
+        batch = order[start : start + size]
+        results.update(zip(batch, work([items[index] for index in batch]), strict=True))
+    return [results[index] for index in range(len(items))]

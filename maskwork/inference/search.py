@@ -13,13 +13,17 @@ from maskwork.data_pipeline.keyed_random import uniform
 
 
 class Hypothesis(NamedTuple):
+    """An output so far, with its log-probability."""
+
     score: float
     tokens: tuple[int, ...]
     parent: int = 0
     """The row, in the last step, that it continues."""
 
 
-class Stepper(Protocol):
+class NextTokenScorer(Protocol):
+    """What a search needs of a model."""
+
     stop: int | None
 
     def logits(self, prompts: Sequence[int], hypotheses: Sequence[Hypothesis]) -> Tensor:
@@ -27,81 +31,84 @@ class Stepper(Protocol):
 
 
 def length_divisor(length: int, settings: DecodingConfig) -> float:
-    return float((length if settings.length_style == "plain" else (5 + length) / 6) ** settings.length_penalty)
+    """What a finished hypothesis's score is divided by."""
+    base = length if settings.length_style == "plain" else (5 + length) / 6
+    return float(base**settings.length_penalty)
 
 
 def repeats(tokens: Sequence[int], size: int, repeatable: Collection[int]) -> list[int]:
-    """The next tokens that would complete a run of `size` that is already there."""
-    ending = tuple(tokens[len(tokens) - size + 1 :]) if size > 1 else ()
-    runs = (tuple(tokens[start : start + size]) for start in range(len(tokens) - size + 1))
-    return [run[-1] for run in runs if run[:-1] == ending and not any(token in repeatable for token in run)]
+    """The next tokens that would complete an n-gram of `size` that is already there."""
+    ending = tuple(tokens[len(tokens) - size + 1 :])
+    ngrams = (tuple(tokens[start : start + size]) for start in range(len(tokens) - size + 1))
+    return [ngram[-1] for ngram in ngrams if ngram[:-1] == ending and not any(token in repeatable for token in ngram)]
+
+
+def _best_first(hypotheses: list[Hypothesis]) -> list[Hypothesis]:
+    return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)
 
 
 @dataclass
 class _Beam:
+    """The hypotheses for one prompt."""
+
     live: list[Hypothesis]
     finished: list[Hypothesis] = field(default_factory=list)
+    done: bool = False
 
-    def extend(self, candidates: list[Hypothesis], stop: int | None, settings: DecodingConfig) -> bool:
-        """Take the best candidates, which come sorted. Returns whether to go on."""
+    def extend(self, candidates: list[Hypothesis], stop: int | None, settings: DecodingConfig) -> None:
+        """Keep the best of the candidates, which are the live hypotheses with one token more."""
+        candidates = _best_first(candidates)
         length, width = len(candidates[0].tokens), settings.beams
-        last = length == settings.max_new_tokens
+        at_limit = length == settings.max_new_tokens
         divisor = length_divisor(length, settings)
-        ended = [c for c in candidates[:width] if c.score > -math.inf and (last or c.tokens[-1] == stop)]
-        self.finished = sorted(
-            [*self.finished, *(c._replace(score=c.score / divisor) for c in ended)], key=lambda c: -c.score
-        )[:width]
-        self.live = [c for c in candidates if c.tokens[-1] != stop][:width]
+        for candidate in candidates[:width]:
+            if candidate.score > -math.inf and (at_limit or candidate.tokens[-1] == stop):
+                self.finished.append(candidate._replace(score=candidate.score / divisor))
+        self.finished = _best_first(self.finished)[:width]
+        self.live = [candidate for candidate in candidates if candidate.tokens[-1] != stop][:width]
+        # Impossible hypotheses fill the beam, so that every prompt has as many rows.
         self.live += [candidates[0]._replace(score=-math.inf)] * (width - len(self.live))
-        full = len(self.finished) == width
-        hopeless = full and (
-            settings.early_stopping or width == 1 or self.live[0].score / divisor <= self.finished[-1].score
-        )
-        return not (last or hopeless or self.live[0].score == -math.inf)
+        best_live = self.live[0].score / divisor
+        self.done = at_limit or best_live == -math.inf
+        if len(self.finished) == width:
+            self.done |= settings.early_stopping or width == 1 or best_live <= self.finished[-1].score
 
 
 def search(
-    stepper: Stepper, keys: Sequence[object], settings: DecodingConfig, repeatable: Collection[int] = ()
+    model: NextTokenScorer, keys: Sequence[object], settings: DecodingConfig, repeatable: Collection[int] = ()
 ) -> list[tuple[int, ...]]:
     """The best output for each prompt, without its stop token. A prompt's key seeds its sampling."""
     beams = [_Beam([Hypothesis(0.0, ())]) for _ in keys]
-    going = list(range(len(keys)))
-    while going:
-        rows = [hypothesis for prompt in going for hypothesis in beams[prompt].live]
-        scores = stepper.logits(going, rows).log_softmax(1)
-        each = len(rows) // len(going)
-        for row, hypothesis in enumerate(rows if settings.no_repeat_ngram else ()):
-            scores[row, repeats(hypothesis.tokens, settings.no_repeat_ngram, repeatable)] = -torch.inf
+    while active := [prompt for prompt, beam in enumerate(beams) if not beam.done]:
+        rows = [hypothesis for prompt in active for hypothesis in beams[prompt].live]
+        scores = model.logits(active, rows).log_softmax(1)
+        if settings.no_repeat_ngram:
+            for row, hypothesis in enumerate(rows):
+                scores[row, repeats(hypothesis.tokens, settings.no_repeat_ngram, repeatable)] = -torch.inf
         if settings.temperature:
-            values, tokens = _sample(
-                scores, [uniform("sample", keys[prompt], len(rows[0].tokens)) for prompt in going], settings
-            )
+            draws = [uniform("sample", keys[prompt], len(rows[0].tokens)) for prompt in active]
+            top_scores, top_tokens = _sample(scores, draws, settings)
         else:
             # Twice the width, so that enough go on even if every beam's best choice is to stop.
-            values, tokens = scores.topk(min(2 * settings.beams, scores.shape[1]))
-        options = [
-            [
-                Hypothesis(hypothesis.score + value, (*hypothesis.tokens, token), row)
-                for value, token in zip(*choices, strict=True)
-            ]
-            for row, (hypothesis, *choices) in enumerate(zip(rows, values.tolist(), tokens.tolist(), strict=True))
-        ]
-        ranked = (
-            sorted((c for row in options[at * each : (at + 1) * each] for c in row), key=lambda c: -c.score)
-            for at in range(len(going))
-        )
-        going = [
-            prompt
-            for prompt, candidates in zip(going, ranked, strict=True)
-            if beams[prompt].extend(candidates, stepper.stop, settings)
-        ]
+            top_scores, top_tokens = scores.topk(min(2 * settings.beams, scores.shape[1]))
+        candidates: dict[int, list[Hypothesis]] = {prompt: [] for prompt in active}
+        rows_per_prompt = len(rows) // len(active)
+        for row, (parent, gains, tokens) in enumerate(zip(rows, top_scores.tolist(), top_tokens.tolist(), strict=True)):
+            for gain, token in zip(gains, tokens, strict=True):
+                candidate = Hypothesis(parent.score + gain, (*parent.tokens, token), row)
+                candidates[active[row // rows_per_prompt]].append(candidate)
+        for prompt in active:
+            beams[prompt].extend(candidates[prompt], model.stop, settings)
     outputs = [(beam.finished or beam.live)[0].tokens for beam in beams]
-    return [tokens[:-1] if tokens[-1] == stepper.stop else tokens for tokens in outputs]
+    return [output[:-1] if output[-1] == model.stop else output for output in outputs]
 
 
 def _sample(scores: Tensor, draws: list[float], settings: DecodingConfig) -> tuple[Tensor, Tensor]:
+    """For each row, the score and the token at which the cumulative probability passes the row's uniform draw."""
     ranked, tokens = scores.topk(min(settings.top_k or scores.shape[1], scores.shape[1]))
-    chances = (ranked / settings.temperature).softmax(1)
-    reached = (chances * (chances.cumsum(1) - chances < settings.top_p)).cumsum(1)
-    choice = (reached < torch.tensor(draws, device=scores.device)[:, None] * reached[:, -1:]).sum(1, keepdim=True)
+    probabilities = (ranked / settings.temperature).softmax(1)
+    in_nucleus = probabilities.cumsum(1) - probabilities < settings.top_p
+    cumulative = probabilities.where(in_nucleus, 0).cumsum(1)
+    thresholds = torch.tensor(draws, device=scores.device)[:, None] * cumulative[:, -1:]
+    choice = (cumulative < thresholds).sum(1, keepdim=True)
     return ranked.gather(1, choice), tokens.gather(1, choice)

@@ -4,8 +4,8 @@ import hashlib
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
@@ -25,43 +25,59 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Files:
+    """Where a task's examples are."""
+
     path: str
     targets: str | None = None
     """For line-aligned files, the one with the targets."""
 
 
+@dataclass(frozen=True)
 class Task(ABC, Generic[Item]):
-    """An item is one example as a file has it."""
+    """A downstream task on one saved model: how its files are read, made into rows, predicted and scored.
+
+    An item is one example as a file has it.
+    """
 
     name: ClassVar[str]
-    families: ClassVar[tuple[str, ...]]
-    length: ClassVar[int]
+    seq_len: ClassVar[int]
     """The default of `data.seq_len`."""
+    best_score: ClassVar[str]
+    """The key of `scores` that chooses the best checkpoint."""
 
-    def __init__(self, config: Config, saved: SavedModel) -> None:
-        if config.model.family not in self.families:
-            raise UserError(
-                f"The {self.name} task is for {', '.join(self.families)}; "
-                f"{saved.name} is a {config.model.family} model."
-            )
-        self.config, self.saved = config, saved
-        self.settings = config.task or TaskConfig()
-        self.options = ReadOptions(self.settings.encoding)
+    config: Config
+    saved: SavedModel
 
-    def load(self, files: Files, limit: int | None = None) -> list[Item]:
+    @property
+    def settings(self) -> TaskConfig:
+        return self.config.task or TaskConfig()
+
+    @property
+    def options(self) -> ReadOptions:
+        return ReadOptions(self.settings.encoding)
+
+    def load(self, files: Files) -> list[Item]:
         if files.targets and self.name != "seq2seq":
             raise UserError("Only seq2seq reads its targets from a second file.")
-        items = self.read(files)[:limit]
+        items = self.read(files)
         if not items:
             raise UserError(f"{files.path} holds no examples.")
         return items
+
+    def for_training(self, items: Sequence[Item], held_out: Sequence[Item] = ()) -> Self:
+        """A copy with the head and the labels that these examples need."""
+        return replace(self, config=self.config.changed(model=self.head(items)))
+
+    def for_scoring(self, items: Sequence[Item]) -> Self:
+        """A copy for scoring the saved model on these examples."""
+        return self.for_training(items)
 
     @abstractmethod
     def read(self, files: Files) -> list[Item]: ...
 
     @abstractmethod
     def head(self, items: Sequence[Item]) -> dict[str, Any]:
-        """The model's settings for training on these."""
+        """The keys `head` and `labels` of `model`, for training on these."""
 
     @abstractmethod
     def examples(self, items: Sequence[Item]) -> tuple[int, MakeExample]:
@@ -72,12 +88,13 @@ class Task(ABC, Generic[Item]):
 
     @abstractmethod
     def scores(self, items: Sequence[Item], predictions: Sequence[str]) -> dict[str, float]:
-        """From 0 to 100. The last one chooses the best checkpoint."""
+        """The task's measures by name, each from 0 to 100."""
 
     def check(self, items: Sequence[Item]) -> None:
         """Refuse examples that the model cannot be scored on."""
 
     def truncated(self, items: Sequence[Item]) -> int:
+        """How many of them do not fit in a row."""
         return 0
 
     def report_truncation(self, items: Sequence[Item], path: str) -> int:
@@ -90,7 +107,7 @@ class Task(ABC, Generic[Item]):
 
 
 def fingerprint_of(items: Sequence[object]) -> str:
-    """Items leave out of their repr where they were read."""
+    """A hash of the items' reprs, which leave out where they were read. Runs store it, so those must not change."""
     return hashlib.sha256(repr(items).encode()).hexdigest()
 
 
@@ -104,21 +121,9 @@ def find_field(record: Record, names: Sequence[str], key: str) -> str:
     )
 
 
-def in_batches(
-    items: Sequence[Item], size: int, length: Callable[[Item], int], work: Callable[[list[Item]], Sequence[Result]]
-) -> list[Result]:
-    """Items of like length go together, and results come back in the items' order."""
-    order = sorted(range(len(items)), key=lambda index: length(items[index]))
-    results = [
-        result
-        for start in range(0, len(order), size)
-        for result in work([items[index] for index in order[start : start + size]])
-    ]
-    return [result for _, result in sorted(zip(order, results, strict=True), key=lambda pair: pair[0])]
-
-
-def shared_out(
+def map_over_ranks(
     collective: Collective, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Result]]
 ) -> list[Result]:
+    """The result for each item, on every rank. Of n ranks, each works on every nth item."""
     shares = collective.all_gather_result(lambda: work(items[collective.rank :: collective.size]))
     return [shares[index % collective.size][index // collective.size] for index in range(len(items))]

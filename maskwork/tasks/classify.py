@@ -1,9 +1,9 @@
-"""Classifying one text or a pair. T5 does it as text to text."""
+"""Classifying one text or a pair. An encoder-decoder model does it as text to text."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from maskwork.batch import Example
 from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.data_pipeline.readers import BadRecord, Record, fields_of, fill, read_records
 from maskwork.errors import UserError, did_you_mean
-from maskwork.inference.predictor import Predictor
+from maskwork.inference.predictor import Predictor, map_in_batches
+from maskwork.inference.template import apply_template, num_special_tokens, split_words, truncate, word_row
 from maskwork.objectives.text_to_text import encoder_decoder
-from maskwork.tasks import rows
-from maskwork.tasks.base import Files, Task, find_field, in_batches
+from maskwork.tasks.base import Files, Task, find_field
 from maskwork.tasks.scores import class_f1
 
 _PAIRS = (
@@ -29,17 +29,27 @@ _PAIRS = (
 _TEXTS = ("sentence", "text", "text_a", "review", "content")
 _LABELS = ("label", "Quality", "gold_label", "is_duplicate", "class", "category", "sentiment", "target")
 _GLUE_BY_COLUMN = {"sentence": "sst2", "#1 String": "mrpc", "sentence1": "mrpc", "question": "qnli", "text_a": "qnli"}
-# The prompts and label words that T5 was trained on.
-_GLUE = {
-    "sst2": ("sst2 sentence: {}", {"0": "negative", "1": "positive"}),
-    "mrpc": ("mrpc sentence1: {} sentence2: {}", {"0": "not_equivalent", "1": "equivalent"}),
-    "qnli": ("qnli question: {} sentence: {}", {"entailment": "entailment", "not_entailment": "not_entailment"}),
-}
 _MOST_CLASSES = 1000
+
+
+class _GluePrompt(NamedTuple):
+    """A GLUE task as T5 was trained on it: the prompt, and the word for each label."""
+
+    template: str
+    words: dict[str, str]
+
+
+_GLUE = {
+    "sst2": _GluePrompt("sst2 sentence: {}", {"0": "negative", "1": "positive"}),
+    "mrpc": _GluePrompt("mrpc sentence1: {} sentence2: {}", {"0": "not_equivalent", "1": "equivalent"}),
+    "qnli": _GluePrompt("qnli question: {} sentence: {}", {word: word for word in ("entailment", "not_entailment")}),
+}
 
 
 @dataclass(frozen=True)
 class Labelled:
+    """One text or a pair, with its label as the file spells it."""
+
     texts: tuple[str, ...]
     label: str
     glue: str | None
@@ -49,11 +59,16 @@ class Labelled:
 
 
 def _plain(label: str) -> str:
+    """The form in which labels are compared: "Yes" is "yes", and "1.0" is "1"."""
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label.strip().casefold())
 
 
-class Classify(Task[Labelled]):
-    name, families, length = "classify", ("xlnet", "t5", "unilm", "bert", "gpt", "elmo"), 128
+class ClassifyTask(Task[Labelled]):
+    """Choosing one of a fixed set of labels."""
+
+    name = "classify"
+    seq_len = 128
+    best_score = "accuracy"
 
     def read(self, files: Files) -> list[Labelled]:
         settings, items = self.settings, []
@@ -89,7 +104,14 @@ class Classify(Task[Labelled]):
         labels = labels or tuple(found[key] for key in sorted(found, key=lambda key: (len(key) * key.isdigit(), key)))
         if not 2 <= len(labels) <= _MOST_CLASSES:
             raise UserError(f"{items[0].file} has {len(labels):,} distinct labels. Is task.target the right column?")
-        return {"head": "lm" if self.config.model.family == "t5" else "classify", "labels": labels}
+        return {"head": "lm" if self._text_to_text else "classify", "labels": labels}
+
+    def for_scoring(self, items: Sequence[Labelled]) -> Self:
+        """A model with classes keeps them. One that writes its labels as text may have none, and takes the file's."""
+        stored = self.saved.config
+        if not stored.labels:
+            return self.for_training(items)
+        return replace(self, config=self.config.changed(model={"head": stored.head, "labels": stored.labels}))
 
     def check(self, items: Sequence[Labelled]) -> None:
         for item in items:
@@ -102,16 +124,19 @@ class Classify(Task[Labelled]):
     def predict(self, predictor: Predictor, items: Sequence[Labelled]) -> list[str]:
         labels = self.config.model.labels
 
-        def best(batch: list[Labelled]) -> list[int]:
-            if self.config.model.family != "t5":
-                chosen: list[int] = predictor([self._row(item, 0) for item in batch])[:, 0].argmax(1).tolist()
-                return chosen
-            # The likeliest label's text, so that the answer is always a label.
+        def by_head(batch: list[Labelled]) -> list[int]:
+            chosen: list[int] = predictor([self._row(item, 0) for item in batch])[:, 0].argmax(1).tolist()
+            return chosen
+
+        def by_likeliest_text(batch: list[Labelled]) -> list[int]:
+            """Every label is scored, instead of generating, so that the answer is always a label."""
             losses = predictor.losses([self._row(item, index) for item in batch for index in range(len(labels))])
             return losses.sum(1).view(len(batch), -1).argmin(1).tolist()
 
-        size = max(1, self.settings.rows // (len(labels) if self.config.model.family == "t5" else 1))
-        return [labels[index] for index in in_batches(items, size, lambda item: sum(map(len, item.texts)), best)]
+        choose, size = by_head, self.settings.rows
+        if self._text_to_text:
+            choose, size = by_likeliest_text, max(1, size // len(labels))
+        return [labels[index] for index in map_in_batches(choose, items, size, lambda item: sum(map(len, item.texts)))]
 
     def scores(self, items: Sequence[Labelled], predictions: Sequence[str]) -> dict[str, float]:
         labels = self.config.model.labels
@@ -122,7 +147,11 @@ class Classify(Task[Labelled]):
         }
 
     def truncated(self, items: Sequence[Labelled]) -> int:
-        return sum(sum(map(len, self._pieces(item))) > self._room(item) for item in items)
+        return sum(sum(map(len, texts)) > self._max_len(texts) for texts in map(self._encoded, items))
+
+    @property
+    def _text_to_text(self) -> bool:
+        return self.config.model.traits.encoder_decoder
 
     @staticmethod
     def _index(label: str, labels: Sequence[str]) -> int | None:
@@ -147,46 +176,37 @@ class Classify(Task[Labelled]):
             )
         return index
 
-    def _glue(self, item: Labelled) -> tuple[str, dict[str, str]] | None:
-        known = _GLUE.get(item.glue or "")
-        fits = (
-            known
-            and set(map(_plain, self.config.model.labels)) == set(known[1])
-            and known[0].count("{}") == len(item.texts)
-        )
-        return known if fits and self.settings.prefix is None else None
+    def _glue(self, item: Labelled) -> _GluePrompt | None:
+        """The prompt of the GLUE task whose columns and labels the item has, unless the user gave a prefix."""
+        if item.glue is None or self.settings.prefix is not None:
+            return None
+        glue = _GLUE[item.glue]
+        same_labels = set(map(_plain, self.config.model.labels)) == set(glue.words)
+        return glue if same_labels and glue.template.count("{}") == len(item.texts) else None
 
-    def _pieces(self, item: Labelled) -> list[Any]:
-        family = self.config.model.family
-        prefix = self.settings.prefix or ""
-        if family == "t5":
-            plain = (
-                prefix + item.texts[0]
-                if len(item.texts) == 1
-                else f"{prefix}sentence1: {item.texts[0]} sentence2: {item.texts[1]}"
-            )
-            return self.encode([glue[0].format(*item.texts) if (glue := self._glue(item)) else plain])
-        texts = [prefix + item.texts[0], *item.texts[1:]]
-        return [rows.words_of(text) for text in texts] if family == "elmo" else self.encode(texts)
+    def _encoded(self, item: Labelled) -> list[Any]:
+        """The item's texts as tokens, or as words for a model that reads those. Text to text joins a pair."""
+        texts = list(item.texts)
+        if self._text_to_text and (glue := self._glue(item)):
+            texts = [glue.template.format(*texts)]
+        elif self._text_to_text and len(texts) == 2:
+            texts = ["sentence1: {} sentence2: {}".format(*texts)]
+        texts[0] = (self.settings.prefix or "") + texts[0]
+        return list(map(split_words, texts)) if self.config.model.traits.reads_words else self.encode(texts)
 
-    def _room(self, item: Labelled) -> int:
-        model, count = self.config.model, len(item.texts)
-        return max(
-            1, self.config.data.seq_len - {"t5": 1, "elmo": 2 * count}.get(model.family, rows.marks(model, count > 1))
-        )
+    def _max_len(self, texts: Sequence[Any]) -> int:
+        return max(1, self.config.data.seq_len - num_special_tokens(self.config.model, len(texts)))
 
     def _row(self, item: Labelled, label: int) -> Example:
-        model = self.config.model
-        first, *rest = self._pieces(item)
-        texts: list[Any] = [
-            text for text in rows.fit(first, rest[0] if rest else None, self._room(item)) if text is not None
-        ]
-        if model.family == "elmo":
-            return Example(rows.lay_out_words(model, *texts), np.zeros(1, np.int64), np.array([label]), False)
+        model, texts = self.config.model, self._encoded(item)
+        texts = truncate(texts, self._max_len(texts))
+        if model.traits.reads_words:
+            return Example(word_row(model, *texts), np.zeros(1, np.int64), np.array([label]), hidden=False)
         vocabulary = self.saved.bundle.vocabulary
-        if model.family == "t5":
-            word = glue[1][_plain(model.labels[label])] if (glue := self._glue(item)) else model.labels[label]
-            inputs, labels = (np.append(ids, vocabulary.need("eos", "T5")) for ids in (texts[0], *self.encode([word])))
-            return encoder_decoder(inputs, labels, vocabulary.need("pad", "T5"), False)
-        tokens, summary = rows.lay_out(model, vocabulary, *texts)
-        return Example(tokens, np.array([summary]), np.array([label]), False)
+        row = apply_template(model, vocabulary, *texts)
+        if not self._text_to_text:
+            return Example(row.tokens, np.array([row.summary]), np.array([label]), hidden=False)
+        name, glue = model.labels[label], self._glue(item)
+        (word,) = self.encode([glue.words[_plain(name)] if glue else name])
+        start, end = vocabulary.need("pad", "Text to text"), vocabulary.need("eos", "Text to text")
+        return encoder_decoder(row.tokens.ids, np.append(word, end), start, hidden=False)

@@ -16,11 +16,13 @@ from maskwork.data_pipeline.loader.sources import CorpusSource
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.distributed.context import DistContext
 from maskwork.errors import UserError
+from maskwork.inference.predictor import load_predictor
 from maskwork.models.cache import RecurrentMemory
 from maskwork.objectives import ObjectiveContext, build_objectives
-from maskwork.tasks.base import Files, shared_out
+from maskwork.tasks.base import Files, map_over_ranks
 from maskwork.tasks.finetuning import write_predictions
-from maskwork.tasks.settings import TASKS, load_predictor, resolve_task_config, task_values
+from maskwork.tasks.registry import TASKS, open_task
+from maskwork.training.deepspeed.engine import DTYPES
 from maskwork.training.losses import HIDDEN, TARGETS, LossAccumulator, count_rows, sum_losses
 from maskwork.training.resolve import resolve_settings, with_vocab_size
 
@@ -36,23 +38,17 @@ def evaluate_task(
     limit: int | None = None,
     predictions: Path | None = None,
 ) -> dict[str, float]:
-    saved = world.collective.run_on_all(lambda: open_model(model))
-    task = TASKS[kind](
-        resolve_task_config(task_values(kind, saved, overrides, ".", files.path, inherit=True), saved), saved
+    """The task's scores on a file, with the counts of its examples and of those that were truncated."""
+    task = world.collective.run_on_all(
+        lambda: open_task(TASKS[kind], model, overrides, files.path, Path(), inherit=True)
     )
     items = task.load(files)
-    # T5 needs no head, so without classes of its own it takes the file's.
-    head = (
-        task.head(items)
-        if kind != "classify" or not saved.config.labels
-        else {"head": saved.config.head, "labels": saved.config.labels}
-    )
-    task.config = task.config.changed(model=head)
+    task = task.for_scoring(items)
     items = items[:limit]
-    predictor = load_predictor(saved, world.device, task.config.train.precision, task.config.model.head)
+    predictor = load_predictor(task.saved, world.device, DTYPES[task.config.train.precision], task.config.model.head)
     task.check(items)
     truncated = task.report_truncation(items, files.path)
-    written = shared_out(world.collective, items, lambda share: task.predict(predictor, share))
+    written = map_over_ranks(world.collective, items, lambda share: task.predict(predictor, share))
     if predictions:
         world.collective.run_on_rank0(lambda: write_predictions(predictions, items, written))
     return task.scores(items, written) | {"examples": len(items), "truncated": truncated}
@@ -84,7 +80,7 @@ def evaluate_lm(
         predictor = load_predictor(
             replace(saved, config=saved.config.changed(memory=config.model.memory)),
             world.device,
-            config.train.precision,
+            DTYPES[config.train.precision],
             "lm",
         )
         bundle, (location,) = prepare_sources(config, Path(scratch), saved.bundle, config.model.traits.reads_words)

@@ -15,10 +15,10 @@ from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
-from maskwork.inference.predictor import Predictor
+from maskwork.inference.predictor import Predictor, load_predictor
 from maskwork.io.files import write_result
-from maskwork.tasks.base import Files, Task, fingerprint_of, shared_out
-from maskwork.tasks.settings import TASKS, load_predictor, resolve_task_config, task_values
+from maskwork.tasks.base import Files, Task, fingerprint_of, map_over_ranks
+from maskwork.tasks.registry import TASKS, open_task
 from maskwork.training.job import Job
 from maskwork.training.run import Summary, run_training
 
@@ -34,22 +34,22 @@ def finetune(
     stops: StopRequests,
     predictions: Path | None = None,
 ) -> Summary:
+    """Train on one file and score on another. `predictions` gets the best checkpoint's answers on the second."""
+
     def prepare() -> tuple[Task[Any], list[Any], Job]:
-        saved = open_model(model)
-        values = task_values(kind, saved, overrides, str(out), train.path, inherit=False)
-        task = TASKS[kind](resolve_task_config(values, saved), saved)
-        items = task.load(train)
-        held_out = task.load(valid, task.settings.valid_limit)
-        for examples, files in ((items, train), (held_out, valid)):
-            task.config = task.config.changed(model=task.head(items))
-            task.report_truncation(examples, files.path)
-        return task, held_out, task_job(task, items, held_out, values)
+        task = open_task(TASKS[kind], model, overrides, train.path, out, inherit=False)
+        items, held_out = task.load(train), task.load(valid)
+        task = task.for_training(items, held_out)
+        held_out = held_out[: task.settings.valid_limit]
+        task.report_truncation(items, train.path)
+        task.report_truncation(held_out, valid.path)
+        return task, held_out, task_job(task, items, held_out)
 
     task, held_out, job = world.collective.run_on_all(prepare)
     summary = run_job(job, world, stops)
     if predictions and not summary.stopped_by:
-        predictor = load_predictor(open_model(out, world.collective), world.device)
-        written = shared_out(world.collective, held_out, lambda share: task.predict(predictor, share))
+        predictor = load_predictor(open_model(out, world.collective, task.config.model.family), world.device)
+        written = map_over_ranks(world.collective, held_out, lambda share: task.predict(predictor, share))
         world.collective.run_on_rank0(lambda: write_predictions(predictions, held_out, written))
     return summary
 
@@ -58,8 +58,8 @@ def run_job(job: Job, world: DistContext, stops: StopRequests) -> Summary:
     return run_training(job.config, job.start, world, stops, lambda *_: job)
 
 
-def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any], values: dict[str, Any]) -> Job:
-    """`values` tell which settings the user chose; the length of the run otherwise follows from the examples."""
+def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any]) -> Job:
+    """The job that trains on `items` and scores on `held_out`."""
     if task.config.parallel.pipeline > 1 or task.config.parallel.zero == 3:
         raise UserError(
             "Fine-tuning scores whole models, so it runs under data and tensor parallelism with ZeRO-1 or 2. "
@@ -67,7 +67,7 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any], val
         )
     task.check(held_out)
     count, make = task.examples(items)
-    config = _with_schedule(task.config, count, task.settings.epochs, values)
+    config = _with_schedule(task.config, count, task.settings.epochs)
     saved = task.saved
     source = ExampleSource(
         Path(config.data.train[0].path).name,
@@ -76,23 +76,27 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any], val
         range(count),
         config.batch.global_size,
         config.seed,
-        False,
+        held_out=False,
     )
 
     def score(predictor: Predictor, collective: Collective) -> dict[str, float]:
-        return task.scores(held_out, shared_out(collective, held_out, lambda share: task.predict(predictor, share)))
+        return task.scores(held_out, map_over_ranks(collective, held_out, lambda share: task.predict(predictor, share)))
 
-    bundle = saved.bundle if saved.has_tokenizer or config.model.family != "elmo" else None
+    bundle = saved.bundle if saved.has_tokenizer or not config.model.traits.reads_words else None
     return Job(config, bundle, DataLoaders(Mixture([source], [1], config.seed), None), saved, score)
 
 
-def _with_schedule(config: Config, count: int, epochs: float, values: dict[str, Any]) -> Config:
-    chosen = values.get("train") or {}
-    per_epoch = count / config.batch.global_size
-    steps = config.train.steps if "steps" in chosen else math.ceil(epochs * per_epoch)
-    every = config.train.valid_every if "valid_every" in chosen else math.ceil(min(per_epoch, max(100, steps / 5)))
-    warmup = config.optimizer.warmup if "warmup" in values["optimizer"] else steps // 10
-    return config.changed(train={"steps": steps, "valid_every": every}, optimizer={"warmup": warmup})
+def _with_schedule(config: Config, examples: int, epochs: float) -> Config:
+    """Fit the run's length, validation and warm-up to the examples, except where the user has set them."""
+    steps_per_epoch = examples / config.batch.global_size
+    train, optimizer = config.train, config.optimizer
+    if "steps" not in train.model_fields_set:
+        train = train.changed(steps=math.ceil(epochs * steps_per_epoch))
+    if "valid_every" not in train.model_fields_set:
+        train = train.changed(valid_every=math.ceil(min(steps_per_epoch, max(100, train.steps / 5))))
+    if "warmup" not in optimizer.model_fields_set:
+        optimizer = optimizer.changed(warmup=train.steps // 10)
+    return config.changed(train=train, optimizer=optimizer)
 
 
 def write_predictions(path: Path, items: Sequence[Any], predictions: Sequence[str]) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,15 +13,16 @@ from torch import Tensor
 from maskwork.batch import Example, Integers, Tokens
 from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.errors import UserError
-from maskwork.inference.predictor import Predictor
-from maskwork.tasks import rows
-from maskwork.tasks.base import Files, Task, in_batches
+from maskwork.inference.predictor import Predictor, map_in_batches
+from maskwork.inference.template import apply_template, num_special_tokens
+from maskwork.models import get_model_spec
+from maskwork.tasks.base import Files, Task
 from maskwork.tasks.scores import answer_scores, is_chinese
 from maskwork.tasks.squad import Question, read_questions
 
 
 @dataclass(frozen=True)
-class Window:
+class PassageWindow:
     """A row with a question and a stretch of its passage."""
 
     tokens: Tokens
@@ -35,73 +37,89 @@ class Window:
 
     def example(self) -> Example:
         labels = np.array(self.answer or (self.summary, self.summary))
-        return Example(self.tokens, np.full(2, self.summary), labels, False)
+        return Example(self.tokens, np.full(2, self.summary), labels, hidden=False)
 
 
+class _Span(NamedTuple):
+    """The best answer in one window, as characters of the passage."""
+
+    score: float
+    start: int
+    end: int
+    no_answer_score: float
+
+
+@dataclass(frozen=True)
 class QATask(Task[Question]):
-    name, families, length = "qa", ("xlnet", "bert", "unilm"), 384
-    may_abstain = False
-    """Whether "no answer" is an answer. It is once a file has an unanswerable question."""
+    """Finding the span of a passage that answers a question."""
+
+    name = "qa"
+    seq_len = 384
+    best_score = "f1"
+
+    may_abstain: bool = False
+    """Whether "no answer" is an answer. It is if the task's files have an unanswerable question."""
 
     def read(self, files: Files) -> list[Question]:
-        questions = read_questions(files.path, self.options)
-        self.may_abstain |= not all(question.answers for question in questions)
-        return questions
+        return read_questions(files.path, self.options)
+
+    def for_training(self, items: Sequence[Question], held_out: Sequence[Question] = ()) -> Self:
+        unanswerable = any(not question.answers for question in (*items, *held_out))
+        return replace(super().for_training(items), may_abstain=unanswerable)
 
     def head(self, items: Sequence[Question]) -> dict[str, Any]:
-        conditional = "qa_conditional" in (self.config.model.head, self.saved.config.head)
-        if conditional and self.config.model.family != "xlnet":
-            raise UserError("model.head=qa_conditional is XLNet's own.")
-        return {"head": "qa_conditional" if conditional else "qa", "labels": ()}
+        head = "qa_conditional" if "qa_conditional" in (self.config.model.head, self.saved.config.head) else "qa"
+        if head not in get_model_spec(self.config.model.family).qa_heads:
+            raise UserError(f"The family {self.config.model.family} has no head {head}, which is XLNet's own.")
+        return {"head": head, "labels": ()}
 
     def examples(self, items: Sequence[Question]) -> tuple[int, MakeExample]:
         windows = [window for question in items for window in self.windows(question)]
 
         def example(index: int, rng: np.random.Generator) -> Example:
-            made = windows[index].example()
-            return (
-                replace(made, pair_label=int(not windows[index].answer))
-                if self.config.model.head == "qa_conditional"
-                else made
-            )
+            window = windows[index]
+            if self._conditional:
+                return replace(window.example(), pair_label=0 if window.answer else 1)
+            return window.example()
 
         return len(windows), example
 
-    def windows(self, question: Question, reserve: int = 0) -> list[Window]:
+    def windows(self, question: Question, reserve: int = 0) -> list[PassageWindow]:
+        """Overlapping rows that cover the passage, each leaving `reserve` tokens free."""
         model, bundle = self.config.model, self.saved.bundle
-        asked = self._asked(question)[: self._question_room()]
+        asked = self._question_ids(question)[: self._max_question_len()]
         passage = bundle.tokenizer.encode(question.context, add_special_tokens=False)
         ids = np.array(passage.ids, np.int32)
         offsets = np.array(passage.offsets, np.int32).reshape(-1, 2)
-        room = self.config.data.seq_len - rows.marks(model, True) - len(asked) - reserve
-        if room < 1:
+        size = self.config.data.seq_len - num_special_tokens(model, 2) - len(asked) - reserve
+        if size < 1:
             raise UserError(f"data.seq_len={self.config.data.seq_len} leaves no room for a passage.")
-        step = room - min(self.settings.overlap, room // 2)
-        inside = _answer_tokens(question, offsets)
+        overlap = min(self.settings.overlap, size // 2)
+        gold = _answer_tokens(question, offsets)
         windows = []
-        for start in range(0, max(1, len(ids) - room + step), step):
-            stretch = ids[start : start + room]
-            leads = model.family == "xlnet"
-            tokens, summary = rows.lay_out(model, bundle.vocabulary, *((stretch, asked) if leads else (asked, stretch)))
-            first = 0 if leads else len(asked) + 2
-            held = inside and start <= inside[0] and inside[1] < start + room
-            answer = (inside[0] - start + first, inside[1] - start + first) if inside and held else None
-            windows.append(Window(tokens, summary, first, offsets[start : start + room], answer))
+        for start in range(0, max(1, len(ids) - overlap), size - overlap):
+            stretch = slice(start, start + size)
+            if get_model_spec(model.family).cls_last:
+                tokens, summary, (first, _) = apply_template(model, bundle.vocabulary, ids[stretch], asked)
+            else:
+                tokens, summary, (_, first) = apply_template(model, bundle.vocabulary, asked, ids[stretch])
+            answer = None
+            if gold and start <= gold[0] and gold[1] < stretch.stop:
+                answer = (first + gold[0] - start, first + gold[1] - start)
+            windows.append(PassageWindow(tokens, summary, first, offsets[stretch], answer))
         return windows
 
     def predict(self, predictor: Predictor, items: Sequence[Question]) -> list[str]:
-        windows = [(index, window) for index, question in enumerate(items) for window in self.windows(question)]
+        def best_spans(batch: list[PassageWindow]) -> list[_Span]:
+            logits = predictor([window.example() for window in batch]).cpu()
+            return [self._best_span(row, window) for row, window in zip(logits, batch, strict=True)]
 
-        def read(batch: list[tuple[int, Window]]) -> list[tuple[float, tuple[int, int], float]]:
-            logits = predictor([window.example() for _, window in batch]).cpu()
-            return [self._best_span(row, window) for row, (_, window) in zip(logits, batch, strict=True)]
-
-        found: list[list[tuple[float, tuple[int, int], float]]] = [[] for _ in items]
-        for (index, _), span in zip(
-            windows, in_batches(windows, self.settings.rows, lambda pair: len(pair[1].tokens.ids), read), strict=True
-        ):
-            found[index].append(span)
-        return [self._answer(question, spans) for question, spans in zip(items, found, strict=True)]
+        by_question = [self.windows(question) for question in items]
+        windows = list(chain.from_iterable(by_question))
+        spans = iter(map_in_batches(best_spans, windows, self.settings.rows, lambda window: len(window.tokens.ids)))
+        return [
+            self._answer(question, [next(spans) for _ in own]) for question, own in zip(items, by_question, strict=True)
+        ]
 
     def scores(self, items: Sequence[Question], predictions: Sequence[str]) -> dict[str, float]:
         each = [
@@ -111,48 +129,57 @@ class QATask(Task[Question]):
         return {"exact_match": fmean(exact for exact, _ in each), "f1": fmean(f1 for _, f1 in each)}
 
     def truncated(self, items: Sequence[Question]) -> int:
-        return sum(len(self._asked(question)) > self._question_room() for question in items)
+        return sum(len(self._question_ids(question)) > self._max_question_len() for question in items)
 
-    def _asked(self, question: Question) -> Integers:
+    def _question_ids(self, question: Question) -> Integers:
         return self.encode([question.text.strip()])[0]
 
-    def _question_room(self) -> int:
+    def _max_question_len(self) -> int:
         return min(self.settings.max_question, self.config.data.seq_len // 2)
 
-    def _answer(self, question: Question, spans: list[tuple[float, tuple[int, int], float]]) -> str:
-        score, (start, end), _ = max(spans)
-        # Only one window need hold the answer, so the one least sure of having none decides.
-        doubt = min(no_answer for _, _, no_answer in spans)
-        abstains = doubt > (0 if self.config.model.head == "qa_conditional" else score)
-        return "" if self.may_abstain and abstains else question.context[start:end].strip()
+    @property
+    def _conditional(self) -> bool:
+        return self.config.model.head == "qa_conditional"
 
-    def _best_span(self, logits: Tensor, window: Window) -> tuple[float, tuple[int, int], float]:
-        """Its score, its characters, and the score of no answer."""
+    def _answer(self, question: Question, spans: list[_Span]) -> str:
+        best = max(spans)
+        # Only one window need hold the answer, so the one least sure of having none decides.
+        no_answer_score = min(span.no_answer_score for span in spans)
+        threshold = 0 if self._conditional else best.score
+        if self.may_abstain and no_answer_score > threshold:
+            return ""
+        return question.context[best.start : best.end].strip()
+
+    def _best_span(self, logits: Tensor, window: PassageWindow) -> _Span:
+        """`logits` has a row for starts and one for ends.
+
+        The conditional head has the starts, a row that begins with "no answer", and the ends for each top start.
+        """
         size, length = len(window.offsets), logits.shape[1]
-        if self.config.model.head == "qa_conditional":
-            table = torch.full((length, length), -torch.inf)
-            no_answer = logits[1, 0]
-            table[logits[0].topk(len(logits) - 2).indices] = logits[2:].log_softmax(1)
-            table += logits[0].log_softmax(0)[:, None]
+        starts = logits[0]
+        if self._conditional:
+            no_answer, ends_by_start = logits[1, 0], logits[2:]
+            scores = torch.full((length, length), -torch.inf)
+            scores[starts.topk(len(ends_by_start)).indices] = ends_by_start.log_softmax(1)
+            scores += starts.log_softmax(0)[:, None]
         else:
-            table = logits[0, :, None] + logits[1]
-            no_answer = logits[:, window.summary].sum()
+            scores = starts[:, None] + logits[1]
+            no_answer = scores[window.summary, window.summary]
         if not size:
-            return -np.inf, (0, 0), float(no_answer)
+            return _Span(-np.inf, 0, 0, float(no_answer))
         allowed = torch.ones(size, size, dtype=torch.bool).triu().tril(self.settings.max_answer - 1)
         stretch = slice(window.first, window.first + size)
-        table = table[stretch, stretch].masked_fill(~allowed, -torch.inf)
-        start, end = divmod(int(table.argmax()), size)
-        return (
-            float(table[start, end]),
-            (int(window.offsets[start, 0]), int(window.offsets[end, 1])),
-            float(no_answer),
-        )
+        scores = scores[stretch, stretch].masked_fill(~allowed, -torch.inf)
+        first, last = divmod(int(scores.argmax()), size)
+        start, end = window.offsets[first, 0], window.offsets[last, 1]
+        return _Span(float(scores[first, last]), int(start), int(end), float(no_answer))
 
 
 def _answer_tokens(question: Question, offsets: Integers) -> tuple[int, int] | None:
-    for text, start in question.answers[:1]:
-        first, end = start + len(text) - len(text.lstrip()), start + len(text.rstrip())
-        (inside,) = ((offsets[:, 1] > first) & (offsets[:, 0] < end)).nonzero()
-        return (int(inside[0]), int(inside[-1])) if len(inside) else None
-    return None
+    """The first and the last of the passage's tokens that overlap the question's first answer."""
+    if not question.answers:
+        return None
+    text, start = question.answers[0]
+    first, end = start + len(text) - len(text.lstrip()), start + len(text.rstrip())
+    (inside,) = ((offsets[:, 1] > first) & (offsets[:, 0] < end)).nonzero()
+    return (int(inside[0]), int(inside[-1])) if len(inside) else None

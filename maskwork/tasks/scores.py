@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from maskwork.errors import require
-from maskwork.tasks.rows import CJK
+from maskwork.inference.template import CJK
 
 _POSITIVE = ("1", "true", "yes", "positive", "entailment", "equivalent", "label_1")
 _HAS_CJK = re.compile(f"[{CJK}]")

@@ -23,16 +23,26 @@ _TARGETS = ("target", "summary", "output", "tgt", "highlights", "headline", "res
 
 
 @dataclass(frozen=True)
-class Pair:
+class TextPair:
+    """A source, and the texts that may be written from it."""
+
     source: str
     targets: tuple[str, ...]
     """Training takes the first; scores take all."""
 
+    def __repr__(self) -> str:
+        """The spelling that the fingerprints of stored runs were made from."""
+        return f"Pair(source={self.source!r}, targets={self.targets!r})"
 
-class Seq2seq(Task[Pair]):
-    name, families, length = "seq2seq", ("t5", "unilm"), 256
 
-    def read(self, files: Files) -> list[Pair]:
+class Seq2seqTask(Task[TextPair]):
+    """Writing a target from a source: with a decoder, or as in UniLM by filling in masks in one row with both."""
+
+    name = "seq2seq"
+    seq_len = 256
+    best_score = "rougeL"
+
+    def read(self, files: Files) -> list[TextPair]:
         if files.targets:
             return self._line_aligned(files.path, files.targets)
         source, target, pairs = self.settings.input, self.settings.target, []
@@ -40,7 +50,7 @@ class Seq2seq(Task[Pair]):
             if not source and record.first_of(("paragraphs", "qas")):
                 questions = read_questions(files.path, self.options)
                 return [
-                    Pair(
+                    TextPair(
                         f"question: {q.text} context: {q.context}", tuple(answer.text for answer in q.answers) or ("",)
                     )
                     for q in questions
@@ -50,10 +60,10 @@ class Seq2seq(Task[Pair]):
             targets = [fill(target, record)] if "{" in target else record.texts(target)
             if not targets:
                 raise record.bad(f"its '{target}' is an empty list.")
-            pairs.append(Pair(fill(source, record), tuple(targets)))
+            pairs.append(TextPair(fill(source, record), tuple(targets)))
         return pairs
 
-    def _line_aligned(self, *paths: str) -> list[Pair]:
+    def _line_aligned(self, *paths: str) -> list[TextPair]:
         sources, targets = sides = [list(read_lines(path, self.settings.encoding)) for path in paths]
         shorter, longer = sorted(sides, key=len)
         if extra := [line for line in longer[len(shorter) :] if line.values.strip()]:
@@ -63,59 +73,64 @@ class Seq2seq(Task[Pair]):
                 f"it has no partner: {paths[0]} has {len(sources):,} lines, and {paths[1]} has {len(targets):,}.",
             )
         return [
-            Pair(a.values, (b.values,))
+            TextPair(a.values, (b.values,))
             for a, b in zip(sources, targets, strict=False)
             if a.values.strip() or b.values.strip()
         ]
 
-    def head(self, items: Sequence[Pair]) -> dict[str, Any]:
+    def head(self, items: Sequence[TextPair]) -> dict[str, Any]:
         return {"head": "lm", "labels": ()}
 
-    def examples(self, items: Sequence[Pair]) -> tuple[int, MakeExample]:
+    def examples(self, items: Sequence[TextPair]) -> tuple[int, MakeExample]:
         vocabulary = self.saved.bundle.vocabulary
-        is_t5 = self.config.model.family == "t5"
-        sources = self._sources(items)
-        targets = self.encode([item.targets[0] for item in items])
-        opening, closing = (vocabulary.need(name, "seq2seq") for name in (("pad", "eos") if is_t5 else ("cls", "sep")))
-        masker = None if is_t5 else Masker(vocabulary)
+        sources = [ids[: self._max_source_len] for ids in self._sources(items)]
+        targets = [ids[: self.settings.max_target - 1] for ids in self._first_targets(items)]
+        if self.config.model.traits.encoder_decoder:
+            pad, eos = vocabulary.need("pad", "seq2seq"), vocabulary.need("eos", "seq2seq")
 
-        def example(index: int, rng: np.random.Generator) -> Example:
-            source = np.append(sources[index][: self._room], closing)
-            target = np.append(targets[index][: self.settings.max_target - 1], closing)
-            if masker is None:
-                return encoder_decoder(source, target, opening)
-            picked = np.sort(rng.permutation(len(target))[: max(1, round(self.settings.mask_rate * len(target)))])
-            return masker(
-                source_then_target(np.concatenate(([opening], source, target)), len(source) + 1),
-                picked + len(source) + 1,
-                rng,
-            )
+            def with_decoder(index: int, rng: np.random.Generator) -> Example:
+                return encoder_decoder(np.append(sources[index], eos), np.append(targets[index], eos), pad)
 
-        return len(items), example
+            return len(items), with_decoder
+        cls, sep = vocabulary.need("cls", "seq2seq"), vocabulary.need("sep", "seq2seq")
+        masker = Masker(vocabulary)
 
-    def predict(self, predictor: Predictor, items: Sequence[Pair]) -> list[str]:
-        writer = Generator(
-            self.config.model, self.saved.bundle, self.settings.decoding, self.settings.rows, self.config.seed
-        )
-        return [text.strip() for text in writer.write(predictor, [ids[: self._room] for ids in self._sources(items)])]
+        def with_masks(index: int, rng: np.random.Generator) -> Example:
+            source, target = np.concatenate(([cls], sources[index], [sep])), np.append(targets[index], sep)
+            count = max(1, round(self.settings.mask_rate * len(target)))
+            masked = len(source) + np.sort(rng.permutation(len(target))[:count])
+            return masker(source_then_target(np.concatenate((source, target)), len(source)), masked, rng)
 
-    def scores(self, items: Sequence[Pair], predictions: Sequence[str]) -> dict[str, float]:
+        return len(items), with_masks
+
+    def predict(self, predictor: Predictor, items: Sequence[TextPair]) -> list[str]:
+        config, settings = self.config, self.settings
+        generator = Generator(config.model, self.saved.bundle, settings.decoding, settings.rows, config.seed)
+        prompts = [ids[: self._max_source_len] for ids in self._sources(items)]
+        return [text.strip() for text in generator.generate(predictor, prompts)]
+
+    def scores(self, items: Sequence[TextPair], predictions: Sequence[str]) -> dict[str, float]:
         return generation_scores([item.targets for item in items], predictions)
 
-    def truncated(self, items: Sequence[Pair]) -> int:
-        sides = zip(self._sources(items), self.encode([item.targets[0] for item in items]), strict=True)
-        return sum(len(source) > self._room or len(target) >= self.settings.max_target for source, target in sides)
+    def truncated(self, items: Sequence[TextPair]) -> int:
+        sides = zip(self._sources(items), self._first_targets(items), strict=True)
+        return sum(
+            len(source) > self._max_source_len or len(target) >= self.settings.max_target for source, target in sides
+        )
 
-    def _sources(self, items: Sequence[Pair]) -> list[Integers]:
+    def _sources(self, items: Sequence[TextPair]) -> list[Integers]:
         return self.encode([(self.settings.prefix or "") + item.source for item in items])
 
+    def _first_targets(self, items: Sequence[TextPair]) -> list[Integers]:
+        return self.encode([item.targets[0] for item in items])
+
     @property
-    def _room(self) -> int:
-        """For a source. UniLM's row holds the target too."""
-        room = self.config.data.seq_len - (1 if self.config.model.family == "t5" else 2 + self.settings.max_target)
-        if room < 1:
+    def _max_source_len(self) -> int:
+        """A row also holds EOS; or, without a decoder, CLS, SEP and the target."""
+        reserved = 1 if self.config.model.traits.encoder_decoder else 2 + self.settings.max_target
+        if self.config.data.seq_len <= reserved:
             raise UserError(
                 f"data.seq_len={self.config.data.seq_len} leaves no room for a source beside "
                 f"task.max_target={self.settings.max_target}."
             )
-        return room
+        return self.config.data.seq_len - reserved

@@ -87,7 +87,8 @@ def with_expected_vocabulary(settings: Settings) -> Config:
 def with_vocab_size(settings: Settings, vocab_size: int) -> Config:
     """The `Config` of a model with this many rows of embedding, and the heads that its objectives need."""
     model = resolve_model(settings.model.changed(vocab_size=vocab_size), settings.data.seq_len)
-    config = Config(**dict(settings) | {"model": model, "optimizer": OptimizerConfig(**dict(settings.optimizer))})
+    optimizer = OptimizerConfig(**settings.optimizer.model_dump(exclude_unset=True))
+    config = Config(**dict(settings) | {"model": model, "optimizer": optimizer})
     if "next_sentence" not in get_model_spec(model.family).settings:
         return config
     if config.task:

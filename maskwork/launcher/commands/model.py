@@ -9,23 +9,29 @@ import typer
 from maskwork.errors import UserError
 from maskwork.launcher.console import EncodingOption, JsonOption, ModelArgument, print_result
 
+FamilyOption = Annotated[
+    str | None, typer.Option(metavar="MODULE:NAME", help="For a run of a family of your own: allows importing it.")
+]
+
 
 def export(
     model: ModelArgument,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    family: FamilyOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a folder that stock transformers opens; for ELMo, options.json and weights.hdf5."""
     from maskwork.checkpoint.exporting import export_model
     from maskwork.checkpoint.saved_model import open_model
 
-    export_model(open_model(model), out)
+    export_model(open_model(model, family=family), out)
     print_result({"out": str(out)}, f"Exported {model} to {out}.", as_json)
 
 
 def align(
     model: ModelArgument,
     steps: Annotated[int, typer.Option(min=1, help="Training steps to compare.")] = 100,
+    family: FamilyOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Compare a model with transformers, from its names to its training. Exits 1 if they differ."""
@@ -33,7 +39,7 @@ def align(
     from maskwork.parity import checks
 
     results = []
-    for check in checks.align(open_model(model), steps):
+    for check in checks.align(open_model(model, family=family), steps):
         results.append(asdict(check) | {"difference": min(check.difference, 1e300), "passed": check.passed})
         if not as_json:
             verdict = "ok" if check.passed else "FAILED"
@@ -70,6 +76,7 @@ def generate(
     rows: Annotated[int, typer.Option(min=1, help="Inputs decoded together.")] = 32,
     cache: Annotated[bool, typer.Option(help="Keep keys and values from step to step.")] = True,
     encoding: EncodingOption = None,
+    family: FamilyOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Print one line for each input. A line break in an output is shown as \\n."""
@@ -79,7 +86,7 @@ def generate(
     if not texts and not file:
         raise UserError("Give the inputs as arguments, or as lines of a file with --input.")
     inputs = [*(texts or ()), *(line.values for line in (read_lines(file, encoding) if file else ()))]
-    outputs = load(model).generate(
+    outputs = load(model, family=family).generate(
         inputs,
         seed=seed,
         rows=rows,
@@ -109,6 +116,7 @@ def embed(
         bool, typer.Option("--carry-state", help="ELMo: start each sentence from the state after the last.")
     ] = False,
     encoding: EncodingOption = None,
+    family: FamilyOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write every layer's vectors for each sentence."""
@@ -116,11 +124,12 @@ def embed(
     from maskwork.data_pipeline.readers import read_lines
     from maskwork.distributed.context import default_device
     from maskwork.inference.embedding import write_embeddings
-    from maskwork.tasks.settings import load_predictor
+    from maskwork.inference.predictor import load_predictor
+    from maskwork.models import get_model_spec
 
-    saved = open_model(model)
+    saved = open_model(model, family=family)
     lines = list(read_lines(file, encoding))
-    if carry_state and saved.config.family != "elmo":
+    if carry_state and not get_model_spec(saved.config.family).recurrent:
         raise UserError("--carry-state is for ELMo.")
     if not lines:
         raise UserError(f"{file} is empty.")

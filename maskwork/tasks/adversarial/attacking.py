@@ -9,26 +9,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import AttackConfig
 from maskwork.data_pipeline.keyed_random import KeyedGenerator
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
-from maskwork.inference.predictor import Predictor
+from maskwork.inference.predictor import Predictor, load_predictor
 from maskwork.io.files import make_folder, refuse_to_overwrite, write_atomically, write_result
-from maskwork.tasks.adversarial.insertion import Planner
+from maskwork.tasks.adversarial.insertion import Insertion, InsertionPlanner
 from maskwork.tasks.adversarial.perturbation import Perturber
-from maskwork.tasks.base import Files, fingerprint_of, shared_out
+from maskwork.tasks.base import Files, fingerprint_of, map_over_ranks
 from maskwork.tasks.qa import QATask
-from maskwork.tasks.settings import load_predictor, resolve_task_config, task_values
+from maskwork.tasks.registry import open_task
 from maskwork.tasks.squad import Question, in_squad_layout
+from maskwork.training.deepspeed.engine import DTYPES
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Attacked:
+    """The outcome of attacking a list of questions."""
+
     questions: list[Question]
     """In the order given. Those without an answer to attack are as they were."""
     changed: list[bool]
@@ -44,34 +46,36 @@ def attack_questions(
     collective: Collective,
     stops: StopRequests,
 ) -> Attacked | None:
-    """None if the job was told to stop. Each finished batch is a file in `journal`."""
+    """Attack each question, or return None if told to stop. Each finished batch is a file in `journal`."""
     config = task.config
-    table = reader.model.store.by_name["embedding.tokens"].detach()
+    embeddings = reader.model.store.by_name["embedding.tokens"].detach()
     settings = config.attack or AttackConfig()
-    planner = Planner(task, table, settings)
-    perturber = Perturber(reader, table, settings)
+    planner = InsertionPlanner(task, embeddings, settings)
+    perturber = Perturber(reader, embeddings, settings)
     generator = KeyedGenerator()
-    key = fingerprint_of([questions, settings, config.seed, config.data.seq_len, float(table.double().sum())])[:16]
+    key = fingerprint_of([questions, settings, config.seed, config.data.seq_len, float(embeddings.double().sum())])[:16]
     order = sorted(range(len(questions)), key=lambda index: len(questions[index].context))
     batches = {
         journal / f"{key}-{start}.json": order[start : start + settings.rows]
         for start in range(0, len(order), settings.rows)
     }
 
-    def attack_batch(indices: list[int]) -> list[tuple[int, float, list[int]]]:
-        plans = {
-            index: plan
-            for index in indices
-            if (plan := planner.plan(questions[index], generator("attack", config.seed, index)))
-        }
-        return [
-            (index, *found)
-            for index, found in zip(plans, perturber.attack(list(plans.values())) if plans else (), strict=True)
-        ]
+    def plan(index: int) -> Insertion | None:
+        return planner.plan(questions[index], generator("attack", config.seed, index))
 
-    def work() -> bool:
+    def attack_batch(indices: list[int]) -> list[tuple[int, float, list[int]]]:
+        """For each question that can be attacked: its index, the true answer's log-probability, and the tokens."""
+        insertions = {index: insertion for index in indices if (insertion := plan(index))}
+        if not insertions:
+            return []
+        found = perturber.attack(list(insertions.values()))
+        return [(index, log_prob, tokens) for index, (log_prob, tokens) in zip(insertions, found, strict=True)]
+
+    def attack_own_batches() -> bool:
+        """Whether this rank finished its share."""
         logged_at = time.monotonic()
-        for number, path in enumerate(own := pending[collective.rank :: collective.size], start=1):
+        own = pending[collective.rank :: collective.size]
+        for number, path in enumerate(own, start=1):
             if stops.due(None, config.train.time_limit):
                 return False
             write_atomically(path, json.dumps(attack_batch(batches[path])))
@@ -84,36 +88,24 @@ def attack_questions(
     pending = collective.run_on_rank0(lambda: [path for path in batches if not path.exists()])
     if len(pending) < len(batches):
         logger.info("%d of %d batches are already attacked.", len(batches) - len(pending), len(batches))
-    if not all(collective.all_gather_result(work)):
+    if not all(collective.all_gather_result(attack_own_batches)):
         return None
-    results = {
-        index: (harm, tokens)
-        for index, harm, tokens in collective.run_on_rank0(
-            lambda: [entry for path in batches for entry in json.loads(path.read_text())]
-        )
-    }
-    attacked = list(questions)
-    for index, (_, tokens) in results.items():
-        if plan := planner.plan(questions[index], generator("attack", config.seed, index)):
-            attacked[index] = plan.attacked([planner.words[token] for token in tokens])
+    results = collective.run_on_rank0(lambda: [entry for path in batches for entry in json.loads(path.read_text())])
+    attacked, changed = list(questions), [False] * len(questions)
+    for index, _, tokens in results:
+        insertion = plan(index)
+        assert insertion
+        attacked[index], changed[index] = insertion.attacked([planner.words[token] for token in tokens]), True
     if spared := len(questions) - len(results):
         logger.warning(
             "%d of %d questions have no answer that fits in a window, and are left as they are.", spared, len(questions)
         )
-    return Attacked(
-        attacked,
-        [index in results for index in range(len(questions))],
-        -fmean([harm for harm, _ in results.values()] or [0]),
-    )
+    return Attacked(attacked, changed, -fmean([log_prob for _, log_prob, _ in results] or [0]))
 
 
-def open_reader(
-    model: str | Path, overrides: Sequence[str], data: str, out: Path, world: DistContext
-) -> tuple[QATask, Predictor]:
-    saved = open_model(model)
-    task = QATask(resolve_task_config(task_values("qa", saved, overrides, str(out), data, inherit=True), saved), saved)
-    task.config = task.config.changed(model=task.head([]))
-    return task, load_predictor(saved, world.device, task.config.train.precision, task.config.model.head)
+def load_reader(task: QATask, world: DistContext) -> Predictor:
+    """The question-answering model that is attacked."""
+    return load_predictor(task.saved, world.device, DTYPES[task.config.train.precision], task.config.model.head)
 
 
 def attack(
@@ -129,8 +121,11 @@ def attack(
     collective = world.collective
     journal = out.with_name(f"{out.name}.partial")
     collective.run_on_rank0(lambda: refuse_to_overwrite(out))
-    task, reader = collective.run_on_all(lambda: open_reader(model, overrides, data, out, world))
-    questions = collective.run_on_all(lambda: task.load(Files(data), limit))
+    task = collective.run_on_all(lambda: open_task(QATask, model, overrides, data, out, inherit=True))
+    questions = collective.run_on_all(lambda: task.load(Files(data)))
+    task = task.for_scoring(questions)
+    questions = questions[:limit]
+    reader = collective.run_on_all(lambda: load_reader(task, world))
     attacked = attack_questions(task, reader, questions, journal, collective, stops)
     if attacked is None:
         return None
@@ -138,12 +133,9 @@ def attack(
         lambda: write_result(out, json.dumps(in_squad_layout(attacked.questions), ensure_ascii=False))
     )
     collective.run_on_rank0(lambda: shutil.rmtree(journal))
-    clean, harmed = (
-        task.scores(items, shared_out(collective, items, lambda share: task.predict(reader, share)))
-        for items in (questions, attacked.questions)
-    )
-    return (
-        {"questions": len(questions), "attacked": sum(attacked.changed)}
-        | {f"clean_{name}": value for name, value in clean.items()}
-        | harmed
-    )
+
+    def score(items: list[Question]) -> dict[str, float]:
+        return task.scores(items, map_over_ranks(collective, items, lambda share: task.predict(reader, share)))
+
+    clean = {f"clean_{name}": value for name, value in score(questions).items()}
+    return {"questions": len(questions), "attacked": sum(attacked.changed), **clean, **score(attacked.questions)}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ from maskwork.config import HardenConfig
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
+from maskwork.inference.predictor import Predictor
 from maskwork.io.files import lock_folder, refuse_to_overwrite, write_atomically
-from maskwork.tasks.adversarial.attacking import attack_questions, open_reader
+from maskwork.tasks.adversarial.attacking import attack_questions, load_reader
 from maskwork.tasks.base import Files, fingerprint_of
 from maskwork.tasks.finetuning import run_job, task_job
-from maskwork.tasks.settings import task_values
+from maskwork.tasks.qa import QATask
+from maskwork.tasks.registry import open_task
 from maskwork.tasks.squad import Question
 
 logger = logging.getLogger(__name__)
@@ -32,10 +35,16 @@ def harden(
     """Each round is a run in `out`, and `out` itself stands for the last one's model. The same command resumes."""
     collective = world.collective
     overrides = ["task.epochs=1", "batch.global_size=16", "optimizer.lr=3e-5", *overrides]
-    task, reader = collective.run_on_all(lambda: open_reader(model, overrides, train, out, world))
-    questions, held_out = collective.run_on_all(
-        lambda: (task.load(Files(train)), task.load(Files(valid), task.settings.valid_limit))
-    )
+    task = collective.run_on_all(lambda: open_task(QATask, model, overrides, train, out, inherit=True))
+    questions = collective.run_on_all(lambda: task.load(Files(train)))
+    all_held_out = collective.run_on_all(lambda: task.load(Files(valid)))
+    held_out = all_held_out[: task.settings.valid_limit]
+
+    def open_round(start: str | Path, run: Path) -> tuple[QATask, Predictor]:
+        task = open_task(QATask, start, overrides, train, run, inherit=True).for_training(questions, all_held_out)
+        return task, load_reader(task, world)
+
+    task, reader = collective.run_on_all(lambda: open_round(model, out / "round-1"))
     settings = task.config.harden or HardenConfig()
     rounds = list[dict[str, Any]]()
     gathered = list[Question]()
@@ -52,15 +61,8 @@ def harden(
             if rounds and settings.threshold is not None and attacked.reader_loss < settings.threshold:
                 logger.info("The reader's loss on fresh attacks is %.3f, below the threshold.", attacked.reader_loss)
                 break
-            gathered += [
-                *subset,
-                *(question for question, changed in zip(attacked.questions, attacked.changed, strict=True) if changed),
-            ]
-            run = out / f"round-{number}"
-            task.config = task.config.changed(out=run)
-            job = task_job(
-                task, gathered, held_out, task_values("qa", task.saved, overrides, str(run), train, inherit=True)
-            )
+            gathered += [*subset, *compress(attacked.questions, attacked.changed)]
+            job = task_job(task, gathered, held_out)
             # The clean score need not rise, so the round's model is its last, not its best.
             summary = run_job(replace(job, keeps_best=False), world, stops)
             if summary.stopped_by:
@@ -74,20 +76,15 @@ def harden(
                     "clean_after": summary.last_scores,
                 }
             )
-            collective.run_on_rank0(
-                partial(
-                    write_atomically,
-                    out / HARDENING,
-                    json.dumps({"identity": identity, "model": run.name, "rounds": rounds}, indent=1),
-                )
-            )
-            abstains = task.may_abstain
-            task, reader = collective.run_on_all(partial(open_reader, run, overrides, train, out, world))
-            task.may_abstain = abstains
+            run = task.config.out
+            record = json.dumps({"identity": identity, "model": run.name, "rounds": rounds}, indent=1)
+            collective.run_on_rank0(partial(write_atomically, out / HARDENING, record))
+            task, reader = collective.run_on_all(partial(open_round, run, out / f"round-{number + 1}"))
     return {"stopped_by": None, "rounds": rounds}
 
 
 def _claim(out: Path, identity: str, held: ExitStack) -> None:
+    """Lock the folder, which must be new or hold the same hardening."""
     if not (out / HARDENING).is_file():
         refuse_to_overwrite(out)
     held.enter_context(lock_folder(out))

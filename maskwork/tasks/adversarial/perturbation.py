@@ -14,8 +14,10 @@ from maskwork.tasks.adversarial.insertion import Insertion
 
 
 class Perturber:
-    def __init__(self, reader: Predictor, table: Tensor, settings: AttackConfig) -> None:
-        self.reader, self.table, self.settings = reader, table, settings
+    """Optimizes a soft choice among each insertion's candidate tokens, and tests the hard choice now and then."""
+
+    def __init__(self, reader: Predictor, embeddings: Tensor, settings: AttackConfig) -> None:
+        self.reader, self.embeddings, self.settings = reader, embeddings, settings
 
     def attack(self, insertions: Sequence[Insertion]) -> list[tuple[float, list[int]]]:
         """For each, the most harmful tokens that were tested, and the true answer's log-probability under them."""
@@ -30,10 +32,10 @@ class Perturber:
                 chosen = [insertions[row].candidates[logits[row].argmax(1)] for row in active]
                 with torch.no_grad():
                     gold, _ = self._log_probabilities(
-                        [insertions[row] for row in active], self.table[torch.stack(chosen)]
+                        [insertions[row] for row in active], self.embeddings[torch.stack(chosen)]
                     )
-                for row, harm, tokens in zip(active, gold.tolist(), chosen, strict=True):
-                    best[row] = min(best[row], (harm, tokens.tolist()))
+                for row, log_prob, tokens in zip(active, gold.tolist(), chosen, strict=True):
+                    best[row] = min(best[row], (log_prob, tokens.tolist()))
                 active = [row for row in active if math.exp(best[row][0]) >= settings.enough]
             if step == settings.steps or not active:
                 break
@@ -47,7 +49,7 @@ class Perturber:
     def loss(self, insertions: Sequence[Insertion], logits: Tensor) -> Tensor:
         """Promote the decoy, suppress the truth, and draw the insertion to or from its two anchors."""
         vectors = (
-            logits.softmax(2) @ self.table[torch.stack([insertion.candidates for insertion in insertions])].float()
+            logits.softmax(2) @ self.embeddings[torch.stack([insertion.candidates for insertion in insertions])].float()
         )
         gold, decoy = self._log_probabilities(insertions, vectors)
         similarity = F.cosine_similarity(
@@ -60,10 +62,10 @@ class Perturber:
         """Of the true span and of the decoy, from one pass of the backbone."""
         ctx = self.reader.forward_context([insertion.example for insertion in insertions])
         model = self.reader.model
-        vectors = self.table[ctx.batch.inputs.ids]
+        vectors = self.embeddings[ctx.batch.inputs.ids]
         for row, insertion in enumerate(insertions):
             vectors[row, insertion.place : insertion.place + inserted.shape[1]] = inserted[row]
-        *_, (_, states) = model.trace(replace(ctx, word_vectors=vectors))
+        _, states = list(model.trace(replace(ctx, word_vectors=vectors)))[-1]
         assert model.head
         spans = [ctx.batch.labels, torch.tensor([insertion.decoy for insertion in insertions], device=vectors.device)]
         gold, decoy = (-model.head.span_losses(states, ctx, span).sum(1) for span in spans)  # type: ignore[operator]

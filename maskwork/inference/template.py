@@ -1,0 +1,76 @@
+"""One text or two as a row, between the special tokens that the family's template names."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from maskwork.batch import Integers, Tokens
+from maskwork.config import ModelConfig
+from maskwork.models import get_model_spec
+from maskwork.objectives import Vocabulary
+from maskwork.objectives.words import CLOSE, OPEN, spell
+
+CJK = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
+_WORD = re.compile(rf"[{CJK}]|[^\W_{CJK}]+|[^\w\s]+|_+")
+
+TokensOrWords = TypeVar("TokensOrWords", Integers, list[bytes])
+
+
+class TemplatedRow(NamedTuple):
+    """Texts with their special tokens."""
+
+    tokens: Tokens
+    summary: int
+    """The place whose vector stands for the whole row: that of CLS, or else the last."""
+    starts: list[int]
+    """The place of each text's first token."""
+
+
+def apply_template(config: ModelConfig, vocabulary: Vocabulary, *texts: Integers) -> TemplatedRow:
+    spec = get_model_spec(config.family)
+    ids, segments, starts = list[int](), list[int](), list[int]()
+    summary = None
+    for piece in spec.template[len(texts) - 1].split():
+        name, _, segment = piece.partition(":")
+        if name == "{cls}":
+            summary = len(ids)
+        if name.startswith("$"):
+            added = texts[len(starts)].tolist()
+            starts.append(len(ids))
+        else:
+            added = [vocabulary.need(name.strip("{}"), f"A row of {config.family}")]
+        ids += added
+        segments += [int(segment or 0)] * len(added)
+    if not ids:
+        ids, segments = [vocabulary.need("eos", "An empty text")], [0]
+    tokens = Tokens(np.array(ids), rank=np.arange(len(ids)) if spec.causal else 0, segment=np.array(segments))
+    return TemplatedRow(tokens, len(ids) - 1 if summary is None else summary, starts)
+
+
+def num_special_tokens(config: ModelConfig, num_texts: int) -> int:
+    """How many tokens a row has besides its texts."""
+    spec = get_model_spec(config.family)
+    return 2 * num_texts if spec.reads_words else spec.template[num_texts - 1].count("{")
+
+
+def truncate(texts: Sequence[TokensOrWords], max_len: int) -> list[TokensOrWords]:
+    """Cut one text or two to a total length, the longer one first."""
+    if len(texts) == 1:
+        return [texts[0][:max_len]]
+    first, second = texts
+    kept = min(len(first), max(max_len - len(second), (max_len + 1) // 2))
+    return [first[:kept], second[: max_len - kept]]
+
+
+def split_words(text: str) -> list[bytes]:
+    """A text for a model that reads words, cut as its training text is."""
+    return [word.encode() for word in _WORD.findall(text)]
+
+
+def word_row(config: ModelConfig, *sentences: list[bytes]) -> Tokens:
+    """The row of a model that reads words: each sentence spelled out, between an opening and a closing mark."""
+    words = [word for sentence in sentences for word in (OPEN, *sentence, CLOSE)]
+    segment = np.repeat(np.arange(len(sentences)), [len(sentence) + 2 for sentence in sentences])
+    return Tokens(np.zeros(len(words), np.int64), segment=segment, characters=spell(words, config.characters.per_word))

@@ -1,0 +1,49 @@
+"""Tasks by name, and a task's settings: its defaults, what the model's own run used, and the user's overrides."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from maskwork.checkpoint.saved_model import open_model
+from maskwork.config import named_family, read_settings, set_defaults
+from maskwork.errors import UserError
+from maskwork.models.registry import families_where, get_model_spec
+from maskwork.tasks.base import Task
+from maskwork.tasks.classify import ClassifyTask
+from maskwork.tasks.qa import QATask
+from maskwork.tasks.seq2seq import Seq2seqTask
+from maskwork.training.resolve import resolve_settings, with_vocab_size
+
+TASKS: dict[str, type[Task[Any]]] = {task.name: task for task in (ClassifyTask, QATask, Seq2seqTask)}
+
+TaskType = TypeVar("TaskType", bound=Task[Any])
+
+_DEFAULTS = {
+    "model.dropout": 0.1,
+    "optimizer.name": "adamw",
+    "optimizer.lr": 5e-5,
+    "optimizer.schedule": "linear",
+    "checkpoint.keep": 1,
+}
+_INHERITED_KEYS = ("input", "pair", "target", "prefix", "max_question", "max_target")
+
+
+def open_task(
+    kind: type[TaskType], model: str | Path, overrides: Iterable[str], data: str, out: Path, *, inherit: bool
+) -> TaskType:
+    """A task on a saved model. With `inherit`, a fine-tuned run's columns, prefix and lengths are the defaults."""
+    values = read_settings({}, overrides)
+    saved = open_model(model, family=named_family(values))
+    family = named_family(values) or saved.config.family
+    set_defaults(values, {"out": str(out), "data.train": data, "model.init_from": saved.name, "task": {}})
+    run = saved.run_config
+    if inherit and run and run.task:
+        set_defaults(values, {f"task.{key}": getattr(run.task, key) for key in _INHERITED_KEYS})
+        set_defaults(values, {"data.seq_len": run.data.seq_len})
+    set_defaults(values, get_model_spec(saved.config.family).tasks.get(kind.name, {}))
+    set_defaults(values, _DEFAULTS | {"data.seq_len": min(kind.seq_len, saved.config.positions or kind.seq_len)})
+    settings, _ = resolve_settings(values, start=saved)
+    if kind.name not in get_model_spec(family).tasks:
+        families = ", ".join(families_where(lambda spec: kind.name in spec.tasks))
+        raise UserError(f"The {kind.name} task is for {families}; {saved.name} is a {family} model.")
+    return kind(with_vocab_size(settings, saved.config.vocab_size), saved)
