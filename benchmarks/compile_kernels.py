@@ -1,4 +1,7 @@
-"""Compile every variant of every Triton kernel ahead of time, without a GPU, and report what each needs."""
+"""Compile the Triton kernels ahead of time, without a GPU, and report what each needs.
+
+Attention has hundreds of variants and each takes seconds, so by default a sample is compiled; `--all` takes every one.
+"""
 
 import argparse
 import itertools
@@ -8,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -17,16 +20,49 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from maskwork.ops.cases import Case, Cases
+from maskwork.ops.fused_attention import FusedAttention
 from maskwork.ops.triton import Backend, launching
+from maskwork.ops.triton.attention import TILINGS
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _POINTERS = {**{dtype: f"*{name}" for name, dtype in TYPES.items()}, torch.int32: "*i32", torch.int64: "*i64"}
 
 
+TERMS = ("none", "offset", "segments")
+
+
+class Variant(NamedTuple):
+    """What decides the binaries of one attention layer, or with `terms` None, those of all the other ops."""
+
+    type: str
+    sm: int
+    terms: str | None = None
+    size: int = 64
+    dropout: bool = True
+    tiling: str = "triton"
+
+
+def every_variant() -> Iterator[Variant]:
+    for choices in itertools.product(TYPES, SHARED_MEMORY, TERMS, (16, 32, 64, 128), (True, False), TILINGS):
+        variant = Variant(*choices)
+        if variant.type != "fp32" or variant.tiling == "triton":
+            yield variant
+
+
+def sample_variants() -> Iterator[Variant]:
+    """Each kind of attention at the usual head and at the one that needs most room, and every other choice once."""
+    for terms, sm in itertools.product(TERMS, SHARED_MEMORY):
+        yield from (Variant("bf16", sm, terms, 64), Variant("bf16", sm, terms, 128))
+    for terms in TERMS:
+        yield from (Variant("fp16", 80, terms, 32), Variant("fp16", 90, terms, 16, dropout=False))
+        yield from (Variant("fp32", 80, terms, 128), Variant("fp32", 90, terms, 32, dropout=False))
+        yield from (Variant("bf16", 90, terms, tiling=tiling) for tiling in TILINGS if tiling != "triton")
+
+
 def calls(cases: Cases, sizes: list[int]) -> Iterator[Case]:
-    """Every combination that the models use."""
-    for size, terms in itertools.product(sizes, ("none", "offset", "segments")):
+    """Every combination that the models use, with attention for heads of these sizes."""
+    for size, terms in itertools.product(sizes, TERMS):
         yield cases.attention(size=size, terms=terms)
     for rms in (False, True):
         yield cases.norm(channels=1024, rms=rms, bias=not rms)
@@ -40,7 +76,9 @@ def calls(cases: Cases, sizes: list[int]) -> Iterator[Case]:
     yield cases.linear_cross_entropy()
 
 
-def compile_launch(kernel: Any, arguments: dict[str, Any], architecture: int) -> dict[str, Any]:
+def compile_launch(kernel: Any, arguments: dict[str, Any], architecture: int) -> Any:
+    """The binary that a launch would run, specialised on its arguments as Triton does."""
+    arguments = dict(arguments)
     options = {name: arguments.pop(name) for name in ("num_warps", "num_stages") if name in arguments}
     signature, constants, aligned = {}, {}, {}
     for index, parameter in enumerate(kernel.params):
@@ -60,55 +98,64 @@ def compile_launch(kernel: Any, arguments: dict[str, Any], architecture: int) ->
         )
         if pointer or (signature[name] == "i32" and value % 16 == 0 and not parameter.do_not_specialize):
             aligned[index,] = [["tt.divisibility", 16]]
-    compiled = triton.compile(
-        ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", architecture, 32), options
-    )
+    source = ASTSource(kernel, signature, constants, aligned)
+    return triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+
+
+def inspect_binary(compiled: Any, *command: str) -> str:
+    """What one of NVIDIA's tools, which come with Triton, prints about a binary."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(compiled.asm["cubin"])
         binary.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name], text=True
-        )
+        return subprocess.run([*command, binary.name], capture_output=True, text=True, check=True).stdout
+
+
+def resources(compiled: Any) -> dict[str, int]:
+    """Bytes of shared memory, registers per thread, and bytes per thread that did not fit in them."""
+    usage = inspect_binary(compiled, triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage")
     registers, spilled = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
-    variant = " ".join(
-        f"{name}={getattr(value, '__name__', value)}"
-        for name, value in constants.items()
-        if name in ("TERMS", "SIZE", "KIND", "RMS")
-    )
-    return {
-        "kernel": kernel.__name__,
-        "variant": variant,
-        "shared": compiled.metadata.shared,
-        "registers": registers,
-        "spilled": spilled,
-        "tensor cores": "mma" in compiled.asm["ptx"],
-    }
+    return {"shared": compiled.metadata.shared, "registers": registers, "spilled": spilled}
 
 
-def compile_all(target: tuple[str, int, list[int]]) -> list[dict[str, Any]]:
-    precision, architecture, sizes = target
+def compile_variant(variant: Variant) -> list[dict[str, Any]]:
+    """A row of the report for each launch."""
     rows: list[dict[str, Any]] = []
-    backend = Backend(torch.device("cuda"))
 
     def instead(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
-        rows.append({"type": precision, "sm": architecture} | compile_launch(kernel, arguments, architecture))
+        compiled = compile_launch(kernel, arguments, variant.sm)
+        products = set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", compiled.asm["ptx"]))
+        row = {"type": variant.type, "sm": variant.sm, "kernel": kernel.__name__, "variant": _label(variant, arguments)}
+        rows.append(row | resources(compiled) | {"products": "+".join(sorted(products)) or "none"})
 
+    cases, backend = Cases(dtype=TYPES[variant.type]), Backend(torch.device("cuda"))
     with mock.patch.object(launching, "launch", instead):
-        for case in calls(Cases(dtype=TYPES[precision]), sizes):
-            case.results(getattr(backend, case.op))
+        if variant.terms:
+            case = cases.attention(size=variant.size, terms=variant.terms, p=0.1 if variant.dropout else 0)
+            case.results(FusedAttention(TILINGS[variant.tiling]).attention)
+        else:
+            for case in calls(cases, sizes=[]):
+                case.results(getattr(backend, case.op))
     return rows
+
+
+def _label(variant: Variant, arguments: dict[str, Any]) -> str:
+    if variant.terms:
+        return f"terms={variant.terms} size={variant.size} dropout={variant.dropout} tiling={variant.tiling}"
+    constants = {name: arguments[name] for name in ("KIND", "RMS") if name in arguments}
+    return " ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in constants.items())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true", help="every variant of attention, which takes hours of CPU time")
     parser.add_argument("--types", nargs="+", default=list(TYPES))
     parser.add_argument("--sizes", nargs="+", type=int, default=[16, 32, 64, 128])
     options = parser.parse_args()
+    attention = [one for one in (every_variant() if options.all else sample_variants()) if one.size in options.sizes]
+    others = itertools.starmap(Variant, itertools.product(TYPES, SHARED_MEMORY))
+    variants = [variant for variant in (*attention, *others) if variant.type in options.types]
     with multiprocessing.get_context("spawn").Pool() as pool:
-        targets = [
-            (precision, architecture, options.sizes) for precision in options.types for architecture in SHARED_MEMORY
-        ]
-        rows = [row for part in pool.map(compile_all, targets, 1) for row in part]
+        rows = [row for part in pool.map(compile_variant, variants, 1) for row in part]
     print("\t".join(rows[0]), *("\t".join(map(str, row.values())) for row in rows), sep="\n")
     too_large = [row for row in rows if row["shared"] > SHARED_MEMORY[row["sm"]]]
     sys.exit(f"Over the limit of shared memory: {too_large}" if too_large else 0)

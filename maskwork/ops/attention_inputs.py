@@ -1,7 +1,8 @@
 """Who sees what in attention, and the terms that position schemes add to its scores."""
 
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -19,6 +20,11 @@ class Visibility:
     key_rank: Tensor
     pattern: Literal["full", "causal"] | None = None
     """Set if the host knows that the rule comes to one of these, for which torch has kernels of its own."""
+
+    @cached_property
+    def derived(self) -> dict[Any, Any]:
+        """What a back end has worked out from the fields, so that layers with one visibility share the work."""
+        return {}
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -73,9 +73,15 @@ def self_check_cases(shapes: OpShapes, device: torch.device, dtype: torch.dtype)
 
 
 def attention_cases(cases: Cases, shapes: OpShapes) -> Iterator[Case]:
+    """Irregular rows, and a causal one that is long enough for tiles to be skipped and to need no mask."""
     length, heads = _shortened(shapes.seq_len), min(shapes.heads, 2)
     for terms in shapes.position_terms:
         yield cases.attention(2, length, length, heads, shapes.head_size, terms=terms, p=shapes.dropout)
+        if shapes.seq_len > length:
+            long = min(shapes.seq_len, 272)
+            yield cases.attention(
+                1, long, long, heads, shapes.head_size, terms=terms, pattern="causal", p=shapes.dropout
+            )
 
 
 def _shortened(size: int) -> int:

@@ -6,13 +6,16 @@ The interpreter's bf16 products are wrong, so that type is only compiled.
 import itertools
 from dataclasses import replace
 
+import numpy
 import pytest
 import torch
 
-from maskwork.ops import VocabShard
+from maskwork.ops import T5RelativeBias, VocabShard, reference
 from maskwork.ops.cases import Case, Cases, disagreement
+from maskwork.ops.fused_attention import FusedAttention
 from maskwork.ops.reference.activation import ACTIVATIONS
 from maskwork.ops.triton import Backend
+from maskwork.ops.triton.attention import TILINGS, Tiling, TritonAttention, find_spans
 
 TYPES = [torch.float32, torch.float16]
 
@@ -21,6 +24,16 @@ def agree(case):
     assert disagreement(getattr(Backend(torch.device("cpu")), case.op), case) is None
 
 
+@pytest.fixture
+def nan_in_empty_tensors():
+    """A kernel that lets unwritten scratch memory reach a result then fails."""
+    torch.use_deterministic_algorithms(True)
+    with numpy.errstate(invalid="ignore"):
+        yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("terms", ["none", "offset", "relative", "segments"])
 @pytest.mark.parametrize(
@@ -37,6 +50,83 @@ def test_attention(queries, keys, size, pattern, p, terms, dtype):
     agree(
         Cases(dtype=dtype).attention(2, queries, keys, 2 if size == 24 else 1, size, terms=terms, pattern=pattern, p=p)
     )
+
+
+def tile_kinds(spans, blocks):
+    """Spans [rows, own blocks, 4] written out as two masks [rows, own blocks, blocks]: not skipped, and full."""
+    first, first_full, end_full, end = spans[..., None].unbind(2)
+    block = torch.arange(blocks)
+    return (block >= first) & (block < end), (block >= first_full) & (block < end_full)
+
+
+@pytest.mark.parametrize("owner", ["query", "key"])
+@pytest.mark.parametrize("pattern", ["full", "causal", "packed", "mixed"])
+def test_spans_skip_only_hidden_tiles_and_leave_only_visible_ones_unmasked(pattern, owner):
+    """300 tokens in steps of 16 take the scan round its loop twice."""
+    visibility = Cases().attention(1, 300, 300, 1, pattern=pattern).arguments["visibility"]
+    visibility.query_document[:, 290:] = visibility.key_document[:, 290:] = -1
+    seen = visibility.dense()[0] if owner == "query" else visibility.dense()[0].T
+    tiles = [band.split(16, 1) for band in seen.split(64)]
+    needed = torch.tensor([[bool(tile.any()) for tile in band] for band in tiles])
+    whole = torch.tensor([[bool(tile.all()) for tile in band] for band in tiles])
+    [visited], [full] = tile_kinds(find_spans(visibility, owner, Tiling(64, 16, 4, 1))["spans"], 19)
+    assert visited[needed].all() and torch.equal(full, whole)
+    assert pattern == "mixed" or torch.equal(visited, needed)
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+@pytest.mark.parametrize("terms", ["none", "offset", "segments"])
+def test_skipped_full_and_masked_tiles_in_one_row(terms):
+    """The second document's blocks have all three kinds, with masked tiles on both sides of the full ones."""
+    case = Cases().attention(1, 107, 107, 1, terms=terms, pattern="causal")
+    visibility = case.arguments["visibility"]
+    visibility.query_document[:, 20:] = visibility.key_document[:, 20:] = 1
+    forward, backward = Tiling(16, 16, 4, 1), Tiling(32, 16, 4, 1)
+    assert find_spans(visibility, "query", backward)["spans"][0, 2].tolist() == [1, 2, 4, 6]
+    assert find_spans(visibility, "key", backward)["spans"][0, 1].tolist() == [2, 4, 6, 7]
+    assert disagreement(FusedAttention(TritonAttention(forward, backward)).attention, case) is None
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+@pytest.mark.parametrize("name", list(TILINGS)[1:])
+@pytest.mark.parametrize("terms", ["offset", "segments"])
+def test_the_other_tilings(name, terms):
+    case = Cases(dtype=torch.float16).attention(1, 135, 135, 1, terms=terms, pattern="causal")
+    assert disagreement(FusedAttention(TILINGS[name]).attention, case) is None
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+@pytest.mark.parametrize(("offsets", "zero"), [(1, 0), (2, 1), (33, 16), (257, 128), (40, 170)])
+def test_t5_tables_of_any_length(offsets, zero):
+    """Keys up to 200 away lie beyond both ends of the table, and of the margin of its copies."""
+    cases = Cases(dtype=torch.float16)
+    arguments = cases.attention(1, 24, 200, 1, pattern="full").arguments
+    terms = T5RelativeBias(cases.floats(1, offsets), zero, cases.integers(0, 200, 1, 24))
+    agree(Case("attention", arguments | {"terms": terms}))
+
+
+@pytest.mark.parametrize("terms", ["none", "segments"])
+@pytest.mark.parametrize("fused", ["qkv", "kv"])
+def test_views_of_one_product_are_read_in_place_and_get_one_gradient(fused, terms):
+    cases = Cases()
+    arguments = cases.attention(2, 19, 19, terms=terms).arguments
+    product = cases.floats(2, 19, len(fused), 2, 16)
+    case = Case("attention", arguments | dict(zip(fused, product.unbind(2), strict=True)))
+    found = case.results(Backend(torch.device("cpu")).attention)
+    torch.testing.assert_close(found, case.results(reference.attention), atol=1e-4, rtol=1e-4)
+    gradients = [found[f"gradient of {name}"] for name in fused]
+    assert [x.stride() for x in gradients] == [case.arguments[name].stride() for name in fused]
+    assert [x.data_ptr() - gradients[0].data_ptr() for x in gradients] == [128 * n for n in range(len(fused))]
+
+
+def test_heads_that_are_not_dense_and_a_table_changed_in_place():
+    cases = Cases()
+    arguments = cases.attention(1, 5, 9, terms="offset").arguments
+    case = Case("attention", arguments | {"q": cases.floats(1, 2, 5, 16).transpose(1, 2)})
+    agree(case)
+    with torch.no_grad():
+        arguments["terms"].table.neg_()
+    agree(case)
 
 
 def test_more_queries_than_keys():

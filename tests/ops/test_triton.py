@@ -1,8 +1,10 @@
 """The GPU path, as far as it can be shown without a GPU. Triton reads its mode at import, so each runs apart."""
 
+import csv
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -53,11 +55,53 @@ def test_a_tiny_model_trains_through_the_kernels(family, corpus, trained, tmp_pa
 
 
 @pytest.mark.slow
-def test_every_variant_compiles_within_shared_memory():
+def test_the_variants_compile_within_shared_memory():
     report = run("benchmarks.compile_kernels", environment=os.environ).stdout
     print(report)
-    attention = [line for line in report.splitlines() if "TERMS" in line]
-    assert len(attention) == 3 * 2 * 3 * 3 * 4 and all(line.endswith("True") for line in attention)
+    rows = list(csv.DictReader(report.splitlines(), delimiter="\t"))
+    attention = [row for row in rows if row["variant"].startswith("terms=")]
+    assert len({(row["type"], row["sm"], row["variant"]) for row in attention}) == 30
+    for row in attention:
+        if row["kernel"] not in ("find_spans", "tabulate_columns"):
+            assert row["products"] == ("wgmma" if row["sm"] == "90" and row["type"] != "fp32" else "mma"), row
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scheme", "forward", "backward"),
+    [("plain", (20, 28), (50, 50)), ("t5", (30, 30), (65, 70)), ("xlnet", (50, 50), (130, 130))],
+)
+def test_instructions_per_score(scheme, forward, backward):
+    """Each pair of limits is for full tiles and for masked ones."""
+    from benchmarks.attention_instructions import count_instructions, totals
+
+    counts = count_instructions(scheme)
+    for phase, (full_limit, masked_limit) in {"forward": forward, "backward": backward}.items():
+        full, masked = totals(counts, phase)
+        assert 9 < full <= full_limit and full < masked <= masked_limit
+    assert all(count.opcodes["HGMMA"] and not count.opcodes["HMMA"] for count in counts)
+
+
+@pytest.mark.parametrize(
+    ("terms", "per_layer"),
+    [
+        ("none", []),
+        ("offset", []),
+        ("segments", ["relative_bias", "relative_bias", "relative_backward_queries", "relative_backward_keys"]),
+    ],
+)
+def test_layers_with_one_visibility_share_their_preparations(terms, per_layer, monkeypatch):
+    from maskwork.ops.cases import Case, Cases
+    from maskwork.ops.triton import Backend, launching
+
+    launched = []
+    monkeypatch.setattr(launching, "launch", lambda kernel, grid, **given: launched.append(kernel.__name__))
+    arguments = Cases("meta", torch.bfloat16).attention(terms=terms).arguments
+    case = Case("attention", arguments | {"drop": replace(arguments["drop"], key=ops.dropout_key(0, 0, terms))})
+    for _ in range(3):
+        case.results(Backend(torch.device("meta")).attention)
+    once = ["find_spans", "find_spans", "tabulate_columns"]
+    assert sorted(launched) == sorted(once + 3 * ["forward", "backward_queries", "backward_keys", *per_layer])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

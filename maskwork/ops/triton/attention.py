@@ -1,112 +1,251 @@
 """The launches of the attention kernels."""
 
-from typing import Any
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
-from maskwork.ops.attention_inputs import T5RelativeBias, XLNetRelativeBias
+from maskwork.ops.attention_inputs import T5RelativeBias, Visibility, XLNetRelativeBias
 from maskwork.ops.fused_attention import Scoring
 from maskwork.ops.triton import attention_kernels as kernels
-from maskwork.ops.triton import launching
+from maskwork.ops.triton import hashing, launching, relative_kernels, t5_kernels, tile_kernels
 
 LARGEST_HEAD = 128
+_PADDING: int = tile_kernels.PADDING.value
+
+Arguments = dict[str, Any]
 
 
+class Tiling(NamedTuple):
+    """A program owns `own` queries and walks over the keys, `step` at a time; for dk and dv, the other way round.
+
+    Both are powers of two up to 128, and `step` is at most `own`.
+    """
+
+    own: int
+    step: int
+    warps: int
+    stages: int
+
+
+def default_tiling(dtype: torch.dtype, head_size: int) -> Tiling:
+    """Chosen from the compiler's counts of instructions, spills and shared memory, not from timings."""
+    if dtype == torch.float32:
+        return Tiling(32, 32, 8 if head_size > 32 else 4, 1)
+    # Hopper's products need 64 rows for every 4 warps.
+    return Tiling(64, 32 if head_size > 64 else 64, 4, 2)
+
+
+@dataclass(frozen=True)
 class TritonAttention:
+    """The forward and the backward pass, each with a given tiling or the default one."""
+
+    forward_tiling: Tiling | None = None
+    backward_tiling: Tiling | None = None
+
     def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-        call = _call(q, k, v, scoring) | _tiling(q, scoring, backward=False)
+        scoring.check_shapes(q, k, v)
+        rows, queries, heads, size = q.shape
+        tiling = self.forward_tiling or default_tiling(q.dtype, size)
+        call = _arguments(q, k, v, scoring) | _by_queries(scoring.visibility, tiling)
+        if isinstance(scoring.terms, XLNetRelativeBias):
+            call |= _relative_bias(q, call)
         out = q.new_empty(q.shape)
-        lse = q.new_empty(len(q), q.shape[2], q.shape[1], dtype=torch.float32)
-        launching.launch(kernels.forward, _grid(q, call["BLOCK_M"]), out=out, lse=lse, **call)
+        lse = q.new_empty(rows, heads, _padded(queries), dtype=torch.float32)
+        _launch(kernels.forward, rows * heads * _blocks(queries, tiling.own), call | {"out": out, "lse": lse})
         return out, lse
 
     def attention_backward(
         self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
     ) -> dict[str, Tensor]:
-        call = _call(q, k, v, scoring) | _tiling(q, scoring, backward=True)
+        rows, queries, heads, size = q.shape
         terms = scoring.terms
-        call |= {"lse": lse, "dout": grad.contiguous(), "delta": torch.empty_like(lse)}
-        found = {"q": q.new_empty(q.shape), "k": k.new_empty(k.shape), "v": v.new_empty(v.shape)}
-        grid = _grid(q, call["BLOCK_M"])
-        table = vectors = None
+        tiling = self.backward_tiling or default_tiling(q.dtype, size)
+        blocks = _blocks(queries, tiling.own)
+        dq, dk, dv = _gradients_like(q, k, v)
+        given = _arguments(q, k, v, scoring) | _by_queries(scoring.visibility, tiling)
+        given |= _strided("dq", "m", dq) | _strided("dk", "n", dk) | _strided("dv", "n", dv)
+
+        call = given | {"out": out, "dout": grad.contiguous(), "lse": lse, "delta": torch.empty_like(lse)}
+        if scoring.drop:
+            call["multipliers"], call["addends"] = lse.new_empty(2, *lse.shape, dtype=torch.int32)
         if isinstance(terms, T5RelativeBias):
-            table = lse.new_zeros(len(q), *terms.table.shape)
-        elif terms:
-            table = lse.new_zeros(terms.position_keys.shape)
-            vectors = lse.new_empty(len(q) * grid[1], 4, *q.shape[2:])
-        launching.launch(kernels.backward_queries, grid, out=out, dq=found["q"], dtable=table, dvectors=vectors, **call)
-        launching.launch(kernels.backward_keys, _grid(k, call["BLOCK_N"]), dk=found["k"], dv=found["v"], **call)
-        if table is None:
-            return found
-        if vectors is None:
-            return found | {"table": table.sum(0)}
-        content, position, segment, same = vectors.sum(0)
-        return found | {
-            "position_keys": table,
-            "content_bias": content,
-            "position_bias": position,
-            "segment_bias": segment,
-            "segment_keys": torch.stack((same, -same)),
-        }
+            offsets = terms.table.shape[1]
+            call["scratch"] = q.new_empty(*lse.shape, (_blocks(offsets - 1, tiling.step) + 1) * tiling.step)
+            call["dbias"] = lse.new_empty(rows, heads, blocks, offsets)
+        if isinstance(terms, XLNetRelativeBias):
+            call |= _relative_bias(q, given)
+            call["dbias"] = given["dbias"] = torch.empty_like(call["bias"])
+            call["dcontrast"] = given["dcontrast"] = torch.empty_like(lse)
+        _launch(kernels.backward_queries, rows * heads * blocks, call)
+        by_keys = call | _by_keys(scoring.visibility, tiling)
+        _launch(kernels.backward_keys, rows * heads * _blocks(k.shape[1], tiling.own), by_keys)
+
+        gradients = {"q": dq, "k": dk, "v": dv}
+        if isinstance(terms, T5RelativeBias):
+            gradients["table"] = call["dbias"].sum((0, 2))
+        if isinstance(terms, XLNetRelativeBias):
+            gradients |= _relative_gradients(q, terms, given)
+        return gradients
 
 
-def _grid(x: Tensor, tile: int) -> tuple[int, int]:
-    return len(x) * x.shape[2], triton.cdiv(x.shape[1], tile)
+TILINGS = {
+    "triton": TritonAttention(),
+    "triton_wide": TritonAttention(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2)),
+    "triton_deep": TritonAttention(Tiling(128, 64, 4, 3), Tiling(64, 32, 4, 3)),
+}
+"""What `train.attention` may choose among. All but the first are for 16-bit types only."""
 
 
-def _tiling(q: Tensor, scoring: Scoring, backward: bool) -> dict[str, int]:
-    """Chosen from the compiler's counts of registers, spills and shared memory, not from timings."""
-    padded = max(16, triton.next_power_of_2(q.shape[3]))
-    relative = isinstance(scoring.terms, XLNetRelativeBias)
-    if q.dtype == torch.float32:
-        return {"D": padded, "BLOCK_M": 32, "BLOCK_N": 32, "num_warps": 8 if padded > 32 else 4, "num_stages": 1}
-    narrow = backward or relative or padded > 64
-    return {
-        "D": padded,
-        "BLOCK_M": 64,
-        "BLOCK_N": 32 if narrow else 64,
-        "num_warps": 8 if backward and (relative or padded > 64) else 4,
-        "num_stages": 2,
-    }
+def _launch(kernel: Any, programs: int, call: Arguments) -> None:
+    """Gives the kernel those arguments that it names. One that this call does not have is None."""
+    arguments = {name: call.get(name) for name in kernel.arg_names}
+    launching.launch(kernel, (programs,), num_warps=call["warps"], num_stages=call["stages"], **arguments)
 
 
-def _call(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> dict[str, Any]:
-    scoring.check_shapes(q, k, v)
-    terms, (_, queries, heads, size) = scoring.terms, q.shape
-    tensors: dict[str, Tensor | None] = dict.fromkeys(
-        ("table", "table_of_row", "vectors", "query_position", "query_segment", "key_segment")
+def _blocks(length: int, block: int) -> int:
+    return (length + block - 1) // block
+
+
+def _padded(length: int) -> int:
+    return _blocks(length, _PADDING) * _PADDING
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _strided(name: str, token: str, x: Tensor) -> Arguments:
+    """An activation and its strides. It is copied only if a token's heads and channels are not dense."""
+    if x.stride()[2:] != (x.shape[3], 1):
+        x = x.contiguous()
+    return {name: x, f"stride_{name}b": x.stride(0), f"stride_{name}{token}": x.stride(1)}
+
+
+def _gradients_like(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    """Room for dq, dk and dv. Inputs that lie side by side, as one product's do, get gradients that lie so too."""
+    if _side_by_side(q, k, v):
+        return q.new_empty(*q.shape[:2], 3, *q.shape[2:]).unbind(2)
+    if _side_by_side(k, v):
+        return q.new_empty(q.shape), *k.new_empty(*k.shape[:2], 2, *k.shape[2:]).unbind(2)
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _side_by_side(*parts: Tensor) -> bool:
+    first = parts[0]
+    width = first.shape[2] * first.shape[3]
+    return all(
+        x.shape == first.shape and x.storage_offset() == first.storage_offset() + index * width
+        for index, x in enumerate(parts)
     )
-    tensors |= {"q": q, "k": k, "v": v, **scoring.visibility.tensors()}
-    numbers = {"TERMS": kernels.NO_TERMS.value, "zero": 0, "offsets": 0}
+
+
+def _arguments(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Arguments:
+    """What the kernels take of attention's inputs, under the kernels' names."""
+    _, queries, heads, size = q.shape
+    terms, drop, keys = scoring.terms, scoring.drop, k.shape[1]
+    fields = vars(terms) | scoring.visibility.tensors() if terms else scoring.visibility.tensors()
+    call: Arguments = {name: x.contiguous() if isinstance(x, Tensor) else x for name, x in fields.items()}
+    call |= _strided("q", "m", q) | _strided("k", "n", k) | _strided("v", "n", v)
+    call |= {"scale": float(scoring.scale), "queries": queries, "keys": keys, "heads": heads, "drop_scale": 1.0}
+    call |= {"BIAS": kernels.NO_BIAS.value, "HEAD_DIM": size, "BLOCK_D": max(16, _power_of_two(size))}
     if isinstance(terms, T5RelativeBias):
-        tensors |= {"table": terms.table.float(), "query_position": terms.query_position}
-        numbers = {"TERMS": kernels.OFFSET_BIAS.value, "zero": terms.zero, "offsets": terms.table.shape[1]}
-    elif terms:
-        tensors |= _relative(terms, scoring)
-        numbers = {"TERMS": kernels.RELATIVE.value, "zero": terms.zero, "offsets": terms.position_keys.shape[1]}
-    shape = {"scale": float(scoring.scale), "queries": queries, "keys": k.shape[1], "heads": heads, "SIZE": size}
-    return (
-        {name: launching.dense(x) for name, x in tensors.items()}
-        | numbers
-        | shape
-        | launching.dropout_arguments(scoring.drop, q)
-    )
+        call |= {"BIAS": kernels.OFFSET_BIAS.value, "offsets": terms.table.shape[1]}
+        call["bias"] = _shifted_copies(terms.table, q.dtype, scoring.visibility)
+    if isinstance(terms, XLNetRelativeBias):
+        call |= {"BIAS": kernels.DENSE_BIAS.value, "offsets": terms.position_keys.shape[1]}
+    if drop:
+        call |= launching.dropout_arguments(drop, q)
+        call["columns"] = _column_words(drop.key, _power_of_two(_padded(keys)), q.device)
+    return call
 
 
-def _relative(terms: XLNetRelativeBias, scoring: Scoring) -> dict[str, Tensor | None]:
-    """Without segments, a segment term of zero stands in."""
-    segment_vectors = [torch.zeros_like(terms.content_bias)] * 3
-    segments: tuple[Tensor | None, Tensor | None] = scoring.visibility.query_rank, scoring.visibility.key_rank
-    if terms.segment_bias is not None and terms.segment_keys is not None:
-        segment_vectors = [terms.segment_bias, *terms.segment_keys]
-        segments = (terms.query_segment, terms.key_segment)
-    return {
-        "table": terms.position_keys,
-        "table_of_row": terms.table_of_row,
-        "vectors": torch.stack([terms.content_bias, terms.position_bias, *segment_vectors]),
-        "query_position": terms.query_position,
-        "query_segment": segments[0],
-        "key_segment": segments[1],
-    }
+@functools.lru_cache(256)
+def _column_words(key: int, count: int, device: torch.device) -> Tensor:
+    """Dropout's words for the keys. A layer has one key a step, so its micro-batches and both passes share these."""
+    table = torch.empty(count, dtype=torch.int32, device=device)
+    launching.launch(hashing.tabulate_columns, (count // _PADDING,), table=table, drop_key=key, block=_PADDING)
+    return table
+
+
+def _shifted_copies(table: Tensor, dtype: torch.dtype, visibility: Visibility) -> Tensor:
+    """T5's table as `t5_kernels.py` reads it. A stack's layers share a table and a visibility, which keeps this."""
+    # An inference tensor has no version. The table is kept too, so that no other tensor can come by its id.
+    name = ("copies", id(table), None if table.is_inference() else table._version, dtype)
+    if name not in visibility.derived:
+        visibility.derived[name] = (
+            table,
+            table.to(dtype)[:, _shifted_entries(table.shape[1], table.device)].contiguous(),
+        )
+    copies: Tensor = visibility.derived[name][1]
+    return copies
+
+
+@functools.lru_cache(8)
+def _shifted_entries(offsets: int, device: torch.device) -> Tensor:
+    margin = t5_kernels.MARGIN.value
+    entries = torch.arange(-margin, _padded(offsets) + margin, device=device)
+    return (entries + torch.arange(t5_kernels.COPIES.value, device=device)[:, None]).clamp(0, offsets - 1)
+
+
+def _by_queries(visibility: Visibility, tiling: Tiling) -> Arguments:
+    """The arguments that make each program own a block of queries."""
+    blocks = {"BLOCK_M": tiling.own, "BLOCK_N": tiling.step, "warps": tiling.warps, "stages": tiling.stages}
+    return blocks | find_spans(visibility, "query", tiling)
+
+
+def _by_keys(visibility: Visibility, tiling: Tiling) -> Arguments:
+    return {"BLOCK_N": tiling.own, "BLOCK_M": tiling.step} | find_spans(visibility, "key", tiling)
+
+
+def find_spans(visibility: Visibility, owner: Literal["query", "key"], tiling: Tiling) -> dict[str, Tensor]:
+    """The `spans` [rows, blocks, 4] of one side's blocks, and the `other_fields`. The visibility keeps them."""
+    name = ("spans", owner, tiling.own, tiling.step)
+    if name not in visibility.derived:
+        other = "key" if owner == "query" else "query"
+        fields = {
+            f"{role}_{field}": getattr(visibility, f"{side}_{field}").contiguous()
+            for role, side in (("own", owner), ("other", other))
+            for field in ("document", "rank")
+        }
+        (rows, own_length), other_length = fields["own_rank"].shape, fields["other_rank"].shape[1]
+        blocks = _blocks(own_length, tiling.own)
+        made = {
+            "spans": fields["own_rank"].new_empty(rows, blocks, 4),
+            "other_fields": fields["own_rank"].new_empty(rows, 2, _padded(other_length)),
+        }
+        launching.launch(
+            tile_kernels.find_spans, (rows * blocks,), **made, **fields, own_length=own_length,
+            other_length=other_length, SIGN=1 if owner == "query" else -1,
+            BLOCK_OWN=tiling.own, BLOCK_OTHER=tiling.step,
+        )  # fmt: skip
+        visibility.derived[name] = made
+    found: dict[str, Tensor] = visibility.derived[name]
+    return found
+
+
+def _relative_bias(q: Tensor, call: Arguments) -> Arguments:
+    """XLNet's terms as the attention kernels take them. Nothing of this is kept between the passes."""
+    rows, queries, heads, _ = q.shape
+    made = {"bias": q.new_empty(rows, heads, _padded(queries), _padded(call["keys"]))}
+    if call["segment_keys"] is not None:
+        made["contrast"] = q.new_empty(rows, heads, _padded(queries), dtype=torch.float32)
+    content_q = q.new_empty(q.shape)
+    programs = rows * heads * _blocks(queries, call["BLOCK_M"])
+    _launch(relative_kernels.relative_bias, programs, call | made | {"content_q": content_q})
+    return made | _strided("q", "m", content_q)
+
+
+def _relative_gradients(q: Tensor, terms: XLNetRelativeBias, call: Arguments) -> dict[str, Tensor]:
+    """The gradients of XLNet's terms. They share a buffer, so that one launch zeroes them and one rounds them."""
+    rows, queries, heads, _ = q.shape
+    learned = terms.learned()
+    counts = [x.numel() for x in learned.values()]
+    sums = q.new_zeros(sum(counts), dtype=torch.float32)
+    call = call | {f"d{name}": part for name, part in zip(learned, sums.split(counts), strict=True)}
+    _launch(relative_kernels.relative_backward_queries, rows * heads * _blocks(queries, call["BLOCK_M"]), call)
+    _launch(relative_kernels.relative_backward_keys, rows * heads * _blocks(call["offsets"], call["BLOCK_N"]), call)
+    rounded = sums.to(q.dtype).split(counts)
+    return {name: part.view(x.shape) for (name, x), part in zip(learned.items(), rounded, strict=True)}

@@ -1,296 +1,297 @@
-"""Flash attention with visibility by rank, T5's bias and XLNet's relative terms.
+"""FlashAttention-2, under its own names, with visibility by rank, a bias and dropout.
 
-Activations are contiguous [batch, length, heads, SIZE]. Names follow FlashAttention-2.
-A term by offset is computed on the band of offsets that a tile needs, and then gathered into the tile.
+Activations are [batch, length, heads, HEAD_DIM]. Those of q, k and v and their gradients come with a stride per row
+of the batch (`stride_qb`) and per token (`stride_qm`); `out` and `dout` are contiguous. Scores are in base 2.
+Each kernel's loop is compiled twice, for full tiles and for masked ones (see `tile_kernels.py`).
+
+`BIAS` is one of three. With OFFSET_BIAS, `bias` holds copies of T5's table (see `t5_kernels.py`). With DENSE_BIAS it
+is a padded [batch, heads, queries, keys] in base 2, and a key of the query's own segment gets that query's `contrast`
+on top; `relative_kernels.py` makes both for XLNet. What belongs to a feature that is not in use is None: without
+dropout, for one, `columns`, the table of the hash's column words.
 """
 
 import triton
 import triton.language as tl
 from triton.language import tensor as T
 
-from maskwork.ops.triton.hashing import column_words, kept_share, row_words
+from maskwork.ops.triton.hashing import halves, is_kept, row_words
 from maskwork.ops.triton.launching import UNSPECIALISED
+from maskwork.ops.triton.t5_kernels import scratch_width, set_aside, sum_diagonals, window_start
+from maskwork.ops.triton.tile_kernels import (
+    MASKED,
+    dot,
+    load_block,
+    load_other_fields,
+    load_own_fields,
+    load_span,
+    nth_tile,
+    padded,
+    program,
+    store_block,
+    tile_count,
+)
 
-NO_TERMS, OFFSET_BIAS, RELATIVE = map(tl.constexpr, range(3))
-_FAR = tl.constexpr(1 << 30)
-_SCAN = tl.constexpr(512)
-
-
-@triton.jit
-def _dot(a: T, b: T) -> T:
-    # Three passes give fp32 its own precision on tensor cores. Other types ignore the setting.
-    return tl.dot(a.to(b.dtype), b, input_precision="tf32x3")
-
-
-@triton.jit
-def _at(row: T, index: T, length: T, head: T, heads: T, SIZE: tl.constexpr, D: tl.constexpr) -> tuple[T, T]:
-    """Offsets and mask of a tile [index, D] of one head."""
-    channel = tl.arange(0, D)[None, :]
-    inside = (index[:, None] >= 0) & (index[:, None] < length) & (channel < SIZE)
-    return (row.to(tl.int64) * length * heads + head) * SIZE + index[:, None] * heads * SIZE + channel, inside
-
-
-@triton.jit
-def _tile(tensor: T, row: T, index: T, length: T, head: T, heads: T, SIZE: tl.constexpr, D: tl.constexpr) -> T:
-    at, inside = _at(row, index, length, head, heads, SIZE, D)
-    return tl.load(tensor + at, inside, 0.0)
+NO_BIAS, OFFSET_BIAS, DENSE_BIAS = map(tl.constexpr, range(3))
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _vector(vectors: T, which: tl.constexpr, head: T, heads: T, SIZE: tl.constexpr, D: tl.constexpr) -> T:
-    """XLNet's vectors are [5, heads, SIZE]: u, v, w, and the keys of the same and of another segment."""
-    channel = tl.arange(0, D)
-    return tl.load(vectors + (which * heads + head) * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)[None, :]
+def load_shift(query_position: T, zero: T, row: T, offs_m: T, queries: T) -> T:
+    """What each query adds to a key's index to get their entry in a table by offset."""
+    return zero - tl.load(query_position + row * queries + tl.minimum(offs_m, queries - 1))
 
 
 @triton.jit
-def _field(values: T, row: T, index: T, length: T, otherwise: tl.constexpr) -> T:
-    return tl.load(values + row * length + index, index < length, otherwise)
+def dense_tile(matrices: T, row_and_head: T, start_m: T, start_n: T, m: T, n: T, queries: T, keys: T) -> T:
+    """Pointers into a padded [batch, heads, queries, keys]. `m` and `n` count within the tile, and broadcast."""
+    corner = matrices + (row_and_head * padded(queries) + start_m) * padded(keys) + start_n
+    return corner + (m * padded(keys) + n)
 
 
 @triton.jit
-def _partners(document: T, rank: T, documents: T, ranks: T, row: T, length: T, SIGN: tl.constexpr) -> tuple[T, T]:
-    """The range of keys that these queries may see; or, with SIGN -1, of queries that may see these keys."""
-    real = document >= 0
-    low = tl.min(tl.where(real, document, _FAR))
-    high = tl.max(document)
-    limit = tl.max(tl.where(real, SIGN * rank, -_FAR))
-    first, last = length, 0
-    for start in range(0, length, _SCAN):
-        index = start + tl.arange(0, _SCAN)
-        other = _field(documents, row, index, length, -1)
-        possible = (other >= low) & (other <= high) & (SIGN * _field(ranks, row, index, length, 0) <= limit)
-        first = tl.minimum(first, tl.min(tl.where(possible, index, _FAR)))
-        last = tl.maximum(last, tl.max(tl.where(possible, index + 1, 0)))
-    return first, last
+def _load_bias(pointers: T) -> T:
+    return tl.load(pointers).to(tl.float32) * LOG2_E
 
 
 @triton.jit
-def _queries(
-    q: T, vectors: T, query_position: T, query_segment: T, zero: T, row: T, i: T, queries: T, head: T, heads: T,
-    TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr,
-) -> tuple[T, T, T, T, T]:  # fmt: skip
-    """What scores need of a tile of queries. Only the contrast between segments survives the softmax."""
-    plain = _tile(q, row, i, queries, head, heads, SIZE, D)
-    content, positional, shift, segment = plain, plain, i, i
-    contrast = tl.zeros(i.shape, tl.float32)
-    if TERMS != NO_TERMS:
-        shift = zero - tl.load(query_position + row * queries + tl.minimum(i, queries - 1))
-    if TERMS == RELATIVE:
-        content = (plain + _vector(vectors, 0, head, heads, SIZE, D)).to(plain.dtype)
-        positional = (plain + _vector(vectors, 1, head, heads, SIZE, D)).to(plain.dtype)
-        difference = _vector(vectors, 3, head, heads, SIZE, D) - _vector(vectors, 4, head, heads, SIZE, D)
-        contrast = tl.sum((plain + _vector(vectors, 2, head, heads, SIZE, D)) * difference, 1)
-        segment = _field(query_segment, row, i, queries, 0)
-    return content, positional, shift, segment, contrast
+def _load_segment(segments: T, row: T, index: T, length: T) -> T:
+    return tl.load(segments + row * length + index, index < length, 0)
 
 
 @triton.jit
-def _scores(
-    tile: tl.tuple,
-    k: T,
-    seen: T,
-    start_n: T,
-    table: T,
-    table_of_row: T,
-    key_segment: T,
-    offsets: T,
-    scale: T,
-    row: T,
-    keys: T,
-    head: T,
-    heads: T,
-    TERMS: tl.constexpr,
-    SIZE: tl.constexpr,
-    D: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> T:
-    content, positional, shift, segment, contrast = tile
-    j = start_n + tl.arange(0, BLOCK_N)
-    scores = _dot(content, tl.trans(k))
-    if TERMS == RELATIVE:
-        scores += tl.where(segment[:, None] == _field(key_segment, row, j, keys, 0)[None, :], contrast[:, None], 0.0)
-        direction = tl.load(table_of_row + row)
-        for band in range(start_n + tl.min(shift), start_n + BLOCK_N + tl.max(shift), BLOCK_N):
-            by_offset = _dot(
-                positional,
-                tl.trans(_tile(table, direction, band + tl.arange(0, BLOCK_N), offsets, head, heads, SIZE, D)),
-            )
-            column = j[None, :] + shift[:, None] - band
-            scores += tl.where((column >= 0) & (column < BLOCK_N), tl.gather(by_offset, column & (BLOCK_N - 1), 1), 0.0)
-    scores *= scale
-    if TERMS == OFFSET_BIAS:
-        scores += tl.load(table + head * offsets + tl.minimum(tl.maximum(j[None, :] + shift[:, None], 0), offsets - 1))
-    return tl.where(seen, scores, float("-inf"))
+def _hash_rows(places: T, drop_key: T, head: T, row: T, offs_m: T, queries: T) -> tuple[T, T]:
+    place = tl.load(places + row * queries + offs_m, offs_m < queries, 0)
+    multiplier, addend = halves(row_words(drop_key, place, head))
+    return multiplier, addend
 
 
 @triton.jit
-def _seen(document: T, rank: T, key_document: T, key_rank: T) -> T:
-    return (
-        (document[:, None] == key_document[None, :]) & (document[:, None] >= 0) & (key_rank[None, :] <= rank[:, None])
-    )
+def _hide(qk: T, query_document: T, query_rank: T, key_document: T, key_rank: T) -> T:
+    return tl.where((query_document == key_document) & (key_rank <= query_rank), qk, float("-inf"))
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def forward(
     q: T, k: T, v: T, out: T, lse: T,
-    query_document: T, query_rank: T, key_document: T, key_rank: T,
-    table: T, table_of_row: T, vectors: T, query_position: T, query_segment: T, key_segment: T, zero: T, offsets: T,
-    places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
+    stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
+    spans: T, other_fields: T, query_document: T, query_rank: T,
+    bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
+    columns: T, places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
     scale: T, queries: T, keys: T, heads: T,
-    TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BIAS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0) // heads
-    head = tl.program_id(0) % heads
-    i = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    document = _field(query_document, row, i, queries, -1)
-    rank = _field(query_rank, row, i, queries, 0)
-    tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
-    words = row_words(
-        drop_key, tl.load(places + row * queries + i, (i < queries) & (drop_scale != 1), 0), drop_offset + head
-    )
+    """`out`, and `lse` [batch, heads, padded queries]: the base-2 logarithm of each softmax's denominator."""
+    row, head, block = program(queries, heads, BLOCK_M)
+    row_and_head = row * heads + head
+    start_m = block * BLOCK_M
+    m, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    offs_m = start_m + m
+    q += row * stride_qb + head * HEAD_DIM
+    k += row * stride_kb + head * HEAD_DIM
+    v += row * stride_vb + head * HEAD_DIM
+    out += (row * queries * heads + head) * HEAD_DIM
+    per_query = row_and_head * padded(queries) + offs_m
+
+    span = load_span(spans, row, block, queries, BLOCK_M)
+    q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
+    document_i, rank_i = load_own_fields(query_document, query_rank, row, offs_m, queries)
+    if BIAS == OFFSET_BIAS:
+        shift = load_shift(query_position, zero, row, offs_m, queries)
+    if contrast is not None:
+        contrast_i, segment_i = tl.load(contrast + per_query), _load_segment(query_segment, row, offs_m, queries)
+    if columns is not None:
+        multiplier, addend = _hash_rows(places, drop_key, drop_offset + head, row, offs_m, queries)
+
+    # The maximum starts finite, so that a query that sees nothing meets no inf - inf.
     m_i = tl.full((BLOCK_M,), -1e30, tl.float32)
     l_i = tl.zeros((BLOCK_M,), tl.float32)
-    acc = tl.zeros((BLOCK_M, D), tl.float32)
-    first, last = _partners(document, rank, key_document, key_rank, row, keys, 1)
-    for start_n in range(first // BLOCK_N * BLOCK_N, last, BLOCK_N):
-        j = start_n + tl.arange(0, BLOCK_N)
-        seen = _seen(document, rank, _field(key_document, row, j, keys, -1), _field(key_rank, row, j, keys, 0))
-        key = _tile(k, row, j, keys, head, heads, SIZE, D)
-        qk = _scores(
-            tile, key, seen, start_n, table, table_of_row, key_segment, offsets,
-            scale, row, keys, head, heads, TERMS, SIZE, D, BLOCK_N,
-        )  # fmt: skip
-        m_ij = tl.maximum(m_i, tl.max(qk, 1))
-        p = tl.exp(qk - m_ij[:, None])
-        alpha = tl.exp(m_i - m_ij)
-        m_i, l_i = m_ij, l_i * alpha + tl.sum(p, 1)
-        if drop_scale != 1:
-            p *= kept_share(words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale)
-        acc = acc * alpha[:, None] + _dot(p, _tile(v, row, j, keys, head, heads, SIZE, D))
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for kind in tl.static_range(2):
+        for tile in range(tile_count(span, kind)):
+            start_n = nth_tile(span, tile, kind) * BLOCK_N
+            offs_n = start_n + n
+            k_j = load_block(k, stride_kn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D, kind)
+            qk = dot(q_i, tl.trans(k_j)) * (scale * LOG2_E)
+            if BIAS == OFFSET_BIAS:
+                qk += _load_bias(window_start(bias, head, shift + start_n, offsets)[:, None] + n[None, :])
+            if BIAS == DENSE_BIAS:
+                qk += tl.load(dense_tile(bias, row_and_head, start_m, start_n, m[:, None], n[None, :], queries, keys))
+            if contrast is not None:
+                same_segment = segment_i[:, None] == _load_segment(key_segment, row, offs_n, keys)[None, :]
+                qk = tl.where(same_segment, qk + contrast_i[:, None], qk)
+            if kind == MASKED:
+                document_j, rank_j = load_other_fields(other_fields, row, offs_n, keys)
+                qk = _hide(qk, document_i[:, None], rank_i[:, None], document_j[None, :], rank_j[None, :])
+            m_ij = tl.maximum(m_i, tl.max(qk, 1))
+            p = tl.exp2(qk - m_ij[:, None])
+            alpha = tl.exp2(m_i - m_ij)
+            l_i = l_i * alpha + tl.sum(p, 1)
+            m_i = m_ij
+            if columns is not None:
+                column = tl.load(columns + offs_n)
+                p = tl.where(is_kept(multiplier[:, None], addend[:, None], column[None, :], drop_threshold), p, 0.0)
+            v_j = load_block(v, stride_vn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D, kind)
+            acc = dot(p, v_j, acc * alpha[:, None])
+
     l_i = tl.where(l_i == 0, 1.0, l_i)
-    at, inside = _at(row, i, queries, head, heads, SIZE, D)
-    tl.store(out + at, acc / l_i[:, None], inside)
-    tl.store(lse + tl.program_id(0) * queries + i, m_i + tl.log(l_i), i < queries)
+    store_block(out, heads * HEAD_DIM, start_m, queries, acc * (drop_scale / l_i)[:, None], HEAD_DIM)
+    tl.store(lse + per_query, m_i + tl.log2(l_i))
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def backward_queries(
-    q: T, k: T, v: T, out: T, lse: T, dout: T, delta: T, dq: T, dtable: T, dvectors: T,
-    query_document: T, query_rank: T, key_document: T, key_rank: T,
-    table: T, table_of_row: T, vectors: T, query_position: T, query_segment: T, key_segment: T, zero: T, offsets: T,
-    places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
+    q: T, k: T, v: T, out: T, dout: T, lse: T, delta: T, dq: T, dbias: T, dcontrast: T, scratch: T,
+    stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T, stride_dqb: T, stride_dqm: T,
+    spans: T, other_fields: T, query_document: T, query_rank: T,
+    bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
+    columns: T, multipliers: T, addends: T, places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
     scale: T, queries: T, keys: T, heads: T,
-    TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BIAS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also the terms' gradients, and `delta`: each query's dot product of `out` and `dout`."""
-    row = tl.program_id(0) // heads
-    head = tl.program_id(0) % heads
-    i = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    document = _field(query_document, row, i, queries, -1)
-    rank = _field(query_rank, row, i, queries, 0)
-    tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
-    _, positional, shift, segment, _ = tile
-    words = row_words(
-        drop_key, tl.load(places + row * queries + i, (i < queries) & (drop_scale != 1), 0), drop_offset + head
-    )
-    do = _tile(dout, row, i, queries, head, heads, SIZE, D)
-    lse_i = _field(lse, tl.program_id(0), i, queries, 0.0)
-    delta_i = tl.sum(do.to(tl.float32) * _tile(out, row, i, queries, head, heads, SIZE, D), 1)
-    tl.store(delta + tl.program_id(0) * queries + i, delta_i, i < queries)
-    dq_content = tl.zeros((BLOCK_M, D), tl.float32)
-    dq_position = tl.zeros((BLOCK_M, D), tl.float32)
-    dcontrast = tl.zeros((BLOCK_M,), tl.float32)
-    first, last = _partners(document, rank, key_document, key_rank, row, keys, 1)
-    for start_n in range(first // BLOCK_N * BLOCK_N, last, BLOCK_N):
-        j = start_n + tl.arange(0, BLOCK_N)
-        seen = _seen(document, rank, _field(key_document, row, j, keys, -1), _field(key_rank, row, j, keys, 0))
-        key = _tile(k, row, j, keys, head, heads, SIZE, D)
-        qk = _scores(
-            tile, key, seen, start_n, table, table_of_row, key_segment, offsets,
-            scale, row, keys, head, heads, TERMS, SIZE, D, BLOCK_N,
-        )  # fmt: skip
-        dp = _dot(do, tl.trans(_tile(v, row, j, keys, head, heads, SIZE, D)))
-        if drop_scale != 1:
-            dp *= kept_share(words[:, None], column_words(drop_key, j)[None, :], drop_threshold, drop_scale)
-        ds = tl.exp(qk - lse_i[:, None]) * (dp - delta_i[:, None])
-        dq_content += _dot(ds, key)
-        if TERMS == RELATIVE:
-            dcontrast += tl.sum(tl.where(segment[:, None] == _field(key_segment, row, j, keys, 0)[None, :], ds, 0.0), 1)
-        if TERMS != NO_TERMS:
-            for band in range(start_n + tl.min(shift), start_n + BLOCK_N + tl.max(shift), BLOCK_N):
-                offset = band + tl.arange(0, BLOCK_N)
-                column = offset[None, :] - shift[:, None] - start_n
-                by_offset = tl.where((column >= 0) & (column < BLOCK_N), tl.gather(ds, column & (BLOCK_N - 1), 1), 0.0)
-                if TERMS == OFFSET_BIAS:
-                    entry = head * offsets + tl.minimum(tl.maximum(offset, 0), offsets - 1)
-                    tl.atomic_add(dtable + row * heads * offsets + entry, tl.sum(by_offset, 0), sem="relaxed")
-                else:
-                    entries, listed = _at(tl.load(table_of_row + row), offset, offsets, head, heads, SIZE, D)
-                    dq_position += _dot(by_offset, tl.load(table + entries, listed, 0.0))
-                    tl.atomic_add(
-                        dtable + entries, _dot(tl.trans(by_offset), positional) * scale, listed, sem="relaxed"
-                    )
-    acc = dq_content * scale
-    if TERMS == RELATIVE:
-        difference = _vector(vectors, 3, head, heads, SIZE, D) - _vector(vectors, 4, head, heads, SIZE, D)
-        biased = _tile(q, row, i, queries, head, heads, SIZE, D) + _vector(vectors, 2, head, heads, SIZE, D)
-        dq_segment = dcontrast[:, None] * difference * scale
-        channel = tl.arange(0, D)
-        to = (
-            dvectors
-            + (((row * tl.num_programs(1) + tl.program_id(1)) * 4).to(tl.int64) * heads + head) * SIZE
-            + channel
+    """`dq` and `dbias`; and per query, laid out like `lse`, what `backward_keys` needs: `delta` and the hash's halves.
+
+    A dense bias's gradient is written for the tiles that are not skipped. That of T5's table is [batch, heads, blocks,
+    offsets], for the caller to sum.
+    """
+    row, head, block = program(queries, heads, BLOCK_M)
+    row_and_head = row * heads + head
+    start_m = block * BLOCK_M
+    m, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    offs_m = start_m + m
+    q += row * stride_qb + head * HEAD_DIM
+    k += row * stride_kb + head * HEAD_DIM
+    v += row * stride_vb + head * HEAD_DIM
+    dq += row * stride_dqb + head * HEAD_DIM
+    out += (row * queries * heads + head) * HEAD_DIM
+    dout += (row * queries * heads + head) * HEAD_DIM
+    per_query = row_and_head * padded(queries) + offs_m
+
+    span = load_span(spans, row, block, queries, BLOCK_M)
+    q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
+    do = load_block(dout, heads * HEAD_DIM, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
+    o = load_block(out, heads * HEAD_DIM, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
+    delta_i = tl.sum(do.to(tl.float32) * o.to(tl.float32), 1)
+    tl.store(delta + per_query, delta_i)
+    lse_i = tl.load(lse + per_query, offs_m < queries, float("inf"))
+    document_i, rank_i = load_own_fields(query_document, query_rank, row, offs_m, queries)
+    if BIAS == OFFSET_BIAS:
+        shift = load_shift(query_position, zero, row, offs_m, queries)
+        scratch += (row_and_head * padded(queries) + start_m) * scratch_width(offsets, BLOCK_N)
+        dfirst, dlast = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    if contrast is not None:
+        contrast_i, segment_i = tl.load(contrast + per_query), _load_segment(query_segment, row, offs_m, queries)
+        dcontrast_i = tl.zeros((BLOCK_M,), tl.float32)
+    if columns is not None:
+        multiplier, addend = _hash_rows(places, drop_key, drop_offset + head, row, offs_m, queries)
+        tl.store(multipliers + per_query, multiplier)
+        tl.store(addends + per_query, addend)
+
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for kind in tl.static_range(2):
+        for tile in range(tile_count(span, kind)):
+            start_n = nth_tile(span, tile, kind) * BLOCK_N
+            offs_n = start_n + n
+            v_j = load_block(v, stride_vn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D, kind)
+            dp = dot(do, tl.trans(v_j))
+            if columns is not None:
+                column = tl.load(columns + offs_n)
+                kept = is_kept(multiplier[:, None], addend[:, None], column[None, :], drop_threshold)
+                dp = tl.where(kept, dp, 0.0) * drop_scale
+            k_j = load_block(k, stride_kn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D, kind)
+            qk = dot(q_i, tl.trans(k_j)) * (scale * LOG2_E) - lse_i[:, None]
+            if BIAS == OFFSET_BIAS:
+                qk += _load_bias(window_start(bias, head, shift + start_n, offsets)[:, None] + n[None, :])
+            if BIAS == DENSE_BIAS:
+                qk += tl.load(dense_tile(bias, row_and_head, start_m, start_n, m[:, None], n[None, :], queries, keys))
+            if contrast is not None:
+                same_segment = segment_i[:, None] == _load_segment(key_segment, row, offs_n, keys)[None, :]
+                qk = tl.where(same_segment, qk + contrast_i[:, None], qk)
+            if kind == MASKED:
+                document_j, rank_j = load_other_fields(other_fields, row, offs_n, keys)
+                qk = _hide(qk, document_i[:, None], rank_i[:, None], document_j[None, :], rank_j[None, :])
+            ds = tl.exp2(qk) * (dp - delta_i[:, None])
+            acc = dot(ds, k_j, acc)
+            if BIAS == OFFSET_BIAS:
+                dfirst, dlast = set_aside(scratch, ds, shift + start_n, offsets, dfirst, dlast, BLOCK_M, BLOCK_N)
+            if BIAS == DENSE_BIAS:
+                tl.store(dense_tile(dbias, row_and_head, start_m, start_n, m[:, None], n[None, :], queries, keys), ds)
+            if contrast is not None:
+                dcontrast_i += tl.sum(tl.where(same_segment, ds, 0.0), 1)
+
+    store_block(dq, stride_dqm, start_m, queries, acc * scale, HEAD_DIM)
+    if BIAS == OFFSET_BIAS:
+        sum_diagonals(
+            dbias + tl.program_id(0).to(tl.int64) * offsets, scratch, dfirst, dlast, shift, span, offsets, BLOCK_N
         )
-        tl.store(to, tl.sum(acc, 0), channel < SIZE)
-        tl.store(to + heads * SIZE, tl.sum(dq_position, 0) * scale, channel < SIZE)
-        tl.store(to + 2 * heads * SIZE, tl.sum(dq_segment, 0), channel < SIZE)
-        tl.store(to + 3 * heads * SIZE, tl.sum(dcontrast[:, None] * biased, 0) * scale, channel < SIZE)
-        acc += dq_position * scale + dq_segment
-    at, inside = _at(row, i, queries, head, heads, SIZE, D)
-    tl.store(dq + at, acc, inside)
+    if contrast is not None:
+        tl.store(dcontrast + per_query, dcontrast_i)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def backward_keys(
-    q: T, k: T, v: T, lse: T, dout: T, delta: T, dk: T, dv: T,
-    query_document: T, query_rank: T, key_document: T, key_rank: T,
-    table: T, table_of_row: T, vectors: T, query_position: T, query_segment: T, key_segment: T, zero: T, offsets: T,
-    places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
+    q: T, k: T, v: T, dout: T, lse: T, delta: T, dk: T, dv: T,
+    stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
+    stride_dkb: T, stride_dkn: T, stride_dvb: T, stride_dvn: T,
+    spans: T, other_fields: T, key_document: T, key_rank: T,
+    bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
+    columns: T, multipliers: T, addends: T, drop_threshold: T, drop_scale: T,
     scale: T, queries: T, keys: T, heads: T,
-    TERMS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BIAS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0) // heads
-    head = tl.program_id(0) % heads
-    start_n = tl.program_id(1) * BLOCK_N
-    j = start_n + tl.arange(0, BLOCK_N)
-    document = _field(key_document, row, j, keys, -1)
-    rank = _field(key_rank, row, j, keys, 0)
-    words = column_words(drop_key, j)
-    key = _tile(k, row, j, keys, head, heads, SIZE, D)
-    value = _tile(v, row, j, keys, head, heads, SIZE, D)
-    dk_acc = tl.zeros((BLOCK_N, D), tl.float32)
-    dv_acc = tl.zeros((BLOCK_N, D), tl.float32)
-    first, last = _partners(document, rank, query_document, query_rank, row, queries, -1)
-    for start_m in range(first // BLOCK_M * BLOCK_M, last, BLOCK_M):
-        i = start_m + tl.arange(0, BLOCK_M)
-        seen = _seen(
-            _field(query_document, row, i, queries, -1), _field(query_rank, row, i, queries, 0), document, rank
-        )
-        tile = _queries(q, vectors, query_position, query_segment, zero, row, i, queries, head, heads, TERMS, SIZE, D)
-        qk = _scores(
-            tile, key, seen, start_n, table, table_of_row, key_segment, offsets,
-            scale, row, keys, head, heads, TERMS, SIZE, D, BLOCK_N,
-        )  # fmt: skip
-        p = tl.exp(qk - _field(lse, tl.program_id(0), i, queries, 0.0)[:, None])
-        p_dropped = p
-        if drop_scale != 1:
-            own = row_words(drop_key, _field(places, row, i, queries, 0), drop_offset + head)
-            p_dropped *= kept_share(own[:, None], words[None, :], drop_threshold, drop_scale)
-        do = _tile(dout, row, i, queries, head, heads, SIZE, D)
-        ds = p_dropped * _dot(do, tl.trans(value)) - p * _field(delta, tl.program_id(0), i, queries, 0.0)[:, None]
-        dv_acc += _dot(tl.trans(p_dropped), do)
-        dk_acc += _dot(tl.trans(ds), tile[0])
-    at, inside = _at(row, j, keys, head, heads, SIZE, D)
-    tl.store(dk + at, dk_acc * scale, inside)
-    tl.store(dv + at, dv_acc, inside)
+    """`dk` and `dv`. Tiles are transposed, [keys, queries], so that no product needs to transpose its registers."""
+    row, head, block = program(keys, heads, BLOCK_N)
+    row_and_head = row * heads + head
+    start_n = block * BLOCK_N
+    m, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    offs_n = start_n + n
+    q += row * stride_qb + head * HEAD_DIM
+    k += row * stride_kb + head * HEAD_DIM
+    v += row * stride_vb + head * HEAD_DIM
+    dk += row * stride_dkb + head * HEAD_DIM
+    dv += row * stride_dvb + head * HEAD_DIM
+    dout += (row * queries * heads + head) * HEAD_DIM
+
+    span = load_span(spans, row, block, keys, BLOCK_N)
+    k_j = load_block(k, stride_kn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D)
+    v_j = load_block(v, stride_vn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D)
+    document_j, rank_j = load_own_fields(key_document, key_rank, row, offs_n, keys)
+    if contrast is not None:
+        segment_j = _load_segment(key_segment, row, offs_n, keys)
+    if columns is not None:
+        column = tl.load(columns + offs_n)
+
+    dk_acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
+    dv_acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
+    for kind in tl.static_range(2):
+        for tile in range(tile_count(span, kind)):
+            start_m = nth_tile(span, tile, kind) * BLOCK_M
+            offs_m = start_m + m
+            per_query = row_and_head * padded(queries) + offs_m
+            q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D, kind)
+            qk = dot(k_j, tl.trans(q_i)) * (scale * LOG2_E) - tl.load(lse + per_query)[None, :]
+            if BIAS == OFFSET_BIAS:
+                shift = load_shift(query_position, zero, row, offs_m, queries)
+                qk += _load_bias(window_start(bias, head, shift + start_n, offsets)[None, :] + n[:, None])
+            if BIAS == DENSE_BIAS:
+                qk += tl.load(dense_tile(bias, row_and_head, start_m, start_n, m[None, :], n[:, None], queries, keys))
+            if contrast is not None:
+                same_segment = _load_segment(query_segment, row, offs_m, queries)[None, :] == segment_j[:, None]
+                qk = tl.where(same_segment, qk + tl.load(contrast + per_query)[None, :], qk)
+            if kind == MASKED:
+                document_i, rank_i = load_other_fields(other_fields, row, offs_m, queries)
+                qk = _hide(qk, document_i[None, :], rank_i[None, :], document_j[:, None], rank_j[:, None])
+            p = tl.exp2(qk)
+            do = load_block(dout, heads * HEAD_DIM, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D, kind)
+            dp = dot(v_j, tl.trans(do))
+            p_kept = p
+            if columns is not None:
+                multiplier, addend = tl.load(multipliers + per_query), tl.load(addends + per_query)
+                kept = is_kept(multiplier[None, :], addend[None, :], column[:, None], drop_threshold)
+                p_kept = tl.where(kept, p, 0.0)
+                dp = tl.where(kept, dp, 0.0) * drop_scale
+            dv_acc = dot(p_kept, do, dv_acc)
+            ds = p * (dp - tl.load(delta + per_query)[None, :])
+            dk_acc = dot(ds, q_i, dk_acc)
+
+    store_block(dk, stride_dkn, start_n, keys, dk_acc * scale, HEAD_DIM)
+    store_block(dv, stride_dvn, start_n, keys, dv_acc * drop_scale, HEAD_DIM)

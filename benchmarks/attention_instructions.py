@@ -1,0 +1,120 @@
+"""Count the attention kernels' sm_90 instructions per score, without a GPU: bf16, heads of 64, with dropout.
+
+These are static counts of the compiled loops, not timings. One instruction of one thread counts as one.
+"""
+
+import argparse
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+
+from benchmarks.compile_kernels import compile_launch, inspect_binary, resources
+from maskwork.ops.cases import Cases
+from maskwork.ops.fused_attention import FusedAttention
+from maskwork.ops.triton import launching
+from maskwork.ops.triton.attention import TritonAttention
+
+SCHEMES = {"plain": "none", "t5": "offset", "xlnet": "segments"}
+LENGTH = 512
+"""The number of keys over which work that is not per score is spread."""
+T5_OFFSETS = 257
+
+
+@dataclass(frozen=True)
+class Count:
+    """One launch. `full` and `masked` are per score of such a tile, over all of the kernel's loops."""
+
+    phase: str
+    kernel: str
+    full: float
+    masked: float
+    outside: float
+    """What runs once a program, before and after the loops, per score."""
+    opcodes: Counter[str]
+    resources: dict[str, int]
+
+
+def disassemble(compiled: Any) -> tuple[list[str], list[range]]:
+    """A binary's opcodes, and the positions of its loops in their order."""
+    opcodes: list[str] = []
+    labels: dict[str, int] = {}
+    loops = []
+    for line in inspect_binary(compiled, triton.knobs.nvidia.nvdisasm.path, "-c").splitlines():
+        if label := re.match(r"(\.L_x_\d+):", line):
+            labels[label[1]] = len(opcodes)
+        elif instruction := re.match(r"\s+/\*\w+\*/\s+(?:@\S+\s+)?(\w+)", line):
+            opcodes.append(instruction[1])
+            # A label that is already known lies behind. Every kernel ends in a branch to itself, which is no loop.
+            target = re.search(r"BRA.*(\.L_x_\d+)", line)
+            if target and target[1] in labels and labels[target[1]] < len(opcodes) - 1:
+                loops.append(range(labels[target[1]], len(opcodes)))
+    return opcodes, loops
+
+
+def count_launch(phase: str, kernel: Any, arguments: dict[str, Any]) -> Count:
+    compiled = compile_launch(kernel, arguments, 90)
+    opcodes, loops = disassemble(compiled)
+    block_m, block_n = arguments["BLOCK_M"], arguments["BLOCK_N"]
+    threads = 32 * arguments["num_warps"]
+    per_element = [len(loop) * threads / (block_m * block_n) for loop in loops]
+    if kernel.__name__.startswith("relative"):
+        # A block of consecutive queries needs its own length in offsets more than there are keys.
+        [loop] = per_element
+        full = masked = loop * (LENGTH + block_m) / LENGTH
+    else:
+        full, masked, *sums_of_t5 = per_element
+        extra = sum(sums_of_t5) * (triton.cdiv(T5_OFFSETS - 1, block_n) + 2) * block_n / LENGTH
+        full, masked = full + extra, masked + extra
+    owned = block_n if kernel.__name__.endswith("keys") else block_m
+    outside = (len(opcodes) - sum(map(len, loops))) * threads / (owned * LENGTH)
+    if kernel.__name__ == "relative_backward_keys":
+        outside *= 2  # There are twice as many offsets as keys.
+    return Count(phase, kernel.__name__, full, masked, outside, Counter(opcodes), resources(compiled))
+
+
+def count_instructions(scheme: str, kernels: TritonAttention | None = None) -> list[Count]:
+    """A count for each launch of one layer that works on scores: "plain", "t5" or "xlnet"."""
+    counts: list[Count] = []
+    phase = "forward"
+
+    def instead(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
+        if "BLOCK_M" in arguments:
+            counts.append(count_launch(phase, kernel, arguments))
+
+    case = Cases(dtype=torch.bfloat16).attention(1, 64, 64, 12, 64, terms=SCHEMES[scheme])
+    with mock.patch.object(launching, "launch", instead):
+        [out] = case.call(FusedAttention(kernels or TritonAttention()).attention)
+        phase = "backward"
+        out.backward(torch.zeros_like(out))
+    return counts
+
+
+def totals(counts: list[Count], phase: str) -> tuple[float, float]:
+    """A pass's instructions per score on full tiles and on masked ones, over all its launches."""
+    chosen = [count for count in counts if count.phase == phase]
+    return sum(count.full for count in chosen), sum(count.masked for count in chosen)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
+    print(f"{'':<43}{'full':>6}{'masked':>8}{'outside':>9}{'registers':>11}{'spilled':>9}{'shared':>8}")
+    for scheme in parser.parse_args().schemes:
+        counts = count_instructions(scheme)
+        for count in counts:
+            print(
+                f"{scheme:<7}{count.phase:<10}{count.kernel:<26}{count.full:6.1f}{count.masked:8.1f}{count.outside:9.1f}",
+                "{registers:10}{spilled:9}{shared:8}".format(**count.resources),
+            )
+        for phase in ("forward", "backward"):
+            full, masked = totals(counts, phase)
+            print(f"{scheme:<7}{phase:<10}{'ALL':<26}{full:6.1f}{masked:8.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""XLNet's position and segment terms, as a dense bias for the attention kernels, and the way back from its gradient.
+
+The position term is a product of queries and position keys, a score per query and *offset*. Attention wants it per
+query and *key*, which shifts each row by its query's position. Here that shift is only an address: a tile by offset is
+written to, or read from, the dense matrix askew. Queries may therefore stand anywhere, as the query stream's do.
+Only the keys within each block's span are touched, in blocks of the same size as `backward_queries` has.
+
+u, v and w are `content_bias`, `position_bias` and `segment_bias`. A softmax ignores what is added to a whole row, so
+the segment term is just a *contrast* for the keys of the query's own segment. Without segments, its arguments are None.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import tensor as T
+
+from maskwork.ops.triton.attention_kernels import LOG2_E, dense_tile, load_shift
+from maskwork.ops.triton.launching import UNSPECIALISED
+from maskwork.ops.triton.tile_kernels import dot, inside, load_block, load_span, padded, program, store_block, within
+
+
+@triton.jit
+def _load_vector(vectors: T, head: T, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr) -> T:
+    """One head's row of [heads, HEAD_DIM], as [1, BLOCK_D]."""
+    channel = tl.arange(0, BLOCK_D)
+    return tl.load(vectors + head * HEAD_DIM + channel, channel < HEAD_DIM, 0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def _add_to_vector(vectors: T, head: T, block: T, HEAD_DIM: tl.constexpr) -> None:
+    """Adds the sum of a block's rows to one head's row."""
+    channel = tl.arange(0, block.shape[1])
+    tl.atomic_add(vectors + head * HEAD_DIM + channel, tl.sum(block, 0), channel < HEAD_DIM, sem="relaxed")
+
+
+@triton.jit
+def _segment_difference(segment_keys: T, head: T, heads: T, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr) -> T:
+    same = _load_vector(segment_keys, head, HEAD_DIM, BLOCK_D)
+    return same - _load_vector(segment_keys, heads + head, HEAD_DIM, BLOCK_D)
+
+
+@triton.jit
+def _span_keys(spans: T, row: T, block: T, queries: T, keys: T, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> T:
+    """The range of keys that a block of queries does not skip."""
+    first, _, _, end = load_span(spans, row, block, queries, BLOCK_M)
+    return first * BLOCK_N, tl.minimum(end * BLOCK_N, keys)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def relative_bias(
+    q: T, content_q: T, bias: T, contrast: T, spans: T, stride_qb: T, stride_qm: T,
+    content_bias: T, position_bias: T, position_keys: T, table_of_row: T, query_position: T, zero: T, offsets: T,
+    segment_bias: T, segment_keys: T, scale: T, queries: T, keys: T, heads: T,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """`bias` and `contrast`, and `content_q` = q + u, which the attention kernels take as their queries."""
+    row, head, block = program(queries, heads, BLOCK_M)
+    start_m = block * BLOCK_M
+    m, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    q += row * stride_qb + head * HEAD_DIM
+    content_q += (row * queries * heads + head) * HEAD_DIM
+    position_keys += (tl.load(table_of_row + row) * offsets * heads + head) * HEAD_DIM
+
+    q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
+    u = _load_vector(content_bias, head, HEAD_DIM, BLOCK_D)
+    store_block(content_q, heads * HEAD_DIM, start_m, queries, q_i + u, HEAD_DIM)
+    position_q = (q_i + _load_vector(position_bias, head, HEAD_DIM, BLOCK_D)).to(q_i.dtype)
+    if segment_keys is not None:
+        segment_q = q_i + _load_vector(segment_bias, head, HEAD_DIM, BLOCK_D)
+        contrast_i = tl.sum(segment_q * _segment_difference(segment_keys, head, heads, HEAD_DIM, BLOCK_D), 1)
+        tl.store(contrast + (row * heads + head) * padded(queries) + start_m + m, contrast_i * (scale * LOG2_E))
+
+    shift = load_shift(query_position, zero, row, start_m + m, queries)
+    low, high = _span_keys(spans, row, block, queries, keys, BLOCK_M, BLOCK_N)
+    askew = n[None, :] - shift[:, None]
+    for band in range(tl.maximum(low + tl.min(shift), 0), high + tl.max(shift), BLOCK_N):
+        r = load_block(position_keys, heads * HEAD_DIM, band, offsets, BLOCK_N, HEAD_DIM, BLOCK_D)
+        tile = dense_tile(bias, row * heads + head, start_m, band, m[:, None], askew, queries, keys)
+        tl.store(tile, dot(position_q, tl.trans(r)) * (scale * LOG2_E), within(band + askew, low, high))
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def relative_backward_queries(
+    q: T, dq: T, dbias: T, dcontrast: T, spans: T, stride_qb: T, stride_qm: T, stride_dqb: T, stride_dqm: T,
+    dcontent_bias: T, dposition_bias: T, dsegment_bias: T, dsegment_keys: T,
+    position_keys: T, table_of_row: T, query_position: T, zero: T, offsets: T,
+    segment_bias: T, segment_keys: T, scale: T, queries: T, keys: T, heads: T,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """Completes `dq`, which holds the gradient of `content_q`, and adds to the fp32 gradients of the four vectors."""
+    row, head, block = program(queries, heads, BLOCK_M)
+    start_m = block * BLOCK_M
+    m, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    q += row * stride_qb + head * HEAD_DIM
+    dq += row * stride_dqb + head * HEAD_DIM
+    position_keys += (tl.load(table_of_row + row) * offsets * heads + head) * HEAD_DIM
+
+    shift = load_shift(query_position, zero, row, start_m + m, queries)
+    low, high = _span_keys(spans, row, block, queries, keys, BLOCK_M, BLOCK_N)
+    askew = n[None, :] - shift[:, None]
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for band in range(tl.maximum(low + tl.min(shift), 0), high + tl.max(shift), BLOCK_N):
+        tile = dense_tile(dbias, row * heads + head, start_m, band, m[:, None], askew, queries, keys)
+        ds = tl.load(tile, within(band + askew, low, high), 0)
+        acc = dot(ds, load_block(position_keys, heads * HEAD_DIM, band, offsets, BLOCK_N, HEAD_DIM, BLOCK_D), acc)
+
+    dq_content = load_block(dq, stride_dqm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D).to(tl.float32)
+    _add_to_vector(dcontent_bias, head, dq_content, HEAD_DIM)
+    _add_to_vector(dposition_bias, head, acc * scale, HEAD_DIM)
+    dq_i = dq_content + acc * scale
+    if segment_keys is not None:
+        dcontrast_i = tl.load(dcontrast + (row * heads + head) * padded(queries) + start_m + m)[:, None] * scale
+        dq_segment = dcontrast_i * _segment_difference(segment_keys, head, heads, HEAD_DIM, BLOCK_D)
+        _add_to_vector(dsegment_bias, head, dq_segment, HEAD_DIM)
+        dq_i += dq_segment
+        q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
+        ddifference = dcontrast_i * (q_i + _load_vector(segment_bias, head, HEAD_DIM, BLOCK_D))
+        _add_to_vector(dsegment_keys, head, ddifference, HEAD_DIM)
+        _add_to_vector(dsegment_keys, heads + head, -ddifference, HEAD_DIM)
+    tl.debug_barrier()  # Every thread has read `dq` before any overwrites it.
+    store_block(dq, stride_dqm, start_m, queries, dq_i, HEAD_DIM)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def relative_backward_keys(
+    q: T, dbias: T, dposition_keys: T, spans: T, stride_qb: T, stride_qm: T,
+    position_bias: T, table_of_row: T, query_position: T, zero: T, offsets: T,
+    scale: T, queries: T, keys: T, heads: T,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds one row's share to the fp32 gradient of the position keys. A program owns a band of offsets."""
+    row, head, block = program(offsets, heads, BLOCK_N)
+    band = block * BLOCK_N
+    m, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    q += row * stride_qb + head * HEAD_DIM
+    v = _load_vector(position_bias, head, HEAD_DIM, BLOCK_D)
+
+    acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
+    for block_m in range(tl.cdiv(queries, BLOCK_M)):
+        start_m = block_m * BLOCK_M
+        shift = load_shift(query_position, zero, row, start_m + m, queries)
+        low, high = _span_keys(spans, row, block_m, queries, keys, BLOCK_M, BLOCK_N)
+        reaches_band = (low + shift < band + BLOCK_N) & (high + shift > band)
+        if tl.max(reaches_band.to(tl.int32)) > 0:
+            askew = n[:, None] - shift[None, :]
+            tile = dense_tile(dbias, row * heads + head, start_m, band, m[None, :], askew, queries, keys)
+            q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
+            acc = dot(tl.load(tile, within(band + askew, low, high), 0), (q_i + v).to(q_i.dtype), acc)
+
+    entries = (tl.load(table_of_row + row) * offsets + band + n[:, None]) * heads + head
+    pointers = dposition_keys + entries * HEAD_DIM + tl.arange(0, BLOCK_D)[None, :]
+    tl.atomic_add(pointers, acc * scale, inside(band, offsets, BLOCK_N, HEAD_DIM, BLOCK_D), sem="relaxed")
