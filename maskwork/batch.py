@@ -107,15 +107,21 @@ def _pattern(rows: Sequence[Tokens]) -> Literal["full", "causal"] | None:
     return "causal" if all(np.ndim(row.rank) and (np.diff(row.rank) > 0).all() for row in rows) else None
 
 
-def collate(examples: Sequence[Example], first_row: int, device: torch.device | str = "cpu") -> Batch:
-    """Stack examples into a batch on a device, through pinned memory if that is a GPU."""
+def to_device(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:
+    """A host array on a device. The copy to a GPU goes through pinned memory, so the host does not wait for it."""
     import torch
 
-    pinned = torch.device(device).type == "cuda"
+    tensor = torch.from_numpy(array)
+    if torch.device(device).type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def collate(examples: Sequence[Example], first_row: int, device: torch.device | str = "cpu") -> Batch:
+    """Stack examples into a batch on a device, through pinned memory if that is a GPU."""
 
     def send(array: NDArray[Any]) -> torch.Tensor:
-        tensor = torch.from_numpy(array)
-        return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=True)
+        return to_device(array, device)
 
     def stack(values: Sequence[Any], lengths: Sequence[int], fill: int, dtype: type) -> torch.Tensor:
         # At least one column, so that a batch without targets runs the same code as any other.

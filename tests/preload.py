@@ -3,11 +3,11 @@
 import importlib
 
 from maskwork.config import FAMILIES
-from maskwork.model_parallel.megatron_adapter import mappings
+from maskwork.model_parallel.tensor_parallel import megatron_mappings
 from maskwork.training.deepspeed.patches import load_deepspeed
 
 load_deepspeed()
-mappings()
+megatron_mappings()
 for module in (
     "maskwork.launcher.cli",
     "maskwork.training.run",

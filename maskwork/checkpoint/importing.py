@@ -67,14 +67,14 @@ class ImportedWeights:
 
     def _supplied_specs(self) -> dict[str, ParamSpec]:
         """The parameters that the files supply: all that the model needs, and a pooler for a later classifier."""
-        needed = build_model(self.config).store.specs
+        needed = build_model(self.config).params.specs
         hf_names = {name: entry.hf_name for entry in self.adapter.entries(self.config) for name in entry.names}
         if missing := sorted({hf_names[name] for name in needed} - self.tensors.shapes.keys()):
             raise UserError(f"{self.tensors.path} lacks {len(missing)} tensors: {', '.join(missing[:5])}.")
         pooler = [name for name in hf_names if name.startswith("pooler.") and hf_names[name] in self.tensors]
         if not pooler:
             return needed
-        classifier = build_model(self.config.changed(head="classify", labels=("",))).store.specs
+        classifier = build_model(self.config.changed(head="classify", labels=("",))).params.specs
         return {name: classifier[name] for name in pooler} | needed
 
     def _check_shapes(self) -> None:

@@ -99,4 +99,4 @@ def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> S
     config = resolve_model(run_config.model.changed(init_from=None, word_vectors=None), run_config.data.seq_len)
     weights = PrefixedReader(checkpoint, "weights")
     run_folder = checkpoint.folder.absolute().parent.parent
-    return SavedModel(name, config, build_model(config).store.specs, weights, run_folder, run_config)
+    return SavedModel(name, config, build_model(config).params.specs, weights, run_folder, run_config)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskwork.model_parallel.mesh import Axis
+from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import Model
 
@@ -56,7 +56,7 @@ def read_whole(weights: Weights, spec: ParamSpec) -> Tensor:
 
 def fill_model(model: Model, weights: Weights, device: torch.device, dtype: torch.dtype = torch.float32) -> Model:
     """Give an unsharded model its memory and values, for use outside the engine."""
-    model.store.allocate(model, device, dtype)
-    for name, parameter in model.store.by_name.items():
-        parameter.data.copy_(weights.read(name, model.store.specs[name].shard(Axis())).view(parameter.shape))
+    model.params.allocate(model, device, dtype)
+    for name, parameter in model.params.by_name.items():
+        parameter.data.copy_(weights.read(name, model.params.specs[name].shard(Mesh())).view(parameter.shape))
     return model

@@ -78,9 +78,9 @@ def _hidden_states(predictor: Predictor, examples: list[Example], memory: Recurr
     outputs: list[Tensor] = []
     for layer, states in model.trace(ctx):
         if outputs and not isinstance(layer, Block):  # The norm that ends an encoder.
-            outputs[-1] = states[0]
+            outputs[-1] = states.encoder
             break
-        outputs.append(states[0])
+        outputs.append(states.encoder)
     else:
         outputs[-1] = model.head.predict(states, ctx).flatten(0, 1) if model.head else outputs[-1]
     return torch.stack(outputs).view(len(outputs), *ctx.batch.inputs.ids.shape, -1)

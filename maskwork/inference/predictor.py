@@ -53,7 +53,7 @@ def load_predictor(
 ) -> Predictor:
     """The saved model on one device, frozen. `head` replaces the one that it was saved with."""
     model = build_model(saved.config.changed(head=head or saved.config.head))
-    if missing := [name for name in model.store.specs if name not in saved.specs]:
+    if missing := [name for name in model.params.specs if name not in saved.specs]:
         raise UserError(
             f"{saved.name} has no {', '.join(missing[:3])}: it is not trained for this. Use `maskwork finetune` first."
         )

@@ -11,7 +11,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from maskwork.config import Config, named_family, read_settings, set_defaults
 from maskwork.errors import UserError
 from maskwork.models import build_model
-from maskwork.models.layers.base import Workload
+from maskwork.models.layers.cost import Workload
 from maskwork.training.layout import divisors, layout_problem, stage_spans, workload
 from maskwork.training.memory_model import StageSize, rank_memory, rank_traffic
 from maskwork.training.resolve import resolve_settings, with_expected_vocabulary

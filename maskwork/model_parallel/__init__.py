@@ -1,1 +1,1 @@
-"""Which rank holds what: the mesh, sharded parameters and activations, and pipeline stages."""
+"""Which rank holds what: the mesh, sharded parameters, the tensor-parallel layers, and the cuts between stages."""

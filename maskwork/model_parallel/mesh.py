@@ -1,30 +1,28 @@
-"""A rank's place among the ranks."""
+"""A rank's place on the three axes of parallelism: tensor (tp), data (dp) and pipeline (pp)."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Axis:
-    index: int = 0
-    size: int = 1
-
-
-@dataclass(frozen=True)
 class Mesh:
-    """Tensor peers are neighbours, so that they share a node; stages are furthest apart."""
+    """This rank's index on each axis, and the axes' sizes. The default is a single process."""
 
-    tensor: Axis = Axis()
-    data: Axis = Axis()
-    pipeline: Axis = Axis()
+    tp_rank: int = 0
+    tp_size: int = 1
+    dp_rank: int = 0
+    dp_size: int = 1
+    pp_rank: int = 0
+    pp_size: int = 1
 
     @classmethod
-    def of(cls, rank: int, ranks: int, tensor: int, pipeline: int) -> "Mesh":
-        data = ranks // (tensor * pipeline)
-        return cls(
-            Axis(rank % tensor, tensor), Axis(rank // tensor % data, data), Axis(rank // (tensor * data), pipeline)
-        )
+    def of(cls, rank: int, world_size: int, tp_size: int, pp_size: int) -> "Mesh":
+        """Tensor peers are neighbours, so that they share a node. Pipeline stages are furthest apart."""
+        dp_size = world_size // (tp_size * pp_size)
+        tensor_group, tp_rank = divmod(rank, tp_size)
+        pp_rank, dp_rank = divmod(tensor_group, dp_size)
+        return cls(tp_rank, tp_size, dp_rank, dp_size, pp_rank, pp_size)
 
     def rows(self, global_size: int) -> range:
         """This rank's rows of the global batch."""
-        share = global_size // self.data.size
-        return range(self.data.index * share, (self.data.index + 1) * share)
+        share = global_size // self.dp_size
+        return range(self.dp_rank * share, (self.dp_rank + 1) * share)

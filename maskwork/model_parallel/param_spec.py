@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from maskwork.model_parallel.mesh import Axis
+from maskwork.model_parallel.mesh import Mesh
 
 
 class Box(NamedTuple):
@@ -25,6 +25,7 @@ class Box(NamedTuple):
         return self.rows * self.columns
 
     def overlap(self, other: "Box") -> "Box":
+        """The intersection, which may be empty."""
         row = max(self.row, other.row)
         column = max(self.column, other.column)
         rows = min(self.row + self.rows, other.row + other.rows) - row
@@ -32,43 +33,49 @@ class Box(NamedTuple):
         return Box(row, max(0, rows), column, max(0, columns))
 
     def slices(self, within: "Box | None" = None) -> tuple[slice, slice]:
+        """Indices of this box in the whole matrix, or in a matrix that holds only `within`."""
         row, column = (self.row - within.row, self.column - within.column) if within else (self.row, self.column)
         return slice(row, row + self.rows), slice(column, column + self.columns)
 
 
 @dataclass(frozen=True)
 class ParamSpec:
+    """A parameter as it is stored: its name, whole shape, sharding and first values, the same on every layout."""
+
     name: str
     shape: tuple[int, ...]
-    split: int | None
+    tp_dim: int | None
     """The dimension, 0 or 1, that the tensor group shares out. Rows are padded to a multiple of its size."""
     std: float
     mean: float
     decays: bool
+    """Whether weight decay applies."""
 
-    def local_shape(self, ranks: int) -> tuple[int, ...]:
-        return tuple(-(-size // ranks) if dim == self.split else size for dim, size in enumerate(self.shape))
+    def local_shape(self, tp_size: int) -> tuple[int, ...]:
+        """The shape of one tensor rank's shard, padding included."""
+        return tuple(math.ceil(size / tp_size) if dim == self.tp_dim else size for dim, size in enumerate(self.shape))
 
-    def shard(self, tensor: Axis) -> Box:
-        """A rank's share, padding included."""
-        _, rows, _, columns = Box.whole(self.local_shape(tensor.size))
-        return Box(tensor.index * rows * (self.split == 0), rows, tensor.index * columns * (self.split == 1), columns)
+    def shard(self, mesh: Mesh) -> Box:
+        """Where a rank's shard lies in the whole tensor. Its padding reaches past the last row."""
+        box = Box.whole(self.local_shape(mesh.tp_size))
+        if self.tp_dim == 0:
+            return box._replace(row=mesh.tp_rank * box.rows)
+        if self.tp_dim == 1:
+            return box._replace(column=mesh.tp_rank * box.columns)
+        return box
 
-    def boxes(self, tensor: Axis, start: int, length: int) -> Iterator[tuple[int, Box]]:
-        """A flat range of a rank's share as at most three boxes, each with its offset in the range.
+    def boxes(self, mesh: Mesh, start: int, length: int) -> Iterator[tuple[int, Box]]:
+        """A range of a rank's flattened shard as boxes, each with its offset in the range. Padding is left out.
 
-        Padding is left out.
+        There are at most three: the rest of a row, whole rows, and the beginning of a row.
         """
-        shard, at, end = self.shard(tensor), start, start + length
+        shard, at, end = self.shard(mesh), start, start + length
         while at < end:
             row, column = divmod(at, shard.columns)
-            rows = 0 if column else (end - at) // shard.columns
-            box = Box(
-                shard.row + row,
-                rows or 1,
-                shard.column + column,
-                shard.columns if rows else min(end - at, shard.columns - column),
-            )
+            if column == 0 and end - at >= shard.columns:
+                box = Box(shard.row + row, (end - at) // shard.columns, shard.column, shard.columns)
+            else:
+                box = Box(shard.row + row, 1, shard.column + column, min(end - at, shard.columns - column))
             if (real := box.overlap(Box.whole(self.shape))).size:
                 yield at - start, real
             at += box.size

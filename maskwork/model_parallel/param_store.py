@@ -12,25 +12,28 @@ from maskwork.model_parallel.param_spec import ParamSpec
 class ParamStore:
     """Makes parameters under a prefix. Asking twice for one name ties the two uses, even across stages."""
 
-    tensor_size: int = 1
+    tp_size: int = 1
     prefix: str = ""
     specs: dict[str, ParamSpec] = field(default_factory=dict)
     by_name: dict[str, nn.Parameter] = field(default_factory=dict)
 
     def __truediv__(self, name: str) -> "ParamStore":
+        """The same store under a longer prefix: `params / "norm"`."""
         return replace(self, prefix=self.name(name))
 
     def name(self, name: str) -> str:
         return f"{self.prefix}.{name}" if self.prefix else name
 
-    def random(self, name: str, *shape: int, std: float, split: int | None = None) -> nn.Parameter:
-        return self._make(ParamSpec(self.name(name), shape, split, std, 0.0, decays=True))
+    def random(self, name: str, *shape: int, std: float, tp_dim: int | None = None) -> nn.Parameter:
+        """A weight that starts normally distributed, and that weight decay applies to."""
+        return self._make(ParamSpec(self.name(name), shape, tp_dim, std, 0.0, decays=True))
 
-    def constant(self, name: str, *shape: int, value: float = 0.0, split: int | None = None) -> nn.Parameter:
+    def constant(self, name: str, *shape: int, value: float = 0.0, tp_dim: int | None = None) -> nn.Parameter:
         """A bias or a norm's gain, which weight decay leaves alone."""
-        return self._make(ParamSpec(self.name(name), shape, split, 0.0, value, decays=False))
+        return self._make(ParamSpec(self.name(name), shape, tp_dim, 0.0, value, decays=False))
 
     def used_by(self, module: nn.Module) -> list[str]:
+        """The names of a module's parameters."""
         used = {id(parameter) for parameter in module.parameters()}
         return [name for name, parameter in self.by_name.items() if id(parameter) in used]
 
@@ -48,5 +51,5 @@ class ParamStore:
     def _make(self, spec: ParamSpec) -> nn.Parameter:
         if spec.name not in self.specs:
             self.specs[spec.name] = spec
-            self.by_name[spec.name] = nn.Parameter(torch.empty(spec.local_shape(self.tensor_size), device="meta"))
+            self.by_name[spec.name] = nn.Parameter(torch.empty(spec.local_shape(self.tp_size), device="meta"))
         return self.by_name[spec.name]

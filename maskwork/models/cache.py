@@ -1,6 +1,7 @@
 """What outlives a forward pass: each lane's memory in training, and keys and values in decoding."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +10,10 @@ from maskwork.batch import Batch
 
 
 class RecurrentMemory:
-    """New memory waits for `commit`, so that running a layer twice is harmless."""
+    """What layers carry along each lane from step to step: Transformer-XL's `mems`, or an LSTM's state.
+
+    New memory is staged, and takes effect at `commit`, so that running a layer twice is harmless.
+    """
 
     def __init__(
         self, shapes: Mapping[str, tuple[int, ...]], rows: range, device: torch.device, dtype: torch.dtype
@@ -34,26 +38,37 @@ class RecurrentMemory:
         self._staged.clear()
 
 
+class KeyValues(NamedTuple):
+    """What attention attends to: keys and values [rows, length, heads, size], and what decides who sees them."""
+
+    k: Tensor
+    v: Tensor
+    document: Tensor
+    rank: Tensor
+
+
 class KeyValueCache:
-    """Per layer: keys, values, and their documents and ranks."""
+    """The KV cache of decoding, by layer."""
 
     def __init__(self) -> None:
         self.length = 0
-        self.own: dict[str, tuple[Tensor, ...]] = {}
-        self.encoded: dict[str, tuple[Tensor, ...]] = {}
+        self.self_attention: dict[str, KeyValues] = {}
+        self.cross_attention: dict[str, KeyValues] = {}
         """Of the encoder's output, once per prompt: its beams share them."""
 
-    def extend(self, name: str, *new: Tensor) -> tuple[Tensor, ...]:
-        if name in self.own:
-            new = tuple(torch.cat((old, more), 1) for old, more in zip(self.own[name], new, strict=True))
-        self.own[name] = new
+    def extend(self, name: str, new: KeyValues) -> KeyValues:
+        """Append to a layer's keys and values, and return all of them."""
+        if name in self.self_attention:
+            new = KeyValues(*(torch.cat(pair, 1) for pair in zip(self.self_attention[name], new, strict=True)))
+        self.self_attention[name] = new
         return new
 
     def advance(self, tokens: int, rows: Tensor | None, prompts: Tensor | None) -> None:
         """Keep that many of the last pass's tokens, and go on with the given rows and prompts."""
         self.length += tokens
-        for name, tensors in self.own.items():
-            kept = (x[:, : self.length] for x in tensors)
-            self.own[name] = tuple(x if rows is None else x.index_select(0, rows) for x in kept)
+        for name, keys in self.self_attention.items():
+            kept = (x[:, : self.length] for x in keys)
+            self.self_attention[name] = KeyValues(*(x if rows is None else x.index_select(0, rows) for x in kept))
         if prompts is not None:
-            self.encoded = {name: tuple(x[prompts] for x in tensors) for name, tensors in self.encoded.items()}
+            for name, keys in self.cross_attention.items():
+                self.cross_attention[name] = KeyValues(*(x[prompts] for x in keys))

@@ -64,7 +64,7 @@ def resolve_model(settings: ModelSettings, seq_len: int) -> ModelConfig:
     return ModelConfig.from_settings(settings, spec.traits)
 
 
-def build_model(config: ModelConfig, tensor_size: int = 1) -> Model:
+def build_model(config: ModelConfig, tp_size: int = 1) -> Model:
     """The whole model, as yet without memory for its parameters."""
-    params = ParamStore(tensor_size)
+    params = ParamStore(tp_size)
     return Model(config, get_model_spec(config.family).layers(params, config), params)

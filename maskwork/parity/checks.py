@@ -20,7 +20,7 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import fill_model
 from maskwork.config import OptimizerConfig
 from maskwork.errors import UserError
-from maskwork.model_parallel.mesh import Axis
+from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import ForwardContext, Model, build_model
 from maskwork.models.layers.block import Block
 from maskwork.models.registry import get_model_spec
@@ -93,7 +93,7 @@ class Comparison:
 
     def __init__(self, model: Model, reference: HFReference) -> None:
         self.model, self.reference = model, reference
-        self.params = model.store.by_name
+        self.params = model.params.by_name
         # A tied parameter is here under each of its names.
         self.hf_params: dict[str, Tensor] = dict(reference.model.named_parameters(remove_duplicate=False))
         self.entries = [entry for entry in reference.adapter.entries(model.config) if entry.names[0] in self.params]
@@ -113,10 +113,10 @@ class Comparison:
     def forward(self, batch: Batch) -> Check:
         """Each layer's output, and the logits. It names the first layer that departs."""
         config = self.model.config.changed(head="none")
-        store = self.model.store
+        store = self.model.params
         backbone = Model(config, get_model_spec(config.family).layers(store, config), store)
         outputs = [
-            (layer.name, states[-1] if isinstance(layer, Block) and layer.decodes else states[0])
+            (layer.name, layer.stack.read(states) if isinstance(layer, Block) else states.encoder)
             for layer, states in backbone.trace(ForwardContext(batch))
             if isinstance(layer, Block) or layer.name == "embedding"
         ]
@@ -139,9 +139,9 @@ class Comparison:
 
     def training(self, batches: Iterator[Batch]) -> Iterator[Check]:
         """Both models train on the same batches: ours with our AdamW, and the other with torch's."""
-        specs = self.model.store.specs
+        specs = self.model.params.specs
         flats = {
-            name: FlatPartition(p.data.view(-1), [ParamFragment(specs[name], 0, slice(0, p.numel()), True)], Axis())
+            name: FlatPartition(p.data.view(-1), [ParamFragment(specs[name], 0, slice(0, p.numel()), True)], Mesh())
             for name, p in self.params.items()
         }
         optimizer = Optimizer(_ADAMW, ((specs[name], flat.master) for name, flat in flats.items()), specs, {})

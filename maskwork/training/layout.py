@@ -8,7 +8,7 @@ from maskwork.config import Config, ParallelConfig, Settings
 from maskwork.errors import UserError
 from maskwork.model_parallel.stages import balanced_stages, named_stages
 from maskwork.models import Model, get_model_spec
-from maskwork.models.layers.base import Workload
+from maskwork.models.layers.cost import Workload
 from maskwork.objectives.estimates import expected_targets
 
 _LARGEST_DEFAULT_MICRO = 8

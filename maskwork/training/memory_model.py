@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from maskwork.config import Config
 from maskwork.models import Model
-from maskwork.models.layers.base import Cost, Workload
+from maskwork.models.layers.cost import Cost, Workload
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
 from maskwork.training.deepspeed.config import BUCKET, accumulates_in_fp32, needs_buckets
 from maskwork.training.optim.optimizer import MOMENTS

@@ -121,11 +121,11 @@ def _ready_trainer(job: Job, world: DistContext, clock: PhaseClock, folder: RunF
 def _describe(trainer: Trainer, folder: RunFolder) -> RunInfo:
     config, world, mesh = trainer.config, trainer.world, trainer.mesh
     whole, progress = trainer.engine.whole, trainer.progress
-    parameters = sum(math.prod(spec.shape) for spec in whole.store.specs.values())
+    parameters = sum(math.prod(spec.shape) for spec in whole.params.specs.values())
     work = workload(config)
     logger.info(
         f"Training {config.model.family}, {parameters:,} parameters, on {world.device.type}: "
-        f"tensor {mesh.tensor.size} x pipeline {mesh.pipeline.size} x data {mesh.data.size}, "
+        f"tensor {mesh.tp_size} x pipeline {mesh.pp_size} x data {mesh.dp_size}, "
         f"ZeRO-{config.parallel.zero}, {config.train.precision}, micro-batches of {trainer.engine.micro_size}."
     )
     return RunInfo(

@@ -31,7 +31,7 @@ def own_pieces(trainer: Trainer) -> ShardedStateDict:
         for kind in (WEIGHTS, *flat.moments)
         for name, box, values in flat.pieces(kind, owned_only=True)
     }
-    lanes = _lane_state(trainer) if trainer.mesh.tensor.index == 0 else {}
+    lanes = _lane_state(trainer) if trainer.mesh.tp_rank == 0 else {}
     return pieces | {key: values for key, values in lanes.items() if key[0] != _CURSORS or trainer.reports}
 
 
@@ -43,7 +43,7 @@ def _fill(trainer: Trainer, kind: str, source: Weights) -> None:
 
 
 def start_afresh(trainer: Trainer) -> None:
-    job, specs, model = trainer.job, trainer.engine.whole.store.specs, trainer.config.model
+    job, specs, model = trainer.job, trainer.engine.whole.params.specs, trainer.config.model
     if job.start:
         _fill(trainer, WEIGHTS, PretrainedWeights(job.start, model, specs, job.config.seed))
     elif model.word_vectors and job.bundle:

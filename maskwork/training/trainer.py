@@ -35,7 +35,7 @@ class Trainer:
         self.progress, self.memory = TrainState(), self._empty_memory()
         self.cursors = np.zeros((len(self.rows), job.loaders.train.cursor_size), np.int64)
         # Tensor and pipeline peers read the same rows; one of them speaks for all.
-        self.reports = self.mesh.tensor.index == 0 and self.engine.model.head is not None
+        self.reports = self.mesh.tp_rank == 0 and self.engine.model.head is not None
 
     def count(self, rows: LocalBatch | None) -> Table:
         """This rank's part of the batch's counts."""
@@ -82,10 +82,8 @@ class Trainer:
         """The task's own scores. Data-parallel ranks share the examples."""
         if self.job.score is None:
             return {}
-        everyone, peers = self.world.collective, self.mesh.tensor.size
-        collective = Collective(
-            self.mesh.data.index, self.mesh.data.size, lambda value: everyone.gather(value)[::peers]
-        )
+        everyone, peers = self.world.collective, self.mesh.tp_size
+        collective = Collective(self.mesh.dp_rank, self.mesh.dp_size, lambda value: everyone.gather(value)[::peers])
         scores = self.job.score(Predictor(self.engine.model, self.world.device, self.engine.tp), collective)
         progress = self.progress
         progress.first_scores = progress.first_scores or scores

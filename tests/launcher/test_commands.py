@@ -35,7 +35,7 @@ def test_every_preset_builds_at_another_length(name):
         ).model_dump()
     )[0]
     config = with_vocab_size(config, config.data.vocab_size)
-    specs = build_model(config.model).store.specs
+    specs = build_model(config.model).params.specs
     millions = sum(math.prod(spec.shape) for spec in specs.values()) / 1e6
     assert 0 < expected_targets(config) <= config.data.seq_len and millions == pytest.approx(
         PUBLISHED.get(name, millions), rel=0.01
@@ -113,7 +113,7 @@ def build_one_rank_of_512(rank):
         DistContext(200, 512, 0, torch.device("cpu"), None),
         PhaseClock(),
     )
-    weights = InitialWeights(engine.whole.store.specs, 0)
+    weights = InitialWeights(engine.whole.params.specs, 0)
     for name, box, values in engine.flats[0].pieces("weights"):
         values.copy_(weights.read(name, box))
     held = sum(parameter.numel() for parameter in engine.model.parameters())

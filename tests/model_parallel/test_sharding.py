@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskwork.checkpoint import weights
-from maskwork.model_parallel.mesh import Axis
+from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.model_parallel.stages import balanced_stages
 
@@ -27,7 +27,7 @@ def test_the_boxes_of_any_flat_cuts_tile_the_tensor_once(rows, heads, size, spli
     for rank, share in enumerate(padded.chunk(ranks, split)):
         flat = share.flatten()
         for start, stop in itertools.pairwise(sorted({0, len(flat), *(int(cut * len(flat)) for cut in cuts)})):
-            for offset, box in spec.boxes(Axis(rank, ranks), start, stop - start):
+            for offset, box in spec.boxes(Mesh(rank, ranks), start, stop - start):
                 assert torch.equal(flat[start + offset :][: box.size], whole.flatten(1)[box.slices()].flatten())
                 covered[box.slices()] += 1
     assert (covered == 1).all()

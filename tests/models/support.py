@@ -18,7 +18,7 @@ class NoisyWeights(InitialWeights):
 def random_model(family, folder=None, length=32, **settings):
     shape = {"layers": 3, "width": 32, "heads": 4, "ffn": 40, "vocab_size": 601}
     config = resolve_model(ModelSettings(family=family, **shape | settings), length)
-    specs = build_model(config).store.specs
+    specs = build_model(config).params.specs
     return SavedModel(family, config, specs, NoisyWeights(specs), folder)
 
 

@@ -1,24 +1,23 @@
 from dataclasses import replace
 
+from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.families import gpt
-from maskwork.models.layers.base import Norm, token_table
-from maskwork.models.layers.block import Block, BlockConfig
+from maskwork.models.layers.block import Block
 from maskwork.models.layers.embeddings import Embedding
 from maskwork.models.layers.heads import LanguageHead
-from maskwork.models.layers.token_meta import input_stream, targets
+from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.sublayers import BlockConfig
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, history, launch
 
 
 def layers(params, config):
-    style = BlockConfig(pre_norm=True, rms_norm=True, attention_bias=False, causal=True)
-    head = LanguageHead(config, input_stream, targets, norm=Norm(params / "norm", config, rms=True))
-    blocks = (Block(params / f"blocks.{index}", config, style) for index in range(config.layers))
-    return [
-        Embedding(params, config, normed=False),
-        *blocks,
-        head.project_with(token_table(params, config, 0.02, "head.tokens"), None),
-    ]
+    block = BlockConfig(pre_norm=True, rms_norm=True, attention_bias=False, causal=True, gated=True)
+    head = LanguageHead(
+        config, VocabParallelOutput(params, config, 0.02, "head.tokens"), norm=Norm(params / "norm", config, rms=True)
+    )
+    blocks = (Block(params / f"blocks.{index}", config, block) for index in range(config.layers))
+    return [Embedding(params, config, normed=False), *blocks, head]
 
 
 LEAN = replace(gpt.GPT, layers=layers)

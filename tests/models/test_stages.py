@@ -5,7 +5,7 @@ import torch
 
 from maskwork.batch import collate
 from maskwork.models import ForwardContext
-from maskwork.models.layers.base import Workload
+from maskwork.models.layers.cost import Workload
 from tests.corpus import TRANSFORMERS
 from tests.models.support import loaded, random_model
 from tests.objectives.support import choices, example_of

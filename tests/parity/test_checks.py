@@ -11,7 +11,7 @@ from maskwork.checkpoint.hf import bert
 from maskwork.config import load_config
 from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.models.cache import RecurrentMemory
-from maskwork.models.layers.positions import buckets_of
+from maskwork.models.families.t5 import buckets_of
 from maskwork.parity.checks import Comparison, align
 from maskwork.parity.hf_reference import HFReference
 from tests.models.support import loaded, random_model

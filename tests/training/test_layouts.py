@@ -128,9 +128,9 @@ def record_weights_at_the_end(folder, rank):
     save_last = CheckpointManager.save_last
 
     def recording(checkpointer):
-        engine, store = checkpointer.trainer.engine, checkpointer.trainer.engine.whole.store
+        engine, store = checkpointer.trainer.engine, checkpointer.trainer.engine.whole.params
         digests = {
-            f"{name} {engine.mesh.tensor.index if store.specs[name].split is not None else ''}": hashlib.sha256(
+            f"{name} {engine.mesh.tp_rank if store.specs[name].tp_dim is not None else ''}": hashlib.sha256(
                 store.by_name[name].detach().float().numpy().tobytes()
             ).hexdigest()
             for name in store.used_by(engine.model)

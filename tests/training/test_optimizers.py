@@ -44,8 +44,8 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
     ).ok()
     config = load_config(tmp_path / "config.yaml")
     model = build_model(config.model)
-    fill_model(model, InitialWeights(model.store.specs, 0), torch.device("cpu"))
-    named = model.store.by_name
+    fill_model(model, InitialWeights(model.params.specs, 0), torch.device("cpu"))
+    named = model.params.by_name
     optimizer = OPTIMIZERS[name](
         [
             {"params": [p], "weight_decay": config.optimizer.weight_decay * ("norm" not in key)}

@@ -8,36 +8,42 @@ from torch import Tensor
 
 from maskwork import ops
 from maskwork.config import ModelConfig
+from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
-from maskwork.models.layers.base import Layer, Linear, Norm, token_table
-from maskwork.models.layers.block import Block, BlockConfig
+from maskwork.models.layers.base import Layer, States
+from maskwork.models.layers.block import Block
 from maskwork.models.layers.embeddings import Embedding
-from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead, Loss, cross_entropy
-from maskwork.models.layers.span_heads import SpanHead
-from maskwork.models.layers.token_meta import States, first_and_targets, input_stream, targets
+from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead, Loss, SpanHead, cross_entropy
+from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.sublayers import BlockConfig
+from maskwork.models.layers.token_meta import targets
 from maskwork.models.spec import ModelSpec
 
 
+def _cls_and_targets(ctx: ForwardContext) -> Tensor:
+    return torch.nn.functional.pad(ctx.batch.targets, (1, 0))
+
+
 class MaskedHead(LanguageHead):
+    """The masked-LM head and, with `model.next_sentence`, next-sentence prediction from the CLS token."""
+
     def __init__(self, params: ParamStore, config: ModelConfig) -> None:
-        super().__init__(config, input_stream, first_and_targets if config.next_sentence else targets, narrowed=True)
-        self.project_with(
-            token_table(params, config, config.init_std), params.constant("head.bias", config.vocab_size or 0, split=0)
-        )
-        self.dense = Linear(params / "head.dense", config.width, config.width, config.init_std)
+        width, std = config.width, config.init_std
+        output = VocabParallelOutput(params, config, std, bias=True)
+        positions = _cls_and_targets if config.next_sentence else targets
+        super().__init__(config, output, output_positions=positions, pre_gathered=True)
+        self.dense = Linear(params / "head.dense", width, width, std)
         self.norm = Norm(params / "head.norm", config)
-        self.pooler = (
-            Linear(params / "pooler", config.width, config.width, config.init_std) if config.next_sentence else None
-        )
-        self.pair = Linear(params / "head.pair", config.width, 2, config.init_std) if config.next_sentence else None
+        self.pooler = Linear(params / "pooler", width, width, std) if config.next_sentence else None
+        self.pair = Linear(params / "head.pair", width, 2, std) if config.next_sentence else None
         # UniLM's smoothing spares padding, which is id 0 in BERT's vocabularies and in ours.
         self.unsmoothed = 0 if config.family == "unilm" else None
 
     def transform(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        normed: Tensor = self.norm(
-            ops.activation(self.dense.product(x), self.dense.bias, str(self.config.activation)), ctx
-        )
+        x = ops.activation(self.dense.forward_no_bias(x), self.dense.bias, self.config.activation)
+        normed: Tensor = self.norm(x, ctx.tp.without_sp())
         return normed
 
     def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
@@ -53,11 +59,10 @@ class MaskedHead(LanguageHead):
 def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
     embedding = Embedding(params, config, normed=True)
     head = _head(params, config)
-    last = config.layers - 1
-    blocks = (
-        Block(params / f"blocks.{index}", config, BlockConfig(), only=head.readout if index == last else None)
-        for index in range(config.layers)
-    )
+    blocks = []
+    for index in range(config.layers):
+        output_positions = head.output_positions if index == config.layers - 1 else None
+        blocks.append(Block(params / f"blocks.{index}", config, BlockConfig(), output_positions=output_positions))
     return [embedding, *blocks, head]
 
 

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from maskwork import ops
 from maskwork.config import ModelConfig
+from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.families.elmo_heads import LayersHead, MixHead, WordHead, rows_by_direction
 from maskwork.models.forward_context import ForwardContext
-from maskwork.models.layers.base import Cost, Layer, Linear, Workload
-from maskwork.models.layers.token_meta import States, input_stream
+from maskwork.models.layers.base import Layer, States
+from maskwork.models.layers.cost import Cost, Workload
+from maskwork.models.layers.token_meta import input_tokens
 from maskwork.models.spec import ModelSpec
 
 CHARACTERS = 261
@@ -58,7 +60,7 @@ class WordEncoder(Layer):
         )
         x = self.highways(x.relu() if self.config.activation == "relu" else x.tanh())
         x = self.projection(x) if self.projection else x
-        return (x if self.config.head == "lm" else torch.cat((x, x), 1),)
+        return States(x if self.config.head == "lm" else torch.cat((x, x), 1))
 
     def cost(self, work: Workload) -> Cost:
         shape, width = self.config.characters, self.config.width
@@ -94,9 +96,9 @@ class LstmLayer(Layer):
         self.memory_shapes[self.name] = (2, config.width + config.ffn)
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
-        stream, batch = ctx.cached(input_stream), ctx.batch
-        x = ops.dropout(states[-1], ctx.drop(self.name, stream.places.flatten())).view(*stream.places.shape, -1)
-        lengths = (stream.document >= 0).sum(1)
+        tokens, batch = ctx.cached(input_tokens), ctx.batch
+        x = ops.dropout(states.encoder, ctx.drop(self.name, tokens.dropout_ids.flatten())).view(*tokens.shape, -1)
+        lengths = (tokens.document >= 0).sum(1)
         carried = x.new_zeros(len(x), *self.memory_shapes[self.name])
         if ctx.memory:
             carried = ctx.memory.recall(self.name, batch) * (batch.history > 0)[:, None, None]
@@ -105,7 +107,8 @@ class LstmLayer(Layer):
         )
         if ctx.memory:
             ctx.memory.stage(self.name, batch, carried)
-        return *states, (outputs + x if self.skip else outputs).flatten(0, 1)
+        outputs = outputs + x if self.skip else outputs
+        return States(outputs.flatten(0, 1), earlier=(*states.earlier, states.encoder))
 
     def _each_row_one_way(
         self, x: Tensor, carried: Tensor, lengths: Tensor, ctx: ForwardContext
@@ -120,7 +123,7 @@ class LstmLayer(Layer):
 
     def _both_ways(self, x: Tensor, carried: Tensor, lengths: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
         ahead, behind = x.chunk(2, 2)
-        mirror = ((lengths[:, None] - 1 - ctx.cached(input_stream).index) % x.shape[1])[:, :, None].expand_as(behind)
+        mirror = ((lengths[:, None] - 1 - ctx.cached(input_tokens).index) % x.shape[1])[:, :, None].expand_as(behind)
         ahead, first = self.directions[0](ahead, carried[:, 0], lengths)
         behind, second = self.directions[1](behind.gather(1, mirror), carried[:, 1], lengths)
         return torch.cat((ahead, behind.gather(1, mirror)), 2), torch.stack((first, second), 1)

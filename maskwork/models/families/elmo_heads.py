@@ -8,19 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskwork import ops
+from maskwork.batch import to_device
 from maskwork.config import ModelConfig
+from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
-from maskwork.models.layers.base import Cost, Linear, Workload, send, token_table
+from maskwork.models.layers.base import States
+from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.heads import Head, LanguageHead, Loss, cross_entropy
-from maskwork.models.layers.token_meta import States, input_stream, targets
+from maskwork.models.layers.token_meta import input_tokens
 
 
 def rows_by_direction(ctx: ForwardContext) -> list[Tensor]:
     rows = (
         [row for row, backward in enumerate(ctx.batch.directions) if backward == wanted] for wanted in (False, True)
     )
-    return [send(chosen, torch.int64, ctx.batch.rows) for chosen in rows]
+    return [to_device(np.array(chosen, np.int64), ctx.batch.rows.device) for chosen in rows]
 
 
 def sampling_chance(words: Tensor, size: int) -> Tensor:
@@ -32,11 +36,9 @@ class WordHead(LanguageHead):
     """Trains on a sample of the words, shared by a direction's rows in a step; evaluates on all."""
 
     def __init__(self, params: ParamStore, config: ModelConfig) -> None:
-        super().__init__(config, input_stream, targets, final_dropout=True)
-        self.size = config.vocab_size or 0
-        self.project_with(
-            token_table(params, config, config.width**-0.5, "head.tokens"), params.constant("head.bias", self.size)
-        )
+        output = VocabParallelOutput(params, config, config.width**-0.5, "head.tokens", bias=True)
+        super().__init__(config, output, final_dropout=True)
+        self.size = config.vocab_size
         self.negatives = config.negatives if config.negatives < self.size else 0
 
     def loss(self, x: Tensor, ctx: ForwardContext) -> Loss:
@@ -45,14 +47,14 @@ class WordHead(LanguageHead):
         losses = x.new_zeros(ctx.batch.labels.shape, dtype=torch.float32)
         for direction, rows in enumerate(ctx.cached(rows_by_direction)):
             draws = np.random.default_rng([ctx.seed, ctx.step, direction]).random(self.negatives)
-            negatives = send((np.exp(draws * math.log(self.size + 1)).astype(np.int64) - 1).tolist(), torch.int64, x)
+            negatives = to_device(np.exp(draws * math.log(self.size + 1)).astype(np.int64) - 1, x.device)
             losses[rows] = self._sampled(x[rows], ctx.batch.labels[rows], negatives)
         return Loss.of(ctx, "target", losses)
 
     def _sampled(self, x: Tensor, labels: Tensor, negatives: Tensor) -> Tensor:
         gold = labels.clamp(min=0)
-        true = (x * F.embedding(gold, self.table)).sum(2, dtype=torch.float32) + self._offset(gold, most=1)
-        false = ops.linear(x, F.embedding(negatives, self.table), None) + self._offset(negatives)
+        true = (x * F.embedding(gold, self.output.weight)).sum(2, dtype=torch.float32) + self._offset(gold, most=1)
+        false = ops.linear(x, F.embedding(negatives, self.output.weight), None) + self._offset(negatives)
         logits = torch.cat((true[..., None], false.masked_fill(gold[..., None] == negatives, -torch.inf)), 2)
         return cross_entropy(logits, labels.clamp(max=0))
 
@@ -61,9 +63,9 @@ class WordHead(LanguageHead):
 
         The label is there at most once, as its copies are hidden. Counting those would inflate frequent words.
         """
-        assert self.bias is not None
+        assert self.output.bias is not None
         expected = self.negatives * sampling_chance(words, self.size)
-        return F.embedding(words, self.bias[:, None])[..., 0] - torch.log(
+        return F.embedding(words, self.output.bias[:, None])[..., 0] - torch.log(
             expected.clamp(max=most) if most else expected
         )
 
@@ -78,7 +80,7 @@ class LayersHead(Head):
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Every layer's vectors, [layers + 1, rows, length, 2 * width]."""
-        return torch.stack(states).view(len(states), *ctx.batch.inputs.ids.shape, -1)
+        return torch.stack((*states.earlier, states.encoder)).unflatten(1, ctx.batch.inputs.ids.shape)
 
 
 class MixHead(Head):
@@ -97,15 +99,15 @@ class MixHead(Head):
         return Loss.of(ctx, "target", losses)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
-        stream = ctx.cached(input_stream)
-        mixed = self.gain * (self.mix.softmax(0)[:, None, None] * torch.stack(states)).sum(0)
+        tokens = ctx.cached(input_tokens)
+        mixed = self.gain * (self.mix.softmax(0)[:, None, None] * torch.stack((*states.earlier, states.encoder))).sum(0)
         x = (
-            self.inner(ops.dropout(mixed, ctx.drop("head.input", stream.places.flatten())))
+            self.inner(ops.dropout(mixed, ctx.drop("head.input", tokens.dropout_ids.flatten())))
             .relu()
-            .unflatten(0, stream.places.shape)
+            .unflatten(0, tokens.shape)
         )
         first, second = (
-            (x * ((stream.document >= 0) & (stream.segment == side))[..., None]).amax(1) for side in (0, 1)
+            (x * ((tokens.document >= 0) & (tokens.segment == side))[..., None]).amax(1) for side in (0, 1)
         )
         logits: Tensor = self.output(torch.cat((first, second, first * second, (first - second).abs()), 1))
         return logits[:, None]

@@ -4,11 +4,13 @@ from typing import Any
 
 from maskwork.config import ModelConfig, ModelSettings
 from maskwork.model_parallel.param_store import ParamStore
-from maskwork.models.layers.base import Layer, Norm, token_table
-from maskwork.models.layers.block import Block, BlockConfig
+from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
+from maskwork.models.layers.base import Layer
+from maskwork.models.layers.block import Block
 from maskwork.models.layers.embeddings import Embedding
 from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead
-from maskwork.models.layers.token_meta import input_stream, targets
+from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.sublayers import BlockConfig, InitStds
 from maskwork.models.spec import ModelSpec
 
 
@@ -17,18 +19,14 @@ def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
 
 
 def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
-    style = BlockConfig(
-        pre_norm=True,
-        causal=True,
-        stds=dict.fromkeys(("output", "contract"), config.init_std / (2 * config.layers) ** 0.5),
-    )
+    residual_std = config.init_std / (2 * config.layers) ** 0.5
+    block = BlockConfig(pre_norm=True, causal=True, stds=InitStds(output=residual_std, down=residual_std))
     embedding = Embedding(params, config, normed=False)
     head = _head(params, config)
-    last = config.layers - 1
-    blocks = (
-        Block(params / f"blocks.{index}", config, style, only=targets if head.narrowed and index == last else None)
-        for index in range(config.layers)
-    )
+    blocks = []
+    for index in range(config.layers):
+        output_positions = head.output_positions if head.pre_gathered and index == config.layers - 1 else None
+        blocks.append(Block(params / f"blocks.{index}", config, block, output_positions=output_positions))
     return [embedding, *blocks, head]
 
 
@@ -36,9 +34,7 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
     norm = Norm(params / "norm", config)
     match config.head:
         case "lm":
-            return LanguageHead(config, input_stream, targets, norm=norm).project_with(
-                token_table(params, config, config.init_std), None
-            )
+            return LanguageHead(config, VocabParallelOutput(params, config, config.init_std), norm=norm)
         case "classify":
             return ClassifierHead(params, config, None, norm)
     return Head(config, norm=norm)

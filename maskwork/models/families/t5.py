@@ -1,18 +1,26 @@
-"""T5, versions 1.0 and 1.1. Both sides are embedded at the start, so a pipeline can split anywhere."""
+"""T5, versions 1.0 and 1.1: an encoder-decoder with a learned bias for each bucket of relative positions."""
 
+import math
 from dataclasses import replace
 from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from maskwork import ops
 from maskwork.config import ModelConfig, ModelSettings
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
-from maskwork.models.layers.base import Cost, Layer, Norm, Workload, input_vectors, look_up, token_table
-from maskwork.models.layers.block import Block, BlockConfig
+from maskwork.models.layers.base import Layer
+from maskwork.models.layers.block import Block, RelativePositions
+from maskwork.models.layers.encoder_decoder import EncoderDecoderEmbedding, EncoderOutput
 from maskwork.models.layers.heads import Head, LanguageHead
-from maskwork.models.layers.positions import BucketBias
-from maskwork.models.layers.token_meta import States, decoder_stream, input_stream, targets
+from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.stack import DECODER, ENCODER
+from maskwork.models.layers.sublayers import BlockConfig, InitStds
+from maskwork.models.layers.token_meta import TokenMeta
 from maskwork.models.spec import ModelSpec
 
 
@@ -20,55 +28,44 @@ def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
     return {"activation": "relu" if settings.version == "1.0" else "gelu_tanh", "norm_eps": 1e-6}
 
 
-class Embedding(Layer):
-    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
-        super().__init__("embedding")
-        self.width = config.width
-        self.tokens = token_table(params, config, 1.0)
-
-    def forward(self, states: States, ctx: ForwardContext) -> States:
-        assert ctx.batch.decoder is not None
-        sides = (
-            (input_vectors(self.tokens, ctx), input_stream),
-            (look_up(self.tokens, ctx.batch.decoder.ids, ctx), decoder_stream),
-        )
-        return tuple(
-            ops.dropout(ctx.tp.scatter(x), ctx.drop(self.name, ctx.cached(stream).local_places(ctx)))
-            for x, stream in sides
-        )
-
-    def cost(self, work: Workload) -> Cost:
-        size = (work.length + work.targets) * self.width
-        return Cost(output=size, exchanged=size)
+def buckets_of(offsets: Tensor, count: int, max_distance: int, bidirectional: bool) -> Tensor:
+    """The bucket of each key-minus-query offset: one per distance when near, and logarithmically wider when far."""
+    if bidirectional:
+        # Keys after the query have the upper half of the buckets.
+        count //= 2
+        first, distance = torch.where(offsets > 0, count, 0), offsets.abs()
+    else:
+        first, distance = torch.zeros_like(offsets), (-offsets).clamp(min=0)
+    exact = count // 2
+    # From 0 at a distance of `exact` to 1 at `max_distance`.
+    farness = torch.log(distance.clamp(min=1).float() / exact) / math.log(max_distance / exact)
+    far = (exact + (farness * (count - exact)).long()).clamp(max=count - 1)
+    return first + torch.where(distance < exact, distance, far)
 
 
-class EncoderOutput(Layer):
-    encoder_only = True
+class BucketBias(RelativePositions):
+    """T5's relative position bias. The blocks of a stack share one table."""
 
-    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
-        super().__init__("encoder.output")
-        self.width = config.width
-        self.norm = Norm(params / "encoder.norm", config, rms=True)
+    buckets: Tensor
 
-    def forward(self, states: States, ctx: ForwardContext) -> States:
-        source = ctx.cached(input_stream)
-        encoded = ops.dropout(self.norm(states[0], ctx), ctx.drop(self.name, source.local_places(ctx)))
-        # Once for all decoder layers, so that the tensor group sums their gradients only once.
-        return ctx.tp.copy_to_tp_region(encoded, source.tokens), states[1]
+    def __init__(self, params: ParamStore, config: ModelConfig, bidirectional: bool) -> None:
+        super().__init__()
+        self.table = params.random("position_bias", config.buckets, config.heads, std=config.width**-0.5, tp_dim=1)
+        self.max_distance = config.max_distance
+        offsets = torch.arange(-self.max_distance, self.max_distance + 1)
+        buckets = buckets_of(offsets, config.buckets, self.max_distance, bidirectional)
+        self.register_buffer("buckets", buckets, persistent=False)
 
-    def cost(self, work: Workload) -> Cost:
-        return Cost(
-            by_token=2 * work.length * self.width,
-            exchanged=work.length * self.width,
-            output=(work.length + work.targets) * self.width,
-        )
+    def forward(
+        self, queries: TokenMeta, key_segment: Tensor, memory_length: int, ctx: ForwardContext
+    ) -> ops.T5RelativeBias:
+        by_offset = nn.functional.embedding(self.buckets, self.table).T
+        return ops.T5RelativeBias(by_offset, self.max_distance, queries.index)
 
 
 def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
-    width, size = config.width, config.size_of_head
-    stds = dict.fromkeys(("key", "value", "expand"), width**-0.5)
-    stds |= {"query": (width * size) ** -0.5, "output": (config.heads * size) ** -0.5, "contract": config.ffn**-0.5}
-    style = BlockConfig(
+    width, head_size = config.width, config.head_size
+    block = BlockConfig(
         pre_norm=True,
         rms_norm=True,
         attention_bias=False,
@@ -76,25 +73,26 @@ def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
         scaled=False,
         gated=config.version == "1.1",
         inner_dropout=True,
-        stds=stds,
+        stds=InitStds(
+            query=(width * head_size) ** -0.5,
+            key_value=width**-0.5,
+            output=(config.heads * head_size) ** -0.5,
+            up=width**-0.5,
+            down=config.ffn**-0.5,
+        ),
     )
+    causal_block = replace(block, causal=True)
     encoder, decoder = params / "encoder", params / "decoder"
     return [
-        Embedding(params, config),
+        EncoderDecoderEmbedding(params, config, std=1.0),
         *(
-            Block(encoder / str(index), config, style, input_stream, BucketBias(encoder, config, True))
+            Block(encoder / str(index), config, block, ENCODER, BucketBias(encoder, config, bidirectional=True))
             for index in range(config.layers)
         ),
-        EncoderOutput(params, config),
+        EncoderOutput(params, config, rms=True),
         *(
-            Block(
-                decoder / str(index),
-                config,
-                replace(style, causal=True),
-                decoder_stream,
-                BucketBias(decoder, config, False),
-            )
-            for index in range(config.decoder_layers or 0)
+            Block(decoder / str(index), config, causal_block, DECODER, BucketBias(decoder, config, bidirectional=False))
+            for index in range(config.decoder_layers)
         ),
         _head(params, config),
     ]
@@ -103,12 +101,13 @@ def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
 def _head(params: ParamStore, config: ModelConfig) -> Head:
     norm = Norm(params / "decoder.norm", config, rms=True)
     if config.head == "none":
-        return Head(config, decoder_stream, norm=norm)
-    head = LanguageHead(config, decoder_stream, targets, norm=norm, final_dropout=True)
+        return Head(config, DECODER, norm=norm)
     if config.version == "1.1":
-        return head.project_with(token_table(params, config, config.width**-0.5, "head.tokens"), None)
-    head.scale = config.width**-0.5
-    return head.project_with(token_table(params, config, 1.0), None)
+        untied = VocabParallelOutput(params, config, config.width**-0.5, "head.tokens")
+        return LanguageHead(config, untied, DECODER, norm=norm, final_dropout=True)
+    head = LanguageHead(config, VocabParallelOutput(params, config, 1.0), DECODER, norm=norm, final_dropout=True)
+    head.input_scale = config.width**-0.5
+    return head
 
 
 def check(settings: ModelSettings) -> None:

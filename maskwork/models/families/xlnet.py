@@ -1,67 +1,242 @@
 """XLNet: two-stream attention with relative positions, and Transformer-XL's memory."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from maskwork import ops
 from maskwork.config import ModelConfig, ModelSettings
 from maskwork.errors import UserError
+from maskwork.model_parallel.linear import ColumnParallelLinear, Linear
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
-from maskwork.models.layers.base import Cost, Layer, Workload, input_vectors, token_table
-from maskwork.models.layers.block import Block, BlockConfig
-from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead
-from maskwork.models.layers.positions import RelativePositions
-from maskwork.models.layers.span_heads import ConditionalSpanHead, SpanHead
-from maskwork.models.layers.token_meta import States, StreamOf, input_stream, query_columns, two_streams
+from maskwork.models.layers.base import Layer, States
+from maskwork.models.layers.block import Block, RelativePositions
+from maskwork.models.layers.cost import Cost, Workload
+from maskwork.models.layers.embeddings import TokenEmbedding
+from maskwork.models.layers.heads import EXCLUDED, ClassifierHead, Head, LanguageHead, Loss, SpanHead, cross_entropy
+from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.stack import SINGLE_STACK, Lengths, Stack
+from maskwork.models.layers.sublayers import BlockConfig
+from maskwork.models.layers.token_meta import TokenMeta, input_tokens
 from maskwork.models.spec import ModelSpec
-
-STYLE = BlockConfig(attention_bias=False, inner_dropout=True)
 
 
 def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
     return {"norm_eps": 1e-12, "memory": seq_len * 3 // 4}
 
 
-class Embedding(Layer):
-    def __init__(self, params: ParamStore, config: ModelConfig, stream: StreamOf) -> None:
-        super().__init__("embedding")
-        self.width, self.stream = config.width, stream
-        self.tokens = token_table(params, config, config.init_std)
+class TwoStreams(Stack):
+    """Two-stream attention, as one longer row: the content stream, and after it the query stream.
+
+    The query stream has a token for each target. It stands at the target's position but is no key, and its rank is
+    one lower. So it sees what comes before the target in the permutation, and not the target itself.
+    """
+
+    def tokens(self, ctx: ForwardContext) -> TokenMeta:
+        return ctx.cached(_content_and_query_streams)
+
+    def lengths(self, work: Workload) -> Lengths:
+        return Lengths(tokens=work.length + work.targets, keys=work.length)
+
+
+TWO_STREAMS = TwoStreams()
+
+
+def _content_and_query_streams(ctx: ForwardContext) -> TokenMeta:
+    content = ctx.cached(input_tokens)
+    query = content.pick(ctx.batch.targets)
+    query = replace(query, rank=query.rank - 1, dropout_ids=ops.places(ctx.batch.rows[:, None], query.index, 2))
+    dropout_ids, document, rank, segment, index = (
+        torch.cat(pair, 1) for pair in zip(content.tensors(), query.tensors(), strict=True)
+    )
+    return TokenMeta(dropout_ids, document, rank, segment, index, content.num_keys)
+
+
+def _query_stream_positions(ctx: ForwardContext) -> Tensor:
+    rows, count = ctx.batch.targets.shape
+    length = ctx.batch.inputs.ids.shape[1]
+    return torch.arange(length, length + count, device=ctx.batch.targets.device).repeat(rows, 1)
+
+
+class Embedding(TokenEmbedding):
+    """The content stream starts from the tokens, and all of the query stream from one learned vector."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig, stack: Stack) -> None:
+        super().__init__(params, config, config.init_std)
+        self.stack = stack
         self.query = params.random("embedding.query", 1, config.width, std=config.init_std)
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
-        stream = ctx.cached(self.stream)
-        rows, length = stream.places.shape
-        content = input_vectors(self.tokens, ctx).view(rows, stream.content, -1)
-        x = torch.cat((content, self.query.expand(rows, length - stream.content, -1)), 1).flatten(0, 1)
-        return (ops.dropout(ctx.tp.scatter(x), ctx.drop(self.name, stream.local_places(ctx))),)
+        tokens = self.stack.tokens(ctx)
+        rows, length = tokens.shape
+        content = self.embed_inputs(states.encoder, ctx).view(rows, tokens.num_keys, -1)
+        x = torch.cat((content, self.query.expand(rows, length - tokens.num_keys, -1)), 1).flatten(0, 1)
+        return States(self.dropout(ctx.tp.scatter(x), tokens, ctx))
 
     def cost(self, work: Workload) -> Cost:
         return Cost(output=(work.length + work.targets) * self.width, exchanged=work.length * self.width)
 
 
+class PositionAndSegmentTerms(RelativePositions):
+    """The relative position and segment terms of the scores. `ops.XLNetRelativeBias` has the formula."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
+        super().__init__()
+        self.width, self.clamp = config.width, config.clamp_distance
+        per_head, std = (config.heads, config.head_size), config.init_std
+        self.position_proj = ColumnParallelLinear(params / "position", config.width, config.width, std, bias=False)
+        self.content_bias = params.random("content_bias", *per_head, std=std, tp_dim=0)
+        self.position_bias = params.random("position_bias", *per_head, std=std, tp_dim=0)
+        self.segment_bias = params.random("segment_bias", *per_head, std=std, tp_dim=0)
+        self.segment_keys = params.random("segment_keys", 2, *per_head, std=std, tp_dim=1)
+
+    def forward(
+        self, queries: TokenMeta, key_segment: Tensor, memory_length: int, ctx: ForwardContext
+    ) -> ops.XLNetRelativeBias:
+        keys = key_segment.shape[1]
+        vectors, table_of_row = ctx.cached(
+            _sinusoids, keys, keys - memory_length, self.width, self.clamp, self.content_bias.dtype
+        )
+        return ops.XLNetRelativeBias(
+            self.content_bias,
+            self.position_bias,
+            self.position_proj(vectors).unflatten(2, self.content_bias.shape),
+            table_of_row,
+            keys - 1,
+            queries.index + memory_length,
+            self.segment_bias,
+            self.segment_keys,
+            queries.segment,
+            key_segment,
+        )
+
+    def cost(self, keys: int, memory_length: int, scores: float) -> Cost:
+        # A vector is projected for each distance: back over all keys, and ahead over the row's own.
+        distances = keys + (keys - memory_length)
+        # Each score takes one more product, of its query with a position's key.
+        flops = 2 * (distances * self.width + scores) * self.width
+        # `gathered` is the memory beside the content, which the projections of keys and values keep.
+        return Cost(flops=flops, by_channel=distances * self.width, gathered=keys * self.width)
+
+
+def _sinusoids(
+    ctx: ForwardContext, keys: int, length: int, width: int, clamp: int | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """A table per reading direction in the batch, with dropout; and each row's table."""
+    directions = tuple(sorted(set(ctx.batch.directions)))
+    vectors, dropout_ids = _plain_sinusoids(directions, keys, length, width, clamp, dtype, ctx.batch.rows.device)
+    tables = ops.dropout(vectors, ctx.drop("positions", dropout_ids)).view(len(directions), -1, width)
+    # Backward rows have the last table, which is the first too if it is the only one.
+    return tables, ctx.batch.backward.int() * (len(directions) - 1)
+
+
+@functools.lru_cache(3)
+def _plain_sinusoids(
+    directions: tuple[bool, ...],
+    keys: int,
+    length: int,
+    width: int,
+    clamp: int | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, Tensor]:
+    """The tables' rows, from the furthest key behind to the furthest ahead, and their dropout ids."""
+    backward = torch.arange(int(directions[0]), int(directions[-1]) + 1, device=device)[:, None]
+    distance = torch.arange(keys - 1, -length, -1, device=device)
+    clamped = distance.clamp(-clamp, clamp) if clamp else distance
+    signed = torch.where(backward == 1, -clamped, clamped)
+    angles = signed[:, :, None] * (1 / 10000 ** (torch.arange(0, width, 2, device=device) / width))
+    vectors = torch.cat((angles.sin(), angles.cos()), 2).to(dtype)
+    return vectors.flatten(0, 1), ops.places(backward, distance).flatten()
+
+
+class ConditionalSpanHead(Head):
+    """Question answering in which the end depends on the start, and a third output says whether there is an answer.
+
+    The passage is segment 0. `targets` holds the place of CLS, and `pair_label` is 1 without an answer.
+    """
+
+    STARTS = 5
+
+    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
+        super().__init__(config, final_dropout=True)
+        params, width = params / "task", config.width
+        self.start, self.end = (Linear(params / name, width, 1, config.init_std) for name in ("start", "end"))
+        self.end_inner, self.answer_inner = (
+            Linear(params / name, 2 * width, width, config.init_std) for name in ("end_inner", "answer_inner")
+        )
+        self.end_norm = Norm(params / "end_norm", config)
+        self.answer = Linear(params / "answer", width, 1, config.init_std, bias=False)
+
+    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+        x, excluded, starts, no_answer = self._begin(states, ctx)
+        ends = self._ends(x, excluded, ctx.batch.labels[:, 0].clamp(min=0), ctx)
+        losses = cross_entropy(torch.stack((starts, ends), 1), ctx.batch.labels)
+        flags = ctx.batch.pair_label
+        by_pair = F.binary_cross_entropy_with_logits(no_answer, flags.clamp(min=0).float(), reduction="none")
+        by_pair = torch.where(flags >= 0, by_pair / 2, 0)
+        return Loss.of(ctx, "target", losses).plus(Loss.of(ctx, "pair", by_pair[:, None]))
+
+    def predict(self, states: States, ctx: ForwardContext) -> Tensor:
+        """[rows, 2 + STARTS, length]: start logits, the logit of no answer, then end logits for each best start."""
+        x, excluded, starts, no_answer = self._begin(states, ctx)
+        best = starts.topk(self.STARTS).indices.unbind(1)
+        return torch.stack(
+            [starts, no_answer[:, None].expand_as(starts), *(self._ends(x, excluded, at, ctx) for at in best)], 1
+        )
+
+    def span_losses(self, states: States, ctx: ForwardContext, spans: Tensor) -> Tensor:
+        x, excluded, starts, _ = self._begin(states, ctx)
+        return cross_entropy(torch.stack((starts, self._ends(x, excluded, spans[:, 0], ctx)), 1), spans)
+
+    def _begin(self, states: States, ctx: ForwardContext) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The stack's output, the tokens that cannot be in an answer, the start logits, and the logit of no answer."""
+        x, tokens = self.read(states, ctx)
+        cls = ctx.batch.targets[:, :1]
+        excluded = ((tokens.document < 0) | (tokens.segment != 0)).scatter(1, cls, False)
+        starts = self.start(x)[..., 0].float().masked_fill(excluded, EXCLUDED)
+        summary = torch.cat(((starts.softmax(1).to(x.dtype)[:, None] @ x)[:, 0], _at(x, cls[:, 0])), 1)
+        inner = ops.dropout(self.answer_inner(summary).tanh(), ctx.drop("head.answer", tokens.dropout_ids[:, 0]))
+        return x, excluded, starts, self.answer(inner)[:, 0].float()
+
+    def _ends(self, x: Tensor, excluded: Tensor, start: Tensor, ctx: ForwardContext) -> Tensor:
+        """The end logits, given each row's start."""
+        inner = self.end_inner(torch.cat((x, _at(x, start)[:, None].expand_as(x)), 2)).tanh()
+        logits: Tensor = self.end(self.end_norm(inner.flatten(0, 1), ctx.tp.without_sp())).view(excluded.shape).float()
+        return logits.masked_fill(excluded, EXCLUDED)
+
+
+def _at(x: Tensor, columns: Tensor) -> Tensor:
+    return x[torch.arange(len(x), device=x.device), columns]
+
+
 def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
-    stream = two_streams if config.head == "lm" else input_stream
-    embedding = Embedding(params, config, stream)
+    # Only pretraining and generation have a query stream.
+    stack = TWO_STREAMS if config.head == "lm" else SINGLE_STACK
+    block = BlockConfig(attention_bias=False, inner_dropout=True)
+    embedding = Embedding(params, config, stack)
     head = _head(params, config)
     blocks = []
     for index in range(config.layers):
         own = params / f"blocks.{index}"
-        last = index == config.layers - 1
-        positions = RelativePositions(own / "attention", config, config.init_std)
-        blocks.append(Block(own, config, STYLE, stream, positions, only=head.readout if last else None))
+        positions = PositionAndSegmentTerms(own / "attention", config)
+        output_positions = head.output_positions if index == config.layers - 1 else None
+        blocks.append(Block(own, config, block, stack, positions, output_positions))
     return [embedding, *blocks, head]
 
 
 def _head(params: ParamStore, config: ModelConfig) -> Head:
     match config.head:
         case "lm":
-            head = LanguageHead(config, two_streams, query_columns, narrowed=True, final_dropout=True)
-            return head.project_with(
-                token_table(params, config, config.init_std),
-                params.constant("head.bias", config.vocab_size or 0, split=0),
+            output = VocabParallelOutput(params, config, config.init_std, bias=True)
+            return LanguageHead(
+                config, output, TWO_STREAMS, _query_stream_positions, pre_gathered=True, final_dropout=True
             )
         case "classify":
             return ClassifierHead(params, config, torch.tanh, final_dropout=True)

@@ -1,89 +1,84 @@
 """The one transformer block. Norm placement, activation, positions, memory and cross-attention are settings."""
 
-import operator
-
 import torch
 from torch import Tensor, nn
 
+from maskwork import ops
 from maskwork.batch import PADDING
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.models.cache import KeyValues
 from maskwork.models.forward_context import ForwardContext
-from maskwork.models.layers.base import Cost, Layer, Workload
+from maskwork.models.layers.base import Layer, States
+from maskwork.models.layers.cost import Cost, Workload
+from maskwork.models.layers.stack import SINGLE_STACK, Stack, output_tokens
 from maskwork.models.layers.sublayers import Attention, BlockConfig, FeedForward, Sublayer
-from maskwork.models.layers.token_meta import (
-    Readout,
-    States,
-    StreamOf,
-    TokenMeta,
-    decoder_stream,
-    input_stream,
-    picked,
-    two_streams,
-)
+from maskwork.models.layers.token_meta import OutputPositions, TokenMeta, input_tokens
 
-__all__ = ["Block", "BlockConfig"]
+
+class RelativePositions(nn.Module):
+    """A position scheme that adds terms to the scores of self-attention. T5 and XLNet have one each."""
+
+    def forward(
+        self, queries: TokenMeta, key_segment: Tensor, memory_length: int, ctx: ForwardContext
+    ) -> ops.PositionBias:
+        raise NotImplementedError
+
+    def cost(self, keys: int, memory_length: int, scores: float) -> Cost:
+        """What it adds to attention's cost, with that many keys (memory included) and scores per head."""
+        return Cost()
 
 
 class Block(Layer):
+    """Self-attention, cross-attention if it is in a decoder, and the feed-forward network.
+
+    A last block may be given the head's `output_positions`. It then computes only those tokens.
+    """
+
     def __init__(
         self,
         params: ParamStore,
         config: ModelConfig,
-        style: BlockConfig,
-        stream: StreamOf = input_stream,
-        positions: nn.Module | None = None,
-        only: Readout | None = None,
+        block: BlockConfig,
+        stack: Stack = SINGLE_STACK,
+        positions: RelativePositions | None = None,
+        output_positions: OutputPositions | None = None,
     ) -> None:
-        """With `only`, as in a last layer, just the tokens that the head reads are computed."""
         super().__init__(params.prefix)
-        self.first = _AttentionHalf(params, config, style, stream, positions, only)
-        self.second = _FeedForwardHalf(params / "feed_forward", config, style, stream, only)
-        self.decodes, self.encoder_only, self.memory_shapes = (
-            self.first.decodes,
-            self.first.encoder_only,
-            self.first.memory_shapes,
-        )
+        self.first = _AttentionHalf(params, config, block, stack, output_positions, positions)
+        self.second = _FeedForwardHalf(params / "feed_forward", config, block, stack, output_positions)
+        self.stack, self.encoder_only, self.memory_shapes = stack, stack.encoder_only, self.first.memory_shapes
 
     def parts(self) -> list[Layer]:
         return [self.first, self.second]
 
-    def entering(self, ctx: ForwardContext) -> TokenMeta:
-        return self.first.entering(ctx)
+    def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
+        return self.stack.tokens(ctx)
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         residual, x = self.first.attend(states, self.second.feed_forward, ctx)
-        return self.second.replaced(states, self.second.feed(residual, x, ctx))
+        return self.stack.write(states, self.second.feed(residual, x, ctx))
 
     def cost(self, work: Workload) -> Cost:
-        first, second = self.first.cost(work), self.second.cost(work)
-        return Cost(*map(operator.add, first._replace(output=0), second))
+        return self.first.cost(work).then(self.second.cost(work))
 
 
 class _Half(Layer):
+    """Half a block. It runs as a layer of its own only where a pipeline is split between the halves."""
+
     def __init__(
-        self, name: str, config: ModelConfig, style: BlockConfig, stream: StreamOf, only: Readout | None
+        self, name: str, config: ModelConfig, block: BlockConfig, stack: Stack, output_positions: OutputPositions | None
     ) -> None:
         super().__init__(name)
-        self.config, self.style, self.stream, self.only = config, style, stream, only
-        self.decodes = stream is decoder_stream
-        self.encoder_only = config.family == "t5" and not self.decodes
+        self.config, self.block, self.stack, self.output_positions = config, block, stack, output_positions
+        self.encoder_only = stack.encoder_only
 
-    def own(self, states: States) -> Tensor:
-        return states[self.decodes]
+    def _computed_length(self, work: Workload) -> int:
+        """How many tokens of a typical row the block computes."""
+        return work.targets if self.output_positions else self.stack.lengths(work).tokens
 
-    def replaced(self, states: States, own: Tensor) -> States:
-        return (*states[: self.decodes], own, *states[self.decodes + 1 :])
-
-    def _tokens(self, work: Workload) -> tuple[int, int, int]:
-        """How many are keys, how many enter the block, and how many leave it."""
-        content = work.targets if self.decodes else work.length
-        entering = content + work.targets * (self.stream is two_streams)
-        return content, entering, work.targets if self.only else entering
-
-    def _output(self, work: Workload) -> int:
-        other_side = work.length if self.decodes else work.targets * self.encoder_only
-        return (self._tokens(work)[2] + other_side) * self.config.width
+    def _output_size(self, work: Workload) -> int:
+        return (self._computed_length(work) + self.stack.lengths(work).other_stack) * self.config.width
 
 
 class _AttentionHalf(_Half):
@@ -91,140 +86,171 @@ class _AttentionHalf(_Half):
         self,
         params: ParamStore,
         config: ModelConfig,
-        style: BlockConfig,
-        stream: StreamOf,
-        positions: nn.Module | None,
-        only: Readout | None,
+        block: BlockConfig,
+        stack: Stack,
+        output_positions: OutputPositions | None,
+        positions: RelativePositions | None,
     ) -> None:
-        super().__init__(params.prefix, config, style, stream, only)
+        super().__init__(params.prefix, config, block, stack, output_positions)
         self.positions = positions
-        self.attention = Attention(params / "attention", config, style)
-        self.cross_attention = Attention(params / "cross_attention", config, style) if self.decodes else None
-        if config.memory:
-            self.memory_shapes[self.name] = (config.memory, config.width)
+        self.attention = Attention(params / "attention", config, block)
+        self.cross_attention = Attention(params / "cross_attention", config, block) if stack.cross_attends else None
+        self.memory_length = config.memory
+        if self.memory_length:
+            self.memory_shapes[self.name] = (self.memory_length, config.width)
 
-    def entering(self, ctx: ForwardContext) -> TokenMeta:
-        return ctx.cached(self.stream)
+    def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
+        return self.stack.tokens(ctx)
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
-        return self.replaced(states, self.attend(states, None, ctx)[0])
+        residual, _ = self.attend(states, None, ctx)
+        return self.stack.write(states, residual)
 
     def attend(self, states: States, following: Sublayer | None, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
-        """The residual stream, and the input of the sublayer that follows."""
-        stream = self.entering(ctx)
-        group, own, cross = ctx.tp, self.attention, self.cross_attention
-        residual = self.own(states)
-        x = group.copy_to_tp_region(own.input_from(residual, ctx), stream.tokens)
-        remembered = self.memory_shapes[self.name][0] if self.memory_shapes and ctx.memory else 0
-        content = self._content(x, stream, remembered, ctx)
-        if self.only:
-            whole = group.gather(residual, stream.tokens)
-            stream, kept = ctx.cached(picked, self.stream, self.only)
-            x = x.index_select(0, kept)
-            residual = group.scatter(whole.index_select(0, kept))
-        q, k, v = own.project(x, content, stream.places.shape[0])
-        document, rank, segment = ctx.cached(_key_fields, self.stream, remembered)
-        keys: tuple[Tensor, ...] = (k, v, document, rank)
+        """The residual after attention, and the input of the sublayer that follows."""
+        attention, cross = self.attention, self.cross_attention
+        tokens, residual = self.stack.tokens(ctx), self.stack.read(states)
+        x = ctx.tp.copy_to_tp_region(attention.input_from(residual, ctx), tokens.count)
+
+        # Keys and values come from the lane's memory, if there is one, and from the row's own tokens.
+        memory_length = self.memory_length if ctx.memory else 0
+        key_states = self._key_states(x, tokens, memory_length, ctx)
+        key_document, key_rank, key_segment = ctx.cached(_key_meta, self.stack, memory_length)
+
+        # A last block goes on with only the tokens that the head reads.
+        if self.output_positions:
+            residual = ctx.tp.gather(residual, tokens.count)
+            tokens, kept = ctx.cached(output_tokens, self.stack, self.output_positions)
+            x, residual = x.index_select(0, kept), ctx.tp.scatter(residual.index_select(0, kept))
+
+        # In decoding, the new keys and values follow the cached ones.
+        q, k, v = attention.qkv(x, key_states, len(ctx.batch))
+        keys = KeyValues(k, v, key_document, key_rank)
         if ctx.cache and not self.encoder_only:
-            keys = ctx.cache.extend(self.name, *keys)
-        terms = self.positions(stream, segment, remembered, ctx) if self.positions else None
-        places = stream.local_places(ctx)
-        residual, x = own.join(own(q, stream, keys, terms, ctx), residual, cross or following, places, ctx)
+            keys = ctx.cache.extend(self.name, keys)
+
+        # Self-attention. With pre-norm, adding the residual also applies the next sublayer's norm.
+        position_bias = self.positions(tokens, key_segment, memory_length, ctx) if self.positions else None
+        update = attention(q, tokens, keys, position_bias, ctx)
+        residual, x = attention.add_residual(update, residual, tokens, cross or following, ctx)
         if not cross:
             return residual, x
-        q = cross.query(group.copy_to_tp_region(x, stream.tokens))
-        update = cross(q, stream, self._encoder_keys(cross, states[0], ctx), None, ctx)
-        return cross.join(update, residual, following, places, ctx)
 
-    def _content(self, x: Tensor, stream: TokenMeta, remembered: int, ctx: ForwardContext) -> Tensor:
-        """The tokens that are keys, after each row's memory."""
-        if not remembered and stream.content == stream.places.shape[1]:
+        # Cross-attention to the encoder's output.
+        q = cross.q_proj(ctx.tp.copy_to_tp_region(x, tokens.count))
+        update = cross(q, tokens, self._encoder_keys(cross, states.encoder, ctx), None, ctx)
+        return cross.add_residual(update, residual, tokens, following, ctx)
+
+    def _key_states(self, x: Tensor, tokens: TokenMeta, memory_length: int, ctx: ForwardContext) -> Tensor:
+        """Each row's memory, then those of its tokens that are keys. The newest become the next step's memory."""
+        rows, length = tokens.shape
+        if not memory_length and tokens.num_keys == length:
             return x
-        content = x.view(*stream.places.shape, -1)[:, : stream.content]
-        if not (remembered and ctx.memory):
-            return content.flatten(0, 1)
-        content = torch.cat((ctx.memory.recall(self.name, ctx.batch), content), 1).flatten(0, 1)
-        ctx.memory.stage(self.name, ctx.batch, content.detach()[ctx.cached(_newest, remembered, stream.content)])
-        return content
+        own = x.view(rows, length, -1)[:, : tokens.num_keys]
+        if not (memory_length and ctx.memory):
+            return own.flatten(0, 1)
+        key_states = torch.cat((ctx.memory.recall(self.name, ctx.batch), own), 1).flatten(0, 1)
+        newest = ctx.cached(_next_memory_rows, memory_length, tokens.num_keys)
+        ctx.memory.stage(self.name, ctx.batch, key_states.detach()[newest])
+        return key_states
 
-    def _encoder_keys(self, attention: Attention, encoded: Tensor, ctx: ForwardContext) -> tuple[Tensor, ...]:
-        if ctx.cache and self.name in ctx.cache.encoded:
-            return ctx.cache.encoded[self.name]
-        source = ctx.cached(input_stream)
-        k, v = attention.keys_and_values(encoded, source.places.shape[0])
-        keys = (k, v, source.document, torch.zeros_like(source.rank))
+    def _encoder_keys(self, attention: Attention, encoded: Tensor, ctx: ForwardContext) -> KeyValues:
+        if ctx.cache and self.name in ctx.cache.cross_attention:
+            return ctx.cache.cross_attention[self.name]
+        source = ctx.cached(input_tokens)
+        k, v = attention.keys_and_values(encoded, len(ctx.batch))
+        # With the lowest rank, every token of the source is visible.
+        keys = KeyValues(k, v, source.document, torch.zeros_like(source.rank))
         if ctx.cache:
-            ctx.cache.encoded[self.name] = keys
+            ctx.cache.cross_attention[self.name] = keys
         return keys
 
     def cost(self, work: Workload) -> Cost:
-        width, inner = self.config.width, self.config.heads * self.config.size_of_head
-        content, entering, queries = self._tokens(work)
-        keys = content + (self.config.memory or 0)
-        relative = self.config.family == "xlnet"
-        crossed = work.length * self.decodes
-        sublayers = 1 + self.decodes
-        projected = 2 * (queries * sublayers + keys + crossed) + relative * (keys + content)
-        pairs = queries * (keys * (0.5 if self.style.causal else 1) + crossed)
+        lengths, queries = self.stack.lengths(work), self._computed_length(work)
+        keys = lengths.keys + self.memory_length
+        scores = queries * keys / 2 if self.block.causal else queries * keys
+        cost = self._attention_cost(lengths.tokens, queries, keys, scores)
+        if self.positions:
+            cost = cost.then(self.positions.cost(keys, self.memory_length, scores))
+        if self.cross_attention:
+            cost = cost.then(self._attention_cost(queries, queries, work.length, queries * work.length))
+        return cost._replace(output=self._output_size(work))
+
+    def _attention_cost(self, incoming: int, queries: int, keys: int, scores: float) -> Cost:
+        width, inner = self.config.width, self.config.heads * self.config.head_size
+        # A query has two vectors of size `inner`, q and the output, and so has a key, k and v.
+        vectors = 2 * (queries + keys)
         return Cost(
-            flops=2 * (projected * width + (2 + relative) * pairs) * inner,
-            by_token=sublayers * queries * width,
-            by_channel=projected * inner,
-            gathered=(entering + (sublayers - 1) * queries + relative * keys) * width,
-            output=self._output(work),
-            exchanged=(entering + (2 * sublayers - 1) * queries) * width,
+            # Each vector passes one projection. Each score takes two products: q with k, and itself with v.
+            flops=2 * (vectors * width + 2 * scores) * inner,
+            by_token=queries * width,  # the norm's input
+            by_channel=vectors * inner,
+            gathered=incoming * width,  # the projections' input
+            exchanged=(incoming + queries) * width,  # the input's gradient, and the output
         )
 
 
 class _FeedForwardHalf(_Half):
     def __init__(
-        self, params: ParamStore, config: ModelConfig, style: BlockConfig, stream: StreamOf, only: Readout | None
+        self,
+        params: ParamStore,
+        config: ModelConfig,
+        block: BlockConfig,
+        stack: Stack,
+        output_positions: OutputPositions | None,
     ) -> None:
-        super().__init__(params.prefix, config, style, stream, only)
-        self.feed_forward = FeedForward(params, config, style)
+        super().__init__(params.prefix, config, block, stack, output_positions)
+        self.feed_forward = FeedForward(params, config, block)
 
-    def entering(self, ctx: ForwardContext) -> TokenMeta:
-        return ctx.cached(picked, self.stream, self.only)[0] if self.only else ctx.cached(self.stream)
+    def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
+        if not self.output_positions:
+            return self.stack.tokens(ctx)
+        tokens, _ = ctx.cached(output_tokens, self.stack, self.output_positions)
+        return tokens
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
-        residual = self.own(states)
-        return self.replaced(states, self.feed(residual, self.feed_forward.input_from(residual, ctx), ctx))
+        residual = self.stack.read(states)
+        return self.stack.write(states, self.feed(residual, self.feed_forward.input_from(residual, ctx), ctx))
 
     def feed(self, residual: Tensor, x: Tensor, ctx: ForwardContext) -> Tensor:
-        stream = self.entering(ctx)
-        update = self.feed_forward(ctx.tp.copy_to_tp_region(x, stream.tokens), stream, ctx)
-        return self.feed_forward.join(update, residual, None, stream.local_places(ctx), ctx)[0]
+        """The residual after the feed-forward network, whose input is `x`."""
+        tokens = self.incoming_tokens(ctx)
+        residual, _ = self.feed_forward.add_residual(self.feed_forward(x, tokens, ctx), residual, tokens, None, ctx)
+        return residual
 
     def cost(self, work: Workload) -> Cost:
-        tokens = self._tokens(work)[2]
-        outer, inner = tokens * self.config.width, (2 + self.style.gated) * tokens * self.config.ffn
+        tokens, width = self._computed_length(work), self.config.width
+        # Each projection has `ffn` values a token on its wide side, and they are kept.
+        projections = 3 if self.block.gated else 2
+        inner = projections * tokens * self.config.ffn
         return Cost(
-            flops=2 * inner * self.config.width,
-            by_token=outer,
+            flops=2 * inner * width,
+            by_token=tokens * width,  # the norm's input
             by_channel=inner,
-            gathered=outer,
-            output=self._output(work),
-            exchanged=2 * outer,
+            gathered=tokens * width,  # the up projection's input
+            output=self._output_size(work),
+            exchanged=2 * tokens * width,  # the input's gradient, and the output
         )
 
 
-def _key_fields(ctx: ForwardContext, stream_of: StreamOf, remembered: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Memory comes before everything, and is hidden where it predates the lane's last break."""
-    stream = ctx.cached(stream_of)
-    document, rank, segment = (x[:, : stream.content] for x in (stream.document, stream.rank, stream.segment))
-    if not remembered:
+def _key_meta(ctx: ForwardContext, stack: Stack, memory_length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The document, rank and segment of each key, memory included."""
+    tokens = stack.tokens(ctx)
+    document, rank, segment = (x[:, : tokens.num_keys] for x in (tokens.document, tokens.rank, tokens.segment))
+    if not memory_length:
         return document.contiguous(), rank.contiguous(), segment.contiguous()
-    age = torch.arange(remembered, 0, -1, device=rank.device)
-    past = torch.where(age <= ctx.batch.history[:, None], 0, PADDING).int()
+    # Memory ranks before every token, and is hidden where it predates the lane's last break.
+    age = torch.arange(memory_length, 0, -1, device=rank.device)
+    memory_document = torch.where(age <= ctx.batch.history[:, None], 0, PADDING).int()
     return (
-        torch.cat((past, document), 1),
-        torch.cat((torch.full_like(past, -1), rank), 1),
-        torch.cat((torch.zeros_like(past), segment), 1),
+        torch.cat((memory_document, document), 1),
+        torch.cat((torch.full_like(memory_document, -1), rank), 1),
+        torch.cat((torch.zeros_like(memory_document), segment), 1),
     )
 
 
-def _newest(ctx: ForwardContext, remembered: int, content: int) -> Tensor:
-    """The matrix rows, among memory and content, that are the next step's memory."""
+def _next_memory_rows(ctx: ForwardContext, memory_length: int, num_keys: int) -> Tensor:
+    """The rows of the key states that are the next step's memory: a row's memory, moved on by `batch.remember`."""
     device = ctx.batch.rows.device
-    starts = torch.arange(len(ctx.batch), device=device) * (remembered + content) + ctx.batch.remember
-    return starts[:, None] + torch.arange(remembered, device=device)
+    starts = torch.arange(len(ctx.batch), device=device) * (memory_length + num_keys) + ctx.batch.remember
+    return starts[:, None] + torch.arange(memory_length, device=device)

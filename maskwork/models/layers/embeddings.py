@@ -1,36 +1,54 @@
-"""The first layer of the families with learned positions."""
+"""The first layer of a model: from token ids to vectors."""
 
 import torch.nn.functional as F
+from torch import Tensor
 
 from maskwork import ops
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.vocab_parallel import VocabParallelEmbedding
 from maskwork.models.forward_context import ForwardContext
-from maskwork.models.layers.base import Cost, Layer, Norm, Workload, input_vectors, token_table
-from maskwork.models.layers.token_meta import States, input_stream
+from maskwork.models.layers.base import Layer, States
+from maskwork.models.layers.cost import Cost, Workload
+from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.token_meta import TokenMeta, input_tokens
 
 
-class Embedding(Layer):
-    def __init__(self, params: ParamStore, config: ModelConfig, normed: bool) -> None:
+class TokenEmbedding(Layer):
+    """What the embedding layers of all families share: the table of tokens, and dropout at the end."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig, std: float) -> None:
         super().__init__("embedding")
         self.width = config.width
-        self.tokens = token_table(params, config, config.init_std)
-        own = params / self.name
-        self.positions = own.random("positions", config.positions or 0, config.width, std=config.init_std)
-        self.segments = (
-            own.random("segments", config.segments, config.width, std=config.init_std) if config.segments else None
-        )
-        self.norm = Norm(own / "norm", config) if normed else None
+        self.tokens = VocabParallelEmbedding(params, config, std)
+
+    def embed_inputs(self, ids: Tensor, ctx: ForwardContext) -> Tensor:
+        """The vectors of the input's tokens, unless the caller has given its own."""
+        return self.tokens(ids, ctx.tp) if ctx.inputs_embeds is None else ctx.inputs_embeds.flatten(0, 1)
+
+    def dropout(self, x: Tensor, tokens: TokenMeta, ctx: ForwardContext) -> Tensor:
+        return ops.dropout(x, ctx.drop(self.name, tokens.local_dropout_ids(ctx)))
+
+
+class Embedding(TokenEmbedding):
+    """The sum of token, learned position and segment embeddings, as in BERT and GPT-2."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig, normed: bool) -> None:
+        super().__init__(params, config, config.init_std)
+        params, width, std = params / self.name, config.width, config.init_std
+        self.positions = params.random("positions", config.positions, width, std=std)
+        self.segments = params.random("segments", config.segments, width, std=std) if config.segments else None
+        self.norm = Norm(params / "norm", config) if normed else None
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         inputs = ctx.batch.inputs
-        x = input_vectors(self.tokens, ctx) + F.embedding(inputs.position.flatten(), self.positions)
+        x = self.embed_inputs(states.encoder, ctx) + F.embedding(inputs.position.flatten(), self.positions)
         if self.segments is not None:
             x = x + F.embedding(inputs.segment.flatten(), self.segments)
         x = ctx.tp.scatter(x)
         if self.norm:
-            x = self.norm(x, ctx)
-        return (ops.dropout(x, ctx.drop(self.name, ctx.cached(input_stream).local_places(ctx))),)
+            x = self.norm(x, ctx.tp)
+        return States(self.dropout(x, ctx.cached(input_tokens), ctx))
 
     def cost(self, work: Workload) -> Cost:
         size = work.length * self.width

@@ -9,10 +9,18 @@ from torch import Tensor
 
 from maskwork import ops
 from maskwork.config import ModelConfig
+from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
-from maskwork.models.layers.base import Cost, Layer, Linear, Norm, Workload
-from maskwork.models.layers.token_meta import Readout, States, StreamOf, TokenMeta, input_stream, picked, targets
+from maskwork.models.layers.base import Layer, States
+from maskwork.models.layers.cost import Cost, Workload
+from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.stack import SINGLE_STACK, Stack, output_tokens
+from maskwork.models.layers.token_meta import OutputPositions, TokenMeta, targets
+
+EXCLUDED = -1e30
+"""The logit of a token at which no answer may start or end."""
 
 
 class Loss(NamedTuple):
@@ -31,82 +39,98 @@ class Loss(NamedTuple):
         return Loss(self.total + other.total, self.terms | other.terms)
 
 
-class Head(Layer):
-    """By itself, it gives the backbone's output."""
-
-    def __init__(
-        self,
-        config: ModelConfig,
-        stream: StreamOf = input_stream,
-        readout: Readout | None = None,
-        narrowed: bool = False,
-        norm: Norm | None = None,
-        final_dropout: bool = False,
-    ) -> None:
-        """`narrowed` says that the last block has already kept only the columns of `readout`."""
-        super().__init__("head")
-        self.config, self.stream, self.readout, self.narrowed = config, stream, readout, narrowed
-        self.final_norm, self.final_dropout = norm, final_dropout
-
-    def entering(self, ctx: ForwardContext) -> TokenMeta:
-        return ctx.cached(picked, self.stream, self.readout)[0] if self.narrowed else ctx.cached(self.stream)
-
-    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
-        raise NotImplementedError("This model has no head to train.")
-
-    def predict(self, states: States, ctx: ForwardContext) -> Tensor:
-        return self.read(states, ctx)[0]
-
-    def read(self, states: States, ctx: ForwardContext) -> tuple[Tensor, TokenMeta]:
-        """The backbone's output at the columns that this head reads, [rows, columns, width], on every rank."""
-        stream, rows = ctx.cached(self.stream), None
-        if self.readout:
-            stream, rows = ctx.cached(picked, self.stream, self.readout)
-        x = ctx.tp.gather(states[-1], self.entering(ctx).tokens)
-        if rows is not None and not self.narrowed:
-            x = x.index_select(0, rows)
-        if self.final_norm:
-            x = self.final_norm(x, ctx.whole())
-        if self.final_dropout:
-            x = ops.dropout(x, ctx.drop("head.input", stream.places.flatten()))
-        return x.view(*stream.places.shape, -1), stream
-
-    def cost(self, work: Workload) -> Cost:
-        return Cost()
-
-
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Over the last dimension; zero where the label is negative."""
     losses = F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten().clamp(min=0), reduction="none")
     return torch.where(labels >= 0, losses.view(labels.shape), 0)
 
 
-class LanguageHead(Head):
-    """Logits only at the targets, fused with the loss, over a sharded vocabulary."""
+class Head(Layer):
+    """The base of all heads. By itself it has no loss, and predicts the stack's output.
 
-    scale = 1.0
-    unsmoothed: int | None = None
+    It reads the tokens at `output_positions`, or all of them. With `pre_gathered`, the last block has been given
+    the same positions and has dropped the other tokens already.
+    """
 
-    def project_with(self, table: Tensor, bias: Tensor | None) -> "LanguageHead":
-        self.table, self.bias = table, bias
-        return self
+    def __init__(
+        self,
+        config: ModelConfig,
+        stack: Stack = SINGLE_STACK,
+        output_positions: OutputPositions | None = None,
+        pre_gathered: bool = False,
+        norm: Norm | None = None,
+        final_dropout: bool = False,
+    ) -> None:
+        super().__init__("head")
+        self.config, self.stack = config, stack
+        self.output_positions, self.pre_gathered = output_positions, pre_gathered
+        self.final_norm, self.final_dropout = norm, final_dropout
 
-    def transform(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        return x if self.scale == 1 else x * self.scale
+    def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
+        if not self.pre_gathered:
+            return self.stack.tokens(ctx)
+        tokens, _ = ctx.cached(output_tokens, self.stack, self.output_positions)
+        return tokens
 
     def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
-        return self.loss(self.read(states, ctx)[0], ctx)
+        raise NotImplementedError("This model has no head to train.")
+
+    def predict(self, states: States, ctx: ForwardContext) -> Tensor:
+        x, _ = self.read(states, ctx)
+        return x
+
+    def read(self, states: States, ctx: ForwardContext) -> tuple[Tensor, TokenMeta]:
+        """The stack's output at this head's tokens, [rows, count, width], on every rank; and those tokens."""
+        tokens = self.incoming_tokens(ctx)
+        x = ctx.tp.gather(self.stack.read(states), tokens.count)
+        if self.output_positions and not self.pre_gathered:
+            tokens, kept = ctx.cached(output_tokens, self.stack, self.output_positions)
+            x = x.index_select(0, kept)
+        if self.final_norm:
+            x = self.final_norm(x, ctx.tp.without_sp())
+        if self.final_dropout:
+            x = ops.dropout(x, ctx.drop("head.input", tokens.dropout_ids.flatten()))
+        return x.view(*tokens.shape, -1), tokens
+
+    def cost(self, work: Workload) -> Cost:
+        return Cost()
+
+
+class LanguageHead(Head):
+    """Predicts tokens. Logits are computed only at the targets, fused with the loss, over a sharded vocabulary."""
+
+    input_scale = 1.0
+    unsmoothed: int | None = None
+    """A token id to which label smoothing gives nothing."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        output: VocabParallelOutput,
+        stack: Stack = SINGLE_STACK,
+        output_positions: OutputPositions = targets,
+        pre_gathered: bool = False,
+        norm: Norm | None = None,
+        final_dropout: bool = False,
+    ) -> None:
+        super().__init__(config, stack, output_positions, pre_gathered, norm, final_dropout)
+        self.output = output
+
+    def transform(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        """What comes between the stack's output and the output layer."""
+        return x if self.input_scale == 1 else x * self.input_scale
+
+    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+        x, _ = self.read(states, ctx)
+        return self.loss(x, ctx)
 
     def loss(self, x: Tensor, ctx: ForwardContext) -> Loss:
-        whole, labels = ctx.whole(), ctx.batch.labels
-        x = whole.tp.copy_to_tp_region(self.transform(x.flatten(0, 1), whole), labels.numel())
-        total, entropies = ops.linear_cross_entropy(
-            x,
-            self.table,
-            self.bias,
+        labels = ctx.batch.labels
+        total, entropies = self.output.cross_entropy(
+            self.transform(x.flatten(0, 1), ctx),
             labels.flatten(),
             ctx.loss_weights("target").flatten(),
-            vocab=ops.VocabShard(ctx.tp.index * len(self.table), self.config.vocab_size or 0, ctx.tp.group),
+            ctx.tp,
             label_smoothing=ctx.label_smoothing,
             unsmoothed=self.unsmoothed,
             z_loss=ctx.z_loss,
@@ -115,42 +139,64 @@ class LanguageHead(Head):
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, targets, vocabulary]."""
-        x = self.read(states, ctx)[0][:, -ctx.batch.targets.shape[1] :]
-        logits: Tensor = ops.linear(self.transform(x.flatten(0, 1), ctx.whole()), self.table, self.bias)
-        return ctx.tp.gather_channels(logits)[:, : self.config.vocab_size].view(*x.shape[:2], -1)
+        rows, count = ctx.batch.targets.shape
+        x, _ = self.read(states, ctx)
+        # A head may read other tokens before the targets, as BERT's reads CLS.
+        x = x[:, -count:].flatten(0, 1)
+        return self.output.logits(self.transform(x, ctx), ctx.tp).view(rows, count, -1)
 
     def cost(self, work: Workload) -> Cost:
-        rows = work.targets * self.config.width
-        return Cost(flops=2 * rows * (self.config.vocab_size or 0), gathered=3 * rows, exchanged=rows)
+        size = work.targets * self.config.width
+        # It keeps the input of its norm or transform, the output layer's input, and that input's gradient.
+        return Cost(flops=2 * size * self.output.vocab_size, gathered=3 * size, exchanged=size)
 
 
 class ClassifierHead(Head):
-    """Reads one token per row."""
+    """Classifies each row by one of its tokens. Without `pooler_activation` there is no pooling layer, and no bias."""
 
     def __init__(
         self,
         params: ParamStore,
         config: ModelConfig,
-        squash: Callable[[Tensor], Tensor] | None,
+        pooler_activation: Callable[[Tensor], Tensor] | None,
         norm: Norm | None = None,
         final_dropout: bool = False,
     ) -> None:
-        """Without `squash` there is no pooling layer, and no bias."""
-        super().__init__(config, input_stream, targets, True, norm, final_dropout)
-        self.squash = squash
-        self.pooler = Linear(params / "pooler", config.width, config.width, config.init_std) if squash else None
-        self.output = Linear(
-            params / "task.classes", config.width, len(config.labels), config.init_std, bias=bool(squash)
-        )
+        super().__init__(config, output_positions=targets, pre_gathered=True, norm=norm, final_dropout=final_dropout)
+        width, std, pools = config.width, config.init_std, pooler_activation is not None
+        self.pooler_activation = pooler_activation
+        self.pooler = Linear(params / "pooler", width, width, std) if pools else None
+        self.output = Linear(params / "task.classes", width, len(config.labels), std, bias=pools)
 
     def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
-        losses = cross_entropy(self.predict(states, ctx), ctx.batch.labels)
-        return Loss.of(ctx, "target", losses)
+        return Loss.of(ctx, "target", cross_entropy(self.predict(states, ctx), ctx.batch.labels))
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, 1, classes]."""
-        x, stream = self.read(states, ctx)
-        if self.pooler and self.squash:
-            x = ops.dropout(self.squash(self.pooler(x[:, 0])), ctx.drop("head.pooled", stream.places[:, 0]))[:, None]
+        x, tokens = self.read(states, ctx)
+        if self.pooler and self.pooler_activation:
+            pooled = self.pooler_activation(self.pooler(x[:, 0]))
+            x = ops.dropout(pooled, ctx.drop("head.pooled", tokens.dropout_ids[:, 0]))[:, None]
         logits: Tensor = self.output(x)
         return logits
+
+
+class SpanHead(Head):
+    """Extractive question answering. A row's labels are its answer's first and last token."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig, final_dropout: bool = False) -> None:
+        super().__init__(config, final_dropout=final_dropout)
+        self.output = Linear(params / "task.span", config.width, 2, config.init_std)
+
+    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+        return Loss.of(ctx, "target", self.span_losses(states, ctx, ctx.batch.labels))
+
+    def span_losses(self, states: States, ctx: ForwardContext, spans: Tensor) -> Tensor:
+        """The cross-entropies of each row's given start and end, [rows, 2]."""
+        return cross_entropy(self.predict(states, ctx), spans)
+
+    def predict(self, states: States, ctx: ForwardContext) -> Tensor:
+        """Start and end logits, [rows, 2, length]."""
+        x, tokens = self.read(states, ctx)
+        logits: Tensor = self.output(x).float().transpose(1, 2)
+        return logits.masked_fill(tokens.document[:, None] < 0, EXCLUDED)

@@ -1,129 +1,145 @@
-"""Attention and the feed-forward network, and how their results join the residual stream."""
+"""Attention and the feed-forward network, and how their results are added to the residual."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from maskwork import ops
 from maskwork.config import ModelConfig
+from maskwork.model_parallel.linear import ColumnParallelLinear, RowParallelLinear, project
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.models.cache import KeyValues
 from maskwork.models.forward_context import ForwardContext
-from maskwork.models.layers.base import Linear, Norm, project
+from maskwork.models.layers.norm import Norm
 from maskwork.models.layers.token_meta import TokenMeta
+
+
+class InitStds(NamedTuple):
+    """The initial standard deviations of a block's weights, where they are not `model.init_std`."""
+
+    query: float | None = None
+    key_value: float | None = None
+    output: float | None = None
+    up: float | None = None
+    down: float | None = None
 
 
 @dataclass(frozen=True)
 class BlockConfig:
+    """How a family's transformer block differs from BERT's."""
+
     pre_norm: bool = False
+    """Normalise each sublayer's input, and not the sum after it."""
     rms_norm: bool = False
     attention_bias: bool = True
     feed_forward_bias: bool = True
     scaled: bool = True
     """Divide scores by the root of the head's size."""
     gated: bool = False
+    """Multiply the feed-forward network's activation by a second projection, as in GEGLU and SwiGLU."""
     inner_dropout: bool = False
+    """Dropout after that activation too."""
     causal: bool = False
     """Only for counting useful work; the objective decides who sees what."""
-    stds: dict[str, float] = field(default_factory=dict)
-    """Initial standard deviations of query, key, value, output, expand and contract, where not `init_std`."""
-
-    def linear(
-        self, params: ParamStore, config: ModelConfig, name: str, inputs: int, outputs: int, bias: bool, split: int
-    ) -> Linear:
-        return Linear(params / name, inputs, outputs, self.stds.get(name, config.init_std), bias, split)
+    stds: InitStds = field(default_factory=InitStds)
 
 
 class Sublayer(nn.Module):
-    output: Linear
-    norm: Norm
+    """A residual branch with its norm. Its `forward` gives an update and a bias, which `add_residual` takes."""
 
-    def __init__(self, name: str, style: BlockConfig) -> None:
+    def __init__(self, params: ParamStore, config: ModelConfig, block: BlockConfig) -> None:
         super().__init__()
-        self.name, self.pre_norm = name, style.pre_norm
+        self.name, self.pre_norm = params.prefix, block.pre_norm
+        self.norm = Norm(params / "norm", config, block.rms_norm)
 
     def input_from(self, residual: Tensor, ctx: ForwardContext) -> Tensor:
-        return self.norm(residual, ctx) if self.pre_norm else residual
+        return self.norm(residual, ctx.tp) if self.pre_norm else residual
 
-    def join(
-        self, update: Tensor, residual: Tensor, following: "Sublayer | None", places: Tensor, ctx: ForwardContext
+    def add_residual(
+        self,
+        update: tuple[Tensor, Tensor | None],
+        residual: Tensor,
+        tokens: TokenMeta,
+        following: "Sublayer | None",
+        ctx: ForwardContext,
     ) -> tuple[Tensor, Tensor]:
-        """The residual stream with this sublayer's result, and the input of the one that follows."""
-        update = ctx.tp.reduce_from_tp_region(update)
-        drop = ctx.drop(self.name, places)
-        bias = None if self.output.bias is None else ctx.tp.sync_grad_in_sp(self.output.bias)
+        """The new residual, and the input of the sublayer that follows. Bias, dropout, sum and norm are one op."""
+        drop = ctx.drop(self.name, tokens.local_dropout_ids(ctx))
         if not self.pre_norm:
-            _, normed = self.norm.of_sum(update, bias, residual, drop, ctx)
+            _, normed = self.norm.fused_add_norm(*update, residual, drop, ctx.tp)
             return normed, normed
         if following:
-            return following.norm.of_sum(update, bias, residual, drop, ctx)
-        total = ops.dropout_add(update, bias, residual, drop)
+            return following.norm.fused_add_norm(*update, residual, drop, ctx.tp)
+        total = ops.dropout_add(*update, residual, drop)
         return total, total
 
 
 class Attention(Sublayer):
-    def __init__(self, params: ParamStore, config: ModelConfig, style: BlockConfig) -> None:
-        super().__init__(params.prefix, style)
-        self.size = config.size_of_head
-        self.scale = self.size**-0.5 if style.scaled else 1.0
-        inner = config.heads * self.size
-        self.query, self.key, self.value = (
-            style.linear(params, config, name, config.width, inner, style.attention_bias, split=0)
-            for name in ("query", "key", "value")
-        )
-        self.output = style.linear(params, config, "output", inner, config.width, style.attention_bias, split=1)
-        self.norm = Norm(params / "norm", config, style.rms_norm)
+    """Multi-head attention, of which each tensor rank holds some of the heads."""
 
-    def project(self, asking: Tensor, content: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, of matrices [rows * length, width]."""
-        if asking is not content:
-            return self.query(asking), *self.keys_and_values(content, rows)
-        q, k, v = project(content, self.query, self.key, self.value)
+    def __init__(self, params: ParamStore, config: ModelConfig, block: BlockConfig) -> None:
+        super().__init__(params, config, block)
+        self.head_size = config.head_size
+        self.scale = self.head_size**-0.5 if block.scaled else 1.0
+        width, inner, bias = config.width, config.heads * self.head_size, block.attention_bias
+        stds, default = block.stds, config.init_std
+        self.q_proj = ColumnParallelLinear(params / "query", width, inner, stds.query or default, bias)
+        self.k_proj = ColumnParallelLinear(params / "key", width, inner, stds.key_value or default, bias)
+        self.v_proj = ColumnParallelLinear(params / "value", width, inner, stds.key_value or default, bias)
+        self.out_proj = RowParallelLinear(params / "output", inner, width, stds.output or default, bias)
+
+    def qkv(self, x: Tensor, key_states: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries of `x`, and keys and values of `key_states`. Both are matrices [rows * length, width]."""
+        if x is not key_states:
+            return self.q_proj(x), *self.keys_and_values(key_states, rows)
+        q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
         return q, self._by_head(k, rows), self._by_head(v, rows)
 
-    def keys_and_values(self, content: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-        k, v = project(content, self.key, self.value)
+    def keys_and_values(self, key_states: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        k, v = project(key_states, self.k_proj, self.v_proj)
         return self._by_head(k, rows), self._by_head(v, rows)
 
     def _by_head(self, x: Tensor, rows: int) -> Tensor:
-        return x.view(rows, -1, x.shape[1] // self.size, self.size)
+        return x.view(rows, -1, x.shape[1] // self.head_size, self.head_size)
 
     def forward(
-        self, q: Tensor, queries: TokenMeta, keys: tuple[Tensor, ...], terms: ops.PositionBias, ctx: ForwardContext
-    ) -> Tensor:
-        """This rank's part of the output, without its bias. In decoding, several beams may share a row of keys."""
-        k, v, key_document, key_rank = keys
-        rows, _, heads, _ = k.shape
-        document = queries.document.reshape(rows, -1)
-        rank = queries.rank.reshape(rows, -1)
-        plain = terms is None and not ctx.cache and not ctx.batch.decoder and queries.content == k.shape[1]
-        visibility = ops.Visibility(document, rank, key_document, key_rank, ctx.batch.inputs.pattern if plain else None)
-        drop = ctx.drop(f"{self.name}.scores", queries.places, ctx.tp.index * heads)
-        mixed = ops.attention(self._by_head(q, rows), k, v, visibility, scale=self.scale, terms=terms, drop=drop)
-        return self.output.product(mixed.view(q.shape))
+        self, q: Tensor, queries: TokenMeta, keys: KeyValues, position_bias: ops.PositionBias, ctx: ForwardContext
+    ) -> tuple[Tensor, Tensor | None]:
+        # In decoding several beams may share a row of keys, and so count as one row of queries.
+        rows, num_keys, heads, _ = keys.k.shape
+        document, rank = queries.document.reshape(rows, -1), queries.rank.reshape(rows, -1)
+        # The batch's pattern holds only where the inputs attend to themselves and to nothing else.
+        plain = position_bias is None and not ctx.cache and not ctx.batch.decoder and queries.num_keys == num_keys
+        pattern = ctx.batch.inputs.pattern if plain else None
+        visibility = ops.Visibility(document, rank, keys.document, keys.rank, pattern)
+        drop = ctx.drop(f"{self.name}.scores", queries.dropout_ids, ctx.tp.rank * heads)
+        out = ops.attention(
+            self._by_head(q, rows), keys.k, keys.v, visibility, scale=self.scale, terms=position_bias, drop=drop
+        )
+        update: tuple[Tensor, Tensor | None] = self.out_proj(out.view(q.shape), ctx.tp)
+        return update
 
 
 class FeedForward(Sublayer):
-    def __init__(self, params: ParamStore, config: ModelConfig, style: BlockConfig) -> None:
-        super().__init__(params.prefix, style)
-        self.activation = str(config.activation)
-        self.inner_dropout = style.inner_dropout
-        self.expand = style.linear(params, config, "expand", config.width, config.ffn, style.feed_forward_bias, split=0)
-        self.gate = (
-            Linear(params / "gate", config.width, config.ffn, style.stds["expand"], False, split=0)
-            if style.gated
-            else None
-        )
-        self.output = style.linear(
-            params, config, "contract", config.ffn, config.width, style.feed_forward_bias, split=1
-        )
-        self.norm = Norm(params / "norm", config, style.rms_norm)
+    """The MLP: `down_proj(activation(up_proj(x)))`, where a gated one multiplies the activation by `gate(x)`."""
 
-    def forward(self, x: Tensor, stream: TokenMeta, ctx: ForwardContext) -> Tensor:
-        inner = self.expand.product(x)
-        drop = (
-            ctx.drop(f"{self.name}.inner", stream.places.flatten(), ctx.tp.index * inner.shape[1])
-            if self.inner_dropout
-            else None
-        )
+    def __init__(self, params: ParamStore, config: ModelConfig, block: BlockConfig) -> None:
+        super().__init__(params, config, block)
+        self.activation, self.inner_dropout = config.activation, block.inner_dropout
+        width, inner, bias = config.width, config.ffn, block.feed_forward_bias
+        up_std, down_std = block.stds.up or config.init_std, block.stds.down or config.init_std
+        self.up_proj = ColumnParallelLinear(params / "expand", width, inner, up_std, bias)
+        self.gate = ColumnParallelLinear(params / "gate", width, inner, up_std, bias=False) if block.gated else None
+        self.down_proj = RowParallelLinear(params / "contract", inner, width, down_std, bias)
+
+    def forward(self, x: Tensor, tokens: TokenMeta, ctx: ForwardContext) -> tuple[Tensor, Tensor | None]:
+        x = ctx.tp.copy_to_tp_region(x, tokens.count)
+        up = self.up_proj.forward_no_bias(x)
         gate = self.gate(x) if self.gate else None
-        return self.output.product(ops.activation(inner, self.expand.bias, self.activation, gate=gate, drop=drop))
+        drop = None
+        if self.inner_dropout:
+            drop = ctx.drop(f"{self.name}.inner", tokens.dropout_ids.flatten(), ctx.tp.rank * up.shape[1])
+        inner = ops.activation(up, self.up_proj.bias, self.activation, gate=gate, drop=drop)
+        update: tuple[Tensor, Tensor | None] = self.down_proj(inner, ctx.tp)
+        return update

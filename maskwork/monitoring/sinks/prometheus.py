@@ -70,9 +70,9 @@ class Metrics(Collector):
             "host": socket.gethostname(),
             "device": run.device,
             "zero": self.config.parallel.zero,
-            "tensor_rank": mesh.tensor.index,
-            "data_rank": mesh.data.index,
-            "pipeline_rank": mesh.pipeline.index,
+            "tensor_rank": mesh.tp_rank,
+            "data_rank": mesh.dp_rank,
+            "pipeline_rank": mesh.pp_rank,
         }
         info = GaugeMetricFamily("maskwork_run_info", "The run, and this rank's place in it.", labels=list(labels))
         info.add_metric([str(value) for value in labels.values()], 1)

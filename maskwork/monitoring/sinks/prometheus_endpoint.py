@@ -36,7 +36,7 @@ class Endpoint:
                 break
 
     def target(self, name: str) -> list[dict[str, Any]]:
-        labels = {"run": name, "rank": str(self.run.rank), "stage": str(self.run.mesh.pipeline.index)}
+        labels = {"run": name, "rank": str(self.run.rank), "stage": str(self.run.mesh.pp_rank)}
         return [{"targets": [self.address], "labels": labels}] if self.address else []
 
     def close(self) -> None:

@@ -48,7 +48,7 @@ def attack_questions(
 ) -> Attacked | None:
     """Attack each question, or return None if told to stop. Each finished batch is a file in `journal`."""
     config = task.config
-    embeddings = reader.model.store.by_name["embedding.tokens"].detach()
+    embeddings = reader.model.params.by_name["embedding.tokens"].detach()
     settings = config.attack or AttackConfig()
     planner = InsertionPlanner(task, embeddings, settings)
     perturber = Perturber(reader, embeddings, settings)

@@ -65,7 +65,7 @@ class Perturber:
         vectors = self.embeddings[ctx.batch.inputs.ids]
         for row, insertion in enumerate(insertions):
             vectors[row, insertion.place : insertion.place + inserted.shape[1]] = inserted[row]
-        _, states = list(model.trace(replace(ctx, word_vectors=vectors)))[-1]
+        states = model.backbone(replace(ctx, inputs_embeds=vectors))
         assert model.head
         spans = [ctx.batch.labels, torch.tensor([insertion.decoy for insertion in insertions], device=vectors.device)]
         gold, decoy = (-model.head.span_losses(states, ctx, span).sum(1) for span in spans)  # type: ignore[operator]

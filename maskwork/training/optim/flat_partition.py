@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from maskwork.model_parallel.mesh import Axis
+from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 
 WEIGHTS = "weights"
@@ -26,7 +26,7 @@ class ParamFragment:
 class FlatPartition:
     master: Tensor
     fragments: list[ParamFragment]
-    tensor: Axis
+    mesh: Mesh
     moments: dict[str, Tensor] = field(default_factory=dict)
 
     def pieces(self, kind: str, owned_only: bool = False) -> Iterator[tuple[str, Box, Tensor]]:
@@ -35,5 +35,5 @@ class FlatPartition:
         for fragment in self.fragments:
             if fragment.owned or not owned_only:
                 held = values[fragment.span]
-                for offset, box in fragment.spec.boxes(self.tensor, fragment.start, len(held)):
+                for offset, box in fragment.spec.boxes(self.mesh, fragment.start, len(held)):
                     yield (fragment.spec.name, box, held[offset : offset + box.size].view(box.rows, box.columns))

@@ -1,0 +1,51 @@
+"""Linear layers: replicated, column-parallel and row-parallel. Weights are [outputs, inputs], as in torch."""
+
+from torch import Tensor, nn
+
+from maskwork import ops
+from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.tensor_parallel import TensorParallel
+
+
+class Linear(nn.Module):
+    """A linear layer of which every rank holds a copy."""
+
+    weight_tp_dim: int | None = None
+    bias_tp_dim: int | None = None
+
+    def __init__(self, params: ParamStore, inputs: int, outputs: int, std: float, bias: bool = True) -> None:
+        super().__init__()
+        self.weight = params.random("weight", outputs, inputs, std=std, tp_dim=self.weight_tp_dim)
+        self.bias = params.constant("bias", outputs, tp_dim=self.bias_tp_dim) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight, self.bias)
+
+    def forward_no_bias(self, x: Tensor) -> Tensor:
+        """The product alone, for a fused op that adds the bias."""
+        return ops.linear(x, self.weight, None)
+
+
+class ColumnParallelLinear(Linear):
+    """Each tensor rank computes a share of the outputs.
+
+    Its input comes from `copy_to_tp_region`. The caller calls that, since several layers may share one input.
+    """
+
+    weight_tp_dim = bias_tp_dim = 0
+
+
+class RowParallelLinear(Linear):
+    """Each tensor rank holds a share of the inputs, and the group sums the products."""
+
+    weight_tp_dim = 1
+
+    def forward(self, x: Tensor, tp: TensorParallel) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        """The sum, and the bias for a fused op to add: Megatron's `skip_bias_add`."""
+        bias = None if self.bias is None else tp.sync_grad_in_sp(self.bias)
+        return tp.reduce_from_tp_region(self.forward_no_bias(x)), bias
+
+
+def project(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
+    """The outputs of several layers on one input."""
+    return ops.linears(x, [layer.weight for layer in layers], [layer.bias for layer in layers])

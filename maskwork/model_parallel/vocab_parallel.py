@@ -1,0 +1,62 @@
+"""The layers that are sharded by token id: the embedding, and the output layer with its loss.
+
+The vocabulary-parallel cross-entropy itself is `ops.linear_cross_entropy`.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from maskwork import ops
+from maskwork.config import ModelConfig
+from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.tensor_parallel import TensorParallel
+
+TOKEN_EMBEDDING = "embedding.tokens"
+"""The stored name of the input embedding."""
+
+
+class VocabParallelEmbedding(nn.Module):
+    """An embedding of which each tensor rank holds a range of the rows."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig, std: float) -> None:
+        super().__init__()
+        self.weight = params.random(TOKEN_EMBEDDING, config.vocab_size, config.width, std=std, tp_dim=0)
+
+    def forward(self, ids: Tensor, tp: TensorParallel) -> Tensor:
+        """The vectors of all tokens on every rank, [tokens, width]."""
+        ids = ids.flatten()
+        if tp.size == 1:
+            return ops.embedding(self.weight, ids)
+        # A rank gives zeros for the ids that it does not hold, and the group sums.
+        local_ids = ids - tp.rank * len(self.weight)
+        held_ids = local_ids.clamp(0, len(self.weight) - 1)
+        vectors = ops.embedding(self.weight, held_ids).masked_fill((held_ids != local_ids)[:, None], 0)
+        return tp.without_sp().reduce_from_tp_region(vectors)
+
+
+class VocabParallelOutput(nn.Module):
+    """The output layer, of which each tensor rank computes a range of the logits. Every rank is given all tokens.
+
+    Under its default name the weight is tied to the input embedding.
+    """
+
+    def __init__(
+        self, params: ParamStore, config: ModelConfig, std: float, name: str = TOKEN_EMBEDDING, bias: bool = False
+    ) -> None:
+        super().__init__()
+        self.vocab_size = config.vocab_size
+        self.weight = params.random(name, self.vocab_size, config.width, std=std, tp_dim=0)
+        self.bias = params.constant("head.bias", self.vocab_size, tp_dim=0) if bias else None
+
+    def logits(self, x: Tensor, tp: TensorParallel) -> Tensor:
+        """The logits of the whole vocabulary, [tokens, vocabulary]."""
+        return tp.gather_channels(ops.linear(x, self.weight, self.bias))[:, : self.vocab_size]
+
+    def cross_entropy(
+        self, x: Tensor, labels: Tensor, weights: Tensor, tp: TensorParallel, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the losses, and each token's cross-entropy. The logits are never gathered."""
+        x = tp.without_sp().copy_to_tp_region(x, len(x))
+        vocab = ops.VocabShard(tp.rank * len(self.weight), self.vocab_size, tp.group)
+        return ops.linear_cross_entropy(x, self.weight, self.bias, labels, weights, vocab=vocab, **options)

@@ -1,0 +1,33 @@
+"""What a layer costs: the figures behind stage balancing, the memory model and the reported utilisation."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A typical row: its input tokens, and its targets, which are also a decoder's tokens."""
+
+    length: int
+    targets: int
+
+
+class Cost(NamedTuple):
+    """The cost of one row. Activations are counted in elements, as kept for the backward pass."""
+
+    flops: float = 0
+    """Useful operations of the forward pass. A multiply-add is two."""
+    by_token: float = 0
+    """Activations that only sequence parallelism shares out."""
+    by_channel: float = 0
+    """Activations that tensor parallelism shares out."""
+    gathered: float = 0
+    """Activations that every tensor peer holds in any case."""
+    output: float = 0
+    """The states that the next layer is given."""
+    exchanged: float = 0
+    """Elements that the tensor group sums, forward and backward."""
+
+    def then(self, following: "Cost") -> "Cost":
+        """The cost of both, one after the other: the sums, but only the later one's output."""
+        return Cost(*map(sum, zip(self._replace(output=0), following, strict=True)))

@@ -1,0 +1,30 @@
+"""Layer normalisation."""
+
+from torch import Tensor, nn
+
+from maskwork import ops
+from maskwork.config import ModelConfig
+from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.tensor_parallel import TensorParallel
+
+
+class Norm(nn.Module):
+    """LayerNorm or, with `rms`, RMSNorm."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig, rms: bool = False) -> None:
+        super().__init__()
+        self.eps, self.rms = config.norm_eps, rms
+        self.weight = params.constant("weight", config.width, value=1)
+        self.bias = None if rms else params.constant("bias", config.width)
+
+    def forward(self, x: Tensor, tp: TensorParallel) -> Tensor:
+        return ops.norm(x, *self._weight_and_bias(tp), self.eps, rms=self.rms)
+
+    def fused_add_norm(
+        self, x: Tensor, bias: Tensor | None, residual: Tensor, drop: ops.Dropout | None, tp: TensorParallel
+    ) -> tuple[Tensor, Tensor]:
+        """`residual + dropout(x + bias)`, and its norm."""
+        return ops.dropout_add_norm(x, bias, residual, drop, *self._weight_and_bias(tp), self.eps, rms=self.rms)
+
+    def _weight_and_bias(self, tp: TensorParallel) -> tuple[Tensor, Tensor | None]:
+        return tp.sync_grad_in_sp(self.weight), None if self.bias is None else tp.sync_grad_in_sp(self.bias)
