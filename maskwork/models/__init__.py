@@ -2,7 +2,8 @@
 
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.model import Model
+from maskwork.models.op_shapes import op_shapes
 from maskwork.models.registry import build_model, get_model_spec, resolve_model
 from maskwork.models.spec import ModelSpec
 
-__all__ = ["ForwardContext", "Model", "ModelSpec", "build_model", "get_model_spec", "resolve_model"]
+__all__ = ["ForwardContext", "Model", "ModelSpec", "build_model", "get_model_spec", "op_shapes", "resolve_model"]

@@ -27,7 +27,7 @@ class OpShapes:
     """Rows of this rank's output layer, padding included."""
     vocab_size: int = 203
     position_terms: tuple[str, ...] = ("none", "offset", "segments")
-    """The kinds of attention, as `Cases.attention` names them."""
+    """The kinds of attention: "none" without position terms, "offset" with T5's, "segments" with XLNet's."""
     activation: str = "gelu"
     gated: bool = False
     attention_bias: bool = True

@@ -1,13 +1,27 @@
 """The self-check that guards the fast back ends."""
 
+import functools
+
 import pytest
 import torch
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from maskwork import ops
+from maskwork.batch import collate
+from maskwork.config import read_settings
+from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
+from maskwork.models import ForwardContext, build_model, op_shapes
+from maskwork.models.cache import RecurrentMemory
 from maskwork.ops import backends, cpu, reference
 from maskwork.ops.cases import Cases, disagreement
 from maskwork.ops.selfcheck import self_check_cases
+from maskwork.ops.triton import Backend, launching
+from maskwork.training.job import pretraining
+from maskwork.training.resolve import resolve_settings
+from tests.corpus import FAMILIES, tiny
 
 
 @pytest.fixture
@@ -35,3 +49,41 @@ def test_without_the_kernels_the_reference_runs_and_says_so(selecting, monkeypat
 def test_no_op_is_trusted_without_a_case():
     cases = self_check_cases(ops.OpShapes(), torch.device("cpu"), torch.float32)
     assert {case.op for case in cases} == set(reference.__all__)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        *((family, ()) for family in FAMILIES),
+        ("t5", ("model.version=1.1", "model.ffn=50")),
+        ("gpt", ("model.dropout=0",)),
+    ],
+)
+def test_the_check_compiles_every_kernel_that_trains(family, overrides, corpus, monkeypatch):
+    """Nothing is launched; Triton's own binder says which compiled variant each launch would take."""
+    _, preset, *settings = tiny(family, corpus, "unused", *overrides)
+    job = pretraining(*resolve_settings(read_settings(preset, settings)), Collective(), None)
+    config, host, dtype, variants = job.config, torch.device("cpu"), torch.bfloat16, set()
+    compiler, backend = make_backend(GPUTarget("cuda", 90, 32)), Backend(torch.device("cuda"))
+    binder = functools.cache(lambda kernel: create_function_from_signature(kernel.signature, kernel.params, compiler))
+
+    def record(kernel, grid, **arguments):
+        _, specialisation, options = binder(kernel)(**arguments)
+        variants.add(f"{kernel.__name__} {specialisation} {sorted(options.items())}")
+
+    fast = backends._offered(backend)
+    monkeypatch.setattr(launching, "launch", record)
+    monkeypatch.setitem(backends._selected, "cpu", fast)
+    for case in self_check_cases(op_shapes(config.model, config.data.seq_len), host, dtype):
+        case.results(getattr(ops, case.op))
+    checked = variants.copy()
+    variants.clear()
+
+    model = build_model(config.model)
+    model.params.allocate(model, host, dtype)
+    batch = collate(next(job.loaders.train.batches(range(12))).examples, 0, host)
+    job.loaders.close()
+    memory = RecurrentMemory(model.memory_shapes, range(12), host, dtype)
+    model(ForwardContext(batch, training=True, dropout=config.model.dropout, memory=memory)).total.backward()
+    assert variants
+    assert variants - checked == set()

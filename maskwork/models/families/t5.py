@@ -46,6 +46,7 @@ def buckets_of(offsets: Tensor, count: int, max_distance: int, bidirectional: bo
 class BucketBias(RelativePositions):
     """T5's relative position bias. The blocks of a stack share one table."""
 
+    terms = "offset"
     buckets: Tensor
 
     def __init__(self, params: ParamStore, config: ModelConfig, bidirectional: bool) -> None:

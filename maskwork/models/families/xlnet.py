@@ -86,6 +86,8 @@ class Embedding(TokenEmbedding):
 class PositionAndSegmentTerms(RelativePositions):
     """The relative position and segment terms of the scores. `ops.XLNetRelativeBias` has the formula."""
 
+    terms = "segments"
+
     def __init__(self, params: ParamStore, config: ModelConfig) -> None:
         super().__init__()
         self.width, self.clamp = config.width, config.clamp_distance

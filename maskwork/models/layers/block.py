@@ -19,6 +19,9 @@ from maskwork.models.layers.token_meta import OutputPositions, TokenMeta, input_
 class RelativePositions(nn.Module):
     """A position scheme that adds terms to the scores of self-attention. T5 and XLNet have one each."""
 
+    terms = "none"
+    """The kind of its terms, as `ops.OpShapes` names them."""
+
     def forward(
         self, queries: TokenMeta, key_segment: Tensor, memory_length: int, ctx: ForwardContext
     ) -> ops.PositionBias:
