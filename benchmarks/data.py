@@ -14,7 +14,7 @@ from benchmarks.common import made_up_text, print_table
 from maskwork.config import read_settings
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, train_tokenizer
 from maskwork.distributed.collective import Collective
-from maskwork.training.job import pretraining
+from maskwork.training.job import pretraining_job
 from maskwork.training.resolve import resolve_settings
 
 
@@ -61,7 +61,7 @@ def resume_seconds(prepared: Path, rows: int = 1024) -> tuple[float, int]:
         json.dumps(manifest | {"shards": [shard] * count, "tokens": count * shard["tokens"], "valid_blocks": 1000})
     )
     started = time.perf_counter()
-    job = pretraining(
+    job = pretraining_job(
         *resolve_settings(
             read_settings("gpt-mini", [f"data.train={prepared}", "out=unused", f"batch.global_size={rows}"])
         ),

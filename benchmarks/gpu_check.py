@@ -50,14 +50,14 @@ def time_one(who: str, preset: str, *overrides: str) -> None:
     from benchmarks.peer import peer_step
     from maskwork import train
     from maskwork.config import read_settings
-    from maskwork.distributed.context import default_device
+    from maskwork.distributed.devices import choose_device
     from maskwork.models import build_model
     from maskwork.monitoring.hardware import peak_flops
     from maskwork.training.layout import workload
     from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
 
     config = with_expected_vocabulary(resolve_settings(read_settings(preset, overrides))[0])
-    device = default_device()
+    device = choose_device()
     if who == "ours":
         seconds = step_seconds(train(preset, *overrides).out, WARM_UP)
     else:

@@ -8,9 +8,10 @@ from typing import Any
 
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.saved_model import open_model
-from maskwork.config import DecodingConfig, read_settings, validate
+from maskwork.config import DecodingConfig, read_settings, train_settings, validate
 from maskwork.data_pipeline.tokenizer.encoding import encode
-from maskwork.distributed.context import default_device, init_distributed
+from maskwork.distributed.context import init_distributed
+from maskwork.distributed.devices import choose_device
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
 from maskwork.inference.generation import Generator
@@ -24,7 +25,7 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str) -> Summary:
     """Pretrain, or resume, as `maskwork train` does. Under a launcher, call it on every rank."""
     values = read_settings(config, overrides)
     discover_ranks()
-    with init_distributed() as world:
+    with init_distributed(train_settings(values)) as world:
         return pretrain(values, world, StopRequests())
 
 
@@ -40,7 +41,7 @@ class Pretrained:
 
     @cached_property
     def _predictor(self) -> Predictor:
-        return load_predictor(self._saved, default_device())
+        return load_predictor(self._saved, choose_device())
 
     def generate(
         self, texts: Sequence[str], *, seed: int = 0, rows: int = 32, cache: bool = True, **decoding: Any

@@ -4,9 +4,9 @@ import importlib
 
 from maskwork.config import FAMILIES
 from maskwork.model_parallel.tensor_parallel import megatron_mappings
-from maskwork.training.deepspeed.patches import load_deepspeed
+from maskwork.training.deepspeed.library import load_deepspeed
 
-load_deepspeed()
+load_deepspeed("cpu")
 megatron_mappings()
 for module in (
     "maskwork.launcher.cli",

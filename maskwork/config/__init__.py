@@ -2,7 +2,15 @@
 
 from maskwork.config.data import DataConfig, ObjectiveConfig, SourceConfig, StorageConfig
 from maskwork.config.families import FAMILIES
-from maskwork.config.loading import dump_config, load_config, named_family, preset_names, read_settings, set_defaults
+from maskwork.config.loading import (
+    dump_config,
+    load_config,
+    named_family,
+    preset_names,
+    read_settings,
+    set_defaults,
+    train_settings,
+)
 from maskwork.config.model import FamilyTraits, ModelConfig, ModelSettings
 from maskwork.config.monitoring import MonitoringConfig
 from maskwork.config.run import Config, Settings
@@ -38,5 +46,6 @@ __all__ = [
     "preset_names",
     "read_settings",
     "set_defaults",
+    "train_settings",
     "validate",
 ]

@@ -10,6 +10,7 @@ import yaml
 
 from maskwork.config.run import Settings
 from maskwork.config.section import validate
+from maskwork.config.training import TrainConfig
 from maskwork.errors import UserError, did_you_mean
 
 MAX_BYTES = 1 << 20
@@ -59,6 +60,11 @@ def set_defaults(values: dict[str, Any], defaults: Mapping[str, Any]) -> dict[st
     for key, value in defaults.items():
         _parent(values, key).setdefault(key.rpartition(".")[2], value)
     return values
+
+
+def train_settings(values: Mapping[str, Any]) -> TrainConfig:
+    """The section `train` alone. The ranks need it to join each other, before the rest can be resolved."""
+    return validate(TrainConfig, values.get("train") or {}, "train")
 
 
 def dump_config(config: Settings) -> str:

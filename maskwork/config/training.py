@@ -64,6 +64,8 @@ class TrainConfig(Section):
     """Steps between validations; the last step validates too. 0 turns validation off."""
     valid_batches: PositiveInt = 4
     """Global batches in a validation. They are the same every time."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """What to compute on; `auto` takes GPUs where there are any."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The 16-bit types keep fp32 master weights; fp16 scales the loss."""
     backend: BackendName = "auto"

@@ -6,18 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, get_args
 
+import torch
+
 Phase = Literal["starting", "data", "compute", "waiting", "optimizer", "validation", "checkpoint", "other"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 
 class PhaseClock:
-    def __init__(self) -> None:
+    """The phase that a rank is in, the time of its last sign of life, and the seconds spent in each phase."""
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
         self.current: Phase = "starting"
         self.changed_at = time.monotonic()
-        self.device_seconds: float | None = None
-        """On a GPU, the forward passes as timed by the device; the host cannot tell its work from its waits."""
         self._spent = dict.fromkeys(PHASES, 0.0)
         self._lock = threading.Lock()
+        self._device_seconds = 0.0
+        self._device_spans: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     def enter(self, phase: Phase) -> None:
         with self._lock:
@@ -31,7 +36,7 @@ class PhaseClock:
 
     @contextmanager
     def phase(self, phase: Phase) -> Iterator[None]:
-        """Inner phases interrupt outer ones; but all of a validation counts as that, bar the waiting."""
+        """Inner phases interrupt outer ones; but all of a start or a validation counts as that, bar the waiting."""
         outer = self.current
         self.enter(outer if outer in ("starting", "validation") and phase != "waiting" else phase)
         try:
@@ -39,11 +44,39 @@ class PhaseClock:
         finally:
             self.enter(outer)
 
+    @contextmanager
+    def timed_on_device(self) -> Iterator[None]:
+        """On a GPU, time the work that is launched in this block with events, which makes the host wait for nothing."""
+        if self.device.type != "cuda":
+            yield
+            return
+        while self._device_spans and self._device_spans[0][1].query():
+            earlier_start, earlier_end = self._device_spans.pop(0)
+            self._device_seconds += earlier_start.elapsed_time(earlier_end) / 1000
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        yield
+        end.record()
+        self._device_spans.append((start, end))
+
+    def idle_seconds(self) -> float:
+        return time.monotonic() - self.changed_at
+
+    def stalled_phase(self) -> Phase:
+        """What holds up a rank that makes no progress.
+
+        NCCL blocks the device and not the host, which then stops wherever it next needs a result, in any phase.
+        So a rank whose device has unfinished work is waiting. The one at fault has an idle device.
+        """
+        if self.device.type == "cuda" and not torch.cuda.default_stream(self.device).query():
+            return "waiting"
+        return self.current
+
     def seconds(self) -> dict[Phase, float]:
         with self._lock:
-            return self._spent | {self.current: self._spent[self.current] + time.monotonic() - self.changed_at}
+            return self._spent | {self.current: self._spent[self.current] + self.idle_seconds()}
 
     def own_seconds(self) -> float:
-        """Work that involves no other rank, by which a straggler is found."""
+        """Work that involves no other rank, by which a straggler is found. On a GPU, only forward passes count."""
         spent = self.seconds()
-        return spent["data"] + (spent["compute"] if self.device_seconds is None else self.device_seconds)
+        return spent["data"] + (self._device_seconds if self.device.type == "cuda" else spent["compute"])

@@ -5,36 +5,27 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-import torch.distributed as dist
-
+from maskwork.distributed.patches import dump_flight_recorder
 from maskwork.distributed.phase_clock import PhaseClock
 
 HUNG = 3
 """The exit status."""
 _SETTLING_SECONDS = 3
-
-
-@contextmanager
-def timed_waits(clock: PhaseClock) -> Iterator[None]:
-    """Every blocking collective, be it DeepSpeed's, megatron's or ours, ends in `Work.wait`."""
-    original = dist.Work.wait
-    dist.Work.wait = clock.phase("waiting")(original)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        dist.Work.wait = original  # type: ignore[method-assign]
+_MOST_NAMED = 8
 
 
 class Watchdog:
-    """Ranks compare notes through the run folder, because collectives are what no longer works."""
+    """A thread that ends this rank after `timeout` seconds without progress, or when another rank's has.
+
+    Ranks compare notes through the run folder, because collectives are what no longer works.
+    """
 
     def __init__(self, run: Path, rank: int, ranks: int, clock: PhaseClock, timeout: float) -> None:
-        self.folder, self.rank, self.ranks, self.clock = run / "hangs", rank, ranks, clock
-        self.timeout = timeout
+        self.folder = run / "hangs"
+        self.rank, self.ranks, self.clock, self.timeout = rank, ranks, clock, timeout
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         if timeout:
@@ -51,7 +42,7 @@ class Watchdog:
         while not self._over.is_set():
             # If the hang holds the interpreter's lock, this thread cannot run, and a timer in C takes over.
             faulthandler.dump_traceback_later(self.timeout + 10 * _SETTLING_SECONDS, exit=True, file=2)
-            if time.monotonic() - self.clock.changed_at > self.timeout or self._alarm() != quiet:
+            if self.clock.idle_seconds() > self.timeout or self._alarm() != quiet:
                 self._end_job()
             self._over.wait(min(1, self.timeout / 4))
 
@@ -62,26 +53,28 @@ class Watchdog:
         return None
 
     def _end_job(self) -> None:
-        report = self.folder / f"rank-{self.rank}.txt"
         with suppress(OSError):
-            self.folder.mkdir(exist_ok=True)
-            (self.folder / ".alarm").touch()
-            with report.open("w") as file:
-                idle = time.monotonic() - self.clock.changed_at
-                print(f"{self.clock.current} for {idle:.0f} s on rank {self.rank}\n", file=file, flush=True)
-                faulthandler.dump_traceback(file)
+            self._write_report()
         deadline = time.monotonic() + _SETTLING_SECONDS
-        while len(self._phases()) < self.ranks and time.monotonic() < deadline:
+        while len(self._reported_phases()) < self.ranks and time.monotonic() < deadline:
             time.sleep(0.1)
-        print(
-            f"error: The job hangs: {self._verdict(self._phases())}. Stacks are in {self.folder}.",
-            file=sys.stderr,
-            flush=True,
-        )
+        verdict = name_suspects(self._reported_phases(), self.ranks)
+        print(f"error: The job hangs: {verdict}. Stacks are in {self.folder}.", file=sys.stderr, flush=True)
         time.sleep(0.5)
         os._exit(HUNG)
 
-    def _phases(self) -> dict[int, str]:
+    def _write_report(self) -> None:
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / ".alarm").touch()
+        heading = f"{self.clock.stalled_phase()} for {self.clock.idle_seconds():.0f} s on rank {self.rank}\n"
+        with (self.folder / f"rank-{self.rank}.txt").open("w") as file:
+            print(heading, file=file, flush=True)
+            faulthandler.dump_traceback(file)
+        if self.clock.device.type == "cuda":
+            dump_flight_recorder(self.folder / f"nccl_trace_rank_{self.rank}")
+
+    def _reported_phases(self) -> dict[int, str]:
+        """The first word of each report of this hang. Older reports are of an earlier one."""
         phases = {}
         for rank in range(self.ranks):
             with suppress(OSError, IndexError):
@@ -90,9 +83,12 @@ class Watchdog:
                     phases[rank] = report.read_text().split()[0]
         return phases
 
-    def _verdict(self, phases: dict[int, str]) -> str:
-        busy = [f"rank {rank} is stuck in the phase '{phase}'" for rank, phase in phases.items() if phase != "waiting"]
-        silent = [f"rank {rank} does not answer" for rank in range(self.ranks) if rank not in phases]
-        # On GPUs every rank that waits for its device looks busy, so there a silent one is the better guess.
-        suspects = busy if self.clock.device_seconds is None or not silent else silent
-        return "; ".join((suspects or silent)[:8]) or "all ranks wait for each other"
+
+def name_suspects(phases: dict[int, str], ranks: int) -> str:
+    """Name the ranks that do not answer, or else those that are not waiting, the rarest phase first."""
+    silent = [f"rank {rank} does not answer" for rank in range(ranks) if rank not in phases]
+    busy = [rank for rank, phase in phases.items() if phase != "waiting"]
+    reported = list(phases.values())
+    busy.sort(key=lambda rank: reported.count(phases[rank]))
+    stuck = [f"rank {rank} is stuck in the phase '{phases[rank]}'" for rank in busy]
+    return "; ".join([*silent, *stuck][:_MOST_NAMED]) or "all ranks wait for each other, or for a device"

@@ -129,7 +129,7 @@ class Storage:
 
         def note(state: tenacity.RetryCallState) -> None:
             self.retries += 1
-            problem = _describe(state.outcome and state.outcome.exception())
+            problem = _describe(state.outcome.exception() if state.outcome else None)
             logger.warning("Reading %s failed (%s); trying again in %g s.", name, problem, state.upcoming_sleep)
 
         name = redact_url(name)

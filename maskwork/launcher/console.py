@@ -3,10 +3,7 @@
 import json
 import logging
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
@@ -35,28 +32,6 @@ EncodingOption = Annotated[
 
 def print_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
     print(json.dumps(result) if as_json else text)
-
-
-@contextmanager
-def progress(title: str, total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, or a line every ten seconds. Yields the function that advances it."""
-    if shown and sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            yield partial(bar.advance, bar.add_task(title, total=total))
-        return
-    done, logged_at = 0, time.monotonic()
-
-    def advance(amount: int) -> None:
-        nonlocal done, logged_at
-        done += amount
-        if shown and time.monotonic() - logged_at > 10:
-            logged_at = time.monotonic()
-            logging.getLogger(__name__).info("%s: %.0f%%", title, 100 * done / max(1, total))
-
-    yield advance
 
 
 class _Handler(logging.Handler):

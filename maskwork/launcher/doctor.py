@@ -6,7 +6,7 @@ from importlib import metadata
 import torch
 
 from maskwork import ops
-from maskwork.distributed.context import default_device
+from maskwork.distributed.devices import choose_device
 from maskwork.ops.apex import fused_adam
 from maskwork.version import __version__
 
@@ -31,7 +31,7 @@ def _version(package: str) -> str:
 
 
 def examine() -> dict[str, dict[str, str]]:
-    device = default_device()
+    device = choose_device()
     on_gpu = device.type == "cuda"
     devices = {
         "cpu": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

@@ -38,7 +38,7 @@ def _rows(section: type[Section], prefix: str) -> Iterator[str]:
             )
             yield _row(prefix + name, default, field.description, choices)
         if inner and name not in ("objective", "parts"):
-            yield from _rows(inner, f"{prefix}{name}{'[]' * listed}.")
+            yield from _rows(inner, f"{prefix}{name}[]." if listed else f"{prefix}{name}.")
 
 
 def _row(key: str, default: str, meaning: str | None, choices: list[str]) -> str:

@@ -1,9 +1,12 @@
 """`maskwork plan`: the layouts that fit, best first. It allocates nothing."""
 
 import itertools
+import math
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -13,7 +16,7 @@ from maskwork.errors import UserError
 from maskwork.models import build_model
 from maskwork.models.layers.cost import Workload
 from maskwork.training.layout import divisors, layout_problem, stage_spans, workload
-from maskwork.training.memory_model import StageSize, rank_memory, rank_traffic
+from maskwork.training.memory_model import RankEstimate, StageSize
 from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
 
 USABLE_SHARE = 0.9
@@ -23,10 +26,13 @@ _FLOPS, _IN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
 _HOST_UPDATES = 5e8
 _TOKENS_FOR_HALF_SPEED = 512
 _LARGEST_MICRO = 64
+_SWITCHES = ("sequence", "recompute", "offload")
 
 
 @dataclass(frozen=True)
 class Plan:
+    """One layout, with its estimates and the command that runs it."""
+
     tensor: int
     pipeline: int
     data: int
@@ -55,7 +61,8 @@ def make_plans(
         raise UserError(f"--memory '{memory}' is not a size. Write one such as 80GiB.") from None
     values = read_settings(source, overrides)
     fixed = {override.partition("=")[0] for override in overrides}
-    missing = ["data.train=CORPUS"] * ("train" not in values["data"]) + ["out=RUN"] * ("out" not in values)
+    placeholders = {"data.train=CORPUS": "train" in values["data"], "out=RUN": "out" in values}
+    missing = [placeholder for placeholder, given in placeholders.items() if not given]
     family = named_family(values)
     if ":" in str(family) and "model.family" not in fixed:
         raise UserError(
@@ -68,7 +75,7 @@ def make_plans(
         else f"deepspeed --hostfile HOSTFILE --num_nodes {-(-devices // per_node)} --num_gpus {per_node}"
     )
     command = f"{launcher} --module maskwork train {shlex.join([source, *overrides, *missing])}"
-    variants = [list(group) for group in _variants(config, fixed, devices, per_node, device, command)]
+    variants = list(_Search(config, fixed, devices, per_node, device, command).variants())
     if not any(variants):
         raise UserError(
             f"No layout of {devices} devices divides this model and batch.global_size={config.batch.global_size}. "
@@ -90,94 +97,87 @@ def _merit(plan: Plan) -> tuple[bool, float]:
     return plan.offload, plan.nominal_seconds
 
 
-def _variants(
-    config: Config, fixed: set[str], devices: int, per_node: int, device: str, command: str
-) -> Iterator[list[Plan]]:
-    """A list for each mesh and ZeRO stage."""
+@dataclass(frozen=True)
+class _Search:
+    """The layouts of one model on one cluster."""
 
-    def options(key: str, choices: list[Any]) -> list[Any]:
-        section, name = key.split(".")
-        return [getattr(getattr(config, section), name)] if key in fixed else choices
+    config: Config
+    fixed: set[str]
+    """The keys that the user has set, and that are not searched."""
+    devices: int
+    per_node: int
+    device_type: str
+    command: str
 
-    work = workload(config)
-    parameters = sum(parameter.numel() for parameter in build_model(config.model).parameters())
-    for tensor in options("parallel.tensor", divisors(min(per_node, devices))):
-        model = build_model(config.model, tensor)
-        for pipeline in options("parallel.pipeline", divisors(devices // tensor)):
-            meshed = config.changed(
-                parallel={"tensor": tensor, "pipeline": pipeline, "zero": 1, "sequence": False},
-                batch={"micro_size": None},
-            )
-            if layout_problem(meshed, devices):
-                continue
-            meshed = meshed if "parallel.split" in fixed else meshed.changed(parallel={"split": None})
-            stages = [StageSize.of(model.stage(span), work) for span in stage_spans(model, meshed)]
-            data = devices // (tensor * pipeline)
-            micros = options(
-                "batch.micro_size",
-                [size for size in divisors(config.batch.global_size // data) if size <= _LARGEST_MICRO],
-            )
-            switches = [options(f"parallel.{name}", [False, True]) for name in ("sequence", "recompute", "offload")]
-            for zero in options("parallel.zero", [1, 2, 3] if data > 1 else [1]):
-                layouts = (
-                    meshed.changed(
-                        parallel={"zero": zero, "sequence": sequence, "recompute": recompute, "offload": offload},
-                        batch={"micro_size": micro},
-                    )
-                    for sequence, recompute, offload, micro in itertools.product(*switches, micros)
-                )
-                yield [
-                    _estimate(layout, stages, data, work, parameters, devices > per_node, device, command, fixed)
-                    for layout in layouts
-                    if not layout_problem(layout, devices)
-                ]
+    def variants(self) -> Iterator[list[Plan]]:
+        """For each mesh and ZeRO stage, its plans."""
+        specs = build_model(self.config.model).params.specs.values()
+        parameters = sum(math.prod(spec.shape) for spec in specs)
+        for meshed, stages in self._meshes():
+            dp_size = self.devices // (meshed.parallel.tensor * meshed.parallel.pipeline)
+            sizes = [size for size in divisors(meshed.batch.global_size // dp_size) if size <= _LARGEST_MICRO]
+            switches = [self._options(f"parallel.{name}", [False, True]) for name in _SWITCHES]
+            for zero in self._options("parallel.zero", [1, 2, 3] if dp_size > 1 else [1]):
+                plans = []
+                for micro_size, *on in itertools.product(self._options("batch.micro_size", sizes), *switches):
+                    parallel = {"zero": zero, **dict(zip(_SWITCHES, on, strict=True))}
+                    layout = meshed.changed(parallel=parallel, batch={"micro_size": micro_size})
+                    if not layout_problem(layout, self.devices):
+                        plans.append(self._plan(layout, stages, dp_size, micro_size, parameters))
+                yield plans
 
+    def _meshes(self) -> Iterator[tuple[Config, list[StageSize]]]:
+        """Each tensor and pipeline size that can work, with the sizes of its stages."""
+        for tensor in self._options("parallel.tensor", divisors(min(self.per_node, self.devices))):
+            model = build_model(self.config.model, tensor)
+            for pipeline in self._options("parallel.pipeline", divisors(self.devices // tensor)):
+                split = self._options("parallel.split", [None])[0]
+                parallel = {"tensor": tensor, "pipeline": pipeline, "split": split, "zero": 1, "sequence": False}
+                meshed = self.config.changed(parallel=parallel, batch={"micro_size": None})
+                if not layout_problem(meshed, self.devices):
+                    yield meshed, [StageSize.of(model.stage(span), self._work) for span in stage_spans(model, meshed)]
 
-def _estimate(
-    config: Config,
-    stages: list[StageSize],
-    data: int,
-    work: Workload,
-    parameters: int,
-    many_nodes: bool,
-    device: str,
-    command: str,
-    fixed: set[str],
-) -> Plan:
-    parallel = config.parallel
-    micro = config.batch.micro_size or 1
-    rows = config.batch.global_size // data
-    memory = max(
-        (rank_memory(config, stage, index, data, micro, work, device) for index, stage in enumerate(stages)),
-        key=lambda kinds: sum(kinds.values()),
-    )
-    slowest = max(stages, key=lambda stage: sum(cost.flops for cost in stage.costs))
-    traffic = rank_traffic(config, slowest, data, micro)
-    bubble = (parallel.pipeline - 1) / (rows // micro + parallel.pipeline - 1)
-    flops = (4 if parallel.recompute else 3) * rows * sum(cost.flops for cost in slowest.costs) / parallel.tensor
-    computing = flops / _FLOPS * (1 + _TOKENS_FOR_HALF_SPEED / (micro * work.length))
-    seconds = (computing + traffic["tensor"] / _IN_NODE) / (1 - bubble)
-    seconds += (traffic["pipeline"] + traffic["data"]) / (_BETWEEN_NODES if many_nodes else _IN_NODE)
-    seconds += parallel.offload * slowest.parameters / data / _HOST_UPDATES
-    layout = {
-        name: getattr(parallel, name) for name in ("tensor", "pipeline", "zero", "sequence", "recompute", "offload")
-    }
-    settings = {f"parallel.{name}": value for name, value in layout.items()} | {"batch.micro_size": micro}
-    command = " ".join(
-        [command, *(f"{key}={str(value).lower()}" for key, value in settings.items() if key not in fixed)]
-    )
-    return Plan(
-        **layout,
-        data=data,
-        micro_size=micro,
-        parameters=parameters,
-        memory_bytes=memory,
-        total_memory_bytes=sum(memory.values()),
-        bubble=bubble,
-        traffic_bytes=traffic,
-        nominal_seconds=seconds,
-        command=command,
-    )
+    def _options(self, key: str, choices: list[Any]) -> list[Any]:
+        return [attrgetter(key)(self.config)] if key in self.fixed else choices
+
+    def _plan(self, config: Config, stages: list[StageSize], dp_size: int, micro_size: int, parameters: int) -> Plan:
+        parallel, work = config.parallel, self._work
+        ranks = [
+            RankEstimate(config, stage, index, dp_size, micro_size, work, self.device_type)
+            for index, stage in enumerate(stages)
+        ]
+        memory = max((rank.memory() for rank in ranks), key=lambda kinds: sum(kinds.values()))
+        slowest = max(ranks, key=lambda rank: sum(cost.flops for cost in rank.stage.costs))
+        traffic = slowest.traffic()
+        # The share of a step in which a stage waits for the pipeline to fill and to drain.
+        bubble = (parallel.pipeline - 1) / (slowest.micro_batches + parallel.pipeline - 1)
+        passes = 4 if parallel.recompute else 3  # A backward pass costs two forward passes.
+        flops = passes * micro_size * slowest.micro_batches * sum(cost.flops for cost in slowest.stage.costs)
+        computing = flops / parallel.tensor / _FLOPS * (1 + _TOKENS_FOR_HALF_SPEED / (micro_size * work.length))
+        seconds = (computing + traffic["tensor"] / _IN_NODE) / (1 - bubble)
+        bandwidth = _BETWEEN_NODES if self.devices > self.per_node else _IN_NODE
+        seconds += (traffic["pipeline"] + traffic["data"]) / bandwidth
+        if parallel.offload:
+            seconds += slowest.stage.parameters / dp_size / _HOST_UPDATES
+        layout = {name: getattr(parallel, name) for name in ("tensor", "pipeline", "zero", *_SWITCHES)}
+        settings = {f"parallel.{name}": value for name, value in layout.items()} | {"batch.micro_size": micro_size}
+        overrides = (f"{key}={str(value).lower()}" for key, value in settings.items() if key not in self.fixed)
+        return Plan(
+            **layout,
+            data=dp_size,
+            micro_size=micro_size,
+            parameters=parameters,
+            memory_bytes=memory,
+            total_memory_bytes=sum(memory.values()),
+            bubble=bubble,
+            traffic_bytes=traffic,
+            nominal_seconds=seconds,
+            command=" ".join([self.command, *overrides]),
+        )
+
+    @cached_property
+    def _work(self) -> Workload:
+        return workload(self.config)
 
 
 def _size(count: float) -> str:
@@ -187,7 +187,7 @@ def _size(count: float) -> str:
 def describe_plans(plans: list[Plan], top: int) -> tuple[dict[str, Any], str]:
     lines = [f"{plans[0].parameters:,} parameters; {len(plans)} layouts fit. All figures are estimates."]
     for number, plan in enumerate(plans[:top], start=1):
-        extras = "".join(f", {name}" for name in ("sequence", "recompute", "offload") if getattr(plan, name))
+        extras = "".join(f", {name}" for name in _SWITCHES if getattr(plan, name))
         lines += [
             f"\n{number}. tensor {plan.tensor} x pipeline {plan.pipeline} x data {plan.data}, "
             f"ZeRO-{plan.zero}{extras}, micro-batches of {plan.micro_size}",

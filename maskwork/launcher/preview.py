@@ -40,8 +40,9 @@ def _in_words(example: Example, bundle: TokenizerBundle) -> dict[str, str]:
         tokens = [spellings[token] for token in example.inputs.ids]
         labels = [spellings[label] for label in example.labels if label >= 0]
         sparse = example.decoder is None and len(example.targets) < len(tokens)
-        for target in example.targets if sparse else ():
-            tokens[target] = "⟦".encode() + tokens[target] + "⟧".encode()
+        if sparse:
+            for target in example.targets:
+                tokens[target] = "⟦".encode() + tokens[target] + "⟧".encode()
         shown = {"input": b"".join(tokens), "predicts": (b"|" if sparse else b"").join(labels)}
     notes = {"direction": "right to left"} if example.backward else {}
     notes |= {"pair": "unrelated" if example.pair_label else "consecutive"} if example.pair_label >= 0 else {}

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -26,11 +26,18 @@ Result = TypeVar("Result")
 
 def on_ranks(
     work: Callable[["DistContext", StopRequests], Result],
+    values: dict[str, Any],
     ranks: int | None = None,
     max_restarts: int = 0,
     check: Callable[[int], None] | None = None,
 ) -> Result:
-    """Returns on rank 0 only; the other processes exit. A supervisor first calls `check` with the number of ranks."""
+    """Run `work` on every rank of a job with the settings `values`. It returns on rank 0; the other processes exit.
+
+    With `ranks` or `max_restarts`, this process supervises the ranks, after it has called `check` with their number.
+    """
+    from maskwork.config import train_settings
+
+    settings = train_settings(values)
     stops = StopRequests().listen()
     discover_ranks()
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -47,7 +54,7 @@ def on_ranks(
         logging.getLogger("maskwork").setLevel(logging.ERROR)
         for name in ("ops", "monitoring", "io.storage"):
             logging.getLogger(f"maskwork.{name}").setLevel(logging.WARNING)
-    with init_distributed() as world:
+    with init_distributed(settings) as world:
         result = work(world, stops)
     if world.rank:
         raise typer.Exit(0)

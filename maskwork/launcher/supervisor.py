@@ -16,7 +16,8 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters, registry
 
-from maskwork.distributed.context import LOOPBACK, address_towards
+from maskwork.distributed import patches
+from maskwork.distributed.rendezvous import LOOPBACK, address_towards
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed
 
@@ -26,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 
 class _Agent(LocalElasticAgent):
+    """torch's elastic agent, which here passes on requests to stop and does not restart after a mistake."""
+
     def __init__(self, spec: WorkerSpec, stops: StopRequests) -> None:
         super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull))
         self.stops = stops
@@ -38,10 +41,8 @@ class _Agent(LocalElasticAgent):
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
         self._forwarded = False
-        assert self._pcontext
         # Our ranks take SIGTERM as a request to save, which they cannot once one of them is gone.
-        close = self._pcontext.close
-        self._pcontext.close = lambda death_sig=None, timeout=30: close(signal.SIGKILL, timeout)  # type: ignore[method-assign]
+        patches.end_workers_with(self, signal.SIGKILL)
         return started
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
@@ -54,9 +55,9 @@ class _Agent(LocalElasticAgent):
         if result.state == WorkerState.FAILED:
             # Another try would meet the same mistake, or the same numbers.
             if self.stops.reason or _statuses(result) & {USER_ERROR, RUN_FAILED}:
-                self._remaining_restarts = 0
+                patches.forbid_restarts(self)
             if not _statuses(result) & {USER_ERROR, RUN_FAILED}:
-                left = self._remaining_restarts
+                left = patches.restarts_left(self)
                 endings = (f"Rank {rank} ended with {_ending(end.exitcode)}" for rank, end in result.failures.items())
                 action = f"Restarting; {left - 1} more restarts are allowed." if left else "Giving up."
                 logger.warning("%s. %s", "; ".join(endings), action)
@@ -110,14 +111,15 @@ def supervise(arguments: list[str], ranks: int, max_restarts: int, stops: StopRe
 
 
 def _meeting() -> RendezvousParameters:
+    """Where the supervisors of all nodes meet."""
     supervisors = int(os.environ.get("WORLD_SIZE", 1))
     first = int(os.environ.get("RANK", 0)) == 0
     if supervisors == 1:
         host, port = LOOPBACK[0], 0
     else:
-        # torchrun's own store is on the port that it names.
-        host = os.environ["MASTER_ADDR"]
-        port = int(os.environ["MASTER_PORT"]) + ("TORCHELASTIC_RUN_ID" in os.environ)
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            port += 1  # torchrun's own store is on the port that it names.
     address = address_towards(host)
     return RendezvousParameters(
         "c10d",

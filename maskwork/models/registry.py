@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from maskwork.config import FAMILIES, ModelConfig, ModelSettings
 from maskwork.errors import UserError, import_users_code
@@ -51,7 +52,7 @@ def with_family_defaults(settings: ModelSettings, seq_len: int) -> ModelSettings
         "decoder_layers": settings.layers,
         "head_size": settings.width // settings.heads,
     }
-    defaults = {key: value for key, value in usual.items() if key in spec.settings}
+    defaults: dict[str, Any] = {key: value for key, value in usual.items() if key in spec.settings}
     defaults |= {"activation": spec.activations[0], **spec.defaults(settings, seq_len)}
     return settings.changed(**{key: value for key, value in defaults.items() if getattr(settings, key) is None})
 

@@ -1,10 +1,11 @@
-"""The loop's one contact with monitoring."""
+"""The trainer's one contact with monitoring."""
 
 import importlib.util
 import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 
@@ -12,42 +13,51 @@ from maskwork.config import Config
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.monitoring.record import RunInfo, StepRecord
-from maskwork.monitoring.sinks.jsonl import History
-from maskwork.monitoring.sinks.prometheus import Metrics
+from maskwork.monitoring.sinks.jsonl import JsonlSink
+from maskwork.monitoring.sinks.prometheus import PrometheusMetrics
 from maskwork.monitoring.sinks.prometheus_endpoint import Endpoint, write_targets
-from maskwork.monitoring.sinks.tensorboard import Events
-from maskwork.monitoring.sinks.terminal import Terminal
+from maskwork.monitoring.sinks.tensorboard import TensorBoardSink
+from maskwork.monitoring.sinks.terminal import TerminalSink
 
 logger = logging.getLogger(__name__)
 
 
+class Sink(Protocol):
+    """A place for each step's record. Only rank 0 has sinks."""
+
+    def record(self, record: StepRecord) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Monitor:
+    """Serves this rank's metrics, and on rank 0 hands each step's record to the sinks."""
+
     def __init__(
         self, config: Config, run: RunInfo, clock: PhaseClock, collective: Collective, data_retries: Callable[[], int]
     ) -> None:
         self.config, self.run = config, run
-        self.metrics = Metrics(config, run, clock, data_retries)
+        self.metrics = PrometheusMetrics(config, run, clock, data_retries)
         self.endpoint = Endpoint(config.monitoring, run, self.metrics)
-        targets = [
-            target for own in collective.gather(self.endpoint.target(config.out.resolve().name)) for target in own
-        ]
+        targets = collective.gather(self.endpoint.target)
         self.history = None
-        self.outputs = list[History | Terminal | Events]()
+        self.sinks: list[Sink] = []
         if run.rank == 0:
             write_targets(config.out, targets)
             if self.endpoint.address:
                 logger.info("Metrics: http://%s/metrics", self.endpoint.address)
-            self.history = History(config.out, run.step)
-            self.outputs = [self.history, Terminal(run.step, config.train.steps, config.monitoring.log_every)]
+            self.history = JsonlSink(config.out, run.step)
+            self.sinks = [self.history, TerminalSink(config.train.steps, config.monitoring.log_every)]
             if config.monitoring.tensorboard and importlib.util.find_spec("tensorboard"):
-                self.outputs.append(Events(config.out, run.step))
+                self.sinks.append(TensorBoardSink(config.out, run.step))
 
     def record(self, record: StepRecord) -> None:
         self.metrics.record(record)
-        for output in self.outputs:
-            output.record(record)
+        for sink in self.sinks:
+            sink.record(record)
 
     def sync(self) -> None:
+        """Wait until the history is on the disk."""
         if self.history:
             self.history.sync()
 
@@ -65,12 +75,13 @@ class Monitor:
             write_targets(self.config.out, [])
 
     def close(self) -> None:
-        for output in self.outputs:
-            output.close()
+        for sink in self.sinks:
+            sink.close()
         self.endpoint.close()
 
     @contextmanager
     def profiled(self, step: int) -> Iterator[None]:
+        """Write a profiler trace of this block, if `monitoring.profile` lists the step."""
         if step not in self.config.monitoring.profile:
             yield
             return

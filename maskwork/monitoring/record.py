@@ -7,6 +7,8 @@ from maskwork.model_parallel.mesh import Mesh
 
 @dataclass(frozen=True)
 class RunInfo:
+    """What is known of a rank and its run at the start."""
+
     rank: int
     local_rank: int
     ranks: int

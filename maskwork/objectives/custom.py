@@ -26,7 +26,7 @@ class CustomObjective(Objective):
             ) from None
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
-        example = self.function(window, rng, self.context.vocabulary, **self.settings)
+        example: Example = self.function(window, rng, self.context.vocabulary, **self.settings)
         if problem := self._problem(example):
             raise UserError(f"The objective {self.path} {problem}.")
         return example

@@ -144,8 +144,9 @@ class Comparison:
             name: FlatPartition(p.data.view(-1), [ParamFragment(specs[name], 0, slice(0, p.numel()), True)], Mesh())
             for name, p in self.params.items()
         }
-        optimizer = Optimizer(_ADAMW, ((specs[name], flat.master) for name, flat in flats.items()), specs, {})
-        optimizer.adopt(flats.values())
+        masters = {name: flat.master for name, flat in flats.items()}
+        optimizer = Optimizer(_ADAMW, masters, specs, {}, torch.device("cpu"))
+        optimizer.init_state(flats.values())
         decayed = [self.hf_params[entry.hf_name] for entry in self.entries if specs[entry.names[0]].decays]
         others = [self.hf_params[entry.hf_name] for entry in self.entries if not specs[entry.names[0]].decays]
         groups = [{"params": decayed, "weight_decay": _ADAMW.weight_decay}, {"params": others, "weight_decay": 0}]
@@ -159,8 +160,8 @@ class Comparison:
                 # Adam's first step is nearly the gradient's sign, which rounding decides near zero. So both take ours.
                 for entry in self.entries:
                     self.hf_params[entry.hf_name].grad = self._as_hf(entry, _gradient).clone()
-            optimizer.prepare(_ADAMW.lr, step, torch.device("cpu"))
-            optimizer.step()
+            with optimizer.stepping(_ADAMW.lr, step, applies=lambda: True):
+                optimizer.step()
             hf_optimizer.step()
             if step == 1:
                 yield self._compare("one optimizer step", Tensor.detach, tolerance=1e-6, floor=1)

@@ -1,29 +1,26 @@
 """Scoring a saved model on a file."""
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import named_family, read_settings, set_defaults
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
-from maskwork.data_pipeline.loader.mixture import Mixture
+from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.data_pipeline.loader.sources import CorpusSource
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.distributed.context import DistContext
 from maskwork.errors import UserError
 from maskwork.inference.predictor import load_predictor
-from maskwork.models.cache import RecurrentMemory
 from maskwork.objectives import ObjectiveContext, build_objectives
 from maskwork.tasks.base import Files, map_over_ranks
 from maskwork.tasks.finetuning import write_predictions
 from maskwork.tasks.registry import TASKS, open_task
+from maskwork.training.batch_runner import BatchRunner
 from maskwork.training.deepspeed.engine import DTYPES
-from maskwork.training.losses import HIDDEN, TARGETS, LossAccumulator, count_rows, sum_losses
 from maskwork.training.resolve import resolve_settings, with_vocab_size
 
 _LANES = 8
@@ -91,29 +88,31 @@ def evaluate_lm(
             data, Corpus(location), choices, _LANES, config.seed, held_out=True, everything=not is_prepared(data)
         )
         mixture = Mixture([source], [1], config.seed)
-        memory = RecurrentMemory(predictor.model.memory_shapes, range(_LANES), world.device, predictor.dtype)
-        total = LossAccumulator(mixture.components, *np.zeros((2, len(mixture.components), 4)))
-        examples = 0
-        for rows in mixture.batches(range(_LANES)):
-            counted = [index for index, example in enumerate(rows.examples) if (example.labels >= 0).any()]
-            used = counted[: limit and limit - examples]
-            if not used:
-                break
-            rows = replace(rows, examples=rows.examples[: used[-1] + 1], components=rows.components[: used[-1] + 1])
-            run = predictor.forward_context(rows.examples, memory=memory)
-            total += LossAccumulator(
-                mixture.components,
-                count_rows(rows, len(mixture.components)),
-                sum_losses(rows, [run], [predictor.model(run)], len(mixture.components)),
-            )
-            memory.commit()
-            examples += len(used)
+        rows = range(_LANES)
+        runner = BatchRunner(
+            config, world, predictor.model, predictor.dtype, predictor.tp, rows, _LANES, mixture.components
+        )
+        batches = _with_targets(mixture.batches(rows), limit)
+        losses = runner.validate(batches, lambda micro_batches: list(map(predictor.model, micro_batches)))
+    if losses is None:
+        raise UserError(f"{data} has too little text for one row of {config.data.seq_len} tokens.")
     return {
-        "loss": total.loss,
-        "text_loss": total.mean(HIDDEN),
-        "examples": examples,
-        "targets": int(total.counts[:, TARGETS].sum()),
+        "loss": losses.loss,
+        "text_loss": losses.mean("hidden"),
+        "examples": losses.count("rows"),
+        "targets": losses.count("target"),
     }
+
+
+def _with_targets(batches: Iterable[LocalBatch], limit: int | None) -> Iterator[LocalBatch]:
+    """The batches until the text ends, cut off after `limit` rows that have targets."""
+    for batch in batches:
+        rows = [row for row, example in enumerate(batch.examples) if (example.labels >= 0).any()][:limit]
+        if not rows:
+            return
+        yield replace(batch, examples=batch.examples[: rows[-1] + 1], components=batch.components[: rows[-1] + 1])
+        if limit is not None:
+            limit -= len(rows)
 
 
 def _refuse_import_paths(objective: dict[str, Any], model: str) -> None:

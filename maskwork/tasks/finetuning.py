@@ -20,7 +20,7 @@ from maskwork.io.files import write_result
 from maskwork.tasks.base import Files, Task, fingerprint_of, map_over_ranks
 from maskwork.tasks.registry import TASKS, open_task
 from maskwork.training.job import Job
-from maskwork.training.run import Summary, run_training
+from maskwork.training.run import Summary, run_job
 
 
 def finetune(
@@ -54,10 +54,6 @@ def finetune(
     return summary
 
 
-def run_job(job: Job, world: DistContext, stops: StopRequests) -> Summary:
-    return run_training(job.config, job.start, world, stops, lambda *_: job)
-
-
 def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any]) -> Job:
     """The job that trains on `items` and scores on `held_out`."""
     if task.config.parallel.pipeline > 1 or task.config.parallel.zero == 3:
@@ -83,7 +79,8 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any]) -> 
         return task.scores(held_out, map_over_ranks(collective, held_out, lambda share: task.predict(predictor, share)))
 
     bundle = saved.bundle if saved.has_tokenizer or not config.model.traits.reads_words else None
-    return Job(config, bundle, DataLoaders(Mixture([source], [1], config.seed), None), saved, score)
+    loaders = DataLoaders(Mixture([source], [1], config.seed), None)
+    return Job(config, bundle, loaders, saved, score, task.best_score)
 
 
 def _with_schedule(config: Config, examples: int, epochs: float) -> Config:

@@ -1,120 +1,130 @@
-"""Saving: each rank copies its pieces to host memory and writes them from a thread; then rank 0 commits."""
+"""Saving checkpoints: each rank copies its tensors to the host and writes them from a thread; then rank 0 commits."""
 
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import CheckpointManifest, RankFile, ShardedStateDict, TrainState, write_rank_file
+from maskwork.distributed.context import DistContext
+from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.errors import RunFailed
 from maskwork.monitoring.monitor import Monitor
-from maskwork.training.state import own_pieces
-from maskwork.training.trainer import Trainer
+from maskwork.training.job import Job
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Pending:
-    progress: TrainState
+class _PendingSave:
+    """A checkpoint whose files are being written."""
+
+    state: TrainState
     started: float
     file: Future[RankFile]
 
 
 class CheckpointManager:
-    """All ranks call the same methods at the same steps. The thread runs no collective."""
+    """Saves a run's checkpoints, and removes old ones. `Trainer.load_state_dict` loads them.
 
-    def __init__(self, trainer: Trainer, monitor: Monitor, saved_step: int | None) -> None:
-        self.trainer, self.monitor, self.saved_step = trainer, monitor, saved_step
-        self.config, self.world = trainer.config, trainer.world
-        self.directory = CheckpointDir(trainer.config.out)
-        self.thread = ThreadPoolExecutor(1, "checkpoint")
-        self.pending = list[_Pending]()
-        self.staging: ShardedStateDict = {}
-        self.problem = ""
+    All ranks call the same methods at the same steps. The writing thread runs no collective.
+    """
 
-    def save(self) -> None:
-        with self.trainer.clock.phase("checkpoint"):
+    def __init__(
+        self, job: Job, world: DistContext, clock: PhaseClock, monitor: Monitor, saved_step: int | None
+    ) -> None:
+        self.job, self.world, self.clock, self.monitor = job, world, clock, monitor
+        self.settings = job.config.checkpoint
+        self.directory = CheckpointDir(job.config.out)
+        self.saved_step = saved_step
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: _PendingSave | None = None
+        self._staging: ShardedStateDict = {}
+        self._problem = ""
+
+    def save(self, state: TrainState, state_dict: Callable[[], ShardedStateDict]) -> None:
+        """Start to save this step, once the save before it is done."""
+        with self.clock.phase("checkpoint"):
             self.poll(block=True)
-            if self.trainer.progress.step == self.saved_step:
+            if state.step == self.saved_step:
                 return
-            progress = self.trainer.progress.model_copy()
             started = time.monotonic()
-            pieces = own_pieces(self.trainer)
-            if self.config.checkpoint.background or self.world.device.type != "cpu":
-                pieces = self._on_host(pieces)
-            folder = self.directory.path(progress.step, ".partial")
-            self.pending.append(
-                _Pending(progress, started, self.thread.submit(write_rank_file, folder, self.world.rank, pieces))
-            )
-            self.poll(block=not self.config.checkpoint.background)
+            tensors = state_dict()
+            if self.settings.background or self.world.device.type != "cpu":
+                tensors = self._copy_to_host(tensors)
+            folder = self.directory.path(state.step, ".partial")
+            file = self._thread.submit(write_rank_file, folder, self.world.rank, tensors)
+            self._pending = _PendingSave(state.model_copy(), started, file)
+            self.poll(block=not self.settings.background)
 
     def poll(self, block: bool = False) -> None:
         """Commit the save under way, if every rank has written its file."""
-        if not self.pending:
+        pending = self._pending
+        if pending is None:
             return
-        with self.trainer.clock.phase("checkpoint"):
-            file = self.pending[0].file
-            wait([file], None if block else 0)
-            if not self.world.sum(np.array([float(not file.done())]))[0]:
-                self._conclude(self.pending.pop())
+        with self.clock.phase("checkpoint"):
+            wait([pending.file], None if block else 0)
+            if not self.world.sum({"writing": not pending.file.done()})["writing"].any():
+                self._pending = None
+                self._conclude(pending)
 
-    def save_last(self) -> None:
-        self.save()
+    def save_last(self, state: TrainState, state_dict: Callable[[], ShardedStateDict]) -> None:
+        """Save and wait. An earlier save may fail with a warning, but this one must succeed."""
+        self.save(state, state_dict)
         self.poll(block=True)
-        self.thread.shutdown()
-        if self.saved_step != self.trainer.progress.step:
-            kept = (
-                "There is no checkpoint."
-                if self.saved_step is None
-                else f"The run can resume from step {self.saved_step}."
-            )
-            raise RunFailed(f"The last checkpoint could not be written: {self.problem}. {kept}")
+        self._thread.shutdown()
+        if self.saved_step != state.step:
+            kept = f"The run can resume from step {self.saved_step}."
+            if self.saved_step is None:
+                kept = "There is no checkpoint."
+            raise RunFailed(f"The last checkpoint could not be written: {self._problem}. {kept}")
 
-    def _on_host(self, pieces: ShardedStateDict) -> ShardedStateDict:
-        """Into buffers that are kept, because getting fresh memory costs more than the copy."""
-        pinned = self.world.device.type == "cuda"
-        self.staging = self.staging or {
-            key: torch.empty(values.shape, dtype=values.dtype, pin_memory=pinned) for key, values in pieces.items()
+    def _copy_to_host(self, tensors: ShardedStateDict) -> ShardedStateDict:
+        """The buffers are kept for the next save, because getting fresh memory costs more than the copy."""
+        on_gpu = self.world.device.type == "cuda"
+        self._staging = self._staging or {
+            key: torch.empty(values.shape, dtype=values.dtype, pin_memory=on_gpu) for key, values in tensors.items()
         }
-        for key, values in pieces.items():
-            self.staging[key].copy_(values, non_blocking=True)
-        if pinned:
+        for key, values in tensors.items():
+            self._staging[key].copy_(values, non_blocking=True)
+        if on_gpu:
             torch.cuda.synchronize()
-        return self.staging
+        return self._staging
 
-    def _conclude(self, pending: _Pending) -> None:
+    def _conclude(self, pending: _PendingSave) -> None:
+        collective, step = self.world.collective, pending.state.step
         error = pending.file.exception()
-        collective, step = self.world.collective, pending.progress.step
         outcomes = collective.gather(f"rank {collective.rank}: {error}" if error else pending.file.result())
-        self.problem = collective.run_on_rank0(lambda: self._commit(pending.progress, outcomes))
-        if self.problem:
+        self._problem = collective.run_on_rank0(lambda: self._commit(pending.state, outcomes))
+        if self._problem:
             self.monitor.save_failed()
-            logger.warning("CHECKPOINT FAILED at step %d (%s). The earlier ones are whole.", step, self.problem)
+            logger.warning("CHECKPOINT FAILED at step %d (%s). The earlier ones are whole.", step, self._problem)
         else:
             self.saved_step = step
             self.monitor.saved(step, time.monotonic() - pending.started)
 
-    def _commit(self, progress: TrainState, outcomes: list[RankFile | str]) -> str:
+    def _commit(self, state: TrainState, outcomes: list[RankFile | str]) -> str:
+        """On rank 0: write the manifest and remove old checkpoints. Returns what went wrong, if anything."""
         files = [outcome for outcome in outcomes if isinstance(outcome, RankFile)]
         try:
             if len(files) < len(outcomes):
                 raise OSError(next(outcome for outcome in outcomes if isinstance(outcome, str)))
             self.monitor.sync()
-            config = self.config.model_dump(mode="json")
-            fingerprints = self.trainer.job.loaders.fingerprints
-            self.directory.commit(
-                CheckpointManifest(
-                    saved_at=time.time(), config=config, fingerprints=fingerprints, progress=progress, files=files
-                )
+            manifest = CheckpointManifest(
+                saved_at=time.time(),
+                config=self.job.config.model_dump(mode="json"),
+                fingerprints=self.job.loaders.fingerprints,
+                progress=state,
+                files=files,
             )
+            self.directory.commit(manifest)
         except OSError as error:
             self.directory.delete_stale(".partial")
             return str(error)
-        self.directory.keep_last(self.config.checkpoint.keep, progress.best_step)
-        self.thread.submit(self.directory.delete_stale, ".old")
+        self.directory.keep_last(self.settings.keep, state.best_step)
+        self._thread.submit(self.directory.delete_stale, ".old")
         return ""

@@ -16,23 +16,26 @@ from maskwork.models import get_model_spec
 from maskwork.training.resolve import with_vocabulary
 
 Score = Callable[[Predictor, Collective], dict[str, float]]
-"""Scores the model, sharing the work over the team. The best checkpoint has the highest last score."""
+"""Computes a task's scores, sharing the work over a group of ranks."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """The settings, tokenizer and data of one run, and the model that it starts from."""
+
     config: Config
     bundle: TokenizerBundle | None
     loaders: DataLoaders
     start: SavedModel | None = None
     score: Score | None = None
-    keeps_best: bool = True
+    best_score: str | None = None
+    """The name of the score whose highest value marks the checkpoint to keep."""
 
 
-def pretraining(
+def pretraining_job(
     settings: Settings, start: SavedModel | None, collective: Collective, resumed: TokenizerBundle | None
 ) -> Job:
-    """One rank prepares raw text while the others wait."""
+    """The job of `maskwork train`. One rank prepares raw text while the others wait."""
     if settings.task or settings.attack or settings.harden:
         raise UserError("The keys task, attack and harden are not for `train`, which pretrains.")
     if settings.model.head != "lm":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from math import log2
 
-from maskwork.config import Config, ParallelConfig, Settings
+from maskwork.config import Config, Settings
 from maskwork.errors import UserError
 from maskwork.model_parallel.stages import balanced_stages, named_stages
 from maskwork.models import Model, get_model_spec
@@ -22,15 +22,17 @@ def workload(config: Config) -> Workload:
     return Workload(config.data.seq_len, expected_targets(config))
 
 
-def micro_size(config: Config, data_ranks: int) -> int:
-    """By default a pipeline gets enough micro-batches to keep its stages busy."""
-    rows, stages = config.batch.global_size // data_ranks, config.parallel.pipeline
+def micro_size(config: Config, dp_size: int) -> int:
+    """The rows of a micro-batch. By default a pipeline gets enough micro-batches to keep its stages busy."""
+    rows, stages = config.batch.global_size // dp_size, config.parallel.pipeline
     most = _LARGEST_DEFAULT_MICRO if config.data.seq_len > 128 else 4 * _LARGEST_DEFAULT_MICRO
-    most = most if stages == 1 else min(most, max(1, rows // (4 * stages)))
+    if stages > 1:
+        most = min(most, max(1, rows // (4 * stages)))
     return config.batch.micro_size or max(size for size in divisors(rows) if size <= most)
 
 
 def stage_spans(model: Model, config: Config) -> list[range]:
+    """For each pipeline stage, its range of `model.parts()`."""
     parts, work = model.parts(), workload(config)
     if config.parallel.split is not None:
         return named_stages([part.name for part in parts], config.parallel.split, config.parallel.pipeline)
@@ -38,6 +40,7 @@ def stage_spans(model: Model, config: Config) -> list[range]:
 
 
 def layout_problem(config: Settings, ranks: int) -> str | None:
+    """Why these settings cannot run on this many ranks, if they cannot."""
     model, parallel, batch = config.model, config.parallel, config.batch
     group = parallel.tensor * parallel.pipeline
     blocks = model.layers + (model.decoder_layers or 0)
@@ -79,11 +82,10 @@ def _alternatives(config: Settings, ranks: int) -> Iterator[tuple[float, str]]:
         count = tensor * pipeline * data
         if layout_problem(config.changed(parallel=parallel, batch={"micro_size": micro}), count):
             continue
-        changes = _changes(asked, parallel) + [f"batch.micro_size={micro}"] * (micro != wanted)
+        changes = [f"parallel.{key}={str(value).lower()}" for key, value in parallel if getattr(asked, key) != value]
+        if micro != wanted:
+            changes.append(f"batch.micro_size={micro}")
+        # Each doubling or halving counts, as does each changed key, and needing more ranks than there are.
         distance = abs(log2(tensor / asked.tensor)) + abs(log2(pipeline / asked.pipeline)) + 0.5 * len(changes)
-        distance += 0.8 * abs(log2(count / ranks)) + 0.6 * (count > ranks)
-        yield distance, f"{' '.join(changes) or 'these settings'} on {count} rank{'s' * (count > 1)}"
-
-
-def _changes(before: ParallelConfig, after: ParallelConfig) -> list[str]:
-    return [f"parallel.{key}={str(value).lower()}" for key, value in after if getattr(before, key) != value]
+        distance += 0.8 * abs(log2(count / ranks)) + (0.6 if count > ranks else 0)
+        yield distance, f"{' '.join(changes) or 'these settings'} on {count} {'rank' if count == 1 else 'ranks'}"

@@ -1,76 +1,89 @@
-"""Counting targets and summing losses over all ranks, by kind of row."""
+"""Counting a batch's targets and summing its losses, for each component of the data mixture."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from maskwork.batch import LOSS_TERMS
 from maskwork.data_pipeline.loader.mixture import LocalBatch, MixtureComponent
 from maskwork.models import ForwardContext
 from maskwork.models.layers.heads import Loss
 
-# The columns of a table with one row per kind.
-TARGETS, HIDDEN, PAIRS, TOKENS = range(4)
+Totals = Mapping[str, NDArray[np.float64]]
+"""By name, a total for each component of the mixture."""
 
-Table = NDArray[np.float64]
+# Beside the loss terms, "hidden" stands for the targets that are hidden text.
+_SUMMED = (*LOSS_TERMS, "hidden")
 
 
-def count_rows(rows: LocalBatch, kinds: int) -> Table:
-    counts = np.zeros((kinds, 4))
-    for kind, example in zip(rows.components, rows.examples, strict=True):
+def count_targets(batch: LocalBatch | None, components: int) -> Totals:
+    """How many losses each term has, how many input tokens there are, and how many rows have targets.
+
+    Without a batch, all are zero.
+    """
+    counts = {name: np.zeros(components) for name in (*_SUMMED, "tokens", "rows")}
+    if batch is None:
+        return counts
+    for component, example in zip(batch.components, batch.examples, strict=True):
         labelled = np.asarray(example.labels) >= 0
-        counts[kind] += (
-            np.count_nonzero(labelled),
-            np.count_nonzero(labelled & example.hidden),
-            example.pair_label >= 0,
-            len(example.inputs.ids),
-        )
+        counts["target"][component] += np.count_nonzero(labelled)
+        counts["hidden"][component] += np.count_nonzero(labelled & example.hidden)
+        counts["pair"][component] += example.pair_label >= 0
+        counts["tokens"][component] += len(example.inputs.ids)
+        counts["rows"][component] += labelled.any()
     return counts
 
 
-def sum_losses(rows: LocalBatch, passes: Sequence[ForwardContext], losses: Sequence[Loss], kinds: int) -> Table:
-    sums = np.zeros((kinds, 4))
-    by_row = [
-        torch.stack(
-            (
-                (loss.terms["target"] * ctx.batch.weights["target"]).sum(1),
-                (loss.terms["target"] * ctx.batch.hidden).sum(1),
-                loss.terms.get("pair", loss.total.new_zeros(len(ctx.batch), 1))[:, 0],
-            ),
-            1,
-        )
-        for ctx, loss in zip(passes, losses, strict=True)
-    ]
-    np.add.at(sums[:, :TOKENS], rows.components, torch.cat(by_row).cpu().numpy())
-    return sums
+def sum_losses(
+    batch: LocalBatch | None, micro_batches: Sequence[ForwardContext], losses: Sequence[Loss], components: int
+) -> Totals:
+    """Each term's weighted losses, summed. On a GPU, the host waits here for the device. Without a batch, zeros."""
+    if batch is None:
+        return {name: np.zeros(components) for name in _SUMMED}
+    by_row = []
+    for ctx, loss in zip(micro_batches, losses, strict=True):
+        sums = {term: (values * ctx.batch.weights[term]).sum(1) for term, values in loss.terms.items()}
+        sums["hidden"] = (loss.terms["target"] * ctx.batch.hidden).sum(1)
+        by_row.append(torch.stack(list(sums.values())))
+    on_host = dict(zip(sums, torch.cat(by_row, 1).cpu().numpy(), strict=True))
+    absent = np.zeros(len(batch.examples))
+    return {
+        name: np.bincount(batch.components, on_host.get(name, absent), components).astype(float) for name in _SUMMED
+    }
 
 
 @dataclass(frozen=True)
 class LossAccumulator:
-    kinds: Sequence[MixtureComponent]
-    counts: Table
-    sums: Table
+    """The counts and summed losses of one or more global batches, over all ranks."""
+
+    components: Sequence[MixtureComponent]
+    counts: Totals
+    sums: Totals
 
     def __add__(self, other: "LossAccumulator") -> "LossAccumulator":
-        return LossAccumulator(self.kinds, self.counts + other.counts, self.sums + other.sums)
+        counts = {name: total + other.counts[name] for name, total in self.counts.items()}
+        sums = {name: total + other.sums[name] for name, total in self.sums.items()}
+        return LossAccumulator(self.components, counts, sums)
 
     @property
     def loss(self) -> float:
-        return self.mean(TARGETS) + self.mean(PAIRS)
+        return sum(self.mean(term) for term in LOSS_TERMS)
 
-    @property
-    def tokens(self) -> int:
-        return int(self.counts[:, TOKENS].sum())
+    def count(self, name: str) -> int:
+        return int(self.counts[name].sum())
 
-    def mean(self, column: int) -> float:
-        return float(self.sums[:, column].sum() / max(1, self.counts[:, column].sum()))
+    def mean(self, name: str) -> float:
+        return float(self.sums[name].sum() / max(1, self.count(name)))
 
-    def loss_by(self, field: str) -> dict[str, float]:
-        """Per target, by "source" or by "objective"."""
-        totals: dict[str, NDArray[np.float64]] = {}
-        for kind, count, total in zip(self.kinds, self.counts[:, TARGETS], self.sums[:, TARGETS], strict=True):
-            if count:
-                totals[getattr(kind, field)] = totals.get(getattr(kind, field), 0) + np.array([total, count])
-        return {name: float(total / count) for name, (total, count) in totals.items()}
+    def loss_by(self, field: Literal["source", "objective"]) -> dict[str, float]:
+        """The mean loss per target of each source, or of each objective, that had targets."""
+        names = np.array([getattr(component, field) for component in self.components])
+        sums, counts = self.sums["target"], self.counts["target"]
+        return {
+            name: float(sums[names == name].sum() / counts[names == name].sum())
+            for name in dict.fromkeys(names[counts > 0].tolist())
+        }

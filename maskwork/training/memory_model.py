@@ -1,4 +1,4 @@
-"""What a layout costs each rank, estimated from the model's description alone."""
+"""The memory and the traffic that a layout costs each rank, estimated from the model's description alone."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from maskwork.models import Model
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
 from maskwork.training.deepspeed.config import BUCKET, accumulates_in_fp32, needs_buckets
-from maskwork.training.optim.optimizer import MOMENTS
+from maskwork.training.optim.rules import UPDATE_RULES
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,9 @@ class StageSize:
     parameters: int
     largest_layer: int
     output_table: int
+    """The head's parameters; 0 on a stage without the head."""
     memory: int
-    """Carried along one lane."""
+    """The recurrent memory of one lane."""
     costs: list[Cost]
 
     @classmethod
@@ -34,86 +35,121 @@ class StageSize:
         )
 
 
-def bytes_per_value(config: Config) -> int:
-    return 4 if config.train.precision == "fp32" else 2
+@dataclass(frozen=True)
+class RankEstimate:
+    """Estimates for one rank of pipeline stage `pp_rank`."""
 
+    config: Config
+    stage: StageSize
+    pp_rank: int
+    dp_size: int
+    micro_size: int
+    work: Workload
+    device_type: str = "cuda"
 
-def rank_memory(
-    config: Config, stage: StageSize, index: int, data: int, micro: int, work: Workload, device: str
-) -> dict[str, int]:
-    """Bytes by kind, at whichever moment needs more: the backward pass or the update."""
-    parallel = config.parallel
-    width = bytes_per_value(config)
-    count = stage.parameters
-    rows, own = config.batch.global_size // data, count / data
-    on_device = not (parallel.offload and device == "cuda")
-    wide_gradients = accumulates_in_fp32(config)
-    lasting = {
-        "weights": width * (own if parallel.zero == 3 else count),
-        "optimizer": on_device * own * 4 * (1 + len(MOMENTS[str(config.optimizer.name)]) + parallel.offload),
-        "lanes": 2 * rows * stage.memory * width,
-    }
-    gradients = (
-        (width + 4 * wide_gradients) * count
-        if parallel.zero == 1
-        else on_device * own * (4 if wide_gradients else width)
-    )
-    bucket = BUCKET[device] * (4 if wide_gradients else width)
-    buckets = bucket * 2 * needs_buckets(config, data)
-    waiting = min(parallel.pipeline - index, rows // micro)
-    logits = min(micro * work.targets * config.model.vocab_size / parallel.tensor, LOGITS_PER_CHUNK[device]) * bool(
-        stage.output_table
-    )
-    one_buffer = parallel.zero == 2 and (wide_gradients or width == 4)
-    # Without accumulation, gradients appear as activations go.
-    early = 1 if rows > micro or parallel.zero == 3 or one_buffer else 0
-    # A layer's fresh gradient or, under ZeRO-3, its gathered weights; on a GPU the next one's are fetched ahead.
-    layers_in_flight = 2 if parallel.zero == 3 and device == "cuda" else 1
-    fresh = 4 * stage.output_table + width * stage.largest_layer * layers_in_flight
-    sums_in_place = device == "cpu" and width == 4 and parallel.zero == 1 and rows > micro
-    # ZeRO-2 keeps a micro-batch's share beside the sum so far, unless the sum is in fp32.
-    copies = 2 if parallel.zero == 2 and rows > micro and not one_buffer else 1
-    backward = {
-        "gradients": gradients * early * copies,
-        "activations": width * micro * _activations(config, stage, waiting),
-        "buffers": width * logits + buckets + fresh * (not sums_in_place),
-    }
-    flattened = (
-        0
-        if parallel.offload or one_buffer or (wide_gradients and parallel.zero == 1)
-        else 4 * min(own, 2 * BUCKET[device] + stage.largest_layer / data if parallel.zero == 3 else own)
-    )
-    # By then ZeRO-1 has dropped the gradients of other ranks' shares.
-    left = gradients / data if parallel.zero == 1 and not wide_gradients else gradients
-    update = {"gradients": left, "activations": 0.0, "buffers": flattened + buckets}
-    peak = max(backward, update, key=lambda kinds: sum(kinds.values()))
-    return {kind: round(size) for kind, size in (lasting | peak).items()}
+    @property
+    def micro_batches(self) -> int:
+        return self.config.batch.global_size // (self.dp_size * self.micro_size)
 
+    def memory(self) -> dict[str, int]:
+        """Bytes by kind, at whichever moment needs more: the backward pass or the update."""
+        parallel, stage = self.config.parallel, self.stage
+        # Master weights and optimizer state, and under offload the fp32 gradients beside them.
+        copies = (2 if parallel.offload else 1) + len(UPDATE_RULES[self.config.optimizer.name].state)
+        lasting = {
+            "weights": self._itemsize * (self._partition if parallel.zero == 3 else stage.parameters),
+            "optimizer": 0 if self._offloaded else 4 * copies * self._partition,
+            # The lanes' memory, and their next memory while it waits for the end of the step.
+            "lanes": 2 * self._itemsize * stage.memory * self.micro_size * self.micro_batches,
+        }
+        peak = max(self._during_backward(), self._during_update(), key=lambda kinds: sum(kinds.values()))
+        return {kind: round(size) for kind, size in (lasting | peak).items()}
 
-def _activations(config: Config, stage: StageSize, waiting: int) -> float:
-    """Elements for one row of a micro-batch, with `waiting` micro-batches between their two passes."""
-    tensor = config.parallel.tensor
-    by_token = tensor if config.parallel.sequence else 1
-    kept = [cost.by_token / by_token + cost.by_channel / tensor + cost.gathered for cost in stage.costs]
-    if config.parallel.recompute:
-        return waiting * sum(cost.output / by_token for cost in stage.costs) + 1.5 * max(kept)
-    return waiting * sum(kept) + 0.5 * max(kept)
+    def traffic(self) -> dict[str, int]:
+        """Bytes that the rank sends in a step, by group. A ring all-reduce sends 2 * (1 - 1 / ranks) of its tensor."""
+        parallel, costs = self.config.parallel, self.stage.costs
+        rows = self.micro_size * self.micro_batches
+        reductions = 1 if parallel.zero == 1 else self.micro_batches
+        gathers = 2 * self.micro_batches if parallel.zero == 3 else 1
+        by_parameter = 2 * reductions * self._grad_itemsize + gathers * self._itemsize
+        exchanged = sum(cost.exchanged for cost in costs) * (1.5 if parallel.recompute else 1)
+        boundary = max(cost.output for cost in costs) / self._sequence_shards
+        neighbours = min(2, parallel.pipeline - 1)
+        traffic = {
+            "tensor": 2 * (1 - 1 / parallel.tensor) * exchanged * rows * self._itemsize,
+            "pipeline": neighbours * boundary * rows * self._itemsize,
+            "data": (1 - 1 / self.dp_size) * self.stage.parameters * by_parameter,
+        }
+        return {group: round(size) for group, size in traffic.items()}
 
+    def _during_backward(self) -> dict[str, float]:
+        parallel, stage = self.config.parallel, self.stage
+        accumulates = self.micro_batches > 1
+        gradients = self._gradients()
+        if not (accumulates or parallel.zero == 3 or self._one_gradient_buffer):
+            gradients = 0  # They appear as the activations go.
+        elif parallel.zero == 2 and not self._one_gradient_buffer:
+            gradients *= 2  # A micro-batch's share lies beside the sum so far.
+        buffers = self._buckets()
+        if stage.output_table:
+            logits = self.micro_size * self.work.targets * self.config.model.vocab_size / parallel.tensor
+            buffers += self._itemsize * min(logits, LOGITS_PER_CHUNK[self.device_type])
+        if not (self.device_type == "cpu" and self._itemsize == 4 and parallel.zero == 1 and accumulates):
+            # A layer's fresh gradient, unless it is summed in place. ZeRO-3 on a GPU also fetches the next layer.
+            layers = 2 if parallel.zero == 3 and self.device_type == "cuda" else 1
+            buffers += 4 * stage.output_table + self._itemsize * stage.largest_layer * layers
+        return {"gradients": gradients, "activations": self._activations(), "buffers": buffers}
 
-def rank_traffic(config: Config, stage: StageSize, data: int, micro: int) -> dict[str, int]:
-    """Bytes that a rank sends in a step, by group."""
-    parallel = config.parallel
-    width = bytes_per_value(config)
-    rows = config.batch.global_size // data
-    reductions = 1 if parallel.zero == 1 else rows // micro
-    gathers = 2 * rows // micro if parallel.zero == 3 else 1
-    exchanged = sum(cost.exchanged for cost in stage.costs) * (1.5 if parallel.recompute else 1)
-    boundary = max(cost.output for cost in stage.costs) / (parallel.tensor if parallel.sequence else 1)
-    traffic = {
-        "tensor": 2 * (1 - 1 / parallel.tensor) * exchanged * rows * width,
-        "pipeline": min(2, parallel.pipeline - 1) * boundary * rows * width,
-        "data": (1 - 1 / data)
-        * stage.parameters
-        * (reductions * 2 * (4 if accumulates_in_fp32(config) else width) + gathers * width),
-    }
-    return {group: round(size) for group, size in traffic.items()}
+    def _during_update(self) -> dict[str, float]:
+        parallel, gradients = self.config.parallel, self._gradients()
+        flat_already = self._one_gradient_buffer or (parallel.zero == 1 and accumulates_in_fp32(self.config))
+        flattened = 0 if parallel.offload or flat_already else self._partition
+        if parallel.zero == 3:  # It updates a sub-group at a time.
+            flattened = min(flattened, 2 * BUCKET[self.device_type] + self.stage.largest_layer / self.dp_size)
+        if parallel.zero == 1 and not accumulates_in_fp32(self.config):
+            gradients /= self.dp_size  # By now it has dropped the gradients of other ranks' partitions.
+        return {"gradients": gradients, "activations": 0, "buffers": 4 * flattened + self._buckets()}
+
+    def _gradients(self) -> float:
+        if self.config.parallel.zero > 1:
+            return 0 if self._offloaded else self._grad_itemsize * self._partition
+        return self.stage.parameters * (self._itemsize + (4 if accumulates_in_fp32(self.config) else 0))
+
+    def _buckets(self) -> float:
+        """One bucket fills while the other is on its way."""
+        return 2 * BUCKET[self.device_type] * self._grad_itemsize if needs_buckets(self.config, self.dp_size) else 0
+
+    def _activations(self) -> float:
+        parallel, costs = self.config.parallel, self.stage.costs
+        # Under 1F1B, a stage holds a micro-batch for itself and one for each stage after it.
+        in_flight = min(parallel.pipeline - self.pp_rank, self.micro_batches)
+        kept = [c.by_token / self._sequence_shards + c.by_channel / parallel.tensor + c.gathered for c in costs]
+        # The layer that is going backward has gradients of about half its activations' size.
+        per_row = in_flight * sum(kept) + 0.5 * max(kept)
+        if parallel.recompute:
+            per_row = in_flight * sum(cost.output for cost in costs) / self._sequence_shards + 1.5 * max(kept)
+        return self._itemsize * self.micro_size * per_row
+
+    @property
+    def _itemsize(self) -> int:
+        return 4 if self.config.train.precision == "fp32" else 2
+
+    @property
+    def _grad_itemsize(self) -> int:
+        return 4 if accumulates_in_fp32(self.config) else self._itemsize
+
+    @property
+    def _partition(self) -> float:
+        return self.stage.parameters / self.dp_size
+
+    @property
+    def _sequence_shards(self) -> int:
+        return self.config.parallel.tensor if self.config.parallel.sequence else 1
+
+    @property
+    def _offloaded(self) -> bool:
+        return self.config.parallel.offload and self.device_type == "cuda"
+
+    @property
+    def _one_gradient_buffer(self) -> bool:
+        return self.config.parallel.zero == 2 and self._grad_itemsize == 4

@@ -1,38 +1,34 @@
-"""From settings to a finished run: everything around the loop."""
+"""From settings to a finished run: resolve the settings, build the trainer, and train."""
 
 import logging
 import math
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from maskwork import ops
-from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.config import Settings
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.distributed.collective import Collective
+from maskwork.checkpoint.init import PretrainedWeights, WordVectorWeights
+from maskwork.checkpoint.weights import InitialWeights, Weights
 from maskwork.distributed.context import DistContext
+from maskwork.distributed.patches import timed_waits
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.distributed.stopping import StopRequests
-from maskwork.distributed.watchdog import Watchdog, timed_waits
+from maskwork.distributed.watchdog import Watchdog
+from maskwork.models import Model
 from maskwork.monitoring.hardware import peak_flops
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import RunInfo
-from maskwork.training import state
 from maskwork.training.checkpointer import CheckpointManager
-from maskwork.training.deepspeed.engine import DTYPES
-from maskwork.training.job import Job, pretraining
+from maskwork.training.deepspeed.engine import DTYPES, Engine
+from maskwork.training.job import Job, pretraining_job
 from maskwork.training.layout import check_layout, workload
-from maskwork.training.loop import Loop
+from maskwork.training.optim.flat_partition import WEIGHTS
 from maskwork.training.resolve import resolve_settings
 from maskwork.training.run_folder import RunFolder, claim_run_folder
 from maskwork.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-
-MakeJob = Callable[[Settings, SavedModel | None, Collective, TokenizerBundle | None], Job]
 
 
 @dataclass(frozen=True)
@@ -52,94 +48,112 @@ class Summary:
 
 
 def pretrain(values: dict[str, Any], world: DistContext, stops: StopRequests) -> Summary:
-    config, start = world.collective.run_on_all(lambda: resolve_settings(values))
-    return run_training(config, start, world, stops)
+    """Start or resume pretraining. Raw text is prepared inside the run folder, so the folder is claimed first."""
+    settings, start = world.collective.run_on_all(lambda: resolve_settings(values))
+    world.collective.run_on_all(lambda: check_layout(settings, world.size))
+    with claim_run_folder(settings.out, world.collective) as folder:
+        return _train(pretraining_job(settings, start, world.collective, folder.bundle()), folder, world, stops)
 
 
-def run_training(
-    config: Settings, start: SavedModel | None, world: DistContext, stops: StopRequests, make_job: MakeJob = pretraining
-) -> Summary:
-    clock = PhaseClock()
-    world.collective.run_on_all(lambda: check_layout(config, world.size))
-    with claim_run_folder(config.out, world.collective) as folder, ExitStack() as running:
-        job = make_job(config, start, world.collective, folder.bundle())
+def run_job(job: Job, world: DistContext, stops: StopRequests) -> Summary:
+    """Start or resume a job that has its data already, as a fine-tuning task does."""
+    world.collective.run_on_all(lambda: check_layout(job.config, world.size))
+    with claim_run_folder(job.config.out, world.collective) as folder:
+        return _train(job, folder, world, stops)
+
+
+def _train(job: Job, folder: RunFolder, world: DistContext, stops: StopRequests) -> Summary:
+    config, clock = job.config, PhaseClock(world.device)
+    with ExitStack() as running:
         running.callback(job.loaders.close)
         folder.begin(job)
         running.enter_context(timed_waits(clock))
         running.enter_context(closing(Watchdog(config.out, world.rank, world.size, clock, config.train.hang_timeout)))
-        trainer = _ready_trainer(job, world, clock, folder)
-        monitor = running.enter_context(
-            closing(Monitor(job.config, _describe(trainer, folder), clock, world.collective, job.loaders.train.retries))
-        )
-        loop = Loop(
-            trainer,
-            monitor,
-            CheckpointManager(trainer, monitor, trainer.progress.step if folder.checkpoint else None),
-            stops,
-        )
+        _select_backends(job, world)
+        engine = running.enter_context(closing(Engine(config, world, clock)))
+        trainer = Trainer(job, engine, world, clock)
+        _load_weights(trainer, folder)
+        monitor = Monitor(config, _describe(trainer, folder), clock, world.collective, job.loaders.train.retries)
+        running.callback(monitor.close)
+        checkpointer = CheckpointManager(job, world, clock, monitor, trainer.state.step if folder.checkpoint else None)
         clock.enter("other")
         try:
             with stops.interruptible():
-                reason = loop.run()
+                stopped_by = trainer.train(monitor, checkpointer, stops)
         except Exception as error:
-            folder.mark("failed", step=trainer.progress.step, error=str(error))
+            folder.mark("failed", step=trainer.state.step, error=str(error))
             raise
         monitor.finish()
-        folder.mark("stopped" if reason else "finished", step=trainer.progress.step)
-        progress, last = trainer.progress, loop.last
-        loss = last.loss if last and math.isfinite(last.loss) else None
-        return Summary(
-            config.out,
-            progress.step,
-            reason,
-            loss,
-            last.valid_loss if last else None,
-            progress.first_scores,
-            progress.last_scores,
-            progress.best_scores,
-            progress.best_step,
-        )
+        folder.mark("stopped" if stopped_by else "finished", step=trainer.state.step)
+    return _summary(trainer, stopped_by)
 
 
-def _ready_trainer(job: Job, world: DistContext, clock: PhaseClock, folder: RunFolder) -> Trainer:
-    settings, checkpoint = job.config.train, folder.checkpoint
+def _select_backends(job: Job, world: DistContext) -> None:
+    settings = job.config.train
     backends = world.collective.run_on_all(
         lambda: ops.select_backends(world.device, DTYPES[settings.precision], settings.backend)
     )
     for backend in dict.fromkeys(backends.values()):
         logger.info("Ops on %s: %s.", backend, ", ".join(op for op in backends if backends[op] == backend))
-    trainer = Trainer(job, world, clock)
-    world.collective.run_on_all(
-        lambda: state.restore(trainer, checkpoint) if checkpoint else state.start_afresh(trainer)
-    )
-    trainer.engine.publish()
-    if checkpoint:
-        logger.info("Resuming %s after step %d.", folder.path, trainer.progress.step)
-    return trainer
+
+
+def _load_weights(trainer: Trainer, folder: RunFolder) -> None:
+    """Resume from the folder's checkpoint, or else take the run's first weights."""
+    run_on_all = trainer.world.collective.run_on_all
+    if checkpoint := folder.checkpoint:
+        run_on_all(lambda: trainer.load_state_dict(checkpoint))
+        logger.info("Resuming %s after step %d.", folder.path, trainer.state.step)
+    else:
+        run_on_all(lambda: trainer.load(WEIGHTS, _first_weights(trainer.job, trainer.engine.whole_model)))
+    trainer.engine.copy_master_to_model()
+
+
+def _first_weights(job: Job, model: Model) -> Weights:
+    config, specs = job.config, model.params.specs
+    if job.start:
+        return PretrainedWeights(job.start, config.model, specs, config.seed)
+    if config.model.word_vectors and job.bundle:
+        return WordVectorWeights(config.model.word_vectors, job.bundle, specs, config.seed)
+    return InitialWeights(specs, config.seed)
 
 
 def _describe(trainer: Trainer, folder: RunFolder) -> RunInfo:
-    config, world, mesh = trainer.config, trainer.world, trainer.mesh
-    whole, progress = trainer.engine.whole, trainer.progress
-    parameters = sum(math.prod(spec.shape) for spec in whole.params.specs.values())
-    work = workload(config)
+    config, world, engine, state = trainer.config, trainer.world, trainer.engine, trainer.state
+    parameters = sum(math.prod(spec.shape) for spec in engine.whole_model.params.specs.values())
     logger.info(
         f"Training {config.model.family}, {parameters:,} parameters, on {world.device.type}: "
-        f"tensor {mesh.tp_size} x pipeline {mesh.pp_size} x data {mesh.dp_size}, "
-        f"ZeRO-{config.parallel.zero}, {config.train.precision}, micro-batches of {trainer.engine.micro_size}."
+        f"tensor {engine.mesh.tp_size} x pipeline {engine.mesh.pp_size} x data {engine.mesh.dp_size}, "
+        f"ZeRO-{config.parallel.zero}, {config.train.precision}, micro-batches of {engine.micro_size}."
     )
+    work = workload(config)
+    forward_flops = sum(layer.cost(work).flops for layer in engine.whole_model.layers)
     return RunInfo(
-        world.rank,
-        world.local_rank,
-        world.size,
-        mesh,
-        str(world.device),
-        parameters,
-        flops_per_step=3 * config.batch.global_size * sum(layer.cost(work).flops for layer in whole.layers),
-        peak_flops=peak_flops(world.device, trainer.engine.dtype),
+        rank=world.rank,
+        local_rank=world.local_rank,
+        ranks=world.size,
+        mesh=engine.mesh,
+        device=str(world.device),
+        parameters=parameters,
+        flops_per_step=3 * forward_flops * config.batch.global_size,  # A backward pass costs two forward passes.
+        peak_flops=peak_flops(world.device, engine.dtype),
         restarts=folder.restarts,
-        step=progress.step,
-        tokens=progress.tokens,
-        skipped=progress.skipped,
+        step=state.step,
+        tokens=state.tokens,
+        skipped=state.skipped,
         saved_at=folder.checkpoint.manifest.saved_at if folder.checkpoint else None,
+    )
+
+
+def _summary(trainer: Trainer, stopped_by: str | None) -> Summary:
+    state, last = trainer.state, trainer.last_record
+    return Summary(
+        out=trainer.config.out,
+        step=state.step,
+        stopped_by=stopped_by,
+        loss=last.loss if last and math.isfinite(last.loss) else None,
+        valid_loss=last.valid_loss if last else None,
+        first_scores=state.first_scores,
+        last_scores=state.last_scores,
+        best_scores=state.best_scores,
+        best_step=state.best_step,
     )

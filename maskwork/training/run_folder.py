@@ -25,6 +25,8 @@ _CLAIM = ".claim"
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run folder that this job holds, with the checkpoint to resume from, if it has one."""
+
     path: Path
     collective: Collective
     checkpoint: Checkpoint | None
@@ -57,7 +59,7 @@ class RunFolder:
         self.mark("running")
 
     def mark(self, state: str, **details: Any) -> None:
-        """Launchers misreport how a job ended, so the job says so itself."""
+        """Write status.json. Launchers misreport how a job ended, so the job says so itself."""
         if self.collective.rank == 0:
             with suppress(OSError):
                 write_atomically(self.path / STATUS, json.dumps({"state": state, "restarts": self.restarts, **details}))
@@ -65,6 +67,8 @@ class RunFolder:
 
 @contextmanager
 def claim_run_folder(path: Path, collective: Collective) -> Iterator[RunFolder]:
+    """Lock the folder against other jobs, check that all ranks see it, and find its newest whole checkpoint."""
+
     def claim() -> tuple[str, int]:
         ours = (path / CONFIG).is_file() and any((path / name).exists() for name in (".lock", "checkpoints"))
         leftovers = {"data"} if (path / ".lock").exists() else set()

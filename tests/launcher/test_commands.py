@@ -104,7 +104,7 @@ def build_one_rank_of_512(rank):
     from maskwork.checkpoint.weights import InitialWeights
     from maskwork.distributed.context import DistContext
     from maskwork.distributed.phase_clock import PhaseClock
-    from maskwork.training.deepspeed import Engine
+    from maskwork.training.deepspeed.engine import Engine
 
     dist.init_process_group("fake", rank=200, world_size=512, store=FakeStore())
     layout = ["parallel.tensor=8", "parallel.pipeline=8", "data.train=x", "out=y", "model.vocab_size=32128"]
@@ -113,12 +113,14 @@ def build_one_rank_of_512(rank):
         DistContext(200, 512, 0, torch.device("cpu"), None),
         PhaseClock(),
     )
-    weights = InitialWeights(engine.whole.params.specs, 0)
-    for name, box, values in engine.flats[0].pieces("weights"):
+    weights = InitialWeights(engine.whole_model.params.specs, 0)
+    for name, box, values in engine.partitions[0].pieces("weights"):
         values.copy_(weights.read(name, box))
     held = sum(parameter.numel() for parameter in engine.model.parameters())
     print(
-        json.dumps([held, engine.flats[0].master.numel(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]),
+        json.dumps(
+            [held, engine.partitions[0].master.numel(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]
+        ),
         flush=True,
     )
     sys.exit(0)

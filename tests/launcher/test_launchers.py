@@ -200,6 +200,20 @@ def test_one_job_spans_two_hosts(hosts, corpus, trained, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_first_host_whose_own_name_is_loopback(hosts, corpus, trained, tmp_path):
+    """As on Debian, where a machine's name resolves to 127.0.1.1 on that machine alone."""
+    with ExitStack() as stack:
+        job = {"WORLD_SIZE": "2", "MASTER_PORT": str(free_port())}
+        command = [BIN / "maskwork", *tiny("gpt", corpus, tmp_path)]
+        nodes = [
+            stack.enter_context(started(*host, *command, RANK=str(rank), MASTER_ADDR=master, **job))
+            for rank, (host, master) in enumerate(zip(hosts, ("127.0.1.1", "10.77.0.1"), strict=True))
+        ]
+        assert "x data 2" in "".join(map(succeeds, nodes))
+    assert_same_run(tmp_path, trained("gpt"))
+
+
+@pytest.mark.slow
 def test_two_hosts_restart_together(hosts, corpus, trained, tmp_path):
     settings, run = ("train.steps=60", "checkpoint.every=5"), tmp_path / "run"
     with ExitStack() as stack:

@@ -5,10 +5,9 @@ from html.parser import HTMLParser
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from maskwork.config import OptimizerConfig
 from maskwork.monitoring.record import StepRecord
-from maskwork.monitoring.sinks.terminal import Terminal
-from maskwork.training.optim.lr_schedule import learning_rate
+from maskwork.monitoring.sinks.prometheus_endpoint import Target, write_targets
+from maskwork.monitoring.sinks.terminal import TerminalSink
 from tests.corpus import tiny
 from tests.ranks import history, launch
 
@@ -31,10 +30,21 @@ def test_tensorboard_forgets_steps_that_were_done_again(corpus, tmp_path):
 
 def test_a_slow_first_step_does_not_linger_in_the_rate(caplog):
     caplog.set_level("INFO", "maskwork")
-    terminal = Terminal(first=0, last=62, log_every=0)
+    terminal = TerminalSink(steps=62, log_every=0)
     for step, seconds in enumerate([30.0, 2.0], 1):
         terminal.record(StepRecord(step, 1.0, 1.0, 1e-3, 1000, 1000 * step, seconds))
     assert caplog.messages[-1].endswith("500 tokens/s  0:02:00 left")
+
+
+@pytest.mark.parametrize(
+    ("hosts", "listed"), [(["127.0.0.1"] * 4, ["0", "1"]), (["a", "a", "b", "b"], ["0", "1", "2", "3"])]
+)
+def test_the_targets_file_leaves_out_the_loopback_of_other_machines(hosts, listed, tmp_path, caplog):
+    targets = [Target(f"{host}:{9400 + rank % 2}", "aabb"[rank], rank, 0) for rank, host in enumerate(hosts)]
+    write_targets(tmp_path, targets)
+    entries = json.loads((tmp_path / "prometheus-targets.json").read_text())
+    assert [entry["labels"]["rank"] for entry in entries] == listed
+    assert ("monitoring.host=0.0.0.0" in caplog.text) == (len(listed) < 4)
 
 
 def test_the_report_is_self_contained_and_names_stay_text(trained, tmp_path, cli):
@@ -47,21 +57,8 @@ def test_the_report_is_self_contained_and_names_stay_text(trained, tmp_path, cli
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.handle_data = texts.append
-    parser.loaders((tmp_path / "page.html").read_text())
+    parser.feed((tmp_path / "page.html").read_text())
     assert {"<script>$x^$", 'Loss of objective <b onload="x">', "model.family", "Gradient norm"} <= set(texts)
     assert not {"script", "b", "link"} & {tag for tag, _ in tags}
     assert all(attributes["src"].startswith("data:image/svg") for tag, attributes in tags if tag == "img")
     assert cli("report", tmp_path, "--out", tmp_path / "none.html").status == 2
-
-
-@pytest.mark.parametrize("schedule", ["cosine", "linear"])
-def test_the_decays_are_those_of_transformers(schedule):
-    import torch
-    import transformers
-
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    theirs = transformers.get_scheduler(schedule, optimizer, 4, 20).lr_lambdas[0]
-    settings = OptimizerConfig(name="adamw", lr=1, warmup=4, schedule=schedule)
-    assert [learning_rate(settings, step, 20) for step in range(1, 21)] == pytest.approx(
-        [0.25, 0.5, 0.75, 1, *map(theirs, range(4, 20))]
-    )

@@ -111,7 +111,7 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
     from maskwork.config import read_settings
     from maskwork.distributed.collective import Collective
     from maskwork.ops.triton import Backend, launching
-    from maskwork.training.job import pretraining
+    from maskwork.training.job import pretraining_job
     from maskwork.training.resolve import resolve_settings
 
     meta, launched = torch.device("meta"), []
@@ -124,7 +124,7 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
         for op in set(ops.reference.__all__) - {"embedding", "lstm"}:
             monkeypatch.setattr(ops, op, getattr(Backend(meta), op))
     _, preset, *overrides = tiny(family, corpus, "unused")
-    job = pretraining(*resolve_settings(read_settings(preset, overrides)), Collective(), None)
+    job = pretraining_job(*resolve_settings(read_settings(preset, overrides)), Collective(), None)
     model = build_model(job.config.model).to(meta, torch.bfloat16)
     batch = collate(next(job.loaders.train.batches(range(12))).examples, 0, meta)
     memory = RecurrentMemory(model.memory_shapes, range(12), meta, torch.bfloat16)

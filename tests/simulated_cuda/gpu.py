@@ -12,12 +12,12 @@ FAULTY = 70
 """The exit status of a program in which the device found a fault."""
 
 TRAINING_SECTIONS = {
-    "step": "maskwork.training.trainer.Trainer.step",
+    "step": "maskwork.training.trainer.Trainer.train_step",
     "forward": "deepspeed.DeepSpeedEngine.forward",
     "backward": "deepspeed.DeepSpeedEngine.backward",
     "optimizer": "deepspeed.DeepSpeedEngine._take_model_step",
 }
-"""A micro-batch is one forward and one backward. A pipeline's backward passes count under the step alone."""
+"""A micro-batch is one forward and one backward."""
 
 
 @dataclass

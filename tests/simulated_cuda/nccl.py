@@ -226,6 +226,7 @@ def _install_groups():
 def install(patience):
     Transfer.patience = patience
     _install_groups()
+    torch._C._distributed_c10d._dump_nccl_trace = lambda **options: b"the flight recorder"
     group = dist.ProcessGroup
     for collective, names in _METHODS.items():
         for name in filter(functools.partial(hasattr, group), names):

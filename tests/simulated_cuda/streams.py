@@ -54,6 +54,10 @@ class Stream:
     def synchronize(self):
         host_wait(self.clock)
 
+    def query(self):
+        """Whether the stream would be idle by now: only a transfer that a peer has not joined takes long."""
+        return all(transfer.is_over() for transfer in _transfers_before(self.clock))
+
 
 class Event:
     def __init__(self, enable_timing=False, blocking=False, interprocess=False):

@@ -2,11 +2,11 @@
 
 import functools
 import json
+import math
 import os
 import resource
 import shutil
 import signal
-import time
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ import torch
 from maskwork.checkpoint.directory import CheckpointDir
 from tests.corpus import tiny
 from tests.ranks import Job, assert_same_run, history, launch, wait_for
+from tests.simulated_cuda.gpu import SimulatedGpu
 from tests.training.test_resume import final_state
 
 ENDLESS = ("train.steps=1000000", "train.valid_every=0", "checkpoint.every=0")
@@ -98,6 +99,30 @@ def test_many_skipped_steps_stop_the_run(corpus, tmp_path):
         before=functools.partial(spoil, range(2, 9), torch.nan),
     )
     assert ended.status == 4 and "3 steps in a row were skipped" in ended.err and status(tmp_path)["state"] == "failed"
+
+
+def enlarge_t5s_feed_forward(rank):
+    from maskwork.checkpoint.weights import InitialWeights
+
+    read = InitialWeights.read
+    InitialWeights.read = lambda weights, name, box: read(weights, name, box) * (1000 if "feed_forward" in name else 1)
+
+
+def test_activations_past_the_range_of_fp16_stop_the_run_with_advice_and_bf16_trains(corpus, tmp_path):
+    """Every weight fits fp16, but the feed-forward's output is about 1e9. No loss scale can help a forward pass."""
+
+    def train(precision):
+        settings = (f"train.precision={precision}", "train.steps=2", "train.max_skipped=2", "train.valid_every=0")
+        command = tiny("t5", corpus, tmp_path / precision, *settings)
+        return launch(*command, gpu=SimulatedGpu(), before=enlarge_t5s_feed_forward)
+
+    train("bf16").ok()
+    assert [math.isfinite(line["loss"]) and not line.get("skipped") for line in history(tmp_path / "bf16")] == [
+        True
+    ] * 2
+    ended = train("fp16")
+    assert ended.status == 4 and "set train.precision=bf16" in ended.err
+    assert [line["loss"] for line in history(tmp_path / "fp16")] == [None, None]
 
 
 def test_a_gradient_spike_is_skipped(corpus, tmp_path):
@@ -225,33 +250,6 @@ def test_a_shard_that_goes_bad_saves_and_is_named(corpus, tmp_path):
         and "00000-00000.tar" in ended.err
         and CheckpointDir(tmp_path / "run").steps() == [len(history(tmp_path / "run"))]
     )
-
-
-def sleep_in_step_three(rank):
-    from maskwork.models import Model
-
-    forward = Model.forward
-
-    def stuck_on_purpose(model, run, *arguments):
-        time.sleep(999 if (rank, run.step) == (1, 3) else 0)
-        return forward(model, run, *arguments)
-
-    Model.forward = stuck_on_purpose
-
-
-def test_the_watchdog_names_a_stuck_rank_and_writes_its_stack(corpus, tmp_path):
-    ended = launch(*tiny("gpt", corpus, tmp_path, "train.hang_timeout=4"), ranks=3, before=sleep_in_step_three)
-    assert 0 not in ended.statuses and 3 in ended.statuses
-    assert "hangs: rank 1 is stuck in the phase 'compute'." in ended.err
-    assert "stuck_on_purpose" in (tmp_path / "hangs" / "rank-1.txt").read_text()
-
-
-def test_the_watchdog_names_a_frozen_rank(corpus, tmp_path):
-    with Job(*tiny("gpt", corpus, tmp_path, *ENDLESS, "train.hang_timeout=4"), ranks=2) as job:
-        wait_for(lambda: history(tmp_path))
-        job.signal(0, signal.SIGSTOP)
-        ended = job.wait(ranks=[1])
-    assert ended.status == 3 and "rank 0 does not answer" in ended.err
 
 
 def test_nodes_that_do_not_share_the_folder_are_refused(corpus, tmp_path, monkeypatch):

@@ -123,12 +123,12 @@ def test_bf16_stays_close(family, layout, corpus, trained, tmp_path):
 
 
 def record_weights_at_the_end(folder, rank):
-    from maskwork.training.checkpointer import CheckpointManager
+    from maskwork.training.deepspeed.engine import Engine
 
-    save_last = CheckpointManager.save_last
+    close = Engine.close
 
-    def recording(checkpointer):
-        engine, store = checkpointer.trainer.engine, checkpointer.trainer.engine.whole.params
+    def recording(engine):
+        store = engine.model.params
         digests = {
             f"{name} {engine.mesh.tp_rank if store.specs[name].tp_dim is not None else ''}": hashlib.sha256(
                 store.by_name[name].detach().float().numpy().tobytes()
@@ -136,9 +136,9 @@ def record_weights_at_the_end(folder, rank):
             for name in store.used_by(engine.model)
         }
         (folder / f"{rank}.json").write_text(json.dumps(digests))
-        save_last(checkpointer)
+        close(engine)
 
-    CheckpointManager.save_last = recording
+    Engine.close = recording
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""One module a command. Each imports its heavy libraries when it runs, so that `--help` is quick."""
+"""The commands, grouped by subject. Each imports its heavy libraries when it runs, so that `--help` is quick."""

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 
 from maskwork.errors import UserError
-from maskwork.launcher.console import ConfigArgument, EncodingOption, JsonOption, Overrides, print_result, progress
+from maskwork.launcher.console import ConfigArgument, EncodingOption, JsonOption, Overrides, print_result
 
 app = typer.Typer(no_args_is_help=True, help="Prepare, check and look at corpora.")
 
@@ -53,6 +54,7 @@ def prepare(
     from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
     from maskwork.distributed.launcher_env import mpi_collective
     from maskwork.io.storage import is_url
+    from maskwork.monitoring.progress import ProgressDisplay
 
     if tokenizer and vocab_size is not None:
         raise UserError("Give --tokenizer or --vocab-size, not both.")
@@ -65,8 +67,8 @@ def prepare(
     job = Preparation(files, out, given, 32000 if vocab_size is None else vocab_size, options, valid_fraction, skip_bad)
     parts = split_into_parts(files)
     total = sum(file.size for own in assignments_of(collective, len(parts)) for file in parts[own.part])
-    with progress("Tokenising", total, shown=collective.rank == 0) as advance:
-        manifest = job.run(collective, advance)
+    with closing(ProgressDisplay("Tokenising", total, shown=collective.rank == 0)) as progress:
+        manifest = job.run(collective, progress.advance)
     if collective.rank == 0:
         text = f"{manifest.documents:,} documents, {manifest.tokens:,} tokens, {len(manifest.shards)} shards in {out}"
         counts = manifest.model_dump(exclude={"shards"}) | {"shards": len(manifest.shards), "out": str(out)}
@@ -77,17 +79,18 @@ def prepare(
 def verify(folder: Folder, as_json: JsonOption = False) -> None:
     """Check every shard against the manifest."""
     from maskwork.data_pipeline.corpus import Corpus
+    from maskwork.monitoring.progress import ProgressDisplay
 
     corpus, problems = Corpus(folder), []
     shards = corpus.manifest.shards
     corpus.tokenizer  # noqa: B018 (reading it checks it)
-    with progress("Verifying", sum(shard.bytes for shard in shards)) as advance:
+    with closing(ProgressDisplay("Verifying", sum(shard.bytes for shard in shards))) as progress:
         for index, shard in enumerate(shards):
             try:
                 corpus.verify(index)
             except UserError as error:
                 problems.append(str(error))
-            advance(shard.bytes)
+            progress.advance(shard.bytes)
     if problems:
         advice = f"{len(problems)} of {len(shards)} shards are bad. Copy them again, or prepare the text anew."
         raise UserError("\n".join([*problems, advice]))

@@ -122,7 +122,7 @@ def embed(
     """Write every layer's vectors for each sentence."""
     from maskwork.checkpoint.saved_model import open_model
     from maskwork.data_pipeline.readers import read_lines
-    from maskwork.distributed.context import default_device
+    from maskwork.distributed.devices import choose_device
     from maskwork.inference.embedding import write_embeddings
     from maskwork.inference.predictor import load_predictor
     from maskwork.models import get_model_spec
@@ -133,7 +133,7 @@ def embed(
         raise UserError("--carry-state is for ELMo.")
     if not lines:
         raise UserError(f"{file} is empty.")
-    write_embeddings(saved, load_predictor(saved, default_device(), head="none"), lines, out, carry_state)
+    write_embeddings(saved, load_predictor(saved, choose_device(), head="none"), lines, out, carry_state)
     print_result(
         {"sentences": len(lines), "out": str(out)}, f"Wrote the vectors of {len(lines):,} sentences to {out}.", as_json
     )

@@ -29,6 +29,12 @@ Limit = Annotated[int | None, typer.Option(min=1, help="Take only the first N ex
 Predictions = Annotated[Path | None, typer.Option(metavar="FILE.jsonl", help="Write each scored example's prediction.")]
 
 
+def _values(overrides: list[str] | None) -> dict[str, Any]:
+    from maskwork.config import read_settings
+
+    return read_settings({}, overrides or ())
+
+
 def _print_scores(scores: dict[str, float], as_json: bool) -> None:
     print_result(
         scores,
@@ -60,7 +66,7 @@ def finetune(
         files = Files(train, train_target), Files(valid, valid_target)
         return finetuning.finetune(task.value, model, *files, out, overrides or (), world, stops, predictions)
 
-    print_summary(on_ranks(work, ranks, max_restarts), as_json)
+    print_summary(on_ranks(work, _values(overrides), ranks, max_restarts), as_json)
 
 
 def evaluate(
@@ -87,7 +93,7 @@ def evaluate(
             raise UserError("`evaluate lm` takes neither --target nor --predictions.")
         return evaluate_lm(model, data, overrides or (), world, limit)
 
-    _print_scores(on_ranks(work, ranks), as_json)
+    _print_scores(on_ranks(work, _values(overrides), ranks), as_json)
 
 
 def attack(
@@ -106,7 +112,7 @@ def attack(
 
         return attacking.attack(model, data, out, overrides or (), world, stops, limit)
 
-    if scores := on_ranks(work, ranks):
+    if scores := on_ranks(work, _values(overrides), ranks):
         _print_scores(scores, as_json)
     else:
         print_result({"stopped": True}, "Stopped. The same command goes on from here.", as_json)
@@ -129,7 +135,7 @@ def harden(
 
         return hardening.harden(model, train, valid, out, overrides or (), world, stops)
 
-    result = on_ranks(work, ranks, max_restarts)
+    result = on_ranks(work, _values(overrides), ranks, max_restarts)
     lines = [
         f"Round {r['round']}: loss {r['attack_loss']:.2f} on {r['attacked']} fresh attacks; "
         f"clean F1 {r['clean_before']['f1']:.2f} -> {r['clean_after']['f1']:.2f}"

@@ -37,7 +37,7 @@ def train(
 
         return pretrain(values, world, stops)
 
-    print_summary(on_ranks(work, ranks, max_restarts, check), as_json)
+    print_summary(on_ranks(work, values, ranks, max_restarts, check), as_json)
 
 
 def print_summary(summary: "Summary", as_json: bool) -> None:

@@ -80,7 +80,7 @@ class LayersHead(Head):
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Every layer's vectors, [layers + 1, rows, length, 2 * width]."""
-        return torch.stack((*states.earlier, states.encoder)).unflatten(1, ctx.batch.inputs.ids.shape)
+        return torch.unflatten(torch.stack((*states.earlier, states.encoder)), 1, ctx.batch.inputs.ids.shape)
 
 
 class MixHead(Head):

@@ -1,4 +1,4 @@
-"""metrics.jsonl."""
+"""metrics.jsonl, the run's history: one line of JSON per step."""
 
 import json
 import logging
@@ -34,7 +34,9 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-class History:
+class JsonlSink:
+    """Appends a line per step. While the disk is full, it keeps the lines for later."""
+
     def __init__(self, run: Path, step: int) -> None:
         """Lines after `step` are dropped: those steps will be done again."""
         path = run / FILE

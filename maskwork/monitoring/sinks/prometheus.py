@@ -16,19 +16,22 @@ from maskwork.monitoring.record import RunInfo, StepRecord
 from maskwork.version import __version__
 
 _SPIKE = 1.25
+_STALLED_SECONDS = 60
 
 
 def _metric(name: str, meaning: str, value: float | Mapping[str, float] | None, label: str = "") -> Metric:
     family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     metric = family(f"maskwork_{name}", meaning, labels=[label] if label else [])
-    for key, number in value.items() if isinstance(value, Mapping) else [("", value)]:
-        if number is not None:
-            metric.add_metric([key] if label else [], number)
+    if isinstance(value, Mapping):
+        for key, number in value.items():
+            metric.add_metric([key], number)
+    elif value is not None:
+        metric.add_metric([], value)
     return metric
 
 
-class Metrics(Collector):
-    """Only rank 0 serves the figures of the run as a whole, so sums over ranks count them once."""
+class PrometheusMetrics(Collector):
+    """One rank's metrics. Only rank 0 serves those of the run as a whole, so sums over ranks count them once."""
 
     def __init__(self, config: Config, run: RunInfo, clock: PhaseClock, data_retries: Callable[[], int]) -> None:
         self.config, self.run, self.clock, self.data_retries = config, run, clock, data_retries
@@ -59,7 +62,8 @@ class Metrics(Collector):
         yield from self._of_rank()
         if self.run.rank == 0:
             yield from self._of_run()
-            yield from self._of_step(self.last) if self.last else ()
+            if self.last:
+                yield from self._of_step(self.last)
 
     def _of_rank(self) -> Iterator[Metric]:
         run, clock, mesh = self.run, self.clock, self.run.mesh
@@ -77,20 +81,16 @@ class Metrics(Collector):
         info = GaugeMetricFamily("maskwork_run_info", "The run, and this rank's place in it.", labels=list(labels))
         info.add_metric([str(value) for value in labels.values()], 1)
         yield info
+        current = clock.stalled_phase() if clock.idle_seconds() > _STALLED_SECONDS else clock.current
         yield _metric("step", "The last finished step.", self.last.step if self.last else run.step)
         yield _metric(
             "last_step_timestamp_seconds", "When it finished; before that, when the rank started.", self.stepped_at
         )
         yield _metric(
-            "heartbeat_timestamp_seconds",
-            "When this rank last made progress.",
-            time.time() - time.monotonic() + clock.changed_at,
+            "heartbeat_timestamp_seconds", "When this rank last made progress.", time.time() - clock.idle_seconds()
         )
         yield _metric(
-            "phase",
-            "1 for what this rank is doing now.",
-            {phase: float(phase == clock.current) for phase in PHASES},
-            "phase",
+            "phase", "1 for what this rank is doing now.", {phase: float(phase == current) for phase in PHASES}, "phase"
         )
         yield _metric(
             "phase_seconds_total",

@@ -8,8 +8,8 @@ from pathlib import Path
 from maskwork.monitoring.record import StepRecord
 
 
-class Events:
-    """Written in the loop's own thread: the library's writer blocks for good once its thread meets a full disk."""
+class TensorBoardSink:
+    """Writes events from the loop's own thread. The library's writer blocks for good once it meets a full disk."""
 
     def __init__(self, run: Path, step: int) -> None:
         from tensorboard.compat.proto import event_pb2
@@ -26,9 +26,10 @@ class Events:
     def record(self, record: StepRecord) -> None:
         event = self.event(wall_time=time.time(), step=record.step)
         for name, value in vars(record).items():
-            for label, number in value.items() if isinstance(value, dict) else [("", value)]:
-                if number is not None and name != "step":
-                    event.summary.value.add(tag=f"{name}/{label}" if label else name, simple_value=number)
+            tagged = {f"{name}/{part}": x for part, x in value.items()} if isinstance(value, dict) else {name: value}
+            for tag, number in tagged.items():
+                if number is not None and tag != "step":
+                    event.summary.value.add(tag=tag, simple_value=number)
         self._write(event)
 
     def close(self) -> None:

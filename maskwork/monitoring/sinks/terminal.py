@@ -1,47 +1,31 @@
-"""A progress bar on a terminal, and plain lines in a log."""
+"""Each step's figures, for the person who watches the terminal or the log."""
 
 import logging
-import sys
-import time
 from collections import deque
 from datetime import timedelta
 from statistics import median_low
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
+from maskwork.monitoring.progress import ProgressDisplay
 from maskwork.monitoring.record import StepRecord
 
 logger = logging.getLogger(__name__)
 
 
-class Terminal:
-    def __init__(self, first: int, last: int, log_every: float) -> None:
-        self.last, self.log_every = last, log_every
-        self.logged_at = -float("inf")
+class TerminalSink:
+    """Shows the loss, the speed and the time left, and logs each validation and each skipped step."""
+
+    def __init__(self, steps: int, log_every: float) -> None:
+        self.steps = steps
+        self.display = ProgressDisplay("step", steps, log_every)
         self.recent_seconds = deque[float](maxlen=20)
-        self.bar: Progress | None = None
-        if sys.stderr.isatty():
-            columns = (
-                TextColumn("step"),
-                MofNCompleteColumn(),
-                BarColumn(),
-                TextColumn("{task.description}", markup=False),
-            )
-            self.bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
-            self.task = self.bar.add_task("", total=last, completed=first)
-            self.bar.start()
 
     def record(self, record: StepRecord) -> None:
+        first_or_last = not self.recent_seconds or record.step == self.steps
         self.recent_seconds.append(record.step_seconds)
         seconds = median_low(self.recent_seconds)  # A mean would carry the slow first step for long.
-        left = timedelta(seconds=round((self.last - record.step) * seconds))
-        status = f"loss {record.loss:.3f}  {record.tokens / seconds:,.0f} tokens/s  {left} left"
-        if self.bar:
-            self.bar.update(self.task, completed=record.step, description=status)
-        elif time.monotonic() - self.logged_at >= self.log_every or record.step == self.last:
-            self.logged_at = time.monotonic()
-            logger.info("step %d/%d  %s", record.step, self.last, status)
+        left = timedelta(seconds=round((self.steps - record.step) * seconds))
+        speed = f"{record.tokens / seconds:,.0f} tokens/s  {left} left"
+        self.display.update(record.step, f"{record.step}/{self.steps}  loss {record.loss:.3f}  {speed}", first_or_last)
         if record.skipped:
             logger.warning("Step %d was skipped: its gradient norm is %.4g.", record.step, record.grad_norm)
         results = ({} if record.valid_loss is None else {"held-out loss": record.valid_loss}) | record.scores
@@ -49,5 +33,4 @@ class Terminal:
             logger.info("step %d  %s", record.step, "  ".join(f"{name} {value:.3f}" for name, value in results.items()))
 
     def close(self) -> None:
-        if self.bar:
-            self.bar.stop()
+        self.display.close()

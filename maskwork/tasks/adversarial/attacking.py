@@ -3,8 +3,8 @@
 import json
 import logging
 import shutil
-import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -16,6 +16,7 @@ from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
 from maskwork.inference.predictor import Predictor, load_predictor
 from maskwork.io.files import make_folder, refuse_to_overwrite, write_atomically, write_result
+from maskwork.monitoring.progress import ProgressDisplay
 from maskwork.tasks.adversarial.insertion import Insertion, InsertionPlanner
 from maskwork.tasks.adversarial.perturbation import Perturber
 from maskwork.tasks.base import Files, fingerprint_of, map_over_ranks
@@ -73,15 +74,13 @@ def attack_questions(
 
     def attack_own_batches() -> bool:
         """Whether this rank finished its share."""
-        logged_at = time.monotonic()
         own = pending[collective.rank :: collective.size]
-        for number, path in enumerate(own, start=1):
-            if stops.due(None, config.train.time_limit):
-                return False
-            write_atomically(path, json.dumps(attack_batch(batches[path])))
-            if time.monotonic() - logged_at > config.monitoring.log_every:
-                logged_at = time.monotonic()
-                logger.info("Attacking: batch %d of %d", number, len(own))
+        with closing(ProgressDisplay("Attacking", len(own), config.monitoring.log_every, collective.rank == 0)) as bar:
+            for path in own:
+                if stops.due(None, config.train.time_limit):
+                    return False
+                write_atomically(path, json.dumps(attack_batch(batches[path])))
+                bar.advance(1)
         return True
 
     collective.run_on_rank0(lambda: make_folder(journal))

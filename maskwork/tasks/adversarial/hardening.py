@@ -21,10 +21,11 @@ from maskwork.inference.predictor import Predictor
 from maskwork.io.files import lock_folder, refuse_to_overwrite, write_atomically
 from maskwork.tasks.adversarial.attacking import attack_questions, load_reader
 from maskwork.tasks.base import Files, fingerprint_of
-from maskwork.tasks.finetuning import run_job, task_job
+from maskwork.tasks.finetuning import task_job
 from maskwork.tasks.qa import QATask
 from maskwork.tasks.registry import open_task
 from maskwork.tasks.squad import Question
+from maskwork.training.run import run_job
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def harden(
             gathered += [*subset, *compress(attacked.questions, attacked.changed)]
             job = task_job(task, gathered, held_out)
             # The clean score need not rise, so the round's model is its last, not its best.
-            summary = run_job(replace(job, keeps_best=False), world, stops)
+            summary = run_job(replace(job, best_score=None), world, stops)
             if summary.stopped_by:
                 return {"stopped_by": summary.stopped_by, "rounds": rounds}
             rounds.append(

@@ -1,5 +1,1 @@
-"""The only code that talks to DeepSpeed."""
-
-from maskwork.training.deepspeed.engine import Engine
-
-__all__ = ["Engine"]
+"""The only code that talks to DeepSpeed: the engine, its configuration, the pipeline schedule and the patches."""

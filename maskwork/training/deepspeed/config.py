@@ -9,18 +9,18 @@ BUCKET = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 
 def accumulates_in_fp32(config: Config) -> bool:
-    """With offload, the pipeline would not find the fp32 gradients of tied weights."""
-    return config.train.precision == "bf16" and not (config.parallel.offload and config.parallel.pipeline > 1)
+    """Whether 16-bit gradients are summed over micro-batches in fp32."""
+    return config.train.precision == "bf16"
 
 
-def needs_buckets(config: Config, data_ranks: int) -> bool:
+def needs_buckets(config: Config, dp_size: int) -> bool:
     """A lone replica has nothing to average, but offload and the later ZeRO stages move gradients by the bucket too."""
-    return data_ranks > 1 or config.parallel.zero > 1 or config.parallel.offload
+    return dp_size > 1 or config.parallel.zero > 1 or config.parallel.offload
 
 
-def deepspeed_settings(config: Config, micro_size: int, data_ranks: int, device_type: str) -> dict[str, Any]:
+def deepspeed_config(config: Config, micro_size: int, dp_size: int, device_type: str) -> dict[str, Any]:
     parallel, precision = config.parallel, config.train.precision
-    on_gpu, buckets = device_type == "cuda", needs_buckets(config, data_ranks)
+    on_gpu, buckets = device_type == "cuda", needs_buckets(config, dp_size)
     zero: dict[str, Any] = {
         "stage": parallel.zero,
         "contiguous_gradients": buckets,
@@ -41,7 +41,7 @@ def deepspeed_settings(config: Config, micro_size: int, data_ranks: int, device_
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
     return {
         "train_micro_batch_size_per_gpu": micro_size,
-        "gradient_accumulation_steps": config.batch.global_size // (data_ranks * micro_size),
+        "gradient_accumulation_steps": config.batch.global_size // (dp_size * micro_size),
         "gradient_clipping": config.optimizer.clip,  # Left out, it would be 1.
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
@@ -49,7 +49,5 @@ def deepspeed_settings(config: Config, micro_size: int, data_ranks: int, device_
         "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
         "fp16": {"enabled": precision == "fp16", "hysteresis": 1},
         "data_types": {"grad_accum_dtype": "fp32"} if accumulates_in_fp32(config) else {},
-        # Partitioning assumes that tensor peers hold the same activations.
-        "pipeline": {"pipe_partitioned": False, "grad_partitioned": False, "use_reentrant": False},
         "timers": {"throughput": {"enabled": False}},
     }

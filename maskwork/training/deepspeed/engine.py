@@ -1,8 +1,9 @@
-"""This rank's share of the model, under DeepSpeed's engine."""
+"""This rank's share of the model under DeepSpeed: forward and backward passes, and the update."""
 
-import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from maskwork.config import Config
 from maskwork.distributed.context import DistContext
+from maskwork.distributed.patches import host_as_current_device
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Mesh
@@ -17,9 +19,11 @@ from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models import ForwardContext, Model, build_model
 from maskwork.models.layers.heads import Loss
 from maskwork.training.deepspeed import patches
-from maskwork.training.deepspeed.config import deepspeed_settings, needs_buckets
-from maskwork.training.deepspeed.p2p import P2P
-from maskwork.training.deepspeed.stage import Stage
+from maskwork.training.deepspeed.config import deepspeed_config, needs_buckets
+from maskwork.training.deepspeed.library import load_deepspeed, quietly
+from maskwork.training.deepspeed.pipeline import PipelineStage
+from maskwork.training.deepspeed.process_groups import ProcessGroups
+from maskwork.training.deepspeed.tied_weights import TiedWeights
 from maskwork.training.layout import micro_size, stage_spans
 from maskwork.training.optim.flat_partition import FlatPartition, ParamFragment
 from maskwork.training.optim.optimizer import Optimizer
@@ -27,173 +31,161 @@ from maskwork.training.optim.optimizer import Optimizer
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+class UpdateResult(NamedTuple):
+    grad_norm: float
+    """Before clipping."""
+    applied: bool
+
+
 class Engine:
-    """Its weights are zero until they are written to `flats` and published."""
+    """This rank's pipeline stage, with ZeRO over its replicas.
+
+    The weights start as zeros: write to `partitions`, then call `copy_master_to_model`. `close` undoes the patches.
+    """
 
     def __init__(self, config: Config, world: DistContext, clock: PhaseClock) -> None:
         self.config, self.device, self.clock = config, world.device, clock
         self.dtype = DTYPES[config.train.precision]
-        self.mesh = Mesh.of(world.rank, world.size, config.parallel.tensor, config.parallel.pipeline)
-        self.micro_size = micro_size(config, self.mesh.dp_size)
-        self.whole = build_model(config.model, config.parallel.tensor)
-        stages = [self.whole.stage(span) for span in stage_spans(self.whole, config)]
-        self.model, store = stages[self.mesh.pp_rank], self.whole.params
-        self._holders: dict[str, list[int]] = {}
-        for index, stage in enumerate(stages):
-            for name in store.used_by(stage):
-                self._holders.setdefault(name, []).append(index)
-        self._parameters = {name: store.by_name[name] for name in store.used_by(self.model)}
-        self._stage = Stage(self.model, self.mesh.pp_rank == 0, config.parallel.recompute)
-        with patches.quietly():
-            self._start(patches.load_deepspeed())
-        self.flats = self._find_flats()
-        self.optimizer.adopt(self.flats)
+        self.mesh = mesh = Mesh.of(world.rank, world.size, config.parallel.tensor, config.parallel.pipeline)
+        self.micro_size = micro_size(config, mesh.dp_size)
+        self.whole_model = build_model(config.model, mesh.tp_size)
+        """All stages. Only the parameters of this rank's own stage have memory."""
+        stages = [self.whole_model.stage(span) for span in stage_spans(self.whole_model, config)]
+        self.model = stages[mesh.pp_rank]
+        self._groups = ProcessGroups(world, mesh)
+        tp_group = self._groups.tp if mesh.tp_size > 1 else None
+        self.tp = TensorParallel(mesh.tp_rank, mesh.tp_size, tp_group, config.parallel.sequence)
+        self._tied = TiedWeights(stages, mesh, self._groups)
+        self._pipeline = PipelineStage(mesh, self._groups, self._empty_input)
+        with ExitStack() as self._patches, quietly():
+            self._initialize_deepspeed()
+            self._patches = self._patches.pop_all()
+        self.partitions = self._find_partitions()
+        self.optimizer.init_state(self.partitions)
 
-    def train(
-        self, passes: Sequence[ForwardContext], rate: float, update: int, largest_norm: float
-    ) -> tuple[list[Loss], float]:
-        """One step. Returns the last stage's losses and the gradient norm; above `largest_norm`, nothing changes."""
-        zero = self._engine.optimizer
-        with self.clock.phase("optimizer"):
-            self.optimizer.prepare(rate, update, self.device)
-        self.optimizer.accepts = lambda: patches.gradient_norm(zero) <= largest_norm
-        with self.clock.phase("compute"):
-            losses = self._run(passes, learn=True)
-            norm = patches.gradient_norm(zero)
-        if self.device.type == "cuda":
-            self.clock.device_seconds = (self.clock.device_seconds or 0) + self._stage.take_device_seconds()
-        return losses, norm
+    def close(self) -> None:
+        self._patches.close()
+
+    def forward_backward(self, micro_batches: Sequence[ForwardContext]) -> list[Loss]:
+        """Leave the whole step's gradients with ZeRO. Returns the losses, which only the last stage has."""
+        self._set_training(True)
+        losses = self._pipeline.run(micro_batches, self._forward, self._backward)
+        if self.mesh.pp_size > 1:
+            self._tied.all_reduce_gradients()
+            self._engine.set_gradient_accumulation_boundary(True)
+            self._engine.allreduce_gradients()
+        return losses
 
     @torch.no_grad()
-    def evaluate(self, passes: Sequence[ForwardContext]) -> list[Loss]:
-        return self._run(passes, learn=False)
+    def forward(self, micro_batches: Sequence[ForwardContext]) -> list[Loss]:
+        self._set_training(False)
+        return self._pipeline.run(micro_batches, self._forward, backward=None)
 
-    def publish(self) -> None:
-        patches.publish_masters(self._engine.optimizer, self.config.parallel.zero)
+    def optimizer_step(self, lr: float, update: int, skip_above: float) -> UpdateResult:
+        """Clip the gradients and apply update number `update`, unless their norm is not finite or over `skip_above`."""
+        zero = self._engine.optimizer
 
-    @property
+        def applies() -> bool:
+            norm = patches.gradient_norm(zero)
+            return math.isfinite(norm) and norm <= skip_above
+
+        with self.optimizer.stepping(lr, update, applies):
+            self._engine.step()
+        return UpdateResult(patches.gradient_norm(zero), applies())
+
+    def copy_master_to_model(self) -> None:
+        patches.copy_master_to_model(self._engine.optimizer, self.config.parallel.zero)
+
     def loss_scale(self) -> tuple[float | None, int]:
-        """fp16's factor, and the steps since it last fell."""
+        """fp16's loss scale, and the steps since it last fell."""
         if self.dtype != torch.float16:
             return None, 0
         scaler = self._engine.optimizer.loss_scaler
         return float(scaler.cur_scale), scaler.cur_iter - scaler.last_overflow_iter - 1
 
-    def restore_loss_scale(self, scale: float | None, steps: int) -> None:
+    def set_loss_scale(self, scale: float | None, steps: int) -> None:
         if scale and self.dtype == torch.float16:
             scaler = self._engine.optimizer.loss_scaler
             scaler.cur_scale, scaler.cur_iter = scale, steps
 
-    def _run(self, passes: Sequence[ForwardContext], learn: bool) -> list[Loss]:
-        engine, stage = self._engine, self._stage
-        nothing = torch.zeros(1, device=self.device)
-        stage.waiting.extend(passes)
-        # DeepSpeed averages over micro-batches and over ranks; our losses are parts of one sum.
-        stage.losses = []
-        stage.scale = len(passes) * self.mesh.dp_size
-        if self.mesh.pp_size > 1:
-            self._relay.expect([] if stage.first else [self.model.incoming_shape(ctx) for ctx in passes])
-            (engine.train_batch if learn else engine.eval_batch)(itertools.repeat((nothing, nothing)))
-            return stage.losses
-        if engine.training != learn:
-            engine.train(learn)
-        for _ in passes:
-            loss = engine(nothing)
-            if learn:
-                engine.backward(loss)
-                engine.step()
-        return stage.losses
+    def _forward(self, ctx: ForwardContext, activation: Tensor | None) -> Loss | Tensor:
+        self.clock.beat()
+        with self.clock.timed_on_device():
+            output: Loss | Tensor = self._engine(ctx, activation, self.config.parallel.recompute)
+        return output
 
-    def _start(self, deepspeed: Any) -> None:
-        mesh, topologies = self.mesh, deepspeed.runtime.pipe.topology
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        # ZeRO reduces over replicas during the last pass. A pipeline must first sum its tied gradients.
+        self._engine.set_gradient_accumulation_boundary(last and self.mesh.pp_size == 1)
+        # DeepSpeed averages over replicas, but our losses are parts of one sum.
+        self._engine.backward(loss * self.mesh.dp_size, scale_wrt_gas=False)
+
+    def _empty_input(self, ctx: ForwardContext) -> Tensor:
+        return torch.empty(self.model.incoming_shape(ctx), dtype=self.dtype, device=self.device)
+
+    def _set_training(self, training: bool) -> None:
+        if self._engine.training != training:  # Setting it visits every module.
+            self._engine.train(training)
+
+    def _initialize_deepspeed(self) -> None:
+        parallel, params, patch = self.config.parallel, self.model.params, self._patches.enter_context
+        deepspeed = load_deepspeed(self.device.type)
         if self.dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError("This device has no fp16. Set train.precision to bf16 or fp32.")
+        patch(patches.no_compiled_ops())
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
-        settings = deepspeed_settings(self.config, self.micro_size, mesh.dp_size, self.device.type)
-        topology = topologies.PipeModelDataParallelTopology(mesh.pp_size, mesh.tp_size, mesh.dp_size)
-        if mesh.pp_size > 1:
-            self.whole.params.allocate(self.model, self.device, self.dtype)
-            layers = [self._stage if index == mesh.pp_rank else torch.nn.Identity() for index in range(mesh.pp_size)]
-            module = deepspeed.PipelineModule(layers, topology=topology, partition_method="uniform")
-            grid, placement = module.mpu(), {}
-            self._tie(module, topology)
-        else:
-            module = self._stage
-            grid = topologies.PipelineParallelGrid(topology)
-            placement = {"mpu": grid}
-            self._allocate(deepspeed, grid, settings)
-        specs = self.whole.params.specs
-        for name, parameter in self._parameters.items():
-            patches.mark_copies(parameter, specs[name].tp_dim is not None, self._holders[name][0] != mesh.pp_rank)
-        self.optimizer = Optimizer(
-            self.config.optimizer,
-            ((specs[name], p) for name, p in self._parameters.items()),
-            specs,
-            _depths(self.whole),
-        )
-        self._engine, *_ = deepspeed.initialize(
-            model=module, optimizer=self.optimizer, config=settings, dist_init_required=False, **placement
-        )
-        if mesh.pp_size > 1:
-            self._relay = P2P(deepspeed, self._engine, self.dtype)
-        if self.config.parallel.zero == 2 and self.dtype == torch.float32 and not self.config.parallel.offload:
-            patches.sum_gradients_in_one_buffer(self._engine.optimizer)
-        if not needs_buckets(self.config, mesh.dp_size):
-            patches.leave_gradients_in_place(self._engine.optimizer)
-        patches.take_norms_by_rows(self._engine.optimizer)
-        self._engine._take_model_step = self.clock.phase("optimizer")(self._engine._take_model_step)
-        group = grid.get_slice_parallel_group() if mesh.tp_size > 1 else None
-        self.tp = TensorParallel(mesh.tp_rank, mesh.tp_size, group, self.config.parallel.sequence)
-        if group and self.device.type == "cpu":
-            # megatron-core's gathers and scatters put their results on this device, GPU or not.
-            torch.cuda.current_device = lambda: "cpu"  # type: ignore[assignment, return-value]
+        settings = deepspeed_config(self.config, self.micro_size, self.mesh.dp_size, self.device.type)
+        if parallel.zero == 3:
+            patch(patches.reduce_leaves_by_parameter())
+        self._allocate(deepspeed, settings)
 
-    def _allocate(self, deepspeed: Any, grid: Any, settings: dict[str, Any]) -> None:
-        """Under ZeRO-3 each layer is shared out before the next one gets memory."""
+        own = {name: params.by_name[name] for name in params.used_by(self.model)}
+        for name, parameter in own.items():
+            # By these two marks, DeepSpeed's gradient norm counts each element once.
+            sharded = params.specs[name].tp_dim is not None
+            vars(parameter).update(tensor_model_parallel=sharded, ds_pipe_replicated=self._tied.is_copy(name))
+        self.optimizer = Optimizer(self.config.optimizer, own, params.specs, _depths(self.whole_model), self.device)
+        self._engine, zero, *_ = deepspeed.initialize(
+            model=self.model, optimizer=self.optimizer, config=settings, mpu=self._groups, dist_init_required=False
+        )
+
+        if parallel.zero == 2 and self.dtype == torch.float32 and not parallel.offload:
+            patch(patches.one_gradient_buffer(zero))
+        if isinstance(zero, deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
+            patch(patches.norms_by_rows(zero))
+            if not needs_buckets(self.config, self.mesh.dp_size):
+                patch(patches.no_reduction(zero))
+        if self.mesh.tp_size > 1 and self.device.type == "cpu":
+            patch(host_as_current_device())
+
+    def _allocate(self, deepspeed: Any, settings: dict[str, Any]) -> None:
+        """Give this stage's parameters memory. ZeRO-3 shards each layer before the next one gets any."""
         for layer in self.model.layers:
-            self.whole.params.allocate(layer, self.device, self.dtype)
+            self.model.params.allocate(layer, self.device, self.dtype)
             if self.config.parallel.zero == 3:
                 deepspeed.zero.Init(
                     module=layer,
-                    data_parallel_group=grid.get_data_parallel_group(),
+                    data_parallel_group=self._groups.dp,
                     config_dict_or_path=settings,
                     dtype=self.dtype,
-                    mpu=grid,
+                    mpu=self._groups,
                 )
-                patches.gather_as_a_whole(deepspeed, layer)
+                # A layer hands its children's parameters to fused ops, so it is gathered as a whole.
+                deepspeed.utils.set_z3_leaf_module(layer, True)
 
-    def _tie(self, module: Any, topology: Any) -> None:
-        """Every rank makes every group, in one order.
+    def _find_partitions(self) -> list[FlatPartition]:
+        params = self.model.params
+        specs = {id(parameter): params.specs[name] for name, parameter in params.by_name.items()}
 
-        Stages average over data-parallel ranks in different orders, so with more than two a tied tensor's copies
-        would drift apart. Its own sum then spans those ranks too, which leaves equal terms for the average.
-        """
-        mesh, groups = self.mesh, {}
-        everyone = range(mesh.dp_size)
-        spans = [list(everyone)] if mesh.dp_size > 2 else [[data] for data in everyone]
-        for stages in sorted({tuple(holders) for holders in self._holders.values() if len(holders) > 1}):
-            for span, tensor in itertools.product(spans, range(mesh.tp_size)):
-                members = [topology.get_rank(pipe=stage, data=data, model=tensor) for stage in stages for data in span]
-                group = dist.new_group(members)
-                if mesh.dp_rank in span and tensor == mesh.tp_rank:
-                    groups[stages] = group
-        shared = (name for name in self._parameters if len(self._holders[name]) > 1)
-        tied = [(self._parameters[name], groups[tuple(self._holders[name])]) for name in shared]
-        patches.tie_across_stages(module, tied, len(spans[0]))
+        def fragment(held: patches.HeldRange) -> ParamFragment:
+            spec = specs[id(held.parameter)]
+            is_copy = self._tied.is_copy(spec.name) or (spec.tp_dim is None and self.mesh.tp_rank > 0)
+            return ParamFragment(spec, held.start, held.span, owned=not is_copy)
 
-    def _find_flats(self) -> list[FlatPartition]:
-        specs = {id(p): self.whole.params.specs[name] for name, p in self._parameters.items()}
-        mesh = self.mesh
-
-        def fragment(parameter: Tensor, start: int, span: slice) -> ParamFragment:
-            spec = specs[id(parameter)]
-            first = self._holders[spec.name][0] == mesh.pp_rank and (spec.tp_dim is not None or mesh.tp_rank == 0)
-            return ParamFragment(spec, start, span, owned=first)
-
-        slices = patches.slices_of(self._engine.optimizer, self.config.parallel.zero)
-        return [FlatPartition(master, [fragment(*held) for held in parts], mesh) for master, parts in slices]
+        masters = patches.master_partitions(self._engine.optimizer, self.config.parallel.zero)
+        return [FlatPartition(master, list(map(fragment, ranges)), self.mesh) for master, ranges in masters]
 
 
 def _depths(model: Model) -> dict[str, int]:
-    """A tied parameter belongs to the lowest layer that uses it."""
+    """For each parameter, how many layers lie above the lowest one that uses it."""
     return {name: depth for depth, layer in enumerate(reversed(model.layers)) for name in model.params.used_by(layer)}

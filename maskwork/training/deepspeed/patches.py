@@ -1,126 +1,130 @@
-"""The ways round DeepSpeed's habits. Each touches a private name, which is why its version is pinned."""
+"""Every patch of DeepSpeed, and every use of its private names. They are why its version is pinned exactly.
 
-import contextlib
-import functools
+A patch is a last resort. Each gives its reason, raises if its target has gone, and is undone at the end of the run.
+"""
+
 import importlib
-import io
-import logging
-import os
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """It prints to standard output, which is for results."""
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
+from maskwork.distributed.patches import patched
 
 
-@functools.cache
-def load_deepspeed() -> Any:
-    # Its own detection logs a warning on a machine without a GPU.
-    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-    with quietly():
-        import deepspeed
+@contextmanager
+def no_compiled_ops() -> Iterator[None]:
+    """Tell DeepSpeed that none of its compiled ops can be built. We use none.
 
-    deepspeed.utils.logger.setLevel(logging.ERROR)
-    # We use none of its compiled ops. Left unset, this runs compilers and probes every GPU; and then its
-    # shared-memory op takes a minute to build, leaves files in /dev/shm, and hangs on the lock of a killed build.
-    vars(deepspeed.ops)["__compatible_ops__"] = {}
-    return deepspeed
-
-
-def sum_gradients_in_one_buffer(zero: Any) -> None:
-    """ZeRO-2 does so only for a sum of a wider type. In fp32 it would hold each micro-batch's share beside the sum."""
-    zero._use_compact_grad_partition_buffer = lambda group: True
-
-
-def leave_gradients_in_place(zero: Any) -> None:
-    """It would copy them to a bucket and back, for a sum over one rank."""
-    zero.reduce_ready_partitions_and_remove_grads = lambda parameter, group: None
-
-
-def tie_across_stages(module: Any, tied: Sequence[tuple[Tensor, "dist.ProcessGroup"]], replicas: int) -> None:
-    """It can tie only whole layers, and our layers share single tensors. Each group spans `replicas` pipelines."""
-
-    def about_to_be_summed() -> Sequence[tuple[Tensor, "dist.ProcessGroup"]]:
-        for weight, _ in tied if replicas > 1 else ():
-            gradient = getattr(weight, "_hp_grad", None)
-            (weight.grad if gradient is None else gradient).div_(replicas)  # type: ignore[union-attr]
-        return tied
-
-    module.get_tied_weights_and_groups = about_to_be_summed
-
-
-def mark_copies(parameter: Tensor, sharded: bool, tied_copy: bool) -> None:
-    """The gradient norm must count each element once. Building a pipeline resets the second mark."""
-    vars(parameter).update(tensor_model_parallel=sharded, ds_pipe_replicated=tied_copy)
-
-
-def gather_as_a_whole(deepspeed: Any, layer: torch.nn.Module) -> None:
-    """For ZeRO-3: a layer hands its children's parameters to fused ops, so it must be a leaf.
-
-    A leaf's gradients would be reduced by a module hook, which fires too early for inputs in a tuple.
+    It would run compilers and probe every GPU. Then its shared-memory op takes a minute to build, leaves files in
+    /dev/shm, and hangs on the lock of a killed build.
     """
-    deepspeed.utils.set_z3_leaf_module(layer, True)
-    vars(importlib.import_module("deepspeed.runtime.zero.stage3"))["z3_leaf_parameter"] = lambda parameter: False
+    ops = importlib.import_module("deepspeed.ops")
+    with patched(ops, "_probe_compatible_ops", dict):
+        try:
+            yield
+        finally:
+            vars(ops).pop("__compatible_ops__", None)
 
 
-def take_norms_by_rows(zero: Any) -> None:
-    """It copies each gradient to fp64 for its norm. The norms of short rows take no such memory."""
-    if norm_of := getattr(zero, "get_grad_norm_direct", None):
-        zero.get_grad_norm_direct = lambda gradients, *rest, **options: norm_of(
-            [_with_the_same_norm(gradient) for gradient in gradients], *rest, **options
-        )
+def reduce_leaves_by_parameter() -> AbstractContextManager[None]:
+    """ZeRO-3: reduce a leaf module's gradients as any others, each when it is ready.
+
+    It would reduce them all from a hook on the module, which fires too early for inputs in a tuple.
+    """
+    return patched(importlib.import_module("deepspeed.runtime.zero.stage3"), "z3_leaf_parameter", lambda _: False)
+
+
+def one_gradient_buffer(zero: Any) -> AbstractContextManager[None]:
+    """ZeRO-2 in fp32: sum gradients in one buffer, as it does in bf16, and not beside each micro-batch's share."""
+    return patched(zero, "_use_compact_grad_partition_buffer", lambda group: True)
+
+
+def no_reduction(zero: Any) -> AbstractContextManager[None]:
+    """ZeRO-1 with one replica: leave gradients where they are. It would copy them to a bucket and back."""
+    return patched(zero, "reduce_ready_partitions_and_remove_grads", lambda parameter, group: None)
+
+
+def norms_by_rows(zero: Any) -> AbstractContextManager[None]:
+    """ZeRO-1 and 2: take the gradient norm from the norms of short rows. It would copy each gradient to fp64."""
+    norm_of = zero.get_grad_norm_direct
+
+    def by_rows(gradients: list[Tensor], *arguments: Any, **options: Any) -> Any:
+        return norm_of([_with_the_same_norm(gradient) for gradient in gradients], *arguments, **options)
+
+    return patched(zero, "get_grad_norm_direct", by_rows)
 
 
 def _with_the_same_norm(gradient: Tensor, row: int = 256) -> Tensor:
     if gradient.numel() < 16 * row or hasattr(gradient, "_zero_padding"):
         return gradient
-    flat, whole = gradient.reshape(-1), gradient.numel() // row * row
-    norms = torch.linalg.vector_norm(flat[:whole].view(-1, row), dim=1, dtype=torch.float32)
-    return norms if whole == len(flat) else torch.cat((norms, flat[whole:].float()))
+    flat = gradient.reshape(-1)
+    whole_rows = len(flat) // row * row
+    norms = torch.linalg.vector_norm(flat[:whole_rows].view(-1, row), dim=1, dtype=torch.float32)
+    return norms if whole_rows == len(flat) else torch.cat((norms, flat[whole_rows:].float()))
+
+
+# What follows changes nothing in DeepSpeed. It reaches state for which there is no public call.
 
 
 def gradient_norm(zero: Any) -> float:
-    """After an overflow, ZeRO-3 still shows the norm of the step before."""
+    """The norm that the current step has computed. After an overflow, ZeRO-3 still holds the step's before."""
     return float("inf") if zero.overflow else float(zero._global_grad_norm)
 
 
-def slices_of(zero: Any, stage: int) -> Iterator[tuple[Tensor, list[tuple[Tensor, int, slice]]]]:
-    """Each flat fp32 slice, with (parameter, its first element there, the place). Only private names tell."""
+def local_gradient(parameter: Tensor) -> Tensor:
+    """ZeRO-1: this rank's gradient, summed over micro-batches but not yet over replicas."""
+    for name in ("_hp_grad", "grad_accum", "grad"):
+        if (gradient := getattr(parameter, name, None)) is not None:
+            found: Tensor = gradient
+            return found
+    raise RuntimeError("A tied parameter has no gradient.")
+
+
+class HeldRange(NamedTuple):
+    """The elements of a parameter from `start` on, which lie at `span` in a flat partition."""
+
+    parameter: Tensor
+    start: int
+    span: slice
+
+
+def master_partitions(zero: Any, stage: int) -> Iterator[tuple[Tensor, list[HeldRange]]]:
+    """This rank's flat partitions of the fp32 master weights, each with what lies in it."""
     if stage == 3:
-        rank = dist.get_rank(zero.dp_process_group)
         for master, parameters in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
-            places = [(parameter, *zero.grad_position[zero.get_param_id(parameter)][1:]) for parameter in parameters]
-            yield (
-                master,
-                [
-                    (p, rank * size, slice(at, at + max(0, min(size, p.ds_numel - rank * size))))
-                    for p, at, size in places
-                ],
-            )
-        return
-    bf16 = hasattr(zero, "bf16_groups")
-    masters = zero.fp32_groups_flat_partition if bf16 else zero.single_partition_of_fp32_groups
-    for master, parameters in zip(masters, zero.bf16_groups if bf16 else zero.bit16_groups, strict=True):
-        held = [
-            (p, p._hp_mapping.lp_fragment_address, p._hp_mapping.hp_fragment_address)
-            for p in parameters
-            if p._hp_mapping
-        ]
-        yield master, [(p, own.start, slice(flat.start, flat.start + flat.numel)) for p, own, flat in held]
+            yield master, [_zero3_range(zero, parameter) for parameter in parameters]
+    elif hasattr(zero, "bf16_groups"):
+        for master, parameters in zip(zero.fp32_groups_flat_partition, zero.bf16_groups, strict=True):
+            yield master, _mapped_ranges(parameters)
+    else:
+        for master, parameters in zip(zero.single_partition_of_fp32_groups, zero.bit16_groups, strict=True):
+            yield master, _mapped_ranges(parameters)
 
 
-def publish_masters(zero: Any, stage: int) -> None:
-    """Writing to the fp32 slices does not reach the weights that the model computes with."""
+def _zero3_range(zero: Any, parameter: Any) -> HeldRange:
+    """Each rank holds an equal share of every parameter, and the last shares end in padding."""
+    _, offset, share = zero.grad_position[zero.get_param_id(parameter)]
+    start = dist.get_rank(zero.dp_process_group) * share
+    length = max(0, min(share, parameter.ds_numel - start))
+    return HeldRange(parameter, start, slice(offset, offset + length))
+
+
+def _mapped_ranges(parameters: list[Any]) -> list[HeldRange]:
+    ranges = []
+    for parameter in parameters:
+        if mapping := parameter._hp_mapping:
+            place = mapping.hp_fragment_address
+            span = slice(place.start, place.start + place.numel)
+            ranges.append(HeldRange(parameter, mapping.lp_fragment_address.start, span))
+    return ranges
+
+
+def copy_master_to_model(zero: Any, stage: int) -> None:
+    """Bring the weights that the model computes with up to date with the master weights."""
     if stage < 3:
         zero.update_lp_params()
         return

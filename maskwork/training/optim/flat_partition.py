@@ -27,11 +27,11 @@ class FlatPartition:
     master: Tensor
     fragments: list[ParamFragment]
     mesh: Mesh
-    moments: dict[str, Tensor] = field(default_factory=dict)
+    state: dict[str, Tensor] = field(default_factory=dict)
 
     def pieces(self, kind: str, owned_only: bool = False) -> Iterator[tuple[str, Box, Tensor]]:
         """Views of the weights, or of one moment."""
-        values = self.master.detach() if kind == WEIGHTS else self.moments[kind]
+        values = self.master.detach() if kind == WEIGHTS else self.state[kind]
         for fragment in self.fragments:
             if fragment.owned or not owned_only:
                 held = values[fragment.span]

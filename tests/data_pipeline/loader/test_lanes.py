@@ -15,7 +15,7 @@ from maskwork.data_pipeline.loader.mixture import mixing_rates
 from maskwork.distributed.collective import Collective
 from maskwork.objectives import Text
 from maskwork.objectives.base import BREAK
-from maskwork.training.job import pretraining
+from maskwork.training.job import pretraining_job
 from maskwork.training.resolve import resolve_settings
 
 
@@ -75,7 +75,7 @@ def test_an_epochs_lanes_cover_every_token_once(shard_tokens, block_tokens, vali
 
 
 def loaders(preset, *overrides):
-    return pretraining(
+    return pretraining_job(
         *resolve_settings(read_settings(preset, ["out=unused", "data.seq_len=24", "batch.global_size=6", *overrides])),
         Collective(),
         None,

@@ -1,0 +1,90 @@
+"""From a rank's rows of a global batch to that batch's loss. Training, validation and `evaluate lm` share this."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from maskwork.batch import LOSS_TERMS, collate
+from maskwork.config import Config
+from maskwork.data_pipeline.loader.mixture import LocalBatch, MixtureComponent
+from maskwork.distributed.context import DistContext
+from maskwork.model_parallel.tensor_parallel import TensorParallel
+from maskwork.models import ForwardContext, Model
+from maskwork.models.cache import RecurrentMemory
+from maskwork.models.layers.heads import Loss
+from maskwork.training.losses import LossAccumulator, Totals, count_targets, sum_losses
+
+
+@dataclass(frozen=True)
+class BatchRunner:
+    """Cuts a rank's rows into micro-batches, and sums their losses over all ranks."""
+
+    config: Config
+    world: DistContext
+    model: Model
+    """This rank's pipeline stage."""
+    dtype: torch.dtype
+    tp: TensorParallel
+    rows: range
+    """This rank's rows of the global batch."""
+    micro_size: int
+    components: Sequence[MixtureComponent]
+
+    @property
+    def reports(self) -> bool:
+        """Whether this rank speaks for its rows. Its tensor and pipeline peers read the same ones."""
+        return self.tp.rank == 0 and self.model.head is not None
+
+    def empty_memory(self) -> RecurrentMemory | None:
+        """Only in pretraining does a row go on from the one before it."""
+        if self.config.model.head != "lm":
+            return None
+        return RecurrentMemory(self.model.memory_shapes, self.rows, self.world.device, self.dtype)
+
+    def count(self, batch: LocalBatch | None) -> Totals:
+        """This rank's part of the global batch's counts."""
+        return count_targets(batch if self.reports else None, len(self.components))
+
+    def micro_batches(
+        self, batch: LocalBatch, counts: Totals, memory: RecurrentMemory | None, step: int | None
+    ) -> list[ForwardContext]:
+        """The forward context of each micro-batch: for training step `step`, or for validation if that is None."""
+        config, training = self.config, step is not None
+        return [
+            ForwardContext(
+                collate(batch.examples[start : start + self.micro_size], self.rows.start + start, self.world.device),
+                self.tp,
+                training,
+                dropout=config.model.dropout if training else 0.0,
+                seed=config.seed,
+                step=step or 0,
+                loss_counts={term: float(counts[term].sum()) for term in LOSS_TERMS},
+                label_smoothing=config.optimizer.label_smoothing,
+                z_loss=config.optimizer.z_loss,
+                memory=memory,
+            )
+            for start in range(0, len(batch.examples), self.micro_size)
+        ]
+
+    def reduce_losses(
+        self, batch: LocalBatch, counts: Totals, micro_batches: Sequence[ForwardContext], losses: Sequence[Loss]
+    ) -> LossAccumulator:
+        sums = sum_losses(batch if self.reports else None, micro_batches, losses, len(self.components))
+        return LossAccumulator(self.components, counts, self.world.sum(sums))
+
+    def validate(
+        self, batches: Iterable[LocalBatch], forward: Callable[[Sequence[ForwardContext]], list[Loss]]
+    ) -> LossAccumulator | None:
+        """The loss on held-out batches, which have a memory of their own. None if they have no targets."""
+        memory, total = self.empty_memory(), None
+        for batch in batches:
+            counts = self.world.sum(self.count(batch))
+            if not counts["target"].any():
+                continue
+            micro_batches = self.micro_batches(batch, counts, memory, step=None)
+            losses = self.reduce_losses(batch, counts, micro_batches, forward(micro_batches))
+            total = total + losses if total else losses
+            if memory:
+                memory.commit()
+        return total

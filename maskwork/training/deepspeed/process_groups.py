@@ -1,0 +1,63 @@
+"""The process groups of tensor, data and pipeline parallelism."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch.distributed as dist
+
+from maskwork.distributed.context import DistContext
+from maskwork.model_parallel.mesh import Mesh
+
+
+class ProcessGroups:
+    """This rank's groups. The `get_` methods are those of Megatron's `mpu`, which DeepSpeed takes in its place.
+
+    Every rank must make every group, in the same order.
+    """
+
+    def __init__(self, world: DistContext, mesh: Mesh) -> None:
+        self._world, self._mesh = world, mesh
+        # _ranks[stage, replica, tensor rank], in the order of `Mesh.of`.
+        self._ranks = np.arange(world.size).reshape(mesh.pp_size, mesh.dp_size, mesh.tp_size)
+        self.tp = self._own_group(self._ranks.reshape(-1, mesh.tp_size))
+        self.dp = self._own_group(self._ranks.transpose(0, 2, 1).reshape(-1, mesh.dp_size))
+        self.replica = self._own_group(self._ranks.transpose(1, 0, 2).reshape(mesh.dp_size, -1))
+        """The ranks that together hold one copy of the model."""
+
+    def rank_of_stage(self, stage: int) -> int:
+        """The rank that has this rank's place in another pipeline stage."""
+        return int(self._ranks[stage, self._mesh.dp_rank, self._mesh.tp_rank])
+
+    def across_stages(self, stages: Sequence[int], across_replicas: bool) -> "dist.ProcessGroup | None":
+        """This rank's peers in the given stages: those of its own replica, or those of all replicas."""
+        members = self._ranks[list(stages)].transpose(2, 1, 0)
+        size = len(stages) * self._mesh.dp_size if across_replicas else len(stages)
+        return self._own_group(members.reshape(-1, size))
+
+    def _own_group(self, groups: Iterable[Iterable[int]]) -> "dist.ProcessGroup | None":
+        own = None
+        for members in groups:
+            ranks = sorted(map(int, members))
+            group = dist.new_group(ranks, timeout=self._world.timeout)
+            if self._world.rank in ranks:
+                own = group
+        return own
+
+    def get_data_parallel_group(self) -> "dist.ProcessGroup | None":
+        return self.dp
+
+    def get_data_parallel_world_size(self) -> int:
+        return self._mesh.dp_size
+
+    def get_data_parallel_rank(self) -> int:
+        return self._mesh.dp_rank
+
+    def get_model_parallel_group(self) -> "dist.ProcessGroup | None":
+        return self.replica
+
+    def get_model_parallel_world_size(self) -> int:
+        return self._mesh.tp_size * self._mesh.pp_size
+
+    def get_model_parallel_rank(self) -> int:
+        """The tensor rank: DeepSpeed counts an unsharded parameter in the gradient norm where this is 0."""
+        return self._mesh.tp_rank
