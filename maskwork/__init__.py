@@ -1,6 +1,6 @@
 """Distributed pretraining on DeepSpeed: every objective, the same run on any layout.
 
-The names in `__all__` are the public interface. Every submodule is internal, and may change.
+The names in `__all__` and in `maskwork.layers` are the public interface. Every other submodule may change.
 """
 
 import importlib
@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from maskwork.api import Pretrained, load, train
     from maskwork.batch import Example, Tokens
     from maskwork.errors import RunFailed, UserError
+    from maskwork.models.spec import ModelSpec
     from maskwork.objectives import Vocabulary, Window
     from maskwork.training.run import Summary
 
 __all__ = [
     "Example",
+    "ModelSpec",
     "Pretrained",
     "RunFailed",
     "Summary",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "Example": "batch",
     "Tokens": "batch",
+    "ModelSpec": "models.spec",
     "RunFailed": "errors",
     "UserError": "errors",
     "Vocabulary": "objectives",

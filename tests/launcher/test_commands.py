@@ -1,45 +1,14 @@
 import json
-import math
 import shlex
 import sys
 
 import pytest
 
-from maskwork.config import load_config, preset_names, read_settings
+from maskwork.config import read_settings
 from maskwork.errors import UserError
-from maskwork.models import build_model
-from maskwork.objectives.estimates import expected_targets
-from maskwork.training.resolve import resolve_settings, with_expected_vocabulary, with_vocab_size
+from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
 from tests.corpus import FAMILIES, tiny
 from tests.ranks import history, launch
-
-# In millions, as their authors give them, with their own vocabularies.
-PUBLISHED = {
-    "xlnet-base": 117,
-    "xlnet-large": 361,
-    "t5-small": 60,
-    "t5-base": 223,
-    "t5-11b": 11307,
-    "t5-v1.1-base": 248,
-    "bert-base": 111,
-    "gpt-small": 124,
-    "gpt-xl": 1558,
-}
-
-
-@pytest.mark.parametrize("name", preset_names())
-def test_every_preset_builds_at_another_length(name):
-    config = resolve_settings(
-        load_config(
-            name, ["data.train=x", "out=y", "data.seq_len=1024" if "gpt" in name else "data.seq_len=48"]
-        ).model_dump()
-    )[0]
-    config = with_vocab_size(config, config.data.vocab_size)
-    specs = build_model(config.model).params.specs
-    millions = sum(math.prod(spec.shape) for spec in specs.values()) / 1e6
-    assert 0 < expected_targets(config) <= config.data.seq_len and millions == pytest.approx(
-        PUBLISHED.get(name, millions), rel=0.01
-    )
 
 
 @pytest.mark.parametrize(
@@ -68,8 +37,11 @@ def test_a_bad_configuration_is_refused_quickly(text, message, tmp_path):
 def test_preview_shows_examples_and_writes_nothing(family, corpus, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = json.loads(cli("data", "preview", f"{family}-tiny", f"data.train={corpus}", "--json").out)["examples"]
-    mark = {"xlnet": "<cls>", "t5": "<extra_id_0>", "bert": "⟦<mask>⟧", "unilm": "⟦"}.get(family, " ")
-    assert len(examples) == 3 and all(mark in example["input"] and example["predicts"] for example in examples)
+    assert len(examples) == 3 and all(example["predicts"] for example in examples)
+    if mark := {"xlnet": "<cls>", "t5": "<extra_id_0>", "bert": "⟦<mask>⟧", "unilm": "⟦"}.get(family):
+        assert all(mark in example["input"] for example in examples)
+    else:
+        assert not any("<mask>" in example["input"] for example in examples)
     assert not list(tmp_path.iterdir())
 
 

@@ -1,33 +1,62 @@
-from dataclasses import replace
+"""The manual's own example of a family: one file outside the package."""
 
-from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
-from maskwork.models.families import gpt
-from maskwork.models.layers.block import Block
-from maskwork.models.layers.embeddings import Embedding
-from maskwork.models.layers.heads import LanguageHead
-from maskwork.models.layers.norm import Norm
-from maskwork.models.layers.sublayers import BlockConfig
+import ast
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import maskwork
+from maskwork import layers
+from maskwork.config import FAMILIES
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, history, launch
+from tests.tasks.support import finetune, labelled
+
+PACKAGE = Path(maskwork.__file__).parent
+PAGE = (PACKAGE.parent / "docs" / "families.md").read_text()
+FAMILY = "gated:GATED"
 
 
-def layers(params, config):
-    block = BlockConfig(pre_norm=True, rms_norm=True, attention_bias=False, causal=True, gated=True)
-    head = LanguageHead(
-        config, VocabParallelOutput(params, config, 0.02, "head.tokens"), norm=Norm(params / "norm", config, rms=True)
+def test_a_gated_encoder_decoder_in_one_file_trains_on_a_mesh_generates_and_fine_tunes(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("gated.py").write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
+    own = (f"model.family={FAMILY}", "optimizer.lr=3e-3")
+    launch(*tiny("t5", corpus, "one", *own)).ok()
+    launch(*tiny("t5", corpus, "four", *own, "parallel.tensor=2", "parallel.pipeline=2"), ranks=4).ok()
+    assert_same_run("four", "one")
+    assert history("one")[-1]["loss"] < history("one")[0]["loss"]
+
+    generate = ("The for statement", "--max-new-tokens", 4, "--json")
+    refused = launch("generate", "four", *generate)
+    assert refused.status == 2 and f"--family {FAMILY}" in refused.err
+    cached, uncached = (
+        json.loads(launch("generate", "four", *generate, "--family", FAMILY, *cache).ok().out)
+        for cache in ((), ("--no-cache",))
     )
-    blocks = (Block(params / f"blocks.{index}", config, block) for index in range(config.layers))
-    return [Embedding(params, config, normed=False), *blocks, head]
+    assert cached == uncached
+
+    examples = labelled(tmp_path / "examples.csv", 64)
+    tuned = finetune("classify", "four", examples, examples, "tuned", own[0], "train.steps=120", "data.seq_len=24")
+    assert tuned["best_scores"]["accuracy"] > 90
 
 
-LEAN = replace(gpt.GPT, layers=layers)
+def test_the_manual_describes_every_public_layer():
+    assert [name for name in layers.__all__ if f"`{name}" not in PAGE] == []
 
 
-def test_a_new_family_takes_one_file_and_one_line(corpus, tmp_path):
-    layout = ("parallel.tensor=2", "parallel.pipeline=2")
-    for name, ranks, overrides in (("one", 1, ()), ("four", 4, layout)):
-        launch(
-            *tiny("gpt", corpus, tmp_path / name, "model.family=tests.models.test_family:LEAN", *overrides), ranks=ranks
-        ).ok()
-    assert_same_run(tmp_path / "four", tmp_path / "one")
-    assert history(tmp_path / "one")[-1]["loss"] < history(tmp_path / "one")[0]["loss"]
+@pytest.mark.parametrize("family", FAMILIES)
+def test_shared_code_compares_no_familys_name(family):
+    def names_it(node):
+        return any(isinstance(part, ast.Constant) and part.value == family for part in ast.walk(node))
+
+    shared = [path for path in PACKAGE.rglob("*.py") if path.parent.name not in ("families", "hf")]
+    comparisons = [
+        f"{path}:{node.lineno}"
+        for path in shared
+        if f'"{family}"' in path.read_text()
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Compare | ast.MatchValue) and names_it(node)
+    ]
+    assert comparisons == []

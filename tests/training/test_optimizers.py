@@ -12,6 +12,7 @@ from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.models import ForwardContext, build_model
 from maskwork.models.families.elmo_heads import sampling_chance
+from maskwork.training.resolve import with_vocabulary
 from tests.checkpoint.support import weights_of
 from tests.corpus import tiny
 from tests.ranks import history, launch
@@ -42,7 +43,7 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
         ),
         ranks=3,
     ).ok()
-    config = load_config(tmp_path / "config.yaml")
+    config = with_vocabulary(load_config(tmp_path / "config.yaml"), TokenizerBundle.load(tmp_path))
     model = build_model(config.model)
     fill_model(model, InitialWeights(model.params.specs, 0), torch.device("cpu"))
     named = model.params.by_name
