@@ -15,7 +15,7 @@ from maskwork.distributed.patches import timed_waits
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.distributed.stopping import StopRequests
 from maskwork.distributed.watchdog import Watchdog
-from maskwork.models import Model
+from maskwork.models import Model, op_shapes
 from maskwork.monitoring.hardware import peak_flops
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import RunInfo
@@ -89,9 +89,10 @@ def _train(job: Job, folder: RunFolder, world: DistContext, stops: StopRequests)
 
 
 def _select_backends(job: Job, world: DistContext) -> None:
-    settings = job.config.train
+    config = job.config
+    shapes = op_shapes(config.model, config.data.seq_len, config.parallel.tensor)
     backends = world.collective.run_on_all(
-        lambda: ops.select_backends(world.device, DTYPES[settings.precision], settings.backend)
+        lambda: ops.select_backends(world.device, DTYPES[config.train.precision], config.train.backend, shapes)
     )
     for backend in dict.fromkeys(backends.values()):
         logger.info("Ops on %s: %s.", backend, ", ".join(op for op in backends if backends[op] == backend))

@@ -18,8 +18,8 @@ from maskwork.models.cache import RecurrentMemory
 from maskwork.ops import backends, cpu, reference
 from maskwork.ops.cases import Cases, disagreement
 from maskwork.ops.selfcheck import self_check_cases
-from maskwork.ops.triton import Backend, launching
-from maskwork.training.job import pretraining
+from maskwork.ops.triton import Backend, attention, launching
+from maskwork.training.job import pretraining_job
 from maskwork.training.resolve import resolve_settings
 from tests.corpus import FAMILIES, tiny
 
@@ -62,7 +62,7 @@ def test_no_op_is_trusted_without_a_case():
 def test_the_check_compiles_every_kernel_that_trains(family, overrides, corpus, monkeypatch):
     """Nothing is launched; Triton's own binder says which compiled variant each launch would take."""
     _, preset, *settings = tiny(family, corpus, "unused", *overrides)
-    job = pretraining(*resolve_settings(read_settings(preset, settings)), Collective(), None)
+    job = pretraining_job(*resolve_settings(read_settings(preset, settings)), Collective(), None)
     config, host, dtype, variants = job.config, torch.device("cpu"), torch.bfloat16, set()
     compiler, backend = make_backend(GPUTarget("cuda", 90, 32)), Backend(torch.device("cuda"))
     binder = functools.cache(lambda kernel: create_function_from_signature(kernel.signature, kernel.params, compiler))
@@ -72,6 +72,7 @@ def test_the_check_compiles_every_kernel_that_trains(family, overrides, corpus, 
         variants.add(f"{kernel.__name__} {specialisation} {sorted(options.items())}")
 
     fast = backends._offered(backend)
+    attention._column_words.cache_clear()
     monkeypatch.setattr(launching, "launch", record)
     monkeypatch.setitem(backends._selected, "cpu", fast)
     for case in self_check_cases(op_shapes(config.model, config.data.seq_len), host, dtype):
