@@ -18,7 +18,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as on
 
 def _known_encoding(name: str | None) -> str | None:
     if name is not None:
-        from maskwork.data_pipeline.readers.encodings import check_encoding
+        from maskwork.data_pipeline.readers.streams import check_encoding
 
         check_encoding(name)
     return name

@@ -9,7 +9,7 @@ import numpy as np
 
 from maskwork.batch import Example
 from maskwork.data_pipeline.loader.sources import MakeExample
-from maskwork.data_pipeline.readers import BadRecord, Record, fields_of, fill, read_records
+from maskwork.data_pipeline.readers import BadRecord, Record, fields_of, read_records
 from maskwork.errors import UserError, did_you_mean
 from maskwork.inference.predictor import Predictor, map_in_batches
 from maskwork.inference.template import apply_template, num_special_tokens, split_words, truncate, word_row
@@ -81,7 +81,7 @@ class ClassifyTask(Task[Labelled]):
         columns: list[str] = []
         for record in read_records(files.path, self.options, [*named, *_TEXTS, *_LABELS]):
             columns = columns or [*self._text_columns(record), settings.target or find_field(record, _LABELS, "target")]
-            *texts, label = (fill(column, record) for column in columns)
+            *texts, label = (record.text(column) for column in columns)
             if not label.strip():
                 raise record.bad(f"its '{columns[-1]}' is empty.")
             items.append(
@@ -170,9 +170,8 @@ class ClassifyTask(Task[Labelled]):
         index = self._index(item.label, self.config.model.labels)
         if index is None:
             raise BadRecord(
-                item.file,
-                item.line,
-                f"the label '{item.label:.80}' is unknown. {did_you_mean(item.label, self.config.model.labels)}",
+                f"{item.file}, line {item.line}: the label '{item.label:.80}' is unknown. "
+                f"{did_you_mean(item.label, self.config.model.labels)}"
             )
         return index
 

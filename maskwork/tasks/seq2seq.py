@@ -8,7 +8,7 @@ import numpy as np
 
 from maskwork.batch import Example, Integers
 from maskwork.data_pipeline.loader.sources import MakeExample
-from maskwork.data_pipeline.readers import BadRecord, fields_of, fill, read_lines, read_records
+from maskwork.data_pipeline.readers import fields_of, read_lines, read_records
 from maskwork.errors import UserError
 from maskwork.inference.generation import Generator
 from maskwork.inference.predictor import Predictor
@@ -57,20 +57,18 @@ class Seq2seqTask(Task[TextPair]):
                 ]
             source = source or find_field(record, _INPUTS, "input")
             target = target or find_field(record, _TARGETS, "target")
-            targets = [fill(target, record)] if "{" in target else record.texts(target)
+            targets = [record.text(target)] if "{" in target else record.texts(target)
             if not targets:
                 raise record.bad(f"its '{target}' is an empty list.")
-            pairs.append(TextPair(fill(source, record), tuple(targets)))
+            pairs.append(TextPair(record.text(source), tuple(targets)))
         return pairs
 
     def _line_aligned(self, *paths: str) -> list[TextPair]:
         sources, targets = sides = [list(read_lines(path, self.settings.encoding)) for path in paths]
         shorter, longer = sorted(sides, key=len)
         if extra := [line for line in longer[len(shorter) :] if line.values.strip()]:
-            raise BadRecord(
-                extra[0].file,
-                extra[0].line,
-                f"it has no partner: {paths[0]} has {len(sources):,} lines, and {paths[1]} has {len(targets):,}.",
+            raise extra[0].bad(
+                f"it has no partner: {paths[0]} has {len(sources):,} lines, and {paths[1]} has {len(targets):,}."
             )
         return [
             TextPair(a.values, (b.values,))

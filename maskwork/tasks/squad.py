@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from maskwork.data_pipeline.readers import BadRecord, ReadOptions, Record, read_lines, read_records
+from maskwork.data_pipeline.readers import ReadOptions, Record, read_lines, read_records
 from maskwork.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,9 @@ def _locate(text: str, start: int, context: str, entry: Record, name: str) -> An
         before, after = context.rfind(wanted, 0, start + len(wanted)), context.find(wanted, start)
         if places := [place for place in (before, after) if place >= 0]:
             return Answer(wanted, min(places, key=lambda place: abs(place - start)))
-    raise BadRecord(entry.file, _line_of(entry), f"the answer {text!r:.100} to question {name} is not in its passage.")
+    raise Record(None, entry.file, _line_of(entry)).bad(
+        f"the answer {text!r:.100} to question {name} is not in its passage."
+    )
 
 
 def _line_of(entry: Record) -> int:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from maskwork.batch import Example, Integers
 from maskwork.config import SourceConfig
-from maskwork.data_pipeline.readers import ReadOptions, fields_of, fill, read_records
+from maskwork.data_pipeline.readers import ReadOptions, fields_of, read_records
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
 from maskwork.objectives import ObjectiveContext
@@ -36,13 +36,13 @@ class SupervisedSet:
             raise UserError(f"{source.path}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`.")
         self.start = context.vocabulary.need("pad", "A supervised source")
         self.eos = context.vocabulary.need("eos", "A supervised source")
-        records = list(read_records(source.path, ReadOptions(), fields_of(source.input)))
+        records = list(read_records(source.path, ReadOptions(), fields_of(source.input, source.target)))
         if len(records) < 2:
             raise UserError(
                 f"{source.path} has {len(records)} records; one to train on and one to hold out are the least."
             )
-        self.inputs = encode(tokenizer, [source.prefix + fill(source.input, record) for record in records])
-        self.targets = encode(tokenizer, [fill(source.target, record) for record in records])
+        self.inputs = encode(tokenizer, [source.prefix + record.text(source.input) for record in records])
+        self.targets = encode(tokenizer, [record.text(source.target) for record in records])
         self.max_len = context.length - 1
         self.fingerprint = digest_of(self.inputs, self.targets)
         if cut := sum(max(map(len, pair)) > self.max_len for pair in zip(self.inputs, self.targets, strict=True)):

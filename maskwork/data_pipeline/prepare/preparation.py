@@ -7,7 +7,7 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -84,10 +84,10 @@ class Preparation:
 
     def _plan(self) -> str:
         """All that decides the shards. An unfinished job goes on only if this is unchanged."""
-        options = asdict(replace(self.options, on_bad=ReadOptions().on_bad)) | {"on_bad": self.skip_bad}
+        options = {key: getattr(self.options, key) for key in ("encoding", "format", "documents", "text_field")}
         tokenizer = fingerprint(self.tokenizer) if self.tokenizer else self.vocab_size
         files = hashlib.sha256(repr(list(self.files)).encode(errors="replace")).hexdigest()
-        return json.dumps({"files": files, "tokenizer": tokenizer, **options})
+        return json.dumps({"files": files, "tokenizer": tokenizer, **options, "on_bad": self.skip_bad})
 
     def _names(self) -> str:
         return self.files[0].name + (f" and {len(self.files) - 1:,} more files" if len(self.files) > 1 else "")

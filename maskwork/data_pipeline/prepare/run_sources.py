@@ -14,7 +14,7 @@ from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, sample_text
 from maskwork.data_pipeline.prepare.word_list import count_words
-from maskwork.data_pipeline.readers import InputFile, ReadOptions, fields_of, fill, find_inputs, read_records
+from maskwork.data_pipeline.readers import InputFile, ReadOptions, fields_of, find_inputs, read_records
 from maskwork.data_pipeline.shard_format import MANIFEST
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import fingerprint, load_tokenizer, train_tokenizer
@@ -93,5 +93,5 @@ def _choose_tokenizer(
 
 def _supervised_text(source: SourceConfig) -> Iterator[str]:
     assert source.input and source.target
-    for record in read_records(source.path, ReadOptions(), fields_of(source.input)):
-        yield from (source.prefix + fill(source.input, record), fill(source.target, record))
+    for record in read_records(source.path, ReadOptions(), fields_of(source.input, source.target)):
+        yield from (source.prefix + record.text(source.input), record.text(source.target))

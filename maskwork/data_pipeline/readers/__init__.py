@@ -1,9 +1,9 @@
 """Other people's files, in any format, as records and as text."""
 
 from maskwork.data_pipeline.readers.documents import Piece, read_pieces
+from maskwork.data_pipeline.readers.formats import read_lines, read_records
 from maskwork.data_pipeline.readers.inputs import InputFile, find_inputs
-from maskwork.data_pipeline.readers.record import BadRecord, ReadOptions, Record, fields_of, fill
-from maskwork.data_pipeline.readers.records import read_lines, read_records
+from maskwork.data_pipeline.readers.record import BadRecord, ReadOptions, Record, fields_of
 
 __all__ = [
     "BadRecord",
@@ -12,7 +12,6 @@ __all__ = [
     "ReadOptions",
     "Record",
     "fields_of",
-    "fill",
     "find_inputs",
     "read_lines",
     "read_pieces",

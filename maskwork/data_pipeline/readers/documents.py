@@ -1,23 +1,35 @@
 """The documents of a file, in pieces of bounded size."""
 
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from maskwork.data_pipeline.readers.encodings import lines_of
+from maskwork.data_pipeline.readers.formats import open_file, records_of
 from maskwork.data_pipeline.readers.inputs import InputFile
-from maskwork.data_pipeline.readers.record import BadRecord, ReadOptions, Record, leaves, plain_name, text_problem
-from maskwork.data_pipeline.readers.records import OpenFile, open_file
+from maskwork.data_pipeline.readers.record import (
+    TEXT_FIELDS,
+    UNDECODED,
+    BadRecord,
+    ReadOptions,
+    Record,
+    as_list,
+    fields_of,
+    plain_name,
+)
+from maskwork.data_pipeline.readers.streams import CHUNK, lines_of, text_of
 
 PIECE = 1 << 13
-TEXT_FIELDS = ("text", "txt", "content", "body", "document", "article", "raw_content", "sentence", "context", "passage")
 
+_ALPACA = ("instruction", "input", "context", "output", "response")
 # No tokenizer's word spans the point before a space that follows a word, or the point after Chinese punctuation.
 _LAST_SAFE_CUT = re.compile(r".*(?:\S(?= \S)|[。，！？](?=\w))", re.DOTALL)
 
 
 class Piece(NamedTuple):
+    """A part of a document, short enough to tokenise at once."""
+
     text: str
     """Empty only for a document without text."""
     opens: bool
@@ -25,19 +37,22 @@ class Piece(NamedTuple):
 
 
 def read_pieces(
-    file: InputFile, options: ReadOptions, on_progress: Callable[[int], None] | None = None
+    file: InputFile, options: ReadOptions, on_progress: Callable[[int], None] = lambda size: None
 ) -> Iterator[Piece]:
     """`on_progress` is told how many more of the file's bytes have been read."""
-    with open_file(file, options) as opened:
+    with open_file(file, options) as (kind, content, raw):
+        if kind == "text":
+            documents = _plain_documents(content, file.name, options)
+        else:
+            records = records_of(kind, content, file.name, options, fields_of(options.text_field) or TEXT_FIELDS)
+            documents = _field_documents(records, kind, options)
         reported = 0
-        documents = _plain_documents(opened) if opened.format == "text" else _field_documents(opened)
         for count, piece in enumerate(piece for document in documents for piece in _cut(document)):
             yield piece
-            if on_progress and count % 64 == 63:
-                on_progress(opened.raw.tell() - reported)
-                reported = opened.raw.tell()
-    if on_progress:
-        on_progress(file.size - reported)
+            if count % 64 == 63:
+                on_progress(raw.tell() - reported)
+                reported = raw.tell()
+    on_progress(file.size - reported)
 
 
 def _cut(chunks: Iterable[str]) -> Iterator[Piece]:
@@ -53,79 +68,69 @@ def _cut(chunks: Iterable[str]) -> Iterator[Piece]:
     yield Piece(text, opens)
 
 
-def _plain_documents(opened: OpenFile) -> Iterator[Iterable[str]]:
-    chunks = _without_bad_lines(opened)
-    if opened.options.documents == "file":
-        yield chunks
-    elif opened.options.documents == "line":
-        yield from ([line.removesuffix("\n")] for line in lines_of(chunks, opened.name) if line.strip())
+def _plain_documents(utf8: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Iterable[str]]:
+    def good(lines: Iterable[tuple[int, str]]) -> Iterator[str]:
+        for number, line in lines:
+            try:
+                yield Record(line, name, number).as_text(line, "the line")
+            except BadRecord as bad:
+                options.skip(bad)
+
+    def whole() -> Iterator[str]:
+        text, number = text_of(utf8), 1
+        while chunk := text.read(CHUNK) + text.readline(CHUNK):
+            is_clean = chunk.isascii() or not UNDECODED.search(chunk)
+            yield from [chunk] if is_clean else good(enumerate(io.StringIO(chunk), number))
+            number += chunk.count("\n")
+
+    unused = " --text-field does not apply to it." if options.text_field else ""
+    options.say(f"Reading {name} and its like as text, one document a {options.documents}.{unused}", about="text")
+    if options.documents == "file":
+        yield whole()
+    elif options.documents == "line":
+        yield from ([line] for line in good(lines_of(utf8, name)) if line.strip())
     else:
-        blocks = groupby(lines_of(chunks, opened.name), lambda line: bool(line.strip()))
-        yield from (_joined(lines) for filled, lines in blocks if filled)
+        blocks = (block for filled, block in groupby(good(lines_of(utf8, name)), lambda x: bool(x.strip())) if filled)
+        yield from ((f"\n{line}" if index else line for index, line in enumerate(block)) for block in blocks)
 
 
-def _joined(lines: Iterator[str]) -> Iterator[str]:
-    for index, line in enumerate(lines):
-        yield "\n" * bool(index) + line.removesuffix("\n")
-
-
-def _without_bad_lines(opened: OpenFile) -> Iterator[str]:
-    """Whole lines, unless one is very long."""
-    number, pending = 1, ""
-
-    def checked(text: str) -> Iterator[str]:
-        if not text_problem(text):
-            yield text
-            return
-        for offset, line in enumerate(lines_of(iter([text]), opened.name)):
-            if problem := text_problem(line):
-                opened.options.on_bad(BadRecord(opened.name, number + offset, problem))
-            else:
-                yield line
-
-    for chunk in opened.chunks:
-        pending += chunk
-        end = pending.rfind("\n") + 1 or (len(pending) if len(pending) > 1 << 20 else 0)
-        yield from checked(pending[:end])
-        number += pending.count("\n", 0, end)
-        pending = pending[end:]
-    yield from checked(pending)
-
-
-def _field_documents(opened: OpenFile) -> Iterator[Iterable[str]]:
-    field = opened.options.text_field
-    for record in opened.records([field] if field else TEXT_FIELDS):
+def _field_documents(records: Iterator[Record], kind: str, options: ReadOptions) -> Iterator[Iterable[str]]:
+    """A document for each value of the text field. A list of strings is one document, a line each."""
+    fields: list[str] = []
+    for record in records:
         try:
             if isinstance(record.values, str):
+                options.say(f"Reading {record.file} and its like as {kind}, one document a string.", about="strings")
                 texts = [record.as_text(record.values, "the record")]
+            elif len(fields := fields or _text_fields(record, kind, options)) > 1:
+                texts = [record.paragraphs(_ALPACA)]
+            elif "{" in fields[0]:
+                texts = [record.text(fields[0])]
             else:
-                field = field or _text_field(record, opened.format == "table")
-                values = record.all(field)
-                texts = [
-                    "\n".join(record.as_text(item, field) for item in (value if isinstance(value, list) else [value]))
-                    for value in values
-                ]
+                values = map(as_list, record.all(fields[0]))
+                texts = ["\n".join(record.as_text(item, fields[0]) for item in value) for value in values]
         except BadRecord as bad:
-            opened.options.on_bad(bad)
+            options.skip(bad)
         else:
             yield from ([text] for text in texts)
 
 
-def _text_field(record: Record, is_table: bool) -> str:
-    fields = dict(leaves(record.values))
+def _text_fields(record: Record, kind: str, options: ReadOptions) -> list[str]:
+    """The one field with the text, or the several of an instruction and its answer."""
+    strings = [path for path, value in record.fields().items() if isinstance(value, str | None)]
+    names = {path: plain_name(path.rpartition(".")[2]) for path in record.fields()}
     # The shallowest wins: SQuAD's `context`, not the `text` of an answer within it.
-    ranked = sorted(
-        (path.count("."), TEXT_FIELDS.index(name), path)
-        for path in fields
-        if (name := plain_name(path.rpartition(".")[2])) in TEXT_FIELDS
-    )
-    if ranked and (len(ranked) == 1 or ranked[0][:2] != ranked[1][:2]):
-        return ranked[0][2]
-    strings = [path for path, value in fields.items() if isinstance(value, str)]
-    # A table's only column could be a file without a header, whose first row would be lost.
-    if len(strings) == 1 and not is_table:
-        return strings[0]
-    raise record.bad(
-        "which field holds the text is not plain. Name it with --text-field; there are: "
-        f"{', '.join(strings)[:300] or 'none'}."
-    )
+    ranks = {path: (path.count("."), TEXT_FIELDS.index(name)) for path, name in names.items() if name in TEXT_FIELDS}
+    if options.text_field:
+        chosen = [options.text_field]
+    elif record.first_of(["text", "instruction"]) == "instruction" and record.first_of(["output", "response"]):
+        chosen = [name for name in _ALPACA if record.first_of([name])]
+    else:
+        # A table's only column could lack a header, and its first row would be lost.
+        chosen = [path for path in ranks if ranks[path] == min(ranks.values())] or strings * (kind != "table")
+        if len(chosen) != 1:
+            raise record.bad(f"which field holds the text is not plain. Name it with --text-field: {strings!s:.300}.")
+    others = [path for path in strings if plain_name(path) not in map(plain_name, fields_of(*chosen))]
+    what = f"the text is in {chosen}" + f", and not in {others!s:.300}" * bool(others)
+    options.say(f"Reading {record.file} and its like as {kind}: {what}.", about=f"{kind} {chosen}")
+    return chosen

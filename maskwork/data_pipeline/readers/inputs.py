@@ -2,11 +2,13 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from braceexpand import braceexpand
 
@@ -15,11 +17,15 @@ from maskwork.io.storage import Storage, is_url, redact_url
 
 MAX_NAMES = 1_000_000
 
-logger = logging.getLogger(__name__)
+_NEVER_DATA = re.compile(r"\..*|__MACOSX|_SUCCESS|dataset_infos?\.json|cache-[0-9a-f]{16}\w*\.arrow")
+# These describe a data set if they lie at its top. Further down, as in a tree of source code, they are text.
+_ABOUT_DATA = re.compile(r"(README|LICEN[CS]E)(\.(md|txt|rst))?|state\.json", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class InputFile:
+    """A file to read, local or remote."""
+
     url: str
     size: int = 0
     version: str = ""
@@ -33,71 +39,64 @@ class InputFile:
 def find_inputs(patterns: Iterable[str | Path], exclude: Path | None = None) -> list[InputFile]:
     """Files in a fixed order, each once. Nothing under `exclude` is taken from a folder."""
     found: dict[str, InputFile] = {}
-    for pattern in map(str, patterns):
-        for name in _expand_braces(pattern):
-            files = list(_remote(name) if is_url(name) else _local(name, exclude and exclude.resolve()))
-            if not files:
-                raise UserError(f"{redact_url(name)} {'holds no files' if Path(name).is_dir() else 'does not exist'}.")
-            for file in files:
-                found.setdefault(file.url if is_url(name) else os.path.realpath(file.url), file)
+    for name in (name for pattern in patterns for name in _expand_braces(str(pattern))):
+        files = list(_remote(name) if is_url(name) else _local(name, {os.path.realpath(exclude)} if exclude else set()))
+        if not files:
+            raise UserError(f"{redact_url(name)} {'holds no files' if Path(name).is_dir() else 'does not exist'}.")
+        for file in files:
+            found.setdefault(file.url if is_url(name) else os.path.realpath(file.url), file)
     return list(found.values())
 
 
 def _expand_braces(pattern: str) -> list[str]:
-    if "{" not in pattern or os.path.exists(pattern):  # noqa: PTH110 (Path.exists raises on a long name)
-        return [pattern]
-    digits = "".join(character if character.isdigit() else " " for character in pattern[pattern.index("{") :]).split()
-    if pattern.count("{") > 8 or (".." in pattern and any(int(number[:20]) > 10 * MAX_NAMES for number in digits)):
-        raise UserError(f"{redact_url(pattern):.200} expands to too many names.")
-    try:
-        names = list(islice(braceexpand(pattern), MAX_NAMES + 1))
-    except ValueError:  # unbalanced braces
-        return [pattern]
-    if len(names) > MAX_NAMES:
-        raise UserError(f"{redact_url(pattern):.200} expands to more than {MAX_NAMES:,} names.")
-    return names
+    if "{" in pattern and not os.path.lexists(pattern):
+        is_huge = pattern.count("{") > 8 or re.search(r"\.\.-?0*[1-9]\d{7}|[1-9]\d{7}\.\.", pattern)
+        with suppress(ValueError):  # Unbalanced braces are part of the name.
+            if is_huge or len(names := list(islice(braceexpand(pattern), MAX_NAMES + 1))) > MAX_NAMES:
+                raise UserError(f"{redact_url(pattern):.200} expands to more than {MAX_NAMES:,} names.")
+            return names
+    return [pattern]
 
 
-def _local(name: str, exclude: Path | None) -> Iterator[InputFile]:
+def _local(name: str, visited: set[str]) -> Iterator[InputFile]:
+    def walk(path: Path, is_top: bool) -> Iterator[InputFile]:
+        if path.is_file():
+            yield InputFile(str(path), path.stat().st_size, str(path.stat().st_mtime_ns))
+        elif not path.is_dir():
+            raise UserError(f"{path} is not a regular file: a broken link, a pipe or a device.")
+        elif (real := os.path.realpath(path)) not in visited:
+            visited.add(real)
+            for child in _data_among(sorted(entry.name for entry in path.iterdir()), str(path), is_top):
+                yield from walk(path / child, is_top=False)
+
     path = Path(name).expanduser()
-    matches = (
-        [path] if path.exists() or not name else sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
-    )
-    for match in matches:
-        for file in _walk(match, exclude, set()) if match.is_dir() else [match]:
-            if not file.is_file():
-                raise UserError(f"{file} is not a regular file: a broken link, a pipe or a device.")
-            status = file.stat()
-            yield InputFile(str(file), status.st_size, str(status.st_mtime_ns))
-
-
-def _walk(folder: Path, exclude: Path | None, visited: set[Path]) -> Iterator[Path]:
-    if folder.resolve() == exclude or folder.resolve() in visited:
-        return
-    visited.add(folder.resolve())
-    if (folder / "manifest.json").is_file() and (folder / "tokenizer.json").is_file():
-        raise UserError(f"{folder} is already prepared. Give it as data.train, or name only the raw text.")
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith(".") or entry.name == "__MACOSX":
-            logger.info("Leaving out the hidden %s.", entry)
-        elif entry.is_dir():
-            yield from _walk(entry, exclude, visited)
-        else:
-            yield entry
+    pattern = str(path.relative_to(path.anchor))
+    for match in [path] if path.exists() else sorted(Path(path.anchor).glob(pattern)):
+        yield from walk(match, is_top=True)
 
 
 def _remote(url: str) -> Iterator[InputFile]:
     storage = Storage(url)
-    system, path = storage.fs, storage.root
+    fs, root = storage.fs, storage.root
+    search = fs.glob if "*" in url else fs.find
+    is_one_file = url.startswith("http") and "*" not in url
+    listing = (lambda: {root: fs.info(root)}) if is_one_file else partial(search, root, detail=True)
+    found = storage.retry(listing, url, missing_is_final=True)
+    names = {path.removeprefix(f"{root}/"): path for path in sorted(found) if not path.endswith("/")}
+    for path in map(names.__getitem__, _data_among(list(names), redact_url(url), is_top=True)):
+        if found[path]["type"] == "file":
+            yield InputFile(fs.unstrip_protocol(path), found[path].get("size") or 0, str(found[path].get("ETag", "")))
 
-    def listing() -> dict[str, dict[str, Any]]:
-        if url.startswith("http") and "*" not in url:
-            return {path: system.info(path)}
-        entries: dict[str, dict[str, Any]] = (
-            system.glob(path, detail=True) if "*" in url else system.find(path, detail=True)
-        )
-        return entries
 
-    for name, details in sorted(storage.retry(listing, url, missing_is_final=True).items()):
-        if details["type"] == "file" and not name.endswith("/"):
-            yield InputFile(system.unstrip_protocol(name), details.get("size") or 0, str(details.get("ETag", "")))
+def _data_among(names: list[str], folder: str, is_top: bool) -> Iterator[str]:
+    """A folder's entries, without those that are hidden or describe the data."""
+    if {"manifest.json", "tokenizer.json"}.issubset(names):
+        raise UserError(f"{folder} is already prepared. Give it as data.train, or name only the raw text.")
+    if "dataset_dict.json" in names:
+        raise UserError(f"{folder} holds the splits of a data set. Name one, such as {folder}/train.")
+    is_top = is_top or ".gitattributes" in names or "dataset_info.json" in names
+    for name in names:
+        if _NEVER_DATA.fullmatch(name) or (is_top and _ABOUT_DATA.fullmatch(name)):
+            logging.getLogger(__name__).info("Leaving out %s/%s. To read it, name it.", folder, name)
+        else:
+            yield name

@@ -1,57 +1,91 @@
 """JSON Lines, and JSON: a list of records, several values in a row, or one object around the records."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from maskwork.data_pipeline.readers.encodings import lines_of
-from maskwork.data_pipeline.readers.record import MAX_NESTING, MAX_RECORD, BadRecord, ReadOptions, Record
+import ijson
+
+from maskwork.data_pipeline.readers.record import MAX_RECORD, TEXT_FIELDS, ReadOptions, Record, as_list, fields_of
+from maskwork.data_pipeline.readers.streams import CHUNK, lines_of
 from maskwork.errors import UserError
+
+MAX_NESTING = 100
 
 _WRAPPERS = ("data", "records", "rows", "items", "examples", "documents", "results")
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep."
-_BETWEEN = re.compile(r"[\s,\ufeff]*")
+_NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
+_DECODER = json.JSONDecoder(strict=False)
 
 
-def is_json_lines(head: str) -> bool:
-    """Whether one of the first two lines is a whole object; the other may be a bad record."""
-    lines = [line for line in head.split("\n", 200) if line.strip()][:2]
-    if not lines or not lines[0].lstrip().startswith("{") or lines[0].strip() == "{":
-        return False
-    return any(isinstance(_parse(line)[0], dict) for line in lines)
+def read_json(utf8: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Record]:
+    head = utf8.peek().strip()
+    # Even a file named as JSON Lines may hold a list, or indented objects, or one line that wraps the records.
+    is_whole = re.match(rb"\[\s*\{|[\[{]\s*[\r\n]", head) or (len(head) < CHUNK // 2 and len(head.splitlines()) == 1)
+    if re.match(rb"\{[^\r\n]*\}\s*[\r\n]\s*\{", head) or (re.search(r"(?i)\.(jsonl|ndjson)\b", name) and not is_whole):
+        records = _read_lines(utf8, name, options)
+    else:
+        records = (Record(item, name, n, "record") for n, item in enumerate(_read_whole(utf8, name, options), start=1))
+    for record in records:
+        if _is_too_deep([record.values]):
+            options.skip(record.bad(_TOO_DEEP))
+        else:
+            yield record
 
 
-def read_json(chunks: Iterator[str], name: str, options: ReadOptions) -> Iterator[Record]:
-    head = ""
-    for chunk in chunks:
-        head += chunk
-        if head.strip().count("\n") >= 2 or len(head) > 1 << 24:
-            break
-    chunks = chain([head], chunks)
-    several = "\n" in head.strip()
-    if (
-        several
-        and (is_json_lines(head) or re.search(r"\.(jsonl|ndjson)\b", name.lower()))
-        and head.split()[0] not in "[{"
-    ):
-        return _read_lines(chunks, name, options)
-    return _Values(chunks, name).records()
+def _read_lines(utf8: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Record]:
+    for number, line in lines_of(utf8, name):
+        try:
+            if line.strip():
+                yield Record(_DECODER.decode(line.lstrip("\ufeff")), name, number)
+        except (ValueError, RecursionError) as error:
+            options.skip(Record(line, name, number).bad(_problem(error)))
 
 
-def _parse(text: str) -> tuple[Any, str | None]:
+def _read_whole(utf8: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Any]:
+    """A file that is too large to hold must be a list. ijson streams it, and takes only strict JSON: no NaN."""
+    data = utf8.read(MAX_RECORD)
+    if utf8.peek():
+        yield from _stream_list(data, utf8, name)
+        return
+    text, at = data.decode("utf-8", "surrogatepass"), 0
+    while start := _NEXT_VALUE.search(text, at):
+        try:
+            value, at = _DECODER.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{name}, line {getattr(error, 'lineno', 1)}: {_problem(error)}") from None
+        yield from _unwrap(value, name, options) if isinstance(value, dict) else as_list(value)
+
+
+def _stream_list(start: bytes, rest: io.BufferedReader, name: str) -> Iterator[Any]:
+    too_large = UserError(f"{name}: one value is over {MAX_RECORD:,} bytes. Use JSON Lines, named .jsonl.")
+    items, unfinished = ijson.sendable_list(), 0
+    parser = ijson.items_coro(items, "item")
+    if not re.match(rb"\s*\[", start):
+        raise too_large
     try:
-        value = json.loads(text.lstrip("\ufeff"), strict=False)
-    except RecursionError:
-        return None, _TOO_DEEP
-    except ValueError as error:
-        return None, f"it is not valid JSON: {getattr(error, 'msg', error)}."
-    return (None, _TOO_DEEP) if _too_deep(value) else (value, None)
+        for stream in (io.BytesIO(start), rest):
+            while chunk := stream.read(CHUNK):
+                parser.send(chunk)
+                if (unfinished := 0 if items else unfinished + len(chunk)) > MAX_RECORD:
+                    raise too_large
+                yield from items
+                items.clear()
+        parser.close()
+    except (ijson.JSONError, UnicodeError) as error:
+        raise UserError(f"{name} is cut short, or is not strict JSON: {str(error).splitlines()[0]}") from None
 
 
-def _too_deep(value: Any) -> bool:
-    level = [value]
+def _problem(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError) and not error.doc[error.pos :].strip():
+        return "it is not valid JSON: it ends before its list or object does."
+    return _TOO_DEEP if isinstance(error, RecursionError) else f"it is not valid JSON: {getattr(error, 'msg', error)}."
+
+
+def _is_too_deep(level: list[Any]) -> bool:
     for _ in range(MAX_NESTING + 1):
         groups = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         if not (level := list(chain.from_iterable(groups))):
@@ -59,92 +93,17 @@ def _too_deep(value: Any) -> bool:
     return True
 
 
-def _read_lines(chunks: Iterator[str], name: str, options: ReadOptions) -> Iterator[Record]:
-    for number, line in enumerate(lines_of(chunks, name), start=1):
-        if line.strip():
-            value, problem = _parse(line)
-            if problem:
-                options.on_bad(BadRecord(name, number, problem))
-            else:
-                yield Record(value, name, number)
-
-
-class _Values:
-    """Parses a list one item at a time, so that its size does not matter."""
-
-    def __init__(self, chunks: Iterator[str], name: str) -> None:
-        self.chunks, self.name, self.text, self.at, self.line = chunks, name, "", 0, 1
-        self.decoder = json.JSONDecoder(strict=False)
-
-    def records(self) -> Iterator[Record]:
-        in_list = False
-        while character := self._skip():
-            if character == ("]" if in_list else "["):
-                in_list = not in_list
-                self._move(self.at + 1)
-                continue
-            line, value = self.line, self._value()
-            for values in [value] if in_list else _unwrap(value):
-                yield Record(values, self.name, line)
-        if in_list:
-            raise UserError(f"{self.name}, line {self.line}: the file ends before its list does.")
-
-    def _skip(self) -> str:
-        while True:
-            gap = _BETWEEN.match(self.text, self.at)
-            self._move(gap.end() if gap else self.at)
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
-
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = self.decoder.raw_decode(self.text, self.at)
-            except RecursionError:
-                raise UserError(f"{self.name}, line {self.line}: {_TOO_DEEP}") from None
-            except ValueError as error:
-                position = getattr(error, "pos", self.at)
-                problem = getattr(error, "msg", str(error))
-                line = self.line + self.text.count("\n", self.at, position)
-                if (position > len(self.text) - 16 or "Unterminated" in problem) and self._read_more():
-                    continue
-                raise UserError(f"{self.name}, line {line}: it is not valid JSON: {problem}.") from None
-            if _too_deep(value):
-                raise UserError(f"{self.name}, line {self.line}: {_TOO_DEEP}")
-            if end < len(self.text) or not self._read_more():
-                self._move(min(end, len(self.text)))
-                return value
-
-    def _move(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
-
-    def _read_more(self) -> bool:
-        """Doubles the unread text, so that a long value is parsed only a few times."""
-        unread, more, size = len(self.text) - self.at, [], 0
-        if unread > MAX_RECORD:
-            raise UserError(
-                f"{self.name}, line {self.line}: one value is over {MAX_RECORD:,} characters. Use JSON Lines."
-            )
-        for chunk in self.chunks:
-            more.append(chunk)
-            if (size := size + len(chunk)) > unread:
-                break
-        if size:
-            self.text = "".join((self.text[self.at :], *more))
-            self.at = 0
-        return bool(size)
-
-
-def _unwrap(value: Any) -> list[Any]:
-    """The records in `{"data": [...]}` or in `{"0": {...}, "1": {...}}`."""
-    if not isinstance(value, dict):
+def _unwrap(value: dict[str, Any], name: str, options: ReadOptions) -> list[Any]:
+    """The records in `{"data": [...]}` or in `{"0": {...}, "1": {...}}`. An object with text of its own is one."""
+    whole, inner = Record(value, name, 1), list(value.values())
+    own = whole.first_of(fields_of(options.text_field) or TEXT_FIELDS)
+    if own and not any(isinstance(item, dict) for item in whole.items(own)):
         return [value]
-    for key, inner in value.items():
-        wraps = key.lower() in _WRAPPERS or len(value) == 1
-        if wraps and isinstance(inner, list) and all(isinstance(item, dict) for item in inner):
-            return inner
-    inner = list(value.values())
-    if len(inner) > 1 and all(isinstance(item, dict) and item.keys() == inner[0].keys() for item in inner):
-        return inner
-    return [value]
+    wrappers = [key for key in value if key.lower() in _WRAPPERS or len(value) == 1]
+    lists = [key for key in wrappers if isinstance(value[key], list) and {*map(type, value[key])} <= {dict}]
+    filled = [key for key in lists if value[key]]
+    if len(filled) == 1 or (lists and not filled and str not in map(type, inner)):
+        options.say(f"{name}: the records are in '{(filled or lists)[0]}'.", about=f"in {filled}")
+        return [item for key in filled for item in value[key]]
+    is_keyed = len(inner) > 1 and all(isinstance(item, dict) and item.keys() == inner[0].keys() for item in inner)
+    return inner if is_keyed else [value]

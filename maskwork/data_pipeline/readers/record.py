@@ -1,116 +1,141 @@
-"""One record of a file, the limits on it, and how its fields are found."""
+"""One record of a file, and how its fields are found."""
 
-import functools
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from maskwork.errors import UserError, did_you_mean
 
 MAX_RECORD = 256 << 20
 """Characters in a record. A text file that is one document is streamed, and has no limit."""
-MAX_NESTING = 100
+TEXT_FIELDS = ("text", "txt", "content", "body", "document", "article", "raw_content", "sentence", "context", "passage")
+UNDECODED = re.compile("[\ud800-\udfff]")
+"""Bytes that do not decode become lone surrogates, so that they can be reported with their line."""
 
-Format = Literal["auto", "text", "json", "table", "parquet", "tar"]
-Documents = Literal["file", "line", "block"]
-
-_FIELD = re.compile(r"\{([^{}]+)\}")
-_NOT_TEXT = re.compile("[\ud800-\udfff]")
+_TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 
 
 class BadRecord(UserError):
     """A fault that spoils one record and leaves the rest of the file readable."""
 
-    def __init__(self, file: str, line: int, problem: str) -> None:
-        super().__init__(f"{file}, line {line}: {problem}")
-        self.file, self.line, self.problem = file, line, problem
-
-
-def _stop(bad: BadRecord) -> None:
-    raise bad
-
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """How one job reads its files. The first four are options of `data prepare`."""
+
     encoding: str | None = None
-    """For files that are not valid Unicode."""
-    format: Format = "auto"
-    documents: Documents = "file"
+    format: str = "auto"
+    documents: str = "file"
     text_field: str | None = None
-    on_bad: Callable[[BadRecord], None] = _stop
+    on_bad: Callable[[BadRecord], None] | None = None
+    """Without one, a bad record stops the job."""
+    said: set[str] = field(default_factory=set)
+
+    def skip(self, bad: BadRecord) -> None:
+        if not self.on_bad:
+            raise bad
+        self.on_bad(bad)
+
+    def say(self, message: str, level: int = logging.INFO, about: str = "") -> None:
+        """Log a message once, though a file is read several times. Of those `about` one thing, only the first."""
+        if (about or message) not in self.said:
+            self.said.add(about or message)
+            logging.getLogger(__name__).log(level, "%s", message)
 
 
-@functools.lru_cache(4096)
-def say_once(level: int, message: str) -> None:
-    """A file may be read several times: for a first look, for the tokenizer and in full."""
-    logging.getLogger(__name__).log(level, "%s", message)
+class Row(dict[str, Any]):
+    """A table's row. Its columns can also be named by number, from 1."""
 
 
-def text_problem(text: str) -> str | None:
-    """Undecodable bytes reach here as lone surrogates, so that they are reported with their line."""
-    if text.isascii() or not _NOT_TEXT.search(text):
-        return None
-    return "it holds bytes or escapes that are not valid in the file's encoding."
+class Missing(str):
+    """A cell such as NA, which marks a missing value."""
 
 
-def plain_name(name: object) -> str:
-    """A field's name, without the differences that people do not mean."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
-
-
-@dataclass(frozen=True)
-class Record:
-    """`line` counts rows in Parquet, and samples in a tar."""
+class Record(NamedTuple):
+    """A row, a JSON value, a tar's sample or a line. A field is named by a path, whose dots go into nested objects."""
 
     values: Any
     file: str
     line: int
+    unit: str = "line"
+    """What `line` counts."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, {self.unit} {self.line}"
 
     def bad(self, problem: str) -> BadRecord:
-        return BadRecord(self.file, self.line, problem)
+        return BadRecord(f"{self.place}: {problem}")
+
+    def fields(self) -> dict[str, Any]:
+        """Every path with its value, looking at the first item of each list."""
+        return dict(_leaves(self.values, ""))
 
     def first_of(self, names: Sequence[str]) -> str | None:
         """The first of these fields that the record has."""
-        return next((name for name in names if any(True for _ in _follow(self.values, name))), None)
+        return next((name for name in names if list(_follow(self.values, name))), None)
 
     def all(self, path: str) -> list[Any]:
-        """The values at a dotted path. A list on the way yields one for each of its items."""
-        found = list(_follow(self.values, path))
-        if not found:
-            fields = [name for name, _ in leaves(self.values)]
-            raise self.bad(f"there is no field '{path}'. {did_you_mean(path, set(fields)) if fields else ''}".strip())
-        return found
+        """The values at a path. A list on the way gives one for each of its items."""
+        if found := list(_follow(self.values, path)):
+            return found
+        raise self.bad(f"there is no field '{path}'. {did_you_mean(path, self.fields() or ['none']):.300}")
 
     def items(self, path: str) -> list[Any]:
         """A field's value, or each item of its list."""
-        return [item for value in self.all(path) for item in (value if isinstance(value, list) else [value])]
+        return [item for value in self.all(path) for item in as_list(value)]
 
     def texts(self, path: str) -> list[str]:
-        """A field's text, or each text of its list."""
         return [self.as_text(value, path) for value in self.items(path)]
 
-    def text(self, path: str) -> str:
-        return " ".join(self.texts(path))
+    def text(self, template: str) -> str:
+        """A field's text, or a template with each {field} replaced by its text."""
+        if _TEMPLATE_FIELD.search(template):
+            return _TEMPLATE_FIELD.sub(lambda match: self.text(match[1]), template)
+        return " ".join(self.texts(template))
+
+    def paragraphs(self, paths: Sequence[str]) -> str:
+        """Those of these fields that the record has and fills, with a blank line between them."""
+        values = [(value, path) for path in paths for value in _follow(self.values, path) if not is_null(value)]
+        return "\n\n".join(filter(None, (self.as_text(value, path) for value, path in values)))
 
     def as_text(self, value: Any, path: str) -> str:
-        if not isinstance(value, str | int | float):
-            raise self.bad(f"'{path}' is {'empty (null)' if value is None else f'a {type(value).__name__}'}, not text.")
-        if problem := text_problem(str(value)):
-            raise self.bad(problem)
-        return str(value)
+        if is_null(value) or isinstance(value, dict | list | bytes):
+            raise self.bad(f"'{path}' is {'empty (null)' if is_null(value) else type(value).__name__}, not text.")
+        if not str(value).isascii() and UNDECODED.search(str(value)):
+            raise self.bad("it holds bytes or escapes that are not valid in the file's encoding.")
+        return "" if isinstance(value, Missing) else str(value)
+
+
+def fields_of(*templates: str | None) -> list[str]:
+    """The fields that these templates or plain names use."""
+    return [name for template in filter(None, templates) for name in _TEMPLATE_FIELD.findall(template) or [template]]
+
+
+def plain_name(name: str) -> str:
+    """A field's name, without the differences that people do not mean."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def is_null(value: Any) -> bool:
+    return value is None or value != value  # Only NaN differs from itself.
 
 
 def _follow(values: Any, path: str) -> Iterator[Any]:
     if isinstance(values, list):
         for item in values:
             yield from _follow(item, path)
+    elif isinstance(values, dict) and path in values:
+        yield values[path]
     elif isinstance(values, dict):
-        if path in values:
-            yield values[path]
-            return
-        by_name = {plain_name(key): value for key, value in values.items()}
+        numbered = enumerate(values.values() if isinstance(values, Row) else (), start=1)
+        by_name = {plain_name(str(key)): value for key, value in (*numbered, *values.items())}
         head, _, rest = path.partition(".")
         if plain_name(path) in by_name:
             yield by_name[plain_name(path)]
@@ -118,23 +143,11 @@ def _follow(values: Any, path: str) -> Iterator[Any]:
             yield from _follow(by_name[plain_name(head)], rest)
 
 
-def leaves(values: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted path with its value, looking at the first item of each list."""
+def _leaves(values: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(values, dict):
         for key, value in values.items():
-            yield from leaves(value, f"{path}.{key}" if path else str(key))
+            yield from _leaves(value, f"{path}.{key}" if path else key)
     elif isinstance(values, list) and values:
-        yield from leaves(values[0], path)
+        yield from _leaves(values[0], path)
     elif path:
         yield path, values
-
-
-def fields_of(template: str) -> list[str]:
-    return _FIELD.findall(template) or [template]
-
-
-def fill(template: str, record: Record) -> str:
-    """A field's text, or a template with each {field} replaced by its text."""
-    return (
-        _FIELD.sub(lambda match: record.text(match[1]), template) if _FIELD.search(template) else record.text(template)
-    )

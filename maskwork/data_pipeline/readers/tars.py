@@ -1,102 +1,82 @@
 """Other people's WebDataset tars. Members are read in memory, and only as text or JSON."""
 
 import io
-import logging
 import tarfile
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby
-from typing import IO, Any, Self
+from typing import IO, Any, Self, TypeVar
 
-from maskwork.data_pipeline.readers.compression import SUFFIXES, decompressed
-from maskwork.data_pipeline.readers.encodings import decode
 from maskwork.data_pipeline.readers.json_records import read_json
 from maskwork.data_pipeline.readers.record import MAX_RECORD, BadRecord, ReadOptions, Record
+from maskwork.data_pipeline.readers.streams import COMPRESSED, as_utf8, decompressed, text_of
 from maskwork.errors import UserError
 
-_TEXT, _JSON = ("txt", "text", "md"), ("json", "jsonl")
+Header = TypeVar("Header", bound=tarfile.TarInfo)
 
-logger = logging.getLogger(__name__)
+_TEXT, _JSON = ("txt", "text", "md"), ("json", "jsonl")
 
 
 def read_tar(stream: IO[bytes], name: str, options: ReadOptions) -> Iterator[Record]:
     """A record per sample, with a field per member: `a.txt.gz` and `a.json` give `txt` and `json`."""
-    unread: set[str] = set()
-    for number, (key, members) in enumerate(_samples(_members(stream, name)), start=1):
-        values: dict[str, Any] = {}
+    strict = replace(options, on_bad=None)
+    for number, (key, members) in enumerate(_samples(stream, name, options), start=1):
+        for field in sorted(members.keys() - {*_TEXT, *_JSON}):
+            options.say(f"{name}: not reading the .{field} members, which are neither text nor JSON.", about=field)
+            del members[field]
         try:
-            for field, content in members:
-                kind = field.rpartition(".")[2]
-                if kind in _TEXT + _JSON:
-                    values[field] = _content(content, f"{key}.{field}", kind, options)
-                elif field not in unread:
-                    unread.add(field)
-                    logger.info("%s: not reading the .%s members, which are neither text nor JSON.", name, field)
+            values = {field: _content(data, f"{key}.{field}", strict) for field, data in members.items()}
         except UserError as error:
-            options.on_bad(BadRecord(name, number, str(error)))
+            options.skip(BadRecord(f"{name}, sample {number}: {error}"))
         else:
-            yield Record(values, name, number)
+            yield Record(values, name, number, "sample")
 
 
-def _content(content: bytes, name: str, kind: str, options: ReadOptions) -> Any:
-    data = decompressed(io.BytesIO(content), name)[1].read(MAX_RECORD + 1) if len(content) else b""
+def _content(member: bytes, name: str, options: ReadOptions) -> Any:
+    data = decompressed(io.BytesIO(member), name).read(MAX_RECORD + 1)
     if len(data) > MAX_RECORD:
         raise UserError(f"{name} inflates to over {MAX_RECORD:,} bytes.")
-    chunks = decode(io.BytesIO(data), name, options.encoding)
-    if kind in _TEXT:
-        return "".join(chunks)
-    return [record.values for record in read_json(chunks, name, replace(options, on_bad=ReadOptions().on_bad))]
+    utf8 = as_utf8(io.BytesIO(data), name, options)
+    if name.endswith(_JSON):
+        return [record.values for record in read_json(utf8, name, options)]
+    return text_of(utf8).read()
 
 
-def _samples(members: Iterator[tuple[str, bytes]]) -> Iterator[tuple[str, list[tuple[str, bytes]]]]:
-    """Only the last extension names the field, so `doc.1.txt` and `doc.2.txt` stay apart."""
+def _samples(stream: IO[bytes], name: str, options: ReadOptions) -> Iterator[tuple[str, dict[str, bytes]]]:
+    """Neighbours of one name, by extension. Only the last extension counts: `a.1.txt` and `a.2.txt` stay apart."""
+    key, sample, ended = "", dict[str, bytes](), False
 
-    def split(member: tuple[str, bytes]) -> tuple[str, str]:
-        path = member[0]
-        stem, dot, field = (path.rpartition(".")[0] if path.lower().endswith(SUFFIXES) else path).rpartition(".")
-        return (stem, field.lower()) if dot and "/" not in field else (path, "txt")
-
-    for key, group in groupby(members, lambda member: split(member)[0]):
-        sample: dict[str, bytes] = {}
-        for member in group:
-            if (field := split(member)[1]) in sample:
-                yield key, list(sample.items())
-                sample = {}
-            sample[field] = member[1]
-        yield key, list(sample.items())
-
-
-def _members(stream: IO[bytes], name: str) -> Iterator[tuple[str, bytes]]:
-    ended = False
-
-    class Header(tarfile.TarInfo):
-        """tarfile takes a damaged or missing header for the end of the archive."""
+    class Strict(tarfile.TarInfo):
+        """Refuses a damaged or missing header, which tarfile would take for the end of the archive."""
 
         @classmethod
         def frombuf(cls, buf: Any, encoding: str, errors: str) -> Self:
             nonlocal ended
-            if not buf and not ended:
-                raise UserError(f"{name} is cut short: it lacks a tar's closing blocks.")
-            ended = not any(buf)
+            ended = not any(buf) if buf else ended
             try:
-                header = super().frombuf(buf, encoding, errors)
+                return _checked(super().frombuf(buf, encoding, errors), name)
             except tarfile.HeaderError as error:
-                if ended:
-                    raise
-                raise UserError(f"{name} is damaged or cut short: {error}.") from None
-            if header.size > MAX_RECORD or header.issparse():
-                raise UserError(f"{name}: {header.name} is sparse or over {MAX_RECORD:,} bytes. Unpack the tar first.")
-            return header
+                raise error if ended else UserError(f"{name} is damaged or cut short: {error}.") from None
 
     try:
-        with tarfile.open(fileobj=stream, mode="r|", tarinfo=Header, ignore_zeros=True) as archive:
+        with tarfile.open(fileobj=stream, mode="r|", tarinfo=Strict, ignore_zeros=True) as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
-                if member.size > MAX_RECORD:
-                    raise UserError(f"{name}: {member.name} is over {MAX_RECORD:,} bytes. Unpack the tar first.")
                 if member.isreg() and not member.name.rpartition("/")[2].startswith("._"):
-                    yield member.name, (archive.extractfile(member) or io.BytesIO()).read()
+                    stem, dot, field = COMPRESSED.sub("", member.name).rpartition(".")
+                    stem, field = (stem, field.lower()) if dot and "/" not in field else (member.name, "txt")
+                    if sample and (stem != key or field in sample):
+                        yield key, sample
+                        sample = {}
+                    key, sample[field] = stem, (archive.extractfile(_checked(member, name)) or io.BytesIO()).read()
                 elif not member.isdir():
-                    logger.info("%s: leaving out %s, which is a link or metadata.", name, member.name)
+                    options.say(f"{name}: leaving out {member.name} and any other link or metadata.", about=name)
     except (tarfile.TarError, RecursionError) as error:
         raise UserError(f"{name} is damaged or cut short: {error}.") from error
+    if sample:
+        yield key, sample
+
+
+def _checked(header: Header, name: str) -> Header:
+    if header.size > MAX_RECORD or header.issparse():
+        raise UserError(f"{name}: {header.name} is sparse or over {MAX_RECORD:,} bytes. Unpack the tar first.")
+    return header

@@ -15,7 +15,7 @@ from maskwork.launcher.console import ConfigArgument, EncodingOption, JsonOption
 app = typer.Typer(no_args_is_help=True, help="Prepare, check and look at corpora.")
 
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A prepared folder or URL.")]
-Format = StrEnum("Format", ["auto", "text", "json", "table", "parquet", "tar"])
+Format = StrEnum("Format", ["auto", "text", "json", "table", "parquet", "tar", "arrow", "wet", "wiki"])
 Documents = StrEnum("Documents", ["file", "line", "block"])
 
 
@@ -32,7 +32,7 @@ def prepare(
         int | None, typer.Option(help="Size of the tokenizer to train.", show_default="32000")
     ] = None,
     text_field: Annotated[
-        str | None, typer.Option(help="The field or column with the text; dots go into nested ones.")
+        str | None, typer.Option(help="The field with the text: a name, a column's number or a template.")
     ] = None,
     encoding: EncodingOption = None,
     documents: Annotated[
@@ -63,7 +63,7 @@ def prepare(
     collective = mpi_collective()
     files = collective.run_on_rank0(lambda: find_inputs(inputs, exclude=out))
     given = collective.run_on_rank0(lambda: load_tokenizer(tokenizer) if tokenizer else None)
-    options = ReadOptions(encoding, file_format.value, documents.value, text_field)  # type: ignore[arg-type]
+    options = ReadOptions(encoding, file_format.value, documents.value, text_field)
     job = Preparation(files, out, given, 32000 if vocab_size is None else vocab_size, options, valid_fraction, skip_bad)
     parts = split_into_parts(files)
     total = sum(file.size for own in assignments_of(collective, len(parts)) for file in parts[own.part])

@@ -7,7 +7,9 @@ import io
 import json
 import lzma
 import pickle
+import random
 import tarfile
+from xml.sax.saxutils import escape
 
 import pyarrow
 import pyarrow.parquet
@@ -15,9 +17,19 @@ import pytest
 import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
+from warcio.warcwriter import WARCWriter
 
-from maskwork.data_pipeline.readers import ReadOptions, documents, find_inputs, read_pieces
+from maskwork.data_pipeline.readers import (
+    ReadOptions,
+    documents,
+    find_inputs,
+    json_records,
+    read_lines,
+    read_pieces,
+    streams,
+)
 from maskwork.errors import UserError
+from tests.variants import varied_table
 
 TEXTS = ["Naïve café, “quoted”; fine.", 'He said "no", twice', "滚滚长江东逝水", "two\nlines"]
 LINES = TEXTS[:3]
@@ -62,7 +74,42 @@ def parquet():
     return out.getvalue()
 
 
+def arrow(new=pyarrow.ipc.new_stream, texts=TEXTS):
+    out, rows = io.BytesIO(), pyarrow.table({"url": texts[::-1], "text": texts})
+    with new(out, rows.schema) as writer:
+        writer.write_table(rows, max_chunksize=3)
+    return out.getvalue()
+
+
+def wet(compressed=False, kind="conversion"):
+    out = io.BytesIO()
+    writer = WARCWriter(out, gzip=compressed)
+    writer.write_record(writer.create_warcinfo_record("a.wet", {"software": "a crawler"}))
+    for text in TEXTS:
+        writer.write_record(writer.create_warc_record("urn:page", kind, payload=io.BytesIO(text.encode())))
+    return out.getvalue()
+
+
+def wiki(texts=TEXTS):
+    return "".join(
+        f'<doc id="{n}" url="?id={n}" title="T">\n{escape(text)}\n\n</doc>\n' for n, text in enumerate(texts)
+    )
+
+
 FORMS = {
+    "stream.arrow": arrow(),
+    "file.arrow": arrow(pyarrow.ipc.new_file),
+    "a.warc.wet": wet(),
+    "a.warc.wet.gz": wet(compressed=True),
+    "wiki_00": wiki(),
+    "wiki_01.bz2": bz2.compress(wiki().encode()),
+    "a.parquet.gz": gzip.compress(parquet()),
+    "gzip-without-a-suffix": gzip.compress(JSONL.encode()),
+    "already-unpacked.jsonl.gz": JSONL,
+    "parallel.jsonl.zst": b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0" + zstandard.compress(JSONL.encode()),
+    "nan.json": json.dumps([{"score": float("nan"), "text": text} for text in TEXTS]),
+    "in-a-row.json": "".join(json.dumps({"text": text}, indent=1) for text in TEXTS),
+    "list.jsonl": json.dumps([{"text": text} for text in TEXTS], indent=1),
     "a.jsonl": JSONL,
     "c4.json.gz": gzip.compress(JSONL.encode()),
     "any-extension.data": JSONL,
@@ -141,7 +188,7 @@ def test_folders_globs_and_braces(tmp_path):
     ],
     ids=["gbk", "big5", "late gbk", "cp1252"],
 )
-def test_clear_legacy_encodings_are_detected_and_reported(text, encoding, tmp_path, cli):
+def test_legacy_encodings_are_detected_and_reported(text, encoding, tmp_path, cli):
     result = cli(
         "data",
         "prepare",
@@ -162,15 +209,45 @@ def test_clear_legacy_encodings_are_detected_and_reported(text, encoding, tmp_pa
         ("Příliš žluťoučký kůň úpěl. " * 9, "cp1250"),
         ("안녕하세요, 오늘 날씨가 좋습니다. " * 9, "euc-kr"),
         ("今日はとても良い天気ですね。" * 9, "shift-jis"),
+        ("今日はとても良い天気ですね。" * 9, "iso-2022-jp"),
         ("中文", "gbk"),
     ],
     ids=lambda value: value[:9],
 )
-def test_unclear_encodings_are_refused_until_named(text, encoding, tmp_path):
-    with pytest.raises(UserError, match=r"old\.txt is not valid Unicode.*--encoding"):
-        read(saved(tmp_path, "old.txt", text.encode(encoding)))
+def test_an_encoding_is_found_or_named_and_leaves_unicode_alone(text, encoding, tmp_path, caplog):
+    saved(tmp_path, "old.txt", text.encode(encoding))
     saved(tmp_path, "unicode.txt", text)
     assert read(tmp_path, encoding=encoding) == [text, text]
+    assert "--encoding" not in caplog.text
+    assert read(tmp_path) == [text, text]
+    assert "old.txt as " in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_mark_in_other_scripts(encoding, tmp_path):
+    russian = "Привет, это длинный русский текст.\n" * 9
+    assert read(saved(tmp_path, "a.txt", russian.encode(encoding))) == [russian]
+    assert read(saved(tmp_path, "a.txt", CHINESE.encode(encoding)), encoding=encoding) == [CHINESE]
+    with pytest.raises(UserError, match="--encoding utf-16"):
+        read(tmp_path)
+
+
+def test_the_first_accent_may_come_after_any_amount_of_ascii(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "CHUNK", 1000)
+    text = "\x1b[31mred\x1b[0m\n" + "plain words\n" * 999 + CHINESE
+    for encoding in ("utf-8", "gbk"):
+        assert read(saved(tmp_path, "a.txt", text.encode(encoding))) == [text]
+
+
+def test_a_stray_byte_does_not_garble_the_rest_of_utf8(tmp_path):
+    line, bad = "It’s the café of the town.", []
+    early = saved(tmp_path, "early.txt", f"{line}\n".encode() * 2 + b"\x92\n")
+    with pytest.raises(UserError, match=r"early\.txt mixes UTF-8.*--encoding utf-8"):
+        read(early)
+    late = saved(tmp_path, "late.txt", f"{line}\n".encode() * 999 + b"\x92\nend")
+    assert read(late, on_bad=bad.append) == [f"{line}\n" * 999 + "end"]
+    assert read(early, on_bad=bad.append, encoding="utf-8", documents="line") == [line, line]
+    assert [str(error).partition(": ")[0] for error in bad] == [f"{late}, line 1000", f"{early}, line 3"]
 
 
 BAD = {
@@ -180,7 +257,8 @@ BAD = {
     "surrogate.jsonl": ('{"text": "one"}\n{"text": "\\ud800"}\n{"text": "two"}\n', 2, "not valid"),
     "deep.jsonl": ('{"text": "one"}\n' + "[" * 100_000 + '\n{"text": "two"}\n', 2, "nested more than"),
     "a.csv": ("id,text\n1,one\n2,x,y\n3,two\n", 3, "3 cells"),
-    "bytes.csv": ("id,text,é,è\n1,one,à,\n".encode() + b"2,\xff,,\n3,two,,\n", 3, "not valid"),
+    "nan.jsonl": ('{"text": "one"}\n{"text": NaN}\n{"text": "two"}\n', 2, "null"),
+    "bytes.csv": (f"id,text,é,è\n1,one,{'à' * 9000},\n".encode() + b"2,\xff,,\n3,two,,\n", 3, "not valid"),
 }
 
 
@@ -210,6 +288,11 @@ THREE = tar([(f"{n}.txt", b"text") for n in range(3)])
         ("flipped.tar", THREE[:1030] + b"\x01" + THREE[1031:], "damaged"),
         ("bomb.txt.xz", lzma.compress(b"a " * (40 << 20), preset=0), "inflates more than"),
         ("picture.txt", bytes(range(256)) + bytes(999), "not text"),
+        ("cut.arrow", arrow()[:-60], "not readable Parquet or Arrow"),
+        ("cut.wet", wet()[:-9], "cut short"),
+        ("pages.warc", wet(kind="response"), "WET files"),
+        ("cut.wiki", wiki()[:-8], "cut short"),
+        ("lfs.txt.gz", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n", "Git LFS"),
         ("a.zip", b"PK\x03\x04abc", "zip archive"),
         ("two-fields.jsonl", '{"a": "x", "b": "y"}\n' * 2, "--text-field"),
         ("no-header.csv", "first row\nsecond row\n", "--text-field"),
@@ -232,3 +315,112 @@ def test_nothing_is_run_unpickled_or_unpacked(tmp_path, monkeypatch):
         with pytest.raises(UserError):
             read(name)
     assert [path.name for path in tmp_path.iterdir()] == ["a.tar"]
+
+
+def test_an_object_with_text_of_its_own_is_a_record(tmp_path):
+    saved(tmp_path, "a.json", '{"text": "one", "items": []}')
+    saved(tmp_path, "b.json", '{"text": "two", "results": [{"text": "a remark"}]}')
+    saved(tmp_path, "c.json", '{"text": "three"}')
+    assert read(tmp_path) == read(tmp_path, text_field="text") == ["one", "two", "three"]
+    assert read(tmp_path / "b.json", text_field="results.text") == ["a remark"]
+
+
+def test_a_list_too_large_to_hold_is_streamed(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_records, "MAX_RECORD", 200)
+    monkeypatch.setattr(json_records, "CHUNK", 16)
+    records = [{"text": text, "score": 0.5} for text in TEXTS * 9]
+    assert read(saved(tmp_path, "a.json", json.dumps(records))) == TEXTS * 9
+    for content, problem in (
+        (json.dumps(records)[:-1], "cut short"),
+        (json.dumps({"data": records}), "over 200 bytes"),
+        (json.dumps([{"text": "long " * 99}]), "over 200 bytes"),
+    ):
+        with pytest.raises(UserError, match=problem):
+            read(saved(tmp_path, "a.json", content))
+
+
+@pytest.mark.parametrize(
+    "rows", ["id,remark,kind\n1,good,video\n2,hello,text\n3,bad,video\n", "1,good,text\n2,bad,text\n"]
+)
+def test_a_cell_that_says_text_is_no_header(rows, tmp_path):
+    with pytest.raises(UserError, match="--text-field"):
+        read(saved(tmp_path, "a.csv", rows))
+    assert read(tmp_path, text_field="2") == [row.split(",")[1] for row in rows.split() if row[0].isdigit()]
+
+
+def test_columns_by_number(tmp_path):
+    headless = saved(tmp_path, "a.csv", table(",").partition("\n")[2])
+    for path in (headless, saved(tmp_path, "b.csv", table(",", ("n", "words"))), saved(tmp_path, "c.arrow", arrow())):
+        assert read(path, text_field="2") == TEXTS
+    assert read(headless, text_field="{1}: {2}") == [f"{n}: {text}" for n, text in enumerate(TEXTS)]
+    assert read(saved(tmp_path, "d.csv", "first row\nsecond row\n"), text_field="1") == ["first row", "second row"]
+
+
+def test_nothing_separates_in_a_single_column(tmp_path):
+    texts = ["a\ttab", "a, comma", "plain", "a\ttab again"]
+    assert read(saved(tmp_path, "a.csv", 'text\na\ttab\n"a, comma"\nplain\na\ttab again\n')) == texts
+
+
+def test_an_instruction_stays_with_its_answer(tmp_path):
+    records = [
+        {"instruction": "Add.", "input": "1, 2", "output": "3"},
+        {"instruction": "Greet.", "input": "", "output": "Hi"},
+    ]
+    assert read(saved(tmp_path, "a.json", json.dumps(records))) == ["Add.\n\n1, 2\n\n3", "Greet.\n\nHi"]
+
+
+def test_the_log_says_what_was_read_and_a_missing_value_is_no_text(tmp_path, cli):
+    path = saved(tmp_path, "a.csv", "Export\ntitle,body\nA,one\nB,NA\nC,\nD,#N/A\nE,two\n")
+    result = cli("data", "prepare", path, "--out", tmp_path / "out", "--vocab-size", 400)
+    for said in ("'Export' for a title", "as table", "in ['body'], and not in ['title']", "3 documents without text"):
+        assert result.err.count(said) == 1, said
+    assert cli("data", "dump", tmp_path / "out").out == '{"text": "one"}\n{"text": "two"}\n'
+
+
+def test_files_about_a_data_set_are_left_out(tmp_path, caplog):
+    caplog.set_level("INFO", "maskwork")
+    (tmp_path / "train").mkdir()
+    saved(tmp_path / "train", "data-00000-of-00001.arrow", arrow())
+    about = ("README.md", "train/state.json", "train/dataset_info.json", f"train/cache-{'0' * 16}.arrow")
+    for name in about:
+        saved(tmp_path, name, "{}")
+    assert read(tmp_path) == TEXTS
+    assert [name for name in about if name not in caplog.text] == []
+    assert read(tmp_path / "README.md") == ["{}"]
+    saved(tmp_path, "dataset_dict.json", '{"splits": ["train", "test"]}')
+    with pytest.raises(UserError, match="splits of a data set"):
+        read(tmp_path)
+
+
+def test_links_are_followed_once_and_names_are_taken_literally(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("in [1]", "elsewhere"):
+        (tmp_path / folder).mkdir()
+        saved(tmp_path / folder, "{a}.txt", folder)
+    (tmp_path / "in [1]" / "link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "loop").symlink_to(tmp_path / "in [1]")
+    assert [file.name for file in find_inputs(["in [1]", "elsewhere"])] == ["in [1]/link/{a}.txt", "in [1]/{a}.txt"]
+    assert read("**/else*/*.txt") == read("elsewhere/{a}.txt") == ["elsewhere"]
+    (tmp_path / "elsewhere" / "broken").symlink_to("nothing")
+    with pytest.raises(UserError, match="broken"):
+        read("elsewhere")
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        ("a\rb\nc\n", ["a\rb", "c"]),
+        ("a\r\n\r\nc", ["a", "", "c"]),
+        ("a\rb\r", ["a", "b"]),
+        ("a\u2028b\n", ["a\u2028b"]),
+    ],
+)
+def test_lines_are_counted_as_wc_counts_them(content, lines, tmp_path):
+    assert [line.values for line in read_lines(saved(tmp_path, "a.txt", content))] == lines
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_table_as_people_save_it_gives_the_same_documents(seed, tmp_path):
+    texts = ["It is the café of the town, and that’s that.", 'He said "no"; she said: yes', "A naïve | plain view"]
+    rows = [("id", "text", "kind"), *((number, text, "text") for number, text in enumerate(texts))]
+    assert read(saved(tmp_path, "a.csv", varied_table(rows, random.Random(seed)))) == texts
