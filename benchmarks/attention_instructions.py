@@ -1,6 +1,6 @@
 """Count the attention kernels' sm_90 instructions per score, without a GPU: bf16, heads of 64, with dropout.
 
-These are static counts of the compiled loops, not timings. One instruction of one thread counts as one.
+These are static counts of the compiled code, not timings. One instruction of one thread counts as one.
 """
 
 import argparse
@@ -22,7 +22,8 @@ from maskwork.ops.triton.attention import TritonAttention
 SCHEMES = {"plain": "none", "t5": "offset", "xlnet": "segments"}
 LENGTH = 512
 """The number of keys over which work that is not per score is spread."""
-T5_OFFSETS = 257
+T5_TURNS = (6, 3)
+"""How often the two loops that sum T5's diagonals go round, for its 257 offsets."""
 
 
 @dataclass(frozen=True)
@@ -61,16 +62,18 @@ def count_launch(phase: str, kernel: Any, arguments: dict[str, Any]) -> Count:
     opcodes, loops = disassemble(compiled)
     block_m, block_n = arguments["BLOCK_M"], arguments["BLOCK_N"]
     threads = 32 * arguments["num_warps"]
+    owned = block_n if kernel.__name__.endswith("keys") else block_m
+    if kernel.__name__ == "backward_keys":
+        # Only one program a head runs its later loops. They count as run once by all, which comes to more.
+        loops = loops[:2]
     per_element = [len(loop) * threads / (block_m * block_n) for loop in loops]
     if kernel.__name__.startswith("relative"):
         # A block of consecutive queries needs its own length in offsets more than there are keys.
         [loop] = per_element
         full = masked = loop * (LENGTH + block_m) / LENGTH
     else:
-        full, masked, *sums_of_t5 = per_element
-        extra = sum(sums_of_t5) * (triton.cdiv(T5_OFFSETS - 1, block_n) + 2) * block_n / LENGTH
-        full, masked = full + extra, masked + extra
-    owned = block_n if kernel.__name__.endswith("keys") else block_m
+        sums_of_t5 = sum(len(loop) * turns for loop, turns in zip(loops[2:], T5_TURNS, strict=len(loops) > 2))
+        full, masked = (count + sums_of_t5 * threads / (owned * LENGTH) for count in per_element[:2])
     outside = (len(opcodes) - sum(map(len, loops))) * threads / (owned * LENGTH)
     if kernel.__name__ == "relative_backward_keys":
         outside *= 2  # There are twice as many offsets as keys.
@@ -113,7 +116,8 @@ def main() -> None:
             )
         for phase in ("forward", "backward"):
             full, masked = totals(counts, phase)
-            print(f"{scheme:<7}{phase:<10}{'ALL':<26}{full:6.1f}{masked:8.1f}")
+            outside = sum(count.outside for count in counts if count.phase == phase)
+            print(f"{scheme:<7}{phase:<10}{'ALL':<26}{full:6.1f}{masked:8.1f}{outside:9.1f}")
 
 
 if __name__ == "__main__":

@@ -38,9 +38,13 @@ class Visibility:
 
 @dataclass(frozen=True)
 class T5RelativeBias:
-    """T5's bias, added after scaling: `table[h, clamp(j - query_position[b, i] + zero, 0, n - 1)]`."""
+    """T5's bias, added after scaling: `table[buckets[clamp(j - query_position[b, i] + zero, 0, n - 1)], h]`.
 
-    table: Tensor  # [H, n]
+    The op looks the buckets up itself, so that the layers of a stack can share that work but not their graphs.
+    """
+
+    table: Tensor  # [count, H]
+    buckets: Tensor  # int64 [n], always the same for one table
     zero: int
     query_position: Tensor  # int32 [B, Lq]
 

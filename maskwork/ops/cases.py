@@ -175,7 +175,7 @@ class Cases:
         if kind == "none":
             return None
         if kind == "offset":
-            return T5RelativeBias(self.floats(heads, 21), 12, position)
+            return T5RelativeBias(self.floats(9, heads), self.integers(0, 9, 21).long(), 12, position)
         u, v, w = (self.floats(heads, size, std=0.5) for _ in range(3))
         tables = self.floats(2, keys + max(keys, queries), heads, size)
         direction = torch.arange(1, batch + 1, dtype=torch.int32, device=self.device) % 2

@@ -101,7 +101,7 @@ def test_t5_tables_of_any_length(offsets, zero):
     """Keys up to 200 away lie beyond both ends of the table, and of the margin of its copies."""
     cases = Cases(dtype=torch.float16)
     arguments = cases.attention(1, 24, 200, 1, pattern="full").arguments
-    terms = T5RelativeBias(cases.floats(1, offsets), zero, cases.integers(0, 200, 1, 24))
+    terms = T5RelativeBias(cases.floats(offsets, 1), torch.arange(offsets), zero, cases.integers(0, 200, 1, 24))
     agree(Case("attention", arguments | {"terms": terms}))
 
 
@@ -117,6 +117,11 @@ def test_views_of_one_product_are_read_in_place_and_get_one_gradient(fused, term
     gradients = [found[f"gradient of {name}"] for name in fused]
     assert [x.stride() for x in gradients] == [case.arguments[name].stride() for name in fused]
     assert [x.data_ptr() - gradients[0].data_ptr() for x in gradients] == [128 * n for n in range(len(fused))]
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+def test_t5_sums_more_shares_of_its_gradient_than_it_loads_at_once():
+    agree(Cases().attention(17, 3, 5, 1, terms="offset", pattern="full", p=0))
 
 
 def test_heads_that_are_not_dense_and_a_table_changed_in_place():

@@ -62,14 +62,14 @@ def test_the_variants_compile_within_shared_memory():
     attention = [row for row in rows if row["variant"].startswith("terms=")]
     assert len({(row["type"], row["sm"], row["variant"]) for row in attention}) == 30
     for row in attention:
-        if row["kernel"] not in ("find_spans", "tabulate_columns"):
+        if row["kernel"] not in ("find_spans", "tabulate_columns", "shift_copies"):
             assert row["products"] == ("wgmma" if row["sm"] == "90" and row["type"] != "fp32" else "mma"), row
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "forward", "backward"),
-    [("plain", (20, 28), (50, 50)), ("t5", (30, 30), (65, 70)), ("xlnet", (50, 50), (130, 130))],
+    [("plain", (20, 28), (50, 50)), ("t5", (30, 30), (65, 65)), ("xlnet", (50, 50), (130, 130))],
 )
 def test_instructions_per_score(scheme, forward, backward):
     """Each pair of limits is for full tiles and for masked ones."""
@@ -100,7 +100,7 @@ def test_layers_with_one_visibility_share_their_preparations(terms, per_layer, m
     case = Case("attention", arguments | {"drop": replace(arguments["drop"], key=ops.dropout_key(0, 0, terms))})
     for _ in range(3):
         case.results(Backend(torch.device("meta")).attention)
-    once = ["find_spans", "find_spans", "tabulate_columns"]
+    once = ["find_spans", "find_spans", "tabulate_columns"] + ["shift_copies"] * (terms == "offset")
     assert sorted(launched) == sorted(once + 3 * ["forward", "backward_queries", "backward_keys", *per_layer])
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from maskwork import ops
 from maskwork.config import ModelConfig, ModelSettings
@@ -60,8 +60,7 @@ class BucketBias(RelativePositions):
     def forward(
         self, queries: TokenMeta, key_segment: Tensor, memory_length: int, ctx: ForwardContext
     ) -> ops.T5RelativeBias:
-        by_offset = nn.functional.embedding(self.buckets, self.table).T
-        return ops.T5RelativeBias(by_offset, self.max_distance, queries.index)
+        return ops.T5RelativeBias(self.table, self.buckets, self.max_distance, queries.index)
 
 
 def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:

@@ -60,7 +60,7 @@ class CpuAttention(Kernels):
         grads = {"q": q.new_empty(q.shape), "k": k.new_empty(k.shape), "v": v.new_empty(v.shape)}
         call = _Gradients(held.values(out), held.values(grad), lse.data_ptr(), *map(held.output, grads.values()))
         if isinstance(terms, T5RelativeBias):
-            table = lse.new_zeros(rows, *terms.table.shape)
+            table = lse.new_zeros(rows, heads, len(terms.buckets))
             call.table = table.data_ptr()
         elif terms:
             by_row = lse.new_zeros(rows, *terms.position_keys.shape[1:])
@@ -70,7 +70,7 @@ class CpuAttention(Kernels):
         self.library("attention_backward", _describe(held, q, k, v, scoring), call)
         held.write_back()
         if isinstance(terms, T5RelativeBias):
-            grads["table"] = table.sum(0)
+            grads["table"] = lse.new_zeros(terms.table.shape).index_add_(0, terms.buckets, table.sum(0).T)
         elif terms:
             grads["position_keys"] = _by_table(by_row, terms)
             grads["content_bias"], grads["position_bias"], grads["segment_bias"], *by_segment = vectors.sum(0)
@@ -95,8 +95,8 @@ def _describe(held: Arguments, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
         call.query_position = held.pointer(terms.query_position, torch.int32)
         call.zero = terms.zero
     if isinstance(terms, T5RelativeBias):
-        call.table = held.pointer(terms.table)
-        call.offsets = terms.table.shape[1]
+        call.table = held.pointer(terms.table.index_select(0, terms.buckets).T)
+        call.offsets = len(terms.buckets)
     elif isinstance(terms, XLNetRelativeBias):
         call.position_keys = held.values(terms.position_keys)
         call.offsets = terms.position_keys.shape[1]

@@ -38,7 +38,7 @@ def _scores(q: Tensor, k: Tensor, scale: float, terms: PositionBias) -> Tensor:
     scores = scale * torch.einsum("bihd,bjhd->bhij", q, k)
     if terms is None:
         return scores
-    by_offset = widen(terms.table)[None, :, None, :].expand(*scores.shape[:3], -1)
+    by_offset = widen(terms.table).index_select(0, terms.buckets).T[None, :, None, :].expand(*scores.shape[:3], -1)
     return scores + _at_keys(by_offset, terms, k.shape[1])
 
 

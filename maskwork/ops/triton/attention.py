@@ -21,7 +21,7 @@ Arguments = dict[str, Any]
 class Tiling(NamedTuple):
     """A program owns `own` queries and walks over the keys, `step` at a time; for dk and dv, the other way round.
 
-    Both are powers of two up to 128, and `step` is at most `own`.
+    Both are powers of two: `own` up to 128, and `step` up to 64 and at most `own`.
     """
 
     own: int
@@ -68,13 +68,13 @@ class TritonAttention:
         given = _arguments(q, k, v, scoring) | _by_queries(scoring.visibility, tiling)
         given |= _strided("dq", "m", dq) | _strided("dk", "n", dk) | _strided("dv", "n", dv)
 
+        gradients = {"q": dq, "k": dk, "v": dv}
         call = given | {"out": out, "dout": grad.contiguous(), "lse": lse, "delta": torch.empty_like(lse)}
         if scoring.drop:
             call["multipliers"], call["addends"] = lse.new_empty(2, *lse.shape, dtype=torch.int32)
         if isinstance(terms, T5RelativeBias):
-            offsets = terms.table.shape[1]
-            call["scratch"] = q.new_empty(*lse.shape, (_blocks(offsets - 1, tiling.step) + 1) * tiling.step)
-            call["dbias"] = lse.new_empty(rows, heads, blocks, offsets)
+            call |= _room_for_table_gradient(terms, lse, blocks, tiling)
+            gradients["table"] = call["dtable"]
         if isinstance(terms, XLNetRelativeBias):
             call |= _relative_bias(q, given)
             call["dbias"] = given["dbias"] = torch.empty_like(call["bias"])
@@ -83,9 +83,6 @@ class TritonAttention:
         by_keys = call | _by_keys(scoring.visibility, tiling)
         _launch(kernels.backward_keys, rows * heads * _blocks(k.shape[1], tiling.own), by_keys)
 
-        gradients = {"q": dq, "k": dk, "v": dv}
-        if isinstance(terms, T5RelativeBias):
-            gradients["table"] = call["dbias"].sum((0, 2))
         if isinstance(terms, XLNetRelativeBias):
             gradients |= _relative_gradients(q, terms, given)
         return gradients
@@ -152,8 +149,8 @@ def _arguments(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Arguments:
     call |= {"scale": float(scoring.scale), "queries": queries, "keys": keys, "heads": heads, "drop_scale": 1.0}
     call |= {"BIAS": kernels.NO_BIAS.value, "HEAD_DIM": size, "BLOCK_D": max(16, _power_of_two(size))}
     if isinstance(terms, T5RelativeBias):
-        call |= {"BIAS": kernels.OFFSET_BIAS.value, "offsets": terms.table.shape[1]}
-        call["bias"] = _shifted_copies(terms.table, q.dtype, scoring.visibility)
+        call |= {"BIAS": kernels.OFFSET_BIAS.value, "offsets": len(terms.buckets)}
+        call["bias"] = _shifted_copies(terms, scoring.visibility)
     if isinstance(terms, XLNetRelativeBias):
         call |= {"BIAS": kernels.DENSE_BIAS.value, "offsets": terms.position_keys.shape[1]}
     if drop:
@@ -170,24 +167,36 @@ def _column_words(key: int, count: int, device: torch.device) -> Tensor:
     return table
 
 
-def _shifted_copies(table: Tensor, dtype: torch.dtype, visibility: Visibility) -> Tensor:
+def _shifted_copies(terms: T5RelativeBias, visibility: Visibility) -> Tensor:
     """T5's table as `t5_kernels.py` reads it. A stack's layers share a table and a visibility, which keeps this."""
+    table, offsets = terms.table, len(terms.buckets)
     # An inference tensor has no version. The table is kept too, so that no other tensor can come by its id.
-    name = ("copies", id(table), None if table.is_inference() else table._version, dtype)
+    name = ("copies", id(table), None if table.is_inference() else table._version)
     if name not in visibility.derived:
-        visibility.derived[name] = (
-            table,
-            table.to(dtype)[:, _shifted_entries(table.shape[1], table.device)].contiguous(),
-        )
+        heads, width = table.shape[1], _padded(offsets) + 2 * t5_kernels.MARGIN.value
+        made = table.new_empty(heads, t5_kernels.COPIES.value, width)
+        launching.launch(
+            t5_kernels.shift_copies, (heads, width // _PADDING),
+            copies=made, table=table.contiguous(), buckets=terms.buckets.contiguous(), offsets=offsets, heads=heads,
+        )  # fmt: skip
+        visibility.derived[name] = table, made
     copies: Tensor = visibility.derived[name][1]
     return copies
 
 
-@functools.lru_cache(8)
-def _shifted_entries(offsets: int, device: torch.device) -> Tensor:
-    margin = t5_kernels.MARGIN.value
-    entries = torch.arange(-margin, _padded(offsets) + margin, device=device)
-    return (entries + torch.arange(t5_kernels.COPIES.value, device=device)[:, None]).clamp(0, offsets - 1)
+def _room_for_table_gradient(terms: T5RelativeBias, lse: Tensor, blocks: int, tiling: Tiling) -> Arguments:
+    """The buffers through which `t5_kernels.py` sums it, in their order."""
+    (rows, heads, _), offsets = lse.shape, len(terms.buckets)
+    width = (_blocks(offsets - 1, tiling.step) + 1) * tiling.step
+    residues = (rows * heads * blocks, t5_kernels.COPIES.value, t5_kernels.MARGIN.value + _padded(width))
+    return {
+        "scratch": terms.table.new_empty(*lse.shape, width),
+        "residues": lse.new_empty(residues),
+        "dbias": lse.new_empty(heads, rows * blocks, _padded(offsets)),
+        "dtable": terms.table.new_empty(terms.table.shape),
+        "share_count": rows * blocks,
+        "BUCKETS": len(terms.table),
+    }
 
 
 def _by_queries(visibility: Visibility, tiling: Tiling) -> Arguments:

@@ -16,7 +16,14 @@ from triton.language import tensor as T
 
 from maskwork.ops.triton.hashing import halves, is_kept, row_words
 from maskwork.ops.triton.launching import UNSPECIALISED
-from maskwork.ops.triton.t5_kernels import scratch_width, set_aside, sum_diagonals, window_start
+from maskwork.ops.triton.t5_kernels import (
+    scratch_width,
+    set_aside,
+    sum_by_bucket,
+    sum_by_residue,
+    sum_diagonals,
+    window_start,
+)
 from maskwork.ops.triton.tile_kernels import (
     MASKED,
     dot,
@@ -138,9 +145,10 @@ def forward(
     tl.store(lse + per_query, m_i + tl.log2(l_i))
 
 
-@triton.jit(do_not_specialize=UNSPECIALISED)
+@triton.jit(do_not_specialize=[*UNSPECIALISED, "share_count"])
 def backward_queries(
-    q: T, k: T, v: T, out: T, dout: T, lse: T, delta: T, dq: T, dbias: T, dcontrast: T, scratch: T,
+    q: T, k: T, v: T, out: T, dout: T, lse: T, delta: T, dq: T,
+    dbias: T, dcontrast: T, scratch: T, residues: T, share_count: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T, stride_dqb: T, stride_dqm: T,
     spans: T, other_fields: T, query_document: T, query_rank: T,
     bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
@@ -150,8 +158,8 @@ def backward_queries(
 ) -> None:  # fmt: skip
     """`dq` and `dbias`; and per query, laid out like `lse`, what `backward_keys` needs: `delta` and the hash's halves.
 
-    A dense bias's gradient is written for the tiles that are not skipped. That of T5's table is [batch, heads, blocks,
-    offsets], for the caller to sum.
+    A dense bias's gradient is written for the tiles that are not skipped. For T5's table it is each block's share,
+    [heads, batch * blocks, padded offsets].
     """
     row, head, block = program(queries, heads, BLOCK_M)
     row_and_head = row * heads + head
@@ -220,16 +228,17 @@ def backward_queries(
 
     store_block(dq, stride_dqm, start_m, queries, acc * scale, HEAD_DIM)
     if BIAS == OFFSET_BIAS:
-        sum_diagonals(
-            dbias + tl.program_id(0).to(tl.int64) * offsets, scratch, dfirst, dlast, shift, span, offsets, BLOCK_N
-        )
+        share = dbias + (head * share_count + row * tl.cdiv(queries, BLOCK_M) + block) * padded(offsets)
+        sum_by_residue(residues, scratch, shift, span, offsets, BLOCK_N)
+        sum_diagonals(share, residues, dfirst, dlast, offsets, BLOCK_N)
     if contrast is not None:
         tl.store(dcontrast + per_query, dcontrast_i)
 
 
-@triton.jit(do_not_specialize=UNSPECIALISED)
+@triton.jit(do_not_specialize=[*UNSPECIALISED, "share_count"])
 def backward_keys(
     q: T, k: T, v: T, dout: T, lse: T, delta: T, dk: T, dv: T,
+    dtable: T, dbias: T, buckets: T, share_count: T, BUCKETS: tl.constexpr,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
     stride_dkb: T, stride_dkn: T, stride_dvb: T, stride_dvn: T,
     spans: T, other_fields: T, key_document: T, key_rank: T,
@@ -238,7 +247,10 @@ def backward_keys(
     scale: T, queries: T, keys: T, heads: T,
     BIAS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`dk` and `dv`. Tiles are transposed, [keys, queries], so that no product needs to transpose its registers."""
+    """`dk` and `dv`. Tiles are transposed, [keys, queries], so that no product needs to transpose its registers.
+
+    To save a launch, the first programs also sum the shares that `backward_queries` left into T5's `dtable`.
+    """
     row, head, block = program(keys, heads, BLOCK_N)
     row_and_head = row * heads + head
     start_n = block * BLOCK_N
@@ -295,3 +307,5 @@ def backward_keys(
 
     store_block(dk, stride_dkn, start_n, keys, dk_acc * scale, HEAD_DIM)
     store_block(dv, stride_dvn, start_n, keys, dv_acc * drop_scale, HEAD_DIM)
+    if BIAS == OFFSET_BIAS and tl.program_id(0) < heads:
+        sum_by_bucket(dtable, dbias, buckets, tl.program_id(0), heads, share_count, offsets, BUCKETS)
