@@ -104,10 +104,8 @@ def test_layers_with_one_visibility_share_their_preparations(terms, per_layer, m
     assert sorted(launched) == sorted(once + 3 * ["forward", "backward_queries", "backward_keys", *per_layer])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("kernels", ["reference", "triton"])
-def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeypatch):
-    """On meta tensors, `.item()` raises, and so does a tensor left on the host."""
+def launches_of_a_step(family, kernels, corpus, monkeypatch, *settings, recompute):
+    """Runs a micro-batch on meta tensors. Returns the Triton kernels that it launched, each with its arguments."""
     from maskwork.config import read_settings
     from maskwork.distributed.collective import Collective
     from maskwork.ops.triton import Backend, launching
@@ -116,24 +114,37 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
 
     meta, launched = torch.device("meta"), []
     if kernels == "triton":
-        monkeypatch.setattr(
-            launching,
-            "launch",
-            lambda kernel, grid, **given: launched.extend(x.device for x in given.values() if torch.is_tensor(x)),
-        )
+        monkeypatch.setattr(launching, "launch", lambda kernel, grid, **given: launched.append((kernel, given)))
         for op in set(ops.reference.__all__) - {"embedding", "lstm"}:
             monkeypatch.setattr(ops, op, getattr(Backend(meta), op))
-    _, preset, *overrides = tiny(family, corpus, "unused")
+    _, preset, *overrides = tiny(family, corpus, "unused", *settings)
     job = pretraining_job(*resolve_settings(read_settings(preset, overrides)), Collective(), None)
     model = build_model(job.config.model).to(meta, torch.bfloat16)
     batch = collate(next(job.loaders.train.batches(range(12))).examples, 0, meta)
     memory = RecurrentMemory(model.memory_shapes, range(12), meta, torch.bfloat16)
     model(
-        ForwardContext(batch, training=True, dropout=0.1, z_loss=1e-4, memory=memory), recompute=True
+        ForwardContext(batch, training=True, dropout=0.1, z_loss=1e-4, memory=memory), recompute=recompute
     ).total.backward()
     memory.commit()
     assert all(parameter.grad is not None and parameter.grad.is_meta for parameter in model.parameters())
-    assert set(launched) == ({meta} if kernels == "triton" else set())
+    return launched
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeypatch):
+    """On meta tensors, `.item()` raises, and so does a tensor left on the host."""
+    launched = launches_of_a_step(family, kernels, corpus, monkeypatch, recompute=True)
+    devices = {x.device.type for _, given in launched for x in given.values() if torch.is_tensor(x)}
+    assert devices == ({"meta"} if kernels == "triton" else set())
+
+
+@pytest.mark.parametrize(("family", "spans", "copies"), [("gpt", 2, 0), ("bert", 4, 0), ("xlnet", 4, 0), ("t5", 6, 2)])
+def test_a_models_tables_are_made_once_for_all_its_layers(family, spans, copies, corpus, monkeypatch):
+    """Spans are found by query and by key: for each stack, for cross-attention, and for a last block's few queries."""
+    launched = launches_of_a_step(family, "triton", corpus, monkeypatch, "model.layers=3", recompute=False)
+    names = [kernel.__name__ for kernel, _ in launched]
+    assert (names.count("find_spans"), names.count("shift_copies")) == (spans, copies)
 
 
 def test_the_namesake_of_apex_is_never_imported(tmp_path, monkeypatch):

@@ -160,10 +160,8 @@ class _AttentionHalf(_Half):
     def _encoder_keys(self, attention: Attention, encoded: Tensor, ctx: ForwardContext) -> KeyValues:
         if ctx.cache and self.name in ctx.cache.cross_attention:
             return ctx.cache.cross_attention[self.name]
-        source = ctx.cached(input_tokens)
         k, v = attention.keys_and_values(encoded, len(ctx.batch))
-        # With the lowest rank, every token of the source is visible.
-        keys = KeyValues(k, v, source.document, torch.zeros_like(source.rank))
+        keys = KeyValues(k, v, ctx.cached(input_tokens).document, ctx.cached(_source_ranks))
         if ctx.cache:
             ctx.cache.cross_attention[self.name] = keys
         return keys
@@ -250,6 +248,11 @@ def _key_meta(ctx: ForwardContext, stack: Stack, memory_length: int) -> tuple[Te
         torch.cat((torch.full_like(memory_document, -1), rank), 1),
         torch.cat((torch.zeros_like(memory_document), segment), 1),
     )
+
+
+def _source_ranks(ctx: ForwardContext) -> Tensor:
+    """The lowest rank, with which cross-attention sees every token of the source."""
+    return torch.zeros_like(ctx.cached(input_tokens).rank)
 
 
 def _next_memory_rows(ctx: ForwardContext, memory_length: int, num_keys: int) -> Tensor:

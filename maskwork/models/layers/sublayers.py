@@ -106,19 +106,25 @@ class Attention(Sublayer):
     def forward(
         self, q: Tensor, queries: TokenMeta, keys: KeyValues, position_bias: ops.PositionBias, ctx: ForwardContext
     ) -> tuple[Tensor, Tensor | None]:
-        # In decoding several beams may share a row of keys, and so count as one row of queries.
         rows, num_keys, heads, _ = keys.k.shape
-        document, rank = queries.document.reshape(rows, -1), queries.rank.reshape(rows, -1)
         # The batch's pattern holds only where the inputs attend to themselves and to nothing else.
         plain = position_bias is None and not ctx.cache and not ctx.batch.decoder and queries.num_keys == num_keys
-        pattern = ctx.batch.inputs.pattern if plain else None
-        visibility = ops.Visibility(document, rank, keys.document, keys.rank, pattern)
+        visibility = ctx.cached(_visibility, queries.document, queries.rank, keys.document, keys.rank, plain)
         drop = ctx.drop(f"{self.name}.scores", queries.dropout_ids, ctx.tp.rank * heads)
         out = ops.attention(
             self._by_head(q, rows), keys.k, keys.v, visibility, scale=self.scale, terms=position_bias, drop=drop
         )
         update: tuple[Tensor, Tensor | None] = self.out_proj(out.view(q.shape), ctx.tp)
         return update
+
+
+def _visibility(
+    ctx: ForwardContext, document: Tensor, rank: Tensor, key_document: Tensor, key_rank: Tensor, plain: bool
+) -> ops.Visibility:
+    """One object for all layers that are given these same tensors, as it keeps the kernels' tables."""
+    # In decoding several beams may share a row of keys, and so count as one row of queries.
+    document, rank = (x.reshape(len(key_rank), -1) for x in (document, rank))
+    return ops.Visibility(document, rank, key_document, key_rank, ctx.batch.inputs.pattern if plain else None)
 
 
 class FeedForward(Sublayer):
