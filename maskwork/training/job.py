@@ -1,6 +1,6 @@
 """What the loop is given to train. Pretraining is one kind of job, and each fine-tuning task another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from maskwork.checkpoint.saved_model import SavedModel
@@ -30,6 +30,8 @@ class Job:
     score: Score | None = None
     best_score: str | None = None
     """The name of the score whose highest value marks the checkpoint to keep."""
+    locations: Sequence[str] = ()
+    """Where each source of a pretraining run is, once it is prepared."""
 
 
 def pretraining_job(
@@ -53,4 +55,4 @@ def pretraining_job(
     bundle = TokenizerBundle(parse_tokenizer(tokenizer, "the tokenizer"), words)
     config = with_vocabulary(settings, bundle)
     loaders = collective.run_on_all(lambda: build_data_loaders(config, bundle, locations))
-    return Job(config, bundle, loaders, start)
+    return Job(config, bundle, loaders, start, locations=locations)

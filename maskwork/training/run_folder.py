@@ -11,6 +11,7 @@ from typing import Any
 from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import Checkpoint
 from maskwork.config import Settings, dump_config, load_config, validate
+from maskwork.data_pipeline.prepare.run_cache import remove_unused_copies
 from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER, TokenizerBundle
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.stopping import STOP_FILE
@@ -54,6 +55,8 @@ class RunFolder:
                     job.bundle.save(self.path)
             except OSError as error:
                 raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
+            if job.locations:
+                remove_unused_copies(self.path / "data", job.locations)
 
         self.collective.run_on_rank0(record)
         self.mark("running")

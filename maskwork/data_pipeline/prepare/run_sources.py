@@ -1,6 +1,5 @@
 """At the start of a run: choosing its tokenizer, and preparing those of its sources that are raw text."""
 
-import hashlib
 import json
 import pydoc_data.topics
 from collections.abc import Iterator
@@ -11,11 +10,10 @@ from tokenizers import Tokenizer
 
 from maskwork.config import Settings, SourceConfig
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
-from maskwork.data_pipeline.prepare.preparation import Preparation
+from maskwork.data_pipeline.prepare.run_cache import prepared_copy
 from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, sample_text
 from maskwork.data_pipeline.prepare.word_list import count_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions, fields_of, find_inputs, read_records
-from maskwork.data_pipeline.shard_format import MANIFEST
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import fingerprint, load_tokenizer, train_tokenizer
 from maskwork.errors import UserError
@@ -38,10 +36,7 @@ def prepare_sources(
     tokenizer = _choose_tokenizer(config, known, list(prepared.values()), list(raw.values()), reads_words)
     locations = {source.path: source.path for source in sources}
     for path, files in raw.items():
-        key = hashlib.sha256(f"{files}{fingerprint(tokenizer)}".encode(errors="replace")).hexdigest()[:16]
-        if not (cache / key / MANIFEST).is_file():
-            Preparation(files, cache / key, tokenizer).run()
-        locations[path] = str(cache / key)
+        locations[path] = str(prepared_copy(files, tokenizer, cache))
     words = known.words if known else ()
     if reads_words and not words:
         corpora = [Corpus(location, storage) for location in locations.values()]

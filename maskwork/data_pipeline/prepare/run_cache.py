@@ -1,0 +1,60 @@
+"""The prepared copies of a run's raw text, in the run's folder. Each is named by a hash of its text and tokenizer."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from maskwork.data_pipeline.prepare.preparation import Preparation
+from maskwork.data_pipeline.readers import InputFile
+from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED
+from maskwork.data_pipeline.tokenizer.loading import fingerprint
+from maskwork.errors import UserError
+from maskwork.io.files import visible_entries, write_atomically
+from maskwork.io.storage import is_url
+
+_STAMP = ".stamp"
+"""Holds a hash of the files' sizes and times, by which their copy is found without reading them."""
+
+
+def prepared_copy(files: list[InputFile], tokenizer: Tokenizer, cache: Path) -> Path:
+    """The folder with these files prepared. It is made unless `cache` has one of the same content."""
+    stamp = _key(files, tokenizer)
+    stamped = [path.parent for path in cache.glob(f"*/{_STAMP}") if path.read_text() == stamp]
+    # Release 0.1.0 named a copy by its stamp.
+    for folder in (*stamped, cache / stamp):
+        if (folder / MANIFEST).is_file():
+            return folder
+    files = [file if is_url(file.url) else replace(file, version=_content_hash(file)) for file in files]
+    folder = cache / _key(files, tokenizer)
+    if not (folder / MANIFEST).is_file():
+        Preparation(files, folder, tokenizer).run()
+    write_atomically(folder / _STAMP, stamp)
+    return folder
+
+
+def remove_unused_copies(cache: Path, locations: Sequence[str]) -> None:
+    """Call this once the run is known to go on with `locations`: a refused command must leave the run's own copies."""
+    used = {Path(location).resolve() for location in locations}
+    for folder in visible_entries(cache):
+        is_copy = re.fullmatch("[0-9a-f]{16}", folder.name) and any(
+            (folder / n).exists() for n in (MANIFEST, UNFINISHED)
+        )
+        if is_copy and folder.resolve() not in used:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _key(files: list[InputFile], tokenizer: Tokenizer) -> str:
+    return hashlib.sha256(f"{files}{fingerprint(tokenizer)}".encode(errors="replace")).hexdigest()[:16]
+
+
+def _content_hash(file: InputFile) -> str:
+    try:
+        with Path(file.url).open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"Cannot read {file.name}: {error.strerror}.") from error
