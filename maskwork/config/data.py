@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from maskwork.config.section import Section
+from maskwork.config.section import Name, Section
 
 
 class ObjectiveConfig(Section):
@@ -32,9 +32,9 @@ class SourceConfig(Section):
     """Share of the rows, relative to the other sources."""
     objective: ObjectiveConfig | None = None
     """By default the run's `objective`."""
-    input: str | None = None
+    input: Name | None = None
     """A supervised source: the field that the model reads, or a template such as "a: {one} b: {two}"."""
-    target: str | None = None
+    target: Name | None = None
     """A supervised source: the field, or template, that the model writes."""
     prefix: str = ""
     """A supervised source: text put before each input."""

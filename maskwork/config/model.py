@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from maskwork.config.families import FAMILIES
-from maskwork.config.section import Section
+from maskwork.config.section import Name, Section
 from maskwork.errors import did_you_mean
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "tanh"]
@@ -102,7 +102,7 @@ class ModelSettings(Section):
     """ELMo: words sampled for the softmax in training. 0, or as many as there are words, takes all."""
     head: Literal["lm", "classify", "qa", "qa_conditional", "none"] = "lm"
     """What sits on the backbone. `finetune` sets it; `qa_conditional` is XLNet's own span head."""
-    labels: tuple[str, ...] = ()
+    labels: tuple[Name, ...] = ()
     """The classes of a classifier, in order. `finetune` sets them."""
 
     @field_validator("family")

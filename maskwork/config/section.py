@@ -1,12 +1,15 @@
 """The base of every group of settings, and the wording of what is wrong with one."""
 
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar, get_args
+from typing import Annotated, Any, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from maskwork.errors import UserError, did_you_mean
+
+Name = Annotated[str, Field(coerce_numbers_to_str=True)]
+"""The name of a column or a class, which may be a number."""
 
 
 class Section(BaseModel):

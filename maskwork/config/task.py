@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from maskwork.config.section import Section
+from maskwork.config.section import Name, Section
 
 
 class DecodingConfig(Section):
@@ -31,11 +31,11 @@ class DecodingConfig(Section):
 
 
 class TaskConfig(Section):
-    input: str | None = None
-    """The field with the text (or a template such as "q: {question} c: {context}"); by default found by name."""
-    pair: str | None = None
+    input: Name | None = None
+    """The field with the text: a name, a column's number, or a template such as "q: {question} c: {context}"."""
+    pair: Name | None = None
     """classify: the field with the second text."""
-    target: str | None = None
+    target: Name | None = None
     """The field with the label, or with the text to write."""
     prefix: str | None = None
     """Text put before each input, such as "summarize: "."""

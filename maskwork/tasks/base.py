@@ -116,9 +116,17 @@ def find_field(record: Record, names: Sequence[str], key: str) -> str:
         return name
     fields = ", ".join(map(str, record.values)) if isinstance(record.values, dict) else "none"
     raise record.bad(
-        f"there is no column named {' or '.join(names[:3])}. Name the right one with task.{key}=NAME; there are: "
-        f"{fields:.300}."
+        f"there is no column named {' or '.join(names[:3])}. Name or number the right one with task.{key}=; "
+        f"there are: {fields:.300}."
     )
+
+
+def report_empty(path: str, is_empty: Sequence[bool], what: str) -> None:
+    """Count the examples whose text is empty or missing. If that is all of them, the wrong field was read."""
+    if is_empty and all(is_empty):
+        raise UserError(f"{path}: every example's {what} is empty. Name the right field with task.{what}=.")
+    if any(is_empty):
+        logger.warning("%s: %d of %d examples have an empty %s.", path, sum(is_empty), len(is_empty), what)
 
 
 def map_over_ranks(

@@ -1,8 +1,11 @@
 """Classifying one text or a pair. An encoder-decoder model does it as text to text."""
 
+import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,8 +17,11 @@ from maskwork.errors import UserError, did_you_mean
 from maskwork.inference.predictor import Predictor, map_in_batches
 from maskwork.inference.template import apply_template, num_special_tokens, split_words, truncate, word_row
 from maskwork.objectives.text_to_text import encoder_decoder
-from maskwork.tasks.base import Files, Task, find_field
+from maskwork.tasks.base import Files, Task, find_field, report_empty
+from maskwork.tasks.labels import check_classes, label_of, no_label_marks, plain_label
 from maskwork.tasks.scores import class_f1
+
+logger = logging.getLogger(__name__)
 
 _PAIRS = (
     ("#1 String", "#2 String"),
@@ -27,8 +33,10 @@ _PAIRS = (
     ("text1", "text2"),
 )
 _TEXTS = ("sentence", "text", "text_a", "review", "content")
-_LABELS = ("label", "Quality", "gold_label", "is_duplicate", "class", "category", "sentiment", "target")
+_LABELS = tuple("label Quality gold_label is_duplicate class category sentiment target labels ner_tags".split())
 _GLUE_BY_COLUMN = {"sentence": "sst2", "#1 String": "mrpc", "sentence1": "mrpc", "question": "qnli", "text_a": "qnli"}
+_ONLY_IN_GLUE = ("#1 String", "question")
+"""Columns that, with a GLUE task's labels, leave no doubt."""
 _MOST_CLASSES = 1000
 
 
@@ -53,16 +61,22 @@ class Labelled:
     texts: tuple[str, ...]
     label: str
     glue: str | None
-    """The GLUE task whose columns it has."""
-    file: str = field(repr=False)
-    line: int = field(repr=False)
+    """The GLUE task that has columns like its own."""
+    column: str = field(repr=False)
+    """The field of its first text."""
+    place: str = field(repr=False)
+    id: int = field(repr=False)
+    """Its number in the file, counting those without a label."""
 
 
-def _plain(label: str) -> str:
-    """The form in which labels are compared: "Yes" is "yes", and "1.0" is "1"."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label.strip().casefold())
+def _is_cola(record: Record) -> bool:
+    """GLUE's CoLA has no header. Its columns are a source, the label, the author's own mark and the sentence."""
+    if not isinstance(record.values, dict) or list(record.values) != ["1", "2", "3", "4"]:
+        return False
+    return record.text("2") in ("0", "1") and not record.text("3").strip("*?")
 
 
+@dataclass(frozen=True)
 class ClassifyTask(Task[Labelled]):
     """Choosing one of a fixed set of labels."""
 
@@ -70,48 +84,78 @@ class ClassifyTask(Task[Labelled]):
     seq_len = 128
     best_score = "accuracy"
 
+    prompt: _GluePrompt | None = None
+    """For text to text, if the files are of a GLUE task that T5 was trained on."""
+
     def read(self, files: Files) -> list[Labelled]:
-        settings, items = self.settings, []
-        named = [
-            name
-            for template in (settings.input, settings.pair, settings.target)
-            if template
-            for name in fields_of(template)
-        ]
-        columns: list[str] = []
-        for record in read_records(files.path, self.options, [*named, *_TEXTS, *_LABELS]):
-            columns = columns or [*self._text_columns(record), settings.target or find_field(record, _LABELS, "target")]
-            *texts, label = (record.text(column) for column in columns)
-            if not label.strip():
-                raise record.bad(f"its '{columns[-1]}' is empty.")
-            items.append(
-                Labelled(tuple(texts), label.strip(), _GLUE_BY_COLUMN.get(columns[0]), record.file, record.line)
-            )
+        settings, items, columns = self.settings, list[Labelled](), list[str]()
+        expected = [*fields_of(settings.input, settings.pair, settings.target), *_TEXTS, *_LABELS]
+        for number, record in enumerate(read_records(files.path, self.options, expected), start=1):
+            if not columns:
+                columns = self._columns(record)
+                logger.info("%s: the text and the label are in %s.", files.path, record.describe(columns))
+            texts, label = tuple(map(record.text, columns[:-1])), label_of(record, columns[-1])
+            items.append(Labelled(texts, label, _GLUE_BY_COLUMN.get(columns[0]), columns[0], record.place, number))
+        items = self._with_labels(items, files.path)
+        report_empty(files.path, [not all(map(str.strip, item.texts)) for item in items], "input")
         return items
 
-    def _text_columns(self, record: Record) -> Sequence[str]:
-        if self.settings.input or self.settings.pair:
-            return [self.settings.input or find_field(record, _TEXTS, "input"), *filter(None, [self.settings.pair])]
+    def _columns(self, record: Record) -> list[str]:
+        """The field of each text, and then that of the label."""
+        settings = self.settings
+        if not (settings.input or settings.pair or settings.target) and _is_cola(record):
+            return ["4", "2"]
+        target = settings.target or find_field(record, _LABELS, "target")
+        label_of(record, target)  # A file of tags is refused for those, before its text is looked for.
+        if settings.input or settings.pair:
+            return [settings.input or find_field(record, _TEXTS, "input"), *filter(None, [settings.pair]), target]
         pair = next((pair for pair in _PAIRS if all(record.first_of([name]) for name in pair)), None)
-        return pair or [find_field(record, _TEXTS, "input")]
+        return [*(pair or [find_field(record, _TEXTS, "input")]), target]
+
+    def _with_labels(self, items: list[Labelled], path: str) -> list[Labelled]:
+        """The items whose label is a class. The log names the classes, and counts the other items."""
+        given, stored = self.config.model.labels, self.saved.config.labels
+        counts = Counter(plain_label(item.label) for item in items)
+        marks = no_label_marks(set(counts), given, stored, path)
+        if left_out := [item for item in items if plain_label(item.label) in marks]:
+            first = f"the first is {left_out[0].label!r} at {left_out[0].place}"
+            if len(left_out) == len(items):
+                raise UserError(f"No example of {path} has a label; {first}. Is task.target the right column?")
+            logger.warning(
+                "Leaving out %d of %d examples, which have no label; %s. If that is a class, list it in model.labels.",
+                *(len(left_out), len(items), first),
+            )
+        items = [item for item in items if plain_label(item.label) not in marks]
+        if not counts.keys() - marks <= set(map(plain_label, given or stored)):
+            labels = [plain_label(item.label) for item in items]
+            check_classes(labels, [item.texts[0] for item in items], [item.place for item in items])
+        classes = {label: count for label, count in counts.most_common() if label not in marks}
+        logger.info("%s: %d examples in %d classes: %.500r", path, len(items), len(classes), classes)
+        return items
+
+    def for_training(self, items: Sequence[Labelled], held_out: Sequence[Labelled] = ()) -> Self:
+        return super().for_training(items)._with_prompt(items[0], self.config.data.train[0].path)
 
     def head(self, items: Sequence[Labelled]) -> dict[str, Any]:
         """Classes that are set, or that the model already has, are kept; otherwise they are those of the file."""
         labels, stored = self.config.model.labels, self.saved.config.labels
         if not labels and stored and all(self._index(item.label, stored) is not None for item in items):
             labels = stored
-        found = {_plain(item.label): item.label for item in reversed(items)}
+        found = {plain_label(item.label): item.label for item in reversed(items)}
         labels = labels or tuple(found[key] for key in sorted(found, key=lambda key: (len(key) * key.isdigit(), key)))
         if not 2 <= len(labels) <= _MOST_CLASSES:
-            raise UserError(f"{items[0].file} has {len(labels):,} distinct labels. Is task.target the right column?")
+            path = self.config.data.train[0].path
+            raise UserError(f"{path} has {len(labels):,} distinct labels. Is task.target the right column?")
         return {"head": "lm" if self._text_to_text else "classify", "labels": labels}
 
     def for_scoring(self, items: Sequence[Labelled]) -> Self:
         """A model with classes keeps them. One that writes its labels as text may have none, and takes the file's."""
         stored = self.saved.config
-        if not stored.labels:
+        if not stored.labels or (self._text_to_text and self.config.model.labels):
             return self.for_training(items)
-        return replace(self, config=self.config.changed(model={"head": stored.head, "labels": stored.labels}))
+        task = replace(self, config=self.config.changed(model={"head": stored.head, "labels": stored.labels}))
+        # A fine-tuned run keeps the prompt that it was trained with.
+        return task._with_prompt(items[0], (self.saved.run_config or self.config).data.train[0].path)
 
     def check(self, items: Sequence[Labelled]) -> None:
         for item in items:
@@ -156,8 +200,8 @@ class ClassifyTask(Task[Labelled]):
     @staticmethod
     def _index(label: str, labels: Sequence[str]) -> int | None:
         """A number also stands for the class at that place, as GLUE's files have it."""
-        plain = _plain(label)
-        known = [_plain(name) for name in labels]
+        plain = plain_label(label)
+        known = [plain_label(name) for name in labels]
         if plain in known:
             return known.index(plain)
         return (
@@ -170,24 +214,32 @@ class ClassifyTask(Task[Labelled]):
         index = self._index(item.label, self.config.model.labels)
         if index is None:
             raise BadRecord(
-                f"{item.file}, line {item.line}: the label '{item.label:.80}' is unknown. "
+                f"{item.place}: the label '{item.label:.80}' is unknown. "
                 f"{did_you_mean(item.label, self.config.model.labels)}"
             )
         return index
 
-    def _glue(self, item: Labelled) -> _GluePrompt | None:
-        """The prompt of the GLUE task whose columns and labels the item has, unless the user gave a prefix."""
-        if item.glue is None or self.settings.prefix is not None:
-            return None
-        glue = _GLUE[item.glue]
-        same_labels = set(map(_plain, self.config.model.labels)) == set(glue.words)
-        return glue if same_labels and glue.template.count("{}") == len(item.texts) else None
+    def _with_prompt(self, item: Labelled, path: str) -> Self:
+        """Many files have columns like a GLUE task's. Its prompt is given only if they, or the path, say that task."""
+        if not self._text_to_text or item.glue is None or self.settings.prefix is not None:
+            return self
+        prompt, labels = _GLUE[item.glue], set(map(plain_label, self.config.model.labels))
+        if labels != set(prompt.words) or prompt.template.count("{}") != len(item.texts):
+            return self
+        names = (Path(path).parent.name, Path(path).name.partition(".")[0])
+        if item.column in _ONLY_IN_GLUE or item.glue in (re.sub("[-_]", "", name.lower()) for name in names):
+            logger.info("Using T5's prompt and words for %s: %r, %s.", item.glue, *prompt)
+            return replace(self, prompt=prompt)
+        logger.warning(
+            "Using no prompt. If %s is GLUE's %s, keep it in a folder of that name for T5's.", path, item.glue
+        )
+        return self
 
     def _encoded(self, item: Labelled) -> list[Any]:
         """The item's texts as tokens, or as words for a model that reads those. Text to text joins a pair."""
         texts = list(item.texts)
-        if self._text_to_text and (glue := self._glue(item)):
-            texts = [glue.template.format(*texts)]
+        if self.prompt and self.prompt.template.count("{}") == len(texts):
+            texts = [self.prompt.template.format(*texts)]
         elif self._text_to_text and len(texts) == 2:
             texts = ["sentence1: {} sentence2: {}".format(*texts)]
         texts[0] = (self.settings.prefix or "") + texts[0]
@@ -205,7 +257,7 @@ class ClassifyTask(Task[Labelled]):
         row = apply_template(model, vocabulary, *texts)
         if not self._text_to_text:
             return Example(row.tokens, np.array([row.summary]), np.array([label]), hidden=False)
-        name, glue = model.labels[label], self._glue(item)
-        (word,) = self.encode([glue.words[_plain(name)] if glue else name])
+        name = model.labels[label]
+        (word,) = self.encode([self.prompt.words[plain_label(name)] if self.prompt else name])
         start, end = vocabulary.need("pad", "Text to text"), vocabulary.need("eos", "Text to text")
         return encoder_decoder(row.tokens.ids, np.append(word, end), start, hidden=False)

@@ -1,5 +1,6 @@
 """Extractive question answering, with windows that slide over long passages."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -19,6 +20,8 @@ from maskwork.models import get_model_spec
 from maskwork.tasks.base import Files, Task
 from maskwork.tasks.scores import answer_scores, is_chinese
 from maskwork.tasks.squad import Question, read_questions
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,11 @@ class QATask(Task[Question]):
         return {"head": head, "labels": ()}
 
     def examples(self, items: Sequence[Question]) -> tuple[int, MakeExample]:
-        windows = [window for question in items for window in self.windows(question)]
+        # An answer that is not in the passage gives no span to learn, and is not "no answer" either.
+        usable = [question for question in items if not question.answers or question.answers[0].start >= 0]
+        if left_out := len(items) - len(usable):
+            logger.warning("Not training on %d questions, none of whose answers is in its passage.", left_out)
+        windows = [window for question in usable for window in self.windows(question)]
 
         def example(index: int, rng: np.random.Generator) -> Example:
             window = windows[index]
@@ -177,7 +184,7 @@ class QATask(Task[Question]):
 
 def _answer_tokens(question: Question, offsets: Integers) -> tuple[int, int] | None:
     """The first and the last of the passage's tokens that overlap the question's first answer."""
-    if not question.answers:
+    if not question.answers or question.answers[0].start < 0:
         return None
     text, start = question.answers[0]
     first, end = start + len(text) - len(text.lstrip()), start + len(text.rstrip())

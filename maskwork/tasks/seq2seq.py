@@ -1,5 +1,6 @@
 """Writing one text from another: translation, summaries, paraphrase, answers, dialogue."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,16 +9,21 @@ import numpy as np
 
 from maskwork.batch import Example, Integers
 from maskwork.data_pipeline.loader.sources import MakeExample
-from maskwork.data_pipeline.readers import fields_of, read_lines, read_records
+from maskwork.data_pipeline.readers import Record, fields_of, read_lines, read_records
+from maskwork.data_pipeline.readers.record import is_null
 from maskwork.errors import UserError
 from maskwork.inference.generation import Generator
 from maskwork.inference.predictor import Predictor
 from maskwork.objectives.cloze import Masker
 from maskwork.objectives.text_to_text import encoder_decoder, source_then_target
-from maskwork.tasks.base import Files, Task, find_field
+from maskwork.tasks.base import Files, Task, find_field, report_empty
 from maskwork.tasks.scores import generation_scores
 from maskwork.tasks.squad import read_questions
 
+logger = logging.getLogger(__name__)
+
+_INSTRUCTION = ("instruction", "input", "context")
+"""In Alpaca's files and their like, these together are the source."""
 _INPUTS = ("source", "input", "document", "article", "src", "dialogue", "history", "prompt", "text")
 _TARGETS = ("target", "summary", "output", "tgt", "highlights", "headline", "response", "completion", "title")
 
@@ -29,10 +35,21 @@ class TextPair:
     source: str
     targets: tuple[str, ...]
     """Training takes the first; scores take all."""
+    id: int
+    """Its number in the file, counting those without a target."""
 
     def __repr__(self) -> str:
         """The spelling that the fingerprints of stored runs were made from."""
         return f"Pair(source={self.source!r}, targets={self.targets!r})"
+
+
+def _targets(record: Record, field: str) -> tuple[str, ...]:
+    """A record's references, without those that are empty or missing."""
+    if "{" in field:
+        texts = [record.text(field)]
+    else:
+        texts = [record.as_text(value, field) for value in record.items(field) if not is_null(value)]
+    return tuple(text for text in texts if text.strip())
 
 
 class Seq2seqTask(Task[TextPair]):
@@ -43,25 +60,46 @@ class Seq2seqTask(Task[TextPair]):
     best_score = "rougeL"
 
     def read(self, files: Files) -> list[TextPair]:
-        if files.targets:
-            return self._line_aligned(files.path, files.targets)
-        source, target, pairs = self.settings.input, self.settings.target, []
-        for record in read_records(files.path, self.options, [*fields_of(source or ""), *_INPUTS, *_TARGETS]):
-            if not source and record.first_of(("paragraphs", "qas")):
-                questions = read_questions(files.path, self.options)
-                return [
-                    TextPair(
-                        f"question: {q.text} context: {q.context}", tuple(answer.text for answer in q.answers) or ("",)
-                    )
-                    for q in questions
-                ]
-            source = source or find_field(record, _INPUTS, "input")
-            target = target or find_field(record, _TARGETS, "target")
-            targets = [record.text(target)] if "{" in target else record.texts(target)
-            if not targets:
-                raise record.bad(f"its '{target}' is an empty list.")
-            pairs.append(TextPair(record.text(source), tuple(targets)))
+        pairs = self._line_aligned(files.path, files.targets) if files.targets else self._from_records(files.path)
+        report_empty(files.path, [not pair.source.strip() for pair in pairs], "input")
+        logger.info("%s: %d examples.", files.path, len(pairs))
         return pairs
+
+    def _from_records(self, path: str) -> list[TextPair]:
+        settings, pairs, fields = self.settings, list[TextPair](), list[str]()
+        expected = [*fields_of(settings.input, settings.target), *_INPUTS, *_TARGETS]
+        for number, record in enumerate(read_records(path, self.options, expected), start=1):
+            if not fields and not settings.input and record.first_of(("paragraphs", "qas")):
+                return self._from_questions(path)
+            if not fields:
+                fields = self._fields(record)
+                logger.info("%s: the input and the target are in %s.", path, record.describe(fields))
+            *inputs, target = fields
+            is_instruction = not settings.input and inputs[0] == "instruction"
+            source = record.paragraphs(_INSTRUCTION) if is_instruction else record.text(inputs[0])
+            pairs.append(TextPair(source, _targets(record, target), number))
+        if left_out := [pair.id for pair in pairs if not pair.targets]:
+            if len(left_out) == len(pairs):
+                raise UserError(f"{path}: every example's target is empty. Name the right field with task.target=.")
+            logger.warning(
+                "%s: leaving out %d of %d examples, which have no target; the first is number %d.",
+                *(path, len(left_out), len(pairs), left_out[0]),
+            )
+        return [pair for pair in pairs if pair.targets]
+
+    def _fields(self, record: Record) -> list[str]:
+        """The fields of the source, and then that of the target."""
+        if not self.settings.input and record.first_of(["instruction"]):
+            inputs = [name for name in _INSTRUCTION if record.first_of([name])]
+        else:
+            inputs = [self.settings.input or find_field(record, _INPUTS, "input")]
+        return [*inputs, self.settings.target or find_field(record, _TARGETS, "target")]
+
+    def _from_questions(self, path: str) -> list[TextPair]:
+        return [
+            TextPair(f"question: {q.text} context: {q.context}", tuple(answer.text for answer in q.answers) or ("",), n)
+            for n, q in enumerate(read_questions(path, self.options), start=1)
+        ]
 
     def _line_aligned(self, *paths: str) -> list[TextPair]:
         sources, targets = sides = [list(read_lines(path, self.settings.encoding)) for path in paths]
@@ -70,11 +108,9 @@ class Seq2seqTask(Task[TextPair]):
             raise extra[0].bad(
                 f"it has no partner: {paths[0]} has {len(sources):,} lines, and {paths[1]} has {len(targets):,}."
             )
-        return [
-            TextPair(a.values, (b.values,))
-            for a, b in zip(sources, targets, strict=False)
-            if a.values.strip() or b.values.strip()
-        ]
+        lines = [(a.values, b.values) for a, b in zip(sources, targets, strict=False) if (a.values + b.values).strip()]
+        report_empty(paths[1], [not target.strip() for _, target in lines], "target")
+        return [TextPair(source, (target,), number) for number, (source, target) in enumerate(lines, start=1)]
 
     def head(self, items: Sequence[TextPair]) -> dict[str, Any]:
         return {"head": "lm", "labels": ()}

@@ -1,25 +1,25 @@
 """Questions on passages: SQuAD's layout, its looser cousins, and flat tables."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from maskwork.data_pipeline.readers import ReadOptions, Record, read_lines, read_records
+from maskwork.data_pipeline.readers import ReadOptions, Record, read_records
+from maskwork.data_pipeline.readers.record import is_null
 from maskwork.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_NO_OFFSET = ("", "-1", "-1.0", "none", "null", "nan")
+_NO_OFFSET = ("", "-1", "-1.0", "na", "none", "null", "nan")
 
 
 class Answer(NamedTuple):
     text: str
     start: int
+    """-1 if the passage does not have the text. Such answers come last."""
 
 
 @dataclass(frozen=True)
@@ -33,22 +33,35 @@ class Question:
 
 
 def read_questions(path: str, options: ReadOptions) -> list[Question]:
-    questions, moved = list[Question](), 0
+    questions, moved, absent = list[Question](), 0, list[str]()
     for record in read_records(path, options, ("question", "context")):
         for title, context, entry in _entries(record):
-            text = entry.text("question")
-            given = _given_answers(entry)
+            if not questions:
+                logger.info("%s: the questions and answers are in %s.", path, ["question", _answers_field(entry)])
             name = entry.text("id") if entry.first_of(["id"]) else str(len(questions) + 1)
-            answers = tuple(_locate(answer, _offset(start) or 0, context, entry, name) for answer, start in given)
-            moved += any(
-                start.lower() not in _NO_OFFSET and _offset(start) != answer.start
-                for answer, (_, start) in zip(answers, given, strict=True)
-            )
-            questions.append(Question(name, title, context, text, answers))
+            answers = []
+            for text, start in _given_answers(entry):
+                answers.append(answer := _locate(text, _offset(start) or 0, context))
+                if answer.start < 0:
+                    absent.append(f"{entry.place}: the answer {text!r:.100} to question {name} is not in its passage")
+                else:
+                    moved += start.lower() not in _NO_OFFSET and _offset(start) != answer.start
+            answers.sort(key=lambda answer: answer.start < 0)
+            questions.append(Question(name, title, context, entry.text("question"), tuple(answers)))
+    if absent and len(absent) == sum(len(question.answers) for question in questions):
+        raise UserError(f"{absent[0]}, and neither is any other answer. Answers must be copied from their passages.")
+    if absent:
+        logger.warning(
+            "%s. There are %d such answers; they are scored against, but not trained on.", absent[0], len(absent)
+        )
     if moved:
         logger.warning(
             "%s: %d answers are not at their answer_start; using the nearest place that has their text.", path, moved
         )
+    if empty := sum(not (question.text.strip() and question.context.strip()) for question in questions):
+        logger.warning("%s: %d questions are empty, or have an empty passage.", path, empty)
+    unanswered = sum(not question.answers for question in questions)
+    logger.info("%s: %d questions, of which %d have no answer.", path, len(questions), unanswered)
     return questions
 
 
@@ -56,7 +69,7 @@ def _entries(record: Record) -> Iterator[tuple[str, str, Record]]:
     def inner(parent: Record, name: str) -> list[Record]:
         if not parent.first_of([name]):
             return [parent]
-        return [Record(item, record.file, record.line) for item in parent.items(name)]
+        return [record._replace(values=item) for item in parent.items(name)]
 
     for paragraph in inner(record, "paragraphs"):
         context = paragraph.text(paragraph.first_of(("context", "passage", "paragraph")) or "context")
@@ -64,12 +77,16 @@ def _entries(record: Record) -> Iterator[tuple[str, str, Record]]:
             yield record.text("title") if record.first_of(["title"]) else "", context, entry
 
 
+def _answers_field(entry: Record) -> str:
+    return entry.first_of(("answers", "answer", "answer_text")) or "answers"
+
+
 def _given_answers(entry: Record) -> list[tuple[str, str]]:
     """Each answer, with its offset as it is written."""
     if entry.first_of(["is_impossible"]) and entry.text("is_impossible").lower() in ("true", "1"):
         return []
-    name = entry.first_of(("answers", "answer", "answer_text")) or "answers"
-    if entry.all(name) in ([[]], [None]):
+    name = _answers_field(entry)
+    if all(map(is_null, entry.items(name))):
         return []
     nested = entry.first_of([f"{name}.text"])
     texts = entry.texts(nested or name)
@@ -84,24 +101,13 @@ def _offset(written: str) -> int | None:
     return int(number[1]) if number else None
 
 
-def _locate(text: str, start: int, context: str, entry: Record, name: str) -> Answer:
+def _locate(text: str, start: int, context: str) -> Answer:
+    """The place of the answer's text that is nearest to `start`."""
     for wanted in (text, text.strip()):
         before, after = context.rfind(wanted, 0, start + len(wanted)), context.find(wanted, start)
         if places := [place for place in (before, after) if place >= 0]:
             return Answer(wanted, min(places, key=lambda place: abs(place - start)))
-    raise Record(None, entry.file, _line_of(entry)).bad(
-        f"the answer {text!r:.100} to question {name} is not in its passage."
-    )
-
-
-def _line_of(entry: Record) -> int:
-    """A record's line is where its outermost value starts, which in SQuAD's layout is the file's first."""
-    spellings = {json.dumps(entry.text("question"), ensure_ascii=escaped) for escaped in (False, True)}
-    with suppress(UserError):
-        for line in read_lines(entry.file) if ".json" in entry.file else ():
-            if line.line >= entry.line and any(spelling in line.values for spelling in spellings):
-                return line.line
-    return entry.line
+    return Answer(text, -1)
 
 
 def in_squad_layout(questions: Sequence[Question]) -> dict[str, Any]:

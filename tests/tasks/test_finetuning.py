@@ -157,7 +157,7 @@ SQUAD = {
                 {
                     "context": "It is red.",
                     "qas": [
-                        {"question": "Fine?", "answer": "red"},
+                        {"question": "Fine?", "answers": []},
                         {"id": "x7", "question": "Which?", "answers": [{"text": "blue", "answer_start": 6}]},
                     ],
                 }
@@ -187,7 +187,7 @@ SQUAD = {
             "qa",
             "a.json",
             json.dumps(SQUAD, indent=1),
-            "a.json, line 14: the answer 'blue' to question x7 is not in its passage",
+            "a.json, record 1: the answer 'blue' to question x7 is not in its passage",
         ),
         ("seq2seq", "a.txt", "one\ntwo\nthree\n", "a.txt, line 3: it has no partner"),
     ],

@@ -36,7 +36,8 @@ class SupervisedSet:
             raise UserError(f"{source.path}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`.")
         self.start = context.vocabulary.need("pad", "A supervised source")
         self.eos = context.vocabulary.need("eos", "A supervised source")
-        records = list(read_records(source.path, ReadOptions(), fields_of(source.input, source.target)))
+        fields = (source.input, source.target)
+        records = list(read_records(source.path, ReadOptions(), fields_of(*fields)))
         if len(records) < 2:
             raise UserError(
                 f"{source.path} has {len(records)} records; one to train on and one to hold out are the least."
@@ -45,6 +46,9 @@ class SupervisedSet:
         self.targets = encode(tokenizer, [record.text(source.target) for record in records])
         self.max_len = context.length - 1
         self.fingerprint = digest_of(self.inputs, self.targets)
+        logger.info("%s: %d examples, from %s.", source.path, len(records), records[0].describe(fields))
+        if empty := sum(not all(record.text(field).strip() for field in fields) for record in records):
+            logger.warning("%s: %d of %d examples have an empty input or target.", source.path, empty, len(records))
         if cut := sum(max(map(len, pair)) > self.max_len for pair in zip(self.inputs, self.targets, strict=True)):
             logger.warning("%s: %d of %d examples are truncated to data.seq_len.", source.path, cut, len(records))
 

@@ -130,7 +130,7 @@ def _text_fields(record: Record, kind: str, options: ReadOptions) -> list[str]:
         chosen = [path for path in ranks if ranks[path] == min(ranks.values())] or strings * (kind != "table")
         if len(chosen) != 1:
             raise record.bad(f"which field holds the text is not plain. Name it with --text-field: {strings!s:.300}.")
-    others = [path for path in strings if plain_name(path) not in map(plain_name, fields_of(*chosen))]
-    what = f"the text is in {chosen}" + f", and not in {others!s:.300}" * bool(others)
-    options.say(f"Reading {record.file} and its like as {kind}: {what}.", about=f"{kind} {chosen}")
+    options.say(
+        f"Reading {record.file} and its like as {kind}, from {record.describe(chosen)}.", about=f"{kind} {chosen}"
+    )
     return chosen

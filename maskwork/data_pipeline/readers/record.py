@@ -73,6 +73,15 @@ class Record(NamedTuple):
         """Every path with its value, looking at the first item of each list."""
         return dict(_leaves(self.values, ""))
 
+    def describe(self, used: Sequence[str]) -> str:
+        """For the log: the fields that are used, and the other fields of text."""
+        names = set(map(plain_name, fields_of(*used)))
+        numbered = enumerate(self.fields().items(), start=1)
+        others = [
+            path for n, (path, value) in numbered if isinstance(value, str) and not names & {plain_name(path), str(n)}
+        ]
+        return f"{list(used)}" + f", and not {others!s:.300}" * bool(others)
+
     def first_of(self, names: Sequence[str]) -> str | None:
         """The first of these fields that the record has."""
         return next((name for name in names if list(_follow(self.values, name))), None)

@@ -372,7 +372,7 @@ def test_an_instruction_stays_with_its_answer(tmp_path):
 def test_the_log_says_what_was_read_and_a_missing_value_is_no_text(tmp_path, cli):
     path = saved(tmp_path, "a.csv", "Export\ntitle,body\nA,one\nB,NA\nC,\nD,#N/A\nE,two\n")
     result = cli("data", "prepare", path, "--out", tmp_path / "out", "--vocab-size", 400)
-    for said in ("'Export' for a title", "as table", "in ['body'], and not in ['title']", "3 documents without text"):
+    for said in ("'Export' for a title", "as table", "from ['body'], and not ['title']", "3 documents without text"):
         assert result.err.count(said) == 1, said
     assert cli("data", "dump", tmp_path / "out").out == '{"text": "one"}\n{"text": "two"}\n'
 
