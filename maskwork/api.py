@@ -14,7 +14,7 @@ from maskwork.distributed.context import init_distributed
 from maskwork.distributed.devices import choose_device
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
-from maskwork.inference.generation import Generator
+from maskwork.inference.generation import Generator, warn_of_own_settings
 from maskwork.inference.predictor import Predictor, load_predictor
 from maskwork.training.run import Summary, pretrain
 
@@ -48,7 +48,9 @@ class Pretrained:
     ) -> list[str]:
         """What the model writes after each text. `decoding` takes the keys of `task.decoding`, such as `beams`."""
         saved = self._saved
-        generator = Generator(saved.config, saved.bundle, validate(DecodingConfig, decoding), rows, seed, cache)
+        settings = validate(DecodingConfig, decoding)
+        generator = Generator(saved.config, saved.bundle, settings, rows, seed, cache, saved.stop_ids)
+        warn_of_own_settings(saved, settings)
         task = saved.run_config.task if saved.run_config else None
         prefix = task.prefix if task and task.prefix else ""
         texts = [texts] if isinstance(texts, str) else texts

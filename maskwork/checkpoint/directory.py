@@ -7,7 +7,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from maskwork.checkpoint.format import MANIFEST, Checkpoint, CheckpointManifest, manifest_text
+from maskwork.checkpoint.format import MANIFEST, Checkpoint, CheckpointGone, CheckpointManifest, manifest_text
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.files import make_durable, write_atomically
@@ -75,7 +75,7 @@ class CheckpointDir:
         """What is wrong with this rank's share of a checkpoint's files, if anything."""
         try:
             Checkpoint(self.path(step)).verify(collective.rank, collective.size)
-        except NewerFormat:
+        except (NewerFormat, CheckpointGone):
             raise
         except UserError as error:
             return str(error)

@@ -1,19 +1,21 @@
 """Exporting: a model written as other programs expect it, a tensor at a time."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, processors
 from torch import Tensor
 
+from maskwork.checkpoint.format import save_tensors
 from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import read_whole
+from maskwork.data_pipeline.tokenizer.roles import roles_of
 from maskwork.errors import UserError, require
 from maskwork.io.files import make_folder, refuse_to_overwrite
 from maskwork.models import get_model_spec
@@ -40,10 +42,8 @@ def export_model(saved: SavedModel, out: Path) -> None:
 
 def _hf_state_dict(saved: SavedModel) -> Iterator[tuple[str, Tensor]]:
     """The model's tensors under the other program's names, each read when it is asked for."""
-    config = saved.config
-    unused_pooler = config.head == "qa" or (config.head == "lm" and not config.next_sentence)
-    for entry in adapter_for(config).entries(config):
-        if entry.names[0] in saved.specs and not (unused_pooler and entry.names[0].startswith("pooler.")):
+    for entry in adapter_for(saved.config).entries(saved.config):
+        if entry.names[0] in saved.specs:
             yield entry.hf_name, entry.to_hf([read_whole(saved.weights, saved.specs[name]) for name in entry.names])
 
 
@@ -61,31 +61,48 @@ def _write_hdf5(saved: SavedModel, out: Path) -> None:
 
 
 def _write_transformers(saved: SavedModel, out: Path) -> None:
-    config, adapter = saved.config, adapter_for(saved.config)
-    named = dict(saved.bundle.vocabulary.named)
-    if "eos" in named:
-        named.setdefault("pad", named["eos"])  # GPT-2 has none, and could not make batches.
-    hf_config = {"model_type": adapter.model_type, "architectures": [adapter.class_name(config)], "dtype": "float32"}
-    options = adapter.to_hf_config(config) | adapter.token_ids(named)
+    config, adapter, conventions = saved.config, adapter_for(saved.config), saved.bundle.conventions
+    # A model that was only imported leaves as it came. One that was trained here has learned our end token.
+    untouched = conventions is not None and saved.run_config is None
+    named = {} if untouched else _roles(saved)
+    kind = {"model_type": adapter.model_type, "architectures": [adapter.class_name(config)], "dtype": "float32"}
+    hf_config = kind | adapter.to_hf_config(config) | saved.hf_options
+    if not untouched:
+        own = conventions.token_ids if conventions else {}
+        hf_config |= adapter.token_ids(named) | {key: ids for key, ids in own.items() if ids is not None}
     if config.labels:
-        options["id2label"] = dict(enumerate(config.labels))
-        options["label2id"] = {label: index for index, label in enumerate(config.labels)}
-    _write_json(out / "config.json", hf_config | options)
+        hf_config["id2label"] = dict(enumerate(config.labels))
+        hf_config["label2id"] = {label: index for index, label in enumerate(config.labels)}
+    _write_json(out / "config.json", hf_config)
+    if config.head == "lm" and get_model_spec(config.family).decoding and (generation := saved.generation_config):
+        _write_json(out / "generation_config.json", generation)
     _write_tokenizer(saved, named, out)
     _write_shards(_hf_state_dict(saved), out)
 
 
+def _roles(saved: SavedModel) -> dict[str, int]:
+    """The ids of special tokens by role, with the stand-ins that a model which writes text was trained with."""
+    named = roles_of(saved.bundle.tokenizer)
+    if get_model_spec(saved.config.family).decoding in ("causal", "encoder_decoder"):
+        named |= saved.bundle.vocabulary.named
+    if "eos" in named:
+        named.setdefault("pad", named["eos"])  # GPT-2 has none, and could not make batches.
+    return named
+
+
 def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> None:
-    """A tokenizer that lays texts out in the family's rows. `named` has the special tokens' ids by role."""
-    config, spec = saved.config, get_model_spec(saved.config.family)
+    """A tokenizer that lays texts out in the model's rows. `named` has the special tokens' ids by role."""
+    config, spec, conventions = saved.config, get_model_spec(saved.config.family), saved.bundle.conventions
     tokenizer = Tokenizer.from_str(saved.bundle.tokenizer.to_str())
-    tokens = {role: str(tokenizer.id_to_token(index)) for role, index in named.items()}
-    try:
-        single, pair = (template.format(**tokens) for template in spec.template)
-    except KeyError as error:
-        raise UserError(f"The tokenizer of {saved.name} has no {error} token, which {config.family} needs.") from None
-    used = [(tokens[role], named[role]) for role in named if tokens[role] in pair]
-    tokenizer.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=used)
+    vocabulary, used = saved.bundle.vocabulary, dict[str, int]()
+
+    def spell(name: re.Match[str]) -> str:
+        index = vocabulary.need(name[1], f"A row of {config.family}")
+        used[token := str(tokenizer.id_to_token(index))] = index
+        return token
+
+    single, pair = (re.sub(r"{(\w+)}", spell, template) for template in vocabulary.template or spec.template)
+    tokenizer.post_processor = processors.TemplateProcessing(single, pair, list(used.items()))
     tokenizer.save(str(out / "tokenizer.json"))
     token_types = ["token_type_ids"] if adapter_for(config).token_types else []
     settings: dict[str, Any] = {
@@ -93,9 +110,10 @@ def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> Non
         "model_input_names": ["input_ids", *token_types, "attention_mask"],
         "padding_side": "left" if spec.cls_last else "right",
         "clean_up_tokenization_spaces": False,
-        **{f"{role}_token": token for role, token in tokens.items()},
+        **{f"{role}_token": tokenizer.id_to_token(index) for role, index in named.items()},
+        **(conventions.tokenizer_config if conventions else {}),
     }
-    if config.positions:
+    if config.positions and (saved.run_config or not conventions):
         settings["model_max_length"] = config.positions
     _write_json(out / "tokenizer_config.json", settings)
 
@@ -107,7 +125,7 @@ def _write_shards(tensors: Iterator[tuple[str, Tensor]], out: Path) -> None:
     total = 0
 
     def flush() -> None:
-        save_file(pending, out / f"{len(shards)}.partial", {"format": "pt"})
+        save_tensors(pending, out / f"{len(shards)}.partial", {"format": "pt"})
         shards.append(list(pending))
         pending.clear()
 

@@ -7,7 +7,9 @@ layout can load the checkpoint: see `Checkpoint.read`.
 
 import hashlib
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -27,6 +29,10 @@ MANIFEST = "manifest.json"
 
 ShardedStateDict = Mapping[tuple[str, Box], Tensor]
 """One rank's part of the state dict: values by tensor name, such as "weights/embedding.tokens", and box."""
+
+
+class CheckpointGone(UserError):
+    """A checkpoint was deleted while it was being read. That is no damage."""
 
 
 class TrainState(VersionedModel):
@@ -78,12 +84,21 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    """Write a safetensors file with the mode of any new file. The library by itself lets only the owner read it."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata)
+    with suppress(PermissionError):  # Some file systems have no modes.
+        path.chmod(mode)
+
+
 def write_rank_file(folder: Path, rank: int, state_dict: ShardedStateDict) -> RankFile:
     """Write a rank's part of a checkpoint to the disk, and describe it for the manifest."""
     path = folder / f"rank-{rank:05d}.safetensors"
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        save_file({_key(name, box): tensor for (name, box), tensor in state_dict.items()}, path)
+        save_tensors({_key(name, box): tensor for (name, box), tensor in state_dict.items()}, path)
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from error
     make_durable(path)
@@ -108,10 +123,8 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        try:
-            text = (folder / MANIFEST).read_bytes()
-        except OSError as error:
-            raise UserError(f"Cannot read {folder / MANIFEST}: {error.strerror}.") from error
+        with self._reading(MANIFEST) as path:
+            text = path.read_bytes()
         self.manifest = parse(CheckpointManifest, text, str(folder / MANIFEST), FORMAT_VERSION)
         values = json.loads(text)
         if values.pop("sha256", None) != _digest_of(values):
@@ -125,11 +138,24 @@ class Checkpoint:
     def verify(self, rank: int = 0, world_size: int = 1) -> None:
         """Check the hashes of this rank's share of the files."""
         for file in self.manifest.files[rank::world_size]:
-            path = self.folder / file.name
-            if not path.is_file():
-                raise UserError(f"{path} is missing.")
-            if _sha256(path) != file.sha256:
-                raise UserError(f"{path} is damaged: its hash is not the one recorded.")
+            with self._reading(file.name) as path:
+                if _sha256(path) != file.sha256:
+                    raise UserError(f"{path} is damaged: its hash is not the one recorded.")
+
+    @contextmanager
+    def _reading(self, file: str) -> Iterator[Path]:
+        """The path of one of its files. A run that is still going may delete them at any moment."""
+        path = self.folder / file
+        try:
+            yield path
+        except (OSError, RuntimeError, SafetensorError) as error:  # torch's mapping of a file raises RuntimeError
+            if not os.path.lexists(self.folder):
+                raise CheckpointGone(
+                    f"{self.folder} is gone: a run that is still going deletes its older checkpoints. Try again, or "
+                    "copy a checkpoint elsewhere, put the run's tokenizer.json into the copy, and name that."
+                ) from error
+            problem = "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read: {error}"
+            raise UserError(f"{path} {problem}.") from error
 
     def read(self, name: str, box: Box) -> Tensor:
         """Any box of a stored tensor, put together from the stored boxes that overlap it.
@@ -144,7 +170,7 @@ class Checkpoint:
             overlap = stored.overlap(box)
             if overlap.size:
                 # Opened for each read, so that the pages of a large file do not stay in this process.
-                with safe_open(self.folder / file, "pt") as tensors:
+                with self._reading(file) as path, safe_open(path, "pt") as tensors:
                     values = tensors.get_slice(_key(name, stored))[overlap.slices(within=stored)]
                     if out is None:
                         out = torch.empty(box.rows, box.columns, dtype=values.dtype)

@@ -4,22 +4,33 @@ import functools
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from maskwork.checkpoint.hf import ADAPTERS
-from maskwork.checkpoint.hf.adapter import StateDictAdapter
-from maskwork.checkpoint.hf.config import HFConfig
-from maskwork.checkpoint.hf.weight_files import WeightFiles, read_json
+from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter
+from maskwork.checkpoint.hf.config import BOOKKEEPING, INERT, LABELS, HFConfig
+from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.config import ModelSettings, validate
 from maskwork.errors import UserError
+from maskwork.io.files import read_json
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import build_model, resolve_model
 
 logger = logging.getLogger(__name__)
 
+HEAD_PARAMETERS = ("head.", "task.", "pooler.")
+"""What the names of parameters outside the backbone start with."""
+
 _CONFIG_FILES = ("config.json", "bert_config.json", "*options*.json")
+# Options of every architecture in transformers, each with the only value that is supported.
+_FIXED: dict[str, Any] = {
+    **dict.fromkeys(("is_decoder", "is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"), False),
+    "cross_attention_hidden_size": None,
+    "pruned_heads": {},
+}
 # What a bare backbone's file puts at the top level, where others have a prefix.
 _BACKBONE = re.compile(r"(embeddings|encoder|pooler|transformer\.layer|wte|wpe|h|ln_f|word_embedding|mask_emb|layer)\b")
 
@@ -31,16 +42,19 @@ class ImportedWeights:
         """`path` is a folder, or a weight file with the other files beside it."""
         self.folder = path.parent if path.is_file() else path
         found = [file for pattern in _CONFIG_FILES for file in sorted(self.folder.glob(pattern))]
-        hf_config = read_json(found[0]) if found else {}
+        hf_config = HFConfig(read_json(found[0]) if found else {})
         self.adapter = _choose_adapter(hf_config, path)
         self.tensors = WeightFiles(path)
         self.tensors.rename(self._standard_name)
         if not found and not any(name.startswith(self.adapter.prefix) for name in self.tensors.shapes):
             raise UserError(f"{self.folder} has no config.json, and its weights are not UniLM's.")
+        if (self.folder / "adapter_config.json").is_file():
+            raise UserError(f"{path} has a PEFT adapter, in adapter_config.json. Merge it into the weights first.")
         try:
-            settings = self.adapter.from_hf_config(hf_config, self.tensors)
-            self.config = resolve_model(validate(ModelSettings, settings, "model"), 1)
-        except (KeyError, TypeError) as error:
+            self.config = resolve_model(validate(ModelSettings, self._settings(hf_config), "model"), 1)
+            self.options = self._inert_options(hf_config)
+            """Options that change nothing here, for an export of these same weights to hand on."""
+        except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
             raise UserError(f"The configuration of {path} lacks or misstates {error}.") from error
         except UserError as error:
             raise UserError(f"{path} cannot be imported. {error}") from error
@@ -48,7 +62,7 @@ class ImportedWeights:
         entries = list(self.adapter.entries(self.config))
         self._entries = {name: entry for entry in entries for name in entry.names if name in self.specs}
         self._check_shapes()
-        self._check_unused({entry.hf_name for entry in entries})
+        self._check_unused(entries)
         # A rank reads the boxes of one parameter one after another.
         self._converted = functools.lru_cache(1)(self._convert)
 
@@ -58,6 +72,28 @@ class ImportedWeights:
     def _convert(self, name: str) -> Tensor:
         entry, shape = self._entries[name], self.specs[name].shape
         return entry.from_hf(self.tensors[entry.hf_name], shape)[name].reshape(shape[0], -1)
+
+    def _settings(self, hf_config: HFConfig) -> dict[str, Any]:
+        """The `model` settings. On the way, each tied tensor is checked against its original and dropped."""
+        hf_config.require(**_FIXED | self.adapter.fixed)
+        absent = [copy for copy in self.adapter.copies if copy not in self.tensors]
+        for copy, original in self.adapter.copies.items():
+            self.tensors.tie(copy, original)
+        settings = self.adapter.from_hf_config(hf_config, self.tensors)
+        untied = hf_config.get("tie_word_embeddings") is False
+        if untied and absent and settings.get("head") == "lm":
+            raise UserError(f"Its configuration has tie_word_embeddings=False, but its files lack {absent[0]}.")
+        return settings
+
+    def _inert_options(self, hf_config: HFConfig) -> dict[str, Any]:
+        """The options that the adapter did not read. Any that is not known to change nothing is refused."""
+        unread = {key: value for key, value in hf_config.unread().items() if key[:1] != "_" and key not in BOOKKEEPING}
+        if unknown := [key for key in unread if key not in INERT | LABELS | self.adapter.inert]:
+            raise UserError(
+                f"Its configuration has options that are unknown here: {', '.join(unknown)}. "
+                "If they do not change what the model computes, remove them in a copy of its folder."
+            )
+        return {key: value for key, value in unread.items() if self.config.labels or key not in LABELS}
 
     def _standard_name(self, hf_name: str) -> str:
         """The name that the adapter uses. Older files call a norm's tensors gamma and beta."""
@@ -72,7 +108,7 @@ class ImportedWeights:
         if missing := sorted({hf_names[name] for name in needed} - self.tensors.shapes.keys()):
             raise UserError(f"{self.tensors.path} lacks {len(missing)} tensors: {', '.join(missing[:5])}.")
         pooler = [name for name in hf_names if name.startswith("pooler.") and hf_names[name] in self.tensors]
-        if not pooler:
+        if len(pooler) < 2:  # A weight and a bias.
             return needed
         classifier = build_model(self.config.changed(head="classify", labels=("",))).params.specs
         return {name: classifier[name] for name in pooler} | needed
@@ -86,15 +122,22 @@ class ImportedWeights:
                     f"{self.tensors.path}: {entry.hf_name} is {found}, but the configuration implies {implied}."
                 )
 
-    def _check_unused(self, known: set[str]) -> None:
-        """Refuse unknown tensors in the backbone. Any others belong to a head, which a run can do without."""
-        path = self.tensors.path
-        unknown = [name for name in self.tensors.shapes if name not in known]
-        unknown = [name for name in unknown if not re.search(self.adapter.redundant, name)]
-        if any(name.startswith(self.adapter.prefix) for name in unknown):
+    def _check_unused(self, entries: list[Entry]) -> None:
+        """Refuse any tensor that is left over, unless it belongs to a known head, which a run can do without."""
+        path, adapter = self.tensors.path, self.adapter
+        used = {entry.hf_name for entry in self._entries.values()}
+        unused = [name for name in self.tensors.shapes if name not in used and not re.search(adapter.buffers, name)]
+        heads = {entry.hf_name for entry in entries if entry.names[0].startswith(HEAD_PARAMETERS)}
+        heads |= {f"{module}.{kind}" for module in adapter.other_heads for kind in ("weight", "bias")}
+        if unknown := [name for name in unused if name not in heads]:
             raise UserError(f"{path} has tensors that its architecture does not: {', '.join(unknown[:5])}.")
-        if unknown:
-            logger.warning("Not using the head of %s: %s.", path, ", ".join(unknown))
+        if unused:
+            logger.warning("Leaving out a head of %s, which cannot be used here: %s.", path, ", ".join(unused))
+        if adapter.head_tensors.get("classify") in unused:
+            logger.warning(
+                "That head counts as a classifier of whole texts only if config.json has %s as its `architectures`.",
+                adapter.hf_classes["classify"],
+            )
 
 
 def _choose_adapter(hf_config: HFConfig, path: Path) -> StateDictAdapter:

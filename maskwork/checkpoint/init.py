@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from maskwork.checkpoint.importing import HEAD_PARAMETERS
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import InitialWeights, read_whole
 from maskwork.config import ModelConfig
@@ -17,8 +18,6 @@ from maskwork.model_parallel.param_spec import Box, ParamSpec
 logger = logging.getLogger(__name__)
 
 _TOKENS, _SEGMENTS, _POSITIONS = "embedding.tokens", "embedding.segments", "embedding.positions"
-# The only parameters that may be missing from the model that a run starts from.
-_HEADS = ("head.", "task.", "pooler.")
 # The stored token type that each new one starts as. Only UniLM adds types: its one-way and source types start as
 # BERT's first, and its target type as the second.
 _SEGMENT_SOURCES = (0, 1, 0, 0, 0, 1)
@@ -32,7 +31,7 @@ class PretrainedWeights:
         self.initial = InitialWeights(specs, seed)
         new_classes = config.labels != saved.config.labels
         self.random = [name for name in specs if name not in saved.specs or (new_classes and "task.classes" in name)]
-        if lacking := [name for name in self.random if not name.startswith(_HEADS)]:
+        if lacking := [name for name in self.random if not name.startswith(HEAD_PARAMETERS)]:
             raise UserError(f"{saved.name} lacks {', '.join(lacking[:5])}.")
         if self.random:
             logger.warning("Not in %s, and so starting random: %s.", saved.name, ", ".join(self.random))
@@ -42,11 +41,11 @@ class PretrainedWeights:
             return self.initial.read(name, box)
         stored, wanted = self.saved.specs[name], self.specs[name]
         if stored.shape == wanted.shape:
-            return self.saved.weights.read(name, box)
+            return self.saved.read(name, box)
         if name not in (_SEGMENTS, _POSITIONS):
             raise UserError(f"{name} is {stored.shape} in {self.saved.name}, not {wanted.shape}.")
         sources = _SEGMENT_SOURCES if name == _SEGMENTS else range(wanted.shape[0])
-        values = read_whole(self.saved.weights, stored)
+        values = read_whole(self.saved, stored)
         # Rows past the stored ones start again from its first, so that positions are tiled.
         return values[[row % len(values) for row in sources]][box.slices()]
 

@@ -1,14 +1,16 @@
 """Any MODEL argument: a run, one of its checkpoints, an exported folder, a weight file or a Hugging Face name."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor
 
 from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import MANIFEST, Checkpoint, PrefixedReader
 from maskwork.checkpoint.hf import adapter_for
-from maskwork.checkpoint.hf.weight_files import read_json
 from maskwork.checkpoint.importing import ImportedWeights
 from maskwork.checkpoint.weights import Weights
 from maskwork.config import ModelConfig, Settings, validate
@@ -16,8 +18,9 @@ from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import has_tokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
+from maskwork.io.files import read_json
 from maskwork.io.hub import locate
-from maskwork.model_parallel.param_spec import ParamSpec
+from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import build_model, get_model_spec, resolve_model
 
 logger = logging.getLogger(__name__)
@@ -39,6 +42,18 @@ class SavedModel:
     """Where its tokenizer is."""
     run_config: Settings | None = None
     """The settings of the run that trained it. An import has none."""
+    hf_options: dict[str, Any] = field(default_factory=dict)
+    """An import's options that change nothing here. Its export hands them on."""
+
+    def read(self, name: str, box: Box) -> Tensor:
+        """As `weights.read`, for those who will compute with the values: one that is not finite is refused."""
+        values = self.weights.read(name, box)
+        if not values.isfinite().all():
+            raise UserError(
+                f"The weight {name} of {self.name} holds NaN or infinity, so no result would mean anything. "
+                "Use an earlier checkpoint, or another copy of the model."
+            )
+        return values
 
     @cached_property
     def bundle(self) -> TokenizerBundle:
@@ -50,15 +65,50 @@ class SavedModel:
         ):
             logger.info("%s has no tokenizer; using that of %s, as the published model does.", self.name, name)
             return TokenizerBundle.load(locate(name, weights=False))
+        if self.run_config and not self.has_tokenizer:
+            raise UserError(
+                f"{self.name} has no tokenizer. Copy tokenizer.json into {self.folder} from the run that wrote it, "
+                "with words.txt and conventions.json if the run has them."
+            )
         bundle = TokenizerBundle.load(self.folder)
+        if spec.encoder_decoder and not self.run_config:
+            _check_encoder_decoder(self.name, bundle)
         size, rows = bundle.vocabulary.size, self.config.vocab_size
         if size > rows and not spec.reads_words:
             raise UserError(f"The tokenizer of {self.name} has {size} entries, but the model only {rows}.")
         return bundle
 
     @property
+    def generation_config(self) -> dict[str, Any]:
+        """The generation settings of the published model that this one is, or began as, in transformers' words."""
+        settings = self.bundle.conventions.generation_config if self.bundle.conventions else {}
+        if settings and self.run_config and self.stop_ids != self.bundle.stop_ids:
+            return settings | {"eos_token_id": list(self.stop_ids)}
+        return settings
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens that end its output. Training here teaches the tokenizer's, whichever it was published with."""
+        stops, eos = self.bundle.stop_ids, self.bundle.vocabulary.named.get("eos")
+        return (*stops, eos) if self.run_config and eos is not None and eos not in stops else stops
+
+    @property
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.folder)
+
+
+def _check_encoder_decoder(name: str, bundle: TokenizerBundle) -> None:
+    """Every objective and task ends an input with the end token, and starts the decoder from padding."""
+    if not bundle.conventions:
+        return
+    pad, eos = (bundle.vocabulary.need(role, name) for role in ("pad", "eos"))
+    for options in (bundle.conventions.token_ids, bundle.conventions.generation_config):
+        if (start := options.get("decoder_start_token_id")) not in (None, pad):
+            raise UserError(f"{name} has decoder_start_token_id={start}; only its padding token, {pad}, is supported.")
+    if (template := bundle.conventions.template[0]) != f"$A:0 {{{eos}}}:0":
+        raise UserError(
+            f"The tokenizer of {name} has the template '{template}'; only a text and its end token will do."
+        )
 
 
 def open_model(name: str | Path, collective: Collective | None = None, family: str | None = None) -> SavedModel:
@@ -78,13 +128,13 @@ def open_model(name: str | Path, collective: Collective | None = None, family: s
             return _from_checkpoint(str(name), checkpoint, family)
         path = CheckpointDir(path).path(best)
     if (path / MANIFEST).is_file():
-        if (path / "tokenizer.json").is_file():
+        if (path / "tokenizer.json").is_file() and not any(path.glob("rank-*.safetensors")):
             raise UserError(f"{path} is a prepared corpus, not a model.")
         checkpoint = Checkpoint(path)
         collective.all_gather_result(lambda: checkpoint.verify(collective.rank, collective.size))
         return _from_checkpoint(str(name), checkpoint, family)
     imported = ImportedWeights(path)
-    return SavedModel(str(name), imported.config, imported.specs, imported, imported.folder)
+    return SavedModel(str(name), imported.config, imported.specs, imported, imported.folder, None, imported.options)
 
 
 def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> SavedModel:
@@ -98,5 +148,15 @@ def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> S
         )
     config = resolve_model(run_config.model.changed(init_from=None, word_vectors=None), run_config.data.seq_len)
     weights = PrefixedReader(checkpoint, "weights")
-    run_folder = checkpoint.folder.absolute().parent.parent
-    return SavedModel(name, config, build_model(config).params.specs, weights, run_folder, run_config)
+    return SavedModel(
+        name, config, build_model(config).params.specs, weights, _tokenizer_folder(checkpoint), run_config
+    )
+
+
+def _tokenizer_folder(checkpoint: Checkpoint) -> Path:
+    """A checkpoint's tokenizer is in its run's folder. One that was copied out of its run must hold its own."""
+    if not has_tokenizer(checkpoint.folder):
+        for folder in (checkpoint.folder.absolute(), checkpoint.folder.resolve()):
+            if folder.parent.name == "checkpoints" or (folder.parent.parent / "config.yaml").is_file():
+                return folder.parent.parent
+    return checkpoint.folder

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from maskwork.config.model import RUN_CHOICES
 from maskwork.config.run import Settings
 from maskwork.config.section import validate
 from maskwork.config.training import TrainConfig
@@ -39,6 +40,16 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Settings:
 def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> dict[str, Any]:
     """The keys and values of a file, a preset or a mapping, with the overrides applied but nothing validated."""
     values = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(str(source))
+    overrides = list(overrides)
+    is_preset = not isinstance(source, Mapping) and not Path(source).is_file()
+    model = _overridden(copy.deepcopy(values), overrides)["model"]
+    if is_preset and isinstance(model, dict) and model.get("init_from"):
+        # A preset's shape gives way to the saved model's. One that the user wrote must agree with it.
+        values["model"] = {key: value for key, value in values["model"].items() if key in ("family", *RUN_CHOICES)}
+    return _overridden(values, overrides)
+
+
+def _overridden(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not key or not equals:

@@ -19,6 +19,9 @@ from maskwork.errors import did_you_mean
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "tanh"]
 
+RUN_CHOICES = ("init_from", "word_vectors", "dropout", "memory", "negatives", "head", "labels")
+"""The keys of `model` that a saved model leaves to the run that starts from it."""
+
 
 class CharacterConfig(Section):
     """A word encoder: convolutions over characters, then highway layers."""

@@ -35,7 +35,9 @@ class DecodeAdapter:
     """Turns prompts and the outputs so far into a model's rows, and keeps its key-value cache in step."""
 
     special_tokens = 0
-    """Tokens that a row has besides the prompt and the output."""
+    """Tokens that it adds to a prompt."""
+    templated = False
+    """Whether its prompts come with the special tokens of the model's template."""
     provisional = 0
     """Trailing tokens of a pass that do not stay in the cache."""
     cacheable = True
@@ -43,12 +45,22 @@ class DecodeAdapter:
     keeps_prompt_end = False
     """Whether a prompt that is too long loses its beginning: a continuation needs the end, a summary the start."""
 
-    def __init__(self, predictor: Predictor, vocabulary: Vocabulary, prompts: Sequence[Integers], cached: bool) -> None:
+    def __init__(
+        self,
+        predictor: Predictor,
+        vocabulary: Vocabulary,
+        prompts: Sequence[Integers],
+        cached: bool,
+        stops: Sequence[int],
+    ) -> None:
+        """`stops` are the model's own end tokens, if it has others than the tokenizer's."""
         self.predictor, self.vocabulary, self.prompts = predictor, vocabulary, prompts
         self.cache = KeyValueCache() if cached and self.cacheable else None
         self._active: list[int] = []
         self._last_length = 0
-        self.stop = self.need(self.stop_token) if self.stop_token else None
+        if not stops or self.stop_token != "eos":
+            stops = [self.need(self.stop_token)] if self.stop_token else []
+        self.stops = frozenset(stops)
 
     def need(self, token: str) -> int:
         return self.vocabulary.need(token, f"Generating with {self.predictor.model.config.family}")
@@ -105,16 +117,17 @@ class EncoderDecoderAdapter(DecodeAdapter):
 
 
 class CausalAdapter(DecodeAdapter):
-    """The output continues the prompt, as in GPT. An empty prompt is the end of a document."""
+    """The output continues the prompt, as in GPT."""
 
+    templated = True
     keeps_prompt_end = True
 
     def full_row(self, prompt: Integers, output: tuple[int, ...]) -> Example:
-        ids = np.array([*(prompt if len(prompt) else [self.stop]), *output])
+        ids = np.array([*prompt, *output])
         return _predict_last(Tokens(ids, rank=np.arange(len(ids))))
 
     def uncached_part(self, prompt: Integers, output: tuple[int, ...]) -> Example:
-        place = np.array([max(1, len(prompt)) + len(output) - 1])
+        place = np.array([len(prompt) + len(output) - 1])
         return _predict_last(Tokens(np.array(output[-1:]), rank=place, position=place))
 
 
@@ -126,7 +139,7 @@ class MaskTokenAdapter(DecodeAdapter):
     stop_token = "sep"
 
     def full_row(self, prompt: Integers, output: tuple[int, ...]) -> Example:
-        source = [self.need("cls"), *prompt, self.stop]
+        source = [self.need("cls"), *prompt, self.need("sep")]
         return _predict_last(source_then_target(np.array([*source, *output, self.need("mask")]), len(source)))
 
     def uncached_part(self, prompt: Integers, output: tuple[int, ...]) -> Example:

@@ -38,7 +38,8 @@ def write_embeddings(
         with require("h5py", extra="elmo", purpose="maskwork embed").File(partial, "w") as file:
             for start in range(0, len(lines), size):
                 batch = encoded[start : start + size]
-                layers = _hidden_states(predictor, [example for example, _ in batch], memory).float().cpu().numpy()
+                states = _hidden_states(predictor, [example for example, _ in batch], memory)
+                layers = predictor.checked(states).float().cpu().numpy()
                 for row, (_, tokens) in enumerate(batch):
                     dataset = file.create_dataset(str(start + row), data=layers[:, row, first : first + len(tokens)])
                     dataset.attrs["tokens"] = json.dumps(tokens)

@@ -1,17 +1,48 @@
 """From texts to the texts that a model writes after them."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from maskwork.batch import Integers
+from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import DecodingConfig, ModelConfig
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.published import GENERATION_DEFAULTS, TOKEN_IDS
 from maskwork.errors import UserError
 from maskwork.inference.decoding import DECODE_ADAPTERS, DecodeAdapter
 from maskwork.inference.predictor import Predictor, map_in_batches
 from maskwork.inference.search import search
+from maskwork.inference.template import apply_template, num_special_tokens
 from maskwork.models.registry import families_where, get_model_spec
+
+logger = logging.getLogger(__name__)
+
+# Our names for those of transformers' generation settings that we have.
+_DECODING = {
+    "num_beams": "beams",
+    "no_repeat_ngram_size": "no_repeat_ngram",
+    **{key: key for key in ("max_new_tokens", "length_penalty", "early_stopping", "temperature", "top_k", "top_p")},
+}
+_NOT_SETTINGS = {*TOKEN_IDS, "transformers_version", "use_cache", "output_attentions", "output_hidden_states"}
+
+
+def warn_of_own_settings(saved: SavedModel, settings: DecodingConfig) -> None:
+    """Name the generation settings of a published model that this search does not follow."""
+    in_use = {key: getattr(settings, name) for key, name in _DECODING.items()} | {"do_sample": settings.temperature > 0}
+    differing = [
+        f"{key}={value!r}"
+        for key, value in saved.generation_config.items()
+        if key[:1] != "_" and key not in _NOT_SETTINGS
+        if value not in (None, GENERATION_DEFAULTS.get(key), in_use.get(key))
+    ]
+    if differing:
+        logger.warning(
+            "Not applying these generation settings of %s: %s. Here only the options that you give decide the search.",
+            saved.name,
+            ", ".join(differing),
+        )
 
 
 @dataclass(frozen=True)
@@ -24,6 +55,8 @@ class Generator:
     rows: int = 32
     seed: int = 0
     cached: bool = True
+    stops: tuple[int, ...] = ()
+    """The tokens that end an output; by default the tokenizer's."""
 
     def __post_init__(self) -> None:
         if self.settings.temperature and self.settings.beams > 1:
@@ -49,7 +82,9 @@ class Generator:
     @property
     def max_prompt_len(self) -> int:
         """What the output leaves of the model's positions. A model without a table of them has no limit."""
-        return (self.model.positions or sys.maxsize) - self.settings.max_new_tokens - self._adapter.special_tokens
+        adapter, vocabulary = self._adapter, self.bundle.vocabulary
+        added = num_special_tokens(self.model, vocabulary, 1) if adapter.templated else adapter.special_tokens
+        return (self.model.positions or sys.maxsize) - self.settings.max_new_tokens - added
 
     def generate(self, predictor: Predictor, prompts: Sequence[Integers]) -> list[str]:
         tokenizer, adapter, max_len = self.bundle.tokenizer, self._adapter, self.max_prompt_len
@@ -57,10 +92,14 @@ class Generator:
         for text in self.settings.repeatable:
             repeatable.update(tokenizer.encode(text).ids[-1:], tokenizer.encode(f" {text}").ids[-1:])
         prompts = [ids[-max_len:] if adapter.keeps_prompt_end else ids[:max_len] for ids in prompts]
+        vocabulary = self.bundle.vocabulary
+        if adapter.templated:
+            prompts = [apply_template(self.model, vocabulary, ids).tokens.ids for ids in prompts]
 
         def search_batch(indices: list[int]) -> list[tuple[int, ...]]:
-            model = adapter(predictor, self.bundle.vocabulary, [prompts[index] for index in indices], self.cached)
-            return search(model, [(self.seed, index) for index in indices], self.settings, repeatable)
+            model = adapter(predictor, vocabulary, [prompts[index] for index in indices], self.cached, self.stops)
+            outputs = search(model, [(self.seed, index) for index in indices], self.settings, repeatable)
+            return [ids[:-1] if ids[-1] in model.stops & vocabulary.special else ids for ids in outputs]
 
         outputs = map_in_batches(search_batch, range(len(prompts)), self.rows, lambda index: len(prompts[index]))
-        return [tokenizer.decode(list(tokens)) for tokens in outputs]
+        return [self.bundle.decode(tokens) for tokens in outputs]

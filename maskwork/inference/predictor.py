@@ -35,7 +35,7 @@ class Predictor:
     @torch.no_grad()
     def __call__(self, examples: Sequence[Example], **options: Any) -> Tensor:
         """What the model's head predicts. `options` are fields of `ForwardContext`."""
-        return self.model.predict(self.forward_context(examples, **options)).float()
+        return self.checked(self.model.predict(self.forward_context(examples, **options)).float())
 
     @torch.no_grad()
     def losses(self, examples: Sequence[Example]) -> Tensor:
@@ -43,13 +43,26 @@ class Predictor:
         entropies: Tensor = self.model(self.forward_context(examples)).terms["target"]
         return entropies
 
+    def checked(self, outputs: Tensor) -> Tensor:
+        """Refuse NaN, from which a search or an argmax would still make an answer."""
+        if outputs.isnan().any():
+            raise UserError(
+                f"The model computes NaN in {self.dtype}: its values overflow. "
+                "Use a wider train.precision, or an earlier checkpoint."
+            )
+        return outputs
+
     @property
     def dtype(self) -> torch.dtype:
         return next(self.model.parameters()).dtype
 
 
 def load_predictor(
-    saved: SavedModel, device: torch.device, dtype: torch.dtype = torch.float32, head: str | None = None
+    saved: SavedModel,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    head: str | None = None,
+    backend: str = "auto",
 ) -> Predictor:
     """The saved model on one device, frozen. `head` replaces the one that it was saved with."""
     model = build_model(saved.config.changed(head=head or saved.config.head))
@@ -57,8 +70,11 @@ def load_predictor(
         raise UserError(
             f"{saved.name} has no {', '.join(missing[:3])}: it is not trained for this. Use `maskwork finetune` first."
         )
-    ops.select_backends(device, dtype)
-    return Predictor(fill_model(model, saved.weights, device, dtype).requires_grad_(False), device)
+    problem = saved.hf_options.get("problem_type")
+    if model.config.head == "classify" and problem not in (None, "single_label_classification"):
+        raise UserError(f"{saved.name} has problem_type={problem!r}, so its outputs are not a choice of one class.")
+    ops.select_backends(device, dtype, backend)
+    return Predictor(fill_model(model, saved, device, dtype).requires_grad_(False), device)
 
 
 def map_in_batches(

@@ -24,7 +24,7 @@ class Hypothesis(NamedTuple):
 class NextTokenScorer(Protocol):
     """What a search needs of a model."""
 
-    stop: int | None
+    stops: frozenset[int]
 
     def logits(self, prompts: Sequence[int], hypotheses: Sequence[Hypothesis]) -> Tensor:
         """Of each hypothesis's next token. The prompts that go on have equally many hypotheses, in order."""
@@ -55,17 +55,17 @@ class _Beam:
     finished: list[Hypothesis] = field(default_factory=list)
     done: bool = False
 
-    def extend(self, candidates: list[Hypothesis], stop: int | None, settings: DecodingConfig) -> None:
+    def extend(self, candidates: list[Hypothesis], stops: Collection[int], settings: DecodingConfig) -> None:
         """Keep the best of the candidates, which are the live hypotheses with one token more."""
         candidates = _best_first(candidates)
         length, width = len(candidates[0].tokens), settings.beams
         at_limit = length == settings.max_new_tokens
         divisor = length_divisor(length, settings)
         for candidate in candidates[:width]:
-            if candidate.score > -math.inf and (at_limit or candidate.tokens[-1] == stop):
+            if candidate.score > -math.inf and (at_limit or candidate.tokens[-1] in stops):
                 self.finished.append(candidate._replace(score=candidate.score / divisor))
         self.finished = _best_first(self.finished)[:width]
-        self.live = [candidate for candidate in candidates if candidate.tokens[-1] != stop][:width]
+        self.live = [candidate for candidate in candidates if candidate.tokens[-1] not in stops][:width]
         # Impossible hypotheses fill the beam, so that every prompt has as many rows.
         self.live += [candidates[0]._replace(score=-math.inf)] * (width - len(self.live))
         best_live = self.live[0].score / divisor
@@ -77,7 +77,7 @@ class _Beam:
 def search(
     model: NextTokenScorer, keys: Sequence[object], settings: DecodingConfig, repeatable: Collection[int] = ()
 ) -> list[tuple[int, ...]]:
-    """The best output for each prompt, without its stop token. A prompt's key seeds its sampling."""
+    """The best output for each prompt, with its stop token. A prompt's key seeds its sampling."""
     beams = [_Beam([Hypothesis(0.0, ())]) for _ in keys]
     while active := [prompt for prompt, beam in enumerate(beams) if not beam.done]:
         rows = [hypothesis for prompt in active for hypothesis in beams[prompt].live]
@@ -89,8 +89,8 @@ def search(
             draws = [uniform("sample", keys[prompt], len(rows[0].tokens)) for prompt in active]
             top_scores, top_tokens = _sample(scores, draws, settings)
         else:
-            # Twice the width, so that enough go on even if every beam's best choice is to stop.
-            top_scores, top_tokens = scores.topk(min(2 * settings.beams, scores.shape[1]))
+            # So many that enough go on even if every beam's best choices are to stop.
+            top_scores, top_tokens = scores.topk(min(max(2, 1 + len(model.stops)) * settings.beams, scores.shape[1]))
         candidates: dict[int, list[Hypothesis]] = {prompt: [] for prompt in active}
         rows_per_prompt = len(rows) // len(active)
         for row, (parent, gains, tokens) in enumerate(zip(rows, top_scores.tolist(), top_tokens.tolist(), strict=True)):
@@ -98,9 +98,8 @@ def search(
                 candidate = Hypothesis(parent.score + gain, (*parent.tokens, token), row)
                 candidates[active[row // rows_per_prompt]].append(candidate)
         for prompt in active:
-            beams[prompt].extend(candidates[prompt], model.stop, settings)
-    outputs = [(beam.finished or beam.live)[0].tokens for beam in beams]
-    return [output[:-1] if output[-1] == model.stop else output for output in outputs]
+            beams[prompt].extend(candidates[prompt], model.stops, settings)
+    return [(beam.finished or beam.live)[0].tokens for beam in beams]
 
 
 def _sample(scores: Tensor, draws: list[float], settings: DecodingConfig) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""One text or two as a row, between the special tokens that the family's template names."""
+"""One text or two as a row, between the special tokens that the model's template names."""
 
 import re
 from collections.abc import Sequence
@@ -31,11 +31,8 @@ class TemplatedRow(NamedTuple):
 def apply_template(config: ModelConfig, vocabulary: Vocabulary, *texts: Integers) -> TemplatedRow:
     spec = get_model_spec(config.family)
     ids, segments, starts = list[int](), list[int](), list[int]()
-    summary = None
-    for piece in spec.template[len(texts) - 1].split():
+    for piece in (vocabulary.template or spec.template)[len(texts) - 1].split():
         name, _, segment = piece.partition(":")
-        if name == "{cls}":
-            summary = len(ids)
         if name.startswith("$"):
             added = texts[len(starts)].tolist()
             starts.append(len(ids))
@@ -44,15 +41,17 @@ def apply_template(config: ModelConfig, vocabulary: Vocabulary, *texts: Integers
         ids += added
         segments += [int(segment or 0)] * len(added)
     if not ids:
-        ids, segments = [vocabulary.need("eos", "An empty text")], [0]
+        ids, segments = [vocabulary.need("bos" if "bos" in vocabulary.named else "eos", "An empty text")], [0]
     tokens = Tokens(np.array(ids), rank=np.arange(len(ids)) if spec.causal else 0, segment=np.array(segments))
-    return TemplatedRow(tokens, len(ids) - 1 if summary is None else summary, starts)
+    summary = 0 if spec.template[0].startswith("{cls}") else len(ids) - 1
+    while spec.causal and summary and ids[summary] == vocabulary.named.get("pad"):
+        summary -= 1  # As in transformers, where an end token that is also the padding counts as padding.
+    return TemplatedRow(tokens, summary, starts)
 
 
-def num_special_tokens(config: ModelConfig, num_texts: int) -> int:
-    """How many tokens a row has besides its texts."""
-    spec = get_model_spec(config.family)
-    return 2 * num_texts if spec.reads_words else spec.template[num_texts - 1].count("{")
+def num_special_tokens(config: ModelConfig, vocabulary: Vocabulary, num_texts: int) -> int:
+    """How many tokens a row of `apply_template` has besides its texts."""
+    return (vocabulary.template or get_model_spec(config.family).template)[num_texts - 1].count("{")
 
 
 def truncate(texts: Sequence[TokensOrWords], max_len: int) -> list[TokensOrWords]:

@@ -1,11 +1,23 @@
 """Writing files so that a crash, or a second job, cannot spoil them."""
 
 import fcntl
+import json
 import os
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from maskwork.errors import UserError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file."""
+    try:
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return values
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -6,7 +6,11 @@ from pathlib import Path
 
 from maskwork.errors import UserError
 
-_DESCRIPTIONS = ["config.json", "options.json", "tokenizer*.json", "vocab.*", "merges.txt", "spiece.model"]
+_DESCRIPTIONS = [
+    *("config.json", "generation_config.json", "adapter_config.json", "options.json"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    *("vocab.*", "merges.txt", "*.model"),
+]
 # In order of preference.
 _WEIGHTS = (
     ["model*.safetensors", "model.safetensors.index.json"],

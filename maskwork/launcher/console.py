@@ -31,7 +31,8 @@ EncodingOption = Annotated[
 
 
 def print_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
-    print(json.dumps(result) if as_json else text)
+    """JSON has no NaN or infinity, so such a number is printed as null."""
+    print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda name: None)) if as_json else text)
 
 
 class _Handler(logging.Handler):

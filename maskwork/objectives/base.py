@@ -21,7 +21,7 @@ BREAK = 8
 
 _SPELLINGS = {
     "pad": "<pad> or [PAD]",
-    "eos": "</s> or <|endoftext|>",
+    "eos": "</s>, <|endoftext|> or [SEP]",
     "cls": "<cls> or [CLS]",
     "sep": "<sep> or [SEP]",
     "mask": "<mask> or [MASK]",
@@ -44,13 +44,18 @@ class Vocabulary:
     """Each token's UTF-8 bytes."""
     words: tuple[bytes, ...] = field(default=(), repr=False)
     """The words that ELMo predicts."""
+    template: tuple[str, str] | None = None
+    """An imported model's own rows for one text and for two, which take the place of its family's."""
 
     def need(self, token: str, purpose: str) -> int:
-        """The id of pad, eos, cls, sep or mask."""
+        """The id of pad, eos, cls, sep or mask. A template may also give the id itself, in digits."""
+        if token.isdigit():
+            return int(token)
         if token not in self.named:
             raise UserError(
                 f"{purpose} needs a {_SPELLINGS[token]} token, which this tokenizer lacks. "
-                "Use a tokenizer of the same family, or let `maskwork data prepare` train one."
+                f"Name its {token}_token in tokenizer_config.json, use a tokenizer of the same family, "
+                "or let `maskwork data prepare` train one."
             )
         return self.named[token]
 

@@ -246,7 +246,10 @@ class ClassifyTask(Task[Labelled]):
         return list(map(split_words, texts)) if self.config.model.traits.reads_words else self.encode(texts)
 
     def _max_len(self, texts: Sequence[Any]) -> int:
-        return max(1, self.config.data.seq_len - num_special_tokens(self.config.model, len(texts)))
+        model, marks = self.config.model, 2 * len(texts)  # Words go between an opening and a closing mark.
+        if not model.traits.reads_words:
+            marks = num_special_tokens(model, self.saved.bundle.vocabulary, len(texts))
+        return max(1, self.config.data.seq_len - marks)
 
     def _row(self, item: Labelled, label: int) -> Example:
         model, texts = self.config.model, self._encoded(item)

@@ -42,7 +42,8 @@ def evaluate_task(
     items = task.load(files)
     task = task.for_scoring(items)
     items = items[:limit]
-    predictor = load_predictor(task.saved, world.device, DTYPES[task.config.train.precision], task.config.model.head)
+    train = task.config.train
+    predictor = load_predictor(task.saved, world.device, DTYPES[train.precision], task.config.model.head, train.backend)
     task.check(items)
     truncated = task.report_truncation(items, files.path)
     written = map_over_ranks(world.collective, items, lambda share: task.predict(predictor, share))
@@ -79,6 +80,7 @@ def evaluate_lm(
             world.device,
             DTYPES[config.train.precision],
             "lm",
+            config.train.backend,
         )
         bundle, (location,) = prepare_sources(config, Path(scratch), saved.bundle, config.model.traits.reads_words)
         choices = build_objectives(

@@ -48,7 +48,8 @@ def finetune(
     task, held_out, job = world.collective.run_on_all(prepare)
     summary = run_job(job, world, stops)
     if predictions and not summary.stopped_by:
-        predictor = load_predictor(open_model(out, world.collective, task.config.model.family), world.device)
+        best = open_model(out, world.collective, task.config.model.family)
+        predictor = load_predictor(best, world.device, backend=task.config.train.backend)
         written = map_over_ranks(world.collective, held_out, lambda share: task.predict(predictor, share))
         world.collective.run_on_rank0(lambda: write_predictions(predictions, held_out, written))
     return summary

@@ -98,7 +98,7 @@ class QATask(Task[Question]):
         passage = bundle.tokenizer.encode(question.context, add_special_tokens=False)
         ids = np.array(passage.ids, np.int32)
         offsets = np.array(passage.offsets, np.int32).reshape(-1, 2)
-        size = self.config.data.seq_len - num_special_tokens(model, 2) - len(asked) - reserve
+        size = self.config.data.seq_len - num_special_tokens(model, bundle.vocabulary, 2) - len(asked) - reserve
         if size < 1:
             raise UserError(f"data.seq_len={self.config.data.seq_len} leaves no room for a passage.")
         overlap = min(self.settings.overlap, size // 2)

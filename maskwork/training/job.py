@@ -8,7 +8,6 @@ from maskwork.config import Config, Settings
 from maskwork.data_pipeline.loader.build import DataLoaders, build_data_loaders
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.inference.predictor import Predictor
@@ -43,16 +42,14 @@ def pretraining_job(
     if settings.model.head != "lm":
         raise UserError(f"model.head is {settings.model.head}, but `train` pretrains. Use `maskwork finetune`.")
 
-    def prepare() -> tuple[str, tuple[bytes, ...], list[str]]:
+    def prepare() -> tuple[TokenizerBundle, list[str]]:
         reads_words = get_model_spec(settings.model.family).reads_words
         inherits = start and (start.has_tokenizer or not reads_words)
-        bundle, locations = prepare_sources(
+        return prepare_sources(
             settings, settings.out / "data", resumed or (start.bundle if start and inherits else None), reads_words
         )
-        return bundle.tokenizer.to_str(), bundle.words, locations
 
-    tokenizer, words, locations = collective.run_on_rank0(prepare)
-    bundle = TokenizerBundle(parse_tokenizer(tokenizer, "the tokenizer"), words)
+    bundle, locations = collective.run_on_rank0(prepare)
     config = with_vocabulary(settings, bundle)
     loaders = collective.run_on_all(lambda: build_data_loaders(config, bundle, locations))
     return Job(config, bundle, loaders, start, locations=locations)

@@ -8,6 +8,7 @@ from typing import Any
 
 from maskwork.checkpoint.saved_model import SavedModel, open_model
 from maskwork.config import Config, ModelSettings, ObjectiveConfig, OptimizerConfig, Settings, validate
+from maskwork.config.model import RUN_CHOICES
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.collective import Collective
@@ -15,9 +16,6 @@ from maskwork.errors import UserError
 from maskwork.models.registry import check_keys, get_model_spec, resolve_model, with_family_defaults
 from maskwork.objectives import resolve_objective
 from maskwork.objectives.estimates import expected_choices
-
-# The keys of `model` that stay the user's choice when a saved model decides the shape.
-_FREE_KEYS = ("init_from", "word_vectors", "dropout", "memory", "negatives", "head", "labels")
 
 
 def resolve_settings(
@@ -51,17 +49,27 @@ def _model_starting_from(start: SavedModel, wanted: dict[str, Any]) -> dict[str,
     stored = start.config
     asked = validate(ModelSettings, wanted | {"family": wanted.get("family") or stored.family}, "model")
     check_keys(asked)
-    shape = stored.model_dump(exclude=set(_FREE_KEYS))
+    shape = stored.model_dump(exclude=set(RUN_CHOICES))
     if asked.family != stored.family:
         changes = get_model_spec(asked.family).convert(stored)
         if changes is None:
             raise UserError(f"{start.name} is a {stored.family} model, but model.family is {asked.family}.")
         shape |= {"family": asked.family, **changes}
+    free = {*RUN_CHOICES, "init_std"}  # That of any new head.
     if not stored.next_sentence:
         shape["next_sentence"] = None  # An objective may add that head.
-    if stored.positions:
-        shape["positions"] = max(stored.positions, asked.positions or 0)
-    return shape | {key: wanted[key] for key in _FREE_KEYS if key in wanted}
+        free.add("next_sentence")
+    if not stored.vocab_size:
+        free.add("vocab_size")  # A published ELMo has no softmax yet.
+    if stored.positions and (asked.positions or 0) > stored.positions:
+        free.add("positions")
+    for key, value in asked.model_dump(include=set(wanted) - free, exclude_none=True).items():
+        if value != (own := shape[key] if shape[key] is not None else getattr(stored, key)):
+            raise UserError(
+                f"model.{key} is {value}, but {start.name} has {own}. The model that a run starts from decides its "
+                f"shape: leave out model.{key}."
+            )
+    return shape | {key: wanted[key] for key in free if key in wanted}
 
 
 def with_vocabulary(settings: Settings, bundle: TokenizerBundle) -> Config:

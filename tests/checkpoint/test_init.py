@@ -13,8 +13,8 @@ from tests.ranks import assert_same_run, launch
 
 
 def test_an_import_loads_straight_into_any_layout(corpus, tmp_path):
-    exporting.export_model(random_model("gpt", corpus), tmp_path / "start")
-    start = (f"model.init_from={tmp_path / 'start'}", "model.width=8")
+    exporting.export_model(random_model("gpt", corpus, ffn=48), tmp_path / "start")
+    start = (f"model.init_from={tmp_path / 'start'}",)
     launch(*tiny("gpt", corpus, tmp_path / "one", *start)).ok()
     launch(*tiny("gpt", corpus, tmp_path / "many", *start, "parallel.tensor=2", "parallel.pipeline=2"), ranks=4).ok()
     assert_same_run(tmp_path / "many", tmp_path / "one")
@@ -22,7 +22,7 @@ def test_an_import_loads_straight_into_any_layout(corpus, tmp_path):
 
 
 def test_unilm_starts_from_bert(corpus, tmp_path):
-    exporting.export_model(random_model("bert", corpus, positions=16, length=16), tmp_path / "bert")
+    exporting.export_model(random_model("bert", corpus, ffn=48, positions=16, length=16), tmp_path / "bert")
     ended = launch(
         *tiny(
             "unilm", corpus, tmp_path / "run", f"model.init_from={tmp_path / 'bert'}", "optimizer.lr=0", "train.steps=1"
@@ -43,7 +43,7 @@ def test_data_of_another_tokenizer_is_refused(text_file, trained, tmp_path, cli)
 
 def test_a_tokenizer_without_an_objectives_tokens_is_refused(hub, text_file, tmp_path):
     ended = launch(*tiny("t5", text_file, tmp_path, f"data.tokenizer={hub('google/bert_uncased_L-2_H-128_A-2')}"))
-    assert ended.status == 2 and "needs a </s> or <|endoftext|> token" in ended.err
+    assert ended.status == 2 and "<extra_id_" in ended.err
 
 
 def test_word_vectors_seed_the_embedding(corpus, tmp_path):

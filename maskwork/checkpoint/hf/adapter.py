@@ -1,5 +1,9 @@
 """`StateDictAdapter`: how one architecture's tensors and options correspond to ours, in both directions.
 
+An adapter accounts for everything in a model's files, and importing refuses whatever is left over. An option is either
+read in `from_hf_config` or listed as `inert`. A tensor is one of the `entries`, the `copies` or the `buffers`, or
+belongs to a head that is left out with a warning.
+
 Throughout, `hf_name` is a tensor's name in the other program, and `name` that of a parameter here.
 """
 
@@ -14,6 +18,7 @@ from maskwork.batch import Batch
 from maskwork.checkpoint.hf.config import HFConfig
 from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.config import ModelConfig
+from maskwork.errors import UserError
 
 
 class Entry:
@@ -54,6 +59,12 @@ class StateDictAdapter(ABC):
     file_format: ClassVar[Literal["transformers", "hdf5"]] = "transformers"
     hf_classes: ClassVar[dict[str, str]] = {}
     """Its class in transformers, for each value of `model.head`."""
+    head_tensors: ClassVar[dict[str, str]] = {}
+    """A tensor that shows each of those heads to be in the files."""
+    headless: ClassVar[str] = "none"
+    """The `model.head` of files that have none of them."""
+    other_heads: ClassVar[tuple[str, ...]] = ()
+    """The modules of its heads that we lack, such as a token classifier."""
     hf_block: ClassVar[str]
     """The class of its transformer blocks, whose outputs `align` compares."""
     length_first: ClassVar[bool] = False
@@ -62,8 +73,14 @@ class StateDictAdapter(ABC):
     """Whether it takes `token_type_ids`."""
     prefix: ClassVar[str] = ""
     """What the names of the backbone's tensors start with. The files of a bare backbone leave it out."""
-    redundant: ClassVar[str] = "^$"
-    """A pattern for its tensors that hold nothing of their own: tied copies and buffers."""
+    copies: ClassVar[dict[str, str]] = {}
+    """Its tied tensors, each with the one that it must equal."""
+    buffers: ClassVar[str] = "^$"
+    """A pattern for the tensors that older files hold and transformers never loads."""
+    inert: ClassVar[frozenset[str]] = frozenset()
+    """Its options that change no output, beyond those of every architecture."""
+    fixed: ClassVar[dict[str, Any]] = {}
+    """Its options of which only one value is supported, beyond those of every architecture."""
 
     @abstractmethod
     def entries(self, config: ModelConfig) -> Iterator[Entry]:
@@ -81,6 +98,21 @@ class StateDictAdapter(ABC):
         """Whether a configuration is of this architecture, although it does not name `model_type`."""
         return False
 
+    def head_settings(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
+        """`model.head` and `model.labels`.
+
+        Classifiers of sentences, of tokens and of choices have the same tensors, so only its class tells them apart.
+        """
+        present = [head for head, hf_name in self.head_tensors.items() if hf_name in tensors]
+        named = [head for head in present if self.hf_classes[head] in (hf_config.get("architectures") or ())]
+        head = next(iter(named + [head for head in present if head != "classify"]), self.headless)
+        if head != "classify":
+            return {"head": head}
+        names, count = hf_config.get("id2label") or {}, tensors.shape(self.head_tensors[head])[0]
+        if names and set(names) != set(map(str, range(count))):
+            raise UserError(f"Its id2label does not number its {count} classes from 0: it has {', '.join(names)}.")
+        return {"head": head, "labels": tuple(str(names.get(str(n), f"LABEL_{n}")) for n in range(count))}
+
     def class_name(self, config: ModelConfig) -> str:
         return self.hf_classes[config.head]
 
@@ -90,7 +122,8 @@ class StateDictAdapter(ABC):
 
     def token_ids(self, named: Mapping[str, int]) -> dict[str, int | None]:
         """The ids of special tokens that go into config.json, given the tokenizer's by role."""
-        return {"pad_token_id": named.get("pad"), "eos_token_id": named.get("eos"), "bos_token_id": named.get("eos")}
+        start = named.get("bos", named.get("eos"))
+        return {"pad_token_id": named.get("pad"), "eos_token_id": named.get("eos"), "bos_token_id": start}
 
     def hf_inputs(self, config: ModelConfig, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
         """Its arguments for our batch, besides ids and token types. `visible` is [rows, queries, keys]."""

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
-from maskwork.checkpoint.hf.config import HFConfig, activation_from_hf, activation_to_hf, class_labels, require_config
+from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
 from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.config import ModelConfig
+from maskwork.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +17,7 @@ _BLOCK = (
     "attention.query", "attention.key", "attention.value", "attention.output", "attention.norm",
     "feed_forward.expand", "feed_forward.contract", "feed_forward.norm",
 )  # fmt: skip
+_EPS = 1e-12
 _UNILM_OBJECTIVES = 4
 _UNILM_SEGMENTS = 6
 _CASED_BERT, _CASED_BERT_SIZE = "google-bert/bert-base-cased", 28996
@@ -28,7 +30,19 @@ class BertAdapter(StateDictAdapter):
     hf_block = "BertLayer"
     token_types = True
     prefix = "bert."
-    redundant = r"position_ids|cls\.predictions\.decoder"
+    copies = {
+        "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
+    }
+    buffers = r"embeddings\.(position|token_type)_ids$"
+    fixed = {"position_embedding_type": "absolute"}
+    inert = frozenset({
+        "hidden_dropout_prob", "attention_probs_dropout_prob",
+        # In Google's files, and read by no program.
+        "directionality", "pooler_type", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers",
+        "pooler_size_per_head",
+    })  # fmt: skip
+    head_tensors = {"classify": "classifier.weight", "qa": "qa_outputs.weight", "lm": "cls.predictions.bias"}
     hf_classes = {
         "lm": "BertForMaskedLM",
         "classify": "BertForSequenceClassification",
@@ -36,7 +50,16 @@ class BertAdapter(StateDictAdapter):
         "none": "BertModel",
     }
     stack = "bert.encoder.layer"
-    output_bias = "cls.predictions.bias"
+    sizes = {
+        "num_hidden_layers": "layers",
+        "hidden_size": "width",
+        "num_attention_heads": "heads",
+        "intermediate_size": "ffn",
+        "vocab_size": "vocab_size",
+        "max_position_embeddings": "positions",
+        "type_vocab_size": "segments",
+    }
+    """Our names for its options of size."""
     block = (
         "attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense",
         "attention.output.LayerNorm", "intermediate.dense", "output.dense", "output.LayerNorm",
@@ -58,38 +81,26 @@ class BertAdapter(StateDictAdapter):
         block = dict(zip(self.block, _BLOCK, strict=True))
         for index in range(config.layers):
             yield from modules(block, f"{self.stack}.{index}.", f"blocks.{index}.")
-        yield Entry(self.output_bias, "head.bias")
+        yield Entry(self.head_tensors["lm"], "head.bias")
         yield from modules(self.heads)
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
-        require_config(hf_config, position_embedding_type="absolute", is_decoder=False, tie_word_embeddings=True)
-        shape = self._shape(hf_config, tensors)
-        segments = tensors.shape("bert.embeddings.token_type_embeddings.weight")[0]
-        self._take_one_objective(tensors, shape["width"])
-        return shape | {
-            "family": "unilm" if segments >= _UNILM_SEGMENTS else "bert",
-            "segments": segments,
-            "heads": hf_config.get("num_attention_heads", max(1, shape["width"] // 64)),
-            "activation": activation_from_hf(hf_config.get("hidden_act", "gelu")),
-            "norm_eps": hf_config.get("layer_norm_eps"),
-            "next_sentence": shape["head"] == "lm" and "cls.seq_relationship.weight" in tensors,
-        }
-
-    def _shape(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
-        """The sizes and the head, read from the tensors, because UniLM's files come without a configuration."""
-        vocabulary, width = tensors.shape(f"{self.prefix}embeddings.word_embeddings.weight")
-        marks = {"classifier.weight": "classify", "qa_outputs.weight": "qa", self.output_bias: "lm"}
-        head = next((head for name, head in marks.items() if name in tensors), "none")
-        up_proj = self.block[_BLOCK.index("feed_forward.expand")]
-        numbers = [int(match[1]) for name in tensors.shapes if (match := re.match(rf"{self.stack}\.(\d+)\.", name))]
+        if not hf_config.values:
+            sizes = _sizes_of_unilm(tensors)
+        else:
+            sizes = {"segments": hf_config.get("type_vocab_size", 2)}
+            sizes |= hf_config.renamed({key: name for key, name in self.sizes.items() if name not in sizes})
+        hf_config.require(embedding_size=sizes["width"])
+        self._take_one_objective(tensors, sizes["width"])
+        head = self.head_settings(hf_config, tensors)
         return {
-            "layers": hf_config.get("num_hidden_layers") or hf_config.get("n_layers") or max(numbers, default=0) + 1,
-            "width": width,
-            "ffn": tensors.shape(f"{self.stack}.0.{up_proj}.weight")[0],
-            "vocab_size": vocabulary,
-            "positions": tensors.shape(f"{self.prefix}embeddings.position_embeddings.weight")[0],
-            "head": head,
-            "labels": class_labels(hf_config, tensors.shape("classifier.weight")[0]) if head == "classify" else (),
+            **sizes,
+            **head,
+            "family": "unilm" if sizes["segments"] >= _UNILM_SEGMENTS else "bert",
+            "activation": hf_config.activation("hidden_act", "gelu"),
+            # UniLM's own code has another default than transformers.
+            "norm_eps": hf_config.get("layer_norm_eps", _EPS if hf_config.get("model_type") == "bert" else None),
+            "next_sentence": head["head"] == "lm" and "cls.seq_relationship.weight" in tensors,
         }
 
     def _take_one_objective(self, tensors: WeightFiles, width: int) -> None:
@@ -102,14 +113,7 @@ class BertAdapter(StateDictAdapter):
             logger.warning("%s has an output transform per objective; taking that of seq2seq.", tensors.path)
 
     def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
-        return {
-            "num_hidden_layers": config.layers,
-            "hidden_size": config.width,
-            "num_attention_heads": config.heads,
-            "intermediate_size": config.ffn,
-            "vocab_size": config.vocab_size,
-            "max_position_embeddings": config.positions,
-            "type_vocab_size": config.segments,
+        return {key: getattr(config, name) for key, name in self.sizes.items()} | {
             "hidden_act": activation_to_hf(config.activation),
             "layer_norm_eps": config.norm_eps,
             "hidden_dropout_prob": config.dropout,
@@ -119,7 +123,7 @@ class BertAdapter(StateDictAdapter):
     def recognises(self, hf_config: HFConfig) -> bool:
         # Early BERT files name no type, and UniLM's own come without a configuration.
         if not hf_config.get("model_type"):
-            return not hf_config or "hidden_size" in hf_config
+            return not hf_config.values or "hidden_size" in hf_config.values
         return bool(hf_config["model_type"] == "unilm")
 
     def class_name(self, config: ModelConfig) -> str:
@@ -130,6 +134,24 @@ class BertAdapter(StateDictAdapter):
         return _CASED_BERT if is_published_unilm else None
 
 
+def _sizes_of_unilm(tensors: WeightFiles) -> dict[str, Any]:
+    """UniLM's files come without a configuration, so its sizes are read from its tensors."""
+    vocabulary, width = tensors.shape("bert.embeddings.word_embeddings.weight")
+    segments = tensors.shape("bert.embeddings.token_type_embeddings.weight")[0]
+    if segments < _UNILM_SEGMENTS:
+        logger.warning("%s has no config.json; assuming GELU, and attention heads of 64 channels.", tensors.path)
+    numbers = [int(match[1]) for name in tensors.shapes if (match := re.match(r"bert\.encoder\.layer\.(\d+)\.", name))]
+    return {
+        "layers": max(numbers, default=0) + 1,
+        "width": width,
+        "heads": max(1, width // 64),
+        "ffn": tensors.shape("bert.encoder.layer.0.intermediate.dense.weight")[0],
+        "vocab_size": vocabulary,
+        "positions": tensors.shape("bert.embeddings.position_embeddings.weight")[0],
+        "segments": segments,
+    }
+
+
 class DistilBertAdapter(BertAdapter):
     """DistilBERT: a BERT without token types, under other names."""
 
@@ -137,10 +159,22 @@ class DistilBertAdapter(BertAdapter):
     hf_block = "TransformerBlock"
     token_types = False
     prefix = "distilbert."
-    redundant = r"position_ids|vocab_projector\.weight"
+    copies = {"vocab_projector.weight": "distilbert.embeddings.word_embeddings.weight"}
+    inert = frozenset({
+        "dropout", "attention_dropout", "qa_dropout", "seq_classif_dropout", "tie_weights_",
+        "sinusoidal_pos_embds",  # It says how the position table began. The files hold the table.
+    })  # fmt: skip
+    head_tensors = BertAdapter.head_tensors | {"lm": "vocab_projector.bias"}
     hf_classes = {head: f"Distil{name}" for head, name in BertAdapter.hf_classes.items()}
     stack = "distilbert.transformer.layer"
-    output_bias = "vocab_projector.bias"
+    sizes = {
+        "n_layers": "layers",
+        "dim": "width",
+        "n_heads": "heads",
+        "hidden_dim": "ffn",
+        "vocab_size": "vocab_size",
+        "max_position_embeddings": "positions",
+    }
     block = (
         "attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin",
         "sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm",
@@ -154,19 +188,22 @@ class DistilBertAdapter(BertAdapter):
     }
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
-        require_config(hf_config, tie_word_embeddings=True)
-        fixed = {"family": "bert", "segments": 0, "next_sentence": False}
-        activation = activation_from_hf(hf_config.get("activation", "gelu"))
-        return self._shape(hf_config, tensors) | fixed | {"heads": hf_config["n_heads"], "activation": activation}
+        return {
+            **hf_config.renamed(self.sizes),
+            **self.head_settings(hf_config, tensors),
+            "family": "bert",
+            "segments": 0,
+            "next_sentence": False,
+            "activation": hf_config.activation("activation", "gelu"),
+        }
 
     def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
-        return {
-            "n_layers": config.layers,
-            "dim": config.width,
-            "n_heads": config.heads,
-            "hidden_dim": config.ffn,
-            "vocab_size": config.vocab_size,
-            "max_position_embeddings": config.positions,
+        if config.norm_eps != _EPS or config.next_sentence:
+            raise UserError(
+                "A BERT without token types is exported as DistilBERT, which has no next-sentence head and "
+                f"a fixed model.norm_eps of {_EPS}. This model differs, and would compute something else there."
+            )
+        return {key: getattr(config, name) for key, name in self.sizes.items()} | {
             "activation": activation_to_hf(config.activation),
             "dropout": config.dropout,
             "attention_dropout": config.dropout,

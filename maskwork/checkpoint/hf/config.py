@@ -1,36 +1,78 @@
-"""Reading and writing the options in transformers' config.json that several architectures share."""
+"""Another program's configuration file, and the options that several architectures share."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from maskwork.data_pipeline.tokenizer.published import GENERATION_DEFAULTS, TOKEN_IDS
 from maskwork.errors import UserError
 
-HFConfig = Mapping[str, Any]
-"""The contents of a config.json, or of ELMo's options.json."""
+BOOKKEEPING = frozenset(
+    {"model_type", "architectures", "tokenizer_class", "transformers_version", "dtype", "torch_dtype"}
+)
+"""Options that describe the files. An export writes its own. So it is with every name that starts with "_"."""
+LABELS = frozenset({"id2label", "label2id", "num_labels", "problem_type", "finetuning_task"})
+"""Options that describe a task's head, and go when it goes."""
+INERT = frozenset({
+    # What transformers returns, and how it schedules the same computation.
+    "return_dict", "output_attentions", "output_hidden_states", "output_past", "use_cache", "attn_implementation",
+    "chunk_size_feed_forward", "gradient_checkpointing", "torchscript", "use_bfloat16", "tf_legacy_loss", "xla_device",
+    # Read by its tokenizers, generation and pipelines, and not by the model.
+    *TOKEN_IDS, *GENERATION_DEFAULTS, "eos_token_ids", "task_specific_params", "prefix",
+    # For training, where the run's own settings decide.
+    "initializer_range", "classifier_dropout",
+    # Left by other libraries.
+    "name_or_path", "sentence_transformers", "sbert_ce_default_activation_function", "transformers.js_config",
+})  # fmt: skip
+"""Options that change no output of any architecture."""
 
 # By transformers' name. An export takes the first name that fits.
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_python": "gelu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
 
 
-def activation_from_hf(hf_name: str) -> str:
-    if hf_name not in _ACTIVATIONS:
-        raise UserError(f"The activation '{hf_name}' is not supported; these are: {', '.join(_ACTIVATIONS)}.")
-    return _ACTIVATIONS[hf_name]
+class HFConfig:
+    """The options in a config.json, or in ELMo's options.json. It notes each that is read, so that none is missed."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = values
+        self._read: set[str] = set()
+        self._sections: dict[str, HFConfig] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        self._read.add(key)
+        return self.values[key]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self.values else default
+
+    def section(self, key: str) -> "HFConfig":
+        """The options nested under a key."""
+        return self._sections.setdefault(key, HFConfig(self[key]))
+
+    def renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
+        """These options, which must be there, under our names for them."""
+        return {name: self[key] for key, name in names.items()}
+
+    def require(self, **supported: Any) -> None:
+        """Refuse a model that gives any of these options another value."""
+        for key, value in supported.items():
+            if self.get(key, value) != value:
+                raise UserError(f"Its configuration has {key}={self[key]!r}; only {value!r} is supported.")
+
+    def activation(self, key: str, default: str) -> str:
+        """Our name for the activation that an option names."""
+        hf_name = self.get(key, default)
+        if hf_name not in _ACTIVATIONS:
+            raise UserError(f"Its configuration has {key}={hf_name!r}; these are supported: {', '.join(_ACTIVATIONS)}.")
+        return _ACTIVATIONS[hf_name]
+
+    def unread(self) -> dict[str, Any]:
+        """The options that nothing has asked for. Nested ones have dotted names."""
+        unread = {key: value for key, value in self.values.items() if key not in self._read}
+        for name, section in self._sections.items():
+            unread |= {f"{name}.{key}": value for key, value in section.unread().items()}
+        return unread
 
 
 def activation_to_hf(name: str) -> str:
     return next(hf_name for hf_name in _ACTIVATIONS if _ACTIVATIONS[hf_name] == name)
-
-
-def require_config(hf_config: HFConfig, **supported: Any) -> None:
-    """Refuse a model that gives any of these options another value."""
-    for key, value in supported.items():
-        if hf_config.get(key, value) != value:
-            raise UserError(f"Its configuration has {key}={hf_config[key]!r}; only {value!r} is supported.")
-
-
-def class_labels(hf_config: HFConfig, count: int) -> tuple[str, ...]:
-    """The names of a classifier's classes, in order."""
-    names = hf_config.get("id2label") or {}
-    return tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))

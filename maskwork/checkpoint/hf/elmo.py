@@ -23,6 +23,13 @@ class ElmoAdapter(StateDictAdapter):
 
     model_type = "elmo"
     file_format = "hdf5"
+    fixed = {"bidirectional": True}
+    inert = frozenset({
+        "char_cnn.n_characters",  # Files say 261 or 262 of the same table.
+        # For training, and for a softmax that is not in the files.
+        "dropout", "all_clip_norm_val", "batch_size", "unroll_steps", "n_epochs", "n_train_tokens",
+        "n_tokens_vocab", "n_negative_samples_batch", "sample_softmax", "share_embedding_softmax",
+    })  # fmt: skip
 
     def entries(self, config: ModelConfig) -> Iterator[Entry]:
         def affine(hf_scope: str, suffix: str, name: str, hf_shape: tuple[int, ...] = ()) -> Iterator[Entry]:
@@ -47,18 +54,18 @@ class ElmoAdapter(StateDictAdapter):
         yield from modules({name: name for name in ("task.inner", "task.classes")}, "maskwork/")
 
     def recognises(self, hf_config: HFConfig) -> bool:
-        return "char_cnn" in hf_config
+        return "char_cnn" in hf_config.values
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
-        encoder = hf_config["char_cnn"]
+        encoder, lstm = hf_config.section("char_cnn"), hf_config.section("lstm")
         labels = hf_config.get("labels", ())
         predicts = "maskwork/head.bias" in tensors
         head = "lm" if predicts else "none"
-        return {key: hf_config["lstm"].get(hf_key) for hf_key, key in _LSTM.items()} | {
+        return {key: lstm.get(hf_key) for hf_key, key in _LSTM.items()} | {
             "family": "elmo",
             "activation": encoder["activation"],
             "characters": {
-                "size": encoder["embedding"]["dim"],
+                "size": encoder.section("embedding")["dim"],
                 "per_word": encoder["max_characters_per_token"],
                 "filters": encoder["filters"],
                 "highways": encoder["n_highway"],

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
-from maskwork.checkpoint.hf.config import HFConfig, activation_from_hf, activation_to_hf, class_labels, require_config
+from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
 from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.config import ModelConfig
 
@@ -16,6 +16,7 @@ _SHAPE = {
     "n_positions": "positions",
     "layer_norm_epsilon": "norm_eps",
 }
+_DROPOUTS = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 _NORMS = {"ln_1": "attention.norm", "ln_2": "feed_forward.norm"}
 _LINEARS = {"attn.c_proj": "attention.output", "mlp.c_fc": "feed_forward.expand", "mlp.c_proj": "feed_forward.contract"}
 
@@ -25,9 +26,19 @@ class GptAdapter(StateDictAdapter):
 
     model_type = "gpt2"
     hf_classes = {"lm": "GPT2LMHeadModel", "classify": "GPT2ForSequenceClassification"}
+    head_tensors = {"classify": "score.weight"}
+    headless = "lm"  # The output matrix is the embedding, so every file has it.
+    other_heads = ("classifier", "qa_outputs", "multiple_choice_head.summary")
     hf_block = "GPT2Block"
     prefix = "transformer."
-    redundant = r"\.attn\.(masked_)?bias$|lm_head"
+    copies = {"lm_head.weight": "transformer.wte.weight"}
+    buffers = r"\.attn\.(masked_)?bias$"
+    fixed = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
+    inert = frozenset({
+        *_DROPOUTS, "n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn",
+        # For the head that picks among choices.
+        "summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "summary_first_dropout",
+    })  # fmt: skip
 
     def entries(self, config: ModelConfig) -> Iterator[Entry]:
         yield Entry("transformer.wte.weight", "embedding.tokens")
@@ -42,20 +53,17 @@ class GptAdapter(StateDictAdapter):
         yield from modules({"transformer.ln_f": "norm", "score": "task.classes"})
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
-        require_config(hf_config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
-        require_config(hf_config, add_cross_attention=False, tie_word_embeddings=True)
-        classifies = "score.weight" in tensors
-        return {key: hf_config[hf_key] for hf_key, key in _SHAPE.items()} | {
+        return {
+            **hf_config.renamed(_SHAPE),
+            **self.head_settings(hf_config, tensors),
             "family": "gpt",
             "ffn": hf_config.get("n_inner") or 4 * hf_config["n_embd"],
-            "activation": activation_from_hf(hf_config.get("activation_function", "gelu_new")),
-            "head": "classify" if classifies else "lm",
-            "labels": class_labels(hf_config, tensors.shape("score.weight")[0]) if classifies else (),
+            "activation": hf_config.activation("activation_function", "gelu_new"),
         }
 
     def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
         return {hf_key: getattr(config, key) for hf_key, key in _SHAPE.items()} | {
             "n_inner": config.ffn,
             "activation_function": activation_to_hf(config.activation),
-            **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), config.dropout),
+            **dict.fromkeys(_DROPOUTS, config.dropout),
         }

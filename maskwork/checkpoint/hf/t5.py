@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from maskwork.batch import Batch
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
-from maskwork.checkpoint.hf.config import HFConfig, activation_from_hf, activation_to_hf
+from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
 from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.config import ModelConfig
 from maskwork.errors import UserError
@@ -39,7 +38,12 @@ class T5Adapter(StateDictAdapter):
     model_type = "t5"
     hf_classes = {"lm": "T5ForConditionalGeneration"}
     hf_block = "T5Block"
-    redundant = r"embed_tokens|lm_head|EncDecAttention\.relative_attention_bias"
+    headless = "lm"
+    other_heads = ("qa_outputs",)
+    copies = dict.fromkeys(("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"), "shared.weight")
+    buffers = r"EncDecAttention\.relative_attention_bias"
+    fixed = {"is_encoder_decoder": True}
+    inert = frozenset({"dropout_rate", "initializer_factor", "n_positions"})
 
     def entries(self, config: ModelConfig) -> Iterator[Entry]:
         attention = ("SelfAttention", "attention", _ATTENTION)
@@ -51,22 +55,28 @@ class T5Adapter(StateDictAdapter):
         yield Entry("lm_head.weight", "head.tokens")
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
-        tensors.alias("shared.weight", "encoder.embed_tokens.weight")
         kind = hf_config.get("feed_forward_proj", "relu")
-        gated = kind.startswith("gated-")
+        gated = hf_config.get("is_gated_act", kind.startswith("gated-"))
         said_tied = hf_config.get("tie_word_embeddings") is not False
         scaled = hf_config.get("scale_decoder_outputs", said_tied)
-        if said_tied:
-            # transformers writes "tied" for every model that it saves; only the tensors tell.
-            tensors.alias("lm_head.weight", "shared.weight")
-        if gated == scaled or (not gated and not torch.equal(tensors["lm_head.weight"], tensors["shared.weight"])):
+        if gated == scaled:
             raise UserError(
-                "It is neither T5 v1.0 (no gate, a tied and scaled output) nor v1.1 (a gate, an unscaled output)."
+                f"With feed_forward_proj={kind!r}, and an output that tie_word_embeddings or scale_decoder_outputs "
+                f"leaves {'scaled' if scaled else 'unscaled'}, it is neither T5 v1.0 (no gate, a tied and scaled "
+                "output) nor v1.1 (a gate, an unscaled output)."
             )
-        shape = {key: hf_config[hf_key] for hf_key, key in _SHAPE.items()}
-        shape |= {key: hf_config[hf_key] for hf_key, key in _OPTIONAL.items() if hf_key in hf_config}
-        activation = activation_from_hf("gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
-        return shape | {"family": "t5", "version": "1.1" if gated else "1.0", "activation": activation}
+        if not gated:
+            tensors.tie("lm_head.weight", "shared.weight")
+        elif said_tied:  # transformers writes "tied" for every model that it saves; only the tensors tell.
+            tensors.alias("lm_head.weight", "shared.weight")
+        activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
+        return {
+            **hf_config.renamed(_SHAPE),
+            **hf_config.renamed({key: name for key, name in _OPTIONAL.items() if key in hf_config.values}),
+            "family": "t5",
+            "version": "1.1" if gated else "1.0",
+            "activation": hf_config.activation("dense_act_fn", activation),
+        }
 
     def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
         gated = config.version == "1.1"

@@ -1,6 +1,5 @@
 """Weight files of other programs, read a tensor at a time and without running any code of theirs."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,17 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from maskwork.errors import UserError, require
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file that another program wrote."""
-    try:
-        values = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from error
-    if not isinstance(values, dict):
-        raise UserError(f"{path} must hold a JSON object.")
-    return values
+from maskwork.io.files import read_json
 
 
 class WeightFiles:
@@ -42,7 +31,10 @@ class WeightFiles:
         return name in self.shapes
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._readers[name]().float()
+        tensor = self._readers[name]()
+        if not tensor.is_floating_point():
+            raise UserError(f"{self.path} holds {name} as {tensor.dtype}. Quantised weights cannot be imported.")
+        return tensor.float()
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self.shapes:
@@ -50,8 +42,10 @@ class WeightFiles:
         return self.shapes[name]
 
     def rename(self, new_name: Callable[[str], str]) -> None:
-        self.shapes = {new_name(name): shape for name, shape in self.shapes.items()}
-        self._readers = {new_name(name): reader for name, reader in self._readers.items()}
+        shapes, readers = self.shapes, self._readers
+        self.shapes, self._readers = {}, {}
+        for name, shape in shapes.items():
+            self._add(new_name(name), shape, readers[name])
 
     def replace(self, name: str, tensor: Tensor) -> None:
         self.shapes[name] = tuple(tensor.shape)
@@ -62,6 +56,23 @@ class WeightFiles:
         if name not in self and of in self:
             self.shapes[name], self._readers[name] = self.shapes[of], self._readers[of]
 
+    def tie(self, copy: str, original: str) -> None:
+        """Keep two tensors that must be equal as one, `original`. The files may hold either, or both."""
+        if copy not in self:
+            return
+        if original in self and not (
+            self.shapes[copy] == self.shapes[original]
+            and torch.allclose(self[copy], self[original], rtol=0, atol=0, equal_nan=True)
+        ):
+            raise UserError(f"Its tensor {copy} differs from {original}, and only a model that ties them is supported.")
+        self.alias(original, copy)
+        del self.shapes[copy], self._readers[copy]
+
+    def _add(self, name: str, shape: tuple[int, ...], reader: Callable[[], Tensor]) -> None:
+        if name in self:
+            raise UserError(f"{self.path} holds the tensor {name} twice, in two files or under an older name too.")
+        self.shapes[name], self._readers[name] = shape, reader
+
     def _add_safetensors(self, file: Path) -> None:
         def read(name: str) -> Tensor:
             with safe_open(file, "pt") as tensors:
@@ -71,8 +82,7 @@ class WeightFiles:
         try:
             with safe_open(file, "pt") as tensors:
                 for name in tensors.keys():  # noqa: SIM118
-                    self.shapes[name] = tuple(tensors.get_slice(name).get_shape())
-                    self._readers[name] = partial(read, name)
+                    self._add(name, tuple(tensors.get_slice(name).get_shape()), partial(read, name))
         except SafetensorError as error:
             raise UserError(f"The weight file {file} is damaged or cut short: {error}") from error
 
@@ -88,7 +98,7 @@ class WeightFiles:
         if not isinstance(state, dict) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
             raise UserError(f"The weight file {file} is not a dictionary of tensors.")
         for name, tensor in state.items():
-            self.replace(name.removeprefix("module."), tensor)
+            self._add(name.removeprefix("module."), tuple(tensor.shape), tensor.detach)
 
     def _add_hdf5(self, file: Path) -> None:
         h5py = require("h5py", extra="elmo", purpose="Reading ELMo's weights")

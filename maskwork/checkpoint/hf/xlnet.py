@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maskwork.batch import Batch
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
-from maskwork.checkpoint.hf.config import HFConfig, activation_from_hf, activation_to_hf, class_labels, require_config
+from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
 from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.config import ModelConfig
 
@@ -21,6 +21,7 @@ _SHAPE = {
     "vocab_size": "vocab_size",
     "layer_norm_eps": "norm_eps",
 }
+_SUMMARY = {"summary_type": "last", "summary_use_proj": True, "summary_activation": "tanh"}
 _HEADS = {
     "sequence_summary.summary": "pooler",
     "logits_proj": "task.classes",
@@ -55,7 +56,20 @@ class XlnetAdapter(StateDictAdapter):
     length_first = True
     token_types = True
     prefix = "transformer."
-    redundant = r"lm_loss\.weight"
+    copies = {"lm_loss.weight": "transformer.word_embedding.weight"}
+    fixed = {"attn_type": "bi", "same_length": False, "bi_data": False, "untie_r": True}
+    inert = frozenset({
+        *_SUMMARY, "dropout", "summary_last_dropout", "start_n_top", "end_n_top",
+        # What is remembered from one call to the next. Here `model.memory` decides.
+        "mem_len", "reuse_len", "use_mems_eval", "use_mems_train",
+    })  # fmt: skip
+    head_tensors = {
+        "lm": "lm_loss.bias",
+        "classify": "logits_proj.weight",
+        "qa": "qa_outputs.weight",
+        "qa_conditional": "start_logits.dense.weight",
+    }
+    other_heads = ("classifier",)
     hf_classes = {
         "lm": "XLNetLMHeadModel",
         "classify": "XLNetForSequenceClassification",
@@ -80,20 +94,14 @@ class XlnetAdapter(StateDictAdapter):
         yield from modules(_HEADS)
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
-        require_config(hf_config, attn_type="bi", same_length=False, tie_word_embeddings=True)
-        marks = {
-            "lm_loss.bias": "lm",
-            "logits_proj.weight": "classify",
-            "qa_outputs.weight": "qa",
-            "start_logits.dense.weight": "qa_conditional",
-        }
-        head = next((head for name, head in marks.items() if name in tensors), "none")
-        return {key: hf_config[hf_key] for hf_key, key in _SHAPE.items()} | {
+        settings = hf_config.renamed(_SHAPE) | self.head_settings(hf_config, tensors)
+        hf_config.require(d_head=settings["width"] // settings["heads"], n_token=settings["vocab_size"])
+        if settings["head"] == "classify":
+            hf_config.require(**_SUMMARY)
+        return settings | {
             "family": "xlnet",
-            "activation": activation_from_hf(hf_config.get("ff_activation", "gelu")),
+            "activation": hf_config.activation("ff_activation", "gelu"),
             "clamp_distance": hf_config["clamp_len"] if hf_config.get("clamp_len", -1) > 0 else None,
-            "head": head,
-            "labels": class_labels(hf_config, tensors.shape("logits_proj.weight")[0]) if head == "classify" else (),
         }
 
     def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:

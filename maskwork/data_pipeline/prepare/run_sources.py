@@ -15,7 +15,7 @@ from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, s
 from maskwork.data_pipeline.prepare.word_list import count_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions, fields_of, find_inputs, read_records
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.data_pipeline.tokenizer.loading import fingerprint, load_tokenizer, train_tokenizer
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, same_ids, train_tokenizer
 from maskwork.errors import UserError
 from maskwork.io.files import make_folder, write_atomically
 
@@ -41,7 +41,8 @@ def prepare_sources(
     if reads_words and not words:
         corpora = [Corpus(location, storage) for location in locations.values()]
         words = count_words(corpora, TokenizerBundle(tokenizer).vocabulary.spellings, config.model.vocab_size)
-    return TokenizerBundle(tokenizer, words), [locations[source.path] for source in sources]
+    bundle = TokenizerBundle(tokenizer, words, known.conventions if known else None)
+    return bundle, [locations[source.path] for source in sources]
 
 
 def _raw_files(path: str, cache: Path, out: Path) -> list[InputFile]:
@@ -72,7 +73,7 @@ def _choose_tokenizer(
     if owners:
         first, *others = owners
         for other in others:
-            if fingerprint(owners[other]) != fingerprint(owners[first]):
+            if not same_ids(owners[other], owners[first]):
                 raise UserError(
                     f"This run cannot use {other}: it has another tokenizer than {first}. "
                     "Prepare the text again with `--tokenizer` naming that one, or give the raw text."

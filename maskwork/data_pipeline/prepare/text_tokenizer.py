@@ -44,7 +44,9 @@ class TextTokenizer:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+        # In a corpus, a special token's spelling is ordinary text. In a prompt it is the token, so this is a copy.
+        self.tokenizer = Tokenizer.from_str(tokenizer.to_str())
+        self.tokenizer.encode_special_tokens = True
         vocabulary = vocabulary_of(tokenizer)
         self.dtype: Any = np.uint16 if vocabulary.size <= 1 << 16 else np.uint32
         self.unknown = vocabulary.named.get("unk", -1)

@@ -1,39 +1,87 @@
 """All that is stored with a model so that it can read text."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from pydantic import ValidationError
+from tokenizers import Tokenizer, models
 
-from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, vocabulary_of
-from maskwork.io.files import write_atomically
+from maskwork.data_pipeline.tokenizer.loading import is_published, load_tokenizer, require_tokenizer, vocabulary_of
+from maskwork.data_pipeline.tokenizer.published import Conventions, load_published
+from maskwork.errors import UserError
+from maskwork.io.files import read_json, write_atomically
 from maskwork.objectives import Vocabulary
 from maskwork.objectives.words import MARKS
 
-TOKENIZER, WORDS = "tokenizer.json", "words.txt"
+TOKENIZER, WORDS, CONVENTIONS = "tokenizer.json", "words.txt", "conventions.json"
+
+# What `clean_up_tokenization_spaces` joins to the word before it.
+_CLITICS = re.compile(r" (?:(') |([.?!,]|n't|'m|'s|'ve|'re))")
 
 
 @dataclass(frozen=True)
 class TokenizerBundle:
-    """A tokenizer, and the words that a family which reads whole words predicts."""
+    """A tokenizer, the words that a family which reads whole words predicts, and an imported model's conventions."""
 
     tokenizer: Tokenizer
     words: tuple[bytes, ...] = ()
+    conventions: Conventions | None = None
+
+    def __post_init__(self) -> None:
+        self.tokenizer.encode_special_tokens = self._is_set("split_special_tokens")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another rank builds it anew: the setting above does not travel with a tokenizer."""
+        return type(self), (self.tokenizer, self.words, self.conventions)
+
+    def _is_set(self, key: str) -> bool:
+        return bool(self.conventions and self.conventions.tokenizer_config.get(key))
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return replace(vocabulary_of(self.tokenizer), words=self.words)
+        template = self.conventions.template if self.conventions else None
+        return replace(vocabulary_of(self.tokenizer), words=self.words, template=template)
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens at which an imported model stops writing, if it names any."""
+        ids = self.conventions.generation_config.get("eos_token_id") if self.conventions else None
+        return (ids,) if isinstance(ids, int) else tuple(ids or ())
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of a model's output, without special tokens."""
+        text: str = self.tokenizer.decode(list(ids))
+        if self._is_set("clean_up_tokenization_spaces") and not isinstance(self.tokenizer.model, models.BPE):
+            return _CLITICS.sub(r"\1\2", text)
+        return text
 
     @classmethod
     def load(cls, folder: Path) -> "TokenizerBundle":
+        require_tokenizer(folder, folder)
         words = _parse_words((folder / WORDS).read_bytes()) if (folder / WORDS).is_file() else ()
-        return cls(load_tokenizer(folder), words)
+        if is_published(folder):
+            tokenizer, conventions = load_published(folder)
+            return cls(tokenizer, words, conventions)
+        return cls(load_tokenizer(folder), words, _read_conventions(folder / CONVENTIONS))
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / TOKENIZER, self.tokenizer.to_str())
         if self.words:
             write_atomically(folder / WORDS, b"".join(word.strip() + b"\n" for word in self.words))
+        if self.conventions:
+            write_atomically(folder / CONVENTIONS, self.conventions.model_dump_json(indent=2))
+        else:
+            (folder / CONVENTIONS).unlink(missing_ok=True)
+
+
+def _read_conventions(path: Path) -> Conventions | None:
+    try:
+        return Conventions.model_validate(read_json(path)) if path.is_file() else None
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged: {error}") from error
 
 
 def _parse_words(listing: bytes) -> tuple[bytes, ...]:

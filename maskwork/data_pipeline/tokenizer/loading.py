@@ -5,10 +5,11 @@ import json
 from collections.abc import Iterable
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from maskwork.data_pipeline.tokenizer.published import PROBES, SETTINGS_FILES, load_published
+from maskwork.data_pipeline.tokenizer.roles import declare_roles, declared_roles, roles_of
 from maskwork.errors import UserError
 from maskwork.io.hub import locate
 from maskwork.objectives import Vocabulary
@@ -28,16 +29,7 @@ SPECIAL_TOKENS = (
 SMALLEST = len(SPECIAL_TOKENS) + 256
 """The size of a trained tokenizer that has no merges."""
 
-_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
-# The usual spellings of the special token for each role, in order of preference.
-_ROLES = {
-    "pad": ("<pad>", "[PAD]"),
-    "eos": ("</s>", "<|endoftext|>", "<eos>"),
-    "cls": ("<cls>", "[CLS]"),
-    "sep": ("<sep>", "[SEP]"),
-    "mask": ("<mask>", "[MASK]"),
-    "unk": ("<unk>", "[UNK]"),
-}
+_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model")
 _IDEOGRAPHS = r"\p{Han}\p{Hiragana}\p{Katakana}"
 # No merge crosses the end of one of these: an ideograph, a word, a number, punctuation or spaces.
 _WORDS = rf"[{_IDEOGRAPHS}]| ?[\p{{L}}\p{{M}}&&[^{_IDEOGRAPHS}]]+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
@@ -65,13 +57,13 @@ def train_tokenizer(texts: Iterable[str], size: int) -> Tokenizer:
 
 
 def parse_tokenizer(description: str | bytes, origin: str) -> Tokenizer:
-    """A tokenizer that adds nothing to a text, and reads a special token's spelling as ordinary text."""
+    """A tokenizer that adds nothing to a text, and neither pads nor truncates it."""
     try:
-        settings = json.loads(description) | {"post_processor": None, "padding": None, "truncation": None}
+        settings = json.loads(description) | {"padding": None, "truncation": None}
         tokenizer: Tokenizer = Tokenizer.from_str(json.dumps(settings))
     except Exception as error:  # the library raises bare exceptions
         raise UserError(f"{origin} is not a readable tokenizer: {error}") from error
-    tokenizer.encode_special_tokens = True
+    declare_roles(tokenizer, declared_roles(tokenizer))
     return tokenizer
 
 
@@ -79,36 +71,40 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / file).is_file() for file in _FILES)
 
 
+def is_published(folder: Path) -> bool:
+    """Whether transformers must load this folder's tokenizer. Runs and corpora have a tokenizer.json that says all."""
+    return not (folder / "tokenizer.json").is_file() or any((folder / file).is_file() for file in SETTINGS_FILES)
+
+
+def require_tokenizer(folder: Path, name: str | Path) -> None:
+    if not has_tokenizer(folder):
+        raise UserError(f"{name} has no tokenizer that can be used: none of {', '.join(_FILES)}.")
+
+
 def load_tokenizer(name: str | Path) -> Tokenizer:
     """From a tokenizer.json, a folder (prepared, exported or a run's) or a Hugging Face name."""
-    if Path(name).is_file():
-        return parse_tokenizer(Path(name).read_bytes(), str(name))
-    folder = locate(str(name), weights=False)
-    if (folder / "tokenizer.json").is_file():
-        return load_tokenizer(folder / "tokenizer.json")
-    if not has_tokenizer(folder):
-        raise UserError(f"{name} has no tokenizer: none of {', '.join(_FILES)}.")
-    return _convert_older_files(folder)
+    path = Path(name)
+    if path.is_file() and not (path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").is_file()):
+        return parse_tokenizer(path.read_bytes(), str(name))
+    folder = path.parent if path.is_file() else locate(str(name), weights=False)
+    require_tokenizer(folder, name)
+    if is_published(folder):
+        return load_published(folder)[0]
+    return parse_tokenizer((folder / "tokenizer.json").read_bytes(), str(folder / "tokenizer.json"))
 
 
-def _convert_older_files(folder: Path) -> Tokenizer:
-    import transformers
+def same_ids(first: Tokenizer, second: Tokenizer) -> bool:
+    """Whether text that one has tokenised will do for the other. Their settings may be spelled differently."""
 
-    options: dict[str, Any] = {}
-    loader: Any = transformers.AutoTokenizer
-    if (folder / "vocab.txt").is_file() and not (folder / "tokenizer_config.json").is_file():
-        entries = (folder / "vocab.txt").read_text("utf-8").split("\n")
-        loader = transformers.BertTokenizer
-        options = {"do_lower_case": "A" not in entries}
-    try:
-        converted = loader.from_pretrained(folder, trust_remote_code=False, **options).backend_tokenizer
-    except Exception as error:  # each tokenizer class has its own kinds
-        raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
-    return parse_tokenizer(converted.to_str(), str(folder))
+    def behaviour(tokenizer: Tokenizer) -> object:
+        merges = json.loads(tokenizer.to_str())["model"].get("merges")
+        return tokenizer.get_vocab(), merges, [tokenizer.encode(text).ids for text in PROBES]
+
+    return behaviour(first) == behaviour(second)
 
 
 def fingerprint(tokenizer: Tokenizer) -> str:
-    """Equal for tokenizers that give the same ids."""
+    """A hash that names a tokenizer's prepared text. Runs store it, so it must not change."""
     settings = json.loads(tokenizer.to_str())
     essentials = [sorted(tokenizer.get_vocab().items()), settings["model"].get("merges"), settings["normalizer"]]
     return hashlib.sha256(json.dumps(essentials, sort_keys=True).encode()).hexdigest()
@@ -117,7 +113,11 @@ def fingerprint(tokenizer: Tokenizer) -> str:
 def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
     """What objectives need to know of a tokenizer."""
     ids = tokenizer.get_vocab()
-    named = {role: ids[name] for role, names in _ROLES.items() for name in reversed(names) if name in ids}
+    named = roles_of(tokenizer)
+    if "sep" in named:
+        named.setdefault("eos", named["sep"])  # BERT's tokenizers end a document with [SEP].
+    if list(named.values()).count(named.get("unk", -1)) > 1:
+        del named["unk"]  # GPT-2's names its end token here, though it can spell anything.
     sentinels = tuple(ids[name] for name in takewhile(ids.__contains__, (f"<extra_id_{n}>" for n in count())))
     added = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
     return Vocabulary(

@@ -104,7 +104,8 @@ def attack_questions(
 
 def load_reader(task: QATask, world: DistContext) -> Predictor:
     """The question-answering model that is attacked."""
-    return load_predictor(task.saved, world.device, DTYPES[task.config.train.precision], task.config.model.head)
+    train = task.config.train
+    return load_predictor(task.saved, world.device, DTYPES[train.precision], task.config.model.head, train.backend)
 
 
 def attack(

@@ -1,0 +1,134 @@
+"""The tokenizer of another program's model, as transformers loads it, and the conventions that come with it."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+from tokenizers import Tokenizer
+
+from maskwork.data_pipeline.tokenizer.roles import ROLES, declare_roles
+from maskwork.errors import UserError
+from maskwork.io.files import read_json
+
+logger = logging.getLogger(__name__)
+
+SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
+"""Beside any of these, tokenizer.json alone does not say what the ids are."""
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "sep_token_id", "decoder_start_token_id")
+GENERATION_DEFAULTS: dict[str, Any] = {
+    "max_length": 20,
+    "min_length": 0,
+    "num_beams": 1,
+    "early_stopping": False,
+    "length_penalty": 1.0,
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "typical_p": 1.0,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "num_return_sequences": 1,
+    "num_beam_groups": 1,
+    "diversity_penalty": 0.0,
+    **dict.fromkeys(("output_scores", "return_dict_in_generate", "remove_invalid_values"), False),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens")),
+}
+"""The generation settings that older models keep in config.json, each with the value at which it does nothing."""
+PROBES = (
+    "The house is wonderful.",
+    "Naïve café-goers don't pay $3.50, do they? No!",
+    "滚滚长江东逝水，浪花淘尽英雄。",
+    "Привет, мир 🙂",
+)
+"""Texts on which two tokenizers are compared."""
+
+# The settings of a tokenizer in transformers that tokenizer.json has no place for.
+_ATTRIBUTES = (
+    *("model_input_names", "model_max_length", "padding_side", "truncation_side"),
+    *("split_special_tokens", "clean_up_tokenization_spaces", "chat_template"),
+)
+
+
+class Conventions(BaseModel):
+    """How a published model wants its text laid out and written. It is handed on to runs and to exports."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    template: tuple[str, str]
+    """As `ModelSpec.template`, with ids in place of roles."""
+    tokenizer_config: dict[str, Any]
+    token_ids: dict[str, int | list[int] | None]
+    """Those in its config.json."""
+    generation_config: dict[str, Any]
+
+
+def load_published(folder: Path) -> tuple[Tokenizer, Conventions]:
+    """The tokenizer in a folder, with its roles declared. No code of the folder's is run."""
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    try:
+        loaded = _load_with_transformers(folder, config)
+        if not hasattr(loaded, "backend_tokenizer"):
+            raise ValueError(f"{type(loaded).__name__} has no form that the tokenizers library runs.")
+        tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        declare_roles(tokenizer, {role: i for role in ROLES if (i := getattr(loaded, f"{role}_token_id")) is not None})
+        if any(tokenizer.encode(text).ids != loaded.encode(text, add_special_tokens=False) for text in PROBES):
+            raise ValueError(f"{type(loaded).__name__} gives other ids than its tokenizer.json describes.")
+        settings = {key: value for key in _ATTRIBUTES if (value := getattr(loaded, key)) is not None}
+        settings |= loaded.special_tokens_map | {"extra_special_tokens": list(map(str, loaded.extra_special_tokens))}
+        return tokenizer, Conventions(
+            template=(_template(loaded, 1), _template(loaded, 2)),
+            tokenizer_config=settings,
+            token_ids={key: config[key] for key in TOKEN_IDS if key in config},
+            generation_config=_generation_config(folder, config),
+        )
+    except Exception as error:  # each tokenizer class has its own kinds
+        raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+
+
+def _load_with_transformers(folder: Path, config: Mapping[str, Any]) -> Any:
+    import transformers
+
+    described = (folder / "tokenizer_config.json").is_file()
+    if "auto_map" in (read_json(folder / "tokenizer_config.json") if described else {}):
+        raise ValueError("its auto_map names code of its own, which is never run.")
+    if not described and (folder / "vocab.txt").is_file():
+        cased = "A" in (folder / "vocab.txt").read_text("utf-8").splitlines()
+        if config.get("model_type") in (None, "unilm"):  # BERT's and UniLM's first files name no class to load.
+            return transformers.BertTokenizer.from_pretrained(folder, do_lower_case=not cased)
+        if cased:
+            logger.warning(
+                "The vocabulary of %s has capitals, but text is lower-cased, as in transformers. To keep its case, "
+                'add a tokenizer_config.json that holds {"do_lower_case": false}.',
+                folder,
+            )
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _template(loaded: Any, num_texts: int) -> str:
+    """The special tokens and token types that transformers puts around one text or two."""
+    row = loaded(*[PROBES[0]] * num_texts, return_special_tokens_mask=True)
+    types = row.get("token_type_ids", [0] * len(row["input_ids"]))
+    pieces: list[str] = []
+    for token, added, text, kind in zip(
+        row["input_ids"], row["special_tokens_mask"], row.sequence_ids(), types, strict=True
+    ):
+        piece = f"{{{token}}}:{kind}" if added else f"${'AB'[text]}:{kind}"
+        if added or piece not in pieces:
+            pieces.append(piece)
+    if [piece[:2] for piece in pieces if piece.startswith("$")] != ["$A", "$B"][:num_texts]:
+        raise ValueError(f"its template is '{' '.join(pieces)}', which does not hold each text once and in order.")
+    return " ".join(pieces)
+
+
+def _generation_config(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    if (folder / "generation_config.json").is_file():
+        return read_json(folder / "generation_config.json")
+    keys = [key for key in (*TOKEN_IDS, *GENERATION_DEFAULTS) if key != "sep_token_id"]
+    return {key: config[key] for key in keys if config.get(key) is not None}

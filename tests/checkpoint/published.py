@@ -1,0 +1,47 @@
+"""Tiny models and tokenizers, made and saved by transformers."""
+
+import string
+
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+WORDS = "a the ship Ship sails north south slowly river crew".split()
+SIZES = {
+    "Bert": {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24},
+    "DistilBert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24},
+    "GPT2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 128},
+    "T5": {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
+    "XLNet": {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24},
+}
+
+
+def make_tokenizer(architecture, **options):
+    if architecture == "GPT2":
+        tokens = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
+        return transformers.GPT2Tokenizer(vocab={token: n for n, token in enumerate(tokens)}, merges=[], **options)
+    if architecture.endswith("Bert"):
+        tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "##s", *string.punctuation]
+        return transformers.BertTokenizer(vocab={token: n for n, token in enumerate(tokens)}, **options)
+    pieces = [(f"▁{word}", -2.0) for word in ["", *WORDS]] + [(letter, -7.0) for letter in string.ascii_letters + "<>."]
+    if architecture == "T5":
+        marks = [(mark, 0.0) for mark in ("<pad>", "</s>", "<unk>", "<extra_id_0>", "<extra_id_1>")]
+        return transformers.T5Tokenizer(vocab=marks + pieces, extra_ids=2, **options)
+    marks = [(mark, 0.0) for mark in ("<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>")]
+    return transformers.XLNetTokenizer(vocab=marks + pieces, **options)
+
+
+def publish(folder, architecture, kind, tokenizer=None, **options):
+    """Save transformers' class `architecture + kind`, with every weight random, and a tokenizer."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    tokenizer = tokenizer or make_tokenizer(architecture)
+    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    options = SIZES[architecture] | ids | {"vocab_size": len(tokenizer)} | options
+    model = getattr(transformers, architecture + kind)(getattr(transformers, f"{architecture}Config")(**options))
+    for parameter in model.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

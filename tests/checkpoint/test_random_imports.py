@@ -1,0 +1,142 @@
+"""Whatever options a model has, it gives the ids and logits of transformers, here and exported, or it is refused."""
+
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from maskwork.batch import Example, Tokens, collate
+from maskwork.checkpoint.exporting import export_model
+from maskwork.checkpoint.saved_model import open_model
+from maskwork.data_pipeline.tokenizer.encoding import encode
+from maskwork.errors import UserError
+from maskwork.inference.template import apply_template
+from maskwork.models import ForwardContext
+from maskwork.parity.hf_reference import HFReference
+from tests.checkpoint.published import SIZES, make_tokenizer, publish
+from tests.models.support import loaded
+
+DRAWS = 20
+TEXTS = ("The Ship <mark> sails  rivers. <extra_id_0> [MASK] <mask>", "naïve crew<|endoftext|> newword 长江")
+ACTIVATIONS = ["relu", "gelu_new", "gelu_fast", "gelu_python", "gelu_pytorch_tanh", "silu"]
+KINDS = {
+    "Bert": ["Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification", "ForQuestionAnswering"],
+    "DistilBert": ["Model", "ForMaskedLM", "ForSequenceClassification", "ForQuestionAnswering"],
+    "GPT2": ["LMHeadModel", "ForSequenceClassification"],
+    "T5": ["ForConditionalGeneration"],
+    "XLNet": ["Model", "LMHeadModel", "ForSequenceClassification", "ForQuestionAnsweringSimple"],
+}
+# Values to try. Every other switch and rate of transformers' class is found by its type.
+VALUES = {
+    **dict.fromkeys(("hidden_act", "activation", "activation_function", "ff_activation"), ACTIVATIONS),
+    **dict.fromkeys(("num_attention_heads", "n_heads", "n_head", "num_heads"), (1, 4)),
+    **dict.fromkeys(("num_hidden_layers", "n_layers", "n_layer", "num_layers", "num_decoder_layers"), (1, 3)),
+    **dict.fromkeys(("n_inner", "d_kv", "max_position_embeddings", "mem_len", "reuse_len"), (100, 120)),
+    "type_vocab_size": [3, 6],
+    "feed_forward_proj": ["gelu", "gelu_new", "gated-gelu", "gated-relu", "gated-silu"],
+    "relative_attention_num_buckets": [8, 16],
+    "relative_attention_max_distance": [20, 40],
+    "attn_type": ["uni"],
+    "clamp_len": [0, 3],
+    "summary_type": ["first", "mean"],
+    "summary_activation": ["gelu"],
+    "problem_type": ["regression", "multi_label_classification"],
+}
+TOKENIZER_VALUES = {
+    **dict.fromkeys(("do_lower_case", "strip_accents", "tokenize_chinese_chars", "keep_accents"), (False, True)),
+    **dict.fromkeys(("add_prefix_space", "add_bos_token", "add_eos_token", "split_special_tokens"), (False, True)),
+    "padding_side": ["left", "right"],
+    "model_input_names": [["input_ids", "attention_mask"]],
+}
+
+
+def draw_options(rng, architecture):
+    choices = {}
+    for field in dataclasses.fields(getattr(transformers, f"{architecture}Config")):
+        if field.name in VALUES:
+            choices[field.name] = VALUES[field.name]
+        elif isinstance(field.default, bool) and field.name != "return_dict":
+            choices[field.name] = [not field.default]
+        elif isinstance(field.default, float):
+            choices[field.name] = [0.03, 0.2]
+    options = {key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.2}
+    if options.get("feed_forward_proj", "").startswith("gated") and rng.random() < 0.8:
+        options["tie_word_embeddings"] = False
+    if options.get("add_cross_attention"):
+        options["is_decoder"] = True
+    return options | ({"an_option_of_next_year": 3} if rng.random() < 0.05 else {})
+
+
+def draw_tokenizer(rng, architecture):
+    options = {key: rng.choice(values) for key, values in TOKENIZER_VALUES.items() if rng.random() < 0.25}
+    tokenizer = make_tokenizer(architecture, **options)
+    tokenizer.add_tokens(["<mark>", "newword"][: rng.randrange(3)], special_tokens=rng.random() < 0.5)
+    if architecture != "T5":
+        roles = [role for role in ("bos", "eos", "pad") if rng.random() < 0.3]
+        tokenizer.add_special_tokens({f"{role}_token": f"<own_{role}>" for role in roles})
+    return tokenizer
+
+
+def assert_computes_the_same(saved, folder, row):
+    """Our model against transformers' reading of `folder`."""
+    config, length = saved.config, len(row.tokens.ids)
+    targets, tokens, decoder = np.arange(length), row.tokens, None
+    if config.head != "lm":
+        targets = np.array([row.summary] if config.head == "classify" else [0, 0])
+    elif config.family == "t5":
+        decoder = Tokens(tokens.ids, rank=targets)
+    elif config.family == "xlnet":
+        targets, tokens = targets[-1:], dataclasses.replace(tokens, rank=(targets == length - 1).astype(np.int32))
+    batch = collate([Example(tokens, targets, np.zeros_like(targets), decoder=decoder)], 0)
+    reference = HFReference(folder, config)
+    expected = reference.layer_outputs(batch)[-1] if config.head == "none" else reference.predict(batch)[0]
+    torch.testing.assert_close(loaded(saved).predict(ForwardContext(batch)), expected, atol=3e-4, rtol=3e-4)
+
+
+def outputs_in_transformers(folder, kind):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    inputs = tokenizer(*TEXTS, return_tensors="pt")
+    decoder = {"decoder_input_ids": inputs["input_ids"]} if model.config.is_encoder_decoder else {}
+    settings = {
+        "special tokens": (tokenizer.special_tokens_map, sorted(tokenizer.all_special_ids), tokenizer.padding_side),
+        "ids": [getattr(model.config, f"{role}_token_id", None) for role in ("bos", "eos", "pad")],
+        "generation": model.generation_config.to_diff_dict() if model.can_generate() else None,
+        "problem": (model.config.problem_type, model.config.id2label) if "Classification" in kind.__name__ else None,
+    }
+    return settings, dict(inputs) | {"output": model(**inputs, **decoder)[0]}
+
+
+@pytest.mark.parametrize("architecture", SIZES)
+@torch.no_grad()
+def test_equal_logits_and_ids_or_a_refusal_by_name(architecture, tmp_path):
+    accepted = 0
+    for draw in range(DRAWS):
+        rng = random.Random(f"{architecture} {draw}")
+        kind, options = rng.choice(KINDS[architecture]), draw_options(rng, architecture)
+        print(draw, kind, options)
+        source = publish(tmp_path / str(draw), architecture, kind, draw_tokenizer(rng, architecture), **options)
+        try:
+            saved = open_model(source)
+            export_model(saved, tmp_path / f"{draw}-export")
+        except UserError as error:
+            derived = ("dense_act_fn='silu'", "differs from", "has the template")
+            assert any(name in str(error) for name in (*options, *derived)), error
+            continue
+        accepted += 1
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        for texts in (TEXTS[:1], TEXTS):
+            row = apply_template(saved.config, saved.bundle.vocabulary, *encode(saved.bundle.tokenizer, texts))
+            expected = tokenizer(*texts)
+            assert row.tokens.ids.tolist() == expected["input_ids"]
+            assert row.tokens.segment.tolist() == expected.get("token_type_ids", [0] * len(row.tokens.ids))
+        assert_computes_the_same(saved, source, row)
+        hf_class = getattr(transformers, architecture + kind)
+        before, after = (outputs_in_transformers(folder, hf_class) for folder in (source, tmp_path / f"{draw}-export"))
+        assert after[0] == before[0]
+        torch.testing.assert_close(after[1], before[1], atol=1e-5, rtol=1e-5)
+    assert DRAWS // 4 <= accepted < DRAWS
