@@ -18,9 +18,9 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as on
 
 def _known_encoding(name: str | None) -> str | None:
     if name is not None:
-        from maskwork.data_pipeline.readers.streams import check_encoding
+        from maskwork.data_pipeline.readers import ReadOptions
 
-        check_encoding(name)
+        ReadOptions(encoding=name)  # It refuses an unknown name.
     return name
 
 

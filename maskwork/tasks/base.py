@@ -121,12 +121,14 @@ def find_field(record: Record, names: Sequence[str], key: str) -> str:
     )
 
 
-def report_empty(path: str, is_empty: Sequence[bool], what: str) -> None:
-    """Count the examples whose text is empty or missing. If that is all of them, the wrong field was read."""
-    if is_empty and all(is_empty):
+def leave_out(items: list[Item], is_empty: Callable[[Item], bool], path: str, what: str) -> list[Item]:
+    """The items that have their input or target. The log counts the others. If none has, the wrong field was read."""
+    kept = [item for item in items if not is_empty(item)]
+    if items and not kept:
         raise UserError(f"{path}: every example's {what} is empty. Name the right field with task.{what}=.")
-    if any(is_empty):
-        logger.warning("%s: %d of %d examples have an empty %s.", path, sum(is_empty), len(is_empty), what)
+    if left_out := len(items) - len(kept):
+        logger.warning("%s: leaving out %d of %d examples, whose %s is empty.", path, left_out, len(items), what)
+    return kept
 
 
 def map_over_ranks(

@@ -17,7 +17,7 @@ from maskwork.errors import UserError, did_you_mean
 from maskwork.inference.predictor import Predictor, map_in_batches
 from maskwork.inference.template import apply_template, num_special_tokens, split_words, truncate, word_row
 from maskwork.objectives.text_to_text import encoder_decoder
-from maskwork.tasks.base import Files, Task, find_field, report_empty
+from maskwork.tasks.base import Files, Task, find_field, leave_out
 from maskwork.tasks.labels import check_classes, label_of, no_label_marks, plain_label
 from maskwork.tasks.scores import class_f1
 
@@ -66,7 +66,7 @@ class Labelled:
     """The field of its first text."""
     place: str = field(repr=False)
     id: int = field(repr=False)
-    """Its number in the file, counting those without a label."""
+    """Its number in the file, counting those that are left out."""
 
 
 def _is_cola(record: Record) -> bool:
@@ -96,9 +96,10 @@ class ClassifyTask(Task[Labelled]):
                 logger.info("%s: the text and the label are in %s.", files.path, record.describe(columns))
             texts, label = tuple(map(record.text, columns[:-1])), label_of(record, columns[-1])
             items.append(Labelled(texts, label, _GLUE_BY_COLUMN.get(columns[0]), columns[0], record.place, number))
-        items = self._with_labels(items, files.path)
-        report_empty(files.path, [not all(map(str.strip, item.texts)) for item in items], "input")
-        return items
+        items = leave_out(items, lambda item: not "".join(item.texts).strip(), files.path, "input")
+        if halves := sum(not all(map(str.strip, item.texts)) for item in items):
+            logger.warning("%s: in %d pairs, one text is empty.", files.path, halves)
+        return self._with_labels(items, files.path)
 
     def _columns(self, record: Record) -> list[str]:
         """The field of each text, and then that of the label."""

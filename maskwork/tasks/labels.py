@@ -1,6 +1,7 @@
 """The labels of a classification file: which are classes, which mean "no label", and which cannot be classes."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from maskwork.data_pipeline.readers import Record
@@ -8,7 +9,7 @@ from maskwork.data_pipeline.readers.record import Missing, is_null
 from maskwork.errors import UserError
 
 _NO_LABEL = frozenset({"", "-", "-1", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
-_SCORE = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+e-\d+)")
+_SCORE = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+e-\d+|inf)")
 _WRITTEN_LIST = re.compile(r"\[.*\S[, ].*\]")
 _TAGS = re.compile(r"(o|[bies]-\S+)( (o|[bies]-\S+))+")
 
@@ -21,7 +22,10 @@ _OR_NAME_THEM = "If these are classes, list them with model.labels=[...]."
 
 def plain_label(label: str) -> str:
     """The form in which labels are compared: "Yes" is "yes", and "1.0" is "1"."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label.strip().casefold())
+    label = unicodedata.normalize("NFKC", label).strip().casefold()
+    if re.fullmatch(r"-?\d(\.\d+)?e\+\d\d", label):  # as NumPy and spreadsheets write numbers
+        label = str(float(label))
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
 
 
 def label_of(record: Record, field: str) -> str:

@@ -16,7 +16,7 @@ from maskwork.inference.generation import Generator
 from maskwork.inference.predictor import Predictor
 from maskwork.objectives.cloze import Masker
 from maskwork.objectives.text_to_text import encoder_decoder, source_then_target
-from maskwork.tasks.base import Files, Task, find_field, report_empty
+from maskwork.tasks.base import Files, Task, find_field, leave_out
 from maskwork.tasks.scores import generation_scores
 from maskwork.tasks.squad import read_questions
 
@@ -36,7 +36,7 @@ class TextPair:
     targets: tuple[str, ...]
     """Training takes the first; scores take all."""
     id: int
-    """Its number in the file, counting those without a target."""
+    """Its number in the file, counting those that are left out."""
 
     def __repr__(self) -> str:
         """The spelling that the fingerprints of stored runs were made from."""
@@ -61,7 +61,6 @@ class Seq2seqTask(Task[TextPair]):
 
     def read(self, files: Files) -> list[TextPair]:
         pairs = self._line_aligned(files.path, files.targets) if files.targets else self._from_records(files.path)
-        report_empty(files.path, [not pair.source.strip() for pair in pairs], "input")
         logger.info("%s: %d examples.", files.path, len(pairs))
         return pairs
 
@@ -78,14 +77,8 @@ class Seq2seqTask(Task[TextPair]):
             is_instruction = not settings.input and inputs[0] == "instruction"
             source = record.paragraphs(_INSTRUCTION) if is_instruction else record.text(inputs[0])
             pairs.append(TextPair(source, _targets(record, target), number))
-        if left_out := [pair.id for pair in pairs if not pair.targets]:
-            if len(left_out) == len(pairs):
-                raise UserError(f"{path}: every example's target is empty. Name the right field with task.target=.")
-            logger.warning(
-                "%s: leaving out %d of %d examples, which have no target; the first is number %d.",
-                *(path, len(left_out), len(pairs), left_out[0]),
-            )
-        return [pair for pair in pairs if pair.targets]
+        pairs = leave_out(pairs, lambda pair: not pair.source.strip(), path, "input")
+        return leave_out(pairs, lambda pair: not pair.targets, path, "target")
 
     def _fields(self, record: Record) -> list[str]:
         """The fields of the source, and then that of the target."""
@@ -109,7 +102,8 @@ class Seq2seqTask(Task[TextPair]):
                 f"it has no partner: {paths[0]} has {len(sources):,} lines, and {paths[1]} has {len(targets):,}."
             )
         lines = [(a.values, b.values) for a, b in zip(sources, targets, strict=False) if (a.values + b.values).strip()]
-        report_empty(paths[1], [not target.strip() for _, target in lines], "target")
+        if halves := sum(not all(map(str.strip, pair)) for pair in lines):
+            logger.warning("%s and %s: in %d pairs, one line is blank. Check that they are aligned.", *paths, halves)
         return [TextPair(source, (target,), number) for number, (source, target) in enumerate(lines, start=1)]
 
     def head(self, items: Sequence[TextPair]) -> dict[str, Any]:

@@ -33,33 +33,34 @@ class Question:
 
 
 def read_questions(path: str, options: ReadOptions) -> list[Question]:
-    questions, moved, absent = list[Question](), 0, list[str]()
-    for record in read_records(path, options, ("question", "context")):
-        for title, context, entry in _entries(record):
-            if not questions:
-                logger.info("%s: the questions and answers are in %s.", path, ["question", _answers_field(entry)])
-            name = entry.text("id") if entry.first_of(["id"]) else str(len(questions) + 1)
-            answers = []
-            for text, start in _given_answers(entry):
-                answers.append(answer := _locate(text, _offset(start) or 0, context))
-                if answer.start < 0:
-                    absent.append(f"{entry.place}: the answer {text!r:.100} to question {name} is not in its passage")
-                else:
-                    moved += start.lower() not in _NO_OFFSET and _offset(start) != answer.start
-            answers.sort(key=lambda answer: answer.start < 0)
-            questions.append(Question(name, title, context, entry.text("question"), tuple(answers)))
+    """A file's questions. The log counts those that are empty, and the answers that are not where the file says."""
+    questions, absent, moved, empty = list[Question](), list[str](), 0, 0
+    entries = (each for record in read_records(path, options, ("question", "context")) for each in _entries(record))
+    for number, (title, context, entry) in enumerate(entries, start=1):
+        if number == 1:
+            logger.info("%s: the answers are in '%s'.", path, _answers_field(entry))
+        name, asked, answers = entry.text("id") if entry.first_of(["id"]) else str(number), entry.text("question"), []
+        if not (asked.strip() and context.strip()):
+            empty += 1
+            continue
+        for text, start in _given_answers(entry):
+            answers.append(answer := _locate(text, _offset(start) or 0, context))
+            if answer.start < 0:
+                absent.append(f"{entry.place}: the answer {text!r:.100} to question {name} is not in its passage")
+            else:
+                moved += start.lower() not in _NO_OFFSET and _offset(start) != answer.start
+        answers.sort(key=lambda answer: answer.start < 0)
+        questions.append(Question(name, title, context, asked, tuple(answers)))
     if absent and len(absent) == sum(len(question.answers) for question in questions):
         raise UserError(f"{absent[0]}, and neither is any other answer. Answers must be copied from their passages.")
     if absent:
-        logger.warning(
-            "%s. There are %d such answers; they are scored against, but not trained on.", absent[0], len(absent)
-        )
+        logger.warning("%s. There are %d such answers. They count in scores, not in training.", absent[0], len(absent))
     if moved:
         logger.warning(
             "%s: %d answers are not at their answer_start; using the nearest place that has their text.", path, moved
         )
-    if empty := sum(not (question.text.strip() and question.context.strip()) for question in questions):
-        logger.warning("%s: %d questions are empty, or have an empty passage.", path, empty)
+    if empty:
+        logger.warning("%s: leaving out %d examples, whose question or passage is empty.", path, empty)
     unanswered = sum(not question.answers for question in questions)
     logger.info("%s: %d questions, of which %d have no answer.", path, len(questions), unanswered)
     return questions

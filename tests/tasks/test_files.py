@@ -145,8 +145,26 @@ def test_an_instruction_is_part_of_the_source_and_a_missing_target_is_no_text(wr
         assert pairs == [(1, "Add.\n\n1, 2", "3"), (3, "Greet.", "Hi"), (4, "Part.", "Bye")]
         assert "['instruction', 'input', 'output']" in caplog.text
         assert "leaving out 1 of 4 examples" in caplog.text
-    load("seq2seq", path, "task.input=input")
-    assert "2 of 3 examples have an empty input" in caplog.text
+    assert [pair.source for pair in load("seq2seq", path, "task.input=input")] == ["1, 2"]
+    assert "3 of 4 examples, whose input is empty" in caplog.text
+
+
+def test_a_row_of_totals_is_no_class_and_no_unanswerable_question(write, caplog):
+    items = load("classify", write("a.csv", "id,text,label\n1,calm,1\n2,wild,0\n3,mild,1\nTotal,,2\n"))
+    assert [item.label for item in items] == ["1", "0", "1"]
+    items = load("qa", write("b.csv", "id,context,question,answer\n1,It is red.,Which?,red\nTotal,,,\n"))
+    assert [item.id for item in items] == ["1"]
+    assert caplog.text.count("leaving out 1 ") == 2
+
+
+def test_one_class_in_several_spellings(write):
+    path = write("a.jsonl", labelled([1, "1.0", "1.000e+00", "\uff11", "café", "Cafe\u0301 "]))
+    assert task_of("classify", path).head(load("classify", path))["labels"] == ("1", "café")
+
+
+def test_an_unknown_encoding_is_refused(write):
+    with pytest.raises(UserError, match="'klingon' is not an encoding"):
+        load("classify", write("a.jsonl", labelled([0, 1])), "task.encoding=klingon")
 
 
 def test_a_lone_carriage_return_shifts_no_pair(write):

@@ -33,6 +33,12 @@ class ReadOptions:
     """Without one, a bad record stops the job."""
     said: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        try:
+            b"a ".decode(self.encoding or "utf-8", "ignore")
+        except (LookupError, UnicodeError):
+            raise UserError(f"'{self.encoding}' is not an encoding. Examples: gbk, big5, cp1252, latin-1.") from None
+
     def skip(self, bad: BadRecord) -> None:
         if not self.on_bad:
             raise bad

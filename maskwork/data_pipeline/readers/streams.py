@@ -41,10 +41,12 @@ class _Chunks(io.RawIOBase):
 
 
 def decompressed(raw: IO[bytes], name: str) -> io.BufferedReader:
-    """A file's content. Its first bytes say how it is compressed, but for those of parallel zstd, which need a name."""
+    """A file's content. Its first bytes say how it is compressed, whatever its name."""
+    is_parallel_zstd = raw.read(4)[1:] == b"*M\x18"  # It begins with a skippable frame, which xopen does not know.
+    raw.seek(0)
 
     def chunks() -> Iterator[bytes]:
-        stream = xopen(raw, "rb", threads=0, format="zst" if name.endswith((".zst", ".zstd")) else None)
+        stream = xopen(raw, "rb", threads=0, format="zst" if is_parallel_zstd else None)
         try:
             while (chunk := stream.read(CHUNK)) and stream.tell() <= max(64 << 20, MAX_RATIO * raw.tell()):
                 yield chunk
@@ -56,13 +58,6 @@ def decompressed(raw: IO[bytes], name: str) -> io.BufferedReader:
             raise UserError(f"{name} inflates more than {MAX_RATIO:,}-fold. If it is real text, unpack it first.")
 
     return io.BufferedReader(_Chunks(chunks()), CHUNK)
-
-
-def check_encoding(name: str) -> None:
-    try:
-        b"a ".decode(name, "ignore")
-    except (LookupError, UnicodeError):
-        raise UserError(f"'{name}' is not an encoding. Examples: gbk, big5, cp1252, latin-1.") from None
 
 
 def as_utf8(stream: IO[bytes], name: str, options: ReadOptions) -> io.BufferedReader:
@@ -99,8 +94,8 @@ def _encoding_of(sample: bytes, name: str, options: ReadOptions) -> str:
     intact = sample.decode("utf-8", "ignore")
     if sum(not character.isascii() for character in intact) >= 2 * (len(sample) - len(intact.encode())) > 0:
         raise UserError(f"{name} mixes UTF-8 with other bytes. To find or skip those lines, give --encoding utf-8.")
-    example = re.findall(r"\w{0,9}[^\0-\x7f].{0,20}", sample.decode(found, "ignore"))[:1]
-    options.say(f"Reading {name} as {found}: {example}. If that is wrong, name its --encoding.", logging.WARNING)
+    example = "".join(re.findall(r"\w{0,9}[^\0-\x7f].{0,20}", sample.decode(found, "ignore"))[:1])
+    options.say(f"Reading {name} as {found}: {example!r}. If that is wrong, name its --encoding.", logging.WARNING)
     return found
 
 

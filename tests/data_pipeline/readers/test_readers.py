@@ -292,7 +292,7 @@ THREE = tar([(f"{n}.txt", b"text") for n in range(3)])
         ("cut.wet", wet()[:-9], "cut short"),
         ("pages.warc", wet(kind="response"), "WET files"),
         ("cut.wiki", wiki()[:-8], "cut short"),
-        ("lfs.txt.gz", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n", "Git LFS"),
+        ("lfs.jsonl.zst", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n", "Git LFS"),
         ("a.zip", b"PK\x03\x04abc", "zip archive"),
         ("two-fields.jsonl", '{"a": "x", "b": "y"}\n' * 2, "--text-field"),
         ("no-header.csv", "first row\nsecond row\n", "--text-field"),
