@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +62,19 @@ class Example:
 
 
 @dataclass(frozen=True)
+class Pattern:
+    """A visibility that torch has kernels for: each document is one run of tokens, with one rank or with rising ranks.
+
+    It stays on the host, so that attention can choose a kernel without waiting for the device.
+    """
+
+    causal: bool
+    lengths: tuple[int, ...]
+    """Of each run, row after row. Padding makes runs too."""
+    padded: bool
+
+
+@dataclass(frozen=True)
 class TokenBatch:
     """`Tokens` stacked to [rows, length] and padded on the right. `ids` is int64 and the rest int32."""
 
@@ -71,8 +84,7 @@ class TokenBatch:
     segment: torch.Tensor
     position: torch.Tensor
     characters: torch.Tensor | None
-    pattern: Literal["full", "causal"] | None
-    """Set if every row is one unpadded document with one rank, or with rising ranks."""
+    pattern: Pattern | None
 
 
 @dataclass(frozen=True)
@@ -99,12 +111,19 @@ class Batch:
         return len(self.rows)
 
 
-def _pattern(rows: Sequence[Tokens]) -> Literal["full", "causal"] | None:
-    if any(np.ptp(row.document) or np.min(row.document) < 0 for row in rows):
+def find_pattern(document: Integers, rank: Integers) -> Pattern | None:
+    """The pattern that these fields, [rows, length], come to, if any."""
+    begins = np.ones(document.shape, bool)
+    begins[:, 1:] = document[:, 1:] != document[:, :-1]
+    real = document[:, 1:] >= 0
+    # If the documents' numbers rise, none comes back after another.
+    may_return = begins[:, 1:] & real & (document[:, 1:] <= np.maximum.accumulate(document, 1)[:, :-1])
+    rises = np.diff(rank)[~begins[:, 1:] & real]
+    causal = bool(rises.any())
+    if may_return.any() or (causal and (rises <= 0).any()):
         return None
-    if not any(np.ptp(row.rank) for row in rows):
-        return "full"
-    return "causal" if all(np.ndim(row.rank) and (np.diff(row.rank) > 0).all() for row in rows) else None
+    lengths = np.diff(np.flatnonzero(begins), append=begins.size)
+    return Pattern(causal, tuple(lengths.tolist()), padded=bool(document.min() < 0))
 
 
 def to_device(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:
@@ -123,25 +142,30 @@ def collate(examples: Sequence[Example], first_row: int, device: torch.device | 
     def send(array: NDArray[Any]) -> torch.Tensor:
         return to_device(array, device)
 
-    def stack(values: Sequence[Any], lengths: Sequence[int], fill: int, dtype: type) -> torch.Tensor:
+    def pad(values: Sequence[Any], lengths: Sequence[int], fill: int, dtype: type) -> NDArray[Any]:
         # At least one column, so that a batch without targets runs the same code as any other.
         array: NDArray[Any] = np.full((len(values), max(1, *lengths), *np.shape(values[0])[1:]), fill, dtype)
         for row, (value, length) in enumerate(zip(values, lengths, strict=True)):
             array[row, :length] = value
-        return send(array)
+        return array
+
+    def stack(values: Sequence[Any], lengths: Sequence[int], fill: int, dtype: type) -> torch.Tensor:
+        return send(pad(values, lengths, fill, dtype))
 
     def stack_tokens(rows: Sequence[Tokens]) -> TokenBatch:
         lengths = [len(row.ids) for row in rows]
         positions = [np.arange(len(row.ids)) if row.position is None else row.position for row in rows]
         spelled = [row.characters for row in rows if row.characters is not None]
+        rank = pad([row.rank for row in rows], lengths, 0, np.int32)
+        document = pad([row.document for row in rows], lengths, PADDING, np.int32)
         return TokenBatch(
             ids=stack([row.ids for row in rows], lengths, 0, np.int64),
-            rank=stack([row.rank for row in rows], lengths, 0, np.int32),
-            document=stack([row.document for row in rows], lengths, PADDING, np.int32),
+            rank=send(rank),
+            document=send(document),
             segment=stack([row.segment for row in rows], lengths, 0, np.int32),
             position=stack(positions, lengths, 0, np.int32),
             characters=stack(spelled, lengths, 0, np.int64) if spelled else None,
-            pattern=_pattern(rows) if len(set(lengths)) == 1 else None,
+            pattern=find_pattern(document, rank),
         )
 
     counts = [len(example.targets) for example in examples]

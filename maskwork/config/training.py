@@ -8,6 +8,7 @@ from maskwork.config.section import Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 BackendName = Literal["auto", "reference", "cpu", "triton", "apex"]
+AttentionName = Literal["auto", "triton", "triton_wide", "triton_deep", "flash", "cudnn", "varlen"]
 OptimizerName = Literal["adamw", "adamw_scaled", "sgd", "adagrad"]
 
 
@@ -70,6 +71,8 @@ class TrainConfig(Section):
     """The 16-bit types keep fp32 master weights; fp16 scales the loss."""
     backend: BackendName = "auto"
     """Force the back end of the fused ops. `apex` is `triton` with apex's norms."""
+    attention: AttentionName = "auto"
+    """Force attention's kernels on a GPU. By default they are timed at the start, and the fastest is taken."""
     time_limit: PositiveFloat | None = None
     """Save and stop after this many seconds, counted from the job's start."""
     hang_timeout: NonNegativeFloat = 1800

@@ -17,7 +17,7 @@ def op_shapes(config: ModelConfig, seq_len: int, tp_size: int = 1) -> OpShapes:
         shapes = replace(shapes, vocab_rows=len(model.head.output.weight), vocab_size=config.vocab_size)
     halves = [layer.first for layer in model.layers if isinstance(layer, Block)]
     if not halves:
-        return replace(shapes, position_terms=("none",))
+        return replace(shapes, position_terms=("none",), attends=False)
     terms = {half.positions.terms if half.positions else "none" for half in halves}
     if any(half.cross_attention for half in halves):
         terms.add("none")
@@ -27,6 +27,8 @@ def op_shapes(config: ModelConfig, seq_len: int, tp_size: int = 1) -> OpShapes:
         heads=config.heads // tp_size,
         head_size=config.head_size,
         position_terms=tuple(sorted(terms)),
+        causal=block.causal,
+        memory=halves[0].memory_length or 0,
         activation=config.activation,
         gated=block.gated,
         attention_bias=block.attention_bias,

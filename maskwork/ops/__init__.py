@@ -2,7 +2,7 @@
 
 from maskwork.ops import reference
 from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, XLNetRelativeBias
-from maskwork.ops.backends import dispatched, select_backends
+from maskwork.ops.backends import choose_attention, dispatched, select_backends
 from maskwork.ops.randomness import Dropout, dropout_key, places
 from maskwork.ops.selfcheck import OpShapes
 from maskwork.ops.vocab_shard import VocabShard
@@ -21,6 +21,6 @@ norm = dispatched(reference.norm)
 
 __all__ = [
     "Dropout", "OpShapes", "PositionBias", "T5RelativeBias", "Visibility", "VocabShard", "XLNetRelativeBias",
-    "activation", "attention", "dropout", "dropout_add", "dropout_add_norm", "dropout_key", "embedding", "linear",
-    "linear_cross_entropy", "linears", "lstm", "norm", "places", "select_backends",
+    "activation", "attention", "choose_attention", "dropout", "dropout_add", "dropout_add_norm", "dropout_key",
+    "embedding", "linear", "linear_cross_entropy", "linears", "lstm", "norm", "places", "select_backends",
 ]  # fmt: skip

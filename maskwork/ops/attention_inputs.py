@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
+
+from maskwork.batch import Pattern
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,8 @@ class Visibility:
     query_rank: Tensor
     key_document: Tensor
     key_rank: Tensor
-    pattern: Literal["full", "causal"] | None = None
-    """Set if the host knows that the rule comes to one of these, for which torch has kernels of its own."""
+    pattern: Pattern | None = None
+    """May be set if the queries are the keys."""
 
     @cached_property
     def derived(self) -> dict[Any, Any]:

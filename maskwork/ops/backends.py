@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from maskwork.config.training import BackendName
+from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError, did_you_mean
 from maskwork.ops import reference
 from maskwork.ops.selfcheck import OpShapes, find_problems, self_check_cases
@@ -67,6 +68,27 @@ def select_backends(
         del trusted[op]
     _selected[device.type] = trusted
     return {op: description if op in trusted else "reference" for op in reference.__all__}
+
+
+def choose_attention(
+    device: torch.device, dtype: torch.dtype, force: str, shapes: OpShapes, rows: int, collective: Collective
+) -> None:
+    """After `select_backends`, choose a GPU's kernels for micro-batches of `rows`. All ranks must call it."""
+    attention: Any = _selected[device.type].get("attention")
+    if not all(collective.gather(shapes.attends and hasattr(attention, "use"))):
+        if force != "auto":
+            raise UserError(
+                f"train.attention={force} needs a model with attention, and the triton back end to run it on every "
+                "rank. Set train.attention=auto."
+            )
+        return
+    from maskwork.ops.triton.autotune import AttentionTuner  # Triton is there only where its back end is.
+
+    tuner = AttentionTuner(device, dtype, shapes, rows, collective)
+    if force != "auto":
+        attention.use(collective.run_on_all(lambda: tuner.forced(force)))
+    elif device.type == "cuda":  # The interpreter's times would say nothing.
+        attention.use(tuner.fastest(torch.cuda.get_device_name(device)))
 
 
 def _load(device: torch.device, force: str) -> tuple[object, str]:

@@ -28,6 +28,11 @@ class OpShapes:
     vocab_size: int = 203
     position_terms: tuple[str, ...] = ("none", "offset", "segments")
     """The kinds of attention: "none" without position terms, "offset" with T5's, "segments" with XLNet's."""
+    attends: bool = True
+    """False for a model without attention."""
+    causal: bool = False
+    memory: int = 0
+    """Keys that come before a row's own."""
     activation: str = "gelu"
     gated: bool = False
     attention_bias: bool = True

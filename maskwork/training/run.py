@@ -22,7 +22,7 @@ from maskwork.monitoring.record import RunInfo
 from maskwork.training.checkpointer import CheckpointManager
 from maskwork.training.deepspeed.engine import DTYPES, Engine
 from maskwork.training.job import Job, pretraining_job
-from maskwork.training.layout import check_layout, workload
+from maskwork.training.layout import check_layout, micro_size, workload
 from maskwork.training.optim.flat_partition import WEIGHTS
 from maskwork.training.resolve import resolve_settings
 from maskwork.training.run_folder import RunFolder, claim_run_folder
@@ -96,6 +96,10 @@ def _select_backends(job: Job, world: DistContext) -> None:
     )
     for backend in dict.fromkeys(backends.values()):
         logger.info("Ops on %s: %s.", backend, ", ".join(op for op in backends if backends[op] == backend))
+    rows = micro_size(config, world.size // (config.parallel.tensor * config.parallel.pipeline))
+    ops.choose_attention(
+        world.device, DTYPES[config.train.precision], config.train.attention, shapes, rows, world.collective
+    )
 
 
 def _load_weights(trainer: Trainer, folder: RunFolder) -> None:

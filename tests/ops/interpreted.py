@@ -4,18 +4,18 @@ The interpreter's bf16 products are wrong, so that type is only compiled.
 """
 
 import itertools
-from dataclasses import replace
 
 import numpy
 import pytest
 import torch
 
-from maskwork.ops import T5RelativeBias, VocabShard, reference
+from maskwork.ops import OpShapes, T5RelativeBias, VocabShard, reference
 from maskwork.ops.cases import Case, Cases, disagreement
 from maskwork.ops.fused_attention import FusedAttention
 from maskwork.ops.reference.activation import ACTIVATIONS
 from maskwork.ops.triton import Backend
 from maskwork.ops.triton.attention import TILINGS, Tiling, TritonAttention, find_spans
+from maskwork.ops.triton.attention_trials import checks
 
 TYPES = [torch.float32, torch.float16]
 
@@ -138,10 +138,10 @@ def test_more_queries_than_keys():
     agree(Cases().attention(1, 70, 5, 1, terms="none", pattern="mixed"))
 
 
-@pytest.mark.parametrize("pattern", ["full", "causal"])
-def test_plain_attention_goes_to_torch(pattern):
-    arguments = Cases().attention(2, 33, 33, pattern=pattern, p=0).arguments
-    agree(Case("attention", arguments | {"visibility": replace(arguments["visibility"], pattern=pattern)}))
+@pytest.mark.parametrize("kind", ["whole", "packed"])
+def test_rows_with_a_pattern_before_any_choice(kind):
+    for case in checks(kind, Cases(), OpShapes(heads=1, head_size=16, seq_len=33)):
+        agree(case)
 
 
 @pytest.mark.parametrize("dtype", TYPES)

@@ -151,6 +151,39 @@ def test_the_triton_kernels_train_there(corpus, trained, tmp_path):
         assert counts["host_waits"] == {}
 
 
+def with_made_up_times(rank):
+    """Alone, rank 0 would take flash for whole rows, and rank 1 our own kernels. cuDNN does not run here."""
+    from maskwork.ops import backends
+    from maskwork.ops.triton import attention_candidates, autotune
+
+    def timer(work):
+        work()
+        return next(times)
+
+    scaled_down(rank)
+    backends.self_check_cases = lambda *arguments: ()  # Other tests pay for the interpreter's slowness.
+    for name in ("triton_wide", "triton_deep", "varlen"):
+        del attention_candidates.CANDIDATES[name]
+    times = iter([[9.0, 1.0], [2.0, 3.0]][rank])
+    autotune.median_milliseconds = timer
+
+
+@pytest.mark.slow
+def test_ranks_choose_one_attention_and_train_with_it(corpus, trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    small = ("model.layers=1", "model.heads=2", "model.dropout=0", "batch.global_size=2", "data.seq_len=12")
+    small += ("train.steps=2", "train.valid_every=0")
+    gpu = SimulatedGpu(triton=True, sections=TRAINING_SECTIONS, reports=tmp_path / "reports")
+    arguments = tiny("gpt", corpus, tmp_path / "run", *small, "train.precision=fp16")
+    log = launch(*arguments, ranks=2, before=with_made_up_times, gpu=gpu).ok().err
+    assert "Attention on whole rows: flash." in log and "flash 3, triton 9" in log and "cannot use cudnn" in log
+    assert len(list((tmp_path / "cache").rglob("attention-*.json"))) == 1
+    assert_same_run(tmp_path / "run", trained("gpt", *small), TOLERANCE["fp16"])
+    for rank in range(2):
+        launches = gpu.report(rank)["sections"]["forward"][1]["launches"]
+        assert any("flash_attention" in name for name in launches) and "triton forward" not in launches
+
+
 def without_waits_between_streams(rank):
     import torch
 

@@ -93,7 +93,7 @@ TILINGS = {
     "triton_wide": TritonAttention(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2)),
     "triton_deep": TritonAttention(Tiling(128, 64, 4, 3), Tiling(64, 32, 4, 3)),
 }
-"""What `train.attention` may choose among. All but the first are for 16-bit types only."""
+"""Our own candidates for `train.attention`. All but the first are for 16-bit types only."""
 
 
 def _launch(kernel: Any, programs: int, call: Arguments) -> None:
@@ -123,14 +123,15 @@ def _strided(name: str, token: str, x: Tensor) -> Arguments:
 
 def _gradients_like(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
     """Room for dq, dk and dv. Inputs that lie side by side, as one product's do, get gradients that lie so too."""
-    if _side_by_side(q, k, v):
+    if side_by_side(q, k, v):
         return q.new_empty(*q.shape[:2], 3, *q.shape[2:]).unbind(2)
-    if _side_by_side(k, v):
+    if side_by_side(k, v):
         return q.new_empty(q.shape), *k.new_empty(*k.shape[:2], 2, *k.shape[2:]).unbind(2)
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-def _side_by_side(*parts: Tensor) -> bool:
+def side_by_side(*parts: Tensor) -> bool:
+    """Whether these activations are placed as consecutive slices of one product's channels are."""
     first = parts[0]
     width = first.shape[2] * first.shape[3]
     return all(
