@@ -196,7 +196,7 @@ def _room_for_table_gradient(terms: T5RelativeBias, lse: Tensor, blocks: int, ti
         "dbias": lse.new_empty(heads, rows * blocks, _padded(offsets)),
         "dtable": terms.table.new_empty(terms.table.shape),
         "share_count": rows * blocks,
-        "BUCKETS": len(terms.table),
+        "bucket_count": len(terms.table),
     }
 
 

@@ -235,10 +235,10 @@ def backward_queries(
         tl.store(dcontrast + per_query, dcontrast_i)
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALISED, "share_count"])
+@triton.jit(do_not_specialize=[*UNSPECIALISED, "share_count", "bucket_count"])
 def backward_keys(
     q: T, k: T, v: T, dout: T, lse: T, delta: T, dk: T, dv: T,
-    dtable: T, dbias: T, buckets: T, share_count: T, BUCKETS: tl.constexpr,
+    dtable: T, dbias: T, buckets: T, share_count: T, bucket_count: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
     stride_dkb: T, stride_dkn: T, stride_dvb: T, stride_dvn: T,
     spans: T, other_fields: T, key_document: T, key_rank: T,
@@ -308,4 +308,4 @@ def backward_keys(
     store_block(dk, stride_dkn, start_n, keys, dk_acc * scale, HEAD_DIM)
     store_block(dv, stride_dvn, start_n, keys, dv_acc * drop_scale, HEAD_DIM)
     if BIAS == OFFSET_BIAS and tl.program_id(0) < heads:
-        sum_by_bucket(dtable, dbias, buckets, tl.program_id(0), heads, share_count, offsets, BUCKETS)
+        sum_by_bucket(dtable, dbias, buckets, tl.program_id(0), heads, share_count, offsets, bucket_count)

@@ -111,11 +111,11 @@ def sum_diagonals(share: T, residues: T, dfirst: T, dlast: T, offsets: T, BLOCK_
 
 @triton.jit
 def sum_by_bucket(
-    dtable: T, shares: T, buckets: T, head: T, heads: T, share_count: T, offsets: T, BUCKETS: tl.constexpr
+    dtable: T, shares: T, buckets: T, head: T, heads: T, share_count: T, offsets: T, bucket_count: T
 ) -> None:
-    """Writes one head's column of `dtable` [BUCKETS, heads], from `shares` [heads, share_count, padded(offsets)]."""
+    """Writes a head's column of `dtable` [buckets, heads], from `shares` [heads, share_count, padded(offsets)]."""
     shares += head.to(tl.int64) * share_count * padded(offsets)
-    for first_bucket in range(0, BUCKETS, _CHUNK):
+    for first_bucket in range(0, bucket_count, _CHUNK):
         bucket = first_bucket + tl.arange(0, _CHUNK)
         total = tl.zeros((_CHUNK,), tl.float32)
         for first_entry in range(0, offsets, PADDING):
@@ -126,4 +126,4 @@ def sum_by_bucket(
                 sums += tl.load(shares + share * padded(offsets) + entry[None, :], share < share_count, 0.0)
             belongs = tl.load(buckets + entry, entry < offsets, -1)[None, :] == bucket[:, None]
             total += tl.sum(tl.where(belongs, tl.sum(sums, 0)[None, :], 0.0), 1)
-        tl.store(dtable + bucket * heads + head, total, bucket < BUCKETS)
+        tl.store(dtable + bucket * heads + head, total, bucket < bucket_count)
