@@ -159,7 +159,7 @@ def test_a_row_of_totals_is_no_class_and_no_unanswerable_question(write, caplog)
 
 def test_one_class_in_several_spellings(write):
     path = write("a.jsonl", labelled([1, "1.0", "1.000e+00", "\uff11", "café", "Cafe\u0301 "]))
-    assert task_of("classify", path).head(load("classify", path))["labels"] == ("1", "café")
+    assert task_of("classify", path).head(load("classify", path))["labels"] == ("café", "1")
 
 
 def test_an_unknown_encoding_is_refused(write):
