@@ -14,7 +14,7 @@ demo: .venv/installed
 	@echo "Try next, after 'source $(BIN)/activate':"
 	@echo "  maskwork data preview quickstart          # what the objective makes of the text"
 	@echo "  maskwork generate $(DEMO) 'The for statement'"
-	@echo "  maskwork train t5-tiny data.train=YOUR_TEXT out=runs/t5 --ranks 2"
+	@echo "  maskwork train t5-tiny data.train=YOUR_TEXT out=runs/t5"
 	@echo "  python -c \"import transformers; print(transformers.AutoModelForCausalLM.from_pretrained('$(DEMO)-export'))\""
 
 test: .venv/installed-dev
@@ -42,8 +42,8 @@ resolve: .venv/installed-dev
 # GPU hosts often have the packages but no network, so this installs only if $(PYTHON) lacks them.
 gpu-check:
 	@if $(PYTHON) -c 'from importlib.metadata import version; version("deepspeed"), version("triton")' 2>/dev/null; \
-	then $(PYTHON) -m benchmarks.gpu_check; \
-	else $(MAKE) .venv/installed && $(BIN)/python -m benchmarks.gpu_check; fi
+	then $(PYTHON) -m benchmarks.gpu_check $(ARGS); \
+	else $(MAKE) .venv/installed && $(BIN)/python -m benchmarks.gpu_check $(ARGS); fi
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

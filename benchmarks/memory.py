@@ -87,7 +87,7 @@ def by_layout(data: str, scratch: str) -> None:
         rows.append(
             {
                 "Layout": name,
-                "ParamStore": f"{plan.parameters / 1e6:.0f}M",
+                "Parameters": f"{plan.parameters / 1e6:.0f}M",
                 "Planned, MiB": f"{planned:.0f}",
                 "Measured, MiB": f"{measured:.0f}",
                 "Error": f"{planned / measured - 1:+.0%}",

@@ -1,43 +1,73 @@
 """The same models in transformers, with fused AdamW and a ready-made batch."""
 
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
 import torch
 import transformers
+from torch import Tensor
 
 from maskwork.checkpoint.hf import adapter_for
-from maskwork.config import Config
+from maskwork.config import Config, read_settings
 from maskwork.objectives.estimates import expected_targets
+from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
 
 
-def peer_step(config: Config, device: str = "cpu", compiled: bool = False) -> Callable[[], None]:
+def config_of_run(run: Path, *overrides: str) -> Config:
+    settings, _ = resolve_settings(read_settings(run / "config.yaml", overrides))
+    return with_expected_vocabulary(settings)
+
+
+def peer_step(
+    config: Config, device: str = "cpu", compiled: bool = False, micro_size: int | None = None
+) -> Callable[[], float]:
+    """A function that takes one optimizer step over the global batch, by default in one pass, and returns the loss."""
+    model = _build_model(config).to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    forward = torch.compile(model) if compiled else model
+    rows = micro_size or config.batch.global_size
+    micro_batches = config.batch.global_size // rows
+    batch = {name: tensor.to(device) for name, tensor in _made_up_batch(config, rows).items()}
+
+    def step() -> float:
+        for _ in range(micro_batches):
+            with torch.autocast(device, torch.bfloat16, enabled=config.train.precision == "bf16"):
+                output = forward(**batch)
+            if config.model.family == "xlnet":
+                batch["mems"] = output.mems
+            (output.loss / micro_batches).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return output.loss.item()  # This waits for the device, so a caller can time the call.
+
+    return step
+
+
+def _build_model(config: Config) -> torch.nn.Module:
     adapter = adapter_for(config.model)
-    rows, length = config.batch.global_size, config.data.seq_len
-    targets = expected_targets(config)
-    settings = adapter.to_hf_config(config.model) | {
-        "decoder_start_token_id": 0,
-        "use_cache": False,
-        "bos_token_id": 0,
-        "eos_token_id": 0,
-    }
+    settings = adapter.to_hf_config(config.model) | {"decoder_start_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
     if config.model.family == "xlnet":
-        settings |= {"reuse_len": length // 2, "use_mems_train": True}
-        del settings["use_cache"]
+        settings |= {"reuse_len": config.data.seq_len // 2, "use_mems_train": True}
+    else:
+        settings["use_cache"] = False
     transformers.logging.set_verbosity_error()
-    model = getattr(transformers, adapter.class_name(config.model))(
-        transformers.AutoConfig.for_model(adapter.model_type, **settings)
-    )
-    model.to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    run = torch.compile(model) if compiled else model
+    model_class = getattr(transformers, adapter.class_name(config.model))
+    return model_class(transformers.AutoConfig.for_model(adapter.model_type, **settings))
+
+
+def _made_up_batch(config: Config, rows: int) -> dict[str, Tensor]:
+    """Random tokens, with as many targets as our objective makes."""
+    length, targets = config.data.seq_len, expected_targets(config)
     ids = torch.randint(200, config.model.vocab_size, (rows, length))
     picked = torch.rand(rows, length).argsort()[:, :targets].sort().values
-    batch: dict[str, Any] = {"input_ids": ids, "labels": ids}
+    batch = {"input_ids": ids, "labels": ids}
     if config.model.family == "t5":
         batch["labels"] = ids[:, :targets].clone()
     elif config.model.family == "bert":
         batch["labels"] = torch.full_like(ids, -100).scatter(1, picked, ids.gather(1, picked))
+        if config.model.next_sentence:
+            batch["next_sentence_label"] = torch.randint(2, (rows,))
     elif config.model.family == "xlnet":
         rank = torch.zeros(rows, length).scatter(1, picked, torch.rand(rows, targets) + 1)
         batch |= {
@@ -46,17 +76,4 @@ def peer_step(config: Config, device: str = "cpu", compiled: bool = False) -> Ca
             "perm_mask": ((rank[:, None] >= rank[:, :, None]) & (rank[:, None] > 0)).float(),
             "token_type_ids": (torch.arange(length) > 3 * length // 4).long().repeat(rows, 1),
         }
-    batch = {name: tensor.to(device) for name, tensor in batch.items()}
-
-    def step() -> None:
-        with torch.autocast(device, torch.bfloat16, enabled=config.train.precision == "bf16"):
-            output = run(**batch)
-        if config.model.family == "xlnet":
-            batch["mems"] = output.mems
-        output.loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        output.loss.item()
-
-    return step
+    return batch

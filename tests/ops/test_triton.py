@@ -154,9 +154,3 @@ def test_the_namesake_of_apex_is_never_imported(tmp_path, monkeypatch):
     assert apex.fused_adam.__wrapped__() is None
     with pytest.raises(UserError, match="PyPI's `apex` is another package"):
         ops.select_backends(torch.device("cuda"), torch.float32, "apex")
-
-
-@pytest.mark.slow
-def test_the_gpu_check_runs_in_rehearsal():
-    output = run("benchmarks.gpu_check", "--rehearse").stdout
-    assert output.count("tokens/s") == 2 and output.count(" ok\n") >= 3

@@ -1,0 +1,1 @@
+"""Checks maskwork on a real GPU. It passes only if every check was measured and right."""

@@ -1,0 +1,100 @@
+"""The process that compares one group of kernels with the reference, forward and backward."""
+
+import argparse
+import json
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu_check.kernels import GROUPS
+from maskwork.ops.cases import Case, Cases, disagreement
+from maskwork.ops.triton import Backend
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+POSITION_TERMS = {"plain-attention": "none", "t5-attention": "offset", "xlnet-attention": "segments"}
+DROPOUT_RATES = (0.1, 0.0)
+
+NamedCases = Iterator[tuple[str, Case]]
+
+
+@dataclass(frozen=True)
+class Shapes:
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    rows: int
+    width: int
+    ffn: int
+    vocabulary: int
+
+
+# Every loop takes several turns and ends in a partial one: over tiles of keys and of queries, over the rows of a
+# program (there are 1,024 programs), over the columns of a row, and over the loss's chunks of 2**27 logits.
+SHAPES = {
+    "full": Shapes(batch=2, heads=4, queries=597, keys=901, rows=6001, width=768, ffn=3000, vocabulary=50257),
+    "tiny": Shapes(batch=1, heads=1, queries=9, keys=13, rows=3, width=24, ffn=40, vocabulary=1100),
+}
+
+
+def attention_cases(cases: Cases, shapes: Shapes, terms: str, head_sizes: tuple[int, ...]) -> NamedCases:
+    for size, pattern, p in product(head_sizes, ("mixed", "packed", "causal", "full"), DROPOUT_RATES):
+        shape = (shapes.batch, shapes.queries, shapes.keys, shapes.heads, size)
+        yield f"heads of {size}, {pattern}, dropout {p}", cases.attention(*shape, terms=terms, pattern=pattern, p=p)
+    # Whole rows, whose pattern the host knows. Without dropout or position terms they go to torch's flash attention.
+    for pattern, p in product(("causal", "full"), DROPOUT_RATES):
+        shape = (shapes.batch, shapes.keys, shapes.keys, shapes.heads, 64)
+        arguments = cases.attention(*shape, terms=terms, pattern=pattern, p=p).arguments
+        known = replace(arguments["visibility"], pattern=pattern)
+        yield f"known to be {pattern}, dropout {p}", Case("attention", arguments | {"visibility": known})
+
+
+def row_cases(cases: Cases, shapes: Shapes) -> NamedCases:
+    rows, width = shapes.rows, shapes.width
+    yield "dropout", cases.dropout(rows, width)
+    for norm, options in {"LayerNorm": {"rms": False, "bias": True}, "RMSNorm": {"rms": True, "bias": False}}.items():
+        yield norm, cases.norm(rows, width, **options)
+        for p in DROPOUT_RATES:
+            yield f"dropout {p}, add, {norm}", cases.dropout_add_norm(rows, width, p=p, **options)
+    for p, bias in product(DROPOUT_RATES, (True, False)):
+        yield f"dropout {p}, add, bias={bias}", cases.dropout_add(rows, width, p=p, bias=bias)
+    for kind, p, gate in product(("relu", "gelu", "gelu_tanh"), DROPOUT_RATES, (False, True)):
+        case = cases.activation(rows, shapes.ffn, kind=kind, p=p, bias=not gate, gate=gate)
+        yield f"{kind}, dropout {p}, gate={gate}", case
+    loss = (rows, width, shapes.vocabulary)
+    yield "loss", cases.linear_cross_entropy(*loss)
+    yield "smoothed loss with z-loss", cases.linear_cross_entropy(*loss, bias=False, label_smoothing=0.1, z_loss=0.01)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("answer", type=Path)
+    parser.add_argument("precision", choices=DTYPES)
+    parser.add_argument("group", choices=GROUPS)
+    parser.add_argument("size", choices=SHAPES)
+    options = parser.parse_args()
+    device, shapes = torch.device("cuda", 0), SHAPES[options.size]
+    backend, cases = Backend(device), Cases(device, DTYPES[options.precision])
+    if options.group == "rows":
+        named_cases = row_cases(cases, shapes)
+    else:
+        # Only the largest T5 presets have heads of 128, and they train in bf16.
+        head_sizes = (64, 128) if options.precision == "bf16" else (64,)
+        named_cases = attention_cases(cases, shapes, POSITION_TERMS[options.group], head_sizes)
+    problems = {}
+    for name, case in named_cases:
+        try:
+            problems[name] = disagreement(getattr(backend, case.op), case)
+        except Exception as error:  # One kernel that does not compile must not hide the others.
+            traceback.print_exc()
+            problems[name] = f"{type(error).__name__}: {error!s:.300}"
+        print(f"{name}: {problems[name] or 'agrees'}")
+    options.answer.write_text(json.dumps(problems, indent=1))
+
+
+if __name__ == "__main__":
+    main()
