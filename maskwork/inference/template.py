@@ -8,6 +8,7 @@ import numpy as np
 
 from maskwork.batch import Integers, Tokens
 from maskwork.config import ModelConfig
+from maskwork.errors import UserError
 from maskwork.models import get_model_spec
 from maskwork.objectives import Vocabulary
 from maskwork.objectives.words import CLOSE, OPEN, spell
@@ -40,6 +41,8 @@ def apply_template(config: ModelConfig, vocabulary: Vocabulary, *texts: Integers
             added = [vocabulary.need(name.strip("{}"), f"A row of {config.family}")]
         ids += added
         segments += [int(segment or 0)] * len(added)
+    if 0 < config.segments <= max(segments, default=0):
+        raise UserError(f"This row needs {max(segments) + 1} token types, but the model has {config.segments}.")
     if not ids:
         ids, segments = [vocabulary.need("bos" if "bos" in vocabulary.named else "eos", "An empty text")], [0]
     tokens = Tokens(np.array(ids), rank=np.arange(len(ids)) if spec.causal else 0, segment=np.array(segments))

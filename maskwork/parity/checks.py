@@ -19,7 +19,9 @@ from maskwork.checkpoint.hf.adapter import Entry
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import fill_model
 from maskwork.config import OptimizerConfig
+from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
+from maskwork.inference.template import apply_template
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import ForwardContext, Model, build_model
 from maskwork.models.layers.block import Block
@@ -83,8 +85,10 @@ def align(saved: SavedModel, steps: int = 100) -> Iterator[Check]:
 
 def _tokens(saved: SavedModel, folder: Path) -> Check:
     hf_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    expected = {text: hf_tokenizer(text, add_special_tokens=False)["input_ids"] for text in TEXTS}
-    differing = [text for text in TEXTS if saved.bundle.tokenizer.encode(text).ids != expected[text]]
+    rows = [apply_template(saved.config, saved.bundle.vocabulary, ids) for ids in encode(saved.bundle.tokenizer, TEXTS)]
+    differing = [
+        text for text, row in zip(TEXTS, rows, strict=True) if row.tokens.ids.tolist() != hf_tokenizer.encode(text)
+    ]
     return Check("tokenised data", len(differing), 0, repr(differing[0]) if differing else "")
 
 

@@ -12,16 +12,12 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import ObjectiveConfig
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
+from maskwork.data_pipeline.tokenizer.published import PROBES
 from maskwork.models import get_model_spec
 from maskwork.objectives import ObjectiveContext, Window, build_objectives
 from maskwork.objectives.registry import OBJECTIVES
 
-TEXTS = (
-    "The house is wonderful.",
-    "  Naïve café-goers don't pay $3.50,\tdo they?\nNo!",
-    "滚滚长江东逝水，浪花淘尽英雄。",
-    "Привет, мир 🙂",
-)
+TEXTS = (*PROBES, "  Spaces,\ttabs\nand <extra_id_0> marks: [MASK] <mask></s><|endoftext|>")
 _ROWS, _LENGTH, _WORDS = 2, 32, 20_000
 
 

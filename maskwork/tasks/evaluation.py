@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import named_family, read_settings, set_defaults
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
@@ -75,6 +77,8 @@ def evaluate_lm(
     with tempfile.TemporaryDirectory() as scratch:
         settings, _ = resolve_settings(set_defaults(values, defaults | {"out": scratch}), start=saved)
         config = with_vocab_size(settings, saved.config.vocab_size)
+        if config.model.positions > saved.config.positions:
+            raise UserError(f"{model} has {saved.config.positions} positions, and only training adds more.")
         predictor = load_predictor(
             replace(saved, config=saved.config.changed(memory=config.model.memory)),
             world.device,
@@ -98,6 +102,7 @@ def evaluate_lm(
         losses = runner.validate(batches, lambda micro_batches: list(map(predictor.model, micro_batches)))
     if losses is None:
         raise UserError(f"{data} has too little text for one row of {config.data.seq_len} tokens.")
+    predictor.checked(torch.tensor(losses.loss))
     return {
         "loss": losses.loss,
         "text_loss": losses.mean("hidden"),

@@ -133,7 +133,9 @@ class Seq2seqTask(Task[TextPair]):
 
     def predict(self, predictor: Predictor, items: Sequence[TextPair]) -> list[str]:
         config, settings = self.config, self.settings
-        generator = Generator(config.model, self.saved.bundle, settings.decoding, settings.rows, config.seed)
+        bundle = self.saved.bundle
+        stops = (bundle.vocabulary.need("eos", "seq2seq"), *bundle.stop_ids)
+        generator = Generator(config.model, bundle, settings.decoding, settings.rows, config.seed, stops=stops)
         prompts = [ids[: self._max_source_len] for ids in self._sources(items)]
         return [text.strip() for text in generator.generate(predictor, prompts)]
 

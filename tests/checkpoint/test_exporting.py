@@ -74,6 +74,11 @@ def test_embed_gives_the_hidden_states_of_transformers(family, corpus, tmp_path,
         np.testing.assert_allclose(file["0"], torch.cat(states).detach(), atol=2e-4, rtol=1e-4)
 
 
+def test_a_setting_that_transformers_has_no_option_for_is_refused(corpus, tmp_path):
+    with pytest.raises(UserError, match=r"fixed model\.norm_eps"):
+        exporting.export_model(random_model("bert", corpus, segments=0, norm_eps=1e-3), tmp_path)
+
+
 GPT_WITHOUT_ADAPTER = replace(get_model_spec("gpt"), adapter=None)
 
 

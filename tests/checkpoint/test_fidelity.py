@@ -16,8 +16,11 @@ from maskwork.config import read_settings
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, parse_tokenizer, same_ids, vocabulary_of
 from maskwork.errors import UserError
+from maskwork.inference.predictor import load_predictor
+from maskwork.inference.template import apply_template
 from maskwork.io.files import read_json
 from maskwork.training.resolve import resolve_settings
 from tests.checkpoint.published import make_tokenizer, publish
@@ -136,6 +139,28 @@ def test_any_token_that_ends_a_document_will_do(tmp_path):
         make_tokenizer(architecture, **options).save_pretrained(tmp_path / architecture)
         stored = parse_tokenizer(load_tokenizer(tmp_path / architecture / "tokenizer.json").to_str(), "a corpus")
         assert vocabulary_of(stored).need("eos", "A test") == stored.token_to_id(end)
+
+
+def test_a_tokenizer_that_names_no_end_is_told_it_by_either_configuration(tmp_path):
+    tokenizer = make_tokenizer("GPT2", eos_token="<halt>", bos_token="<go>", unk_token="<halt>")
+    tokenizer.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<halt>"}')
+    assert vocabulary_of(load_tokenizer(tmp_path)).named["eos"] == tokenizer.eos_token_id
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    transformers.GPT2Config(eos_token_id=tokenizer.bos_token_id).save_pretrained(tmp_path)
+    assert vocabulary_of(load_tokenizer(tmp_path)).named["eos"] == tokenizer.bos_token_id
+
+
+def test_a_pair_is_refused_by_a_model_with_one_token_type(tmp_path):
+    saved = open_model(publish(tmp_path, "Bert", "Model", type_vocab_size=1))
+    with pytest.raises(UserError, match="needs 2 token types, but the model has 1"):
+        apply_template(saved.config, saved.bundle.vocabulary, *encode(saved.bundle.tokenizer, ["a ship", "a crew"]))
+
+
+def test_scores_that_are_not_a_choice_of_one_class_are_not_read_as_one(tmp_path):
+    publish(tmp_path, "Bert", "ForSequenceClassification", problem_type="multi_label_classification")
+    with pytest.raises(UserError, match="problem_type='multi_label_classification'"):
+        load_predictor(open_model(tmp_path), torch.device("cpu"))
 
 
 def test_tokenizers_of_one_vocabulary_may_give_other_ids():

@@ -29,6 +29,7 @@ def test_unilm_starts_from_bert(corpus, tmp_path):
         )
     ).ok()
     assert "starting random: pooler.weight, pooler.bias, head.pair.weight, head.pair.bias." in ended.err
+    assert "has 16 positions, and this run 21" in ended.err
     before = weights_of(tmp_path / "bert")
     after = weights_of(tmp_path / "run")
     assert torch.equal(after["embedding.segments"], before["embedding.segments"][[0, 1, 0, 0, 0, 1]])

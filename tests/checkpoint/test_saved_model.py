@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 
 import pytest
 import torch
@@ -69,11 +70,23 @@ def test_a_weight_that_is_not_finite_is_refused_by_every_command(text_file, tmp_
         assert ended.status == 2 and "blocks.1.feed_forward.expand.bias of" in ended.err and "holds NaN" in ended.err
 
 
-def test_finite_weights_that_overflow_give_no_answer(tmp_path):
+def test_finite_weights_that_overflow_give_no_answer(text_file, tmp_path):
     model, name = publish(tmp_path, "GPT2", "LMHeadModel"), "transformer.h.0.attn.c_attn.weight"
     edit_weights(model, lambda state: state | {name: state[name].sign() * 3e38})
     with pytest.raises(UserError, match="computes NaN"):
         maskwork.load(model).generate(["the ship"])
+    ended = launch("evaluate", "lm", tmp_path, "--data", text_file, "--limit", 2)
+    assert ended.status == 2 and "computes NaN" in ended.err
+
+
+def test_no_model_is_scored_beyond_its_positions(text_file, tmp_path):
+    ended = launch("evaluate", "lm", publish(tmp_path, "GPT2", "LMHeadModel"), "--data", text_file, "data.seq_len=200")
+    assert ended.status == 2 and "has 128 positions" in ended.err
+
+
+def test_a_run_that_trained_its_own_tokenizer_does_not_need_transformers(trained, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert len(maskwork.load(trained("gpt")).generate(["a"], max_new_tokens=2)) == 1
 
 
 def test_json_has_null_for_a_number_that_it_cannot_spell(capsys):

@@ -4,6 +4,9 @@ An adapter accounts for everything in a model's files, and importing refuses wha
 read in `from_hf_config` or listed as `inert`. A tensor is one of the `entries`, the `copies` or the `buffers`, or
 belongs to a head that is left out with a warning.
 
+To add an architecture, subclass it in a file like `gpt.py`, list the class in `__init__.py`, and name it in its
+family's `ModelSpec`. Its tokenizer, special tokens and generation settings need no code.
+
 Throughout, `hf_name` is a tensor's name in the other program, and `name` that of a parameter here.
 """
 

@@ -77,7 +77,7 @@ def load_published(folder: Path) -> tuple[Tokenizer, Conventions]:
         tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        declare_roles(tokenizer, {role: i for role in ROLES if (i := getattr(loaded, f"{role}_token_id")) is not None})
+        declare_roles(tokenizer, _roles(loaded, config))
         if any(tokenizer.encode(text).ids != loaded.encode(text, add_special_tokens=False) for text in PROBES):
             raise ValueError(f"{type(loaded).__name__} gives other ids than its tokenizer.json describes.")
         settings = {key: value for key in _ATTRIBUTES if (value := getattr(loaded, key)) is not None}
@@ -109,6 +109,13 @@ def _load_with_transformers(folder: Path, config: Mapping[str, Any]) -> Any:
                 folder,
             )
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _roles(loaded: Any, config: Mapping[str, Any]) -> dict[str, int]:
+    """The tokenizer's special tokens. Where it names no end or padding, config.json may name one of them."""
+    special = [index for index, token in loaded.added_tokens_decoder.items() if token.special]
+    roles = {role: config[key] for role in ("eos", "pad") if config.get(key := f"{role}_token_id") in special}
+    return roles | {role: index for role in ROLES if (index := getattr(loaded, f"{role}_token_id")) is not None}
 
 
 def _template(loaded: Any, num_texts: int) -> str:
