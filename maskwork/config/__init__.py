@@ -3,6 +3,7 @@
 from maskwork.config.data import DataConfig, ObjectiveConfig, SourceConfig, StorageConfig
 from maskwork.config.families import FAMILIES
 from maskwork.config.loading import (
+    dotted,
     dump_config,
     load_config,
     named_family,
@@ -40,6 +41,7 @@ __all__ = [
     "StorageConfig",
     "TaskConfig",
     "TrainConfig",
+    "dotted",
     "dump_config",
     "load_config",
     "named_family",

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from maskwork.config.section import Name, Section
+from maskwork.config.values import PositiveSeconds
 
 
 class ObjectiveConfig(Section):
@@ -49,7 +50,7 @@ class SourceConfig(Section):
 
 
 class StorageConfig(Section):
-    timeout: PositiveFloat = 30
+    timeout: PositiveSeconds = 30
     """Seconds to wait for a remote read."""
     retries: NonNegativeInt = 10
     """Further tries of a failed remote read, with pauses that double from 0.25 to 30 seconds."""

@@ -6,30 +6,16 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from maskwork.config.model import RUN_CHOICES
 from maskwork.config.run import Settings
 from maskwork.config.section import validate
 from maskwork.config.training import TrainConfig
+from maskwork.config.values import expand_path, local_path
+from maskwork.config.yaml_text import MAX_BYTES, MAX_DEPTH, TEXT_KEYS, dump_yaml, parse_yaml
 from maskwork.errors import UserError, did_you_mean
 
-MAX_BYTES = 1 << 20
-MAX_DEPTH = 32
-MAX_VALUES = 100_000
-
-# These values are paths or names even when YAML would read them as numbers or dates.
-_TEXT_KEYS = {
-    "out",
-    "data.train",
-    "data.tokenizer",
-    "model.init_from",
-    "model.word_vectors",
-    "task.prefix",
-    "task.input",
-    "task.pair",
-    "task.target",
-}
+_WRITTEN_PATHS = {"out", "data.storage.cache"}
+_READ_PATHS = {"data.train", "data.train.path", "data.tokenizer", "model.init_from", "model.word_vectors"}
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Settings:
@@ -39,7 +25,8 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Settings:
 
 def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> dict[str, Any]:
     """The keys and values of a file, a preset or a mapping, with the overrides applied but nothing validated."""
-    values = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else _read(str(source))
+    source = source if isinstance(source, Mapping) else expand_path(str(source))
+    values = _nested(source if isinstance(source, Mapping) else _read(source))
     overrides = list(overrides)
     is_preset = not isinstance(source, Mapping) and not Path(source).is_file()
     model = _overridden(copy.deepcopy(values), overrides)["model"]
@@ -54,10 +41,20 @@ def _overridden(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, A
         key, equals, text = override.partition("=")
         if not key or not equals:
             raise UserError(f"'{override}' is not a setting. Write KEY=VALUE, such as train.steps=100.")
-        literal = key in _TEXT_KEYS and text not in ("", "null") and not text.startswith(("[", "{path"))
-        _parent(values, key)[key.rpartition(".")[2]] = text if literal else _parse(text, override)
+        literal = key in TEXT_KEYS and text not in ("", "null") and not text.startswith(("[", "{path"))
+        _parent(values, key)[key.rpartition(".")[2]] = text if literal else parse_yaml(text, override, key)
     # So that a message names `data.train`, not `data`.
-    return {"data": {}, "model": {}} | values
+    empty: dict[str, Any] = {section: {} for section in ("data", "model") if values.get(section) is None}
+    expanded: dict[str, Any] = _expand_paths(values | empty)
+    return expanded
+
+
+def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key. A list is one value."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat
 
 
 def named_family(values: Mapping[str, Any]) -> str | None:
@@ -79,7 +76,7 @@ def train_settings(values: Mapping[str, Any]) -> TrainConfig:
 
 
 def dump_config(config: Settings) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return dump_yaml(config.model_dump(mode="json"))
 
 
 def preset_names() -> list[str]:
@@ -95,52 +92,48 @@ def _read(source: str) -> dict[str, Any]:
         content = files("maskwork").joinpath("presets", f"{source}.yaml").read_bytes()
     else:
         raise UserError(f"'{source}' is neither a file nor a preset. {did_you_mean(source, preset_names())}")
-    values = _parse(content, source)
+    values = parse_yaml(content, source)
     if not isinstance(values, dict):
         raise UserError(f"{source} must hold keys and values, such as 'model: {{family: t5}}'.")
     return values
 
 
-def _parse(content: str | bytes, origin: str) -> Any:
-    if len(content) > MAX_BYTES:
-        raise UserError(f"{origin:.80} is over {MAX_BYTES:,} bytes, too large for a configuration.")
+def _nested(values: Mapping[Any, Any], within_objective: bool = False) -> dict[str, Any]:
+    """A copy in which dotted keys, such as `train.steps: 5`, have become sections."""
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        # What lies within an objective's own setting is the objective's to read.
+        is_section = isinstance(value, Mapping) and not within_objective
+        inner = _nested(value, key == "objective") if is_section else copy.deepcopy(value)
+        _merge(nested, str(key), inner, key)
+    return nested
+
+
+def _merge(values: dict[str, Any], key: str, value: Any, written: str) -> None:
+    parent, name = _parent(values, key), key.rpartition(".")[2]
+    if parent.get(name) is None:
+        parent[name] = value
+    elif isinstance(parent[name], dict) and isinstance(value, dict | None):
+        for inner, item in (value or {}).items():
+            _merge(parent[name], inner, item, f"{written}.{inner}")
+    else:
+        raise UserError(f"'{written}' is set twice. Keep one of them.")
+
+
+def _expand_paths(value: Any, key: str = "") -> Any:
+    """The settings with `~` and variables replaced in their paths. A URL is refused where only a folder works."""
+    if isinstance(value, dict):
+        return {name: _expand_paths(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list | tuple) and key in _READ_PATHS:
+        return [_expand_paths(item, key) for item in value]
+    if not isinstance(value, str | Path):
+        return value
     try:
-        _check_size(content, origin)
-        return yaml.load(content, _StrictLoader)
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{origin:.200} is not valid YAML: {error}") from None
-
-
-def _check_size(content: str | bytes, origin: str) -> None:
-    """Count on the event stream, where deep nesting cannot overflow the stack and aliases cost nothing."""
-    count = 0
-    opened: list[tuple[str | None, int]] = []
-    anchored: dict[str | None, int] = {}
-    for event in yaml.parse(content, yaml.SafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count))
-            anchored[event.anchor] = MAX_VALUES + 1  # An alias inside its own anchor never ends.
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = opened.pop()
-            anchored[anchor] = count - start
-        count += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > MAX_DEPTH:
-            raise UserError(f"{origin:.80} is nested more than {MAX_DEPTH} levels deep.")
-        if count > MAX_VALUES:
-            raise UserError(f"{origin:.80} expands to more than {MAX_VALUES:,} values.")
-
-
-class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' appears twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        if key in _WRITTEN_PATHS:
+            return str(local_path(value))
+    except ValueError as error:
+        raise UserError(f"{key}: {error}") from None
+    return expand_path(str(value)) if key in _READ_PATHS else value
 
 
 def _parent(values: dict[str, Any], key: str) -> dict[str, Any]:

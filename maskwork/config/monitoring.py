@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
 from maskwork.config.section import Section
+from maskwork.config.values import PositiveSeconds
 
 
 class MonitoringConfig(Section):
@@ -16,5 +17,5 @@ class MonitoringConfig(Section):
     """Write TensorBoard events, if the `tensorboard` package is installed."""
     profile: tuple[PositiveInt, ...] = ()
     """Steps of which each rank writes a torch profiler trace."""
-    log_every: PositiveFloat = 10
+    log_every: PositiveSeconds = 10
     """Seconds between progress lines when standard error is not a terminal."""

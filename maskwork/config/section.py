@@ -1,11 +1,13 @@
 """The base of every group of settings, and the wording of what is wrong with one."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self, TypeVar, get_args
+from types import NoneType
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
 
+from maskwork.config.values import parse_count
 from maskwork.errors import UserError, did_you_mean
 
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]
@@ -19,6 +21,18 @@ class Section(BaseModel):
         frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
     )
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_meant(cls, value: object, info: ValidationInfo) -> object:
+        """Any whole number may be written as a count such as 10k, and a section may be left empty."""
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if value is None and isinstance(annotation, type) and issubclass(annotation, Section):
+            return {}
+        kinds = _kinds(annotation)
+        if kinds and all(issubclass(kind, int | float) and kind is not bool for kind in kinds):
+            return _numbers(value, whole=kinds == {int})
+        return value
+
     def changed(self, **values: Any) -> Self:
         """A copy with other values, which are not validated. A dictionary changes only the keys that it names."""
         if unknown := sorted(values.keys() - dict(self).keys()):
@@ -29,6 +43,26 @@ class Section(BaseModel):
                 for key, value in values.items()
             }
         )
+
+
+def _kinds(annotation: Any) -> set[type]:
+    """The types of the single values that a field can hold, None aside."""
+    arguments = get_args(annotation)
+    if get_origin(annotation) is Literal:
+        return set(map(type, arguments))
+    if get_origin(annotation) is Annotated:
+        return _kinds(arguments[0])
+    if arguments:
+        return set().union(*map(_kinds, arguments))
+    return {annotation} - {NoneType} if isinstance(annotation, type) else set()
+
+
+def _numbers(value: object, whole: bool) -> object:
+    if isinstance(value, list | tuple):
+        return [_numbers(item, whole) for item in value]
+    if isinstance(value, bool):
+        raise ValueError(f"This is a number, not {str(value).lower()}.")
+    return parse_count(value) if whole and isinstance(value, str) else value
 
 
 SectionType = TypeVar("SectionType", bound=Section)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from maskwork.config.section import Section
+from maskwork.config.values import PositiveSeconds, Seconds
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 BackendName = Literal["auto", "reference", "cpu", "triton", "apex"]
@@ -73,16 +74,16 @@ class TrainConfig(Section):
     """Force the back end of the fused ops. `apex` is `triton` with apex's norms."""
     attention: AttentionName = "auto"
     """Force attention's kernels on a GPU. By default they are timed at the start, and the fastest is taken."""
-    time_limit: PositiveFloat | None = None
-    """Save and stop after this many seconds, counted from the job's start."""
-    hang_timeout: NonNegativeFloat = 1800
+    time_limit: PositiveSeconds | None = None
+    """Save and stop after this long, such as 04:00:00 or 4h, counted from the job's start."""
+    hang_timeout: Seconds = 1800
     """End the job when a rank makes no progress for this many seconds; 0 never does."""
     max_skipped: PositiveInt = 20
     """Stop after this many skipped steps in a row."""
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     """Skip a step whose gradient norm is this many times the recent mean."""
     skip_batches: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
-    """Ranges of batches to pass over, such as [[101, 120]]. Until one is passed over, step N reads batch N."""
+    """Ranges of batches to pass over, such as [[101, 120]]. Batches count from 1, as steps do."""
 
     @model_validator(mode="after")
     def _check_ranges(self) -> "TrainConfig":

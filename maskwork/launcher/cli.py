@@ -10,7 +10,7 @@ import typer
 from maskwork.distributed.collective import ReportedElsewhere
 from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed, UserError
 from maskwork.launcher.commands import data, inspect, model, tasks, train
-from maskwork.launcher.console import start_logging
+from maskwork.launcher.console import flush_log, print_log, start_logging
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(data.app, name="data")
@@ -45,5 +45,7 @@ def main() -> None:
         if isinstance(error, ReportedElsewhere) or (isinstance(error, RunFailed) and int(os.environ.get("RANK", 0))):
             time.sleep(1)  # A launcher ends all ranks when one exits, perhaps before the first has spoken.
         else:
-            print(f"error: {error}", file=sys.stderr, flush=True)
+            print_log(f"error: {error}")
         sys.exit(USER_ERROR if isinstance(error, UserError) else RUN_FAILED)
+    finally:
+        flush_log()

@@ -2,16 +2,22 @@
 
 import json
 import logging
+import os
+import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
+from maskwork.launcher.arguments import input_path
+
 ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides of dotted keys.")]
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run folder, an exported folder or a Hugging Face name.")
+    str,
+    typer.Argument(metavar="MODEL", parser=input_path, help="A run folder, an exported folder or a Hugging Face name."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
@@ -32,7 +38,28 @@ EncodingOption = Annotated[
 
 def print_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
     """JSON has no NaN or infinity, so such a number is printed as null."""
-    print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda name: None)) if as_json else text)
+    finite = json.loads(json.dumps(result), parse_constant=lambda name: None)
+    unicode = str(sys.stdout.encoding).lower().startswith("utf")
+    print(_printable(json.dumps(finite, ensure_ascii=not unicode) if as_json else text))
+
+
+def print_log(line: str) -> None:
+    """Write a line to standard error. A full disk or a lost terminal costs the line, and never the work."""
+    with suppress(OSError, ValueError):
+        print(_printable(line), file=sys.stderr, flush=True)
+
+
+def flush_log() -> None:
+    """Give up the lines that cannot be written, for which Python would replace the exit status with 120."""
+    try:
+        sys.stderr.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+def _printable(text: str) -> str:
+    """Text from a user's files may hold control codes, which a terminal would obey. They are spelled as in JSON."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda code: f"\\u{ord(code[0]):04x}", text)
 
 
 class _Handler(logging.Handler):
@@ -40,7 +67,7 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        print(label + self.format(record), file=sys.stderr, flush=True)
+        print_log(label + self.format(record))
 
 
 def start_logging() -> None:

@@ -15,6 +15,14 @@ This page is generated from the types by `python -m maskwork.launcher.manual`.
 
 `CONFIG` is a YAML file or a preset, and `KEY=VALUE` overrides a dotted key. Every preset runs once it has `data.train`
 and `out`. The presets are: {presets}.
+
+A file may nest its keys or write them with dots. Values are read like this, in settings and in a command's arguments:
+
+| Kind | Examples | Notes |
+| --- | --- | --- |
+| Count | `100000`, `1e5`, `100_000`, `10k`, `2M`, `300B`, `1.7T` | `k` is 1,000, not 1,024. Leading zeros are ignored |
+| Duration | `90`, `90s`, `30m`, `1h30m`, `2d`, `04:00:00`, `1-12:00:00` | `90` is seconds, and `30:00` is 30 minutes |
+| Path | `runs/a`, `~/runs/a`, `$SCRATCH/a` | A URL is refused where only a local path works |
 """
 
 

@@ -10,15 +10,16 @@ import typer
 
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
+from maskwork.launcher.arguments import count_option
 
 if TYPE_CHECKING:
     from maskwork.distributed.context import DistContext
 
 RanksOption = Annotated[
-    int | None, typer.Option("--ranks", min=1, help="Start and supervise this many ranks on this machine.")
+    int | None, count_option("--ranks", help="Start and supervise this many ranks on this machine.")
 ]
 RestartsOption = Annotated[
-    int, typer.Option("--max-restarts", min=0, help="Restart from the last checkpoint after a rank dies or hangs.")
+    int, count_option("--max-restarts", least=0, help="Restart from the last checkpoint after a rank dies or hangs.")
 ]
 
 Result = TypeVar("Result")

@@ -2,15 +2,14 @@
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
 
-from maskwork.config import read_settings
+from maskwork.config import dotted, read_settings
 from maskwork.errors import UserError, require
 from maskwork.monitoring.sinks.jsonl import FILE, read_history
 
@@ -78,16 +77,9 @@ def _read(folder: Path, name: str, colour: str) -> _Run:
         "Tokens a second": f"{np.median([line['speed'] for line in lines]):,.0f}",
         "Skipped steps": str(sum(bool(line.get("skipped")) for line in lines)),
     }
-    settings = dict(_flat(read_settings(folder / "config.yaml"))) if (folder / "config.yaml").is_file() else {}
+    stored = dotted(read_settings(folder / "config.yaml")) if (folder / "config.yaml").is_file() else {}
+    settings = {key: str(value) for key, value in stored.items() if value is not None}
     return _Run(name, colour, curves, summary, settings)
-
-
-def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", str(value)
 
 
 def _chart(title: str, runs: Sequence[_Run]) -> str:

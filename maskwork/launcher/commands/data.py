@@ -10,11 +10,12 @@ from typing import Annotated
 import typer
 
 from maskwork.errors import UserError
+from maskwork.launcher.arguments import count_option, input_path, local_path
 from maskwork.launcher.console import ConfigArgument, EncodingOption, JsonOption, Overrides, print_result
 
 app = typer.Typer(no_args_is_help=True, help="Prepare, check and look at corpora.")
 
-Folder = Annotated[str, typer.Argument(metavar="DIR", help="A prepared folder or URL.")]
+Folder = Annotated[str, typer.Argument(metavar="DIR", parser=input_path, help="A prepared folder or URL.")]
 Format = StrEnum("Format", ["auto", "text", "json", "table", "parquet", "tar", "arrow", "wet", "wiki"])
 Documents = StrEnum("Documents", ["file", "line", "block"])
 
@@ -22,14 +23,15 @@ Documents = StrEnum("Documents", ["file", "line", "block"])
 @app.command()
 def prepare(
     inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs, brace ranges or URLs.")
+        list[str],
+        typer.Argument(metavar="INPUT...", parser=input_path, help="Files, folders, globs, brace ranges or URLs."),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", parser=local_path, help="The folder to write.")],
     tokenizer: Annotated[
-        str | None, typer.Option(metavar="NAME_OR_DIR", help="Use this tokenizer, and train none.")
+        str | None, typer.Option(metavar="NAME_OR_DIR", parser=input_path, help="Use this tokenizer, and train none.")
     ] = None,
     vocab_size: Annotated[
-        int | None, typer.Option(help="Size of the tokenizer to train.", show_default="32000")
+        int | None, count_option(most=2**24, help="Size of the tokenizer to train.", show_default="32000")
     ] = None,
     text_field: Annotated[
         str | None, typer.Option(help="The field with the text: a name, a column's number or a template.")
@@ -53,13 +55,10 @@ def prepare(
     from maskwork.data_pipeline.readers import ReadOptions, find_inputs
     from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
     from maskwork.distributed.launcher_env import mpi_collective
-    from maskwork.io.storage import is_url
     from maskwork.monitoring.progress import ProgressDisplay
 
     if tokenizer and vocab_size is not None:
         raise UserError("Give --tokenizer or --vocab-size, not both.")
-    if is_url(str(out).replace(":/", "://", 1)):
-        raise UserError("--out must be a local folder. Copy it to the store afterwards.")
     collective = mpi_collective()
     files = collective.run_on_rank0(lambda: find_inputs(inputs, exclude=out))
     given = collective.run_on_rank0(lambda: load_tokenizer(tokenizer) if tokenizer else None)
@@ -115,7 +114,7 @@ def dump(folder: Folder) -> None:
 def preview(
     config: ConfigArgument,
     overrides: Overrides = None,
-    count: Annotated[int, typer.Option(min=1, help="How many examples.")] = 3,
+    count: Annotated[int, count_option(help="How many examples.")] = 3,
     as_json: JsonOption = False,
 ) -> None:
     """Show examples as the objective makes them."""

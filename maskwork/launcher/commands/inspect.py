@@ -5,16 +5,17 @@ from typing import Annotated
 
 import typer
 
+from maskwork.launcher.arguments import count_option, local_path
 from maskwork.launcher.console import ConfigArgument, JsonOption, Overrides, print_result
 
 
 def plan(
     config: ConfigArgument,
-    devices: Annotated[int, typer.Option(min=1, help="Devices in the job.")],
+    devices: Annotated[int, count_option(help="Devices in the job.")],
     memory: Annotated[str, typer.Option(help="Memory of one device, such as 80GiB.")],
     overrides: Overrides = None,
-    per_node: Annotated[int, typer.Option(min=1, help="Devices in a node. A tensor group stays within one.")] = 8,
-    top: Annotated[int, typer.Option(min=1, help="How many layouts to list.")] = 5,
+    per_node: Annotated[int, count_option(help="Devices in a node. A tensor group stays within one.")] = 8,
+    top: Annotated[int, count_option(help="How many layouts to list.")] = 5,
     as_json: JsonOption = False,
 ) -> None:
     """List the layouts that fit, best first. All figures are estimates."""
@@ -24,8 +25,8 @@ def plan(
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
-    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", parser=local_path, help="Run folders.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.html", parser=local_path, help="The page to write.")],
 ) -> None:
     """Plot and compare runs on one self-contained page."""
     from maskwork.io.files import write_result

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from maskwork.errors import UserError
+from maskwork.launcher.arguments import count_option, input_path, local_path
 from maskwork.launcher.console import EncodingOption, JsonOption, ModelArgument, print_result
 
 FamilyOption = Annotated[
@@ -16,7 +17,7 @@ FamilyOption = Annotated[
 
 def export(
     model: ModelArgument,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", parser=local_path, help="The folder to write.")],
     family: FamilyOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -30,7 +31,7 @@ def export(
 
 def align(
     model: ModelArgument,
-    steps: Annotated[int, typer.Option(min=1, help="Training steps to compare.")] = 100,
+    steps: Annotated[int, count_option(help="Training steps to compare.")] = 100,
     family: FamilyOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -58,22 +59,23 @@ def generate(
     model: ModelArgument,
     texts: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="Inputs.")] = None,
     file: Annotated[
-        str | None, typer.Option("--input", metavar="FILE", help="A file with an input on each line.")
+        str | None,
+        typer.Option("--input", metavar="FILE", parser=input_path, help="A file with an input on each line."),
     ] = None,
-    beams: Annotated[int, typer.Option(help="Hypotheses to keep; 1 is greedy.")] = 1,
-    max_new_tokens: Annotated[int, typer.Option(help="The longest output.")] = 64,
+    beams: Annotated[int, count_option(least=None, help="Hypotheses to keep; 1 is greedy.")] = 1,
+    max_new_tokens: Annotated[int, count_option(least=None, help="The longest output.")] = 64,
     length_penalty: Annotated[float, typer.Option(help="Scores are divided by the length to this power.")] = 1.0,
     length_style: Annotated[str, typer.Option(help="plain, or gnmt for (5 + length) / 6.")] = "plain",
     early_stopping: Annotated[
         bool, typer.Option("--early-stopping", help="Stop once --beams hypotheses have ended.")
     ] = False,
-    no_repeat_ngram: Annotated[int, typer.Option(help="Never repeat a run of this many tokens.")] = 0,
+    no_repeat_ngram: Annotated[int, count_option(least=None, help="Never repeat a run of this many tokens.")] = 0,
     repeatable: Annotated[list[str] | None, typer.Option(help="A token that exempts a run from that.")] = None,
     temperature: Annotated[float, typer.Option(help="Above 0, sample.")] = 0,
-    top_k: Annotated[int, typer.Option(help="Sample among the k likeliest tokens.")] = 0,
+    top_k: Annotated[int, count_option(least=None, help="Sample among the k likeliest tokens.")] = 0,
     top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that reach this probability.")] = 1.0,
-    seed: int = 0,
-    rows: Annotated[int, typer.Option(min=1, help="Inputs decoded together.")] = 32,
+    seed: Annotated[int, count_option(least=None, help="Decides what is sampled.")] = 0,
+    rows: Annotated[int, count_option(help="Inputs decoded together.")] = 32,
     cache: Annotated[bool, typer.Option(help="Keep keys and values from step to step.")] = True,
     encoding: EncodingOption = None,
     family: FamilyOption = None,
@@ -109,9 +111,14 @@ def embed(
     model: ModelArgument,
     file: Annotated[
         str,
-        typer.Option("--input", metavar="FILE", help="A sentence on each line; for ELMo, with spaces between words."),
+        typer.Option(
+            "--input",
+            metavar="FILE",
+            parser=input_path,
+            help="A sentence on each line; for ELMo, with spaces between words.",
+        ),
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE.hdf5", help="The file to write.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.hdf5", parser=local_path, help="The file to write.")],
     carry_state: Annotated[
         bool, typer.Option("--carry-state", help="ELMo: start each sentence from the state after the last.")
     ] = False,

@@ -8,6 +8,7 @@ import typer
 
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
+from maskwork.launcher.arguments import count_option, input_path, local_path
 from maskwork.launcher.commands.train import print_summary
 from maskwork.launcher.console import JsonOption, ModelArgument, Overrides, print_result
 from maskwork.launcher.ranked import RanksOption, RestartsOption, on_ranks
@@ -18,15 +19,18 @@ if TYPE_CHECKING:
 
 TaskName = StrEnum("TaskName", ["classify", "qa", "seq2seq"])
 ScoredName = StrEnum("ScoredName", ["lm", "classify", "qa", "seq2seq"])
-TrainFile = Annotated[str, typer.Option("--train", metavar="FILE", help="Examples to train on.")]
-ValidFile = Annotated[str, typer.Option("--valid", metavar="FILE", help="Examples to score on.")]
-DataFile = Annotated[str, typer.Option("--data", metavar="FILE", help="The examples.")]
+TrainFile = Annotated[str, typer.Option("--train", metavar="FILE", parser=input_path, help="Examples to train on.")]
+ValidFile = Annotated[str, typer.Option("--valid", metavar="FILE", parser=input_path, help="Examples to score on.")]
+DataFile = Annotated[str, typer.Option("--data", metavar="FILE", parser=input_path, help="The examples.")]
 TargetFile = Annotated[
-    str | None, typer.Option(metavar="FILE", help="For line-aligned files, the one with the targets.")
+    str | None,
+    typer.Option(metavar="FILE", parser=input_path, help="For line-aligned files, the one with the targets."),
 ]
-RunFolder = Annotated[Path, typer.Option("--out", metavar="RUN", help="The run folder.")]
-Limit = Annotated[int | None, typer.Option(min=1, help="Take only the first N examples.")]
-Predictions = Annotated[Path | None, typer.Option(metavar="FILE.jsonl", help="Write each scored example's prediction.")]
+RunFolder = Annotated[Path, typer.Option("--out", metavar="RUN", parser=local_path, help="The run folder.")]
+Limit = Annotated[int | None, count_option(help="Take only the first N examples.")]
+Predictions = Annotated[
+    Path | None, typer.Option(metavar="FILE.jsonl", parser=local_path, help="Write each scored example's prediction.")
+]
 
 
 def _values(overrides: list[str] | None) -> dict[str, Any]:
@@ -99,7 +103,7 @@ def evaluate(
 def attack(
     model: ModelArgument,
     data: DataFile,
-    out: Annotated[Path, typer.Option(metavar="FILE.json", help="The SQuAD file to write.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.json", parser=local_path, help="The SQuAD file to write.")],
     overrides: Overrides = None,
     limit: Limit = None,
     ranks: RanksOption = None,

@@ -1,0 +1,64 @@
+"""Counts, durations and paths as people write them. Settings and the arguments of commands are both read here.
+
+Each function raises `ValueError` with a sentence for the user.
+"""
+
+import os
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat
+
+_NUMBER = r"(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?"
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_WITH_UNIT = rf"({_NUMBER}) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) ?"
+# Slurm's forms: MM:SS, HH:MM:SS and D-HH:MM:SS.
+_CLOCK = r"(?:(?:(\d+)-)?(\d+):)?(\d+):([0-5]\d(?:\.\d*)?)"
+_VARIABLE = r"\$\{?[A-Za-z_]\w*\}?"
+
+
+def parse_count(text: str) -> int:
+    """A whole number, written as 100000, 1e5, 100_000, 10k, 2M, 300B or 1.7T."""
+    match = re.fullmatch(rf"([-+]?{_NUMBER})([kmbt]?)", text.strip().lower())
+    number = Decimal(match[1]) * _MULTIPLES[match[2]] if match else None
+    if number is None or number != number.to_integral_value():
+        raise ValueError(f"{text!r:.80} is not a whole number. Write one such as 100000, 1e5 or 100k.")
+    return int(number)
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, written as 90, 90s, 30m, 1h30m, 2d, 04:00:00 or 1-12:00:00."""
+    written = text.strip().lower()
+    if re.fullmatch(rf"[-+]?{_NUMBER}", written):
+        return float(written)
+    if clock := re.fullmatch(_CLOCK, written):
+        return sum(float(part or 0) * unit for part, unit in zip(clock.groups(), _SECONDS.values(), strict=True))
+    if written and not re.sub(_WITH_UNIT, "", written):
+        return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(_WITH_UNIT, written))
+    raise ValueError(f"{text!r:.80} is not a duration. Write seconds, or one such as 30m, 4h or 04:00:00.")
+
+
+_DURATION = BeforeValidator(lambda value: parse_duration(value) if isinstance(value, str) else value)
+Seconds = Annotated[NonNegativeFloat, _DURATION]
+PositiveSeconds = Annotated[PositiveFloat, _DURATION]
+
+
+def expand_path(location: str) -> str:
+    """A path with `~` and `$NAME` replaced as a shell would. A URL stays as it is."""
+    return location if "://" in location else os.path.expandvars(os.path.expanduser(location))  # noqa: PTH111
+
+
+def local_path(location: str | Path) -> Path:
+    """A file or folder that must be on this machine's file systems, such as one to write."""
+    path = expand_path(str(location))
+    # One slash is enough, because `Path` makes "s3:/bucket" of "s3://bucket".
+    if url := re.match(r"([a-zA-Z][\w+.-]*):/", path):
+        raise ValueError(f"This must be a local path, not a URL ({url[1]}://...). Copy to or from the store yourself.")
+    if not path.strip():
+        raise ValueError("The path is empty.")
+    if not Path(path).exists() and (unknown := re.search(rf"^~[\w.-]+(?=/)|{_VARIABLE}", path)):
+        raise ValueError(f"{unknown[0]} in {path} is not defined here. Write the path out.")
+    return Path(path)
