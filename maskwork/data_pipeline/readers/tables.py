@@ -57,37 +57,62 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _find_first_row(head: list[str], names: set[str]) -> tuple[int, str]:
-    """The index of the table's first line, and its separator. Only what looks like a title is passed over."""
-    rows = {separator: [_cells(line, separator) for line in head] for separator in _SEPARATORS}
+def _filled(cells: list[str]) -> int:
+    """The cells up to the last that is not blank."""
+    return max((number for number, cell in enumerate(cells, start=1) if cell.strip()), default=0)
 
-    def fitness(candidate: tuple[int, str]) -> tuple[int, ...]:
+
+def _named(cells: list[str], names: set[str]) -> set[str]:
+    return names.intersection(map(plain_name, cells))
+
+
+def _has_numbers(rows: list[list[str]]) -> bool:
+    """Whether some column holds only numbers."""
+    return any(all(map(_NUMBER.fullmatch, column)) for column in zip(*filter(_filled, rows), strict=False))
+
+
+def _find_first_row(head: list[str], names: set[str]) -> tuple[int, str]:
+    """The index of the table's first line, and its separator. Only titles are passed over."""
+    parsed = {separator: [_cells(line, separator) for line in head] for separator in _SEPARATORS}
+
+    def fitness(candidate: tuple[int, str]) -> tuple[bool, bool, bool, int, int]:
         index, separator = candidate
-        cells = rows[separator][index]
-        filled = [sum(1 for cell in row if cell.strip()) for row in rows[separator]]
-        # A title has fewer cells than the table, or is prose, or has a blank row below it.
-        prose = " " if len(cells) == 1 else f"{separator} "
-        titles_only = all(
-            filled[above] < filled[index] or (prose in line and prose not in head[index]) or 0 in filled[above:index]
-            for above, line in enumerate(head[:index])
-        )
-        named = any(plain_name(cell) in names for cell in cells) and not (index and any(map(_NUMBER.fullmatch, cells)))
-        widths = Counter(len(row) for row in rows[separator][index:] if row)
-        usual = filled[index] > 1 and widths[len(cells)] == max(widths.values())
-        return titles_only and filled[index] > 0, named, usual, -index, filled[index]
+        rows, filled = parsed[separator], _filled(parsed[separator][index])
+        widths = Counter(len(row) for row in rows[index:] if row)
+        is_usual = widths[len(rows[index])] == max(widths.values(), default=-1)
+        is_named = bool(_named(rows[index], names)) and (not index or (is_usual and widths.total() > 1))
+        # A title has another width than the table, or fewer cells, or is prose. Other lines could be rows.
+        is_tight = f"{separator} " not in head[index]
+        doubtful = [
+            row
+            for row, line in zip(rows[:index], head, strict=False)
+            if len(row) == len(rows[index]) and _filled(row) >= filled and not (is_tight and f"{separator} " in line)
+        ]
+        is_possible = not doubtful or (is_named and _stands_out(rows, index, doubtful, names))
+        return filled > 0 and is_possible, is_named, is_usual and filled > 1, -index, filled
 
     return max(product(range(min(len(head), 20)), _SEPARATORS), key=fitness)
+
+
+def _stands_out(rows: list[list[str]], index: int, above: list[list[str]], names: set[str]) -> bool:
+    """Whether a row is plainly the header, though lines `above` it are like rows. A cell "text" is not enough."""
+    if any(map(_NUMBER.fullmatch, rows[index])) or any(_named(row, names) for row in above):
+        return False
+    is_set_apart = not _filled(rows[index - 1]) or all(row[0].startswith("#") for row in above)
+    below = [row for row in rows[index + 1 :] if len(row) == len(rows[index])]
+    is_lone_title = len(above) == len(rows[index]) == 1
+    return is_set_apart or is_lone_title or len(_named(rows[index], names)) > 1 or _has_numbers(below)
 
 
 def _is_header(first: list[str], later: list[list[str]], names: set[str], by_number: bool) -> bool:
     """Whether a table's first row names its columns. With no sign, it does unless they are asked for by number."""
     as_pandas_numbers_them = len(first) > 1 and first == [str(number) for number in range(len(first))]
-    is_named = any(plain_name(cell) in names for cell in first)
+    is_named = bool(_named(first, names))
     columns = list(zip(*later, strict=False))
     if any(map(_NUMBER.fullmatch, first)):
         recurs = any(plain_name(cell) in names and cell in column for cell, column in zip(first, columns, strict=False))
         return as_pandas_numbers_them or (is_named and not by_number and not recurs)
-    return is_named or not by_number or any(all(map(_NUMBER.fullmatch, column)) for column in columns)
+    return is_named or not by_number or _has_numbers(later)
 
 
 def _rows(lines: Lines, separator: str, width: int, spaced: bool) -> Iterator[tuple[int, list[str]]]:

@@ -127,6 +127,10 @@ FORMS = {
     "semicolons.csv": table(";", ("ID", " TEXT ")),
     "all-quoted.tsv": table("\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
     "title.csv": "Exported texts, 2024\r\n,\r\n" + table(",") + ",\r\n\r\n",
+    "pandas-title.tsv": "Our texts, May\n" + table("\t", ("", "text")),
+    "key-and-value.csv": "Author,Me\n" + table(","),
+    "one-column-title.csv": "Export\ntext\n" + "".join(f"{line[2:]}\n" for line in table(",").split("\r\n")[1:-1]),
+    "comments.csv": "# by,us\n# in,May\n" + table(","),
     "excel.csv": "\ufeffsep=|\r\n" + table("|"),
     "spaced.csv": "id, text\n" + "".join(f"{line[:2]} {line[2:]}\n" for line in table(",").split("\r\n")[1:-1]),
     "a.parquet": parquet(),
@@ -346,6 +350,13 @@ def test_a_cell_that_says_text_is_no_header(rows, tmp_path):
     with pytest.raises(UserError, match="--text-field"):
         read(saved(tmp_path, "a.csv", rows))
     assert read(tmp_path, text_field="2") == [row.split(",")[1] for row in rows.split() if row[0].isdigit()]
+
+
+def test_no_row_of_words_is_dropped_for_a_later_one_that_says_text(tmp_path):
+    path = saved(tmp_path, "a.csv", "remark,kind\ngood,video\nhello,text\nbad,video\n")
+    with pytest.raises(UserError, match=r"--text-field.*remark"):
+        read(path)
+    assert read(path, text_field="remark") == ["good", "hello", "bad"]
 
 
 def test_columns_by_number(tmp_path):
