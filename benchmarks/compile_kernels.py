@@ -74,6 +74,7 @@ def calls(cases: Cases, sizes: list[int]) -> Iterator[Case]:
     ):
         yield cases.activation(channels=4096, kind=kind, bias=bias, gate=gate)
     yield cases.linear_cross_entropy()
+    yield cases.lstm(steps=1, cell=64, projection=32)
 
 
 def compile_launch(kernel: Any, arguments: dict[str, Any], architecture: int) -> Any:

@@ -163,3 +163,20 @@ def test_loss(vocabulary, dtype):
     agree(Cases(dtype=dtype).linear_cross_entropy(7, 16, vocabulary, label_smoothing=0.1, z_loss=0.01))
     padded = VocabShard(0, vocabulary - 1, None)
     agree(Cases(dtype=dtype).linear_cross_entropy(7, 16, vocabulary, vocab=padded, label_smoothing=0.1, unsmoothed=2))
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+@pytest.mark.parametrize("dtype", [*TYPES, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("batch", "steps", "cell", "projection", "clip"), [(3, 4, 21, 10, 0.7), (2, 1, 515, 513, None), (0, 2, 4, 4, 0.7)]
+)
+def test_lstm(batch, steps, cell, projection, clip, dtype):
+    """Rows stop at different steps. A direction that no row of a micro-batch reads gives a batch of none."""
+    agree(Cases(dtype=dtype).lstm(batch, steps, cell, projection, clip=clip))
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+def test_the_lstms_clipping_lets_nan_through():
+    case = Cases().lstm(1, 2)
+    case.arguments["c0"].data.fill_(torch.nan)
+    assert all(out.isnan().all() for out in case.call(Backend(torch.device("cpu")).lstm))

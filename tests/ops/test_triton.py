@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from maskwork import ops
 from maskwork.batch import collate
@@ -16,7 +17,7 @@ from maskwork.errors import UserError
 from maskwork.models import ForwardContext, build_model
 from maskwork.models.cache import RecurrentMemory
 from maskwork.ops import apex
-from tests.corpus import FAMILIES, TRANSFORMERS, tiny
+from tests.corpus import FAMILIES, tiny
 from tests.ranks import assert_same_run
 
 INTERPRETED = os.environ | {"TRITON_INTERPRET": "1"}
@@ -37,7 +38,7 @@ def test_every_kernel_matches_the_reference_in_the_interpreter():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", TRANSFORMERS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_tiny_model_trains_through_the_kernels(family, corpus, trained, tmp_path):
     small = (
         "model.layers=1" if family == "t5" else "model.layers=2",
@@ -49,8 +50,8 @@ def test_a_tiny_model_trains_through_the_kernels(family, corpus, trained, tmp_pa
     )
     sharded = ["parallel.tensor=2", "--ranks", 2] * (family == "gpt")
     log = run("maskwork", *tiny(family, corpus, tmp_path, *small, "train.backend=triton", *sharded)).stderr
-    fused = "activation, attention, dropout, dropout_add, dropout_add_norm, linear, linear_cross_entropy, linears, norm"
-    assert f"(interpreted): {fused}" in log
+    fused = ", ".join(op for op in ops.reference.__all__ if op != "embedding")
+    assert f"(interpreted): {fused}." in log
     assert_same_run(tmp_path, trained(family, *small))
 
 
@@ -115,7 +116,7 @@ def launches_of_a_step(family, kernels, corpus, monkeypatch, *settings, recomput
     meta, launched = torch.device("meta"), []
     if kernels == "triton":
         monkeypatch.setattr(launching, "launch", lambda kernel, grid, **given: launched.append((kernel, given)))
-        for op in set(ops.reference.__all__) - {"embedding", "lstm"}:
+        for op in set(ops.reference.__all__) - {"embedding"}:
             monkeypatch.setattr(ops, op, getattr(Backend(meta), op))
     _, preset, *overrides = tiny(family, corpus, "unused", *settings)
     job = pretraining_job(*resolve_settings(read_settings(preset, overrides)), Collective(), None)
@@ -137,6 +138,28 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
     launched = launches_of_a_step(family, kernels, corpus, monkeypatch, recompute=True)
     devices = {x.device.type for _, given in launched for x in given.values() if torch.is_tensor(x)}
     assert devices == ({"meta"} if kernels == "triton" else set())
+
+
+def test_a_time_step_of_the_lstm_takes_four_launches_each_way(monkeypatch):
+    from maskwork.ops.cases import Cases
+    from maskwork.ops.triton import Backend, launching
+
+    launched = []
+
+    class Launches(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            launched.extend([] if op.is_view else [op])
+            return op(*args, **kwargs or {})
+
+    def launches(steps):
+        case = Cases("meta").lstm(steps=steps)
+        launched.clear()
+        with Launches():
+            case.results(Backend(torch.device("meta")).lstm)
+        return len(launched)
+
+    monkeypatch.setattr(launching, "launch", lambda kernel, grid, **given: launched.append(kernel))
+    assert launches(7) - launches(6) == 8
 
 
 @pytest.mark.parametrize(("family", "spans", "copies"), [("gpt", 2, 0), ("bert", 4, 0), ("xlnet", 4, 0), ("t5", 6, 2)])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.cpu.library import Library, typed_fields
+from maskwork.ops.lstm_states import fp32_copy, lstm_states
 from maskwork.ops.matmul import Matmul
 
 
@@ -46,10 +47,6 @@ class CpuLstm:
         return results
 
 
-def _fp32_copy(x: Tensor) -> Tensor:
-    return x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-
-
 def _describe(clips: tuple[float, float], *tensors: Tensor) -> _Call:
     steps, batch, cell = tensors[-1].shape
     projection = len(tensors[2])
@@ -62,9 +59,7 @@ class _Lstm(torch.autograd.Function):
         ctx: Any, kernels: CpuLstm, clips: tuple[float, float], lengths: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         *weights, gates_x, h0, c0 = tensors
-        gates = _fp32_copy(gates_x)
-        h, c = (gates.new_empty(len(gates) + 1, *first.shape) for first in (h0, c0))
-        h[0], c[0] = h0, c0
+        gates, h, c = lstm_states(gates_x, h0, c0)
         states = (gates, h, c, torch.empty_like(c[1:]))
         wide = [weight.float().contiguous() for weight in weights]
         kernels.library("lstm_forward", _describe(clips, lengths, *wide, *states))
@@ -75,7 +70,7 @@ class _Lstm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         lengths, recurrent, projection, gates, h, c, unprojected = ctx.saved_tensors
-        outputs, grad_h, grad_c = map(_fp32_copy, grads)
+        outputs, grad_h, grad_c = map(fp32_copy, grads)
         grad_gates = torch.empty_like(gates)
         wide = [x.float().contiguous() for x in (recurrent, projection)]
         call = _describe(ctx.clips, lengths, *wide, gates, h, c, unprojected)

@@ -12,6 +12,7 @@ from maskwork.ops.matmul import Matmul
 from maskwork.ops.triton.activation import TritonActivation
 from maskwork.ops.triton.attention_candidates import RoutedAttention
 from maskwork.ops.triton.cross_entropy import TritonCrossEntropy
+from maskwork.ops.triton.lstm import lstm
 from maskwork.ops.triton.norm import TritonNorm
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
 
@@ -29,6 +30,7 @@ class Backend(FusedNorm):
         self.description = f"triton {triton.__version__}{' (interpreted)' if interpreted else ''}"
         self.attention = RoutedAttention()
         self.activation = FusedActivation(TritonActivation()).activation
+        self.lstm = lstm
         matmul = Matmul()
         self.linear, self.linears = matmul.linear, matmul.linears
         loss = VocabParallelCrossEntropy(TritonCrossEntropy(), matmul, LOGITS_PER_CHUNK["cuda"])
