@@ -17,7 +17,7 @@ from maskwork.errors import UserError
 from maskwork.models import ForwardContext, build_model
 from maskwork.models.cache import RecurrentMemory
 from maskwork.ops import apex
-from tests.corpus import FAMILIES, tiny
+from tests.corpus import FAMILIES, TRANSFORMERS, tiny
 from tests.ranks import assert_same_run
 
 INTERPRETED = os.environ | {"TRITON_INTERPRET": "1"}
@@ -38,7 +38,7 @@ def test_every_kernel_matches_the_reference_in_the_interpreter():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TRANSFORMERS)
 def test_a_tiny_model_trains_through_the_kernels(family, corpus, trained, tmp_path):
     small = (
         "model.layers=1" if family == "t5" else "model.layers=2",

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from maskwork import ops
@@ -18,6 +17,7 @@ from maskwork.models.layers.base import States
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.heads import Head, LanguageHead, Loss, cross_entropy
 from maskwork.models.layers.token_meta import input_tokens
+from maskwork.ops.gather_rows import gather_rows
 
 
 def rows_by_direction(ctx: ForwardContext) -> list[Tensor]:
@@ -44,30 +44,34 @@ class WordHead(LanguageHead):
     def loss(self, x: Tensor, ctx: ForwardContext) -> Loss:
         if not (ctx.training and self.negatives):
             return super().loss(x, ctx)
-        losses = x.new_zeros(ctx.batch.labels.shape, dtype=torch.float32)
-        for direction, rows in enumerate(ctx.cached(rows_by_direction)):
-            draws = np.random.default_rng([ctx.seed, ctx.step, direction]).random(self.negatives)
-            negatives = to_device(np.exp(draws * math.log(self.size + 1)).astype(np.int64) - 1, x.device)
-            losses[rows] = self._sampled(x[rows], ctx.batch.labels[rows], negatives)
+        labels = ctx.batch.labels
+        gold, negatives = labels.clamp(min=0), self._draw_negatives(ctx)
+
+        # All words are looked up at once, so that the table gets one gradient, of their rows alone.
+        assert self.output.bias is not None
+        words, counts = torch.cat((gold.flatten(), *negatives)), (gold.numel(), self.negatives, self.negatives)
+        gold_vectors, *vectors = gather_rows(self.output.weight, words).split(counts)
+        gold_bias, *biases = self.output.bias.index_select(0, words).split(counts)
+
+        # Each logit loses the log of how often its word is expected among them. The label is there at most once, as
+        # its copies are hidden. Counting those would inflate frequent words.
+        true = (x * gold_vectors.view_as(x)).sum(2, dtype=torch.float32)
+        true = true + (gold_bias.view_as(gold) - self._expected(gold).clamp(max=1).log())
+        losses = x.new_zeros(labels.shape, dtype=torch.float32)
+        for rows, drawn, vector, bias in zip(ctx.cached(rows_by_direction), negatives, vectors, biases, strict=True):
+            false = ops.linear(x[rows], vector, None) + (bias - self._expected(drawn).log())
+            logits = torch.cat((true[rows, :, None], false.masked_fill(gold[rows, :, None] == drawn, -torch.inf)), 2)
+            losses[rows] = cross_entropy(logits, labels[rows].clamp(max=0))
         return Loss.of(ctx, "target", losses)
 
-    def _sampled(self, x: Tensor, labels: Tensor, negatives: Tensor) -> Tensor:
-        gold = labels.clamp(min=0)
-        true = (x * F.embedding(gold, self.output.weight)).sum(2, dtype=torch.float32) + self._offset(gold, most=1)
-        false = ops.linear(x, F.embedding(negatives, self.output.weight), None) + self._offset(negatives)
-        logits = torch.cat((true[..., None], false.masked_fill(gold[..., None] == negatives, -torch.inf)), 2)
-        return cross_entropy(logits, labels.clamp(max=0))
+    def _draw_negatives(self, ctx: ForwardContext) -> Tensor:
+        """[directions, negatives], the same for every micro-batch of a step."""
+        draws = [np.random.default_rng([ctx.seed, ctx.step, direction]).random(self.negatives) for direction in (0, 1)]
+        words = np.exp(np.stack(draws) * math.log(self.size + 1)).astype(np.int64) - 1
+        return to_device(words, ctx.batch.rows.device)
 
-    def _offset(self, words: Tensor, most: float | None = None) -> Tensor:
-        """The bias, less the log of how often the word is expected among the logits.
-
-        The label is there at most once, as its copies are hidden. Counting those would inflate frequent words.
-        """
-        assert self.output.bias is not None
-        expected = self.negatives * sampling_chance(words, self.size)
-        return F.embedding(words, self.output.bias[:, None])[..., 0] - torch.log(
-            expected.clamp(max=most) if most else expected
-        )
+    def _expected(self, words: Tensor) -> Tensor:
+        return self.negatives * sampling_chance(words, self.size)
 
     def cost(self, work: Workload) -> Cost:
         words = self.negatives or self.size

@@ -6,7 +6,6 @@ from maskwork.errors import UserError
 from maskwork.ops.cpu.activation import CpuActivation
 from maskwork.ops.cpu.attention import CpuAttention
 from maskwork.ops.cpu.cross_entropy import CpuCrossEntropy
-from maskwork.ops.cpu.embedding import embedding
 from maskwork.ops.cpu.library import Library
 from maskwork.ops.cpu.lstm import CpuLstm
 from maskwork.ops.cpu.matmul import CpuMatmul, InPlaceMatmul, own_matmul_is_faster
@@ -14,6 +13,7 @@ from maskwork.ops.cpu.norm import CpuNorm
 from maskwork.ops.fused_activation import FusedActivation
 from maskwork.ops.fused_attention import FusedAttention
 from maskwork.ops.fused_norm import FusedNorm
+from maskwork.ops.gather_rows import gather_rows
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
 
 
@@ -29,7 +29,7 @@ class Backend(FusedNorm):
         super().__init__(CpuNorm(library))
         matmul = CpuMatmul(library) if own_matmul else InPlaceMatmul()
         self.description = f"cpu ({library.build}, {'own' if own_matmul else 'torch'} matmul)"
-        self.linear, self.linears, self.embedding = matmul.linear, matmul.linears, embedding
+        self.linear, self.linears, self.embedding = matmul.linear, matmul.linears, gather_rows
         self.activation = FusedActivation(CpuActivation(library)).activation
         self.attention = FusedAttention(CpuAttention(library)).attention
         loss = VocabParallelCrossEntropy(CpuCrossEntropy(library), matmul, LOGITS_PER_CHUNK["cpu"])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.cpu.library import Library
+from maskwork.ops.gather_rows import summed_grad
 from maskwork.ops.matmul import Matmul, as_rows
 
 _MOST_THREADS_BESIDE_MKL = 2
@@ -38,15 +39,6 @@ def _plain(matrix: Tensor) -> _Operand:
 def _transposed(matrix: Tensor) -> _Operand:
     (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
     return matrix, columns, rows, column_stride, row_stride
-
-
-def summed_grad(parameter: Tensor) -> Tensor | None:
-    """The gradient that an earlier micro-batch has left, if the next may be added straight to it.
-
-    A separate sum costs as much as a small micro-batch's product. In 16 bits DeepSpeed may move the gradient
-    elsewhere at any time.
-    """
-    return parameter.grad if parameter.dtype == torch.float32 and parameter.is_leaf else None
 
 
 class InPlaceMatmul(Matmul):
