@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_check.kernels import GROUPS
+from maskwork.batch import Pattern
 from maskwork.ops.cases import Case, Cases, disagreement
 from maskwork.ops.triton import Backend
 
@@ -46,10 +47,11 @@ def attention_cases(cases: Cases, shapes: Shapes, terms: str, head_sizes: tuple[
         shape = (shapes.batch, shapes.queries, shapes.keys, shapes.heads, size)
         yield f"heads of {size}, {pattern}, dropout {p}", cases.attention(*shape, terms=terms, pattern=pattern, p=p)
     # Whole rows, whose pattern the host knows. Without dropout or position terms they go to torch's flash attention.
+    lengths = (shapes.keys,) * shapes.batch
     for pattern, p in product(("causal", "full"), DROPOUT_RATES):
         shape = (shapes.batch, shapes.keys, shapes.keys, shapes.heads, 64)
         arguments = cases.attention(*shape, terms=terms, pattern=pattern, p=p).arguments
-        known = replace(arguments["visibility"], pattern=pattern)
+        known = replace(arguments["visibility"], pattern=Pattern(pattern == "causal", lengths, padded=False))
         yield f"known to be {pattern}, dropout {p}", Case("attention", arguments | {"visibility": known})
 
 
@@ -68,6 +70,9 @@ def row_cases(cases: Cases, shapes: Shapes) -> NamedCases:
     loss = (rows, width, shapes.vocabulary)
     yield "loss", cases.linear_cross_entropy(*loss)
     yield "smoothed loss with z-loss", cases.linear_cross_entropy(*loss, bias=False, label_smoothing=0.1, z_loss=0.01)
+    # Among very many values, rounding would put some on the other side of a clip, and so change their gradients.
+    yield "LSTM", cases.lstm(shapes.batch, 3, shapes.ffn, width, clip=None)
+    yield "clipped LSTM", cases.lstm(shapes.batch, 3)
 
 
 def main() -> None:
