@@ -9,11 +9,13 @@ from typing import Any
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import DecodingConfig, read_settings, train_settings, validate
+from maskwork.config.values import expand_path, local_path
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.distributed.context import init_distributed
 from maskwork.distributed.devices import choose_device
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
+from maskwork.errors import UserError
 from maskwork.inference.generation import Generator, warn_of_own_settings
 from maskwork.inference.predictor import Predictor, load_predictor
 from maskwork.training.run import Summary, pretrain
@@ -33,7 +35,7 @@ class Pretrained:
     """A run, an exported folder or a Hugging Face model. Get one from `load`."""
 
     def __init__(self, name: str | Path, *, family: str | None = None) -> None:
-        self._saved = open_model(name, family=family)
+        self._saved = open_model(expand_path(str(name)), family=family)
 
     @property
     def family(self) -> str:
@@ -47,6 +49,8 @@ class Pretrained:
         self, texts: Sequence[str], *, seed: int = 0, rows: int = 32, cache: bool = True, **decoding: Any
     ) -> list[str]:
         """What the model writes after each text. `decoding` takes the keys of `task.decoding`, such as `beams`."""
+        if rows < 1:
+            raise UserError(f"`rows` must be at least 1, not {rows}.")
         saved = self._saved
         settings = validate(DecodingConfig, decoding)
         generator = Generator(saved.config, saved.bundle, settings, rows, seed, cache, saved.stop_ids)
@@ -61,7 +65,11 @@ class Pretrained:
 
     def export(self, out: str | Path) -> None:
         """Write a folder that stock transformers opens."""
-        export_model(self._saved, Path(out))
+        try:
+            folder = local_path(out)
+        except ValueError as error:
+            raise UserError(f"Cannot export: {error}") from None
+        export_model(self._saved, folder)
 
 
 def load(name: str | Path, *, family: str | None = None) -> Pretrained:

@@ -59,6 +59,8 @@ class Example:
     """How many leading tokens of `inputs` enter the lane's memory afterwards."""
     weights: NDArray[np.floating[Any]] | float = 1.0
     """What each target's loss is multiplied by: an array as long as `labels`, or one value for all."""
+    consumed: int | None = None
+    """How many tokens of its window the objective used, if not all. The next window starts after those."""
 
 
 @dataclass(frozen=True)

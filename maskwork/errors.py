@@ -47,3 +47,5 @@ def import_users_code(path: str, kind: str) -> Any:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"Cannot import the {kind} {path}: {error}. Write it as package.module:name.") from error
+    except SystemExit as error:
+        raise UserError(f"Cannot import the {kind} {path}: its module calls sys.exit({error.code!r}).") from error

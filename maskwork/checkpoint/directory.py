@@ -1,6 +1,7 @@
 """A run's checkpoints: which are whole, which is newest, and which may go."""
 
 import logging
+import os
 import re
 import shutil
 import time
@@ -31,7 +32,13 @@ class CheckpointDir:
 
     def steps(self) -> list[int]:
         """The steps that have a committed checkpoint, oldest first."""
-        matches = (re.fullmatch(r"step-(\d+)", entry.name) for entry in self.folder.glob("step-*"))
+        try:
+            entries = list(self.folder.iterdir()) if os.path.lexists(self.folder) else []
+        except OSError as error:
+            # Such as a link to a disk that is not mounted. That must not pass for a run without checkpoints.
+            problem = f"It is a link to {self.folder.readlink()}. " if self.folder.is_symlink() else ""
+            raise UserError(f"Cannot read {self.folder}: {error.strerror}. {problem}Restore that folder.") from error
+        matches = (re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", entry.name) for entry in entries)
         return sorted(int(match[1]) for match in matches if match)
 
     def commit(self, manifest: CheckpointManifest) -> None:
@@ -46,7 +53,16 @@ class CheckpointDir:
         """Mark all but the newest `count` and the best as old. This only renames; `delete_stale` does the slow part."""
         for step in self.steps()[:-count]:
             if step != best:
-                self.path(step).rename(self.path(step, ".old"))
+                try:
+                    self.path(step).rename(self.path(step, ".old"))
+                except OSError as error:
+                    logger.warning("Cannot remove the old checkpoint %s: %s.", self.path(step), error.strerror)
+
+    def set_aside_after(self, step: int) -> None:
+        """Rename the damaged checkpoints beyond the one that a run resumes from, so that it can write those again."""
+        for later in self.steps():
+            if later > step:
+                self.path(later).rename(self.path(later, f".damaged-{time.time_ns()}"))
 
     def delete_stale(self, *suffixes: str) -> None:
         """Delete the folders that end in these suffixes, such as ".old"."""
@@ -54,17 +70,15 @@ class CheckpointDir:
             for path in self.folder.glob(f"step-*{suffix}"):
                 shutil.rmtree(path, ignore_errors=True)
 
-    def newest(self, collective: Collective | None = None, set_aside: bool = False) -> Checkpoint | None:
-        """The newest checkpoint whose hashes hold, or None if there is none at all. The ranks share the hashing.
-
-        With `set_aside`, newer ones that are damaged are renamed, so that the run can write those steps again.
-        """
+    def newest(self, collective: Collective | None = None) -> Checkpoint | None:
+        """The newest checkpoint whose hashes hold, or None if there is none at all. The ranks share the hashing."""
         collective = collective or Collective()
         damaged: dict[int, str] = {}
         for step in reversed(collective.run_on_rank0(self.steps)):
             problems = collective.all_gather_result(partial(self._problem, step, collective))
             if not any(problems):
-                collective.run_on_rank0(partial(self._report, damaged, step, set_aside))
+                for problem in damaged.values() if collective.rank == 0 else ():
+                    logger.warning("DAMAGED CHECKPOINT: %s Using that of step %d instead.", problem, step)
                 return Checkpoint(self.path(step))
             damaged[step] = next(problem for problem in problems if problem)
         if damaged:
@@ -78,14 +92,10 @@ class CheckpointDir:
         except (NewerFormat, CheckpointGone):
             raise
         except UserError as error:
+            if isinstance(error.__cause__, PermissionError):
+                raise  # It may well be whole.
             return str(error)
         return None
-
-    def _report(self, damaged: dict[int, str], used: int, set_aside: bool) -> None:
-        for step, problem in damaged.items():
-            logger.warning("DAMAGED CHECKPOINT: %s Using that of step %d instead.", problem, used)
-            if set_aside:
-                self.path(step).rename(self.path(step, f".damaged-{time.time_ns()}"))
 
     def _refuse(self, damaged: dict[int, str]) -> None:
         raise UserError(

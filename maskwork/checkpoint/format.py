@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
 from maskwork.io.files import make_durable
 from maskwork.io.manifest import Digest, VersionedModel, parse
@@ -70,6 +71,8 @@ class CheckpointManifest(VersionedModel):
     """The run's settings."""
     fingerprints: list[str]
     """One for each source of data, so that a resume notices other data."""
+    digests: dict[str, str] = Field(default_factory=dict)
+    """Hashes of the run's "tokenizer", of the model at its "start", and of a task's "held_out" examples."""
     progress: TrainState
     files: list[RankFile]
 
@@ -141,6 +144,14 @@ class Checkpoint:
             with self._reading(file.name) as path:
                 if _sha256(path) != file.sha256:
                     raise UserError(f"{path} is damaged: its hash is not the one recorded.")
+
+    def check_tokenizer(self, bundle: TokenizerBundle, folder: Path) -> None:
+        """Refuse another tokenizer than the one that the weights were trained with, if the checkpoint records it."""
+        if self.manifest.digests.get("tokenizer", bundle.digest) != bundle.digest:
+            raise UserError(
+                f"The tokenizer is not the one that {self.folder} was trained with. "
+                f"Put that run's own tokenizer.json, and words.txt if it had one, into {folder}."
+            )
 
     @contextmanager
     def _reading(self, file: str) -> Iterator[Path]:

@@ -1,6 +1,8 @@
 """Any MODEL argument: a run, one of its checkpoints, an exported folder, a weight file or a Hugging Face name."""
 
+import hashlib
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -44,6 +46,8 @@ class SavedModel:
     """The settings of the run that trained it. An import has none."""
     hf_options: dict[str, Any] = field(default_factory=dict)
     """An import's options that change nothing here. Its export hands them on."""
+    checkpoint: Checkpoint | None = None
+    """The one that holds the weights, unless they are imported."""
 
     def read(self, name: str, box: Box) -> Tensor:
         """As `weights.read`, for those who will compute with the values: one that is not finite is refused."""
@@ -71,6 +75,8 @@ class SavedModel:
                 "with words.txt and conventions.json if the run has them."
             )
         bundle = TokenizerBundle.load(self.folder)
+        if self.checkpoint:
+            self.checkpoint.check_tokenizer(bundle, self.folder)
         if spec.encoder_decoder and not self.run_config:
             _check_encoder_decoder(self.name, bundle)
         size, rows = bundle.vocabulary.size, self.config.vocab_size
@@ -95,6 +101,18 @@ class SavedModel:
     @property
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.folder)
+
+    def is_of_run(self, run: Path) -> bool:
+        """Whether it is a checkpoint of the run in this folder."""
+        return bool(self.checkpoint and self.checkpoint.folder.parent.resolve() == CheckpointDir(run).folder.resolve())
+
+    def digest(self) -> str:
+        """A hash of the first row of a few matrices, to tell models apart. Runs store it, so it must not change."""
+        names = sorted(name for name, spec in self.specs.items() if len(spec.shape) == 2)
+        rows = (
+            self.weights.read(name, Box(0, 1, 0, self.specs[name].shape[1])) for name in names[:: len(names) // 8 + 1]
+        )
+        return hashlib.sha256(b"".join(row.float().numpy().tobytes() for row in rows)).hexdigest()
 
 
 def _check_encoder_decoder(name: str, bundle: TokenizerBundle) -> None:
@@ -137,6 +155,23 @@ def open_model(name: str | Path, collective: Collective | None = None, family: s
     return SavedModel(str(name), imported.config, imported.specs, imported, imported.folder, None, imported.options)
 
 
+def open_start(name: str | Path, run: Path, family: str | None = None) -> SavedModel:
+    """The model that the run in this folder starts from.
+
+    Once the run has a checkpoint, that supplies the shape and the tokenizer, and `name` is not read again. The caller
+    that resumes checks the checkpoint's hashes, so they are not checked here.
+    """
+    checkpoints, checkpoint = CheckpointDir(run), None
+    for step in reversed(checkpoints.steps()):
+        with suppress(UserError):
+            checkpoint = Checkpoint(checkpoints.path(step))
+            break
+    began_from = checkpoint.manifest.config["model"]["init_from"] if checkpoint else None
+    if checkpoint and began_from and Path(began_from).resolve() == Path(name).resolve():
+        return _from_checkpoint(str(name), checkpoint, family)
+    return open_model(name, family=family)
+
+
 def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> SavedModel:
     """A stored file never decides what code is imported: `family` is the one that the user named, if any."""
     run_config = validate(Settings, checkpoint.manifest.config)
@@ -148,9 +183,8 @@ def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> S
         )
     config = resolve_model(run_config.model.changed(init_from=None, word_vectors=None), run_config.data.seq_len)
     weights = PrefixedReader(checkpoint, "weights")
-    return SavedModel(
-        name, config, build_model(config).params.specs, weights, _tokenizer_folder(checkpoint), run_config
-    )
+    specs = build_model(config).params.specs
+    return SavedModel(name, config, specs, weights, _tokenizer_folder(checkpoint), run_config, checkpoint=checkpoint)
 
 
 def _tokenizer_folder(checkpoint: Checkpoint) -> Path:

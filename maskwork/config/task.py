@@ -8,7 +8,7 @@ from maskwork.config.section import Name, Section
 
 
 class DecodingConfig(Section):
-    beams: PositiveInt = 1
+    beams: Annotated[int, Field(gt=0, le=10_000)] = 1
     """Hypotheses kept for each input. One is greedy search."""
     max_new_tokens: PositiveInt = 64
     """The longest output."""

@@ -17,11 +17,14 @@ from maskwork.config import TrainConfig
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.devices import check_one_rank_per_gpu, choose_device, share_cores
 from maskwork.distributed.rendezvous import LOOPBACK, choose_gloo_interface, open_store
+from maskwork.distributed.stopping import StopRequests
 
 # Ranks wait on the host for a corpus to be prepared, however long that takes.
 _NO_TIMEOUT = timedelta(days=7)
 # Our watchdog fires first, because it can name the rank at fault. A collective's own time-out backs it up.
 _AFTER_THE_WATCHDOG = timedelta(minutes=2)
+# The process group that an error left behind. It is destroyed when the ranks start another run.
+_abandoned: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class DistContext:
 
 
 @contextmanager
-def init_distributed(settings: TrainConfig | None = None) -> Iterator[DistContext]:
+def init_distributed(settings: TrainConfig | None = None, stops: StopRequests | None = None) -> Iterator[DistContext]:
     """Join the job that RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT describe; without them, run alone."""
     settings, environment = settings or TrainConfig(), os.environ
     rank = int(environment.get("RANK", 0))
@@ -75,8 +78,11 @@ def init_distributed(settings: TrainConfig | None = None) -> Iterator[DistContex
     # DeepSpeed and megatron-core call collectives by names that torch has since changed.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
+    if _abandoned:
+        _abandoned.clear()
+        dist.destroy_process_group()
     master = environment.get("MASTER_ADDR", LOOPBACK[0]) if size > 1 else LOOPBACK[0]
-    store = open_store(master, rank, size)
+    store = open_store(master, rank, size, stops)
     choose_gloo_interface(store, master, rank, size)
     timeout = timedelta(seconds=settings.hang_timeout) + _AFTER_THE_WATCHDOG if settings.hang_timeout else _NO_TIMEOUT
     dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, timeout=timeout)
@@ -89,5 +95,7 @@ def init_distributed(settings: TrainConfig | None = None) -> Iterator[DistContex
     except BaseException:
         if size == 1:  # Otherwise this could wait for ranks that are dead.
             dist.destroy_process_group()
+        else:
+            _abandoned.append(dist.group.WORLD)
         raise
     dist.destroy_process_group()

@@ -29,6 +29,17 @@ def discover_ranks() -> None:
     )
 
 
+def why_many_ranks() -> str:
+    """For a job whose other ranks do not come: what told this process to expect them, and how to do without."""
+    size = os.environ["WORLD_SIZE"]
+    if os.environ.get("SLURM_STEP_NUM_TASKS") == size:
+        return (
+            f"Slurm's variables describe {size} tasks (SLURM_STEP_NUM_TASKS), and each must run this command. "
+            "In an interactive shell (srun --pty) only one does: there, run `unset SLURM_STEP_NUM_TASKS` first."
+        )
+    return f"WORLD_SIZE is {size}, so as many processes must run this command. To run alone, unset RANK and WORLD_SIZE."
+
+
 def mpi_collective() -> Collective:
     """All the processes that mpirun started, or just this one."""
     if not any(name in os.environ for name in (*_MPI_SIZES, "PMI_SIZE", "PMIX_RANK")):

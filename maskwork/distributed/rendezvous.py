@@ -1,17 +1,30 @@
 """How ranks first find each other: the key-value store at MASTER_ADDR, and the network interface for gloo."""
 
+import functools
 import ipaddress
+import itertools
+import logging
 import os
 import socket
+import time
+from contextlib import suppress
 from datetime import timedelta
 
 import psutil
 import torch.distributed as dist
 
+from maskwork.distributed.launcher_env import why_many_ranks
+from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 LOOPBACK = ("127.0.0.1", "localhost")
 _JOIN_TIMEOUT = timedelta(minutes=30)
+_FIRST_NOTICE_SECONDS = 10.0
+# Ranks that are told to stop as they start still meet, if they can, and then end as one.
+_STOP_GRACE_SECONDS = 5.0
+_RUNS = itertools.count()
 
 
 def address_towards(host: str) -> str:
@@ -25,25 +38,66 @@ def address_towards(host: str) -> str:
         raise UserError(f"Cannot reach the first rank's host, {host}: {error}.") from error
 
 
-def open_store(master: str, rank: int, size: int) -> dist.Store:
-    """Connect to the job's store. Rank 0 serves it, unless torchrun already does."""
+class Waiting:
+    """A wait for other processes of the job, which says why it lasts and ends when it is told to stop."""
+
+    def __init__(self, stops: StopRequests | None) -> None:
+        self.stops, self.started = stops, time.monotonic()
+        self._next_notice = _FIRST_NOTICE_SECONDS
+        self._told_to_stop: float | None = None
+
+    def pause(self, awaited: str, speak: bool = True) -> None:
+        """Call this between looks at whether they have come."""
+        waited = time.monotonic() - self.started
+        time.sleep(min(0.5, 0.01 + waited / 20))
+        if speak and waited > self._next_notice:
+            self._next_notice = 4 * waited
+            logger.warning("Waiting for %s. %s", awaited, why_many_ranks())
+        if self.stops and self.stops.reason:
+            self._told_to_stop = self._told_to_stop or time.monotonic()
+            if time.monotonic() - self._told_to_stop > _STOP_GRACE_SECONDS:
+                raise UserError(f"Stopped by {self.stops.reason} while waiting for {awaited}. {why_many_ranks()}")
+        if waited > _JOIN_TIMEOUT.total_seconds():
+            raise UserError(f"Gave up waiting for {awaited}. {why_many_ranks()}")
+
+
+def open_store(master: str, rank: int, size: int, stops: StopRequests | None = None) -> dist.Store:
+    """Connect to the job's store, and wait until all ranks have. Rank 0 serves it, unless torchrun already does.
+
+    The waiting is done here and not inside torch, where no handler of a signal could run.
+    """
     if size == 1:
         return dist.HashStore()
     if "MASTER_PORT" not in os.environ:
         raise UserError("WORLD_SIZE is set, but MASTER_PORT is not. Start the ranks with --ranks or with a launcher.")
-    port = int(os.environ["MASTER_PORT"])
-    served_by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    serves = rank == 0 and not served_by_torchrun
+    port, waiting = int(os.environ["MASTER_PORT"]), Waiting(stops)
+    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
-        # Left to itself, the store listens on every interface.
-        listener = socket.create_server((LOOPBACK[0], port)).detach() if serves and master in LOOPBACK else None
-        store = dist.TCPStore(master, port, size, serves, _JOIN_TIMEOUT, master_listen_fd=listener)
+        while not serves and not _is_listening(master, port):
+            waiting.pause(f"rank 0 at {master}:{port}")
+        # The store outlives a restart by torchrun, and an earlier run in this process. Their keys must not be found.
+        attempt = f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}, run {next(_RUNS)}"
+        store = dist.PrefixStore(attempt, _connect(master, port, serves))
+        store.add("ranks here", 1)
+        while (here := store.add("ranks here", 0)) < size:
+            waiting.pause(f"{size - here} of {size} ranks to come to {master}:{port}", speak=rank == 0)
     except (OSError, dist.DistError) as error:
         raise UserError(f"The ranks cannot meet at {master}:{port}: {str(error).splitlines()[0]}") from error
-    if served_by_torchrun:
-        # Its store outlives a restart, and still holds the addresses of the dead ranks.
-        return dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     return store
+
+
+@functools.cache
+def _connect(master: str, port: int, serves: bool) -> dist.Store:
+    """Kept for the life of the process, so that a second run in it meets at the same port."""
+    # Left to itself, the store listens on every interface.
+    listener = socket.create_server((LOOPBACK[0], port)).detach() if serves and master in LOOPBACK else None
+    return dist.TCPStore(master, port, None, serves, _JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=listener)
+
+
+def _is_listening(host: str, port: int) -> bool:
+    with suppress(OSError), socket.create_connection((host, port), timeout=2):
+        return True
+    return False
 
 
 def choose_gloo_interface(store: dist.Store, master: str, rank: int, size: int) -> None:

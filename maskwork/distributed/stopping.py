@@ -27,9 +27,11 @@ class StopRequests:
         self.started = time.monotonic()
 
     def listen(self) -> "StopRequests":
-        """For a process of our own: take over SIGTERM and SIGUSR1, and do not outlive the launcher."""
+        """For a process of our own: take over SIGTERM, SIGUSR1 and SIGHUP, and do not outlive the launcher."""
         for number in (signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, self._on_signal)
+        if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # Under nohup it is ignored, and stays so.
+            signal.signal(signal.SIGHUP, self._on_signal)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGTERM, signal.SIGUSR1))
         if launchers := _launchers():
             threading.Thread(target=self._outlive_briefly, args=(launchers,), name="launchers", daemon=True).start()
@@ -37,8 +39,9 @@ class StopRequests:
 
     def release(self) -> None:
         """For work that has nothing to save: a signal ends it."""
-        for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, signal.SIG_DFL)
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+            if signal.getsignal(number) == self._on_signal:
+                signal.signal(number, signal.SIG_DFL)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:

@@ -42,7 +42,8 @@ def on_ranks(
     stops = StopRequests().listen()
     discover_ranks()
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    if ((ranks or 1) > 1 or max_restarts) and "MASKWORK_SUPERVISED" not in os.environ:
+    supervised = "MASKWORK_SUPERVISED" in os.environ
+    if ((ranks or 1) > 1 or max_restarts) and not supervised:
         from maskwork.launcher.supervisor import supervise
 
         if check:
@@ -53,9 +54,10 @@ def on_ranks(
     if int(os.environ.get("RANK", 0)):
         # The ops and the endpoint can fail on one rank alone; all else is said by rank 0.
         logging.getLogger("maskwork").setLevel(logging.ERROR)
-        for name in ("ops", "monitoring", "io.storage"):
+        for name in ("ops", "monitoring", "io.storage", "distributed.rendezvous"):
             logging.getLogger(f"maskwork.{name}").setLevel(logging.WARNING)
-    with init_distributed(settings) as world:
+    # A supervisor has started all ranks, so they are sure to meet, and can then stop as one.
+    with init_distributed(settings, None if supervised else stops) as world:
         result = work(world, stops)
     if world.rank:
         raise typer.Exit(0)

@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -17,9 +18,10 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters, registry
 
 from maskwork.distributed import patches
-from maskwork.distributed.rendezvous import LOOPBACK, address_towards
+from maskwork.distributed.rendezvous import LOOPBACK, Waiting, address_towards
 from maskwork.distributed.stopping import StopRequests
-from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed
+from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed, UserError
+from maskwork.launcher.console import print_log
 
 SUPERVISED = "MASKWORK_SUPERVISED"
 
@@ -29,11 +31,12 @@ logger = logging.getLogger(__name__)
 class _Agent(LocalElasticAgent):
     """torch's elastic agent, which here passes on requests to stop and does not restart after a mistake."""
 
-    def __init__(self, spec: WorkerSpec, stops: StopRequests) -> None:
+    def __init__(self, spec: WorkerSpec, stops: StopRequests, met: threading.Event) -> None:
         super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull))
-        self.stops = stops
+        self.stops, self.met = stops, met
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        self.met.set()
         # Ranks inherit the mask, so a stop that comes before their handlers is kept for them.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
         try:
@@ -78,7 +81,9 @@ def supervise(arguments: list[str], ranks: int, max_restarts: int, stops: StopRe
     for name in logging.root.manager.loggerDict:
         if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
-    meeting = _meeting()
+    meeting, met = _meeting(), threading.Event()
+    if meeting.max_nodes > 1:
+        threading.Thread(target=_watch_meeting, args=(meeting, met, stops), name="meeting", daemon=True).start()
     os.environ.update(
         {
             SUPERVISED: "1",
@@ -100,7 +105,7 @@ def supervise(arguments: list[str], ranks: int, max_restarts: int, stops: StopRe
             local_addr=meeting.local_addr,
         )
         with stops.interruptible():
-            result = _Agent(spec, stops).run()
+            result = _Agent(spec, stops, met).run()
         with suppress(RendezvousError):
             handler.shutdown()
     except (RendezvousError, SignalException) as error:
@@ -108,6 +113,18 @@ def supervise(arguments: list[str], ranks: int, max_restarts: int, stops: StopRe
     if result and not result.is_failed():
         return 0
     return next((status for status in (USER_ERROR, RUN_FAILED) if result and status in _statuses(result)), 1)
+
+
+def _watch_meeting(meeting: RendezvousParameters, met: threading.Event, stops: StopRequests) -> None:
+    """torch waits for the other supervisors in silence, and cannot be told to give up. No rank has started yet."""
+    waiting = Waiting(stops)
+    try:
+        while not met.is_set():
+            waiting.pause(f"all {meeting.max_nodes} processes of the job to come to {meeting.endpoint}")
+    except UserError as error:
+        if not met.is_set():
+            print_log(f"error: {error}")
+            os._exit(USER_ERROR)
 
 
 def _meeting() -> RendezvousParameters:

@@ -13,7 +13,7 @@ from maskwork.config import Config
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.monitoring.record import RunInfo, StepRecord
-from maskwork.monitoring.sinks.jsonl import JsonlSink
+from maskwork.monitoring.sinks.jsonl import FILE, JsonlSink
 from maskwork.monitoring.sinks.prometheus import PrometheusMetrics
 from maskwork.monitoring.sinks.prometheus_endpoint import Endpoint, write_targets
 from maskwork.monitoring.sinks.tensorboard import TensorBoardSink
@@ -40,26 +40,42 @@ class Monitor:
         self.metrics = PrometheusMetrics(config, run, clock, data_retries)
         self.endpoint = Endpoint(config.monitoring, run, self.metrics)
         targets = collective.gather(self.endpoint.target)
-        self.history = None
-        self.sinks: list[Sink] = []
+        self.history: JsonlSink | None = None
+        self.sinks: dict[str, Sink] = {}
+        self._failed: set[str] = set()
         if run.rank == 0:
             write_targets(config.out, targets)
             if self.endpoint.address:
                 logger.info("Metrics: http://%s/metrics", self.endpoint.address)
-            self.history = JsonlSink(config.out, run.step)
-            self.sinks = [self.history, TerminalSink(config.train.steps, config.monitoring.log_every)]
+            with self._tolerating(FILE):
+                self.sinks[FILE] = self.history = JsonlSink(config.out, run.step)
+            with self._tolerating("the terminal"):
+                self.sinks["the terminal"] = TerminalSink(config.train.steps, config.monitoring.log_every)
             if config.monitoring.tensorboard and importlib.util.find_spec("tensorboard"):
-                self.sinks.append(TensorBoardSink(config.out, run.step))
+                with self._tolerating("TensorBoard's events"):
+                    self.sinks["TensorBoard's events"] = TensorBoardSink(config.out, run.step)
+
+    @contextmanager
+    def _tolerating(self, output: str) -> Iterator[None]:
+        """No output is worth the run. Its first failure is a warning, and it is tried again at the next step."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:  # rich exits when a pipe breaks
+            if output not in self._failed:
+                self._failed.add(output)
+                logger.warning("Cannot write to %s (%s). Training goes on.", output, error)
 
     def record(self, record: StepRecord) -> None:
         self.metrics.record(record)
-        for sink in self.sinks:
-            sink.record(record)
+        for name, sink in self.sinks.items():
+            with self._tolerating(name):
+                sink.record(record)
 
     def sync(self) -> None:
         """Wait until the history is on the disk."""
         if self.history:
-            self.history.sync()
+            with self._tolerating(FILE):
+                self.history.sync()
 
     def saved(self, step: int, seconds: float) -> None:
         self.metrics.saved_at = time.time()
@@ -75,8 +91,9 @@ class Monitor:
             write_targets(self.config.out, [])
 
     def close(self) -> None:
-        for sink in self.sinks:
-            sink.close()
+        for name, sink in self.sinks.items():
+            with self._tolerating(name):
+                sink.close()
         self.endpoint.close()
 
     @contextmanager
@@ -87,5 +104,7 @@ class Monitor:
             return
         with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
             yield
-        (self.config.out / "profiles").mkdir(exist_ok=True)
-        profiler.export_chrome_trace(str(self.config.out / "profiles" / f"step-{step}-rank-{self.run.rank}.json"))
+        folder = self.config.out / "profiles"
+        with self._tolerating(str(folder)):
+            folder.mkdir(exist_ok=True)
+            profiler.export_chrome_trace(str(folder / f"step-{step}-rank-{self.run.rank}.json"))

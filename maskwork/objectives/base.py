@@ -111,6 +111,8 @@ class ObjectiveContext:
     length: int
     vocabulary: Vocabulary
     model: ModelConfig
+    estimating: bool = False
+    """Whether only the objective's sizes are wanted. A user's module is then not imported."""
 
 
 class Objective(ABC):

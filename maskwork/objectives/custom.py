@@ -1,14 +1,19 @@
 """A user's own objective: a function `(window, rng, vocabulary, **settings) -> Example`, named by import path."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from maskwork.batch import PADDING, Example, Tokens
+from maskwork.batch import PADDING, Example
 from maskwork.errors import UserError, import_users_code
-from maskwork.objectives.base import Objective, ObjectiveContext, Window
+from maskwork.objectives.base import Objective, ObjectiveContext, Text, Window
+from maskwork.objectives.example_checks import BadExample, checked_example
+
+_TRIAL_WINDOWS = 1000
 
 
 class CustomObjective(Objective):
@@ -17,6 +22,10 @@ class CustomObjective(Objective):
     def __init__(self, context: ObjectiveContext, path: str, settings: Mapping[str, Any]) -> None:
         self.context, self.path, self.settings = context, path, settings
         self.window = self.predictions = context.length
+        # XLNet predicts from a second stream, which sees only the ranks below its target's.
+        self.two_streams = "permuted" in context.model.traits.row_kinds
+        if context.estimating:
+            return
         self.function = import_users_code(path, "objective")
         try:
             inspect.signature(self.function).bind(None, None, None, **settings)
@@ -26,34 +35,46 @@ class CustomObjective(Objective):
             ) from None
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
-        example: Example = self.function(window, rng, self.context.vocabulary, **self.settings)
-        if problem := self._problem(example):
-            raise UserError(f"The objective {self.path} {problem}.")
+        try:
+            returned = self.function(_private(window), rng, self.context.vocabulary, **self.settings)
+        except SystemExit as error:
+            raise UserError(f"The objective {self.path} called sys.exit({error.code!r}).") from error
+        try:
+            example = checked_example(returned, self.context)
+        except BadExample as error:
+            raise UserError(f"The objective {self.path} {error}.") from None
+        return _with_targets_last(example) if self.two_streams else example
+
+    def check_teaches(self, examples: Iterator[Example]) -> None:
+        """Refuse the objective if none of its first examples gives the model anything to learn."""
+        problem = "no target that carries a loss. Set `targets` and `labels`"
+        for example in islice(examples, _TRIAL_WINDOWS):
+            targets = example.targets[(example.labels != PADDING) & (np.asarray(example.weights) != 0)]
+            if len(targets) and self.two_streams:
+                ranks = np.broadcast_to(example.inputs.rank, len(example.inputs.ids))
+                if ranks[targets].max() == ranks.min():
+                    problem = (
+                        "no target that sees any text. On XLNet a prediction sees only tokens of a lower `rank` than "
+                        "its target's, so give the context a lower one"
+                    )
+                    continue
+            if len(targets) or example.pair_label != PADDING:
+                return
+        raise UserError(f"In {_TRIAL_WINDOWS:,} examples, the objective {self.path} gave {problem}.")
+
+
+def _private(window: Window) -> Window:
+    """A window that the function may write to. Its block is shared with later windows, and so is read-only."""
+    tokens, starts = window.block.tokens.view(), window.block.starts.view()
+    tokens.flags.writeable = starts.flags.writeable = False
+    return replace(window, tokens=window.tokens.copy(), starts=window.starts.copy(), block=Text(tokens, starts))
+
+
+def _with_targets_last(example: Example) -> Example:
+    """If all tokens have one rank, the targets get a higher one, and so see all the others."""
+    inputs = example.inputs
+    if np.ptp(inputs.rank):
         return example
-
-    def _problem(self, example: object) -> str | None:
-        if not isinstance(example, Example):
-            return f"returned {type(example).__name__}, not a maskwork.Example"
-        if (example.decoder is not None) != self.context.model.traits.encoder_decoder:
-            return "must set `decoder` for an encoder-decoder family such as T5, and for no other"
-        if len(example.targets) != len(example.labels):
-            return f"gave {len(example.targets)} targets and {len(example.labels)} labels"
-        if not _within(example.targets, 0, len((example.decoder or example.inputs).ids)):
-            return "gave a target outside its row"
-        if not _within(example.labels, PADDING, self.context.vocabulary.size):
-            return "gave a label outside the vocabulary"
-        return self._problem_of(example.inputs) or (example.decoder and self._problem_of(example.decoder)) or None
-
-    def _problem_of(self, tokens: Tokens) -> str | None:
-        if not 0 < len(tokens.ids) <= self.context.length:
-            return f"made a row of {len(tokens.ids)} tokens; data.seq_len is {self.context.length}"
-        if not _within(tokens.ids, 0, self.context.vocabulary.size):
-            return "gave an id outside the vocabulary"
-        for name in ("rank", "document", "segment", "position"):
-            if np.shape(getattr(tokens, name)) not in ((), (len(tokens.ids),)):
-                return f"gave a `{name}` that is not as long as its `ids`"
-        return None
-
-
-def _within(values: Any, low: int, high: int) -> bool:
-    return len(values) == 0 or bool(low <= np.min(values) and np.max(values) < high)
+    rank = np.zeros(len(inputs.ids), np.int64)
+    rank[example.targets[example.labels != PADDING]] = 1
+    return replace(example, inputs=replace(inputs, rank=rank))

@@ -15,7 +15,7 @@ _ANY_TOKENIZER = Vocabulary(
 
 def expected_choices(config: Config) -> list[WeightedObjective]:
     """The objectives of all the run's corpora."""
-    context = ObjectiveContext(config.data.seq_len, _ANY_TOKENIZER, config.model)
+    context = ObjectiveContext(config.data.seq_len, _ANY_TOKENIZER, config.model, estimating=True)
     return [
         choice
         for source in config.data.train

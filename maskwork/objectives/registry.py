@@ -70,7 +70,13 @@ def resolve_objective(family: str, traits: FamilyTraits, objective: ObjectiveCon
         problem = f"does not suit {family}" if name in OBJECTIVES else "is unknown"
         raise UserError(f"The objective '{name}' {problem}. {did_you_mean(name, suitable)}")
     settings = validate(OBJECTIVES[name].settings, objective.model_extra or {}, "objective")
-    return ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
+    values = settings.model_dump(mode="json")
+    if isinstance(settings, MixtureSettings):
+        values["parts"] = [
+            resolve_objective(family, traits, part).model_dump(mode="json") | {"weight": part.weight}
+            for part in settings.parts
+        ]
+    return ObjectiveConfig(name=name, **values)
 
 
 def build_objectives(context: ObjectiveContext, objective: ObjectiveConfig) -> list[WeightedObjective]:

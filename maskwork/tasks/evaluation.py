@@ -1,5 +1,6 @@
 """Scoring a saved model on a file."""
 
+import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from maskwork.checkpoint.saved_model import open_model
-from maskwork.config import named_family, read_settings, set_defaults
+from maskwork.config import Settings, named_family, read_settings, set_defaults
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.data_pipeline.loader.sources import CorpusSource
@@ -24,6 +25,8 @@ from maskwork.tasks.registry import TASKS, open_task
 from maskwork.training.batch_runner import BatchRunner
 from maskwork.training.deepspeed.engine import DTYPES
 from maskwork.training.resolve import resolve_settings, with_vocab_size
+
+logger = logging.getLogger(__name__)
 
 _LANES = 8
 
@@ -56,15 +59,14 @@ def evaluate_task(
 
 def evaluate_lm(
     model: str, data: str, overrides: Sequence[str], world: DistContext, limit: int | None = None
-) -> dict[str, float]:
-    """On all of a raw text, or on the held-out blocks of a prepared folder."""
+) -> dict[str, Any]:
+    """On all of a raw text, or on the held-out blocks of a prepared folder. The result names what was scored."""
     if world.size > 1:
         raise UserError("`evaluate lm` runs on one rank. Under `train`, validation uses them all.")
     values = read_settings({}, overrides)
     saved = open_model(model, family=named_family(values))
-    if saved.run_config and "objective" not in values:
-        values["objective"] = saved.run_config.objective.model_dump(mode="json")
-        _refuse_import_paths(values["objective"], model)
+    if saved.run_config:
+        values["objective"] = _objective(saved.run_config, values.get("objective") or {}, model)
     defaults = {
         "data.train": data,
         "data.seq_len": saved.run_config.data.seq_len if saved.run_config else min(512, saved.config.positions or 512),
@@ -79,6 +81,8 @@ def evaluate_lm(
         config = with_vocab_size(settings, saved.config.vocab_size)
         if config.model.positions > saved.config.positions:
             raise UserError(f"{model} has {saved.config.positions} positions, and only training adds more.")
+        if config.model.next_sentence and not saved.config.next_sentence:
+            logger.warning("%s has no next-sentence head, so that part of the objective's loss is left out.", model)
         predictor = load_predictor(
             replace(saved, config=saved.config.changed(memory=config.model.memory)),
             world.device,
@@ -104,6 +108,9 @@ def evaluate_lm(
         raise UserError(f"{data} has too little text for one row of {config.data.seq_len} tokens.")
     predictor.checked(torch.tensor(losses.loss))
     return {
+        "objective": config.objective.name,
+        "objective_settings": config.objective.model_extra or {},
+        "seq_len": config.data.seq_len,
         "loss": losses.loss,
         "text_loss": losses.mean("hidden"),
         "examples": losses.count("rows"),
@@ -120,6 +127,17 @@ def _with_targets(batches: Iterable[LocalBatch], limit: int | None) -> Iterator[
         yield replace(batch, examples=batch.examples[: rows[-1] + 1], components=batch.components[: rows[-1] + 1])
         if limit is not None:
             limit -= len(rows)
+
+
+def _objective(run: Settings, given: object, model: str) -> object:
+    """The objective that the run trained with, under the user's settings, unless the user names another."""
+    by_source = [source.objective or run.objective for source in run.data.train if not source.input]
+    own = by_source[0] if by_source and all(each == by_source[0] for each in by_source) else run.objective
+    if not isinstance(given, dict) or given.get("name") not in (None, own.name):
+        return given
+    inherited = {key: value for key, value in own.model_dump(mode="json").items() if not given.get(key)}
+    _refuse_import_paths(inherited, model)
+    return inherited | given | {"name": own.name}
 
 
 def _refuse_import_paths(objective: dict[str, Any], model: str) -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,11 @@ def finetune(
         task = open_task(TASKS[kind], model, overrides, train.path, out, inherit=False)
         items, held_out = task.load(train), task.load(valid)
         task = task.for_training(items, held_out)
+        digest = fingerprint_of(held_out)
         held_out = held_out[: task.settings.valid_limit]
         task.report_truncation(items, train.path)
         task.report_truncation(held_out, valid.path)
-        return task, held_out, task_job(task, items, held_out)
+        return task, held_out, replace(task_job(task, items, held_out), held_out=digest)
 
     task, held_out, job = world.collective.run_on_all(prepare)
     summary = run_job(job, world, stops)

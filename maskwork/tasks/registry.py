@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from maskwork.checkpoint.saved_model import open_model
+from maskwork.checkpoint.saved_model import open_model, open_start
 from maskwork.config import named_family, read_settings, set_defaults
 from maskwork.errors import UserError
 from maskwork.models.registry import families_where, get_model_spec
@@ -33,8 +33,9 @@ def open_task(
 ) -> TaskType:
     """A task on a saved model. With `inherit`, a fine-tuned run's columns, prefix and lengths are the defaults."""
     values = read_settings({}, overrides)
-    saved = open_model(model, family=named_family(values))
-    family = named_family(values) or saved.config.family
+    family = named_family(values)
+    saved = open_model(model, family=family) if inherit else open_start(model, out, family)
+    family = family or saved.config.family
     set_defaults(values, {"out": str(out), "data.train": data, "model.init_from": saved.name, "task": {}})
     run = saved.run_config
     if inherit and run and run.task:

@@ -15,6 +15,7 @@ from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.errors import RunFailed
 from maskwork.monitoring.monitor import Monitor
 from maskwork.training.job import Job
+from maskwork.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,8 @@ class _PendingSave:
     """A checkpoint whose files are being written."""
 
     state: TrainState
+    live_state: TrainState
+    """The trainer's own counters, which move on meanwhile."""
     started: float
     file: Future[RankFile]
 
@@ -34,17 +37,21 @@ class CheckpointManager:
     All ranks call the same methods at the same steps. The writing thread runs no collective.
     """
 
-    def __init__(
-        self, job: Job, world: DistContext, clock: PhaseClock, monitor: Monitor, saved_step: int | None
-    ) -> None:
+    def __init__(self, job: Job, world: DistContext, clock: PhaseClock, monitor: Monitor, folder: RunFolder) -> None:
         self.job, self.world, self.clock, self.monitor = job, world, clock, monitor
         self.settings = job.config.checkpoint
         self.directory = CheckpointDir(job.config.out)
-        self.saved_step = saved_step
+        self._digests = folder.digests
+        self._saved = folder.checkpoint.manifest.progress if folder.checkpoint else None
+        """The counters in the newest committed checkpoint."""
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: _PendingSave | None = None
         self._staging: ShardedStateDict = {}
         self._problem = ""
+
+    @property
+    def saved_step(self) -> int | None:
+        return self._saved.step if self._saved else None
 
     def save(self, state: TrainState, state_dict: Callable[[], ShardedStateDict]) -> None:
         """Start to save this step, once the save before it is done."""
@@ -58,7 +65,7 @@ class CheckpointManager:
                 tensors = self._copy_to_host(tensors)
             folder = self.directory.path(state.step, ".partial")
             file = self._thread.submit(write_rank_file, folder, self.world.rank, tensors)
-            self._pending = _PendingSave(state.model_copy(), started, file)
+            self._pending = _PendingSave(state.model_copy(), state, started, file)
             self.poll(block=not self.settings.background)
 
     def poll(self, block: bool = False) -> None:
@@ -103,8 +110,12 @@ class CheckpointManager:
         if self._problem:
             self.monitor.save_failed()
             logger.warning("CHECKPOINT FAILED at step %d (%s). The earlier ones are whole.", step, self._problem)
+            if pending.live_state.best_step == step:
+                # The best is the best that was saved, or later checkpoints would prune that one for nothing.
+                saved = self._saved or TrainState()
+                pending.live_state.best_step, pending.live_state.best_scores = saved.best_step, saved.best_scores
         else:
-            self.saved_step = step
+            self._saved = pending.state
             self.monitor.saved(step, time.monotonic() - pending.started)
 
     def _commit(self, state: TrainState, outcomes: list[RankFile | str]) -> str:
@@ -118,6 +129,7 @@ class CheckpointManager:
                 saved_at=time.time(),
                 config=self.job.config.model_dump(mode="json"),
                 fingerprints=self.job.loaders.fingerprints,
+                digests=self._digests,
                 progress=state,
                 files=files,
             )

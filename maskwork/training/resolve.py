@@ -4,52 +4,67 @@ It takes two steps, because the model's vocabulary comes from the data, and prep
 `resolve_settings` checks everything and fills in the defaults, and `with_vocabulary` then gives the `Config`.
 """
 
+from pathlib import Path
 from typing import Any
 
-from maskwork.checkpoint.saved_model import SavedModel, open_model
-from maskwork.config import Config, ModelSettings, ObjectiveConfig, OptimizerConfig, Settings, validate
+from maskwork.checkpoint.saved_model import SavedModel, open_start
+from maskwork.config import Config, ModelSettings, ObjectiveConfig, OptimizerConfig, Section, Settings, validate
 from maskwork.config.model import RUN_CHOICES
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.models.registry import check_keys, get_model_spec, resolve_model, with_family_defaults
 from maskwork.objectives import resolve_objective
 from maskwork.objectives.estimates import expected_choices
+from maskwork.training.limits import check_limits
 
 
-def resolve_settings(
-    values: dict[str, Any], collective: Collective | None = None, start: SavedModel | None = None
-) -> tuple[Settings, SavedModel | None]:
+def resolve_settings(values: dict[str, Any], start: SavedModel | None = None) -> tuple[Settings, SavedModel | None]:
     """The settings as far as they do not depend on the data, and the model that the run starts from."""
     wanted = values["model"] if isinstance(values.get("model"), dict) else {}
-    if start is None and isinstance(wanted.get("init_from"), str):
-        start = open_model(wanted["init_from"], collective, family=wanted.get("family"))
-    if start:
-        values = values | {"model": _model_starting_from(start, wanted)}
+    if wanted.get("init_from") or start:
+        out = validate(_Out, {"out": values["out"]} if "out" in values else {}).out
+        start = start or open_start(str(wanted["init_from"]), out, wanted.get("family"))
+        values = values | {"model": _model_starting_from(start, wanted, resumes=start.is_of_run(out))}
     settings = validate(Settings, values)
-    model, seq_len = settings.model, settings.data.seq_len
-    if start and model.positions and not settings.task:
-        model = model.changed(positions=max(model.positions, seq_len))  # Pretraining extends the table.
+    check_limits(settings)
+    if start and settings.model.positions and not settings.task:
+        positions = max(settings.model.positions, settings.data.seq_len)  # Pretraining extends the table.
+        settings = settings.changed(model={"positions": positions})
+    return with_defaults(settings), start
+
+
+class _Out(Section):
+    """The one setting that is needed before the others can be checked."""
+
+    out: Path
+
+
+def with_defaults(settings: Settings) -> Settings:
+    """Fill in the defaults that depend on the family or the objective."""
+    model = settings.model
     spec = get_model_spec(model.family)
 
     def resolved(objective: ObjectiveConfig | None) -> ObjectiveConfig | None:
         return objective and resolve_objective(model.family, spec.traits, objective)
 
     return settings.changed(
-        model=with_family_defaults(model, seq_len),
+        model=with_family_defaults(model, settings.data.seq_len),
         objective=resolved(settings.objective),
         data={"train": tuple(source.changed(objective=resolved(source.objective)) for source in settings.data.train)},
         optimizer={"name": settings.optimizer.name or spec.optimizer},
-    ), start
+    )
 
 
-def _model_starting_from(start: SavedModel, wanted: dict[str, Any]) -> dict[str, Any]:
+def _model_starting_from(start: SavedModel, wanted: dict[str, Any], resumes: bool) -> dict[str, Any]:
     """The keys of `model`: the saved model's shape, and the user's free choices."""
     stored = start.config
     asked = validate(ModelSettings, wanted | {"family": wanted.get("family") or stored.family}, "model")
     check_keys(asked)
     shape = stored.model_dump(exclude=set(RUN_CHOICES))
+    if resumes and asked.family == stored.family:
+        # The run folder compares these with what it holds.
+        return shape | {key: value for key, value in wanted.items() if value is not None}
     if asked.family != stored.family:
         changes = get_model_spec(asked.family).convert(stored)
         if changes is None:

@@ -21,8 +21,9 @@ from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import RunInfo
 from maskwork.training.checkpointer import CheckpointManager
 from maskwork.training.deepspeed.engine import DTYPES, Engine
-from maskwork.training.job import Job, pretraining_job
+from maskwork.training.job import Job, pretraining_job, try_own_objectives
 from maskwork.training.layout import check_layout, micro_size, workload
+from maskwork.training.limits import check_weights_fit, warn_of_long_warmup
 from maskwork.training.optim.flat_partition import WEIGHTS
 from maskwork.training.resolve import resolve_settings
 from maskwork.training.run_folder import RunFolder, claim_run_folder
@@ -52,7 +53,9 @@ def pretrain(values: dict[str, Any], world: DistContext, stops: StopRequests) ->
     settings, start = world.collective.run_on_all(lambda: resolve_settings(values))
     world.collective.run_on_all(lambda: check_layout(settings, world.size))
     with claim_run_folder(settings.out, world.collective) as folder:
-        return _train(pretraining_job(settings, start, world.collective, folder.bundle()), folder, world, stops)
+        return _train(
+            pretraining_job(settings, start, world.collective, folder.resumed_bundle(settings)), folder, world, stops
+        )
 
 
 def run_job(job: Job, world: DistContext, stops: StopRequests) -> Summary:
@@ -66,16 +69,20 @@ def _train(job: Job, folder: RunFolder, world: DistContext, stops: StopRequests)
     config, clock = job.config, PhaseClock(world.device)
     with ExitStack() as running:
         running.callback(job.loaders.close)
+        world.collective.run_on_all(lambda: check_weights_fit(config, world))
         folder.begin(job)
+        warn_of_long_warmup(config)
         running.enter_context(timed_waits(clock))
         running.enter_context(closing(Watchdog(config.out, world.rank, world.size, clock, config.train.hang_timeout)))
+        if not folder.checkpoint:
+            world.collective.run_on_rank0(lambda: try_own_objectives(job.loaders.train))
         _select_backends(job, world)
         engine = running.enter_context(closing(Engine(config, world, clock)))
         trainer = Trainer(job, engine, world, clock)
         _load_weights(trainer, folder)
         monitor = Monitor(config, _describe(trainer, folder), clock, world.collective, job.loaders.train.retries)
         running.callback(monitor.close)
-        checkpointer = CheckpointManager(job, world, clock, monitor, trainer.state.step if folder.checkpoint else None)
+        checkpointer = CheckpointManager(job, world, clock, monitor, folder)
         clock.enter("other")
         try:
             with stops.interruptible():

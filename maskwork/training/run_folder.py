@@ -1,16 +1,21 @@
-"""The run folder: claiming it, and deciding whether these settings may go on with what it holds."""
+"""The run folder: claiming it, and deciding whether a command may go on with what it holds.
+
+A command that is refused leaves the folder as it was. Nothing in it is changed before `RunFolder.begin`, but for raw
+text that is prepared into `data`.
+"""
 
 import json
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import Checkpoint
-from maskwork.config import Settings, dump_config, load_config, validate
+from maskwork.config import Config, Settings, dump_config, read_settings
 from maskwork.data_pipeline.prepare.run_cache import remove_unused_copies
 from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER, TokenizerBundle
 from maskwork.distributed.collective import Collective
@@ -18,13 +23,15 @@ from maskwork.distributed.stopping import STOP_FILE
 from maskwork.errors import UserError
 from maskwork.io.files import lock_folder, visible_entries, write_atomically
 from maskwork.monitoring.sinks import jsonl
+from maskwork.training.comparison import changed_settings, decides_the_run, describe_changes
 from maskwork.training.job import Job
+from maskwork.training.resolve import with_vocabulary
 
 CONFIG, STATUS = "config.yaml", "status.json"
 _CLAIM = ".claim"
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunFolder:
     """A run folder that this job holds, with the checkpoint to resume from, if it has one."""
 
@@ -32,109 +39,174 @@ class RunFolder:
     collective: Collective
     checkpoint: Checkpoint | None
     restarts: int
+    old_stop: bool
+    """Whether a STOP file was there before this job, and so is not meant for it."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """What this run's checkpoints record as `CheckpointManifest.digests`."""
+    state: str | None = None
+    """What this job last wrote to status.json."""
 
-    def bundle(self) -> TokenizerBundle | None:
-        return TokenizerBundle.load(self.path) if self.checkpoint and (self.path / TOKENIZER).is_file() else None
+    def resumed_bundle(self, settings: Settings) -> TokenizerBundle | None:
+        """On rank 0, the tokenizer of the run to resume. Other settings are refused here, before text is prepared."""
+
+        def load() -> TokenizerBundle | None:
+            if self.collective.rank or not self.checkpoint or not (self.path / TOKENIZER).is_file():
+                return None
+            bundle = TokenizerBundle.load(self.path)
+            self.checkpoint.check_tokenizer(bundle, self.path)
+            self._check_settings(self.checkpoint.manifest.config, with_vocabulary(settings, bundle))
+            return bundle
+
+        return self.collective.run_on_all(load)
 
     def begin(self, job: Job) -> None:
-        """Refuse settings that would change the run; otherwise record them."""
-
-        def record() -> None:
-            if self.checkpoint:
-                _check_same_run(validate(Settings, self.checkpoint.manifest.config), job.config, self.path)
-                if self.checkpoint.manifest.fingerprints != job.loaders.fingerprints:
-                    raise UserError(
-                        f"The data is not what {self.path} was trained on. Restore it, "
-                        f"or start a new run with model.init_from={self.path}."
-                    )
-            elif (self.path / jsonl.FILE).is_file() and (self.path / jsonl.FILE).stat().st_size:
-                _check_same_run(load_config(self.path / CONFIG), job.config, self.path)
-            try:
-                write_atomically(self.path / CONFIG, dump_config(job.config))
-                if job.bundle:
-                    job.bundle.save(self.path)
-            except OSError as error:
-                raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
-            if job.locations:
-                remove_unused_copies(self.path / "data", job.locations)
-
-        self.collective.run_on_rank0(record)
+        """Refuse a job that is not this folder's run. Otherwise record it, and clear away what a crash has left."""
+        self.digests = self.collective.run_on_rank0(lambda: self._accept(job))
+        self.collective.run_on_rank0(lambda: self._record(job))
         self.mark("running")
 
     def mark(self, state: str, **details: Any) -> None:
         """Write status.json. Launchers misreport how a job ended, so the job says so itself."""
+        self.state = state
         if self.collective.rank == 0:
             with suppress(OSError):
                 write_atomically(self.path / STATUS, json.dumps({"state": state, "restarts": self.restarts, **details}))
+
+    def _accept(self, job: Job) -> dict[str, str]:
+        """Check the job against the run, and give the digests that its checkpoints will hold."""
+        digests = job.digests()
+        if self.checkpoint is None:
+            if (self.path / jsonl.FILE).is_file() and (self.path / jsonl.FILE).stat().st_size:
+                self._check_settings(read_settings(self.path / CONFIG), job.config)
+            return digests
+        manifest = self.checkpoint.manifest
+        began_from = manifest.config["model"]["init_from"]
+        # A checkpoint of release 0.1.0 has only the model's name.
+        by_name = digests.get("start") if began_from == job.config.model.init_from else None
+        if "start" in digests and digests["start"] != manifest.digests.get("start", by_name):
+            raise UserError(
+                f"The run in {self.path} began from {began_from or 'random weights'}, not from "
+                f"{job.config.model.init_from}. Choose another `out`. To go on with that run, name its model as "
+                "before; the model need not exist any more."
+            )
+        self._check_settings(manifest.config, job.config)
+        if job.bundle:
+            self.checkpoint.check_tokenizer(job.bundle, self.path)
+        if manifest.fingerprints != job.loaders.fingerprints:
+            raise UserError(
+                f"The data is not what {self.path} was trained on. Restore it, "
+                f"or start a new run with model.init_from={self.path}."
+            )
+        if manifest.digests.get("held_out", digests.get("held_out")) != digests.get("held_out"):
+            raise UserError(
+                f"The run in {self.path} chose its best checkpoint on other examples than those of --valid. "
+                "Choose another `out`, or score the run on them with `maskwork evaluate`."
+            )
+        return manifest.digests | digests
+
+    def _check_settings(self, stored: dict[str, Any], now: Config) -> None:
+        try:
+            changes = changed_settings(stored, now)
+        except UserError as error:
+            raise UserError(f"The stored settings of {self.path} may be of a later maskwork: {error}") from None
+        refused = {key: change for key, change in changes.items() if decides_the_run(key)}
+        if now.batch.recut:
+            refused.pop("batch.global_size", None)
+        if refused:
+            remedy = f"Choose another `out`, with model.init_from={self.path} to keep the weights"
+            if list(refused) == ["batch.global_size"]:
+                remedy = "Add batch.recut=true to cut the lanes anew"
+            raise UserError(
+                f"These settings would change the run in {self.path}:\n{describe_changes(refused)}\n{remedy}."
+            )
+
+    def _record(self, job: Job) -> None:
+        checkpoints = CheckpointDir(self.path)
+        try:
+            checkpoints.delete_stale(".partial", ".old")
+            if self.checkpoint:
+                checkpoints.set_aside_after(self.checkpoint.manifest.progress.step)
+            if self.old_stop:
+                (self.path / STOP_FILE).unlink(missing_ok=True)
+            write_atomically(self.path / CONFIG, dump_config(job.config))
+            if job.bundle and not (self.checkpoint and (self.path / TOKENIZER).is_file()):
+                job.bundle.save(self.path)
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        if job.locations:
+            remove_unused_copies(self.path / "data", job.locations)
 
 
 @contextmanager
 def claim_run_folder(path: Path, collective: Collective) -> Iterator[RunFolder]:
     """Lock the folder against other jobs, check that all ranks see it, and find its newest whole checkpoint."""
 
-    def claim() -> tuple[str, int]:
+    def claim() -> tuple[dict[str, Any], bool, list[Path]]:
         ours = (path / CONFIG).is_file() and any((path / name).exists() for name in (".lock", "checkpoints"))
         leftovers = {"data"} if (path / ".lock").exists() else set()
         if not ours and (path.is_file() or {entry.name for entry in visible_entries(path)} - leftovers):
             raise UserError(f"{path} exists and is not a run folder. Nothing is overwritten: choose another `out`.")
         held.enter_context(lock_folder(path))
-        CheckpointDir(path).delete_stale(".partial", ".old")
-        (path / STOP_FILE).unlink(missing_ok=True)
-        token = f"{_CLAIM}-{secrets.token_hex(8)}"
-        for stale in path.glob(f"{_CLAIM}-*"):
-            stale.unlink()
-        (path / token).touch()
-        return token, _restarts(path)
+        return _status(path), (path / STOP_FILE).exists(), visible_entries(path / "data")
 
-    def check_shared() -> None:
+    with ExitStack() as held:
+        status, old_stop, prepared = collective.run_on_rank0(claim)
+        _check_shared(path, collective)
+        checkpoint = CheckpointDir(path).newest(collective)
+        if checkpoint is None:
+            collective.run_on_rank0(lambda: _check_never_saved(path, status))
+        folder = RunFolder(path, collective, checkpoint, status.get("restarts", -1) + 1, old_stop)
+        try:
+            yield folder
+        except BaseException as error:
+            if folder.state == "running":
+                folder.mark("failed", error=str(error) or type(error).__name__)
+            elif isinstance(error, UserError) and checkpoint and folder.state is None and collective.rank == 0:
+                for copy in set(visible_entries(path / "data")) - set(prepared):
+                    shutil.rmtree(copy, ignore_errors=True)  # The run was refused for this text.
+            raise
+
+
+def _check_shared(path: Path, collective: Collective) -> None:
+    """Rank 0 makes a file, and all ranks look for it."""
+
+    def make() -> str:
+        name = f"{_CLAIM}-{secrets.token_hex(8)}"
+        try:
+            (path / name).touch()
+        except OSError as error:
+            raise UserError(f"Cannot write to {path}: {error.strerror}.") from error
+        return name
+
+    def look() -> None:
         # Listing the folder makes a network file system look again.
         if not path.is_dir() or token not in (entry.name for entry in path.iterdir()):
             raise UserError(
                 f"Rank {collective.rank} does not see the same {path} as rank 0. All nodes must share `out`."
             )
 
-    with ExitStack() as held:
-        token, restarts = collective.run_on_rank0(claim)
-        collective.all_gather_result(check_shared)
-        yield RunFolder(path, collective, CheckpointDir(path).newest(collective, set_aside=True), restarts)
+    token = collective.run_on_rank0(make)
+    try:
+        collective.all_gather_result(look)
+    finally:
+        if collective.rank == 0:
+            (path / token).unlink(missing_ok=True)
 
 
-def _restarts(path: Path) -> int:
-    with suppress(OSError, ValueError, KeyError):
-        return int(json.loads((path / STATUS).read_text())["restarts"]) + 1
-    return 0
-
-
-def _identity(config: Settings) -> dict[str, Any]:
-    """The settings that decide the run. The data counts by its content, wherever it now lies."""
-    values = config.model_dump(mode="json", exclude={"model": {"init_from", "word_vectors"}})
-    sections = {name: values[name] for name in ("model", "objective", "optimizer")}
-    sections["task"] = {
-        key: (values["task"] or {}).get(key) for key in ("prefix", "max_question", "overlap", "max_target", "mask_rate")
-    }
-    sections["data"] = {key: values["data"][key] for key in ("seq_len", "temperature", "size_cap")}
-    sections["data"]["train"] = [
-        {key: value for key, value in source.items() if key != "path" and value} for source in values["data"]["train"]
-    ]
-    return {"seed": config.seed, "batch.global_size": config.batch.global_size} | {
-        f"{section}.{key}": value for section, settings in sections.items() for key, value in settings.items()
-    }
-
-
-def _check_same_run(before: Settings, now: Settings, path: Path) -> None:
-    old, new = _identity(before), _identity(now)
-    changed = [
-        key
-        for key in old | new
-        if old.get(key) != new.get(key) and not (key == "batch.global_size" and now.batch.recut)
-    ]
-    if changed:
-        listing = "; ".join(
-            f"{key} was {json.dumps(old.get(key))}, now {json.dumps(new.get(key))}" for key in changed[:6]
+def _check_never_saved(path: Path, status: dict[str, Any]) -> None:
+    """A run that died before its first checkpoint starts again. One whose checkpoints have gone does not."""
+    checkpoints = CheckpointDir(path)
+    others = [entry for entry in checkpoints.folder.glob("step-*") if entry.suffix != ".partial"]
+    if others or status.get("state") in ("stopped", "finished"):
+        raise UserError(
+            f"The run in {path} has saved before, but {checkpoints.folder} now holds no checkpoint named step-N. "
+            "Put one back. To start again, choose another `out` or remove the whole folder."
         )
-        remedy = (
-            "Add batch.recut=true to cut the lanes anew"
-            if changed == ["batch.global_size"]
-            else f"Choose another `out`, with model.init_from={path} to keep the weights"
-        )
-        raise UserError(f"These settings would change the run in {path}: {listing}. {remedy}.")
+
+
+def _status(path: Path) -> dict[str, Any]:
+    """What the job before this one wrote to status.json, if that can be read."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        status = json.loads((path / STATUS).read_text())
+        return {"restarts": int(status["restarts"]), "state": status["state"]}
+    return {}

@@ -92,7 +92,7 @@ class CorpusSource(Source):
         past_the_end = lane.cursor > 0 and lane.cursor + chosen.window > self.lanes.length
         if self.held_out and (shares_a_lane or past_the_end):
             example = _without_loss(example)
-        return example, lane.cursor + chosen.advance(window)
+        return example, lane.cursor + (example.consumed or chosen.advance(window))
 
     def recut(self, cursor: int, rows: int) -> int:
         """The start of the next epoch, because new lanes would cut across what the old ones have read."""

@@ -1,5 +1,6 @@
 """All that is stored with a model so that it can read text."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,13 @@ from pathlib import Path
 from pydantic import ValidationError
 from tokenizers import Tokenizer, models
 
-from maskwork.data_pipeline.tokenizer.loading import is_published, load_tokenizer, require_tokenizer, vocabulary_of
+from maskwork.data_pipeline.tokenizer.loading import (
+    fingerprint,
+    is_published,
+    load_tokenizer,
+    require_tokenizer,
+    vocabulary_of,
+)
 from maskwork.data_pipeline.tokenizer.published import Conventions, load_published
 from maskwork.errors import UserError
 from maskwork.io.files import read_json, write_atomically
@@ -44,6 +51,12 @@ class TokenizerBundle:
     def vocabulary(self) -> Vocabulary:
         template = self.conventions.template if self.conventions else None
         return replace(vocabulary_of(self.tokenizer), words=self.words, template=template)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the tokens and words. Checkpoints store it, so it must not change."""
+        parts = [fingerprint(self.tokenizer).encode(), *(word.strip() for word in self.words)]
+        return hashlib.sha256(b"\n".join(parts)).hexdigest()
 
     @property
     def stop_ids(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Commands that put a model to a task."""
 
+import json
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -33,18 +34,27 @@ Predictions = Annotated[
 ]
 
 
-def _values(overrides: list[str] | None) -> dict[str, Any]:
+def _values(command: str, overrides: list[str] | None) -> dict[str, Any]:
     from maskwork.config import read_settings
+    from maskwork.launcher.unused_settings import check_all_used
 
-    return read_settings({}, overrides or ())
+    values = read_settings({}, overrides or ())
+    check_all_used(command, values)
+    return values
 
 
-def _print_scores(scores: dict[str, float], as_json: bool) -> None:
-    print_result(
-        scores,
-        "\n".join(f"{name:<20}{value:.{0 if isinstance(value, int) else 3}f}" for name, value in scores.items()),
-        as_json,
-    )
+def _check_not_an_input(predictions: Path | None, *inputs: str | None) -> None:
+    if predictions and any(path and Path(path).resolve() == predictions.resolve() for path in inputs):
+        raise UserError(f"--predictions would overwrite the examples in {predictions}. Choose another file.")
+
+
+def _print_scores(scores: dict[str, Any], as_json: bool) -> None:
+    def shown(value: object) -> str:
+        if isinstance(value, dict):
+            return " ".join(f"{key}={json.dumps(item)}" for key, item in value.items() if item is not None) or "none"
+        return f"{value:.3f}" if isinstance(value, float) else str(value)
+
+    print_result(scores, "\n".join(f"{name:<20}{shown(value)}" for name, value in scores.items()), as_json)
 
 
 def finetune(
@@ -70,7 +80,8 @@ def finetune(
         files = Files(train, train_target), Files(valid, valid_target)
         return finetuning.finetune(task.value, model, *files, out, overrides or (), world, stops, predictions)
 
-    print_summary(on_ranks(work, _values(overrides), ranks, max_restarts), as_json)
+    _check_not_an_input(predictions, train, valid, train_target, valid_target)
+    print_summary(on_ranks(work, _values("finetune", overrides), ranks, max_restarts), as_json)
 
 
 def evaluate(
@@ -86,7 +97,7 @@ def evaluate(
 ) -> None:
     """Score a model on a file. Scores run from 0 to 100; `lm` gives the loss under the model's objective."""
 
-    def work(world: "DistContext", stops: StopRequests) -> dict[str, float]:
+    def work(world: "DistContext", stops: StopRequests) -> dict[str, Any]:
         from maskwork.tasks.base import Files
         from maskwork.tasks.evaluation import evaluate_lm, evaluate_task
 
@@ -97,7 +108,9 @@ def evaluate(
             raise UserError("`evaluate lm` takes neither --target nor --predictions.")
         return evaluate_lm(model, data, overrides or (), world, limit)
 
-    _print_scores(on_ranks(work, _values(overrides), ranks), as_json)
+    _check_not_an_input(predictions, data, target)
+    values = _values("evaluate lm" if task.value == "lm" else "evaluate", overrides)
+    _print_scores(on_ranks(work, values, ranks), as_json)
 
 
 def attack(
@@ -116,7 +129,7 @@ def attack(
 
         return attacking.attack(model, data, out, overrides or (), world, stops, limit)
 
-    if scores := on_ranks(work, _values(overrides), ranks):
+    if scores := on_ranks(work, _values("attack", overrides), ranks):
         _print_scores(scores, as_json)
     else:
         print_result({"stopped": True}, "Stopped. The same command goes on from here.", as_json)
@@ -139,7 +152,7 @@ def harden(
 
         return hardening.harden(model, train, valid, out, overrides or (), world, stops)
 
-    result = on_ranks(work, _values(overrides), ranks, max_restarts)
+    result = on_ranks(work, _values("harden", overrides), ranks, max_restarts)
     lines = [
         f"Round {r['round']}: loss {r['attack_loss']:.2f} on {r['attacked']} fresh attacks; "
         f"clean F1 {r['clean_before']['f1']:.2f} -> {r['clean_after']['f1']:.2f}"

@@ -1,7 +1,6 @@
 """metrics.jsonl, the run's history: one line of JSON per step."""
 
 import json
-import logging
 import math
 import os
 from collections.abc import Iterator
@@ -11,21 +10,19 @@ from typing import Any
 from maskwork.monitoring.record import StepRecord
 
 FILE = "metrics.jsonl"
-
-logger = logging.getLogger(__name__)
+DROPPED = "metrics.dropped.jsonl"
 
 
 def read_history(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each whole line with the offset of its end. A crash may leave a last line that is not."""
+    """Each step's line, with the offset of its end. Other lines, such as a blank or a torn one, are passed over."""
     with path.open("rb") as file:
         for line in file:
             try:
                 values = json.loads(line)
             except (ValueError, RecursionError):
-                return
-            if not line.endswith(b"\n") or not isinstance(values, dict) or not isinstance(values.get("step"), int):
-                return
-            yield values, file.tell()
+                continue
+            if isinstance(values, dict) and isinstance(values.get("step"), int) and "step_seconds" in values:
+                yield values, file.tell()
 
 
 def _finite(value: Any) -> Any:
@@ -38,26 +35,27 @@ class JsonlSink:
     """Appends a line per step. While the disk is full, it keeps the lines for later."""
 
     def __init__(self, run: Path, step: int) -> None:
-        """Lines after `step` are dropped: those steps will be done again."""
+        """What follows the line of `step` moves to another file, because those steps will be done again."""
         path = run / FILE
         path.touch()
         self.end = max((end for values, end in read_history(path) if values["step"] <= step), default=0)
+        with path.open("r+b") as file:
+            file.seek(max(0, self.end - 1))
+            # An editor may have left the last line without its end.
+            self.unwritten = b"\n" if self.end and file.read(1) != b"\n" else b""
+            if (later := file.read()).strip():
+                with (run / DROPPED).open("ab") as dropped:
+                    dropped.write(later.rstrip(b"\n") + b"\n")
+            file.truncate(self.end)
         self.file = path.open("r+b", buffering=0)
-        self.unwritten = b""
-        self.file.truncate(self.end)
 
     def record(self, record: StepRecord) -> None:
         values = {key: _finite(value) for key, value in vars(record).items() if value is not None and value != {}}
-        behind = bool(self.unwritten)
         self.unwritten += json.dumps(values).encode() + b"\n"
-        try:
-            self._write()
-        except OSError as error:
-            if not behind:
-                logger.warning("Cannot write %s (%s); keeping its lines until there is room.", FILE, error.strerror)
+        self._write()
 
     def sync(self) -> None:
-        """A checkpoint must not get ahead of the lines."""
+        """Called before a checkpoint is committed, so that a resume finds a line for each of its steps."""
         self._write()
         os.fsync(self.file.fileno())
 

@@ -1,6 +1,7 @@
 """Raw text in a run is prepared once, and the run keeps only the copy that it uses."""
 
 import os
+import shutil
 
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.prepare import run_cache
@@ -37,7 +38,8 @@ def test_old_copies_go_once_the_run_goes_on(corpus, tmp_path):
     own = set(cache.iterdir())
     text.write_text(documents()[2])
     assert launch(*command).status == 2
-    assert set(cache.iterdir()) > own
+    assert set(cache.iterdir()) == own
+    shutil.copytree(corpus, cache / "0123456789abcdef")  # as a job that was killed leaves one
     text.write_text(documents()[1])
     launch(*command, "train.stop_at=2").ok()
     assert set(cache.iterdir()) == own

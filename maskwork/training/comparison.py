@@ -1,0 +1,64 @@
+"""How the settings that a run stored differ from those of a command that wants to go on with it."""
+
+import json
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from maskwork.config import Settings, dotted, validate
+from maskwork.io.storage import redact_url
+from maskwork.training.resolve import with_defaults
+
+# The keys that decide what a run computes, and among them those whose files count by their content instead.
+_DECIDING = (
+    *("seed", "model.*", "objective.*", "optimizer.*", "batch.global_size"),
+    *("data.train*", "data.seq_len", "data.temperature", "data.size_cap"),
+    *("task.prefix", "task.max_question", "task.overlap", "task.max_target", "task.mask_rate"),
+)
+_PLACES = ("model.init_from", "model.word_vectors", "data.train*.path")
+
+
+class Change(NamedTuple):
+    """One key's value as the run stored it and as it is now, both as JSON has them."""
+
+    old: Any
+    new: Any
+
+
+def changed_settings(stored: Mapping[str, Any], now: Settings) -> dict[str, Change]:
+    """Every dotted key that differs. `now` is resolved, and `stored` is first given today's defaults.
+
+    So a key that did not exist when the run was stored differs only if it now departs from its default. Sources are
+    compared key by key, as `data.train[0].weight`; if their number differs, `data.train` lists their paths.
+    """
+    before = validate(Settings, stored)
+    if before.model.family != now.model.family:
+        # The stored family's defaults are not needed, and may be in a module that the user has not named.
+        return {"model.family": Change(before.model.family, now.model.family)}
+    by_source = len(before.data.train) == len(now.data.train)
+    old, new = _by_key(with_defaults(before), by_source), _by_key(now, by_source)
+    return {key: Change(old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def decides_the_run(key: str) -> bool:
+    """Whether a run that goes on with another value of this key would be another run."""
+    return any(fnmatchcase(key, each) for each in _DECIDING) and not any(fnmatchcase(key, each) for each in _PLACES)
+
+
+def describe_changes(changes: Mapping[str, Change]) -> str:
+    """A line for each key."""
+
+    def shown(value: Any) -> str:
+        return "unset" if value is None else json.dumps(value, ensure_ascii=False)
+
+    return "\n".join(f"  {key} was {shown(old)}, now {shown(new)}" for key, (old, new) in changes.items())
+
+
+def _by_key(settings: Settings, by_source: bool) -> dict[str, Any]:
+    values = settings.model_dump(mode="json")
+    sources = [source | {"path": redact_url(source["path"])} for source in values["data"].pop("train")]
+    if by_source:
+        values["data"] |= {f"train[{index}]": source for index, source in enumerate(sources)}
+    else:
+        values["data"]["train"] = [source["path"] for source in sources]
+    return dotted(values)
