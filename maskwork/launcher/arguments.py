@@ -7,6 +7,11 @@ from typing import Any
 
 import typer
 
+_PARTS_OF_A_RUN = (
+    *("config.yaml", "status.json", "metrics.jsonl", "checkpoints"),
+    *("tokenizer.json", "words.txt", "conventions.json"),
+)
+
 
 def count_option(*names: str, least: int | None = 1, most: int | None = None, **details: Any) -> Any:
     """A `typer.Option` for a whole number, which may be written as 1e5 or 10k."""
@@ -38,6 +43,18 @@ def local_path(text: str) -> Path:
 
     with _as_bad_parameter():
         return values.local_path(text)
+
+
+def result_file(text: str) -> Path:
+    """The parser of a file that a command writes or replaces. It may lie in a run folder, but not be the run's."""
+    path = local_path(text)
+    real = path.resolve()
+    for run in real.parents:
+        if (run / "config.yaml").is_file() and (run / "metrics.jsonl").is_file():
+            if real.relative_to(run).parts[0] in _PARTS_OF_A_RUN:
+                raise typer.BadParameter(f"{path} is part of the run in {run}. Choose another name.")
+            break
+    return path
 
 
 @contextmanager

@@ -5,6 +5,7 @@ text that is prepared into `data`.
 """
 
 import json
+import logging
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ from maskwork.monitoring.sinks import jsonl
 from maskwork.training.comparison import changed_settings, decides_the_run, describe_changes
 from maskwork.training.job import Job
 from maskwork.training.resolve import with_vocabulary
+
+logger = logging.getLogger(__name__)
 
 CONFIG, STATUS = "config.yaml", "status.json"
 _CLAIM = ".claim"
@@ -102,6 +105,10 @@ class RunFolder:
                 f"The run in {self.path} chose its best checkpoint on other examples than those of --valid. "
                 "Choose another `out`, or score the run on them with `maskwork evaluate`."
             )
+        if job.start and "start" not in digests:
+            logger.info("%s has its own weights by now, so %s is not read again.", self.path, job.start.name)
+        if (step := manifest.progress.step) > job.config.train.steps:
+            logger.warning("train.steps is %d, but %s has reached step %d.", job.config.train.steps, self.path, step)
         return manifest.digests | digests
 
     def _check_settings(self, stored: dict[str, Any], now: Config) -> None:

@@ -96,8 +96,16 @@ def test_no_line_of_the_history_is_lost(run, corpus):
     lines = (run / "metrics.jsonl").read_text().splitlines()
     assert lines[:-2] == kept.split("\n") and [json.loads(line)["step"] for line in lines[-2:]] == [7, 8]
     shutil.rmtree(CheckpointDir(run).path(8))
-    launch(*tiny("gpt", corpus, run, "train.steps=7")).ok()
+    assert "has reached step 7" in launch(*tiny("gpt", corpus, run)).ok().err
     assert (run / "metrics.dropped.jsonl").read_text() == lines[-1] + "\n"
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "checkpoints/step-00000006/manifest.json"])
+def test_no_result_replaces_a_file_of_a_run(name, run, cli):
+    before = contents(run)
+    assert cli("report", run, "--out", run / name).status == 2
+    assert "part of the run" in cli("evaluate", "qa", run, "--data", "x", "--predictions", run / name).err
+    assert contents(run) == before
 
 
 def test_a_tokenizer_is_tied_to_its_checkpoint(run, corpus):

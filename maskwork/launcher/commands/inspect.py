@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from maskwork.launcher.arguments import count_option, local_path
+from maskwork.launcher.arguments import count_option, local_path, result_file
 from maskwork.launcher.console import ConfigArgument, JsonOption, Overrides, print_result
 
 
@@ -26,7 +26,7 @@ def plan(
 
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", parser=local_path, help="Run folders.")],
-    out: Annotated[Path, typer.Option(metavar="FILE.html", parser=local_path, help="The page to write.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.html", parser=result_file, help="The page to write.")],
 ) -> None:
     """Plot and compare runs on one self-contained page."""
     from maskwork.io.files import write_result

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from maskwork.errors import UserError
-from maskwork.launcher.arguments import count_option, input_path, local_path
+from maskwork.launcher.arguments import count_option, input_path, local_path, result_file
 from maskwork.launcher.console import EncodingOption, JsonOption, ModelArgument, print_result
 
 FamilyOption = Annotated[
@@ -118,7 +118,7 @@ def embed(
             help="A sentence on each line; for ELMo, with spaces between words.",
         ),
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE.hdf5", parser=local_path, help="The file to write.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.hdf5", parser=result_file, help="The file to write.")],
     carry_state: Annotated[
         bool, typer.Option("--carry-state", help="ELMo: start each sentence from the state after the last.")
     ] = False,

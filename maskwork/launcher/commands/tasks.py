@@ -9,7 +9,7 @@ import typer
 
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
-from maskwork.launcher.arguments import count_option, input_path, local_path
+from maskwork.launcher.arguments import count_option, input_path, local_path, result_file
 from maskwork.launcher.commands.train import print_summary
 from maskwork.launcher.console import JsonOption, ModelArgument, Overrides, print_result
 from maskwork.launcher.ranked import RanksOption, RestartsOption, on_ranks
@@ -30,7 +30,7 @@ TargetFile = Annotated[
 RunFolder = Annotated[Path, typer.Option("--out", metavar="RUN", parser=local_path, help="The run folder.")]
 Limit = Annotated[int | None, count_option(help="Take only the first N examples.")]
 Predictions = Annotated[
-    Path | None, typer.Option(metavar="FILE.jsonl", parser=local_path, help="Write each scored example's prediction.")
+    Path | None, typer.Option(metavar="FILE.jsonl", parser=result_file, help="Write each scored example's prediction.")
 ]
 
 
@@ -116,7 +116,7 @@ def evaluate(
 def attack(
     model: ModelArgument,
     data: DataFile,
-    out: Annotated[Path, typer.Option(metavar="FILE.json", parser=local_path, help="The SQuAD file to write.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.json", parser=result_file, help="The SQuAD file to write.")],
     overrides: Overrides = None,
     limit: Limit = None,
     ranks: RanksOption = None,
