@@ -39,11 +39,13 @@ resolve: .venv/installed-dev
 	        | grep '^nvidia-nccl' || exit 1; \
 	done
 
-# GPU hosts often have the packages but no network, so this installs only if $(PYTHON) lacks them.
+# GPU hosts often have the packages but no network, so this installs only if $(PYTHON) lacks one, and says which.
+HAS_PACKAGES := import importlib.metadata as m, benchmarks.gpu_check.__main__; \
+    m.version("deepspeed"), m.version("megatron-core"), m.version("transformers"), m.version("triton")
 gpu-check:
-	@if $(PYTHON) -c 'from importlib.metadata import version; version("deepspeed"), version("triton")' 2>/dev/null; \
-	then $(PYTHON) -m benchmarks.gpu_check $(ARGS); \
-	else $(MAKE) .venv/installed && $(BIN)/python -m benchmarks.gpu_check $(ARGS); fi
+	@if lack=$$($(PYTHON) -c '$(HAS_PACKAGES)' 2>&1); then $(PYTHON) -m benchmarks.gpu_check $(ARGS); \
+	else echo "Using .venv, as $(PYTHON) will not do: $$(echo "$$lack" | tail -n 1)"; \
+	    $(MAKE) .venv/installed && $(BIN)/python -m benchmarks.gpu_check $(ARGS); fi
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
