@@ -17,7 +17,7 @@ class BatchConfig(Section):
     global_size: PositiveInt = 32
     """Rows in a step, over all ranks. Each row reads its own lane of the corpus."""
     micro_size: PositiveInt | None = None
-    """Rows in one forward pass; by default the most, up to 8, that divide a rank's share."""
+    """Rows in one forward pass; by default the most that fit a GPU, and on processors up to 8."""
     recut: bool = False
     """Allow a resume with a new `global_size`: weights and optimizer are kept, and the lanes are cut anew."""
 
@@ -70,6 +70,8 @@ class TrainConfig(Section):
     """What to compute on; `auto` takes GPUs where there are any."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The 16-bit types keep fp32 master weights; fp16 scales the loss."""
+    tf32: bool = False
+    """On a GPU, let fp32 matrix products round their inputs to 10 bits of mantissa, to run on tensor cores."""
     backend: BackendName = "auto"
     """Force the back end of the fused ops. `apex` is `triton` with apex's norms."""
     attention: AttentionName = "auto"
@@ -107,6 +109,8 @@ class ParallelConfig(Section):
     """Shard norms and residuals by token over the tensor group."""
     recompute: bool = False
     """Keep only each block's input, and run the block again in the backward pass."""
+    reduce_in_fp32: bool = True
+    """Sum 16-bit gradients over replicas in fp32. `false` halves that traffic, and rounds more as ranks are added."""
 
 
 class CheckpointConfig(Section):

@@ -20,7 +20,7 @@ from maskwork.distributed.rendezvous import LOOPBACK, choose_gloo_interface, ope
 from maskwork.distributed.stopping import StopRequests
 
 # Ranks wait on the host for a corpus to be prepared, however long that takes.
-_NO_TIMEOUT = timedelta(days=7)
+NO_TIMEOUT = timedelta(days=7)
 # Our watchdog fires first, because it can name the rank at fault. A collective's own time-out backs it up.
 _AFTER_THE_WATCHDOG = timedelta(minutes=2)
 # The process group that an error left behind. It is destroyed when the ranks start another run.
@@ -37,12 +37,12 @@ class DistContext:
     device: torch.device
     host_group: "dist.ProcessGroup | None"
     """All ranks over gloo, even beside NCCL, so that agreeing on a flag never waits for the device."""
-    timeout: timedelta = _NO_TIMEOUT
+    timeout: timedelta = NO_TIMEOUT
     """How long a collective of the model's tensors may take."""
 
     @property
     def collective(self) -> Collective:
-        return Collective(self.rank, self.size, self._gather)
+        return host_collective(self.host_group, self.rank, self.size)
 
     def sum(self, values: Mapping[str, ArrayLike]) -> dict[str, NDArray[np.float64]]:
         """Sum named numbers or vectors over all ranks, on the host and in one all-reduce."""
@@ -53,11 +53,17 @@ class DistContext:
         ends = np.cumsum([len(vector) for vector in vectors])
         return dict(zip(values, np.split(joined, ends[:-1]), strict=True))
 
-    def _gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self.host_group)
+
+def host_collective(group: "dist.ProcessGroup | None", rank: int, size: int) -> Collective:
+    """The ranks of a gloo group."""
+
+    def gather(value: Any) -> list[Any]:
+        values = [value] * size
+        if size > 1:
+            dist.all_gather_object(values, value, group=group)
         return values
+
+    return Collective(rank, size, gather)
 
 
 @contextmanager
@@ -84,10 +90,10 @@ def init_distributed(settings: TrainConfig | None = None, stops: StopRequests | 
     master = environment.get("MASTER_ADDR", LOOPBACK[0]) if size > 1 else LOOPBACK[0]
     store = open_store(master, rank, size, stops)
     choose_gloo_interface(store, master, rank, size)
-    timeout = timedelta(seconds=settings.hang_timeout) + _AFTER_THE_WATCHDOG if settings.hang_timeout else _NO_TIMEOUT
+    timeout = timedelta(seconds=settings.hang_timeout) + _AFTER_THE_WATCHDOG if settings.hang_timeout else NO_TIMEOUT
     dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     try:
-        host_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+        host_group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
         world = DistContext(rank, size, local_rank, device, host_group, timeout)
         if on_gpu:
             check_one_rank_per_gpu(device, world.collective)

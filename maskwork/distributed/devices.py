@@ -4,6 +4,8 @@ import logging
 import os
 import socket
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,20 @@ def check_one_rank_per_gpu(device: torch.device, collective: Collective) -> None
             )
 
     collective.run_on_rank0(check)
+
+
+@contextmanager
+def tf32_products(device: torch.device, allowed: bool) -> Iterator[None]:
+    """Apply `train.tf32` to matrix products and to convolutions, for which torch would allow it unasked."""
+    if allowed and device.type != "cuda":
+        raise UserError("train.tf32 is for GPUs, and this run is on processors. Set train.tf32=false.")
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 def share_cores(device: torch.device, local_ranks: int) -> None:

@@ -21,6 +21,7 @@ class PhaseClock:
         self.changed_at = time.monotonic()
         self._spent = dict.fromkeys(PHASES, 0.0)
         self._lock = threading.Lock()
+        self._waiting_thread: int | None = None
         self._device_seconds = 0.0
         self._device_spans: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
@@ -37,12 +38,24 @@ class PhaseClock:
     @contextmanager
     def phase(self, phase: Phase) -> Iterator[None]:
         """Inner phases interrupt outer ones; but all of a start or a validation counts as that, bar the waiting."""
+        if threading.get_ident() == self._waiting_thread:
+            yield
+            return
         outer = self.current
         self.enter(outer if outer in ("starting", "validation") and phase != "waiting" else phase)
         try:
             yield
         finally:
             self.enter(outer)
+
+    @contextmanager
+    def waiting_in_background(self) -> Iterator[None]:
+        """For the thread that makes batches, while it waits for other ranks. The rank's own phase goes on."""
+        self._waiting_thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._waiting_thread = None
 
     @contextmanager
     def timed_on_device(self) -> Iterator[None]:
@@ -69,6 +82,8 @@ class PhaseClock:
         So a rank whose device has unfinished work is waiting. The one at fault has an idle device.
         """
         if self.device.type == "cuda" and not torch.cuda.default_stream(self.device).query():
+            return "waiting"
+        if self.current == "data" and self._waiting_thread:  # It is a peer's share of the batch that is late.
             return "waiting"
         return self.current
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from maskwork import ops
-from maskwork.batch import Example, collate
+from maskwork.batch import Example
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import fill_model
+from maskwork.collation import collate
 from maskwork.errors import UserError
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models import build_model

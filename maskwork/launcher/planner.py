@@ -129,7 +129,7 @@ class _Search:
     def _meshes(self) -> Iterator[tuple[Config, list[StageSize]]]:
         """Each tensor and pipeline size that can work, with the sizes of its stages."""
         for tensor in self._options("parallel.tensor", divisors(min(self.per_node, self.devices))):
-            model = build_model(self.config.model, tensor)
+            model = build_model(self.config.model, tensor, padded=True)
             for pipeline in self._options("parallel.pipeline", divisors(self.devices // tensor)):
                 split = self._options("parallel.split", [None])[0]
                 parallel = {"tensor": tensor, "pipeline": pipeline, "split": split, "zero": 1, "sequence": False}

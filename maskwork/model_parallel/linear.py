@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from maskwork import ops
 from maskwork.model_parallel.param_store import ParamStore
-from maskwork.model_parallel.tensor_parallel import TensorParallel
+from maskwork.model_parallel.tensor_parallel import GradSum, TensorParallel
 
 
 class Linear(nn.Module):
@@ -49,3 +49,14 @@ class RowParallelLinear(Linear):
 def project(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
     """The outputs of several layers on one input."""
     return ops.linears(x, [layer.weight for layer in layers], [layer.bias for layer in layers])
+
+
+def project_into_tp_region(
+    x: Tensor, num_tokens: int, tp: TensorParallel, *layers: ColumnParallelLinear, bias: bool = True
+) -> tuple[Tensor, ...]:
+    """`copy_to_tp_region`, then `project`. The group sums the input's gradient while the weights' are computed."""
+    weights, biases = [layer.weight for layer in layers], [layer.bias if bias else None for layer in layers]
+    if tp.size == 1:
+        return ops.linears(x, weights, biases)
+    grad_sum = GradSum(tp)
+    return ops.linears(tp.copy_to_tp_region(x, num_tokens, grad_sum), weights, biases, grad_sum.start)

@@ -50,10 +50,16 @@ class ParamSpec:
     mean: float
     decays: bool
     """Whether weight decay applies."""
+    shard_multiple: int = 1
+    """Each shard's rows are padded to a multiple of this."""
 
     def local_shape(self, tp_size: int) -> tuple[int, ...]:
         """The shape of one tensor rank's shard, padding included."""
-        return tuple(math.ceil(size / tp_size) if dim == self.tp_dim else size for dim, size in enumerate(self.shape))
+        shape = list(self.shape)
+        if self.tp_dim is not None:
+            shape[self.tp_dim] = math.ceil(shape[self.tp_dim] / tp_size)
+        shape[0] += -shape[0] % self.shard_multiple
+        return tuple(shape)
 
     def shard(self, mesh: Mesh) -> Box:
         """Where a rank's shard lies in the whole tensor. Its padding reaches past the last row."""

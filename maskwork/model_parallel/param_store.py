@@ -13,6 +13,8 @@ class ParamStore:
     """Makes parameters under a prefix. Asking twice for one name ties the two uses, even across stages."""
 
     tp_size: int = 1
+    vocab_multiple: int = 1
+    """A rank's share of the vocabulary is padded to a multiple of this."""
     prefix: str = ""
     specs: dict[str, ParamSpec] = field(default_factory=dict)
     by_name: dict[str, nn.Parameter] = field(default_factory=dict)
@@ -31,6 +33,11 @@ class ParamStore:
     def constant(self, name: str, *shape: int, value: float = 0.0, tp_dim: int | None = None) -> nn.Parameter:
         """A bias or a norm's gain, which weight decay leaves alone."""
         return self._make(ParamSpec(self.name(name), shape, tp_dim, 0.0, value, decays=False))
+
+    def by_token(self, name: str, *shape: int, std: float | None = None) -> nn.Parameter:
+        """A table with a row for each token id, shared out by rows and padded. Without `std` it is a bias."""
+        decays = std is not None
+        return self._make(ParamSpec(self.name(name), shape, 0, std or 0.0, 0.0, decays, self.vocab_multiple))
 
     def used_by(self, module: nn.Module) -> list[str]:
         """The names of a module's parameters."""

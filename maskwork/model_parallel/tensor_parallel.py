@@ -10,7 +10,9 @@ import math
 import warnings
 from dataclasses import dataclass, replace
 from types import ModuleType
+from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
@@ -38,12 +40,18 @@ class TensorParallel:
     size: int = 1
     group: "dist.ProcessGroup | None" = None
     sequence_parallel: bool = False
+    unsummed: dict[int, Tensor] | None = None
+    """If given, `sync_grad_in_sp` only notes its parameters here, and the engine sums their gradients once a step."""
 
-    def copy_to_tp_region(self, x: Tensor, num_tokens: int) -> Tensor:
-        """All tokens, for column-parallel layers. The backward pass sums the ranks' gradients."""
-        if self.sequence_parallel:
-            return self._map("gather_from_sequence_parallel_region", x)[:num_tokens]
-        return self._map("copy_to_tensor_model_parallel_region", x)
+    def copy_to_tp_region(self, x: Tensor, num_tokens: int, grad_sum: "GradSum | None" = None) -> Tensor:
+        """All tokens, for column-parallel layers. The backward pass sums the ranks' gradients.
+
+        A caller that starts that sum early passes its own `grad_sum`.
+        """
+        if self.size == 1:
+            return x
+        copied: Tensor = _CopyToRegion.apply(x, num_tokens, grad_sum or GradSum(self))
+        return copied
 
     def reduce_from_tp_region(self, x: Tensor) -> Tensor:
         """The sum of the ranks' partial results."""
@@ -67,7 +75,19 @@ class TensorParallel:
 
     def sync_grad_in_sp(self, parameter: Tensor) -> Tensor:
         """Sums the gradient of a parameter that every rank holds, but that meets only this rank's tokens."""
-        return self._map("copy_to_tensor_model_parallel_region", parameter) if self.sequence_parallel else parameter
+        if not self.sequence_parallel:
+            return parameter
+        if self.unsummed is None:
+            return self._map("copy_to_tensor_model_parallel_region", parameter)
+        self.unsummed[id(parameter)] = parameter
+        return parameter
+
+    def sum_in_place(self, tensors: list[Tensor]) -> None:
+        """Sum small tensors over the group, in one all-reduce."""
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        dist.all_reduce(flat, group=self.group)
+        sums = flat.split([tensor.numel() for tensor in tensors])
+        torch._foreach_copy_(tensors, [part.view_as(tensor) for part, tensor in zip(sums, tensors, strict=True)])
 
     def local_tokens(self, num_tokens: int) -> int:
         """How many tokens a rank holds between regions."""
@@ -87,3 +107,40 @@ class TensorParallel:
         # megatron reduces in place, and so would lose the sum of a tensor that is not contiguous.
         result: Tensor = getattr(megatron_mappings(), mapping)(x.contiguous(), group=self.group, **options)
         return result
+
+
+class GradSum:
+    """The group's sum of the gradient that leaves a region. Once started, it runs beside the weights' gradients."""
+
+    def __init__(self, tp: TensorParallel) -> None:
+        self.tp = tp
+        self._under_way: tuple[Any, Tensor] | None = None
+
+    def start(self, grad: Tensor) -> None:
+        """`grad` may be overwritten."""
+        tp = self.tp
+        if tp.sequence_parallel:
+            total = grad.new_empty(tp.local_tokens(len(grad)), *grad.shape[1:])
+            transfer = dist.reduce_scatter_tensor(total, tp._padded(grad), group=tp.group, async_op=True)
+        else:
+            total, transfer = grad, dist.all_reduce(grad, group=tp.group, async_op=True)
+        self._under_way = transfer, total
+
+    def finish(self, grad: Tensor) -> Tensor:
+        if self._under_way is None:
+            self.start(grad.contiguous())
+        assert self._under_way
+        (transfer, total), self._under_way = self._under_way, None
+        transfer.wait()
+        return total
+
+
+class _CopyToRegion(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, num_tokens: int, grad_sum: GradSum) -> Tensor:
+        ctx.grad_sum = grad_sum
+        return grad_sum.tp.gather(x, num_tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.grad_sum.finish(grad), None, None

@@ -21,7 +21,7 @@ class VocabParallelEmbedding(nn.Module):
 
     def __init__(self, params: ParamStore, config: ModelConfig, std: float) -> None:
         super().__init__()
-        self.weight = params.random(TOKEN_EMBEDDING, config.vocab_size, config.width, std=std, tp_dim=0)
+        self.weight = params.by_token(TOKEN_EMBEDDING, config.vocab_size, config.width, std=std)
 
     def forward(self, ids: Tensor, tp: TensorParallel) -> Tensor:
         """The vectors of all tokens on every rank, [tokens, width]."""
@@ -46,8 +46,8 @@ class VocabParallelOutput(nn.Module):
     ) -> None:
         super().__init__()
         self.vocab_size = config.vocab_size
-        self.weight = params.random(name, self.vocab_size, config.width, std=std, tp_dim=0)
-        self.bias = params.constant("head.bias", self.vocab_size, tp_dim=0) if bias else None
+        self.weight = params.by_token(name, self.vocab_size, config.width, std=std)
+        self.bias = params.by_token("head.bias", self.vocab_size) if bias else None
 
     def logits(self, x: Tensor, tp: TensorParallel) -> Tensor:
         """The logits of the whole vocabulary, [tokens, vocabulary]."""

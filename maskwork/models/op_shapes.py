@@ -11,7 +11,7 @@ from maskwork.ops import OpShapes
 
 def op_shapes(config: ModelConfig, seq_len: int, tp_size: int = 1) -> OpShapes:
     """The shapes on one tensor rank. What the model lacks, such as ELMo's attention, keeps its default."""
-    model = build_model(config, tp_size)
+    model = build_model(config, tp_size, padded=True)
     shapes = OpShapes(config.width, seq_len=seq_len, ffn=config.ffn // tp_size, dropout=config.dropout)
     if isinstance(model.head, LanguageHead) and config.vocab_size:
         shapes = replace(shapes, vocab_rows=len(model.head.output.weight), vocab_size=config.vocab_size)

@@ -65,7 +65,10 @@ def resolve_model(settings: ModelSettings, seq_len: int) -> ModelConfig:
     return ModelConfig.from_settings(settings, spec.traits)
 
 
-def build_model(config: ModelConfig, tp_size: int = 1) -> Model:
-    """The whole model, as yet without memory for its parameters."""
-    params = ParamStore(tp_size)
+def build_model(config: ModelConfig, tp_size: int = 1, padded: bool = False) -> Model:
+    """The whole model, as yet without memory for its parameters.
+
+    Training takes it `padded`: a GPU's fast products need rows of logits that start at aligned addresses.
+    """
+    params = ParamStore(tp_size, vocab_multiple=64 if padded else 1)
     return Model(config, get_model_spec(config.family).layers(params, config), params)

@@ -1,7 +1,7 @@
 """Seeded calls of each op, and their comparison with the reference: for the self-check and for tests."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ class Case:
     arguments: dict[str, Any]
     unused_output: int | None = None
     """The index of an output that gets no gradient."""
+    main_grads: tuple[str, ...] = ()
+    """The learned tensors that have an fp32 `main_grad`, which already holds something."""
 
     def learned(self) -> dict[str, Tensor]:
         """The tensors that receive gradients, by name."""
@@ -41,14 +43,31 @@ class Case:
     @torch.enable_grad()
     def results(self, function: Callable[..., Any]) -> dict[str, Tensor]:
         """Every output, and every gradient under seeded upstream gradients."""
-        outputs, learned = self.call(function), self.learned()
+        learned = self.learned()
+        for tensor in learned.values():
+            vars(tensor).pop("main_grad", None)
+        if self.main_grads:
+            sizes = [learned[name].numel() for name in self.main_grads]
+            buffer = torch.ones(sum(sizes), device=learned[self.main_grads[0]].device)
+            for name, total in zip(self.main_grads, buffer.split(sizes), strict=True):
+                vars(learned[name])["main_grad"] = total.view(learned[name].shape)
+        outputs = self.call(function)
         live = [out for index, out in enumerate(outputs) if out.requires_grad and index != self.unused_output]
         generator = torch.Generator().manual_seed(1)
         upstream = [torch.randn(out.shape, generator=generator, device="cpu").to(out) for out in live]
-        gradients = torch.autograd.grad(live, list(learned.values()), upstream)
+        found = torch.autograd.grad(live, list(learned.values()), upstream, allow_unused=bool(self.main_grads))
+        gradients = dict(zip(learned, found, strict=True))
+        for name in self.main_grads:
+            total = vars(learned[name])["main_grad"]
+            gradients[name] = total if gradients[name] is None else total + gradients[name]
         return {f"output {i}": out.detach() for i, out in enumerate(outputs)} | {
-            f"gradient of {name}": gradient for name, gradient in zip(learned, gradients, strict=True)
+            f"gradient of {name}": gradient for name, gradient in gradients.items()
         }
+
+    def with_main_grads(self) -> "Case":
+        """The same call on parameters that ZeRO-1 holds in bf16."""
+        names = [name for name in self.learned() if "weight" in name or "bias" in name]
+        return replace(self, main_grads=tuple(names))
 
 
 def disagreement(function: Callable[..., Any], case: Case, oracle: Callable[..., Any] | None = None) -> str | None:
@@ -125,7 +144,10 @@ class Cases:
         kind: str = "gelu", p: float = 0.2, bias: bool = True, gate: bool = False,
     ) -> Case:  # fmt: skip
         x = self.floats(rows, channels, std=2)
-        optional = {"bias": self.floats(channels) if bias else None, "gate": self.floats(*x.shape) if gate else None}
+        optional = {"bias": self.floats(channels) if bias else None, "gate": None}
+        if gate:  # As the halves of one product.
+            pair = torch.cat((x, self.floats(rows, channels)), 1).detach()
+            x, optional["gate"] = (half.requires_grad_() for half in pair.chunk(2, 1))
         return Case("activation", {"x": x, "kind": kind, "drop": self.drop(p, rows)} | optional)
 
     def attention(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.attention_inputs import PositionBias, Visibility
+from maskwork.ops.main_grad import add_to_main_grads, main_grads
 from maskwork.ops.randomness import Dropout
 
 
@@ -71,7 +72,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, kernels: AttentionKernels, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor, *learned: Tensor
     ) -> Tensor:
         out, lse = kernels.attention_forward(q, k, v, scoring)
-        ctx.kernels = kernels
+        ctx.kernels, ctx.main_grads = kernels, main_grads(*learned)
         ctx.names = list(scoring.terms.learned()) if scoring.terms else []
         # Floats are held by save_for_backward alone, so that recomputation can free them.
         ctx.scoring = scoring.with_learned(dict.fromkeys(ctx.names))
@@ -83,4 +84,5 @@ class _Attention(torch.autograd.Function):
         out, lse, q, k, v, *learned = ctx.saved_tensors
         scoring = ctx.scoring.with_learned(dict(zip(ctx.names, learned, strict=True)))
         gradients = ctx.kernels.attention_backward(grad, out, lse, q, k, v, scoring)
-        return None, None, *(gradients[name] for name in ("q", "k", "v", *ctx.names))
+        of_terms = add_to_main_grads(ctx.main_grads, [gradients[name] for name in ctx.names])
+        return None, None, gradients["q"], gradients["k"], gradients["v"], *of_terms

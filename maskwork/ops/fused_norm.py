@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from maskwork.ops.main_grad import VectorGradients
 from maskwork.ops.randomness import Dropout
 
 
@@ -42,8 +43,10 @@ class NormKernels(Protocol):
 
     def add_norm_forward(self, tensors: NormForward, drop: Dropout | None, eps: float, rms: bool) -> None: ...
 
-    def add_norm_backward(self, tensors: NormBackward, drop: Dropout | None, rms: bool) -> Tensor:
-        """Returns fp32 [3, C]: the gradients of the bias, the weight and the norm's bias."""
+    def add_norm_backward(
+        self, tensors: NormBackward, drop: Dropout | None, rms: bool, vectors: VectorGradients
+    ) -> list[Tensor | None]:
+        """Deposits the gradients of the bias, the weight and the norm's bias, and returns what is left."""
 
 
 class FusedNorm:
@@ -91,8 +94,10 @@ class _AddNorm(torch.autograd.Function):
         tensors = NormForward(x, bias, residual, weight, norm_bias, total, normed, moments)
         kernels.add_norm_forward(tensors, drop, eps, rms)
         ctx.kernels, ctx.drop, ctx.rms = kernels, drop, rms
+        ctx.vectors = VectorGradients.of(bias, weight, norm_bias)
         ctx.set_materialize_grads(False)
-        return total, normed
+        # If the sum is x itself, it is still returned, so that its gradient joins the norm's in the one kernel.
+        return x if total is None else total, normed
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor | None, grad_normed: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -110,6 +115,6 @@ class _AddNorm(torch.autograd.Function):
             grad_residual = written = grad.new_empty(grad.shape)
         tensors = NormBackward(grad_total, grad_normed, total, moments, weight, grad_x, written)
         # An unused norm gets zeros, not None: ranks must agree on which parameters have a gradient to reduce.
-        grad_bias, grad_weight, grad_norm_bias = ctx.kernels.add_norm_backward(tensors, ctx.drop, ctx.rms).unbind()
+        grad_bias, grad_weight, grad_norm_bias = ctx.kernels.add_norm_backward(tensors, ctx.drop, ctx.rms, ctx.vectors)
         grads = (grad_x, grad_bias, grad_residual, grad_weight, grad_norm_bias, None, None, None, None)
         return tuple(grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad, strict=True))

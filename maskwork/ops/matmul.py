@@ -1,10 +1,13 @@
 """The three matrix products of a linear layer, and the ops `linear` and `linears` that are built from them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from maskwork.ops.main_grad import add_to_main_grads, main_grads
+from maskwork.ops.slices import joined, side_by_side
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -14,6 +17,9 @@ def as_rows(x: Tensor) -> Tensor:
 
 class Matmul:
     """The products by torch's own matmul. A back end with a faster one overrides them."""
+
+    joins_layers = True
+    """Whether layers on one input share a product, as q, k and v do. Their outputs are then slices of one tensor."""
 
     def output(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`x [..., in] @ weight.T + bias`, as a tensor of its own, not a view."""
@@ -34,44 +40,92 @@ class Matmul:
             return grad.T @ x
         if total.dtype == grad.dtype:
             return total.addmm_(grad.T, x)
+        if total.is_cuda:
+            return torch.addmm(total, grad.T, x, out_dtype=total.dtype, out=total)
         return total.add_(grad.T @ x)
 
-    def weight_backward(self, weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
+    def summed_grad(self, weight: Tensor) -> Tensor | None:
+        """A gradient that an earlier micro-batch has left in `weight.grad`, if this back end adds to it in place."""
+        return None
+
+    def weight_backward(
+        self, weight: Tensor, grad: Tensor, x: Tensor, main_grad: Tensor | None = None
+    ) -> Tensor | None:
         """The gradient that autograd is to add to a weight's; None if it has been added in place."""
-        return self.weight_gradient(grad, x)
+        total = self.summed_grad(weight) if main_grad is None else main_grad
+        result = self.weight_gradient(grad, x, total)
+        return result if total is None else None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.linears(x, [weight], [bias])[0]
 
-    def linears(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...] = _Linears.apply(self, x, *weights, *biases)
+    def linears(
+        self,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        on_input_grad: Callable[[Tensor], None] | None = None,
+    ) -> tuple[Tensor, ...]:
+        outputs: tuple[Tensor, ...] = _Linears.apply(self, on_input_grad, x, *weights, *biases)
         return outputs
 
 
 class _Linears(torch.autograd.Function):
-    """Several linear layers on one input, whose gradient is summed in place.
+    """Several linear layers on one input, in one product or in one each.
 
     Unlike torch's, it saves the weights themselves and not views, which would keep ZeRO-3 from freeing them.
+    ZeRO-1 and 2 lay the weights out side by side, so that joining them copies nothing.
     """
 
     @staticmethod
-    def forward(ctx: Any, matmul: Matmul, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, matmul: Matmul, on_input_grad: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
         layers = len(parameters) // 2
         weights, biases = parameters[:layers], parameters[layers:]
-        ctx.matmul = matmul
+        ctx.matmul, ctx.on_input_grad, ctx.main_grads = matmul, on_input_grad, main_grads(*parameters)
+        ctx.joins = matmul.joins_layers and layers > 1 and len({bias is None for bias in biases}) == 1
         ctx.save_for_backward(x, *weights)
-        return tuple(matmul.output(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        if not ctx.joins:
+            return tuple(matmul.output(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        out = matmul.output(x, joined(weights, 0), None if biases[0] is None else joined(biases, 0))
+        return tuple(out.split_with_sizes([weight.shape[0] for weight in weights], -1))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        _, x_needed, *needed = ctx.needs_input_grad
-        grad_x, grad_weights, grad_biases = None, [], []
-        for index, (grad, weight) in enumerate(zip(map(as_rows, grads), weights, strict=True)):
-            if x_needed:
-                grad_x = ctx.matmul.input_gradient(grad, weight, grad_x)
-            grad_weights.append(ctx.matmul.weight_backward(weight, grad, as_rows(x)) if needed[index] else None)
-            grad_biases.append(grad.sum(0) if needed[len(weights) + index] else None)
-        if grad_x is not None and x.dim() != 2:
-            grad_x = grad_x.view(x.shape)
-        return None, grad_x, *grad_weights, *grad_biases
+        _, _, x_needed, *needed = ctx.needs_input_grad
+        matmul, layers, rows = ctx.matmul, len(weights), as_rows(x)
+        by_product = list(zip(map(as_rows, grads), weights, strict=True))
+        if ctx.joins:
+            by_product = [(joined([grad for grad, _ in by_product], 1), joined(weights, 0))]
+
+        grad_x = None
+        if x_needed:
+            for grad, weight in by_product:
+                grad_x = matmul.input_gradient(grad, weight, grad_x)
+            assert grad_x is not None
+            grad_x = grad_x if x.dim() == 2 else grad_x.view(x.shape)
+            if ctx.on_input_grad:
+                ctx.on_input_grad(grad_x)
+
+        grad_weights: Sequence[Tensor | None] = [None] * layers
+        grad_biases: Sequence[Tensor | None] = [None] * layers
+        totals = ctx.main_grads[:layers]
+        if ctx.joins:
+            (grad, _), sizes = by_product[0], [each.shape[-1] for each in grads]
+            total = side_by_side(totals, 0) if all(each is not None for each in totals) else None
+            if total is not None:
+                matmul.weight_gradient(grad, rows, total)
+            elif any(needed[:layers]):
+                grad_weights = matmul.weight_gradient(grad, rows).split_with_sizes(sizes)
+            if any(needed[layers:]):
+                grad_biases = grad.sum(0, dtype=torch.float32).split_with_sizes(sizes)
+        else:
+            grad_weights = [
+                matmul.weight_backward(weight, grad, rows, total) if wanted else None
+                for (grad, weight), total, wanted in zip(by_product, totals, needed[:layers], strict=True)
+            ]
+            grad_biases = [
+                grad.sum(0, dtype=torch.float32) if wanted else None
+                for (grad, _), wanted in zip(by_product, needed[layers:], strict=True)
+            ]
+        return None, None, grad_x, *grad_weights, *add_to_main_grads(ctx.main_grads[layers:], grad_biases)

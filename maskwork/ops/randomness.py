@@ -34,7 +34,7 @@ def dropout_key(seed: int, step: int, site: str) -> int:
 
 def places(rows: Tensor, positions: Tensor, stream: int = 0) -> Tensor:
     """One int64 per (global row < 2**24, stream < 8, position < 2**24). The tensors broadcast."""
-    return (rows.long() * 8 + stream) * 2**24 + (positions.long() & (2**24 - 1))
+    return torch.add(positions.long() & (2**24 - 1), rows.long() * 8 + stream, alpha=2**24)
 
 
 @dataclass(frozen=True)

@@ -60,11 +60,20 @@ def find_problems(ops: dict[str, Callable[..., Any]], cases: Iterator[Case]) -> 
 
 def self_check_cases(shapes: OpShapes, device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
     """At least one case for every op, whether or not the model uses it."""
-    cases, width, p, rms = Cases(device, dtype), shapes.width, shapes.dropout, shapes.rms_norm
+    for case in _plain_cases(shapes, Cases(device, dtype)):
+        yield case
+        if dtype == torch.bfloat16 and (variant := case.with_main_grads()).main_grads:
+            yield variant
+
+
+def _plain_cases(shapes: OpShapes, cases: Cases) -> Iterator[Case]:
+    width, p, rms = shapes.width, shapes.dropout, shapes.rms_norm
     yield from (cases.linear(), cases.linears(), cases.embedding())
     yield from attention_cases(cases, shapes)
     yield cases.dropout(channels=width)
     yield cases.norm(channels=width, rms=rms, bias=not rms)
+    alone = cases.dropout_add_norm(channels=width, p=0, rms=rms, bias=False, norm_bias=not rms)
+    yield replace(alone, arguments=alone.arguments | {"residual": None})
     for bias in {shapes.attention_bias, shapes.feed_forward_bias}:
         yield cases.dropout_add(channels=width, p=p, bias=bias)
         case = cases.dropout_add_norm(channels=width, p=p, rms=rms, bias=bias, norm_bias=not rms)

@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from maskwork.ops.main_grad import add_to_main_grads, main_grads
 from maskwork.ops.matmul import Matmul
 from maskwork.ops.vocab_shard import VocabShard
 
-LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
 """A GPU's chunks are larger, since each one reads and writes the whole gradient of the table."""
 
 
@@ -157,6 +158,7 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: _Call) -> tuple[Tensor, Tensor]:
         ctx.call, ctx.kept, ctx.grads = call, None, None
+        ctx.main_grads = main_grads(weight, bias)
         ctx.save_for_backward(x, weight, bias)
         if len(call.chunks) == 1:
             ctx.kept = call.chunk(slice(None), x, weight, bias)
@@ -179,8 +181,11 @@ class _Loss(torch.autograd.Function):
         if kept:
             call.kernels.gradient(kept, call.objective, call.weights * scale)
             grad_bias = None if bias is None else kept.logits.sum(0, dtype=torch.float32)
-            grad_weight = call.matmul.weight_backward(weight, kept.logits, x) if weight.requires_grad else None
-            return call.matmul.input_gradient(kept.logits, weight), grad_weight, grad_bias, None
-        if grads:
-            return *(None if grad is None else grad.mul_(scale) for grad in grads), None
-        return *call.gradients(x, weight, bias, call.weights * scale), None
+            grad_x, grad_weight = call.matmul.input_gradient(kept.logits, weight), None
+            if weight.requires_grad:
+                grad_weight = call.matmul.weight_backward(weight, kept.logits, x, ctx.main_grads[0])
+        elif grads:
+            grad_x, grad_weight, grad_bias = (None if grad is None else grad.mul_(scale) for grad in grads)
+        else:
+            grad_x, grad_weight, grad_bias = call.gradients(x, weight, bias, call.weights * scale)
+        return grad_x, *add_to_main_grads(ctx.main_grads, [grad_weight, grad_bias]), None

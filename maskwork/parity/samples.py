@@ -7,8 +7,9 @@ from itertools import count
 
 import numpy as np
 
-from maskwork.batch import PADDING, Batch, Example, collate
+from maskwork.batch import PADDING, Batch, Example
 from maskwork.checkpoint.saved_model import SavedModel
+from maskwork.collation import collate
 from maskwork.config import ObjectiveConfig
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece

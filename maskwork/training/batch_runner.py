@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from maskwork.batch import LOSS_TERMS, collate
+from maskwork.batch import LOSS_TERMS
 from maskwork.config import Config
 from maskwork.data_pipeline.loader.mixture import LocalBatch, MixtureComponent
 from maskwork.distributed.context import DistContext
@@ -13,7 +14,8 @@ from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models import ForwardContext, Model
 from maskwork.models.cache import RecurrentMemory
 from maskwork.models.layers.heads import Loss
-from maskwork.training.losses import LossAccumulator, Totals, count_targets, sum_losses
+from maskwork.training.host_batches import BatchPacker, HostBatch
+from maskwork.training.losses import COUNTED, LossAccumulator, Totals, sum_losses
 
 
 @dataclass(frozen=True)
@@ -36,24 +38,28 @@ class BatchRunner:
         """Whether this rank speaks for its rows. Its tensor and pipeline peers read the same ones."""
         return self.tp.rank == 0 and self.model.head is not None
 
+    @property
+    def packer(self) -> BatchPacker:
+        return BatchPacker(self.rows, self.micro_size, len(self.components), self.world.device)
+
     def empty_memory(self) -> RecurrentMemory | None:
         """Only in pretraining does a row go on from the one before it."""
         if self.config.model.head != "lm":
             return None
         return RecurrentMemory(self.model.memory_shapes, self.rows, self.world.device, self.dtype)
 
-    def count(self, batch: LocalBatch | None) -> Totals:
+    def count(self, batch: HostBatch | None) -> Totals:
         """This rank's part of the global batch's counts."""
-        return count_targets(batch if self.reports else None, len(self.components))
+        return batch.counts if batch and self.reports else {name: np.zeros(len(self.components)) for name in COUNTED}
 
     def micro_batches(
-        self, batch: LocalBatch, counts: Totals, memory: RecurrentMemory | None, step: int | None
+        self, batch: HostBatch, counts: Totals, memory: RecurrentMemory | None, step: int | None
     ) -> list[ForwardContext]:
         """The forward context of each micro-batch: for training step `step`, or for validation if that is None."""
         config, training = self.config, step is not None
         return [
             ForwardContext(
-                collate(batch.examples[start : start + self.micro_size], self.rows.start + start, self.world.device),
+                packed.to(self.world.device),
                 self.tp,
                 training,
                 dropout=config.model.dropout if training else 0.0,
@@ -64,13 +70,13 @@ class BatchRunner:
                 z_loss=config.optimizer.z_loss,
                 memory=memory,
             )
-            for start in range(0, len(batch.examples), self.micro_size)
+            for packed in batch.micro_batches
         ]
 
     def reduce_losses(
-        self, batch: LocalBatch, counts: Totals, micro_batches: Sequence[ForwardContext], losses: Sequence[Loss]
+        self, batch: HostBatch, counts: Totals, micro_batches: Sequence[ForwardContext], losses: Sequence[Loss]
     ) -> LossAccumulator:
-        sums = sum_losses(batch if self.reports else None, micro_batches, losses, len(self.components))
+        sums = sum_losses(micro_batches, losses if self.reports else (), batch.components, len(self.components))
         return LossAccumulator(self.components, counts, self.world.sum(sums))
 
     def validate(
@@ -78,7 +84,7 @@ class BatchRunner:
     ) -> LossAccumulator | None:
         """The loss on held-out batches, which have a memory of their own. None if they have no targets."""
         memory, total = self.empty_memory(), None
-        for batch in batches:
+        for batch in map(self.packer.pack, batches):
             counts = self.world.sum(self.count(batch))
             if not counts["target"].any():
                 continue

@@ -11,8 +11,6 @@ from maskwork.models import Model, get_model_spec
 from maskwork.models.layers.cost import Workload
 from maskwork.objectives.estimates import expected_targets
 
-_LARGEST_DEFAULT_MICRO = 8
-
 
 def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
@@ -20,15 +18,6 @@ def divisors(number: int) -> list[int]:
 
 def workload(config: Config) -> Workload:
     return Workload(config.data.seq_len, expected_targets(config))
-
-
-def micro_size(config: Config, dp_size: int) -> int:
-    """The rows of a micro-batch. By default a pipeline gets enough micro-batches to keep its stages busy."""
-    rows, stages = config.batch.global_size // dp_size, config.parallel.pipeline
-    most = _LARGEST_DEFAULT_MICRO if config.data.seq_len > 128 else 4 * _LARGEST_DEFAULT_MICRO
-    if stages > 1:
-        most = min(most, max(1, rows // (4 * stages)))
-    return config.batch.micro_size or max(size for size in divisors(rows) if size <= most)
 
 
 def stage_spans(model: Model, config: Config) -> list[range]:

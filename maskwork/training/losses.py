@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from maskwork.batch import LOSS_TERMS
-from maskwork.data_pipeline.loader.mixture import LocalBatch, MixtureComponent
+from maskwork.collation import StackedRows
+from maskwork.data_pipeline.loader.mixture import MixtureComponent
 from maskwork.models import ForwardContext
 from maskwork.models.layers.heads import Loss
 
@@ -18,42 +19,39 @@ Totals = Mapping[str, NDArray[np.float64]]
 
 # Beside the loss terms, "hidden" stands for the targets that are hidden text.
 _SUMMED = (*LOSS_TERMS, "hidden")
+COUNTED = (*_SUMMED, "tokens", "rows")
 
 
-def count_targets(batch: LocalBatch | None, components: int) -> Totals:
+def count_targets(rows: StackedRows, components: Sequence[int], size: int) -> Totals:
     """How many losses each term has, how many input tokens there are, and how many rows have targets.
 
-    Without a batch, all are zero.
+    `components` gives each row's component, of the mixture's `size`.
     """
-    counts = {name: np.zeros(components) for name in (*_SUMMED, "tokens", "rows")}
-    if batch is None:
-        return counts
-    for component, example in zip(batch.components, batch.examples, strict=True):
-        labelled = np.asarray(example.labels) >= 0
-        counts["target"][component] += np.count_nonzero(labelled)
-        counts["hidden"][component] += np.count_nonzero(labelled & example.hidden)
-        counts["pair"][component] += example.pair_label >= 0
-        counts["tokens"][component] += len(example.inputs.ids)
-        counts["rows"][component] += labelled.any()
-    return counts
+    labelled = rows.arrays["labels"] >= 0
+    by_row = {
+        "target": labelled.sum(1),
+        "pair": rows.arrays["pair_label"] >= 0,
+        "hidden": (labelled & rows.arrays["hidden"]).sum(1),
+        "tokens": rows.lengths["inputs"],
+        "rows": labelled.any(1),
+    }
+    return {name: np.bincount(components, by_row[name], size).astype(float) for name in COUNTED}
 
 
 def sum_losses(
-    batch: LocalBatch | None, micro_batches: Sequence[ForwardContext], losses: Sequence[Loss], components: int
+    micro_batches: Sequence[ForwardContext], losses: Sequence[Loss], components: Sequence[int], size: int
 ) -> Totals:
-    """Each term's weighted losses, summed. On a GPU, the host waits here for the device. Without a batch, zeros."""
-    if batch is None:
-        return {name: np.zeros(components) for name in _SUMMED}
+    """Each term's weighted losses, summed. On a GPU, the host waits here for the device. Without losses, zeros."""
+    if not losses:
+        return {name: np.zeros(size) for name in _SUMMED}
     by_row = []
     for ctx, loss in zip(micro_batches, losses, strict=True):
         sums = {term: (values * ctx.batch.weights[term]).sum(1) for term, values in loss.terms.items()}
         sums["hidden"] = (loss.terms["target"] * ctx.batch.hidden).sum(1)
         by_row.append(torch.stack(list(sums.values())))
     on_host = dict(zip(sums, torch.cat(by_row, 1).cpu().numpy(), strict=True))
-    absent = np.zeros(len(batch.examples))
-    return {
-        name: np.bincount(batch.components, on_host.get(name, absent), components).astype(float) for name in _SUMMED
-    }
+    absent = np.zeros(len(components))
+    return {name: np.bincount(components, on_host.get(name, absent), size).astype(float) for name in _SUMMED}
 
 
 @dataclass(frozen=True)

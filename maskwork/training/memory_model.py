@@ -7,7 +7,7 @@ from maskwork.config import Config
 from maskwork.models import Model
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
-from maskwork.training.deepspeed.config import BUCKET, accumulates_in_fp32, needs_buckets
+from maskwork.training.deepspeed.config import BUCKET, accumulates_in_fp32, needs_buckets, uses_grad_buffer
 from maskwork.training.optim.rules import UPDATE_RULES
 
 
@@ -71,7 +71,7 @@ class RankEstimate:
         rows = self.micro_size * self.micro_batches
         reductions = 1 if parallel.zero == 1 else self.micro_batches
         gathers = 2 * self.micro_batches if parallel.zero == 3 else 1
-        by_parameter = 2 * reductions * self._grad_itemsize + gathers * self._itemsize
+        by_parameter = 2 * reductions * self._wire_itemsize + gathers * self._itemsize
         exchanged = sum(cost.exchanged for cost in costs) * (1.5 if parallel.recompute else 1)
         boundary = max(cost.output for cost in costs) / self._sequence_shards
         neighbours = min(2, parallel.pipeline - 1)
@@ -86,7 +86,7 @@ class RankEstimate:
         parallel, stage = self.config.parallel, self.stage
         accumulates = self.micro_batches > 1
         gradients = self._gradients()
-        if not (accumulates or parallel.zero == 3 or self._one_gradient_buffer):
+        if not (accumulates or parallel.zero == 3 or self._one_gradient_buffer or uses_grad_buffer(self.config)):
             gradients = 0  # They appear as the activations go.
         elif parallel.zero == 2 and not self._one_gradient_buffer:
             gradients *= 2  # A micro-batch's share lies beside the sum so far.
@@ -113,11 +113,15 @@ class RankEstimate:
     def _gradients(self) -> float:
         if self.config.parallel.zero > 1:
             return 0 if self._offloaded else self._grad_itemsize * self._partition
+        if uses_grad_buffer(self.config):
+            return 4 * self.stage.parameters
         return self.stage.parameters * (self._itemsize + (4 if accumulates_in_fp32(self.config) else 0))
 
     def _buckets(self) -> float:
-        """One bucket fills while the other is on its way."""
-        return 2 * BUCKET[self.device_type] * self._grad_itemsize if needs_buckets(self.config, self.dp_size) else 0
+        """One bucket fills while the other is on its way. Those of a `GradBuffer` are copied only to be rounded."""
+        if uses_grad_buffer(self.config):
+            return 0 if self.config.parallel.reduce_in_fp32 else self._itemsize * self.stage.parameters
+        return 2 * BUCKET[self.device_type] * self._wire_itemsize if needs_buckets(self.config, self.dp_size) else 0
 
     def _activations(self) -> float:
         parallel, costs = self.config.parallel, self.stage.costs
@@ -137,6 +141,10 @@ class RankEstimate:
     @property
     def _grad_itemsize(self) -> int:
         return 4 if accumulates_in_fp32(self.config) else self._itemsize
+
+    @property
+    def _wire_itemsize(self) -> int:
+        return 4 if self.config.parallel.reduce_in_fp32 else self._itemsize
 
     @property
     def _partition(self) -> float:

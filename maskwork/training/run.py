@@ -7,22 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maskwork import ops
 from maskwork.checkpoint.init import PretrainedWeights, WordVectorWeights
 from maskwork.checkpoint.weights import InitialWeights, Weights
 from maskwork.distributed.context import DistContext
+from maskwork.distributed.devices import tf32_products
 from maskwork.distributed.patches import timed_waits
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.distributed.stopping import StopRequests
 from maskwork.distributed.watchdog import Watchdog
-from maskwork.models import Model, op_shapes
+from maskwork.models import Model
 from maskwork.monitoring.hardware import peak_flops
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import RunInfo
 from maskwork.training.checkpointer import CheckpointManager
-from maskwork.training.deepspeed.engine import DTYPES, Engine
+from maskwork.training.deepspeed.engine import Engine
 from maskwork.training.job import Job, pretraining_job, try_own_objectives
-from maskwork.training.layout import check_layout, micro_size, workload
+from maskwork.training.kernel_choice import choose_kernels
+from maskwork.training.layout import check_layout, workload
 from maskwork.training.limits import check_weights_fit, warn_of_long_warmup
 from maskwork.training.optim.flat_partition import WEIGHTS
 from maskwork.training.resolve import resolve_settings
@@ -76,8 +77,9 @@ def _train(job: Job, folder: RunFolder, world: DistContext, stops: StopRequests)
         running.enter_context(closing(Watchdog(config.out, world.rank, world.size, clock, config.train.hang_timeout)))
         if not folder.checkpoint:
             world.collective.run_on_rank0(lambda: try_own_objectives(job.loaders.train))
-        _select_backends(job, world)
-        engine = running.enter_context(closing(Engine(config, world, clock)))
+        micro_size = choose_kernels(config, world)
+        running.enter_context(tf32_products(world.device, config.train.tf32))
+        engine = running.enter_context(closing(Engine(config, world, clock, micro_size)))
         trainer = Trainer(job, engine, world, clock)
         _load_weights(trainer, folder)
         monitor = Monitor(config, _describe(trainer, folder), clock, world.collective, job.loaders.train.retries)
@@ -93,20 +95,6 @@ def _train(job: Job, folder: RunFolder, world: DistContext, stops: StopRequests)
         monitor.finish()
         folder.mark("stopped" if stopped_by else "finished", step=trainer.state.step)
     return _summary(trainer, stopped_by)
-
-
-def _select_backends(job: Job, world: DistContext) -> None:
-    config = job.config
-    shapes = op_shapes(config.model, config.data.seq_len, config.parallel.tensor)
-    backends = world.collective.run_on_all(
-        lambda: ops.select_backends(world.device, DTYPES[config.train.precision], config.train.backend, shapes)
-    )
-    for backend in dict.fromkeys(backends.values()):
-        logger.info("Ops on %s: %s.", backend, ", ".join(op for op in backends if backends[op] == backend))
-    rows = micro_size(config, world.size // (config.parallel.tensor * config.parallel.pipeline))
-    ops.choose_attention(
-        world.device, DTYPES[config.train.precision], config.train.attention, shapes, rows, world.collective
-    )
 
 
 def _load_weights(trainer: Trainer, folder: RunFolder) -> None:

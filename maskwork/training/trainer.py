@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from maskwork.checkpoint.format import Checkpoint, PrefixedReader, ShardedStateDict, TrainState
 from maskwork.checkpoint.weights import Weights
-from maskwork.data_pipeline.loader.mixture import LocalBatch
 from maskwork.data_pipeline.loader.prefetch import Prefetcher
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
@@ -27,6 +27,7 @@ from maskwork.monitoring.record import StepRecord
 from maskwork.training.batch_runner import BatchRunner
 from maskwork.training.checkpointer import CheckpointManager
 from maskwork.training.deepspeed.engine import Engine, UpdateResult
+from maskwork.training.host_batches import HostBatch
 from maskwork.training.job import Job
 from maskwork.training.losses import Totals
 from maskwork.training.optim.flat_partition import WEIGHTS
@@ -35,6 +36,8 @@ from maskwork.training.optim.lr_schedule import learning_rate
 logger = logging.getLogger(__name__)
 
 _UPDATES_BEFORE_SPIKES_COUNT = 10
+_LAST_EXCHANGE_SECONDS = 10
+"""A process that ends in the middle of an exchange of rows would fail its peers."""
 _CURSORS = "lanes/cursors"
 
 
@@ -66,8 +69,7 @@ class Trainer:
             logger.info("Before training: %s", "  ".join(f"{name} {value:.2f}" for name, value in scores.items()))
         if state.best_step == state.step:
             checkpointer.save(state, self.state_dict)
-        batches = self.job.loaders.train.batches(self.rows, state.batches, self.cursors, config.train.skip_batches)
-        with closing(Prefetcher(batches)) as prefetched:
+        with self._prefetching() as prefetched:
             while state.step < last_step:
                 started = time.perf_counter()
                 try:
@@ -92,7 +94,7 @@ class Trainer:
         checkpointer.save_last(state, self.state_dict)
         return stopped_by
 
-    def train_step(self, batch: LocalBatch, counts: Totals, started: float) -> StepRecord:
+    def train_step(self, batch: HostBatch, counts: Totals, started: float) -> StepRecord:
         """One optimizer step on this rank's rows. `counts` are of the whole global batch."""
         state, step = self.state, self.state.step + 1
         lr = learning_rate(self.config.optimizer, step, self.config.train.steps)
@@ -179,7 +181,19 @@ class Trainer:
             state.best_scores, state.best_step = scores, state.step
         return scores
 
-    def _next_batch(self, batches: Prefetcher[LocalBatch], stops: StopRequests) -> tuple[LocalBatch, Totals]:
+    @contextmanager
+    def _prefetching(self) -> Iterator[Prefetcher[HostBatch]]:
+        """Batches from where the lanes stand, which a thread makes together with the replica's other ranks."""
+        peers = self.engine.replica_peers
+        peers = replace(peers, gather=self.clock.waiting_in_background()(peers.gather))
+        mixture, skip = self.job.loaders.train, self.config.train.skip_batches
+        batches = Prefetcher(self.runner.packer.shared_batches(mixture, self.state.batches, self.cursors, skip, peers))
+        try:
+            yield batches
+        finally:
+            batches.close(wait=_LAST_EXCHANGE_SECONDS if peers.size > 1 else 0)
+
+    def _next_batch(self, batches: Prefetcher[HostBatch], stops: StopRequests) -> tuple[HostBatch, Totals]:
         """This rank's rows and the global batch's counts. The same all-reduce carries any rank's reason to stop."""
         batch, problem = None, None
         with self.clock.phase("data"):

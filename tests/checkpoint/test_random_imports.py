@@ -8,9 +8,10 @@ import pytest
 import torch
 import transformers
 
-from maskwork.batch import Example, Tokens, collate
+from maskwork.batch import Example, Tokens
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.saved_model import open_model
+from maskwork.collation import collate
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
 from maskwork.inference.template import apply_template

@@ -84,6 +84,7 @@ def build_one_rank_of_512(rank):
         with_expected_vocabulary(resolve_settings(read_settings("t5-11b", layout))[0]),
         DistContext(200, 512, 0, torch.device("cpu"), None),
         PhaseClock(),
+        micro_size=1,
     )
     weights = InitialWeights(engine.whole_model.params.specs, 0)
     for name, box, values in engine.partitions[0].pieces("weights"):

@@ -50,3 +50,12 @@ def test_no_split_has_a_cheaper_slowest_stage(costs, stages):
     assert max(sum(costs[layer] for layer in span) for span in spans) == min(
         max(sum(costs[a:b]) for a, b in itertools.pairwise(bounds)) for bounds in every
     )
+
+
+@given(st.integers(1, 700), st.integers(1, 8))
+def test_a_padded_vocabulary_has_aligned_shards_that_hold_each_row_once(size, ranks):
+    spec = ParamSpec("x", (size, 3), 0, 1.0, 0.0, True, shard_multiple=64)
+    rows, _ = spec.local_shape(ranks)
+    held = [box for rank in range(ranks) for _, box in spec.boxes(Mesh(rank, ranks), 0, 3 * rows)]
+    assert rows % 64 == 0 and rows * ranks - size < 64 * ranks
+    assert [row for box in held for row in range(box.row, box.row + box.rows)] == list(range(size))

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from maskwork.batch import Example, Tokens, collate
+from maskwork.batch import Example, Tokens
+from maskwork.collation import collate
 from maskwork.models import ForwardContext
 from tests.models.support import loaded, random_model
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from maskwork.batch import collate
+from maskwork.collation import collate
 from maskwork.models import ForwardContext
 from maskwork.models.layers.cost import Workload
 from tests.corpus import TRANSFORMERS

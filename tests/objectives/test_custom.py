@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from maskwork import Example, Tokens, UserError
-from maskwork.batch import collate
+from maskwork.collation import collate
 from maskwork.config import read_settings
 from maskwork.distributed.collective import Collective
 from maskwork.training.job import pretraining_job, try_own_objectives

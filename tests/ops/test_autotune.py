@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskwork import ops
-from maskwork.batch import Example, Pattern, Tokens, collate, find_pattern
+from maskwork.batch import Example, Pattern, Tokens
+from maskwork.collation import collate, find_pattern
 from maskwork.config.training import AttentionName
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError

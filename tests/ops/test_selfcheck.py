@@ -9,7 +9,7 @@ from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from maskwork import ops
-from maskwork.batch import collate
+from maskwork.collation import collate
 from maskwork.config import read_settings
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
@@ -80,7 +80,7 @@ def test_the_check_compiles_every_kernel_that_trains(family, overrides, corpus, 
     checked = variants.copy()
     variants.clear()
 
-    model = build_model(config.model)
+    model = build_model(config.model, padded=True)
     model.params.allocate(model, host, dtype)
     batch = collate(next(job.loaders.train.batches(range(12))).examples, 0, host)
     job.loaders.close()

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from maskwork import ops
-from maskwork.batch import collate
+from maskwork.collation import collate
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext, build_model
 from maskwork.models.cache import RecurrentMemory

@@ -5,9 +5,9 @@ from itertools import islice
 import pytest
 import torch
 
-from maskwork.batch import collate
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.hf import bert
+from maskwork.collation import collate
 from maskwork.config import load_config
 from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.models.cache import RecurrentMemory

@@ -15,7 +15,7 @@ TRAINING_SECTIONS = {
     "step": "maskwork.training.trainer.Trainer.train_step",
     "forward": "deepspeed.DeepSpeedEngine.forward",
     "backward": "deepspeed.DeepSpeedEngine.backward",
-    "optimizer": "deepspeed.DeepSpeedEngine._take_model_step",
+    "optimizer": "maskwork.training.deepspeed.engine.Engine.optimizer_step",
 }
 """A micro-batch is one forward and one backward."""
 
@@ -30,6 +30,8 @@ class SimulatedGpu:
     total_memory: int = 80 * 2**30
     triton: bool = False
     """Whether Triton's kernels run, through its slow interpreter. If not, the machine seems to lack Triton."""
+    dry: bool = False
+    """For counting a full-sized model: no floating-point op or kernel runs, and nothing is sent."""
     patience: float | None = None
     """For tests of hangs: the seconds after which a collective that a peer has not joined counts as stuck.
 
@@ -72,14 +74,14 @@ class SimulatedGpu:
         os.environ["DS_ACCELERATOR"] = "cuda"
         runtime.install(self)
         tensors.install()
-        nccl.install(self.patience)
-        kernels.install(self.triton)
+        nccl.install(self.patience, self.dry)
+        kernels.install(self.triton, self.dry)
         set_accelerator(CUDA_Accelerator())
         for section, path in self.sections.items():
             owner_path, _, name = path.rpartition(".")
             owner = pkgutil.resolve_name(owner_path)
             setattr(owner, name, report.section(section)(getattr(owner, name)))
-        ops.install()
+        ops.install(self.dry)
 
     def _report_path(self, rank):
         return Path(self.reports, f"rank-{rank}.json")

@@ -8,7 +8,7 @@ import torch
 from tests.simulated_cuda import ops
 
 
-def install(enabled):
+def install(enabled, dry):
     if not enabled:
         sys.modules["maskwork.ops.triton"] = None  # Importing it then raises ImportError.
         return
@@ -20,6 +20,9 @@ def install(enabled):
     def run(kernel, *args, grid, warmup, **named):
         tensors = ops.tensors_in([*args, *named.values()])
         ops.require_current_gpu(tensors, f"the kernel {kernel.__name__}")
+        if dry:
+            ops.launch(f"triton {kernel.__name__}", tensors, [])
+            return
         with ops.unobserved():
             before = [_bytes_of(tensor) for tensor in tensors]
             interpret(kernel, *args, grid=grid, warmup=warmup, **named)

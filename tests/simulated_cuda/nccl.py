@@ -192,19 +192,19 @@ def _batch_isend_irecv(messages):
         _Batching.active = False
 
 
-def _install_groups():
+def _install_groups(carrier):
     real_init, real_new_group, real_backend = dist.init_process_group, dist.new_group, dist.get_backend
     c10d = dist.distributed_c10d
     real_object_device = c10d._get_object_coll_device
 
     def init_process_group(backend=None, *args, device_id=None, pg_options=None, **options):
-        real_init("gloo", *args, **options)
-        backend = backend or "cpu:gloo,cuda:nccl"
+        real_init(carrier, *args, **options)
+        backend = "nccl" if backend == "fake" else backend or "cpu:gloo,cuda:nccl"
         if "nccl" in backend:
             _backends[dist.group.WORLD] = backend
 
     def new_group(ranks=None, timeout=None, backend=None, *, device_id=None, pg_options=None, **options):
-        group = real_new_group(ranks, timeout, "gloo", **options)
+        group = real_new_group(ranks, timeout, carrier, **options)
         backend = backend or get_backend()
         if "nccl" in backend and isinstance(group, dist.ProcessGroup):
             _backends[group] = backend
@@ -223,9 +223,9 @@ def _install_groups():
     c10d._get_object_coll_device = lambda group: "cuda" if get_backend(group) == "nccl" else real_object_device(group)
 
 
-def install(patience):
-    Transfer.patience = patience
-    _install_groups()
+def install(patience, dry):
+    Transfer.patience, Transfer.dry = patience, dry
+    _install_groups("fake" if dry else "gloo")
     torch._C._distributed_c10d._dump_nccl_trace = lambda **options: b"the flight recorder"
     group = dist.ProcessGroup
     for collective, names in _METHODS.items():

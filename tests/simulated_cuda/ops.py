@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from tests.simulated_cuda import report
+from tests.simulated_cuda import dry, report
 from tests.simulated_cuda.memory import gpu_of, is_pinned, memory_of, place, touch
 from tests.simulated_cuda.streams import current, host_wait
 
@@ -66,6 +66,8 @@ _traits = functools.cache(Traits)
 
 
 class Dispatcher(TorchDispatchMode):
+    is_dry = False
+
     @classmethod
     def _should_skip_dynamo(cls):
         return False  # Nothing is compiled here, and the guard against it costs time in every op.
@@ -82,7 +84,10 @@ class Dispatcher(TorchDispatchMode):
         inputs = tensors_in(named.values())
         gpu, guessed = _gpu_to_run_on(traits, named, inputs)
         waits = gpu is not None and _blocks_the_host(traits, named)
-        result = _run(op, args, kwargs, named)
+        if self.is_dry and gpu is not None and not traits.only_allocates and dry.skips(op, inputs):
+            result = dry.result_of(op, args, kwargs, [named[name] for name in traits.written])
+        else:
+            result = _run(op, args, kwargs, named)
         outputs = tensors_in([result])
         given = {id(x.untyped_storage()) for x in inputs}
         made = [x for x in outputs if id(x.untyped_storage()) not in given]
@@ -222,10 +227,13 @@ def _count_product(matrices):
     report.count("products", str(alignment))
     if alignment < 16:
         report.count("misaligned", report.call_site())
+        if max(matrix.numel() for matrix in matrices) >= 2**16:
+            report.count("large_misaligned", report.call_site())
 
 
-def install():
+def install(is_dry):
     """A dispatch mode belongs to one thread, so each new thread gets its own."""
+    Dispatcher.is_dry = is_dry
     start = threading.Thread.start
 
     def start_observed(thread):

@@ -31,6 +31,8 @@ class Counts:
         """Matrix products, by the bytes (16 at most) to which all their matrices and rows are aligned."""
         self.misaligned = Counter()
         """Products that are aligned to fewer than 16 bytes, by line of code."""
+        self.large_misaligned = Counter()
+        """Those of them that have a matrix of 65,536 elements or more."""
 
 
 total = Counts()

@@ -44,6 +44,7 @@ class Transfer(dist.Work):
     """A collective or a message, as the latest launch on `stream`."""
 
     patience = None
+    dry = False
 
     def __init__(self, stream, channel, job, tensors):
         super().__init__()
@@ -52,7 +53,7 @@ class Transfer(dist.Work):
         """torch keeps them from being freed until the transfer has been waited for."""
         self.is_stuck = any(other.is_stuck and self.clock.covers(other.stream, other.tick) for other in in_flight)
         # Behind a stuck transfer it never starts, so its peers get stuck in turn.
-        self._outcome = Future() if self.is_stuck else channel.submit(job)
+        self._outcome = Future() if self.is_stuck else channel.submit((lambda: None) if self.dry else job)
         in_flight.append(self)
 
     def wait(self, timeout=None):

@@ -5,8 +5,8 @@ from itertools import islice
 import pytest
 import torch
 
-from maskwork.batch import collate
 from maskwork.checkpoint.weights import InitialWeights, fill_model
+from maskwork.collation import collate
 from maskwork.config import load_config
 from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle

@@ -13,11 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskwork.distributed.patches import patched
-from maskwork.training.deepspeed.patches import _with_the_same_norm
+from maskwork.training.optim.norms import with_the_same_norm
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, launch
 
 ZERO = "deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer"
+BF16 = "deepspeed.runtime.bf16_optimizer.BF16_Optimizer"
 
 
 def switch_off(patch, rank):
@@ -54,6 +55,7 @@ def train_and_count_calls(path, rank):
         ("no_compiled_ops", "deepspeed.ops._probe_compatible_ops", "calls", ()),
         ("one_gradient_buffer", f"{ZERO}.get_all_grad_tensors", "calls", ("parallel.zero=2",)),
         ("no_reduction", f"{ZERO}.reduce_independent_p_g_buckets_and_remove_grads", "calls", ()),
+        ("no_accumulation", f"{BF16}._update_hp_grad", "calls", ("train.precision=bf16",)),
         ("norms_by_rows", f"{ZERO}.get_grad_norm_direct", "elements", ()),
     ],
 )
@@ -115,4 +117,4 @@ def test_a_patch_whose_target_has_gone_fails_loudly():
 @given(st.integers(1, 200), st.integers(1, 200), st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
 def test_a_gradient_and_its_rows_norms_have_one_norm(rows, columns, dtype):
     gradient = (3000 * torch.randn(rows, columns, generator=torch.Generator().manual_seed(rows))).to(dtype)
-    assert abs(_with_the_same_norm(gradient).double().norm() / gradient.double().norm() - 1) < 1e-6
+    assert abs(with_the_same_norm(gradient).double().norm() / gradient.double().norm() - 1) < 1e-6

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from maskwork import ops
 from maskwork.batch import PADDING
 from maskwork.config import ModelConfig
+from maskwork.model_parallel.linear import project_into_tp_region
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.cache import KeyValues
 from maskwork.models.forward_context import ForwardContext
@@ -112,22 +113,25 @@ class _AttentionHalf(_Half):
     def attend(self, states: States, following: Sublayer | None, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
         """The residual after attention, and the input of the sublayer that follows."""
         attention, cross = self.attention, self.cross_attention
-        tokens, residual = self.stack.tokens(ctx), self.stack.read(states)
-        x = ctx.tp.copy_to_tp_region(attention.input_from(residual, ctx), tokens.count)
-
-        # Keys and values come from the lane's memory, if there is one, and from the row's own tokens.
+        tokens = self.stack.tokens(ctx)
+        residual, x = attention.begin(self.stack.read(states), ctx)
         memory_length = self.memory_length if ctx.memory else 0
-        key_states = self._key_states(x, tokens, memory_length, ctx)
         key_document, key_rank, key_segment = ctx.cached(_key_meta, self.stack, memory_length)
 
-        # A last block goes on with only the tokens that the head reads.
-        if self.output_positions:
-            residual = ctx.tp.gather(residual, tokens.count)
-            tokens, kept = ctx.cached(output_tokens, self.stack, self.output_positions)
-            x, residual = x.index_select(0, kept), ctx.tp.scatter(residual.index_select(0, kept))
+        if not memory_length and not self.output_positions and tokens.num_keys == tokens.shape[1]:
+            q, k, v = attention.qkv(x, tokens, ctx)
+        else:
+            # Keys and values come from the lane's memory, if there is one, and from the row's own tokens.
+            x = ctx.tp.copy_to_tp_region(x, tokens.count)
+            k, v = attention.keys_and_values(self._key_states(x, tokens, memory_length, ctx), len(ctx.batch))
+            # A last block goes on with only the tokens that the head reads.
+            if self.output_positions:
+                residual = ctx.tp.gather(residual, tokens.count)
+                tokens, kept = ctx.cached(output_tokens, self.stack, self.output_positions)
+                x, residual = x.index_select(0, kept), ctx.tp.scatter(residual.index_select(0, kept))
+            q = attention.q_proj(x)
 
         # In decoding, the new keys and values follow the cached ones.
-        q, k, v = attention.qkv(x, key_states, len(ctx.batch))
         keys = KeyValues(k, v, key_document, key_rank)
         if ctx.cache and not self.encoder_only:
             keys = ctx.cache.extend(self.name, keys)
@@ -140,7 +144,7 @@ class _AttentionHalf(_Half):
             return residual, x
 
         # Cross-attention to the encoder's output.
-        q = cross.q_proj(ctx.tp.copy_to_tp_region(x, tokens.count))
+        (q,) = project_into_tp_region(x, tokens.count, ctx.tp, cross.q_proj)
         update = cross(q, tokens, self._encoder_keys(cross, states.encoder, ctx), None, ctx)
         return cross.add_residual(update, residual, tokens, following, ctx)
 
@@ -210,8 +214,8 @@ class _FeedForwardHalf(_Half):
         return tokens
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
-        residual = self.stack.read(states)
-        return self.stack.write(states, self.feed(residual, self.feed_forward.input_from(residual, ctx), ctx))
+        residual, x = self.feed_forward.begin(self.stack.read(states), ctx)
+        return self.stack.write(states, self.feed(residual, x, ctx))
 
     def feed(self, residual: Tensor, x: Tensor, ctx: ForwardContext) -> Tensor:
         """The residual after the feed-forward network, whose input is `x`."""

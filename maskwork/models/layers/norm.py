@@ -21,7 +21,7 @@ class Norm(nn.Module):
         return ops.norm(x, *self._weight_and_bias(tp), self.eps, rms=self.rms)
 
     def fused_add_norm(
-        self, x: Tensor, bias: Tensor | None, residual: Tensor, drop: ops.Dropout | None, tp: TensorParallel
+        self, x: Tensor, bias: Tensor | None, residual: Tensor | None, drop: ops.Dropout | None, tp: TensorParallel
     ) -> tuple[Tensor, Tensor]:
         """`residual + dropout(x + bias)`, and its norm."""
         return ops.dropout_add_norm(x, bias, residual, drop, *self._weight_and_bias(tp), self.eps, rms=self.rms)

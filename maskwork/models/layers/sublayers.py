@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from maskwork import ops
 from maskwork.config import ModelConfig
-from maskwork.model_parallel.linear import ColumnParallelLinear, RowParallelLinear, project
+from maskwork.model_parallel.linear import ColumnParallelLinear, RowParallelLinear, project, project_into_tp_region
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.cache import KeyValues
 from maskwork.models.forward_context import ForwardContext
@@ -53,8 +53,9 @@ class Sublayer(nn.Module):
         self.name, self.pre_norm = params.prefix, block.pre_norm
         self.norm = Norm(params / "norm", config, block.rms_norm)
 
-    def input_from(self, residual: Tensor, ctx: ForwardContext) -> Tensor:
-        return self.norm(residual, ctx.tp) if self.pre_norm else residual
+    def begin(self, residual: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
+        """The residual, and this sublayer's input. Coming from one op, their gradients are summed in its kernel."""
+        return self.norm.fused_add_norm(residual, None, None, None, ctx.tp) if self.pre_norm else (residual, residual)
 
     def add_residual(
         self,
@@ -89,12 +90,10 @@ class Attention(Sublayer):
         self.v_proj = ColumnParallelLinear(params / "value", width, inner, stds.key_value or default, bias)
         self.out_proj = RowParallelLinear(params / "output", inner, width, stds.output or default, bias)
 
-    def qkv(self, x: Tensor, key_states: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries of `x`, and keys and values of `key_states`. Both are matrices [rows * length, width]."""
-        if x is not key_states:
-            return self.q_proj(x), *self.keys_and_values(key_states, rows)
-        q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
-        return q, self._by_head(k, rows), self._by_head(v, rows)
+    def qkv(self, x: Tensor, tokens: TokenMeta, ctx: ForwardContext) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values of the same tokens. `x` has not yet entered the tensor-parallel region."""
+        q, k, v = project_into_tp_region(x, tokens.count, ctx.tp, self.q_proj, self.k_proj, self.v_proj)
+        return q, self._by_head(k, len(ctx.batch)), self._by_head(v, len(ctx.batch))
 
     def keys_and_values(self, key_states: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         k, v = project(key_states, self.k_proj, self.v_proj)
@@ -140,12 +139,11 @@ class FeedForward(Sublayer):
         self.down_proj = RowParallelLinear(params / "contract", inner, width, down_std, bias)
 
     def forward(self, x: Tensor, tokens: TokenMeta, ctx: ForwardContext) -> tuple[Tensor, Tensor | None]:
-        x = ctx.tp.copy_to_tp_region(x, tokens.count)
-        up = self.up_proj.forward_no_bias(x)
-        gate = self.gate(x) if self.gate else None
+        layers = (self.up_proj, self.gate) if self.gate else (self.up_proj,)
+        up, *gate = project_into_tp_region(x, tokens.count, ctx.tp, *layers, bias=False)
         drop = None
         if self.inner_dropout:
             drop = ctx.drop(f"{self.name}.inner", tokens.dropout_ids.flatten(), ctx.tp.rank * up.shape[1])
-        inner = ops.activation(up, self.up_proj.bias, self.activation, gate=gate, drop=drop)
+        inner = ops.activation(up, self.up_proj.bias, self.activation, gate=gate[0] if gate else None, drop=drop)
         update: tuple[Tensor, Tensor | None] = self.down_proj(inner, ctx.tp)
         return update

@@ -48,7 +48,7 @@ class TokenMeta:
     def matrix_rows(self, columns: Tensor) -> Tensor:
         """Where the tokens at these columns are in a matrix of hidden states."""
         rows, length = self.shape
-        return (columns + length * torch.arange(rows, device=columns.device)[:, None]).flatten()
+        return (columns + torch.arange(0, rows * length, length, device=columns.device)[:, None]).flatten()
 
     def local_dropout_ids(self, ctx: ForwardContext) -> Tensor:
         """The dropout ids of the tokens that this rank holds between tensor-parallel regions."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from maskwork.ops.cpu.library import Arguments, DropoutCall, Kernels, Values, typed_fields
 from maskwork.ops.fused_activation import ActivationInputs
+from maskwork.ops.main_grad import VectorGradients
 
 
 class _Call(ctypes.Structure):
@@ -34,11 +35,16 @@ class CpuActivation(Kernels):
         held.write_back()
 
     def activation_backward(
-        self, inputs: ActivationInputs, grad_out: Tensor, grad_x: Tensor, grad_gate: Tensor | None
+        self,
+        inputs: ActivationInputs,
+        grad_out: Tensor,
+        grad_x: Tensor,
+        grad_gate: Tensor | None,
+        bias: VectorGradients,
     ) -> Tensor | None:
         held = Arguments()
         grad_bias = None if inputs.bias is None else grad_x.new_empty(grad_x.shape[1], dtype=torch.float32)
         outputs = (held.output(grad_x), held.output(grad_gate), grad_bias)
         self.library(f"{inputs.kind}_backward", _describe(held, inputs), held.values(grad_out), *outputs)
         held.write_back()
-        return grad_bias
+        return bias.deposit([grad_bias])[0]

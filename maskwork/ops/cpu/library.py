@@ -75,9 +75,9 @@ class Arguments:
         return Values(self.pointer(x, torch.bfloat16 if bf16 else torch.float32), bf16)
 
     def output(self, x: Tensor | None) -> Values:
-        """A contiguous tensor that the kernel writes. It is complete after `write_back`."""
+        """A tensor that the kernel writes. It is complete after `write_back`."""
         values = self.values(x)
-        if x is not None and x.dtype == torch.float16:
+        if x is not None and self._alive[-1] is not x:
             self._widened.append((x, self._alive[-1]))
         return values
 

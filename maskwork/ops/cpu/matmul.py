@@ -44,10 +44,10 @@ def _transposed(matrix: Tensor) -> _Operand:
 class InPlaceMatmul(Matmul):
     """torch's products, with weight gradients summed in place. Autograd still runs their hooks."""
 
-    def weight_backward(self, weight: Tensor, grad: Tensor, x: Tensor) -> Tensor | None:
-        total = summed_grad(weight)
-        result = self.weight_gradient(grad, x, total)
-        return result if total is None else None
+    joins_layers = False  # A launch costs little here, and the kernels that follow read dense rows faster.
+
+    def summed_grad(self, weight: Tensor) -> Tensor | None:
+        return summed_grad(weight)
 
 
 class CpuMatmul(InPlaceMatmul):

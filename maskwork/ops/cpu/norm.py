@@ -5,6 +5,7 @@ from torch import Tensor
 
 from maskwork.ops.cpu.library import Arguments, Kernels
 from maskwork.ops.fused_norm import NormBackward, NormForward
+from maskwork.ops.main_grad import VectorGradients
 from maskwork.ops.randomness import Dropout
 
 
@@ -19,7 +20,9 @@ class CpuNorm(Kernels):
         self.library("add_norm_forward", *tensors.x.shape, *adding, *norming, *outputs)
         held.write_back()
 
-    def add_norm_backward(self, tensors: NormBackward, drop: Dropout | None, rms: bool) -> Tensor:
+    def add_norm_backward(
+        self, tensors: NormBackward, drop: Dropout | None, rms: bool, vectors: VectorGradients
+    ) -> list[Tensor | None]:
         held = Arguments()
         rows, channels = tensors.grad_x.shape
         sums = tensors.grad_x.new_empty(3, channels, dtype=torch.float32)
@@ -28,4 +31,4 @@ class CpuNorm(Kernels):
         outputs = (held.output(tensors.grad_x), held.output(tensors.grad_residual), sums)
         self.library("add_norm_backward", rows, channels, *grads, *saved, *outputs)
         held.write_back()
-        return sums
+        return vectors.deposit(sums.unbind())

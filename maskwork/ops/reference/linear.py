@@ -1,6 +1,6 @@
 """Linear layers and embedding tables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,8 +11,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-    """Several linear layers on one input."""
+def linears(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    on_input_grad: Callable[[Tensor], None] | None = None,
+) -> tuple[Tensor, ...]:
+    """Several linear layers on one input.
+
+    A back end may call `on_input_grad` with the input's gradient before it computes those of the weights.
+    """
     return tuple(F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
 
 

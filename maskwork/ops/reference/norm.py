@@ -30,7 +30,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, *, rms: boo
 def dropout_add_norm(
     x: Tensor,
     bias: Tensor | None,
-    residual: Tensor,
+    residual: Tensor | None,
     drop: Dropout | None,
     weight: Tensor,
     norm_bias: Tensor | None,
@@ -38,6 +38,6 @@ def dropout_add_norm(
     *,
     rms: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`residual + dropout(x + bias)`, and its norm."""
-    total = dropout_add(x, bias, residual, drop)
+    """`residual + dropout(x + bias)`, and its norm. Without a residual, the first is x, with no bias or dropout."""
+    total = x if residual is None else dropout_add(x, bias, residual, drop)
     return total, norm(total, weight, norm_bias, eps, rms=rms)

@@ -110,10 +110,6 @@ def _padded(length: int) -> int:
     return _blocks(length, _PADDING) * _PADDING
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
 def _strided(name: str, token: str, x: Tensor) -> Arguments:
     """An activation and its strides. It is copied only if a token's heads and channels are not dense."""
     if x.stride()[2:] != (x.shape[3], 1):
@@ -148,7 +144,7 @@ def _arguments(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Arguments:
     call: Arguments = {name: x.contiguous() if isinstance(x, Tensor) else x for name, x in fields.items()}
     call |= _strided("q", "m", q) | _strided("k", "n", k) | _strided("v", "n", v)
     call |= {"scale": float(scoring.scale), "queries": queries, "keys": keys, "heads": heads, "drop_scale": 1.0}
-    call |= {"BIAS": kernels.NO_BIAS.value, "HEAD_DIM": size, "BLOCK_D": max(16, _power_of_two(size))}
+    call |= {"BIAS": kernels.NO_BIAS.value, "HEAD_DIM": size, "BLOCK_D": max(16, launching.power_of_two(size))}
     if isinstance(terms, T5RelativeBias):
         call |= {"BIAS": kernels.OFFSET_BIAS.value, "offsets": len(terms.buckets)}
         call["bias"] = _shifted_copies(terms, scoring.visibility)
@@ -156,7 +152,7 @@ def _arguments(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Arguments:
         call |= {"BIAS": kernels.DENSE_BIAS.value, "offsets": terms.position_keys.shape[1]}
     if drop:
         call |= launching.dropout_arguments(drop, q)
-        call["columns"] = _column_words(drop.key, _power_of_two(_padded(keys)), q.device)
+        call["columns"] = _column_words(drop.key, launching.power_of_two(_padded(keys)), q.device)
     return call
 
 
@@ -249,7 +245,7 @@ def _relative_bias(q: Tensor, call: Arguments) -> Arguments:
 
 
 def _relative_gradients(q: Tensor, terms: XLNetRelativeBias, call: Arguments) -> dict[str, Tensor]:
-    """The gradients of XLNet's terms. They share a buffer, so that one launch zeroes them and one rounds them."""
+    """The gradients of XLNet's terms. They share a buffer, so that one launch zeroes them."""
     rows, queries, heads, _ = q.shape
     learned = terms.learned()
     counts = [x.numel() for x in learned.values()]
@@ -257,5 +253,4 @@ def _relative_gradients(q: Tensor, terms: XLNetRelativeBias, call: Arguments) ->
     call = call | {f"d{name}": part for name, part in zip(learned, sums.split(counts), strict=True)}
     _launch(relative_kernels.relative_backward_queries, rows * heads * _blocks(queries, call["BLOCK_M"]), call)
     _launch(relative_kernels.relative_backward_keys, rows * heads * _blocks(call["offsets"], call["BLOCK_N"]), call)
-    rounded = sums.to(q.dtype).split(counts)
-    return {name: part.view(x.shape) for (name, x), part in zip(learned.items(), rounded, strict=True)}
+    return {name: call[f"d{name}"].view(x.shape) for name, x in learned.items()}

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from maskwork.batch import PADDING, find_pattern
+from maskwork.batch import PADDING
+from maskwork.collation import find_pattern
 from maskwork.ops.attention_inputs import Visibility
 from maskwork.ops.cases import Case, Cases
 from maskwork.ops.selfcheck import OpShapes, attention_cases

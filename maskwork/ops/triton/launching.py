@@ -10,11 +10,14 @@ from maskwork.ops.randomness import Dropout
 
 def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
     if all(grid):
-        kernel[grid](**arguments)
+        # By position, as Python takes quadratic time to match dozens of keywords. What is left are the options.
+        by_position = [arguments.pop(name) for name in kernel.arg_names]
+        kernel[grid](*by_position, **arguments)
 
 
-def dense(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
+def power_of_two(at_least: int) -> int:
+    """Triton's own takes microseconds, as it also serves inside kernels."""
+    return 1 << (at_least - 1).bit_length()
 
 
 def dropout_arguments(drop: Dropout | None, like: Tensor) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from torch import Tensor
 from triton.language import tensor as T
 
 from maskwork.ops.fused_norm import NormBackward, NormForward
+from maskwork.ops.main_grad import VectorGradients
 from maskwork.ops.randomness import Dropout
 from maskwork.ops.triton.hashing import column_words
-from maskwork.ops.triton.launching import UNSPECIALISED
-from maskwork.ops.triton.rows import apply_dropout, launch_over_rows, load_fp32, partial_sums
+from maskwork.ops.triton.launching import UNSPECIALISED, power_of_two
+from maskwork.ops.triton.rows import apply_dropout, finish_sums, launch_over_rows, load_fp32, partial_sums
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -86,11 +87,13 @@ class TritonNorm:
     """The `NormKernels` of this back end."""
 
     def add_norm_forward(self, tensors: NormForward, drop: Dropout | None, eps: float, rms: bool) -> None:
-        block = triton.next_power_of_2(tensors.x.shape[1])
+        block = power_of_two(tensors.x.shape[1])
         launch_over_rows(add_norm_forward, tensors.x, drop, block, eps=eps, RMS=rms, **tensors._asdict())
 
-    def add_norm_backward(self, tensors: NormBackward, drop: Dropout | None, rms: bool) -> Tensor:
-        block = triton.next_power_of_2(tensors.grad_x.shape[1])
+    def add_norm_backward(
+        self, tensors: NormBackward, drop: Dropout | None, rms: bool, vectors: VectorGradients
+    ) -> list[Tensor | None]:
+        block = power_of_two(tensors.grad_x.shape[1])
         sums = partial_sums(tensors.grad_x, 3)
         launch_over_rows(add_norm_backward, tensors.grad_x, drop, block, sums=sums, RMS=rms, **tensors._asdict())
-        return sums.sum(0)
+        return finish_sums(sums, vectors)

@@ -3,6 +3,7 @@
 A program takes every `num_programs`-th row, so it hashes its columns once and sums gradients in registers.
 """
 
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as T
 
+from maskwork.ops.main_grad import VectorGradients
 from maskwork.ops.randomness import Dropout
 from maskwork.ops.triton import launching
 from maskwork.ops.triton.hashing import kept_share, row_words
@@ -19,6 +21,7 @@ PROGRAMS = 1024
 """The most programs that share the rows."""
 BLOCK_COLUMNS = 1024
 """The columns that a program takes at once, unless it needs a whole row."""
+_SUM_COLUMNS = 32
 
 
 @triton.jit
@@ -38,7 +41,7 @@ def launch_over_rows(kernel: Any, like: Tensor, drop: Dropout | None, block: int
     rows, channels = like.shape
     arguments = {name: x.contiguous() if isinstance(x, Tensor) else x for name, x in arguments.items()}
     arguments |= launching.dropout_arguments(drop, like)
-    grid = (min(rows, PROGRAMS), triton.cdiv(channels, block))
+    grid = (min(rows, PROGRAMS), (channels + block - 1) // block)
     warps = min(16, max(1, block // 256))
     launching.launch(kernel, grid, rows=rows, channels=channels, BLOCK=block, num_warps=warps, **arguments)
 
@@ -46,3 +49,39 @@ def launch_over_rows(kernel: Any, like: Tensor, drop: Dropout | None, block: int
 def partial_sums(like: Tensor, count: int) -> Tensor:
     """Room for each program's sums over its rows: fp32 [programs, count, channels]."""
     return like.new_empty(min(len(like), PROGRAMS), count, like.shape[1], dtype=torch.float32)
+
+
+@triton.jit(do_not_specialize=["first", "second", "third", "programs"])
+def add_partial_sums(sums: T, first: T, second: T, third: T, programs: T, channels: T, BLOCK: tl.constexpr) -> None:
+    """Adds `sums[:, 0]`, summed over its programs in a fixed order, to `first`; and so on."""
+    column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    kind, kinds = tl.program_id(1), tl.num_programs(1)
+    partial = tl.zeros((128, BLOCK), tl.float32)
+    for start in range(0, programs, 128):
+        program = start + tl.arange(0, 128)[:, None]
+        mask = (program < programs) & (column < channels)
+        partial += tl.load(sums + (program * kinds + kind) * channels + column, mask, 0.0)
+    total = tl.sum(partial, 0)
+    _add_to(first, total, column, (column < channels) & (kind == 0))
+    _add_to(second, total, column, (column < channels) & (kind == 1))
+    _add_to(third, total, column, (column < channels) & (kind == 2))
+
+
+@triton.jit
+def _add_to(vector: T, values: T, column: T, mask: T) -> None:
+    if vector is not None:
+        tl.store(vector + column, tl.load(vector + column, mask) + values, mask)
+
+
+def finish_sums(sums: Tensor, gradients: VectorGradients) -> list[Tensor | None]:
+    """From `partial_sums` to the gradients that autograd is to get. One launch adds them all to their `main_grad`."""
+    if not gradients.all_have_totals:
+        return gradients.deposit(sums.sum(0).unbind())
+    programs, kinds, channels = sums.shape
+    if any(gradients.wanted):
+        totals = dict(zip_longest(("first", "second", "third"), gradients.totals))
+        grid = ((channels + _SUM_COLUMNS - 1) // _SUM_COLUMNS, kinds)
+        launching.launch(
+            add_partial_sums, grid, sums=sums, programs=programs, channels=channels, BLOCK=_SUM_COLUMNS, **totals
+        )
+    return [None] * kinds

@@ -13,6 +13,17 @@ def accumulates_in_fp32(config: Config) -> bool:
     return config.train.precision == "bf16"
 
 
+def uses_grad_buffer(config: Config) -> bool:
+    """Whether DeepSpeed takes its `BF16_Optimizer`, whose gradients `GradBuffer` sums. Published presets do."""
+    return accumulates_in_fp32(config) and config.parallel.zero == 1 and not config.parallel.offload
+
+
+def reduces_after_backward(config: Config) -> bool:
+    """Whether ZeRO's own reduction must wait for the sums of tied gradients, or for those of sequence parallelism."""
+    parallel = config.parallel
+    return parallel.zero == 1 and (parallel.pipeline > 1 or parallel.sequence)
+
+
 def needs_buckets(config: Config, dp_size: int) -> bool:
     """A lone replica has nothing to average, but offload and the later ZeRO stages move gradients by the bucket too."""
     return dp_size > 1 or config.parallel.zero > 1 or config.parallel.offload
@@ -24,11 +35,11 @@ def deepspeed_config(config: Config, micro_size: int, dp_size: int, device_type:
     zero: dict[str, Any] = {
         "stage": parallel.zero,
         "contiguous_gradients": buckets,
-        "reduce_bucket_size": BUCKET[device_type],
+        # Slices of one buffer cost no memory, and small ones can leave sooner.
+        "reduce_bucket_size": BUCKET[device_type] // (4 if uses_grad_buffer(config) else 1),
         "allgather_bucket_size": BUCKET[device_type],
         "reduce_scatter": True,
-        # A pipeline must sum its tied gradients before any bucket leaves.
-        "overlap_comm": buckets and parallel.pipeline == 1,
+        "overlap_comm": buckets and not reduces_after_backward(config),
     }
     if parallel.zero == 3:
         zero |= {
@@ -49,5 +60,6 @@ def deepspeed_config(config: Config, micro_size: int, dp_size: int, device_type:
         "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
         "fp16": {"enabled": precision == "fp16", "hysteresis": 1},
         "data_types": {"grad_accum_dtype": "fp32"} if accumulates_in_fp32(config) else {},
+        "communication_data_type": "fp32" if parallel.reduce_in_fp32 else precision,
         "timers": {"throughput": {"enabled": False}},
     }

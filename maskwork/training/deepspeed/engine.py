@@ -19,12 +19,13 @@ from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models import ForwardContext, Model, build_model
 from maskwork.models.layers.heads import Loss
 from maskwork.training.deepspeed import patches
-from maskwork.training.deepspeed.config import deepspeed_config, needs_buckets
+from maskwork.training.deepspeed.config import deepspeed_config, needs_buckets, reduces_after_backward, uses_grad_buffer
+from maskwork.training.deepspeed.grad_buffer import GradBuffer
 from maskwork.training.deepspeed.library import load_deepspeed, quietly
 from maskwork.training.deepspeed.pipeline import PipelineStage
 from maskwork.training.deepspeed.process_groups import ProcessGroups
 from maskwork.training.deepspeed.tied_weights import TiedWeights
-from maskwork.training.layout import micro_size, stage_spans
+from maskwork.training.layout import stage_spans
 from maskwork.training.optim.flat_partition import FlatPartition, ParamFragment
 from maskwork.training.optim.optimizer import Optimizer
 
@@ -43,19 +44,23 @@ class Engine:
     The weights start as zeros: write to `partitions`, then call `copy_master_to_model`. `close` undoes the patches.
     """
 
-    def __init__(self, config: Config, world: DistContext, clock: PhaseClock) -> None:
+    def __init__(self, config: Config, world: DistContext, clock: PhaseClock, micro_size: int) -> None:
         self.config, self.device, self.clock = config, world.device, clock
         self.dtype = DTYPES[config.train.precision]
         self.mesh = mesh = Mesh.of(world.rank, world.size, config.parallel.tensor, config.parallel.pipeline)
-        self.micro_size = micro_size(config, mesh.dp_size)
-        self.whole_model = build_model(config.model, mesh.tp_size)
+        self.micro_size = micro_size
+        self.whole_model = build_model(config.model, mesh.tp_size, padded=True)
         """All stages. Only the parameters of this rank's own stage have memory."""
         stages = [self.whole_model.stage(span) for span in stage_spans(self.whole_model, config)]
         self.model = stages[mesh.pp_rank]
         self._groups = ProcessGroups(world, mesh)
         tp_group = self._groups.tp if mesh.tp_size > 1 else None
-        self.tp = TensorParallel(mesh.tp_rank, mesh.tp_size, tp_group, config.parallel.sequence)
-        self._tied = TiedWeights(stages, mesh, self._groups)
+        # ZeRO-2 and 3 hand each micro-batch's gradients on at once, so no sum can wait for the end of the step.
+        unsummed: dict[int, Tensor] | None = {} if config.parallel.zero == 1 else None
+        self.tp = TensorParallel(mesh.tp_rank, mesh.tp_size, tp_group, config.parallel.sequence, unsummed)
+        self.replica_peers = self._groups.replica_peers
+        self._tied = TiedWeights(stages, mesh, self._groups, before_zero=not uses_grad_buffer(config))
+        self._grad_buffer: GradBuffer | None = None
         self._pipeline = PipelineStage(mesh, self._groups, self._empty_input)
         with ExitStack() as self._patches, quietly():
             self._initialize_deepspeed()
@@ -70,8 +75,12 @@ class Engine:
         """Leave the whole step's gradients with ZeRO. Returns the losses, which only the last stage has."""
         self._set_training(True)
         losses = self._pipeline.run(micro_batches, self._forward, self._backward)
-        if self.mesh.pp_size > 1:
-            self._tied.all_reduce_gradients()
+        if self._grad_buffer:
+            self._grad_buffer.finish()
+        self._tied.all_reduce_gradients()
+        if self.tp.unsummed:
+            self.tp.sum_in_place(list(map(patches.local_gradient, self.tp.unsummed.values())))
+        if not self._grad_buffer and reduces_after_backward(self.config):
             self._engine.set_gradient_accumulation_boundary(True)
             self._engine.allreduce_gradients()
         return losses
@@ -84,6 +93,14 @@ class Engine:
     def optimizer_step(self, lr: float, update: int, skip_above: float) -> UpdateResult:
         """Clip the gradients and apply update number `update`, unless their norm is not finite or over `skip_above`."""
         zero = self._engine.optimizer
+        if self._grad_buffer:
+            # DeepSpeed's own step takes the norm and clips with a launch for each tensor.
+            gradients = patches.flat_gradients(zero)
+            result = UpdateResult(*self.optimizer.clip_and_step(gradients.own, lr, update, skip_above))
+            if result.applied:
+                self.copy_master_to_model()
+            gradients.whole.zero_()
+            return result
 
         def applies() -> bool:
             norm = patches.gradient_norm(zero)
@@ -115,10 +132,16 @@ class Engine:
         return output
 
     def _backward(self, loss: Tensor, last: bool) -> None:
-        # ZeRO reduces over replicas during the last pass. A pipeline must first sum its tied gradients.
-        self._engine.set_gradient_accumulation_boundary(last and self.mesh.pp_size == 1)
-        # DeepSpeed averages over replicas, but our losses are parts of one sum.
-        self._engine.backward(loss * self.mesh.dp_size, scale_wrt_gas=False)
+        """The gradients are summed over replicas during the step's last pass."""
+        if self._grad_buffer:
+            self._engine.set_gradient_accumulation_boundary(False)
+            if last:
+                self._grad_buffer.begin_last_backward()
+        else:
+            self._engine.set_gradient_accumulation_boundary(last and not reduces_after_backward(self.config))
+        # Our losses are parts of one sum, but ZeRO's own reduction averages over replicas. The product also makes a
+        # new tensor: given the model's very output, DeepSpeed would divide by the number of micro-batches.
+        self._engine.backward(loss * (1 if self._grad_buffer else self.mesh.dp_size), scale_wrt_gas=False)
 
     def _empty_input(self, ctx: ForwardContext) -> Tensor:
         return torch.empty(self.model.incoming_shape(ctx), dtype=self.dtype, device=self.device)
@@ -139,7 +162,8 @@ class Engine:
             patch(patches.reduce_leaves_by_parameter())
         self._allocate(deepspeed, settings)
 
-        own = {name: params.by_name[name] for name in params.used_by(self.model)}
+        names = {id(parameter): name for name, parameter in params.by_name.items()}
+        own = {names[id(parameter)]: parameter for parameter in self.model.parameters()}
         for name, parameter in own.items():
             # By these two marks, DeepSpeed's gradient norm counts each element once.
             sharded = params.specs[name].tp_dim is not None
@@ -149,6 +173,13 @@ class Engine:
             model=self.model, optimizer=self.optimizer, config=settings, mpu=self._groups, dist_init_required=False
         )
 
+        if uses_grad_buffer(self.config):
+            whole, parameters, _ = patches.flat_gradients(zero)
+            bucket_size = settings["zero_optimization"]["reduce_bucket_size"]
+            wire_dtype = DTYPES[settings["communication_data_type"]]
+            self._grad_buffer = GradBuffer(whole, parameters, self.model, self._groups.dp, bucket_size, wire_dtype)
+            self._patches.callback(self._grad_buffer.close)
+            patch(patches.no_accumulation(zero))
         if parallel.zero == 2 and self.dtype == torch.float32 and not parallel.offload:
             patch(patches.one_gradient_buffer(zero))
         if isinstance(zero, deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from maskwork.distributed.patches import patched
+from maskwork.training.optim.norms import with_the_same_norm
 
 
 @contextmanager
@@ -48,23 +48,20 @@ def no_reduction(zero: Any) -> AbstractContextManager[None]:
     return patched(zero, "reduce_ready_partitions_and_remove_grads", lambda parameter, group: None)
 
 
+def no_accumulation(zero: Any) -> AbstractContextManager[None]:
+    """ZeRO-1 in bf16: `GradBuffer` has added the gradients up. It would visit every parameter after each pass."""
+    return patched(zero, "update_hp_grads", lambda clear_lp_grads: None)
+
+
 def norms_by_rows(zero: Any) -> AbstractContextManager[None]:
     """ZeRO-1 and 2: take the gradient norm from the norms of short rows. It would copy each gradient to fp64."""
     norm_of = zero.get_grad_norm_direct
 
     def by_rows(gradients: list[Tensor], *arguments: Any, **options: Any) -> Any:
-        return norm_of([_with_the_same_norm(gradient) for gradient in gradients], *arguments, **options)
+        shortened = [x if hasattr(x, "_zero_padding") else with_the_same_norm(x) for x in gradients]
+        return norm_of(shortened, *arguments, **options)
 
     return patched(zero, "get_grad_norm_direct", by_rows)
-
-
-def _with_the_same_norm(gradient: Tensor, row: int = 256) -> Tensor:
-    if gradient.numel() < 16 * row or hasattr(gradient, "_zero_padding"):
-        return gradient
-    flat = gradient.reshape(-1)
-    whole_rows = len(flat) // row * row
-    norms = torch.linalg.vector_norm(flat[:whole_rows].view(-1, row), dim=1, dtype=torch.float32)
-    return norms if whole_rows == len(flat) else torch.cat((norms, flat[whole_rows:].float()))
 
 
 # What follows changes nothing in DeepSpeed. It reaches state for which there is no public call.
@@ -76,12 +73,27 @@ def gradient_norm(zero: Any) -> float:
 
 
 def local_gradient(parameter: Tensor) -> Tensor:
-    """ZeRO-1: this rank's gradient, summed over micro-batches but not yet over replicas."""
-    for name in ("_hp_grad", "grad_accum", "grad"):
+    """ZeRO-1: this rank's gradient, summed over micro-batches."""
+    for name in ("main_grad", "grad_accum", "grad"):
         if (gradient := getattr(parameter, name, None)) is not None:
             found: Tensor = gradient
             return found
-    raise RuntimeError("A tied parameter has no gradient.")
+    raise RuntimeError("A parameter has no gradient.")
+
+
+class FlatGradients(NamedTuple):
+    """The fp32 gradients of a bf16 model under ZeRO-1."""
+
+    whole: Tensor
+    parameters: list[Tensor]
+    """In the order in which they lie there."""
+    own: Tensor
+    """The slice that goes with this rank's master weights."""
+
+
+def flat_gradients(zero: Any) -> FlatGradients:
+    (whole,), (parameters,) = zero.fp32_groups_gradients_flat, zero.bf16_groups
+    return FlatGradients(whole, parameters, zero.fp32_groups_gradient_flat_partition[0])
 
 
 class HeldRange(NamedTuple):

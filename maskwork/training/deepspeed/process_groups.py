@@ -1,11 +1,12 @@
 """The process groups of tensor, data and pipeline parallelism."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 
-from maskwork.distributed.context import DistContext
+from maskwork.distributed.context import NO_TIMEOUT, DistContext, host_collective
 from maskwork.model_parallel.mesh import Mesh
 
 
@@ -21,8 +22,13 @@ class ProcessGroups:
         self._ranks = np.arange(world.size).reshape(mesh.pp_size, mesh.dp_size, mesh.tp_size)
         self.tp = self._own_group(self._ranks.reshape(-1, mesh.tp_size))
         self.dp = self._own_group(self._ranks.transpose(0, 2, 1).reshape(-1, mesh.dp_size))
-        self.replica = self._own_group(self._ranks.transpose(1, 0, 2).reshape(mesh.dp_size, -1))
+        replicas = self._ranks.transpose(1, 0, 2).reshape(mesh.dp_size, -1)
+        self.replica = self._own_group(replicas)
         """The ranks that together hold one copy of the model."""
+        size = mesh.tp_size * mesh.pp_size
+        on_host = self._own_group(replicas, backend="gloo", timeout=NO_TIMEOUT) if size > 1 else None
+        self.replica_peers = host_collective(on_host, mesh.pp_rank * mesh.tp_size + mesh.tp_rank, size)
+        """The same ranks on the host, for the thread that makes batches alone."""
 
     def rank_of_stage(self, stage: int) -> int:
         """The rank that has this rank's place in another pipeline stage."""
@@ -34,11 +40,12 @@ class ProcessGroups:
         size = len(stages) * self._mesh.dp_size if across_replicas else len(stages)
         return self._own_group(members.reshape(-1, size))
 
-    def _own_group(self, groups: Iterable[Iterable[int]]) -> "dist.ProcessGroup | None":
+    def _own_group(self, groups: Iterable[Iterable[int]], **options: Any) -> "dist.ProcessGroup | None":
+        options.setdefault("timeout", self._world.timeout)
         own = None
         for members in groups:
             ranks = sorted(map(int, members))
-            group = dist.new_group(ranks, timeout=self._world.timeout)
+            group = dist.new_group(ranks, **options)
             if self._world.rank in ranks:
                 own = group
         return own

@@ -13,7 +13,8 @@ from maskwork.training.deepspeed.process_groups import ProcessGroups
 class TiedWeights:
     """Keeps the stages' copies of a tied parameter equal, bit for bit, by giving them the same gradient."""
 
-    def __init__(self, stages: Sequence[Model], mesh: Mesh, groups: ProcessGroups) -> None:
+    def __init__(self, stages: Sequence[Model], mesh: Mesh, groups: ProcessGroups, before_zero: bool) -> None:
+        """`before_zero` says whether this sum comes before ZeRO's over the replicas, or after it."""
         self._stage, self._params = mesh.pp_rank, stages[0].params
         holders: dict[str, tuple[int, ...]] = {}
         for index, stage in enumerate(stages):
@@ -22,7 +23,7 @@ class TiedWeights:
         self._holders = {name: indices for name, indices in holders.items() if len(indices) > 1}
         # Stages average over replicas in different orders, and with over two terms the order changes the rounding.
         # So then this sum spans the replicas too, which leaves equal terms for that average.
-        self._replicas = mesh.dp_size if mesh.dp_size > 2 else 1
+        self._replicas = mesh.dp_size if before_zero and mesh.dp_size > 2 else 1
         self._groups = {
             indices: groups.across_stages(indices, across_replicas=self._replicas > 1)
             for indices in sorted(set(self._holders.values()))
@@ -33,7 +34,7 @@ class TiedWeights:
         return name in self._holders and self._holders[name][0] != self._stage
 
     def all_reduce_gradients(self) -> None:
-        """Sum each tied gradient over its stages. Call it once a step, before ZeRO's reduction."""
+        """Sum each tied gradient over its stages. Call it once a step."""
         for name, stages in self._holders.items():
             if self._stage in stages:
                 gradient = local_gradient(self._params.by_name[name])

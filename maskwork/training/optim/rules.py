@@ -1,68 +1,78 @@
 """The update rules. Each works on flat vectors, which may hold parts of several parameters."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.adagrad import adagrad
 from torch.optim.adamw import adamw
 
 from maskwork.config import OptimizerConfig
 from maskwork.ops.apex import fused_adam
 
 
-@dataclass(frozen=True)
-class Update:
-    """A stretch of the master weights with one learning rate and one weight decay."""
+class Stretch(NamedTuple):
+    """The same elements of the master weights, their gradient and the optimizer's state."""
 
     weights: Tensor
     grad: Tensor
     state: list[Tensor]
-    lr: Tensor | float
-    weight_decay: float
-    number: int
-    """Counts the applied updates from 1."""
 
 
 @dataclass(frozen=True)
 class UpdateRule:
-    """An optimizer."""
+    """An optimizer: `weights -= lr * (direction + weight_decay * weights)`. Updates are numbered from 1."""
 
-    apply: Callable[[Update, OptimizerConfig], None]
+    direction: Callable[[Stretch, int, OptimizerConfig], None]
+    """Moves the state on, and overwrites the gradient with the direction."""
     state: tuple[str, ...] = ()
     """The names of its state in a checkpoint. Each has a value per weight."""
     initial_state: Callable[[OptimizerConfig], float] = lambda settings: 0.0
     scales_by_rms: bool = False
     """Whether a parameter's learning rate is multiplied by its root mean square, as in Adafactor."""
+    fused: Callable[[Sequence[Stretch], float, float, int, OptimizerConfig], None] | None = None
+    """The whole update in one kernel, for stretches with one rate and one weight decay."""
 
 
-def _sgd(update: Update, settings: OptimizerConfig) -> None:
-    update.weights.mul_(1 - update.lr * update.weight_decay).sub_(update.grad, alpha=float(update.lr))
+def _sgd_direction(stretch: Stretch, number: int, settings: OptimizerConfig) -> None:
+    """The gradient itself."""
 
 
-def _adagrad(update: Update, settings: OptimizerConfig) -> None:
-    update.weights.mul_(1 - update.lr * update.weight_decay)
-    options: dict[str, Any] = {"lr": float(update.lr), "weight_decay": 0, "lr_decay": 0, "eps": 1e-10}
-    adagrad([update.weights], [update.grad], update.state, [torch.zeros(())], maximize=False, **options)
+def _adagrad_direction(stretch: Stretch, number: int, settings: OptimizerConfig) -> None:
+    _, grad, (squares,) = stretch
+    grad.div_(squares.addcmul_(grad, grad).sqrt().add_(1e-10))
 
 
-def _adamw(update: Update, settings: OptimizerConfig) -> None:
-    options: dict[str, Any] = {"lr": update.lr, "eps": settings.eps, "weight_decay": update.weight_decay}
-    if update.weights.is_cuda and isinstance(update.lr, float) and (apex_step := fused_adam()):
-        apex_step(update.weights, update.grad, update.state, update.number, betas=settings.betas, **options)
-        return
-    exp_avg, exp_avg_sq = update.state
+def _adam_direction(stretch: Stretch, number: int, settings: OptimizerConfig) -> None:
+    _, grad, (exp_avg, exp_avg_sq) = stretch
     beta1, beta2 = settings.betas
-    done = torch.full((), update.number - 1.0, device=update.weights.device)
+    exp_avg.lerp_(grad, 1 - beta1)
+    exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    denominator = torch.sqrt(exp_avg_sq, out=grad).div_(math.sqrt(1 - beta2**number)).add_(settings.eps)
+    torch.div(exp_avg, denominator, out=grad).div_(1 - beta1**number)
+
+
+def _fused_adamw(
+    stretches: Sequence[Stretch], lr: float, weight_decay: float, number: int, settings: OptimizerConfig
+) -> None:
+    options: dict[str, Any] = {"lr": lr, "eps": settings.eps, "weight_decay": weight_decay}
+    weights, grads, states = map(list, zip(*stretches, strict=True))
+    if weights[0].is_cuda and (apex_step := fused_adam()):
+        for stretch in stretches:
+            apex_step(*stretch, number, betas=settings.betas, **options)
+        return
+    exp_avgs, exp_avg_sqs = map(list, zip(*states, strict=True))
+    done = list(torch.full((len(weights),), number - 1.0, device=weights[0].device))
+    beta1, beta2 = settings.betas
     options |= {"fused": True, "amsgrad": False, "maximize": False, "beta1": beta1, "beta2": beta2}
-    adamw([update.weights], [update.grad], [exp_avg], [exp_avg_sq], [], [done], **options)
+    adamw(weights, grads, exp_avgs, exp_avg_sqs, [], done, **options)
 
 
 UPDATE_RULES = {
-    "adamw": UpdateRule(_adamw, ("exp_avg", "exp_avg_sq")),
-    "adamw_scaled": UpdateRule(_adamw, ("exp_avg", "exp_avg_sq"), scales_by_rms=True),
-    "adagrad": UpdateRule(_adagrad, ("sum",), initial_state=lambda settings: settings.initial_accumulator),
-    "sgd": UpdateRule(_sgd),
+    "adamw": UpdateRule(_adam_direction, ("exp_avg", "exp_avg_sq"), fused=_fused_adamw),
+    "adamw_scaled": UpdateRule(_adam_direction, ("exp_avg", "exp_avg_sq"), scales_by_rms=True, fused=_fused_adamw),
+    "adagrad": UpdateRule(_adagrad_direction, ("sum",), initial_state=lambda settings: settings.initial_accumulator),
+    "sgd": UpdateRule(_sgd_direction),
 }

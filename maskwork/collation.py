@@ -1,0 +1,173 @@
+"""From examples to a `Batch` on a device: stacked into arrays, packed into one buffer, and sent in one copy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from maskwork.batch import PADDING, Batch, Example, Integers, Pattern, TokenBatch, Tokens
+
+_ALIGNMENT = 64
+"""Bytes. Triton compiles a slower kernel for a tensor that is not aligned."""
+_PADDED_WITH = {"inputs.document": PADDING, "decoder.document": PADDING, "labels": PADDING}
+"""Every other field is padded with 0."""
+_TOKEN_FIELDS = {"ids": np.int64, "rank": np.int32, "document": np.int32, "segment": np.int32, "position": np.int32}
+_TARGET_FIELDS = {"targets": np.int64, "labels": np.int64, "weights": np.float32, "hidden": np.bool_}
+_ROW_FIELDS = {"pair_label": np.int64, "backward": np.bool_, "history": np.int64, "remember": np.int64}
+
+
+@dataclass(frozen=True)
+class StackedRows:
+    """Examples as one array for each field, padded on the right."""
+
+    arrays: dict[str, NDArray[Any]]
+    """A sequence's fields are named as "inputs.ids"."""
+    lengths: dict[str, NDArray[np.int64]]
+    """Each row's length without padding: of "inputs", of "decoder" if there is one, and of "targets"."""
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> "StackedRows":
+        sides = {"inputs": [example.inputs for example in examples]}
+        if decoders := [example.decoder for example in examples if example.decoder is not None]:
+            sides["decoder"] = decoders
+        lengths = {side: [len(row.ids) for row in rows] for side, rows in sides.items()}
+        lengths["targets"] = [len(example.targets) for example in examples]
+        arrays: dict[str, NDArray[Any]] = {
+            name: np.array([getattr(x, name) for x in examples], dtype) for name, dtype in _ROW_FIELDS.items()
+        }
+        for name, dtype in _TARGET_FIELDS.items():
+            arrays[name] = _stack(name, [getattr(example, name) for example in examples], lengths["targets"], dtype)
+        for side, rows in sides.items():
+            spelled: dict[str, type] = {} if rows[0].characters is None else {"characters": np.int64}
+            for field, kind in (_TOKEN_FIELDS | spelled).items():
+                name = f"{side}.{field}"
+                arrays[name] = _stack(name, [_field_of(row, field) for row in rows], lengths[side], kind)
+        return cls(arrays, {name: np.array(values) for name, values in lengths.items()})
+
+    @classmethod
+    def joined(cls, parts: Sequence["StackedRows"]) -> "StackedRows":
+        """The rows of all parts, one after another."""
+        arrays = {}
+        for name in parts[0].arrays:
+            pieces = [part.arrays[name] for part in parts]
+            shape = np.max([piece.shape[1:] for piece in pieces], axis=0).astype(int)
+            arrays[name] = np.full((sum(map(len, pieces)), *shape), _PADDED_WITH.get(name, 0), pieces[0].dtype)
+            row = 0
+            for piece in pieces:
+                arrays[name][row : row + len(piece), *map(slice, piece.shape[1:])] = piece
+                row += len(piece)
+        return cls(arrays, {name: np.concatenate([part.lengths[name] for part in parts]) for name in parts[0].lengths})
+
+    def __len__(self) -> int:
+        return len(self.lengths["inputs"])
+
+    def pack(self, rows: slice, first_row: int, pinned: bool) -> "PackedBatch":
+        """These rows, padded only to the longest among them. `first_row` is their place in the global batch."""
+        lengths = {name: values[rows] for name, values in self.lengths.items()}
+        count = len(lengths["inputs"])
+        # At least one column, so that a batch without targets runs the same code as any other.
+        widths = {name: max(1, int(values.max())) for name, values in lengths.items()}
+        arrays: dict[str, NDArray[Any]] = {
+            "rows": np.arange(first_row, first_row + count),
+            "pair_weights": np.ones((count, 1), np.float32),
+        }
+        for name, array in self.arrays.items():
+            side = "targets" if name in _TARGET_FIELDS else name.partition(".")[0]
+            arrays[name] = array[rows, : widths[side]] if side in widths else array[rows]
+
+        sizes = [array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays.values()]
+        buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        fields, start, memory = {}, 0, buffer.numpy()
+        for (name, array), size in zip(arrays.items(), sizes, strict=True):
+            place = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+            place[...] = array
+            strides = [stride // array.itemsize for stride in place.strides]
+            fields[name] = _Field(getattr(torch, array.dtype.name), array.shape, strides, start // array.itemsize)
+            start += size
+        patterns = {
+            side: find_pattern(arrays[f"{side}.document"], arrays[f"{side}.rank"])
+            for side in lengths
+            if side != "targets"
+        }
+        return PackedBatch(first_row, buffer, fields, patterns, tuple(arrays["backward"].tolist()))
+
+
+@dataclass(frozen=True)
+class _Field:
+    """Where a tensor lies in a buffer, counted in its own elements."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: list[int]
+    offset: int
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """A micro-batch in one host buffer."""
+
+    first_row: int
+    buffer: torch.Tensor
+    fields: dict[str, _Field]
+    patterns: dict[str, Pattern | None]
+    directions: tuple[bool, ...]
+
+    def to(self, device: torch.device | str) -> Batch:
+        """The host does not wait for the copy of a pinned buffer."""
+        buffer = self.buffer.to(device, non_blocking=True)
+        typed = {dtype: buffer.view(dtype) for dtype in {field.dtype for field in self.fields.values()}}
+        tensors = {
+            name: typed[field.dtype].as_strided(field.shape, field.strides, field.offset)
+            for name, field in self.fields.items()
+        }
+        sides = {
+            side: TokenBatch(
+                **{field: tensors[f"{side}.{field}"] for field in _TOKEN_FIELDS},
+                characters=tensors.get(f"{side}.characters"),
+                pattern=pattern,
+            )
+            for side, pattern in self.patterns.items()
+        }
+        return Batch(
+            first_row=self.first_row,
+            inputs=sides["inputs"],
+            decoder=sides.get("decoder"),
+            weights={"target": tensors["weights"], "pair": tensors["pair_weights"]},
+            directions=self.directions,
+            **{name: tensors[name] for name in ("rows", "targets", "labels", "hidden", *_ROW_FIELDS)},
+        )
+
+
+def collate(examples: Sequence[Example], first_row: int, device: torch.device | str = "cpu") -> Batch:
+    """Stack examples into a batch on a device."""
+    return StackedRows.of(examples).pack(slice(None), first_row, torch.device(device).type == "cuda").to(device)
+
+
+def _field_of(row: Tokens, field: str) -> Any:
+    return np.arange(len(row.ids)) if field == "position" and row.position is None else getattr(row, field)
+
+
+def _stack(name: str, values: Sequence[Any], lengths: Sequence[int], dtype: type) -> NDArray[Any]:
+    shape = (len(values), max(1, *lengths), *np.shape(values[0])[1:])
+    array: NDArray[Any] = np.full(shape, _PADDED_WITH.get(name, 0), dtype)
+    for row, (value, length) in enumerate(zip(values, lengths, strict=True)):
+        array[row, :length] = value
+    return array
+
+
+def find_pattern(document: Integers, rank: Integers) -> Pattern | None:
+    """The pattern that these fields, [rows, length], come to, if any."""
+    begins = np.ones(document.shape, bool)
+    begins[:, 1:] = document[:, 1:] != document[:, :-1]
+    real = document[:, 1:] >= 0
+    # If the documents' numbers rise, none comes back after another.
+    may_return = begins[:, 1:] & real & (document[:, 1:] <= np.maximum.accumulate(document, 1)[:, :-1])
+    rises = np.diff(rank)[~begins[:, 1:] & real]
+    causal = bool(rises.any())
+    if may_return.any() or (causal and (rises <= 0).any()):
+        return None
+    lengths = np.diff(np.flatnonzero(begins), append=begins.size)
+    return Pattern(causal, tuple(lengths.tolist()), padded=bool(document.min() < 0))

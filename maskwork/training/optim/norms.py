@@ -1,0 +1,21 @@
+"""Norms of large tensors: in one launch on a GPU, and without the error of a long fp32 sum on a processor."""
+
+import torch
+from torch import Tensor
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """The Euclidean norm of each."""
+    if tensors and tensors[0].is_cuda:
+        return list(torch._foreach_norm(tensors))
+    return [torch.linalg.vector_norm(with_the_same_norm(tensor)) for tensor in tensors]
+
+
+def with_the_same_norm(tensor: Tensor, row: int = 256) -> Tensor:
+    """A much shorter vector with the same norm: the norms of short rows."""
+    if tensor.numel() < 16 * row:
+        return tensor
+    flat = tensor.reshape(-1)
+    whole_rows = len(flat) // row * row
+    by_row = torch.linalg.vector_norm(flat[:whole_rows].view(-1, row), dim=1, dtype=torch.float32)
+    return by_row if whole_rows == len(flat) else torch.cat((by_row, flat[whole_rows:].float()))

@@ -1,0 +1,50 @@
+import dataclasses
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maskwork.batch import PADDING, Example, Tokens
+from maskwork.collation import StackedRows, collate
+
+
+def example(rng, decoder):
+    def tokens():
+        length = rng.integers(1, 9)
+        return Tokens(rng.integers(0, 99, length), rng.integers(0, 3, length), rng.integers(0, 2), 1)
+
+    count = rng.integers(0, 4)
+    labels, backward = rng.integers(-1, 99, count), bool(rng.integers(2))
+    return Example(tokens(), np.zeros(count, int), labels, decoder=tokens() if decoder else None, backward=backward)
+
+
+def tensors_of(batch):
+    return [x for x in torch.utils._pytree.tree_leaves(dataclasses.asdict(batch)) if isinstance(x, torch.Tensor)]
+
+
+@given(st.integers(0, 999), st.integers(2, 7), st.booleans())
+def test_rows_that_peers_made_give_the_micro_batch_that_one_would(seed, rows, decoder):
+    rng = np.random.default_rng(seed)
+    examples = [example(rng, decoder) for _ in range(rows)]
+    cut, start = rng.integers(1, rows), rng.integers(0, rows)
+    joined = StackedRows.joined([StackedRows.of(examples[:cut]), StackedRows.of(examples[cut:])])
+    batch = joined.pack(slice(start, rows), start, pinned=False).to("cpu")
+    torch.testing.assert_close(tensors_of(batch), tensors_of(collate(examples[start:], start)))
+    assert batch.rows.tolist() == list(range(start, rows))
+    for row, each in enumerate(examples[start:]):
+        padding = batch.inputs.ids.shape[1] - len(each.inputs.ids)
+        assert batch.inputs.ids[row].tolist() == [*each.inputs.ids, *[0] * padding]
+        assert (
+            batch.inputs.document[row].tolist() == [each.inputs.document] * len(each.inputs.ids) + [PADDING] * padding
+        )
+        assert [label for label in batch.labels[row].tolist() if label >= 0] == [x for x in each.labels if x >= 0]
+        assert batch.backward[row] == batch.directions[row] == each.backward
+
+
+def test_a_micro_batch_is_one_buffer_of_aligned_dense_tensors():
+    rng = np.random.default_rng(0)
+    batch = collate([example(rng, True) for _ in range(3)], 0)
+    tensors = [batch.rows, batch.hidden, batch.labels, batch.inputs.rank, batch.decoder.ids, *batch.weights.values()]
+    assert len({x.untyped_storage().data_ptr() for x in tensors}) == 1
+    assert all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in tensors)

@@ -1,0 +1,95 @@
+"""The fp32 sums of a bf16 run. Where layouts compute the same micro-batches, only fp32's rounding may differ."""
+
+import json
+
+import pytest
+
+from tests.corpus import tiny
+from tests.ranks import assert_same_run, history, launch
+from tests.simulated_cuda import TRAINING_SECTIONS, SimulatedGpu
+from tests.training.test_simulated_gpu import scaled_down
+
+ONE_STEP = ("train.precision=bf16", "batch.micro_size=2", "train.steps=1", "train.valid_every=0")
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"),
+    [
+        ("bert", 3, ()),
+        pytest.param("t5", 4, ("parallel.pipeline=2", "parallel.recompute=true"), marks=pytest.mark.slow),
+        pytest.param("xlnet", 2, ("parallel.recompute=true",), marks=pytest.mark.slow),
+    ],
+)
+def test_buckets_sum_every_gradient_once(family, ranks, layout, corpus, trained, tmp_path):
+    launch(*tiny(family, corpus, tmp_path, *ONE_STEP, *layout), ranks=ranks, before=scaled_down).ok()
+    # A tied table's two gradients meet in fp32 on any layout.
+    assert_same_run(tmp_path, trained(family, *ONE_STEP), tolerance=1e-5)
+
+
+def counted_step(family, corpus, tmp_path, *settings):
+    gpu = SimulatedGpu(sections=TRAINING_SECTIONS, reports=tmp_path / "reports")
+    launch(*tiny(family, corpus, tmp_path / "run", *ONE_STEP, *settings), ranks=2, before=scaled_down, gpu=gpu).ok()
+    return gpu.report()["sections"]
+
+
+@pytest.mark.parametrize("wire", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_buckets_leave_during_the_last_backward_pass(wire, corpus, trained, tmp_path):
+    sections = counted_step("gpt", corpus, tmp_path, f"parallel.reduce_in_fp32={wire == 'float32'}")
+    *earlier, last = (counts["collectives"] for counts in sections["backward"])
+    assert earlier == [{}, {}]
+    assert list(last) == [f"all_reduce {wire}"] and last[f"all_reduce {wire}"] > 3
+    assert sum(sections["step"][0]["host_waits"].values()) == 2
+    assert_same_run(tmp_path / "run", trained("gpt", *ONE_STEP), tolerance=2e-2)
+
+
+@pytest.mark.slow
+def test_sequence_parallelism_sums_its_norms_gradients_once_a_step(corpus, tmp_path):
+    sections = counted_step("t5", corpus, tmp_path, "parallel.tensor=2", "parallel.sequence=true", "batch.micro_size=6")
+    assert [key for counts in sections["backward"] for key in counts["collectives"] if "float32" in key] == []
+    others = sum(counts["collectives"]["all_reduce float32"] for counts in sections["forward"] + sections["optimizer"])
+    assert sections["step"][0]["collectives"]["all_reduce float32"] == others + 1
+
+
+def print_the_order_of_a_backward_pass(rank):
+    import torch
+    import torch.distributed as dist
+
+    from maskwork.distributed.context import init_distributed
+    from maskwork.model_parallel.linear import ColumnParallelLinear, project_into_tp_region
+    from maskwork.model_parallel.param_store import ParamStore
+    from maskwork.model_parallel.tensor_parallel import GradSum, TensorParallel
+    from maskwork.ops.matmul import Matmul
+
+    order = []
+
+    def note(owner, name):
+        function = getattr(owner, name)
+        setattr(owner, name, lambda *arguments: order.append(name) or function(*arguments))
+
+    for owner, name in ((GradSum, "start"), (GradSum, "finish"), (Matmul, "weight_backward")):
+        note(owner, name)
+    with init_distributed():
+        params = ParamStore(2)
+        layer = ColumnParallelLinear(params, 4, 6, 1.0)
+        params.allocate(layer, torch.device("cpu"), torch.float32)
+        layer.weight.data.fill_(rank + 1)
+        x = torch.ones(5, 4, requires_grad=True)
+        project_into_tp_region(x, 5, TensorParallel(rank, 2, dist.group.WORLD), layer)[0].sum().backward()
+    if rank == 0:
+        print(json.dumps([order, x.grad.unique().tolist()]))
+
+
+def test_the_sum_of_an_inputs_gradient_runs_beside_the_weights_gradient():
+    order, gradient = json.loads(launch(program=print_the_order_of_a_backward_pass, ranks=2).ok().out)
+    assert order == ["start", "weight_backward", "finish"]
+    assert gradient == [3 * 1 + 3 * 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["optimizer.name=adagrad", "optimizer.name=sgd", "optimizer.layer_decay=0.5"])
+def test_the_multi_tensor_update_is_the_processors(optimizer, corpus, trained, tmp_path):
+    settings = (optimizer, "optimizer.lr=0.05", "train.steps=3", "train.valid_batches=1")
+    gpu = SimulatedGpu(sections=TRAINING_SECTIONS, reports=tmp_path / "reports")
+    launch(*tiny("gpt", corpus, tmp_path / "run", *settings), gpu=gpu).ok()
+    assert_same_run(tmp_path / "run", trained("gpt", *settings))
+    assert history(tmp_path / "run")[-1]["loss"] < history(tmp_path / "run")[0]["loss"]
