@@ -17,6 +17,7 @@ from maskwork.errors import UserError
 from maskwork.models import ForwardContext, build_model
 from maskwork.models.cache import RecurrentMemory
 from maskwork.ops import apex
+from maskwork.ops.cases import Case, Cases
 from tests.corpus import FAMILIES, TRANSFORMERS, tiny
 from tests.ranks import assert_same_run
 
@@ -83,26 +84,41 @@ def test_instructions_per_score(scheme, forward, backward):
     assert all(count.opcodes["HGMMA"] and not count.opcodes["HMMA"] for count in counts)
 
 
-@pytest.mark.parametrize(
-    ("terms", "per_layer"),
-    [
-        ("none", []),
-        ("offset", []),
-        ("segments", ["relative_bias", "relative_bias", "relative_backward_queries", "relative_backward_keys"]),
-    ],
-)
-def test_layers_with_one_visibility_share_their_preparations(terms, per_layer, monkeypatch):
-    from maskwork.ops.cases import Case, Cases
+def launches_of(case, monkeypatch):
+    """The names of the kernels, ours and torch's, that an op launches on meta tensors: forward, and backward."""
     from maskwork.ops.triton import Backend, launching
 
     launched = []
+
+    class Launches(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if not op.is_view and "empty" not in op.__name__:
+                launched.append(op.overloadpacket.__name__)
+            return op(*args, **kwargs or {})
+
     monkeypatch.setattr(launching, "launch", lambda kernel, grid, **given: launched.append(kernel.__name__))
+    with Launches():
+        outputs = case.call(getattr(Backend(torch.device("meta")), case.op))
+        forward = len(launched)
+        torch.autograd.grad(outputs, list(case.learned().values()), [torch.empty_like(out) for out in outputs])
+    return launched[:forward], launched[forward:]
+
+
+@pytest.mark.parametrize(
+    ("terms", "first", "later"), [("none", (3, 3), (1, 2)), ("offset", (4, 3), (1, 2)), ("segments", (4, 8), (2, 7))]
+)
+def test_the_launches_of_attention_in_a_first_layer_and_in_later_ones(terms, first, later, monkeypatch):
+    """The first makes the spans, T5's copies, and (once a step for each layer) dropout's column words."""
     arguments = Cases("meta", torch.bfloat16).attention(terms=terms).arguments
     case = Case("attention", arguments | {"drop": replace(arguments["drop"], key=ops.dropout_key(0, 0, terms))})
-    for _ in range(3):
-        case.results(Backend(torch.device("meta")).attention)
-    once = ["find_spans", "find_spans", "tabulate_columns"] + ["shift_copies"] * (terms == "offset")
-    assert sorted(launched) == sorted(once + 3 * ["forward", "backward_queries", "backward_keys", *per_layer])
+    for expected in (first, later, later):
+        launched = launches_of(case, monkeypatch)
+        assert tuple(map(len, launched)) == expected, launched
+
+
+def test_a_time_step_of_the_lstm_takes_four_launches_each_way(monkeypatch):
+    short, long = (launches_of(Cases("meta").lstm(steps=steps), monkeypatch) for steps in (6, 7))
+    assert [len(more) - len(fewer) for fewer, more in zip(short, long, strict=True)] == [4, 4]
 
 
 def launches_of_a_step(family, kernels, corpus, monkeypatch, *settings, recompute):
@@ -138,28 +154,6 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
     launched = launches_of_a_step(family, kernels, corpus, monkeypatch, recompute=True)
     devices = {x.device.type for _, given in launched for x in given.values() if torch.is_tensor(x)}
     assert devices == ({"meta"} if kernels == "triton" else set())
-
-
-def test_a_time_step_of_the_lstm_takes_four_launches_each_way(monkeypatch):
-    from maskwork.ops.cases import Cases
-    from maskwork.ops.triton import Backend, launching
-
-    launched = []
-
-    class Launches(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            launched.extend([] if op.is_view else [op])
-            return op(*args, **kwargs or {})
-
-    def launches(steps):
-        case = Cases("meta").lstm(steps=steps)
-        launched.clear()
-        with Launches():
-            case.results(Backend(torch.device("meta")).lstm)
-        return len(launched)
-
-    monkeypatch.setattr(launching, "launch", lambda kernel, grid, **given: launched.append(kernel))
-    assert launches(7) - launches(6) == 8
 
 
 @pytest.mark.parametrize(("family", "spans", "copies"), [("gpt", 2, 0), ("bert", 4, 0), ("xlnet", 4, 0), ("t5", 6, 2)])
