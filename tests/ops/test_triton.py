@@ -65,7 +65,9 @@ def test_the_variants_compile_within_shared_memory():
     assert len({(row["type"], row["sm"], row["variant"]) for row in attention}) == 30
     for row in attention:
         if row["kernel"] not in ("find_spans", "tabulate_columns", "shift_copies"):
-            assert row["products"] == ("wgmma" if row["sm"] == "90" and row["type"] != "fp32" else "mma"), row
+            # In fp32, most tiles are too small for Hopper's products.
+            expected = ["mma"] if row["sm"] == "80" else ["mma", "mma+wgmma"] if row["type"] == "fp32" else ["wgmma"]
+            assert row["products"] in expected, row
 
 
 @pytest.mark.slow

@@ -252,5 +252,6 @@ def _relative_gradients(q: Tensor, terms: XLNetRelativeBias, call: Arguments) ->
     sums = q.new_zeros(sum(counts), dtype=torch.float32)
     call = call | {f"d{name}": part for name, part in zip(learned, sums.split(counts), strict=True)}
     _launch(relative_kernels.relative_backward_queries, rows * heads * _blocks(queries, call["BLOCK_M"]), call)
-    _launch(relative_kernels.relative_backward_keys, rows * heads * _blocks(call["offsets"], call["BLOCK_N"]), call)
+    call["BAND"] = min(call["BLOCK_M"], 64)  # Fewer rows would not make one of Hopper's products.
+    _launch(relative_kernels.relative_backward_keys, rows * heads * _blocks(call["offsets"], call["BAND"]), call)
     return {name: call[f"d{name}"].view(x.shape) for name, x in learned.items()}

@@ -126,20 +126,21 @@ def relative_backward_keys(
     position_bias: T, table_of_row: T, query_position: T, zero: T, offsets: T,
     scale: T, queries: T, keys: T, heads: T,
     HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BAND: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds one row's share to the fp32 gradient of the position keys. A program owns a band of offsets."""
-    row, head, block = program(offsets, heads, BLOCK_N)
-    band = block * BLOCK_N
-    m, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
+    """Adds one row's share to the fp32 gradient of the position keys. A program owns BAND offsets."""
+    row, head, block = program(offsets, heads, BAND)
+    band = block * BAND
+    m, n = tl.arange(0, BLOCK_M), tl.arange(0, BAND)
     q += row * stride_qb + head * HEAD_DIM
     v = _load_vector(position_bias, head, HEAD_DIM, BLOCK_D)
 
-    acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
+    acc = tl.zeros((BAND, BLOCK_D), tl.float32)
     for block_m in range(tl.cdiv(queries, BLOCK_M)):
         start_m = block_m * BLOCK_M
         shift = load_shift(query_position, zero, row, start_m + m, queries)
         low, high = _span_keys(spans, row, block_m, queries, keys, BLOCK_M, BLOCK_N)
-        reaches_band = (low + shift < band + BLOCK_N) & (high + shift > band)
+        reaches_band = (low + shift < band + BAND) & (high + shift > band)
         if tl.max(reaches_band.to(tl.int32)) > 0:
             askew = n[:, None] - shift[None, :]
             tile = dense_tile(dbias, row * heads + head, start_m, band, m[None, :], askew, queries, keys)
@@ -148,4 +149,4 @@ def relative_backward_keys(
 
     entries = (tl.load(table_of_row + row) * offsets + band + n[:, None]) * heads + head
     pointers = dposition_keys + entries * HEAD_DIM + tl.arange(0, BLOCK_D)[None, :]
-    tl.atomic_add(pointers, acc * scale, inside(band, offsets, BLOCK_N, HEAD_DIM, BLOCK_D), sem="relaxed")
+    tl.atomic_add(pointers, acc * scale, inside(band, offsets, BAND, HEAD_DIM, BLOCK_D), sem="relaxed")
