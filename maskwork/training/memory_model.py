@@ -132,6 +132,8 @@ class RankEstimate:
         per_row = in_flight * sum(kept) + 0.5 * max(kept)
         if parallel.recompute:
             per_row = in_flight * sum(cost.output for cost in costs) / self._sequence_shards + 1.5 * max(kept)
+        if self.device_type == "cuda":
+            per_row += max(cost.workspace for cost in costs) / parallel.tensor
         return self._itemsize * self.micro_size * per_row
 
     @property

@@ -13,9 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from maskwork import ops
 from maskwork.collation import collate
+from maskwork.config import ModelSettings
 from maskwork.errors import UserError
-from maskwork.models import ForwardContext, build_model
+from maskwork.models import ForwardContext, build_model, resolve_model
 from maskwork.models.cache import RecurrentMemory
+from maskwork.models.layers.cost import Workload
 from maskwork.ops import apex
 from maskwork.ops.cases import Case, Cases
 from tests.corpus import FAMILIES, TRANSFORMERS, tiny
@@ -156,6 +158,16 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
     launched = launches_of_a_step(family, kernels, corpus, monkeypatch, recompute=True)
     devices = {x.device.type for _, given in launched for x in given.values() if torch.is_tensor(x)}
     assert devices == ({"meta"} if kernels == "triton" else set())
+
+
+def test_the_memory_model_counts_the_matrices_of_xlnets_position_term(corpus, monkeypatch):
+    """The lengths are multiples of the kernels' padding, which the model leaves out."""
+    settings = ("model.memory=128", "model.layers=2", "data.seq_len=256", "objective.num_predict=128")
+    launched = launches_of_a_step("xlnet", "triton", corpus, monkeypatch, *settings, recompute=False)
+    *_, first_layer = (given for kernel, given in launched if kernel.__name__ == "backward_queries")
+    config = resolve_model(ModelSettings(family="xlnet", vocab_size=601, heads=first_layer["heads"], memory=128), 256)
+    cost = build_model(config).layers[1].cost(Workload(256, 128))
+    assert cost.workspace == first_layer["bias"][0].numel() + first_layer["dbias"][0].numel()
 
 
 @pytest.mark.parametrize(("family", "spans", "copies"), [("gpt", 2, 0), ("bert", 4, 0), ("xlnet", 4, 0), ("t5", 6, 2)])

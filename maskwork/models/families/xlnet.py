@@ -90,7 +90,7 @@ class PositionAndSegmentTerms(RelativePositions):
 
     def __init__(self, params: ParamStore, config: ModelConfig) -> None:
         super().__init__()
-        self.width, self.clamp = config.width, config.clamp_distance
+        self.width, self.heads, self.clamp = config.width, config.heads, config.clamp_distance
         per_head, std = (config.heads, config.head_size), config.init_std
         self.position_proj = ColumnParallelLinear(params / "position", config.width, config.width, std, bias=False)
         self.content_bias = params.random("content_bias", *per_head, std=std, tp_dim=0)
@@ -124,7 +124,9 @@ class PositionAndSegmentTerms(RelativePositions):
         # Each score takes one more product, of its query with a position's key.
         flops = 2 * (distances * self.width + scores) * self.width
         # `gathered` is the memory beside the content, which the projections of keys and values keep.
-        return Cost(flops=flops, by_channel=distances * self.width, gathered=keys * self.width)
+        # On a GPU the term and its gradient are written out for every score.
+        workspace = 2 * self.heads * scores
+        return Cost(flops=flops, by_channel=distances * self.width, gathered=keys * self.width, workspace=workspace)
 
 
 def _sinusoids(

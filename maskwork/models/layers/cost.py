@@ -27,6 +27,8 @@ class Cost(NamedTuple):
     """The states that the next layer is given."""
     exchanged: float = 0
     """Elements that the tensor group sums, forward and backward."""
+    workspace: float = 0
+    """What a GPU's kernels hold only during this layer's backward pass. Tensor parallelism shares it out."""
 
     def then(self, following: "Cost") -> "Cost":
         """The cost of both, one after the other: the sums, but only the later one's output."""
