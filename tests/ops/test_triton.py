@@ -104,17 +104,21 @@ def launches_of(case, monkeypatch):
     with Launches():
         outputs = case.call(getattr(Backend(torch.device("meta")), case.op))
         forward = len(launched)
-        torch.autograd.grad(outputs, list(case.learned().values()), [torch.empty_like(out) for out in outputs])
+        upstream = [torch.empty_like(out) for out in outputs]
+        torch.autograd.grad(outputs, list(case.learned().values()), upstream, allow_unused=True)
     return launched[:forward], launched[forward:]
 
 
 @pytest.mark.parametrize(
-    ("terms", "first", "later"), [("none", (3, 3), (1, 2)), ("offset", (4, 3), (1, 2)), ("segments", (4, 8), (2, 7))]
+    ("terms", "first", "later"), [("none", (3, 3), (1, 2)), ("offset", (4, 4), (1, 3)), ("segments", (4, 9), (2, 8))]
 )
 def test_the_launches_of_attention_in_a_first_layer_and_in_later_ones(terms, first, later, monkeypatch):
     """The first makes the spans, T5's copies, and (once a step for each layer) dropout's column words."""
     arguments = Cases("meta", torch.bfloat16).attention(terms=terms).arguments
     case = Case("attention", arguments | {"drop": replace(arguments["drop"], key=ops.dropout_key(0, 0, terms))})
+    for name, x in case.learned().items():
+        if name not in ("q", "k", "v", "position_keys"):  # The others are parameters.
+            x.main_grad = x.detach().float()
     for expected in (first, later, later):
         launched = launches_of(case, monkeypatch)
         assert tuple(map(len, launched)) == expected, launched

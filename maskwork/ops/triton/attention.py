@@ -190,7 +190,7 @@ def _room_for_table_gradient(terms: T5RelativeBias, lse: Tensor, blocks: int, ti
         "scratch": terms.table.new_empty(*lse.shape, width),
         "residues": lse.new_empty(residues),
         "dbias": lse.new_empty(heads, rows * blocks, _padded(offsets)),
-        "dtable": terms.table.new_empty(terms.table.shape),
+        "dtable": lse.new_empty(terms.table.shape),
         "share_count": rows * blocks,
         "bucket_count": len(terms.table),
     }
