@@ -1,8 +1,9 @@
 """What the fork server imports once, so that test ranks start in milliseconds. It does no tensor work."""
 
+import gc
 import importlib
 
-from maskwork.config import FAMILIES
+from maskwork.config import FAMILIES, Config, Settings
 from maskwork.model_parallel.tensor_parallel import megatron_mappings
 from maskwork.training.deepspeed.library import load_deepspeed
 
@@ -14,6 +15,7 @@ for module in (
     "maskwork.ops.cpu",
     *(path.partition(":")[0] for path in FAMILIES.values()),
     "tests.simulated_cuda.nccl",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
     "webdataset",
     "pytest",
     "torch._dynamo",
@@ -21,3 +23,6 @@ for module in (
     "tensorboard.summary.writer.record_writer",
 ):
     importlib.import_module(module)
+for section in (Settings, Config):
+    section.model_rebuild()
+gc.freeze()  # Or each rank's first collection would copy every page of the server.
