@@ -1,9 +1,10 @@
 """The numerical operations of every model. Each is defined by `reference/` and sped up by a back end."""
 
 from maskwork.ops import reference
-from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, XLNetRelativeBias
+from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, Window, XLNetRelativeBias
 from maskwork.ops.backends import choose_attention, dispatched, select_backends
 from maskwork.ops.randomness import Dropout, dropout_key, places
+from maskwork.ops.rotation import Rotation
 from maskwork.ops.selfcheck import OpShapes
 from maskwork.ops.vocab_shard import VocabShard
 
@@ -18,9 +19,11 @@ linear_cross_entropy = dispatched(reference.linear_cross_entropy)
 linears = dispatched(reference.linears)
 lstm = dispatched(reference.lstm)
 norm = dispatched(reference.norm)
+rotary = dispatched(reference.rotary)
 
 __all__ = [
-    "Dropout", "OpShapes", "PositionBias", "T5RelativeBias", "Visibility", "VocabShard", "XLNetRelativeBias",
-    "activation", "attention", "choose_attention", "dropout", "dropout_add", "dropout_add_norm", "dropout_key",
-    "embedding", "linear", "linear_cross_entropy", "linears", "lstm", "norm", "places", "select_backends",
+    "Dropout", "OpShapes", "PositionBias", "Rotation", "T5RelativeBias", "Visibility", "VocabShard", "Window",
+    "XLNetRelativeBias", "activation", "attention", "choose_attention", "dropout", "dropout_add", "dropout_add_norm",
+    "dropout_key", "embedding", "linear", "linear_cross_entropy", "linears", "lstm", "norm", "places", "rotary",
+    "select_backends",
 ]  # fmt: skip

@@ -10,8 +10,20 @@ from maskwork.batch import Pattern
 
 
 @dataclass(frozen=True)
+class Window:
+    """A sliding window: a query sees only keys whose position is at most `reach` away from its own, on either side.
+
+    So a causal query sees `reach + 1` keys, and a bidirectional one `2 * reach + 1`.
+    """
+
+    reach: int
+    query_position: Tensor  # int32 [B, Lq]
+    key_position: Tensor  # int32 [B, Lk]
+
+
+@dataclass(frozen=True)
 class Visibility:
-    """A query sees a key of its own document whose rank is not above its own.
+    """A query sees a key of its own document whose rank is not above its own, and that is in the window, if any.
 
     Fields are int32, [B, Lq] and [B, Lk]. A negative document is padding; ranks may be negative.
     """
@@ -22,6 +34,7 @@ class Visibility:
     key_rank: Tensor
     pattern: Pattern | None = None
     """May be set if the queries are the keys."""
+    window: Window | None = None
 
     @cached_property
     def derived(self) -> dict[Any, Any]:
@@ -35,7 +48,11 @@ class Visibility:
         """The rule written out as a boolean [B, Lq, Lk]."""
         document = self.query_document[:, :, None]
         ordered = self.key_rank[:, None, :] <= self.query_rank[:, :, None]
-        return (document == self.key_document[:, None, :]) & (document >= 0) & ordered
+        seen = (document == self.key_document[:, None, :]) & (document >= 0) & ordered
+        if self.window is None:
+            return seen
+        distance = self.window.query_position[:, :, None] - self.window.key_position[:, None, :]
+        return seen & (distance.abs() <= self.window.reach)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from maskwork.ops import reference
 from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, XLNetRelativeBias
 from maskwork.ops.randomness import Dropout, dropout_key, places
+from maskwork.ops.rotation import Rotation
 
 # The largest error allowed, as a share of the largest value in the reference's tensor (or of 1).
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -178,6 +179,11 @@ class Cases:
             "drop": self.drop(p, batch, queries),
         }
         return Case("attention", {"q": q, "k": k, "v": v} | scoring)
+
+    def rotary(self, batch: int = 2, length: int = 19, heads: int = 2, size: int = 16) -> Case:
+        q, k, v = (self.floats(batch, length, heads, size) for _ in range(3))
+        rotation = Rotation(self.integers(0, 999, batch, length), self.floats(size // 2).detach().float())
+        return Case("rotary", {"q": q, "k": k, "v": v, "query_rotation": rotation, "key_rotation": rotation})
 
     def _visibility(self, pattern: str, position: Tensor, keys: int) -> Visibility:
         index = torch.arange(keys, dtype=torch.int32, device=self.device).repeat(len(position), 1)

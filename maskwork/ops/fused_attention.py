@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from maskwork.ops import reference
 from maskwork.ops.attention_inputs import PositionBias, Visibility
 from maskwork.ops.main_grad import add_to_main_grads, main_grads
 from maskwork.ops.randomness import Dropout
@@ -61,6 +62,8 @@ class FusedAttention:
         terms: PositionBias = None,
         drop: Dropout | None = None,
     ) -> Tensor:
+        if visibility.window or k.shape[2] != q.shape[2]:
+            return reference.attention(q, k, v, visibility, scale=scale, terms=terms, drop=drop)
         learned = terms.learned().values() if terms else ()
         out: Tensor = _Attention.apply(self.kernels, Scoring(visibility, scale, terms, drop), q, k, v, *learned)
         return out

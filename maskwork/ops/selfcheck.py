@@ -41,6 +41,14 @@ class OpShapes:
     pre_norm: bool = False
     dropout: float = 0.1
     inner_dropout: bool = False
+    norm_bias: bool = True
+    """Whether LayerNorm has a bias. RMSNorm has none."""
+    group: int = 1
+    """Query heads to a key-value head."""
+    windows: tuple[int | None, ...] = (None,)
+    """Each `Window.reach` that a layer has, and None if some layer has no window."""
+    rotary: bool = False
+    qk_norm: bool = False
 
 
 def find_problems(ops: dict[str, Callable[..., Any]], cases: Iterator[Case]) -> dict[str, str]:
@@ -70,6 +78,7 @@ def _plain_cases(shapes: OpShapes, cases: Cases) -> Iterator[Case]:
     width, p, rms = shapes.width, shapes.dropout, shapes.rms_norm
     yield from (cases.linear(), cases.linears(), cases.embedding())
     yield from attention_cases(cases, shapes)
+    yield cases.rotary()
     yield cases.dropout(channels=width)
     yield cases.norm(channels=width, rms=rms, bias=not rms)
     alone = cases.dropout_add_norm(channels=width, p=0, rms=rms, bias=False, norm_bias=not rms)

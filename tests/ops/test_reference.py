@@ -37,14 +37,14 @@ def test_dropout_has_its_rate_and_no_pattern():
 def test_an_unknown_activation_raises_in_every_back_end():
     x = torch.ones(2, 3)
     for backend in (reference, cpu.Backend(x.device), triton.Backend(torch.device("meta"))):
-        with pytest.raises(ValueError, match=r"Unknown activation 'silu'\. Choose from: relu, gelu, gelu_tanh"):
-            backend.activation(x, None, "silu")
+        with pytest.raises(ValueError, match=r"Unknown activation 'mish'\. Choose from: relu, gelu, gelu_tanh"):
+            backend.activation(x, None, "mish")
 
 
 def test_an_activation_that_only_the_reference_has_is_not_taken_for_another(monkeypatch):
-    monkeypatch.setitem(ACTIVATIONS, "silu", F.silu)
+    monkeypatch.setitem(ACTIVATIONS, "mish", F.mish)
     x = torch.ones(2, 3)
-    assert torch.equal(reference.activation(x, None, "silu"), F.silu(x))
+    assert torch.equal(reference.activation(x, None, "mish"), F.mish(x))
     for backend in (cpu.Backend(x.device), triton.Backend(torch.device("meta"))):
-        with pytest.raises((AttributeError, KeyError), match="silu"):
-            backend.activation(x, None, "silu")
+        with pytest.raises((AttributeError, KeyError), match="mish"):
+            backend.activation(x, None, "mish")

@@ -3,6 +3,7 @@
 import torch
 
 from maskwork.errors import UserError
+from maskwork.ops import reference
 from maskwork.ops.cpu.activation import CpuActivation
 from maskwork.ops.cpu.attention import CpuAttention
 from maskwork.ops.cpu.cross_entropy import CpuCrossEntropy
@@ -34,4 +35,5 @@ class Backend(FusedNorm):
         self.attention = FusedAttention(CpuAttention(library)).attention
         loss = VocabParallelCrossEntropy(CpuCrossEntropy(library), matmul, LOGITS_PER_CHUNK["cpu"])
         self.linear_cross_entropy = loss.linear_cross_entropy
+        self.rotary = reference.rotary
         self.lstm = CpuLstm(library, matmul).lstm

@@ -18,18 +18,19 @@ def attention(
     terms: PositionBias = None,
     drop: Dropout | None = None,
 ) -> Tensor:
-    """Softmax attention of q [B, Lq, H, D] over k and v [B, Lk, H, D]; contiguous [B, Lq, H, D].
+    """Softmax attention of q [B, Lq, H, D] over k and v [B, Lk, G, D]; contiguous [B, Lq, H, D].
 
-    A query that sees nothing gets zeros.
+    G divides H, and query head h reads key-value head `h // (H / G)`. A query that sees nothing gets zeros.
     """
-    scores = _scores(widen(q), widen(k), scale, terms)
+    k, v = (widen(x).repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = _scores(widen(q), k, scale, terms)
     seen = visibility.dense()[:, None]
     sees_any = seen.any(-1, keepdim=True)
     # A row without keys stays unmasked, to keep NaN out of the softmax, and is zeroed after it.
     probabilities = scores.masked_fill(~seen & sees_any, -torch.inf).softmax(-1) * sees_any
     if drop is not None:
         probabilities = torch.where(drop.keep_scores(q.shape[2], k.shape[1]), probabilities * drop.scale, 0)
-    return torch.einsum("bhij,bjhd->bihd", probabilities, widen(v)).to(q.dtype).contiguous()
+    return torch.einsum("bhij,bjhd->bihd", probabilities, v).to(q.dtype).contiguous()
 
 
 def _scores(q: Tensor, k: Tensor, scale: float, terms: PositionBias) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 import triton
 
 from maskwork.errors import UserError
+from maskwork.ops import reference
 from maskwork.ops.fused_activation import FusedActivation
 from maskwork.ops.fused_norm import FusedNorm
 from maskwork.ops.matmul import Matmul
@@ -30,6 +31,7 @@ class Backend(FusedNorm):
         self.description = f"triton {triton.__version__}{' (interpreted)' if interpreted else ''}"
         self.attention = RoutedAttention()
         self.activation = FusedActivation(TritonActivation()).activation
+        self.rotary = reference.rotary
         self.lstm = lstm
         matmul = Matmul()
         self.linear, self.linears = matmul.linear, matmul.linears

@@ -80,6 +80,8 @@ class RoutedAttention:
         terms: PositionBias = None,
         drop: Dropout | None = None,
     ) -> Tensor:
+        if visibility.window or k.shape[2] != q.shape[2]:
+            return reference.attention(q, k, v, visibility, scale=scale, terms=terms, drop=drop)
         attention = self._route(kind_of(visibility, terms, drop), q)
         return attention(q, k, v, visibility, scale=scale, terms=terms, drop=drop)
 
