@@ -15,7 +15,7 @@ class Linear(nn.Module):
 
     def __init__(self, params: ParamStore, inputs: int, outputs: int, std: float, bias: bool = True) -> None:
         super().__init__()
-        self.weight = params.random("weight", outputs, inputs, std=std, tp_dim=self.weight_tp_dim)
+        self.weight = params.matrix("weight", outputs, inputs, std=std, tp_dim=self.weight_tp_dim)
         self.bias = params.constant("bias", outputs, tp_dim=self.bias_tp_dim) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:

@@ -52,6 +52,8 @@ class ParamSpec:
     """Whether weight decay applies."""
     shard_multiple: int = 1
     """Each shard's rows are padded to a multiple of this."""
+    is_linear_map: bool = False
+    """Whether it is a matrix that multiplies activations, and not a table of vectors."""
 
     def local_shape(self, tp_size: int) -> tuple[int, ...]:
         """The shape of one tensor rank's shard, padding included."""

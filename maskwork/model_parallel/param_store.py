@@ -30,6 +30,11 @@ class ParamStore:
         """A weight that starts normally distributed, and that weight decay applies to."""
         return self._make(ParamSpec(self.name(name), shape, tp_dim, std, 0.0, decays=True))
 
+    def matrix(self, name: str, outputs: int, inputs: int, std: float, tp_dim: int | None = None) -> nn.Parameter:
+        """A `random` weight that is a linear map."""
+        spec = ParamSpec(self.name(name), (outputs, inputs), tp_dim, std, 0.0, decays=True, is_linear_map=True)
+        return self._make(spec)
+
     def constant(self, name: str, *shape: int, value: float = 0.0, tp_dim: int | None = None) -> nn.Parameter:
         """A bias or a norm's gain, which weight decay leaves alone."""
         return self._make(ParamSpec(self.name(name), shape, tp_dim, 0.0, value, decays=False))

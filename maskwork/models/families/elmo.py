@@ -76,8 +76,8 @@ class Lstm(nn.Module):
         super().__init__()
         self.config, (width, cell) = config, (config.width, config.ffn)
         self.input = Linear(params / "input", width, 4 * cell, (2 * width) ** -0.5)
-        self.recurrent = params.random("recurrent", 4 * cell, width, std=(2 * width) ** -0.5)
-        self.projection = params.random("projection", width, cell, std=cell**-0.5)
+        self.recurrent = params.matrix("recurrent", 4 * cell, width, std=(2 * width) ** -0.5)
+        self.projection = params.matrix("projection", width, cell, std=cell**-0.5)
 
     def forward(self, x: Tensor, state: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """`state` is h and c side by side."""
