@@ -107,7 +107,9 @@ def _field_documents(records: Iterator[Record], kind: str, options: ReadOptions)
             elif "{" in fields[0]:
                 texts = [record.text(fields[0])]
             else:
-                values = map(as_list, record.all(fields[0]))
+                values = list(map(as_list, record.all(fields[0])))
+                if any(len(value) > 1 for value in values):
+                    options.say(f"{record.place}: joining the list '{fields[0]}' into one document.", about="list")
                 texts = ["\n".join(record.as_text(item, fields[0]) for item in value) for value in values]
         except BadRecord as bad:
             options.skip(bad)

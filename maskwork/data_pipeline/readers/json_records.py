@@ -9,7 +9,7 @@ from typing import Any
 
 import ijson
 
-from maskwork.data_pipeline.readers.record import MAX_RECORD, TEXT_FIELDS, ReadOptions, Record, as_list, fields_of
+from maskwork.data_pipeline.readers.record import MAX_RECORD, TEXT_FIELDS, ReadOptions, Record, Row, as_list, fields_of
 from maskwork.data_pipeline.readers.streams import CHUNK, lines_of
 from maskwork.errors import UserError
 
@@ -96,6 +96,9 @@ def _is_too_deep(level: list[Any]) -> bool:
 def _unwrap(value: dict[str, Any], name: str, options: ReadOptions) -> list[Any]:
     """The records in `{"data": [...]}` or in `{"0": {...}, "1": {...}}`. An object with text of its own is one."""
     whole, inner = Record(value, name, 1), list(value.values())
+    if (rows := _pandas_rows(value)) is not None:
+        options.say(f"{name}: reading it as a table that pandas saved.", about="pandas")
+        return rows
     own = whole.first_of(fields_of(options.text_field) or TEXT_FIELDS)
     if own and not any(isinstance(item, dict) for item in whole.items(own)):
         return [value]
@@ -107,3 +110,17 @@ def _unwrap(value: dict[str, Any], name: str, options: ReadOptions) -> list[Any]
         return [item for key in filled for item in value[key]]
     is_keyed = len(inner) > 1 and all(isinstance(item, dict) and item.keys() == inner[0].keys() for item in inner)
     return inner if is_keyed else [value]
+
+
+def _pandas_rows(value: dict[str, Any]) -> list[Row] | None:
+    """The rows of what `DataFrame.to_json` writes: by default an object for each column, or with orient="split"."""
+    if value.keys() - {"index"} == {"columns", "data"} and isinstance(names := value["columns"], list):
+        rows = as_list(value["data"])
+        if all(isinstance(row, list) and len(row) == len(names) for row in rows):
+            return [Row(zip(map(str, names), row, strict=True)) for row in rows]
+    index = next(iter(value.values()), None)
+    if not (index and isinstance(index, dict) and all(map(str.isdecimal, index))) or all(map(str.isdecimal, value)):
+        return None
+    if not all(isinstance(column, dict) and column.keys() == index.keys() for column in value.values()):
+        return None
+    return [Row({name: column[number] for name, column in value.items()}) for number in index]

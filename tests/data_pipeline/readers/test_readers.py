@@ -123,6 +123,8 @@ FORMS = {
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": [{"doc": {"body": text}} for text in TEXTS]}),
     "keyed.json": json.dumps({str(n): {"only": text, "n": n} for n, text in enumerate(TEXTS)}, indent=1),
+    "pandas.json": json.dumps({"source": dict.fromkeys(range(len(TEXTS)), "web"), "text": dict(enumerate(TEXTS))}),
+    "pandas-split.json": json.dumps({"columns": ["source", "text"], "data": [["web", text] for text in TEXTS]}),
     "a.csv": table(","),
     "semicolons.csv": table(";", ("ID", " TEXT ")),
     "all-quoted.tsv": table("\t", quoting=csv.QUOTE_ALL).encode("utf-16"),
