@@ -28,6 +28,16 @@ _DECODING = {
 _NOT_SETTINGS = {*TOKEN_IDS, "transformers_version", "use_cache", "output_attentions", "output_hidden_states"}
 
 
+def warn_of_idle_options(settings: DecodingConfig) -> None:
+    """Name the options that do nothing without another."""
+    for needed, is_on, keys in (
+        ("two or more beams", settings.beams > 1, {"length_penalty", "length_style", "early_stopping"}),
+        ("no_repeat_ngram", settings.no_repeat_ngram > 0, {"repeatable"}),
+    ):
+        if not is_on and (idle := settings.model_dump(include=keys, exclude_defaults=True)):
+            logger.warning("These options have no effect without %s: %s.", needed, ", ".join(idle))
+
+
 def warn_of_own_settings(saved: SavedModel, settings: DecodingConfig) -> None:
     """Name the generation settings of a published model that this search does not follow."""
     in_use = {key: getattr(settings, name) for key, name in _DECODING.items()} | {"do_sample": settings.temperature > 0}
@@ -91,7 +101,8 @@ class Generator:
         repeatable = set[int]()
         for text in self.settings.repeatable:
             repeatable.update(tokenizer.encode(text).ids[-1:], tokenizer.encode(f" {text}").ids[-1:])
-        prompts = [ids[-max_len:] if adapter.keeps_prompt_end else ids[:max_len] for ids in prompts]
+        keeps_end = adapter.keeps_prompt_end or self.bundle.keeps_end
+        prompts = [ids[-max_len:] if keeps_end else ids[:max_len] for ids in prompts]
         vocabulary = self.bundle.vocabulary
         if adapter.templated:
             prompts = [apply_template(self.model, vocabulary, ids).tokens.ids for ids in prompts]

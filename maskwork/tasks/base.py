@@ -16,6 +16,7 @@ from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.inference.predictor import Predictor
+from maskwork.inference.template import TokensOrWords, truncate
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -101,6 +102,13 @@ class Task(ABC, Generic[Item]):
         if count := self.truncated(items):
             logger.warning("%s: %d of %d examples are truncated.", path, count, len(items))
         return count
+
+    def cut(self, texts: Sequence[TokensOrWords], max_len: int) -> list[TokensOrWords]:
+        """Truncate one text or two, at the end that the model's tokenizer asks for."""
+        starts = truncate(texts, max_len)
+        if self.config.model.traits.reads_words or not self.saved.bundle.keeps_end:
+            return starts
+        return [text[len(text) - len(start) :] for text, start in zip(texts, starts, strict=True)]
 
     def encode(self, texts: Sequence[str]) -> list[Integers]:
         return encode(self.saved.bundle.tokenizer, texts)

@@ -15,7 +15,7 @@ from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.data_pipeline.readers import BadRecord, Record, fields_of, read_records
 from maskwork.errors import UserError, did_you_mean
 from maskwork.inference.predictor import Predictor, map_in_batches
-from maskwork.inference.template import apply_template, num_special_tokens, split_words, truncate, word_row
+from maskwork.inference.template import apply_template, num_special_tokens, split_words, word_row
 from maskwork.objectives.text_to_text import encoder_decoder
 from maskwork.tasks.base import Files, Task, find_field, leave_out
 from maskwork.tasks.labels import check_classes, label_of, no_label_marks, plain_label
@@ -161,6 +161,10 @@ class ClassifyTask(Task[Labelled]):
     def check(self, items: Sequence[Labelled]) -> None:
         for item in items:
             self._class_of(item)
+        labels = self.config.model.labels
+        if {plain_label(item.label) for item in items} - set(map(plain_label, labels)):
+            places = ", ".join(f"{index} is {label}" for index, label in enumerate(labels))
+            logger.info("The classes have names, so reading each number as a class: %.300s.", places)
 
     def examples(self, items: Sequence[Labelled]) -> tuple[int, MakeExample]:
         self.check(items)
@@ -254,7 +258,7 @@ class ClassifyTask(Task[Labelled]):
 
     def _row(self, item: Labelled, label: int) -> Example:
         model, texts = self.config.model, self._encoded(item)
-        texts = truncate(texts, self._max_len(texts))
+        texts = self.cut(texts, self._max_len(texts))
         if model.traits.reads_words:
             return Example(word_row(model, *texts), np.zeros(1, np.int64), np.array([label]), hidden=False)
         vocabulary = self.saved.bundle.vocabulary

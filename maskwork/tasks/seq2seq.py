@@ -12,7 +12,7 @@ from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.data_pipeline.readers import Record, fields_of, read_lines, read_records
 from maskwork.data_pipeline.readers.record import is_null
 from maskwork.errors import UserError
-from maskwork.inference.generation import Generator
+from maskwork.inference.generation import Generator, warn_of_idle_options
 from maskwork.inference.predictor import Predictor
 from maskwork.objectives.cloze import Masker
 from maskwork.objectives.text_to_text import encoder_decoder, source_then_target
@@ -109,9 +109,12 @@ class Seq2seqTask(Task[TextPair]):
     def head(self, items: Sequence[TextPair]) -> dict[str, Any]:
         return {"head": "lm", "labels": ()}
 
+    def check(self, items: Sequence[TextPair]) -> None:
+        warn_of_idle_options(self.settings.decoding)
+
     def examples(self, items: Sequence[TextPair]) -> tuple[int, MakeExample]:
         vocabulary = self.saved.bundle.vocabulary
-        sources = [ids[: self._max_source_len] for ids in self._sources(items)]
+        sources = self._cut_sources(items)
         targets = [ids[: self.settings.max_target - 1] for ids in self._first_targets(items)]
         if self.config.model.traits.encoder_decoder:
             pad, eos = vocabulary.need("pad", "seq2seq"), vocabulary.need("eos", "seq2seq")
@@ -136,8 +139,7 @@ class Seq2seqTask(Task[TextPair]):
         bundle = self.saved.bundle
         stops = (bundle.vocabulary.need("eos", "seq2seq"), *bundle.stop_ids)
         generator = Generator(config.model, bundle, settings.decoding, settings.rows, config.seed, stops=stops)
-        prompts = [ids[: self._max_source_len] for ids in self._sources(items)]
-        return [text.strip() for text in generator.generate(predictor, prompts)]
+        return [text.strip() for text in generator.generate(predictor, self._cut_sources(items))]
 
     def scores(self, items: Sequence[TextPair], predictions: Sequence[str]) -> dict[str, float]:
         return generation_scores([item.targets for item in items], predictions)
@@ -150,6 +152,9 @@ class Seq2seqTask(Task[TextPair]):
 
     def _sources(self, items: Sequence[TextPair]) -> list[Integers]:
         return self.encode([(self.settings.prefix or "") + item.source for item in items])
+
+    def _cut_sources(self, items: Sequence[TextPair]) -> list[Integers]:
+        return [self.cut([ids], self._max_source_len)[0] for ids in self._sources(items)]
 
     def _first_targets(self, items: Sequence[TextPair]) -> list[Integers]:
         return self.encode([item.targets[0] for item in items])

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 import shutil
 
 import h5py
@@ -248,3 +249,19 @@ def test_a_vocabulary_alone_is_read_as_transformers_reads_it(tmp_path, caplog):
 def test_t5_fills_in_its_sentinels(hub):
     model = maskwork.load(hub("google-t5/t5-small"))
     assert model.generate(["The <extra_id_0> walks in <extra_id_1> park"])[0].strip() == "park offers the park."
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_long_input_is_cut_at_the_tokenizers_side(side, tmp_path, cli):
+    kind, tokenizer = "ForSequenceClassification", make_tokenizer("Bert", truncation_side=side)
+    folder = publish(tmp_path / "model", "Bert", kind, tokenizer, num_labels=9, initializer_range=1.0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    words = sorted(word for word in tokenizer.vocab if word.isalpha())
+    texts = [" ".join(random.Random(seed).choices(words, k=9)) for seed in range(40)]
+    labels = model(**tokenizer(texts, truncation=True, max_length=5, return_tensors="pt")).logits.argmax(1).tolist()
+    rows = "".join(f"{text},{label}\n" for text, label in zip(texts, labels, strict=True))
+    (data := tmp_path / "data.csv").write_text(f"text,label\n{rows}")
+    ended = cli("evaluate", "classify", folder, "--data", data, "data.seq_len=5", "--json")
+    assert len(set(labels)) > 1 and json.loads(ended.out)["accuracy"] == 100
+    assert "reading each number as a class: 0 is LABEL_0, 1 is LABEL_1" in ended.err

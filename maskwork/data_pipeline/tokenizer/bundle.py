@@ -64,6 +64,11 @@ class TokenizerBundle:
         ids = self.conventions.generation_config.get("eos_token_id") if self.conventions else None
         return (ids,) if isinstance(ids, int) else tuple(ids or ())
 
+    @property
+    def keeps_end(self) -> bool:
+        """Whether an input that is too long loses its beginning, as an imported tokenizer may ask."""
+        return bool(self.conventions and self.conventions.tokenizer_config.get("truncation_side") == "left")
+
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a model's output, without special tokens."""
         text: str = self.tokenizer.decode(list(ids))
