@@ -1,6 +1,7 @@
 """The Python interface: training, and using a saved model."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from maskwork.distributed.devices import choose_device
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
-from maskwork.inference.generation import Generator, warn_of_own_settings
+from maskwork.inference.generation import Generator, warn_of_idle_options, warn_of_own_settings
 from maskwork.inference.predictor import Predictor, load_predictor
 from maskwork.training.run import Summary, pretrain
 
@@ -25,10 +26,18 @@ logger = logging.getLogger(__name__)
 
 def train(config: str | Path | Mapping[str, Any], *overrides: str) -> Summary:
     """Pretrain, or resume, as `maskwork train` does. Under a launcher, call it on every rank."""
+    if not all(isinstance(override, str) for override in overrides):
+        raise UserError('Give each override as a string of its own: train(config, "seed=1", *others).')
     values = read_settings(config, overrides)
     discover_ranks()
-    with init_distributed(train_settings(values)) as world:
-        return pretrain(values, world, StopRequests())
+    # Left behind, these would tell the caller's other libraries that a launcher had started them.
+    ours = {"LOCAL_RANK", "GLOO_SOCKET_IFNAME"} - os.environ.keys()
+    try:
+        with init_distributed(train_settings(values)) as world:
+            return pretrain(values, world, StopRequests())
+    finally:
+        for name in ours:
+            os.environ.pop(name, None)
 
 
 class Pretrained:
@@ -54,10 +63,13 @@ class Pretrained:
         saved = self._saved
         settings = validate(DecodingConfig, decoding)
         generator = Generator(saved.config, saved.bundle, settings, rows, seed, cache, saved.stop_ids)
+        warn_of_idle_options(settings)
         warn_of_own_settings(saved, settings)
         task = saved.run_config.task if saved.run_config else None
         prefix = task.prefix if task and task.prefix else ""
-        texts = [texts] if isinstance(texts, str) else texts
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        if others := [(index, text) for index, text in enumerate(texts) if not isinstance(text, str)]:
+            raise UserError("`texts[{}]` is {!r:.80}, not a string.".format(*others[0]))
         prompts = encode(saved.bundle.tokenizer, [prefix + text.removeprefix(prefix) for text in texts])
         if cut := sum(len(ids) > generator.max_prompt_len for ids in prompts):
             logger.warning("%d of %d inputs are truncated to %s tokens.", cut, len(prompts), generator.max_prompt_len)

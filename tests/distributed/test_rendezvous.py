@@ -49,3 +49,16 @@ def exits(window, rng, vocabulary):
 def test_two_ranks_train_again_after_an_error(corpus, tmp_path):
     launch(ranks=2, program=functools.partial(train_after_an_error, tiny("gpt", corpus, tmp_path)[1:])).ok()
     assert len(history(tmp_path)) == 2
+
+
+def train_alone(arguments, rank):
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "GLOO_SOCKET_IFNAME"):
+        os.environ.pop(name, None)
+    with pytest.raises(maskwork.UserError, match="a string of its own"):
+        maskwork.train(arguments[0], arguments[1:])
+    maskwork.train(*arguments, "train.stop_at=1")
+    assert not {"LOCAL_RANK", "GLOO_SOCKET_IFNAME"} & os.environ.keys()
+
+
+def test_training_in_python_leaves_no_sign_of_a_launcher(corpus, tmp_path):
+    launch(program=functools.partial(train_alone, tiny("gpt", corpus, tmp_path)[1:])).ok()

@@ -112,6 +112,14 @@ def test_one_line_per_input_and_clear_refusals(exported, tmp_path, cli):
         assert result.status == 2 and message in result.err
 
 
+def test_an_option_of_beams_without_beams_is_named(exported, cli):
+    command = ("generate", exported["gpt"], "x", "--max-new-tokens=1", "--length-penalty=2")
+    assert "no effect without two or more beams: length_penalty." in cli(*command).err
+    assert "no effect" not in cli(*command, "--beams=2").err
+    with pytest.raises(maskwork.UserError, match=r"`texts\[1\]` is nan"):
+        maskwork.load(exported["gpt"]).generate(["x", float("nan")])
+
+
 def test_t5_translates(hub, cli):
     hub("google-t5/t5-small")
     assert (
