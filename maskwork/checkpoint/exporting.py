@@ -13,6 +13,7 @@ from torch import Tensor
 
 from maskwork.checkpoint.format import save_tensors
 from maskwork.checkpoint.hf import adapter_for
+from maskwork.checkpoint.model_card import model_card
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import read_whole
 from maskwork.data_pipeline.tokenizer.roles import roles_of
@@ -33,6 +34,7 @@ def export_model(saved: SavedModel, out: Path) -> None:
     make_folder(partial)
     try:
         write(saved, partial)
+        (partial / "README.md").write_text(model_card(saved), "utf-8")
         partial.replace(out)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {out}: {error}") from error
@@ -65,11 +67,11 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
     # A model that was only imported leaves as it came. One that was trained here has learned our end token.
     untouched = conventions is not None and saved.run_config is None
     named = {} if untouched else _roles(saved)
-    kind = {"model_type": adapter.model_type, "architectures": [adapter.class_name(config)], "dtype": "float32"}
-    hf_config = kind | adapter.to_hf_config(config) | saved.hf_options
+    hf_config: dict[str, Any] = {"model_type": adapter.model_type, "architectures": [adapter.class_name(config)]}
     if not untouched:
         own = conventions.token_ids if conventions else {}
         hf_config |= adapter.token_ids(named) | {key: ids for key, ids in own.items() if ids is not None}
+    hf_config |= {"dtype": "float32"} | adapter.to_hf_config(config) | saved.hf_options
     if config.labels:
         hf_config["id2label"] = dict(enumerate(config.labels))
         hf_config["label2id"] = {label: index for index, label in enumerate(config.labels)}

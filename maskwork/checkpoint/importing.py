@@ -70,8 +70,9 @@ class ImportedWeights:
         return self._converted(name)[box.slices()].clone()
 
     def _convert(self, name: str) -> Tensor:
-        entry, shape = self._entries[name], self.specs[name].shape
-        return entry.from_hf(self.tensors[entry.hf_name], shape)[name].reshape(shape[0], -1)
+        entry = self._entries[name]
+        part = entry.from_hf(self.tensors[entry.hf_name], [self.specs[other].shape for other in entry.names])[name]
+        return part.reshape(len(part), -1)
 
     def _settings(self, hf_config: HFConfig) -> dict[str, Any]:
         """The `model` settings. On the way, each tied tensor is checked against its original and dropped."""

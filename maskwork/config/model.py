@@ -87,6 +87,10 @@ class ModelSettings(Section):
     """T5: rows of the relative bias table."""
     max_distance: PositiveInt = 128
     """T5: distances beyond this share one bucket."""
+    padding_id: NonNegativeInt | None = None
+    """BERT: with this it is a RoBERTa, whose positions count on from the id of its padding token."""
+    multilingual: bool = False
+    """RoBERTa and T5 v1.1: export as XLM-R or mT5, which compute the same."""
     positions: PositiveInt | None = None
     """BERT, UniLM and GPT: rows of the position table; by default 512, or `data.seq_len` if that is more."""
     segments: NonNegativeInt | None = None

@@ -12,8 +12,9 @@ import torch
 from maskwork.config import Config
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.io.history import FILE
 from maskwork.monitoring.record import RunInfo, StepRecord
-from maskwork.monitoring.sinks.jsonl import FILE, JsonlSink
+from maskwork.monitoring.sinks.jsonl import JsonlSink
 from maskwork.monitoring.sinks.prometheus import PrometheusMetrics
 from maskwork.monitoring.sinks.prometheus_endpoint import Endpoint, write_targets
 from maskwork.monitoring.sinks.tensorboard import TensorBoardSink

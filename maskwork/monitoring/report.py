@@ -11,7 +11,7 @@ import numpy as np
 
 from maskwork.config import dotted, read_settings
 from maskwork.errors import UserError, require
-from maskwork.monitoring.sinks.jsonl import FILE, read_history
+from maskwork.io.history import FILE, read_history
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#8c6d31")
 _CHARTS = {

@@ -98,6 +98,8 @@ class Comparison:
     def __init__(self, model: Model, reference: HFReference) -> None:
         self.model, self.reference = model, reference
         self.params = model.params.by_name
+        if "head.tokens" in self.params:
+            reference.untie_output()
         # A tied parameter is here under each of its names.
         self.hf_params: dict[str, Tensor] = dict(reference.model.named_parameters(remove_duplicate=False))
         self.entries = [entry for entry in reference.adapter.entries(model.config) if entry.names[0] in self.params]

@@ -31,6 +31,12 @@ class HFReference:
         self.memory: Any = None
         self.model.eval()
 
+    def untie_output(self) -> None:
+        """Give the output layer a matrix of its own. transformers ties a T5's to the embedding if the two are equal."""
+        output = self.model.get_output_embeddings()
+        if output.weight is self.model.get_input_embeddings().weight:
+            output.weight = torch.nn.Parameter(output.weight.detach().clone())
+
     def predict(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The head's logits, and those of the next sentence."""
         output, order = self._forward(batch)

@@ -22,8 +22,8 @@ from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER, TokenizerBundle
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.stopping import STOP_FILE
 from maskwork.errors import UserError
+from maskwork.io import history
 from maskwork.io.files import lock_folder, visible_entries, write_atomically
-from maskwork.monitoring.sinks import jsonl
 from maskwork.training.comparison import changed_settings, decides_the_run, describe_changes
 from maskwork.training.job import Job
 from maskwork.training.resolve import with_vocabulary
@@ -79,7 +79,7 @@ class RunFolder:
         """Check the job against the run, and give the digests that its checkpoints will hold."""
         digests = job.digests()
         if self.checkpoint is None:
-            if (self.path / jsonl.FILE).is_file() and (self.path / jsonl.FILE).stat().st_size:
+            if (self.path / history.FILE).is_file() and (self.path / history.FILE).stat().st_size:
                 self._check_settings(read_settings(self.path / CONFIG), job.config)
             return digests
         manifest = self.checkpoint.manifest

@@ -14,12 +14,16 @@ SIZES = {
     "T5": {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
     "XLNet": {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24},
 }
+SIZES |= {"Roberta": SIZES["Bert"], "XLMRoberta": SIZES["Bert"], "MT5": SIZES["T5"]}
 
 
 def make_tokenizer(architecture, **options):
     if architecture == "GPT2":
         tokens = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
         return transformers.GPT2Tokenizer(vocab={token: n for n, token in enumerate(tokens)}, merges=[], **options)
+    if architecture == "Roberta":
+        tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(ByteLevel.alphabet()), "<mask>"]
+        return transformers.RobertaTokenizer(vocab={token: n for n, token in enumerate(tokens)}, merges=[], **options)
     if architecture.endswith("Bert"):
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "##s", *string.punctuation]
         return transformers.BertTokenizer(vocab={token: n for n, token in enumerate(tokens)}, **options)
@@ -27,6 +31,12 @@ def make_tokenizer(architecture, **options):
     if architecture == "T5":
         marks = [(mark, 0.0) for mark in ("<pad>", "</s>", "<unk>", "<extra_id_0>", "<extra_id_1>")]
         return transformers.T5Tokenizer(vocab=marks + pieces, extra_ids=2, **options)
+    if architecture == "MT5":
+        marks = [(mark, 0.0) for mark in ("<pad>", "</s>", "<unk>", *(f"▁<extra_id_{n}>" for n in (3, 2, 1, 0)))]
+        return transformers.T5Tokenizer(vocab=marks + pieces, extra_ids=0, **options)
+    if architecture == "XLMRoberta":
+        marks = [(mark, 0.0) for mark in ("<s>", "<pad>", "</s>", "<unk>", "<mask>")]
+        return transformers.XLMRobertaTokenizer(vocab=marks + pieces, **options)
     marks = [(mark, 0.0) for mark in ("<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>")]
     return transformers.XLNetTokenizer(vocab=marks + pieces, **options)
 

@@ -21,7 +21,7 @@ from tests.checkpoint.published import SIZES, make_tokenizer, publish
 from tests.models.support import loaded
 
 DRAWS = 20
-TEXTS = ("The Ship <mark> sails  rivers. <extra_id_0> [MASK] <mask>", "naïve crew<|endoftext|> newword 长江")
+TEXTS = ("The Ship <mark> sails  rivers. <extra_id_0> [MASK] <mask>", "naïve <pad> crew<|endoftext|> newword 长江")
 ACTIVATIONS = ["relu", "gelu_new", "gelu_fast", "gelu_python", "gelu_pytorch_tanh", "silu"]
 KINDS = {
     "Bert": ["Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification", "ForQuestionAnswering"],
@@ -30,12 +30,15 @@ KINDS = {
     "T5": ["ForConditionalGeneration"],
     "XLNet": ["Model", "LMHeadModel", "ForSequenceClassification", "ForQuestionAnsweringSimple"],
 }
+KINDS |= {"Roberta": KINDS["DistilBert"], "XLMRoberta": KINDS["DistilBert"], "MT5": KINDS["T5"]}
 # Values to try. Every other switch and rate of transformers' class is found by its type.
 VALUES = {
     **dict.fromkeys(("hidden_act", "activation", "activation_function", "ff_activation"), ACTIVATIONS),
     **dict.fromkeys(("num_attention_heads", "n_heads", "n_head", "num_heads"), (1, 4)),
     **dict.fromkeys(("num_hidden_layers", "n_layers", "n_layer", "num_layers", "num_decoder_layers"), (1, 3)),
-    **dict.fromkeys(("n_inner", "d_kv", "max_position_embeddings", "mem_len", "reuse_len"), (100, 120)),
+    **dict.fromkeys(("n_inner", "mem_len", "reuse_len"), (100, 120)),
+    "max_position_embeddings": [400, 420],  # RoBERTa's start after its padding token, which may be the last.
+    "d_kv": [6, 10],
     "type_vocab_size": [3, 6],
     "feed_forward_proj": ["gelu", "gelu_new", "gated-gelu", "gated-relu", "gated-silu"],
     "relative_attention_num_buckets": [8, 16],
@@ -75,7 +78,7 @@ def draw_tokenizer(rng, architecture):
     options = {key: rng.choice(values) for key, values in TOKENIZER_VALUES.items() if rng.random() < 0.25}
     tokenizer = make_tokenizer(architecture, **options)
     tokenizer.add_tokens(["<mark>", "newword"][: rng.randrange(3)], special_tokens=rng.random() < 0.5)
-    if architecture != "T5":
+    if not architecture.endswith("T5"):
         roles = [role for role in ("bos", "eos", "pad") if rng.random() < 0.3]
         tokenizer.add_special_tokens({f"{role}_token": f"<own_{role}>" for role in roles})
     return tokenizer

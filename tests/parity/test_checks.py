@@ -25,6 +25,8 @@ MODELS = {
     "bert": ("bert", {}),
     "bert-pairs": ("bert", {"next_sentence": True}),
     "distilbert": ("bert", {"segments": 0}),
+    "roberta": ("bert", {"padding_id": 3, "activation": "relu"}),
+    "xlm-r-classify": ("bert", {"padding_id": 0, "multilingual": True, "head": "classify", "labels": ("a", "b")}),
     "unilm": ("unilm", {"next_sentence": True}),
     "gpt": ("gpt", {}),
     **{

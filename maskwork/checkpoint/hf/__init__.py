@@ -4,13 +4,17 @@ from maskwork.checkpoint.hf.adapter import StateDictAdapter
 from maskwork.checkpoint.hf.bert import BertAdapter, DistilBertAdapter
 from maskwork.checkpoint.hf.elmo import ElmoAdapter
 from maskwork.checkpoint.hf.gpt import GptAdapter
-from maskwork.checkpoint.hf.t5 import T5Adapter
+from maskwork.checkpoint.hf.roberta import RobertaAdapter, XlmRobertaAdapter
+from maskwork.checkpoint.hf.t5 import Mt5Adapter, T5Adapter
 from maskwork.checkpoint.hf.xlnet import XlnetAdapter
 from maskwork.config import ModelConfig
 from maskwork.errors import UserError
 from maskwork.models import get_model_spec
 
-_CLASSES = (XlnetAdapter, T5Adapter, BertAdapter, DistilBertAdapter, GptAdapter, ElmoAdapter)
+_CLASSES = (
+    *(XlnetAdapter, T5Adapter, Mt5Adapter, GptAdapter, ElmoAdapter),
+    *(BertAdapter, DistilBertAdapter, RobertaAdapter, XlmRobertaAdapter),
+)
 ADAPTERS: dict[str, StateDictAdapter] = {adapter.model_type: adapter() for adapter in _CLASSES}
 
 

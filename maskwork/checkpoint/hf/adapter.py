@@ -39,12 +39,12 @@ class Entry:
             joined = joined.T
         return joined.reshape(self.hf_shape or joined.shape).contiguous()
 
-    def from_hf(self, tensor: Tensor, part_shape: tuple[int, ...]) -> dict[str, Tensor]:
-        """The inverse of `to_hf`: our parameters by name, each of `part_shape`."""
-        shape = list(part_shape)
-        shape[self.dim] *= len(self.names)
+    def from_hf(self, tensor: Tensor, shapes: Sequence[tuple[int, ...]]) -> dict[str, Tensor]:
+        """The inverse of `to_hf`: our parameters by name, given the shape of each."""
+        shape, sizes = list(shapes[0]), [part[self.dim] for part in shapes]
+        shape[self.dim] = sum(sizes)
         joined = tensor.reshape(shape[::-1]).T if self.transposed else tensor.reshape(shape)
-        return dict(zip(self.names, joined.chunk(len(self.names), self.dim), strict=True))
+        return dict(zip(self.names, joined.split(sizes, self.dim), strict=True))
 
 
 def modules(names: Mapping[str, str], hf_scope: str = "", scope: str = "", transposed: bool = False) -> Iterator[Entry]:

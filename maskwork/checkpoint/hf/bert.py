@@ -50,6 +50,8 @@ class BertAdapter(StateDictAdapter):
         "none": "BertModel",
     }
     stack = "bert.encoder.layer"
+    position_table: tuple[str, ...] = ("embedding.positions",)
+    """Our parameters that make up its table of positions."""
     sizes = {
         "num_hidden_layers": "layers",
         "hidden_size": "width",
@@ -75,8 +77,9 @@ class BertAdapter(StateDictAdapter):
     }
 
     def entries(self, config: ModelConfig) -> Iterator[Entry]:
-        for hf_name, name in {"word": "tokens", "position": "positions", "token_type": "segments"}.items():
-            yield Entry(f"{self.prefix}embeddings.{hf_name}_embeddings.weight", f"embedding.{name}")
+        yield Entry(f"{self.prefix}embeddings.word_embeddings.weight", "embedding.tokens")
+        yield Entry(f"{self.prefix}embeddings.position_embeddings.weight", *self.position_table)
+        yield Entry(f"{self.prefix}embeddings.token_type_embeddings.weight", "embedding.segments")
         yield from modules({f"{self.prefix}embeddings.LayerNorm": "embedding.norm"})
         block = dict(zip(self.block, _BLOCK, strict=True))
         for index in range(config.layers):

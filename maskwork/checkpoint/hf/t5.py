@@ -1,4 +1,4 @@
-"""T5 in transformers."""
+"""T5 and mT5 in transformers."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -65,6 +65,12 @@ class T5Adapter(StateDictAdapter):
                 f"leaves {'scaled' if scaled else 'unscaled'}, it is neither T5 v1.0 (no gate, a tied and scaled "
                 "output) nor v1.1 (a gate, an unscaled output)."
             )
+        return self._settings(hf_config, tensors, kind, gated, said_tied)
+
+    def _settings(
+        self, hf_config: HFConfig, tensors: WeightFiles, kind: str, gated: bool, said_tied: bool
+    ) -> dict[str, Any]:
+        """`kind` is its feed_forward_proj."""
         if not gated:
             tensors.tie("lm_head.weight", "shared.weight")
         elif said_tied:  # transformers writes "tied" for every model that it saves; only the tensors tell.
@@ -93,6 +99,21 @@ class T5Adapter(StateDictAdapter):
     def hf_inputs(self, config: ModelConfig, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
         assert batch.decoder
         return {"attention_mask": batch.inputs.document >= 0, "decoder_input_ids": batch.decoder.ids}
+
+
+class Mt5Adapter(T5Adapter):
+    """mT5: a T5 v1.1 whatever its configuration says of tying, for it never scales the decoder's output."""
+
+    model_type = "mt5"
+    hf_classes = {"lm": "MT5ForConditionalGeneration"}
+    hf_block = "MT5Block"
+    inert = T5Adapter.inert | {"scale_decoder_outputs"}
+
+    def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
+        kind = hf_config.get("feed_forward_proj", "gated-gelu")
+        if not hf_config.get("is_gated_act", kind.startswith("gated-")):
+            raise UserError(f"With feed_forward_proj={kind!r} it has no gate, and only a gated mT5 is supported.")
+        return self._settings(hf_config, tensors, kind, gated=True, said_tied=True) | {"multilingual": True}
 
 
 def _stack(stack: str, layers: int, *sublayers: tuple[str, str, dict[str, str]]) -> Iterator[Entry]:

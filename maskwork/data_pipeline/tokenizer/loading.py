@@ -118,7 +118,8 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
         named.setdefault("eos", named["sep"])  # BERT's tokenizers end a document with [SEP].
     if list(named.values()).count(named.get("unk", -1)) > 1:
         del named["unk"]  # GPT-2's names its end token here, though it can spell anything.
-    sentinels = tuple(ids[name] for name in takewhile(ids.__contains__, (f"<extra_id_{n}>" for n in count())))
+    mark = "" if "<extra_id_0>" in ids else "▁"  # mT5's sentinels are ordinary pieces, each the start of a word.
+    sentinels = tuple(ids[name] for name in takewhile(ids.__contains__, (f"{mark}<extra_id_{n}>" for n in count())))
     added = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
     return Vocabulary(
         size=max(ids.values()) + 1,

@@ -1,13 +1,16 @@
-"""BERT, DistilBERT and UniLM, which differ only in token types and in what the objective lets tokens see."""
+"""BERT, DistilBERT, RoBERTa and UniLM, which differ in their embeddings and in what the objective lets tokens see."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from maskwork import ops
-from maskwork.config import ModelConfig
+from maskwork.batch import TokenBatch
+from maskwork.config import ModelConfig, ModelSettings
+from maskwork.errors import UserError
 from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
@@ -23,7 +26,23 @@ from maskwork.models.spec import ModelSpec
 
 
 def _cls_and_targets(ctx: ForwardContext) -> Tensor:
-    return torch.nn.functional.pad(ctx.batch.targets, (1, 0))
+    return F.pad(ctx.batch.targets, (1, 0))
+
+
+class RobertaEmbedding(Embedding):
+    """Positions count on from the padding token's id. That token takes the row of its id, and is not counted."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig, padding_id: int) -> None:
+        super().__init__(params, config, normed=True)
+        self.padding_id = padding_id
+        # The rows before the first position. They are held apart, so that `positions` can grow as BERT's table does.
+        self.reserved = params.random("embedding.reserved", padding_id + 1, config.width, std=config.init_std)
+
+    def embed_positions(self, inputs: TokenBatch) -> Tensor:
+        padding = inputs.ids == self.padding_id
+        counted = (inputs.position - padding.cumsum(1)).clamp(min=0)
+        rows = torch.where(padding, self.padding_id, counted + len(self.reserved))
+        return F.embedding(rows.flatten(), torch.cat((self.reserved, self.positions)))
 
 
 class MaskedHead(LanguageHead):
@@ -38,11 +57,13 @@ class MaskedHead(LanguageHead):
         self.norm = Norm(params / "head.norm", config)
         self.pooler = Linear(params / "pooler", width, width, std) if config.next_sentence else None
         self.pair = Linear(params / "head.pair", width, 2, std) if config.next_sentence else None
+        # RoBERTa's head has GELU whatever its blocks have.
+        self.activation = config.activation if config.padding_id is None else "gelu"
         # UniLM's smoothing spares padding, which is id 0 in BERT's vocabularies and in ours.
         self.unsmoothed = 0 if config.family == "unilm" else None
 
     def transform(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        x = ops.activation(self.dense.forward_no_bias(x), self.dense.bias, self.config.activation)
+        x = ops.activation(self.dense.forward_no_bias(x), self.dense.bias, self.activation)
         normed: Tensor = self.norm(x, ctx.tp.without_sp())
         return normed
 
@@ -57,7 +78,10 @@ class MaskedHead(LanguageHead):
 
 
 def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
-    embedding = Embedding(params, config, normed=True)
+    if config.padding_id is None:
+        embedding = Embedding(params, config, normed=True)
+    else:
+        embedding = RobertaEmbedding(params, config, config.padding_id)
     head = _head(params, config)
     blocks = []
     for index in range(config.layers):
@@ -77,27 +101,44 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
     return Head(config)
 
 
+def check(settings: ModelSettings) -> None:
+    if settings.padding_id is None and settings.multilingual:
+        raise UserError("model: 'multilingual' makes a RoBERTa an XLM-R. Set model.padding_id too, or leave it out.")
+    if settings.padding_id is not None and settings.segments == 0:
+        raise UserError("model: With 'padding_id' it is a RoBERTa, which has at least one token type in 'segments'.")
+
+
+def _adapter(config: ModelConfig) -> str:
+    if config.padding_id is not None:
+        return "xlm-roberta" if config.multilingual else "roberta"
+    return "bert" if config.segments else "distilbert"
+
+
+_SETTINGS = ("init_std", "word_vectors", "positions", "segments", "next_sentence")
+
 BERT = ModelSpec(
     layers=layers,
     row_kinds=("cloze", "mixed"),
     objective="masked_lm",
-    settings=("init_std", "word_vectors", "positions", "segments", "next_sentence"),
+    settings=(*_SETTINGS, "padding_id", "multilingual"),
+    check=check,
     defaults=lambda settings, seq_len: {"norm_eps": 1e-12, "segments": 2},
     template=("{cls} $A {sep}", "{cls} $A {sep} $B:1 {sep}:1"),
     tasks={"classify": {}, "qa": {}},
-    adapter=lambda config: "bert" if config.segments else "distilbert",
+    adapter=_adapter,
 )
 
 
 def _unilm_from_bert(stored: ModelConfig) -> dict[str, Any] | None:
-    """UniLM starts from a BERT, with more token types. A DistilBERT has none to start them from."""
-    return {"segments": 6} if stored.family == "bert" and stored.segments else None
+    """UniLM starts from a BERT, with more token types. A DistilBERT or a RoBERTa has none to start them from."""
+    return {"segments": 6} if stored.family == "bert" and _adapter(stored) == "bert" else None
 
 
 UNILM = replace(
     BERT,
     row_kinds=("directed_cloze", "cloze", "mixed"),
     objective="unilm",
+    settings=_SETTINGS,
     defaults=lambda settings, seq_len: {"norm_eps": 1e-5, "segments": 6},
     convert=_unilm_from_bert,
     decoding="mask_token",

@@ -113,6 +113,8 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
 def check(settings: ModelSettings) -> None:
     if settings.max_distance <= settings.buckets // 2:
         raise UserError(f"model: max_distance must exceed half the buckets, {settings.buckets // 2}.")
+    if settings.multilingual and settings.version != "1.1":
+        raise UserError("model: 'multilingual' makes a T5 v1.1 an mT5. Set model.version=1.1 too, or leave it out.")
 
 
 T5 = ModelSpec(
@@ -120,12 +122,12 @@ T5 = ModelSpec(
     row_kinds=("text_to_text", "mixed"),
     objective="span_corruption",
     optimizer="adamw_scaled",
-    settings=("word_vectors", "head_size", "version", "decoder_layers", "buckets", "max_distance"),
+    settings=("word_vectors", "head_size", "version", "decoder_layers", "buckets", "max_distance", "multilingual"),
     defaults=defaults,
     check=check,
     encoder_decoder=True,
     template=("$A {eos}", "$A {eos} $B {eos}"),
     decoding="encoder_decoder",
     tasks={task: {"optimizer.lr": 1e-3} for task in ("classify", "seq2seq")},
-    adapter=lambda config: "t5",
+    adapter=lambda config: "mt5" if config.multilingual else "t5",
 )

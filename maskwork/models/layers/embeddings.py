@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskwork import ops
+from maskwork.batch import TokenBatch
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import VocabParallelEmbedding
@@ -40,9 +41,12 @@ class Embedding(TokenEmbedding):
         self.segments = params.random("segments", config.segments, width, std=std) if config.segments else None
         self.norm = Norm(params / "norm", config) if normed else None
 
+    def embed_positions(self, inputs: TokenBatch) -> Tensor:
+        return F.embedding(inputs.position.flatten(), self.positions)
+
     def forward(self, states: States, ctx: ForwardContext) -> States:
         inputs = ctx.batch.inputs
-        x = self.embed_inputs(states.encoder, ctx) + F.embedding(inputs.position.flatten(), self.positions)
+        x = self.embed_inputs(states.encoder, ctx) + self.embed_positions(inputs)
         if self.segments is not None:
             x = x + F.embedding(inputs.segment.flatten(), self.segments)
         x = ctx.tp.scatter(x)

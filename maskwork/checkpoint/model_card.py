@@ -1,0 +1,132 @@
+"""An export's README.md: what the model is, how to load it, and the recipe and losses of the run that trained it.
+
+A card is made to be published, so it names files without their folders, hosts or credentials.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import urlsplit
+
+from maskwork.checkpoint.hf import adapter_for
+from maskwork.checkpoint.saved_model import SavedModel
+from maskwork.io.history import FILE, read_history
+from maskwork.io.hub import is_hub_name
+
+_PLACES = ("path", "train", "valid", "init_from", "branch_from", "tokenizer")
+"""The keys whose values say where something is."""
+_ROWS_OF_LOSSES = 5
+
+
+def model_card(saved: SavedModel) -> str:
+    """The card as Markdown, under the metadata that the Hugging Face hub reads."""
+    config, adapter = saved.config, adapter_for(saved.config)
+    in_transformers = adapter.file_format == "transformers"
+    origin = saved.run_config.model.init_from if saved.run_config else saved.name
+    metadata = ["library_name: transformers"] if in_transformers else []
+    metadata += [f"base_model: {origin}"] if origin and "/" in origin and is_hub_name(origin) else []
+    parameters = sum(math.prod(spec.shape) for spec in saved.specs.values())
+    paragraphs = [
+        "\n".join(["---", *metadata, "tags: [maskwork]", "---"]),
+        f"# {adapter.class_name(config) if in_transformers else config.family}",
+        f"A model of maskwork's family `{config.family}`, with {parameters:,} parameters, {config.layers} layers "
+        f"and a width of {config.width}.",
+    ]
+    if config.labels:
+        paragraphs.append(f"Its classes are {', '.join(f'`{label}`' for label in config.labels)}.")
+    if in_transformers:
+        paragraphs.append(
+            f"```python\nfrom transformers import AutoTokenizer, {adapter.class_name(config)}\n\n"
+            "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
+            f"model = {adapter.class_name(config)}.from_pretrained(folder)\n```"
+        )
+    if saved.checkpoint:
+        manifest = saved.checkpoint.manifest
+        step, tokens = manifest.progress.step, manifest.progress.tokens
+        paragraphs += ["## Recipe", f"These are the weights after step {step:,}, and {tokens:,} tokens."]
+        paragraphs += [_table(("Part", "Settings"), _recipe(manifest.config))]
+        paragraphs += ["## Losses", _losses(saved.folder / FILE, step)]
+    else:
+        paragraphs.append(f"It was converted from `{_public_name(saved.name)}`, and not trained further.")
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _recipe(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The settings that decide what a run learns, from a checkpoint's manifest."""
+
+    def chosen(section: str, *keys: str) -> str:
+        return _listed({key: settings[section].get(key) for key in keys})
+
+    yield "Start", chosen("model", "init_from") or chosen("train", "branch_from") or "random weights"
+    if settings.get("task"):
+        yield "Task", _listed({"head": settings["model"]["head"]}) + ", " + chosen("task", "prefix", "epochs")
+    else:
+        yield "Objective", _listed(settings["objective"])
+    for source in settings["data"]["train"]:
+        yield "Data", _listed(source)
+    yield "Batch", f"{settings['batch']['global_size']} rows of up to {settings['data']['seq_len']} tokens"
+    yield "Optimizer", _listed(settings["optimizer"])
+    yield "Training", ", ".join((chosen("train", "steps", "precision"), chosen("model", "dropout")))
+
+
+def _listed(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"`{key}={value}`" for key, value in _flattened(settings))
+
+
+def _flattened(value: Any, key: str = "", is_place: bool = False) -> Iterator[tuple[str, Any]]:
+    """Each value that is set, under its dotted key."""
+    if isinstance(value, list) and any(isinstance(item, dict) or is_place for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for name, item in value.items():
+            # What lies directly under a place is one too, as the sets of `data.valid` are.
+            place = name in _PLACES or (is_place and key.endswith(("valid", "data.train")))
+            yield from _flattened(item, f"{key}.{name}" if key else name, place)
+    elif value is not None and value != "":
+        yield key, _public_name(value) if is_place and isinstance(value, str) else value
+
+
+def _public_name(place: str) -> str:
+    """A hub model's name, or the last part of a path or a URL."""
+    if is_hub_name(place):
+        return place
+    return PurePosixPath(urlsplit(place).path if "://" in place else place).name or "..."
+
+
+def _losses(history: Path, step: int) -> str:
+    """A few lines of the run's history, evenly spread up to `step`. Lines with a validation are preferred."""
+    chosen: dict[int, dict[str, Any]] = {}
+    for line, _ in read_history(history) if history.is_file() else ():
+        if line["step"] <= step:
+            part = math.ceil(_ROWS_OF_LOSSES * line["step"] / max(1, step))
+            if _held_out(line) or not _held_out(chosen.get(part, {})):
+                chosen[part] = line
+    if not chosen:
+        return f"The run's {FILE} was not beside this checkpoint."
+    rows = [{"Training loss": line.get("loss"), **_held_out(line)} for line in chosen.values()]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    cells = (
+        (f"{line['step']:,}", *(_number(row.get(column)) for column in columns))
+        for line, row in zip(chosen.values(), rows, strict=True)
+    )
+    return "Losses are in nats for each target. The training loss is that of the one step.\n\n" + _table(
+        ("Step", *columns), cells
+    )
+
+
+def _held_out(line: Mapping[str, Any]) -> dict[str, Any]:
+    """A line's figures on held-out data, by the title of their column."""
+    figures = {"Validation loss": line["valid_loss"]} if "valid_loss" in line else {}
+    figures |= {f"Loss on {name}": loss for name, loss in line.get("valid_loss_by_set", {}).items()}
+    return figures | dict(line.get("scores", {}))
+
+
+def _number(value: object) -> str:
+    return f"{value:.4f}" if isinstance(value, int | float) else ""
+
+
+def _table(titles: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    lines = (titles, ("---",) * len(titles), *rows)
+    escaped = ([" ".join(cell.replace("|", r"\|").split()) for cell in line] for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in escaped)
