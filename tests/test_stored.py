@@ -24,6 +24,6 @@ def test_format_1(tmp_path, monkeypatch, cli):
 def test_a_newer_checkpoint_is_refused_and_left_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "1", tmp_path / "copy"))
     manifest = Path("run/checkpoints/step-00000002/manifest.json")
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
     ended = launch("train", "run/config.yaml")
-    assert ended.status == 2 and "has format 2" in ended.err and manifest.exists()
+    assert ended.status == 2 and "has format 99" in ended.err and manifest.exists()

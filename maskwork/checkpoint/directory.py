@@ -16,6 +16,9 @@ from maskwork.io.manifest import NewerFormat
 
 logger = logging.getLogger(__name__)
 
+KEEP = "KEEP"
+"""A checkpoint with this file in its folder is never removed, whatever the settings of a later start."""
+
 
 class CheckpointDir:
     """The `checkpoints` folder of a run.
@@ -41,9 +44,11 @@ class CheckpointDir:
         matches = (re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", entry.name) for entry in entries)
         return sorted(int(match[1]) for match in matches if match)
 
-    def commit(self, manifest: CheckpointManifest) -> None:
+    def commit(self, manifest: CheckpointManifest, keep: bool = False) -> None:
         """Make a checkpoint count, once every rank has written its file."""
         written = self.path(manifest.progress.step, ".partial")
+        if keep:
+            (written / KEEP).touch()
         write_atomically(written / MANIFEST, manifest_text(manifest))
         make_durable(written)
         written.rename(self.path(manifest.progress.step))
@@ -52,7 +57,7 @@ class CheckpointDir:
     def keep_last(self, count: int, best: int | None) -> None:
         """Mark all but the newest `count` and the best as old. This only renames; `delete_stale` does the slow part."""
         for step in self.steps()[:-count]:
-            if step != best:
+            if step != best and not (self.path(step) / KEEP).exists():
                 try:
                     self.path(step).rename(self.path(step, ".old"))
                 except OSError as error:

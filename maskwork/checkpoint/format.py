@@ -25,7 +25,8 @@ from maskwork.io.files import make_durable
 from maskwork.io.manifest import Digest, VersionedModel, parse
 from maskwork.model_parallel.param_spec import Box
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no `places`, which reads as a run whose lanes were never cut anew."""
 MANIFEST = "manifest.json"
 
 ShardedStateDict = Mapping[tuple[str, Box], Tensor]
@@ -48,6 +49,7 @@ class TrainState(VersionedModel):
     mean_grad_norm: float | None = None
     loss_scale: float | None = None
     steps_at_scale: int = 0
+    first_valid_loss: float | None = None
     first_scores: dict[str, float] | None = None
     last_scores: dict[str, float] | None = None
     best_scores: dict[str, float] | None = None
@@ -62,6 +64,15 @@ class RankFile(VersionedModel):
     boxes: dict[str, list[tuple[int, int, int, int]]]
 
 
+class PlaceRecord(VersionedModel):
+    """The manifest's record of how far a source has been read. The place itself is the tensor `places/KEY`."""
+
+    origin: str
+    """Where the source lay."""
+    size: int
+    """The length of that tensor."""
+
+
 class CheckpointManifest(VersionedModel):
     """A checkpoint's manifest.json."""
 
@@ -70,7 +81,9 @@ class CheckpointManifest(VersionedModel):
     config: dict[str, Any]
     """The run's settings."""
     fingerprints: list[str]
-    """One for each source of data, so that a resume notices other data."""
+    """One for each source of the phase that the run is in, so that a resume notices other data."""
+    places: dict[str, PlaceRecord] = Field(default_factory=dict)
+    """By key, each source that the run has read from."""
     digests: dict[str, str] = Field(default_factory=dict)
     """Hashes of the run's "tokenizer", of the model at its "start", and of a task's "held_out" examples."""
     progress: TrainState

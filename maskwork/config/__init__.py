@@ -14,10 +14,11 @@ from maskwork.config.loading import (
 )
 from maskwork.config.model import FamilyTraits, ModelConfig, ModelSettings
 from maskwork.config.monitoring import MonitoringConfig
+from maskwork.config.optimizer import OptimizerConfig
 from maskwork.config.run import Config, Settings
 from maskwork.config.section import Section, validate
 from maskwork.config.task import AttackConfig, DecodingConfig, HardenConfig, TaskConfig
-from maskwork.config.training import BatchConfig, CheckpointConfig, OptimizerConfig, ParallelConfig, TrainConfig
+from maskwork.config.training import BatchConfig, CheckpointConfig, ParallelConfig, TrainConfig
 
 __all__ = [
     "FAMILIES",

@@ -8,16 +8,10 @@ from pydantic import Field
 from maskwork.config.data import DataConfig, ObjectiveConfig
 from maskwork.config.model import ModelConfig, ModelSettings
 from maskwork.config.monitoring import MonitoringConfig
+from maskwork.config.optimizer import OptimizerConfig, OptimizerSettings
 from maskwork.config.section import Section
 from maskwork.config.task import AttackConfig, HardenConfig, TaskConfig
-from maskwork.config.training import (
-    BatchConfig,
-    CheckpointConfig,
-    OptimizerConfig,
-    OptimizerSettings,
-    ParallelConfig,
-    TrainConfig,
-)
+from maskwork.config.training import BatchConfig, CheckpointConfig, ParallelConfig, TrainConfig
 
 
 class Settings(Section):

@@ -2,15 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from maskwork.config.section import Section
 from maskwork.config.values import PositiveSeconds, Seconds
 
-Fraction = Annotated[float, Field(ge=0, lt=1)]
 BackendName = Literal["auto", "reference", "cpu", "triton", "apex"]
 AttentionName = Literal["auto", "triton", "triton_wide", "triton_deep", "flash", "cudnn", "varlen"]
-OptimizerName = Literal["adamw", "adamw_scaled", "sgd", "adagrad"]
 
 
 class BatchConfig(Section):
@@ -20,41 +18,6 @@ class BatchConfig(Section):
     """Rows in one forward pass; by default the most that fit a GPU, and on processors up to 8."""
     recut: bool = False
     """Allow a resume with a new `global_size`: weights and optimizer are kept, and the lanes are cut anew."""
-
-
-class OptimizerSettings(Section):
-    name: OptimizerName | None = None
-    """`adamw_scaled`, T5's default, multiplies each tensor's update by the tensor's RMS."""
-    lr: NonNegativeFloat = 1e-3
-    """Peak learning rate."""
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """Adam's decay rates."""
-    eps: PositiveFloat = 1e-8
-    """Adam's guard against division by zero."""
-    initial_accumulator: NonNegativeFloat = 0.0025
-    """Where Adagrad's sum of squares starts."""
-    weight_decay: NonNegativeFloat = 0.01
-    """Not applied to biases and norms."""
-    clip: NonNegativeFloat = 1.0
-    """Largest gradient norm; 0 turns clipping off."""
-    warmup: NonNegativeInt = 100
-    """Steps over which the rate rises linearly."""
-    schedule: Literal["cosine", "linear", "constant", "inverse_sqrt"] = "cosine"
-    """What the rate does after the warm-up. `cosine` and `linear` end at `train.steps`."""
-    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of the peak at which `cosine` and `linear` end."""
-    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The rate shrinks by this factor with each layer down from the head."""
-    label_smoothing: Fraction = 0.0
-    """Probability moved from the label to the other tokens. It is not in the reported loss."""
-    z_loss: NonNegativeFloat = 0.0
-    """Weight of the squared log-partition term that keeps logits small. It is not in the reported loss."""
-
-
-class OptimizerConfig(OptimizerSettings):
-    """The same with the family's default filled in."""
-
-    name: OptimizerName
 
 
 class TrainConfig(Section):
@@ -118,5 +81,7 @@ class CheckpointConfig(Section):
     """Steps between checkpoints; the last step saves too. 0 saves only then."""
     keep: PositiveInt = 3
     """How many of the newest to keep."""
+    keep_every: PositiveInt | None = None
+    """Also save at each multiple of this step, and never remove those checkpoints."""
     background: bool = True
     """Copy to host memory and go on training while a thread writes."""

@@ -3,6 +3,7 @@
 Each function raises `ValueError` with a sentence for the user.
 """
 
+import math
 import os
 import re
 from decimal import Decimal
@@ -44,6 +45,17 @@ def parse_duration(text: str) -> float:
 _DURATION = BeforeValidator(lambda value: parse_duration(value) if isinstance(value, str) else value)
 Seconds = Annotated[NonNegativeFloat, _DURATION]
 PositiveSeconds = Annotated[PositiveFloat, _DURATION]
+
+
+def _steps_or_share(value: object) -> object:
+    if isinstance(value, str):
+        value = float(value) if re.fullmatch(_NUMBER, value) else parse_count(value)
+    if not isinstance(value, int | float) or not 0 <= value < math.inf or (value > 1 and value % 1):
+        raise ValueError(f"Give a whole number of steps, or a share of the run below 1, not {value!r:.80}.")
+    return value if 0 < value < 1 else int(value)
+
+
+StepsOrShare = Annotated[int | float, BeforeValidator(_steps_or_share)]
 
 
 def expand_path(location: str) -> str:

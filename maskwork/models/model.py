@@ -22,6 +22,10 @@ class Model(nn.Module):
         self.config, self.layers, self.params = config, layers, params
         self.registered = nn.ModuleList(layers)
 
+    def reconfigure(self, config: ModelConfig) -> None:
+        """Take the settings of another phase of the run. No parameter changes."""
+        self.config = config
+
     def parts(self) -> list[Layer]:
         """The pieces between which a pipeline may be split."""
         return [part for layer in self.layers for part in layer.parts()]

@@ -133,7 +133,8 @@ class CheckpointManager:
                 progress=state,
                 files=files,
             )
-            self.directory.commit(manifest)
+            keep_every = self.settings.keep_every
+            self.directory.commit(manifest, keep=bool(keep_every) and state.step % (keep_every or 1) == 0)
         except OSError as error:
             self.directory.delete_stale(".partial")
             return str(error)

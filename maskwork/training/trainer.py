@@ -87,7 +87,10 @@ class Trainer:
                 if state.skipped_in_a_row >= config.train.max_skipped:
                     checkpointer.poll(block=True)  # No new save, so that a resume starts before the trouble.
                     raise self._too_many_skipped()
-                if _every(config.checkpoint.every, state.step) or state.best_step == state.step:
+                due = _every(config.checkpoint.every, state.step) or _every(
+                    config.checkpoint.keep_every or 0, state.step
+                )
+                if due or state.best_step == state.step:
                     checkpointer.save(state, self.state_dict)
                 else:
                     checkpointer.poll()

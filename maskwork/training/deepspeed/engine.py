@@ -71,6 +71,13 @@ class Engine:
     def close(self) -> None:
         self._patches.close()
 
+    def begin_phase(self, config: Config, micro_size: int) -> None:
+        """Go on with the settings of another phase of the run. DeepSpeed is told where each step ends, not its size."""
+        self.config, self.micro_size = config, micro_size
+        self.optimizer.settings = config.optimizer
+        self._engine.optimizer.clip_grad = config.optimizer.clip
+        self.model.reconfigure(config.model)
+
     def forward_backward(self, micro_batches: Sequence[ForwardContext]) -> list[Loss]:
         """Leave the whole step's gradients with ZeRO. Returns the losses, which only the last stage has."""
         self._set_training(True)

@@ -1,16 +1,42 @@
 """The learning rate."""
 
 import math
+from collections.abc import Callable
 
-from maskwork.config import OptimizerConfig
+from maskwork.config.optimizer import OptimizerSettings
+
+# The share of the peak that is left when a share of the decay is done.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "one_minus_sqrt": lambda done: 1 - math.sqrt(done),
+}
 
 
-def learning_rate(settings: OptimizerConfig, step: int, steps: int) -> float:
+def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
     """Steps count from 1. A decay reaches its end just after the last step, so that no step is wasted."""
-    if step <= settings.warmup:
-        return settings.lr * step / settings.warmup
+    step, length = step - settings.start_step, _length(settings, steps)
+    warmup = warmup_steps(settings, steps)
+    if step <= warmup:
+        return settings.lr * step / warmup
     if settings.schedule == "inverse_sqrt":
-        return settings.lr * math.sqrt(max(1, settings.warmup) / step)
-    done = (step - 1 - settings.warmup) / max(1, steps - settings.warmup)
-    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
-    return settings.lr * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * left)
+        return settings.lr * math.sqrt(max(1, warmup) / step)
+    shape: str = settings.schedule
+    decay = length - warmup
+    if shape == "wsd":
+        shape, decay = settings.decay_shape, min(decay, _in_steps(settings.decay, length))
+    done = min(1, max(0, step - 1 - (length - decay)) / max(1, decay))
+    return settings.lr * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * _DECAYS[shape](done))
+
+
+def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
+    return _in_steps(settings.warmup, _length(settings, steps))
+
+
+def _length(settings: OptimizerSettings, steps: int) -> int:
+    return (settings.end_step or steps) - settings.start_step
+
+
+def _in_steps(steps_or_share: float, length: int) -> int:
+    return round(steps_or_share * length if steps_or_share < 1 else steps_or_share)

@@ -1,0 +1,54 @@
+"""The update rule, and the schedule of its learning rate."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from maskwork.config.section import Section
+from maskwork.config.values import StepsOrShare
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+OptimizerName = Literal["adamw", "adamw_scaled", "sgd", "adagrad"]
+
+
+class OptimizerSettings(Section):
+    name: OptimizerName | None = None
+    """`adamw_scaled`, T5's default, multiplies each tensor's update by the tensor's RMS."""
+    lr: NonNegativeFloat = 1e-3
+    """Peak learning rate."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """Adam's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """Adam's guard against division by zero."""
+    initial_accumulator: NonNegativeFloat = 0.0025
+    """Where Adagrad's sum of squares starts."""
+    weight_decay: NonNegativeFloat = 0.01
+    """Not applied to biases and norms."""
+    clip: NonNegativeFloat = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+    warmup: StepsOrShare = 100
+    """Steps over which the rate rises linearly; below 1, a share of the run."""
+    schedule: Literal["cosine", "linear", "constant", "inverse_sqrt", "wsd"] = "cosine"
+    """What the rate does after the warm-up. `wsd` (warm-up, stable, decay) stays at the peak until its `decay`."""
+    decay: StepsOrShare = 0.1
+    """`wsd`: the last steps, over which the rate falls; below 1, a share of the run."""
+    decay_shape: Literal["linear", "one_minus_sqrt"] = "linear"
+    """`wsd`: how the rate falls."""
+    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the peak at which `cosine`, `linear` and `wsd` end."""
+    start_step: NonNegativeInt = 0
+    """The step after which the schedule starts. Set it in a phase to warm up again."""
+    end_step: PositiveInt | None = None
+    """The step at which the schedule ends; by default the run's last."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The rate shrinks by this factor with each layer down from the head."""
+    label_smoothing: Fraction = 0.0
+    """Probability moved from the label to the other tokens. It is not in the reported loss."""
+    z_loss: NonNegativeFloat = 0.0
+    """Weight of the squared log-partition term that keeps logits small. It is not in the reported loss."""
+
+
+class OptimizerConfig(OptimizerSettings):
+    """The same with the family's default filled in."""
+
+    name: OptimizerName
