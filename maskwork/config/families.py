@@ -7,4 +7,6 @@ FAMILIES = {
     "bert": "maskwork.models.families.bert:BERT",
     "gpt": "maskwork.models.families.gpt:GPT",
     "elmo": "maskwork.models.families.elmo:ELMO",
+    "modernbert": "maskwork.models.families.modernbert:MODERNBERT",
+    "llama": "maskwork.models.families.llama:LLAMA",
 }

@@ -17,7 +17,8 @@ from maskwork.config.families import FAMILIES
 from maskwork.config.section import Name, Section
 from maskwork.errors import did_you_mean
 
-Activation = Literal["relu", "gelu", "gelu_tanh", "tanh"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh"]
+RopeBase = Annotated[float, Field(gt=1)]
 
 RUN_CHOICES = ("init_from", "word_vectors", "dropout", "memory", "negatives", "head", "labels")
 """The keys of `model` that a saved model leaves to the run that starts from it."""
@@ -44,6 +45,25 @@ class CharacterConfig(Section):
         return self
 
 
+class RopeScaling(Section):
+    """Llama 3's way to a longer context: slow rotations are slowed further, and fast ones are left alone."""
+
+    factor: Annotated[float, Field(ge=1)] = 8.0
+    """Llama: with `rope_scaling`, which is off by default, the slow rotations are slowed by this, as in Llama 3."""
+    low_freq_factor: PositiveFloat = 1.0
+    """A rotation with fewer turns than this in `original_length` is slowed fully."""
+    high_freq_factor: PositiveFloat = 4.0
+    """One with more turns than this is not slowed."""
+    original_length: PositiveInt = 8192
+    """The row length that the model was first trained at."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.low_freq_factor >= self.high_freq_factor:
+            raise ValueError("'low_freq_factor' must be below 'high_freq_factor'.")
+        return self
+
+
 class ModelSettings(Section):
     """The section `model` as a user writes it and a run stores it. Its family's `ModelSpec` checks it further."""
 
@@ -62,7 +82,9 @@ class ModelSettings(Section):
     heads: PositiveInt = 4
     """Attention heads."""
     head_size: PositiveInt | None = None
-    """Size of one head; by default width / heads. Only T5 may differ from that."""
+    """Size of one head; by default width / heads. Only T5 and Llama may differ from that."""
+    kv_heads: PositiveInt | None = None
+    """ModernBERT and Llama: key-value heads, each shared by a group of heads; by default one for each head."""
     ffn: PositiveInt = 1024
     """Inner size of the feed-forward layers; for ELMo, the size of an LSTM cell."""
     activation: Activation | None = None
@@ -70,9 +92,9 @@ class ModelSettings(Section):
     norm_eps: PositiveFloat | None = None
     """By default the family's own."""
     init_std: PositiveFloat = 0.02
-    """XLNet, BERT, UniLM and GPT: spread of the first weights. Narrow models learn sooner with more."""
+    """All but T5 and ELMo: spread of the first weights. Narrow models learn sooner with more."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """One rate for every dropout site."""
+    """One rate for every dropout site. ModernBERT drops only attention's output, and Llama that and the FFN's."""
     vocab_size: PositiveInt | None = None
     """Rows of the embedding; by default the tokenizer's size. For ELMo, the most words to predict."""
     memory: NonNegativeInt | None = None
@@ -97,6 +119,27 @@ class ModelSettings(Section):
     """BERT and UniLM: token types, by default 2 and 6. With none, a BERT is a DistilBERT."""
     next_sentence: bool | None = None
     """BERT and UniLM: have the next-sentence head; by default if an objective uses it."""
+    rope_base: RopeBase | None = None
+    """ModernBERT and Llama: base of the rotary positions; by default 160,000 and 10,000."""
+    local_rope_base: RopeBase | None = None
+    """ModernBERT: the base in layers with a window; by default 10,000."""
+    rope_scaling: RopeScaling | None = None
+    """Llama: scale the rotation as Llama 3 does."""
+    window: NonNegativeInt | None = None
+    """ModernBERT: a token sees half this many to each side, by default 128. Llama: it sees this many, itself
+    included. 0, Llama's default, is no window."""
+    global_layers: tuple[NonNegativeInt, ...] | None = None
+    """ModernBERT and Llama: the layers without the window, counted from 0; by default every third, and none."""
+    pooling: Literal["mean", "first"] | None = None
+    """ModernBERT: whether a classifier reads the mean of a row's tokens, which is the default, or the first."""
+    qk_norm: bool = False
+    """Llama: an RMSNorm on each head's queries and keys, as in Qwen3."""
+    qkv_bias: bool = False
+    """Llama: biases on queries, keys and values, as in Qwen2."""
+    tied: bool = True
+    """Llama: use the embedding as the output layer."""
+    causal: bool | None = None
+    """Llama: whether a token sees only those before it, in tasks and in an export."""
     characters: CharacterConfig = Field(default_factory=CharacterConfig)
     """ELMo: the word encoder."""
     cell_clip: PositiveFloat | None = 3.0
@@ -152,12 +195,19 @@ class ModelConfig(ModelSettings):
     """Only a published ELMo has none: its files hold no softmax."""
     activation: Activation
     head_size: int
+    kv_heads: int
     norm_eps: float = 1e-5
     memory: int = 0
     decoder_layers: int = 0
     positions: int = 0
     segments: int = 0
     next_sentence: bool = False
+    rope_base: float = 0.0
+    local_rope_base: float = 0.0
+    window: int = 0
+    global_layers: tuple[int, ...] = ()
+    pooling: Literal["mean", "first"] = "first"
+    causal: bool = False
 
     @property
     def size_of_head(self) -> int:
@@ -168,6 +218,7 @@ class ModelConfig(ModelSettings):
         unset = frozenset(key for key, value in settings if value is None and key in cls.__annotations__)
         values = {key: value for key, value in settings if key not in unset}
         values.setdefault("head_size", settings.width // settings.heads)
+        values.setdefault("kv_heads", settings.heads)
         return cls(traits=traits, unset=unset, **values)
 
     @model_serializer(mode="wrap")

@@ -112,7 +112,7 @@ class EncoderDecoderAdapter(DecodeAdapter):
         )
 
     def uncached_part(self, prompt: Integers, output: tuple[int, ...]) -> Example:
-        last = Tokens(np.array(output[-1:]), rank=len(output))
+        last = Tokens(np.array(output[-1:]), rank=len(output), position=np.array([len(output)]))
         return _predict_last(last, last)
 
 

@@ -73,6 +73,16 @@ class TensorParallel:
         """The whole output of a column-parallel layer."""
         return self._map("gather_from_tensor_model_parallel_region", x)
 
+    def share_channels(self, x: Tensor) -> Tensor:
+        """Every rank's channels, within a region. Each rank uses them differently, so their gradients are summed."""
+        return self._map("all_gather_last_dim_from_tensor_parallel_region", x)
+
+    def sync_grad(self, parameter: Tensor) -> Tensor:
+        """Sums the gradient of a parameter that every rank holds, but that meets only this rank's heads."""
+        if self.sequence_parallel:
+            return self.sync_grad_in_sp(parameter)
+        return self._map("copy_to_tensor_model_parallel_region", parameter)
+
     def sync_grad_in_sp(self, parameter: Tensor) -> Tensor:
         """Sums the gradient of a parameter that every rank holds, but that meets only this rank's tokens."""
         if not self.sequence_parallel:

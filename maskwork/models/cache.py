@@ -45,6 +45,8 @@ class KeyValues(NamedTuple):
     v: Tensor
     document: Tensor
     rank: Tensor
+    position: Tensor
+    """Of the row's own tokens, for a sliding window."""
 
 
 class KeyValueCache:

@@ -21,7 +21,7 @@ def op_shapes(config: ModelConfig, seq_len: int, tp_size: int = 1) -> OpShapes:
     terms = {half.positions.terms if half.positions else "none" for half in halves}
     if any(half.cross_attention for half in halves):
         terms.add("none")
-    block = halves[0].block
+    block, reaches = halves[0].block, dict.fromkeys(half.block.reach for half in halves)
     return replace(
         shapes,
         heads=config.heads // tp_size,
@@ -36,4 +36,9 @@ def op_shapes(config: ModelConfig, seq_len: int, tp_size: int = 1) -> OpShapes:
         rms_norm=block.rms_norm,
         pre_norm=block.pre_norm,
         inner_dropout=block.inner_dropout,
+        norm_bias=block.norm_bias,
+        group=halves[0].attention.local_group,
+        windows=tuple(reaches),
+        rotary=block.rotary,
+        qk_norm=block.qk_norm,
     )

@@ -46,11 +46,19 @@ def with_family_defaults(settings: ModelSettings, seq_len: int) -> ModelSettings
         raise UserError(f"model: {settings.heads} heads do not divide a width of {settings.width}.")
     if settings.positions and settings.positions < seq_len:
         raise UserError(f"data.seq_len is {seq_len}, but the model has only {settings.positions} positions.")
+    if settings.kv_heads and settings.heads % settings.kv_heads:
+        raise UserError(
+            f"model: {settings.heads} heads cannot share {settings.kv_heads} key-value heads evenly. "
+            "Set model.kv_heads to a divisor of model.heads."
+        )
+    if (last := max(settings.global_layers or (), default=0)) >= settings.layers:
+        raise UserError(f"model: global_layers names layer {last}, but the layers are 0 to {settings.layers - 1}.")
     spec.check(settings)
     usual = {
         "positions": max(512, seq_len),
         "decoder_layers": settings.layers,
         "head_size": settings.width // settings.heads,
+        "kv_heads": settings.heads,
     }
     defaults: dict[str, Any] = {key: value for key, value in usual.items() if key in spec.settings}
     defaults |= {"activation": spec.activations[0], **spec.defaults(settings, seq_len)}
@@ -62,7 +70,10 @@ def resolve_model(settings: ModelSettings, seq_len: int) -> ModelConfig:
     spec, settings = get_model_spec(settings.family), with_family_defaults(settings, seq_len)
     if "next_sentence" in spec.settings:
         settings = settings.changed(next_sentence=bool(settings.next_sentence))
-    return ModelConfig.from_settings(settings, spec.traits)
+    if settings.causal is None and "causal" in spec.settings:
+        settings = settings.changed(causal=spec.causal)
+    config = ModelConfig.from_settings(settings, spec.traits)
+    return config.changed(causal=spec.causal) if settings.causal is None else config
 
 
 def build_model(config: ModelConfig, tp_size: int = 1, padded: bool = False) -> Model:

@@ -8,7 +8,7 @@ from maskwork.objectives.estimates import expected_targets
 from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
 
 # The vocabulary and the parameters of the released model of each name, in millions, without a pretraining head
-# that has weights of its own (but for T5 1.1, whose figures count it).
+# that has weights of its own (but for T5 1.1 and Llama, whose figures count it).
 PUBLISHED = {
     "bert-base": (30522, 109.5),
     "bert-large": (30522, 335.1),
@@ -29,6 +29,11 @@ PUBLISHED = {
     "t5-v1.1-base": (32128, 247.6),
     "t5-v1.1-large": (32128, 783.2),
     "elmo-original": (793471, 93.6),
+    "modernbert-base": (50368, 149.0),
+    "modernbert-large": (50368, 394.8),
+    "smollm2-135m": (49152, 134.5),
+    "llama-1b": (128256, 1235.8),
+    "llama-8b": (128256, 8030.3),
 }
 OUR_OWN = [name for name in preset_names() if name.endswith(("-tiny", "-mini", "quickstart"))]
 
@@ -42,7 +47,9 @@ def resolved(name, *overrides):
 def test_a_preset_has_the_published_size(name):
     vocabulary, millions = PUBLISHED[name]
     specs = build_model(resolved(name, f"model.vocab_size={vocabulary}").model).params.specs
-    counted = [spec for key, spec in specs.items() if not key.startswith("head.") or "v1.1" in name]
+    counted = [
+        spec for key, spec in specs.items() if not key.startswith("head.") or name.startswith(("t5-v1.1", "llama"))
+    ]
     assert sum(math.prod(spec.shape) for spec in counted) / 1e6 == pytest.approx(millions, abs=0.06)
 
 

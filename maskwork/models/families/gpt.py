@@ -6,7 +6,7 @@ from maskwork.config import ModelConfig, ModelSettings
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.layers.base import Layer
-from maskwork.models.layers.block import Block
+from maskwork.models.layers.block import stack_of_blocks
 from maskwork.models.layers.embeddings import Embedding
 from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead
 from maskwork.models.layers.norm import Norm
@@ -19,15 +19,10 @@ def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
 
 
 def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
-    residual_std = config.init_std / (2 * config.layers) ** 0.5
-    block = BlockConfig(pre_norm=True, causal=True, stds=InitStds(output=residual_std, down=residual_std))
+    block = BlockConfig(pre_norm=True, causal=True, stds=InitStds.scaled_by_depth(config))
     embedding = Embedding(params, config, normed=False)
     head = _head(params, config)
-    blocks = []
-    for index in range(config.layers):
-        output_positions = head.output_positions if head.pre_gathered and index == config.layers - 1 else None
-        blocks.append(Block(params / f"blocks.{index}", config, block, output_positions=output_positions))
-    return [embedding, *blocks, head]
+    return [embedding, *stack_of_blocks(params, config, [block] * config.layers, head), head]
 
 
 def _head(params: ParamStore, config: ModelConfig) -> Head:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from maskwork.config import ModelConfig
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.token_meta import TokenMeta, input_tokens
@@ -35,6 +36,9 @@ class Layer(nn.Module):
     def parts(self) -> list["Layer"]:
         """Layers that do its work one after another, between which a pipeline may split too."""
         return [self]
+
+    def reconfigure(self, config: ModelConfig) -> None:
+        """Take up the settings that a phase of a run may change. None of them shapes a parameter."""
 
     def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
         """The tokens of the states that it works on."""

@@ -1,17 +1,22 @@
 """The one transformer block. Norm placement, activation, positions, memory and cross-attention are settings."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from maskwork import ops
 from maskwork.batch import PADDING
 from maskwork.config import ModelConfig
+from maskwork.errors import UserError
 from maskwork.model_parallel.linear import project_into_tp_region
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.cache import KeyValues
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.cost import Cost, Workload
+from maskwork.models.layers.heads import Head
 from maskwork.models.layers.stack import SINGLE_STACK, Stack, output_tokens
 from maskwork.models.layers.sublayers import Attention, BlockConfig, FeedForward, Sublayer
 from maskwork.models.layers.token_meta import OutputPositions, TokenMeta, input_tokens
@@ -56,6 +61,9 @@ class Block(Layer):
     def parts(self) -> list[Layer]:
         return [self.first, self.second]
 
+    def reconfigure(self, config: ModelConfig) -> None:
+        self.first.reconfigure(config)
+
     def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
         return self.stack.tokens(ctx)
 
@@ -65,6 +73,15 @@ class Block(Layer):
 
     def cost(self, work: Workload) -> Cost:
         return self.first.cost(work).then(self.second.cost(work))
+
+
+def stack_of_blocks(params: ParamStore, config: ModelConfig, blocks: Sequence[BlockConfig], head: Head) -> list[Layer]:
+    """A model's only stack. Its last block drops the tokens that the head does not read, if the head expects that."""
+    gathers = {len(blocks) - 1: head.output_positions} if head.pre_gathered else {}
+    return [
+        Block(params / f"blocks.{index}", config, block, output_positions=gathers.get(index))
+        for index, block in enumerate(blocks)
+    ]
 
 
 class _Half(Layer):
@@ -98,10 +115,21 @@ class _AttentionHalf(_Half):
         super().__init__(params.prefix, config, block, stack, output_positions)
         self.positions = positions
         self.attention = Attention(params / "attention", config, block)
-        self.cross_attention = Attention(params / "cross_attention", config, block) if stack.cross_attends else None
+        self.cross_attention = None
+        if stack.cross_attends:
+            self.cross_attention = Attention(params / "cross_attention", config, replace(block, qk_norm=False))
         self.memory_length = config.memory
+        if self.memory_length and (block.rotary or block.reach is not None):
+            raise UserError("model.memory keeps no positions, so it cannot go with rotary positions or a window.")
+        if block.qk_norm and not block.rotary:
+            raise UserError("A block's qk_norm is part of its rotation, so it needs rotary positions.")
+        if block.rotary and not (block.rope_base or config.rope_base):
+            raise UserError("Rotary positions need a base. Give the family the setting rope_base, with a default.")
         if self.memory_length:
             self.memory_shapes[self.name] = (self.memory_length, config.width)
+
+    def reconfigure(self, config: ModelConfig) -> None:
+        self.attention.reconfigure(config)
 
     def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
         return self.stack.tokens(ctx)
@@ -123,7 +151,7 @@ class _AttentionHalf(_Half):
         else:
             # Keys and values come from the lane's memory, if there is one, and from the row's own tokens.
             x = ctx.tp.copy_to_tp_region(x, tokens.count)
-            k, v = attention.keys_and_values(self._key_states(x, tokens, memory_length, ctx), len(ctx.batch))
+            k, v = attention.keys_and_values(self._key_states(x, tokens, memory_length, ctx), ctx)
             # A last block goes on with only the tokens that the head reads.
             if self.output_positions:
                 residual = ctx.tp.gather(residual, tokens.count)
@@ -131,22 +159,30 @@ class _AttentionHalf(_Half):
                 x, residual = x.index_select(0, kept), ctx.tp.scatter(residual.index_select(0, kept))
             q = attention.q_proj(x)
 
+        keys = KeyValues(k, v, key_document, key_rank, self.stack.positions(ctx))
+        if self.block.rotary:
+            q, keys = attention.rotate(q, self._query_positions(ctx), keys, ctx)
         # In decoding, the new keys and values follow the cached ones.
-        keys = KeyValues(k, v, key_document, key_rank)
         if ctx.cache and not self.encoder_only:
             keys = ctx.cache.extend(self.name, keys)
 
         # Self-attention. With pre-norm, adding the residual also applies the next sublayer's norm.
         position_bias = self.positions(tokens, key_segment, memory_length, ctx) if self.positions else None
-        update = attention(q, tokens, keys, position_bias, ctx)
+        window = None
+        if self.block.reach is not None:
+            window = ctx.cached(_window, self.block.reach, self._query_positions(ctx), keys.position)
+        update = attention(q, tokens, keys, ctx, position_bias, window)
         residual, x = attention.add_residual(update, residual, tokens, cross or following, ctx)
         if not cross:
             return residual, x
 
         # Cross-attention to the encoder's output.
         (q,) = project_into_tp_region(x, tokens.count, ctx.tp, cross.q_proj)
-        update = cross(q, tokens, self._encoder_keys(cross, states.encoder, ctx), None, ctx)
+        update = cross(q, tokens, self._encoder_keys(cross, states.encoder, ctx), ctx)
         return cross.add_residual(update, residual, tokens, following, ctx)
+
+    def _query_positions(self, ctx: ForwardContext) -> Tensor:
+        return ctx.cached(_positions_at, self.stack, self.output_positions)
 
     def _key_states(self, x: Tensor, tokens: TokenMeta, memory_length: int, ctx: ForwardContext) -> Tensor:
         """Each row's memory, then those of its tokens that are keys. The newest become the next step's memory."""
@@ -164,8 +200,8 @@ class _AttentionHalf(_Half):
     def _encoder_keys(self, attention: Attention, encoded: Tensor, ctx: ForwardContext) -> KeyValues:
         if ctx.cache and self.name in ctx.cache.cross_attention:
             return ctx.cache.cross_attention[self.name]
-        k, v = attention.keys_and_values(encoded, len(ctx.batch))
-        keys = KeyValues(k, v, ctx.cached(input_tokens).document, ctx.cached(_source_ranks))
+        k, v = attention.keys_and_values(encoded, ctx)
+        keys = KeyValues(k, v, ctx.cached(input_tokens).document, ctx.cached(_source_ranks), ctx.batch.inputs.position)
         if ctx.cache:
             ctx.cache.cross_attention[self.name] = keys
         return keys
@@ -173,23 +209,40 @@ class _AttentionHalf(_Half):
     def cost(self, work: Workload) -> Cost:
         lengths, queries = self.stack.lengths(work), self._computed_length(work)
         keys = lengths.keys + self.memory_length
-        scores = queries * keys / 2 if self.block.causal else queries * keys
+        scores = queries * self._keys_seen(keys)
         cost = self._attention_cost(lengths.tokens, queries, keys, scores)
+        if self.block.qk_norm:  # It keeps its input, which shares a buffer with the values.
+            cost = cost.then(Cost(by_channel=(queries * self._inner + 2 * keys * self._kv_inner)))
         if self.positions:
             cost = cost.then(self.positions.cost(keys, self.memory_length, scores))
         if self.cross_attention:
             cost = cost.then(self._attention_cost(queries, queries, work.length, queries * work.length))
         return cost._replace(output=self._output_size(work))
 
+    @property
+    def _inner(self) -> int:
+        return self.config.heads * self.config.head_size
+
+    @property
+    def _kv_inner(self) -> int:
+        return self.config.kv_heads * self.config.head_size
+
+    def _keys_seen(self, keys: int) -> float:
+        """By the average query of a row that is one document."""
+        # The window hides a triangle of scores on each side.
+        hidden = 0 if self.block.reach is None else max(0, keys - 1 - self.block.reach)
+        seen = keys - hidden * (hidden + 1) / keys
+        return seen / 2 if self.block.causal else seen
+
     def _attention_cost(self, incoming: int, queries: int, keys: int, scores: float) -> Cost:
-        width, inner = self.config.width, self.config.heads * self.config.head_size
-        # A query has two vectors of size `inner`, q and the output, and so has a key, k and v.
-        vectors = 2 * (queries + keys)
+        width = self.config.width
+        # A query has two vectors, q and the output, and so has a key, k and v.
+        channels = 2 * (queries * self._inner + keys * self._kv_inner)
         return Cost(
             # Each vector passes one projection. Each score takes two products: q with k, and itself with v.
-            flops=2 * (vectors * width + 2 * scores) * inner,
+            flops=2 * (channels * width + 2 * scores * self._inner),
             by_token=queries * width,  # the norm's input
-            by_channel=vectors * inner,
+            by_channel=channels,
             gathered=incoming * width,  # the projections' input
             exchanged=(incoming + queries) * width,  # the input's gradient, and the output
         )
@@ -252,6 +305,15 @@ def _key_meta(ctx: ForwardContext, stack: Stack, memory_length: int) -> tuple[Te
         torch.cat((torch.full_like(memory_document, -1), rank), 1),
         torch.cat((torch.zeros_like(memory_document), segment), 1),
     )
+
+
+def _positions_at(ctx: ForwardContext, stack: Stack, columns: OutputPositions | None) -> Tensor:
+    """The positions of a stack's tokens, or of those that the head reads."""
+    return stack.positions(ctx).gather(1, columns(ctx)) if columns else stack.positions(ctx)
+
+
+def _window(ctx: ForwardContext, reach: int, query_position: Tensor, key_position: Tensor) -> ops.Window:
+    return ops.Window(reach, query_position, key_position)
 
 
 def _source_ranks(ctx: ForwardContext) -> Tensor:

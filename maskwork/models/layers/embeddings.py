@@ -31,6 +31,22 @@ class TokenEmbedding(Layer):
         return ops.dropout(x, ctx.drop(self.name, tokens.local_dropout_ids(ctx)))
 
 
+class PlainEmbedding(TokenEmbedding):
+    """Tokens alone, without dropout, for a model whose attention knows the positions."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig, norm: Norm | None = None) -> None:
+        super().__init__(params, config, config.init_std)
+        self.norm = norm
+
+    def forward(self, states: States, ctx: ForwardContext) -> States:
+        x = ctx.tp.scatter(self.embed_inputs(states.encoder, ctx))
+        return States(self.norm(x, ctx.tp) if self.norm else x)
+
+    def cost(self, work: Workload) -> Cost:
+        size = work.length * self.width
+        return Cost(by_token=size if self.norm else 0, output=size, exchanged=size)
+
+
 class Embedding(TokenEmbedding):
     """The sum of token, learned position and segment embeddings, as in BERT and GPT-2."""
 

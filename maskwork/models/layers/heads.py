@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskwork import ops
 from maskwork.config import ModelConfig
@@ -43,6 +43,21 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Over the last dimension; zero where the label is negative."""
     losses = F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten().clamp(min=0), reduction="none")
     return torch.where(labels >= 0, losses.view(labels.shape), 0)
+
+
+class HeadTransform(nn.Module):
+    """A dense layer, the activation and a norm: what BERT and ModernBERT put before their output layers."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig, bias: bool = True) -> None:
+        super().__init__()
+        self.activation = config.activation
+        self.dense = Linear(params / "head.dense", config.width, config.width, config.init_std, bias)
+        self.norm = Norm(params / "head.norm", config, bias=bias)
+
+    def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        x = ops.activation(self.dense.forward_no_bias(x), self.dense.bias, self.activation)
+        normed: Tensor = self.norm(x, ctx.tp.without_sp())
+        return normed
 
 
 class Head(Layer):
@@ -184,8 +199,16 @@ class ClassifierHead(Head):
 class SpanHead(Head):
     """Extractive question answering. A row's labels are its answer's first and last token."""
 
-    def __init__(self, params: ParamStore, config: ModelConfig, final_dropout: bool = False) -> None:
-        super().__init__(config, final_dropout=final_dropout)
+    def __init__(
+        self,
+        params: ParamStore,
+        config: ModelConfig,
+        final_dropout: bool = False,
+        norm: Norm | None = None,
+        transform: HeadTransform | None = None,
+    ) -> None:
+        super().__init__(config, norm=norm, final_dropout=final_dropout)
+        self.transform = transform
         self.output = Linear(params / "task.span", config.width, 2, config.init_std)
 
     def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
@@ -198,5 +221,7 @@ class SpanHead(Head):
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Start and end logits, [rows, 2, length]."""
         x, tokens = self.read(states, ctx)
+        if self.transform:
+            x = self.transform(x.flatten(0, 1), ctx).view(x.shape)
         logits: Tensor = self.output(x).float().transpose(1, 2)
         return logits.masked_fill(tokens.document[:, None] < 0, EXCLUDED)

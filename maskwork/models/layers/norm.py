@@ -9,13 +9,13 @@ from maskwork.model_parallel.tensor_parallel import TensorParallel
 
 
 class Norm(nn.Module):
-    """LayerNorm or, with `rms`, RMSNorm."""
+    """LayerNorm or, with `rms`, RMSNorm, which never has a bias."""
 
-    def __init__(self, params: ParamStore, config: ModelConfig, rms: bool = False) -> None:
+    def __init__(self, params: ParamStore, config: ModelConfig, rms: bool = False, bias: bool = True) -> None:
         super().__init__()
         self.eps, self.rms = config.norm_eps, rms
         self.weight = params.constant("weight", config.width, value=1)
-        self.bias = None if rms else params.constant("bias", config.width)
+        self.bias = params.constant("bias", config.width) if bias and not rms else None
 
     def forward(self, x: Tensor, tp: TensorParallel) -> Tensor:
         return ops.norm(x, *self._weight_and_bias(tp), self.eps, rms=self.rms)

@@ -29,6 +29,9 @@ class Stack:
     def tokens(self, ctx: ForwardContext) -> TokenMeta:
         return ctx.cached(input_tokens)
 
+    def positions(self, ctx: ForwardContext) -> Tensor:
+        return ctx.batch.inputs.position
+
     def read(self, states: States) -> Tensor:
         return states.encoder
 
@@ -51,6 +54,10 @@ class _Decoder(Stack):
 
     def tokens(self, ctx: ForwardContext) -> TokenMeta:
         return ctx.cached(decoder_tokens)
+
+    def positions(self, ctx: ForwardContext) -> Tensor:
+        assert ctx.batch.decoder is not None
+        return ctx.batch.decoder.position
 
     def read(self, states: States) -> Tensor:
         assert states.decoder is not None

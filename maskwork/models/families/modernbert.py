@@ -1,0 +1,117 @@
+"""ModernBERT: a pre-norm encoder with rotary positions, GeGLU and no biases, most of whose layers see a window."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from maskwork.config import ModelConfig, ModelSettings
+from maskwork.model_parallel.linear import Linear
+from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
+from maskwork.models.forward_context import ForwardContext
+from maskwork.models.layers.base import Layer, States
+from maskwork.models.layers.block import stack_of_blocks
+from maskwork.models.layers.embeddings import PlainEmbedding
+from maskwork.models.layers.heads import Head, HeadTransform, LanguageHead, Loss, SpanHead, cross_entropy
+from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.rotary import check_rotary
+from maskwork.models.layers.sublayers import BlockConfig, InitStds
+from maskwork.models.layers.token_meta import targets
+from maskwork.models.spec import ModelSpec
+
+
+class MaskedHead(LanguageHead):
+    """The masked-LM head: the transform, then the tied table with a bias."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig, norm: Norm) -> None:
+        output = VocabParallelOutput(params, config, config.init_std, bias=True)
+        super().__init__(config, output, pre_gathered=True, norm=norm)
+        self.hidden = HeadTransform(params, config, bias=False)
+
+    def transform(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        transformed: Tensor = self.hidden(x, ctx)
+        return transformed
+
+
+class PooledHead(Head):
+    """Classifies a row by its first token or by the mean of all, through the transform that pretraining has taught."""
+
+    def __init__(self, params: ParamStore, config: ModelConfig, norm: Norm) -> None:
+        first = config.pooling == "first"
+        super().__init__(config, output_positions=targets if first else None, pre_gathered=first, norm=norm)
+        self.hidden = HeadTransform(params, config, bias=False)
+        self.output = Linear(params / "task.classes", config.width, len(config.labels), config.init_std)
+
+    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+        return Loss.of(ctx, "target", cross_entropy(self.predict(states, ctx), ctx.batch.labels))
+
+    def predict(self, states: States, ctx: ForwardContext) -> Tensor:
+        """Logits, [rows, 1, classes]."""
+        x, tokens = self.read(states, ctx)
+        real = tokens.document[:, :, None] >= 0
+        pooled = x.float().where(real, 0).sum(1) / real.sum(1).clamp(min=1)
+        logits: Tensor = self.output(self.hidden(pooled.to(x.dtype), ctx))
+        return logits[:, None]
+
+
+def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
+    return {
+        "norm_eps": 1e-5,
+        "rope_base": 160_000.0,
+        "local_rope_base": 10_000.0,
+        "window": 128,
+        "global_layers": tuple(range(0, settings.layers, 3)),
+        "pooling": "mean",
+    }
+
+
+def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
+    full = BlockConfig(
+        pre_norm=True,
+        norm_bias=False,
+        attention_bias=False,
+        feed_forward_bias=False,
+        gated=True,
+        rotary=True,
+        score_dropout=False,
+        feed_forward_dropout=False,
+        causal=config.causal,
+        stds=InitStds.scaled_by_depth(config),
+    )
+    windowed = replace(full, rope_base=config.local_rope_base, reach=config.window // 2) if config.window else full
+    embedding = PlainEmbedding(params, config, Norm(params / "embedding.norm", config, bias=False))
+    head = _head(params, config)
+    first, *others = (full if index in config.global_layers else windowed for index in range(config.layers))
+    # The embedding has just normalised the first block's input.
+    blocks = [replace(first, attention_norm=False), *others]
+    return [embedding, *stack_of_blocks(params, config, blocks, head), head]
+
+
+def _head(params: ParamStore, config: ModelConfig) -> Head:
+    norm = Norm(params / "norm", config, bias=False)
+    match config.head:
+        case "lm":
+            return MaskedHead(params, config, norm)
+        case "classify":
+            return PooledHead(params, config, norm)
+        case "qa":
+            return SpanHead(params, config, norm=norm, transform=HeadTransform(params, config, bias=False))
+    return Head(config, norm=norm)
+
+
+MODERNBERT = ModelSpec(
+    layers=layers,
+    row_kinds=("causal", "cloze", "mixed"),
+    objective="masked_lm",
+    settings=(
+        *("init_std", "word_vectors", "kv_heads", "rope_base", "local_rope_base", "window", "global_layers"),
+        "pooling",
+    ),
+    defaults=defaults,
+    activations=("gelu", "silu", "gelu_tanh", "relu"),
+    check=check_rotary,
+    template=("{cls} $A {sep}", "{cls} $A {sep} $B {sep}"),
+    tasks={"classify": {}, "qa": {}},
+    adapter=lambda config: "modernbert",
+)
