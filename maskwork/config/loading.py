@@ -1,7 +1,7 @@
 """From a preset or a YAML file, and KEY=VALUE overrides, to `Settings`."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,21 @@ def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[st
         # A preset's shape gives way to the saved model's. One that the user wrote must agree with it.
         values["model"] = {key: value for key, value in values["model"].items() if key in ("family", *RUN_CHOICES)}
     return _overridden(values, overrides)
+
+
+def read_run_settings(source: str | Path | Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """`read_settings` for training. In a run that was moved or copied, `config.yaml` still names the old folder."""
+    values = read_settings(source, overrides)
+    if isinstance(source, Mapping) or any(override.startswith("out=") for override in overrides):
+        return values
+    file, out = Path(expand_path(str(source))), values.get("out")
+    is_of_run = file.name == "config.yaml" and file.with_name("status.json").is_file()
+    if is_of_run and out and Path(str(out)).resolve() != file.parent.resolve():
+        raise UserError(
+            f"{file} lies in a run, but its `out` is another folder, {out}. Add out={file.parent} to go on with this "
+            f"run, or out={out} to write there."
+        )
+    return values
 
 
 def _overridden(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:

@@ -27,6 +27,8 @@ def parse_count(text: str) -> int:
     number = Decimal(match[1]) * _MULTIPLES[match[2]] if match else None
     if number is None or number != number.to_integral_value():
         raise ValueError(f"{text!r:.80} is not a whole number. Write one such as 100000, 1e5 or 100k.")
+    if (written := text.strip()).endswith("m"):
+        raise ValueError(f"This is a count, not minutes. For millions, write {written[:-1]}M.")
     return int(number)
 
 

@@ -65,3 +65,23 @@ def warn_of_long_warmup(config: Config) -> None:
             f"reaches only {optimizer.lr * steps / optimizer.warmup:.2g} of optimizer.lr={optimizer.lr:g}. "
             "Lower optimizer.warmup."
         )
+
+
+def warn_of_idle_settings(config: Config) -> None:
+    """Name the settings that another leaves without effect. They may come from a preset, so this is no refusal."""
+    name, schedule, sources = config.optimizer.name, config.optimizer.schedule, config.data.train
+    mixing = ("data.temperature", "data.size_cap")
+    for is_idle, keys, cause in (
+        (name in ("sgd", "adagrad"), ("optimizer.betas", "optimizer.eps"), f"optimizer.name={name}"),
+        (name != "adagrad", ("optimizer.initial_accumulator",), f"optimizer.name={name}"),
+        (schedule in ("constant", "inverse_sqrt"), ("optimizer.final_lr_ratio",), f"optimizer.schedule={schedule}"),
+        (len(sources) == 1, mixing, "one source of data"),
+        (len(sources) > 1 and all(source.weight for source in sources), mixing, "sources that have weights"),
+    ):
+        if is_idle and (idle := [key for key in keys if not _is_default(config, key)]):
+            logger.warning("These settings have no effect with %s: %s.", cause, ", ".join(idle))
+
+
+def _is_default(config: Config, key: str) -> bool:
+    section, name = key.split(".")
+    return bool(attrgetter(key)(config) == type(getattr(config, section)).model_fields[name].default)

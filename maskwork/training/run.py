@@ -24,7 +24,7 @@ from maskwork.training.deepspeed.engine import Engine
 from maskwork.training.job import Job, pretraining_job, try_own_objectives
 from maskwork.training.kernel_choice import choose_kernels
 from maskwork.training.layout import check_layout, workload
-from maskwork.training.limits import check_weights_fit, warn_of_long_warmup
+from maskwork.training.limits import check_weights_fit, warn_of_idle_settings, warn_of_long_warmup
 from maskwork.training.optim.flat_partition import WEIGHTS
 from maskwork.training.resolve import resolve_settings
 from maskwork.training.run_folder import RunFolder, claim_run_folder
@@ -73,6 +73,7 @@ def _train(job: Job, folder: RunFolder, world: DistContext, stops: StopRequests)
         world.collective.run_on_all(lambda: check_weights_fit(config, world))
         folder.begin(job)
         warn_of_long_warmup(config)
+        warn_of_idle_settings(config)
         running.enter_context(timed_waits(clock))
         running.enter_context(closing(Watchdog(config.out, world.rank, world.size, clock, config.train.hang_timeout)))
         if not folder.checkpoint:

@@ -1,14 +1,17 @@
 """A setting is used or refused, and an absurd one is refused before it exhausts the machine."""
 
 import json
+import shutil
 
 import pytest
 
 import maskwork
 from maskwork.config import read_settings
+from maskwork.config.loading import preset_names, read_run_settings
 from maskwork.errors import UserError
 from maskwork.launcher.unused_settings import check_all_used
-from maskwork.training.resolve import resolve_settings
+from maskwork.training.limits import warn_of_idle_settings
+from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
 from tests.corpus import tiny
 from tests.ranks import launch
 
@@ -39,6 +42,7 @@ def test_a_model_beyond_the_memory_is_refused(corpus, tmp_path):
 def test_a_warm_up_longer_than_the_run_is_remarked(corpus, tmp_path):
     ended = launch(*tiny("gpt", corpus, tmp_path, "train.steps=1", "optimizer.warmup=10k", "optimizer.lr=1e-4")).ok()
     assert "reaches only 1e-08 of optimizer.lr=0.0001" in ended.err
+    assert "with 601 entries; data.vocab_size does not apply" in ended.err
 
 
 @pytest.mark.parametrize(
@@ -62,6 +66,29 @@ def test_a_setting_without_effect_is_named(caplog):
     check_all_used("finetune", values)
     check_all_used("evaluate", values)
     assert caplog.messages == ["These settings have no effect on `evaluate`: optimizer.lr, train.steps."]
+
+
+def test_a_setting_that_another_leaves_without_effect_is_named(caplog):
+    def warned(preset, *overrides):
+        caplog.clear()
+        settings, _ = resolve_settings(read_settings(preset, ["data.train=x", "out=y", *overrides]))
+        warn_of_idle_settings(with_expected_vocabulary(settings))
+        return [message.rpartition(": ")[2] for message in caplog.messages]
+
+    given = ("optimizer.betas=[0.5, 0.6]", "optimizer.final_lr_ratio=0.1", "data.temperature=3")
+    assert not warned("gpt-tiny", *given, "data.train=[a, b]")
+    weighted = "data.train=[{path: a, weight: 1}, {path: b, weight: 2}]"
+    idle = warned("gpt-tiny", *given, "optimizer.name=sgd", "optimizer.schedule=constant", weighted)
+    assert idle == ["optimizer.betas.", "optimizer.final_lr_ratio.", "data.temperature."]
+    assert not any(map(warned, preset_names()))
+
+
+def test_the_settings_in_a_copy_of_a_run_never_go_on_with_the_original(trained, tmp_path, cli):
+    file = shutil.copytree(trained("gpt"), tmp_path / "copy") / "config.yaml"
+    ended = cli("train", file)
+    assert ended.status == 2 and f"Add out={file.parent} to go on with this run" in ended.err
+    assert read_run_settings(file, [f"out={file.parent}"])["out"] == str(file.parent)
+    assert read_run_settings(trained("gpt") / "config.yaml", [])["out"] == str(trained("gpt"))
 
 
 def test_evaluate_lm_keeps_the_runs_objective_and_names_it(trained, corpus):

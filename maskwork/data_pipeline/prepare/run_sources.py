@@ -1,6 +1,7 @@
 """At the start of a run: choosing its tokenizer, and preparing those of its sources that are raw text."""
 
 import json
+import logging
 import pydoc_data.topics
 from collections.abc import Iterator
 from itertools import chain
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from maskwork.config import Settings, SourceConfig
+from maskwork.config import DataConfig, Settings, SourceConfig
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.prepare.run_cache import prepared_copy
 from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, sample_text
@@ -18,6 +19,8 @@ from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, same_ids, train_tokenizer
 from maskwork.errors import UserError
 from maskwork.io.files import make_folder, write_atomically
+
+logger = logging.getLogger(__name__)
 
 PYTHON_REFERENCE = "builtin:python-reference"
 
@@ -78,6 +81,9 @@ def _choose_tokenizer(
                     f"This run cannot use {other}: it has another tokenizer than {first}. "
                     "Prepare the text again with `--tokenizer` naming that one, or give the raw text."
                 )
+        size = owners[first].get_vocab_size()
+        if config.data.vocab_size not in (size, DataConfig.model_fields["vocab_size"].default):
+            logger.info("The tokenizer is that of %s, with %d entries; data.vocab_size does not apply.", first, size)
         return owners[first]
     samples = [sample_text(files, ReadOptions(), SAMPLE_CHARACTERS // len(raw)) for files in raw]
     samples += [_supervised_text(source) for source in config.data.train if source.input]

@@ -20,9 +20,10 @@ def train(
     as_json: JsonOption = False,
 ) -> None:
     """Pretrain a model. The same command again resumes it."""
-    from maskwork.config import Settings, read_settings, validate
+    from maskwork.config import Settings, validate
+    from maskwork.config.loading import read_run_settings
 
-    values = read_settings(config, overrides or ())
+    values = read_run_settings(config, overrides or ())
     if not (isinstance(values["model"], dict) and values["model"].get("init_from")):
         validate(Settings, values)
 
