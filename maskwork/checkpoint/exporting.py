@@ -1,6 +1,7 @@
 """Exporting: a model written as other programs expect it, a tensor at a time."""
 
 import json
+import logging
 import re
 import shutil
 from collections.abc import Iterator
@@ -16,10 +17,14 @@ from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.model_card import model_card
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import read_whole
+from maskwork.config import ModelConfig
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, same_ids
 from maskwork.data_pipeline.tokenizer.roles import roles_of
 from maskwork.errors import UserError, require
 from maskwork.io.files import make_folder, refuse_to_overwrite
 from maskwork.models import get_model_spec
+
+logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 1 << 30
 """The size of a weight file, and so about the most that an export holds in memory."""
@@ -71,7 +76,9 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
     if not untouched:
         own = conventions.token_ids if conventions else {}
         hf_config |= adapter.token_ids(named) | {key: ids for key, ids in own.items() if ids is not None}
-    hf_config |= {"dtype": "float32"} | adapter.to_hf_config(config) | saved.hf_options
+    hf_config |= {"dtype": "float32"} | adapter.to_hf_config(config) | _direction(config) | saved.hf_options
+    if adapter.rotary and saved.run_config:
+        hf_config["max_position_embeddings"] = _longest_row(saved)
     if config.labels:
         hf_config["id2label"] = dict(enumerate(config.labels))
         hf_config["label2id"] = {label: index for index, label in enumerate(config.labels)}
@@ -79,7 +86,33 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
     if config.head == "lm" and get_model_spec(config.family).decoding and (generation := saved.generation_config):
         _write_json(out / "generation_config.json", generation)
     _write_tokenizer(saved, named, out)
+    if adapter.imposes_tokenizer and not same_ids(load_tokenizer(out), saved.bundle.tokenizer):
+        logger.warning(
+            "For a %s model, AutoTokenizer splits text by that architecture's rules, and gives other ids than this "
+            "model was trained on. Load the export's tokenizer with PreTrainedTokenizerFast.",
+            adapter.model_type,
+        )
     _write_shards(_hf_state_dict(saved), out)
+
+
+def _direction(config: ModelConfig) -> dict[str, bool]:
+    """The option that says so, if an objective has made an encoder causal or a decoder bidirectional."""
+    adapter = adapter_for(config)
+    if config.causal == get_model_spec(config.family).causal:
+        return {}
+    if not adapter.other_direction:
+        raise UserError(
+            f"This model is {'causal' if config.causal else 'bidirectional'}, and transformers has no option that "
+            f"makes a {adapter.model_type} so. An export would compute something else there."
+        )
+    return adapter.other_direction
+
+
+def _longest_row(saved: SavedModel) -> int:
+    """What a model with rotary positions was trained for: here, or before it was imported."""
+    assert saved.run_config
+    conventions = saved.bundle.conventions if saved.run_config.model.init_from else None
+    return max(saved.run_config.data.seq_len, (conventions and conventions.longest_row) or 0)
 
 
 def _roles(saved: SavedModel) -> dict[str, int]:
@@ -115,8 +148,13 @@ def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> Non
         **{f"{role}_token": tokenizer.id_to_token(index) for role, index in named.items()},
         **(conventions.tokenizer_config if conventions else {}),
     }
+    if adapter_for(config).imposes_tokenizer:  # That class would fall back on its own defaults for these.
+        spaced = tokenizer.decode(tokenizer.encode("a").ids).startswith(" ")
+        settings = dict.fromkeys(("unk_token", "eos_token", "pad_token")) | settings | {"add_prefix_space": spaced}
     if config.positions and (saved.run_config or not conventions):
         settings["model_max_length"] = config.positions
+    elif adapter_for(config).rotary and saved.run_config:
+        settings["model_max_length"] = _longest_row(saved)
     _write_json(out / "tokenizer_config.json", settings)
 
 

@@ -32,7 +32,10 @@ _FIXED: dict[str, Any] = {
     "pruned_heads": {},
 }
 # What a bare backbone's file puts at the top level, where others have a prefix.
-_BACKBONE = re.compile(r"(embeddings|encoder|pooler|transformer\.layer|wte|wpe|h|ln_f|word_embedding|mask_emb|layer)\b")
+_BACKBONE = re.compile(
+    r"(embeddings|encoder|pooler|transformer\.layer|wte|wpe|h|ln_f|word_embedding|mask_emb|layer"
+    r"|embed_tokens|layers|norm|final_norm)\b"
+)
 
 
 class ImportedWeights:

@@ -30,6 +30,16 @@ class HFReference:
         self.missing = sorted(report["missing_keys"])
         self.memory: Any = None
         self.model.eval()
+        self.blocks = [module for module in self.model.modules() if type(module).__name__ == self.adapter.hf_block]
+        if self.adapter.rotary:
+            for block in self.blocks:
+                block.register_forward_pre_hook(self._part_documents, with_kwargs=True)
+
+    def _part_documents(self, block: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Hide other documents in the mask that transformers has made for a block. It has None for "see all"."""
+        own = torch.zeros(()) if keywords["attention_mask"] is None else keywords["attention_mask"]
+        mask = own.where(self._same_document[:, None], torch.finfo(torch.float32).min)
+        return arguments, keywords | {"attention_mask": mask}
 
     def untie_output(self) -> None:
         """Give the output layer a matrix of its own. transformers ties a T5's to the embedding if the two are equal."""
@@ -38,8 +48,10 @@ class HFReference:
             output.weight = torch.nn.Parameter(output.weight.detach().clone())
 
     def predict(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """The head's logits, and those of the next sentence."""
+        """The head's logits, or without one the last hidden states; and the logits of the next sentence."""
         output, order = self._forward(batch)
+        if self.config.head == "none":
+            return output.last_hidden_state[order], None
         if self.config.head == "qa":
             logits = torch.stack((output.start_logits, output.end_logits), 1)[order]
             return logits.masked_fill(batch.inputs.document[:, None] < 0, -1e30), None
@@ -60,15 +72,14 @@ class HFReference:
 
     def layer_outputs(self, batch: Batch) -> list[Tensor]:
         """The first block's input, then each block's output, as [rows, length, width]."""
-        blocks = [module for module in self.model.modules() if type(module).__name__ == self.adapter.hf_block]
         found = list[Tensor]()
 
         def keep(module: Any, arguments: Any, keywords: Any, output: Any) -> None:
-            if module is blocks[0]:
+            if module is self.blocks[0]:
                 found.append(arguments[0] if arguments else next(iter(keywords.values())))
             found.append(output[0] if isinstance(output, tuple) else output)
 
-        hooks = [block.register_forward_hook(keep, with_kwargs=True) for block in blocks]
+        hooks = [block.register_forward_hook(keep, with_kwargs=True) for block in self.blocks]
         _, order = self._forward(batch)
         for hook in hooks:
             hook.remove()
@@ -77,8 +88,8 @@ class HFReference:
     def _forward(self, batch: Batch) -> tuple[Any, Tensor]:
         """The output, and where each of our rows is in it."""
         inputs = batch.inputs
-        same_document = inputs.document[:, :, None] == inputs.document[:, None]
-        visible = same_document & (inputs.rank[:, None] <= inputs.rank[:, :, None])
+        self._same_document: Tensor = inputs.document[:, :, None] == inputs.document[:, None]
+        visible = self._same_document & (inputs.rank[:, None] <= inputs.rank[:, :, None])
         arguments = {"input_ids": inputs.ids} | self.adapter.hf_inputs(self.config, batch, visible)
         if self.adapter.token_types:
             arguments["token_type_ids"] = inputs.segment.long()

@@ -23,10 +23,10 @@ _ROWS, _LENGTH, _WORDS = 2, 32, 20_000
 
 
 def sample_batches(saved: SavedModel) -> Iterator[Batch]:
-    """The family's own objective on the Python reference, without end."""
+    """The family's own objective on the Python reference, without end. Rows are longer than any window."""
     config, spec = saved.config, get_model_spec(saved.config.family)
     tokenizer = TextTokenizer(saved.bundle.tokenizer)
-    length = min(_LENGTH, config.positions or _LENGTH)
+    length = min(_LENGTH, config.positions) if config.positions else _LENGTH + config.window
     words = " ".join(sorted(pydoc_data.topics.topics.values())).split()
     pieces = [Piece(" ".join(words[:_WORDS]), True)]
     text = tokenizer.assemble(pieces, tokenizer.tokenize(pieces))
@@ -40,6 +40,9 @@ def sample_batches(saved: SavedModel) -> Iterator[Batch]:
         start = int(rng.integers(len(text) - objective.window))
         part = text.cut(start, start + objective.window)
         made = objective(Window(part.tokens, part.starts, text, start), rng)
+        if config.causal != spec.causal:  # Another objective has trained it, and it is exported as that left it.
+            rank = np.arange(len(made.inputs.ids)) if config.causal else 0
+            made = replace(made, inputs=replace(made.inputs, rank=rank))
         if config.head == "lm":
             return made if config.next_sentence else replace(made, pair_label=PADDING)
         # Without a language head there is no query stream, and so no order of prediction.

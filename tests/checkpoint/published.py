@@ -1,5 +1,6 @@
 """Tiny models and tokenizers, made and saved by transformers."""
 
+import copy
 import string
 
 import torch
@@ -15,17 +16,26 @@ SIZES = {
     "XLNet": {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24},
 }
 SIZES |= {"Roberta": SIZES["Bert"], "XLMRoberta": SIZES["Bert"], "MT5": SIZES["T5"]}
+SIZES |= {"ModernBert": SIZES["Bert"] | {"local_attention": 8}}
+DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3")
+SIZES |= dict.fromkeys(DECODERS, SIZES["Bert"] | {"num_attention_heads": 4, "num_key_value_heads": 2})
+LLAMA_3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3 |= {"rope_theta": 50.0, "original_max_position_embeddings": 64}
+"""A scaled rotation that leaves some of a small head's frequencies alone, slows some, and blends the others."""
 
 
 def make_tokenizer(architecture, **options):
-    if architecture == "GPT2":
+    if architecture in ("GPT2", *DECODERS):
         tokens = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
-        return transformers.GPT2Tokenizer(vocab={token: n for n, token in enumerate(tokens)}, merges=[], **options)
+        kind = transformers.Qwen2Tokenizer if architecture.startswith("Qwen") else transformers.GPT2Tokenizer
+        return kind(vocab={token: n for n, token in enumerate(tokens)}, merges=[], **options)
     if architecture == "Roberta":
         tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(ByteLevel.alphabet()), "<mask>"]
         return transformers.RobertaTokenizer(vocab={token: n for n, token in enumerate(tokens)}, merges=[], **options)
     if architecture.endswith("Bert"):
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "##s", *string.punctuation]
+        if architecture == "ModernBert":
+            options["model_input_names"] = ["input_ids", "attention_mask"]
         return transformers.BertTokenizer(vocab={token: n for n, token in enumerate(tokens)}, **options)
     pieces = [(f"▁{word}", -2.0) for word in ["", *WORDS]] + [(letter, -7.0) for letter in string.ascii_letters + "<>."]
     if architecture == "T5":
@@ -48,7 +58,7 @@ def publish(folder, architecture, kind, tokenizer=None, **options):
     torch.manual_seed(0)
     tokenizer = tokenizer or make_tokenizer(architecture)
     ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
-    options = SIZES[architecture] | ids | {"vocab_size": len(tokenizer)} | options
+    options = copy.deepcopy(SIZES[architecture] | ids | {"vocab_size": len(tokenizer)} | options)
     model = getattr(transformers, architecture + kind)(getattr(transformers, f"{architecture}Config")(**options))
     for parameter in model.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)

@@ -66,7 +66,7 @@ class Trap:
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda folder: edit_config(folder, model_type="llama"), "architecture 'llama'"),
+        (lambda folder: edit_config(folder, model_type="mamba"), "architecture 'mamba'"),
         (lambda folder: edit_config(folder, n_inner=64), "configuration implies"),
         (lambda folder: edit_config(folder, n_layer=2), "has tensors that its architecture does not"),
         (lambda folder: edit_config(folder, scale_attn_weights=False), "only True is supported"),

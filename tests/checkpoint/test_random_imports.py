@@ -17,7 +17,7 @@ from maskwork.errors import UserError
 from maskwork.inference.template import apply_template
 from maskwork.models import ForwardContext
 from maskwork.parity.hf_reference import HFReference
-from tests.checkpoint.published import SIZES, make_tokenizer, publish
+from tests.checkpoint.published import DECODERS, LLAMA_3, SIZES, make_tokenizer, publish
 from tests.models.support import loaded
 
 DRAWS = 20
@@ -31,6 +31,8 @@ KINDS = {
     "XLNet": ["Model", "LMHeadModel", "ForSequenceClassification", "ForQuestionAnsweringSimple"],
 }
 KINDS |= {"Roberta": KINDS["DistilBert"], "XLMRoberta": KINDS["DistilBert"], "MT5": KINDS["T5"]}
+KINDS |= {"ModernBert": KINDS["DistilBert"]}
+KINDS |= dict.fromkeys(DECODERS, ("Model", "ForCausalLM", "ForCausalLM", "ForSequenceClassification"))
 # Values to try. Every other switch and rate of transformers' class is found by its type.
 VALUES = {
     **dict.fromkeys(("hidden_act", "activation", "activation_function", "ff_activation"), ACTIVATIONS),
@@ -43,12 +45,37 @@ VALUES = {
     "feed_forward_proj": ["gelu", "gelu_new", "gated-gelu", "gated-relu", "gated-silu"],
     "relative_attention_num_buckets": [8, 16],
     "relative_attention_max_distance": [20, 40],
+    **dict.fromkeys(("hidden_activation", "classifier_activation"), ("gelu_python", "silu")),
+    "num_key_value_heads": [1],
+    "head_dim": [8, 12],
     "attn_type": ["uni"],
     "clamp_len": [0, 3],
     "summary_type": ["first", "mean"],
     "summary_activation": ["gelu"],
     "problem_type": ["regression", "multi_label_classification"],
 }
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+# Options that only mean something together, or that the classes read without declaring them.
+GROUPS = {
+    "ModernBert": [
+        [{"classifier_pooling": "mean"}],
+        [{"local_attention": 3}, {"local_attention": 20}],
+        [{"hidden_activation": "silu", "classifier_activation": "silu"}],
+        [{"global_attn_every_n_layers": 1}, {"layer_types": ["sliding_attention"] * 2, "num_hidden_layers": 2}],
+        [{"global_rope_theta": 30.0, "local_rope_theta": 7.0}],
+    ],
+    **{
+        architecture: [
+            [{"is_causal": False}],
+            [{"rope_theta": 30.0}, {"rope_scaling": LLAMA_3}, {"rope_scaling": LINEAR}],
+        ]
+        for architecture in DECODERS
+    },
+}
+GROUPS["Mistral"] += [[{"sliding_window": 5}, {"sliding_window": None}]]
+for qwen in ("Qwen2", "Qwen3"):
+    GROUPS[qwen] += [[WINDOW | {"max_window_layers": 0}, WINDOW | {"max_window_layers": 1}, {"sliding_window": 5}]]
 TOKENIZER_VALUES = {
     **dict.fromkeys(("do_lower_case", "strip_accents", "tokenize_chinese_chars", "keep_accents"), (False, True)),
     **dict.fromkeys(("add_prefix_space", "add_bos_token", "add_eos_token", "split_special_tokens"), (False, True)),
@@ -66,7 +93,12 @@ def draw_options(rng, architecture):
             choices[field.name] = [not field.default]
         elif isinstance(field.default, float):
             choices[field.name] = [0.03, 0.2]
-    options = {key: rng.choice(values) for key, values in choices.items() if rng.random() < 0.2}
+    rate = 0.1 if architecture == "ModernBert" else 0.2  # So many of its switches are refused.
+    options = {key: rng.choice(values) for key, values in choices.items() if rng.random() < rate}
+    for group in GROUPS.get(architecture, ()):
+        options |= rng.choice(group) if rng.random() < 0.5 else {}
+    if architecture in DECODERS and options.get("num_attention_heads") == 1:
+        options["num_key_value_heads"] = 1
     if options.get("feed_forward_proj", "").startswith("gated") and rng.random() < 0.8:
         options["tie_word_embeddings"] = False
     if options.get("add_cross_attention"):
@@ -95,8 +127,7 @@ def assert_computes_the_same(saved, folder, row):
     elif config.family == "xlnet":
         targets, tokens = targets[-1:], dataclasses.replace(tokens, rank=(targets == length - 1).astype(np.int32))
     batch = collate([Example(tokens, targets, np.zeros_like(targets), decoder=decoder)], 0)
-    reference = HFReference(folder, config)
-    expected = reference.layer_outputs(batch)[-1] if config.head == "none" else reference.predict(batch)[0]
+    expected, _ = HFReference(folder, config).predict(batch)
     torch.testing.assert_close(loaded(saved).predict(ForwardContext(batch)), expected, atol=3e-4, rtol=3e-4)
 
 
@@ -115,7 +146,14 @@ def outputs_in_transformers(folder, kind):
     return settings, dict(inputs) | {"output": model(**inputs, **decoder)[0]}
 
 
-@pytest.mark.parametrize("architecture", SIZES)
+@pytest.mark.parametrize(
+    "architecture",
+    # These three add only a few lines to another's adapter.
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name in ("XLMRoberta", "MT5", "Mistral") else [])
+        for name in SIZES
+    ],
+)
 @torch.no_grad()
 def test_equal_logits_and_ids_or_a_refusal_by_name(architecture, tmp_path):
     accepted = 0

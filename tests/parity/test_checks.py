@@ -1,5 +1,6 @@
 """With the same weights and batch, the loss and every gradient are those of transformers."""
 
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.hf import bert
+from maskwork.checkpoint.saved_model import open_model
 from maskwork.collation import collate
 from maskwork.config import load_config
 from maskwork.data_pipeline.loader.build import build_data_loaders
@@ -14,6 +16,7 @@ from maskwork.models.cache import RecurrentMemory
 from maskwork.models.families.t5 import buckets_of
 from maskwork.parity.checks import Comparison, align
 from maskwork.parity.hf_reference import HFReference
+from tests.checkpoint.published import LLAMA_3, publish
 from tests.models.support import loaded, random_model
 
 MODELS = {
@@ -34,6 +37,9 @@ MODELS = {
         for family in ("xlnet", "bert", "gpt")
     },
     "distilbert-classify": ("bert", {"segments": 0, "head": "classify", "labels": ("a", "b")}),
+    "modernbert-mean": ("modernbert", {"window": 8, "head": "classify", "labels": ("a", "b")}),
+    "modernbert-qa": ("modernbert", {"window": 7, "global_layers": (1,), "head": "qa"}),
+    "llama-bidirectional-window": ("llama", {"causal": False, "window": 5, "kv_heads": 2}),
     **{f"{family}-qa": (family, {"head": "qa"}) for family in ("xlnet", "unilm")},
 }
 
@@ -43,6 +49,29 @@ def test_every_check_of_align_passes(name, corpus):
     family, settings = MODELS[name]
     checks = list(align(random_model(family, corpus, **settings), steps=4))
     assert len(checks) == 7 and [check for check in checks if not check.passed] == []
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "options"),
+    [
+        ("ModernBert", "ForMaskedLM", {}),
+        ("Llama", "ForCausalLM", {"rope_scaling": LLAMA_3, "head_dim": 8, "tie_word_embeddings": True}),
+        ("Qwen2", "ForCausalLM", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+        ("Qwen3", "ForCausalLM", {"head_dim": 12}),
+        ("MT5", "ForConditionalGeneration", {}),
+    ],
+)
+def test_a_model_that_transformers_made_aligns(architecture, kind, options, tmp_path):
+    checks = list(align(open_model(publish(tmp_path, architecture, kind, **options)), steps=4))
+    assert len(checks) == 7 and [check for check in checks if not check.passed] == []
+
+
+@pytest.mark.parametrize(("architecture", "kind"), [("ModernBert", "ForMaskedLM"), ("Mistral", "ForCausalLM")])
+def test_a_window_that_is_one_place_too_wide_fails(architecture, kind, tmp_path):
+    options = {"local_attention": 81} if architecture == "ModernBert" else {"sliding_window": 40}
+    saved = open_model(publish(tmp_path, architecture, kind, **options))
+    wider = replace(saved, config=saved.config.changed(window=saved.config.window + 1))
+    assert next(check for check in align(wider) if not check.passed).name == "forward pass"
 
 
 def test_xlnet_with_memory_and_both_directions(corpus, tmp_path):

@@ -4,6 +4,8 @@ from maskwork.checkpoint.hf.adapter import StateDictAdapter
 from maskwork.checkpoint.hf.bert import BertAdapter, DistilBertAdapter
 from maskwork.checkpoint.hf.elmo import ElmoAdapter
 from maskwork.checkpoint.hf.gpt import GptAdapter
+from maskwork.checkpoint.hf.llama import LlamaAdapter, MistralAdapter, Qwen2Adapter, Qwen3Adapter
+from maskwork.checkpoint.hf.modernbert import ModernBertAdapter
 from maskwork.checkpoint.hf.roberta import RobertaAdapter, XlmRobertaAdapter
 from maskwork.checkpoint.hf.t5 import Mt5Adapter, T5Adapter
 from maskwork.checkpoint.hf.xlnet import XlnetAdapter
@@ -13,7 +15,8 @@ from maskwork.models import get_model_spec
 
 _CLASSES = (
     *(XlnetAdapter, T5Adapter, Mt5Adapter, GptAdapter, ElmoAdapter),
-    *(BertAdapter, DistilBertAdapter, RobertaAdapter, XlmRobertaAdapter),
+    *(BertAdapter, DistilBertAdapter, RobertaAdapter, XlmRobertaAdapter, ModernBertAdapter),
+    *(LlamaAdapter, MistralAdapter, Qwen2Adapter, Qwen3Adapter),
 )
 ADAPTERS: dict[str, StateDictAdapter] = {adapter.model_type: adapter() for adapter in _CLASSES}
 

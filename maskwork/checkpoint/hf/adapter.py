@@ -74,6 +74,12 @@ class StateDictAdapter(ABC):
     """Whether those outputs are [length, rows, width]."""
     token_types: ClassVar[bool] = False
     """Whether it takes `token_type_ids`."""
+    rotary: ClassVar[bool] = False
+    """Whether it has rotary positions, and so no table that limits a row, and perhaps a window in some layers."""
+    imposes_tokenizer: ClassVar[bool] = False
+    """Whether `AutoTokenizer` splits text by this architecture's rules, whatever tokenizer.json says."""
+    other_direction: ClassVar[dict[str, bool]] = {}
+    """The option that makes it causal if it is not by nature, or the reverse. Not every architecture has one."""
     prefix: ClassVar[str] = ""
     """What the names of the backbone's tensors start with. The files of a bare backbone leave it out."""
     copies: ClassVar[dict[str, str]] = {}
@@ -108,7 +114,8 @@ class StateDictAdapter(ABC):
         """
         present = [head for head, hf_name in self.head_tensors.items() if hf_name in tensors]
         named = [head for head in present if self.hf_classes[head] in (hf_config.get("architectures") or ())]
-        head = next(iter(named + [head for head in present if head != "classify"]), self.headless)
+        plain = [head for head in present if self.head_tensors[head] != self.head_tensors.get("classify")]
+        head = next(iter(named + plain), self.headless)
         if head != "classify":
             return {"head": head}
         names, count = hf_config.get("id2label") or {}, tensors.shape(self.head_tensors[head])[0]
@@ -130,6 +137,9 @@ class StateDictAdapter(ABC):
 
     def hf_inputs(self, config: ModelConfig, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
         """Its arguments for our batch, besides ids and token types. `visible` is [rows, queries, keys]."""
+        if self.rotary:
+            # It makes its own causal and windowed masks, so that `align` checks ours.
+            return {"attention_mask": batch.inputs.document >= 0, "position_ids": batch.inputs.position.long()}
         # Only an additive mask is taken at its word.
         mask = torch.where(visible[:, None], 0.0, torch.finfo(torch.float32).min)
         return {"attention_mask": mask, "position_ids": batch.inputs.position.long()}

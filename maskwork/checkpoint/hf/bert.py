@@ -29,6 +29,7 @@ class BertAdapter(StateDictAdapter):
     model_type = "bert"
     hf_block = "BertLayer"
     token_types = True
+    other_direction = {"is_decoder": True}
     prefix = "bert."
     copies = {
         "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
@@ -49,6 +50,8 @@ class BertAdapter(StateDictAdapter):
         "qa": "BertForQuestionAnswering",
         "none": "BertModel",
     }
+    causal_class = "BertLMHeadModel"
+    """Its class for a language head that was trained from left to right."""
     stack = "bert.encoder.layer"
     position_table: tuple[str, ...] = ("embedding.positions",)
     """Our parameters that make up its table of positions."""
@@ -100,7 +103,7 @@ class BertAdapter(StateDictAdapter):
             **sizes,
             **head,
             "family": "unilm" if sizes["segments"] >= _UNILM_SEGMENTS else "bert",
-            "activation": hf_config.activation("hidden_act", "gelu"),
+            "activation": hf_config.activation("hidden_act", "gelu", "bert"),
             # UniLM's own code has another default than transformers.
             "norm_eps": hf_config.get("layer_norm_eps", _EPS if hf_config.get("model_type") == "bert" else None),
             "next_sentence": head["head"] == "lm" and "cls.seq_relationship.weight" in tensors,
@@ -130,6 +133,8 @@ class BertAdapter(StateDictAdapter):
         return bool(hf_config["model_type"] == "unilm")
 
     def class_name(self, config: ModelConfig) -> str:
+        if config.head == "lm" and config.causal:
+            return self.causal_class
         return "BertForPreTraining" if config.head == "lm" and config.next_sentence else super().class_name(config)
 
     def default_tokenizer(self, config: ModelConfig) -> str | None:
@@ -161,6 +166,7 @@ class DistilBertAdapter(BertAdapter):
     model_type = "distilbert"
     hf_block = "TransformerBlock"
     token_types = False
+    other_direction = {}
     prefix = "distilbert."
     copies = {"vocab_projector.weight": "distilbert.embeddings.word_embeddings.weight"}
     inert = frozenset({
@@ -197,7 +203,7 @@ class DistilBertAdapter(BertAdapter):
             "family": "bert",
             "segments": 0,
             "next_sentence": False,
-            "activation": hf_config.activation("activation", "gelu"),
+            "activation": hf_config.activation("activation", "gelu", "bert"),
         }
 
     def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from maskwork.data_pipeline.tokenizer.published import GENERATION_DEFAULTS, TOKEN_IDS
 from maskwork.errors import UserError
+from maskwork.models import get_model_spec
 
 BOOKKEEPING = frozenset(
     {"model_type", "architectures", "tokenizer_class", "transformers_version", "dtype", "torch_dtype"}
@@ -26,7 +27,7 @@ INERT = frozenset({
 """Options that change no output of any architecture."""
 
 # By transformers' name. An export takes the first name that fits.
-_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_python": "gelu"}
+_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "silu": "silu", "swish": "silu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh")
 
 
@@ -59,12 +60,17 @@ class HFConfig:
             if self.get(key, value) != value:
                 raise UserError(f"Its configuration has {key}={self[key]!r}; only {value!r} is supported.")
 
-    def activation(self, key: str, default: str) -> str:
-        """Our name for the activation that an option names."""
+    def activation(self, key: str, default: str, family: str) -> str:
+        """Our name for the activation that an option names, which must be one that the family has."""
         hf_name = self.get(key, default)
-        if hf_name not in _ACTIVATIONS:
-            raise UserError(f"Its configuration has {key}={hf_name!r}; these are supported: {', '.join(_ACTIVATIONS)}.")
+        supported = [other for other, name in _ACTIVATIONS.items() if name in get_model_spec(family).activations]
+        if hf_name not in supported:
+            raise UserError(f"Its configuration has {key}={hf_name!r}; these are supported: {', '.join(supported)}.")
         return _ACTIVATIONS[hf_name]
+
+    def is_causal(self) -> bool:
+        """Whether a decoder attends as usual. With is_causal=False, transformers lets it see both ways."""
+        return bool(self.get("is_causal", True))
 
     def unread(self) -> dict[str, Any]:
         """The options that nothing has asked for. Nested ones have dotted names."""

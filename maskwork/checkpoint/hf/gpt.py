@@ -30,6 +30,7 @@ class GptAdapter(StateDictAdapter):
     headless = "lm"  # The output matrix is the embedding, so every file has it.
     other_heads = ("classifier", "qa_outputs", "multiple_choice_head.summary")
     hf_block = "GPT2Block"
+    other_direction = {"is_causal": False}
     prefix = "transformer."
     copies = {"lm_head.weight": "transformer.wte.weight"}
     buffers = r"\.attn\.(masked_)?bias$"
@@ -58,7 +59,7 @@ class GptAdapter(StateDictAdapter):
             **self.head_settings(hf_config, tensors),
             "family": "gpt",
             "ffn": hf_config.get("n_inner") or 4 * hf_config["n_embd"],
-            "activation": hf_config.activation("activation_function", "gelu_new"),
+            "activation": hf_config.activation("activation_function", "gelu_new", "gpt"),
         }
 
     def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:

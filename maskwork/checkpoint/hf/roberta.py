@@ -27,6 +27,7 @@ class RobertaAdapter(BertAdapter):
     head_tensors = {"classify": "classifier.out_proj.weight", "qa": "qa_outputs.weight", "lm": "lm_head.bias"}
     other_heads = ("classifier", "classifier.dense", "roberta.pooler.dense")
     hf_classes = {head: name.replace("Bert", "Roberta") for head, name in BertAdapter.hf_classes.items()}
+    causal_class = "RobertaForCausalLM"
     stack = "roberta.encoder.layer"
     position_table = ("embedding.reserved", "embedding.positions")
     heads = {
@@ -52,7 +53,7 @@ class RobertaAdapter(BertAdapter):
             "family": "bert",
             "padding_id": padding_id,
             "positions": sizes["positions"] - padding_id - 1,
-            "activation": hf_config.activation("hidden_act", "gelu"),
+            "activation": hf_config.activation("hidden_act", "gelu", "bert"),
             "norm_eps": hf_config.get("layer_norm_eps"),
             "next_sentence": False,
         }
@@ -75,6 +76,7 @@ class XlmRobertaAdapter(RobertaAdapter):
     model_type = "xlm-roberta"
     hf_block = "XLMRobertaLayer"
     hf_classes = {head: f"XLM{name}" for head, name in RobertaAdapter.hf_classes.items()}
+    causal_class = "XLMRobertaForCausalLM"
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
         return super().from_hf_config(hf_config, tensors) | {"multilingual": True}

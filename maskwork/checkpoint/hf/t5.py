@@ -81,7 +81,7 @@ class T5Adapter(StateDictAdapter):
             **hf_config.renamed({key: name for key, name in _OPTIONAL.items() if key in hf_config.values}),
             "family": "t5",
             "version": "1.1" if gated else "1.0",
-            "activation": hf_config.activation("dense_act_fn", activation),
+            "activation": hf_config.activation("dense_act_fn", activation, "t5"),
         }
 
     def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:

@@ -100,7 +100,7 @@ class XlnetAdapter(StateDictAdapter):
             hf_config.require(**_SUMMARY)
         return settings | {
             "family": "xlnet",
-            "activation": hf_config.activation("ff_activation", "gelu"),
+            "activation": hf_config.activation("ff_activation", "gelu", "xlnet"),
             "clamp_distance": hf_config["clamp_len"] if hf_config.get("clamp_len", -1) > 0 else None,
         }
 

@@ -47,6 +47,8 @@ PROBES = (
 )
 """Texts on which two tokenizers are compared."""
 
+# The `model_type` of BERT's and UniLM's first files, for which transformers has no tokenizer to load.
+_TYPES_WITHOUT_A_CLASS = (None, "unilm")
 # The settings of a tokenizer in transformers that tokenizer.json has no place for.
 _ATTRIBUTES = (
     *("model_input_names", "model_max_length", "padding_side", "truncation_side"),
@@ -65,6 +67,8 @@ class Conventions(BaseModel):
     token_ids: dict[str, int | list[int] | None]
     """Those in its config.json."""
     generation_config: dict[str, Any]
+    longest_row: int | None = None
+    """The max_position_embeddings of its config.json. With rotary positions, no tensor shows it."""
 
 
 def load_published(folder: Path) -> tuple[Tokenizer, Conventions]:
@@ -87,6 +91,7 @@ def load_published(folder: Path) -> tuple[Tokenizer, Conventions]:
             tokenizer_config=settings,
             token_ids={key: config[key] for key in TOKEN_IDS if key in config},
             generation_config=_generation_config(folder, config),
+            longest_row=config.get("max_position_embeddings"),
         )
     except Exception as error:  # each tokenizer class has its own kinds
         raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
@@ -100,7 +105,7 @@ def _load_with_transformers(folder: Path, config: Mapping[str, Any]) -> Any:
         raise ValueError("its auto_map names code of its own, which is never run.")
     if not described and (folder / "vocab.txt").is_file():
         cased = "A" in (folder / "vocab.txt").read_text("utf-8").splitlines()
-        if config.get("model_type") in (None, "unilm"):  # BERT's and UniLM's first files name no class to load.
+        if config.get("model_type") in _TYPES_WITHOUT_A_CLASS:
             return transformers.BertTokenizer.from_pretrained(folder, do_lower_case=not cased)
         if cased:
             logger.warning(

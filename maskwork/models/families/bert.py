@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskwork import ops
 from maskwork.batch import TokenBatch
 from maskwork.config import ModelConfig, ModelSettings
 from maskwork.errors import UserError
@@ -16,10 +15,17 @@ from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
-from maskwork.models.layers.block import Block
+from maskwork.models.layers.block import stack_of_blocks
 from maskwork.models.layers.embeddings import Embedding
-from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead, Loss, SpanHead, cross_entropy
-from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.heads import (
+    ClassifierHead,
+    Head,
+    HeadTransform,
+    LanguageHead,
+    Loss,
+    SpanHead,
+    cross_entropy,
+)
 from maskwork.models.layers.sublayers import BlockConfig
 from maskwork.models.layers.token_meta import targets
 from maskwork.models.spec import ModelSpec
@@ -53,19 +59,16 @@ class MaskedHead(LanguageHead):
         output = VocabParallelOutput(params, config, std, bias=True)
         positions = _cls_and_targets if config.next_sentence else targets
         super().__init__(config, output, output_positions=positions, pre_gathered=True)
-        self.dense = Linear(params / "head.dense", width, width, std)
-        self.norm = Norm(params / "head.norm", config)
+        # RoBERTa's head has GELU whatever its blocks have.
+        self.hidden = HeadTransform(params, config if config.padding_id is None else config.changed(activation="gelu"))
         self.pooler = Linear(params / "pooler", width, width, std) if config.next_sentence else None
         self.pair = Linear(params / "head.pair", width, 2, std) if config.next_sentence else None
-        # RoBERTa's head has GELU whatever its blocks have.
-        self.activation = config.activation if config.padding_id is None else "gelu"
         # UniLM's smoothing spares padding, which is id 0 in BERT's vocabularies and in ours.
         self.unsmoothed = 0 if config.family == "unilm" else None
 
     def transform(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        x = ops.activation(self.dense.forward_no_bias(x), self.dense.bias, self.activation)
-        normed: Tensor = self.norm(x, ctx.tp.without_sp())
-        return normed
+        transformed: Tensor = self.hidden(x, ctx)
+        return transformed
 
     def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
         x, _ = self.read(states, ctx)
@@ -83,11 +86,7 @@ def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
     else:
         embedding = RobertaEmbedding(params, config, config.padding_id)
     head = _head(params, config)
-    blocks = []
-    for index in range(config.layers):
-        output_positions = head.output_positions if index == config.layers - 1 else None
-        blocks.append(Block(params / f"blocks.{index}", config, BlockConfig(), output_positions=output_positions))
-    return [embedding, *blocks, head]
+    return [embedding, *stack_of_blocks(params, config, [BlockConfig()] * config.layers, head), head]
 
 
 def _head(params: ParamStore, config: ModelConfig) -> Head:

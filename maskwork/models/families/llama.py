@@ -57,7 +57,9 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
 def _adapter(config: ModelConfig) -> str:
     if config.qk_norm:
         return "qwen3"
-    return "qwen2" if config.qkv_bias else "llama"
+    if config.qkv_bias:
+        return "qwen2"
+    return "mistral" if config.window else "llama"
 
 
 LLAMA = ModelSpec(
