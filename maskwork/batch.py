@@ -1,6 +1,6 @@
 """Where objectives and models meet: who sees what, and what is predicted.
 
-A query sees a key when both are in the same document and `key.rank <= query.rank`.
+A query sees a key of its own document whose visibility rank is not above its own: `key.rank <= query.rank`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,10 @@ PADDING = -1
 """The document of a token that nobody sees, and the label of a target that carries no loss."""
 
 LOSS_TERMS = ("target", "pair")
-"""A step's loss is the sum of these terms. Each is the weighted sum of its losses, divided by their number."""
+"""A step's loss is the sum of these terms. Each is the weighted sum of its losses, divided by their number.
+
+`Example.divisor` can make a row count for another number of targets than it has.
+"""
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,11 @@ class Tokens:
 
     ids: Integers
     rank: Integers | int = 0
+    """The visibility rank. It has nothing to do with processes."""
     document: Integers | int = 0
     segment: Integers | int = 0
     position: Integers | None = None
-    """For learned position tables; by default 0, 1, 2 and so on."""
+    """For learned and rotary positions; by default 0, 1, 2 and so on."""
     characters: Integers | None = None
     """For ELMo: each word's spelling, [length, slots]."""
 
@@ -60,11 +64,14 @@ class Example:
     """What each target's loss is multiplied by: an array as long as `labels`, or one value for all."""
     consumed: int | None = None
     """How many tokens of its window the objective used, if not all. The next window starts after those."""
+    divisor: int | None = None
+    """What the row adds to the number that the step's loss is divided by; by default its number of labels."""
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """A visibility that torch has kernels for: each document is one run of tokens, with one rank or with rising ranks.
+    """A visibility that torch has kernels for: each document is one run of tokens, whose visibility ranks are all
+    equal or all rising.
 
     It stays on the host, so that attention can choose a kernel without waiting for the device.
     """

@@ -27,6 +27,8 @@ class StackedRows:
     """A sequence's fields are named as "inputs.ids"."""
     lengths: dict[str, NDArray[np.int64]]
     """Each row's length without padding: of "inputs", of "decoder" if there is one, and of "targets"."""
+    divisors: NDArray[np.int64]
+    """What each row adds to the number that the loss is divided by. Only the host needs them."""
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "StackedRows":
@@ -45,7 +47,9 @@ class StackedRows:
             for field, kind in (_TOKEN_FIELDS | spelled).items():
                 name = f"{side}.{field}"
                 arrays[name] = _stack(name, [_field_of(row, field) for row in rows], lengths[side], kind)
-        return cls(arrays, {name: np.array(values) for name, values in lengths.items()})
+        labelled = (arrays["labels"] >= 0).sum(1).tolist()
+        divisors = [count if x.divisor is None else x.divisor for x, count in zip(examples, labelled, strict=True)]
+        return cls(arrays, {name: np.array(values) for name, values in lengths.items()}, np.array(divisors))
 
     @classmethod
     def joined(cls, parts: Sequence["StackedRows"]) -> "StackedRows":
@@ -59,7 +63,8 @@ class StackedRows:
             for piece in pieces:
                 arrays[name][row : row + len(piece), *map(slice, piece.shape[1:])] = piece
                 row += len(piece)
-        return cls(arrays, {name: np.concatenate([part.lengths[name] for part in parts]) for name in parts[0].lengths})
+        lengths = {name: np.concatenate([part.lengths[name] for part in parts]) for name in parts[0].lengths}
+        return cls(arrays, lengths, np.concatenate([part.divisors for part in parts]))
 
     def __len__(self) -> int:
         return len(self.lengths["inputs"])

@@ -23,13 +23,13 @@ COUNTED = (*_SUMMED, "tokens", "rows")
 
 
 def count_targets(rows: StackedRows, components: Sequence[int], size: int) -> Totals:
-    """How many losses each term has, how many input tokens there are, and how many rows have targets.
+    """What each term's loss is divided by, how many input tokens there are, and how many rows have targets.
 
     `components` gives each row's component, of the mixture's `size`.
     """
     labelled = rows.arrays["labels"] >= 0
     by_row = {
-        "target": labelled.sum(1),
+        "target": rows.divisors,
         "pair": rows.arrays["pair_label"] >= 0,
         "hidden": (labelled & rows.arrays["hidden"]).sum(1),
         "tokens": rows.lengths["inputs"],
