@@ -20,6 +20,10 @@ class Window:
     query_position: Tensor  # int32 [B, Lq]
     key_position: Tensor  # int32 [B, Lk]
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.reach < 2**30:  # Kernels add it to positions in 32 bits.
+            raise ValueError(f"A window's reach must be from 0 to 2**30 - 1, not {self.reach}.")
+
 
 @dataclass(frozen=True)
 class Visibility:
@@ -42,7 +46,11 @@ class Visibility:
         return {}
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        """All its tensors, under the kernels' names."""
+        named = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        if self.window:
+            named |= {"query_in_window": self.window.query_position, "key_in_window": self.window.key_position}
+        return named
 
     def dense(self) -> Tensor:
         """The rule written out as a boolean [B, Lq, Lk]."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops import reference
-from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, XLNetRelativeBias
+from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, Window, XLNetRelativeBias
 from maskwork.ops.randomness import Dropout, dropout_key, places
 from maskwork.ops.rotation import Rotation
 
@@ -162,30 +162,29 @@ class Cases:
         terms: str = "none",
         pattern: str = "mixed",
         p: float = 0.2,
+        group: int = 1,
+        reach: int | None = None,
     ) -> Case:
         """`terms`: none, offset, relative or segments. `pattern`: full, causal, packed or mixed.
 
         Under the first three, queries stand at the last keys' positions. Under "mixed" the last quarter is
         scattered, ranks are random, and some rows are padding or see nothing.
+        `group` query heads read one key-value head, and `reach` is a sliding window's.
         """
-        q, k, v = (self.floats(batch, length, heads, size) for length in (queries, keys, keys))
+        q = self.floats(batch, queries, heads, size)
+        k, v = (self.floats(batch, keys, heads // group, size) for _ in range(2))
         position = torch.arange(keys - queries, keys, dtype=torch.int32, device=self.device).repeat(batch, 1)
         if pattern == "mixed":
             position[:, queries - queries // 4 :] = self.integers(0, keys, batch, queries // 4).sort().values
         scoring = {
-            "visibility": self._visibility(pattern, position, keys),
+            "visibility": self._visibility(pattern, position, keys, reach),
             "scale": size**-0.5,
-            "terms": self._terms(terms, position, k.shape),
+            "terms": self._terms(terms, position, (batch, keys, heads, size)),
             "drop": self.drop(p, batch, queries),
         }
         return Case("attention", {"q": q, "k": k, "v": v} | scoring)
 
-    def rotary(self, batch: int = 2, length: int = 19, heads: int = 2, size: int = 16) -> Case:
-        q, k, v = (self.floats(batch, length, heads, size) for _ in range(3))
-        rotation = Rotation(self.integers(0, 999, batch, length), self.floats(size // 2).detach().float())
-        return Case("rotary", {"q": q, "k": k, "v": v, "query_rotation": rotation, "key_rotation": rotation})
-
-    def _visibility(self, pattern: str, position: Tensor, keys: int) -> Visibility:
+    def _visibility(self, pattern: str, position: Tensor, keys: int, reach: int | None) -> Visibility:
         index = torch.arange(keys, dtype=torch.int32, device=self.device).repeat(len(position), 1)
         fields: list[Tensor] = []
         for at in (position, index):
@@ -196,9 +195,17 @@ class Cases:
                 fields += [document, torch.zeros_like(at) if pattern == "full" else at]
         if pattern == "mixed":
             fields[1] = fields[1] - 1
-        return Visibility(fields[0], fields[1], fields[2], fields[3])
+        window = None
+        if reach is not None:
+            # Each packed document counts its own positions. Mixed keys are only roughly in order.
+            if pattern == "packed":
+                position, index = (at % max(1, keys // 3) for at in (position, index))
+            if pattern == "mixed":
+                index = index + self.integers(-5, 6, *index.shape)
+            window = Window(reach, position, index)
+        return Visibility(fields[0], fields[1], fields[2], fields[3], window=window)
 
-    def _terms(self, kind: str, position: Tensor, key_shape: torch.Size) -> PositionBias:
+    def _terms(self, kind: str, position: Tensor, key_shape: tuple[int, ...]) -> PositionBias:
         (batch, keys, heads, size), queries = key_shape, position.shape[1]
         if kind == "none":
             return None
@@ -211,6 +218,23 @@ class Cases:
             return XLNetRelativeBias(u, v, tables, direction, keys, position)
         segments = (self.integers(0, 3, batch, queries), self.integers(0, 3, batch, keys))
         return XLNetRelativeBias(u, v, tables, direction, keys, position, w, self.floats(2, heads, size), *segments)
+
+    def rotary(
+        self, batch: int = 2, length: int = 19, heads: int = 2, size: int = 16, *,
+        group: int = 1, norm: bool = False, queries: int | None = None,
+    ) -> Case:  # fmt: skip
+        """q, k and v are slices of one product. Given a number of `queries`, q is apart, with positions of its own."""
+        counts = [heads, heads // group, heads // group]
+        product = self.floats(batch, length, sum(counts), size).detach()
+        q, k, v = (x.requires_grad_() for x in product.split_with_sizes(counts, 2))
+        frequencies = torch.logspace(0, -4, size // 2, dtype=torch.float32, device="cpu").to(self.device)
+        query_rotation = key_rotation = Rotation(self.integers(0, 8192, batch, length), frequencies)
+        if queries is not None:
+            q = self.floats(batch, queries, heads, size)
+            query_rotation = Rotation(self.integers(0, 8192, batch, queries), frequencies)
+        norms = {"q_weight": self.floats(size), "k_weight": self.floats(size), "eps": 1e-2} if norm else {}
+        rotations = {"query_rotation": query_rotation, "key_rotation": key_rotation}
+        return Case("rotary", {"q": q, "k": k, "v": v} | rotations | norms)
 
     def linear_cross_entropy(
         self, rows: int = 21, channels: int = 24, vocabulary: int = 203, *, bias: bool = True, **options: Any

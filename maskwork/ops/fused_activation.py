@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from maskwork.ops import reference
 from maskwork.ops.main_grad import VectorGradients
 from maskwork.ops.randomness import Dropout
 from maskwork.ops.reference.activation import check_activation
@@ -48,8 +47,6 @@ class FusedActivation:
         self, x: Tensor, bias: Tensor | None, kind: str, *, gate: Tensor | None = None, drop: Dropout | None = None
     ) -> Tensor:
         check_activation(kind)
-        if kind == "silu":
-            return reference.activation(x, bias, kind, gate=gate, drop=drop)
         out: Tensor = _Activation.apply(x, bias, gate, kind, drop, self.kernels)
         return out
 

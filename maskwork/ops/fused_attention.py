@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from maskwork.ops import reference
 from maskwork.ops.attention_inputs import PositionBias, Visibility
 from maskwork.ops.main_grad import add_to_main_grads, main_grads
 from maskwork.ops.randomness import Dropout
@@ -27,9 +26,9 @@ class Scoring:
     def check_shapes(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         """Kernels take bare pointers, so a wrong shape would read past a tensor's end."""
         queries, keys = q.shape, k.shape
-        if keys != v.shape or (queries[0], *queries[2:]) != (keys[0], *keys[2:]):
+        if keys != v.shape or (queries[0], queries[3]) != (keys[0], keys[3]) or queries[2] % keys[2]:
             raise ValueError(f"Attention cannot pair q {q.shape} with k {k.shape} and v {v.shape}.")
-        named = vars(self.visibility) | (vars(self.terms) if self.terms else {})
+        named = self.visibility.tensors() | (vars(self.terms) if self.terms else {})
         shapes = {"query": queries[:2], "key": keys[:2]}
         for name, value in (named | {"query_places": self.drop.places if self.drop else None}).items():
             expected = shapes.get(name.partition("_")[0])
@@ -62,8 +61,6 @@ class FusedAttention:
         terms: PositionBias = None,
         drop: Dropout | None = None,
     ) -> Tensor:
-        if visibility.window or k.shape[2] != q.shape[2]:
-            return reference.attention(q, k, v, visibility, scale=scale, terms=terms, drop=drop)
         learned = terms.learned().values() if terms else ()
         out: Tensor = _Attention.apply(self.kernels, Scoring(visibility, scale, terms, drop), q, k, v, *learned)
         return out

@@ -6,6 +6,7 @@ cases take these from the model, and the kernels that are checked are those that
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -50,6 +51,15 @@ class OpShapes:
     rotary: bool = False
     qk_norm: bool = False
 
+    @property
+    def reaches(self) -> list[int]:
+        return [reach for reach in self.windows if reach is not None]
+
+    @property
+    def few_heads(self) -> int:
+        """The query heads of at most two key-value heads."""
+        return min(self.heads, 2 * self.group)
+
 
 def find_problems(ops: dict[str, Callable[..., Any]], cases: Iterator[Case]) -> dict[str, str]:
     """For each op that differs from the reference on one of the cases, or fails to run, what went wrong."""
@@ -76,20 +86,27 @@ def self_check_cases(shapes: OpShapes, device: torch.device, dtype: torch.dtype)
 
 def _plain_cases(shapes: OpShapes, cases: Cases) -> Iterator[Case]:
     width, p, rms = shapes.width, shapes.dropout, shapes.rms_norm
+    norm_bias = shapes.norm_bias and not rms
     yield from (cases.linear(), cases.linears(), cases.embedding())
     yield from attention_cases(cases, shapes)
-    yield cases.rotary()
+    if shapes.rotary:
+        for queries in (None, 7):  # A last block's queries are only some of the tokens.
+            yield cases.rotary(
+                2, 19, shapes.heads, shapes.head_size, group=shapes.group, norm=shapes.qk_norm, queries=queries
+            )
+    else:
+        yield cases.rotary()
     yield cases.dropout(channels=width)
-    yield cases.norm(channels=width, rms=rms, bias=not rms)
-    alone = cases.dropout_add_norm(channels=width, p=0, rms=rms, bias=False, norm_bias=not rms)
+    yield cases.norm(channels=width, rms=rms, bias=norm_bias)
+    alone = cases.dropout_add_norm(channels=width, p=0, rms=rms, bias=False, norm_bias=norm_bias)
     yield replace(alone, arguments=alone.arguments | {"residual": None})
     for bias in {shapes.attention_bias, shapes.feed_forward_bias}:
         yield cases.dropout_add(channels=width, p=p, bias=bias)
-        case = cases.dropout_add_norm(channels=width, p=p, rms=rms, bias=bias, norm_bias=not rms)
+        case = cases.dropout_add_norm(channels=width, p=p, rms=rms, bias=bias, norm_bias=norm_bias)
         yield case if shapes.pre_norm else replace(case, unused_output=0)
     inner_p, bias = p if shapes.inner_dropout else 0, shapes.feed_forward_bias
-    for channels in (shapes.ffn, width):  # A head may have an activation too.
-        yield cases.activation(channels=channels, kind=shapes.activation, p=inner_p, bias=bias, gate=shapes.gated)
+    for channels, gate in ((shapes.ffn, shapes.gated), (width, False)):  # A head may have an activation too.
+        yield cases.activation(channels=channels, kind=shapes.activation, p=inner_p, bias=bias, gate=gate)
     vocab = VocabShard(0, min(shapes.vocab_size, shapes.vocab_rows), None)
     yield cases.linear_cross_entropy(7, 8, shapes.vocab_rows, vocab=vocab, label_smoothing=0.1, z_loss=0.01)
     yield cases.lstm(cell=_shortened(shapes.ffn), projection=_shortened(width))
@@ -97,14 +114,16 @@ def _plain_cases(shapes: OpShapes, cases: Cases) -> Iterator[Case]:
 
 def attention_cases(cases: Cases, shapes: OpShapes) -> Iterator[Case]:
     """Irregular rows, and a causal one that is long enough for tiles to be skipped and to need no mask."""
-    length, heads = _shortened(shapes.seq_len), min(shapes.heads, 2)
-    for terms in shapes.position_terms:
-        yield cases.attention(2, length, length, heads, shapes.head_size, terms=terms, p=shapes.dropout)
-        if shapes.seq_len > length:
-            long = min(shapes.seq_len, 272)
-            yield cases.attention(
-                1, long, long, heads, shapes.head_size, terms=terms, pattern="causal", p=shapes.dropout
-            )
+    sizes = [(2, _shortened(shapes.seq_len), "mixed")]
+    if shapes.seq_len > _shortened(shapes.seq_len):
+        sizes.append((1, min(shapes.seq_len, 272), "causal"))
+    windowed = sorted({reach is not None for reach in shapes.windows})
+    for terms, has_window, (rows, length, pattern) in product(shapes.position_terms, windowed, sizes):
+        # One kernel serves every reach, and the model's own might hide nothing in so short a row.
+        yield cases.attention(
+            rows, length, length, shapes.few_heads, shapes.head_size,
+            terms=terms, pattern=pattern, p=shapes.dropout, group=shapes.group, reach=length // 2 if has_window else None,
+        )  # fmt: skip
 
 
 def _shortened(size: int) -> int:

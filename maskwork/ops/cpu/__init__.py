@@ -3,7 +3,6 @@
 import torch
 
 from maskwork.errors import UserError
-from maskwork.ops import reference
 from maskwork.ops.cpu.activation import CpuActivation
 from maskwork.ops.cpu.attention import CpuAttention
 from maskwork.ops.cpu.cross_entropy import CpuCrossEntropy
@@ -11,9 +10,11 @@ from maskwork.ops.cpu.library import Library
 from maskwork.ops.cpu.lstm import CpuLstm
 from maskwork.ops.cpu.matmul import CpuMatmul, InPlaceMatmul, own_matmul_is_faster
 from maskwork.ops.cpu.norm import CpuNorm
+from maskwork.ops.cpu.rotary import CpuRotary
 from maskwork.ops.fused_activation import FusedActivation
 from maskwork.ops.fused_attention import FusedAttention
 from maskwork.ops.fused_norm import FusedNorm
+from maskwork.ops.fused_rotary import FusedRotary
 from maskwork.ops.gather_rows import gather_rows
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
 
@@ -35,5 +36,5 @@ class Backend(FusedNorm):
         self.attention = FusedAttention(CpuAttention(library)).attention
         loss = VocabParallelCrossEntropy(CpuCrossEntropy(library), matmul, LOGITS_PER_CHUNK["cpu"])
         self.linear_cross_entropy = loss.linear_cross_entropy
-        self.rotary = reference.rotary
+        self.rotary = FusedRotary(CpuRotary(library)).rotary
         self.lstm = CpuLstm(library, matmul).lstm

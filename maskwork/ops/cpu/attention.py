@@ -14,10 +14,12 @@ class _Call(ctypes.Structure):
     """`Attention` of scores.h."""
 
     _fields_ = (
-        *typed_fields(ctypes.c_int64, "batch queries keys heads size"),
+        *typed_fields(ctypes.c_int64, "batch queries keys heads kv_heads size"),
         ("scale", ctypes.c_double),
         *typed_fields(Values, "q k v"),
         *typed_fields(ctypes.c_void_p, "query_document query_rank key_document key_rank"),
+        *typed_fields(ctypes.c_void_p, "query_in_window key_in_window"),
+        ("reach", ctypes.c_int64),
         ("drop", DropoutCall),
         ("query_position", ctypes.c_void_p),
         *typed_fields(ctypes.c_int64, "zero offsets"),
@@ -86,8 +88,10 @@ def _by_table(by_row: Tensor, terms: XLNetRelativeBias) -> Tensor:
 
 
 def _describe(held: Arguments, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> _Call:
-    (rows, queries, heads, size), keys, terms = q.shape, k.shape[1], scoring.terms
-    call = _Call(rows, queries, keys, heads, size, scoring.scale, held.values(q), held.values(k), held.values(v))
+    (rows, queries, heads, size), (_, keys, kv_heads, _), terms = q.shape, k.shape, scoring.terms
+    call = _Call(rows, queries, keys, heads, kv_heads, size, scoring.scale, *map(held.values, (q, k, v)))
+    if window := scoring.visibility.window:
+        call.reach = window.reach
     call.drop = held.dropout(scoring.drop)
     for name, value in scoring.visibility.tensors().items():
         setattr(call, name, held.pointer(value, torch.int32))

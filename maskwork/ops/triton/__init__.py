@@ -6,15 +6,16 @@ import torch
 import triton
 
 from maskwork.errors import UserError
-from maskwork.ops import reference
 from maskwork.ops.fused_activation import FusedActivation
 from maskwork.ops.fused_norm import FusedNorm
+from maskwork.ops.fused_rotary import FusedRotary
 from maskwork.ops.matmul import Matmul
 from maskwork.ops.triton.activation import TritonActivation
 from maskwork.ops.triton.attention_candidates import RoutedAttention
 from maskwork.ops.triton.cross_entropy import TritonCrossEntropy
 from maskwork.ops.triton.lstm import lstm
 from maskwork.ops.triton.norm import TritonNorm
+from maskwork.ops.triton.rotary import TritonRotary
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
 
 
@@ -31,7 +32,7 @@ class Backend(FusedNorm):
         self.description = f"triton {triton.__version__}{' (interpreted)' if interpreted else ''}"
         self.attention = RoutedAttention()
         self.activation = FusedActivation(TritonActivation()).activation
-        self.rotary = reference.rotary
+        self.rotary = FusedRotary(TritonRotary()).rotary
         self.lstm = lstm
         matmul = Matmul()
         self.linear, self.linears = matmul.linear, matmul.linears

@@ -40,7 +40,13 @@ def _gelu_tanh(z: T) -> tuple[T, T]:
     return z * cdf, cdf + z * cdf * (1 - cdf) * (1.5957691 + 0.2140644 * z * z)
 
 
-ACTIVATIONS = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
+@triton.jit
+def _silu(z: T) -> tuple[T, T]:
+    share = tl.sigmoid(z)
+    return z * share, share + z * share * (1 - share)
+
+
+ACTIVATIONS = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _silu}
 """Each gives the value and the slope."""
 
 

@@ -11,6 +11,7 @@ from maskwork.ops.attention_inputs import T5RelativeBias, Visibility, XLNetRelat
 from maskwork.ops.fused_attention import Scoring
 from maskwork.ops.triton import attention_kernels as kernels
 from maskwork.ops.triton import hashing, launching, relative_kernels, t5_kernels, tile_kernels
+from maskwork.ops.triton.joined_heads import room_side_by_side, side_by_side
 
 LARGEST_HEAD = 128
 _PADDING: int = tile_kernels.PADDING.value
@@ -81,7 +82,7 @@ class TritonAttention:
             call["dcontrast"] = given["dcontrast"] = torch.empty_like(lse)
         _launch(kernels.backward_queries, rows * heads * blocks, call)
         by_keys = call | _by_keys(scoring.visibility, tiling)
-        _launch(kernels.backward_keys, rows * heads * _blocks(k.shape[1], tiling.own), by_keys)
+        _launch(kernels.backward_keys, rows * k.shape[2] * _blocks(k.shape[1], tiling.own), by_keys)
 
         if isinstance(terms, XLNetRelativeBias):
             gradients |= _relative_gradients(q, terms, given)
@@ -120,20 +121,10 @@ def _strided(name: str, token: str, x: Tensor) -> Arguments:
 def _gradients_like(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
     """Room for dq, dk and dv. Inputs that lie side by side, as one product's do, get gradients that lie so too."""
     if side_by_side(q, k, v):
-        return q.new_empty(*q.shape[:2], 3, *q.shape[2:]).unbind(2)
+        return room_side_by_side(q, k, v)
     if side_by_side(k, v):
-        return q.new_empty(q.shape), *k.new_empty(*k.shape[:2], 2, *k.shape[2:]).unbind(2)
+        return q.new_empty(q.shape), *room_side_by_side(k, v)
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-
-
-def side_by_side(*parts: Tensor) -> bool:
-    """Whether these activations are placed as consecutive slices of one product's channels are."""
-    first = parts[0]
-    width = first.shape[2] * first.shape[3]
-    return all(
-        x.shape == first.shape and x.storage_offset() == first.storage_offset() + index * width
-        for index, x in enumerate(parts)
-    )
 
 
 def _arguments(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Arguments:
@@ -145,6 +136,9 @@ def _arguments(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Arguments:
     call |= _strided("q", "m", q) | _strided("k", "n", k) | _strided("v", "n", v)
     call |= {"scale": float(scoring.scale), "queries": queries, "keys": keys, "heads": heads, "drop_scale": 1.0}
     call |= {"BIAS": kernels.NO_BIAS.value, "HEAD_DIM": size, "BLOCK_D": max(16, launching.power_of_two(size))}
+    call["GROUP"] = heads // k.shape[2]
+    if window := scoring.visibility.window:
+        call["reach"] = window.reach
     if isinstance(terms, T5RelativeBias):
         call |= {"BIAS": kernels.OFFSET_BIAS.value, "offsets": len(terms.buckets)}
         call["bias"] = _shifted_copies(terms, scoring.visibility)
@@ -206,29 +200,28 @@ def _by_keys(visibility: Visibility, tiling: Tiling) -> Arguments:
     return {"BLOCK_N": tiling.own, "BLOCK_M": tiling.step} | find_spans(visibility, "key", tiling)
 
 
-def find_spans(visibility: Visibility, owner: Literal["query", "key"], tiling: Tiling) -> dict[str, Tensor]:
-    """The `spans` [rows, blocks, 4] of one side's blocks, and the `other_fields`. The visibility keeps them."""
+def find_spans(visibility: Visibility, owner: Literal["query", "key"], tiling: Tiling) -> Arguments:
+    """The `spans` [rows, blocks, 4] of one side's blocks, and the other side's fields. The visibility keeps them."""
     name = ("spans", owner, tiling.own, tiling.step)
     if name not in visibility.derived:
-        other = "key" if owner == "query" else "query"
-        fields = {
-            f"{role}_{field}": getattr(visibility, f"{side}_{field}").contiguous()
-            for role, side in (("own", owner), ("other", other))
-            for field in ("document", "rank")
-        }
+        fields: Arguments = {"own_in_window": None, "other_in_window": None}
+        for field, x in visibility.tensors().items():
+            side, _, part = field.partition("_")
+            fields[f"{'own' if side == owner else 'other'}_{part}"] = x.contiguous()
         (rows, own_length), other_length = fields["own_rank"].shape, fields["other_rank"].shape[1]
-        blocks = _blocks(own_length, tiling.own)
+        blocks, window = _blocks(own_length, tiling.own), visibility.window
         made = {
             "spans": fields["own_rank"].new_empty(rows, blocks, 4),
             "other_fields": fields["own_rank"].new_empty(rows, 2, _padded(other_length)),
+            "other_positions": window and fields["own_rank"].new_empty(rows, _padded(other_length)),
         }
         launching.launch(
             tile_kernels.find_spans, (rows * blocks,), **made, **fields, own_length=own_length,
-            other_length=other_length, SIGN=1 if owner == "query" else -1,
+            other_length=other_length, reach=window and window.reach, SIGN=1 if owner == "query" else -1,
             BLOCK_OWN=tiling.own, BLOCK_OTHER=tiling.step,
         )  # fmt: skip
         visibility.derived[name] = made
-    found: dict[str, Tensor] = visibility.derived[name]
+    found: Arguments = visibility.derived[name]
     return found
 
 

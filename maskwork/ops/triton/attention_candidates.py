@@ -1,7 +1,8 @@
 """The kernels that can run attention on a GPU, and which calls each may take.
 
-Calls are of five *kinds*. Without dropout and position terms, those whose visibility has a pattern are "whole", if each
-row is one unpadded document, or else "packed". All others go by their position terms: "none", "offset" or "segments".
+Calls are of seven *kinds*. Those with position terms are "offset" or "segments". Of the others, torch has kernels for
+those without dropout whose visibility has a pattern: "whole" if each row is one unpadded document, or else "packed", or
+with a sliding window "banded". What is left is "window" if it has one, or else "none".
 """
 
 from collections.abc import Callable, Mapping
@@ -20,7 +21,9 @@ from maskwork.ops.triton.attention import LARGEST_HEAD, TILINGS
 KINDS = {
     "whole": "whole rows",
     "packed": "packed rows",
+    "banded": "whole or packed rows in a sliding window",
     "none": "rows without position terms",
+    "window": "rows in a sliding window",
     "offset": "rows with T5's bias",
     "segments": "rows with XLNet's terms",
 }
@@ -38,7 +41,7 @@ class Candidate(NamedTuple):
 CANDIDATES = {name: Candidate(FusedAttention(kernels).attention) for name, kernels in TILINGS.items()} | {
     "flash": Candidate(torch_attention.flash, ("whole",), 256),
     "cudnn": Candidate(torch_attention.cudnn, ("whole",), 256),
-    "varlen": Candidate(torch_attention.varlen, ("whole", "packed"), 256),
+    "varlen": Candidate(torch_attention.varlen, ("whole", "packed", "banded"), 256),
 }
 
 
@@ -47,7 +50,9 @@ def kind_of(visibility: Visibility, terms: PositionBias, drop: Dropout | None) -
         return "offset" if isinstance(terms, T5RelativeBias) else "segments"
     pattern = visibility.pattern
     if pattern is None or drop is not None:
-        return "none"
+        return "window" if visibility.window else "none"
+    if visibility.window:  # torch's window counts tokens, not positions.
+        return "banded" if pattern.consecutive else "window"
     return "whole" if len(pattern.lengths) == len(visibility.query_document) and not pattern.padded else "packed"
 
 
@@ -80,15 +85,14 @@ class RoutedAttention:
         terms: PositionBias = None,
         drop: Dropout | None = None,
     ) -> Tensor:
-        if visibility.window or k.shape[2] != q.shape[2]:
-            return reference.attention(q, k, v, visibility, scale=scale, terms=terms, drop=drop)
-        attention = self._route(kind_of(visibility, terms, drop), q)
+        attention = self._route(kind_of(visibility, terms, drop), q, k)
         return attention(q, k, v, visibility, scale=scale, terms=terms, drop=drop)
 
-    def _route(self, kind: str, q: Tensor) -> Callable[..., Tensor]:
+    def _route(self, kind: str, q: Tensor, k: Tensor) -> Callable[..., Tensor]:
         # A choice outlives its run, and the process may go on to a model of another type or size.
         if kind in self.choice and self.choice[kind] in offered(kind, q.dtype, q.shape[3]):
             return CANDIDATES[self.choice[kind]].attention
-        if kind == "whole":
+        # For grouped heads in fp32, torch would copy the keys and write all scores out.
+        if kind == "whole" and (q.dtype.itemsize == 2 or k.shape[2] == q.shape[2]):
             return torch_attention.sdpa
         return CANDIDATES[DEFAULT].attention if q.shape[3] <= LARGEST_HEAD else reference.attention

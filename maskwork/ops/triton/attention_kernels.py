@@ -1,8 +1,9 @@
-"""FlashAttention-2, under its own names, with visibility by rank, a bias and dropout.
+"""FlashAttention-2, under its own names, with visibility by rank, a sliding window, a bias and dropout.
 
 Activations are [batch, length, heads, HEAD_DIM]. Those of q, k and v and their gradients come with a stride per row
 of the batch (`stride_qb`) and per token (`stride_qm`); `out` and `dout` are contiguous. Scores are in base 2.
-Each kernel's loop is compiled twice, for full tiles and for masked ones (see `tile_kernels.py`).
+Each kernel's loop is compiled twice, for full tiles and for masked ones (see `tile_kernels.py`). `heads` counts the
+queries' heads, and GROUP of them read one head of k and v.
 
 `BIAS` is one of three. With OFFSET_BIAS, `bias` holds copies of T5's table (see `t5_kernels.py`). With DENSE_BIAS it
 is a padded [batch, heads, queries, keys] in base 2, and a key of the query's own segment gets that query's `contrast`
@@ -29,13 +30,16 @@ from maskwork.ops.triton.tile_kernels import (
     dot,
     load_block,
     load_other_fields,
+    load_other_positions,
     load_own_fields,
+    load_positions,
     load_span,
     nth_tile,
     padded,
     program,
     store_block,
     tile_count,
+    within,
 )
 
 NO_BIAS, OFFSET_BIAS, DENSE_BIAS = map(tl.constexpr, range(3))
@@ -77,14 +81,20 @@ def _hide(qk: T, query_document: T, query_rank: T, key_document: T, key_rank: T)
     return tl.where((query_document == key_document) & (key_rank <= query_rank), qk, float("-inf"))
 
 
+@triton.jit
+def _hide_beyond(qk: T, reach: T, own_position: T, other_position: T) -> T:
+    """The sliding window."""
+    return tl.where(within(other_position - (own_position - reach), 0, 2 * reach + 1), qk, float("-inf"))
+
+
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def forward(
     q: T, k: T, v: T, out: T, lse: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
-    spans: T, other_fields: T, query_document: T, query_rank: T,
+    spans: T, other_fields: T, query_document: T, query_rank: T, other_positions: T, query_in_window: T, reach: T,
     bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
     columns: T, places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
-    scale: T, queries: T, keys: T, heads: T,
+    scale: T, queries: T, keys: T, heads: T, GROUP: tl.constexpr,
     BIAS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out`, and `lse` [batch, heads, padded queries]: the base-2 logarithm of each softmax's denominator."""
@@ -94,14 +104,16 @@ def forward(
     m, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     offs_m = start_m + m
     q += row * stride_qb + head * HEAD_DIM
-    k += row * stride_kb + head * HEAD_DIM
-    v += row * stride_vb + head * HEAD_DIM
+    k += row * stride_kb + head // GROUP * HEAD_DIM
+    v += row * stride_vb + head // GROUP * HEAD_DIM
     out += (row * queries * heads + head) * HEAD_DIM
     per_query = row_and_head * padded(queries) + offs_m
 
     span = load_span(spans, row, block, queries, BLOCK_M)
     q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
     document_i, rank_i = load_own_fields(query_document, query_rank, row, offs_m, queries)
+    if reach is not None:
+        position_i = load_positions(query_in_window, row, offs_m, queries)
     if BIAS == OFFSET_BIAS:
         shift = load_shift(query_position, zero, row, offs_m, queries)
     if contrast is not None:
@@ -129,6 +141,9 @@ def forward(
             if kind == MASKED:
                 document_j, rank_j = load_other_fields(other_fields, row, offs_n, keys)
                 qk = _hide(qk, document_i[:, None], rank_i[:, None], document_j[None, :], rank_j[None, :])
+                if reach is not None:
+                    position_j = load_other_positions(other_positions, row, offs_n, keys)
+                    qk = _hide_beyond(qk, reach, position_i[:, None], position_j[None, :])
             m_ij = tl.maximum(m_i, tl.max(qk, 1))
             p = tl.exp2(qk - m_ij[:, None])
             alpha = tl.exp2(m_i - m_ij)
@@ -150,10 +165,10 @@ def backward_queries(
     q: T, k: T, v: T, out: T, dout: T, lse: T, delta: T, dq: T,
     dbias: T, dcontrast: T, scratch: T, residues: T, share_count: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T, stride_dqb: T, stride_dqm: T,
-    spans: T, other_fields: T, query_document: T, query_rank: T,
+    spans: T, other_fields: T, query_document: T, query_rank: T, other_positions: T, query_in_window: T, reach: T,
     bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
     columns: T, multipliers: T, addends: T, places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
-    scale: T, queries: T, keys: T, heads: T,
+    scale: T, queries: T, keys: T, heads: T, GROUP: tl.constexpr,
     BIAS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """`dq` and `dbias`; and per query, laid out like `lse`, what `backward_keys` needs: `delta` and the hash's halves.
@@ -167,8 +182,8 @@ def backward_queries(
     m, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     offs_m = start_m + m
     q += row * stride_qb + head * HEAD_DIM
-    k += row * stride_kb + head * HEAD_DIM
-    v += row * stride_vb + head * HEAD_DIM
+    k += row * stride_kb + head // GROUP * HEAD_DIM
+    v += row * stride_vb + head // GROUP * HEAD_DIM
     dq += row * stride_dqb + head * HEAD_DIM
     out += (row * queries * heads + head) * HEAD_DIM
     dout += (row * queries * heads + head) * HEAD_DIM
@@ -182,6 +197,8 @@ def backward_queries(
     tl.store(delta + per_query, delta_i)
     lse_i = tl.load(lse + per_query, offs_m < queries, float("inf"))
     document_i, rank_i = load_own_fields(query_document, query_rank, row, offs_m, queries)
+    if reach is not None:
+        position_i = load_positions(query_in_window, row, offs_m, queries)
     if BIAS == OFFSET_BIAS:
         shift = load_shift(query_position, zero, row, offs_m, queries)
         scratch += (row_and_head * padded(queries) + start_m) * scratch_width(offsets, BLOCK_N)
@@ -217,6 +234,9 @@ def backward_queries(
             if kind == MASKED:
                 document_j, rank_j = load_other_fields(other_fields, row, offs_n, keys)
                 qk = _hide(qk, document_i[:, None], rank_i[:, None], document_j[None, :], rank_j[None, :])
+                if reach is not None:
+                    position_j = load_other_positions(other_positions, row, offs_n, keys)
+                    qk = _hide_beyond(qk, reach, position_i[:, None], position_j[None, :])
             ds = tl.exp2(qk) * (dp - delta_i[:, None])
             acc = dot(ds, k_j, acc)
             if BIAS == OFFSET_BIAS:
@@ -241,32 +261,36 @@ def backward_keys(
     dtable: T, dbias: T, buckets: T, share_count: T, bucket_count: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
     stride_dkb: T, stride_dkn: T, stride_dvb: T, stride_dvn: T,
-    spans: T, other_fields: T, key_document: T, key_rank: T,
+    spans: T, other_fields: T, key_document: T, key_rank: T, other_positions: T, key_in_window: T, reach: T,
     bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
     columns: T, multipliers: T, addends: T, drop_threshold: T, drop_scale: T,
-    scale: T, queries: T, keys: T, heads: T,
+    scale: T, queries: T, keys: T, heads: T, GROUP: tl.constexpr,
     BIAS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """`dk` and `dv`. Tiles are transposed, [keys, queries], so that no product needs to transpose its registers.
 
+    A program has one key-value head, and visits each tile once for each query head of its group.
     To save a launch, the first programs also sum the shares that `backward_queries` left into T5's `dtable`.
     """
-    row, head, block = program(keys, heads, BLOCK_N)
-    row_and_head = row * heads + head
+    row, kv_head, block = program(keys, heads // GROUP, BLOCK_N)
+    first_head = kv_head * GROUP
+    row_and_first_head = row * heads + first_head
     start_n = block * BLOCK_N
     m, n = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     offs_n = start_n + n
-    q += row * stride_qb + head * HEAD_DIM
-    k += row * stride_kb + head * HEAD_DIM
-    v += row * stride_vb + head * HEAD_DIM
-    dk += row * stride_dkb + head * HEAD_DIM
-    dv += row * stride_dvb + head * HEAD_DIM
-    dout += (row * queries * heads + head) * HEAD_DIM
+    q += row * stride_qb + first_head * HEAD_DIM
+    k += row * stride_kb + kv_head * HEAD_DIM
+    v += row * stride_vb + kv_head * HEAD_DIM
+    dk += row * stride_dkb + kv_head * HEAD_DIM
+    dv += row * stride_dvb + kv_head * HEAD_DIM
+    dout += (row * queries * heads + first_head) * HEAD_DIM
 
     span = load_span(spans, row, block, keys, BLOCK_N)
     k_j = load_block(k, stride_kn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D)
     v_j = load_block(v, stride_vn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D)
     document_j, rank_j = load_own_fields(key_document, key_rank, row, offs_n, keys)
+    if reach is not None:
+        position_j = load_positions(key_in_window, row, offs_n, keys)
     if contrast is not None:
         segment_j = _load_segment(key_segment, row, offs_n, keys)
     if columns is not None:
@@ -275,11 +299,13 @@ def backward_keys(
     dk_acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
     dv_acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
     for kind in tl.static_range(2):
-        for tile in range(tile_count(span, kind)):
+        for visit in range(tile_count(span, kind) * GROUP):
+            tile, member = visit // GROUP, visit % GROUP
+            head, row_and_head, to_head = first_head + member, row_and_first_head + member, member * HEAD_DIM
             start_m = nth_tile(span, tile, kind) * BLOCK_M
             offs_m = start_m + m
             per_query = row_and_head * padded(queries) + offs_m
-            q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D, kind)
+            q_i = load_block(q + to_head, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D, kind)
             qk = dot(k_j, tl.trans(q_i)) * (scale * LOG2_E) - tl.load(lse + per_query)[None, :]
             if BIAS == OFFSET_BIAS:
                 shift = load_shift(query_position, zero, row, offs_m, queries)
@@ -292,8 +318,11 @@ def backward_keys(
             if kind == MASKED:
                 document_i, rank_i = load_other_fields(other_fields, row, offs_m, queries)
                 qk = _hide(qk, document_i[None, :], rank_i[None, :], document_j[:, None], rank_j[:, None])
+                if reach is not None:
+                    position_i = load_other_positions(other_positions, row, offs_m, queries)
+                    qk = _hide_beyond(qk, reach, position_j[:, None], position_i[None, :])
             p = tl.exp2(qk)
-            do = load_block(dout, heads * HEAD_DIM, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D, kind)
+            do = load_block(dout + to_head, heads * HEAD_DIM, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D, kind)
             dp = dot(v_j, tl.trans(do))
             p_kept = p
             if columns is not None:
@@ -307,5 +336,8 @@ def backward_keys(
 
     store_block(dk, stride_dkn, start_n, keys, dk_acc * scale, HEAD_DIM)
     store_block(dv, stride_dvn, start_n, keys, dv_acc * drop_scale, HEAD_DIM)
-    if BIAS == OFFSET_BIAS and tl.program_id(0) < heads:
-        sum_by_bucket(dtable, dbias, buckets, tl.program_id(0), heads, share_count, offsets, bucket_count)
+    if BIAS == OFFSET_BIAS and tl.program_id(0) < heads // GROUP:
+        for nth in tl.static_range(GROUP):
+            sum_by_bucket(
+                dtable, dbias, buckets, tl.program_id(0) * GROUP + nth, heads, share_count, offsets, bucket_count
+            )

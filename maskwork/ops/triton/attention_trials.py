@@ -8,58 +8,81 @@ import torch
 
 from maskwork.batch import PADDING
 from maskwork.collation import find_pattern
-from maskwork.ops.attention_inputs import Visibility
+from maskwork.ops.attention_inputs import Visibility, Window
 from maskwork.ops.cases import Case, Cases
 from maskwork.ops.selfcheck import OpShapes, attention_cases
-from maskwork.ops.triton.attention import side_by_side
+from maskwork.ops.triton.joined_heads import side_by_side
 
-_PATTERNED = ("whole", "packed")
+_PATTERNED = ("whole", "packed", "banded")
+_WINDOWED = ("banded", "window")
 _LONGEST_CHECK = 272
 """Longer than two tiles of any kernel."""
 
 
 def kinds_in_training(shapes: OpShapes) -> tuple[str, ...]:
     plain = not shapes.dropout and shapes.position_terms == ("none",)
-    return (*_PATTERNED, "none") if plain else shapes.position_terms
+    kinds = [terms for terms in shapes.position_terms if terms != "none"]
+    if "none" in shapes.position_terms and shapes.reaches:
+        kinds = [*(_WINDOWED if plain else ["window"]), *kinds]
+    if "none" in shapes.position_terms and None in shapes.windows:
+        kinds = [*(["whole", "packed", "none"] if plain else ["none"]), *kinds]
+    return tuple(kinds)
 
 
 def checks(kind: str, cases: Cases, shapes: OpShapes) -> Iterator[Case]:
     """Calls that are small enough to compare with the reference."""
     if kind in _PATTERNED:
-        few = replace(shapes, heads=min(shapes.heads, 2), seq_len=min(shapes.seq_len, _LONGEST_CHECK))
+        few = replace(shapes, heads=shapes.few_heads, seq_len=min(shapes.seq_len, _LONGEST_CHECK))
+        reach = few.seq_len // 8 if kind == "banded" else None
         for causal in (False, True):
-            yield _patterned(cases, replace(few, causal=causal), 2, packed=kind == "packed", padded=kind == "packed")
+            yield _patterned(
+                cases, replace(few, causal=causal), 2, reach, packed=kind != "whole", padded=kind != "whole"
+            )
     else:
-        yield from attention_cases(cases, replace(shapes, position_terms=(kind,)))
+        windows = shapes.windows if kind in ("offset", "segments") else (_reach(kind, shapes),)
+        yield from attention_cases(cases, replace(shapes, position_terms=(_terms(kind),), windows=windows))
 
 
 def layer(kind: str, cases: Cases, shapes: OpShapes, rows: int) -> Case:
     """One layer's call on a micro-batch of the model's real size."""
+    reach = _reach(kind, shapes)
     if kind in _PATTERNED:
-        return _patterned(cases, shapes, rows, packed=kind == "packed", padded=False)
+        return _patterned(cases, shapes, rows, reach, packed=kind != "whole", padded=False)
     # XLNet's permutations leave few tiles full or empty.
     pattern = "mixed" if kind == "segments" else "causal" if shapes.causal else "full"
     keys = shapes.seq_len + shapes.memory
     return cases.attention(
-        rows, shapes.seq_len, keys, shapes.heads, shapes.head_size, terms=kind, pattern=pattern, p=shapes.dropout
-    )
+        rows, shapes.seq_len, keys, shapes.heads, shapes.head_size,
+        terms=_terms(kind), pattern=pattern, p=shapes.dropout, group=shapes.group, reach=reach,
+    )  # fmt: skip
 
 
-def both_passes(attention: Callable[..., torch.Tensor], case: Case) -> Callable[[], None]:
-    """What is timed. Where q, k and v are slices of one product, their gradients must end up in one buffer too."""
+def both_passes(attention: Callable[..., torch.Tensor], case: Case, shapes: OpShapes) -> Callable[[], None]:
+    """What is timed. Where q, k and v are slices of one product, their gradients must end up in one buffer too.
+
+    A rotation puts them there at no cost.
+    """
     learned = list(case.learned().values())
-    fused, grad = side_by_side(*learned[:3]), torch.ones_like(learned[0])
+    fused, grad = side_by_side(*learned[:3]) and not shapes.rotary, torch.ones_like(learned[0])
 
     @torch.enable_grad()
     def run() -> None:
         gradients = torch.autograd.grad(case.call(attention), learned, grad)[:3]
         if fused and not side_by_side(*gradients):
-            torch.stack(gradients, 2)
+            torch.cat(gradients, 2)
 
     return run
 
 
-def _patterned(cases: Cases, shapes: OpShapes, rows: int, *, packed: bool, padded: bool) -> Case:
+def _terms(kind: str) -> str:
+    return "none" if kind == "window" else kind
+
+
+def _reach(kind: str, shapes: OpShapes) -> int | None:
+    return max(shapes.reaches) if kind in _WINDOWED else None
+
+
+def _patterned(cases: Cases, shapes: OpShapes, rows: int, reach: int | None, *, packed: bool, padded: bool) -> Case:
     """A packed row has three documents, cut at places of its own. If `padded`, the first row's last is padding."""
     index = np.tile(np.arange(shapes.seq_len, dtype=np.int32), (rows, 1))
     cuts = np.random.default_rng(0).integers(shapes.seq_len, size=(2 if packed else 0, rows, 1))
@@ -67,8 +90,10 @@ def _patterned(cases: Cases, shapes: OpShapes, rows: int, *, packed: bool, padde
     if padded:
         document[0, document[0] == document[0, -1]] = PADDING
     rank = index if shapes.causal else np.zeros_like(index)
-    fields = [torch.from_numpy(x).to(cases.device) for x in (document, rank)]
-    visibility = Visibility(fields[0], fields[1], fields[0], fields[1], find_pattern(document, rank))
-    q, k, v = cases.floats(rows, shapes.seq_len, 3, shapes.heads, shapes.head_size).unbind(2)
+    documents, ranks, positions = (torch.from_numpy(x).to(cases.device) for x in (document, rank, index))
+    window = None if reach is None else Window(reach, positions, positions)
+    visibility = Visibility(documents, ranks, documents, ranks, find_pattern(document, rank, index), window)
+    heads = [shapes.heads, *2 * [shapes.heads // shapes.group]]
+    q, k, v = cases.floats(rows, shapes.seq_len, sum(heads), shapes.head_size).split_with_sizes(heads, 2)
     scoring = {"visibility": visibility, "scale": shapes.head_size**-0.5, "terms": None, "drop": None}
     return Case("attention", {"q": q, "k": k, "v": v} | scoring)

@@ -89,6 +89,8 @@ class AttentionTuner:
             return f"takes heads of at most {largest}, not {self.shapes.head_size}"
         if self.dtype.itemsize != 2:
             return "needs train.precision=bf16 or fp16"
+        if None not in self.shapes.windows and "banded" not in CANDIDATES[name].kinds:
+            return "takes no sliding window, and every layer of this model has one"
         return "needs model.dropout=0, and a family without relative positions"
 
     def _agreed_times(self, kind: str, cached: Times, timer: Callable[[Callable[[], None]], float]) -> Times:
@@ -97,7 +99,8 @@ class AttentionTuner:
 
         def time_or_problem(name: str) -> float | str:
             try:
-                return self._problem(kind, name) or timer(trials.both_passes(CANDIDATES[name].attention, layer()))
+                attention = CANDIDATES[name].attention
+                return self._problem(kind, name) or timer(trials.both_passes(attention, layer(), self.shapes))
             except Exception as error:  # A kernel that takes the small checks may refuse the real size.
                 return f"{type(error).__name__}: {error}"
 

@@ -39,5 +39,7 @@ def dropout_arguments(drop: Dropout | None, like: Tensor) -> dict[str, Any]:
     }
 
 
-UNSPECIALISED = ["drop_key", "drop_offset", "drop_threshold", "rows", "queries", "keys", "offsets", "zero", "heads"]
+UNSPECIALISED = [
+    "drop_key", "drop_offset", "drop_threshold", "rows", "queries", "keys", "offsets", "zero", "heads", "reach",
+]  # fmt: skip
 """Triton would otherwise compile again whenever one of these is 1 or a multiple of 16."""

@@ -119,13 +119,26 @@ def load_other_fields(other_fields: T, row: T, index: T, length: T) -> tuple[T, 
     return tl.load(documents + index), tl.load(documents + padded(length) + index)
 
 
-@triton.jit(do_not_specialize=["own_length", "other_length"])
+@triton.jit
+def load_positions(positions: T, row: T, index: T, length: T) -> T:
+    """Some tokens' positions in a sliding window."""
+    return tl.load(positions + row * length + index, index < length, 0)
+
+
+@triton.jit
+def load_other_positions(other_positions: T, row: T, index: T, length: T) -> T:
+    return tl.load(other_positions + row * padded(length) + index)
+
+
+@triton.jit(do_not_specialize=["own_length", "other_length", "reach"])
 def find_spans(
     spans: T, other_fields: T, own_document: T, own_rank: T, other_document: T, other_rank: T,
+    other_positions: T, own_in_window: T, other_in_window: T, reach: T,
     own_length: T, other_length: T, SIGN: tl.constexpr, BLOCK_OWN: tl.constexpr, BLOCK_OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
     """The span of each block, and the other side's documents and ranks as [batch, 2, padded length].
 
+    With a sliding window, the other side's positions are padded too; without one, its four arguments are None.
     SIGN is 1 if the owners are queries. For keys it is -1, which turns the order of ranks round.
     """
     row, _, block = program(own_length, 1, BLOCK_OWN)
@@ -138,6 +151,11 @@ def find_spans(
     highest_rank = tl.max(tl.where(real, SIGN * rank, -_FAR))
     has_padding = tl.min(tl.where(index < own_length, document, 0)) < 0
     one_document = (lowest_document == highest_document) & ~has_padding
+    if reach is not None:
+        # The window cuts off the start of the block's lowest document and the end of its highest.
+        position = load_positions(own_in_window, row, index, own_length)
+        earliest = tl.min(tl.where(document == lowest_document, position, _FAR))
+        latest = tl.max(tl.where(document == highest_document, position, -_FAR))
 
     first, first_full, end_full, end = _FAR, _FAR, _FAR, 0
     for scanned in range(0, tl.cdiv(other_length, BLOCK_OTHER), _BLOCKS_PER_SCAN):
@@ -149,8 +167,17 @@ def find_spans(
             tl.store(copy, documents, others < padded(other_length))
             tl.store(copy + padded(other_length), ranks, others < padded(other_length))
         near = (documents >= lowest_document) & (documents <= highest_document)
-        needed = tl.max((near & (SIGN * ranks <= highest_rank)).to(tl.int32), 1) > 0
-        full = tl.min((near & (SIGN * ranks <= lowest_rank) & one_document).to(tl.int32), 1) > 0
+        near_some, near_all = near, near
+        if reach is not None:
+            positions = load_positions(other_in_window, row, others, other_length)
+            if block == 0:
+                padded_copy = other_positions + row * padded(other_length) + others
+                tl.store(padded_copy, positions, others < padded(other_length))
+            near_some &= (documents > lowest_document) | (positions + reach >= earliest)
+            near_some &= (documents < highest_document) | (positions - reach <= latest)
+            near_all &= (positions + reach >= latest) & (positions - reach <= earliest)
+        needed = tl.max((near_some & (SIGN * ranks <= highest_rank)).to(tl.int32), 1) > 0
+        full = tl.min((near_all & (SIGN * ranks <= lowest_rank) & one_document).to(tl.int32), 1) > 0
         first = tl.minimum(first, tl.min(tl.where(needed, blocks, _FAR)))
         end = tl.maximum(end, tl.max(tl.where(needed, blocks + 1, 0)))
         # Only the first run of full tiles is taken as full; a later one is merely masked in vain.

@@ -30,6 +30,11 @@ INLINE Activated gelu_tanh(Floats z) {
   return {z * cdf, cdf + z * cdf * (1.0f - cdf) * (1.5957691f + 0.2140644f * square)};
 }
 
+INLINE Activated silu(Floats z) {
+  const Floats share = sigmoid(z);
+  return {z * share, share + z * share * (1.0f - share)};
+}
+
 template <Activated activate(Floats)>
 void forward(const Activation call, Values out, Index threads) {
   const Masks masks(call.drop, call.drop.offset, call.channels);
@@ -81,3 +86,4 @@ void backward(const Activation call, Values grad_out, Values grad_x, Values grad
 EXPORT_ACTIVATION(relu)
 EXPORT_ACTIVATION(gelu)
 EXPORT_ACTIVATION(gelu_tanh)
+EXPORT_ACTIVATION(silu)

@@ -1,4 +1,4 @@
-// Recomputes each block of scores. One thread owns a head of a row, so no sum depends on timing.
+// Recomputes each block of scores. One thread owns a key-value head of a row, so no sum depends on timing.
 #include "scores.h"
 
 // Mirrored by attention.py. The gradients of the terms are per row of the batch, and start at zero.
@@ -15,11 +15,11 @@ namespace {
 
 enum Vector { CONTENT_BIAS, POSITION_BIAS, SEGMENT_BIAS, SAME_SEGMENT, OTHER_SEGMENT };
 
-// The backward pass of one head of one row.
+// The backward pass of one key-value head of one row, and of the query heads that read it.
 class Backward {
  public:
-  Backward(const Attention& call, const AttentionGradients& out, Index row, Index head)
-      : call(call), out(out), s(call, row, head), width(s.padded_size),
+  Backward(const Attention& call, const AttentionGradients& out, Index row, Index kv_head)
+      : call(call), out(out), s(call, row, kv_head), width(s.padded_size),
         value_panels(round_up(s.padded_keys, PANEL) * s.size), grad_out(QUERY_BLOCK * width),
         ds(QUERY_BLOCK * s.stride), by_offset(call.position_keys ? QUERY_BLOCK * s.band_stride : s.columns),
         dq_content(QUERY_BLOCK * width), dq_position(QUERY_BLOCK * width), dk(s.padded_keys * width),
@@ -28,13 +28,21 @@ class Backward {
   }
 
   void run() {
-    for (Index first = 0; first < call.queries; first += QUERY_BLOCK)
-      block(first, std::min(QUERY_BLOCK, call.queries - first));
+    s.each_head([&] {
+      for (Index first = 0; first < call.queries; first += QUERY_BLOCK)
+        block(first, std::min(QUERY_BLOCK, call.queries - first));
+      hand_over_position_terms();
+    });
     for (Index key = 0; key < call.keys; ++key)
       each_span(s.size, [&](auto span) {
         span.write(s.key_row(out.k, key), span.read(dk + key * width));
         span.write(s.key_row(out.v, key), span.read(dv + key * width));
       });
+  }
+
+ private:
+  // Adds the current head's sums by offset to the caller's gradients, and clears them for the next head.
+  void hand_over_position_terms() {
     for (Index column = 0; column < s.columns; ++column) {
       if (call.table)
         out.table[(s.row * call.heads + s.head) * call.offsets + s.offset_of(column)] += by_offset[column];
@@ -42,9 +50,10 @@ class Backward {
       float* to = out.position_keys + ((s.row * call.offsets + s.offset_of(column)) * call.heads + s.head) * s.size;
       each_span(s.size, [&](auto span) { span.add(to, span.read(d_position_keys + column * width)); });
     }
+    if (call.table) std::fill_n(&by_offset[0], s.columns, 0.0f);
+    if (call.position_keys) std::fill_n(&d_position_keys[0], s.columns * width, 0.0f);
   }
 
- private:
   void block(Index first, Index count) {
     const Range seen = s.compute(first, count);
     const Range band = call.position_keys ? s.band(first, count, seen) : Range{};
@@ -157,6 +166,6 @@ class Backward {
 
 EXPORT void attention_backward(const Attention* call, const AttentionGradients* out, Index threads) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (Index pair = 0; pair < call->batch * call->heads; ++pair)
-    Backward(*call, *out, pair / call->heads, pair % call->heads).run();
+  for (Index pair = 0; pair < call->batch * call->kv_heads; ++pair)
+    Backward(*call, *out, pair / call->kv_heads, pair % call->kv_heads).run();
 }

@@ -42,14 +42,17 @@ void attend(Scores& scores, Range queries, Values out, float* lse) {
 
 // `lse` is [batch, heads, queries].
 EXPORT void attention_forward(const Attention* call, Values out, float* lse, Index threads) {
-  const Index pairs = call->batch * call->heads;
+  const Index pairs = call->batch * call->kv_heads;
   if (!pairs || !call->queries) return;
   const Index parts = (threads + pairs - 1) / pairs, share = round_up((call->queries + parts - 1) / parts, QUERY_BLOCK);
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
   for (Index task = 0; task < pairs * parts; ++task) {
     const Index pair = task / parts, first = task % parts * share;
     if (first >= call->queries) continue;
-    Scores scores(*call, pair / call->heads, pair % call->heads);
-    attend(scores, {first, std::min(first + share, call->queries)}, out, lse + pair * call->queries);
+    Scores scores(*call, pair / call->kv_heads, pair % call->kv_heads);
+    scores.each_head([&] {
+      float* own_lse = lse + (scores.row * call->heads + scores.head) * call->queries;
+      attend(scores, {first, std::min(first + share, call->queries)}, out, own_lse);
+    });
   }
 }

@@ -8,6 +8,11 @@ void copy_row(Values from, float* to, Index size) {
   each_span(size, [&](auto span) { span.write(to, span.read(from)); });
 }
 
+bool any(Ints flags) {
+  const Ints none{};
+  return std::memcmp(&flags, &none, sizeof flags);
+}
+
 }  // namespace
 
 Index Scores::measure_positions() {
@@ -18,8 +23,8 @@ Index Scores::measure_positions() {
   return round_up(padded_keys + *high - *low, PANEL);
 }
 
-Scores::Scores(const Attention& call, Index row, Index head)
-    : call(call), row(row), head(head), size(call.size), padded_size(round_up(size, LANES)),
+Scores::Scores(const Attention& call, Index row, Index kv_head)
+    : call(call), row(row), kv_head(kv_head), size(call.size), padded_size(round_up(size, LANES)),
       padded_keys(round_up(call.keys, LANES)), columns(measure_positions()), stride(odd_lines(padded_keys)),
       band_stride(odd_lines(columns)), keys(padded_keys * padded_size), values(padded_keys * padded_size),
       position_keys(call.position_keys ? columns * padded_size : 0),
@@ -30,7 +35,7 @@ Scores::Scores(const Attention& call, Index row, Index head)
       masks_(call.drop, 0, call.keys), key_panels_(round_up(padded_keys, PANEL) * size),
       position_panels_(call.position_keys ? columns * size : 0),
       by_offset_(call.position_keys ? TILE_ROWS * band_stride : columns), key_document_(padded_keys),
-      key_rank_(padded_keys) {
+      key_rank_(padded_keys), key_in_window_(call.key_in_window ? padded_keys : 0) {
   for (Index key = 0; key < call.keys; ++key) {
     copy_row(key_row(call.k, key), keys + key * padded_size, size);
     copy_row(key_row(call.v, key), values + key * padded_size, size);
@@ -40,6 +45,10 @@ Scores::Scores(const Attention& call, Index row, Index head)
   std::copy_n(call.key_document + row * call.keys, call.keys, &key_document_[0]);
   std::copy_n(call.key_rank + row * call.keys, call.keys, &key_rank_[0]);
   if (call.segment_keys) std::copy_n(call.key_segment + row * call.keys, call.keys, &key_segment[0]);
+  if (call.key_in_window) std::copy_n(call.key_in_window + row * call.keys, call.keys, &key_in_window_[0]);
+}
+
+void Scores::load_position_terms() {
   if (call.table)
     for (Index column = 0; column < columns; ++column)
       by_offset_[column] = call.table[head * call.offsets + offset_of(column)];
@@ -69,13 +78,27 @@ Range Scores::visible(Index first_query, Index count) const {
       high = std::max(high, call.query_document[at]);
       rank = std::max(rank, call.query_rank[at]);
     }
-  const auto hidden = [&](Index key) {
-    return key_document_[key] < low || key_document_[key] > high || key_rank_[key] > rank;
+  if (high < 0) return {};
+  // The window cuts off the start of the block's lowest document and the end of its highest.
+  int32_t earliest = INT32_MAX, latest = INT32_MIN;
+  if (call.key_in_window)
+    for (Index at = query_index(first_query); at < query_index(first_query + count); ++at) {
+      if (call.query_document[at] == low) earliest = std::min<int32_t>(earliest, call.query_in_window[at] - call.reach);
+      if (call.query_document[at] == high) latest = std::max<int32_t>(latest, call.query_in_window[at] + call.reach);
+    }
+  const auto needed = [&](Index key) {
+    const Ints documents = load<Ints>(key_document_ + key);
+    Ints near = (documents >= low) & (documents <= high) & (load<Ints>(key_rank_ + key) <= rank);
+    if (call.key_in_window) {
+      const Ints positions = load<Ints>(key_in_window_ + key);
+      near &= ((documents > low) | (positions >= earliest)) & ((documents < high) | (positions <= latest));
+    }
+    return any(near);
   };
-  Index first = 0, last = call.keys;
-  while (last > 0 && hidden(last - 1)) --last;
-  while (first < last && hidden(first)) ++first;
-  return {first / PANEL * PANEL, round_up(last, LANES)};
+  Index first = 0, last = padded_keys;
+  while (last > 0 && !needed(last - LANES)) last -= LANES;
+  while (first < last && !needed(first)) first += LANES;
+  return {first / PANEL * PANEL, last};
 }
 
 void Scores::load_queries(Index first_query, Index count) {
@@ -113,6 +136,15 @@ void Scores::finish_row(Index query, Index index, Range seen, const float* by_of
   }
 }
 
+void Scores::hide_outside_window(Index query, Index index, Range seen) {
+  const uint32_t earliest = call.query_in_window[query_index(query)] - call.reach, extent = 2 * call.reach;
+  const int32_t* positions = key_in_window_;
+  float* scores = block + index * stride;
+  // Before the window, the unsigned difference wraps round to a huge number.
+  for (Index j = seen.first; j < seen.last; j += LANES)
+    store(scores + j, load<Words>(positions + j) - earliest <= extent ? load(scores + j) : splat(-INFINITY));
+}
+
 Range Scores::compute(Index first_query, Index count) {
   const Range seen = visible(first_query, count);
   load_queries(first_query, count);
@@ -130,6 +162,7 @@ Range Scores::compute(Index first_query, Index count) {
                                : call.table       ? &by_offset_[0]
                                                   : nullptr;
       finish_row(first_query + i + r, i + r, seen, by_offset);
+      if (call.key_in_window) hide_outside_window(first_query + i + r, i + r, seen);
     }
   }
   return seen;

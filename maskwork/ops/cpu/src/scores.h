@@ -1,15 +1,18 @@
-// The attention scores of one head of one row, a block of queries at a time. No L x L matrix is stored.
+// The attention scores of one row, a head and a block of queries at a time. No L x L matrix is stored.
 #pragma once
 
 #include "randomness.h"
 #include "tiles.h"
 
-// Mirrored by attention.py. Activations are contiguous [batch, length, heads, size].
+// Mirrored by attention.py. Activations are contiguous [batch, length, heads, size]; k and v have `kv_heads`.
 struct Attention {
-  Index batch, queries, keys, heads, size;
+  Index batch, queries, keys, heads, kv_heads, size;
   double scale;
   Values q, k, v;
   const int32_t *query_document, *query_rank, *key_document, *key_rank;
+  // The sliding window: each token's position, or null.
+  const int32_t *query_in_window, *key_in_window;
+  Index reach;
   Dropout drop;
   // Both position schemes: a key's offset is `key - query_position + zero`, below `offsets`.
   const int32_t* query_position;
@@ -30,10 +33,20 @@ struct Range {
   Index size() const { return last - first; }
 };
 
-// The keys, values and position terms of one head of one row, packed for products.
+// The keys and values of one key-value head of one row, and a query head's position terms, packed for products.
 class Scores {
  public:
-  Scores(const Attention& call, Index row, Index head);
+  Scores(const Attention& call, Index row, Index kv_head);
+
+  // Calls `body()` for each query head that reads these keys, with `head` and its position terms set.
+  template <class Body>
+  void each_head(Body body) {
+    const Index group = call.heads / call.kv_heads;
+    for (head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+      load_position_terms();
+      body();
+    }
+  }
 
   // Writes the scores of these queries to `block`, minus infinity where hidden, for the keys that it returns.
   Range compute(Index first_query, Index count);
@@ -43,7 +56,7 @@ class Scores {
     return tensor + (query_index(query) * call.heads + head) * size;
   }
   Values key_row(Values tensor, Index key) const {
-    return tensor + ((row * call.keys + key) * call.heads + head) * size;
+    return tensor + ((row * call.keys + key) * call.kv_heads + kv_head) * size;
   }
   RowMask mask(Index query) const { return masks_.row(query_index(query), call.drop.offset + head); }
   // Key j of this query is column `j + shift` of the terms by offset.
@@ -56,7 +69,8 @@ class Scores {
   }
 
   const Attention& call;
-  const Index row, head, size, padded_size, padded_keys;
+  const Index row, kv_head, size, padded_size, padded_keys;
+  Index head = 0;
 
  private:
   Index last_position_ = 0;
@@ -72,13 +86,15 @@ class Scores {
   Buffer<int32_t> key_segment;
 
  private:
+  void load_position_terms();
   Range visible(Index first_query, Index count) const;
   void load_queries(Index first_query, Index count);
   void finish_row(Index query, Index index, Range seen, const float* by_offset);
+  void hide_outside_window(Index query, Index index, Range seen);
 
   Masks masks_;
   Buffer<> key_panels_, position_panels_, by_offset_;
-  Buffer<int32_t> key_document_, key_rank_;
+  Buffer<int32_t> key_document_, key_rank_, key_in_window_;
 };
 
 inline float dot(const float* a, const float* b, Index size) {
