@@ -50,6 +50,12 @@ class OpShapes:
     """Each `Window.reach` that a layer has, and None if some layer has no window."""
     rotary: bool = False
     qk_norm: bool = False
+    score_dropout: bool = True
+    """Whether attention's probabilities get the model's dropout."""
+
+    @property
+    def attention_dropout(self) -> float:
+        return self.dropout if self.score_dropout else 0
 
     @property
     def reaches(self) -> list[int]:
@@ -120,9 +126,10 @@ def attention_cases(cases: Cases, shapes: OpShapes) -> Iterator[Case]:
     windowed = sorted({reach is not None for reach in shapes.windows})
     for terms, has_window, (rows, length, pattern) in product(shapes.position_terms, windowed, sizes):
         # One kernel serves every reach, and the model's own might hide nothing in so short a row.
+        reach = length // 2 if has_window else None
         yield cases.attention(
             rows, length, length, shapes.few_heads, shapes.head_size,
-            terms=terms, pattern=pattern, p=shapes.dropout, group=shapes.group, reach=length // 2 if has_window else None,
+            terms=terms, pattern=pattern, p=shapes.attention_dropout, group=shapes.group, reach=reach,
         )  # fmt: skip
 
 

@@ -20,7 +20,7 @@ _LONGEST_CHECK = 272
 
 
 def kinds_in_training(shapes: OpShapes) -> tuple[str, ...]:
-    plain = not shapes.dropout and shapes.position_terms == ("none",)
+    plain = not shapes.attention_dropout and shapes.position_terms == ("none",)
     kinds = [terms for terms in shapes.position_terms if terms != "none"]
     if "none" in shapes.position_terms and shapes.reaches:
         kinds = [*(_WINDOWED if plain else ["window"]), *kinds]
@@ -53,7 +53,7 @@ def layer(kind: str, cases: Cases, shapes: OpShapes, rows: int) -> Case:
     keys = shapes.seq_len + shapes.memory
     return cases.attention(
         rows, shapes.seq_len, keys, shapes.heads, shapes.head_size,
-        terms=_terms(kind), pattern=pattern, p=shapes.dropout, group=shapes.group, reach=reach,
+        terms=_terms(kind), pattern=pattern, p=shapes.attention_dropout, group=shapes.group, reach=reach,
     )  # fmt: skip
 
 
