@@ -1,4 +1,4 @@
-"""Count the attention kernels' sm_90 instructions per score, without a GPU: bf16, heads of 64, with dropout.
+"""Count the attention kernels' sm_90 instructions per score, without a GPU: bf16, heads of 64.
 
 These are static counts of the compiled code, not timings. One instruction of one thread counts as one.
 """
@@ -19,7 +19,14 @@ from maskwork.ops.fused_attention import FusedAttention
 from maskwork.ops.triton import launching
 from maskwork.ops.triton.attention import TritonAttention
 
-SCHEMES = {"plain": "none", "t5": "offset", "xlnet": "segments"}
+SCHEMES: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "t5": {"terms": "offset"},
+    "xlnet": {"terms": "segments"},
+    "grouped": {"group": 3, "p": 0},
+    "window": {"reach": 64, "p": 0},
+}
+"""The first three have dropout. The others are as in Llama and in ModernBERT's local layers, and have none."""
 LENGTH = 512
 """The number of keys over which work that is not per score is spread."""
 T5_TURNS = (6, 3)
@@ -75,13 +82,15 @@ def count_launch(phase: str, kernel: Any, arguments: dict[str, Any]) -> Count:
         sums_of_t5 = sum(len(loop) * turns for loop, turns in zip(loops[2:], T5_TURNS, strict=len(loops) > 2))
         full, masked = (count + sums_of_t5 * threads / (owned * LENGTH) for count in per_element[:2])
     outside = (len(opcodes) - sum(map(len, loops))) * threads / (owned * LENGTH)
+    if kernel.__name__ == "backward_keys":
+        outside /= arguments["GROUP"]  # One program serves that many heads.
     if kernel.__name__ == "relative_backward_keys":
         outside *= 2  # There are twice as many offsets as keys.
     return Count(phase, kernel.__name__, full, masked, outside, Counter(opcodes), resources(compiled))
 
 
 def count_instructions(scheme: str, kernels: TritonAttention | None = None) -> list[Count]:
-    """A count for each launch of one layer that works on scores: "plain", "t5" or "xlnet"."""
+    """A count for each launch of one layer that works on scores, under one of the SCHEMES."""
     counts: list[Count] = []
     phase = "forward"
 
@@ -89,7 +98,7 @@ def count_instructions(scheme: str, kernels: TritonAttention | None = None) -> l
         if "BLOCK_M" in arguments:
             counts.append(count_launch(phase, kernel, arguments))
 
-    case = Cases(dtype=torch.bfloat16).attention(1, 64, 64, 12, 64, terms=SCHEMES[scheme])
+    case = Cases(dtype=torch.bfloat16).attention(1, 64, 64, 12, 64, **SCHEMES[scheme])
     with mock.patch.object(launching, "launch", instead):
         [out] = case.call(FusedAttention(kernels or TritonAttention()).attention)
         phase = "backward"
@@ -106,18 +115,18 @@ def totals(counts: list[Count], phase: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
-    print(f"{'':<43}{'full':>6}{'masked':>8}{'outside':>9}{'registers':>11}{'spilled':>9}{'shared':>8}")
+    print(f"{'':<44}{'full':>6}{'masked':>8}{'outside':>9}{'registers':>11}{'spilled':>9}{'shared':>8}")
     for scheme in parser.parse_args().schemes:
         counts = count_instructions(scheme)
         for count in counts:
             print(
-                f"{scheme:<7}{count.phase:<10}{count.kernel:<26}{count.full:6.1f}{count.masked:8.1f}{count.outside:9.1f}",
+                f"{scheme:<8}{count.phase:<10}{count.kernel:<26}{count.full:6.1f}{count.masked:8.1f}{count.outside:9.1f}",
                 "{registers:10}{spilled:9}{shared:8}".format(**count.resources),
             )
         for phase in ("forward", "backward"):
             full, masked = totals(counts, phase)
             outside = sum(count.outside for count in counts if count.phase == phase)
-            print(f"{scheme:<7}{phase:<10}{'ALL':<26}{full:6.1f}{masked:8.1f}{outside:9.1f}")
+            print(f"{scheme:<8}{phase:<10}{'ALL':<26}{full:6.1f}{masked:8.1f}{outside:9.1f}")
 
 
 if __name__ == "__main__":

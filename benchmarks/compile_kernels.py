@@ -41,6 +41,8 @@ class Variant(NamedTuple):
     size: int = 64
     dropout: bool = True
     tiling: str = "triton"
+    group: int = 1
+    window: bool = False
 
 
 def every_variant() -> Iterator[Variant]:
@@ -48,6 +50,9 @@ def every_variant() -> Iterator[Variant]:
         variant = Variant(*choices)
         if variant.type != "fp32" or variant.tiling == "triton":
             yield variant
+            if variant.terms == "none":  # No family has position terms as well as grouped heads or a window.
+                yield from (variant._replace(group=3), variant._replace(window=True))
+                yield variant._replace(group=3, window=True)
 
 
 def sample_variants() -> Iterator[Variant]:
@@ -58,6 +63,8 @@ def sample_variants() -> Iterator[Variant]:
         yield from (Variant("fp16", 80, terms, 32), Variant("fp16", 90, terms, 16, dropout=False))
         yield from (Variant("fp32", 80, terms, 128), Variant("fp32", 90, terms, 32, dropout=False))
         yield from (Variant("bf16", 90, terms, tiling=tiling) for tiling in TILINGS if tiling != "triton")
+    yield Variant("bf16", 90, "none", 64, dropout=False, window=True)
+    yield Variant("bf16", 80, "none", 128, dropout=False, group=3, window=True)
 
 
 def calls(cases: Cases, sizes: list[int]) -> Iterator[Case]:
@@ -73,6 +80,8 @@ def calls(cases: Cases, sizes: list[int]) -> Iterator[Case]:
         ("relu", "gelu", "gelu_tanh"), ((True, False), (False, False), (False, True))
     ):
         yield cases.activation(channels=4096, kind=kind, bias=bias, gate=gate)
+    yield cases.activation(channels=4096, kind="silu", bias=False, gate=True)
+    yield from (cases.rotary(size=64), cases.rotary(size=128, norm=True).with_main_grads())
     yield cases.linear_cross_entropy()
     yield cases.lstm(steps=1, cell=64, projection=32)
 
@@ -131,7 +140,10 @@ def compile_variant(variant: Variant) -> list[dict[str, Any]]:
     cases, backend = Cases(dtype=TYPES[variant.type]), Backend(torch.device("cuda"))
     with mock.patch.object(launching, "launch", instead):
         if variant.terms:
-            case = cases.attention(size=variant.size, terms=variant.terms, p=0.1 if variant.dropout else 0)
+            case = cases.attention(
+                heads=2 * variant.group, size=variant.size, terms=variant.terms, p=0.1 if variant.dropout else 0,
+                group=variant.group, reach=9 if variant.window else None,
+            )  # fmt: skip
             case.results(FusedAttention(TILINGS[variant.tiling]).attention)
         else:
             for case in calls(cases, sizes=[]):
@@ -141,8 +153,8 @@ def compile_variant(variant: Variant) -> list[dict[str, Any]]:
 
 def _label(variant: Variant, arguments: dict[str, Any]) -> str:
     if variant.terms:
-        return f"terms={variant.terms} size={variant.size} dropout={variant.dropout} tiling={variant.tiling}"
-    constants = {name: arguments[name] for name in ("KIND", "RMS") if name in arguments}
+        return " ".join(f"{name}={value}" for name, value in variant._asdict().items() if name not in ("type", "sm"))
+    constants = {name: arguments[name] for name in ("KIND", "RMS", "BACKWARD", "HALF") if name in arguments}
     return " ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in constants.items())
 
 

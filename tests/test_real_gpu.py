@@ -46,8 +46,10 @@ def compare_kernels(dtype):
     device = torch.device("cuda", 0)
     backend = Backend(device)
     kernels = {op: getattr(backend, op) for op in reference.__all__ if hasattr(backend, op)}
-    problems = find_problems(kernels, self_check_cases(OpShapes(), device, dtype))
-    assert "attention" in kernels and not problems, problems
+    modern = OpShapes(heads=6, group=3, windows=(None, 64), rotary=True, qk_norm=True, activation="silu", gated=True)
+    for shapes in (OpShapes(), modern):
+        problems = find_problems(kernels, self_check_cases(shapes, device, dtype))
+        assert "attention" in kernels and not problems, problems
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

@@ -13,10 +13,12 @@ import torch
 from benchmarks.gpu_check.kernels import GROUPS
 from maskwork.batch import Pattern
 from maskwork.ops.cases import Case, Cases, disagreement
+from maskwork.ops.reference.activation import ACTIVATIONS
 from maskwork.ops.triton import Backend
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 POSITION_TERMS = {"plain-attention": "none", "t5-attention": "offset", "xlnet-attention": "segments"}
+PATTERNS = ("mixed", "packed", "causal", "full")
 DROPOUT_RATES = (0.1, 0.0)
 
 NamedCases = Iterator[tuple[str, Case]]
@@ -43,7 +45,7 @@ SHAPES = {
 
 
 def attention_cases(cases: Cases, shapes: Shapes, terms: str, head_sizes: tuple[int, ...]) -> NamedCases:
-    for size, pattern, p in product(head_sizes, ("mixed", "packed", "causal", "full"), DROPOUT_RATES):
+    for size, pattern, p in product(head_sizes, PATTERNS, DROPOUT_RATES):
         shape = (shapes.batch, shapes.queries, shapes.keys, shapes.heads, size)
         yield f"heads of {size}, {pattern}, dropout {p}", cases.attention(*shape, terms=terms, pattern=pattern, p=p)
     # Whole rows, whose pattern the host knows. Without dropout or position terms they go to torch's flash attention.
@@ -55,6 +57,17 @@ def attention_cases(cases: Cases, shapes: Shapes, terms: str, head_sizes: tuple[
         yield f"known to be {pattern}, dropout {p}", Case("attention", arguments | {"visibility": known})
 
 
+def grouped_attention_cases(cases: Cases, shapes: Shapes) -> NamedCases:
+    """Grouped heads and sliding windows, as ModernBERT, SmolLM2 and Qwen have them: without dropout."""
+    for (size, group, reach), pattern in product(((64, 1, 64), (64, 3, None), (128, 2, 255)), PATTERNS):
+        shape = (shapes.batch, shapes.queries, shapes.keys, shapes.heads * group, size)
+        case = cases.attention(*shape, pattern=pattern, p=0, group=group, reach=reach and min(reach, shapes.keys // 3))
+        yield f"heads of {size} in groups of {group}, {pattern}, reach {reach}", case
+    for norm, queries in product((False, True), (None, shapes.queries)):
+        case = cases.rotary(shapes.batch, shapes.rows, 3 * shapes.heads, 64, group=3, norm=norm, queries=queries)
+        yield f"rotation, norm={norm}, queries={queries}", case
+
+
 def row_cases(cases: Cases, shapes: Shapes) -> NamedCases:
     rows, width = shapes.rows, shapes.width
     yield "dropout", cases.dropout(rows, width)
@@ -62,9 +75,10 @@ def row_cases(cases: Cases, shapes: Shapes) -> NamedCases:
         yield norm, cases.norm(rows, width, **options)
         for p in DROPOUT_RATES:
             yield f"dropout {p}, add, {norm}", cases.dropout_add_norm(rows, width, p=p, **options)
+    yield "add, LayerNorm without biases", cases.dropout_add_norm(rows, width, p=0, bias=False, norm_bias=False)
     for p, bias in product(DROPOUT_RATES, (True, False)):
         yield f"dropout {p}, add, bias={bias}", cases.dropout_add(rows, width, p=p, bias=bias)
-    for kind, p, gate in product(("relu", "gelu", "gelu_tanh"), DROPOUT_RATES, (False, True)):
+    for kind, p, gate in product(ACTIVATIONS, DROPOUT_RATES, (False, True)):
         case = cases.activation(rows, shapes.ffn, kind=kind, p=p, bias=not gate, gate=gate)
         yield f"{kind}, dropout {p}, gate={gate}", case
     loss = (rows, width, shapes.vocabulary)
@@ -86,6 +100,8 @@ def main() -> None:
     backend, cases = Backend(device), Cases(device, DTYPES[options.precision])
     if options.group == "rows":
         named_cases = row_cases(cases, shapes)
+    elif options.group == "grouped-attention":
+        named_cases = grouped_attention_cases(cases, shapes)
     else:
         # Only the largest T5 presets have heads of 128, and they train in bf16.
         head_sizes = (64, 128) if options.precision == "bf16" else (64,)

@@ -41,4 +41,5 @@ def op_shapes(config: ModelConfig, seq_len: int, tp_size: int = 1) -> OpShapes:
         windows=tuple(reaches),
         rotary=block.rotary,
         qk_norm=block.qk_norm,
+        score_dropout=block.score_dropout,
     )

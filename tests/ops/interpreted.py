@@ -13,9 +13,11 @@ from maskwork.ops import OpShapes, T5RelativeBias, VocabShard, reference
 from maskwork.ops.cases import Case, Cases, disagreement
 from maskwork.ops.fused_attention import FusedAttention
 from maskwork.ops.reference.activation import ACTIVATIONS
-from maskwork.ops.triton import Backend
+from maskwork.ops.slices import side_by_side
+from maskwork.ops.triton import Backend, launching
 from maskwork.ops.triton.attention import TILINGS, Tiling, TritonAttention, find_spans
 from maskwork.ops.triton.attention_trials import checks
+from maskwork.ops.triton.rows import add_partial_sums
 
 TYPES = [torch.float32, torch.float16]
 
@@ -52,6 +54,56 @@ def test_attention(queries, keys, size, pattern, p, terms, dtype):
     )
 
 
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+@pytest.mark.parametrize(
+    ("queries", "keys", "group", "reach", "terms", "pattern", "dtype"),
+    [
+        (37, 71, 3, None, "none", "mixed", torch.float16),
+        (37, 71, 1, 9, "none", "mixed", torch.float32),
+        (1, 70, 2, 0, "none", "causal", torch.float32),
+        (9, 20, 2, 5, "offset", "full", torch.float32),
+        (9, 20, 2, 5, "segments", "packed", torch.float32),
+    ],
+)
+def test_grouped_heads_and_windows(queries, keys, group, reach, terms, pattern, dtype):
+    options = {"terms": terms, "pattern": pattern, "group": group, "reach": reach}
+    agree(Cases(dtype=dtype).attention(2 if queries < 10 else 1, queries, keys, 2 * group, **options))
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+def test_a_window_with_skipped_full_and_masked_tiles():
+    case = Cases().attention(1, 90, 90, 2, pattern="full", p=0, group=2, reach=20)
+    tiling = Tiling(16, 16, 4, 1)
+    assert find_spans(case.arguments["visibility"], "key", tiling)["spans"][0, 3].tolist() == [1, 3, 4, 6]
+    assert disagreement(FusedAttention(TritonAttention(tiling, tiling)).attention, case) is None
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+@pytest.mark.parametrize(
+    ("length", "size", "norm", "queries", "dtype"),
+    [
+        (1, 16, False, None, torch.float32),
+        (19, 24, True, None, torch.float16),
+        (45, 128, True, 3, torch.float32),
+        (5, 2, False, 9, torch.float16),
+    ],
+)
+def test_rotary(length, size, norm, queries, dtype, monkeypatch):
+    """90 tokens are six blocks of heads of 128, for two programs. The queries leave one of them nothing."""
+    monkeypatch.setattr("maskwork.ops.triton.rotary.PROGRAMS", 16)
+    case = Cases(dtype=dtype).rotary(2, length, 4, size, group=2, norm=norm, queries=queries)
+    agree(case.with_main_grads() if dtype == torch.float16 else case)
+
+
+def test_a_rotation_leaves_its_gradients_as_the_product_takes_them():
+    cases = Cases()
+    arguments = cases.rotary(heads=4, group=2).arguments
+    case = Case("rotary", arguments | {"q": cases.floats(2, 4, 19, 16).transpose(1, 2)})
+    agree(case)
+    found = case.results(Backend(torch.device("cpu")).rotary)
+    assert side_by_side([found[f"gradient of {name}"].view(38, -1) for name in "qkv"], 1) is not None
+
+
 def tile_kinds(spans, blocks):
     """Spans [rows, own blocks, 4] written out as two masks [rows, own blocks, blocks]: not skipped, and full."""
     first, first_full, end_full, end = spans[..., None].unbind(2)
@@ -61,9 +113,10 @@ def tile_kinds(spans, blocks):
 
 @pytest.mark.parametrize("owner", ["query", "key"])
 @pytest.mark.parametrize("pattern", ["full", "causal", "packed", "mixed"])
-def test_spans_skip_only_hidden_tiles_and_leave_only_visible_ones_unmasked(pattern, owner):
+@pytest.mark.parametrize("reach", [None, 5, 70])
+def test_spans_skip_only_hidden_tiles_and_leave_only_visible_ones_unmasked(reach, pattern, owner):
     """300 tokens in steps of 16 take the scan round its loop twice."""
-    visibility = Cases().attention(1, 300, 300, 1, pattern=pattern).arguments["visibility"]
+    visibility = Cases().attention(1, 300, 300, 1, pattern=pattern, reach=reach).arguments["visibility"]
     visibility.query_document[:, 290:] = visibility.key_document[:, 290:] = -1
     seen = visibility.dense()[0] if owner == "query" else visibility.dense()[0].T
     tiles = [band.split(16, 1) for band in seen.split(64)]
@@ -138,9 +191,9 @@ def test_more_queries_than_keys():
     agree(Cases().attention(1, 70, 5, 1, terms="none", pattern="mixed"))
 
 
-@pytest.mark.parametrize("kind", ["whole", "packed"])
+@pytest.mark.parametrize("kind", ["whole", "packed", "banded"])
 def test_rows_with_a_pattern_before_any_choice(kind):
-    for case in checks(kind, Cases(), OpShapes(heads=1, head_size=16, seq_len=33)):
+    for case in checks(kind, Cases(), OpShapes(heads=1, head_size=16, seq_len=33, windows=(4,))):
         agree(case)
 
 
@@ -155,6 +208,33 @@ def test_rows(dtype, monkeypatch):
         agree(cases.dropout_add_norm(7, 33, p=p, rms=rms, bias=bias, norm_bias=bias))
     for kind, p, gate in itertools.product(ACTIVATIONS, (0, 0.2), (False, True)):
         agree(cases.activation(5, 1031, kind=kind, p=p, bias=not gate, gate=gate))
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+def test_the_gradients_of_vectors_add_to_their_fp32_totals(monkeypatch):
+    """`add_partial_sums` takes 128 programs and 32 columns at once. A norm without biases leaves two totals out."""
+    launched, launch = [], launching.launch
+    monkeypatch.setattr(
+        launching, "launch", lambda *given, **named: launched.append(given[0]) or launch(*given, **named)
+    )
+    cases = Cases(dtype=torch.float16)
+    agree(cases.activation(131, 35, p=0).with_main_grads())
+    agree(cases.dropout_add_norm(3, 35).with_main_grads())
+    agree(cases.dropout_add_norm(3, 35, bias=False, norm_bias=False).with_main_grads())
+    assert launched.count(add_partial_sums) == 3
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+@pytest.mark.parametrize("layout", ["halves", "swapped", "apart"])
+def test_a_gate_is_read_in_place_if_it_follows_in_the_same_product(layout):
+    cases = Cases()
+    first, second = (half.requires_grad_() for half in cases.floats(5, 66).detach().chunk(2, 1))
+    x, gate = {"halves": (first, second), "swapped": (second, first), "apart": (first, cases.floats(5, 33))}[layout]
+    case = Case("activation", cases.activation(5, 33, kind="silu").arguments | {"x": x, "gate": gate})
+    agree(case)
+    found = case.results(Backend(torch.device("cpu")).activation)
+    joined = side_by_side((found["gradient of x"], found["gradient of gate"]), 1)
+    assert (joined is not None) == (layout == "halves")
 
 
 @pytest.mark.parametrize("dtype", TYPES)

@@ -28,6 +28,7 @@ from maskwork.ops.triton.autotune import AttentionTuner
 CPU = torch.device("cpu")
 PLAIN = OpShapes(heads=3, head_size=16, seq_len=24, position_terms=("none",), dropout=0)
 WITH_DROPOUT = replace(PLAIN, dropout=0.1)
+MODERN = replace(WITH_DROPOUT, score_dropout=False, group=3, windows=(None, 2), rotary=True)
 OURS = ["triton", "triton_wide", "triton_deep"]
 TIMES = {"triton": 6, "triton_wide": 4, "triton_deep": 5, "flash": 2, "cudnn": 1, "varlen": 3}
 
@@ -36,21 +37,28 @@ TIMES = {"triton": 6, "triton_wide": 4, "triton_deep": 5, "flash": 2, "cudnn": 1
 def flash_on_the_host():
     """The two CUDA kernels under torch's `varlen_attn`, as their documentation has them. The rest is torch's own."""
 
-    def attend(q, k, v, starts, longest, causal, scale):
+    def band(length, causal, window_size_left, window_size_right, **paging):
+        left, right = (length if size < 0 else size for size in (window_size_left, window_size_right))
+        return torch.ones(length, length, dtype=torch.bool).triu(-left).tril(0 if causal else right)
+
+    def attend(q, k, v, starts, longest, causal, scale, window):
         lengths = starts.diff().tolist()
         assert starts.dtype == torch.int32 and starts[0] == 0 and max(lengths) == longest
         runs = zip(*(x.transpose(0, 1).split(lengths, 1) for x in (q, k, v)), strict=True)
-        outputs = [F.scaled_dot_product_attention(*run, is_causal=causal, scale=scale) for run in runs]
+        outputs = [
+            F.scaled_dot_product_attention(*run, band(length, causal, **window), scale=scale, enable_gqa=True)
+            for run, length in zip(runs, lengths, strict=True)
+        ]
         return torch.cat(outputs, 1).transpose(0, 1)
 
     def forward(q, k, v, starts, _, longest, __, dropout, causal, debug, *, scale, **window):
-        return attend(q, k, v, starts, longest, causal, scale), *(torch.zeros(1) for _ in range(4))
+        return attend(q, k, v, starts, longest, causal, scale, window), *(torch.zeros(1) for _ in range(4))
 
     def backward(grad, q, k, v, out, lse, starts, _, longest, __, dropout, causal, *state, scale, **window):
         # Kernels run with autograd turned off, for their own thread.
         def gradients():
             inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-            return torch.autograd.grad(attend(*inputs, starts, longest, causal, scale), inputs, grad)
+            return torch.autograd.grad(attend(*inputs, starts, longest, causal, scale, window), inputs, grad)
 
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(gradients).result()
@@ -77,6 +85,22 @@ def test_torch_is_offered_rows_only_where_it_matches_the_reference(flash_on_the_
         assert disagreement(CANDIDATES[name].attention, Case("attention", arguments)) is None
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("name", "kind"), [("flash", "whole"), ("varlen", "packed"), ("varlen", "banded")])
+def test_torch_takes_grouped_heads_and_windows(flash_on_the_host, name, kind, causal):
+    case = attention_trials.layer(kind, Cases(), replace(MODERN, causal=causal), rows=2)
+    assert disagreement(CANDIDATES[name].attention, case) is None
+
+
+@pytest.mark.parametrize(("position", "kind"), [([0, 1, 2, 0, 1], "banded"), ([0, 1, 5, 0, 1], "window")])
+def test_torch_takes_a_window_only_where_positions_count_tokens(position, kind):
+    none = np.zeros(0, int)
+    rows = [Tokens(np.zeros(5, int), 0, np.array([0, 0, 0, 1, 1]), 0, np.array(position)), Tokens(np.zeros(2, int))]
+    batch = collate([Example(row, none, none) for row in rows], 0).inputs
+    window = ops.Window(1, batch.position, batch.position)
+    assert kind_of(Visibility(*2 * (batch.document, batch.rank), batch.pattern, window), None, None) == kind
+
+
 @pytest.mark.parametrize(
     ("rows", "pattern", "names"),
     [
@@ -96,7 +120,7 @@ def test_the_candidates_for_a_batch(rows, pattern, names):
     inputs = [Tokens(np.zeros(len(document), int), np.array(rank), np.array(document)) for document, rank in rows]
     batch = collate([Example(row, none, none) for row in inputs], 0).inputs
     visibility = Visibility(batch.document, batch.rank, batch.document, batch.rank, batch.pattern)
-    assert batch.pattern == pattern
+    assert batch.pattern == (pattern and replace(pattern, consecutive=True))
     assert offered(kind_of(visibility, None, None), torch.float16, 64) == OURS + names
     assert offered(kind_of(visibility, None, None), torch.float32, 64) == ["triton"]
     for terms, p in (("none", 0.1), ("offset", 0), ("relative", 0), ("segments", 0)):
@@ -110,7 +134,7 @@ def test_the_setting_names_every_candidate():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_trials_are_of_their_kind_and_the_timed_one_of_the_real_size(kind):
-    shapes = replace(PLAIN, memory=8 * (kind == "segments"))
+    shapes = replace(MODERN, memory=8 * (kind == "segments"))
     layer = attention_trials.layer(kind, Cases(), shapes, rows=5)
     assert (layer.arguments["q"].shape, layer.arguments["k"].shape[1]) == ((5, 24, 3, 16), 24 + shapes.memory)
     for case in (layer, *attention_trials.checks(kind, Cases(), shapes)):
@@ -176,6 +200,8 @@ def test_the_fastest_is_taken_for_each_kind_of_call_and_logged(gpus, caplog):
     assert "Attention on packed rows: varlen." in caplog.text and "varlen 3, triton_wide 4," in caplog.text
     assert gpus.start(WITH_DROPOUT) == {"none": "triton_wide"} and set(gpus.ran) == set(OURS)
     assert gpus.start(replace(PLAIN, position_terms=("none", "offset"))).keys() == {"none", "offset"}
+    assert gpus.start(MODERN) == gpus.start() | {"banded": "varlen", "window": "triton_wide"}
+    assert gpus.start(replace(WITH_DROPOUT, windows=(2,))) == {"window": "triton_wide"}
     assert gpus.start(dtype=torch.float32) == {} and not gpus.ran
 
 
@@ -237,14 +263,14 @@ def choose(gpus, monkeypatch):
 
 @pytest.mark.parametrize(
     ("force", "routes"),
-    [("flash", ["flash"] + 4 * ["triton"]), ("varlen", 2 * ["varlen"] + 3 * ["triton"])]
-    + [(name, 5 * [name]) for name in OURS],
+    [("flash", ["flash"] + 6 * ["triton"]), ("varlen", 3 * ["varlen"] + 4 * ["triton"])]
+    + [(name, 7 * [name]) for name in OURS],
 )
 def test_a_forced_candidate_gets_the_calls_that_it_computes(force, routes, choose, gpus):
     choose(force)
     gpus.ran.clear()
     for kind in KINDS:
-        attention_trials.layer(kind, Cases(dtype=torch.float16), PLAIN, 1).call(ops.attention)
+        attention_trials.layer(kind, Cases(dtype=torch.float16), MODERN, 1).call(ops.attention)
     assert gpus.ran == routes and not gpus.timed
 
 
@@ -253,6 +279,7 @@ def test_a_forced_candidate_gets_the_calls_that_it_computes(force, routes, choos
     [
         ("flash", {"shapes": WITH_DROPOUT}, "needs model.dropout=0"),
         ("varlen", {"shapes": replace(PLAIN, position_terms=("segments",))}, "without relative positions"),
+        ("flash", {"shapes": replace(PLAIN, windows=(2,))}, "takes no sliding window"),
         ("triton_wide", {"dtype": torch.float32}, "needs train.precision=bf16 or fp16"),
         ("triton", {"shapes": replace(PLAIN, head_size=192)}, "heads of at most 128, not 192"),
         ("triton", {"shapes": replace(PLAIN, attends=False)}, "needs a model with attention"),

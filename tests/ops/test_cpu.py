@@ -1,5 +1,7 @@
 """Each build of the C++ kernels against the reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -46,6 +48,56 @@ def test_linear(backend, rows, inputs, outputs, bias):
 def test_attention(backend, queries, more_keys, size, terms, pattern, p, dtype):
     keys = queries + more_keys - 1
     agree(backend, Cases(dtype=dtype).attention(2, queries, keys, 2, size, terms=terms, pattern=pattern, p=p))
+
+
+@given(
+    sizes,
+    sizes,
+    st.sampled_from([1, 3]),
+    st.none() | st.integers(0, 90),
+    st.sampled_from(["none", "none", "offset", "segments"]),
+    st.sampled_from(["full", "causal", "packed", "mixed"]),
+    rates,
+)
+def test_grouped_heads_and_windows(backend, queries, more_keys, group, reach, terms, pattern, p):
+    options = {"terms": terms, "pattern": pattern, "p": p, "group": group, "reach": reach}
+    agree(backend, Cases().attention(2, queries, queries + more_keys - 1, 2 * group, 8, **options))
+
+
+@pytest.mark.parametrize(("spoilt", "beyond"), [(250, slice(410, 600)), (550, slice(0, 390))])
+def test_keys_far_outside_the_window_are_never_read(backend, spoilt, beyond):
+    """A hidden value that is multiplied by zero would still spread its NaN. Token 400 starts a document."""
+    case = Cases().attention(1, 1200, 1200, 1, pattern="packed", p=0, reach=8)
+    case.arguments["v"].data[:, spoilt] = torch.nan
+    results = case.results(backend.attention)
+    for name in ("output 0", "gradient of q"):
+        assert results[name][:, spoilt].isnan().all() and results[name][:, beyond].isfinite().all()
+
+
+@given(st.integers(1, 40), st.sampled_from([2, 14, 32, 80]), st.booleans(), st.none() | st.integers(1, 9), types)
+def test_rotary(backend, length, size, norm, queries, dtype):
+    case = Cases(dtype=dtype).rotary(2, length, 6, size, group=3, norm=norm, queries=queries)
+    agree(backend, case.with_main_grads() if dtype == torch.bfloat16 else case)
+
+
+def test_shapes_that_would_read_past_a_tensors_end_are_refused(backend):
+    cases = Cases()
+    with pytest.raises(ValueError, match="cannot pair q"):
+        cases.attention(heads=5, group=2).call(backend.attention)
+    call = cases.attention(reach=3).arguments
+    window = replace(call["visibility"].window, key_position=call["visibility"].query_rank)
+    with pytest.raises(ValueError, match=r"key_in_window is \[2, 37\], not \[2, 71\]"):
+        backend.attention(**call | {"visibility": replace(call["visibility"], window=window)})
+    with pytest.raises(ValueError, match="reach must be from 0"):
+        replace(window, reach=-1)
+    call = cases.rotary(queries=5).arguments
+    for wrong, message in (
+        ({"key_rotation": call["query_rotation"]}, "The positions are"),
+        ({"key_rotation": replace(call["key_rotation"], frequencies=torch.ones(16))}, "cannot turn heads of 16"),
+        ({"q_weight": torch.ones(8)}, "cannot scale heads of 16"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            backend.rotary(**call | wrong)
 
 
 @given(sizes, st.integers(3, 150), rates, st.booleans(), st.booleans(), types)
@@ -98,6 +150,8 @@ def test_results_do_not_depend_on_the_number_of_threads(backend):
     for case in (
         cases.linear(200, 300, 200),
         cases.attention(1, 130, 150, 1, terms="segments"),
+        cases.attention(1, 130, 150, 2, group=2, reach=20),
+        cases.rotary(2, 300, norm=True),
         cases.dropout_add_norm(400, 75),
     ):
         results = []

@@ -22,6 +22,29 @@ def test_attention_is_torchs_under_the_dense_mask():
     assert blind.any() and not case.call(reference.attention)[0][blind].any()
 
 
+@pytest.mark.parametrize(("pattern", "offsets"), [("full", (-3, 3)), ("causal", (-3, 0))])
+def test_grouped_heads_in_a_window_are_torchs_under_a_band(pattern, offsets):
+    def oracle(q, k, v, visibility, scale, terms, drop):
+        band = torch.ones(20, 20, dtype=torch.bool).triu(offsets[0]).tril(offsets[1])
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(*heads_first, band, scale=scale, enable_gqa=True).transpose(1, 2)
+
+    case = Cases().attention(2, 20, 20, 6, pattern=pattern, p=0, group=3, reach=3)
+    assert disagreement(reference.attention, case, oracle) is None
+
+
+def test_a_rotation_is_a_product_of_complex_numbers_after_torchs_rms_norm():
+    def turned(x, rotation, weight, eps):
+        angles = (rotation.position[:, :, None] * rotation.frequencies)[:, :, None]
+        points = torch.complex(*F.rms_norm(x, weight.shape, weight, eps).chunk(2, -1)) * torch.exp(1j * angles)
+        return torch.cat((points.real, points.imag), -1)
+
+    def oracle(q, k, v, query_rotation, key_rotation, q_weight, k_weight, eps):
+        return turned(q, query_rotation, q_weight, eps), turned(k, key_rotation, k_weight, eps), v
+
+    assert disagreement(reference.rotary, Cases().rotary(heads=4, group=2, norm=True, queries=5), oracle) is None
+
+
 def test_dropout_has_its_rate_and_no_pattern():
     places = ops.places(torch.arange(8)[:, None], torch.arange(256)).flatten()
     keep, other = (

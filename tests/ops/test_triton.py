@@ -64,7 +64,7 @@ def test_the_variants_compile_within_shared_memory():
     print(report)
     rows = list(csv.DictReader(report.splitlines(), delimiter="\t"))
     attention = [row for row in rows if row["variant"].startswith("terms=")]
-    assert len({(row["type"], row["sm"], row["variant"]) for row in attention}) == 30
+    assert len({(row["type"], row["sm"], row["variant"]) for row in attention}) == 32
     for row in attention:
         if row["kernel"] not in ("find_spans", "tabulate_columns", "shift_copies"):
             # In fp32, most tiles are too small for Hopper's products.
@@ -75,7 +75,12 @@ def test_the_variants_compile_within_shared_memory():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "forward", "backward"),
-    [("plain", (20, 28), (50, 50)), ("t5", (30, 30), (65, 65)), ("xlnet", (50, 50), (130, 130))],
+    [
+        ("plain", (20, 28), (50, 50)),
+        ("window", (20, 28), (50, 50)),
+        ("t5", (30, 30), (65, 65)),
+        ("xlnet", (50, 50), (130, 130)),
+    ],
 )
 def test_instructions_per_score(scheme, forward, backward):
     """Each pair of limits is for full tiles and for masked ones."""
@@ -122,6 +127,25 @@ def test_the_launches_of_attention_in_a_first_layer_and_in_later_ones(terms, fir
     for expected in (first, later, later):
         launched = launches_of(case, monkeypatch)
         assert tuple(map(len, launched)) == expected, launched
+
+
+def test_grouped_heads_and_a_window_add_no_launch(monkeypatch):
+    case = Cases("meta", torch.bfloat16).attention(heads=6, group=3, reach=9, p=0)
+    assert launches_of(case, monkeypatch) == (
+        ["find_spans", "forward"],
+        ["backward_queries", "find_spans", "backward_keys"],
+    )
+    assert launches_of(case, monkeypatch) == (["forward"], ["backward_queries", "backward_keys"])
+
+
+@pytest.mark.parametrize("norm", [False, True])
+def test_a_rotation_is_one_launch_each_way_once_its_table_is_made(norm, monkeypatch):
+    case = Cases("meta", torch.bfloat16).rotary(heads=6, group=3, norm=norm)
+    for name in ("q_weight", "k_weight") * norm:
+        case.arguments[name].main_grad = case.arguments[name].detach().float()
+    backward = ["rotary"] + ["add_partial_sums"] * norm
+    assert launches_of(case, monkeypatch) == (["mul", "cos", "sin", "rotary"], backward)
+    assert launches_of(case, monkeypatch) == (["rotary"], backward)
 
 
 def test_a_time_step_of_the_lstm_takes_four_launches_each_way(monkeypatch):
