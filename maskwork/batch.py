@@ -80,6 +80,8 @@ class Pattern:
     lengths: tuple[int, ...]
     """Of each run, row after row. Padding makes runs too."""
     padded: bool
+    consecutive: bool = False
+    """Whether positions are known to rise by one along each document, so that a sliding window may count tokens."""
 
 
 @dataclass(frozen=True)

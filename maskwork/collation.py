@@ -93,7 +93,7 @@ class StackedRows:
             fields[name] = _Field(getattr(torch, array.dtype.name), array.shape, strides, start // array.itemsize)
             start += size
         patterns = {
-            side: find_pattern(arrays[f"{side}.document"], arrays[f"{side}.rank"])
+            side: find_pattern(arrays[f"{side}.document"], arrays[f"{side}.rank"], arrays[f"{side}.position"])
             for side in lengths
             if side != "targets"
         }
@@ -163,16 +163,18 @@ def _stack(name: str, values: Sequence[Any], lengths: Sequence[int], dtype: type
     return array
 
 
-def find_pattern(document: Integers, rank: Integers) -> Pattern | None:
+def find_pattern(document: Integers, rank: Integers, position: Integers | None = None) -> Pattern | None:
     """The pattern that these fields, [rows, length], come to, if any."""
     begins = np.ones(document.shape, bool)
     begins[:, 1:] = document[:, 1:] != document[:, :-1]
     real = document[:, 1:] >= 0
     # If the documents' numbers rise, none comes back after another.
     may_return = begins[:, 1:] & real & (document[:, 1:] <= np.maximum.accumulate(document, 1)[:, :-1])
-    rises = np.diff(rank)[~begins[:, 1:] & real]
+    continues = ~begins[:, 1:] & real
+    rises = np.diff(rank)[continues]
     causal = bool(rises.any())
     if may_return.any() or (causal and (rises <= 0).any()):
         return None
     lengths = np.diff(np.flatnonzero(begins), append=begins.size)
-    return Pattern(causal, tuple(lengths.tolist()), padded=bool(document.min() < 0))
+    consecutive = position is not None and not ((np.diff(position) != 1) & continues).any()
+    return Pattern(causal, tuple(lengths.tolist()), padded=bool(document.min() < 0), consecutive=consecutive)
