@@ -18,7 +18,7 @@ from maskwork.checkpoint.model_card import model_card
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import read_whole
 from maskwork.config import ModelConfig
-from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, same_ids
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
 from maskwork.data_pipeline.tokenizer.roles import roles_of
 from maskwork.errors import UserError, require
 from maskwork.io.files import make_folder, refuse_to_overwrite
@@ -86,13 +86,19 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
     if config.head == "lm" and get_model_spec(config.family).decoding and (generation := saved.generation_config):
         _write_json(out / "generation_config.json", generation)
     _write_tokenizer(saved, named, out)
-    if adapter.imposes_tokenizer and not same_ids(load_tokenizer(out), saved.bundle.tokenizer):
+    if adapter.imposes_tokenizer and _splitting(load_tokenizer(out)) != _splitting(saved.bundle.tokenizer):
         logger.warning(
-            "For a %s model, AutoTokenizer splits text by that architecture's rules, and gives other ids than this "
-            "model was trained on. Load the export's tokenizer with PreTrainedTokenizerFast.",
+            "For a %s model, AutoTokenizer splits text by that architecture's rules, and may give other ids than "
+            "this model was trained on. Load the export's tokenizer with PreTrainedTokenizerFast.",
             adapter.model_type,
         )
     _write_shards(_hf_state_dict(saved), out)
+
+
+def _splitting(tokenizer: Tokenizer) -> tuple[object, object]:
+    """The rules by which a tokenizer cleans a text and cuts it into words."""
+    settings = json.loads(tokenizer.to_str())
+    return settings["normalizer"], settings["pre_tokenizer"]
 
 
 def _direction(config: ModelConfig) -> dict[str, bool]:

@@ -12,9 +12,10 @@ from urllib.parse import urlsplit
 from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.io.history import FILE, read_history
-from maskwork.io.hub import is_hub_name
+from maskwork.io.hub import came_from_hub
+from maskwork.models import get_model_spec
 
-_PLACES = ("path", "train", "valid", "init_from", "branch_from", "tokenizer")
+_PLACES = ("path", "train", "init_from", "branch_from", "tokenizer")
 """The keys whose values say where something is."""
 _ROWS_OF_LOSSES = 5
 
@@ -25,7 +26,7 @@ def model_card(saved: SavedModel) -> str:
     in_transformers = adapter.file_format == "transformers"
     origin = saved.run_config.model.init_from if saved.run_config else saved.name
     metadata = ["library_name: transformers"] if in_transformers else []
-    metadata += [f"base_model: {origin}"] if origin and "/" in origin and is_hub_name(origin) else []
+    metadata += [f"base_model: {origin}"] if origin and came_from_hub(origin) else []
     parameters = sum(math.prod(spec.shape) for spec in saved.specs.values())
     paragraphs = [
         "\n".join(["---", *metadata, "tags: [maskwork]", "---"]),
@@ -33,6 +34,9 @@ def model_card(saved: SavedModel) -> str:
         f"A model of maskwork's family `{config.family}`, with {parameters:,} parameters, {config.layers} layers "
         f"and a width of {config.width}.",
     ]
+    if config.causal != get_model_spec(config.family).causal:
+        sees = "only the tokens before it" if config.causal else "the tokens on both sides of it"
+        paragraphs.append(f"Unlike in others of its kind, a token sees {sees}.")
     if config.labels:
         paragraphs.append(f"Its classes are {', '.join(f'`{label}`' for label in config.labels)}.")
     if in_transformers:
@@ -45,7 +49,7 @@ def model_card(saved: SavedModel) -> str:
         manifest = saved.checkpoint.manifest
         step, tokens = manifest.progress.step, manifest.progress.tokens
         paragraphs += ["## Recipe", f"These are the weights after step {step:,}, and {tokens:,} tokens."]
-        paragraphs += [_table(("Part", "Settings"), _recipe(manifest.config))]
+        paragraphs += [_table(("Part", "Settings"), [*_recipe(manifest.config), *_phases(manifest.config, step)])]
         paragraphs += ["## Losses", _losses(saved.folder / FILE, step)]
     else:
         paragraphs.append(f"It was converted from `{_public_name(saved.name)}`, and not trained further.")
@@ -60,7 +64,7 @@ def _recipe(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
     yield "Start", chosen("model", "init_from") or chosen("train", "branch_from") or "random weights"
     if settings.get("task"):
-        yield "Task", _listed({"head": settings["model"]["head"]}) + ", " + chosen("task", "prefix", "epochs")
+        yield "Task", _listed({"head": settings["model"]["head"], "prefix": settings["task"]["prefix"]})
     else:
         yield "Objective", _listed(settings["objective"])
     for source in settings["data"]["train"]:
@@ -68,6 +72,16 @@ def _recipe(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Batch", f"{settings['batch']['global_size']} rows of up to {settings['data']['seq_len']} tokens"
     yield "Optimizer", _listed(settings["optimizer"])
     yield "Training", ", ".join((chosen("train", "steps", "precision"), chosen("model", "dropout")))
+
+
+def _phases(settings: Mapping[str, Any], step: int) -> Iterator[tuple[str, str]]:
+    """What each later phase changed, as far as the weights of this step have been through them."""
+    for phase in settings.get("phases", ()):
+        if phase["after_step"] < step:
+            sections = {name: keys for name, keys in phase.items() if isinstance(keys, dict)}
+            changes = {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
+            unset = {key: "null" for key, value in changes.items() if value is None}
+            yield f"After step {phase['after_step']:,}", _listed(sections | unset)
 
 
 def _listed(settings: Mapping[str, Any]) -> str:
@@ -80,8 +94,7 @@ def _flattened(value: Any, key: str = "", is_place: bool = False) -> Iterator[tu
         value = dict(enumerate(value))
     if isinstance(value, dict):
         for name, item in value.items():
-            # What lies directly under a place is one too, as the sets of `data.valid` are.
-            place = name in _PLACES or (is_place and key.endswith(("valid", "data.train")))
+            place = name in _PLACES or (is_place and isinstance(name, int))
             yield from _flattened(item, f"{key}.{name}" if key else name, place)
     elif value is not None and value != "":
         yield key, _public_name(value) if is_place and isinstance(value, str) else value
@@ -89,9 +102,9 @@ def _flattened(value: Any, key: str = "", is_place: bool = False) -> Iterator[tu
 
 def _public_name(place: str) -> str:
     """A hub model's name, or the last part of a path or a URL."""
-    if is_hub_name(place):
+    if came_from_hub(place):
         return place
-    return PurePosixPath(urlsplit(place).path if "://" in place else place).name or "..."
+    return PurePosixPath(urlsplit(place).path if "://" in place else place).name or "."
 
 
 def _losses(history: Path, step: int) -> str:

@@ -18,17 +18,24 @@ _WEIGHTS = (
 )
 
 
-def is_hub_name(name: str) -> bool:
+def _is_hub_name(name: str) -> bool:
     """Whether it has the form of a model's name on the hub, and is no path on this machine."""
     looks_local = Path(name).exists() or ("/" in name and Path(name).parent.is_dir())
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not looks_local
+
+
+def came_from_hub(name: str) -> bool:
+    """Whether a model of this name has been downloaded. The hub is not asked."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return _is_hub_name(name) and isinstance(try_to_load_from_cache(name, "config.json"), str)
 
 
 def locate(name: str, *, weights: bool) -> Path:
     """The local folder of a model, downloaded if need be."""
     if Path(name).is_dir():
         return Path(name)
-    if not is_hub_name(name):
+    if not _is_hub_name(name):
         raise UserError(f"{name} is not a folder. Name a run, an exported folder or a Hugging Face model.")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars

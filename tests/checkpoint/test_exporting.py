@@ -74,9 +74,27 @@ def test_embed_gives_the_hidden_states_of_transformers(family, corpus, tmp_path,
         np.testing.assert_allclose(file["0"], torch.cat(states).detach(), atol=2e-4, rtol=1e-4)
 
 
-def test_a_setting_that_transformers_has_no_option_for_is_refused(corpus, tmp_path):
-    with pytest.raises(UserError, match=r"fixed model\.norm_eps"):
-        exporting.export_model(random_model("bert", corpus, segments=0, norm_eps=1e-3), tmp_path)
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("bert", {"segments": 0, "norm_eps": 1e-3}, r"fixed model\.norm_eps"),
+        ("bert", {"padding_id": 0, "next_sentence": True}, "no next-sentence head"),
+        ("modernbert", {"kv_heads": 2}, r"model\.kv_heads"),
+        ("llama", {"qk_norm": True, "qkv_bias": True}, "not both"),
+        ("llama", {"window": 4, "global_layers": (0,)}, r"model\.global_layers"),
+        ("llama", {"heads": 3, "head_size": 8}, "must divide its width"),
+    ],
+)
+def test_a_setting_that_transformers_has_no_option_for_is_refused(family, settings, message, corpus, tmp_path):
+    with pytest.raises(UserError, match=message):
+        exporting.export_model(random_model(family, corpus, **settings), tmp_path)
+
+
+def test_a_tokenizer_that_transformers_would_replace_is_warned_of(corpus, tmp_path, caplog):
+    exporting.export_model(saved := random_model("llama", corpus, qkv_bias=True), tmp_path)
+    text, loaded_as_told = "In 1984, it's so.", transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    assert "with PreTrainedTokenizerFast" in caplog.text
+    assert loaded_as_told.encode(text) == saved.bundle.tokenizer.encode(text).ids
 
 
 GPT_WITHOUT_ADAPTER = replace(get_model_spec("gpt"), adapter=None)

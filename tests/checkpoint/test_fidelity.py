@@ -24,7 +24,7 @@ from maskwork.inference.predictor import load_predictor
 from maskwork.inference.template import apply_template
 from maskwork.io.files import read_json
 from maskwork.training.resolve import resolve_settings
-from tests.checkpoint.published import make_tokenizer, publish
+from tests.checkpoint.published import DECODERS, make_tokenizer, publish
 from tests.checkpoint.support import edit_config, edit_weights, weights_of
 from tests.ranks import launch
 
@@ -50,6 +50,8 @@ def written_by_transformers(folder, auto, prompt):
         ("Bert", "ForMaskedLM", "cls.predictions.decoder.weight", "bert.embeddings.word_embeddings.weight"),
         ("Bert", "ForMaskedLM", "cls.predictions.decoder.bias", "cls.predictions.bias"),
         ("DistilBert", "ForMaskedLM", "vocab_projector.weight", "distilbert.embeddings.word_embeddings.weight"),
+        ("Roberta", "ForMaskedLM", "lm_head.decoder.bias", "lm_head.bias"),
+        ("ModernBert", "ForMaskedLM", "decoder.weight", "model.embeddings.tok_embeddings.weight"),
         ("XLNet", "LMHeadModel", "lm_loss.weight", "transformer.word_embedding.weight"),
         ("T5", "ForConditionalGeneration", "lm_head.weight", "shared.weight"),
         ("T5", "ForConditionalGeneration", "decoder.embed_tokens.weight", "shared.weight"),
@@ -91,6 +93,28 @@ def test_what_cannot_be_honoured_is_refused_by_name(spoil, message, tmp_path):
     spoil(publish(tmp_path / "model", "T5", "ForConditionalGeneration"))
     with pytest.raises(UserError, match=message):
         maskwork.load(tmp_path / "model").export(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "message"),
+    [
+        ("Llama", {"tie_word_embeddings": True}, "lm_head.weight differs from model.embed_tokens.weight"),
+        ("Llama", {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type='yarn'"),
+        ("Llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ("Llama", {"rope_parameters": {"rope_type": "default", "twist": 1}}, "unknown here: rope_parameters.twist"),
+        ("Llama", {"sliding_window": 4}, "unknown here: sliding_window"),
+        ("Qwen2", {"layer_types": ["sliding_attention"] * 2}, "use_sliding_window"),
+        ("Qwen3", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("ModernBert", {"rope_parameters": {"full_attention": {"rope_type": "linear"}}}, "rope_type='linear'"),
+        ("ModernBert", {"rope_parameters": None, "local_rope_theta": None}, "local_rope_theta of null"),
+        ("Roberta", {"pad_token_id": None}, "pad_token_id"),
+    ],
+    ids=range(10),
+)
+def test_positions_and_windows_that_cannot_be_honoured_are_refused(architecture, changes, message, tmp_path):
+    edit_config(publish(tmp_path, architecture, "ForCausalLM" if architecture in DECODERS else "Model"), **changes)
+    with pytest.raises(UserError, match=message):
+        open_model(tmp_path)
 
 
 def test_markers_are_tokens_in_a_prompt_and_text_in_a_corpus(tmp_path, cli):
@@ -191,6 +215,10 @@ def test_spaces_are_cleaned_up_as_in_transformers(tmp_path):
         ("Bert", "ForTokenClassification", "BertModel"),
         ("Bert", "ForMultipleChoice", "BertModel"),  # It has a pooler, as older token classifiers do.
         ("DistilBert", "ForTokenClassification", "DistilBertModel"),
+        ("Roberta", "ForMultipleChoice", "RobertaModel"),
+        ("ModernBert", "ForTokenClassification", "ModernBertModel"),
+        ("Llama", "ForQuestionAnswering", "LlamaModel"),
+        ("Qwen3", "ForTokenClassification", "Qwen3Model"),
         ("XLNet", "ForMultipleChoice", "XLNetModel"),
         ("GPT2", "ForTokenClassification", "GPT2LMHeadModel"),
     ],

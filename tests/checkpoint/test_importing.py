@@ -16,7 +16,19 @@ from tests.models.support import random_model
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("xlnet", {}), ("t5", {}), ("t5", {"version": "1.1"}), ("bert", {}), ("bert", {"segments": 0}), ("gpt", {})],
+    [
+        ("xlnet", {}),
+        ("t5", {}),
+        ("t5", {"version": "1.1"}),
+        ("bert", {}),
+        ("bert", {"segments": 0}),
+        ("gpt", {}),
+        ("t5", {"version": "1.1", "multilingual": True}),
+        ("bert", {"padding_id": 2, "multilingual": True}),
+        ("modernbert", {"window": 6, "rope_base": 50, "local_rope_base": 20, "pooling": "first"}),
+        ("llama", {"kv_heads": 2, "tied": False, "rope_scaling": {"factor": 2, "original_length": 16}}),
+        ("llama", {"qk_norm": True, "causal": False, "window": 6, "global_layers": (1,)}),
+    ],
 )
 def test_what_transformers_saves_comes_in(family, settings, corpus, tmp_path):
     saved = random_model(family, corpus, **settings)

@@ -155,7 +155,7 @@ def outputs_in_transformers(folder, kind):
     ],
 )
 @torch.no_grad()
-def test_equal_logits_and_ids_or_a_refusal_by_name(architecture, tmp_path):
+def test_equal_logits_and_ids_or_a_refusal_by_name(architecture, tmp_path, caplog):
     accepted = 0
     for draw in range(DRAWS):
         rng = random.Random(f"{architecture} {draw}")
@@ -182,3 +182,4 @@ def test_equal_logits_and_ids_or_a_refusal_by_name(architecture, tmp_path):
         assert after[0] == before[0]
         torch.testing.assert_close(after[1], before[1], atol=1e-5, rtol=1e-5)
     assert DRAWS // 4 <= accepted < DRAWS
+    assert "AutoTokenizer splits" not in caplog.text

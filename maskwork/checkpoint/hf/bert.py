@@ -133,9 +133,9 @@ class BertAdapter(StateDictAdapter):
         return bool(hf_config["model_type"] == "unilm")
 
     def class_name(self, config: ModelConfig) -> str:
-        if config.head == "lm" and config.causal:
-            return self.causal_class
-        return "BertForPreTraining" if config.head == "lm" and config.next_sentence else super().class_name(config)
+        if config.head == "lm" and config.next_sentence:
+            return "BertForPreTraining"
+        return self.causal_class if config.head == "lm" and config.causal else super().class_name(config)
 
     def default_tokenizer(self, config: ModelConfig) -> str | None:
         is_published_unilm = config.segments == _UNILM_SEGMENTS and config.vocab_size == _CASED_BERT_SIZE
