@@ -57,6 +57,8 @@ def test_no_op_is_trusted_without_a_case():
         *((family, ()) for family in FAMILIES),
         ("t5", ("model.version=1.1", "model.ffn=50")),
         ("gpt", ("model.dropout=0",)),
+        ("modernbert", ("model.heads=2", "model.dropout=0.1")),
+        ("llama", ("model.head_size=16", "model.qk_norm=true", "model.window=4", "model.global_layers=[0]")),
     ],
 )
 def test_the_check_compiles_every_kernel_that_trains(family, overrides, corpus, monkeypatch):
