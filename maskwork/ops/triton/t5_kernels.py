@@ -113,7 +113,11 @@ def sum_diagonals(share: T, residues: T, dfirst: T, dlast: T, offsets: T, BLOCK_
 def sum_by_bucket(
     dtable: T, shares: T, buckets: T, head: T, heads: T, share_count: T, offsets: T, bucket_count: T
 ) -> None:
-    """Writes a head's column of `dtable` [buckets, heads], from `shares` [heads, share_count, padded(offsets)]."""
+    """Writes a head's column of `dtable` [buckets, heads], from `shares` [heads, share_count, padded(offsets)].
+
+    The padding is never written. It is summed too, so that loads stay whole vectors, and then belongs to no bucket.
+    Under the interpreter, numpy may warn that those unused sums overflow.
+    """
     shares += head.to(tl.int64) * share_count * padded(offsets)
     for first_bucket in range(0, bucket_count, _CHUNK):
         bucket = first_bucket + tl.arange(0, _CHUNK)
