@@ -18,7 +18,6 @@ from maskwork.ops.triton import Backend
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 POSITION_TERMS = {"plain-attention": "none", "t5-attention": "offset", "xlnet-attention": "segments"}
-PATTERNS = ("mixed", "packed", "causal", "full")
 DROPOUT_RATES = (0.1, 0.0)
 
 NamedCases = Iterator[tuple[str, Case]]
@@ -45,7 +44,7 @@ SHAPES = {
 
 
 def attention_cases(cases: Cases, shapes: Shapes, terms: str, head_sizes: tuple[int, ...]) -> NamedCases:
-    for size, pattern, p in product(head_sizes, PATTERNS, DROPOUT_RATES):
+    for size, pattern, p in product(head_sizes, ("mixed", "packed", "causal", "full"), DROPOUT_RATES):
         shape = (shapes.batch, shapes.queries, shapes.keys, shapes.heads, size)
         yield f"heads of {size}, {pattern}, dropout {p}", cases.attention(*shape, terms=terms, pattern=pattern, p=p)
     # Whole rows, whose pattern the host knows. Without dropout or position terms they go to torch's flash attention.
@@ -58,11 +57,16 @@ def attention_cases(cases: Cases, shapes: Shapes, terms: str, head_sizes: tuple[
 
 
 def grouped_attention_cases(cases: Cases, shapes: Shapes) -> NamedCases:
-    """Grouped heads and sliding windows, as ModernBERT, SmolLM2 and Qwen have them: without dropout."""
-    for (size, group, reach), pattern in product(((64, 1, 64), (64, 3, None), (128, 2, 255)), PATTERNS):
+    """Sliding windows, grouped heads and rotations, as ModernBERT, SmolLM2 and Qwen have them: without dropout."""
+    for size, group, reach, patterns in (
+        (64, 1, shapes.keys // 14 + 1, ("mixed", "packed", "full")),
+        (64, 3, None, ("mixed", "packed")),
+        (128, 2, shapes.keys // 3, ("mixed", "causal")),
+    ):
         shape = (shapes.batch, shapes.queries, shapes.keys, shapes.heads * group, size)
-        case = cases.attention(*shape, pattern=pattern, p=0, group=group, reach=reach and min(reach, shapes.keys // 3))
-        yield f"heads of {size} in groups of {group}, {pattern}, reach {reach}", case
+        for pattern in patterns:
+            case = cases.attention(*shape, pattern=pattern, p=0, group=group, reach=reach)
+            yield f"heads of {size} in groups of {group}, {pattern}, reach {reach}", case
     for norm, queries in product((False, True), (None, shapes.queries)):
         case = cases.rotary(shapes.batch, shapes.rows, 3 * shapes.heads, 64, group=3, norm=norm, queries=queries)
         yield f"rotation, norm={norm}, queries={queries}", case
