@@ -143,7 +143,9 @@ def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> Non
         return token
 
     single, pair = (re.sub(r"{(\w+)}", spell, template) for template in vocabulary.template or spec.template)
-    tokenizer.post_processor = processors.TemplateProcessing(single, pair, list(used.items()))
+    tokenizer.post_processor = marks = processors.TemplateProcessing(single, pair, list(used.items()))
+    if conventions and conventions.trimming:
+        tokenizer.post_processor = processors.Sequence([processors.ByteLevel(**conventions.trimming), marks])
     tokenizer.save(str(out / "tokenizer.json"))
     token_types = ["token_type_ids"] if adapter_for(config).token_types else []
     settings: dict[str, Any] = {

@@ -139,6 +139,7 @@ def outputs_in_transformers(folder, kind):
     decoder = {"decoder_input_ids": inputs["input_ids"]} if model.config.is_encoder_decoder else {}
     settings = {
         "special tokens": (tokenizer.special_tokens_map, sorted(tokenizer.all_special_ids), tokenizer.padding_side),
+        "offsets": tokenizer(*TEXTS, return_offsets_mapping=True)["offset_mapping"],
         "ids": [getattr(model.config, f"{role}_token_id", None) for role in ("bos", "eos", "pad")],
         "generation": model.generation_config.to_diff_dict() if model.can_generate() else None,
         "problem": (model.config.problem_type, model.config.id2label) if "Classification" in kind.__name__ else None,

@@ -1,5 +1,6 @@
 """The tokenizer of another program's model, as transformers loads it, and the conventions that come with it."""
 
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -69,6 +70,8 @@ class Conventions(BaseModel):
     generation_config: dict[str, Any]
     longest_row: int | None = None
     """The max_position_embeddings of its config.json. With rotary positions, no tensor shows it."""
+    trimming: dict[str, bool] | None = None
+    """The arguments of a `ByteLevel` post-processor, if a token's offsets leave out its leading space."""
 
 
 def load_published(folder: Path) -> tuple[Tokenizer, Conventions]:
@@ -92,6 +95,7 @@ def load_published(folder: Path) -> tuple[Tokenizer, Conventions]:
             token_ids={key: config[key] for key in TOKEN_IDS if key in config},
             generation_config=_generation_config(folder, config),
             longest_row=config.get("max_position_embeddings"),
+            trimming=_trimming(loaded.backend_tokenizer),
         )
     except Exception as error:  # each tokenizer class has its own kinds
         raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
@@ -137,6 +141,14 @@ def _template(loaded: Any, num_texts: int) -> str:
     if [piece[:2] for piece in pieces if piece.startswith("$")] != ["$A", "$B"][:num_texts]:
         raise ValueError(f"its template is '{' '.join(pieces)}', which does not hold each text once and in order.")
     return " ".join(pieces)
+
+
+def _trimming(tokenizer: Tokenizer) -> dict[str, bool] | None:
+    processor = json.loads(tokenizer.post_processor.__getstate__()) if tokenizer.post_processor else {}
+    for step in processor.get("processors", [processor]):
+        if step.get("trim_offsets"):
+            return {"trim_offsets": True, "add_prefix_space": step["add_prefix_space"]}
+    return None
 
 
 def _generation_config(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
