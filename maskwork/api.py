@@ -9,7 +9,8 @@ from typing import Any
 
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.saved_model import open_model
-from maskwork.config import DecodingConfig, read_settings, train_settings, validate
+from maskwork.config import DecodingConfig, train_settings, validate
+from maskwork.config.loading import read_run_settings
 from maskwork.config.values import expand_path, local_path
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.distributed.context import init_distributed
@@ -28,7 +29,7 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str) -> Summary:
     """Pretrain, or resume, as `maskwork train` does. Under a launcher, call it on every rank."""
     if not all(isinstance(override, str) for override in overrides):
         raise UserError('Give each override as a string of its own: train(config, "seed=1", *others).')
-    values = read_settings(config, overrides)
+    values = read_run_settings(config, overrides)
     discover_ranks()
     # Left behind, these would tell the caller's other libraries that a launcher had started them.
     ours = {"LOCAL_RANK", "GLOO_SOCKET_IFNAME"} - os.environ.keys()

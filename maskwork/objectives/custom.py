@@ -8,12 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from maskwork.batch import PADDING, Example
+from maskwork.batch import PADDING, Example, Integers, Tokens
 from maskwork.errors import UserError, import_users_code
 from maskwork.objectives.base import Objective, ObjectiveContext, Text, Window
 from maskwork.objectives.example_checks import BadExample, checked_example
 
 _TRIAL_WINDOWS = 1000
+# By its distance from the target: where a label is left in sight by mistake, and what to do about it.
+_COPIES = {
+    0: ("at its target", "Mask those tokens, or shift the labels"),
+    1: ("after its target", "To hide later tokens, give `Tokens` a rising `rank`, such as np.arange(len(ids))"),
+    -1: ("before its target", "To hide earlier tokens, give `Tokens` a falling `rank`"),
+}
 
 
 class CustomObjective(Objective):
@@ -49,18 +55,34 @@ class CustomObjective(Objective):
         """Refuse the objective if none of its first examples gives the model anything to learn."""
         problem = "no target that carries a loss. Set `targets` and `labels`"
         for example in islice(examples, _TRIAL_WINDOWS):
-            targets = example.targets[(example.labels != PADDING) & (np.asarray(example.weights) != 0)]
-            if len(targets) and self.two_streams:
-                ranks = np.broadcast_to(example.inputs.rank, len(example.inputs.ids))
-                if ranks[targets].max() == ranks.min():
-                    problem = (
-                        "no target that sees any text. On XLNet a prediction sees only tokens of a lower `rank` than "
-                        "its target's, so give the context a lower one"
-                    )
-                    continue
-            if len(targets) or example.pair_label != PADDING:
+            counts = (example.labels != PADDING) & (np.asarray(example.weights) != 0)
+            targets, labels = example.targets[counts], example.labels[counts]
+            if len(targets) and (flaw := self._flaw(example.decoder or example.inputs, targets, labels)):
+                problem = flaw
+            elif len(targets) or example.pair_label != PADDING:
                 return
         raise UserError(f"In {_TRIAL_WINDOWS:,} examples, the objective {self.path} gave {problem}.")
+
+    def _flaw(self, row: Tokens, targets: Integers, labels: Integers) -> str | None:
+        """Why predicting these labels teaches nothing, if it does not."""
+        if self.context.model.traits.reads_words:
+            return None
+        ranks, documents = (np.broadcast_to(field, len(row.ids)) for field in (row.rank, row.document))
+        if self.two_streams and ranks[targets].max() == ranks.min():
+            return (
+                "no target that sees any text. On XLNet a prediction sees only tokens of a lower `rank` than "
+                "its target's, so give the context a lower one"
+            )
+        if (labels == self.context.vocabulary.named.get("mask")).all():
+            return "only the mask token as `labels`. Take them before masking, or mask a copy of `window.tokens`"
+        for offset, (place, advice) in _COPIES.items():
+            inside = (targets + offset >= 0) & (targets + offset < len(row.ids))
+            queries, keys = targets[inside], targets[inside] + offset
+            is_earlier = ranks[keys] < ranks[queries] if self.two_streams else ranks[keys] <= ranks[queries]
+            is_seen = is_earlier & (documents[keys] == documents[queries])
+            if inside.any() and (is_seen & (row.ids[keys] == labels[inside])).all():
+                return f"only `labels` that the model can copy: each is the token {place}, which it sees. {advice}"
+        return None
 
 
 def _private(window: Window) -> Window:

@@ -99,6 +99,28 @@ def test_on_xlnet_targets_see_their_context_or_the_objective_is_refused(corpus):
         try_own_objectives(mixture("xlnet", corpus, "every_token"))
 
 
+def masks_first(window, rng, vocabulary):
+    window.tokens[3] = vocabulary.need("mask", "masks_first")
+    return Example(Tokens(window.tokens), [3], window.tokens[[3]])
+
+
+def neighbours(window, rng, vocabulary, shift, slope):
+    return Example(Tokens(window.tokens, rank=slope * STEPS), STEPS[1:-1], window.tokens[STEPS[1:-1] + shift])
+
+
+def test_labels_that_are_in_sight_are_refused(corpus):
+    def tried(shift, slope):
+        try_own_objectives(mixture("gpt", corpus, "neighbours", f"objective.shift={shift}", f"objective.slope={slope}"))
+
+    tried(1, 1)
+    tried(-1, -1)
+    for shift, slope, place in ((0, 1, "at"), (1, 0, "after"), (-1, 1, "before")):
+        with pytest.raises(UserError, match=f"the token {place} its target"):
+            tried(shift, slope)
+    with pytest.raises(UserError, match="only the mask token"):
+        try_own_objectives(mixture("xlnet", corpus, "masks_first"))
+
+
 def test_a_run_without_targets_is_refused(corpus, tmp_path):
     objective = (f"objective.name={__name__}:cloze", f"objective.change={len(CHANGES) - 1}")
     ended = launch(*tiny("bert", corpus, tmp_path, *objective))
