@@ -40,10 +40,12 @@ def unigram_loss(run: Path, corpus: Path, tokens: int = 1_000_000) -> float:
     config = with_vocabulary(load_config(run / "config.yaml"), bundle)
     loaders = build_data_loaders(config, bundle, [str(corpus)])
     rows = config.batch.global_size
-    assert loaders.valid
+    assert loaders.valid[0]
     seen = hidden_labels(loaders.train, rows, tokens // (rows * config.data.seq_len))
     counts = np.bincount(seen, minlength=config.model.vocab_size) + 0.5
-    return float(-np.log(counts[hidden_labels(loaders.valid, rows, config.train.valid_batches)] / counts.sum()).mean())
+    return float(
+        -np.log(counts[hidden_labels(loaders.valid[0], rows, config.train.valid_batches)] / counts.sum()).mean()
+    )
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ from maskwork.training.run import Summary, pretrain
 logger = logging.getLogger(__name__)
 
 
-def train(config: str | Path | Mapping[str, Any], *overrides: str) -> Summary:
+def train(config: str | Path | Mapping[str, Any], *overrides: str, amend: bool = False) -> Summary:
     """Pretrain, or resume, as `maskwork train` does. Under a launcher, call it on every rank."""
     if not all(isinstance(override, str) for override in overrides):
         raise UserError('Give each override as a string of its own: train(config, "seed=1", *others).')
@@ -35,7 +35,7 @@ def train(config: str | Path | Mapping[str, Any], *overrides: str) -> Summary:
     ours = {"LOCAL_RANK", "GLOO_SOCKET_IFNAME"} - os.environ.keys()
     try:
         with init_distributed(train_settings(values)) as world:
-            return pretrain(values, world, StopRequests())
+            return pretrain(values, world, StopRequests(), amend)
     finally:
         for name in ours:
             os.environ.pop(name, None)

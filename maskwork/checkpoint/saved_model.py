@@ -16,6 +16,7 @@ from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.importing import ImportedWeights
 from maskwork.checkpoint.weights import Weights
 from maskwork.config import ModelConfig, Settings, validate
+from maskwork.config.phases import in_force, phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import has_tokenizer
 from maskwork.distributed.collective import Collective
@@ -43,7 +44,7 @@ class SavedModel:
     folder: Path
     """Where its tokenizer is."""
     run_config: Settings | None = None
-    """The settings of the run that trained it. An import has none."""
+    """The settings of the phase in which it was saved. An import has none."""
     hf_options: dict[str, Any] = field(default_factory=dict)
     """An import's options that change nothing here. Its export hands them on."""
     checkpoint: Checkpoint | None = None
@@ -174,7 +175,8 @@ def open_start(name: str | Path, run: Path, family: str | None = None) -> SavedM
 
 def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> SavedModel:
     """A stored file never decides what code is imported: `family` is the one that the user named, if any."""
-    run_config = validate(Settings, checkpoint.manifest.config)
+    phases = phases_of(validate(Settings, checkpoint.manifest.config))
+    run_config = in_force(phases, checkpoint.manifest.progress.step).config
     stored = run_config.model.family
     if ":" in stored and family != stored:
         raise UserError(

@@ -1,6 +1,7 @@
 """What the model reads, and what it is asked to predict."""
 
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
 
 from pydantic import (
     ByteSize,
@@ -63,6 +64,8 @@ class StorageConfig(Section):
 class DataConfig(Section):
     train: tuple[SourceConfig, ...]
     """A prepared folder or URL, raw text, or a weighted list of them."""
+    valid: dict[Name, SourceConfig] = Field(default_factory=dict)
+    """Text to validate on: a path, or paths by name. By default, the blocks that are held out of `train`."""
     seq_len: PositiveInt = 512
     """Tokens in a row; for ELMo, words."""
     temperature: PositiveFloat = 1.0
@@ -83,3 +86,17 @@ class DataConfig(Section):
         if not entries:
             raise ValueError("Name at least one corpus.")
         return [{"path": entry} if isinstance(entry, str) else entry for entry in entries]
+
+    @field_validator("valid", mode="before")
+    @classmethod
+    def _paths_as_sets(cls, value: object) -> object:
+        paths = [value] if isinstance(value, str) else value or []
+        if isinstance(paths, list | tuple) and all(isinstance(path, str) for path in paths):
+            value = {PurePosixPath(urlsplit(path).path).name or path: path for path in paths}
+            if len(value) < len(paths):
+                raise ValueError("Two sets have the same file name. Name them, as in {news: PATH, code: PATH}.")
+        if not isinstance(value, dict):
+            raise ValueError("Give one path, or paths by name, as in {news: PATH, code: PATH}.")
+        if any(isinstance(entry, dict) and entry.get("weight") for entry in value.values()):
+            raise ValueError("A set to validate on takes no 'weight'.")
+        return {name: {"path": entry} if isinstance(entry, str) else entry for name, entry in value.items()}

@@ -1,21 +1,26 @@
 """From a preset or a YAML file, and KEY=VALUE overrides, to `Settings`."""
 
 import copy
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from maskwork.config.extending import extended, without_other_length
 from maskwork.config.model import RUN_CHOICES
 from maskwork.config.run import Settings
 from maskwork.config.section import validate
 from maskwork.config.training import TrainConfig
 from maskwork.config.values import expand_path, local_path
-from maskwork.config.yaml_text import MAX_BYTES, MAX_DEPTH, TEXT_KEYS, dump_yaml, parse_yaml
+from maskwork.config.yaml_text import MAX_BYTES, MAX_DEPTH, TEXT_KEYS, dump_yaml, parse_yaml, usual_key
 from maskwork.errors import UserError, did_you_mean
 
 _WRITTEN_PATHS = {"out", "data.storage.cache"}
-_READ_PATHS = {"data.train", "data.train.path", "data.tokenizer", "model.init_from", "model.word_vectors"}
+_READ_PATHS = {
+    *("data.train", "data.train.path", "data.tokenizer"),
+    *("model.init_from", "model.word_vectors", "train.branch_from"),
+}
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Settings:
@@ -25,15 +30,40 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Settings:
 
 def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> dict[str, Any]:
     """The keys and values of a file, a preset or a mapping, with the overrides applied but nothing validated."""
-    source = source if isinstance(source, Mapping) else expand_path(str(source))
-    values = _nested(source if isinstance(source, Mapping) else _read(source))
     overrides = list(overrides)
-    is_preset = not isinstance(source, Mapping) and not Path(source).is_file()
-    model = _overridden(copy.deepcopy(values), overrides)["model"]
-    if is_preset and isinstance(model, dict) and model.get("init_from"):
+    preset, own = _layers(source if isinstance(source, Mapping) else expand_path(str(source)), Path(), ())
+
+    def with_overrides(values: dict[str, Any]) -> dict[str, Any]:
+        return _overridden(copy.deepcopy(without_other_length(values, _overridden({}, overrides))), overrides)
+
+    values = with_overrides(extended(preset, own))
+    if preset and isinstance(values["model"], dict) and values["model"].get("init_from"):
         # A preset's shape gives way to the saved model's. One that the user wrote must agree with it.
-        values["model"] = {key: value for key, value in values["model"].items() if key in ("family", *RUN_CHOICES)}
-    return _overridden(values, overrides)
+        preset["model"] = {key: value for key, value in preset["model"].items() if key in ("family", *RUN_CHOICES)}
+        values = with_overrides(extended(preset, own))
+    return values
+
+
+def _layers(
+    source: str | Mapping[str, Any], folder: Path, extending: tuple[str, ...]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a source and all that it extends set: first by presets, then by the user. A file is sought in `folder`."""
+    is_preset = False
+    if isinstance(source, Mapping):
+        values = _nested(source)
+    else:
+        file = folder / source
+        is_preset = not file.is_file() or (bool(extending) and extending[-1] in preset_names())
+        name = source if is_preset else str(file.resolve())
+        if name in extending:
+            raise UserError(f"{source} extends itself: {' -> '.join([*extending, name])}.")
+        values = _nested(_parsed(preset_text(source, extending) if is_preset else _file_text(file), source))
+        folder, extending = file.parent, (*extending, name)
+    base = values.pop("extends", None)
+    if not isinstance(base, str | Path | None):
+        raise UserError(f"'extends' names one preset or file, not {base!r:.80}.")
+    preset, own = _layers(expand_path(str(base)), folder, extending) if base else ({}, {})
+    return (extended(preset, values), own) if is_preset else (preset, extended(own, values))
 
 
 def read_run_settings(source: str | Path | Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -56,8 +86,13 @@ def _overridden(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, A
         key, equals, text = override.partition("=")
         if not key or not equals:
             raise UserError(f"'{override}' is not a setting. Write KEY=VALUE, such as train.steps=100.")
-        literal = key in TEXT_KEYS and text not in ("", "null") and not text.startswith(("[", "{path"))
+        if key == "extends":
+            raise UserError("'extends' is a key of a file. On the command line, name that preset or file as CONFIG.")
+        structured = text.startswith(("[", "{path")) or (key.startswith("data.valid") and re.match(r"\{[^{}]+: ", text))
+        literal = usual_key(key) in TEXT_KEYS and text not in ("", "null") and not structured
         _parent(values, key)[key.rpartition(".")[2]] = text if literal else parse_yaml(text, override, key)
+    if isinstance(phases := values.get("phases"), list | tuple):
+        values["phases"] = [_nested(phase) if isinstance(phase, Mapping) else phase for phase in phases]
     # So that a message names `data.train`, not `data`.
     empty: dict[str, Any] = {section: {} for section in ("data", "model") if values.get(section) is None}
     expanded: dict[str, Any] = _expand_paths(values | empty)
@@ -99,14 +134,19 @@ def preset_names() -> list[str]:
     return sorted(entry.name.removesuffix(".yaml") for entry in entries if entry.name.endswith(".yaml"))
 
 
-def _read(source: str) -> dict[str, Any]:
-    if Path(source).is_file():
-        with Path(source).open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    elif source in preset_names():
-        content = files("maskwork").joinpath("presets", f"{source}.yaml").read_bytes()
-    else:
-        raise UserError(f"'{source}' is neither a file nor a preset. {did_you_mean(source, preset_names())}")
+def preset_text(name: str, extending: tuple[str, ...] = ()) -> str:
+    if name not in preset_names():
+        named = f"{extending[-1]} extends '{name}', which" if extending else f"'{name}'"
+        raise UserError(f"{named} is neither a file nor a preset. {did_you_mean(name, preset_names())}")
+    return files("maskwork").joinpath("presets", f"{name}.yaml").read_text("utf-8")
+
+
+def _file_text(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(MAX_BYTES + 1)
+
+
+def _parsed(content: str | bytes, source: str) -> dict[str, Any]:
     values = parse_yaml(content, source)
     if not isinstance(values, dict):
         raise UserError(f"{source} must hold keys and values, such as 'model: {{family: t5}}'.")
@@ -117,8 +157,8 @@ def _nested(values: Mapping[Any, Any], within_objective: bool = False) -> dict[s
     """A copy in which dotted keys, such as `train.steps: 5`, have become sections."""
     nested: dict[str, Any] = {}
     for key, value in values.items():
-        # What lies within an objective's own setting is the objective's to read.
-        is_section = isinstance(value, Mapping) and not within_objective
+        # What lies within an objective's own setting is the objective's to read, and a set's name may have dots.
+        is_section = isinstance(value, Mapping) and not within_objective and key not in ("valid", "data.valid")
         inner = _nested(value, key == "objective") if is_section else copy.deepcopy(value)
         _merge(nested, str(key), inner, key)
     return nested
@@ -139,7 +179,7 @@ def _expand_paths(value: Any, key: str = "") -> Any:
     """The settings with `~` and variables replaced in their paths. A URL is refused where only a folder works."""
     if isinstance(value, dict):
         return {name: _expand_paths(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-    if isinstance(value, list | tuple) and key in _READ_PATHS:
+    if isinstance(value, list | tuple) and (key == "phases" or usual_key(key) in _READ_PATHS):
         return [_expand_paths(item, key) for item in value]
     if not isinstance(value, str | Path):
         return value
@@ -148,7 +188,7 @@ def _expand_paths(value: Any, key: str = "") -> Any:
             return str(local_path(value))
     except ValueError as error:
         raise UserError(f"{key}: {error}") from None
-    return expand_path(str(value)) if key in _READ_PATHS else value
+    return expand_path(str(value)) if usual_key(key) in _READ_PATHS else value
 
 
 def _parent(values: dict[str, Any], key: str) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """All the settings of a run."""
 
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from maskwork.config.data import DataConfig, ObjectiveConfig
 from maskwork.config.model import ModelConfig, ModelSettings
@@ -12,6 +13,64 @@ from maskwork.config.optimizer import OptimizerConfig, OptimizerSettings
 from maskwork.config.section import Section
 from maskwork.config.task import AttackConfig, HardenConfig, TaskConfig
 from maskwork.config.training import BatchConfig, CheckpointConfig, ParallelConfig, TrainConfig
+
+PHASE_SECTIONS = ("data", "batch", "objective", "model", "optimizer")
+_PHASE_KEYS = (
+    *("data.train*", "data.seq_len", "data.temperature", "data.size_cap", "batch.global_size", "batch.micro_size"),
+    *("objective.*", "model.dropout", "model.rope_base", "model.rope_scaling*", "optimizer.*"),
+)
+_OPTIMIZER_STATE_KEYS = ("optimizer.name", "optimizer.initial_accumulator")
+
+
+def phase_can_change(key: str) -> bool:
+    """Whether a run can go on with another value of this dotted key, with its weights and its optimizer's state."""
+    return any(fnmatchcase(key, pattern) for pattern in _PHASE_KEYS) and key not in _OPTIMIZER_STATE_KEYS
+
+
+class PhaseSettings(Section):
+    """An entry of `phases`: where it begins, and what it changes. `config/phases.py` applies the changes."""
+
+    after_step: NonNegativeInt | None = None
+    """The last step before the phase."""
+    after_tokens: NonNegativeInt | None = None
+    """In place of `after_step`: the phase begins once the run has had this many tokens."""
+    data: dict[str, Any] = Field(default_factory=dict)
+    """Any of `train`, `seq_len`, `temperature` and `size_cap`."""
+    batch: dict[str, Any] = Field(default_factory=dict)
+    """`global_size` or `micro_size`."""
+    objective: dict[str, Any] = Field(default_factory=dict)
+    """Some of the objective's settings, or another objective."""
+    model: dict[str, Any] = Field(default_factory=dict)
+    """`dropout`, `rope_base` or `rope_scaling`."""
+    optimizer: dict[str, Any] = Field(default_factory=dict)
+    """Any key but `name` and `initial_accumulator`."""
+
+    @property
+    def changes(self) -> dict[str, dict[str, Any]]:
+        return {name: getattr(self, name) for name in PHASE_SECTIONS if getattr(self, name)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_phase_sections(cls, values: object) -> object:
+        for name in values if isinstance(values, dict) else ():
+            if name in Settings.model_fields and name not in PHASE_SECTIONS:
+                raise ValueError(f"A phase cannot change '{name}', which holds for the whole run.")
+        return values
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.after_step is None) == (self.after_tokens is None):
+            raise ValueError("A phase begins either 'after_step' or 'after_tokens'. Give one of the two.")
+        for name, values in self.changes.items():
+            known = Settings.model_fields[name].annotation.model_fields  # type: ignore[union-attr]
+            for key in values:
+                if (name == "model" or key in known) and not phase_can_change(f"{name}.{key}"):
+                    raise ValueError(f"A phase cannot change {name}.{key}, which holds for the whole run.")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _as_written(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialize(self).items() if value not in (None, {})}
 
 
 class Settings(Section):
@@ -30,12 +89,19 @@ class Settings(Section):
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     monitoring: MonitoringConfig = Field(default_factory=MonitoringConfig)
+    phases: tuple[PhaseSettings, ...] = ()
+    """Changes of the settings in the course of the run, in order. See [recipes](recipes.md)."""
     task: TaskConfig | None = None
     """For `finetune`, `evaluate`, `attack` and `harden`."""
     attack: AttackConfig | None = None
     """For `attack` and `harden`."""
     harden: HardenConfig | None = None
     """For `harden`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_phases(cls, values: object) -> object:
+        return values | {"phases": ()} if isinstance(values, dict) and values.get("phases") is None else values
 
 
 class Config(Settings):

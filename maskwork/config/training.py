@@ -17,18 +17,22 @@ class BatchConfig(Section):
     micro_size: PositiveInt | None = None
     """Rows in one forward pass; by default the most that fit a GPU, and on processors up to 8."""
     recut: bool = False
-    """Allow a resume with a new `global_size`: weights and optimizer are kept, and the lanes are cut anew."""
+    """Allow a resume with a new `global_size`, as `--amend` does."""
 
 
 class TrainConfig(Section):
     steps: PositiveInt = 1000
     """Length of the run."""
+    tokens: PositiveInt | None = None
+    """In place of `steps`: the run ends once it has had this many. A step counts as `global_size` x `seq_len`."""
+    branch_from: str | None = None
+    """A checkpoint, or a run, that this new run goes on from: with its optimizer, its data and its counters."""
     stop_at: PositiveInt | None = None
     """Save and stop at this step, leaving the schedule as it is."""
     valid_every: NonNegativeInt = 100
     """Steps between validations; the last step validates too. 0 turns validation off."""
     valid_batches: PositiveInt = 4
-    """Global batches in a validation. They are the same every time."""
+    """Global batches of each set in a validation. They are the same every time."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """What to compute on; `auto` takes GPUs where there are any."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -52,6 +56,8 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _check_ranges(self) -> "TrainConfig":
+        if self.tokens and "steps" in self.model_fields_set:
+            raise ValueError("Give the run's length in 'steps' or in 'tokens', not in both.")
         if any(first > last for first, last in self.skip_batches):
             raise ValueError("Each range of 'skip_batches' is [first, last], with first <= last.")
         return self

@@ -18,6 +18,8 @@ TEXT_KEYS = {
     "data.train",
     *(f"data.train.{key}" for key in ("path", "input", "target", "prefix")),
     "data.tokenizer",
+    "train.branch_from",
+    "extends",
     "data.storage.cache",
     "model.init_from",
     "model.word_vectors",
@@ -65,6 +67,14 @@ for _tag, _pattern in _NUMBERS.items():
     yaml.add_implicit_resolver(_tag, _pattern, list("-+.0123456789"), _Loader, _Dumper)
 
 
+def usual_key(key: str) -> str:
+    """The key whose rules this one shares: a phase's keys are the run's, and a set of `data.valid` is a source."""
+    key = key.removeprefix("phases.")
+    if in_set := re.fullmatch(r"data\.valid(?:\..+?(\.(?:path|input|target|prefix|objective\..*))?)?", key):
+        return f"data.train{in_set[1] or ''}"
+    return key
+
+
 def dump_yaml(values: Mapping[str, Any]) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
@@ -92,7 +102,7 @@ def _with_text_kept(node: yaml.Node, key: str) -> yaml.Node:
             for name, value in node.value
         ]
         return yaml.MappingNode(node.tag, entries, node.start_mark)
-    return yaml.ScalarNode(_STR, node.value) if key in TEXT_KEYS and node.tag != _NULL else node
+    return yaml.ScalarNode(_STR, node.value) if usual_key(key) in TEXT_KEYS and node.tag != _NULL else node
 
 
 def _check_size(content: str | bytes, origin: str) -> None:

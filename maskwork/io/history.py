@@ -1,6 +1,8 @@
 """Reading metrics.jsonl, a run's history. `monitoring/sinks/jsonl.py` writes it."""
 
 import json
+import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,3 +20,9 @@ def read_history(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
                 continue
             if isinstance(values, dict) and isinstance(values.get("step"), int) and "step_seconds" in values:
                 yield values, file.tell()
+
+
+def copy_history(run: Path, branch: Path, step: int) -> None:
+    """Give a branch the lines of its run up to this step."""
+    end = max((end for values, end in read_history(run / FILE) if values["step"] <= step), default=0)
+    os.truncate(shutil.copyfile(run / FILE, branch / FILE), end)

@@ -11,11 +11,13 @@ from maskwork.distributed.collective import ReportedElsewhere
 from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed, UserError
 from maskwork.launcher.commands import data, inspect, model, tasks, train
 from maskwork.launcher.console import flush_log, print_log, start_logging
+from maskwork.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(data.app, name="data")
 for command in (
     train.train,
+    inspect.presets,
     inspect.plan,
     inspect.report,
     inspect.doctor,
@@ -31,8 +33,17 @@ for command in (
     app.command()(command)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"maskwork {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _start(local_rank: Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)] = 0) -> None:
+def _start(
+    local_rank: Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)] = 0,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """Pretrain XLNet, T5, UniLM, BERT, GPT and ELMo: the same run on any layout."""
     # `deepspeed` passes --local_rank, and sets LOCAL_RANK too, which is what we read.
     start_logging()

@@ -36,7 +36,7 @@ def _rows(section: type[Section], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
         parts = list(_parts(field.annotation))
         inner = next((part for part in parts if isinstance(part, type) and issubclass(part, Section)), None)
-        listed = get_origin(field.annotation) is tuple
+        listed = get_origin(field.annotation) in (tuple, dict)
         if not inner or listed or name == "objective":
             choices = [f"`{choice}`" for part in parts if get_origin(part) is Literal for choice in get_args(part)]
             default = (
@@ -45,7 +45,7 @@ def _rows(section: type[Section], prefix: str) -> Iterator[str]:
                 else f"`{json.dumps(to_jsonable_python(field.get_default(call_default_factory=True)))}`"
             )
             yield _row(prefix + name, default, field.description, choices)
-        if inner and name not in ("objective", "parts"):
+        if inner and name not in ("objective", "parts", "valid"):
             yield from _rows(inner, f"{prefix}{name}[]." if listed else f"{prefix}{name}.")
 
 

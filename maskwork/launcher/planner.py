@@ -12,11 +12,13 @@ from typing import Any
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from maskwork.config import Config, named_family, read_settings, set_defaults
+from maskwork.config.phases import phases_after
 from maskwork.errors import UserError
 from maskwork.models import build_model
 from maskwork.models.layers.cost import Workload
 from maskwork.training.layout import divisors, layout_problem, stage_spans, workload
 from maskwork.training.memory_model import RankEstimate, StageSize
+from maskwork.training.phase_plan import largest_phase
 from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
 
 USABLE_SHARE = 0.9
@@ -69,16 +71,18 @@ def make_plans(
             f"{source} names the family {family}. To run that code, name it yourself: model.family={family}."
         )
     config = with_expected_vocabulary(resolve_settings(set_defaults(values, {"data.train": "CORPUS", "out": "RUN"}))[0])
+    phases = [phase.config for phase in phases_after(config, 0)]
     launcher = (
         f"deepspeed --num_gpus {devices}"
         if devices <= per_node
         else f"deepspeed --hostfile HOSTFILE --num_nodes {-(-devices // per_node)} --num_gpus {per_node}"
     )
     command = f"{launcher} --module maskwork train {shlex.join([source, *overrides, *missing])}"
-    variants = list(_Search(config, fixed, devices, per_node, device, command).variants())
+    variants = list(_Search(largest_phase(phases), phases, fixed, devices, per_node, device, command).variants())
     if not any(variants):
         raise UserError(
-            f"No layout of {devices} devices divides this model and batch.global_size={config.batch.global_size}. "
+            f"No layout of {devices} devices divides this model and batch.global_size="
+            f"{' and '.join(dict.fromkeys(str(phase.batch.global_size) for phase in phases))}. "
             "Change one of them."
         )
     fitting = ([plan for plan in group if plan.total_memory_bytes <= USABLE_SHARE * capacity] for group in variants)
@@ -102,6 +106,8 @@ class _Search:
     """The layouts of one model on one cluster."""
 
     config: Config
+    """Of the phase that takes the most memory."""
+    phases: list[Config]
     fixed: set[str]
     """The keys that the user has set, and that are not searched."""
     devices: int
@@ -134,7 +140,8 @@ class _Search:
                 split = self._options("parallel.split", [None])[0]
                 parallel = {"tensor": tensor, "pipeline": pipeline, "split": split, "zero": 1, "sequence": False}
                 meshed = self.config.changed(parallel=parallel, batch={"micro_size": None})
-                if not layout_problem(meshed, self.devices):
+                in_phases = (phase.changed(parallel=parallel, batch={"micro_size": None}) for phase in self.phases)
+                if not any(layout_problem(phase, self.devices) for phase in in_phases):
                     yield meshed, [StageSize.of(model.stage(span), self._work) for span in stage_spans(model, meshed)]
 
     def _options(self, key: str, choices: list[Any]) -> list[Any]:
@@ -161,6 +168,8 @@ class _Search:
             seconds += slowest.stage.parameters / dp_size / _HOST_UPDATES
         layout = {name: getattr(parallel, name) for name in ("tensor", "pipeline", "zero", *_SWITCHES)}
         settings = {f"parallel.{name}": value for name, value in layout.items()} | {"batch.micro_size": micro_size}
+        if len({(phase.data.seq_len, phase.batch.global_size) for phase in self.phases}) > 1:
+            del settings["batch.micro_size"]  # Each phase then takes the most rows that fit.
         overrides = (f"{key}={str(value).lower()}" for key, value in settings.items() if key not in self.fixed)
         return Plan(
             **layout,

@@ -15,6 +15,10 @@ logger = logging.getLogger(__name__)
 _REFUSED = {
     "out": "it is not a setting here; commands that write take --out",
     "data.train*": "the data is given by the command's own options",
+    "data.valid*": "the data is given by the command's own options",
+    "phases": "only `train` has phases",
+    "train.branch_from": "only `train` makes branches",
+    "train.tokens": "only `train` has a budget in tokens",
     "model.init_from": "the model is the argument MODEL",
     "model.word_vectors": "the model has its own embedding",
     "data.tokenizer": "a model reads only with its own tokenizer",

@@ -25,6 +25,8 @@ class Model(nn.Module):
     def reconfigure(self, config: ModelConfig) -> None:
         """Take the settings of another phase of the run. No parameter changes."""
         self.config = config
+        for layer in self.layers:
+            layer.reconfigure(config)
 
     def parts(self) -> list[Layer]:
         """The pieces between which a pipeline may be split."""

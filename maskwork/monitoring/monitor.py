@@ -13,12 +13,12 @@ from maskwork.config import Config
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.io.history import FILE
-from maskwork.monitoring.record import RunInfo, StepRecord
+from maskwork.monitoring.record import HeldOutLoss, RunInfo, StepRecord
 from maskwork.monitoring.sinks.jsonl import JsonlSink
-from maskwork.monitoring.sinks.prometheus import PrometheusMetrics
+from maskwork.monitoring.sinks.prometheus import PrometheusMetrics, Validated
 from maskwork.monitoring.sinks.prometheus_endpoint import Endpoint, write_targets
 from maskwork.monitoring.sinks.tensorboard import TensorBoardSink
-from maskwork.monitoring.sinks.terminal import TerminalSink
+from maskwork.monitoring.sinks.terminal import TerminalSink, results_line
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Monitor:
             with self._tolerating(FILE):
                 self.sinks[FILE] = self.history = JsonlSink(config.out, run.step)
             with self._tolerating("the terminal"):
-                self.sinks["the terminal"] = TerminalSink(config.train.steps, config.monitoring.log_every)
+                self.sinks["the terminal"] = TerminalSink(config)
             if config.monitoring.tensorboard and importlib.util.find_spec("tensorboard"):
                 with self._tolerating("TensorBoard's events"):
                     self.sinks["TensorBoard's events"] = TensorBoardSink(config.out, run.step)
@@ -65,6 +65,18 @@ class Monitor:
             if output not in self._failed:
                 self._failed.add(output)
                 logger.warning("Cannot write to %s (%s). Training goes on.", output, error)
+
+    def before_training(self, held_out: HeldOutLoss | None, scores: dict[str, float]) -> None:
+        loss, by_set = (held_out.loss, held_out.by_set) if held_out else (None, {})
+        self.metrics.validated = Validated(loss, by_set, scores)
+        if line := results_line(loss, by_set, scores, digits=2 if scores else 3):
+            logger.info("Before training: %s", line)
+
+    def begin_phase(self, number: int, config: Config, flops_per_step: float) -> None:
+        """`flops_per_step` are the useful ones, over all ranks."""
+        if self.metrics.last:
+            logger.info("Phase %d begins after step %d.", number, self.metrics.last.step)
+        self.metrics.begin_phase(number, config, flops_per_step)
 
     def record(self, record: StepRecord) -> None:
         self.metrics.record(record)

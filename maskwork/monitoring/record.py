@@ -1,6 +1,7 @@
 """What the loop reports."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from maskwork.model_parallel.mesh import Mesh
 
@@ -15,8 +16,6 @@ class RunInfo:
     mesh: Mesh
     device: str
     parameters: int
-    flops_per_step: float
-    """Useful ones, over all ranks."""
     peak_flops: float
     """Of one rank."""
     restarts: int
@@ -25,6 +24,15 @@ class RunInfo:
     tokens: int
     skipped: int
     saved_at: float | None
+
+
+class HeldOutLoss(NamedTuple):
+    """The result of one validation."""
+
+    loss: float
+    """The mean over the sets."""
+    text_loss: float | None
+    by_set: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -38,11 +46,19 @@ class StepRecord:
     tokens: int
     total_tokens: int
     step_seconds: float
+    time: float | None = None
+    """When the step ended, in Unix seconds."""
+    phase: int = 1
     skipped: bool | None = None
     loss_scale: float | None = None
     valid_loss: float | None = None
     valid_text_loss: float | None = None
     """On hidden text alone: no sentinels, end marks, kept tokens or next-sentence loss."""
+    valid_loss_by_set: dict[str, float] = field(default_factory=dict)
     objective_loss: dict[str, float] = field(default_factory=dict)
     source_loss: dict[str, float] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
+    # Step 1 also says how good the model was that the run started from.
+    first_valid_loss: float | None = None
+    first_valid_loss_by_set: dict[str, float] = field(default_factory=dict)
+    first_scores: dict[str, float] = field(default_factory=dict)

@@ -21,7 +21,12 @@ _CHARTS = {
     "lr": "Learning rate",
     "speed": "Tokens a second",
 }
-_PARTS = {"scores": "Score", "objective_loss": "Loss of objective", "source_loss": "Loss on"}
+_PARTS = {
+    "scores": "Score",
+    "valid_loss_by_set": "Held-out loss on",
+    "objective_loss": "Loss of objective",
+    "source_loss": "Loss on",
+}
 _POINTS = 400
 
 
@@ -34,6 +39,9 @@ class _Run:
     curves: dict[str, list[tuple[int, float]]]
     summary: dict[str, str]
     settings: dict[str, str]
+    phases: dict[int, str]
+    """By the step after which it begins, what each later phase changes."""
+    last_step: int
 
 
 def render_report(folders: Sequence[Path]) -> str:
@@ -57,14 +65,15 @@ def _read(folder: Path, name: str, colour: str) -> _Run:
     curves: dict[str, list[tuple[int, float]]] = {}
     for line in lines:
         line["speed"] = line["tokens"] / line["step_seconds"]
-        points = {title: line.get(key) for key, title in _CHARTS.items()}
-        points |= {
-            f"{title} {part}": value for key, title in _PARTS.items() for part, value in line.get(key, {}).items()
-        }
-        for title, value in points.items():
-            if value is not None:
-                curves.setdefault(title, []).append((line["step"], value))
-    for key in ("objective_loss", "source_loss"):
+        # The first line also has the figures of step 0.
+        for step, prefix in ((0, "first_"), (line["step"], "")):
+            points = {title: line.get(prefix + key) for key, title in _CHARTS.items()}
+            for key, title in _PARTS.items():
+                points |= {f"{title} {part}": value for part, value in line.get(prefix + key, {}).items()}
+            for title, value in points.items():
+                if value is not None:
+                    curves.setdefault(title, []).append((step, value))
+    for key in ("valid_loss_by_set", "objective_loss", "source_loss"):
         if len(parts := [title for title in curves if title.startswith(_PARTS[key])]) == 1:
             del curves[parts[0]]  # It repeats the loss.
     held_out = [value for _, value in curves.get("Held-out loss", [])]
@@ -78,8 +87,12 @@ def _read(folder: Path, name: str, colour: str) -> _Run:
         "Skipped steps": str(sum(bool(line.get("skipped")) for line in lines)),
     }
     stored = dotted(read_settings(folder / "config.yaml")) if (folder / "config.yaml").is_file() else {}
+    phases = {
+        phase.get("after_step"): ", ".join(f"{key}={value}" for key, value in dotted(phase).items() if "." in key)
+        for phase in stored.pop("phases", None) or ()
+    }
     settings = {key: str(value) for key, value in stored.items() if value is not None}
-    return _Run(name, colour, curves, summary, settings)
+    return _Run(name, colour, curves, summary, settings, phases, lines[-1]["step"])
 
 
 def _chart(title: str, runs: Sequence[_Run]) -> str:
@@ -98,6 +111,9 @@ def _chart(title: str, runs: Sequence[_Run]) -> str:
             # The band keeps a spike visible that the mean would hide.
             lowest, highest = np.array([(group[:, 1].min(), group[:, 1].max()) for group in groups]).T
             axes.fill_between(steps, lowest, highest, color=run.colour, alpha=0.2, linewidth=0)
+            for start in run.phases:
+                if start < run.last_step:
+                    axes.axvline(start + 0.5, color=run.colour, linewidth=0.8, linestyle=":")
     axes.set_xlabel("step")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,4 +1,4 @@
-# For trying things. In minutes it learns word frequencies; to see it use context, set data.seq_len=16.
+# For trying things. In minutes it learns only word frequencies; unilm-tiny-phased learns to use context.
 model: {family: unilm, layers: 4, width: 64, heads: 4, ffn: 256, dropout: 0.1, init_std: 0.08}
 data: {seq_len: 64, vocab_size: 2048}
 batch: {global_size: 16}

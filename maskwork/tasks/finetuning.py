@@ -82,7 +82,7 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any]) -> 
         return task.scores(held_out, map_over_ranks(collective, held_out, lambda share: task.predict(predictor, share)))
 
     bundle = saved.bundle if saved.has_tokenizer or not config.model.traits.reads_words else None
-    loaders = DataLoaders(Mixture([source], [1], config.seed), None)
+    loaders = DataLoaders([Mixture([source], [1], config.seed)])
     return Job(config, bundle, loaders, saved, score, task.best_score)
 
 

@@ -18,6 +18,11 @@ from maskwork.training.host_batches import BatchPacker, HostBatch
 from maskwork.training.losses import COUNTED, LossAccumulator, Totals, sum_losses
 
 
+def empty_memory(model: Model, rows: range, device: torch.device, dtype: torch.dtype) -> RecurrentMemory | None:
+    """Only in pretraining does a row go on from the one before it."""
+    return RecurrentMemory(model.memory_shapes, rows, device, dtype) if model.config.head == "lm" else None
+
+
 @dataclass(frozen=True)
 class BatchRunner:
     """Cuts a rank's rows into micro-batches, and sums their losses over all ranks."""
@@ -41,12 +46,6 @@ class BatchRunner:
     @property
     def packer(self) -> BatchPacker:
         return BatchPacker(self.rows, self.micro_size, len(self.components), self.world.device)
-
-    def empty_memory(self) -> RecurrentMemory | None:
-        """Only in pretraining does a row go on from the one before it."""
-        if self.config.model.head != "lm":
-            return None
-        return RecurrentMemory(self.model.memory_shapes, self.rows, self.world.device, self.dtype)
 
     def count(self, batch: HostBatch | None) -> Totals:
         """This rank's part of the global batch's counts."""
@@ -83,7 +82,7 @@ class BatchRunner:
         self, batches: Iterable[LocalBatch], forward: Callable[[Sequence[ForwardContext]], list[Loss]]
     ) -> LossAccumulator | None:
         """The loss on held-out batches, which have a memory of their own. None if they have no targets."""
-        memory, total = self.empty_memory(), None
+        memory, total = empty_memory(self.model, self.rows, self.world.device, self.dtype), None
         for batch in map(self.packer.pack, batches):
             counts = self.world.sum(self.count(batch))
             if not counts["target"].any():

@@ -5,11 +5,19 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from maskwork.checkpoint.directory import CheckpointDir
-from maskwork.checkpoint.format import CheckpointManifest, RankFile, ShardedStateDict, TrainState, write_rank_file
+from maskwork.checkpoint.format import (
+    CheckpointManifest,
+    PlaceRecord,
+    RankFile,
+    ShardedStateDict,
+    TrainState,
+    write_rank_file,
+)
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.errors import RunFailed
@@ -20,11 +28,20 @@ from maskwork.training.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 
+class Snapshot(NamedTuple):
+    """What a rank hands over to be saved: views of its tensors, and what the manifest says of the data."""
+
+    tensors: ShardedStateDict
+    fingerprints: list[str]
+    places: dict[str, PlaceRecord]
+
+
 @dataclass(frozen=True)
 class _PendingSave:
     """A checkpoint whose files are being written."""
 
     state: TrainState
+    snapshot: Snapshot
     live_state: TrainState
     """The trainer's own counters, which move on meanwhile."""
     started: float
@@ -42,7 +59,7 @@ class CheckpointManager:
         self.settings = job.config.checkpoint
         self.directory = CheckpointDir(job.config.out)
         self._digests = folder.digests
-        self._saved = folder.checkpoint.manifest.progress if folder.checkpoint else None
+        self._saved = folder.checkpoint.manifest.progress if folder.checkpoint and not folder.parent else None
         """The counters in the newest committed checkpoint."""
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: _PendingSave | None = None
@@ -53,19 +70,26 @@ class CheckpointManager:
     def saved_step(self) -> int | None:
         return self._saved.step if self._saved else None
 
-    def save(self, state: TrainState, state_dict: Callable[[], ShardedStateDict]) -> None:
+    def is_due(self, step: int) -> bool:
+        return bool(self.settings.every and step % self.settings.every == 0) or self._is_kept(step)
+
+    def _is_kept(self, step: int) -> bool:
+        return bool(self.settings.keep_every and step and step % self.settings.keep_every == 0)
+
+    def save(self, state: TrainState, snapshot: Callable[[], Snapshot]) -> None:
         """Start to save this step, once the save before it is done."""
         with self.clock.phase("checkpoint"):
             self.poll(block=True)
             if state.step == self.saved_step:
                 return
             started = time.monotonic()
-            tensors = state_dict()
+            taken = snapshot()
+            tensors = taken.tensors
             if self.settings.background or self.world.device.type != "cpu":
                 tensors = self._copy_to_host(tensors)
             folder = self.directory.path(state.step, ".partial")
             file = self._thread.submit(write_rank_file, folder, self.world.rank, tensors)
-            self._pending = _PendingSave(state.model_copy(), state, started, file)
+            self._pending = _PendingSave(state.model_copy(), taken._replace(tensors={}), state, started, file)
             self.poll(block=not self.settings.background)
 
     def poll(self, block: bool = False) -> None:
@@ -79,9 +103,9 @@ class CheckpointManager:
                 self._pending = None
                 self._conclude(pending)
 
-    def save_last(self, state: TrainState, state_dict: Callable[[], ShardedStateDict]) -> None:
+    def save_last(self, state: TrainState, snapshot: Callable[[], Snapshot]) -> None:
         """Save and wait. An earlier save may fail with a warning, but this one must succeed."""
-        self.save(state, state_dict)
+        self.save(state, snapshot)
         self.poll(block=True)
         self._thread.shutdown()
         if self.saved_step != state.step:
@@ -93,8 +117,11 @@ class CheckpointManager:
     def _copy_to_host(self, tensors: ShardedStateDict) -> ShardedStateDict:
         """The buffers are kept for the next save, because getting fresh memory costs more than the copy."""
         on_gpu = self.world.device.type == "cuda"
-        self._staging = self._staging or {
-            key: torch.empty(values.shape, dtype=values.dtype, pin_memory=on_gpu) for key, values in tensors.items()
+        # A new phase may have other lanes.
+        self._staging = {key: buffer for key, buffer in self._staging.items() if key in tensors} | {
+            key: torch.empty(values.shape, dtype=values.dtype, pin_memory=on_gpu)
+            for key, values in tensors.items()
+            if key not in self._staging
         }
         for key, values in tensors.items():
             self._staging[key].copy_(values, non_blocking=True)
@@ -106,7 +133,7 @@ class CheckpointManager:
         collective, step = self.world.collective, pending.state.step
         error = pending.file.exception()
         outcomes = collective.gather(f"rank {collective.rank}: {error}" if error else pending.file.result())
-        self._problem = collective.run_on_rank0(lambda: self._commit(pending.state, outcomes))
+        self._problem = collective.run_on_rank0(lambda: self._commit(pending, outcomes))
         if self._problem:
             self.monitor.save_failed()
             logger.warning("CHECKPOINT FAILED at step %d (%s). The earlier ones are whole.", step, self._problem)
@@ -118,8 +145,9 @@ class CheckpointManager:
             self._saved = pending.state
             self.monitor.saved(step, time.monotonic() - pending.started)
 
-    def _commit(self, state: TrainState, outcomes: list[RankFile | str]) -> str:
+    def _commit(self, pending: _PendingSave, outcomes: list[RankFile | str]) -> str:
         """On rank 0: write the manifest and remove old checkpoints. Returns what went wrong, if anything."""
+        state = pending.state
         files = [outcome for outcome in outcomes if isinstance(outcome, RankFile)]
         try:
             if len(files) < len(outcomes):
@@ -128,13 +156,13 @@ class CheckpointManager:
             manifest = CheckpointManifest(
                 saved_at=time.time(),
                 config=self.job.config.model_dump(mode="json"),
-                fingerprints=self.job.loaders.fingerprints,
+                fingerprints=pending.snapshot.fingerprints,
+                places=pending.snapshot.places,
                 digests=self._digests,
                 progress=state,
                 files=files,
             )
-            keep_every = self.settings.keep_every
-            self.directory.commit(manifest, keep=bool(keep_every) and state.step % (keep_every or 1) == 0)
+            self.directory.commit(manifest, keep=self._is_kept(state.step))
         except OSError as error:
             self.directory.delete_stale(".partial")
             return str(error)

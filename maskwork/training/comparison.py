@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from maskwork.config import Settings, dotted, validate
+from maskwork.config import Settings, dotted
 from maskwork.io.storage import redact_url
-from maskwork.training.resolve import with_defaults
 
 # The keys that decide what a run computes, and among them those whose files count by their content instead.
 _DECIDING = (
@@ -25,18 +24,13 @@ class Change(NamedTuple):
     new: Any
 
 
-def changed_settings(stored: Mapping[str, Any], now: Settings) -> dict[str, Change]:
-    """Every dotted key that differs. `now` is resolved, and `stored` is first given today's defaults.
+def changed_settings(before: Settings, now: Settings) -> dict[str, Change]:
+    """Every dotted key that differs between two phases, which both have today's defaults.
 
-    So a key that did not exist when the run was stored differs only if it now departs from its default. Sources are
-    compared key by key, as `data.train[0].weight`; if their number differs, `data.train` lists their paths.
+    Sources are compared key by key, as `data.train[0].weight`; if their number differs, `data.train` lists their paths.
     """
-    before = validate(Settings, stored)
-    if before.model.family != now.model.family:
-        # The stored family's defaults are not needed, and may be in a module that the user has not named.
-        return {"model.family": Change(before.model.family, now.model.family)}
     by_source = len(before.data.train) == len(now.data.train)
-    old, new = _by_key(with_defaults(before), by_source), _by_key(now, by_source)
+    old, new = _by_key(before, by_source), _by_key(now, by_source)
     return {key: Change(old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 

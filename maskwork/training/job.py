@@ -1,14 +1,15 @@
 """What the loop is given to train. Pretraining is one kind of job, and each fine-tuning task another."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from maskwork.batch import Example
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config, Settings
-from maskwork.data_pipeline.loader.build import DataLoaders, build_data_loaders
+from maskwork.config.phases import all_sources, phases_after, with_phases
+from maskwork.data_pipeline.loader.build import DataLoaders, SourceCatalog, origin_of
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.sources import CorpusSource, LanePosition
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
@@ -18,7 +19,8 @@ from maskwork.errors import UserError
 from maskwork.inference.predictor import Predictor
 from maskwork.models import get_model_spec
 from maskwork.objectives.custom import CustomObjective
-from maskwork.training.resolve import with_vocabulary
+from maskwork.training.amendment import StoredRun
+from maskwork.training.resolve import run_with_weights, with_vocabulary
 
 Score = Callable[[Predictor, Collective], dict[str, float]]
 """Computes a task's scores, sharing the work over a group of ranks."""
@@ -40,9 +42,21 @@ class Job:
     held_out: str | None = None
     """A hash of the examples that `score` is computed on."""
 
+    def continuing(self, stored: StoredRun) -> "Job":
+        """This job as the future of a stored run, or a refusal. Its settings then hold the run's past too."""
+        fingerprints = {
+            origin_of(listed): source.fingerprint
+            for phase, mixture in zip(phases_after(self.config, stored.step), self.loaders.phases, strict=True)
+            for listed, source in zip(phase.config.data.train, mixture.sources, strict=True)
+        }
+        config = stored.continued(self.config, fingerprints)
+        stored.check_unchanged(config, fingerprints)
+        return replace(self, config=config)
+
     def digests(self) -> dict[str, str]:
         """What a checkpoint records of this job, so that another cannot pass for it."""
-        from_elsewhere = self.start and not self.start.is_of_run(self.config.out)
+        run = run_with_weights(self.config.out, self.config.train.branch_from)
+        from_elsewhere = self.start and not self.start.is_of_run(run)
         digests = {
             "tokenizer": self.bundle.digest if self.bundle else None,
             "start": self.start.digest() if self.start and from_elsewhere else None,
@@ -52,28 +66,67 @@ class Job:
 
 
 def pretraining_job(
-    settings: Settings, start: SavedModel | None, collective: Collective, resumed: TokenizerBundle | None
+    settings: Settings,
+    start: SavedModel | None,
+    collective: Collective,
+    resumed: TokenizerBundle | None,
+    stored: StoredRun | None = None,
 ) -> Job:
-    """The job of `maskwork train`. One rank prepares raw text while the others wait."""
+    """The job of `maskwork train`, which goes on with the `stored` run if there is one.
+
+    One rank prepares raw text while the others wait. Of the phases that have ended, only validation needs any text.
+    """
     if settings.task or settings.attack or settings.harden:
         raise UserError("The keys task, attack and harden are not for `train`, which pretrains.")
     if settings.model.head != "lm":
         raise UserError(f"model.head is {settings.model.head}, but `train` pretrains. Use `maskwork finetune`.")
+    step, reads_words = stored.step if stored else 0, get_model_spec(settings.model.family).reads_words
+    inherited = start.bundle if start and (start.has_tokenizer or not reads_words) and not resumed else None
 
-    def prepare() -> tuple[TokenizerBundle, list[str]]:
-        reads_words = get_model_spec(settings.model.family).reads_words
-        inherits = start and (start.has_tokenizer or not reads_words)
-        return prepare_sources(
-            settings, settings.out / "data", resumed or (start.bundle if start and inherits else None), reads_words
+    def prepare(phases: Settings, known: TokenizerBundle | None) -> tuple[TokenizerBundle, dict[str, str]]:
+        bundle, locations = prepare_sources(phases, settings.out / "data", known, reads_words)
+        return bundle, dict(zip((source.path for source in all_sources(phases)), locations, strict=True))
+
+    to_come = with_phases(phases_after(settings, step))
+    bundle, locations = collective.run_on_rank0(lambda: prepare(to_come, resumed or inherited))
+    config, catalog = with_vocabulary(settings, bundle), SourceCatalog(bundle, locations)
+    phases = [phase.config for phase in phases_after(config, step)]
+    mixtures = collective.run_on_all(lambda: [catalog.mixture(phase) for phase in phases])
+    job = Job(config, bundle, DataLoaders(mixtures), start)
+    if stored:
+        job = collective.run_on_all(lambda: job.continuing(stored))
+
+    # Validation has the first phase's settings, and by default its sources.
+    first = job.config.changed(phases=())
+    sets = (tuple(first.data.valid.values()) or first.data.train) if first.train.valid_every else ()
+    if missing := tuple(source for source in sets if source.path not in catalog.locations):
+        only_those = first.changed(data={"train": missing})
+        catalog.locations |= collective.run_on_rank0(
+            lambda: _for_validation(lambda: prepare(only_those, bundle), first)
         )
 
-    bundle, locations = collective.run_on_rank0(prepare)
-    config = with_vocabulary(settings, bundle)
-    loaders = collective.run_on_all(lambda: build_data_loaders(config, bundle, locations))
-    return Job(config, bundle, loaders, start, locations=locations)
+    def validation() -> list[Mixture]:
+        trained_on = [source for source in all_sources(job.config) if source.path in catalog.locations]
+        if stored and not first.data.valid:
+            stored.check_unchanged(first, {origin_of(each): catalog.fingerprint(first, each) for each in sets})
+        return catalog.validation(first, trained_on)
+
+    loaders = DataLoaders(mixtures, collective.run_on_all(validation) if sets else ())
+    return replace(job, loaders=loaders, locations=list(catalog.locations.values()))
 
 
-def try_own_objectives(mixture: Mixture) -> None:
+def _for_validation(prepare: Callable[[], tuple[TokenizerBundle, dict[str, str]]], config: Config) -> dict[str, str]:
+    try:
+        return prepare()[1]
+    except UserError as error:
+        if config.data.valid:
+            raise UserError(f"data.valid: {error}") from error
+        raise UserError(
+            f"{error} Validation reads what is held out of the first phase's sources: restore them, or set data.valid."
+        ) from error
+
+
+def try_own_objectives(mixtures: Sequence[Mixture]) -> None:
     """Before a run starts, refuse a user's objective from which the model could learn nothing."""
 
     def examples(source: CorpusSource, objective: int) -> Iterator[Example]:
@@ -82,7 +135,7 @@ def try_own_objectives(mixture: Mixture) -> None:
             example, cursor = source.read(LanePosition(0, cursor, 0), objective, rng)
             yield example
 
-    for source in mixture.sources:
+    for source in (source for mixture in mixtures for source in mixture.sources):
         if isinstance(source, CorpusSource):
             for index, choice in enumerate(source.choices):
                 if isinstance(choice.objective, CustomObjective):

@@ -1,4 +1,4 @@
-"""What a run chooses for its device at the start: each op's back end, the micro-batch, and attention's kernels."""
+"""What a run chooses for its device: each op's back end, the micro-batch, and attention's kernels."""
 
 import logging
 
@@ -14,21 +14,43 @@ from maskwork.training.micro_size import choose_micro_size
 logger = logging.getLogger(__name__)
 
 
-def choose_kernels(config: Config, world: DistContext) -> int:
-    """Returns the rows of a micro-batch, which are the same on every rank. All ranks must call it."""
-    device, dtype, collective = world.device, DTYPES[config.train.precision], world.collective
-    shapes = op_shapes(config.model, config.data.seq_len, config.parallel.tensor)
-    backends = collective.run_on_all(lambda: ops.select_backends(device, dtype, config.train.backend, shapes))
-    for backend in dict.fromkeys(backends.values()):
-        logger.info("Ops on %s: %s.", backend, ", ".join(op for op in backends if backends[op] == backend))
+class KernelChoice:
+    """Makes the choices for one phase after another. All ranks call the same methods, and choose alike."""
 
-    free_bytes = None
-    # The memory model does not count the whole matrices of scores and logits that the reference ops keep.
-    if device.type == "cuda" and "reference" not in (backends["attention"], backends["linear_cross_entropy"]):
-        torch.cuda.empty_cache()
-        free_bytes, _ = torch.cuda.mem_get_info(device)
-    dp_size = world.size // (config.parallel.tensor * config.parallel.pipeline)
-    micro_size = min(collective.all_gather_result(lambda: choose_micro_size(config, dp_size, free_bytes)))
+    def __init__(self, config: Config, world: DistContext) -> None:
+        """Make it before the model takes any memory."""
+        self.world, self.dtype = world, DTYPES[config.train.precision]
+        self._dp_size = world.size // (config.parallel.tensor * config.parallel.pipeline)
+        self._shapes: ops.OpShapes | None = None
+        self._tuned_rows: int | None = None
+        self._backends: dict[str, str] = {}
+        self._select_backends(config)
+        self._free_bytes = None
+        # The memory model does not count the whole matrices of scores and logits that the reference ops keep.
+        fused = "reference" not in (self._backends["attention"], self._backends["linear_cross_entropy"])
+        if world.device.type == "cuda" and fused:
+            torch.cuda.empty_cache()
+            self._free_bytes, _ = torch.cuda.mem_get_info(world.device)
 
-    ops.choose_attention(device, dtype, config.train.attention, shapes, micro_size, collective)
-    return micro_size
+    def micro_size(self, config: Config) -> int:
+        """The rows of a micro-batch."""
+        gather = self.world.collective.all_gather_result
+        return min(gather(lambda: choose_micro_size(config, self._dp_size, self._free_bytes)))
+
+    def use_for(self, config: Config, micro_size: int) -> None:
+        """Check the ops on a phase's shapes, and take the fastest attention for them."""
+        shapes = self._select_backends(config)
+        if micro_size != self._tuned_rows:
+            self._tuned_rows, world = micro_size, self.world
+            ops.choose_attention(world.device, self.dtype, config.train.attention, shapes, micro_size, world.collective)
+
+    def _select_backends(self, config: Config) -> ops.OpShapes:
+        shapes = op_shapes(config.model, config.data.seq_len, config.parallel.tensor)
+        if shapes != self._shapes:
+            backends = self.world.collective.run_on_all(
+                lambda: ops.select_backends(self.world.device, self.dtype, config.train.backend, shapes)
+            )
+            for backend in dict.fromkeys(backends.values()) if backends != self._backends else ():
+                logger.info("Ops on %s: %s.", backend, ", ".join(op for op in backends if backends[op] == backend))
+            self._shapes, self._backends, self._tuned_rows = shapes, backends, None
+        return shapes

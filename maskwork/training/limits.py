@@ -2,15 +2,18 @@
 
 import logging
 import math
+from collections import defaultdict
 from operator import attrgetter
 
 import psutil
 import torch
 
 from maskwork.config import Config, Settings
+from maskwork.config.phases import phases_of
 from maskwork.distributed.context import DistContext
 from maskwork.errors import UserError
 from maskwork.models import build_model
+from maskwork.training.optim.lr_schedule import warmup_steps
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +27,7 @@ _LARGEST = {
     **{f"model.{key}": 2**20 for key in ("width", "ffn", "segments", "buckets")},
     **{f"model.{key}": 2**12 for key in ("layers", "decoder_layers", "heads", "head_size")},
 }
+_MOST_PHASES = 1000
 _MOST_SKIPPED_IN_A_SHORT_RUN = 10_000
 
 
@@ -32,6 +36,8 @@ def check_limits(settings: Settings) -> None:
     for key, most in _LARGEST.items():
         if (value := attrgetter(key)(settings) or 0) > most:
             raise UserError(f"{key} is {value:,}, but can be at most {most:,}.")
+    if len(settings.phases) > _MOST_PHASES:
+        raise UserError(f"There are {len(settings.phases):,} phases, but a run can have at most {_MOST_PHASES:,}.")
     skipped = sum(last - first + 1 for first, last in settings.train.skip_batches)
     if skipped > (most := max(settings.train.steps, _MOST_SKIPPED_IN_A_SHORT_RUN)):
         raise UserError(
@@ -56,30 +62,62 @@ def check_weights_fit(config: Config, world: DistContext) -> None:
         )
 
 
-def warn_of_long_warmup(config: Config) -> None:
-    """A short trial of a preset is a fair use, so this is no refusal."""
-    optimizer, steps = config.optimizer, config.train.steps
-    if optimizer.warmup > steps:
-        logger.warning(
-            f"The warm-up of {optimizer.warmup:,} steps is longer than the run of {steps:,}, so the learning rate "
-            f"reaches only {optimizer.lr * steps / optimizer.warmup:.2g} of optimizer.lr={optimizer.lr:g}. "
-            "Lower optimizer.warmup."
-        )
+def check_schedule(config: Config) -> None:
+    """Refuse a schedule that leaves steps without a rate. A short trial of a preset is fair, and gets only warnings."""
+    steps, phases = config.train.steps, phases_of(config)
+    for before, phase in zip([None, *phases], phases, strict=False):
+        optimizer = phase.config.optimizer
+        if phase.start >= steps:
+            logger.warning(f"The run ends at step {steps:,}, and never reaches its phase after step {phase.start:,}.")
+            return
+        if not optimizer.start_step <= phase.start or optimizer.start_step >= (optimizer.end_step or steps):
+            raise UserError(
+                f"optimizer.start_step is {optimizer.start_step:,}, but the schedule must have started by step "
+                f"{phase.start:,}, from which it is in force, and before its end. Set it in the phase that it is for."
+            )
+        warmup, left = warmup_steps(optimizer, steps), steps - optimizer.start_step
+        if before and (before.config.optimizer.warmup, before.config.optimizer.start_step) == (
+            optimizer.warmup,
+            optimizer.start_step,
+        ):
+            continue
+        if warmup > left:
+            logger.warning(
+                f"The warm-up of {warmup:,} steps is longer than the run of {left:,}, so the learning rate "
+                f"reaches only {optimizer.lr * left / warmup:.2g} of optimizer.lr={optimizer.lr:g}. "
+                "Lower optimizer.warmup."
+            )
+        elif 0 < warmup <= phase.start - optimizer.start_step:
+            logger.warning(
+                f"The warm-up of the phase after step {phase.start:,} is over before that phase begins. "
+                f"To warm up again there, add optimizer.start_step={phase.start}."
+            )
 
 
 def warn_of_idle_settings(config: Config) -> None:
-    """Name the settings that another leaves without effect. They may come from a preset, so this is no refusal."""
+    """Name the settings that have no effect in any phase. They may come from a preset, so this is no refusal."""
+    first, *later = (_idle_settings(phase.config) for phase in phases_of(config))
+    for cause, keys in first.items():
+        idle_throughout = [key for key in keys if all(any(key in each for each in other.values()) for other in later)]
+        if idle_throughout:
+            logger.warning("These settings have no effect with %s: %s.", cause, ", ".join(idle_throughout))
+
+
+def _idle_settings(config: Config) -> dict[str, list[str]]:
+    """By cause, the keys that are set but that another leaves without effect."""
     name, schedule, sources = config.optimizer.name, config.optimizer.schedule, config.data.train
     mixing = ("data.temperature", "data.size_cap")
+    idle = defaultdict[str, list[str]](list)
     for is_idle, keys, cause in (
         (name in ("sgd", "adagrad"), ("optimizer.betas", "optimizer.eps"), f"optimizer.name={name}"),
         (name != "adagrad", ("optimizer.initial_accumulator",), f"optimizer.name={name}"),
         (schedule in ("constant", "inverse_sqrt"), ("optimizer.final_lr_ratio",), f"optimizer.schedule={schedule}"),
+        (schedule != "wsd", ("optimizer.decay", "optimizer.decay_shape"), f"optimizer.schedule={schedule}"),
         (len(sources) == 1, mixing, "one source of data"),
         (len(sources) > 1 and all(source.weight for source in sources), mixing, "sources that have weights"),
     ):
-        if is_idle and (idle := [key for key in keys if not _is_default(config, key)]):
-            logger.warning("These settings have no effect with %s: %s.", cause, ", ".join(idle))
+        idle[cause] += [key for key in keys if is_idle and not _is_default(config, key)]
+    return idle
 
 
 def _is_default(config: Config, key: str) -> bool:

@@ -4,12 +4,25 @@ It takes two steps, because the model's vocabulary comes from the data, and prep
 `resolve_settings` checks everything and fills in the defaults, and `with_vocabulary` then gives the `Config`.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.saved_model import SavedModel, open_start
-from maskwork.config import Config, ModelSettings, ObjectiveConfig, OptimizerConfig, Section, Settings, validate
+from maskwork.config import (
+    Config,
+    ModelSettings,
+    ObjectiveConfig,
+    OptimizerConfig,
+    Section,
+    Settings,
+    SourceConfig,
+    train_settings,
+    validate,
+)
 from maskwork.config.model import RUN_CHOICES
+from maskwork.config.phases import Changes, Phase, changes_between, in_steps, phases_of, with_phases
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
@@ -19,19 +32,76 @@ from maskwork.objectives.estimates import expected_choices
 from maskwork.training.limits import check_limits
 
 
-def resolve_settings(values: dict[str, Any], start: SavedModel | None = None) -> tuple[Settings, SavedModel | None]:
+class Resumed(NamedTuple):
+    """The phases that a run has stored, and the step that it goes on after."""
+
+    phases: Sequence[Phase[Settings]]
+    step: int
+
+
+def resolve_settings(
+    values: dict[str, Any], start: SavedModel | None = None, resumed: Resumed | None = None
+) -> tuple[Settings, SavedModel | None]:
     """The settings as far as they do not depend on the data, and the model that the run starts from."""
     wanted = values["model"] if isinstance(values.get("model"), dict) else {}
     if wanted.get("init_from") or start:
         out = validate(_Out, {"out": values["out"]} if "out" in values else {}).out
-        start = start or open_start(str(wanted["init_from"]), out, wanted.get("family"))
-        values = values | {"model": _model_starting_from(start, wanted, resumes=start.is_of_run(out))}
+        run = run_with_weights(out, train_settings(values).branch_from)
+        start = start or open_start(str(wanted["init_from"]), run, wanted.get("family"))
+        values = values | {"model": _model_starting_from(start, wanted, resumes=start.is_of_run(run))}
     settings = validate(Settings, values)
     check_limits(settings)
+    if resumed and resumed.step:
+        settings = _with_stored_sizes(settings, resumed.phases[0].config.model)
+        settings = in_steps(_with_objectives(settings), *resumed, _overruled(settings, resumed))
+    else:
+        settings = in_steps(_with_objectives(settings))
+    for phase in phases_of(settings):
+        check_limits(phase.config)
     if start and settings.model.positions and not settings.task:
-        positions = max(settings.model.positions, settings.data.seq_len)  # Pretraining extends the table.
+        positions = max(settings.model.positions, longest_row(settings))  # Pretraining extends the table.
         settings = settings.changed(model={"positions": positions})
     return with_defaults(settings), start
+
+
+def run_with_weights(out: Path, branch_from: str | None) -> Path:
+    """The run whose checkpoints this one goes on from: itself, unless it is a branch that has not saved yet."""
+    if not branch_from or CheckpointDir(out).steps():
+        return out
+    origin = Path(branch_from).absolute()
+    return origin if CheckpointDir(origin).steps() else origin.parent.parent
+
+
+def longest_row(settings: Settings) -> int:
+    return max(phase.config.data.seq_len for phase in phases_of(settings))
+
+
+def _with_stored_sizes(settings: Settings, stored: ModelSettings) -> Settings:
+    """These defaults follow the row length or the objective. The run keeps those that it began with."""
+    unset = [key for key in ("memory", "positions", "next_sentence") if getattr(settings.model, key) is None]
+    return settings.changed(model={key: getattr(stored, key) for key in unset})
+
+
+def _overruled(settings: Settings, resumed: Resumed) -> Changes:
+    """The top-level keys to which the command gives a value that the run has never had.
+
+    They are meant for the steps to come, even if a phase that has begun sets them too. A value that the run has had is
+    no news: the same command may simply have been started again.
+    """
+    if not settings.phases:
+        return {}
+
+    def without_paths(config: Settings) -> Settings:
+        return config.changed(data={"train": tuple(source.changed(path="") for source in config.data.train)})
+
+    first = _with_objectives(settings.changed(phases=()))
+    had = [without_paths(phase.config) for phase in resumed.phases if phase.start < resumed.step]
+    news = [changes_between(config, without_paths(first)) for config in had]
+    values = first.model_dump(mode="json")
+    return {
+        section: {key: values[section].get(key) for key in keys if all(key in each.get(section, ()) for each in news)}
+        for section, keys in news[0].items()
+    }
 
 
 class _Out(Section):
@@ -41,19 +111,32 @@ class _Out(Section):
 
 
 def with_defaults(settings: Settings) -> Settings:
-    """Fill in the defaults that depend on the family or the objective."""
-    model = settings.model
-    spec = get_model_spec(model.family)
+    """Fill in the defaults that depend on the family or the objective, in every phase."""
+    # A table of positions serves the longest rows. Other sizes follow the first, whatever phases are added later.
+    positions = with_family_defaults(settings.model, longest_row(settings)).positions
+    settings = _with_objectives(settings).changed(
+        model=with_family_defaults(settings.model.changed(positions=positions), settings.data.seq_len),
+        optimizer={"name": settings.optimizer.name or get_model_spec(settings.model.family).optimizer},
+    )
+    phases = phases_of(settings)
+    for phase in phases[1:]:
+        check_keys(phase.config.model)
+    return with_phases([Phase(phase.start, _with_objectives(phase.config)) for phase in phases])
+
+
+def _with_objectives(settings: Settings) -> Settings:
+    """The settings with the first phase's objectives spelled out."""
+    family = settings.model.family
 
     def resolved(objective: ObjectiveConfig | None) -> ObjectiveConfig | None:
-        return objective and resolve_objective(model.family, spec.traits, objective)
+        return objective and resolve_objective(family, get_model_spec(family).traits, objective)
 
-    return settings.changed(
-        model=with_family_defaults(model, settings.data.seq_len),
-        objective=resolved(settings.objective),
-        data={"train": tuple(source.changed(objective=resolved(source.objective)) for source in settings.data.train)},
-        optimizer={"name": settings.optimizer.name or spec.optimizer},
-    )
+    def of_source(source: SourceConfig) -> SourceConfig:
+        return source.changed(objective=resolved(source.objective))
+
+    valid = {name: of_source(source) for name, source in settings.data.valid.items()}
+    data = settings.data.model_copy(update={"train": tuple(map(of_source, settings.data.train)), "valid": valid})
+    return settings.changed(objective=resolved(settings.objective), data=data)
 
 
 def _model_starting_from(start: SavedModel, wanted: dict[str, Any], resumes: bool) -> dict[str, Any]:
@@ -71,6 +154,7 @@ def _model_starting_from(start: SavedModel, wanted: dict[str, Any], resumes: boo
             raise UserError(f"{start.name} is a {stored.family} model, but model.family is {asked.family}.")
         shape |= {"family": asked.family, **changes}
     free = {*RUN_CHOICES, "init_std"}  # That of any new head.
+    free |= {key for key in ("rope_base", "rope_scaling", "pooling") if wanted.get(key) is not None}
     if not stored.next_sentence:
         shape["next_sentence"] = None  # An objective may add that head.
         free.add("next_sentence")
@@ -116,7 +200,8 @@ def with_vocab_size(settings: Settings, vocab_size: int) -> Config:
         return config
     if config.task:
         return config.changed(model={"next_sentence": False})
-    needed = any(choice.objective.next_sentence for choice in expected_choices(config))
+    choices = [choice for phase in phases_of(config) for choice in expected_choices(phase.config)]
+    needed = any(choice.objective.next_sentence for choice in choices)
     if needed and settings.model.next_sentence is False:
         raise UserError("The objective predicts the next sentence, but model.next_sentence is false.")
     return config.changed(model={"next_sentence": needed or model.next_sentence})

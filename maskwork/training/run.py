@@ -9,6 +9,7 @@ from typing import Any
 
 from maskwork.checkpoint.init import PretrainedWeights, WordVectorWeights
 from maskwork.checkpoint.weights import InitialWeights, Weights
+from maskwork.config.phases import phases_after
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.devices import tf32_products
 from maskwork.distributed.patches import timed_waits
@@ -22,10 +23,11 @@ from maskwork.monitoring.record import RunInfo
 from maskwork.training.checkpointer import CheckpointManager
 from maskwork.training.deepspeed.engine import Engine
 from maskwork.training.job import Job, pretraining_job, try_own_objectives
-from maskwork.training.kernel_choice import choose_kernels
-from maskwork.training.layout import check_layout, workload
-from maskwork.training.limits import check_weights_fit, warn_of_idle_settings, warn_of_long_warmup
+from maskwork.training.kernel_choice import KernelChoice
+from maskwork.training.limits import check_schedule, check_weights_fit, warn_of_idle_settings
 from maskwork.training.optim.flat_partition import WEIGHTS
+from maskwork.training.phase_plan import check_layouts, check_some_layout, plan_phases
+from maskwork.training.recipe_log import log_recipe
 from maskwork.training.resolve import resolve_settings
 from maskwork.training.run_folder import RunFolder, claim_run_folder
 from maskwork.training.trainer import Trainer
@@ -47,43 +49,56 @@ class Summary:
     last_scores: dict[str, float] | None = None
     best_scores: dict[str, float] | None = None
     best_step: int | None = None
+    first_valid_loss: float | None = None
+    """Of the model that the run started from."""
 
 
-def pretrain(values: dict[str, Any], world: DistContext, stops: StopRequests) -> Summary:
+def pretrain(values: dict[str, Any], world: DistContext, stops: StopRequests, amend: bool = False) -> Summary:
     """Start or resume pretraining. Raw text is prepared inside the run folder, so the folder is claimed first."""
-    settings, start = world.collective.run_on_all(lambda: resolve_settings(values))
-    world.collective.run_on_all(lambda: check_layout(settings, world.size))
-    with claim_run_folder(settings.out, world.collective) as folder:
-        return _train(
-            pretraining_job(settings, start, world.collective, folder.resumed_bundle(settings)), folder, world, stops
-        )
+    run_on_all = world.collective.run_on_all
+    settings, start = run_on_all(lambda: resolve_settings(values))
+    run_on_all(lambda: check_some_layout(settings, world.size))
+    with claim_run_folder(settings, world.collective) as folder:
+        stored = run_on_all(lambda: folder.stored_run(settings.model.family, amend))
+        if stored:
+            settings, _ = run_on_all(lambda: resolve_settings(values, start, stored.resumed))
+        bundle = folder.resumed_bundle(settings, stored)
+        run_on_all(lambda: check_layouts(settings, world.size, stored.step if stored else 0))
+        return _train(pretraining_job(settings, start, world.collective, bundle, stored), folder, world, stops)
 
 
 def run_job(job: Job, world: DistContext, stops: StopRequests) -> Summary:
     """Start or resume a job that has its data already, as a fine-tuning task does."""
-    world.collective.run_on_all(lambda: check_layout(job.config, world.size))
-    with claim_run_folder(job.config.out, world.collective) as folder:
-        return _train(job, folder, world, stops)
+    run_on_all = world.collective.run_on_all
+    run_on_all(lambda: check_layouts(job.config, world.size, 0))
+    with claim_run_folder(job.config, world.collective) as folder:
+        stored = run_on_all(lambda: folder.stored_run(job.config.model.family))
+        return _train(run_on_all(lambda: job.continuing(stored)) if stored else job, folder, world, stops)
 
 
 def _train(job: Job, folder: RunFolder, world: DistContext, stops: StopRequests) -> Summary:
     config, clock = job.config, PhaseClock(world.device)
+    step = folder.checkpoint.manifest.progress.step if folder.checkpoint else 0
     with ExitStack() as running:
         running.callback(job.loaders.close)
         world.collective.run_on_all(lambda: check_weights_fit(config, world))
+        world.collective.run_on_all(lambda: check_schedule(config))
         folder.begin(job)
-        warn_of_long_warmup(config)
         warn_of_idle_settings(config)
         running.enter_context(timed_waits(clock))
         running.enter_context(closing(Watchdog(config.out, world.rank, world.size, clock, config.train.hang_timeout)))
         if not folder.checkpoint:
-            world.collective.run_on_rank0(lambda: try_own_objectives(job.loaders.train))
-        micro_size = choose_kernels(config, world)
+            world.collective.run_on_rank0(lambda: try_own_objectives(job.loaders.phases))
+        kernels = KernelChoice(phases_after(config, step)[0].config, world)
+        plans = plan_phases(job, step, world.size, kernels)
+        log_recipe(config, plans, job.loaders.valid, step)
+        for plan in reversed(plans):  # A phase that no kernel can serve is refused now, and not weeks later.
+            kernels.use_for(plan.config, plan.micro_size)
         running.enter_context(tf32_products(world.device, config.train.tf32))
-        engine = running.enter_context(closing(Engine(config, world, clock, micro_size)))
-        trainer = Trainer(job, engine, world, clock)
+        engine = running.enter_context(closing(Engine(plans[0].config, world, clock, plans[0].micro_size)))
+        trainer = Trainer(job, plans, engine, kernels, world, clock)
         _load_weights(trainer, folder)
-        monitor = Monitor(config, _describe(trainer, folder), clock, world.collective, job.loaders.train.retries)
+        monitor = Monitor(config, _describe(trainer, folder), clock, world.collective, job.loaders.retries)
         running.callback(monitor.close)
         checkpointer = CheckpointManager(job, world, clock, monitor, folder)
         clock.enter("other")
@@ -103,7 +118,8 @@ def _load_weights(trainer: Trainer, folder: RunFolder) -> None:
     run_on_all = trainer.world.collective.run_on_all
     if checkpoint := folder.checkpoint:
         run_on_all(lambda: trainer.load_state_dict(checkpoint))
-        logger.info("Resuming %s after step %d.", folder.path, trainer.state.step)
+        verb = "Branching from" if folder.parent else "Resuming"
+        logger.info("%s %s after step %d.", verb, folder.parent or folder.path, trainer.state.step)
     else:
         run_on_all(lambda: trainer.load(WEIGHTS, _first_weights(trainer.job, trainer.engine.whole_model)))
     trainer.engine.copy_master_to_model()
@@ -126,8 +142,6 @@ def _describe(trainer: Trainer, folder: RunFolder) -> RunInfo:
         f"tensor {engine.mesh.tp_size} x pipeline {engine.mesh.pp_size} x data {engine.mesh.dp_size}, "
         f"ZeRO-{config.parallel.zero}, {config.train.precision}, micro-batches of {engine.micro_size}."
     )
-    work = workload(config)
-    forward_flops = sum(layer.cost(work).flops for layer in engine.whole_model.layers)
     return RunInfo(
         rank=world.rank,
         local_rank=world.local_rank,
@@ -135,13 +149,12 @@ def _describe(trainer: Trainer, folder: RunFolder) -> RunInfo:
         mesh=engine.mesh,
         device=str(world.device),
         parameters=parameters,
-        flops_per_step=3 * forward_flops * config.batch.global_size,  # A backward pass costs two forward passes.
         peak_flops=peak_flops(world.device, engine.dtype),
         restarts=folder.restarts,
         step=state.step,
         tokens=state.tokens,
         skipped=state.skipped,
-        saved_at=folder.checkpoint.manifest.saved_at if folder.checkpoint else None,
+        saved_at=folder.checkpoint.manifest.saved_at if folder.checkpoint and not folder.parent else None,
     )
 
 
@@ -157,4 +170,5 @@ def _summary(trainer: Trainer, stopped_by: str | None) -> Summary:
         last_scores=state.last_scores,
         best_scores=state.best_scores,
         best_step=state.best_step,
+        first_valid_loss=state.first_valid_loss,
     )

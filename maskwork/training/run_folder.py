@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.checkpoint.directory import CheckpointDir
-from maskwork.checkpoint.format import Checkpoint
-from maskwork.config import Config, Settings, dump_config, read_settings
+from maskwork.checkpoint.format import MANIFEST, Checkpoint
+from maskwork.checkpoint.saved_model import open_model
+from maskwork.config import Settings, dump_config, read_settings
 from maskwork.data_pipeline.prepare.run_cache import remove_unused_copies
 from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER, TokenizerBundle
 from maskwork.distributed.collective import Collective
@@ -24,7 +25,7 @@ from maskwork.distributed.stopping import STOP_FILE
 from maskwork.errors import UserError
 from maskwork.io import history
 from maskwork.io.files import lock_folder, visible_entries, write_atomically
-from maskwork.training.comparison import changed_settings, decides_the_run, describe_changes
+from maskwork.training.amendment import StoredRun
 from maskwork.training.job import Job
 from maskwork.training.resolve import with_vocabulary
 
@@ -44,20 +45,31 @@ class RunFolder:
     restarts: int
     old_stop: bool
     """Whether a STOP file was there before this job, and so is not meant for it."""
+    parent: Path | None = None
+    """While a branch has only the checkpoint of another run: the folder with that run's tokenizer and history."""
     digests: dict[str, str] = field(default_factory=dict)
     """What this run's checkpoints record as `CheckpointManifest.digests`."""
     state: str | None = None
     """What this job last wrote to status.json."""
 
-    def resumed_bundle(self, settings: Settings) -> TokenizerBundle | None:
+    def stored_run(self, family: str, amend: bool = False) -> StoredRun | None:
+        """The run that a command for this family would go on with. Making a branch is an amendment too."""
+        has_steps = (self.path / history.FILE).is_file() and (self.path / history.FILE).stat().st_size
+        if not (self.checkpoint or has_steps):
+            return None
+        stored = self.checkpoint or read_settings(self.path / CONFIG)
+        return StoredRun.of(self.parent or self.path, stored, family, amend or bool(self.parent))
+
+    def resumed_bundle(self, settings: Settings, stored: StoredRun | None) -> TokenizerBundle | None:
         """On rank 0, the tokenizer of the run to resume. Other settings are refused here, before text is prepared."""
+        folder = self.parent or self.path
 
         def load() -> TokenizerBundle | None:
-            if self.collective.rank or not self.checkpoint or not (self.path / TOKENIZER).is_file():
+            if self.collective.rank or not (stored and self.checkpoint and (folder / TOKENIZER).is_file()):
                 return None
-            bundle = TokenizerBundle.load(self.path)
-            self.checkpoint.check_tokenizer(bundle, self.path)
-            self._check_settings(self.checkpoint.manifest.config, with_vocabulary(settings, bundle))
+            bundle = TokenizerBundle.load(folder)
+            self.checkpoint.check_tokenizer(bundle, folder)
+            stored.check(with_vocabulary(settings, bundle))
             return bundle
 
         return self.collective.run_on_all(load)
@@ -79,27 +91,19 @@ class RunFolder:
         """Check the job against the run, and give the digests that its checkpoints will hold."""
         digests = job.digests()
         if self.checkpoint is None:
-            if (self.path / history.FILE).is_file() and (self.path / history.FILE).stat().st_size:
-                self._check_settings(read_settings(self.path / CONFIG), job.config)
             return digests
         manifest = self.checkpoint.manifest
         began_from = manifest.config["model"]["init_from"]
         # A checkpoint of release 0.1.0 has only the model's name.
-        by_name = digests.get("start") if began_from == job.config.model.init_from else None
-        if "start" in digests and digests["start"] != manifest.digests.get("start", by_name):
+        by_name = digests.get("start") if began_from and began_from == job.config.model.init_from else None
+        if job.start and "start" in digests and digests["start"] != manifest.digests.get("start", by_name):
             raise UserError(
-                f"The run in {self.path} began from {began_from or 'random weights'}, not from "
-                f"{job.config.model.init_from}. Choose another `out`. To go on with that run, name its model as "
-                "before; the model need not exist any more."
+                f"The run in {self.path} began from {began_from or 'random weights'}, not from {job.start.name}. "
+                "Choose another `out`. To go on with that run, name its model as before; the model need not exist "
+                "any more."
             )
-        self._check_settings(manifest.config, job.config)
         if job.bundle:
-            self.checkpoint.check_tokenizer(job.bundle, self.path)
-        if manifest.fingerprints != job.loaders.fingerprints:
-            raise UserError(
-                f"The data is not what {self.path} was trained on. Restore it, "
-                f"or start a new run with model.init_from={self.path}."
-            )
+            self.checkpoint.check_tokenizer(job.bundle, self.parent or self.path)
         if manifest.digests.get("held_out", digests.get("held_out")) != digests.get("held_out"):
             raise UserError(
                 f"The run in {self.path} chose its best checkpoint on other examples than those of --valid. "
@@ -111,22 +115,6 @@ class RunFolder:
             logger.warning("train.steps is %d, but %s has reached step %d.", job.config.train.steps, self.path, step)
         return manifest.digests | digests
 
-    def _check_settings(self, stored: dict[str, Any], now: Config) -> None:
-        try:
-            changes = changed_settings(stored, now)
-        except UserError as error:
-            raise UserError(f"The stored settings of {self.path} may be of a later maskwork: {error}") from None
-        refused = {key: change for key, change in changes.items() if decides_the_run(key)}
-        if now.batch.recut:
-            refused.pop("batch.global_size", None)
-        if refused:
-            remedy = f"Choose another `out`, with model.init_from={self.path} to keep the weights"
-            if list(refused) == ["batch.global_size"]:
-                remedy = "Add batch.recut=true to cut the lanes anew"
-            raise UserError(
-                f"These settings would change the run in {self.path}:\n{describe_changes(refused)}\n{remedy}."
-            )
-
     def _record(self, job: Job) -> None:
         checkpoints = CheckpointDir(self.path)
         try:
@@ -136,8 +124,10 @@ class RunFolder:
             if self.old_stop:
                 (self.path / STOP_FILE).unlink(missing_ok=True)
             write_atomically(self.path / CONFIG, dump_config(job.config))
-            if job.bundle and not (self.checkpoint and (self.path / TOKENIZER).is_file()):
+            if job.bundle and (self.parent or not (self.checkpoint and (self.path / TOKENIZER).is_file())):
                 job.bundle.save(self.path)
+            if self.parent and self.checkpoint and (self.parent / history.FILE).is_file():
+                history.copy_history(self.parent, self.path, self.checkpoint.manifest.progress.step)
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
         if job.locations:
@@ -145,8 +135,9 @@ class RunFolder:
 
 
 @contextmanager
-def claim_run_folder(path: Path, collective: Collective) -> Iterator[RunFolder]:
-    """Lock the folder against other jobs, check that all ranks see it, and find its newest whole checkpoint."""
+def claim_run_folder(settings: Settings, collective: Collective) -> Iterator[RunFolder]:
+    """Lock the folder against other jobs, check that all ranks see it, and find the checkpoint to go on from."""
+    path, branch_from = settings.out, settings.train.branch_from
 
     def claim() -> tuple[dict[str, Any], bool, list[Path]]:
         ours = (path / CONFIG).is_file() and any((path / name).exists() for name in (".lock", "checkpoints"))
@@ -163,6 +154,11 @@ def claim_run_folder(path: Path, collective: Collective) -> Iterator[RunFolder]:
         if checkpoint is None:
             collective.run_on_rank0(lambda: _check_never_saved(path, status))
         folder = RunFolder(path, collective, checkpoint, status.get("restarts", -1) + 1, old_stop)
+        if branch_from:
+            collective.run_on_rank0(lambda: _check_is_branch(folder, branch_from))
+        if branch_from and checkpoint is None:
+            parent = open_model(branch_from, collective, settings.model.family)
+            folder.checkpoint, folder.parent = parent.checkpoint, parent.folder
         try:
             yield folder
         except BaseException as error:
@@ -172,6 +168,25 @@ def claim_run_folder(path: Path, collective: Collective) -> Iterator[RunFolder]:
                 for copy in set(visible_entries(path / "data")) - set(prepared):
                     shutil.rmtree(copy, ignore_errors=True)  # The run was refused for this text.
             raise
+
+
+def _check_is_branch(folder: RunFolder, branch_from: str) -> None:
+    """A branch begins in a folder of its own, from a checkpoint that it then never reads again."""
+    origin, steps = Path(branch_from), folder.path / history.FILE
+    if folder.checkpoint or (steps.is_file() and steps.stat().st_size):
+        stored = folder.checkpoint.manifest.config if folder.checkpoint else read_settings(folder.path / CONFIG)
+        began = stored.get("train", {}).get("branch_from")
+        if not began or Path(began).resolve() != origin.resolve():
+            raise UserError(
+                f"{folder.path} already holds a run that is no branch from {branch_from}. A branch is a new run, "
+                "which leaves the first as it is: choose another `out`."
+            )
+    if not folder.checkpoint and not ((origin / MANIFEST).is_file() or (origin / CONFIG).is_file()):
+        kept = ", ".join(path.name for path in sorted(origin.parent.glob("step-*")) if not path.suffix)
+        raise UserError(
+            f"train.branch_from={branch_from} is neither a checkpoint nor a run. "
+            + (f"{origin.parent} has: {kept}." if kept else "To start from a model's weights, set model.init_from.")
+        )
 
 
 def _check_shared(path: Path, collective: Collective) -> None:

@@ -1,19 +1,16 @@
 """The training loop, one step of it, and the state that a checkpoint holds."""
 
-import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
-
-import numpy as np
-import torch
-from torch import Tensor
+from typing import Any
 
 from maskwork.checkpoint.format import Checkpoint, PrefixedReader, ShardedStateDict, TrainState
 from maskwork.checkpoint.weights import Weights
+from maskwork.config.phases import in_force, phases_of
 from maskwork.data_pipeline.loader.prefetch import Prefetcher
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
@@ -21,81 +18,109 @@ from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import RunFailed, UserError
 from maskwork.inference.predictor import Predictor
-from maskwork.model_parallel.param_spec import Box
 from maskwork.monitoring.monitor import Monitor
-from maskwork.monitoring.record import StepRecord
+from maskwork.monitoring.record import HeldOutLoss, StepRecord
 from maskwork.training.batch_runner import BatchRunner
-from maskwork.training.checkpointer import CheckpointManager
+from maskwork.training.checkpointer import CheckpointManager, Snapshot
 from maskwork.training.deepspeed.engine import Engine, UpdateResult
 from maskwork.training.host_batches import HostBatch
 from maskwork.training.job import Job
+from maskwork.training.kernel_choice import KernelChoice
+from maskwork.training.lane_state import LaneState
+from maskwork.training.layout import workload
 from maskwork.training.losses import Totals
 from maskwork.training.optim.flat_partition import WEIGHTS
 from maskwork.training.optim.lr_schedule import learning_rate
-
-logger = logging.getLogger(__name__)
+from maskwork.training.phase_plan import PhasePlan
+from maskwork.training.validation import Validator
 
 _UPDATES_BEFORE_SPIKES_COUNT = 10
 _LAST_EXCHANGE_SECONDS = 10
 """A process that ends in the middle of an exchange of rows would fail its peers."""
-_CURSORS = "lanes/cursors"
 
 
 class _Stop(Exception):
     """All ranks have agreed to stop before the next step. The message is the reason."""
 
 
+class _BadData(Exception):
+    """Some rank could not read its rows. All ranks are between two steps, so the run can still be saved."""
+
+    def __init__(self, error: UserError) -> None:
+        self.error = error
+
+
 class Trainer:
     """Trains one job. Every rank has one, and all call the same methods in the same order."""
 
-    def __init__(self, job: Job, engine: Engine, world: DistContext, clock: PhaseClock) -> None:
-        self.job, self.config, self.engine, self.world, self.clock = job, job.config, engine, world, clock
-        self.rows = engine.mesh.rows(job.config.batch.global_size)
-        mixture = job.loaders.train
-        self.runner = BatchRunner(
-            job.config, world, engine.model, engine.dtype, engine.tp, self.rows, engine.micro_size, mixture.components
-        )
+    def __init__(
+        self,
+        job: Job,
+        plans: Sequence[PhasePlan],
+        engine: Engine,
+        kernels: KernelChoice,
+        world: DistContext,
+        clock: PhaseClock,
+    ) -> None:
+        """`plans` are the phases that are still to come."""
+        self.job, self.plans, self.engine, self.kernels = job, plans, engine, kernels
+        self.world, self.clock = world, clock
+        self.validator = Validator(job.config, job.loaders.valid, engine, world, kernels)
         self.state = TrainState()
-        self.memory = self.runner.empty_memory()
-        self.cursors = np.zeros((len(self.rows), mixture.cursor_size), np.int64)
+        fingerprints = [source.fingerprint for source in plans[0].mixture.sources]
+        self.lanes = LaneState.at_start(plans[0].config, fingerprints, engine)
         self.last_record: StepRecord | None = None
+        self._before_training: dict[str, Any] = {}
+        self._use(plans[0])
 
     def train(self, monitor: Monitor, checkpointer: CheckpointManager, stops: StopRequests) -> str | None:
         """Train to the end, or return why it stopped before. Either way the last step is saved."""
-        config, state = self.config, self.state
-        last_step = min(config.train.steps, config.train.stop_at or config.train.steps)
-        stopped_by = None if last_step == config.train.steps else "train.stop_at"
-        if state.first_scores is None and (scores := self.score()):
-            logger.info("Before training: %s", "  ".join(f"{name} {value:.2f}" for name, value in scores.items()))
-        if state.best_step == state.step:
-            checkpointer.save(state, self.state_dict)
-        with self._prefetching() as prefetched:
+        train, state = self.config.train, self.state
+        last_step = min(train.steps, train.stop_at or train.steps)
+        stopped_by = None if last_step == train.steps else "train.stop_at"
+        if state.step == 0:
+            self._measure_start(monitor)
+        if state.best_step == state.step or (state.step and checkpointer.saved_step is None):
+            checkpointer.save(state, self.snapshot)  # A new branch then no longer needs the run that it came from.
+        try:
+            for plan in self.plans:
+                if state.step < min(plan.stop, last_step):
+                    self._train_phase(plan, min(plan.stop, last_step), monitor, checkpointer, stops)
+        except _Stop as stop:
+            stopped_by = str(stop)
+        except _BadData as problem:
+            checkpointer.save_last(state, self.snapshot)
+            raise problem.error from None
+        checkpointer.save_last(state, self.snapshot)
+        return stopped_by
+
+    def _train_phase(
+        self, plan: PhasePlan, last_step: int, monitor: Monitor, checkpointer: CheckpointManager, stops: StopRequests
+    ) -> None:
+        state = self.state
+        self._use(plan)
+        lanes = self.lanes.for_phase(plan.config, plan.mixture, self.engine, self.world)
+        monitor.begin_phase(plan.number, plan.config, self._flops_per_step())
+        with self._prefetching(lanes, last_step - state.step) as prefetched:
             while state.step < last_step:
                 started = time.perf_counter()
-                try:
-                    batch, counts = self._next_batch(prefetched, stops)
-                except _Stop as stop:
-                    stopped_by = str(stop)
-                    break
-                except UserError:
-                    checkpointer.save_last(state, self.state_dict)
-                    raise
+                batch, counts = self._next_batch(prefetched, stops)
+                # Only now does the state belong to this phase. A stop before its first step saves the one before.
+                self.lanes = lanes
+                if state.step == plan.start and plan.new_gradients:
+                    state.mean_grad_norm = None
                 with monitor.profiled(state.step + 1):
                     record = self.train_step(batch, counts, started)
-                self.last_record = self._with_validation(record) if self._validation_is_due() else record
+                self.last_record = self._with_validation(record)
                 monitor.record(self.last_record)
-                if state.skipped_in_a_row >= config.train.max_skipped:
-                    checkpointer.poll(block=True)  # No new save, so that a resume starts before the trouble.
+                if state.skipped_in_a_row >= plan.config.train.max_skipped:
+                    checkpointer.poll(block=True)  # This step is not saved.
                     raise self._too_many_skipped()
-                due = _every(config.checkpoint.every, state.step) or _every(
-                    config.checkpoint.keep_every or 0, state.step
-                )
-                if due or state.best_step == state.step:
-                    checkpointer.save(state, self.state_dict)
+                if checkpointer.is_due(state.step) or state.best_step == state.step:
+                    checkpointer.save(state, self.snapshot)
                 else:
                     checkpointer.poll()
-        checkpointer.save_last(state, self.state_dict)
-        return stopped_by
+        plan.mixture.release()
 
     def train_step(self, batch: HostBatch, counts: Totals, started: float) -> StepRecord:
         """One optimizer step on this rank's rows. `counts` are of the whole global batch."""
@@ -104,7 +129,7 @@ class Trainer:
 
         # Gradient accumulation over micro-batches, under the pipeline's schedule.
         with self.clock.phase("compute"):
-            micro_batches = self.runner.micro_batches(batch, counts, self.memory, step)
+            micro_batches = self.runner.micro_batches(batch, counts, self.lanes.memory, step)
             outputs = self.engine.forward_backward(micro_batches)
         with self.clock.phase("waiting"):
             losses = self.runner.reduce_losses(batch, counts, micro_batches, outputs)
@@ -115,9 +140,9 @@ class Trainer:
         self._count_update(update)
 
         # The data moves on in either case.
-        if self.memory:
-            self.memory.commit()
-        self.cursors = batch.cursors
+        if self.lanes.memory:
+            self.lanes.memory.commit()
+        self.lanes.cursors = batch.cursors
         state.step, state.batches = step, batch.number
         state.tokens += losses.count("tokens")
         return StepRecord(
@@ -128,6 +153,8 @@ class Trainer:
             tokens=losses.count("tokens"),
             total_tokens=state.tokens,
             step_seconds=time.perf_counter() - started,
+            time=time.time(),
+            phase=self.plan.number,
             skipped=None if update.applied else True,
             loss_scale=state.loss_scale,
             objective_loss=losses.loss_by("objective"),
@@ -142,25 +169,23 @@ class Trainer:
             for kind in (WEIGHTS, *partition.state)
             for name, box, values in partition.pieces(kind, owned_only=True)
         }
-        for (name, box), values in self._lane_state().items():
-            # Every stage has the same cursors, but the memory of its own layers.
-            if self.runner.reports or (name != _CURSORS and self.engine.mesh.tp_rank == 0):
-                tensors[name, box] = values
-        return tensors
+        return tensors | self.lanes.state_dict(self.engine, self.world)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.state_dict(), list(self.lanes.cut.fingerprints), self.lanes.place_records())
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        """Resume from a checkpoint of any layout: each rank reads the boxes that it now holds."""
+        """Resume from a checkpoint of any layout: each rank reads the boxes that it now holds.
+
+        The weights go to ZeRO's master copy, so `Engine.copy_master_to_model` must follow on all ranks.
+        """
         for kind in (WEIGHTS, *self.engine.optimizer.rule.state):
             self.load(kind, PrefixedReader(checkpoint, kind))
         self.state = checkpoint.manifest.progress.model_copy()
         self.engine.set_loss_scale(self.state.loss_scale, self.state.steps_at_scale)
-        saved_rows = checkpoint.manifest.config["batch"]["global_size"]
-        if saved_rows == self.config.batch.global_size:
-            for (name, box), values in self._lane_state().items():
-                values.copy_(checkpoint.read(name, box))
-        else:
-            cursors = checkpoint.read(_CURSORS, Box(0, saved_rows, 0, self.cursors.shape[1]))
-            self.cursors[:] = self.job.loaders.train.recut(cursors.numpy())
+        if self.state.step:
+            saved_in = in_force(phases_of(self.job.config), self.state.step)
+            self.lanes = LaneState.from_checkpoint(checkpoint, saved_in.config, self.engine)
 
     def load(self, kind: str, source: Weights) -> None:
         """Fill this rank's share of the master weights, or of one kind of optimizer state."""
@@ -184,13 +209,30 @@ class Trainer:
             state.best_scores, state.best_step = scores, state.step
         return scores
 
+    def _use(self, plan: PhasePlan) -> None:
+        """Compute with this phase's settings from now on."""
+        engine = self.engine
+        self.plan, self.config, self.rows = plan, plan.config, engine.mesh.rows(plan.config.batch.global_size)
+        self.kernels.use_for(plan.config, plan.micro_size)
+        engine.begin_phase(plan.config, plan.micro_size)
+        components = plan.mixture.components
+        self.runner = BatchRunner(
+            plan.config, self.world, engine.model, engine.dtype, engine.tp, self.rows, plan.micro_size, components
+        )
+
+    def _flops_per_step(self) -> float:
+        work = workload(self.config)
+        forward = sum(layer.cost(work).flops for layer in self.engine.whole_model.layers)
+        return 3 * forward * self.config.batch.global_size  # A backward pass costs two forward passes.
+
     @contextmanager
-    def _prefetching(self) -> Iterator[Prefetcher[HostBatch]]:
+    def _prefetching(self, lanes: LaneState, steps: int) -> Iterator[Prefetcher[HostBatch]]:
         """Batches from where the lanes stand, which a thread makes together with the replica's other ranks."""
         peers = self.engine.replica_peers
         peers = replace(peers, gather=self.clock.waiting_in_background()(peers.gather))
-        mixture, skip = self.job.loaders.train, self.config.train.skip_batches
-        batches = Prefetcher(self.runner.packer.shared_batches(mixture, self.state.batches, self.cursors, skip, peers))
+        mixture, skip = self.plan.mixture, self.config.train.skip_batches
+        made = self.runner.packer.shared_batches(mixture, self.state.batches, lanes.cursors, skip, peers)
+        batches = Prefetcher(islice(made, steps))  # No exchange is then under way when the next phase begins its own.
         try:
             yield batches
         finally:
@@ -208,28 +250,39 @@ class Trainer:
         reason = stops.due(self.config.out if self.world.rank == 0 else None, self.config.train.time_limit)
         counts = self.world.sum({**own_counts, "stopping": bool(reason), "failing": bool(problem)})
         if counts.pop("failing").any():
-            self.world.collective.raise_on_all(problem)
+            try:
+                self.world.collective.raise_on_all(problem)
+            except UserError as error:
+                raise _BadData(error) from None
         if counts.pop("stopping").any():
             raise _Stop(next(filter(None, self.world.collective.gather(reason))))
         assert batch
         return batch, counts
 
-    def _validation_is_due(self) -> bool:
-        train = self.config.train
-        if self.state.step == train.steps:
-            return bool(train.valid_every or self.job.score)
-        return _every(train.valid_every, self.state.step)
+    def _measure_start(self, monitor: Monitor) -> None:
+        """How good the model is that the run starts from. The first step's record carries the figures."""
+        held_out = self._validate() if self.config.model.init_from else None
+        scores = self.state.first_scores or self.score()
+        self._before_training = {"first_scores": scores}
+        if held_out:
+            self.state.first_valid_loss = held_out.loss
+            self._before_training |= {"first_valid_loss": held_out.loss, "first_valid_loss_by_set": held_out.by_set}
+        monitor.before_training(held_out, scores)
+
+    def _validate(self) -> HeldOutLoss | None:
+        with self.clock.phase("validation"):
+            return self.validator()
 
     def _with_validation(self, record: StepRecord) -> StepRecord:
-        """Add the held-out loss, always on the same batches, and the task's scores."""
-        if mixture := self.job.loaders.valid:
-            with self.clock.phase("validation"):
-                first_batches = islice(mixture.batches(self.rows), self.config.train.valid_batches)
-                batches = self.world.collective.run_on_all(lambda: list(first_batches))
-                losses = self.runner.validate(batches, self.engine.forward)
-            if losses:
-                text_loss = losses.mean("hidden") if losses.count("hidden") else None
-                record = replace(record, valid_loss=losses.loss, valid_text_loss=text_loss)
+        """Add the held-out loss and the task's scores, at the steps that have them."""
+        train, step = self.config.train, record.step
+        if step == 1:
+            record = replace(record, **self._before_training)
+        if step != train.steps and not (train.valid_every and step % train.valid_every == 0):
+            return record
+        if held_out := self._validate():
+            loss, text_loss, by_set = held_out
+            record = replace(record, valid_loss=loss, valid_text_loss=text_loss, valid_loss_by_set=by_set)
         return replace(record, scores=self.score())
 
     def _spike_threshold(self) -> float:
@@ -250,21 +303,10 @@ class Trainer:
             state.skipped_in_a_row += 1
 
     def _too_many_skipped(self) -> RunFailed:
-        remedy = "start anew with a lower rate"
+        remedy = "with a lower optimizer.lr and --amend"
         if self.config.train.precision == "fp16":
             remedy = "set train.precision=bf16, as some models overflow fp16"
         return RunFailed(
             f"{self.state.skipped_in_a_row} steps in a row were skipped, up to step {self.state.step}: their gradients "
             f"were too large or not finite. Resume with train.skip_batches to pass over the data, or {remedy}."
         )
-
-    def _lane_state(self) -> dict[tuple[str, Box], Tensor]:
-        """Each lane's cursors and memory. They belong to rows of the global batch, whichever rank holds them."""
-        tensors = {_CURSORS: torch.from_numpy(self.cursors)}
-        if self.memory:
-            tensors |= {f"memory/{name}": memory.flatten(1) for name, memory in self.memory.tensors.items()}
-        return {(name, Box(self.rows.start, len(x), 0, x.shape[1])): x for name, x in tensors.items()}
-
-
-def _every(interval: int, step: int) -> bool:
-    return interval > 0 and step % interval == 0

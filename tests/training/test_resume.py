@@ -80,7 +80,7 @@ def test_a_mixture_with_supervised_and_raw_sources(corpus, text_file, tmp_path):
         ("data.seq_len=20", "data.seq_len was 21"),
         ("objective.mean_span=2", "objective.mean_span"),
         ("optimizer.lr=1", "optimizer.lr"),
-        ("batch.global_size=6", "batch.recut=true"),
+        ("batch.global_size=6", "--amend"),
         ("data.train={other}", "The data is not what"),
     ],
 )

@@ -18,6 +18,7 @@ from maskwork.data_pipeline.tokenizer.loading import train_tokenizer
 from maskwork.errors import UserError
 from maskwork.tasks.classify import ClassifyTask
 from maskwork.training import checkpointer
+from maskwork.training.amendment import StoredRun
 from maskwork.training.comparison import changed_settings, decides_the_run
 from maskwork.training.resolve import resolve_settings
 from tests.corpus import documents, tiny
@@ -50,12 +51,13 @@ def test_stored_settings_get_todays_defaults_before_they_are_compared():
     stored = now.model_dump(mode="json")
     del stored["model"]["head_size"], stored["optimizer"]["name"], stored["optimizer"]["eps"]
     del stored["objective"]["parts"][0]["mean_span"]
+    stored = StoredRun.of(Path("run"), stored, "t5", amend=False).phases[0].config
     assert changed_settings(stored, now) == {}
     assert changed_settings(stored, now.changed(optimizer={"eps": 1e-3})) == {"optimizer.eps": (1e-8, 1e-3)}
 
 
 def test_changes_are_listed_by_dotted_key():
-    stored = resolved().model_dump(mode="json")
+    stored = resolved()
     changes = changed_settings(stored, resolved("data.train=[{path: b, weight: 2}]", "train.steps=7", "seed=1"))
     assert changes == {
         "seed": (0, 1),
@@ -65,8 +67,9 @@ def test_changes_are_listed_by_dotted_key():
     }
     assert list(filter(decides_the_run, changes)) == ["seed", "data.train[0].weight"]
     assert changed_settings(stored, resolved("data.train=[a, b]")) == {"data.train": (["a"], ["a", "b"])}
-    stored["model"]["family"] = "never_imported:FAMILY"
-    assert list(changed_settings(stored, resolved())) == ["model.family"]
+    foreign = stored.changed(model={"family": "never_imported:FAMILY"}).model_dump(mode="json")
+    with pytest.raises(UserError, match=r'model\.family was "never_imported:FAMILY", now "t5"'):
+        StoredRun.of(Path("run"), foreign, "t5", amend=True)
 
 
 def test_a_refusal_touches_nothing(run, corpus, tmp_path):

@@ -1,10 +1,11 @@
 """From prepared sources to the data loaders for training and validation."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from maskwork.config import Config
+from maskwork.config import Config, SourceConfig
+from maskwork.config.phases import all_sources
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.loader.mixture import Mixture, mixing_rates
 from maskwork.data_pipeline.loader.sources import CorpusSource, ExampleSource, Source
@@ -19,42 +20,101 @@ from maskwork.objectives import ObjectiveContext, build_objectives
 class DataLoaders:
     """A run's batches for training and for validation."""
 
-    train: Mixture
-    valid: Mixture | None
+    phases: Sequence[Mixture]
+    """One for each phase that is still to come."""
+    valid: Sequence[Mixture] = ()
+    """One for each set of `data.valid`; or else one of the blocks that are held out of the first phase's sources."""
 
     @property
-    def fingerprints(self) -> list[str]:
-        return [source.fingerprint for source in self.train.sources]
+    def train(self) -> Mixture:
+        """That of the next step."""
+        return self.phases[0]
+
+    def retries(self) -> int:
+        """How many failed requests have been made again."""
+        storages = {id(source.storage): source.storage for each in self.phases for source in each.sources}
+        return sum(storage.retries for storage in storages.values() if storage)
 
     def close(self) -> None:
-        for mixture in filter(None, (self.train, self.valid)):
+        for mixture in (*self.phases, *self.valid):
             mixture.close()
 
 
-def build_data_loaders(config: Config, bundle: TokenizerBundle, locations: Sequence[str]) -> DataLoaders:
-    """`locations` says where each source of `data.train` is, as `prepare_sources` returned it."""
-    context = ObjectiveContext(config.data.seq_len, bundle.vocabulary, config.model)
-    rows = config.batch.global_size
-    paths = [redact_url(source.path) for source in config.data.train]
-    train: list[Source] = []
-    valid: list[Source] = []
-    for index, (source, location) in enumerate(zip(config.data.train, locations, strict=True)):
-        name = paths[index] if paths.count(paths[index]) == 1 else f"{paths[index]} ({index + 1})"
+def origin_of(source: SourceConfig) -> str:
+    """What a source is read from, without any secret in its URL."""
+    fields = f" ({source.prefix}{source.input} -> {source.target})" if source.input else ""
+    return redact_url(source.path) + fields
+
+
+class SourceCatalog:
+    """Opens each of a run's sources once, and makes mixtures of them."""
+
+    def __init__(self, bundle: TokenizerBundle, locations: Mapping[str, str]) -> None:
+        """`locations` says where the source with each path is, once it is prepared."""
+        self.bundle, self.locations = bundle, dict(locations)
+        self._corpora: dict[str, Corpus] = {}
+        self._supervised: dict[tuple[str, int], SupervisedSet] = {}
+
+    def mixture(self, config: Config, held_out: bool = False) -> Mixture:
+        """The sources of `data.train`: their text for training, or what is held out of it."""
+        paths = [redact_url(source.path) for source in config.data.train]
+        listed = Counter(paths)
+        names = [path if listed[path] == 1 else f"{path} ({index + 1})" for index, path in enumerate(paths)]
+        named = list(zip(names, config.data.train, strict=True))
+        train = [self._source(config, name, source, held_out=False) for name, source in named]
+        chosen = [self._source(config, name, source, held_out=True) for name, source in named] if held_out else train
+        return Mixture(chosen, _weights(config, train), config.seed)
+
+    def validation(self, config: Config, trained_on: Sequence[SourceConfig]) -> list[Mixture]:
+        """Each set of `data.valid` counts whole, unless the run also trains on it: then its held-out part does."""
+        if not config.data.valid:
+            return [self.mixture(config, held_out=True)]
+        trained = {self.fingerprint(config, source) for source in trained_on}
+        sets = [
+            self._source(
+                config, name, source, held_out=True, everything=self.fingerprint(config, source) not in trained
+            )
+            for name, source in config.data.valid.items()
+        ]
+        return [Mixture([source], [1], config.seed) for source in sets]
+
+    def fingerprint(self, config: Config, source: SourceConfig) -> str:
+        """A hash of a source's content."""
+        return (self._examples(config, source) if source.input else self._corpus(config, source)).fingerprint
+
+    def _source(
+        self, config: Config, name: str, source: SourceConfig, held_out: bool, everything: bool = False
+    ) -> Source:
+        rows = config.batch.global_size
         if source.input:
-            examples = SupervisedSet(source, bundle.tokenizer, context)
-            make = partial(ExampleSource, name, examples.fingerprint, examples.example, rows=rows, seed=config.seed)
-            train.append(make(examples.indices(held_out=False), held_out=False))
-            valid.append(make(examples.indices(held_out=True), held_out=True))
-            continue
-        corpus = Corpus(location, config.data.storage)
-        choices = build_objectives(context, source.objective or config.objective)
-        if not corpus.storage.remote and len(corpus.manifest.shards) <= 1000:
-            for shard in range(len(corpus.manifest.shards)):
-                corpus.check_size(shard)
-        train.append(CorpusSource(name, corpus, choices, rows, config.seed, held_out=False))
-        valid.append(CorpusSource(name, corpus, choices, rows, config.seed, held_out=True))
-    weights = _weights(config, train)
-    return DataLoaders(Mixture(train, weights, config.seed), Mixture(valid, weights, config.seed))
+            examples = self._examples(config, source)
+            indices = range(len(examples.inputs)) if everything else examples.indices(held_out)
+            return ExampleSource(name, examples.fingerprint, examples.example, indices, rows, config.seed, held_out)
+        choices = build_objectives(self._context(config), source.objective or config.objective)
+        return CorpusSource(name, self._corpus(config, source), choices, rows, config.seed, held_out, everything)
+
+    def _corpus(self, config: Config, source: SourceConfig) -> Corpus:
+        if source.path not in self._corpora:
+            corpus = self._corpora[source.path] = Corpus(self.locations[source.path], config.data.storage)
+            if not corpus.storage.remote and len(corpus.manifest.shards) <= 1000:
+                for shard in range(len(corpus.manifest.shards)):
+                    corpus.check_size(shard)
+        return self._corpora[source.path]
+
+    def _examples(self, config: Config, source: SourceConfig) -> SupervisedSet:
+        key = origin_of(source), config.data.seq_len
+        if key not in self._supervised:
+            self._supervised[key] = SupervisedSet(source, self.bundle.tokenizer, self._context(config))
+        return self._supervised[key]
+
+    def _context(self, config: Config) -> ObjectiveContext:
+        return ObjectiveContext(config.data.seq_len, self.bundle.vocabulary, config.model)
+
+
+def build_data_loaders(config: Config, bundle: TokenizerBundle, locations: Sequence[str]) -> DataLoaders:
+    """The loaders of the first phase alone. `locations` are as `prepare_sources` returned them."""
+    catalog = SourceCatalog(bundle, {each.path: at for each, at in zip(all_sources(config), locations, strict=True)})
+    return DataLoaders([catalog.mixture(config)], [catalog.mixture(config, held_out=True)])
 
 
 def _weights(config: Config, sources: Sequence[Source]) -> list[float]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from maskwork.data_pipeline.corpus import Split
 from maskwork.data_pipeline.keyed_random import Shuffle
+from maskwork.data_pipeline.loader.places import Deal, Place, Ranges
 from maskwork.objectives.base import BREAK, DOCUMENT, SENTENCE, WORD, Text, Window
 
 
@@ -59,11 +60,13 @@ class Lanes:
     """A split's tokens as `count` streams of equal length, one for each row of the global batch.
 
     A lane goes on from epoch to epoch without end. Its cursor is the number of tokens that it has passed. A lane that
-    is read backwards starts each epoch at its last token.
+    is read backwards starts each epoch at its last token. Lanes that take over from others first read their share of
+    what those left unread.
     """
 
     def __init__(self, split: Split, count: int, *key: object) -> None:
         self.split, self.count, self.length = split, count, split.tokens // count
+        self.deal = Deal()
         self._epoch = functools.lru_cache(4)(lambda number: Epoch(split, *key, number))
         self._latest: dict[tuple[int, bool], _Stretch] = {}
         """By lane and direction, the stretch in which the last window began."""
@@ -75,6 +78,15 @@ class Lanes:
         if self._pool:
             self.split.corpus.storage.abandoned.set()
             self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def release(self) -> None:
+        """Let go of the blocks that are held for the next windows."""
+        self._latest, self._ahead = {}, {}
+
+    def go_on_from(self, place: Place) -> None:
+        """Take over all that the lanes of this place have not read, however many they were."""
+        self.deal = _unread(place, self.split.tokens) if place.cursors else place.deal
+        self.release()
 
     def window(self, lane: int, cursor: int, size: int, backward: bool, history: int) -> Window:
         """The lane's next `size` tokens from this cursor. They may run on through further blocks."""
@@ -98,24 +110,56 @@ class Lanes:
     def read_ahead(self, lane: int, cursor: int, backward: bool) -> None:
         """Begin to fetch the block at this cursor, if the corpus is remote."""
         if self._pool:
-            number, _, _ = self._locate(lane, cursor, backward)
+            number, *_ = self._locate(lane, cursor, backward)
             self._ahead[lane, backward] = number, self._pool.submit(self.split.corpus.block, number)
 
-    def _locate(self, lane: int, cursor: int, backward: bool) -> tuple[int, int, int]:
-        """The block of the token at this cursor, the token's index there, and its index in the lane."""
-        epoch, passed = divmod(cursor, self.length)
-        in_lane = self.length - 1 - passed if backward else passed
-        return *self._epoch(epoch).locate(lane * self.length + in_lane), in_lane
+    def _locate(self, lane: int, cursor: int, backward: bool) -> tuple[int, int, int, int]:
+        """For the token at this cursor: its block, its index there, and the lane's tokens before and from it."""
+        first, stop = _share(self.deal.left, lane, self.count)
+        if cursor < stop - first:
+            index = stop - 1 - cursor if backward else first + cursor
+            offset, before, onward = self.deal.left.locate(index)
+            before, onward = min(before, index - first), min(onward, stop - index)
+        else:
+            epochs, passed = divmod(cursor - (stop - first), self.length)
+            before = self.length - 1 - passed if backward else passed
+            onward = self.length - before
+            offset = self.deal.start + epochs * self.split.tokens + lane * self.length + before
+        epoch, offset = divmod(offset, self.split.tokens)
+        return *self._epoch(epoch).locate(offset), before, onward
 
     def _stretch(self, lane: int, cursor: int, backward: bool) -> _Stretch:
-        number, index, in_lane = self._locate(lane, cursor, backward)
+        number, index, before, onward = self._locate(lane, cursor, backward)
         expected, fetch = self._ahead.get((lane, backward), (None, None))
         block = fetch.result() if fetch and expected == number else self.split.corpus.block(number)
         # The lane may begin or end within the block.
-        start = max(0, index - in_lane)
-        stop = min(len(block), index + self.length - in_lane)
+        start, stop = max(0, index - before), min(len(block), index + onward)
         already_read = stop - 1 - index if backward else index - start
         return _Stretch(cursor - already_read, block, start, stop)
+
+
+def _share(left: Ranges, lane: int, lanes: int) -> tuple[int, int]:
+    """A lane's part of what was left over: its first index, and the one after its last."""
+    return len(left) * lane // lanes, len(left) * (lane + 1) // lanes
+
+
+def _unread(place: Place, tokens: int) -> Deal:
+    """What lanes that have ended leave of their deal, and of each epoch that one of them had begun."""
+    deal, lanes = place.deal, len(place.cursors)
+    length = tokens // lanes
+    shares = [_share(deal.left, lane, lanes) for lane in range(lanes)]
+    beyond_share = [
+        max(0, cursor - (stop - first)) for cursor, (first, stop) in zip(place.cursors, shares, strict=True)
+    ]
+    epochs = -(-max(beyond_share) // length)
+    unread: list[list[int]] = []
+    for lane, (first, stop) in enumerate(shares):
+        cursor, backward = place.cursors[lane], place.backward[lane]
+        unread += deal.left.between(*((first, stop - cursor) if backward else (first + cursor, stop))).tolist()
+        for epoch in range(beyond_share[lane] // length, epochs):
+            start, read = deal.start + epoch * tokens + lane * length, max(0, beyond_share[lane] - epoch * length)
+            unread.append([start, start + length - read] if backward else [start + read, start + length])
+    return Deal(deal.number + 1, deal.start + epochs * tokens, Ranges(unread))
 
 
 def _join_with_breaks(parts: list[Text]) -> Text:

@@ -54,6 +54,16 @@ class _RowState:
         return [self.component, self.history, *self.cursors]
 
 
+def starting_cursors(rows: int, sources: int) -> NDArray[np.int64]:
+    """The stored states of rows that have read nothing."""
+    return np.zeros((rows, len(_RowState(0, 0, [0] * sources).stored())), np.int64)
+
+
+def source_cursors(stored: Sequence[list[int]]) -> list[tuple[int, ...]]:
+    """From the stored states of rows: for each source, every row's cursor."""
+    return list(zip(*(_RowState.from_stored(row).cursors for row in stored), strict=True))
+
+
 def mixing_rates(sizes: Sequence[int], temperature: float, cap: int | None) -> list[float]:
     """T5's shares for sources of these sizes: each is capped, and taken to the power 1 / temperature."""
     capped = [min(size, cap or size) for size in sizes]
@@ -67,6 +77,7 @@ class Mixture:
 
     def __init__(self, sources: Sequence[Source], weights: Sequence[float], seed: int) -> None:
         self.sources, self.seed = sources, seed
+        self.shares = [weight / sum(weights) for weight in weights]
         self.components: list[MixtureComponent] = []
         self._indices: list[tuple[int, int]] = []
         """Per component, the index of its source, and that of its objective in the source."""
@@ -77,20 +88,14 @@ class Mixture:
                 self._indices.append((source_index, objective_index))
                 chances.append(weight * share / sum(weights))
         self._thresholds = list(accumulate(chances))[:-1]
-        self.cursor_size = len(_RowState(0, 0, [0] * len(sources)).stored())
 
-    def retries(self) -> int:
-        return sum(source.retries() for source in self.sources)
+    def release(self) -> None:
+        for source in self.sources:
+            source.release()
 
     def close(self) -> None:
         for source in self.sources:
             source.close()
-
-    def recut(self, cursors: NDArray[np.int64]) -> list[int]:
-        """The stored state of every row in a batch of another size, from those of all the old rows."""
-        furthest = _RowState.from_stored(cursors.max(axis=0).tolist()).cursors
-        starts = [source.recut(cursor, len(cursors)) for source, cursor in zip(self.sources, furthest, strict=True)]
-        return _RowState(component=0, history=0, cursors=starts).stored()
 
     def batches(
         self,
@@ -101,7 +106,7 @@ class Mixture:
     ) -> Iterator[LocalBatch]:
         """The batches that follow batch `after`, given these rows' cursors at that point, but for ranges to `skip`."""
         if cursors is None:
-            cursors = np.zeros((len(rows), self.cursor_size), np.int64)
+            cursors = starting_cursors(len(rows), len(self.sources))
         states = dict(zip(rows, map(_RowState.from_stored, cursors.tolist()), strict=True))
         generator = KeyedGenerator()
         for row, state in states.items():
@@ -123,7 +128,8 @@ class Mixture:
         cursor = state.cursors[source]
         # Another objective may read the lane in the other direction, so only the same component continues a text.
         position = LanePosition(row, cursor, state.history if state.component == component else 0)
-        rng = generator("mask", self.seed, source, row, cursor)
+        deal = self.sources[source].deal.number  # New lanes count their cursors from 0 again.
+        rng = generator("mask", self.seed, f"{source}.{deal}" if deal else source, row, cursor)
         example, state.cursors[source] = self.sources[source].read(position, objective, rng)
         state.component = component
         state.history = example.history + example.remember

@@ -9,7 +9,7 @@ Item = TypeVar("Item")
 
 
 class Prefetcher(Generic[Item]):
-    """Runs an endless iterator a few items ahead. Its error is raised where its next item would come.
+    """Runs an iterator a few items ahead. Its error, or its end, is raised where its next item would come.
 
     It makes exactly `depth` more items than are taken. So ranks whose iterators exchange data all stop at one item.
     """

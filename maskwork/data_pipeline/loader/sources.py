@@ -12,8 +12,11 @@ from maskwork.batch import PADDING, Example
 from maskwork.data_pipeline.corpus import Corpus, Split
 from maskwork.data_pipeline.keyed_random import Shuffle
 from maskwork.data_pipeline.loader.lanes import Lanes
+from maskwork.data_pipeline.loader.places import Deal, Place, Ranges
 from maskwork.errors import UserError
+from maskwork.io.storage import Storage
 from maskwork.objectives import WeightedObjective
+from maskwork.objectives.base import WORD, Text, Window
 
 
 class LanePosition(NamedTuple):
@@ -33,22 +36,26 @@ class Source(ABC):
     objectives: dict[str, float]
     """Names and weights."""
     examples: int
-    """How many it makes in an epoch."""
+    """Its size in rows, by which sources without weights are mixed."""
+    deal = Deal()
+    storage: Storage | None = None
 
     @abstractmethod
     def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         """An example, and the lane's next cursor."""
 
     @abstractmethod
-    def recut(self, cursor: int, rows: int) -> int:
-        """The cursor at which this source's lanes start, after `rows` lanes of another batch size got to `cursor`."""
+    def go_on_from(self, place: Place) -> Deal:
+        """Read from here on what is unread at this place. Returns the deal that the lanes now have."""
+
+    def rows_per_epoch(self) -> float:
+        return self.examples
 
     def read_ahead(self, row: int, cursor: int) -> None:  # noqa: B027
         """Begin to fetch a row's first data, so that remote lanes do not start one after another."""
 
-    def retries(self) -> int:
-        """How many failed requests have been made again."""
-        return 0
+    def release(self) -> None:  # noqa: B027
+        """Let go of any text that is held for the next rows."""
 
     def close(self) -> None:  # noqa: B027
         """Stop any fetching."""
@@ -72,7 +79,7 @@ class CorpusSource(Source):
         everything: bool = False,
     ) -> None:
         self.name, self.fingerprint, self.corpus, self.choices = name, corpus.fingerprint, corpus, choices
-        self.objectives = {choice.name: choice.weight for choice in choices}
+        self.objectives, self.storage = {choice.name: choice.weight for choice in choices}, corpus.storage
         split = Split(corpus, held_out, everything)
         window = max(choice.objective.window for choice in choices)
         if not held_out and split.tokens < rows * window:
@@ -94,17 +101,24 @@ class CorpusSource(Source):
             example = _without_loss(example)
         return example, lane.cursor + (example.consumed or chosen.advance(window))
 
-    def recut(self, cursor: int, rows: int) -> int:
-        """The start of the next epoch, because new lanes would cut across what the old ones have read."""
-        old_length = self.lanes.split.tokens // rows
-        epochs_begun = (cursor + old_length - 1) // old_length
-        return epochs_begun * self.lanes.length
+    def go_on_from(self, place: Place) -> Deal:
+        self.lanes.go_on_from(place)
+        self.deal = self.lanes.deal
+        return self.deal
+
+    def rows_per_epoch(self) -> float:
+        """An objective may move on by less than it reads. How far is estimated on words of one token each."""
+        advance = 0.0
+        for choice in self.choices:
+            text = Text(np.zeros(choice.objective.window, np.int64), np.full(choice.objective.window, WORD, np.uint8))
+            advance += choice.weight * choice.objective.advance(Window(text.tokens, text.starts, text, 0))
+        return self.lanes.split.tokens / advance
 
     def read_ahead(self, row: int, cursor: int) -> None:
         self.lanes.read_ahead(row % self.lanes.count, cursor, self.choices[0].objective.reads_backward(row))
 
-    def retries(self) -> int:
-        return self.corpus.storage.retries
+    def release(self) -> None:
+        self.lanes.release()
 
     def close(self) -> None:
         self.lanes.close()
@@ -126,11 +140,23 @@ class ExampleSource(Source):
         self._order = functools.lru_cache(4)(lambda epoch: Shuffle(len(indices), "order", seed, fingerprint, epoch))
 
     def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
-        epoch, position = divmod(lane.cursor * self.rows + lane.row, self.examples)
+        turn, left = lane.cursor * self.rows + lane.row, self.deal.left
+        offset = left.locate(turn).offset if turn < len(left) else self.deal.start + turn - len(left)
+        epoch, position = divmod(offset, self.examples)
         example = self.make(self.indices[self._order(epoch)[position]], rng)
-        if self.held_out and epoch > 0:
+        if self.held_out and (epoch > 0 or lane.row >= self.rows):
             example = _without_loss(example)
         return example, lane.cursor + 1
 
-    def recut(self, cursor: int, rows: int) -> int:
-        return cursor * rows // self.rows
+    def go_on_from(self, place: Place) -> Deal:
+        self.deal = _untaken(place) if place.cursors else place.deal
+        return self.deal
+
+
+def _untaken(place: Place) -> Deal:
+    """The examples whose turns have not been taken: a lane that drew this source less often is behind the others."""
+    deal, rows, furthest, dealt = place.deal, len(place.cursors), max(place.cursors), len(place.deal.left)
+    turns = np.concatenate([np.arange(cursor, furthest) * rows + row for row, cursor in enumerate(place.cursors)])
+    offsets = np.concatenate((deal.left.offsets(turns[turns < dealt]), deal.start + turns[turns >= dealt] - dealt))
+    unread = np.concatenate((np.stack((offsets, offsets + 1), 1), deal.left.between(furthest * rows, dealt)))
+    return Deal(deal.number + 1, deal.start + max(0, furthest * rows - dealt), Ranges(unread))

@@ -10,6 +10,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from maskwork.config import DataConfig, Settings, SourceConfig
+from maskwork.config.phases import all_sources
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.prepare.run_cache import prepared_copy
 from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, sample_text
@@ -28,21 +29,24 @@ PYTHON_REFERENCE = "builtin:python-reference"
 def prepare_sources(
     config: Settings, cache: Path, known: TokenizerBundle | None, reads_words: bool
 ) -> tuple[TokenizerBundle, list[str]]:
-    """The run's tokenizer, and where each source now is. Raw text is prepared into `cache`, once.
+    """The run's tokenizer, and where each of `all_sources` now is. Raw text is prepared into `cache`, once.
 
+    A new tokenizer learns from the first phase's sources alone, so that a phase that is added later changes nothing.
     `known` is the tokenizer of the model that the run starts from, or of the run that it resumes.
     """
-    sources, storage = config.data.train, config.data.storage
+    sources, storage = all_sources(config), config.data.storage
+    first_paths = dict.fromkeys(source.path for source in config.data.train)
     texts = [source.path for source in sources if not source.input]
     prepared = {path: Corpus(path, storage) for path in texts if is_prepared(path, storage)}
     raw = {path: _raw_files(path, cache, config.out) for path in texts if path not in prepared}
-    tokenizer = _choose_tokenizer(config, known, list(prepared.values()), list(raw.values()), reads_words)
+    first_raw = [files for path, files in raw.items() if path in first_paths]
+    tokenizer = _choose_tokenizer(config, known, list(prepared.values()), first_raw, reads_words)
     locations = {source.path: source.path for source in sources}
     for path, files in raw.items():
         locations[path] = str(prepared_copy(files, tokenizer, cache))
     words = known.words if known else ()
     if reads_words and not words:
-        corpora = [Corpus(location, storage) for location in locations.values()]
+        corpora = [Corpus(locations[path], storage) for path in first_paths]
         words = count_words(corpora, TokenizerBundle(tokenizer).vocabulary.spellings, config.model.vocab_size)
     bundle = TokenizerBundle(tokenizer, words, known.conventions if known else None)
     return bundle, [locations[source.path] for source in sources]

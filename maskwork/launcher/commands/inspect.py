@@ -9,6 +9,18 @@ from maskwork.launcher.arguments import count_option, local_path, result_file
 from maskwork.launcher.console import ConfigArgument, JsonOption, Overrides, print_result
 
 
+def presets(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A preset to print.")] = None) -> None:
+    """List the presets, or print one as YAML."""
+    from maskwork.config import preset_names, preset_text
+
+    if name:
+        print(preset_text(name), end="")
+        return
+    width = max(map(len, preset_names()))
+    for each in preset_names():
+        print(f"{each:<{width}}  {preset_text(each).partition(chr(10))[0].removeprefix('# ')}")
+
+
 def plan(
     config: ConfigArgument,
     devices: Annotated[int, count_option(help="Devices in the job.")],

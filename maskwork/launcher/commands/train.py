@@ -1,7 +1,9 @@
 """`maskwork train`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from maskwork.distributed.stopping import StopRequests
 from maskwork.launcher.console import ConfigArgument, JsonOption, Overrides, print_result
@@ -17,6 +19,7 @@ def train(
     overrides: Overrides = None,
     ranks: RanksOption = None,
     max_restarts: RestartsOption = 0,
+    amend: Annotated[bool, typer.Option("--amend", help="On resume, make changed settings a new phase.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Pretrain a model. The same command again resumes it."""
@@ -28,15 +31,15 @@ def train(
         validate(Settings, values)
 
     def check(count: int) -> None:
-        from maskwork.training.layout import check_layout
+        from maskwork.training.phase_plan import check_some_layout
         from maskwork.training.resolve import resolve_settings
 
-        check_layout(resolve_settings(values)[0], count)
+        check_some_layout(resolve_settings(values)[0], count)
 
     def work(world: "DistContext", stops: StopRequests) -> "Summary":
         from maskwork.training.run import pretrain
 
-        return pretrain(values, world, stops)
+        return pretrain(values, world, stops, amend)
 
     print_summary(on_ranks(work, values, ranks, max_restarts, check), as_json)
 
@@ -48,6 +51,8 @@ def print_summary(summary: "Summary", as_json: bool) -> None:
         f"{ending} at step {summary.step} in {summary.out}."
         + "".join(f" {name.capitalize()} {value:.3f}." for name, value in figures.items() if value is not None)
     ]
+    if summary.first_valid_loss is not None:
+        lines.append(f"Before training: held-out loss {summary.first_valid_loss:.3f}")
     for title, scores in (
         ("Before training", summary.first_scores),
         (f"Best, at step {summary.best_step}", summary.best_scores),

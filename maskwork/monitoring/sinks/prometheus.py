@@ -5,6 +5,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -30,6 +31,14 @@ def _metric(name: str, meaning: str, value: float | Mapping[str, float] | None, 
     return metric
 
 
+class Validated(NamedTuple):
+    """The latest validation's figures."""
+
+    loss: float | None
+    by_set: Mapping[str, float]
+    scores: Mapping[str, float]
+
+
 class PrometheusMetrics(Collector):
     """One rank's metrics. Only rank 0 serves those of the run as a whole, so sums over ranks count them once."""
 
@@ -37,7 +46,8 @@ class PrometheusMetrics(Collector):
         self.config, self.run, self.clock, self.data_retries = config, run, clock, data_retries
         self.started_at = self.stepped_at = time.time()
         self.last: StepRecord | None = None
-        self.validated: StepRecord | None = None
+        self.validated = Validated(None, {}, {})
+        self.recipe_phase, self.flops_per_step = 0, 0.0
         self.objective_loss: dict[str, float] = {}
         self.source_loss: dict[str, float] = {}
         self.recent_losses = deque[float](maxlen=50)
@@ -46,9 +56,16 @@ class PrometheusMetrics(Collector):
         self.saved_step, self.save_seconds, self.failed_saves = run.step, 0.0, 0
         self.finished = False
 
+    def begin_phase(self, number: int, config: Config, flops_per_step: float) -> None:
+        """Its losses are not compared with those of the phase before."""
+        self.recipe_phase, self.config, self.flops_per_step = number, config, flops_per_step
+        self.objective_loss, self.source_loss = {}, {}
+        self.recent_losses.clear()
+
     def record(self, record: StepRecord) -> None:
         self.last, self.stepped_at = record, time.time()
-        self.validated = record if record.valid_loss is not None or record.scores else self.validated
+        if record.valid_loss is not None or record.scores:
+            self.validated = Validated(record.valid_loss, record.valid_loss_by_set, record.scores)
         self.objective_loss = self.objective_loss | record.objective_loss
         self.source_loss = self.source_loss | record.source_loss
         self.skipped += bool(record.skipped)
@@ -134,13 +151,13 @@ class PrometheusMetrics(Collector):
             "checkpoint_duration_seconds", "From the start of the last save to its commit.", self.save_seconds
         )
         yield _metric("checkpoint_failures_total", "Saves that failed.", self.failed_saves)
-        yield _metric("valid_loss", "The latest held-out loss.", validated.valid_loss if validated else None)
-        yield _metric(
-            "score",
-            "The latest scores of a fine-tuning task, from 0 to 100.",
-            validated.scores if validated else {},
-            "score",
-        )
+        yield _metric("valid_loss", "The latest held-out loss.", validated.loss)
+        yield _metric("valid_set_loss", "The same by set.", validated.by_set, "set")
+        yield _metric("score", "The latest scores of a fine-tuning task, from 0 to 100.", validated.scores, "score")
+        if self.recipe_phase:
+            yield _metric("recipe_phase", "The phase of the run, counted from 1.", self.recipe_phase)
+            yield _metric("row_length_tokens", "That phase's data.seq_len.", self.config.data.seq_len)
+            yield _metric("global_batch_rows", "That phase's batch.global_size.", self.config.batch.global_size)
 
     def _of_step(self, last: StepRecord) -> Iterator[Metric]:
         yield _metric("loss", "Mean loss of the last step.", last.loss)
@@ -150,7 +167,7 @@ class PrometheusMetrics(Collector):
         yield _metric("learning_rate", "The rate of the last step.", last.lr)
         yield _metric("loss_scale", "What fp16 multiplies the loss by; otherwise 1.", last.loss_scale or 1)
         yield _metric("step_duration_seconds", "The last step, waiting for data included.", last.step_seconds)
-        utilisation = self.run.flops_per_step / (last.step_seconds * self.run.peak_flops * self.run.ranks)
+        utilisation = self.flops_per_step / (last.step_seconds * self.run.peak_flops * self.run.ranks)
         yield _metric(
             "model_flops_utilization_ratio",
             "Useful FLOPs of the last step, as a share of the devices' peak.",

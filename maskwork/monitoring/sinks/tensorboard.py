@@ -28,7 +28,7 @@ class TensorBoardSink:
         for name, value in vars(record).items():
             tagged = {f"{name}/{part}": x for part, x in value.items()} if isinstance(value, dict) else {name: value}
             for tag, number in tagged.items():
-                if number is not None and tag != "step":
+                if number is not None and tag not in ("step", "time"):
                     event.summary.value.add(tag=tag, simple_value=number)
         self._write(event)
 

@@ -127,7 +127,7 @@ def test_the_published_mixing_rates():
 
 
 def test_validation_reads_held_out_text_once(corpus):
-    mixture = loaders("gpt-tiny", f"data.train={corpus}").valid
+    mixture = loaders("gpt-tiny", f"data.train={corpus}").valid[0]
     targets = sum(
         (example.labels >= 0).sum() for rows in islice(mixture.batches(range(6)), 100) for example in rows.examples
     )

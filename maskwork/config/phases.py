@@ -1,0 +1,170 @@
+"""A run as a series of phases, each with the settings that are in force from some step on.
+
+A user writes only what each phase changes. `phases_of` spells those changes out, and `with_phases` folds them up again.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Generic, TypeVar
+
+from maskwork.config.data import ObjectiveConfig, SourceConfig
+from maskwork.config.model import ModelSettings
+from maskwork.config.run import PHASE_SECTIONS, PhaseSettings, Settings, phase_can_change
+from maskwork.config.section import validate
+from maskwork.errors import UserError
+
+S = TypeVar("S", bound=Settings)
+
+Changes = Mapping[str, Mapping[str, Any]]
+"""By section, the keys that a phase sets."""
+
+
+@dataclass(frozen=True)
+class Phase(Generic[S]):
+    """The settings that are in force after step `start`, until the next phase. They list no phases themselves."""
+
+    start: int
+    config: S
+
+    @property
+    def tokens_per_step(self) -> int:
+        """Budgets count full rows, so that every step is known before the run starts."""
+        return self.config.batch.global_size * self.config.data.seq_len
+
+
+def phases_of(settings: S) -> list[Phase[S]]:
+    """The phases of settings that give all their points in steps, as resolved and stored ones do."""
+    phases = [Phase(0, settings.changed(phases=()))]
+    for index, written in enumerate(settings.phases):
+        assert written.after_step is not None
+        phases.append(Phase(written.after_step, applied(phases[-1].config, written.changes, f"phases.{index}")))
+    return phases
+
+
+def with_phases(phases: Sequence[Phase[S]]) -> S:
+    """The first phase's settings, with what each later one changes. A phase that changes nothing is left out."""
+    kept = list({phase.start: phase for phase in phases}.values())  # Of those at one step, the last counts.
+    written = [
+        PhaseSettings(after_step=phase.start, **changes)
+        for before, phase in pairwise(kept)
+        if (changes := changes_between(before.config, phase.config))
+    ]
+    return kept[0].config.changed(phases=tuple(written))
+
+
+def in_force(phases: Sequence[Phase[S]], step: int) -> Phase[S]:
+    """The phase that this step belongs to. Step 0 counts as the first phase's."""
+    return next(phase for phase in reversed(phases) if phase.start < max(1, step))
+
+
+def phases_after(settings: S, step: int) -> list[Phase[S]]:
+    """The phases that a run has still to go through after this step. A finished run is left with its last."""
+    phases, steps = phases_of(settings), settings.train.steps
+    current = in_force(phases, min(step + 1, steps))
+    return [phase for phase in phases if current.start <= phase.start < steps]
+
+
+def tokens_by(phases: Sequence[Phase[Any]], step: int) -> int:
+    """The tokens that a run has had by the end of this step."""
+    stops = [*(phase.start for phase in phases[1:]), step]
+    return sum(
+        max(0, min(stop, step) - each.start) * each.tokens_per_step for each, stop in zip(phases, stops, strict=True)
+    )
+
+
+def steps_worth_left(phases: Sequence[Phase[Any]], step: int) -> float:
+    """The work that is left after this step, in steps of its size."""
+    left = tokens_by(phases, phases[0].config.train.steps) - tokens_by(phases, step)
+    return left / in_force(phases, step).tokens_per_step
+
+
+def all_sources(settings: Settings) -> list[SourceConfig]:
+    """The sources of `data.train` in every phase, the first phase's first."""
+    later = (source for phase in phases_of(settings)[1:] for source in phase.config.data.train)
+    return [*settings.data.train, *{repr(each): each for each in later if each not in settings.data.train}.values()]
+
+
+def spliced(past: Sequence[Phase[Any]], wanted: Sequence[Phase[Any]], step: int) -> list[Phase[Any]]:
+    """The phases of `past` up to this step, and those of `wanted` after it."""
+    later = [phase for phase in wanted if phase.start > step]
+    return [*(phase for phase in past if phase.start < step), Phase(step, in_force(wanted, step + 1).config), *later]
+
+
+def in_steps(settings: S, past: Sequence[Phase[Any]] = (), step: int = 0, amendment: Changes | None = None) -> S:
+    """The settings with every count of tokens turned into steps.
+
+    A run that resumes after `step` counts its tokens so far by the phases of its `past`. The `amendment` takes effect
+    there, after the phases that have begun.
+    """
+    phases = [Phase(0, settings.changed(phases=()))]
+
+    def start_of(written: PhaseSettings) -> int:
+        if written.after_step is not None:
+            return written.after_step
+        return _step_reaching(written.after_tokens or 0, spliced(past, phases, step))
+
+    def begin(start: int, changes: Changes, key: str) -> None:
+        phases.append(Phase(max(start, phases[-1].start), applied(phases[-1].config, changes, key)))
+
+    for index, written in enumerate(settings.phases):
+        if amendment and start_of(written) > step:
+            begin(step, amendment, "")
+            amendment = None
+        if phases[-1].start > max(start := start_of(written), step):
+            raise UserError(
+                f"phases.{index} begins after step {start:,}, but the phase before it only after step "
+                f"{phases[-1].start:,}. List the phases in their order; each point counts from the start of the run."
+            )
+        begin(start, written.changes, f"phases.{index}")
+    if amendment:
+        begin(step, amendment, "")
+    resolved = with_phases(phases)
+    if budget := settings.train.tokens:
+        return resolved.changed(train={"steps": _step_reaching(budget, spliced(past, phases, step)), "tokens": None})
+    return resolved
+
+
+def _step_reaching(tokens: int, phases: Sequence[Phase[Any]]) -> int:
+    """The first step by whose end the run has had this many tokens."""
+    for phase, following in pairwise(phases):
+        if tokens <= (in_phase := (following.start - phase.start) * phase.tokens_per_step):
+            break
+        tokens -= in_phase
+    else:
+        phase = phases[-1]
+    return phase.start + -(-tokens // phase.tokens_per_step)
+
+
+def applied(settings: S, changes: Changes, key: str = "") -> S:
+    """The settings with these changes, which are checked. `key` names their phase in messages."""
+    sections: dict[str, Any] = {}
+    for name, values in changes.items():
+        section, prefix = getattr(settings, name), f"{key}.{name}".lstrip(".")
+        if name == "model":
+            checked = validate(ModelSettings, {"family": section.family, **values}, prefix)
+            sections[name] = {each: getattr(checked, each) for each in values}
+        elif name == "objective":
+            sections[name] = validate(ObjectiveConfig, merged_objective(section.model_dump(), values), prefix)
+        else:
+            sections[name] = validate(type(section), section.model_dump() | dict(values), prefix)
+    return settings.changed(**sections)
+
+
+def merged_objective(before: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Another objective starts from its own defaults. The same one keeps the settings that are not named."""
+    other = None not in (before.get("name"), changes.get("name")) and before["name"] != changes["name"]
+    return dict(changes) if other else {**before, **changes}
+
+
+def changes_between(before: Settings, after: Settings) -> dict[str, dict[str, Any]]:
+    """What a phase must set to get from one to the other, as far as a phase can."""
+    changes = {}
+    for name in PHASE_SECTIONS:
+        old, new = (getattr(settings, name).model_dump(mode="json") for settings in (before, after))
+        if name == "objective" and old["name"] != new["name"]:
+            changes[name] = new
+        else:
+            keys = [key for key in old | new if old.get(key) != new.get(key) and phase_can_change(f"{name}.{key}")]
+            changes[name] = {key: new.get(key) for key in keys}
+    return {name: values for name, values in changes.items() if values}

@@ -1,0 +1,216 @@
+"""Going on with a stored run under the settings of a new command.
+
+The past is the run's own, and the command decides the future. Where it departs from what the run had planned, it is
+refused, or with `--amend` recorded as a phase. So the run's config.yaml, started afresh, gives the same run again.
+"""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from maskwork.checkpoint.format import Checkpoint
+from maskwork.config import Config, ObjectiveConfig, Settings, SourceConfig, validate
+from maskwork.config.phases import Phase, applied, changes_between, in_force, phases_of, spliced, with_phases
+from maskwork.config.run import phase_can_change
+from maskwork.data_pipeline.loader.build import origin_of
+from maskwork.errors import UserError
+from maskwork.training.comparison import Change, changed_settings, decides_the_run, describe_changes
+from maskwork.training.lane_state import stored_fingerprints
+from maskwork.training.optim.lr_schedule import learning_rate, warmup_steps
+from maskwork.training.resolve import Resumed, with_defaults
+
+logger = logging.getLogger(__name__)
+
+_JUMP = 1.1
+"""A rise of the learning rate by more than this factor, from one step to the next, gets a warning."""
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A run as far as it has come."""
+
+    folder: Path
+    phases: list[Phase[Settings]]
+    step: int
+    amend: bool
+    """Whether the command may change what a phase can."""
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
+    """By origin, the content of each source that the run has begun."""
+
+    @classmethod
+    def of(cls, folder: Path, stored: Checkpoint | Mapping[str, Any], family: str, amend: bool) -> "StoredRun":
+        """From a checkpoint, or from the settings of a run that never saved. `family` is the command's."""
+        checkpoint, values = (stored, stored.manifest.config) if isinstance(stored, Checkpoint) else (None, stored)
+        try:
+            settings = validate(Settings, values)
+            # The stored family's defaults may be in a module that the user has not named.
+            phases = phases_of(with_defaults(settings) if settings.model.family == family else settings)
+        except UserError as error:
+            raise UserError(f"The stored settings of {folder} may be of a later maskwork: {error}") from None
+        run = cls(folder, phases, checkpoint.manifest.progress.step if checkpoint else 0, amend)
+        if settings.model.family != family:
+            raise run._refusal({"model.family": Change(settings.model.family, family)}, amendable=False)
+        if checkpoint is None:
+            return run
+        origins = map(origin_of, in_force(phases, run.step).config.data.train)
+        current = dict(zip(origins, checkpoint.manifest.fingerprints, strict=True))
+        return replace(run, fingerprints=stored_fingerprints(checkpoint) | current)
+
+    @property
+    def resumed(self) -> Resumed:
+        return Resumed(self.phases, self.step)
+
+    def check(self, wanted: Config) -> None:
+        """Refuse settings that would change the run, unless they are an amendment. The data's content is not known."""
+        refused: dict[str, Change] = {}
+        seen, amendable = set(), True
+        for point, planned, now in self._futures(self.phases, wanted):
+            for key, change in changed_settings(planned, now).items():
+                allowed = (self.amend and phase_can_change(key)) or (key == "batch.global_size" and wanted.batch.recut)
+                if decides_the_run(key) and not allowed and repr((key, change)) not in seen:
+                    seen.add(repr((key, change)))
+                    refused[key if point == self.step else f"{key} after step {point:,}"] = change
+                    amendable = amendable and phase_can_change(key)
+        if refused:
+            raise self._refusal(refused, amendable)
+
+    def continued(self, wanted: Config, fingerprints: Mapping[str, str]) -> Config:
+        """The run's past, and then the command's settings. `fingerprints` are of the sources that it will read."""
+        self.check(wanted)
+        if not self.step:
+            self._check_data(self.phases, wanted, fingerprints)
+            return wanted
+        stored = self._with_moves(wanted, fingerprints)
+        self._check_data(stored, wanted, fingerprints)
+        first = stored[0].config
+        wanted = wanted.changed(
+            model={"init_from": first.model.init_from and (wanted.model.init_from or first.model.init_from)},
+            train={"branch_from": wanted.train.branch_from or first.train.branch_from},
+        )
+        future = phases_of(wanted)
+        now = in_force(future, self.step + 1).config
+        past = [Phase(phase.start, self._as_it_was(phase, now)) for phase in stored if phase.start < self.step]
+        config: Config = with_phases(spliced(past, future, self.step))
+        _refuse_unnamed_code(config, wanted, self.folder)
+        self._announce(stored, now)
+        return config
+
+    def check_unchanged(self, config: Config, fingerprints: Mapping[str, str]) -> None:
+        """Refuse other content in a source that the run has read from, under the name that `config` gives it."""
+        first = zip(self.phases[0].config.data.train, config.data.train, strict=True) if self.step else ()
+        known = {origin_of(now): self.fingerprints.get(origin_of(then)) for then, now in first} | dict(
+            self.fingerprints
+        )
+        for origin, fingerprint in fingerprints.items():
+            if known.get(origin) not in (None, fingerprint):
+                raise UserError(
+                    f"The data is not what {self.folder} was trained on: {origin} has changed. Restore it. To go on "
+                    "with new text, give that text another path, and add --amend."
+                )
+
+    def _futures(self, stored: Sequence[Phase[Settings]], wanted: Config) -> Iterator[tuple[int, Settings, Config]]:
+        """For each point from here on at which either begins a phase, the run's settings and the command's."""
+        future = phases_of(wanted)
+        for point in sorted({max(self.step, phase.start) for phase in (*stored, *future)}):
+            yield point, in_force(stored, point + 1).config, in_force(future, point + 1).config
+
+    def _refusal(self, changes: Mapping[str, Change], amendable: bool) -> UserError:
+        remedy = (
+            f"No phase can change that. Choose another `out`, with model.init_from={self.folder} to keep the weights"
+        )
+        if amendable:
+            remedy = f"Add --amend to go on with them after step {self.step:,}, or choose another `out`"
+        return UserError(
+            f"These settings would change the run in {self.folder}:\n{describe_changes(changes)}\n{remedy}."
+        )
+
+    def _with_moves(self, wanted: Config, fingerprints: Mapping[str, str]) -> list[Phase[Settings]]:
+        """The stored phases, with each source at the path where the command has it."""
+        future = phases_of(wanted)
+        sources = [source for phase in future for source in phase.config.data.train]
+        named = set(map(origin_of, sources))
+        by_content = {fingerprints.get(origin_of(source)): source.path for source in sources}
+        moves = {origin: by_content[content] for origin, content in self.fingerprints.items() if content in by_content}
+        # A source that is no longer read is not opened, so it is known only by its position in a finished phase.
+        for then, now, following in zip(self.phases, future, future[1:], strict=False):
+            before, after = then.config.data.train, now.config.data.train
+            if then.start == now.start and following.start <= self.step and len(before) == len(after):
+                unopened = (pair for pair in zip(before, after, strict=True) if origin_of(pair[1]) not in fingerprints)
+                moves = {origin_of(old): new.path for old, new in unopened} | moves
+
+        def moved(source: SourceConfig) -> SourceConfig:
+            origin = origin_of(source)
+            return source.changed(path=moves[origin]) if origin in moves and origin not in named else source
+
+        return [
+            Phase(phase.start, phase.config.changed(data={"train": tuple(map(moved, phase.config.data.train))}))
+            for phase in self.phases
+        ]
+
+    def _check_data(self, stored: Sequence[Phase[Settings]], wanted: Config, fingerprints: Mapping[str, str]) -> None:
+        """Other text in the place of a source that the run has begun is an amendment."""
+        known = {**fingerprints, **self.fingerprints}
+        begun = set(self.fingerprints.values())
+        for _, planned, now in () if self.amend else self._futures(stored, wanted):
+            for old, new in zip(map(origin_of, planned.data.train), map(origin_of, now.data.train), strict=True):
+                if old != new and known.get(old) in begun and fingerprints.get(new, known[old]) != known[old]:
+                    remedy = "choose another `out`" if wanted.task else "add --amend to go on with the new text"
+                    raise UserError(
+                        f"The data is not what {self.folder} was trained on: {new} differs from {old}. "
+                        f"Restore that, or {remedy}."
+                    )
+
+    def _as_it_was(self, phase: Phase[Settings], now: Config) -> Config:
+        """A past phase's settings, among the command's layout and other free choices."""
+        then, steps = phase.config, now.train.steps
+        stop = min([self.step, *(later.start for later in self.phases if later.start > phase.start)])
+
+        def rates(length: int) -> tuple[int, float]:
+            return warmup_steps(then.optimizer, length), learning_rate(then.optimizer, stop, length)
+
+        if rates(then.train.steps) != rates(steps):
+            then = then.changed(optimizer={"end_step": then.train.steps})  # A new length must not reach into the past.
+        return applied(now, changes_between(now, then.changed(batch={"micro_size": now.batch.micro_size})))
+
+    def _announce(self, stored: Sequence[Phase[Settings]], now: Config) -> None:
+        step, last, planned = self.step, in_force(stored, self.step).config, in_force(stored, self.step + 1).config
+        changes = changed_settings(planned, now)
+        changes = {key: change for key, change in changes.items() if key == "train.steps" or phase_can_change(key)}
+        changes.pop("batch.micro_size", None)
+        if changes:
+            logger.info("After step %d, the run goes on with other settings:\n%s", step, describe_changes(changes))
+        if "data.valid" in " ".join(changed_settings(planned, now)):
+            logger.warning("data.valid has changed, so held-out losses before and after step %d do not compare.", step)
+        if step >= now.train.steps:
+            return
+        before = learning_rate(last.optimizer, step, last.train.steps)
+        expected = learning_rate(planned.optimizer, step + 1, planned.train.steps)
+        after = learning_rate(now.optimizer, step + 1, now.train.steps)
+        if after > _JUMP * max(before, expected) and now.optimizer.start_step != step:
+            logger.warning(
+                f"THE LEARNING RATE JUMPS from {before:.3g} at step {step:,} to {after:.3g}. To warm up again instead, "
+                f"add optimizer.start_step={step} and --amend; or branch from a checkpoint before the decay."
+            )
+        elif not before / _JUMP <= after <= before * _JUMP and after != expected:
+            logger.info(f"The learning rate goes from {before:.3g} at step {step:,} to {after:.3g}.")
+
+
+def _refuse_unnamed_code(config: Config, wanted: Config, folder: Path) -> None:
+    """Validation runs the first phase's objective, and a stored file never decides what code is imported."""
+    named = json.dumps(wanted.model_dump(mode="json"))
+    for objective in filter(None, (config.objective, *(source.objective for source in config.data.train))):
+        for name in _names(objective):
+            if ":" in name and json.dumps(name) not in named:
+                raise UserError(
+                    f"{folder} validates with the objective {name}. To run that code, name it yourself: keep it in "
+                    "your settings, and make the change as a phase."
+                )
+
+
+def _names(objective: ObjectiveConfig) -> Iterator[str]:
+    yield str(objective.name)
+    for part in (objective.model_extra or {}).get("parts", ()) if objective.name == "mixture" else ():
+        yield from _names(ObjectiveConfig(**part))

@@ -1,0 +1,146 @@
+"""Where a run stands in its data: each lane's cursors and memory, and each source's place. Phases hand it on."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from maskwork.checkpoint.format import Checkpoint, PlaceRecord
+from maskwork.config import Config
+from maskwork.data_pipeline.loader.build import origin_of
+from maskwork.data_pipeline.loader.mixture import Mixture, source_cursors, starting_cursors
+from maskwork.data_pipeline.loader.places import Place
+from maskwork.distributed.context import DistContext
+from maskwork.model_parallel.param_spec import Box
+from maskwork.models.cache import RecurrentMemory
+from maskwork.objectives.estimates import expected_choices
+from maskwork.training.batch_runner import empty_memory
+from maskwork.training.deepspeed.engine import Engine
+
+_CURSORS = "lanes/cursors"
+
+
+@dataclass(frozen=True)
+class LaneCut:
+    """All that gives the lanes' cursors their meaning. A phase that changes any of it needs new lanes."""
+
+    rows: int
+    fingerprints: tuple[str, ...]
+    objectives: tuple[tuple[str, ...], ...]
+    """By source, their names."""
+    backward: tuple[tuple[bool, ...], ...]
+    """By source, whether each row reads its lane backwards."""
+    origins: tuple[str, ...] = field(compare=False)
+
+    @classmethod
+    def of(cls, config: Config, fingerprints: Sequence[str]) -> "LaneCut":
+        """From a phase's settings, so that the sources of one that has ended need not be opened."""
+        rows, sources = config.batch.global_size, config.data.train
+        known: dict[str, tuple[tuple[str, ...], tuple[bool, ...]]] = {"supervised": ((), (False,) * rows)}
+        kinds = ["supervised" if config.task or source.input else repr(source.objective) for source in sources]
+        for kind, source in zip(kinds, sources, strict=True):
+            if kind not in known:
+                choices = expected_choices(config.changed(data={"train": (source,)}))
+                directions = tuple(map(choices[0].objective.reads_backward, range(rows)))
+                known[kind] = tuple(choice.name for choice in choices), directions
+        objectives, backward = zip(*(known[kind] for kind in kinds), strict=True)
+        return cls(rows, tuple(fingerprints), objectives, backward, tuple(map(origin_of, sources)))
+
+    @property
+    def keys(self) -> list[str]:
+        """What each source is known by in every phase: its content, and a count in case it is listed twice."""
+        seen = Counter[str]()
+        keys = []
+        for fingerprint in self.fingerprints:
+            keys.append(f"{fingerprint}-{seen[fingerprint]}")
+            seen[fingerprint] += 1
+        return keys
+
+
+def stored_fingerprints(checkpoint: Checkpoint) -> dict[str, str]:
+    """By origin, the fingerprint of each source that has a place in a checkpoint."""
+    return {record.origin: key.rpartition("-")[0] for key, record in checkpoint.manifest.places.items()}
+
+
+@dataclass
+class LaneState:
+    """One rank's part of it. Cursors and memory belong to rows of the global batch, whichever rank holds them."""
+
+    cut: LaneCut
+    rows: range
+    cursors: NDArray[np.int64]
+    memory: RecurrentMemory | None
+    places: Mapping[str, Place]
+    """By key, every source that the run has begun. One that has left the mixture keeps its place for its return."""
+
+    @classmethod
+    def at_start(cls, config: Config, fingerprints: Sequence[str], engine: Engine) -> "LaneState":
+        """Lanes that have read nothing. A phase that has ended may have a batch that the replicas share unevenly."""
+        cut, mesh = LaneCut.of(config, fingerprints), engine.mesh
+        rows = range(cut.rows * mesh.dp_rank // mesh.dp_size, cut.rows * (mesh.dp_rank + 1) // mesh.dp_size)
+        memory = empty_memory(engine.model, rows, engine.device, engine.dtype)
+        places = {key: Place(origin) for key, origin in zip(cut.keys, cut.origins, strict=True)}
+        return cls(cut, rows, starting_cursors(len(rows), len(fingerprints)), memory, places)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, config: Config, engine: Engine) -> "LaneState":
+        """`config` is of the phase that the checkpoint's step belongs to."""
+        state = cls.at_start(config, checkpoint.manifest.fingerprints, engine)
+        for (name, box), values in state._by_row().items():
+            values.copy_(checkpoint.read(name, box))
+        stored = {
+            key: Place.from_stored(
+                record.origin, checkpoint.read(f"places/{key}", Box(0, 1, 0, record.size))[0].numpy()
+            )
+            for key, record in checkpoint.manifest.places.items()
+        }
+        return replace(state, places={**state.places, **stored})
+
+    def state_dict(self, engine: Engine, world: DistContext) -> dict[tuple[str, Box], Tensor]:
+        """The tensors that this rank saves. Every stage has the same cursors, but the memory of its own layers."""
+        mesh = engine.mesh
+        tensors = {
+            (name, box): values
+            for (name, box), values in self._by_row().items()
+            if mesh.tp_rank == 0 and (name != _CURSORS or mesh.pp_rank == 0)
+        }
+        for key, place in self.places.items() if world.rank == 0 else ():
+            values = torch.from_numpy(place.stored())[None]
+            tensors[f"places/{key}", Box(0, 1, 0, values.shape[1])] = values
+        return tensors
+
+    def place_records(self) -> dict[str, PlaceRecord]:
+        return {key: PlaceRecord(origin=place.origin, size=len(place.stored())) for key, place in self.places.items()}
+
+    def for_phase(self, config: Config, mixture: Mixture, engine: Engine, world: DistContext) -> "LaneState":
+        """The state with which a phase begins, to which its mixture is set. This one stays as it is.
+
+        The same lanes go on if they can. Otherwise new ones are cut from all that is unread, and start without memory.
+        """
+        fresh = LaneState.at_start(config, [source.fingerprint for source in mixture.sources], engine)
+        state, places = (self, dict(self.places)) if fresh.cut == self.cut else (fresh, self._ended(engine, world))
+        for key, origin, source in zip(fresh.cut.keys, fresh.cut.origins, mixture.sources, strict=True):
+            places[key] = Place(origin, source.go_on_from(places.get(key, Place(origin))))
+        return replace(state, places=places)
+
+    def _ended(self, engine: Engine, world: DistContext) -> dict[str, Place]:
+        """The places, with the last cursors of every replica's lanes."""
+        speaks = engine.mesh.tp_rank == engine.mesh.pp_rank == 0
+        shares = sorted(
+            filter(None, world.collective.gather((self.rows.start, self.cursors.tolist()) if speaks else None))
+        )
+        by_source = source_cursors([row for _, share in shares for row in share])
+        places = dict(self.places)
+        for key, cursors, backward in zip(self.cut.keys, by_source, self.cut.backward, strict=True):
+            places[key] = replace(places[key], cursors=cursors, backward=backward)
+        return places
+
+    def _by_row(self) -> dict[tuple[str, Box], Tensor]:
+        tensors = {_CURSORS: torch.from_numpy(self.cursors)}
+        if self.memory:
+            tensors |= {f"memory/{name}": memory.flatten(1) for name, memory in self.memory.tensors.items()}
+        return {(name, Box(self.rows.start, len(x), 0, x.shape[1])): x for name, x in tensors.items() if len(x)}
