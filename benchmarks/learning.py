@@ -19,6 +19,8 @@ SHAPE = ("model.width=128", "model.layers=2", "model.ffn=512")
 START = (*SHAPE, "model.init_std=0.06", "optimizer.lr=2e-3")
 # At length 64 a small BERT stays near the unigram loss for thousands of steps.
 SHORT = ("data.seq_len=16", "batch.global_size=64", "objective.mask_rate=0.3", "optimizer.warmup=300")
+GATED = ("model.width=128", "model.layers=2", "model.ffn=336", "model.init_std=0.05", "optimizer.lr=2e-3")
+DECAY = ("optimizer.schedule=wsd", "optimizer.decay=0.3")
 RUNS = {
     "xlnet": (*START, "train.steps=1500"),
     "t5": (*SHAPE, "train.steps=2000"),
@@ -26,6 +28,8 @@ RUNS = {
     "unilm": (*START, *SHORT, "train.steps=4000"),
     "gpt": (*START, "train.steps=400"),
     "elmo": ("train.steps=700",),
+    "modernbert": (*GATED, *DECAY, "batch.global_size=32", "train.steps=1000"),
+    "llama": (*GATED, "train.steps=400"),
 }
 
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.common import long_document, print_table
@@ -97,12 +98,12 @@ def by_layout(data: str, scratch: str) -> None:
     print_table(rows)
 
 
-def by_length(data: str, scratch: str) -> None:
+def by_length(data: str, scratch: str, families: Sequence[str]) -> None:
     """One row a step. The peer is left out where it would need tens of gigabytes."""
     rows = []
-    for family in FAMILIES:
+    for family in families:
         row = {"Family": family}
-        for length in (512, 2048, 8192):
+        for length in (512, 2048, 4096, 8192):
             # Longer spans, so that T5's sentinels suffice.
             settings = [
                 data,
@@ -124,9 +125,14 @@ def by_length(data: str, scratch: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("by", choices=["layout", "length"])
-    by = parser.parse_args().by
+    parser.add_argument("families", nargs="*", default=FAMILIES, help="for length")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        {"layout": by_layout, "length": by_length}[by](f"data.train={long_document(Path(scratch))}", scratch)
+        data = f"data.train={long_document(Path(scratch))}"
+        if options.by == "layout":
+            by_layout(data, scratch)
+        else:
+            by_length(data, scratch, options.families)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def _made_up_batch(config: Config, rows: int) -> dict[str, Tensor]:
     batch = {"input_ids": ids, "labels": ids}
     if config.model.family == "t5":
         batch["labels"] = ids[:, :targets].clone()
-    elif config.model.family == "bert":
+    elif config.objective.name == "masked_lm":
         batch["labels"] = torch.full_like(ids, -100).scatter(1, picked, ids.gather(1, picked))
         if config.model.next_sentence:
             batch["next_sentence_label"] = torch.randint(2, (rows,))

@@ -23,7 +23,7 @@ from maskwork.monitoring.record import StepRecord
 from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
 from maskwork.training.run import pretrain
 
-FAMILIES = ("xlnet", "t5", "bert", "gpt")
+FAMILIES = ("xlnet", "t5", "bert", "gpt", "modernbert", "llama")
 WARM_UP = 3
 QUIET = ("train.valid_every=0", "checkpoint.every=0", "monitoring.port=0")
 

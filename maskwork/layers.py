@@ -3,7 +3,7 @@
 from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.families.t5 import BucketBias
 from maskwork.models.layers.block import Block
-from maskwork.models.layers.embeddings import Embedding
+from maskwork.models.layers.embeddings import Embedding, PlainEmbedding
 from maskwork.models.layers.encoder_decoder import EncoderDecoderEmbedding, EncoderOutput
 from maskwork.models.layers.heads import Head, LanguageHead
 from maskwork.models.layers.norm import Norm
@@ -22,5 +22,6 @@ __all__ = [
     "Head",
     "LanguageHead",
     "Norm",
+    "PlainEmbedding",
     "VocabParallelOutput",
 ]

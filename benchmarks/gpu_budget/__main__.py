@@ -14,7 +14,7 @@ from benchmarks.gpu_budget.counts import count
 from benchmarks.gpu_budget.host_time import time_host
 from benchmarks.gpu_budget.one_rank import prepare_corpus
 
-PRESETS = ("bert-base", "t5-base", "xlnet-base", "gpt-small")
+PRESETS = ("bert-base", "t5-base", "xlnet-base", "gpt-small", "modernbert-base", "smollm2-135m")
 
 
 def main() -> None:
@@ -33,10 +33,10 @@ def main() -> None:
     if arguments.json:
         print(json.dumps(results, indent=1))
         return
-    print(" " * 26 + "".join(f"{preset:>12}" for preset in results))
+    print(" " * 26 + "".join(f"{preset:>17}" for preset in results))
     for name, value in next(iter(results.values())).items():
         if not isinstance(value, dict):
-            print(f"{name:26}" + "".join(f"{figures[name]:12,}" for figures in results.values()))
+            print(f"{name:26}" + "".join(f"{figures[name]:17,}" for figures in results.values()))
 
 
 if __name__ == "__main__":

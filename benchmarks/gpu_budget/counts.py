@@ -1,10 +1,9 @@
 """Launches, waits, products and memory: the presets as they stand, on the simulated device without arithmetic."""
 
 import copy
+import gc
 import math
-import time
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -47,6 +46,7 @@ def _count_second_step(preset: str, corpus: Path, world: DistContext) -> dict[st
     """All that the loop does from the start of the second step to that of the third."""
     attention._column_words.cache_clear()  # Or a preset would find those of the one before.
     totals, figures = [], {}
+    gc.collect()  # Or the last preset's tensors would be freed during this one's steps, and hide part of its peak.
     held_before = memory.usage.now
 
     def before_step(trainer: Trainer) -> None:
@@ -80,19 +80,9 @@ def _describe(trainer: Trainer) -> dict[str, Any]:
     estimate = RankEstimate(config, StageSize.of(model, work), 0, RANKS, micro_size, work)
     return {
         "device_ms": round(1000 * flops / _FLOPS_AT_45_PERCENT, 1),
+        "layers": config.model.layers + config.model.decoder_layers,
         "micro_size": micro_size,
         "micro_batches": rows // micro_size,
         "loss_chunks": math.ceil(micro_size * work.targets * config.model.vocab_size / LOGITS_PER_CHUNK["cuda"]),
         "planned_mib": sum(estimate.memory().values()) >> 20,
-        "data_ms": _time_data(trainer),
     }
-
-
-def _time_data(trainer: Trainer, steps: int = 4) -> float:
-    """What making and packing a step's rows costs the thread that does it. It holds Python's lock meanwhile."""
-    batches = trainer.job.loaders.train.batches(trainer.rows)
-    next(batches)  # The first also reads each lane's block.
-    started = time.thread_time()
-    for batch in islice(batches, steps):
-        trainer.runner.packer.pack(batch)
-    return round(1000 * (time.thread_time() - started) / steps, 1)

@@ -6,7 +6,7 @@ tiny tensor costs about what a launch does. The driver's part of a Triton launch
 
 import statistics
 import time
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,12 +17,15 @@ import torch
 from benchmarks.gpu_budget.one_rank import RANKS, first_of_eight, train
 from maskwork import ops
 from maskwork.config import read_settings
+from maskwork.data_pipeline.loader.build import build_data_loaders
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.context import DistContext
 from maskwork.objectives.estimates import expected_targets
 from maskwork.ops import backends
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
+from maskwork.training.host_batches import BatchPacker
 from maskwork.training.optim.optimizer import Optimizer
-from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
+from maskwork.training.resolve import resolve_settings, with_expected_vocabulary, with_vocabulary
 
 _STEPS, _WARM_UP = 16, 4
 _ROWS = 2
@@ -36,16 +39,42 @@ def time_host(counted: dict[str, dict[str, Any]], corpus: Path) -> dict[str, dic
     torch.set_flush_denormal(True)  # The kernels leave their outputs unwritten.
     torch.backends.mkldnn.enabled = False  # Its set-up for each product would dwarf a tiny one.
     with first_of_eight(torch.device("cpu")) as world:
-        return {
-            preset: {"host_ms": round(_step_ms(preset, figures, corpus, world) + figures["data_ms"], 1)}
-            for preset, figures in counted.items()
-        }
+        times = {}
+        for preset, figures in counted.items():
+            data_ms, step_ms = _data_ms(preset, figures, corpus), _step_ms(preset, figures, corpus, world)
+            times[preset] = {"data_ms": round(data_ms, 1), "host_ms": round(data_ms + step_ms, 1)}
+        return times
+
+
+def _data_ms(preset: str, figures: dict[str, Any], corpus: Path) -> float:
+    """What making and packing a step's rows costs the thread that does it. It holds Python's lock meanwhile.
+
+    The batch is this rank's rows alone. The whole batch would cut the small corpus into lanes of a few rows, which
+    would read a block at almost every step.
+    """
+    rows = range(figures["micro_size"] * figures["micro_batches"])
+    values = read_settings(preset, [f"data.train={corpus}", f"batch.global_size={len(rows)}", "out=unused"])
+    bundle = TokenizerBundle.load(corpus)
+    loaders = build_data_loaders(with_vocabulary(resolve_settings(values)[0], bundle), bundle, [str(corpus)])
+    packer = BatchPacker(rows, figures["micro_size"], len(loaders.train.components), torch.device("cpu"))
+    times = []
+    for batch in islice(loaders.train.batches(rows), _STEPS):
+        packer.pack(batch)
+        times.append(time.thread_time())
+    return _median_ms(times)
+
+
+def _median_ms(times: list[float]) -> float:
+    """Between one of these moments and the next, once all is warm."""
+    return 1000 * statistics.median(later - earlier for earlier, later in pairwise(times[_WARM_UP:]))
 
 
 def _step_ms(preset: str, figures: dict[str, Any], corpus: Path, world: DistContext) -> float:
     from maskwork.ops.triton import Backend
 
     settings = [*_TINY, f"data.train={corpus}", f"batch.global_size={RANKS * _ROWS * figures['micro_batches']}"]
+    if "kv_heads" in read_settings(preset)["model"]:
+        settings.append("model.kv_heads=1")
     config = with_expected_vocabulary(resolve_settings(read_settings(preset, [*settings, "out=unused"]))[0])
     logits = _ROWS * expected_targets(config) * config.model.vocab_size
     chunks = figures["loss_chunks"]
@@ -60,7 +89,7 @@ def _step_ms(preset: str, figures: dict[str, Any], corpus: Path, world: DistCont
         mock.patch.object(Optimizer, "_sum_over_ranks", lambda *given: [4.0] * len(sum_over_ranks(*given))),
     ):
         train(preset, settings, world, _STEPS, lambda trainer: times.append(time.thread_time()))
-    return 1000 * statistics.median(later - earlier for earlier, later in pairwise(times[_WARM_UP:]))
+    return _median_ms(times)
 
 
 def _launch_nothing() -> None:

@@ -22,8 +22,8 @@ from maskwork.training.run import pretrain
 from maskwork.training.trainer import Trainer
 
 RANKS = 8
-_COPIES = 12
-"""Of Python's reference, to fill a batch of T5's 2,048 rows."""
+_COPIES = 20
+"""Of Python's reference, to fill a batch of ModernBERT's 4,608 rows."""
 
 
 class _Enough(Exception):

@@ -26,11 +26,14 @@ class Sizes:
     tiny_kernels: bool
 
 
+_BASE_PRESETS = ("t5-base", "xlnet-base", "bert-base", "gpt-small", "modernbert-base", "smollm2-135m")
+_TINY_PRESETS = ("t5-tiny", "xlnet-tiny", "bert-tiny", "gpt-tiny", "modernbert-tiny", "llama-tiny")
+
 FULL = Sizes(
-    presets=("t5-base", "xlnet-base", "bert-base", "gpt-small", "unilm-base", "elmo-original"),
+    presets=(*_BASE_PRESETS, "unilm-base", "elmo-original"),
     layout_presets=("t5-base", "xlnet-base"),
     two_gpu_layouts=("zero1", "tensor", "pipeline", "zero2", "zero3"),
-    peer_presets=("t5-base", "xlnet-base", "bert-base", "gpt-small"),
+    peer_presets=_BASE_PRESETS,
     overrides=(),
     preset_backend="triton",
     layout_backend="triton",
@@ -64,9 +67,9 @@ REHEARSAL = Sizes(
 # Every family and layout, with the real check's steps and precision. For that, all runs take the reference ops.
 LONG_REHEARSAL = replace(
     FULL,
-    presets=("t5-tiny", "xlnet-tiny", "bert-tiny", "gpt-tiny", "unilm-tiny", "elmo-tiny"),
+    presets=(*_TINY_PRESETS, "unilm-tiny", "elmo-tiny"),
     layout_presets=("t5-tiny", "xlnet-tiny"),
-    peer_presets=("t5-tiny", "xlnet-tiny", "bert-tiny", "gpt-tiny"),
+    peer_presets=_TINY_PRESETS,
     overrides=("model.layers=2", "data.seq_len=32", "data.vocab_size=400", "train.precision=bf16"),
     preset_backend="reference",
     layout_backend="reference",

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from maskwork.batch import Example, Integers
+from maskwork.batch import Example, Integers, Tokens
 from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.data_pipeline.readers import Record, fields_of, read_lines, read_records
 from maskwork.data_pipeline.readers.record import is_null
 from maskwork.errors import UserError
 from maskwork.inference.generation import Generator, warn_of_idle_options
 from maskwork.inference.predictor import Predictor
+from maskwork.inference.template import apply_template, num_special_tokens
+from maskwork.models import get_model_spec
 from maskwork.objectives.cloze import Masker
 from maskwork.objectives.text_to_text import encoder_decoder, source_then_target
 from maskwork.tasks.base import Files, Task, find_field, leave_out
@@ -53,7 +55,10 @@ def _targets(record: Record, field: str) -> tuple[str, ...]:
 
 
 class Seq2seqTask(Task[TextPair]):
-    """Writing a target from a source: with a decoder, or as in UniLM by filling in masks in one row with both."""
+    """Writing a target from a source: with a decoder, or in one row with both.
+
+    There a causal model goes on from the source and a line break, and UniLM fills in masks.
+    """
 
     name = "seq2seq"
     seq_len = 256
@@ -107,6 +112,12 @@ class Seq2seqTask(Task[TextPair]):
         return [TextPair(source, (target,), number) for number, (source, target) in enumerate(lines, start=1)]
 
     def head(self, items: Sequence[TextPair]) -> dict[str, Any]:
+        model = self.config.model
+        if get_model_spec(model.family).decoding == "causal" and not model.causal:
+            raise UserError(
+                f"{self.saved.name} was trained to see both ways, so it cannot write from left to right. "
+                "Train it further under objective.name=causal_lm first."
+            )
         return {"head": "lm", "labels": ()}
 
     def check(self, items: Sequence[TextPair]) -> None:
@@ -123,6 +134,16 @@ class Seq2seqTask(Task[TextPair]):
                 return encoder_decoder(np.append(sources[index], eos), np.append(targets[index], eos), pad)
 
             return len(items), with_decoder
+        if self._continues:
+            eos = vocabulary.need("eos", "seq2seq")
+
+            def continued(index: int, rng: np.random.Generator) -> Example:
+                prompt = apply_template(self.config.model, vocabulary, sources[index]).tokens.ids
+                ids = np.concatenate((prompt, targets[index]))
+                places = np.arange(len(ids))
+                return Example(Tokens(ids, rank=places), places[len(prompt) - 1 :], np.append(targets[index], eos))
+
+            return len(items), continued
         cls, sep = vocabulary.need("cls", "seq2seq"), vocabulary.need("sep", "seq2seq")
         masker = Masker(vocabulary)
 
@@ -151,18 +172,28 @@ class Seq2seqTask(Task[TextPair]):
         )
 
     def _sources(self, items: Sequence[TextPair]) -> list[Integers]:
-        return self.encode([(self.settings.prefix or "") + item.source for item in items])
+        end = "\n" if self._continues else ""
+        return self.encode([(self.settings.prefix or "") + item.source + end for item in items])
 
     def _cut_sources(self, items: Sequence[TextPair]) -> list[Integers]:
-        return [self.cut([ids], self._max_source_len)[0] for ids in self._sources(items)]
+        most, sources = self._max_source_len, self._sources(items)
+        if self._continues:  # The line break stays.
+            return [np.append(self.cut([ids[:-1]], most - 1)[0], ids[-1:]) for ids in sources]
+        return [self.cut([ids], most)[0] for ids in sources]
 
     def _first_targets(self, items: Sequence[TextPair]) -> list[Integers]:
         return self.encode([item.targets[0] for item in items])
 
     @property
+    def _continues(self) -> bool:
+        return self.config.model.causal
+
+    @property
     def _max_source_len(self) -> int:
-        """A row also holds EOS; or, without a decoder, CLS, SEP and the target."""
-        reserved = 1 if self.config.model.traits.encoder_decoder else 2 + self.settings.max_target
+        """A row also holds EOS; or, without a decoder, the template's special tokens and the target."""
+        model = self.config.model
+        marks = num_special_tokens(model, self.saved.bundle.vocabulary, 1) if self._continues else 2
+        reserved = 1 if model.traits.encoder_decoder else marks + self.settings.max_target
         if self.config.data.seq_len <= reserved:
             raise UserError(
                 f"data.seq_len={self.config.data.seq_len} leaves no room for a source beside "

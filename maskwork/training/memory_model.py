@@ -134,7 +134,9 @@ class RankEstimate:
             per_row = in_flight * sum(cost.output for cost in costs) / self._sequence_shards + 1.5 * max(kept)
         if self.device_type == "cuda":
             per_row += max(cost.workspace for cost in costs) / parallel.tensor
-        return self._itemsize * self.micro_size * per_row
+        common = [cost.by_micro_batch / parallel.tensor for cost in costs]
+        per_micro_batch = max(common) if parallel.recompute else in_flight * sum(common)
+        return self._itemsize * (self.micro_size * per_row + per_micro_batch)
 
     @property
     def _itemsize(self) -> int:

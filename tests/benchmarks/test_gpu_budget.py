@@ -9,6 +9,8 @@ from benchmarks.gpu_budget.one_rank import prepare_corpus
 from tests.ranks import launch
 
 LAUNCHES = {"bert-base": 500, "t5-base": 950, "xlnet-base": 700, "gpt-small": 500}
+# These are deeper than BERT and GPT, and get those two's budget for every 12 layers.
+LAUNCHES |= {"modernbert-base": 500 * 22 // 12, "smollm2-135m": 500 * 30 // 12}
 
 
 def print_counts(presets, corpus, rank):

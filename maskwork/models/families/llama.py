@@ -76,6 +76,6 @@ LLAMA = ModelSpec(
     causal=True,
     decoding="causal",
     # The published models have never met dropout.
-    tasks={"classify": {"model.dropout": 0.0}},
+    tasks={task: {"model.dropout": 0.0} for task in ("classify", "seq2seq")},
     adapter=_adapter,
 )

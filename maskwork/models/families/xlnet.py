@@ -126,7 +126,9 @@ class PositionAndSegmentTerms(RelativePositions):
         # `gathered` is the memory beside the content, which the projections of keys and values keep.
         # On a GPU the term and its gradient are written out for every score.
         workspace = 2 * self.heads * scores
-        return Cost(flops=flops, by_channel=distances * self.width, gathered=keys * self.width, workspace=workspace)
+        # The positions' keys are a table for each reading direction, whatever the number of rows.
+        tables = 2 * distances * self.width
+        return Cost(flops=flops, gathered=keys * self.width, workspace=workspace, by_micro_batch=tables)
 
 
 def _sinusoids(

@@ -30,6 +30,9 @@ class Cost(NamedTuple):
     workspace: float = 0
     """What a GPU's kernels hold only during this layer's backward pass. Tensor parallelism shares it out."""
 
+    by_micro_batch: float = 0
+    """Activations that all rows of a micro-batch have in common. Tensor parallelism shares them out."""
+
     def then(self, following: "Cost") -> "Cost":
         """The cost of both, one after the other: the sums, but only the later one's output."""
         return Cost(*map(sum, zip(self._replace(output=0), following, strict=True)))
