@@ -21,6 +21,7 @@ from triton.compiler import ASTSource
 
 from maskwork.ops.cases import Case, Cases
 from maskwork.ops.fused_attention import FusedAttention
+from maskwork.ops.matrix_lines import Block
 from maskwork.ops.triton import Backend, launching
 from maskwork.ops.triton.attention import TILINGS
 
@@ -148,6 +149,10 @@ def compile_variant(variant: Variant) -> list[dict[str, Any]]:
         else:
             for case in calls(cases, sizes=[]):
                 case.results(getattr(backend, case.op))
+            if variant.type == "fp32":
+                lines = backend.matrix_lines([Block(0, 8, 8, 0, 8)], torch.device("cpu"))
+                for operation in (lines.add_squares, lines.scale):
+                    operation(torch.empty(64), torch.empty(16))
     return rows
 
 

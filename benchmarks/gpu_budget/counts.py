@@ -34,6 +34,7 @@ def count(presets: Sequence[str], corpus: Path) -> dict[str, dict[str, Any]]:
         first_of_eight(torch.device("cuda", 0)) as world,
         # Made-up values would fail the self-check, and there is no time to choose kernels by: the default ones run.
         mock.patch.object(backends, "find_problems", lambda *_: {}),
+        mock.patch.object(backends, "find_problem", lambda *_: None),
         mock.patch.object(ops, "choose_attention"),
     ):
         results = {preset: _count_second_step(preset, corpus, world) for preset in presets}

@@ -8,12 +8,12 @@ from maskwork.config.section import Section
 from maskwork.config.values import StepsOrShare
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-OptimizerName = Literal["adamw", "adamw_scaled", "sgd", "adagrad"]
+OptimizerName = Literal["adamw", "adamw_scaled", "adafactor", "muon", "sgd", "adagrad"]
 
 
 class OptimizerSettings(Section):
     name: OptimizerName | None = None
-    """`adamw_scaled`, T5's default, multiplies each tensor's update by the tensor's RMS."""
+    """The update rule; by default the family's. See [optimizers](optimizers.md)."""
     lr: NonNegativeFloat = 1e-3
     """Peak learning rate."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -22,6 +22,12 @@ class OptimizerSettings(Section):
     """Adam's guard against division by zero."""
     initial_accumulator: NonNegativeFloat = 0.0025
     """Where Adagrad's sum of squares starts."""
+    muon_momentum: Fraction = 0.95
+    """The decay rate of Muon's Nesterov momentum."""
+    muon_scale: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    """How Muon's step grows with a matrix's shape. With `match_rms_adamw`, AdamW's rate and weight decay carry over."""
+    muon_precision: Literal["fp32", "bf16"] = "fp32"
+    """The type of Muon's Newton-Schulz iterations. `bf16` is faster on a GPU, but layouts then differ by more."""
     weight_decay: NonNegativeFloat = 0.01
     """Not applied to biases and norms."""
     clip: NonNegativeFloat = 1.0

@@ -32,6 +32,21 @@ class Box(NamedTuple):
         columns = min(self.column + self.columns, other.column + other.columns) - column
         return Box(row, max(0, rows), column, max(0, columns))
 
+    def cut(self, start: int, length: int) -> Iterator[tuple[int, "Box"]]:
+        """A range of this box's elements, counted row by row, as boxes, each with its offset in the range.
+
+        There are at most three: the rest of a row, whole rows, and the beginning of a row.
+        """
+        at, end = start, start + length
+        while at < end:
+            row, column = divmod(at, self.columns)
+            if column == 0 and end - at >= self.columns:
+                box = Box(self.row + row, (end - at) // self.columns, self.column, self.columns)
+            else:
+                box = Box(self.row + row, 1, self.column + column, min(end - at, self.columns - column))
+            yield at - start, box
+            at += box.size
+
     def slices(self, within: "Box | None" = None) -> tuple[slice, slice]:
         """Indices of this box in the whole matrix, or in a matrix that holds only `within`."""
         row, column = (self.row - within.row, self.column - within.column) if within else (self.row, self.column)
@@ -73,17 +88,7 @@ class ParamSpec:
         return box
 
     def boxes(self, mesh: Mesh, start: int, length: int) -> Iterator[tuple[int, Box]]:
-        """A range of a rank's flattened shard as boxes, each with its offset in the range. Padding is left out.
-
-        There are at most three: the rest of a row, whole rows, and the beginning of a row.
-        """
-        shard, at, end = self.shard(mesh), start, start + length
-        while at < end:
-            row, column = divmod(at, shard.columns)
-            if column == 0 and end - at >= shard.columns:
-                box = Box(shard.row + row, (end - at) // shard.columns, shard.column, shard.columns)
-            else:
-                box = Box(shard.row + row, 1, shard.column + column, min(end - at, shard.columns - column))
+        """A range of a rank's flattened shard as boxes, each with its offset in the range. Padding is left out."""
+        for offset, box in self.shard(mesh).cut(start, length):
             if (real := box.overlap(Box.whole(self.shape))).size:
-                yield at - start, real
-            at += box.size
+                yield offset, real

@@ -19,6 +19,7 @@ from maskwork.config.training import BackendName
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError, did_you_mean
 from maskwork.ops import reference
+from maskwork.ops.matrix_lines import MatrixLines, find_problem
 from maskwork.ops.selfcheck import OpShapes, find_problems, self_check_cases
 
 P = ParamSpec("P")
@@ -32,6 +33,8 @@ _BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 
 # Device type -> op -> the function that stands in for the reference.
 _selected: dict[str, dict[str, Callable[..., Any]]] = {}
+# Device type -> the back end that `select_backends` chose, or None for the reference.
+_backends: dict[str, object] = {}
 
 
 def dispatched(definition: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
@@ -66,7 +69,7 @@ def select_backends(
         where = f"{op} of {description}, in {dtype} on {device}"
         logger.warning("SELF-CHECK FAILED: %s: %s. Using the slower reference for this op.", where, problem)
         del trusted[op]
-    _selected[device.type] = trusted
+    _selected[device.type], _backends[device.type] = trusted, backend
     return {op: description if op in trusted else "reference" for op in reference.__all__}
 
 
@@ -89,6 +92,15 @@ def choose_attention(
         attention.use(collective.run_on_all(lambda: tuner.forced(force)))
     elif device.type == "cuda":  # The interpreter's times would say nothing.
         attention.use(tuner.fastest(torch.cuda.get_device_name(device)))
+
+
+def matrix_lines(device: torch.device) -> type[MatrixLines]:
+    """The selected back end's `MatrixLines`, if it passes the self-check. Only a run that needs it pays for that."""
+    fast: type[MatrixLines] = getattr(_backends.get(device.type), "matrix_lines", MatrixLines)
+    if fast is not MatrixLines and (problem := find_problem(fast, device)):
+        logger.warning("SELF-CHECK FAILED: %s on %s: %s. Using plain torch instead.", fast.__name__, device, problem)
+        return MatrixLines
+    return fast
 
 
 def _load(device: torch.device, force: str) -> tuple[object, str]:

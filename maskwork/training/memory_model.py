@@ -9,6 +9,7 @@ from maskwork.models.layers.cost import Cost, Workload
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
 from maskwork.training.deepspeed.config import BUCKET, accumulates_in_fp32, needs_buckets, uses_grad_buffer
 from maskwork.training.optim.rules import UPDATE_RULES
+from maskwork.training.optim.update_rule import Footprint
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,21 @@ class StageSize:
     memory: int
     """The recurrent memory of one lane."""
     costs: list[Cost]
+    optimizers: dict[str, Footprint]
+    """What each would need, by name."""
 
     @classmethod
     def of(cls, stage: Model, work: Workload) -> "StageSize":
         sizes = [sum(parameter.numel() for parameter in layer.parameters()) for layer in stage.layers]
+        params = stage.params
+        held, everything = [params.specs[name] for name in params.used_by(stage)], list(params.specs.values())
         return cls(
             sum(parameter.numel() for parameter in stage.parameters()),
             max(sizes),
             sizes[-1] if stage.head else 0,
             sum(map(math.prod, stage.memory_shapes.values())),
             [layer.cost(work) for layer in stage.layers],
+            {name: rule.footprint(held, everything, params.tp_size) for name, rule in UPDATE_RULES.items()},
         )
 
 
@@ -54,11 +60,11 @@ class RankEstimate:
     def memory(self) -> dict[str, int]:
         """Bytes by kind, at whichever moment needs more: the backward pass or the update."""
         parallel, stage = self.config.parallel, self.stage
-        # Master weights and optimizer state, and under offload the fp32 gradients beside them.
-        copies = (2 if parallel.offload else 1) + len(UPDATE_RULES[self.config.optimizer.name].state)
+        masters = (2 if parallel.offload else 1) * self._partition  # Under offload, fp32 gradients lie beside them.
+        state = self._optimizer.state(self.dp_size, parallel.zero)
         lasting = {
             "weights": self._itemsize * (self._partition if parallel.zero == 3 else stage.parameters),
-            "optimizer": 0 if self._offloaded else 4 * copies * self._partition,
+            "optimizer": 0 if self._offloaded else 4 * (masters + state),
             # The lanes' memory, and their next memory while it waits for the end of the step.
             "lanes": 2 * self._itemsize * stage.memory * self.micro_size * self.micro_batches,
         }
@@ -108,7 +114,8 @@ class RankEstimate:
             flattened = min(flattened, 2 * BUCKET[self.device_type] + self.stage.largest_layer / self.dp_size)
         if parallel.zero == 1 and not accumulates_in_fp32(self.config):
             gradients /= self.dp_size  # By now it has dropped the gradients of other ranks' partitions.
-        return {"gradients": gradients, "activations": 0, "buffers": 4 * flattened + self._buckets()}
+        buffers = 4 * (flattened + self._optimizer.workspace) + self._buckets()
+        return {"gradients": gradients, "activations": 0, "buffers": buffers}
 
     def _gradients(self) -> float:
         if self.config.parallel.zero > 1:
@@ -149,6 +156,10 @@ class RankEstimate:
     @property
     def _wire_itemsize(self) -> int:
         return 4 if self.config.parallel.reduce_in_fp32 else self._itemsize
+
+    @property
+    def _optimizer(self) -> Footprint:
+        return self.stage.optimizers[self.config.optimizer.name]
 
     @property
     def _partition(self) -> float:

@@ -12,11 +12,13 @@ import torch
 from maskwork.ops import OpShapes, T5RelativeBias, VocabShard, reference
 from maskwork.ops.cases import Case, Cases, disagreement
 from maskwork.ops.fused_attention import FusedAttention
+from maskwork.ops.matrix_lines import find_problem
 from maskwork.ops.reference.activation import ACTIVATIONS
 from maskwork.ops.slices import side_by_side
 from maskwork.ops.triton import Backend, launching
 from maskwork.ops.triton.attention import TILINGS, Tiling, TritonAttention, find_spans
 from maskwork.ops.triton.attention_trials import checks
+from maskwork.ops.triton.matrix_lines import TritonMatrixLines
 from maskwork.ops.triton.rows import add_partial_sums
 
 TYPES = [torch.float32, torch.float16]
@@ -260,3 +262,7 @@ def test_the_lstms_clipping_lets_nan_through():
     case = Cases().lstm(1, 2)
     case.arguments["c0"].data.fill_(torch.nan)
     assert all(out.isnan().all() for out in case.call(Backend(torch.device("cpu")).lstm))
+
+
+def test_the_lines_of_matrices():
+    assert find_problem(TritonMatrixLines, torch.device("cpu")) is None

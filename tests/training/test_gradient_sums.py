@@ -43,6 +43,17 @@ def test_buckets_leave_during_the_last_backward_pass(wire, corpus, trained, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("wire", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("zero_stage", "collective"), [(2, "all_reduce"), (3, "reduce_scatter")])
+def test_zero_2_and_3_sum_in_the_type_asked_for(zero_stage, collective, wire, corpus, trained, tmp_path):
+    small = ("model.layers=1", "batch.global_size=4")
+    layout = (f"parallel.zero={zero_stage}", f"parallel.reduce_in_fp32={wire == 'float32'}")
+    (backward,) = counted_step("gpt", corpus, tmp_path, *small, *layout)["backward"]
+    assert [key for key in backward["collectives"] if "reduce" in key] == [f"{collective} {wire}"]
+    assert_same_run(tmp_path / "run", trained("gpt", *ONE_STEP, *small), tolerance=2e-3)
+
+
+@pytest.mark.slow
 def test_sequence_parallelism_sums_its_norms_gradients_once_a_step(corpus, tmp_path):
     sections = counted_step("t5", corpus, tmp_path, "parallel.tensor=2", "parallel.sequence=true", "batch.micro_size=6")
     assert [key for counts in sections["backward"] for key in counts["collectives"] if "float32" in key] == []

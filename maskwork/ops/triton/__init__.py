@@ -14,6 +14,7 @@ from maskwork.ops.triton.activation import TritonActivation
 from maskwork.ops.triton.attention_candidates import RoutedAttention
 from maskwork.ops.triton.cross_entropy import TritonCrossEntropy
 from maskwork.ops.triton.lstm import lstm
+from maskwork.ops.triton.matrix_lines import TritonMatrixLines
 from maskwork.ops.triton.norm import TritonNorm
 from maskwork.ops.triton.rotary import TritonRotary
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
@@ -34,6 +35,7 @@ class Backend(FusedNorm):
         self.activation = FusedActivation(TritonActivation()).activation
         self.rotary = FusedRotary(TritonRotary()).rotary
         self.lstm = lstm
+        self.matrix_lines = TritonMatrixLines
         matmul = Matmul()
         self.linear, self.linears = matmul.linear, matmul.linears
         loss = VocabParallelCrossEntropy(TritonCrossEntropy(), matmul, LOGITS_PER_CHUNK["cuda"])

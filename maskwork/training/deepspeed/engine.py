@@ -41,6 +41,14 @@ class UpdateResult(NamedTuple):
 class Engine:
     """This rank's pipeline stage, with ZeRO over its replicas.
 
+    Gradients reach the optimizer by one of two paths, which `uses_grad_buffer` chooses for the whole run:
+
+    - **Ours,** under bf16 with ZeRO-1 and no offload, as in the published presets. `_grad_buffer` sums the gradients
+      over micro-batches and replicas, and our optimizer takes their norm and clips them. DeepSpeed only holds,
+      partitions and gathers the weights.
+    - **DeepSpeed's,** everywhere else. `_grad_buffer` is None. ZeRO averages the gradients, undoes fp16's loss scale,
+      clips, and calls our optimizer.
+
     The weights start as zeros: write to `partitions`, then call `copy_master_to_model`. `close` undoes the patches.
     """
 
@@ -66,7 +74,7 @@ class Engine:
             self._initialize_deepspeed()
             self._patches = self._patches.pop_all()
         self.partitions = self._find_partitions()
-        self.optimizer.init_state(self.partitions)
+        self.optimizer.init_state(self.partitions, lambda: self._groups.stage, self._tied.names)
 
     def close(self) -> None:
         self._patches.close()
@@ -82,11 +90,15 @@ class Engine:
         """Leave the whole step's gradients with ZeRO. Returns the losses, which only the last stage has."""
         self._set_training(True)
         losses = self._pipeline.run(micro_batches, self._forward, self._backward)
+        # The sums that the backward passes have left. First the end of ours over replicas, whose buckets are under way.
         if self._grad_buffer:
             self._grad_buffer.finish()
+        # Then those within a replica: tied weights over their stages, and under sequence parallelism the norms and
+        # biases over the tensor group, each rank of which has seen only its share of the tokens.
         self._tied.all_reduce_gradients()
         if self.tp.unsummed:
             self.tp.sum_in_place(list(map(patches.local_gradient, self.tp.unsummed.values())))
+        # ZeRO's own sum over replicas comes last, as it leaves each rank only the gradients of its partition.
         if not self._grad_buffer and reduces_after_backward(self.config):
             self._engine.set_gradient_accumulation_boundary(True)
             self._engine.allreduce_gradients()
@@ -99,23 +111,8 @@ class Engine:
 
     def optimizer_step(self, lr: float, update: int, skip_above: float) -> UpdateResult:
         """Clip the gradients and apply update number `update`, unless their norm is not finite or over `skip_above`."""
-        zero = self._engine.optimizer
-        if self._grad_buffer:
-            # DeepSpeed's own step takes the norm and clips with a launch for each tensor.
-            gradients = patches.flat_gradients(zero)
-            result = UpdateResult(*self.optimizer.clip_and_step(gradients.own, lr, update, skip_above))
-            if result.applied:
-                self.copy_master_to_model()
-            gradients.whole.zero_()
-            return result
-
-        def applies() -> bool:
-            norm = patches.gradient_norm(zero)
-            return math.isfinite(norm) and norm <= skip_above
-
-        with self.optimizer.stepping(lr, update, applies):
-            self._engine.step()
-        return UpdateResult(patches.gradient_norm(zero), applies())
+        step = self._step_with_our_clip if self._grad_buffer else self._step_with_deepspeeds_clip
+        return step(lr, update, skip_above)
 
     def copy_master_to_model(self) -> None:
         patches.copy_master_to_model(self._engine.optimizer, self.config.parallel.zero)
@@ -139,16 +136,43 @@ class Engine:
         return output
 
     def _backward(self, loss: Tensor, last: bool) -> None:
-        """The gradients are summed over replicas during the step's last pass."""
+        """One micro-batch's backward pass. When its gradients are summed over replicas depends on the layout:
+
+        - with our `GradBuffer`, during the step's last pass;
+        - under DeepSpeed's ZeRO-1, then too; but after it with a pipeline or sequence parallelism;
+        - under ZeRO-2 and 3, during every pass.
+        """
+        # At an "accumulation boundary", DeepSpeed ends the step's sums.
         if self._grad_buffer:
             self._engine.set_gradient_accumulation_boundary(False)
             if last:
                 self._grad_buffer.begin_last_backward()
         else:
             self._engine.set_gradient_accumulation_boundary(last and not reduces_after_backward(self.config))
-        # Our losses are parts of one sum, but ZeRO's own reduction averages over replicas. The product also makes a
-        # new tensor: given the model's very output, DeepSpeed would divide by the number of micro-batches.
-        self._engine.backward(loss * (1 if self._grad_buffer else self.mesh.dp_size), scale_wrt_gas=False)
+        # Our losses are parts of one sum, but ZeRO's own reduction averages over replicas.
+        undo_average = 1 if self._grad_buffer else self.mesh.dp_size
+        # Even a product with 1 is needed: given the model's very output, DeepSpeed divides by the micro-batches.
+        self._engine.backward(loss * undo_average, scale_wrt_gas=False)
+
+    def _step_with_our_clip(self, lr: float, update: int, skip_above: float) -> UpdateResult:
+        """DeepSpeed's own step would take the norm and clip with a launch for each tensor."""
+        gradients = patches.flat_gradients(self._engine.optimizer)
+        result = UpdateResult(*self.optimizer.clip_and_step(gradients.own, lr, update, skip_above))
+        if result.applied:
+            self.copy_master_to_model()
+        gradients.whole.zero_()
+        return result
+
+    def _step_with_deepspeeds_clip(self, lr: float, update: int, skip_above: float) -> UpdateResult:
+        zero = self._engine.optimizer
+
+        def applies() -> bool:
+            norm = patches.gradient_norm(zero)
+            return math.isfinite(norm) and norm <= skip_above
+
+        with self.optimizer.stepping(lr, update, applies):
+            self._engine.step()
+        return UpdateResult(patches.gradient_norm(zero), applies())
 
     def _empty_input(self, ctx: ForwardContext) -> Tensor:
         return torch.empty(self.model.incoming_shape(ctx), dtype=self.dtype, device=self.device)
@@ -220,8 +244,11 @@ class Engine:
             is_copy = self._tied.is_copy(spec.name) or (spec.tp_dim is None and self.mesh.tp_rank > 0)
             return ParamFragment(spec, held.start, held.span, owned=not is_copy)
 
-        masters = patches.master_partitions(self._engine.optimizer, self.config.parallel.zero)
-        return [FlatPartition(master, list(map(fragment, ranges)), self.mesh) for master, ranges in masters]
+        masters = patches.master_partitions(self._engine.optimizer, self.config.parallel.zero, self.mesh.dp_size)
+        return [
+            FlatPartition(master, list(map(fragment, ranges)), self.mesh, {specs[id(p)].name: at for p, at in cuts})
+            for master, ranges, cuts in masters
+        ]
 
 
 def _depths(model: Model) -> dict[str, int]:

@@ -104,17 +104,31 @@ class HeldRange(NamedTuple):
     span: slice
 
 
-def master_partitions(zero: Any, stage: int) -> Iterator[tuple[Tensor, list[HeldRange]]]:
-    """This rank's flat partitions of the fp32 master weights, each with what lies in it."""
-    if stage == 3:
+class MasterPartition(NamedTuple):
+    """One of this rank's flat partitions of the fp32 master weights."""
+
+    master: Tensor
+    ranges: list[HeldRange]
+    cuts: list[tuple[Tensor, list[int]]]
+    """Each parameter of the group, with the elements at which the replicas' shares of it start and end."""
+
+
+def master_partitions(zero: Any, zero_stage: int, replicas: int) -> Iterator[MasterPartition]:
+    def cuts(size: int, first: int, share: int) -> list[int]:
+        return [min(max(0, replica * share - first), size) for replica in range(replicas + 1)]
+
+    if zero_stage == 3:
         for master, parameters in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
-            yield master, [_zero3_range(zero, parameter) for parameter in parameters]
-    elif hasattr(zero, "bf16_groups"):
-        for master, parameters in zip(zero.fp32_groups_flat_partition, zero.bf16_groups, strict=True):
-            yield master, _mapped_ranges(parameters)
+            ranges = [_zero3_range(zero, parameter) for parameter in parameters]
+            yield MasterPartition(master, ranges, [(p, cuts(p.ds_numel, 0, p.partition_numel())) for p in parameters])
+        return
+    if hasattr(zero, "bf16_groups"):
+        (master,), (parameters,) = zero.fp32_groups_flat_partition, zero.bf16_groups
     else:
-        for master, parameters in zip(zero.single_partition_of_fp32_groups, zero.bit16_groups, strict=True):
-            yield master, _mapped_ranges(parameters)
+        (master,), (parameters,) = zero.single_partition_of_fp32_groups, zero.bit16_groups
+    # The parameters are views of one flat buffer, which is cut into equal partitions.
+    all_cuts = [(p, cuts(p.numel(), p.storage_offset(), len(master))) for p in parameters]
+    yield MasterPartition(master, _mapped_ranges(parameters), all_cuts)
 
 
 def _zero3_range(zero: Any, parameter: Any) -> HeldRange:
@@ -135,9 +149,9 @@ def _mapped_ranges(parameters: list[Any]) -> list[HeldRange]:
     return ranges
 
 
-def copy_master_to_model(zero: Any, stage: int) -> None:
+def copy_master_to_model(zero: Any, zero_stage: int) -> None:
     """Bring the weights that the model computes with up to date with the master weights."""
-    if stage < 3:
+    if zero_stage < 3:
         zero.update_lp_params()
         return
     zero._partition_all_parameters()

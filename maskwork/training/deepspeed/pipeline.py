@@ -1,7 +1,15 @@
 """Pipeline parallelism: one stage's part in DeepSpeed's 1F1B schedule.
 
 A stage runs forward passes until the pipeline is full, and then one forward and one backward pass in turn. A model
-without a pipeline is a single stage, which sends and receives nothing.
+without a pipeline is a single stage, which sends and receives nothing. Three stages take four
+micro-batches forward (F) and backward (B) so, with time running to the right:
+
+    stage 0   F0  ..  F1  ..  F2  B0  F3  B1  ..  B2  ..  B3
+    stage 1   ..  F0  ..  F1  B0  F2  B1  F3  B2  ..  B3
+    stage 2   ..  ..  F0  B0  F1  B1  F2  B2  F3  B3
+
+A stage is one span of layers. There is no interleaving of several spans on a rank (Megatron's virtual stages), so
+only more micro-batches shrink the idle share.
 
 DeepSpeed's own pipeline engine is not used. It sends each tensor's shape ahead of it, for which the host must wait.
 Our stages all read the batch, so they know the shapes.

@@ -1,6 +1,7 @@
 """The process groups of tensor, data and pipeline parallelism."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,11 @@ class ProcessGroups:
         on_host = self._own_group(replicas, backend="gloo", timeout=NO_TIMEOUT) if size > 1 else None
         self.replica_peers = host_collective(on_host, mesh.pp_rank * mesh.tp_size + mesh.tp_rank, size)
         """The same ranks on the host, for the thread that makes batches alone."""
+
+    @cached_property
+    def stage(self) -> "dist.ProcessGroup | None":
+        """The ranks of this pipeline stage. Few runs need it, so it is made when all ranks first ask for it."""
+        return self._own_group(self._ranks.reshape(self._mesh.pp_size, -1))
 
     def rank_of_stage(self, stage: int) -> int:
         """The rank that has this rank's place in another pipeline stage."""

@@ -29,6 +29,10 @@ class TiedWeights:
             for indices in sorted(set(self._holders.values()))
         }
 
+    @property
+    def names(self) -> set[str]:
+        return set(self._holders)
+
     def is_copy(self, name: str) -> bool:
         """Whether an earlier stage holds this parameter too."""
         return name in self._holders and self._holders[name][0] != self._stage

@@ -1,7 +1,8 @@
 """ZeRO gives each rank flat slices of the parameters. This maps them back to names and boxes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,6 +10,16 @@ from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 
 WEIGHTS = "weights"
+
+
+class Piece(NamedTuple):
+    """A view of one box of a parameter, or of its optimizer state, as a checkpoint stores it."""
+
+    name: str
+    box: Box
+    values: Tensor
+    owned: bool
+    """Whether this rank is the one that saves it."""
 
 
 @dataclass(frozen=True)
@@ -21,19 +32,47 @@ class ParamFragment:
     owned: bool
     """False for a copy of what a tensor peer or an earlier stage holds."""
 
+    @property
+    def length(self) -> int:
+        return int(self.span.stop - self.span.start)
+
+    def boxes(self, mesh: Mesh) -> Iterator[tuple[int, Box]]:
+        """Its boxes of the whole tensor, each with its offset in the fragment."""
+        return self.spec.boxes(mesh, self.start, self.length)
+
+    def pieces(self, values: Tensor, mesh: Mesh) -> Iterator[Piece]:
+        """Views of `values`, which has one for each of the fragment's elements."""
+        for offset, box in self.boxes(mesh):
+            yield Piece(self.spec.name, box, values[offset : offset + box.size].view(box.rows, box.columns), self.owned)
+
 
 @dataclass(frozen=True)
 class FlatPartition:
+    """This rank's slice of the fp32 master weights of a group of parameters. Only ZeRO-3 makes several groups."""
+
     master: Tensor
     fragments: list[ParamFragment]
     mesh: Mesh
-    state: dict[str, Tensor] = field(default_factory=dict)
+    cuts: dict[str, list[int]] = field(default_factory=dict)
+    """For every parameter of the group: replica `r` holds its flattened shard from `cuts[r]` up to `cuts[r + 1]`."""
+    state: dict[str, list[Piece]] = field(default_factory=dict)
+    """The optimizer's state, by kind."""
+
+    @property
+    def grad(self) -> Tensor:
+        """The gradient of `master`, which it has during a step. An update may overwrite it."""
+        assert self.master.grad is not None
+        return self.master.grad
 
     def pieces(self, kind: str, owned_only: bool = False) -> Iterator[tuple[str, Box, Tensor]]:
-        """Views of the weights, or of one moment."""
-        values = self.master.detach() if kind == WEIGHTS else self.state[kind]
+        """Views of the weights, or of one kind of state."""
+        pieces: Iterable[Piece] = self._weights() if kind == WEIGHTS else self.state[kind]
+        return ((name, box, values) for name, box, values, owned in pieces if owned or not owned_only)
+
+    def owned_parts(self, flat: Tensor) -> dict[str, Tensor]:
+        """By parameter, the part of the weights or of their gradient that this rank counts in a sum over ranks."""
+        return {each.spec.name: flat[each.span] for each in self.fragments if each.owned and each.length}
+
+    def _weights(self) -> Iterator[Piece]:
         for fragment in self.fragments:
-            if fragment.owned or not owned_only:
-                held = values[fragment.span]
-                for offset, box in fragment.spec.boxes(self.mesh, fragment.start, len(held)):
-                    yield (fragment.spec.name, box, held[offset : offset + box.size].view(box.rows, box.columns))
+            yield from fragment.pieces(self.master.detach()[fragment.span], self.mesh)

@@ -1,5 +1,7 @@
 """Norms of large tensors: in one launch on a GPU, and without the error of a long fp32 sum on a processor."""
 
+from collections.abc import Iterable, Mapping
+
 import torch
 from torch import Tensor
 
@@ -19,3 +21,9 @@ def with_the_same_norm(tensor: Tensor, row: int = 256) -> Tensor:
     whole_rows = len(flat) // row * row
     by_row = torch.linalg.vector_norm(flat[:whole_rows].view(-1, row), dim=1, dtype=torch.float32)
     return by_row if whole_rows == len(flat) else torch.cat((by_row, flat[whole_rows:].float()))
+
+
+def norms_by_name(parts: Mapping[str, Tensor], names: Iterable[str], like: Tensor) -> list[Tensor]:
+    """The norm of the part with each of these names, or zero where there is none."""
+    by_name, zero = dict(zip(parts, norms(list(parts.values())), strict=True)), like.new_zeros(())
+    return [by_name.get(name, zero) for name in names]
