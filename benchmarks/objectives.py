@@ -10,6 +10,8 @@ from maskwork.config import FAMILIES, ModelSettings, ObjectiveConfig
 from maskwork.data_pipeline.keyed_random import KeyedGenerator
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
+from maskwork.data_pipeline.tokenizer.additions import with_tokens
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import train_tokenizer, vocabulary_of
 from maskwork.models import get_model_spec, resolve_model
 from maskwork.objectives import OBJECTIVES, ObjectiveContext, Window, build_objectives
@@ -24,6 +26,7 @@ VARIANTS = [
 def main() -> None:
     pieces = [Piece(made_up_text(300_000), True)]
     tokenizer = train_tokenizer([pieces[0].text], 8000)
+    tokenizer = with_tokens(TokenizerBundle(tokenizer), ["fim"]).tokenizer
     encoder = TextTokenizer(tokenizer)
     generator = KeyedGenerator()
     rows = []

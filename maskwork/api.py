@@ -9,7 +9,7 @@ from typing import Any
 
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.saved_model import open_model
-from maskwork.config import DecodingConfig, train_settings, validate
+from maskwork.config import GenerationConfig, train_settings, validate
 from maskwork.config.loading import read_run_settings
 from maskwork.config.values import expand_path, local_path
 from maskwork.data_pipeline.tokenizer.encoding import encode
@@ -18,7 +18,7 @@ from maskwork.distributed.devices import choose_device
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
-from maskwork.inference.generation import Generator, warn_of_idle_options, warn_of_own_settings
+from maskwork.inference.generation import generator_for, warn_of_idle_options, warn_of_own_settings
 from maskwork.inference.predictor import Predictor, load_predictor
 from maskwork.training.run import Summary, pretrain
 
@@ -58,12 +58,12 @@ class Pretrained:
     def generate(
         self, texts: Sequence[str], *, seed: int = 0, rows: int = 32, cache: bool = True, **decoding: Any
     ) -> list[str]:
-        """What the model writes after each text. `decoding` takes the keys of `task.decoding`, such as `beams`."""
+        """What the model writes after each text. `decoding` takes the options of the command, such as `beams`."""
         if rows < 1:
             raise UserError(f"`rows` must be at least 1, not {rows}.")
         saved = self._saved
-        settings = validate(DecodingConfig, decoding)
-        generator = Generator(saved.config, saved.bundle, settings, rows, seed, cache, saved.stop_ids)
+        settings = validate(GenerationConfig, decoding)
+        generator = generator_for(saved, settings, rows, seed, cache)
         warn_of_idle_options(settings)
         warn_of_own_settings(saved, settings)
         task = saved.run_config.task if saved.run_config else None

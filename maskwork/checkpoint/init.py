@@ -21,6 +21,8 @@ _TOKENS, _SEGMENTS, _POSITIONS = "embedding.tokens", "embedding.segments", "embe
 # The stored token type that each new one starts as. Only UniLM adds types: its one-way and source types start as
 # BERT's first, and its target type as the second.
 _SEGMENT_SOURCES = (0, 1, 0, 0, 0, 1)
+_BAND = 4096
+"""Rows of a table that are read at once."""
 
 
 class PretrainedWeights:
@@ -29,6 +31,7 @@ class PretrainedWeights:
     def __init__(self, saved: SavedModel, config: ModelConfig, specs: Mapping[str, ParamSpec], seed: int) -> None:
         self.saved, self.specs = saved, specs
         self.initial = InitialWeights(specs, seed)
+        self.vocab_sizes = saved.config.vocab_size, config.vocab_size
         new_classes = config.labels != saved.config.labels
         self.random = [name for name in specs if name not in saved.specs or (new_classes and "task.classes" in name)]
         if lacking := [name for name in self.random if not name.startswith(HEAD_PARAMETERS)]:
@@ -47,12 +50,26 @@ class PretrainedWeights:
         stored, wanted = self.saved.specs[name], self.specs[name]
         if stored.shape == wanted.shape:
             return self.saved.read(name, box)
+        grown = wanted.shape[1:] == stored.shape[1:] and wanted.shape[0] > stored.shape[0]
+        if grown and name not in (_SEGMENTS, _POSITIONS) and (stored.shape[0], wanted.shape[0]) == self.vocab_sizes:
+            return self._with_new_tokens(stored, box)
         if name not in (_SEGMENTS, _POSITIONS):
             raise UserError(f"{name} is {stored.shape} in {self.saved.name}, not {wanted.shape}.")
         sources = _SEGMENT_SOURCES if name == _SEGMENTS else range(wanted.shape[0])
         values = read_whole(self.saved, stored)
         # Rows past the stored ones start again from its first, so that positions are tiled.
         return values[[row % len(values) for row in sources]][box.slices()]
+
+    def _with_new_tokens(self, stored: ParamSpec, box: Box) -> Tensor:
+        """A table with a row for each token. A new row is the mean of the old ones, which makes its token unlikely."""
+        count = stored.shape[0]
+        old = box.overlap(Box.whole(stored.shape))
+        parts = [self.saved.read(stored.name, old)] if old.rows else []
+        if old.rows < box.rows:
+            bands = (box._replace(row=row, rows=min(_BAND, count - row)) for row in range(0, count, _BAND))
+            total = torch.stack([self.saved.read(stored.name, band).double().sum(0) for band in bands]).sum(0)
+            parts.append((total / count).expand(box.rows - old.rows, -1))
+        return torch.cat([part.float() for part in parts])
 
 
 class WordVectorWeights:

@@ -15,7 +15,7 @@ from maskwork.checkpoint.format import MANIFEST, Checkpoint, PrefixedReader
 from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.importing import ImportedWeights
 from maskwork.checkpoint.weights import Weights
-from maskwork.config import ModelConfig, Settings, validate
+from maskwork.config import ModelConfig, ModelSettings, Settings, validate
 from maskwork.config.phases import in_force, phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import has_tokenizer
@@ -25,6 +25,7 @@ from maskwork.io.files import read_json
 from maskwork.io.hub import locate
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import build_model, get_model_spec, resolve_model
+from maskwork.objectives.registry import run_objectives, trains_causally
 
 logger = logging.getLogger(__name__)
 
@@ -183,10 +184,18 @@ def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> S
             f"{name} is a model of the family {stored}. To run that code, name it yourself: "
             f"model.family={stored}, or --family {stored} on a command that takes no settings."
         )
-    config = resolve_model(run_config.model.changed(init_from=None, word_vectors=None), run_config.data.seq_len)
+    config = resolve_model(as_trained(run_config).changed(init_from=None, word_vectors=None), run_config.data.seq_len)
     weights = PrefixedReader(checkpoint, "weights")
     specs = build_model(config).params.specs
     return SavedModel(name, config, specs, weights, _tokenizer_folder(checkpoint), run_config, checkpoint=checkpoint)
+
+
+def as_trained(settings: Settings) -> ModelSettings:
+    """The model of these settings, whose objectives are resolved: causal or not, as pretraining leaves it."""
+    if settings.task or "causal" not in get_model_spec(settings.model.family).settings:
+        return settings.model
+    causal = trains_causally(run_objectives(settings))
+    return settings.model if causal is None else settings.model.changed(causal=causal)
 
 
 def _tokenizer_folder(checkpoint: Checkpoint) -> Path:

@@ -18,7 +18,7 @@ from maskwork.config.monitoring import MonitoringConfig
 from maskwork.config.optimizer import OptimizerConfig
 from maskwork.config.run import Config, Settings
 from maskwork.config.section import Section, validate
-from maskwork.config.task import AttackConfig, DecodingConfig, HardenConfig, TaskConfig
+from maskwork.config.task import AttackConfig, DecodingConfig, GenerationConfig, HardenConfig, TaskConfig
 from maskwork.config.training import BatchConfig, CheckpointConfig, ParallelConfig, TrainConfig
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "DataConfig",
     "DecodingConfig",
     "FamilyTraits",
+    "GenerationConfig",
     "HardenConfig",
     "ModelConfig",
     "ModelSettings",

@@ -139,7 +139,8 @@ class ModelSettings(Section):
     tied: bool = True
     """Llama: use the embedding as the output layer."""
     causal: bool | None = None
-    """Llama: whether a token sees only those before it, in tasks and in an export."""
+    """BERT, UniLM, ModernBERT, GPT and Llama: whether a token sees only those before it, in tasks and in an export.
+    Pretraining sets it by its objective, unless that is a mixture of both kinds or your own."""
     characters: CharacterConfig = Field(default_factory=CharacterConfig)
     """ELMo: the word encoder."""
     cell_clip: PositiveFloat | None = 3.0
@@ -183,6 +184,9 @@ class FamilyTraits(NamedTuple):
     objective: str
     encoder_decoder: bool
     reads_words: bool
+    template: str
+    """The row for one text."""
+    unmarked: tuple[str, ...]
 
 
 class ModelConfig(ModelSettings):

@@ -30,6 +30,21 @@ class DecodingConfig(Section):
     """Sample among the likeliest tokens that together have this probability."""
 
 
+class GenerationConfig(DecodingConfig):
+    """The options of `generate`. Setting any of these three chooses the diffusion sampler."""
+
+    diffusion_steps: PositiveInt | None = None
+    """Forward passes; by default one for each new token."""
+    diffusion_block: PositiveInt | None = None
+    """Fill in blocks of this many tokens, from left to right; by default the output is one block."""
+    diffusion_order: Literal["confidence", "random"] | None = None
+    """Which masks a pass fills in: by default those that the model is surest of."""
+
+    @property
+    def asks_for_diffusion(self) -> bool:
+        return bool(self.diffusion_steps or self.diffusion_block or self.diffusion_order)
+
+
 class TaskConfig(Section):
     input: Name | None = None
     """The field with the text: a name, a column's number, or a template such as "q: {question} c: {context}"."""

@@ -18,6 +18,11 @@ def uniform(*key: object) -> float:
     return _digest(key) % 2**53 / 2**53
 
 
+def spread(index: int, *key: object) -> float:
+    """As `uniform`, but under one key any run of indices covers [0, 1) evenly: each moves on by the golden ratio."""
+    return (uniform(*key) + index * 0.6180339887498949) % 1
+
+
 class KeyedGenerator:
     """One numpy generator that is keyed anew for each use: ten times cheaper than making one."""
 

@@ -7,15 +7,17 @@ from dataclasses import dataclass
 
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.config import DecodingConfig, ModelConfig
+from maskwork.config import DecodingConfig, GenerationConfig, ModelConfig
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.published import GENERATION_DEFAULTS, TOKEN_IDS
 from maskwork.errors import UserError
 from maskwork.inference.decoding import DECODE_ADAPTERS, DecodeAdapter
+from maskwork.inference.diffusion import DiffusionGenerator
 from maskwork.inference.predictor import Predictor, map_in_batches
-from maskwork.inference.search import search
+from maskwork.inference.search import check_sampling, search
 from maskwork.inference.template import apply_template, num_special_tokens
 from maskwork.models.registry import families_where, get_model_spec
+from maskwork.objectives.registry import parts_of, run_objectives
 
 logger = logging.getLogger(__name__)
 
@@ -69,10 +71,7 @@ class Generator:
     """The tokens that end an output; by default the tokenizer's."""
 
     def __post_init__(self) -> None:
-        if self.settings.temperature and self.settings.beams > 1:
-            raise UserError("Choose sampling (a temperature) or beams, not both.")
-        if not self.settings.temperature and (self.settings.top_k or self.settings.top_p < 1):
-            raise UserError("top-k and top-p are for sampling: set a temperature too.")
+        check_sampling(self.settings)
         if self.max_prompt_len < 1:
             raise UserError(
                 f"The model has {self.model.positions} positions, "
@@ -81,7 +80,14 @@ class Generator:
 
     @property
     def _adapter(self) -> type[DecodeAdapter]:
-        decoding = get_model_spec(self.model.family).decoding
+        decoding = "causal" if self.model.causal else get_model_spec(self.model.family).decoding
+        if self.model.head == "lm" and not self.model.causal and decoding in (None, "causal"):
+            if "cloze" in self.model.traits.row_kinds:
+                raise UserError(
+                    f"Generating needs a language model that predicts the next token; this {self.model.family} fills "
+                    "in masks from both sides. If it was trained by masked diffusion, give --diffusion-steps."
+                )
+            decoding = None
         if decoding is None or self.model.head != "lm":
             raise UserError(
                 f"Generating needs a language model of {', '.join(families_where(lambda spec: spec.decoding))}; "
@@ -105,7 +111,7 @@ class Generator:
         prompts = [ids[-max_len:] if keeps_end else ids[:max_len] for ids in prompts]
         vocabulary = self.bundle.vocabulary
         if adapter.templated:
-            prompts = [apply_template(self.model, vocabulary, ids).tokens.ids for ids in prompts]
+            prompts = list(map(self._templated, prompts))
 
         def search_batch(indices: list[int]) -> list[tuple[int, ...]]:
             model = adapter(predictor, vocabulary, [prompts[index] for index in indices], self.cached, self.stops)
@@ -114,3 +120,27 @@ class Generator:
 
         outputs = map_in_batches(search_batch, range(len(prompts)), self.rows, lambda index: len(prompts[index]))
         return [self.bundle.decode(tokens) for tokens in outputs]
+
+    def _templated(self, prompt: Integers) -> Integers:
+        """The prompt with its marks. An encoder's template closes a text, which would leave nothing to continue."""
+        row = apply_template(self.model, self.bundle.vocabulary, prompt)
+        if get_model_spec(self.model.family).causal:
+            return row.tokens.ids
+        return row.tokens.ids[: max(1, row.starts[0] + len(prompt))]
+
+
+def generator_for(
+    saved: SavedModel, settings: GenerationConfig, rows: int, seed: int, cached: bool
+) -> Generator | DiffusionGenerator:
+    """Diffusion if the settings ask for it or it is the model's only way to write, and otherwise a search."""
+    model, run = saved.config, saved.run_config
+    objectives = parts_of(run_objectives(run)) if run and not run.task else ()
+    learned = any(objective.name == "masked_diffusion" for objective in objectives)
+    if not settings.asks_for_diffusion and (model.causal or not learned):
+        return Generator(model, saved.bundle, settings, rows, seed, cached, saved.stop_ids)
+    if model.head != "lm" or "cloze" not in model.traits.row_kinds or (model.causal and not learned):
+        raise UserError(
+            f"The diffusion options need a language model that fills in masks from both sides, which {saved.name} "
+            "is not. Train it with objective.name=masked_diffusion first."
+        )
+    return DiffusionGenerator(model, saved.bundle, settings, rows, seed, saved.stop_ids)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from maskwork.config import DecodingConfig
 from maskwork.data_pipeline.keyed_random import uniform
+from maskwork.errors import UserError
 
 
 class Hypothesis(NamedTuple):
@@ -87,7 +88,7 @@ def search(
                 scores[row, repeats(hypothesis.tokens, settings.no_repeat_ngram, repeatable)] = -torch.inf
         if settings.temperature:
             draws = [uniform("sample", keys[prompt], len(rows[0].tokens)) for prompt in active]
-            top_scores, top_tokens = _sample(scores, draws, settings)
+            top_scores, top_tokens = sample(scores, draws, settings)
         else:
             # So many that enough go on even if every beam's best choices are to stop.
             top_scores, top_tokens = scores.topk(min(max(2, 1 + len(model.stops)) * settings.beams, scores.shape[1]))
@@ -102,7 +103,14 @@ def search(
     return [(beam.finished or beam.live)[0].tokens for beam in beams]
 
 
-def _sample(scores: Tensor, draws: list[float], settings: DecodingConfig) -> tuple[Tensor, Tensor]:
+def check_sampling(settings: DecodingConfig) -> None:
+    if settings.temperature and settings.beams > 1:
+        raise UserError("Choose sampling (a temperature) or beams, not both.")
+    if not settings.temperature and (settings.top_k or settings.top_p < 1):
+        raise UserError("top-k and top-p are for sampling: set a temperature too.")
+
+
+def sample(scores: Tensor, draws: list[float], settings: DecodingConfig) -> tuple[Tensor, Tensor]:
     """For each row, the score and the token at which the cumulative probability passes the row's uniform draw."""
     ranked, tokens = scores.topk(min(settings.top_k or scores.shape[1], scores.shape[1]))
     probabilities = (ranked / settings.temperature).softmax(1)

@@ -46,7 +46,7 @@ def apply_template(config: ModelConfig, vocabulary: Vocabulary, *texts: Integers
     if not ids:
         ids, segments = [vocabulary.need("bos" if "bos" in vocabulary.named else "eos", "An empty text")], [0]
     tokens = Tokens(np.array(ids), rank=np.arange(len(ids)) if config.causal else 0, segment=np.array(segments))
-    summary = 0 if spec.template[0].startswith("{cls}") else len(ids) - 1
+    summary = 0 if spec.template[0].startswith("{cls}") and not config.causal else len(ids) - 1
     while spec.causal and summary and ids[summary] == vocabulary.named.get("pad"):
         summary -= 1  # As in transformers, where an end token that is also the padding counts as padding.
     return TemplatedRow(tokens, summary, starts)

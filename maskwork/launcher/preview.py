@@ -1,6 +1,7 @@
 """A run's first examples, in words."""
 
 import tempfile
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from maskwork.batch import Example
 from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
+from maskwork.data_pipeline.tokenizer.additions import completed
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.models import get_model_spec
 from maskwork.training.resolve import resolve_settings, with_vocabulary
@@ -16,8 +18,9 @@ from maskwork.training.resolve import resolve_settings, with_vocabulary
 def first_examples(values: dict[str, Any], count: int) -> list[dict[str, str]]:
     with tempfile.TemporaryDirectory() as scratch:
         config, start = resolve_settings(values | {"out": scratch})
-        reads_words = get_model_spec(config.model.family).reads_words
-        bundle, locations = prepare_sources(config, Path(scratch), start.bundle if start else None, reads_words)
+        traits, known = get_model_spec(config.model.family).traits, start.bundle if start else None
+        complete = partial(completed, phases=[config], traits=traits)
+        bundle, locations = prepare_sources(config, Path(scratch), known, traits.reads_words, complete)
         mixture = build_data_loaders(with_vocabulary(config, bundle), bundle, locations).train
         batches = mixture.batches(range(min(count, config.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.components, rows.examples, strict=True) for rows in batches), count)

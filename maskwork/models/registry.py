@@ -54,6 +54,8 @@ def with_family_defaults(settings: ModelSettings, seq_len: int) -> ModelSettings
     if (last := max(settings.global_layers or (), default=0)) >= settings.layers:
         raise UserError(f"model: global_layers names layer {last}, but the layers are 0 to {settings.layers - 1}.")
     spec.check(settings)
+    if settings.causal == spec.causal:
+        settings = settings.changed(causal=None)  # Only a departure from the family is stored.
     usual = {
         "positions": max(512, seq_len),
         "decoder_layers": settings.layers,
@@ -70,8 +72,6 @@ def resolve_model(settings: ModelSettings, seq_len: int) -> ModelConfig:
     spec, settings = get_model_spec(settings.family), with_family_defaults(settings, seq_len)
     if "next_sentence" in spec.settings:
         settings = settings.changed(next_sentence=bool(settings.next_sentence))
-    if settings.causal is None and "causal" in spec.settings:
-        settings = settings.changed(causal=spec.causal)
     config = ModelConfig.from_settings(settings, spec.traits)
     return config.changed(causal=spec.causal) if settings.causal is None else config
 

@@ -54,6 +54,8 @@ class ModelSpec:
 
     template: tuple[str, str] = ("$A", "$A $B")
     """The row for one text and for two, as in `tokenizers`: special tokens by role, and token types after a colon."""
+    unmarked: tuple[str, ...] = ()
+    """The objectives that pack its documents as its authors did, without giving each the marks of the template."""
     decoding: Decoding | None = None
     """How it is asked for the next token; None if it cannot generate."""
     tasks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -65,7 +67,9 @@ class ModelSpec:
 
     @property
     def traits(self) -> FamilyTraits:
-        return FamilyTraits(self.row_kinds, self.objective, self.encoder_decoder, self.reads_words)
+        return FamilyTraits(
+            self.row_kinds, self.objective, self.encoder_decoder, self.reads_words, self.template[0], self.unmarked
+        )
 
     @property
     def cls_last(self) -> bool:

@@ -1,9 +1,10 @@
 """What an objective is given, and what it promises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +20,21 @@ DOCUMENT = 4
 BREAK = 8
 """The token before this one comes from elsewhere in the corpus. Such a token also starts a document."""
 
+HOW_TO_ADD = (
+    "A new run of `maskwork train` adds the tokens that its objectives declare, also to a model in model.init_from."
+)
 _SPELLINGS = {
     "pad": "<pad> or [PAD]",
     "eos": "</s>, <|endoftext|> or [SEP]",
+    "bos": "start-of-text",
     "cls": "<cls> or [CLS]",
     "sep": "<sep> or [SEP]",
     "mask": "<mask> or [MASK]",
 }
+
+
+def _no_tokenizer(argument: object) -> NoReturn:
+    raise TypeError("This Vocabulary was made without a tokenizer.")
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,12 @@ class Vocabulary:
     """The words that ELMo predicts."""
     template: tuple[str, str] | None = None
     """An imported model's own rows for one text and for two, which take the place of its family's."""
+    fim: tuple[int, ...] = ()
+    """`<fim_prefix>`, `<fim_suffix>` and `<fim_middle>`."""
+    encode: Callable[[str], Integers] = field(default=_no_tokenizer, repr=False, compare=False)
+    """A text's ids, as in a corpus: nothing is added, and a special token's spelling is ordinary text."""
+    decode: Callable[[Integers], str] = field(default=_no_tokenizer, repr=False, compare=False)
+    """The text of some ids, special tokens included."""
 
     def need(self, token: str, purpose: str) -> int:
         """The id of pad, eos, cls, sep or mask. A template may also give the id itself, in digits."""
@@ -54,8 +69,7 @@ class Vocabulary:
         if token not in self.named:
             raise UserError(
                 f"{purpose} needs a {_SPELLINGS[token]} token, which this tokenizer lacks. "
-                f"Name its {token}_token in tokenizer_config.json, use a tokenizer of the same family, "
-                "or let `maskwork data prepare` train one."
+                f"If it has one by another name, give that as {token}_token in tokenizer_config.json. {HOW_TO_ADD}"
             )
         return self.named[token]
 
@@ -102,6 +116,12 @@ class Window(Text):
     """Contiguous tokens that this lane has read directly before the window, in reading order."""
     backward: bool = False
     """Whether the lane runs from right to left, so that the next window lies before this one."""
+    row: int = 0
+    """The row of the global batch that it is for."""
+    quantile: float = 0.5
+    """Uniform in [0, 1), and spread evenly over the rows of a batch: for drawing a level of noise."""
+    held_out: bool = False
+    """Whether the example will be scored, and not trained on."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +144,8 @@ class Objective(ABC):
     """Targets in a typical example, for estimates of cost."""
     next_sentence = False
     """Whether it sets `pair_label`."""
+    likelihood: Literal["exact", "bound"] | None = None
+    """Whether its loss is the negative log-likelihood of the text, or an upper bound on that."""
 
     def advance(self, window: Window) -> int:
         """Tokens that the lane moves on by afterwards."""
@@ -132,6 +154,10 @@ class Objective(ABC):
     def reads_backward(self, row: int) -> bool:
         """Whether this row of the global batch reads its lane from right to left."""
         return False
+
+    def scored_text(self, example: Example) -> Integers:
+        """The tokens of the corpus that the example's loss is about."""
+        return example.labels[(example.labels >= 0) & example.hidden]
 
     @abstractmethod
     def __call__(self, window: Window, rng: np.random.Generator) -> Example: ...

@@ -1,29 +1,51 @@
 """GPT's next-token prediction, over packed documents that do not see each other."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from maskwork.batch import PADDING, Example, Tokens
+from maskwork.batch import PADDING, Example
 from maskwork.config import Section
-from maskwork.objectives.base import BREAK, DOCUMENT, Objective, ObjectiveContext, Window
+from maskwork.objectives.base import BREAK, DOCUMENT, Objective, ObjectiveContext, Text, Window
+from maskwork.objectives.packing import DocumentPacker
+
+
+class NextTokenRows:
+    """Rows in which each token predicts the next, and a document's last one the end token."""
+
+    def __init__(self, context: ObjectiveContext, objective: str) -> None:
+        self.eos = context.vocabulary.need("eos", objective)
+        marked = objective not in context.model.traits.unmarked
+        self.packer = DocumentPacker.of(context, closed=False) if marked else DocumentPacker(context.length)
+
+    def __call__(self, text: Text) -> Example:
+        """The text's last token is never an input: it shows what follows those that are."""
+        tokens, places = self.packer(text.cut(0, len(text) - 1))
+        following = text.cut(1, len(places) + 1)
+        ends = (following.starts & DOCUMENT).astype(bool)
+        steps = np.arange(len(tokens.ids))
+        labels, hidden = np.full(len(steps), PADDING), np.zeros(len(steps), np.bool_)
+        labels[places], hidden[places] = np.where(ends, self.eos, following.tokens.astype(np.int64)), ~ends
+        labels[places[(following.starts & BREAK).astype(bool)]] = PADDING
+        if self.packer.opening:
+            # A start mark predicts the first token. So it is the next row that predicts the token after this one.
+            labels[places - 1], hidden[places - 1] = tokens.ids[places], True
+            if not ends[-1]:
+                labels[-1] = PADDING
+        return Example(replace(tokens, rank=steps), steps, labels, hidden, consumed=len(places))
 
 
 class CausalLm(Objective):
-    """Each token predicts the next, and a document's last one the end token. A window has one token to spare."""
+    """Next-token prediction on the text as it is."""
+
+    likelihood = "exact"
 
     def __init__(self, context: ObjectiveContext, settings: Section) -> None:
-        self.eos = context.vocabulary.need("eos", "causal_lm")
-        self.window, self.predictions = context.length + 1, context.length
-        self.steps = np.arange(context.length)
+        self.rows = NextTokenRows(context, "causal_lm")
+        self.window, self.predictions = self.rows.packer.room + 1, context.length
 
     def advance(self, window: Window) -> int:
-        return self.predictions
+        return len(self.rows.packer(window).places)
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
-        opens = (window.starts & DOCUMENT).astype(bool)
-        ends = opens[1:]
-        labels = np.where(ends, self.eos, window.tokens[1:].astype(np.int64))
-        labels[(window.starts[1:] & BREAK).astype(bool)] = PADDING
-        document_start = np.maximum.accumulate(np.where(opens[:-1], self.steps, 0))
-        position = self.steps - document_start
-        inputs = Tokens(window.tokens[:-1], rank=self.steps, document=opens[:-1].cumsum(), position=position)
-        return Example(inputs, self.steps, labels, ~ends)
+        return self.rows(window)

@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from maskwork.batch import PADDING, Example, Integers, Tokens
 from maskwork.config import Section
 from maskwork.errors import UserError
 from maskwork.objectives.base import DOCUMENT, WORD, Objective, ObjectiveContext, Vocabulary, WeightedObjective, Window
+from maskwork.objectives.packing import DocumentPacker
 from maskwork.objectives.pairs import split_point, text_elsewhere
 from maskwork.objectives.text_to_text import source_then_target
 
@@ -22,15 +23,39 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 _LEFT_TO_RIGHT_SEGMENT, _RIGHT_TO_LEFT_SEGMENT, _UNILM_SEGMENTS = 2, 3, 6
 
 
-class MaskedSettings(Section):
-    """The settings of `masked_lm`."""
+class MaskingSettings(Section):
+    """Which tokens are predicted, and what stands in their place."""
 
     mask_rate: Rate = 0.15
     """Share of the text's tokens that are predicted."""
+    valid_mask_rate: Rate | None = None
+    """That share on held-out text, so that losses can be compared as `mask_rate` changes; by default the same."""
+    random_share: Probability = 0.1
+    """Share of the predicted tokens that become a random token, and not the mask."""
+    kept_share: Probability = 0.1
+    """Share of the predicted tokens that stay as they are."""
     whole_word: bool = False
     """Pick all the tokens of a word together."""
+
+    @model_validator(mode="after")
+    def _check_shares(self) -> Self:
+        if self.random_share + self.kept_share > 1:
+            raise ValueError("'random_share' and 'kept_share' may add up to at most 1. The rest become the mask.")
+        return self
+
+
+class MaskedSettings(MaskingSettings):
+    """The settings of `masked_lm`."""
+
     next_sentence: bool = False
     """Make pairs, half of them unrelated, and predict which."""
+
+
+class MaskedNextTokenSettings(MaskingSettings):
+    """The settings of `masked_next_token`."""
+
+    mask_rate: Rate = 0.2
+    """Share of the text's tokens that are predicted."""
 
 
 class UnilmSettings(Section):
@@ -51,11 +76,36 @@ class UnilmSettings(Section):
 
 
 class Masker:
-    """Hides a row's targets as BERT does: 80% become the mask token, 10% a random token, and 10% stay."""
+    """Picks a row's targets, and hides them. In BERT 80% become the mask token, 10% a random token, and 10% stay."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, settings: MaskingSettings | None = None, ngram_rate: float = 0) -> None:
         self.mask = vocabulary.need("mask", "Masked language modelling")
         self.ordinary = vocabulary.ordinary
+        self.settings, self.ngram_rate = settings or MaskingSettings(), ngram_rate
+
+    def count(self, tokens: int, held_out: bool = False) -> int:
+        """How many of so many tokens are predicted."""
+        rate = (held_out and self.settings.valid_mask_rate) or self.settings.mask_rate
+        return max(1, round(rate * tokens))
+
+    def pick(self, starts: NDArray[np.uint8], held_out: bool, rng: np.random.Generator) -> Integers:
+        """Sorted indices of exactly `count` tokens: those of the lowest random priority."""
+        priority = rng.random(len(starts))
+        if self.settings.whole_word:
+            # A word's tokens share one priority. The tiny slope breaks ties from left to right.
+            word = starts.astype(bool).cumsum()
+            priority = priority[word - word[0]] + np.arange(len(starts)) * 1e-12
+        elif self.ngram_rate:
+            # A token that opens an n-gram lends its priority to the next one or two. A priority of 2 never wins.
+            length = rng.random(len(starts)) / self.ngram_rate
+            bigrams = np.where(length < 1, priority, 2)
+            trigrams = np.where(length < 0.5, priority, 2)
+            np.minimum(priority[1:], bigrams[:-1] + 1e-12, out=priority[1:])
+            np.minimum(priority[2:], trigrams[:-2] + 2e-12, out=priority[2:])
+        count = self.count(len(starts), held_out)
+        picked = priority.argpartition(count - 1)[:count]
+        picked.sort()
+        return picked
 
     def __call__(
         self, tokens: Tokens, targets: Integers, rng: np.random.Generator, pair_label: int = PADDING
@@ -63,25 +113,52 @@ class Masker:
         fate, pick = rng.random((2, len(targets)))
         labels = tokens.ids[targets]
         ids = tokens.ids.copy()
-        hidden = fate < 0.9
-        substitutes = np.where(fate < 0.8, self.mask, self.ordinary[(pick * len(self.ordinary)).astype(np.int64)])
+        hidden_share = 1 - self.settings.kept_share
+        hidden, masked = fate < hidden_share, fate < hidden_share - self.settings.random_share
+        substitutes = np.where(masked, self.mask, self.ordinary[(pick * len(self.ordinary)).astype(np.int64)])
         ids[targets] = np.where(hidden, substitutes, labels)
         return Example(replace(tokens, ids=ids), targets, labels, hidden, pair_label=pair_label)
 
 
+class MarkedCloze(Objective):
+    """Predicts a share of the tokens of packed documents, each of which has its own marks and positions.
+
+    With `shifted`, a prediction is read one place to the left, where a causal model has learned to make it
+    (BehnamGhader et al., 2024).
+    """
+
+    def __init__(self, context: ObjectiveContext, settings: MaskingSettings, shifted: bool = False) -> None:
+        self.packer, self.masker = DocumentPacker.of(context), Masker(context.vocabulary, settings)
+        self.shifted, self.window = shifted, self.packer.room
+        self.predictions = self.masker.count(self.window)
+
+    def __call__(self, window: Window, rng: np.random.Generator) -> Example:
+        tokens, places = self.packer(window)
+        consumed = len(places)
+        starts = window.starts[:consumed]
+        if self.shifted:
+            has_left = np.asarray(tokens.position)[places] > 0
+            places, starts = places[has_left], starts[has_left]
+        targets = places[self.masker.pick(starts, window.held_out, rng)] if len(places) else places
+        example = self.masker(tokens, targets, rng)
+        return replace(example, targets=targets - 1 if self.shifted else targets, consumed=consumed)
+
+
 class MaskedLM(Objective):
-    """Predicts a share of a row's tokens, which are hidden in its input.
+    """Predicts a share of the tokens of BERT's or UniLM's row, which has one CLS token and a SEP after each text.
 
     `pattern` says who sees what: packed, bidirectional, left_to_right, right_to_left or seq2seq.
     """
 
-    def __init__(
-        self, context: ObjectiveContext, pattern: str, rate: float, whole_word: bool = False, ngram_rate: float = 0
-    ) -> None:
-        self.pattern, self.whole_word, self.ngram_rate = pattern, whole_word, ngram_rate
+    def __init__(self, context: ObjectiveContext, pattern: str, masker: Masker) -> None:
+        self.pattern, self.masker = pattern, masker
+        needed = {"packed": 0, "bidirectional": 2}.get(pattern, _UNILM_SEGMENTS)
+        if context.model.segments < needed:
+            raise UserError(
+                f"The {pattern} cloze task needs {needed} token types; the model has {context.model.segments}."
+            )
         self.cls = np.array([context.vocabulary.need("cls", "Masked language modelling")])
         self.sep = np.array([context.vocabulary.need("sep", "Masked language modelling")])
-        self.masker = Masker(context.vocabulary)
         self.next_sentence = pattern == "bidirectional"
         self.paired = pattern in ("bidirectional", "seq2seq")
         texts = 2 if self.paired else 1
@@ -89,17 +166,13 @@ class MaskedLM(Objective):
         self.positions = np.arange(context.length)
         if self.window < texts:
             raise UserError(f"The {pattern} cloze task needs data.seq_len of at least {1 + 2 * texts}.")
-        needed = {"packed": 0, "bidirectional": 2}.get(pattern, _UNILM_SEGMENTS)
-        if context.model.segments < needed:
-            raise UserError(
-                f"The {pattern} cloze task needs {needed} token types; the model has {context.model.segments}."
-            )
-        self.predictions = max(1, round(rate * self.window))
+        self.predictions = masker.count(self.window)
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
         if not self.paired:
             ids = np.concatenate((self.cls, window.tokens, self.sep))
-            return self.masker(self._single(ids, window), self._pick(window.starts, rng) + 1, rng)
+            picked = self.masker.pick(window.starts, window.held_out, rng)
+            return self.masker(self._single(ids, window), picked + 1, rng)
         where, coin, whence = rng.random(3).tolist()
         cut, kind = split_point(window, where)
         second = window.cut(cut, len(window))
@@ -109,7 +182,7 @@ class MaskedLM(Objective):
         ids = np.concatenate((self.cls, window.tokens[:cut], self.sep, second.tokens, self.sep))
         starts = np.concatenate((window.starts[:cut], second.starts))
         starts[cut] = WORD
-        picked = self._pick(starts, rng)
+        picked = self.masker.pick(starts, window.held_out, rng)
         second_start = cut + 2  # after CLS, the first text and SEP
         if self.next_sentence:
             tokens = Tokens(ids, segment=(self.positions >= second_start).astype(np.int32))
@@ -127,29 +200,20 @@ class MaskedLM(Objective):
         opens[2:-1] = window.starts[1:] & DOCUMENT
         return Tokens(ids, document=opens.cumsum())
 
-    def _pick(self, starts: NDArray[np.uint8], rng: np.random.Generator) -> Integers:
-        """Sorted indices of exactly `predictions` tokens: those of the lowest random priority."""
-        priority = rng.random(len(starts))
-        if self.whole_word:
-            # A word's tokens share one priority. The tiny slope breaks ties from left to right.
-            word = starts.astype(bool).cumsum()
-            priority = priority[word - word[0]] + self.positions[: len(starts)] * 1e-12
-        elif self.ngram_rate:
-            # A token that opens an n-gram lends its priority to the next one or two. A priority of 2 never wins.
-            length = rng.random(len(starts)) / self.ngram_rate
-            bigrams = np.where(length < 1, priority, 2)
-            trigrams = np.where(length < 0.5, priority, 2)
-            np.minimum(priority[1:], bigrams[:-1] + 1e-12, out=priority[1:])
-            np.minimum(priority[2:], trigrams[:-2] + 2e-12, out=priority[2:])
-        picked = priority.argpartition(self.predictions - 1)[: self.predictions]
-        picked.sort()
-        return picked
-
 
 def masked_lm(context: ObjectiveContext, settings: MaskedSettings) -> Objective:
     """BERT's objective: packed documents, or pairs with next-sentence prediction."""
+    if not settings.next_sentence and "masked_lm" not in context.model.traits.unmarked:
+        return MarkedCloze(context, settings)
     pattern = "bidirectional" if settings.next_sentence else "packed"
-    return MaskedLM(context, pattern, settings.mask_rate, settings.whole_word)
+    return MaskedLM(context, pattern, Masker(context.vocabulary, settings))
+
+
+def masked_next_token(context: ObjectiveContext, settings: MaskedNextTokenSettings) -> Objective:
+    """LLM2Vec's objective, which makes an encoder of a causal model."""
+    if context.length < 2:
+        raise UserError("masked_next_token needs data.seq_len of at least 2.")
+    return MarkedCloze(context, settings, shifted=True)
 
 
 def unilm(context: ObjectiveContext, settings: UnilmSettings) -> list[WeightedObjective]:
@@ -157,5 +221,6 @@ def unilm(context: ObjectiveContext, settings: UnilmSettings) -> list[WeightedOb
     weights = {name: getattr(settings, name) for name in ("bidirectional", "left_to_right", "right_to_left", "seq2seq")}
     if not any(weights.values()):
         raise UserError(f"At least one of objective.{', '.join(weights)} must be above 0.")
-    cloze = partial(MaskedLM, context, rate=settings.mask_rate, ngram_rate=settings.ngram_rate)
+    masker = Masker(context.vocabulary, MaskingSettings(mask_rate=settings.mask_rate), settings.ngram_rate)
+    cloze = partial(MaskedLM, context, masker=masker)
     return [WeightedObjective(f"unilm_{name}", weight, cloze(name)) for name, weight in weights.items() if weight]

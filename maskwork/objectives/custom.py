@@ -1,4 +1,8 @@
-"""A user's own objective: a function `(window, rng, vocabulary, **settings) -> Example`, named by import path."""
+"""A user's own objective: a function `(window, rng, vocabulary, **settings) -> Example`, named by import path.
+
+The function may declare two attributes: `window`, which gives the tokens to read for a row of a given length, and
+`tokens`, the special tokens that it needs.
+"""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -20,6 +24,15 @@ _COPIES = {
     1: ("after its target", "To hide later tokens, give `Tokens` a rising `rank`, such as np.arange(len(ids))"),
     -1: ("before its target", "To hide earlier tokens, give `Tokens` a falling `rank`"),
 }
+_DECLARABLE = ("pad", "eos", "cls", "sep", "mask", "fim")
+
+
+def declared_tokens(path: str) -> tuple[str, ...]:
+    """The special tokens that a user's function says it needs."""
+    tokens = getattr(import_users_code(path, "objective"), "tokens", ())
+    if not isinstance(tokens, list | tuple) or any(token not in _DECLARABLE for token in tokens):
+        raise UserError(f"{path}.tokens is {tokens!r}. It must be a list of some of: {', '.join(_DECLARABLE)}.")
+    return tuple(tokens)
 
 
 class CustomObjective(Objective):
@@ -28,7 +41,7 @@ class CustomObjective(Objective):
     def __init__(self, context: ObjectiveContext, path: str, settings: Mapping[str, Any]) -> None:
         self.context, self.path, self.settings = context, path, settings
         self.window = self.predictions = context.length
-        # XLNet predicts from a second stream, which sees only the ranks below its target's.
+        # XLNet predicts from a second stream, which sees only the visibility ranks below its target's.
         self.two_streams = "permuted" in context.model.traits.row_kinds
         if context.estimating:
             return
@@ -39,6 +52,14 @@ class CustomObjective(Objective):
             raise UserError(
                 f"{path} must take (window, rng, vocabulary) and the settings beside its name: {error}."
             ) from None
+        if (declared := getattr(self.function, "window", None)) is not None:
+            size = declared(context.length) if callable(declared) else None
+            if not isinstance(size, int | np.integer) or size < 1:
+                raise UserError(
+                    f"{path}.window must be a function from data.seq_len to a positive number of tokens, "
+                    "such as `lambda length: length + 1`."
+                )
+            self.window = int(size)
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
         try:
@@ -46,7 +67,7 @@ class CustomObjective(Objective):
         except SystemExit as error:
             raise UserError(f"The objective {self.path} called sys.exit({error.code!r}).") from error
         try:
-            example = checked_example(returned, self.context)
+            example = checked_example(returned, self.context, self.window)
         except BadExample as error:
             raise UserError(f"The objective {self.path} {error}.") from None
         return _with_targets_last(example) if self.two_streams else example
@@ -93,7 +114,7 @@ def _private(window: Window) -> Window:
 
 
 def _with_targets_last(example: Example) -> Example:
-    """If all tokens have one rank, the targets get a higher one, and so see all the others."""
+    """If all tokens have one visibility rank, the targets get a higher one, and so see all the others."""
     inputs = example.inputs
     if np.ptp(inputs.rank):
         return example

@@ -9,7 +9,7 @@ from pydantic import Field
 from maskwork.batch import Example, Integers
 from maskwork.config import Section
 from maskwork.errors import UserError
-from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective, Window
+from maskwork.objectives.base import HOW_TO_ADD, Objective, ObjectiveContext, WeightedObjective, Window
 from maskwork.objectives.text_to_text import encoder_decoder
 
 Density = Annotated[float, Field(gt=0, lt=1)]
@@ -169,7 +169,7 @@ class PrefixLm(_Denoising):
 def ul2(context: ObjectiveContext, settings: Section) -> list[WeightedObjective]:
     """UL2's seven denoisers, with equal weights: two regular, four extreme and one sequential."""
     if not context.vocabulary.modes:
-        raise UserError("ul2 needs the tokens [NLU], [NLG] and [S2S]. A tokenizer that maskwork trains has them.")
+        raise UserError(f"ul2 needs the tokens [NLU], [NLG] and [S2S], which this tokenizer lacks. {HOW_TO_ADD}")
     regular, extreme, sequential = context.vocabulary.modes
 
     def spans(kind: str, mode: int, mean_span: int, density: float) -> WeightedObjective:

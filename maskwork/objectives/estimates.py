@@ -2,26 +2,22 @@
 
 from maskwork.config import Config
 from maskwork.objectives.base import ObjectiveContext, Vocabulary, WeightedObjective
-from maskwork.objectives.registry import build_objectives
+from maskwork.objectives.registry import build_objectives, run_objectives
 
 _ANY_TOKENIZER = Vocabulary(
     size=2,
     special=frozenset({0}),
-    named=dict.fromkeys(("pad", "eos", "cls", "sep", "mask"), 0),
+    named=dict.fromkeys(("pad", "bos", "eos", "cls", "sep", "mask"), 0),
     sentinels=(0,) * 2**16,
     modes=(0, 0, 0),
+    fim=(0, 0, 0),
 )
 
 
 def expected_choices(config: Config) -> list[WeightedObjective]:
     """The objectives of all the run's corpora."""
     context = ObjectiveContext(config.data.seq_len, _ANY_TOKENIZER, config.model, estimating=True)
-    return [
-        choice
-        for source in config.data.train
-        if not source.input
-        for choice in build_objectives(context, source.objective or config.objective)
-    ]
+    return [choice for objective in run_objectives(config) for choice in build_objectives(context, objective)]
 
 
 def expected_targets(config: Config) -> int:

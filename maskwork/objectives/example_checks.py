@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from maskwork.batch import PADDING, Example, Tokens
 from maskwork.objectives.base import ObjectiveContext
 
-# Ranks, documents and segments are held in 32 bits, and kernels keep the extremes for themselves.
+# Visibility ranks, documents and segments are held in 32 bits, and kernels keep the extremes for themselves.
 _LARGEST = 2**30
 
 
@@ -17,8 +17,8 @@ class BadExample(Exception):
     """The message goes on from "The objective ...", and names the field."""
 
 
-def checked_example(example: object, context: ObjectiveContext) -> Example:
-    """A copy of the example in which each field is an array of its proper type."""
+def checked_example(example: object, context: ObjectiveContext, window: int) -> Example:
+    """A copy of the example in which each field is an array of its proper type. It was made of `window` tokens."""
     model = context.model
     if not isinstance(example, Example):
         raise BadExample(f"returned {type(example).__name__}, not a maskwork.Example")
@@ -50,7 +50,8 @@ def checked_example(example: object, context: ObjectiveContext) -> Example:
         backward=bool(_integer(example.backward, "backward", 0, 1)),
         history=_integer(example.history, "history", 0, np.iinfo(np.int64).max),
         remember=_integer(example.remember, "remember", 0, len(inputs.ids)),
-        consumed=None if example.consumed is None else _integer(example.consumed, "consumed", 1, context.length),
+        consumed=None if example.consumed is None else _integer(example.consumed, "consumed", 1, window),
+        divisor=None if example.divisor is None else _integer(example.divisor, "divisor", 0, _LARGEST),
     )
 
 

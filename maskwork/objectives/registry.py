@@ -1,16 +1,17 @@
 """Objectives by name."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
 
-from maskwork.config import FamilyTraits, ObjectiveConfig, Section, validate
+from maskwork.config import FamilyTraits, ObjectiveConfig, Section, Settings, validate
 from maskwork.errors import UserError, did_you_mean
-from maskwork.objectives import causal, cloze, denoising, permutation, words
+from maskwork.objectives import causal, cloze, denoising, diffusion, infilling, permutation, words
 from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective
-from maskwork.objectives.custom import CustomObjective
+from maskwork.objectives.custom import CustomObjective, declared_tokens
 
 
 class MixturePart(ObjectiveConfig):
@@ -44,19 +45,38 @@ class ObjectiveSpec:
     """The kind of row, which says what families it suits."""
     settings: type[Section]
     build: Callable[[ObjectiveContext, Any], Objective | list[WeightedObjective]]
+    tokens: tuple[str, ...] = ()
+    """The special tokens that it needs beside those of the model's template: roles, "modes" or "fim"."""
 
 
+_T5_TOKENS = ("pad", "eos")
 OBJECTIVES = {
     "permutation": ObjectiveSpec("permuted", permutation.PermutationSettings, permutation.Permutation),
-    "span_corruption": ObjectiveSpec("text_to_text", denoising.SpanSettings, denoising.SpanCorruption),
-    "iid_denoising": ObjectiveSpec("text_to_text", denoising.IidSettings, denoising.IidDenoising),
-    "prefix_lm": ObjectiveSpec("text_to_text", denoising.PrefixSettings, denoising.PrefixLm),
-    "ul2": ObjectiveSpec("text_to_text", Section, denoising.ul2),
-    "unilm": ObjectiveSpec("directed_cloze", cloze.UnilmSettings, cloze.unilm),
-    "masked_lm": ObjectiveSpec("cloze", cloze.MaskedSettings, cloze.masked_lm),
-    "causal_lm": ObjectiveSpec("causal", Section, causal.CausalLm),
+    "span_corruption": ObjectiveSpec("text_to_text", denoising.SpanSettings, denoising.SpanCorruption, _T5_TOKENS),
+    "iid_denoising": ObjectiveSpec("text_to_text", denoising.IidSettings, denoising.IidDenoising, _T5_TOKENS),
+    "prefix_lm": ObjectiveSpec("text_to_text", denoising.PrefixSettings, denoising.PrefixLm, _T5_TOKENS),
+    "ul2": ObjectiveSpec("text_to_text", Section, denoising.ul2, (*_T5_TOKENS, "modes")),
+    "unilm": ObjectiveSpec("directed_cloze", cloze.UnilmSettings, cloze.unilm, ("mask",)),
+    "masked_lm": ObjectiveSpec("cloze", cloze.MaskedSettings, cloze.masked_lm, ("mask",)),
+    "masked_next_token": ObjectiveSpec("cloze", cloze.MaskedNextTokenSettings, cloze.masked_next_token, ("mask",)),
+    "masked_diffusion": ObjectiveSpec("cloze", diffusion.DiffusionSettings, diffusion.MaskedDiffusion, ("mask",)),
+    "causal_lm": ObjectiveSpec("causal", Section, causal.CausalLm, ("eos",)),
+    "fill_in_the_middle": ObjectiveSpec(
+        "causal", infilling.InfillingSettings, infilling.FillInTheMiddle, ("eos", "fim")
+    ),
     "bidirectional_lm": ObjectiveSpec("words", Section, words.BidirectionalLm),
     "mixture": ObjectiveSpec("mixed", MixtureSettings, _mixture),
+}
+
+# By kind of row: what a backbone must have or do to express it.
+_REQUIREMENTS = {
+    "permuted": "a second stream, which predicts a token at its own place without seeing it, as XLNet has",
+    "text_to_text": "an encoder and a decoder, as T5 has",
+    "directed_cloze": "token types that tell its four kinds of row apart, as UniLM has",
+    "cloze": "a single stream of attention over tokens, as BERT, ModernBERT, GPT and Llama have",
+    "causal": "a single stream of attention over tokens, as GPT, Llama, BERT and ModernBERT have",
+    "words": "a model that reads whole words in one direction at a time, as ELMo does",
+    "mixed": "a model whose rows may differ in who sees what, which takes attention",
 }
 
 
@@ -66,9 +86,13 @@ def resolve_objective(family: str, traits: FamilyTraits, objective: ObjectiveCon
     name = objective.name or traits.objective
     if ":" in name:
         return objective
+    if name not in OBJECTIVES:
+        raise UserError(f"The objective '{name}' is unknown. {did_you_mean(name, suitable)}")
     if name not in suitable:
-        problem = f"does not suit {family}" if name in OBJECTIVES else "is unknown"
-        raise UserError(f"The objective '{name}' {problem}. {did_you_mean(name, suitable)}")
+        raise UserError(
+            f"The objective '{name}' does not suit {family}: it needs {_REQUIREMENTS[OBJECTIVES[name].makes]}. "
+            f"Choose from: {', '.join(sorted(suitable))}."
+        )
     settings = validate(OBJECTIVES[name].settings, objective.model_extra or {}, "objective")
     values = settings.model_dump(mode="json")
     if isinstance(settings, MixtureSettings):
@@ -90,3 +114,32 @@ def build_objectives(context: ObjectiveContext, objective: ObjectiveConfig) -> l
     choices = built if isinstance(built, list) else [WeightedObjective(name, 1, built)]
     total = sum(choice.weight for choice in choices)
     return [WeightedObjective(choice.name, choice.weight / total, choice.objective) for choice in choices]
+
+
+def run_objectives(settings: Settings) -> list[ObjectiveConfig]:
+    """The objective of each of the run's corpora."""
+    return [source.objective or settings.objective for source in settings.data.train if not source.input]
+
+
+def parts_of(objectives: Iterable[ObjectiveConfig]) -> Iterator[ObjectiveConfig]:
+    """These resolved objectives, with each mixture replaced by its parts."""
+    for objective in objectives:
+        if objective.name == "mixture":
+            yield from parts_of(validate(MixtureSettings, objective.model_extra or {}).parts)
+        else:
+            yield objective
+
+
+def needed_tokens(objectives: Iterable[ObjectiveConfig], template: str) -> set[str]:
+    """The special tokens that these resolved objectives need, with those of `template`. A user's module is imported."""
+    marks = tuple(re.findall(r"{(\w+)}", template))
+    names = (str(part.name) for part in parts_of(objectives))
+    return set().union(
+        *(OBJECTIVES[name].tokens + marks if name in OBJECTIVES else declared_tokens(name) for name in names)
+    )
+
+
+def trains_causally(objectives: Iterable[ObjectiveConfig]) -> bool | None:
+    """True if all these resolved objectives make causal rows, False if all make bidirectional ones, or else None."""
+    kinds = {OBJECTIVES[part.name].makes if part.name in OBJECTIVES else None for part in parts_of(objectives)}
+    return kinds == {"causal"} if kinds in ({"causal"}, {"cloze"}) else None

@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from maskwork.inference.predictor import load_predictor
 from maskwork.objectives import ObjectiveContext, build_objectives
 from maskwork.tasks.base import Files, map_over_ranks
 from maskwork.tasks.finetuning import write_predictions
+from maskwork.tasks.likelihood import BitsPerByte
 from maskwork.tasks.registry import TASKS, open_task
 from maskwork.training.batch_runner import BatchRunner
 from maskwork.training.deepspeed.engine import DTYPES
@@ -29,6 +31,7 @@ from maskwork.training.resolve import resolve_settings, with_vocab_size
 logger = logging.getLogger(__name__)
 
 _LANES = 8
+_DRAWS_FOR_A_BOUND = 8
 
 
 def evaluate_task(
@@ -58,9 +61,17 @@ def evaluate_task(
 
 
 def evaluate_lm(
-    model: str, data: str, overrides: Sequence[str], world: DistContext, limit: int | None = None
+    model: str,
+    data: str,
+    overrides: Sequence[str],
+    world: DistContext,
+    limit: int | None = None,
+    draws: int | None = None,
 ) -> dict[str, Any]:
-    """On all of a raw text, or on the held-out blocks of a prepared folder. The result names what was scored."""
+    """On all of a raw text, or on the held-out blocks of a prepared folder. The result names what was scored.
+
+    The text is scored `draws` times, each time with other masks.
+    """
     if world.size > 1:
         raise UserError("`evaluate lm` runs on one rank. Under `train`, validation uses them all.")
     values = read_settings({}, overrides)
@@ -97,12 +108,19 @@ def evaluate_lm(
         source = CorpusSource(
             data, Corpus(location), choices, _LANES, config.seed, held_out=True, everything=not is_prepared(data)
         )
-        mixture = Mixture([source], [1], config.seed)
+        objective = choices[0].objective
+        likelihood = objective.likelihood if len(choices) == 1 else None
+        draws = draws or (_DRAWS_FOR_A_BOUND if likelihood == "bound" else 1)
+        mixtures = [Mixture([source], [1], config.seed + draw) for draw in range(draws)]
         rows = range(_LANES)
         runner = BatchRunner(
-            config, world, predictor.model, predictor.dtype, predictor.tp, rows, _LANES, mixture.components
+            config, world, predictor.model, predictor.dtype, predictor.tp, rows, _LANES, mixtures[0].components
         )
-        batches = _with_targets(mixture.batches(rows), limit)
+        batches: Iterable[LocalBatch] = chain.from_iterable(
+            _with_targets(mixture.batches(rows), limit) for mixture in mixtures
+        )
+        bits = BitsPerByte(objective, bundle.vocabulary)
+        batches = bits.counting(batches) if likelihood else batches
         losses = runner.validate(batches, lambda micro_batches: list(map(predictor.model, micro_batches)))
     if losses is None:
         raise UserError(f"{data} has too little text for one row of {config.data.seq_len} tokens.")
@@ -113,8 +131,10 @@ def evaluate_lm(
         "seq_len": config.data.seq_len,
         "loss": losses.loss,
         "text_loss": losses.mean("hidden"),
-        "examples": losses.count("rows"),
-        "targets": losses.count("target"),
+        "examples": losses.count("rows") // draws,
+        "targets": losses.count("target") // draws,
+        **({"draws": draws} if draws > 1 else {}),
+        **({"bits_per_byte": bits.of(losses), "likelihood": likelihood} if likelihood else {}),
     }
 
 

@@ -134,3 +134,20 @@ def test_planning_imports_no_objective(cli, tmp_path, monkeypatch):
         "model: {family: bert}\nobjective: {name: mixture, parts: [{name: 'theirs:objective'}]}"
     )
     assert cli("plan", "run.yaml", "--devices=1", "--memory=80GiB").status == 0
+
+
+def longer(window, rng, vocabulary):
+    """Reads a token more than it feeds, and records what it is told of its row."""
+    assert vocabulary.fim and vocabulary.decode(vocabulary.encode("a <mask>")) == "a <mask>"
+    inputs = Tokens(window.tokens[:-1], rank=STEPS)
+    return Example(inputs, STEPS, window.tokens[1:], weights=window.quantile, divisor=window.row, consumed=LENGTH)
+
+
+longer.window = lambda length: length + 1
+longer.tokens = ["fim"]
+
+
+def test_an_objective_declares_its_window_and_tokens_and_knows_its_row(corpus):
+    first, second = (batch.examples for batch in islice(mixture("gpt", corpus, "longer").batches(range(8)), 2))
+    assert [example.divisor for example in first] == list(range(8)) and first[0].labels[-1] == second[0].inputs.ids[0]
+    assert {int(example.weights * 4) for example in first} == {0, 1, 2, 3} and first[0].weights != second[0].weights

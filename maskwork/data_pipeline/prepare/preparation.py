@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from maskwork.data_pipeline.prepare.chinese_words import ChineseSegmenter
 from maskwork.data_pipeline.prepare.parts import Omitted, PartWriter, assignments_of, split_into_parts
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.prepare.tokenizer_sample import sample_text
@@ -41,6 +42,7 @@ class Preparation:
     options: ReadOptions = field(default_factory=ReadOptions)
     valid_fraction: float = 0.01
     skip_bad: bool = False
+    segmenter: ChineseSegmenter | None = None
 
     def run(
         self, collective: Collective | None = None, on_progress: Callable[[int], None] = lambda size: None
@@ -87,6 +89,7 @@ class Preparation:
         options = {key: getattr(self.options, key) for key in ("encoding", "format", "documents", "text_field")}
         tokenizer = fingerprint(self.tokenizer) if self.tokenizer else self.vocab_size
         files = hashlib.sha256(repr(list(self.files)).encode(errors="replace")).hexdigest()
+        options |= {"chinese_words": True} if self.segmenter else {}
         return json.dumps({"files": files, "tokenizer": tokenizer, **options, "on_bad": self.skip_bad})
 
     def _names(self) -> str:
@@ -98,7 +101,7 @@ class Preparation:
         """Write this rank's shards. Returns what was omitted, by part; of a shared part, its first worker reports."""
         if not (self.out / UNFINISHED).is_file():
             raise UserError(f"Worker {collective.rank} does not see {self.out}. All machines must share that folder.")
-        tokenizer = TextTokenizer(load_tokenizer(self.out))
+        tokenizer = TextTokenizer(load_tokenizer(self.out), self.segmenter)
         parts = split_into_parts(self.files)
         writer = PartWriter(self.out, tokenizer, block_tokens, self.options, self.skip_bad, on_progress)
         try:

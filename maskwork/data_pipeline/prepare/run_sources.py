@@ -3,7 +3,8 @@
 import json
 import logging
 import pydoc_data.topics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -27,12 +28,17 @@ PYTHON_REFERENCE = "builtin:python-reference"
 
 
 def prepare_sources(
-    config: Settings, cache: Path, known: TokenizerBundle | None, reads_words: bool
+    config: Settings,
+    cache: Path,
+    known: TokenizerBundle | None,
+    reads_words: bool,
+    complete: Callable[[TokenizerBundle], TokenizerBundle] = lambda bundle: bundle,
 ) -> tuple[TokenizerBundle, list[str]]:
     """The run's tokenizer, and where each of `all_sources` now is. Raw text is prepared into `cache`, once.
 
     A new tokenizer learns from the first phase's sources alone, so that a phase that is added later changes nothing.
-    `known` is the tokenizer of the model that the run starts from, or of the run that it resumes.
+    `known` is the tokenizer of the model that the run starts from, or of the run that it resumes. `complete` adds
+    to the tokenizer what a new run needs.
     """
     sources, storage = all_sources(config), config.data.storage
     first_paths = dict.fromkeys(source.path for source in config.data.train)
@@ -41,14 +47,15 @@ def prepare_sources(
     raw = {path: _raw_files(path, cache, config.out) for path in texts if path not in prepared}
     first_raw = [files for path, files in raw.items() if path in first_paths]
     tokenizer = _choose_tokenizer(config, known, list(prepared.values()), first_raw, reads_words)
+    bundle = complete(
+        TokenizerBundle(tokenizer, known.words, known.conventions) if known else TokenizerBundle(tokenizer)
+    )
     locations = {source.path: source.path for source in sources}
     for path, files in raw.items():
-        locations[path] = str(prepared_copy(files, tokenizer, cache))
-    words = known.words if known else ()
-    if reads_words and not words:
+        locations[path] = str(prepared_copy(files, bundle.tokenizer, cache))
+    if reads_words and not bundle.words:
         corpora = [Corpus(locations[path], storage) for path in first_paths]
-        words = count_words(corpora, TokenizerBundle(tokenizer).vocabulary.spellings, config.model.vocab_size)
-    bundle = TokenizerBundle(tokenizer, words, known.conventions if known else None)
+        bundle = replace(bundle, words=count_words(corpora, bundle.vocabulary.spellings, config.model.vocab_size))
     return bundle, [locations[source.path] for source in sources]
 
 

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 
 from maskwork.batch import Integers
+from maskwork.data_pipeline.prepare.chinese_words import ChineseSegmenter
 from maskwork.data_pipeline.readers import Piece
-from maskwork.data_pipeline.tokenizer.loading import vocabulary_of
+from maskwork.data_pipeline.tokenizer.loading import corpus_tokenizer, vocabulary_of
 from maskwork.objectives.base import DOCUMENT, SENTENCE, WORD, Text
 
 # What a character is. One that stands ALONE is a word in itself. NONE stands for the later bytes of one,
@@ -40,13 +41,12 @@ class TextTokenizer:
     """Tokenises corpus text, and marks where words, sentences and documents start.
 
     Starts are found from tables by token id, which is far cheaper than asking the tokenizer for offsets: the kinds of
-    a token's `first` and `last` characters, its `ending`, and its `newlines`, counted up to two.
+    a token's `first` and `last` characters, its `ending`, and its `newlines`, counted up to two. Each Chinese
+    character is then a word, unless a `segmenter` joins them, which does take offsets.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        # In a corpus, a special token's spelling is ordinary text. In a prompt it is the token, so this is a copy.
-        self.tokenizer = Tokenizer.from_str(tokenizer.to_str())
-        self.tokenizer.encode_special_tokens = True
+    def __init__(self, tokenizer: Tokenizer, segmenter: ChineseSegmenter | None = None) -> None:
+        self.tokenizer, self.segmenter = corpus_tokenizer(tokenizer), segmenter
         vocabulary = vocabulary_of(tokenizer)
         self.dtype: Any = np.uint16 if vocabulary.size <= 1 << 16 else np.uint32
         self.unknown = vocabulary.named.get("unk", -1)
@@ -66,7 +66,8 @@ class TextTokenizer:
 
     def tokenize(self, pieces: Sequence[Piece]) -> list[Encoding]:
         """Run the tokenizer, the costly half of the work. It uses all cores and lets other threads go on."""
-        return list(self.tokenizer.encode_batch_fast([piece.text for piece in pieces], add_special_tokens=False))
+        encode = self.tokenizer.encode_batch if self.segmenter else self.tokenizer.encode_batch_fast
+        return list(encode([piece.text for piece in pieces], add_special_tokens=False))
 
     def assemble(self, pieces: Sequence[Piece], encodings: Sequence[Encoding]) -> Text:
         """Join what `tokenize` gave, and mark the starts.
@@ -79,10 +80,21 @@ class TextTokenizer:
             rows = [[part for token in row for part in self._as_text(token)] for row in rows]
             tokens = np.fromiter(chain.from_iterable(rows), self.dtype)
         starts = self._starts(tokens)
+        if self.segmenter:
+            starts[self._inside_words(self.segmenter, pieces, encodings, len(tokens))] = 0
         offsets = np.cumsum([0, *map(len, rows)])[:-1]
         openings = offsets[[piece.opens for piece in pieces]]
         starts[openings[openings < len(tokens)]] = WORD | SENTENCE | DOCUMENT
         return Text(tokens, starts)
+
+    def _inside_words(
+        self, segmenter: ChineseSegmenter, pieces: Sequence[Piece], encodings: Sequence[Encoding], count: int
+    ) -> NDArray[np.bool_]:
+        """Which of the `count` tokens that `assemble` makes begin inside a Chinese word."""
+        pairs = zip(pieces, encodings, strict=True)
+        inside = np.concatenate([segmenter.continues_word(piece.text, each.offsets) for piece, each in pairs])
+        ids = (token for encoding in encodings for token in encoding.ids)
+        return inside if len(inside) == count else inside.repeat([len(self._as_text(token)) for token in ids])
 
     def _as_text(self, token: int) -> list[int]:
         """The token, or the ids of its characters if it is special: some models hold those among ordinary pieces."""

@@ -3,9 +3,11 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
 
+import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from maskwork.data_pipeline.tokenizer.published import PROBES, SETTINGS_FILES, load_published
@@ -15,6 +17,8 @@ from maskwork.io.hub import locate
 from maskwork.objectives import Vocabulary
 
 MODES = ("[NLU]", "[NLG]", "[S2S]")
+FIM = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
+_QWEN_FIM = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 SPECIAL_TOKENS = (
     "<pad>",
     "</s>",
@@ -81,12 +85,18 @@ def require_tokenizer(folder: Path, name: str | Path) -> None:
         raise UserError(f"{name} has no tokenizer that can be used: none of {', '.join(_FILES)}.")
 
 
+def tokenizer_folder(name: str | Path) -> Path | None:
+    """The folder that holds the tokenizer of this name; None if the name is that of a file that stands alone."""
+    path = Path(name)
+    if not path.is_file():
+        return locate(str(name), weights=False)
+    return path.parent if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").is_file() else None
+
+
 def load_tokenizer(name: str | Path) -> Tokenizer:
     """From a tokenizer.json, a folder (prepared, exported or a run's) or a Hugging Face name."""
-    path = Path(name)
-    if path.is_file() and not (path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").is_file()):
-        return parse_tokenizer(path.read_bytes(), str(name))
-    folder = path.parent if path.is_file() else locate(str(name), weights=False)
+    if not (folder := tokenizer_folder(name)):
+        return parse_tokenizer(Path(name).read_bytes(), str(name))
     require_tokenizer(folder, name)
     if is_published(folder):
         return load_published(folder)[0]
@@ -94,11 +104,19 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
 
 
 def same_ids(first: Tokenizer, second: Tokenizer) -> bool:
-    """Whether text that one has tokenised will do for the other. Their settings may be spelled differently."""
+    """Whether text that one has tokenised will do for the other. Their settings may be spelled differently.
+
+    Either may have more special tokens after its last id in common with the other, since a corpus holds none.
+    """
+    size = min(first.get_vocab_size(), second.get_vocab_size())
 
     def behaviour(tokenizer: Tokenizer) -> object:
         merges = json.loads(tokenizer.to_str())["model"].get("merges")
-        return tokenizer.get_vocab(), merges, [tokenizer.encode(text).ids for text in PROBES]
+        extra = {
+            index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special and index >= size
+        }
+        ids = {token: index for token, index in tokenizer.get_vocab().items() if index not in extra}
+        return ids, merges, [tokenizer.encode(text).ids for text in PROBES]
 
     return behaviour(first) == behaviour(second)
 
@@ -121,14 +139,29 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
     mark = "" if "<extra_id_0>" in ids else "▁"  # mT5's sentinels are ordinary pieces, each the start of a word.
     sentinels = tuple(ids[name] for name in takewhile(ids.__contains__, (f"{mark}<extra_id_{n}>" for n in count())))
     added = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+
+    def group(tokens: tuple[str, ...]) -> tuple[int, ...]:
+        return tuple(ids[token] for token in tokens) if all(token in ids for token in tokens) else ()
+
+    for_corpus = cache(lambda: corpus_tokenizer(tokenizer))
     return Vocabulary(
         size=max(ids.values()) + 1,
         special=frozenset({*added, *named.values(), *sentinels}),
         named=named,
         sentinels=sentinels,
-        modes=tuple(ids[mode] for mode in MODES) if all(mode in ids for mode in MODES) else (),
+        modes=group(MODES),
         spellings=_spellings(tokenizer, ids),
+        fim=group(FIM) or group(_QWEN_FIM),
+        encode=lambda text: np.array(for_corpus().encode(text, add_special_tokens=False).ids, np.int64),
+        decode=lambda tokens: tokenizer.decode(np.asarray(tokens).tolist(), skip_special_tokens=False),
     )
+
+
+def corpus_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
+    """A copy for which a special token's spelling is ordinary text. In a prompt it is the token."""
+    copy: Tokenizer = Tokenizer.from_str(tokenizer.to_str())
+    copy.encode_special_tokens = True
+    return copy
 
 
 def _spellings(tokenizer: Tokenizer, ids: dict[str, int]) -> tuple[bytes, ...]:

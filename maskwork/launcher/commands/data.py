@@ -47,9 +47,13 @@ def prepare(
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Go on past bad records, and list them in a file.")
     ] = False,
+    chinese_words: Annotated[
+        bool, typer.Option("--chinese-words", help="Find the words of Chinese text, for whole-word masking.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Tokenise text into WebDataset shards. Under mpirun, the processes share the work."""
+    from maskwork.data_pipeline.prepare.chinese_words import ChineseSegmenter
     from maskwork.data_pipeline.prepare.parts import assignments_of, split_into_parts
     from maskwork.data_pipeline.prepare.preparation import Preparation
     from maskwork.data_pipeline.readers import ReadOptions, find_inputs
@@ -63,7 +67,9 @@ def prepare(
     files = collective.run_on_rank0(lambda: find_inputs(inputs, exclude=out))
     given = collective.run_on_rank0(lambda: load_tokenizer(tokenizer) if tokenizer else None)
     options = ReadOptions(encoding, file_format.value, documents.value, text_field)
-    job = Preparation(files, out, given, 32000 if vocab_size is None else vocab_size, options, valid_fraction, skip_bad)
+    segmenter = collective.run_on_all(ChineseSegmenter) if chinese_words else None
+    size = 32000 if vocab_size is None else vocab_size
+    job = Preparation(files, out, given, size, options, valid_fraction, skip_bad, segmenter)
     parts = split_into_parts(files)
     total = sum(file.size for own in assignments_of(collective, len(parts)) for file in parts[own.part])
     with closing(ProgressDisplay("Tokenising", total, shown=collective.rank == 0)) as progress:

@@ -74,6 +74,19 @@ def generate(
     temperature: Annotated[float, typer.Option(help="Above 0, sample.")] = 0,
     top_k: Annotated[int, count_option(least=None, help="Sample among the k likeliest tokens.")] = 0,
     top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that reach this probability.")] = 1.0,
+    diffusion_steps: Annotated[
+        int | None, count_option(help="Write by diffusion, in this many passes.", show_default="one for each token")
+    ] = None,
+    diffusion_block: Annotated[
+        int | None, count_option(help="Diffusion: fill in blocks of this many tokens, from left to right.")
+    ] = None,
+    diffusion_order: Annotated[
+        str | None,
+        typer.Option(
+            help="Diffusion: fill in masks by confidence, which is the default, or at random.",
+            metavar="confidence|random",
+        ),
+    ] = None,
     seed: Annotated[int, count_option(least=None, help="Decides what is sampled.")] = 0,
     rows: Annotated[int, count_option(help="Inputs decoded together.")] = 32,
     cache: Annotated[bool, typer.Option(help="Keep keys and values from step to step.")] = True,
@@ -103,6 +116,9 @@ def generate(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
+        diffusion_steps=diffusion_steps,
+        diffusion_block=diffusion_block,
+        diffusion_order=diffusion_order,
     )
     print_result({"outputs": outputs}, "\n".join("\\n".join(text.strip().splitlines()) for text in outputs), as_json)
 

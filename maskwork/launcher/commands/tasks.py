@@ -92,6 +92,10 @@ def evaluate(
     target: TargetFile = None,
     limit: Limit = None,
     predictions: Predictions = None,
+    draws: Annotated[
+        int | None,
+        count_option(help="lm: score the text so many times, with other masks.", show_default="1; 8 for diffusion"),
+    ] = None,
     ranks: RanksOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -103,10 +107,12 @@ def evaluate(
 
         stops.release()
         if task.value != "lm":
+            if draws:
+                raise UserError("--draws is for `evaluate lm`.")
             return evaluate_task(task.value, model, Files(data, target), overrides or (), world, limit, predictions)
         if target or predictions:
             raise UserError("`evaluate lm` takes neither --target nor --predictions.")
-        return evaluate_lm(model, data, overrides or (), world, limit)
+        return evaluate_lm(model, data, overrides or (), world, limit, draws)
 
     _check_not_an_input(predictions, data, target)
     values = _values("evaluate lm" if task.value == "lm" else "evaluate", overrides)

@@ -86,7 +86,8 @@ def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
     else:
         embedding = RobertaEmbedding(params, config, config.padding_id)
     head = _head(params, config)
-    return [embedding, *stack_of_blocks(params, config, [BlockConfig()] * config.layers, head), head]
+    blocks = [BlockConfig(causal=config.causal)] * config.layers
+    return [embedding, *stack_of_blocks(params, config, blocks, head), head]
 
 
 def _head(params: ParamStore, config: ModelConfig) -> Head:
@@ -113,16 +114,17 @@ def _adapter(config: ModelConfig) -> str:
     return "bert" if config.segments else "distilbert"
 
 
-_SETTINGS = ("init_std", "word_vectors", "positions", "segments", "next_sentence")
+_SETTINGS = ("init_std", "word_vectors", "positions", "segments", "next_sentence", "causal")
 
 BERT = ModelSpec(
     layers=layers,
-    row_kinds=("cloze", "mixed"),
+    row_kinds=("cloze", "causal", "mixed"),
     objective="masked_lm",
     settings=(*_SETTINGS, "padding_id", "multilingual"),
     check=check,
     defaults=lambda settings, seq_len: {"norm_eps": 1e-12, "segments": 2},
     template=("{cls} $A {sep}", "{cls} $A {sep} $B:1 {sep}:1"),
+    unmarked=("masked_lm",),
     tasks={"classify": {}, "qa": {}},
     adapter=_adapter,
 )
@@ -135,7 +137,7 @@ def _unilm_from_bert(stored: ModelConfig) -> dict[str, Any] | None:
 
 UNILM = replace(
     BERT,
-    row_kinds=("directed_cloze", "cloze", "mixed"),
+    row_kinds=("directed_cloze", "cloze", "causal", "mixed"),
     objective="unilm",
     settings=_SETTINGS,
     defaults=lambda settings, seq_len: {"norm_eps": 1e-5, "segments": 6},

@@ -19,7 +19,7 @@ def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
 
 
 def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
-    block = BlockConfig(pre_norm=True, causal=True, stds=InitStds.scaled_by_depth(config))
+    block = BlockConfig(pre_norm=True, causal=config.causal, stds=InitStds.scaled_by_depth(config))
     embedding = Embedding(params, config, normed=False)
     head = _head(params, config)
     return [embedding, *stack_of_blocks(params, config, [block] * config.layers, head), head]
@@ -37,11 +37,12 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
 
 GPT = ModelSpec(
     layers=layers,
-    row_kinds=("causal", "mixed"),
+    row_kinds=("causal", "cloze", "mixed"),
     objective="causal_lm",
-    settings=("init_std", "word_vectors", "positions"),
+    settings=("init_std", "word_vectors", "positions", "causal"),
     defaults=defaults,
     causal=True,
+    unmarked=("causal_lm",),
     decoding="causal",
     tasks={"classify": {}},
     adapter=lambda config: "gpt2",

@@ -106,7 +106,7 @@ MODERNBERT = ModelSpec(
     objective="masked_lm",
     settings=(
         *("init_std", "word_vectors", "kv_heads", "rope_base", "local_rope_base", "window", "global_layers"),
-        "pooling",
+        *("pooling", "causal"),
     ),
     defaults=defaults,
     activations=("gelu", "silu", "gelu_tanh", "relu"),

@@ -1,0 +1,105 @@
+import functools
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
+from maskwork.data_pipeline.readers import Piece
+from maskwork.data_pipeline.tokenizer.additions import with_tokens
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.loading import train_tokenizer
+from maskwork.objectives import Window
+from tests.corpus import documents
+from tests.objectives.support import choices
+
+TEXTS = [text[: 30 + 7 * index] + " 滚滚长江🙂 <fim_middle>" for index, text in enumerate(documents()[:40])]
+
+
+@functools.cache
+def prepared(kind):
+    if kind == "bytes":
+        tokenizer = train_tokenizer([text[:-18] for text in TEXTS], 700)
+    else:
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        tokenizer.train_from_iterator(TEXTS, trainers.BpeTrainer(vocab_size=400, show_progress=False))
+    bundle = with_tokens(TokenizerBundle(tokenizer), ["fim", "eos"])
+    pieces, encoder = [Piece(text, True) for text in TEXTS], TextTokenizer(bundle.tokenizer)
+    return bundle.vocabulary, encoder.assemble(pieces, encoder.tokenize(pieces))
+
+
+def rows(kind, family, length, start, count, **settings):
+    """Consecutive examples, each with the tokens that it consumed."""
+    vocabulary, text = prepared(kind)
+    objective = choices(family, length, vocabulary, name="fill_in_the_middle", **settings)[0].objective
+    rng = np.random.default_rng(start)
+    for _ in range(count):
+        part = text.cut(start, start + objective.window)
+        example = objective(Window(part.tokens, part.starts, text, start), rng)
+        yield example, part.tokens[: example.consumed]
+        start += example.consumed
+
+
+def parts_of(example, vocabulary):
+    """For each document: its order, its ids before, in and after the middle, and its last label."""
+    prefix, suffix, middle = vocabulary.fim
+    for document in np.unique(example.inputs.document):
+        own = example.inputs.document == document
+        ids = [token for token in example.inputs.ids[own].tolist() if token != vocabulary.named["cls"]]
+        if ids[0] != prefix:
+            yield "plain", ids, [], [], None
+            continue
+        second, third = ids.index(suffix), ids.index(middle)
+        order = "spm" if second == 1 else "psm"
+        yield order, ids[1:second], ids[third + 1 :], ids[second + 1 : third], example.labels[own][-1]
+
+
+@given(st.sampled_from(["gpt", "modernbert"]), st.integers(5, 120), st.integers(0, 2000))
+def test_no_byte_is_lost_or_read_twice_and_a_middle_ends_in_the_end_token(family, length, start):
+    vocabulary, _ = prepared("bytes")
+    for example, consumed in rows("bytes", family, length, start, 2, fim_rate=0.7):
+        restored = []
+        for order, prefix, middle, suffix, last in parts_of(example, vocabulary):
+            restored += prefix + middle + suffix
+            assert order == "plain" or last == vocabulary.named["eos"]
+        assert b"".join(vocabulary.spellings[i] for i in restored) == b"".join(
+            vocabulary.spellings[i] for i in consumed
+        )
+        assert len(example.inputs.ids) <= length and (np.diff(example.inputs.rank) > 0).all()
+        assert not set(example.labels[example.hidden].tolist()) & vocabulary.special
+
+
+def test_cuts_are_uniform_over_characters_and_the_parts_are_tokenised_apart():
+    vocabulary, _ = prepared("bytes")
+    shares, inside_words = [], 0
+    for start in range(12):
+        for example, _ in rows("bytes", "gpt", 256, start, 12, fim_rate=1, spm_rate=0):
+            for _, *ids, _ in list(parts_of(example, vocabulary))[1:-2]:
+                texts = list(map(vocabulary.decode, ids))
+                assert [vocabulary.encode(text).tolist() for text in texts] == ids and "".join(texts) in TEXTS
+                shares.append(np.array(list(map(len, texts))) / len("".join(texts)))
+                inside_words += bool(re.fullmatch("[a-z]{2}", texts[0][-1:] + texts[1][:1]))
+    assert np.mean(shares, 0) == pytest.approx([1 / 3] * 3, abs=0.06) and inside_words > len(shares) / 4
+
+
+def test_the_rates_decide_the_orders():
+    vocabulary, _ = prepared("bytes")
+    examples = (example for start in range(12) for example, _ in rows("bytes", "gpt", 256, start, 12, spm_rate=0.3))
+    orders = [order for example in examples for order, *_ in parts_of(example, vocabulary)]
+    assert [orders.count(order) / len(orders) for order in ("plain", "psm", "spm")] == pytest.approx(
+        [0.5, 0.35, 0.15], abs=0.07
+    )
+
+
+def test_a_tokenizer_that_adds_spaces_is_cut_between_tokens():
+    vocabulary, _ = prepared("pieces")
+    prefix, suffix, middle = vocabulary.fim
+    for example, consumed in rows("pieces", "gpt", 20, 0, 10, fim_rate=1):
+        assert sorted(token for token in example.inputs.ids if token not in (prefix, suffix, middle)) == sorted(
+            consumed
+        )
+        assert example.inputs.ids[0] == prefix
