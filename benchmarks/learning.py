@@ -44,18 +44,16 @@ def unigram_loss(run: Path, corpus: Path, tokens: int = 1_000_000) -> float:
     config = with_vocabulary(load_config(run / "config.yaml"), bundle)
     loaders = build_data_loaders(config, bundle, [str(corpus)])
     rows = config.batch.global_size
-    assert loaders.valid[0]
     seen = hidden_labels(loaders.train, rows, tokens // (rows * config.data.seq_len))
     counts = np.bincount(seen, minlength=config.model.vocab_size) + 0.5
-    return float(
-        -np.log(counts[hidden_labels(loaders.valid[0], rows, config.train.valid_batches)] / counts.sum()).mean()
-    )
+    held_out = hidden_labels(loaders.valid[0], rows, config.train.valid_batches)
+    return float(-np.log(counts[held_out] / counts.sum()).mean())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="files to train on")
-    parser.add_argument("families", nargs="*", default=list(RUNS))
+    parser.add_argument("families", nargs="*", default=list(RUNS), help="with --presets, presets too")
     parser.add_argument("--presets", action="store_true", help="run the tiny presets as they are")
     parser.add_argument("--keep", type=Path, help="a folder to leave the runs in")
     options, rows = parser.parse_args(), []
@@ -79,7 +77,7 @@ def main() -> None:
             settings = () if options.presets else RUNS[family]
             maskwork(
                 "train",
-                f"{family}-tiny",
+                f"{family}-tiny" if family in RUNS else family,
                 f"data.train={corpus}",
                 f"out={run}",
                 *settings,

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 # Later pages use what earlier ones made.
 PAGES = (
     "docs/data.md",
+    "docs/recipes.md",
     "docs/objectives.md",
     "docs/scaling.md",
     "docs/operations.md",
@@ -50,8 +51,8 @@ def test_the_commands_run_on_tiny_settings(tmp_path, monkeypatch):
         (tmp_path / "texts" / f"{number}.txt").write_text(text)
     labelled(tmp_path / "train.csv", 40), labelled(tmp_path / "valid.csv", 9)
     for page in PAGES:
-        for language, block in re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-            if named := re.match(r"# (\w+\.py)", block):
+        for language, block in re.findall(r"```(sh|python|yaml)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+            if named := re.match(r"# (\w+\.(?:py|yaml))", block):
                 (tmp_path / named[1]).write_text(block)
             elif language == "python":
                 subprocess.run([sys.executable, "-c", block], check=True)

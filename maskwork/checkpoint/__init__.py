@@ -1,7 +1,8 @@
 """Weights at rest: checkpoints that any layout reads, and import and export.
 
 Every source of weights has one method, `read(name, box)`: the values of one rectangle of one named tensor. A rank asks
-for just the rectangles that it holds, so initialising, resuming, resharding and importing are the same loop.
+for just the rectangles that it holds, so initialising, resuming, resharding and importing are the same loop:
+`Trainer.load` in `training/trainer.py`.
 
 - `format.py`: a checkpoint's files. `Checkpoint.read` is where loading and resharding happen.
 - `directory.py`: a run's checkpoints: committing one, finding the newest whole one, deleting old ones.

@@ -40,7 +40,7 @@ class TensorParallel:
     size: int = 1
     group: "dist.ProcessGroup | None" = None
     sequence_parallel: bool = False
-    unsummed: dict[int, Tensor] | None = None
+    sequence_parallel_params: dict[int, Tensor] | None = None
     """If given, `sync_grad_in_sp` only notes its parameters here, and the engine sums their gradients once a step."""
 
     def copy_to_tp_region(self, x: Tensor, num_tokens: int, grad_sum: "GradSum | None" = None) -> Tensor:
@@ -87,9 +87,9 @@ class TensorParallel:
         """Sums the gradient of a parameter that every rank holds, but that meets only this rank's tokens."""
         if not self.sequence_parallel:
             return parameter
-        if self.unsummed is None:
+        if self.sequence_parallel_params is None:
             return self._map("copy_to_tensor_model_parallel_region", parameter)
-        self.unsummed[id(parameter)] = parameter
+        self.sequence_parallel_params[id(parameter)] = parameter
         return parameter
 
     def sum_in_place(self, tensors: list[Tensor]) -> None:

@@ -54,9 +54,9 @@ class VocabParallelOutput(nn.Module):
         return tp.gather_channels(ops.linear(x, self.weight, self.bias))[:, : self.vocab_size]
 
     def cross_entropy(
-        self, x: Tensor, labels: Tensor, weights: Tensor, tp: TensorParallel, **options: Any
+        self, x: Tensor, labels: Tensor, loss_weights: Tensor, tp: TensorParallel, **options: Any
     ) -> tuple[Tensor, Tensor]:
         """The weighted sum of the losses, and each token's cross-entropy. The logits are never gathered."""
         x = tp.without_sp().copy_to_tp_region(x, len(x))
         vocab = ops.VocabShard(tp.rank * len(self.weight), self.vocab_size, tp.group)
-        return ops.linear_cross_entropy(x, self.weight, self.bias, labels, weights, vocab=vocab, **options)
+        return ops.linear_cross_entropy(x, self.weight, self.bias, labels, loss_weights, vocab=vocab, **options)

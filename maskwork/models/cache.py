@@ -12,7 +12,7 @@ from maskwork.batch import Batch
 class RecurrentMemory:
     """What layers carry along each lane from step to step: Transformer-XL's `mems`, or an LSTM's state.
 
-    New memory is staged, and takes effect at `commit`, so that running a layer twice is harmless.
+    New memory is pending until `commit`, so that running a layer twice is harmless.
     """
 
     def __init__(
@@ -22,20 +22,20 @@ class RecurrentMemory:
         self.tensors = {
             name: torch.zeros(len(rows), *shape, device=device, dtype=dtype) for name, shape in shapes.items()
         }
-        self._staged: dict[tuple[str, int], Tensor] = {}
+        self._pending: dict[tuple[str, int], Tensor] = {}
 
     def recall(self, name: str, batch: Batch) -> Tensor:
         start = batch.first_row - self.rows.start
         return self.tensors[name][start : start + len(batch)]
 
-    def stage(self, name: str, batch: Batch, memory: Tensor) -> None:
-        self._staged[name, batch.first_row - self.rows.start] = memory.detach()
+    def set_pending(self, name: str, batch: Batch, memory: Tensor) -> None:
+        self._pending[name, batch.first_row - self.rows.start] = memory.detach()
 
     def commit(self) -> None:
-        for (name, start), memory in self._staged.items():
+        for (name, start), memory in self._pending.items():
             # Even hidden, a NaN from a skipped step would spoil every later one.
             torch.nan_to_num(memory, 0.0, 0.0, 0.0, out=self.tensors[name][start : start + len(memory)])
-        self._staged.clear()
+        self._pending.clear()
 
 
 class KeyValues(NamedTuple):

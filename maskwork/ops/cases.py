@@ -244,7 +244,7 @@ class Cases:
         labels = self.integers(-ids // 4, ids, rows).long()
         if options.get("unsmoothed") is not None:
             labels = labels.masked_fill(labels == options["unsmoothed"], -1)
-        targets = {"labels": labels, "weights": self.integers(0, 4, rows).float() / 2}
+        targets = {"labels": labels, "loss_weights": self.integers(0, 4, rows).float() / 2}
         layer = self.linear(rows, channels, vocabulary, bias=bias).arguments
         return Case("linear_cross_entropy", layer | targets | options)
 

@@ -19,7 +19,7 @@ LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
 """A GPU's chunks are larger, since each one reads and writes the whole gradient of the table."""
 
 
-class Objective(NamedTuple):
+class LossSettings(NamedTuple):
     """The settings of the loss, as the kernels take them."""
 
     first_id: int
@@ -43,11 +43,11 @@ class Chunk(NamedTuple):
 class CrossEntropyKernels(Protocol):
     """The two passes over a chunk's logits that a back end brings."""
 
-    def statistics(self, chunk: Chunk, objective: Objective) -> None:
+    def statistics(self, chunk: Chunk, settings: LossSettings) -> None:
         """Writes this shard's three numbers for each row. A label of another shard has a logit of zero."""
 
-    def gradient(self, chunk: Chunk, objective: Objective, weights: Tensor) -> None:
-        """Overwrites the logits with `weights * ((1 + 2 * z_loss * lse) * softmax - target)`, and padding with 0."""
+    def gradient(self, chunk: Chunk, settings: LossSettings, loss_weights: Tensor) -> None:
+        """Overwrites the logits with `loss_weights * ((1 + 2 * z_loss * lse) * softmax - target)`, and padding with 0."""
 
 
 class VocabParallelCrossEntropy:
@@ -62,29 +62,31 @@ class VocabParallelCrossEntropy:
         weight: Tensor,
         bias: Tensor | None,
         labels: Tensor,
-        weights: Tensor,
+        loss_weights: Tensor,
         *,
         vocab: VocabShard | None = None,
         label_smoothing: float = 0.0,
         unsmoothed: int | None = None,
         z_loss: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the rows' losses, and each row's plain cross-entropy. See the reference's definition."""
         vocab = vocab or VocabShard(0, len(weight), None)
         columns = max(0, min(len(weight), vocab.size - vocab.start))
         if unsmoothed is None:
             mass = label_smoothing / vocab.size
-            objective = Objective(vocab.start, columns, -1, 1.0 - label_smoothing, mass, float(z_loss))
+            settings = LossSettings(vocab.start, columns, -1, 1.0 - label_smoothing, mass, float(z_loss))
         else:
+            # UniLM's smoothing goes to all ids but two: the label and `unsmoothed`.
             # The label is to end with exactly 1 - smoothing, but the kernels smooth it like any other id.
             mass = label_smoothing / (vocab.size - 2)
-            objective = Objective(vocab.start, columns, unsmoothed, 1 - label_smoothing - mass, mass, float(z_loss))
+            settings = LossSettings(vocab.start, columns, unsmoothed, 1 - label_smoothing - mass, mass, float(z_loss))
         learning = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
-        call = _Call(self, objective, vocab, labels.long().contiguous(), weights.float(), learning)
+        call = _Call(self, settings, vocab, labels.long().contiguous(), loss_weights.float(), learning)
         loss, entropies = _Loss.apply(x, weight, bias, call)
         if unsmoothed is not None and label_smoothing:
             # The KL divergence is the cross-entropy less the target's own entropy.
             entropy = -(1 - label_smoothing) * math.log(1 - label_smoothing) - label_smoothing * math.log(mass)
-            loss = loss - entropy * call.weights.sum()
+            loss = loss - entropy * call.loss_weights.sum()
         return loss, entropies
 
 
@@ -94,17 +96,17 @@ class _Call:
     def __init__(
         self,
         op: VocabParallelCrossEntropy,
-        objective: Objective,
+        settings: LossSettings,
         vocab: VocabShard,
         labels: Tensor,
-        weights: Tensor,
+        loss_weights: Tensor,
         learning: bool,
     ) -> None:
-        self.kernels, self.matmul, self.objective, self.group = op.kernels, op.matmul, objective, vocab.group
+        self.kernels, self.matmul, self.settings, self.group = op.kernels, op.matmul, settings, vocab.group
         self.labels, self.learning = labels, learning
         self.ignored = labels < 0
-        self.weights = weights.masked_fill(self.ignored, 0)
-        self.statistics = weights.new_empty(len(labels), 3)
+        self.loss_weights = loss_weights.masked_fill(self.ignored, 0)
+        self.statistics = loss_weights.new_empty(len(labels), 3)
         self.shards = 1 if vocab.group is None else vocab.group.size()
         # Chunks of nearly equal size, from figures that every shard shares.
         count = max(1, min(len(labels), math.ceil(len(labels) * vocab.size / (self.shards * op.logits_per_chunk))))
@@ -113,23 +115,24 @@ class _Call:
     def chunk(self, rows: slice, x: Tensor, weight: Tensor, bias: Tensor | None) -> Chunk:
         """The logits of these rows, with their statistics over the whole vocabulary."""
         chunk = Chunk(self.matmul.output(x[rows], weight, bias), self.labels[rows], self.statistics[rows])
-        self.kernels.statistics(chunk, self.objective)
+        self.kernels.statistics(chunk, self.settings)
         if self.shards > 1:
-            # One collective; every rank then reduces the same numbers in the same order.
+            # One all-gather, after which every rank merges the same numbers in the same order. The label's logit and
+            # the smoothed sum add up over the shards; the log-sum-exps merge by a log-sum-exp of their own.
             by_shard = chunk.statistics.new_empty(self.shards, *chunk.statistics.shape)
             dist.all_gather(list(by_shard), chunk.statistics, group=self.group)
             torch.sum(by_shard, 0, out=chunk.statistics)
             chunk.statistics[:, 0] = by_shard[:, :, 0].logsumexp(0)
         return chunk
 
-    def gradients(self, x: Tensor, weight: Tensor, bias: Tensor | None, weights: Tensor) -> list[Any]:
+    def gradients(self, x: Tensor, weight: Tensor, bias: Tensor | None, loss_weights: Tensor) -> list[Any]:
         """The gradients of x, weight and bias, a chunk at a time."""
         grad_x = torch.zeros_like(x, memory_format=torch.contiguous_format)
         grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32)
         grad_bias = None if bias is None else bias.new_zeros(bias.shape, dtype=torch.float32)
         for rows in self.chunks:
             chunk = self.chunk(rows, x, weight, bias)
-            self.kernels.gradient(chunk, self.objective, weights[rows])
+            self.kernels.gradient(chunk, self.settings, loss_weights[rows])
             self.matmul.input_gradient(chunk.logits, weight, grad_x[rows])
             self.matmul.weight_gradient(chunk.logits, x[rows], grad_weight)
             if grad_bias is not None:
@@ -141,11 +144,11 @@ class _Call:
         """The weighted sum of the rows' losses, and their plain cross-entropies."""
         lse, label_logit, smoothed_sum = self.statistics.unbind(1)
         losses = entropies = (lse - label_logit).masked_fill_(self.ignored, 0)
-        if self.objective.smoothing_mass:
-            losses = lse - self.objective.label_mass * label_logit - self.objective.smoothing_mass * smoothed_sum
-        if self.objective.z_loss:
-            losses = losses.addcmul(lse, lse, value=self.objective.z_loss)
-        return (self.weights * losses).sum(), entropies
+        if self.settings.smoothing_mass:
+            losses = lse - self.settings.label_mass * label_logit - self.settings.smoothing_mass * smoothed_sum
+        if self.settings.z_loss:
+            losses = losses.addcmul(lse, lse, value=self.settings.z_loss)
+        return (self.loss_weights * losses).sum(), entropies
 
 
 class _Loss(torch.autograd.Function):
@@ -163,7 +166,7 @@ class _Loss(torch.autograd.Function):
         if len(call.chunks) == 1:
             ctx.kept = call.chunk(slice(None), x, weight, bias)
         elif call.learning and x.dtype != torch.float16:
-            ctx.grads = call.gradients(x, weight, bias, call.weights)
+            ctx.grads = call.gradients(x, weight, bias, call.loss_weights)
         else:
             for rows in call.chunks:
                 call.chunk(rows, x, weight, bias)
@@ -179,7 +182,7 @@ class _Loss(torch.autograd.Function):
         call, kept, grads = ctx.call, ctx.kept, ctx.grads
         ctx.kept = ctx.grads = None
         if kept:
-            call.kernels.gradient(kept, call.objective, call.weights * scale)
+            call.kernels.gradient(kept, call.settings, call.loss_weights * scale)
             grad_bias = None if bias is None else kept.logits.sum(0, dtype=torch.float32)
             grad_x, grad_weight = call.matmul.input_gradient(kept.logits, weight), None
             if weight.requires_grad:
@@ -187,5 +190,5 @@ class _Loss(torch.autograd.Function):
         elif grads:
             grad_x, grad_weight, grad_bias = (None if grad is None else grad.mul_(scale) for grad in grads)
         else:
-            grad_x, grad_weight, grad_bias = call.gradients(x, weight, bias, call.weights * scale)
+            grad_x, grad_weight, grad_bias = call.gradients(x, weight, bias, call.loss_weights * scale)
         return grad_x, *add_to_main_grads(ctx.main_grads, [grad_weight, grad_bias]), None

@@ -106,7 +106,7 @@ class LstmLayer(Layer):
             x, carried, lengths, ctx
         )
         if ctx.memory:
-            ctx.memory.stage(self.name, batch, carried)
+            ctx.memory.set_pending(self.name, batch, carried)
         outputs = outputs + x if self.skip else outputs
         return States(outputs.flatten(0, 1), earlier=(*states.earlier, states.encoder))
 

@@ -34,8 +34,15 @@ def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
 class TwoStreams(Stack):
     """Two-stream attention, as one longer row: the content stream, and after it the query stream.
 
+    A token's visibility rank is its turn in the permutation, and it sees the keys whose rank is not above its own.
     The query stream has a token for each target. It stands at the target's position but is no key, and its rank is
     one lower. So it sees what comes before the target in the permutation, and not the target itself.
+
+    Say the row is A B C D, and D and then B are predicted:
+
+        token      A  B  C  D  | query for B   query for D
+        rank       0  2  0  1  | 1             0
+        sees                   | A C D         A C
     """
 
     def tokens(self, ctx: ForwardContext) -> TokenMeta:
@@ -46,12 +53,15 @@ class TwoStreams(Stack):
 
 
 TWO_STREAMS = TwoStreams()
+_QUERY_STREAM = 2
+"""Gives the query stream other dropout than the content stream (0) has at the same position."""
 
 
 def _content_and_query_streams(ctx: ForwardContext) -> TokenMeta:
     content = ctx.cached(input_tokens)
     query = content.pick(ctx.batch.targets)
-    query = replace(query, rank=query.rank - 1, dropout_ids=ops.places(ctx.batch.rows[:, None], query.index, 2))
+    query_ids = ops.places(ctx.batch.rows[:, None], query.index, _QUERY_STREAM)
+    query = replace(query, rank=query.rank - 1, dropout_ids=query_ids)
     dropout_ids, document, rank, segment, index = (
         torch.cat(pair, 1) for pair in zip(content.tensors(), query.tensors(), strict=True)
     )

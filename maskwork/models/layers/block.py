@@ -146,7 +146,8 @@ class _AttentionHalf(_Half):
         memory_length = self.memory_length if ctx.memory else 0
         key_document, key_rank, key_segment = ctx.cached(_key_meta, self.stack, memory_length)
 
-        if not memory_length and not self.output_positions and tokens.num_keys == tokens.shape[1]:
+        has_query_stream = tokens.num_keys < tokens.shape[1]  # XLNet's: tokens that attend, but are no keys.
+        if not (memory_length or self.output_positions or has_query_stream):
             q, k, v = attention.qkv(x, tokens, ctx)
         else:
             # Keys and values come from the lane's memory, if there is one, and from the row's own tokens.
@@ -194,7 +195,7 @@ class _AttentionHalf(_Half):
             return own.flatten(0, 1)
         key_states = torch.cat((ctx.memory.recall(self.name, ctx.batch), own), 1).flatten(0, 1)
         newest = ctx.cached(_next_memory_rows, memory_length, tokens.num_keys)
-        ctx.memory.stage(self.name, ctx.batch, key_states.detach()[newest])
+        ctx.memory.set_pending(self.name, ctx.batch, key_states.detach()[newest])
         return key_states
 
     def _encoder_keys(self, attention: Attention, encoded: Tensor, ctx: ForwardContext) -> KeyValues:

@@ -5,7 +5,7 @@ import ctypes
 from torch import Tensor
 
 from maskwork.ops.cpu.library import Arguments, Kernels, Values, typed_fields
-from maskwork.ops.vocab_parallel_cross_entropy import Chunk, Objective
+from maskwork.ops.vocab_parallel_cross_entropy import Chunk, LossSettings
 
 
 class _Call(ctypes.Structure):
@@ -20,19 +20,19 @@ class _Call(ctypes.Structure):
     )
 
 
-def _describe(chunk: Chunk, logits: Values, objective: Objective) -> _Call:
-    return _Call(*chunk.logits.shape, logits, chunk.labels.data_ptr(), chunk.statistics.data_ptr(), *objective)
+def _describe(chunk: Chunk, logits: Values, settings: LossSettings) -> _Call:
+    return _Call(*chunk.logits.shape, logits, chunk.labels.data_ptr(), chunk.statistics.data_ptr(), *settings)
 
 
 class CpuCrossEntropy(Kernels):
     """The `CrossEntropyKernels` of this back end."""
 
-    def statistics(self, chunk: Chunk, objective: Objective) -> None:
+    def statistics(self, chunk: Chunk, settings: LossSettings) -> None:
         held = Arguments()
-        self.library("cross_entropy_statistics", _describe(chunk, held.values(chunk.logits), objective))
+        self.library("cross_entropy_statistics", _describe(chunk, held.values(chunk.logits), settings))
 
-    def gradient(self, chunk: Chunk, objective: Objective, weights: Tensor) -> None:
+    def gradient(self, chunk: Chunk, settings: LossSettings, loss_weights: Tensor) -> None:
         held = Arguments()
-        call = _describe(chunk, held.output(chunk.logits), objective)
-        self.library("cross_entropy_gradient", call, weights.contiguous())
+        call = _describe(chunk, held.output(chunk.logits), settings)
+        self.library("cross_entropy_gradient", call, loss_weights.contiguous())
         held.write_back()

@@ -14,7 +14,7 @@ def linear_cross_entropy(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
-    weights: Tensor,
+    loss_weights: Tensor,
     *,
     vocab: VocabShard | None = None,
     label_smoothing: float = 0.0,
@@ -45,7 +45,7 @@ def linear_cross_entropy(
         expected = target * logits - torch.xlogy(target, target)
     losses = lse - _over_shards(expected.sum(1), vocab) + z_loss * lse.square()
     entropies = lse - _over_shards((one_hot * logits).sum(1), vocab)
-    return torch.where(labels >= 0, weights * losses, 0).sum(), torch.where(labels >= 0, entropies.detach(), 0)
+    return torch.where(labels >= 0, loss_weights * losses, 0).sum(), torch.where(labels >= 0, entropies.detach(), 0)
 
 
 def _over_shards(x: Tensor, vocab: VocabShard, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Tensor:

@@ -7,10 +7,10 @@ from triton.language import tensor as T
 
 from maskwork.ops.triton import launching
 from maskwork.ops.triton.rows import BLOCK_COLUMNS, load_fp32
-from maskwork.ops.vocab_parallel_cross_entropy import Chunk, Objective
+from maskwork.ops.vocab_parallel_cross_entropy import Chunk, LossSettings
 
 # These differ by chunk, by shard or by setting. Only the stride decides how logits are loaded.
-_UNSPECIALISED = ["labels", "statistics", "weights", "first_id", "columns", "unsmoothed"]
+_UNSPECIALISED = ["labels", "statistics", "loss_weights", "first_id", "columns", "unsmoothed"]
 
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
@@ -40,7 +40,7 @@ def cross_entropy_statistics(
 
 @triton.jit(do_not_specialize=_UNSPECIALISED)
 def cross_entropy_gradient(
-    logits: T, labels: T, statistics: T, weights: T, stride: T,
+    logits: T, labels: T, statistics: T, loss_weights: T, stride: T,
     first_id: T, columns: T, unsmoothed: T, label_mass: T, smoothing_mass: T, z_loss: T, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -50,21 +50,21 @@ def cross_entropy_gradient(
     softmax = tl.exp(load_fp32(logits, column, column < stride) - lse)
     target = tl.where(first_id + column == tl.load(labels + row), label_mass, 0.0)
     target += tl.where(first_id + column == unsmoothed, 0.0, smoothing_mass)
-    grad = tl.load(weights + row) * ((1 + 2 * z_loss * lse) * softmax - target)
+    grad = tl.load(loss_weights + row) * ((1 + 2 * z_loss * lse) * softmax - target)
     tl.store(logits + column, tl.where(column < columns, grad, 0.0), column < stride)
 
 
 class TritonCrossEntropy:
     """The `CrossEntropyKernels` of this back end."""
 
-    def statistics(self, chunk: Chunk, objective: Objective) -> None:
+    def statistics(self, chunk: Chunk, settings: LossSettings) -> None:
         rows, stride = chunk.logits.shape
-        ids = {"first_id": objective.first_id, "columns": objective.columns, "unsmoothed": objective.unsmoothed}
+        ids = {"first_id": settings.first_id, "columns": settings.columns, "unsmoothed": settings.unsmoothed}
         arguments = chunk._asdict() | ids
         launching.launch(cross_entropy_statistics, (rows,), stride=stride, BLOCK=BLOCK_COLUMNS, **arguments)
 
-    def gradient(self, chunk: Chunk, objective: Objective, weights: Tensor) -> None:
+    def gradient(self, chunk: Chunk, settings: LossSettings, loss_weights: Tensor) -> None:
         rows, stride = chunk.logits.shape
-        arguments = chunk._asdict() | objective._asdict() | {"weights": weights.contiguous()}
+        arguments = chunk._asdict() | settings._asdict() | {"loss_weights": loss_weights.contiguous()}
         grid = (rows, triton.cdiv(stride, BLOCK_COLUMNS))
         launching.launch(cross_entropy_gradient, grid, stride=stride, BLOCK=BLOCK_COLUMNS, **arguments)

@@ -64,8 +64,8 @@ class Engine:
         self._groups = ProcessGroups(world, mesh)
         tp_group = self._groups.tp if mesh.tp_size > 1 else None
         # ZeRO-2 and 3 hand each micro-batch's gradients on at once, so no sum can wait for the end of the step.
-        unsummed: dict[int, Tensor] | None = {} if config.parallel.zero == 1 else None
-        self.tp = TensorParallel(mesh.tp_rank, mesh.tp_size, tp_group, config.parallel.sequence, unsummed)
+        summed_later: dict[int, Tensor] | None = {} if config.parallel.zero == 1 else None
+        self.tp = TensorParallel(mesh.tp_rank, mesh.tp_size, tp_group, config.parallel.sequence, summed_later)
         self.replica_peers = self._groups.replica_peers
         self._tied = TiedWeights(stages, mesh, self._groups, before_zero=not uses_grad_buffer(config))
         self._grad_buffer: GradBuffer | None = None
@@ -96,8 +96,8 @@ class Engine:
         # Then those within a replica: tied weights over their stages, and under sequence parallelism the norms and
         # biases over the tensor group, each rank of which has seen only its share of the tokens.
         self._tied.all_reduce_gradients()
-        if self.tp.unsummed:
-            self.tp.sum_in_place(list(map(patches.local_gradient, self.tp.unsummed.values())))
+        if self.tp.sequence_parallel_params:
+            self.tp.sum_in_place(list(map(patches.local_gradient, self.tp.sequence_parallel_params.values())))
         # ZeRO's own sum over replicas comes last, as it leaves each rank only the gradients of its partition.
         if not self._grad_buffer and reduces_after_backward(self.config):
             self._engine.set_gradient_accumulation_boundary(True)

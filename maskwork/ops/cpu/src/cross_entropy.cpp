@@ -1,7 +1,7 @@
 // The two passes over a chunk of logits that vocab_parallel_cross_entropy.py describes.
 #include "vectors.h"
 
-// Mirrored by cross_entropy.py. The fields from `first_id` on are those of `Objective`.
+// Mirrored by cross_entropy.py. The fields from `first_id` on are those of `LossSettings`.
 struct Chunk {
   Index rows, stride;
   Values logits;
