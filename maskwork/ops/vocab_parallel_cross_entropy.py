@@ -47,7 +47,7 @@ class CrossEntropyKernels(Protocol):
         """Writes this shard's three numbers for each row. A label of another shard has a logit of zero."""
 
     def gradient(self, chunk: Chunk, settings: LossSettings, loss_weights: Tensor) -> None:
-        """Overwrites the logits with `loss_weights * ((1 + 2 * z_loss * lse) * softmax - target)`, and padding with 0."""
+        """Sets the logits to `loss_weights * ((1 + 2 * z_loss * lse) * softmax - target)`, and padding to 0."""
 
 
 class VocabParallelCrossEntropy:
