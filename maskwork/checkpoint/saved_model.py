@@ -15,7 +15,7 @@ from maskwork.checkpoint.format import MANIFEST, Checkpoint, PrefixedReader
 from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.importing import ImportedWeights
 from maskwork.checkpoint.weights import Weights
-from maskwork.config import ModelConfig, ModelSettings, Settings, validate
+from maskwork.config import ModelConfig, Settings, validate
 from maskwork.config.phases import in_force, phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import has_tokenizer
@@ -176,26 +176,28 @@ def open_start(name: str | Path, run: Path, family: str | None = None) -> SavedM
 
 def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> SavedModel:
     """A stored file never decides what code is imported: `family` is the one that the user named, if any."""
-    phases = phases_of(validate(Settings, checkpoint.manifest.config))
-    run_config = in_force(phases, checkpoint.manifest.progress.step).config
+    settings, step = validate(Settings, checkpoint.manifest.config), checkpoint.manifest.progress.step
+    run_config = in_force(phases_of(settings), step).config
     stored = run_config.model.family
     if ":" in stored and family != stored:
         raise UserError(
             f"{name} is a model of the family {stored}. To run that code, name it yourself: "
             f"model.family={stored}, or --family {stored} on a command that takes no settings."
         )
-    config = resolve_model(as_trained(run_config).changed(init_from=None, word_vectors=None), run_config.data.seq_len)
+    model = run_config.model.changed(init_from=None, word_vectors=None, **direction(settings, step))
+    config = resolve_model(model, run_config.data.seq_len)
     weights = PrefixedReader(checkpoint, "weights")
     specs = build_model(config).params.specs
     return SavedModel(name, config, specs, weights, _tokenizer_folder(checkpoint), run_config, checkpoint=checkpoint)
 
 
-def as_trained(settings: Settings) -> ModelSettings:
-    """The model of these settings, whose objectives are resolved: causal or not, as pretraining leaves it."""
+def direction(settings: Settings, step: int) -> dict[str, bool]:
+    """`model.causal` as the last objective that is of one kind has left it by this step; empty if none has."""
     if settings.task or "causal" not in get_model_spec(settings.model.family).settings:
-        return settings.model
-    causal = trains_causally(run_objectives(settings))
-    return settings.model if causal is None else settings.model.changed(causal=causal)
+        return {}
+    begun = (phase for phase in reversed(phases_of(settings)) if phase.start < max(1, step))
+    kinds = (trains_causally(run_objectives(phase.config)) for phase in begun)
+    return next(({"causal": causal} for causal in kinds if causal is not None), {})
 
 
 def _tokenizer_folder(checkpoint: Checkpoint) -> Path:

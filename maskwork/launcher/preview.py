@@ -19,7 +19,7 @@ def first_examples(values: dict[str, Any], count: int) -> list[dict[str, str]]:
     with tempfile.TemporaryDirectory() as scratch:
         config, start = resolve_settings(values | {"out": scratch})
         traits, known = get_model_spec(config.model.family).traits, start.bundle if start else None
-        complete = partial(completed, phases=[config], traits=traits)
+        complete = partial(completed, settings=config, traits=traits)
         bundle, locations = prepare_sources(config, Path(scratch), known, traits.reads_words, complete)
         mixture = build_data_loaders(with_vocabulary(config, bundle), bundle, locations).train
         batches = mixture.batches(range(min(count, config.batch.global_size)))

@@ -13,6 +13,7 @@ from maskwork.data_pipeline.loader.build import DataLoaders, SourceCatalog, orig
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.sources import CorpusSource, LanePosition
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
+from maskwork.data_pipeline.tokenizer.additions import completed, lacking_tokens
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
@@ -80,18 +81,23 @@ def pretraining_job(
         raise UserError("The keys task, attack and harden are not for `train`, which pretrains.")
     if settings.model.head != "lm":
         raise UserError(f"model.head is {settings.model.head}, but `train` pretrains. Use `maskwork finetune`.")
-    step, reads_words = stored.step if stored else 0, get_model_spec(settings.model.family).reads_words
-    inherited = start.bundle if start and (start.has_tokenizer or not reads_words) and not resumed else None
+    step, traits = stored.step if stored else 0, get_model_spec(settings.model.family).traits
+    inherited = start.bundle if start and (start.has_tokenizer or not traits.reads_words) and not resumed else None
+
+    def complete(bundle: TokenizerBundle) -> TokenizerBundle:
+        return bundle if resumed else completed(bundle, settings, traits)
 
     def prepare(phases: Settings, known: TokenizerBundle | None) -> tuple[TokenizerBundle, dict[str, str]]:
-        bundle, locations = prepare_sources(phases, settings.out / "data", known, reads_words)
+        bundle, locations = prepare_sources(phases, settings.out / "data", known, traits.reads_words, complete)
         return bundle, dict(zip((source.path for source in all_sources(phases)), locations, strict=True))
 
     to_come = with_phases(phases_after(settings, step))
     bundle, locations = collective.run_on_rank0(lambda: prepare(to_come, resumed or inherited))
     config, catalog = with_vocabulary(settings, bundle), SourceCatalog(bundle, locations)
+    if start and not traits.reads_words:
+        _check_vocabulary(config, bundle, start)
     phases = [phase.config for phase in phases_after(config, step)]
-    mixtures = collective.run_on_all(lambda: [catalog.mixture(phase) for phase in phases])
+    mixtures = collective.run_on_all(lambda: [_mixture(catalog, phase, stored) for phase in phases])
     job = Job(config, bundle, DataLoaders(mixtures), start)
     if stored:
         job = collective.run_on_all(lambda: job.continuing(stored))
@@ -113,6 +119,29 @@ def pretraining_job(
 
     loaders = DataLoaders(mixtures, collective.run_on_all(validation) if sets else ())
     return replace(job, loaders=loaders, locations=list(catalog.locations.values()))
+
+
+def _check_vocabulary(config: Config, bundle: TokenizerBundle, start: SavedModel) -> None:
+    """The embedding of the model that a run starts from grows by the tokens that the run adds, and no further."""
+    if config.model.vocab_size > (most := max(start.config.vocab_size, bundle.vocabulary.size)):
+        raise UserError(
+            f"model.vocab_size is {config.model.vocab_size}, but {start.name} has {most} in this run. The model that "
+            "a run starts from decides its shape: leave out model.vocab_size."
+        )
+
+
+def _mixture(catalog: SourceCatalog, phase: Config, stored: StoredRun | None) -> Mixture:
+    """A phase's data. An amendment or a branch may name an objective for which the run has no tokens."""
+    try:
+        return catalog.mixture(phase)
+    except UserError:
+        if stored and (lacking := lacking_tokens(catalog.bundle, phase, phase.model.traits)):
+            raise UserError(
+                f"The new objective needs {', '.join(lacking)}, which the tokenizer of {stored.folder} lacks. An "
+                "amendment or a branch cannot add tokens, as it keeps the embedding and its optimizer's state. A new "
+                f"run does: choose another `out`, with model.init_from={stored.folder}."
+            ) from None
+        raise
 
 
 def _for_validation(prepare: Callable[[], tuple[TokenizerBundle, dict[str, str]]], config: Config) -> dict[str, str]:

@@ -107,9 +107,11 @@ def _idle_settings(config: Config) -> dict[str, list[str]]:
     """By cause, the keys that are set but that another leaves without effect."""
     name, schedule, sources = config.optimizer.name, config.optimizer.schedule, config.data.train
     mixing = ("data.temperature", "data.size_cap")
+    muon = ("optimizer.muon_momentum", "optimizer.muon_scale", "optimizer.muon_precision")
     idle = defaultdict[str, list[str]](list)
     for is_idle, keys, cause in (
-        (name in ("sgd", "adagrad"), ("optimizer.betas", "optimizer.eps"), f"optimizer.name={name}"),
+        (name in ("sgd", "adagrad", "adafactor"), ("optimizer.betas", "optimizer.eps"), f"optimizer.name={name}"),
+        (name != "muon", muon, f"optimizer.name={name}"),
         (name != "adagrad", ("optimizer.initial_accumulator",), f"optimizer.name={name}"),
         (schedule in ("constant", "inverse_sqrt"), ("optimizer.final_lr_ratio",), f"optimizer.schedule={schedule}"),
         (schedule != "wsd", ("optimizer.decay", "optimizer.decay_shape"), f"optimizer.schedule={schedule}"),

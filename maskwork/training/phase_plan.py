@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
+from maskwork.checkpoint.saved_model import direction
 from maskwork.config import Config, Settings
 from maskwork.config.phases import Phase, phases_after, phases_of
 from maskwork.data_pipeline.loader.mixture import Mixture
@@ -40,7 +41,9 @@ def plan_phases(job: Job, step: int, ranks: int, kernels: KernelChoice) -> list[
     for phase, stop, mixture in zip(left, stops, job.loaders.phases, strict=True):
         index = [each.start for each in every].index(phase.start)
         before = every[max(0, index - 1)].config
-        config = fitted(phase.config, job.config, ranks).changed(parallel={"split": split})
+        # The direction chooses the kernels that are tuned, and whether the last block may drop tokens.
+        model = direction(job.config, phase.start + 1)
+        config = fitted(phase.config, job.config, ranks).changed(model=model, parallel={"split": split})
         new_gradients = before.changed(optimizer=phase.config.optimizer) != phase.config
         plans.append(
             PhasePlan(index + 1, phase.start, stop, config, mixture, kernels.micro_size(config), new_gradients)

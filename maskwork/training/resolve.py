@@ -24,6 +24,7 @@ from maskwork.config import (
 from maskwork.config.model import RUN_CHOICES
 from maskwork.config.phases import Changes, Phase, changes_between, in_steps, phases_of, with_phases
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
+from maskwork.data_pipeline.tokenizer.additions import size_without_additions
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
 from maskwork.models.registry import check_keys, get_model_spec, resolve_model, with_family_defaults
@@ -48,7 +49,7 @@ def resolve_settings(
         out = validate(_Out, {"out": values["out"]} if "out" in values else {}).out
         run = run_with_weights(out, train_settings(values).branch_from)
         start = start or open_start(str(wanted["init_from"]), run, wanted.get("family"))
-        values = values | {"model": _model_starting_from(start, wanted, resumes=start.is_of_run(run))}
+        values = values | {"model": _model_starting_from(start, wanted, start.is_of_run(run), not values.get("task"))}
     settings = validate(Settings, values)
     check_limits(settings)
     if resumed and resumed.step:
@@ -139,13 +140,15 @@ def _with_objectives(settings: Settings) -> Settings:
     return settings.changed(objective=resolved(settings.objective), data=data)
 
 
-def _model_starting_from(start: SavedModel, wanted: dict[str, Any], resumes: bool) -> dict[str, Any]:
+def _model_starting_from(start: SavedModel, wanted: dict[str, Any], resumes: bool, pretrains: bool) -> dict[str, Any]:
     """The keys of `model`: the saved model's shape, and the user's free choices."""
     stored = start.config
     asked = validate(ModelSettings, wanted | {"family": wanted.get("family") or stored.family}, "model")
     check_keys(asked)
     shape = stored.model_dump(exclude=set(RUN_CHOICES))
     if resumes and asked.family == stored.family:
+        assert start.run_config
+        shape["causal"] = start.run_config.model.causal  # As the run began, whatever its objectives have made of it.
         # The run folder compares these with what it holds.
         return shape | {key: value for key, value in wanted.items() if value is not None}
     if asked.family != stored.family:
@@ -154,12 +157,14 @@ def _model_starting_from(start: SavedModel, wanted: dict[str, Any], resumes: boo
             raise UserError(f"{start.name} is a {stored.family} model, but model.family is {asked.family}.")
         shape |= {"family": asked.family, **changes}
     free = {*RUN_CHOICES, "init_std"}  # That of any new head.
-    free |= {key for key in ("rope_base", "rope_scaling", "pooling") if wanted.get(key) is not None}
+    free |= {key for key in ("rope_base", "rope_scaling", "pooling", "causal") if wanted.get(key) is not None}
     if not stored.next_sentence:
         shape["next_sentence"] = None  # An objective may add that head.
         free.add("next_sentence")
     if not stored.vocab_size:
         free.add("vocab_size")  # A published ELMo has no softmax yet.
+    if pretrains and not stored.traits.reads_words and (asked.vocab_size or 0) > stored.vocab_size:
+        free.add("vocab_size")  # A run's config.yaml counts the tokens that it added. The job checks the number.
     if stored.positions and (asked.positions or 0) > stored.positions:
         free.add("positions")
     for key, value in asked.model_dump(include=set(wanted) - free, exclude_none=True).items():
@@ -176,11 +181,11 @@ def with_vocabulary(settings: Settings, bundle: TokenizerBundle) -> Config:
     if get_model_spec(settings.model.family).reads_words:
         return with_vocab_size(settings, len(bundle.words))
     wanted, needed = settings.model.vocab_size, bundle.vocabulary.size
-    if wanted and wanted < needed:
+    if wanted and wanted < size_without_additions(bundle):
         raise UserError(
             f"model.vocab_size is {wanted}, but the tokenizer has {needed} entries. Set model.vocab_size=null."
         )
-    return with_vocab_size(settings, wanted or needed)
+    return with_vocab_size(settings, max(wanted or 0, needed))
 
 
 def with_expected_vocabulary(settings: Settings) -> Config:

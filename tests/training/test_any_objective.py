@@ -95,6 +95,32 @@ def test_an_import_gains_the_mask_and_stops_being_causal(text_file, tmp_path, cl
     assert refused.status == 2 and "A new run of `maskwork train` adds" in refused.err
 
 
+def test_tokens_are_added_for_every_phase_at_the_start_and_never_later(text_file, tmp_path):
+    start, run = publish(tmp_path / "start", "GPT2", "LMHeadModel"), tmp_path / "run"
+    both = {"name": "mixture", "parts": [{"name": "causal_lm"}, {"name": "masked_lm"}]}
+    recipe = {
+        "model": {"init_from": str(start)},
+        "data": {"train": str(text_file), "seq_len": 16},
+        "batch": {"global_size": 4},
+        "train": {"steps": 3, "valid_every": 0},
+        "checkpoint": {"every": 1, "keep": 3},
+        "monitoring": {"port": 0},
+        "phases": [{"after_step": 1, "objective": {"name": "masked_lm"}}, {"after_step": 2, "objective": both}],
+    }
+    (tmp_path / "run.yaml").write_text(json.dumps(recipe))
+    assert "<mask> as id 257" in launch("train", tmp_path / "run.yaml", f"out={run}").ok().err
+    saved = sorted((run / "checkpoints").glob("step-*"))
+    assert [open_model(each).config.causal for each in saved] == [True, False, False]
+    launch("train", run / "config.yaml", f"out={tmp_path / 'again'}").ok()
+    assert_same_run(tmp_path / "again", run)
+
+    branch = (f"train.branch_from={saved[0]}", "objective.name=fill_in_the_middle", "phases=[]")
+    refused = launch("train", tmp_path / "run.yaml", f"out={tmp_path / 'branch'}", *branch)
+    assert refused.status == 2 and "needs <fim_prefix>" in refused.err and f"model.init_from={run}" in refused.err
+    refused = launch("train", tmp_path / "run.yaml", f"out={tmp_path / 'wide'}", "model.vocab_size=259")
+    assert refused.status == 2 and "leave out model.vocab_size" in refused.err
+
+
 def test_a_llama_takes_the_start_token_of_its_tokenizer_and_each_source_adds_its_tokens(text_file, tmp_path, cli):
     make_tokenizer("GPT2", add_bos_token=True).save_pretrained(tmp_path)
     sources = [{"path": str(text_file), "objective": {"name": name}} for name in ("masked_lm", "fill_in_the_middle")]

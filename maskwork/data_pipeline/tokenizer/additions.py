@@ -1,12 +1,14 @@
 """Completing the tokenizer of a new run: the marks that it was published with, and the special tokens that it lacks."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Container
 from dataclasses import replace
+from itertools import chain
 
 from tokenizers import Tokenizer
 
 from maskwork.config import FamilyTraits, Settings
+from maskwork.config.phases import phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import FIM, MODES, tokenizer_folder
 from maskwork.data_pipeline.tokenizer.published import Conventions
@@ -20,14 +22,38 @@ _GROUPS = {"modes": MODES, "fim": FIM}
 """By their field of `Vocabulary`."""
 
 
-def completed(bundle: TokenizerBundle, phases: Sequence[Settings], traits: FamilyTraits) -> TokenizerBundle:
-    """The bundle with all that the objectives of a new run need, in any of its phases."""
-    first = phases[0]
+def completed(bundle: TokenizerBundle, settings: Settings, traits: FamilyTraits) -> TokenizerBundle:
+    """The bundle with all that the objectives of a new run need, in any of its phases and in validation."""
     has_no_marks = "causal" in traits.row_kinds and traits.template == "$A" and not traits.unmarked
-    if has_no_marks and first.data.tokenizer and not first.model.init_from:
-        bundle = replace(bundle, conventions=_published_conventions(first.data.tokenizer))
-    objectives = [objective for phase in phases for objective in run_objectives(phase)]
-    return with_tokens(bundle, needed_tokens(objectives, "" if bundle.conventions else traits.template))
+    if has_no_marks and settings.data.tokenizer and not settings.model.init_from:
+        bundle = replace(bundle, conventions=_published_conventions(settings.data.tokenizer))
+    return with_tokens(bundle, _needed(bundle, settings, traits))
+
+
+def lacking_tokens(bundle: TokenizerBundle, settings: Settings, traits: FamilyTraits) -> list[str]:
+    """The tokens that `completed` would add."""
+    return _additions(bundle, _needed(bundle, settings, traits))
+
+
+def size_without_additions(bundle: TokenizerBundle) -> int:
+    """The tokenizer's entries, less those at its end that `completed` may have put there."""
+    addable, size = {*_ROLES.values(), *chain(*_GROUPS.values())}, bundle.vocabulary.size
+    while size and bundle.tokenizer.id_to_token(size - 1) in addable:
+        size -= 1
+    return size
+
+
+def _needed(bundle: TokenizerBundle, settings: Settings, traits: FamilyTraits) -> set[str]:
+    validation = settings.changed(data={"train": tuple(settings.data.valid.values())})
+    readers = [validation, *(phase.config for phase in phases_of(settings))]
+    return needed_tokens(chain(*map(run_objectives, readers)), "" if bundle.conventions else traits.template)
+
+
+def _additions(bundle: TokenizerBundle, needed: Container[str]) -> list[str]:
+    vocabulary = bundle.vocabulary
+    roles = [token for role, token in _ROLES.items() if role in needed and role not in vocabulary.named]
+    groups = [tokens for name, tokens in _GROUPS.items() if name in needed and not getattr(vocabulary, name)]
+    return [*roles, *chain(*groups)]
 
 
 def _published_conventions(name: str) -> Conventions | None:
@@ -36,18 +62,16 @@ def _published_conventions(name: str) -> Conventions | None:
     return TokenizerBundle.load(folder).conventions if folder else None
 
 
-def with_tokens(bundle: TokenizerBundle, needed: Iterable[str]) -> TokenizerBundle:
+def with_tokens(bundle: TokenizerBundle, needed: Container[str]) -> TokenizerBundle:
     """The bundle with these roles and groups of tokens. New ones take the next ids, so text keeps its ids."""
-    vocabulary, wanted = bundle.vocabulary, set(needed)
-    roles = {role: token for role, token in _ROLES.items() if role in wanted and role not in vocabulary.named}
-    groups = [tokens for name, tokens in _GROUPS.items() if name in wanted and not getattr(vocabulary, name)]
-    added = [*roles.values(), *(token for tokens in groups for token in tokens)]
+    added = _additions(bundle, needed)
     if not added:
         return bundle
     tokenizer = Tokenizer.from_str(bundle.tokenizer.to_str())
     tokenizer.add_special_tokens(added)
     ids: dict[str, int] = tokenizer.get_vocab()
-    declare_roles(tokenizer, roles_of(bundle.tokenizer) | {role: ids[token] for role, token in roles.items()})
+    new_roles = {role: ids[token] for role, token in _ROLES.items() if token in added}
+    declare_roles(tokenizer, roles_of(bundle.tokenizer) | new_roles)
     logger.warning(
         "The tokenizer lacks special tokens that this run needs. Added to it and to the embedding: %s.",
         ", ".join(f"{token} as id {ids[token]}" for token in added),
