@@ -1,8 +1,8 @@
 """The checkpoint format: a safetensors file from each rank, and a manifest that lists and commits them.
 
 Each tensor is seen as a matrix, whole and unsharded, under its one name. A rank writes the boxes (rectangles) of it
-that the rank owns, and the manifest records where each box lies. Nothing else about the layout is stored, so any other
-layout can load the checkpoint: see `Checkpoint.read`.
+that the rank owns, and the manifest's index says where each box lies. Nothing else about the layout is stored, so any
+other layout can load the checkpoint: see `Checkpoint.read`.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -19,6 +20,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from maskwork.checkpoint.index import Index, Stripe, index_of_file, joined
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
 from maskwork.io.files import make_durable
@@ -26,7 +28,7 @@ from maskwork.io.manifest import Digest, VersionedModel, parse
 from maskwork.model_parallel.param_spec import Box
 
 FORMAT_VERSION = 2
-"""Version 1 has no `places`, which reads as a run whose lanes were never cut anew."""
+"""Version 1 lists each file's `boxes` in place of an `index`. It has no `places`, as its lanes were never cut anew."""
 MANIFEST = "manifest.json"
 
 ShardedStateDict = Mapping[tuple[str, Box], Tensor]
@@ -57,11 +59,25 @@ class TrainState(VersionedModel):
 
 
 class RankFile(VersionedModel):
-    """The manifest's record of one rank's file: its hash, and the boxes that it holds of each tensor."""
+    """The manifest's record of one rank's file."""
 
     name: Annotated[str, Field(pattern=r"^rank-\d+\.safetensors$")]
     sha256: Digest
-    boxes: dict[str, list[tuple[int, int, int, int]]]
+    boxes: dict[str, list[tuple[int, int, int, int]]] = Field(default_factory=dict, exclude=True)
+    """Only in version 1: by tensor, the boxes that it holds."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What some neighbouring ranks have written. `Collective.reduce` joins those of all ranks for the manifest."""
+
+    files: list[RankFile] = field(default_factory=list)
+    index: Index = field(default_factory=dict)
+    problem: str = ""
+    """Why the first of them that failed could not write its file."""
+
+    def joined(self, later: "Contents") -> "Contents":
+        return Contents(self.files + later.files, joined(self.index, later.index), self.problem or later.problem)
 
 
 class PlaceRecord(VersionedModel):
@@ -88,6 +104,8 @@ class CheckpointManifest(VersionedModel):
     """Hashes of the run's "tokenizer", of the model at its "start", and of a task's "held_out" examples."""
     progress: TrainState
     files: list[RankFile]
+    """In the order of the ranks."""
+    index: Index = Field(default_factory=dict)
 
 
 def _key(name: str, box: Box) -> str:
@@ -109,8 +127,8 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
         path.chmod(mode)
 
 
-def write_rank_file(folder: Path, rank: int, state_dict: ShardedStateDict) -> RankFile:
-    """Write a rank's part of a checkpoint to the disk, and describe it for the manifest."""
+def write_rank_file(folder: Path, rank: int, state_dict: ShardedStateDict, shards: Mapping[str, Box]) -> Contents:
+    """Write a rank's part of a checkpoint to the disk, and describe it. `index_of_file` explains `shards`."""
     path = folder / f"rank-{rank:05d}.safetensors"
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -118,10 +136,7 @@ def write_rank_file(folder: Path, rank: int, state_dict: ShardedStateDict) -> Ra
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from error
     make_durable(path)
-    boxes: dict[str, list[tuple[int, int, int, int]]] = {}
-    for name, box in state_dict:
-        boxes.setdefault(name, []).append(box)
-    return RankFile(name=path.name, sha256=_sha256(path), boxes=boxes)
+    return Contents([RankFile(name=path.name, sha256=_sha256(path))], index_of_file(rank, state_dict, shards))
 
 
 def manifest_text(manifest: CheckpointManifest) -> str:
@@ -145,11 +160,20 @@ class Checkpoint:
         values = json.loads(text)
         if values.pop("sha256", None) != _digest_of(values):
             raise UserError(f"{folder / MANIFEST} is damaged: its hash is not the one recorded.")
-        # For each tensor, its stored boxes and the file that holds each.
-        self._boxes: dict[str, list[tuple[str, Box]]] = {}
-        for file in self.manifest.files:
+        self.index = dict(self.manifest.index)
+        for number, file in enumerate(self.manifest.files):
             for name, boxes in file.boxes.items():
-                self._boxes.setdefault(name, []).extend((file.name, Box(*box)) for box in boxes)
+                stripes = (Stripe.of_box(box, number) for box in map(Box._make, boxes) if box.size)
+                self.index.setdefault(name, []).extend(stripes)
+
+    def locate(self, name: str, box: Box) -> Iterator[tuple[str, Box]]:
+        """The stored boxes of a tensor that overlap this one, each with the name of its file."""
+        files = self.manifest.files
+        for stripe in self.index.get(name, ()):
+            for number, stored in stripe.overlapping(box):
+                if number >= len(files):
+                    raise UserError(f"{self.folder / MANIFEST} is damaged: it puts {name} in a file that it lacks.")
+                yield files[number].name, stored
 
     def verify(self, rank: int = 0, world_size: int = 1) -> None:
         """Check the hashes of this rank's share of the files."""
@@ -190,16 +214,15 @@ class Checkpoint:
         """
         out = None
         filled = 0
-        for file, stored in self._boxes.get(name, ()):
+        for file, stored in self.locate(name, box):
             overlap = stored.overlap(box)
-            if overlap.size:
-                # Opened for each read, so that the pages of a large file do not stay in this process.
-                with self._reading(file) as path, safe_open(path, "pt") as tensors:
-                    values = tensors.get_slice(_key(name, stored))[overlap.slices(within=stored)]
-                    if out is None:
-                        out = torch.empty(box.rows, box.columns, dtype=values.dtype)
-                    out[overlap.slices(within=box)] = values
-                filled += values.numel()
+            # Opened for each read, so that the pages of a large file do not stay in this process.
+            with self._reading(file) as path, safe_open(path, "pt") as tensors:
+                values = tensors.get_slice(_key(name, stored))[overlap.slices(within=stored)]
+                if out is None:
+                    out = torch.empty(box.rows, box.columns, dtype=values.dtype)
+                out[overlap.slices(within=box)] = values
+            filled += values.numel()
         if out is None or filled != box.size:
             raise UserError(f"{self.folder} lacks all or part of {name}.")
         return out

@@ -1,5 +1,6 @@
 """Collectives of Python objects on the host, by which the ranks also fail as one."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,37 +16,57 @@ class ReportedElsewhere(UserError):
 
 @dataclass(frozen=True)
 class Collective:
-    """A group of processes; by default just this one. A `UserError` in any one's work is raised on all of them."""
+    """A group of processes; by default just this one. A `UserError` in any one's work is raised on all of them.
+
+    `gather` alone defines a group. The groups of gloo and MPI override the next three methods, so that a process pays
+    for one value and not for everybody's.
+    """
 
     rank: int = 0
     size: int = 1
     gather: Callable[[Any], list[Any]] = lambda value: [value]
-    """Gives every process the values of all, in order."""
+    """Gives every process the values of all, in order. Each is padded to the largest, so keep them small or alike."""
+
+    def broadcast(self, value: Result | None) -> Result:
+        """Give all the first process's value."""
+        first: Result = self.gather(value if self.rank == 0 else None)[0]
+        return first
+
+    def reduce(self, value: Result, combine: Callable[[Result, Result], Result]) -> Result | None:
+        """On the first process, all values combined in order. `combine` must be associative."""
+        values: list[Result] = self.gather(value)
+        return functools.reduce(combine, values) if self.rank == 0 else None
+
+    def any(self, flag: bool) -> bool:
+        """Whether any process sets the flag. None returns before all have called it."""
+        return any(self.gather(flag))
+
+    def all_reduce(self, value: Result, combine: Callable[[Result, Result], Result]) -> Result:
+        """As `reduce`, for all processes."""
+        return self.broadcast(self.reduce(value, combine))
 
     def all_gather_result(self, work: Callable[[], Result]) -> list[Result]:
         """Run `work` on every process, and give each the results of all."""
         if self.size == 1:
             return [work()]
-        try:
-            outcome: tuple[Result | None, str | None] = (work(), None)
-        except UserError as error:
-            outcome = (None, str(error))
-        outcomes = self.gather(outcome)
+        outcomes = self.gather(_outcome(work))
         for _, problem in outcomes:
             if problem is not None:
-                raise ReportedElsewhere(problem) if self.rank else UserError(problem)
+                raise self._error(problem)
         return [result for result, _ in outcomes]
 
     def run_on_all(self, work: Callable[[], Result]) -> Result:
         """Run `work` on every process, and give each its own result."""
-        kept: list[Result] = []
-        self.all_gather_result(lambda: kept.append(work()))
-        return kept[0]
+        if self.size == 1:
+            return work()
+        result, problem = _outcome(work)
+        if self.any(problem is not None):
+            raise self._error(str(self.all_reduce(problem, lambda first, second: first or second)))
+        return result  # type: ignore[return-value]
 
     def run_on_rank0(self, work: Callable[[], Result]) -> Result:
         """Run `work` on the first process, and give all its result."""
-        result: Result = self.all_gather_result(lambda: work() if self.rank == 0 else None)[0]  # type: ignore[assignment]
-        return result
+        return self.broadcast(self.run_on_all(lambda: work() if self.rank == 0 else None))
 
     def raise_on_all(self, error: UserError | None) -> None:
         """If any process gives an error, raise the first such on all."""
@@ -55,3 +76,14 @@ class Collective:
                 raise error
 
         self.run_on_all(work)
+
+    def _error(self, problem: str) -> UserError:
+        return ReportedElsewhere(problem) if self.rank else UserError(problem)
+
+
+def _outcome(work: Callable[[], Result]) -> tuple[Result | None, str | None]:
+    """Its result, or the message of its `UserError`."""
+    try:
+        return work(), None
+    except UserError as error:
+        return None, str(error)

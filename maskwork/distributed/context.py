@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +13,9 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike, NDArray
 
 from maskwork.config import TrainConfig
-from maskwork.distributed.collective import Collective
 from maskwork.distributed.devices import check_one_rank_per_gpu, choose_device, share_cores
-from maskwork.distributed.rendezvous import LOOPBACK, choose_gloo_interface, open_store
+from maskwork.distributed.gloo import GlooCollective
+from maskwork.distributed.rendezvous import LOOPBACK, allow_sockets, choose_gloo_interface, open_store
 from maskwork.distributed.stopping import StopRequests
 
 # Ranks wait on the host for a corpus to be prepared, however long that takes.
@@ -41,29 +40,16 @@ class DistContext:
     """How long a collective of the model's tensors may take."""
 
     @property
-    def collective(self) -> Collective:
-        return host_collective(self.host_group, self.rank, self.size)
+    def collective(self) -> GlooCollective:
+        return GlooCollective.of(self.host_group, self.rank, self.size)
 
     def sum(self, values: Mapping[str, ArrayLike]) -> dict[str, NDArray[np.float64]]:
         """Sum named numbers or vectors over all ranks, on the host and in one all-reduce."""
         vectors = [np.ravel(value) for value in values.values()]
         joined = np.concatenate(vectors, dtype=np.float64)
-        if self.size > 1:
-            dist.all_reduce(torch.from_numpy(joined), group=self.host_group)
+        self.collective.sum_in_place(joined)
         ends = np.cumsum([len(vector) for vector in vectors])
         return dict(zip(values, np.split(joined, ends[:-1]), strict=True))
-
-
-def host_collective(group: "dist.ProcessGroup | None", rank: int, size: int) -> Collective:
-    """The ranks of a gloo group."""
-
-    def gather(value: Any) -> list[Any]:
-        values = [value] * size
-        if size > 1:
-            dist.all_gather_object(values, value, group=group)
-        return values
-
-    return Collective(rank, size, gather)
 
 
 @contextmanager
@@ -88,6 +74,7 @@ def init_distributed(settings: TrainConfig | None = None, stops: StopRequests | 
         _abandoned.clear()
         dist.destroy_process_group()
     master = environment.get("MASTER_ADDR", LOOPBACK[0]) if size > 1 else LOOPBACK[0]
+    allow_sockets(size)
     store = open_store(master, rank, size, stops)
     choose_gloo_interface(store, master, rank, size)
     timeout = timedelta(seconds=settings.hang_timeout) + _AFTER_THE_WATCHDOG if settings.hang_timeout else NO_TIMEOUT

@@ -4,7 +4,9 @@ import os
 import re
 import secrets
 import socket
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from maskwork.distributed.collective import Collective
@@ -12,6 +14,22 @@ from maskwork.errors import UserError
 
 # Set by mpirun itself. srun sets PMI's variables too, and mpirun inside a Slurm job inherits Slurm's.
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS")
+
+
+@dataclass(frozen=True)
+class _MpiCollective(Collective):
+    """The processes of an MPI communicator."""
+
+    world: Any = None
+
+    def broadcast(self, value: Any) -> Any:
+        return self.world.bcast(value)
+
+    def reduce(self, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        return self.world.reduce(value, combine)
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.world.allreduce(int(flag)))
 
 
 def discover_ranks() -> None:
@@ -45,7 +63,7 @@ def mpi_collective() -> Collective:
     if not any(name in os.environ for name in (*_MPI_SIZES, "PMI_SIZE", "PMIX_RANK")):
         return Collective()
     world = _mpi_world()
-    return Collective(world.rank, world.size, world.allgather)
+    return _MpiCollective(world.rank, world.size, world.allgather, world)
 
 
 def free_port() -> int:

@@ -5,6 +5,7 @@ import ipaddress
 import itertools
 import logging
 import os
+import resource
 import socket
 import time
 from contextlib import suppress
@@ -24,6 +25,8 @@ _JOIN_TIMEOUT = timedelta(minutes=30)
 _FIRST_NOTICE_SECONDS = 10.0
 # Ranks that are told to stop as they start still meet, if they can, and then end as one.
 _STOP_GRACE_SECONDS = 5.0
+_SOCKETS_PER_RANK = 8
+"""Each gloo group connects every pair of its ranks, and the store connects all to rank 0."""
 _RUNS = itertools.count()
 
 
@@ -59,6 +62,14 @@ class Waiting:
                 raise UserError(f"Stopped by {self.stops.reason} while waiting for {awaited}. {why_many_ranks()}")
         if waited > _JOIN_TIMEOUT.total_seconds():
             raise UserError(f"Gave up waiting for {awaited}. {why_many_ranks()}")
+
+
+def allow_sockets(ranks: int) -> None:
+    """Raise the soft limit on open files, which is often 1,024, by what a job of this size may need."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1024 + _SOCKETS_PER_RANK * (ranks - 1)
+    if soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), hard))
 
 
 def open_store(master: str, rank: int, size: int, stops: StopRequests | None = None) -> dist.Store:

@@ -12,8 +12,8 @@ import torch
 from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import (
     CheckpointManifest,
+    Contents,
     PlaceRecord,
-    RankFile,
     ShardedStateDict,
     TrainState,
     write_rank_file,
@@ -21,6 +21,7 @@ from maskwork.checkpoint.format import (
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.errors import RunFailed
+from maskwork.model_parallel.param_spec import Box
 from maskwork.monitoring.monitor import Monitor
 from maskwork.training.job import Job
 from maskwork.training.run_folder import RunFolder
@@ -34,6 +35,8 @@ class Snapshot(NamedTuple):
     tensors: ShardedStateDict
     fingerprints: list[str]
     places: dict[str, PlaceRecord]
+    shards: dict[str, Box]
+    """As `write_rank_file` takes them."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class _PendingSave:
     live_state: TrainState
     """The trainer's own counters, which move on meanwhile."""
     started: float
-    file: Future[RankFile]
+    file: Future[Contents]
 
 
 class CheckpointManager:
@@ -88,7 +91,7 @@ class CheckpointManager:
             if self.settings.background or self.world.device.type != "cpu":
                 tensors = self._copy_to_host(tensors)
             folder = self.directory.path(state.step, ".partial")
-            file = self._thread.submit(write_rank_file, folder, self.world.rank, tensors)
+            file = self._thread.submit(write_rank_file, folder, self.world.rank, tensors, taken.shards)
             self._pending = _PendingSave(state.model_copy(), taken._replace(tensors={}), state, started, file)
             self.poll(block=not self.settings.background)
 
@@ -132,8 +135,9 @@ class CheckpointManager:
     def _conclude(self, pending: _PendingSave) -> None:
         collective, step = self.world.collective, pending.state.step
         error = pending.file.exception()
-        outcomes = collective.gather(f"rank {collective.rank}: {error}" if error else pending.file.result())
-        self._problem = collective.run_on_rank0(lambda: self._commit(pending, outcomes))
+        own = Contents(problem=f"rank {collective.rank}: {error}") if error else pending.file.result()
+        contents = collective.reduce(own, Contents.joined)
+        self._problem = collective.run_on_rank0(lambda: self._commit(pending, contents or own))
         if self._problem:
             self.monitor.save_failed()
             logger.warning("CHECKPOINT FAILED at step %d (%s). The earlier ones are whole.", step, self._problem)
@@ -145,13 +149,12 @@ class CheckpointManager:
             self._saved = pending.state
             self.monitor.saved(step, time.monotonic() - pending.started)
 
-    def _commit(self, pending: _PendingSave, outcomes: list[RankFile | str]) -> str:
+    def _commit(self, pending: _PendingSave, contents: Contents) -> str:
         """On rank 0: write the manifest and remove old checkpoints. Returns what went wrong, if anything."""
         state = pending.state
-        files = [outcome for outcome in outcomes if isinstance(outcome, RankFile)]
         try:
-            if len(files) < len(outcomes):
-                raise OSError(next(outcome for outcome in outcomes if isinstance(outcome, str)))
+            if contents.problem:
+                raise OSError(contents.problem)
             self.monitor.sync()
             manifest = CheckpointManifest(
                 saved_at=time.time(),
@@ -160,7 +163,8 @@ class CheckpointManager:
                 places=pending.snapshot.places,
                 digests=self._digests,
                 progress=state,
-                files=files,
+                files=contents.files,
+                index=contents.index,
             )
             self.directory.commit(manifest, keep=self._is_kept(state.step))
         except OSError as error:

@@ -130,10 +130,9 @@ class LaneState:
     def _ended(self, engine: Engine, world: DistContext) -> dict[str, Place]:
         """The places, with the last cursors of every replica's lanes."""
         speaks = engine.mesh.tp_rank == engine.mesh.pp_rank == 0
-        shares = sorted(
-            filter(None, world.collective.gather((self.rows.start, self.cursors.tolist()) if speaks else None))
-        )
-        by_source = source_cursors([row for _, share in shares for row in share])
+        # The ranks that speak are in the order of their rows.
+        rows = world.collective.all_reduce(self.cursors if speaks else self.cursors[:0], lambda *both: np.vstack(both))
+        by_source = source_cursors(rows.tolist())
         places = dict(self.places)
         for key, cursors, backward in zip(self.cut.keys, by_source, self.cut.backward, strict=True):
             places[key] = replace(places[key], cursors=cursors, backward=backward)

@@ -172,7 +172,13 @@ class Trainer:
         return tensors | self.lanes.state_dict(self.engine, self.world)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.state_dict(), list(self.lanes.cut.fingerprints), self.lanes.place_records())
+        shards = {
+            f"{kind}/{fragment.spec.name}": fragment.spec.shard(self.engine.mesh)
+            for partition in self.engine.partitions
+            for kind in (WEIGHTS, *partition.state)
+            for fragment in partition.fragments
+        }
+        return Snapshot(self.state_dict(), list(self.lanes.cut.fingerprints), self.lanes.place_records(), shards)
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         """Resume from a checkpoint of any layout: each rank reads the boxes that it now holds.

@@ -24,7 +24,7 @@ def test_weight_files_get_the_mode_that_the_umask_gives(trained, tmp_path):
     model, before = maskwork.load(trained("gpt")), os.umask(0o027)
     try:
         model.export(tmp_path / "export")
-        write_rank_file(tmp_path / "step", 0, {("weights/a", Box(0, 1, 0, 1)): torch.ones(1, 1)})
+        write_rank_file(tmp_path / "step", 0, {("weights/a", Box(0, 1, 0, 1)): torch.ones(1, 1)}, {})
     finally:
         os.umask(before)
     assert [stat.S_IMODE(file.stat().st_mode) for file in tmp_path.glob("*/*.safetensors")] == [0o640] * 2

@@ -17,9 +17,8 @@ THREE_D = (8, "parallel.tensor=2", "parallel.pipeline=2", "batch.micro_size=3")
 
 def final_state(run):
     checkpoint, extents = CheckpointDir(run).newest(), {}
-    for file in checkpoint.manifest.files:
-        for name, boxes in file.boxes.items():
-            extents.setdefault(name, []).extend(boxes)
+    for name in checkpoint.index:
+        extents[name] = [box for _, box in checkpoint.locate(name, Box(0, 2**30, 0, 2**30))]
     return {
         name: checkpoint.read(
             name,

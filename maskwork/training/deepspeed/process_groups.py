@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from maskwork.distributed.context import NO_TIMEOUT, DistContext, host_collective
+from maskwork.distributed.context import NO_TIMEOUT, DistContext
+from maskwork.distributed.gloo import GlooCollective
 from maskwork.model_parallel.mesh import Mesh
 
 
@@ -28,7 +29,7 @@ class ProcessGroups:
         """The ranks that together hold one copy of the model."""
         size = mesh.tp_size * mesh.pp_size
         on_host = self._own_group(replicas, backend="gloo", timeout=NO_TIMEOUT) if size > 1 else None
-        self.replica_peers = host_collective(on_host, mesh.pp_rank * mesh.tp_size + mesh.tp_rank, size)
+        self.replica_peers = GlooCollective.of(on_host, mesh.pp_rank * mesh.tp_size + mesh.tp_rank, size)
         """The same ranks on the host, for the thread that makes batches alone."""
 
     @cached_property
