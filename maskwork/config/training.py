@@ -45,6 +45,8 @@ class TrainConfig(Section):
     """Force attention's kernels on a GPU. By default they are timed at the start, and the fastest is taken."""
     time_limit: PositiveSeconds | None = None
     """Save and stop after this long, such as 04:00:00 or 4h, counted from the job's start."""
+    stopped_status: Annotated[int, Field(ge=0, le=255)] = 0
+    """The exit status of a run that saved and stopped before its end, by which a scheduler knows to start it again."""
     hang_timeout: Seconds = 1800
     """End the job when a rank makes no progress for this many seconds; 0 never does."""
     max_skipped: PositiveInt = 20

@@ -21,7 +21,7 @@ from maskwork.errors import UserError
 logger = logging.getLogger(__name__)
 
 LOOPBACK = ("127.0.0.1", "localhost")
-_JOIN_TIMEOUT = timedelta(minutes=30)
+JOIN_TIMEOUT = timedelta(minutes=30)
 _FIRST_NOTICE_SECONDS = 10.0
 # Ranks that are told to stop as they start still meet, if they can, and then end as one.
 _STOP_GRACE_SECONDS = 5.0
@@ -60,7 +60,7 @@ class Waiting:
             self._told_to_stop = self._told_to_stop or time.monotonic()
             if time.monotonic() - self._told_to_stop > _STOP_GRACE_SECONDS:
                 raise UserError(f"Stopped by {self.stops.reason} while waiting for {awaited}. {why_many_ranks()}")
-        if waited > _JOIN_TIMEOUT.total_seconds():
+        if waited > JOIN_TIMEOUT.total_seconds():
             raise UserError(f"Gave up waiting for {awaited}. {why_many_ranks()}")
 
 
@@ -84,7 +84,7 @@ def open_store(master: str, rank: int, size: int, stops: StopRequests | None = N
     port, waiting = int(os.environ["MASTER_PORT"]), Waiting(stops)
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
-        while not serves and not _is_listening(master, port):
+        while not serves and not is_listening(master, port):
             waiting.pause(f"rank 0 at {master}:{port}")
         # The store outlives a restart by torchrun, and an earlier run in this process. Their keys must not be found.
         attempt = f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}, run {next(_RUNS)}"
@@ -102,10 +102,10 @@ def _connect(master: str, port: int, serves: bool) -> dist.Store:
     """Kept for the life of the process, so that a second run in it meets at the same port."""
     # Left to itself, the store listens on every interface.
     listener = socket.create_server((LOOPBACK[0], port)).detach() if serves and master in LOOPBACK else None
-    return dist.TCPStore(master, port, None, serves, _JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=listener)
+    return dist.TCPStore(master, port, None, serves, JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=listener)
 
 
-def _is_listening(host: str, port: int) -> bool:
+def is_listening(host: str, port: int) -> bool:
     with suppress(OSError), socket.create_connection((host, port), timeout=2):
         return True
     return False

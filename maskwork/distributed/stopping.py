@@ -12,6 +12,9 @@ import psutil
 
 STOP_FILE = "STOP"
 ORPHAN_GRACE_SECONDS = 120
+SUPERVISED = "MASKWORK_SUPERVISED"
+"""This variable names a file, which a supervisor's ranks write to if they stop before the end. They cannot say so by
+their exit status: torch's agent takes any but 0 for a fault."""
 
 _LAUNCHERS = {
     "maskwork", "deepspeed", "ds", "deepspeed.launcher.launch", "torchrun", "torch.distributed.run",
@@ -24,6 +27,8 @@ class StopRequests:
 
     def __init__(self) -> None:
         self.reason: str | None = None
+        self.stopped = False
+        """Whether the work has ended early, which all ranks know alike. A reason may come too late, or to one alone."""
         self.started = time.monotonic()
 
     def listen(self) -> "StopRequests":

@@ -17,6 +17,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.add_typer(data.app, name="data")
 for command in (
     train.train,
+    inspect.status,
     inspect.presets,
     inspect.plan,
     inspect.report,

@@ -4,12 +4,13 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from maskwork.distributed.launcher_env import discover_ranks
-from maskwork.distributed.stopping import StopRequests
+from maskwork.distributed.stopping import SUPERVISED, StopRequests
 from maskwork.launcher.arguments import count_option
 
 if TYPE_CHECKING:
@@ -31,10 +32,13 @@ def on_ranks(
     ranks: int | None = None,
     max_restarts: int = 0,
     check: Callable[[int], None] | None = None,
+    show: Callable[[Result], None] | None = None,
 ) -> Result:
     """Run `work` on every rank of a job with the settings `values`. It returns on rank 0; the other processes exit.
 
     With `ranks` or `max_restarts`, this process supervises the ranks, after it has called `check` with their number.
+    Work that can stop before its end gives `show`, which prints the result before any rank exits with
+    `train.stopped_status`. At that exit, a launcher may kill the others.
     """
     from maskwork.config import train_settings
 
@@ -42,13 +46,13 @@ def on_ranks(
     stops = StopRequests().listen()
     discover_ranks()
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    supervised = "MASKWORK_SUPERVISED" in os.environ
+    supervised = SUPERVISED in os.environ
     if ((ranks or 1) > 1 or max_restarts) and not supervised:
         from maskwork.launcher.supervisor import supervise
 
         if check:
             check((ranks or 1) * int(os.environ.get("WORLD_SIZE", 1)))
-        raise typer.Exit(supervise(sys.argv[1:], ranks or 1, max_restarts, stops))
+        raise typer.Exit(supervise(sys.argv[1:], ranks or 1, max_restarts, stops, settings.stopped_status))
     from maskwork.distributed.context import init_distributed
 
     if int(os.environ.get("RANK", 0)):
@@ -59,6 +63,15 @@ def on_ranks(
     # A supervisor has started all ranks, so they are sure to meet, and can then stop as one.
     with init_distributed(settings, None if supervised else stops) as world:
         result = work(world, stops)
+        if show and world.rank == 0:
+            show(result)
+        stopped = stops.stopped and settings.stopped_status
+        if stopped:
+            world.collective.run_on_rank0(sys.stdout.flush)
+    if stopped and supervised:
+        Path(os.environ[SUPERVISED]).write_text("stopped")
+    elif stopped:
+        raise typer.Exit(settings.stopped_status)
     if world.rank:
         raise typer.Exit(0)
     return result

@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from typing import Any
@@ -18,12 +19,10 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters, registry
 
 from maskwork.distributed import patches
-from maskwork.distributed.rendezvous import LOOPBACK, Waiting, address_towards
-from maskwork.distributed.stopping import StopRequests
+from maskwork.distributed.rendezvous import JOIN_TIMEOUT, LOOPBACK, Waiting, address_towards, is_listening
+from maskwork.distributed.stopping import SUPERVISED, StopRequests
 from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed, UserError
 from maskwork.launcher.console import print_log
-
-SUPERVISED = "MASKWORK_SUPERVISED"
 
 logger = logging.getLogger(__name__)
 
@@ -75,18 +74,26 @@ def _ending(status: int) -> str:
     return signal.Signals(-status).name if status < 0 else f"status {status}"
 
 
-def supervise(arguments: list[str], ranks: int, max_restarts: int, stops: StopRequests) -> int:
+def supervise(arguments: list[str], ranks: int, max_restarts: int, stops: StopRequests, stopped_status: int) -> int:
     """Run `maskwork ARGUMENTS` as each of this machine's ranks. Returns the exit status."""
+    with tempfile.NamedTemporaryFile(prefix="maskwork-") as note:
+        os.environ[SUPERVISED] = note.name
+        result = _run_agent(arguments, ranks, max_restarts, stops)
+        if result and not result.is_failed():
+            return stopped_status if note.read() else 0
+    return next((status for status in (USER_ERROR, RUN_FAILED) if result and status in _statuses(result)), 1)
+
+
+def _run_agent(arguments: list[str], ranks: int, max_restarts: int, stops: StopRequests) -> RunResult | None:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     for name in logging.root.manager.loggerDict:
         if name.startswith("torch.distributed.elastic"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
-    meeting, met = _meeting(), threading.Event()
+    meeting, met = _meeting(stops), threading.Event()
     if meeting.max_nodes > 1:
         threading.Thread(target=_watch_meeting, args=(meeting, met, stops), name="meeting", daemon=True).start()
     os.environ.update(
         {
-            SUPERVISED: "1",
             "MASKWORK_FIRST_DEVICE": str(int(os.environ.get("LOCAL_RANK", 0)) * ranks),
             # A store that outlived a restart would hand out the addresses of dead ranks.
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
@@ -110,9 +117,7 @@ def supervise(arguments: list[str], ranks: int, max_restarts: int, stops: StopRe
             handler.shutdown()
     except (RendezvousError, SignalException) as error:
         raise RunFailed(f"The supervisors lost each other: {error}") from error
-    if result and not result.is_failed():
-        return 0
-    return next((status for status in (USER_ERROR, RUN_FAILED) if result and status in _statuses(result)), 1)
+    return result
 
 
 def _watch_meeting(meeting: RendezvousParameters, met: threading.Event, stops: StopRequests) -> None:
@@ -127,7 +132,7 @@ def _watch_meeting(meeting: RendezvousParameters, met: threading.Event, stops: S
             os._exit(USER_ERROR)
 
 
-def _meeting() -> RendezvousParameters:
+def _meeting(stops: StopRequests) -> RendezvousParameters:
     """Where the supervisors of all nodes meet."""
     supervisors = int(os.environ.get("WORLD_SIZE", 1))
     first = int(os.environ.get("RANK", 0)) == 0
@@ -137,6 +142,10 @@ def _meeting() -> RendezvousParameters:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         if "TORCHELASTIC_RUN_ID" in os.environ:
             port += 1  # torchrun's own store is on the port that it names.
+        # Under Kubernetes, the first node may start much later, and has no name until then. torch would wait a minute.
+        waiting = Waiting(stops)
+        while not (_has_address(host) if first else is_listening(host, port)):
+            waiting.pause(f"the first process of the job at {host}:{port}")
     address = address_towards(host)
     return RendezvousParameters(
         "c10d",
@@ -146,4 +155,11 @@ def _meeting() -> RendezvousParameters:
         supervisors,
         local_addr=host if address.startswith("127.") else address,
         is_host=first,
+        join_timeout=int(JOIN_TIMEOUT.total_seconds()),
     )
+
+
+def _has_address(host: str) -> bool:
+    with suppress(UserError):
+        return bool(address_towards(host))
+    return False

@@ -32,7 +32,7 @@ _TRAINING = ("finetune", "harden")
 _SCORING = ("evaluate", "evaluate lm", "attack")
 _USED_BY = {
     **dict.fromkeys(("train.device", "train.precision", "train.backend", "train.hang_timeout"), _TRAINING + _SCORING),
-    **dict.fromkeys(("train.time_limit", "monitoring.log_every"), (*_TRAINING, "attack")),
+    **dict.fromkeys(("train.time_limit", "train.stopped_status", "monitoring.log_every"), (*_TRAINING, "attack")),
     **dict.fromkeys(("train.*", "batch.*", "optimizer.*", "parallel.*", "checkpoint.*", "monitoring.*"), _TRAINING),
     **dict.fromkeys(("model.dropout", "task.epochs", "task.valid_limit"), _TRAINING),
     "attack.*": ("attack", "harden"),

@@ -108,8 +108,9 @@ def _train(job: Job, folder: RunFolder, world: DistContext, stops: StopRequests)
         except Exception as error:
             folder.mark("failed", step=trainer.state.step, error=str(error))
             raise
+        stops.stopped = bool(stopped_by)
         monitor.finish()
-        folder.mark("stopped" if stopped_by else "finished", step=trainer.state.step)
+        folder.mark("stopped" if stopped_by else "finished", step=trainer.state.step, stopped_by=stopped_by)
     return _summary(trainer, stopped_by)
 
 

@@ -25,13 +25,14 @@ from maskwork.distributed.stopping import STOP_FILE
 from maskwork.errors import UserError
 from maskwork.io import history
 from maskwork.io.files import lock_folder, visible_entries, write_atomically
+from maskwork.monitoring.status import STATUS, heartbeat
 from maskwork.training.amendment import StoredRun
 from maskwork.training.job import Job
 from maskwork.training.resolve import with_vocabulary
 
 logger = logging.getLogger(__name__)
 
-CONFIG, STATUS = "config.yaml", "status.json"
+CONFIG = "config.yaml"
 _CLAIM = ".claim"
 
 
@@ -145,6 +146,7 @@ def claim_run_folder(settings: Settings, collective: Collective) -> Iterator[Run
         if not ours and (path.is_file() or {entry.name for entry in visible_entries(path)} - leftovers):
             raise UserError(f"{path} exists and is not a run folder. Nothing is overwritten: choose another `out`.")
         held.enter_context(lock_folder(path))
+        held.enter_context(heartbeat(path))
         return _status(path), (path / STOP_FILE).exists(), visible_entries(path / "data")
 
     with ExitStack() as held:

@@ -1,12 +1,49 @@
 """Commands that look at a configuration, at runs or at this machine, and train nothing."""
 
+from datetime import timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from maskwork.launcher.arguments import count_option, local_path, result_file
+from maskwork.launcher.arguments import count_option, input_path, local_path, result_file
 from maskwork.launcher.console import ConfigArgument, JsonOption, Overrides, print_result
+
+
+def status(
+    run: Annotated[str, typer.Argument(metavar="RUN", parser=input_path, help="A run folder, or checkpoint.remote.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Tell whether a run is running, stopped, finished, failed or dead, and how far it has come."""
+    from maskwork.monitoring.status import run_status
+
+    found = run_status(run)
+    print_result(found, _status_lines(found), as_json)
+
+
+def _status_lines(found: dict[str, Any]) -> str:
+    def duration(key: str, suffix: str = "") -> str | None:
+        return None if found.get(key) is None else f"{timedelta(seconds=round(found[key]))}{suffix}"
+
+    def number(key: str, form: str) -> str | None:
+        return None if found.get(key) is None else form.format(found[key])
+
+    step, steps, saved = found["step"], found["steps"], found["last_checkpoint_step"]
+    rows = {
+        "state": found["state"] + (f" by {found['stopped_by']}" if found.get("stopped_by") else ""),
+        "error": found.get("error"),
+        "step": f"{step:,} of {steps:,} ({100 * step // steps}%)" if steps else "not begun",
+        "phase": found["phase"] if found["phase"] > 1 else None,
+        "tokens": number("tokens", "{:,}"),
+        "loss": number("loss", "{:.3f}"),
+        "speed": number("tokens_per_second", "{:,.0f} tokens/s"),
+        "time left": duration("seconds_left") if found["state"] != "finished" else None,
+        "last checkpoint": "none" if saved is None else f"step {saved:,}",
+        "last step": duration("seconds_since_step", " ago"),
+        "last sign of life": duration("seconds_since_heartbeat", " ago"),
+        "restarts": found.get("restarts") or None,
+    }
+    return "\n".join(f"{name:<19}{value}" for name, value in rows.items() if value is not None)
 
 
 def presets(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="A preset to print.")] = None) -> None:

@@ -81,7 +81,8 @@ def finetune(
         return finetuning.finetune(task.value, model, *files, out, overrides or (), world, stops, predictions)
 
     _check_not_an_input(predictions, train, valid, train_target, valid_target)
-    print_summary(on_ranks(work, _values("finetune", overrides), ranks, max_restarts), as_json)
+    values = _values("finetune", overrides)
+    on_ranks(work, values, ranks, max_restarts, show=lambda summary: print_summary(summary, as_json))
 
 
 def evaluate(
@@ -135,10 +136,13 @@ def attack(
 
         return attacking.attack(model, data, out, overrides or (), world, stops, limit)
 
-    if scores := on_ranks(work, _values("attack", overrides), ranks):
-        _print_scores(scores, as_json)
-    else:
-        print_result({"stopped": True}, "Stopped. The same command goes on from here.", as_json)
+    def show(scores: dict[str, float] | None) -> None:
+        if scores:
+            _print_scores(scores, as_json)
+        else:
+            print_result({"stopped": True}, "Stopped. The same command goes on from here.", as_json)
+
+    on_ranks(work, _values("attack", overrides), ranks, show=show)
 
 
 def harden(
@@ -158,7 +162,11 @@ def harden(
 
         return hardening.harden(model, train, valid, out, overrides or (), world, stops)
 
-    result = on_ranks(work, _values("harden", overrides), ranks, max_restarts)
+    values = _values("harden", overrides)
+    on_ranks(work, values, ranks, max_restarts, show=lambda result: _print_rounds(result, out, as_json))
+
+
+def _print_rounds(result: dict[str, Any], out: Path, as_json: bool) -> None:
     lines = [
         f"Round {r['round']}: loss {r['attack_loss']:.2f} on {r['attacked']} fresh attacks; "
         f"clean F1 {r['clean_before']['f1']:.2f} -> {r['clean_after']['f1']:.2f}"

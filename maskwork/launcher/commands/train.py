@@ -41,7 +41,7 @@ def train(
 
         return pretrain(values, world, stops, amend)
 
-    print_summary(on_ranks(work, values, ranks, max_restarts, check), as_json)
+    on_ranks(work, values, ranks, max_restarts, check, show=lambda summary: print_summary(summary, as_json))
 
 
 def print_summary(summary: "Summary", as_json: bool) -> None:

@@ -88,6 +88,7 @@ def attack_questions(
     if len(pending) < len(batches):
         logger.info("%d of %d batches are already attacked.", len(batches) - len(pending), len(batches))
     if not all(collective.all_gather_result(attack_own_batches)):
+        stops.stopped = True
         return None
     results = collective.run_on_rank0(lambda: [entry for path in batches for entry in json.loads(path.read_text())])
     attacked, changed = list(questions), [False] * len(questions)
