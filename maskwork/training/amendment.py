@@ -114,7 +114,8 @@ class StoredRun:
     def _futures(self, stored: Sequence[Phase[Settings]], wanted: Config) -> Iterator[tuple[int, Settings, Config]]:
         """For each point from here on at which either begins a phase, the run's settings and the command's."""
         future = phases_of(wanted)
-        for point in sorted({max(self.step, phase.start) for phase in (*stored, *future)}):
+        starts = [phase.start for phase in stored] + [phase.start for phase in future]
+        for point in sorted({max(self.step, start) for start in starts}):
             yield point, in_force(stored, point + 1).config, in_force(future, point + 1).config
 
     def _refusal(self, changes: Mapping[str, Change], amendable: bool) -> UserError:

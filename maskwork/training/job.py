@@ -161,7 +161,7 @@ def try_own_objectives(mixtures: Sequence[Mixture]) -> None:
     def examples(source: CorpusSource, objective: int) -> Iterator[Example]:
         rng, cursor = np.random.default_rng(0), 0
         while True:
-            example, cursor = source.read(LanePosition(0, cursor, 0), objective, rng)
+            example, cursor = source.read(LanePosition(0, cursor, 0, rng.random()), objective, rng)
             yield example
 
     for source in (source for mixture in mixtures for source in mixture.sources):

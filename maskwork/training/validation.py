@@ -1,7 +1,6 @@
 """The held-out loss. It keeps the first phase's rows, length and objective, so that its curve means one thing."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import islice
 from statistics import fmean
 
@@ -47,7 +46,7 @@ class Validator:
             config, self.world, engine.model, engine.dtype, engine.tp, rows, self.micro_size, mixture.components
         )
         batches = self.world.collective.run_on_all(
-            partial(list, islice(mixture.batches(rows), config.train.valid_batches))
+            lambda: list(islice(mixture.batches(rows), config.train.valid_batches))
         )
         mixture.release()
         return runner.validate(batches, engine.forward)

@@ -60,10 +60,14 @@ def every_token(window, rng, vocabulary):
     return Example(Tokens(window.tokens), np.arange(len(window)), window.tokens)
 
 
-def mixture(family, corpus, name, *overrides):
+def loaders(family, corpus, name, *overrides):
     settings = (f"data.train={corpus}", "out=unused", f"data.seq_len={LENGTH}", f"objective.name={__name__}:{name}")
     values = read_settings(f"{family}-tiny", [*settings, *overrides])
-    return pretraining_job(*resolve_settings(values), Collective(), None).loaders.train
+    return pretraining_job(*resolve_settings(values), Collective(), None).loaders
+
+
+def mixture(*arguments):
+    return loaders(*arguments).train
 
 
 def first_row(loader, steps):
@@ -73,7 +77,7 @@ def first_row(loader, steps):
 @pytest.mark.parametrize(("change", "message"), list(enumerate(CHANGES)))
 def test_a_bad_example_is_refused_by_its_field(change, message, corpus):
     with pytest.raises(UserError) as refusal:
-        try_own_objectives(mixture("bert", corpus, "cloze", f"objective.change={change}"))
+        try_own_objectives([mixture("bert", corpus, "cloze", f"objective.change={change}")])
     assert message in str(refusal.value) and f"{__name__}:cloze" in str(refusal.value)
 
 
@@ -96,7 +100,7 @@ def test_on_xlnet_targets_see_their_context_or_the_objective_is_refused(corpus):
     for target in example.targets:
         assert np.flatnonzero(example.inputs.rank >= example.inputs.rank[target]).tolist() == [3, 4]
     with pytest.raises(UserError, match="no target that sees any text"):
-        try_own_objectives(mixture("xlnet", corpus, "every_token"))
+        try_own_objectives([mixture("xlnet", corpus, "every_token")])
 
 
 def masks_first(window, rng, vocabulary):
@@ -110,7 +114,8 @@ def neighbours(window, rng, vocabulary, shift, slope):
 
 def test_labels_that_are_in_sight_are_refused(corpus):
     def tried(shift, slope):
-        try_own_objectives(mixture("gpt", corpus, "neighbours", f"objective.shift={shift}", f"objective.slope={slope}"))
+        settings = (f"objective.shift={shift}", f"objective.slope={slope}")
+        try_own_objectives([mixture("gpt", corpus, "neighbours", *settings)])
 
     tried(1, 1)
     tried(-1, -1)
@@ -118,7 +123,7 @@ def test_labels_that_are_in_sight_are_refused(corpus):
         with pytest.raises(UserError, match=f"the token {place} its target"):
             tried(shift, slope)
     with pytest.raises(UserError, match="only the mask token"):
-        try_own_objectives(mixture("xlnet", corpus, "masks_first"))
+        try_own_objectives([mixture("xlnet", corpus, "masks_first")])
 
 
 def test_a_run_without_targets_is_refused(corpus, tmp_path):
@@ -140,7 +145,8 @@ def longer(window, rng, vocabulary):
     """Reads a token more than it feeds, and records what it is told of its row."""
     assert vocabulary.fim and vocabulary.decode(vocabulary.encode("a <mask>")) == "a <mask>"
     inputs = Tokens(window.tokens[:-1], rank=STEPS)
-    return Example(inputs, STEPS, window.tokens[1:], weights=window.quantile, divisor=window.row, consumed=LENGTH)
+    divisor = window.row + 100 * window.held_out
+    return Example(inputs, STEPS, window.tokens[1:], weights=window.quantile, divisor=divisor, consumed=LENGTH)
 
 
 longer.window = lambda length: length + 1
@@ -148,6 +154,8 @@ longer.tokens = ["fim"]
 
 
 def test_an_objective_declares_its_window_and_tokens_and_knows_its_row(corpus):
-    first, second = (batch.examples for batch in islice(mixture("gpt", corpus, "longer").batches(range(8)), 2))
+    data = loaders("gpt", corpus, "longer")
+    assert first_row(data.valid[0], 1)[0].divisor == 100
+    first, second = (batch.examples for batch in islice(data.train.batches(range(8)), 2))
     assert [example.divisor for example in first] == list(range(8)) and first[0].labels[-1] == second[0].inputs.ids[0]
     assert {int(example.weights * 4) for example in first} == {0, 1, 2, 3} and first[0].weights != second[0].weights

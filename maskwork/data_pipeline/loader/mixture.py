@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskwork.batch import Example
-from maskwork.data_pipeline.keyed_random import KeyedGenerator, uniform
+from maskwork.data_pipeline.keyed_random import KeyedGenerator, spread, uniform
 from maskwork.data_pipeline.loader.sources import LanePosition, Source
 
 
@@ -114,7 +114,7 @@ class Mixture:
                 source.read_ahead(row, cursor)
         for number in count(after + 1):
             drawn = {row: bisect_right(self._thresholds, uniform("kind", self.seed, number, row)) for row in rows}
-            examples = [self._read(row, drawn[row], states[row], generator) for row in rows]
+            examples = [self._read(number, row, drawn[row], states[row], generator) for row in rows]
             if any(first <= number <= last for first, last in skip):
                 for state in states.values():
                     state.history = 0  # The model has not seen this text, so it must not count on remembering it.
@@ -122,12 +122,13 @@ class Mixture:
                 stored = np.array([state.stored() for state in states.values()], np.int64)
                 yield LocalBatch(number, examples, list(drawn.values()), stored)
 
-    def _read(self, row: int, component: int, state: _RowState, generator: KeyedGenerator) -> Example:
-        """The row's next example from this component. The row's state moves on."""
+    def _read(self, number: int, row: int, component: int, state: _RowState, generator: KeyedGenerator) -> Example:
+        """The row's example in this batch, from this component. The row's state moves on."""
         source, objective = self._indices[component]
         cursor = state.cursors[source]
         # Another objective may read the lane in the other direction, so only the same component continues a text.
-        position = LanePosition(row, cursor, state.history if state.component == component else 0)
+        history = state.history if state.component == component else 0
+        position = LanePosition(row, cursor, history, spread(row, "noise", self.seed, number))
         deal = self.sources[source].deal.number  # New lanes count their cursors from 0 again.
         rng = generator("mask", self.seed, f"{source}.{deal}" if deal else source, row, cursor)
         example, state.cursors[source] = self.sources[source].read(position, objective, rng)

@@ -39,7 +39,8 @@ class Ranges:
 
     def offsets(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         numbers = self._firsts.searchsorted(indices, "right") - 1
-        return self.bounds[numbers, 0] + indices - self._firsts[numbers]
+        offsets: NDArray[np.int64] = self.bounds[numbers, 0] + indices - self._firsts[numbers]
+        return offsets
 
     def between(self, first: int, stop: int) -> NDArray[np.int64]:
         """The bounds of the part of the sequence from index `first` up to `stop`."""

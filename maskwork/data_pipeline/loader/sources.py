@@ -26,6 +26,8 @@ class LanePosition(NamedTuple):
     cursor: int
     history: int
     """Contiguous tokens that the model has seen directly before the cursor."""
+    quantile: float = 0.5
+    """As `Window.quantile`."""
 
 
 class Source(ABC):
@@ -94,7 +96,7 @@ class CorpusSource(Source):
         chosen = self.choices[objective].objective
         backward = chosen.reads_backward(lane.row)
         window = self.lanes.window(lane.row % self.lanes.count, lane.cursor, chosen.window, backward, lane.history)
-        example = chosen(window, rng)
+        example = chosen(replace(window, row=lane.row, quantile=lane.quantile, held_out=self.held_out), rng)
         shares_a_lane = lane.row >= self.lanes.count
         past_the_end = lane.cursor > 0 and lane.cursor + chosen.window > self.lanes.length
         if self.held_out and (shares_a_lane or past_the_end):

@@ -135,10 +135,10 @@ def _launch(
     call: dict[str, Any] = {"queries": rows * length, "keys": key_rows * key_length}
     for name, x, out in zip("qkv", given, outputs, strict=True):
         call |= _by_token(name, x) | _by_token(f"{name}_out", out)
-    for name, rotation, weight, x in zip("qk", turning.rotations, turning.weights, saved, strict=True):
+    for name, rotation, weight, kept in zip("qk", turning.rotations, turning.weights, saved, strict=True):
         call[f"{name}_cos"], call[f"{name}_sin"] = rotation.cos_sin
         call[f"{name}_weight"] = None if weight is None else weight.contiguous()
-        call |= _by_token(f"{name}_saved", x)
+        call |= _by_token(f"{name}_saved", kept)
 
     block_h = launching.power_of_two(size // 2)
     block_t, all_heads = max(1, _PAIRS // block_h), heads + 2 * kv_heads

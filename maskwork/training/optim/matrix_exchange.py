@@ -116,8 +116,8 @@ class MatrixExchange:
             torch._foreach_copy_(places, received.to(target.device).split([len(place) for place in places]))
 
     def _plan(self, batches: list[Batch]) -> _Round:
-        send: Route
-        send, receive, send_back, receive_back = ([[] for _ in range(self._ranks)] for _ in range(4))
+        routes: list[Route] = [[[] for _ in range(self._ranks)] for _ in range(4)]
+        send, receive, send_back, receive_back = routes
         for worker, batch in enumerate(batches):
             for index, spec in enumerate(batch):
                 for piece in self._pieces(spec):
