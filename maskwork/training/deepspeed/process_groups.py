@@ -28,7 +28,8 @@ class ProcessGroups:
         self.replica = self._own_group(replicas)
         """The ranks that together hold one copy of the model."""
         size = mesh.tp_size * mesh.pp_size
-        on_host = self._own_group(replicas, backend="gloo", timeout=NO_TIMEOUT) if size > 1 else None
+        backend = dist.get_backend(world.host_group)
+        on_host = self._own_group(replicas, backend=backend, timeout=NO_TIMEOUT) if size > 1 else None
         self.replica_peers = GlooCollective.of(on_host, mesh.pp_rank * mesh.tp_size + mesh.tp_rank, size)
         """The same ranks on the host, for the thread that makes batches alone."""
 
