@@ -5,27 +5,38 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from maskwork.distributed.patches import dump_flight_recorder
 from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.io.files import write_atomically
 
 HUNG = 3
 """The exit status."""
 _SETTLING_SECONDS = 3
+"""The judge waits this long for one more rank's note."""
+_JUDGING_SECONDS = 15
+"""And this long for all."""
 _MOST_NAMED = 8
+_VERDICT = "verdict"
 
 
 class Watchdog:
     """A thread that ends this rank after `timeout` seconds without progress, or when another rank's has.
 
-    Ranks compare notes through the run folder, because collectives are what no longer works.
+    Ranks compare notes through the run folder, because collectives are what no longer works. The first to give up makes
+    a folder for the notes, which alarms the others, and is the judge: it alone lists the notes, and writes the verdict.
     """
 
-    def __init__(self, run: Path, rank: int, ranks: int, clock: PhaseClock, timeout: float) -> None:
+    def __init__(self, run: Path, job: str, rank: int, ranks: Sequence[int], clock: PhaseClock, timeout: float) -> None:
+        """`job` is a name that no earlier job in this folder had. `ranks` are those that see this folder."""
         self.folder = run / "hangs"
         self.rank, self.ranks, self.clock, self.timeout = rank, ranks, clock, timeout
+        self._notes = self.folder / f".{job}"
+        """Has an empty file RANK.PHASE from each rank that answers."""
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         if timeout:
@@ -38,57 +49,77 @@ class Watchdog:
             faulthandler.cancel_dump_traceback_later()
 
     def _watch(self) -> None:
-        quiet = self._alarm()
         while not self._over.is_set():
             # If the hang holds the interpreter's lock, this thread cannot run, and a timer in C takes over.
-            faulthandler.dump_traceback_later(self.timeout + 10 * _SETTLING_SECONDS, exit=True, file=2)
-            if self.clock.idle_seconds() > self.timeout or self._alarm() != quiet:
+            faulthandler.dump_traceback_later(self.timeout + 2 * _JUDGING_SECONDS, exit=True, file=2)
+            if self.clock.idle_seconds() > self.timeout or self._alarmed():
                 self._end_job()
             self._over.wait(min(1, self.timeout / 4))
 
-    def _alarm(self) -> int | None:
-        """Changes when any rank gives up, so that all describe the same moment."""
+    def _alarmed(self) -> bool:
         with suppress(OSError):
-            return (self.folder / ".alarm").stat().st_mtime_ns
-        return None
+            return self._notes.is_dir()
+        return False
 
     def _end_job(self) -> None:
-        with suppress(OSError):
-            self._write_report()
-        deadline = time.monotonic() + _SETTLING_SECONDS
-        while len(self._reported_phases()) < self.ranks and time.monotonic() < deadline:
-            time.sleep(0.1)
-        verdict = name_suspects(self._reported_phases(), self.ranks)
-        print(f"error: The job hangs: {verdict}. Stacks are in {self.folder}.", file=sys.stderr, flush=True)
-        time.sleep(0.5)
+        print(f"error: The job hangs: {self.confer()}. Stacks are in {self.folder}.", file=sys.stderr, flush=True)
+        time.sleep(1)  # The launcher ends all ranks with the first.
         os._exit(HUNG)
 
-    def _write_report(self) -> None:
-        self.folder.mkdir(exist_ok=True)
-        (self.folder / ".alarm").touch()
-        heading = f"{self.clock.stalled_phase()} for {self.clock.idle_seconds():.0f} s on rank {self.rank}\n"
+    def confer(self) -> str:
+        """Write this rank's report, and say who holds the job up."""
+        phase, judges = self.clock.stalled_phase(), True
+        try:
+            try:
+                self._notes.mkdir(parents=True)
+            except FileExistsError:
+                judges = False
+            self._write_report(phase)
+            return self._judge() if judges else self._await_verdict()
+        except OSError as error:
+            return f"rank {self.rank} is in the phase '{phase}', and cannot ask the others ({error.strerror})"
+
+    def _write_report(self, phase: str) -> None:
         with (self.folder / f"rank-{self.rank}.txt").open("w") as file:
-            print(heading, file=file, flush=True)
+            print(f"{phase} for {self.clock.idle_seconds():.0f} s on rank {self.rank}\n", file=file, flush=True)
             faulthandler.dump_traceback(file)
+        (self._notes / f"{self.rank}.{phase}").touch()
         if self.clock.device.type == "cuda":
-            dump_flight_recorder(self.folder / f"nccl_trace_rank_{self.rank}")
+            with suppress(OSError):
+                dump_flight_recorder(self.folder / f"nccl_trace_rank_{self.rank}")
 
-    def _reported_phases(self) -> dict[int, str]:
-        """The first word of each report of this hang. Older reports are of an earlier one."""
-        phases = {}
-        for rank in range(self.ranks):
-            with suppress(OSError, IndexError):
-                report = self.folder / f"rank-{rank}.txt"
-                if time.time() - report.stat().st_mtime < 4 * _SETTLING_SECONDS:
-                    phases[rank] = report.read_text().split()[0]
-        return phases
+    def _judge(self) -> str:
+        started = last_news = time.monotonic()
+        phases = self._noted_phases()
+        while len(phases) < len(self.ranks):
+            if time.monotonic() > min(last_news + _SETTLING_SECONDS, started + _JUDGING_SECONDS):
+                break
+            time.sleep(0.1)
+            before, phases = phases, self._noted_phases()
+            last_news = last_news if phases == before else time.monotonic()
+        verdict = name_suspects(phases, self.ranks)
+        with suppress(OSError):
+            write_atomically(self._notes / _VERDICT, verdict)
+        return verdict
+
+    def _await_verdict(self) -> str:
+        deadline = time.monotonic() + _JUDGING_SECONDS + _SETTLING_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(FileNotFoundError):
+                return (self._notes / _VERDICT).read_text()
+            time.sleep(0.25)
+        return name_suspects(self._noted_phases(), self.ranks)  # The judge is stuck too.
+
+    def _noted_phases(self) -> dict[int, str]:
+        notes = (path.name.partition(".") for path in self._notes.iterdir())
+        return {int(rank): phase for rank, _, phase in notes if rank.isdigit()}
 
 
-def name_suspects(phases: dict[int, str], ranks: int) -> str:
+def name_suspects(phases: dict[int, str], ranks: Sequence[int]) -> str:
     """Name the ranks that do not answer, or else those that are not waiting, the rarest phase first."""
-    silent = [f"rank {rank} does not answer" for rank in range(ranks) if rank not in phases]
+    silent = [f"rank {rank} does not answer" for rank in ranks if rank not in phases]
     busy = [rank for rank, phase in phases.items() if phase != "waiting"]
-    reported = list(phases.values())
-    busy.sort(key=lambda rank: reported.count(phases[rank]))
+    counts = Counter(phases.values())
+    busy.sort(key=lambda rank: (counts[phases[rank]], rank))
     stuck = [f"rank {rank} is stuck in the phase '{phases[rank]}'" for rank in busy]
     return "; ".join([*silent, *stuck][:_MOST_NAMED]) or "all ranks wait for each other, or for a device"

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import secrets
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,7 +87,8 @@ def _train(job: Job, folder: RunFolder, world: DistContext, stops: StopRequests)
         folder.begin(job)
         warn_of_idle_settings(config)
         running.enter_context(timed_waits(clock))
-        running.enter_context(closing(Watchdog(config.out, world.rank, world.size, clock, config.train.hang_timeout)))
+        name, timeout = world.collective.broadcast(secrets.token_hex(8)), config.train.hang_timeout
+        running.enter_context(closing(Watchdog(config.out, name, world.rank, range(world.size), clock, timeout)))
         if not folder.checkpoint:
             world.collective.run_on_rank0(lambda: try_own_objectives(job.loaders.phases))
         kernels = KernelChoice(phases_after(config, step)[0].config, world)

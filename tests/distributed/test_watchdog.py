@@ -3,15 +3,19 @@
 import functools
 import json
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
 from maskwork.config import TrainConfig
 from maskwork.distributed.context import init_distributed
-from maskwork.distributed.watchdog import name_suspects
+from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.distributed.watchdog import Watchdog, name_suspects
 from tests.corpus import tiny
 from tests.ranks import Job, history, launch, wait_for
 from tests.simulated_cuda.gpu import SimulatedGpu
@@ -64,7 +68,24 @@ def test_a_frozen_rank_is_named(corpus, tmp_path):
 
 def test_among_many_busy_ranks_the_odd_one_comes_first():
     phases = dict.fromkeys(range(64), "optimizer") | {37: "compute"}
-    assert name_suspects(phases, 64).startswith("rank 37 is stuck in the phase 'compute';")
+    assert name_suspects(phases, range(64)).startswith("rank 37 is stuck in the phase 'compute';")
+
+
+def test_one_rank_reads_the_notes_of_all_and_those_of_an_earlier_job_do_not_count(tmp_path, monkeypatch):
+    def confer(job, stuck, rank):
+        clock = PhaseClock()
+        clock.enter("data" if rank == stuck else "waiting")
+        return Watchdog(tmp_path, job, rank, range(8, 40), clock, timeout=0).confer()
+
+    listed_by, iterdir = set(), Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda path: listed_by.add(threading.get_ident()) or iterdir(path))
+    for job, stuck in (("first", 9), ("second", 30)):
+        listed_by.clear()
+        with ThreadPoolExecutor(32) as pool:
+            verdicts = set(pool.map(functools.partial(confer, job, stuck), range(8, 40)))
+        assert verdicts == {f"rank {stuck} is stuck in the phase 'data'"} and len(listed_by) == 1
+    (tmp_path / "file").touch()
+    assert "cannot ask the others" in Watchdog(tmp_path / "file", "a", 0, [0], PhaseClock(), 0).confer()
 
 
 def print_the_timeouts(rank):
