@@ -64,7 +64,7 @@ class Source(ABC):
 
 
 def _without_loss(example: Example) -> Example:
-    return replace(example, labels=np.full(len(example.labels), PADDING), pair_label=PADDING)
+    return replace(example, labels=np.full(len(example.labels), PADDING), pair_label=PADDING, divisor=None)
 
 
 class CorpusSource(Source):
