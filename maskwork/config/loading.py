@@ -9,6 +9,7 @@ from typing import Any
 
 from maskwork.config.extending import extended, without_other_length
 from maskwork.config.model import RUN_CHOICES
+from maskwork.config.phases import merged_objective
 from maskwork.config.run import Settings
 from maskwork.config.section import validate
 from maskwork.config.training import TrainConfig
@@ -40,6 +41,10 @@ def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[st
     if preset and isinstance(values["model"], dict) and values["model"].get("init_from"):
         # A preset's shape gives way to the saved model's. One that the user wrote must agree with it.
         preset["model"] = {key: value for key, value in preset["model"].items() if key in ("family", *RUN_CHOICES)}
+        values = with_overrides(extended(preset, own))
+    if "objective" in preset and isinstance(objective := values["objective"], dict) and objective.get("name"):
+        # A preset's settings for its objective do not pass to another that the command names.
+        preset["objective"] = merged_objective(preset["objective"], {"name": objective["name"]})
         values = with_overrides(extended(preset, own))
     return values
 

@@ -118,3 +118,12 @@ def test_presets_and_the_version_are_printed(cli):
     assert yaml.safe_load(cli("presets", "bert-base").out)["model"]["width"] == 768
     assert "bert-base" in cli("presets", "bert-bass").err
     assert cli("--version").out == f"maskwork {maskwork.__version__}\n"
+
+
+def test_a_presets_settings_for_its_objective_do_not_pass_to_another():
+    def objective(*overrides):
+        return read_settings("modernbert-tiny", overrides)["objective"]
+
+    assert objective("objective.name=masked_lm") == objective() == {"name": "masked_lm", "mask_rate": 0.3}
+    other = objective("objective.cut_rate=0", "objective.name=masked_diffusion")
+    assert other == {"name": "masked_diffusion", "cut_rate": 0}
