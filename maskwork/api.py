@@ -10,7 +10,7 @@ from typing import Any
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import GenerationConfig, train_settings, validate
-from maskwork.config.loading import read_run_settings
+from maskwork.config.loading import Override, read_run_settings
 from maskwork.config.values import expand_path, local_path
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.distributed.context import init_distributed
@@ -20,22 +20,30 @@ from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
 from maskwork.inference.generation import generator_for, warn_of_idle_options, warn_of_own_settings
 from maskwork.inference.predictor import Predictor, load_predictor
+from maskwork.monitoring.sinks.callback import OnStep
 from maskwork.training.run import Summary, pretrain
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: str | Path | Mapping[str, Any], *overrides: str, amend: bool = False) -> Summary:
-    """Pretrain, or resume, as `maskwork train` does. Under a launcher, call it on every rank."""
-    if not all(isinstance(override, str) for override in overrides):
-        raise UserError('Give each override as a string of its own: train(config, "seed=1", *others).')
+def train(
+    config: str | Path | Mapping[str, Any], *overrides: Override, amend: bool = False, on_step: OnStep | None = None
+) -> Summary:
+    """Pretrain, or resume, as `maskwork train` does. Under a launcher, call it on every rank.
+
+    An override is "KEY=VALUE" or a dictionary. On rank 0, `on_step` gets each step's line of metrics.jsonl.
+    """
+    if not all(isinstance(override, str | Mapping) for override in overrides):
+        raise UserError('Give each override as a dictionary or a string of its own: train(config, "seed=1", *others).')
+    if not (on_step is None or callable(on_step)):
+        raise UserError(f"`on_step` must be a function, not {on_step!r:.80}.")
     values = read_run_settings(config, overrides)
     discover_ranks()
     # Left behind, these would tell the caller's other libraries that a launcher had started them.
     ours = {"LOCAL_RANK", "GLOO_SOCKET_IFNAME"} - os.environ.keys()
     try:
         with init_distributed(train_settings(values)) as world:
-            return pretrain(values, world, StopRequests(), amend)
+            return pretrain(values, world, StopRequests(), amend, on_step)
     finally:
         for name in ours:
             os.environ.pop(name, None)

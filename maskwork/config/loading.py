@@ -1,6 +1,7 @@
 """From a preset or a YAML file, and KEY=VALUE overrides, to `Settings`."""
 
 import copy
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
@@ -20,8 +21,11 @@ from maskwork.errors import UserError, did_you_mean
 _WRITTEN_PATHS = {"out", "data.storage.cache"}
 _READ_PATHS = {
     *("data.train", "data.train.path", "data.tokenizer"),
-    *("model.init_from", "model.word_vectors", "train.branch_from"),
+    *("model.init_from", "model.word_vectors", "train.branch_from", "monitoring.mlflow"),
 }
+
+Override = str | Mapping[str, Any]
+"""KEY=VALUE, or keys with their values, nested or with dots."""
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Settings:
@@ -29,7 +33,7 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Settings:
     return validate(Settings, read_settings(source, overrides))
 
 
-def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[str] = ()) -> dict[str, Any]:
+def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[Override] = ()) -> dict[str, Any]:
     """The keys and values of a file, a preset or a mapping, with the overrides applied but nothing validated."""
     overrides = list(overrides)
     preset, own = _layers(source if isinstance(source, Mapping) else expand_path(str(source)), Path(), ())
@@ -47,6 +51,11 @@ def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[st
         preset["objective"] = merged_objective(preset["objective"], {"name": objective["name"]})
         values = with_overrides(extended(preset, own))
     return values
+
+
+def own_settings(source: str | Path, overrides: Iterable[Override]) -> dict[str, Any]:
+    """Those of `read_settings` that the user wrote, and no preset."""
+    return _overridden(_layers(expand_path(str(source)), Path(), ())[1], overrides)
 
 
 def _layers(
@@ -71,10 +80,10 @@ def _layers(
     return (extended(preset, values), own) if is_preset else (preset, extended(own, values))
 
 
-def read_run_settings(source: str | Path | Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+def read_run_settings(source: str | Path | Mapping[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
     """`read_settings` for training. In a run that was moved or copied, `config.yaml` still names the old folder."""
     values = read_settings(source, overrides)
-    if isinstance(source, Mapping) or any(override.startswith("out=") for override in overrides):
+    if isinstance(source, Mapping) or "out" in _overridden({}, overrides):
         return values
     file, out = Path(expand_path(str(source))), values.get("out")
     is_of_run = file.name == "config.yaml" and file.with_name("status.json").is_file()
@@ -86,8 +95,13 @@ def read_run_settings(source: str | Path | Mapping[str, Any], overrides: Sequenc
     return values
 
 
-def _overridden(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+def _overridden(values: dict[str, Any], overrides: Iterable[Override]) -> dict[str, Any]:
     for override in overrides:
+        if isinstance(override, Mapping):
+            if "extends" in override:
+                raise UserError("'extends' is no override. Name that preset or file as the configuration.")
+            values = extended(values, _nested(override))
+            continue
         key, equals, text = override.partition("=")
         if not key or not equals:
             raise UserError(f"'{override}' is not a setting. Write KEY=VALUE, such as train.steps=100.")
@@ -164,9 +178,18 @@ def _nested(values: Mapping[Any, Any], within_objective: bool = False) -> dict[s
     for key, value in values.items():
         # What lies within an objective's own setting is the objective's to read, and a set's name may have dots.
         is_section = isinstance(value, Mapping) and not within_objective and key not in ("valid", "data.valid")
-        inner = _nested(value, key == "objective") if is_section else copy.deepcopy(value)
+        inner = _nested(value, key == "objective") if is_section else _plain(value)
         _merge(nested, str(key), inner, key)
     return nested
+
+
+def _plain(value: Any) -> Any:
+    """A copy in which each `Path` is a string, as it would be in a file."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value)
 
 
 def _merge(values: dict[str, Any], key: str, value: Any, written: str) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from maskwork.config.section import Section
+from maskwork.config.section import Name, Section
 from maskwork.config.values import PositiveSeconds
 
 
@@ -15,6 +15,10 @@ class MonitoringConfig(Section):
     """Port of a node's first rank; 0 takes any free one."""
     tensorboard: bool = True
     """Write TensorBoard events, if the `tensorboard` package is installed."""
+    wandb: Name | None = None
+    """A Weights & Biases project to log to. It needs the `wandb` extra."""
+    mlflow: Name | None = None
+    """An MLflow tracking URI, or a folder, to log to. It needs the `mlflow` extra."""
     profile: tuple[PositiveInt, ...] = ()
     """Steps of which each rank writes a torch profiler trace."""
     log_every: PositiveSeconds = 10

@@ -1,9 +1,10 @@
 """How the model is trained, and on which layout."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from maskwork.config.deepspeed_tuning import OFFLOAD_WEIGHTS, dotted_tuning
 from maskwork.config.section import Section
 from maskwork.config.values import PositiveSeconds, Seconds
 
@@ -82,6 +83,29 @@ class ParallelConfig(Section):
     """Keep only each block's input, and run the block again in the backward pass."""
     reduce_in_fp32: bool = True
     """Sum 16-bit gradients over replicas in fp32. `false` halves that traffic, and rounds more as ranks are added."""
+    deepspeed: dict[str, Any] = Field(default_factory=dict)
+    """Tuning keys for DeepSpeed, such as `zero_optimization.reduce_bucket_size`. `--deepspeed_config` fills this."""
+
+    @field_validator("deepspeed")
+    @classmethod
+    def _only_tuning(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return dotted_tuning(values)
+
+    @model_validator(mode="after")
+    def _check_tuning(self) -> "ParallelConfig":
+        if self.deepspeed.get(OFFLOAD_WEIGHTS) == "cpu" and self.zero != 3:
+            raise ValueError(f"DeepSpeed's {OFFLOAD_WEIGHTS} needs ZeRO-3. Remove it, or set parallel.zero=3.")
+        if self.deepspeed.get("zero_optimization.overlap_comm") and self.reduces_after_backward:
+            raise ValueError(
+                "DeepSpeed's zero_optimization.overlap_comm cannot work under ZeRO-1 with a pipeline or sequence "
+                "parallelism, where other sums must come first. Remove it."
+            )
+        return self
+
+    @property
+    def reduces_after_backward(self) -> bool:
+        """Whether ZeRO's own reduction must wait for the sums of tied gradients, or of sequence parallelism."""
+        return self.zero == 1 and (self.pipeline > 1 or self.sequence)
 
 
 class CheckpointConfig(Section):

@@ -10,11 +10,10 @@ from typing import Any
 FILE = "metrics.jsonl"
 
 
-def read_history(path: Path, last_bytes: int | None = None) -> Iterator[tuple[dict[str, Any], int]]:
+def read_history(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
     """Each step's line, with the offset of its end. Other lines, such as a blank or a torn one, are passed over."""
     with path.open("rb") as file:
-        if last_bytes:
-            file.seek(max(0, path.stat().st_size - last_bytes))
+        file.seek(start)
         for line in file:
             try:
                 values = json.loads(line)

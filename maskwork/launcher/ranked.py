@@ -26,6 +26,12 @@ RestartsOption = Annotated[
 Result = TypeVar("Result")
 
 
+def job_size(ranks: int | None) -> int:
+    """How many ranks the whole job has, where `ranks` is the command's --ranks."""
+    discover_ranks()
+    return int(os.environ.get("WORLD_SIZE", 1)) * (1 if SUPERVISED in os.environ else ranks or 1)
+
+
 def on_ranks(
     work: Callable[["DistContext", StopRequests], Result],
     values: dict[str, Any],
@@ -51,7 +57,7 @@ def on_ranks(
         from maskwork.launcher.supervisor import supervise
 
         if check:
-            check((ranks or 1) * int(os.environ.get("WORLD_SIZE", 1)))
+            check(job_size(ranks))
         raise typer.Exit(supervise(sys.argv[1:], ranks or 1, max_restarts, stops, settings.stopped_status))
     from maskwork.distributed.context import init_distributed
 

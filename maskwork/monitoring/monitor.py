@@ -3,7 +3,7 @@
 import importlib.util
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -14,11 +14,13 @@ from maskwork.distributed.collective import Collective
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.io.history import FILE
 from maskwork.monitoring.record import HeldOutLoss, RunInfo, StepRecord
+from maskwork.monitoring.sinks.callback import CallbackSink, OnStep
 from maskwork.monitoring.sinks.jsonl import JsonlSink
 from maskwork.monitoring.sinks.prometheus import PrometheusMetrics, Validated
 from maskwork.monitoring.sinks.prometheus_endpoint import Endpoint, write_targets
 from maskwork.monitoring.sinks.tensorboard import TensorBoardSink
 from maskwork.monitoring.sinks.terminal import TerminalSink, results_line
+from maskwork.monitoring.sinks.tracking import Tracker, TrackerSink
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +58,13 @@ class Monitor:
                 with self._tolerating("TensorBoard's events"):
                     self.sinks["TensorBoard's events"] = TensorBoardSink(config.out, run.step)
 
+    def add_users_sinks(self, trackers: Mapping[str, Tracker], on_step: OnStep | None) -> None:
+        for name, tracker in trackers.items():
+            with self._tolerating(name):
+                self.sinks[name] = TrackerSink(name, tracker, self.config.out, self.run.step)
+        if on_step and self.run.rank == 0:
+            self.sinks["on_step"] = CallbackSink(on_step)
+
     @contextmanager
     def _tolerating(self, output: str) -> Iterator[None]:
         """No output is worth the run. Its first failure is a warning, and it is tried again at the next step."""
@@ -64,7 +73,7 @@ class Monitor:
         except (Exception, SystemExit) as error:  # rich exits when a pipe breaks
             if output not in self._failed:
                 self._failed.add(output)
-                logger.warning("Cannot write to %s (%s). Training goes on.", output, error)
+                logger.warning("Cannot write to %s (%s: %s). Training goes on.", output, type(error).__name__, error)
 
     def before_training(self, held_out: HeldOutLoss | None, scores: dict[str, float]) -> None:
         loss, by_set = (held_out.loss, held_out.by_set) if held_out else (None, {})

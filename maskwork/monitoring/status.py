@@ -104,7 +104,8 @@ def _progress(run: Path) -> dict[str, Any]:
     """From the end of the history alone, so that a long run answers as quickly as a short one."""
     lines = deque[dict[str, Any]](maxlen=_RECENT_STEPS)
     if (run / FILE).is_file():
-        lines.extend(values for values, _ in read_history(run / FILE, last_bytes=_TAIL_BYTES))
+        tail = max(0, (run / FILE).stat().st_size - _TAIL_BYTES)
+        lines.extend(values for values, _ in read_history(run / FILE, tail))
     last = lines[-1] if lines else {"step": 0, "total_tokens": 0}
     settings = validate(Settings, read_settings(run / "config.yaml")) if (run / "config.yaml").is_file() else None
     # A mean would carry the slow first step for long, and another phase has steps of another size.

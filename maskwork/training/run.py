@@ -21,6 +21,8 @@ from maskwork.models import Model
 from maskwork.monitoring.hardware import peak_flops
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import RunInfo
+from maskwork.monitoring.sinks.callback import OnStep
+from maskwork.monitoring.sinks.trackers import trackers_of
 from maskwork.training.checkpointer import CheckpointManager
 from maskwork.training.deepspeed.engine import Engine
 from maskwork.training.job import Job, pretraining_job, try_own_objectives
@@ -54,7 +56,9 @@ class Summary:
     """Of the model that the run started from."""
 
 
-def pretrain(values: dict[str, Any], world: DistContext, stops: StopRequests, amend: bool = False) -> Summary:
+def pretrain(
+    values: dict[str, Any], world: DistContext, stops: StopRequests, amend: bool = False, on_step: OnStep | None = None
+) -> Summary:
     """Start or resume pretraining. Raw text is prepared inside the run folder, so the folder is claimed first."""
     run_on_all = world.collective.run_on_all
     settings, start = run_on_all(lambda: resolve_settings(values))
@@ -65,7 +69,7 @@ def pretrain(values: dict[str, Any], world: DistContext, stops: StopRequests, am
             settings, _ = run_on_all(lambda: resolve_settings(values, start, stored.resumed))
         bundle = folder.resumed_bundle(settings, stored)
         run_on_all(lambda: check_layouts(settings, world.size, stored.step if stored else 0))
-        return _train(pretraining_job(settings, start, world.collective, bundle, stored), folder, world, stops)
+        return _train(pretraining_job(settings, start, world.collective, bundle, stored), folder, world, stops, on_step)
 
 
 def run_job(job: Job, world: DistContext, stops: StopRequests) -> Summary:
@@ -77,13 +81,16 @@ def run_job(job: Job, world: DistContext, stops: StopRequests) -> Summary:
         return _train(run_on_all(lambda: job.continuing(stored)) if stored else job, folder, world, stops)
 
 
-def _train(job: Job, folder: RunFolder, world: DistContext, stops: StopRequests) -> Summary:
+def _train(
+    job: Job, folder: RunFolder, world: DistContext, stops: StopRequests, on_step: OnStep | None = None
+) -> Summary:
     config, clock = job.config, PhaseClock(world.device)
     step = folder.checkpoint.manifest.progress.step if folder.checkpoint else 0
     with ExitStack() as running:
         running.callback(job.loaders.close)
         world.collective.run_on_all(lambda: check_weights_fit(config, world))
         world.collective.run_on_all(lambda: check_schedule(config))
+        trackers = world.collective.run_on_all(lambda: {} if world.rank else trackers_of(config))
         folder.begin(job)
         warn_of_idle_settings(config)
         running.enter_context(timed_waits(clock))
@@ -102,6 +109,7 @@ def _train(job: Job, folder: RunFolder, world: DistContext, stops: StopRequests)
         _load_weights(trainer, folder)
         monitor = Monitor(config, _describe(trainer, folder), clock, world.collective, job.loaders.retries)
         running.callback(monitor.close)
+        monitor.add_users_sinks(trackers, on_step)
         checkpointer = CheckpointManager(job, world, clock, monitor, folder)
         clock.enter("other")
         try:

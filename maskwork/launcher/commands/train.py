@@ -1,17 +1,24 @@
 """`maskwork train`."""
 
+import json
+import logging
+import os
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from maskwork.distributed.stopping import StopRequests
+from maskwork.distributed.stopping import SUPERVISED, StopRequests
+from maskwork.launcher.arguments import local_path
 from maskwork.launcher.console import ConfigArgument, JsonOption, Overrides, print_result
-from maskwork.launcher.ranked import RanksOption, RestartsOption, on_ranks
+from maskwork.launcher.ranked import RanksOption, RestartsOption, job_size, on_ranks
 
 if TYPE_CHECKING:
     from maskwork.distributed.context import DistContext
     from maskwork.training.run import Summary
+
+logger = logging.getLogger(__name__)
 
 
 def train(
@@ -20,13 +27,26 @@ def train(
     ranks: RanksOption = None,
     max_restarts: RestartsOption = 0,
     amend: Annotated[bool, typer.Option("--amend", help="On resume, make changed settings a new phase.")] = False,
+    deepspeed_config: Annotated[
+        Path | None,
+        typer.Option(
+            "--deepspeed_config",
+            "--deepspeed-config",
+            metavar="FILE",
+            parser=local_path,
+            help="A DeepSpeed configuration, whose keys become settings.",
+        ),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Pretrain a model. The same command again resumes it."""
     from maskwork.config import Settings, validate
-    from maskwork.config.loading import read_run_settings
+    from maskwork.config.loading import own_settings, read_run_settings
 
     values = read_run_settings(config, overrides or ())
+    if deepspeed_config:
+        translated = _translated(deepspeed_config, own_settings(config, overrides or ()), values, job_size(ranks))
+        values = read_run_settings(config, [*(overrides or ()), translated])
     if not (isinstance(values["model"], dict) and values["model"].get("init_from")):
         validate(Settings, values)
 
@@ -42,6 +62,22 @@ def train(
         return pretrain(values, world, stops, amend)
 
     on_ranks(work, values, ranks, max_restarts, check, show=lambda summary: print_summary(summary, as_json))
+
+
+def _translated(path: Path, own: dict[str, Any], merged: dict[str, Any], ranks: int) -> dict[str, Any]:
+    """The settings that a DeepSpeed configuration stands for. The job's first process says what they are."""
+    from maskwork.config.deepspeed_file import DeepSpeedFile
+
+    file = DeepSpeedFile(path, own, merged, ranks)
+    if os.environ.get("RANK", "0") == "0" and SUPERVISED not in os.environ:
+        ours = {key: value for key, value in file.settings.items() if not key.startswith("parallel.deepspeed.")}
+        written = " ".join(f"{key}={json.dumps(value)}".replace('"', "") for key, value in ours.items())
+        logger.info("%s gives %d tuning keys, and: %s", path, len(file.settings) - len(ours), written or "nothing else")
+        if file.without_effect:
+            logger.info("These keys of it have no effect: %s.", ", ".join(file.without_effect))
+        for warning in file.warnings:
+            logger.warning(warning)
+    return file.settings
 
 
 def print_summary(summary: "Summary", as_json: bool) -> None:

@@ -18,6 +18,10 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def line_of(record: StepRecord) -> dict[str, Any]:
+    return {key: _finite(value) for key, value in vars(record).items() if value is not None and value != {}}
+
+
 class JsonlSink:
     """Appends a line per step. While the disk is full, it keeps the lines for later."""
 
@@ -37,8 +41,7 @@ class JsonlSink:
         self.file = path.open("r+b", buffering=0)
 
     def record(self, record: StepRecord) -> None:
-        values = {key: _finite(value) for key, value in vars(record).items() if value is not None and value != {}}
-        self.unwritten += json.dumps(values).encode() + b"\n"
+        self.unwritten += json.dumps(line_of(record)).encode() + b"\n"
         self._write()
 
     def sync(self) -> None:

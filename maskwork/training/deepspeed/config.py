@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from maskwork.config import Config
+from maskwork.config import Config, dotted, set_defaults
+from maskwork.config.deepspeed_tuning import OFFLOAD_WEIGHTS
 
 BUCKET = {"cpu": 1 << 22, "cuda": 1 << 26}
 """Elements in a gradient bucket. DeepSpeed's default takes gigabytes."""
@@ -16,12 +17,6 @@ def accumulates_in_fp32(config: Config) -> bool:
 def uses_grad_buffer(config: Config) -> bool:
     """Whether DeepSpeed takes its `BF16_Optimizer`, whose gradients `GradBuffer` sums. Published presets do."""
     return accumulates_in_fp32(config) and config.parallel.zero == 1 and not config.parallel.offload
-
-
-def reduces_after_backward(config: Config) -> bool:
-    """Whether ZeRO's own reduction must wait for the sums of tied gradients, or for those of sequence parallelism."""
-    parallel = config.parallel
-    return parallel.zero == 1 and (parallel.pipeline > 1 or parallel.sequence)
 
 
 def needs_buckets(config: Config, dp_size: int) -> bool:
@@ -39,7 +34,7 @@ def deepspeed_config(config: Config, micro_size: int, dp_size: int, device_type:
         "reduce_bucket_size": BUCKET[device_type] // (4 if uses_grad_buffer(config) else 1),
         "allgather_bucket_size": BUCKET[device_type],
         "reduce_scatter": True,
-        "overlap_comm": buckets and not reduces_after_backward(config),
+        "overlap_comm": buckets and not parallel.reduces_after_backward,
     }
     if parallel.zero == 3:
         zero |= {
@@ -50,7 +45,7 @@ def deepspeed_config(config: Config, micro_size: int, dp_size: int, device_type:
         }
     if parallel.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
-    return {
+    ours = {
         "train_micro_batch_size_per_gpu": micro_size,
         "gradient_accumulation_steps": config.batch.global_size // (dp_size * micro_size),
         "gradient_clipping": config.optimizer.clip,  # Left out, it would be 1.
@@ -63,3 +58,18 @@ def deepspeed_config(config: Config, micro_size: int, dp_size: int, device_type:
         "communication_data_type": "fp32" if parallel.reduce_in_fp32 else precision,
         "timers": {"throughput": {"enabled": False}},
     }
+    return _tuned(ours, config, buckets, on_gpu)
+
+
+def _tuned(ours: dict[str, Any], config: Config, buckets: bool, on_gpu: bool) -> dict[str, Any]:
+    """With the user's tuning keys in the place of our defaults, but for those that this job has no use for."""
+    idle = [] if buckets else ["overlap_comm", "contiguous_gradients"]
+    idle += [] if config.parallel.offload and on_gpu else ["offload_optimizer.pin_memory"]
+    tuning = {
+        key: value
+        for key, value in config.parallel.deepspeed.items()
+        if key.removeprefix("zero_optimization.") not in idle
+    }
+    if OFFLOAD_WEIGHTS in tuning and not on_gpu:
+        tuning["zero_optimization.offload_param.pin_memory"] = False
+    return set_defaults({}, dotted(ours) | tuning)

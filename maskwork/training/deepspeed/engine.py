@@ -19,7 +19,7 @@ from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models import ForwardContext, Model, build_model
 from maskwork.models.layers.heads import Loss
 from maskwork.training.deepspeed import patches
-from maskwork.training.deepspeed.config import deepspeed_config, needs_buckets, reduces_after_backward, uses_grad_buffer
+from maskwork.training.deepspeed.config import deepspeed_config, needs_buckets, uses_grad_buffer
 from maskwork.training.deepspeed.grad_buffer import GradBuffer
 from maskwork.training.deepspeed.library import load_deepspeed, quietly
 from maskwork.training.deepspeed.pipeline import PipelineStage
@@ -99,7 +99,7 @@ class Engine:
         if self.tp.sequence_parallel_params:
             self.tp.sum_in_place(list(map(patches.local_gradient, self.tp.sequence_parallel_params.values())))
         # ZeRO's own sum over replicas comes last, as it leaves each rank only the gradients of its partition.
-        if not self._grad_buffer and reduces_after_backward(self.config):
+        if not self._grad_buffer and self.config.parallel.reduces_after_backward:
             self._engine.set_gradient_accumulation_boundary(True)
             self._engine.allreduce_gradients()
         return losses
@@ -148,7 +148,7 @@ class Engine:
             if last:
                 self._grad_buffer.begin_last_backward()
         else:
-            self._engine.set_gradient_accumulation_boundary(last and not reduces_after_backward(self.config))
+            self._engine.set_gradient_accumulation_boundary(last and not self.config.parallel.reduces_after_backward)
         # Our losses are parts of one sum, but ZeRO's own reduction averages over replicas.
         undo_average = 1 if self._grad_buffer else self.mesh.dp_size
         # Even a product with 1 is needed: given the model's very output, DeepSpeed divides by the micro-batches.

@@ -1,0 +1,124 @@
+"""Weights & Biases and MLflow, each as a `Tracker`."""
+
+import os
+import re
+import time
+from typing import Any
+
+from maskwork.config import Config, dotted
+from maskwork.errors import require
+from maskwork.io.storage import redact_url
+from maskwork.monitoring.sinks.tracking import CLOSING_SECONDS, Point, Tracker
+
+
+def trackers_of(config: Config) -> dict[str, Tracker]:
+    """By name, those that the settings ask for. This connects to nothing, but refuses one that is not installed."""
+    trackers: dict[str, Tracker] = {}
+    if project := config.monitoring.wandb:
+        trackers["W&B"] = WandbTracker(project, config)
+    if uri := config.monitoring.mlflow:
+        trackers["MLflow"] = MlflowTracker(uri, config)
+    return trackers
+
+
+def _shown(value: Any) -> Any:
+    """Settings without the passwords and signatures in their URLs."""
+    if isinstance(value, dict):
+        return {key: _shown(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_shown, value))
+    return redact_url(value) if isinstance(value, str) else value
+
+
+class WandbTracker:
+    """A run in a W&B project. W&B's own variables, such as WANDB_MODE and WANDB_ENTITY, apply."""
+
+    def __init__(self, project: str, config: Config) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        self.wandb = require("wandb", extra="wandb", purpose="monitoring.wandb")
+        self.project, self.config = project, config
+
+    def open(self, run_id: str) -> int | None:
+        out = self.config.out.resolve()
+        self.run = self.wandb.init(
+            project=self.project,
+            id=os.environ.get("WANDB_RUN_ID", run_id),
+            name=os.environ.get("WANDB_NAME", out.name),
+            dir=os.environ.get("WANDB_DIR", out),
+            config=_shown(self.config.model_dump(mode="json")),
+            resume="allow",
+            reinit="create_new",  # A Python caller may have a run of its own open.
+            settings=self.wandb.Settings(
+                console="off",  # It would take over both streams, and standard output is for results.
+                silent=True,
+                x_disable_meta=True,  # The command line may hold a password.
+                login_timeout=CLOSING_SECONDS,
+                finish_timeout=CLOSING_SECONDS,
+            ),
+        )
+        return None if self.run.offline else int(self.run.step)
+
+    def send(self, points: list[Point]) -> None:
+        for point in points:
+            self.run.log(point.values, step=point.step, commit=True)
+
+    def finish(self, state: str) -> None:
+        self.run.summary["state"] = state
+        self.run.finish(exit_code=0 if state in ("finished", "stopped") else 1)
+
+
+class MlflowTracker:
+    """A run in the experiment that MLFLOW_EXPERIMENT_NAME names, or else in `maskwork`."""
+
+    ID_TAG = "maskwork.id"
+    # What a server accepts in one request.
+    MOST_METRICS, MOST_PARAMETERS, LONGEST_VALUE, LONGEST_NAME = 1000, 100, 6000, 250
+
+    def __init__(self, uri: str, config: Config) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # Whoever names a folder wants one.
+        self.mlflow = require("mlflow", extra="mlflow", purpose="monitoring.mlflow")
+        self.uri, self.config = uri, config
+
+    def open(self, run_id: str) -> int | None:
+        client = self.client = self.mlflow.MlflowClient(self.uri)
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "maskwork")
+        known = client.get_experiment_by_name(name)
+        experiment = known.experiment_id if known else client.create_experiment(name)
+        found = client.search_runs([experiment], f"tags.`{self.ID_TAG}` = '{run_id}'", max_results=1)
+        tags, title = {self.ID_TAG: run_id}, self.config.out.resolve().name
+        run = found[0] if found else client.create_run(experiment, tags=tags, run_name=title)
+        self.run_id = run.info.run_id
+        client.update_run(self.run_id, status="RUNNING")
+        self._log_settings(run.data.params)
+        return int(run.data.metrics.get("step", -1)) + 1
+
+    def send(self, points: list[Point]) -> None:
+        metrics = [
+            self.mlflow.entities.Metric(self._name(name), value, int(1000 * (point.time or time.time())), point.step)
+            for point in points
+            for name, value in (point.values | {"step": point.step}).items()  # Last, it marks the step as whole.
+        ]
+        for start in range(0, len(metrics), self.MOST_METRICS):
+            self.client.log_batch(self.run_id, metrics[start : start + self.MOST_METRICS], synchronous=True)
+
+    def finish(self, state: str) -> None:
+        self.client.set_terminated(self.run_id, {"finished": "FINISHED", "stopped": "KILLED"}.get(state, "FAILED"))
+
+    def _log_settings(self, logged: dict[str, str]) -> None:
+        """A parameter cannot be changed, so a later start's other value becomes the tag `now.KEY`."""
+        values = dotted(_shown(self.config.model_dump(mode="json")))
+        settings = {self._name(key): str(value)[: self.LONGEST_VALUE] for key, value in values.items()}
+        new = [self.mlflow.entities.Param(key, value) for key, value in settings.items() if key not in logged]
+        for start in range(0, len(new), self.MOST_PARAMETERS):
+            self.client.log_batch(self.run_id, params=new[start : start + self.MOST_PARAMETERS], synchronous=True)
+        tags = self.client.get_run(self.run_id).data.tags
+        for key, value in settings.items():
+            if value != tags.get(f"now.{key}", logged.get(key, value)):
+                self.client.set_tag(self.run_id, f"now.{key}", value)
+
+    def _name(self, name: str) -> str:
+        """A name must also be a relative path of plain characters. That of a source may be any path or URL."""
+        kind, slash, part = name.partition("/")
+        path = f"{kind}/{re.sub(r'/|^[.]*$', '_', part)}" if slash else kind
+        return re.sub(r"[^\w.\- /]", "_", path)[: self.LONGEST_NAME]
