@@ -3,16 +3,19 @@
 import functools
 import hashlib
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby, pairwise
 from operator import itemgetter
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from maskwork.config import StorageConfig
+from maskwork.data_pipeline.caches import FETCHES_AT_ONCE, ReadCaches
 from maskwork.data_pipeline.shard_format import (
     FORMAT_VERSION,
     MANIFEST,
@@ -23,10 +26,23 @@ from maskwork.data_pipeline.shard_format import (
 )
 from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
 from maskwork.errors import UserError
-from maskwork.io.block_cache import BlockCache
 from maskwork.io.manifest import parse
-from maskwork.io.storage import Storage, redact_url
+from maskwork.io.storage import Storage, is_url, redact_url
 from maskwork.objectives.base import DOCUMENT, Text
+
+Result = TypeVar("Result")
+
+_INDEX_BYTES_PER_BLOCK = 160
+"""An offset and a hash, as Python holds them."""
+
+
+def for_each_location(work: Callable[[str], Result], locations: Iterable[str]) -> dict[str, Result]:
+    """The result for each location. Several URLs are asked at once, so that their round trips do not add up."""
+    distinct = list(dict.fromkeys(locations))
+    if sum(map(is_url, distinct)) < 2:
+        return {location: work(location) for location in distinct}
+    with ThreadPoolExecutor(FETCHES_AT_ONCE) as pool:
+        return dict(zip(distinct, pool.map(work, distinct), strict=True))
 
 
 def is_prepared(location: str, settings: StorageConfig | None = None) -> bool:
@@ -54,8 +70,10 @@ def _last_word_start(text: Text) -> int:
 class Corpus:
     """A prepared folder, local or remote. Its blocks are numbered through all shards, in the order of the text."""
 
-    def __init__(self, location: str | Path, settings: StorageConfig | None = None) -> None:
-        self.name = redact_url(str(location))
+    def __init__(
+        self, location: str | Path, settings: StorageConfig | None = None, caches: ReadCaches | None = None
+    ) -> None:
+        self.name, self.caches = redact_url(str(location)), caches or ReadCaches()
         self.storage = Storage(str(location), settings)
         if not is_prepared(str(location), settings):
             raise UserError(f"{self.name} is not a prepared folder: it has no {MANIFEST}. Run `maskwork data prepare`.")
@@ -69,12 +87,13 @@ class Corpus:
         self.blocks = int(self.first_blocks[-1])
         if self.shard_tokens.sum() != manifest.tokens or manifest.valid_blocks > max(1, self.blocks // 2):
             raise UserError(f"{self.storage.name_of(MANIFEST)} is damaged: its counts do not add up.")
-        folder = self.storage.settings.cache if self.storage.remote else None
-        self.cache = BlockCache(folder, self.storage.settings.cache_size) if folder else None
-        self._index = functools.lru_cache(1024)(self._read_index)
+        self.cache = self.caches.on_disk(self.storage.settings) if self.storage.remote else None
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
+        return self.read_tokenizer()
+
+    def read_tokenizer(self) -> Tokenizer:
         data = self.storage.read("tokenizer.json", check=_hashes_to(self.manifest.tokenizer_sha256, "it"))
         return parse_tokenizer(data, self.name)
 
@@ -84,7 +103,13 @@ class Corpus:
         parts = [str(self.manifest.valid_blocks), *(shard.index_sha256 for shard in self.manifest.shards)]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
+    @property
+    def block_bytes(self) -> int:
+        """What a full block takes in memory."""
+        return self.manifest.block_tokens * (3 if self.manifest.vocab_size <= 1 << 16 else 5)
+
     def block(self, number: int) -> Text:
+        """Its tokens have the stored type, of 16 or 32 bits."""
         from webdataset.tariterators import tar_file_iterator  # Late, because it imports torch.
 
         shard = int(np.searchsorted(self.first_blocks, number, "right")) - 1
@@ -92,7 +117,7 @@ class Corpus:
         members = {member["fname"].partition(".")[2]: member["data"] for member in tar_file_iterator(io.BytesIO(data))}
         tokens = np.load(io.BytesIO(members["tokens.npy"]), allow_pickle=False)
         starts = np.load(io.BytesIO(members["starts.npy"]), allow_pickle=False)
-        return Text(tokens.astype(np.int64), starts)
+        return Text(tokens, starts)
 
     def documents(self) -> Iterator[Iterator[str]]:
         """Each document's text, in parts."""
@@ -134,6 +159,13 @@ class Corpus:
         self.check_size(shard)
         for block in range(len(self._index(shard).sha256)):
             self._read_block(shard, block)
+
+    def _index(self, shard: int) -> ShardIndex:
+        index: ShardIndex | None = self.caches.indices.get((self.storage, shard))
+        if index is None:
+            index = self._read_index(shard)
+            self.caches.indices.put((self.storage, shard), index, _INDEX_BYTES_PER_BLOCK * len(index.offsets))
+        return index
 
     def _read_index(self, shard: int) -> ShardIndex:
         entry = self.manifest.shards[shard]

@@ -96,6 +96,10 @@ class Text:
     def cut(self, start: int, stop: int) -> "Text":
         return Text(self.tokens[start:stop], self.starts[start:stop])
 
+    def widened(self) -> "Text":
+        """With tokens of 64 bits, as examples have them. A stored block's are narrower."""
+        return Text(self.tokens.astype(np.int64, copy=False), self.starts)
+
     def mirrored(self) -> "Text":
         """The text from right to left, where a word starts at its last token."""
         starts = np.empty_like(self.starts)
@@ -109,7 +113,10 @@ class Window(Text):
     """The stretch of a lane that becomes one example. It is in natural order even if read backwards."""
 
     block: Text
-    """The stored block in which the window's first token in reading order lies: a source of other text."""
+    """The stored block in which the window's first token in reading order lies. Other text can be cut from it.
+
+    Its tokens have the stored type: see `widened`.
+    """
     offset: int
     """Index in `block` of `tokens[0]`. The window may overhang the block, so this can be negative."""
     history: int = 0

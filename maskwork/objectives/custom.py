@@ -108,7 +108,7 @@ class CustomObjective(Objective):
 
 def _private(window: Window) -> Window:
     """A window that the function may write to. Its block is shared with later windows, and so is read-only."""
-    tokens, starts = window.block.tokens.view(), window.block.starts.view()
+    tokens, starts = window.block.widened().tokens.view(), window.block.starts.view()
     tokens.flags.writeable = starts.flags.writeable = False
     return replace(window, tokens=window.tokens.copy(), starts=window.starts.copy(), block=Text(tokens, starts))
 

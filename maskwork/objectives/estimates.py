@@ -17,7 +17,10 @@ _ANY_TOKENIZER = Vocabulary(
 def expected_choices(config: Config) -> list[WeightedObjective]:
     """The objectives of all the run's corpora."""
     context = ObjectiveContext(config.data.seq_len, _ANY_TOKENIZER, config.model, estimating=True)
-    return [choice for objective in run_objectives(config) for choice in build_objectives(context, objective)]
+    objectives = run_objectives(config)
+    distinct = {repr(objective): objective for objective in objectives}  # Hundreds of corpora may have the same.
+    built = {key: build_objectives(context, objective) for key, objective in distinct.items()}
+    return [choice for objective in objectives for choice in built[repr(objective)]]
 
 
 def expected_targets(config: Config) -> int:

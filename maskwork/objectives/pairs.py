@@ -35,7 +35,7 @@ def text_elsewhere(window: Window, length: int, kind: int, remembered: int, draw
     if window.backward:
         (found,) = (window.block.starts[low + length : start + length + 1] & kind).nonzero()
         start = low + int(found[-1]) if len(found) else start
-        return window.block.cut(start, start + length).mirrored()
+        return window.block.cut(start, start + length).widened().mirrored()
     (found,) = (window.block.starts[start : min(high, start + 256)] & kind).nonzero()
     start += int(found[0]) if len(found) else 0
-    return window.block.cut(start, start + length)
+    return window.block.cut(start, start + length).widened()

@@ -118,6 +118,17 @@ def test_a_rank_reads_only_its_own_lanes(server):
     assert 2 <= sum(path.endswith(".tar") for path in server.requests) <= 6
 
 
+def test_of_many_sources_only_those_that_rows_draw_are_fetched(server):
+    from tests.data_pipeline.loader.test_lanes import loaders, plain
+
+    urls = [f"{server.url}{'/' * (number % 2)}" for number in range(50)]
+    mixture = loaders("gpt-tiny", f"data.train={urls}").train
+    server.requests.clear()
+    plain(mixture.batches(range(4)), 1)
+    mixture.close()
+    assert 4 <= sum(path.endswith(".tar") for path in server.requests) <= 12
+
+
 class SeaweedFs:
     def __init__(self, folder):
         self.folder = folder

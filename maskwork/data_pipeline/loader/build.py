@@ -6,14 +6,18 @@ from dataclasses import dataclass
 
 from maskwork.config import Config, SourceConfig
 from maskwork.config.phases import all_sources
-from maskwork.data_pipeline.corpus import Corpus
+from maskwork.data_pipeline.caches import ReadCaches
+from maskwork.data_pipeline.corpus import Corpus, for_each_location
 from maskwork.data_pipeline.loader.mixture import Mixture, mixing_rates
 from maskwork.data_pipeline.loader.sources import CorpusSource, ExampleSource, Source
 from maskwork.data_pipeline.loader.supervised import SupervisedSet
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
 from maskwork.io.storage import redact_url
-from maskwork.objectives import ObjectiveContext, build_objectives
+from maskwork.objectives import ObjectiveContext, WeightedObjective, build_objectives
+
+_SHARDS_CHECKED = 2000
+"""Every rank compares the sizes of so many local shards with the manifest. Hashes guard all blocks as they are read."""
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,12 @@ class SourceCatalog:
         self.bundle, self.locations = bundle, dict(locations)
         self._corpora: dict[str, Corpus] = {}
         self._supervised: dict[tuple[str, int], SupervisedSet] = {}
+        self._choices: dict[str, list[WeightedObjective]] = {}
+        self._caches, self._checks_left = ReadCaches(), _SHARDS_CHECKED
 
     def mixture(self, config: Config, held_out: bool = False) -> Mixture:
         """The sources of `data.train`: their text for training, or what is held out of it."""
+        self._open(config, config.data.train)
         paths = [redact_url(source.path) for source in config.data.train]
         listed = Counter(paths)
         names = [path if listed[path] == 1 else f"{path} ({index + 1})" for index, path in enumerate(paths)]
@@ -69,6 +76,7 @@ class SourceCatalog:
         """Each set of `data.valid` counts whole, unless the run also trains on it: then its held-out part does."""
         if not config.data.valid:
             return [self.mixture(config, held_out=True)]
+        self._open(config, [*trained_on, *config.data.valid.values()])
         trained = {self.fingerprint(config, source) for source in trained_on}
         sets = [
             self._source(
@@ -90,16 +98,29 @@ class SourceCatalog:
             examples = self._examples(config, source)
             indices = range(len(examples.inputs)) if everything else examples.indices(held_out)
             return ExampleSource(name, examples.fingerprint, examples.example, indices, rows, config.seed, held_out)
-        choices = build_objectives(self._context(config), source.objective or config.objective)
-        return CorpusSource(name, self._corpus(config, source), choices, rows, config.seed, held_out, everything)
+        objective = source.objective or config.objective
+        if (key := repr((objective, config.data.seq_len, config.model))) not in self._choices:
+            self._choices[key] = build_objectives(self._context(config), objective)
+        corpus = self._corpus(config, source)
+        return CorpusSource(name, corpus, self._choices[key], rows, config.seed, held_out, everything)
 
     def _corpus(self, config: Config, source: SourceConfig) -> Corpus:
-        if source.path not in self._corpora:
-            corpus = self._corpora[source.path] = Corpus(self.locations[source.path], config.data.storage)
-            if not corpus.storage.remote and len(corpus.manifest.shards) <= 1000:
-                for shard in range(len(corpus.manifest.shards)):
-                    corpus.check_size(shard)
+        self._open(config, [source])
         return self._corpora[source.path]
+
+    def _open(self, config: Config, sources: Sequence[SourceConfig]) -> None:
+        new = {
+            each.path: self.locations[each.path]
+            for each in sources
+            if not each.input and each.path not in self._corpora
+        }
+        opened = for_each_location(lambda location: Corpus(location, config.data.storage, self._caches), new.values())
+        self._corpora |= {path: opened[location] for path, location in new.items()}
+        for corpus in opened.values():
+            if not corpus.storage.remote and (shards := len(corpus.manifest.shards)) <= self._checks_left:
+                self._checks_left -= shards
+                for shard in range(shards):
+                    corpus.check_size(shard)
 
     def _examples(self, config: Config, source: SourceConfig) -> SupervisedSet:
         key = origin_of(source), config.data.seq_len

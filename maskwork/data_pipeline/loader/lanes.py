@@ -1,7 +1,7 @@
 """An epoch is a shuffle of the corpus's blocks, cut by token offset into equal, contiguous lanes."""
 
 import functools
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,9 @@ from maskwork.data_pipeline.corpus import Split
 from maskwork.data_pipeline.keyed_random import Shuffle
 from maskwork.data_pipeline.loader.places import Deal, Place, Ranges
 from maskwork.objectives.base import BREAK, DOCUMENT, SENTENCE, WORD, Text, Window
+
+_WINDOWS_AHEAD = 8
+"""A remote lane's next block is fetched when the lane has only this many windows left in its present one."""
 
 
 class Epoch:
@@ -56,32 +59,43 @@ class _Stretch(NamedTuple):
         return self.stop - passed - count if backward else self.start + passed
 
 
+class _Fetch(NamedTuple):
+    """A block that is on its way from a remote store."""
+
+    number: int
+    block: Future[Text]
+
+
 class Lanes:
     """A split's tokens as `count` streams of equal length, one for each row of the global batch.
 
     A lane goes on from epoch to epoch without end. Its cursor is the number of tokens that it has passed. A lane that
     is read backwards starts each epoch at its last token. Lanes that take over from others first read their share of
     what those left unread.
+
+    A lane's block waits for its next window in a cache that all sources share. If it is dropped, it is read again.
     """
 
     def __init__(self, split: Split, count: int, *key: object) -> None:
         self.split, self.count, self.length = split, count, split.tokens // count
         self.deal = Deal()
         self._epoch = functools.lru_cache(4)(lambda number: Epoch(split, *key, number))
-        self._latest: dict[tuple[int, bool], _Stretch] = {}
-        """By lane and direction, the stretch in which the last window began."""
-        self._ahead: dict[tuple[int, bool], tuple[int, Future[Text]]] = {}
-        """By lane and direction, the number of the block that is being fetched, and the fetch."""
-        self._pool = ThreadPoolExecutor(16, "blocks") if split.corpus.storage.remote else None
+        self._held = split.corpus.caches.blocks
+        """Under a lane's key and "latest", the stretch in which its last window began. Under "ahead", a `_Fetch`."""
+        self._keys: dict[tuple[int, bool], object] = {}
+        """By lane and direction."""
 
     def close(self) -> None:
-        if self._pool:
+        if self.split.corpus.storage.remote:
             self.split.corpus.storage.abandoned.set()
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            self.split.corpus.caches.fetcher.shutdown(wait=False, cancel_futures=True)
 
     def release(self) -> None:
         """Let go of the blocks that are held for the next windows."""
-        self._latest, self._ahead = {}, {}
+        keys, self._keys = self._keys, {}
+        for key in list(keys.values()):
+            self._held.drop((key, "latest"))
+            self._held.drop((key, "ahead"))
 
     def go_on_from(self, place: Place) -> None:
         """Take over all that the lanes of this place have not read, however many they were."""
@@ -90,9 +104,11 @@ class Lanes:
 
     def window(self, lane: int, cursor: int, size: int, backward: bool, history: int) -> Window:
         """The lane's next `size` tokens from this cursor. They may run on through further blocks."""
-        opening = self._latest.get((lane, backward))
-        if not (opening and opening.first <= cursor < opening.end):
-            opening = self._latest[lane, backward] = self._stretch(lane, cursor, backward)
+        if not (opening := self._latest(lane, cursor, backward)):
+            opening = self._stretch(lane, cursor, backward)
+            self._held.put((self._key(lane, backward), "latest"), opening, self.split.corpus.block_bytes)
+            self._held.drop((self._key(lane, backward), "ahead"))
+        if cursor + _WINDOWS_AHEAD * size > opening.end:
             self.read_ahead(lane, opening.end, backward)
         stretch, at, parts = opening, cursor, []
         while at < cursor + size:
@@ -102,16 +118,35 @@ class Lanes:
             start = stretch.index_of(at, count, backward)
             parts.append(stretch.block.cut(start, start + count))
             at += count
-        text = _join_with_breaks(parts[::-1] if backward else parts)
+        text = _join_with_breaks(parts[::-1] if backward else parts).widened()
         history = min(history, cursor - opening.first)
         offset = opening.index_of(cursor, size, backward)
         return Window(text.tokens, text.starts, opening.block, offset, history, backward)
 
     def read_ahead(self, lane: int, cursor: int, backward: bool) -> None:
-        """Begin to fetch the block at this cursor, if the corpus is remote."""
-        if self._pool:
+        """Begin to fetch the block at this cursor, if the corpus is remote and the lane lacks it."""
+        corpus = self.split.corpus
+        if corpus.storage.remote and not self._latest(lane, cursor, backward):
             number, *_ = self._locate(lane, cursor, backward)
-            self._ahead[lane, backward] = number, self._pool.submit(self.split.corpus.block, number)
+            if not self._fetch_of(number, lane, backward):
+                fetch = _Fetch(number, corpus.caches.fetcher.submit(corpus.block, number))
+                self._held.put((self._key(lane, backward), "ahead"), fetch, corpus.block_bytes)
+
+    def _key(self, lane: int, backward: bool) -> object:
+        if (key := self._keys.get((lane, backward))) is None:
+            key = self._keys[lane, backward] = object()
+            # However many rows a rank makes, the blocks of one batch fit.
+            self._held.least_entries = max(self._held.least_entries, 2 * len(self._keys))
+        return key
+
+    def _latest(self, lane: int, cursor: int, backward: bool) -> _Stretch | None:
+        """The stretch that the lane holds, if this cursor lies in it."""
+        stretch: _Stretch | None = self._held.get((self._key(lane, backward), "latest"))
+        return stretch if stretch and stretch.first <= cursor < stretch.end else None
+
+    def _fetch_of(self, number: int, lane: int, backward: bool) -> Future[Text] | None:
+        fetch: _Fetch | None = self._held.get((self._key(lane, backward), "ahead"))
+        return fetch.block if fetch and fetch.number == number else None
 
     def _locate(self, lane: int, cursor: int, backward: bool) -> tuple[int, int, int, int]:
         """For the token at this cursor: its block, its index there, and the lane's tokens before and from it."""
@@ -130,8 +165,8 @@ class Lanes:
 
     def _stretch(self, lane: int, cursor: int, backward: bool) -> _Stretch:
         number, index, before, onward = self._locate(lane, cursor, backward)
-        expected, fetch = self._ahead.get((lane, backward), (None, None))
-        block = fetch.result() if fetch and expected == number else self.split.corpus.block(number)
+        fetch = self._fetch_of(number, lane, backward)
+        block = fetch.result() if fetch else self.split.corpus.block(number)
         # The lane may begin or end within the block.
         start, stop = max(0, index - before), min(len(block), index + onward)
         already_read = stop - 1 - index if backward else index - start

@@ -109,11 +109,11 @@ class Mixture:
             cursors = starting_cursors(len(rows), len(self.sources))
         states = dict(zip(rows, map(_RowState.from_stored, cursors.tolist()), strict=True))
         generator = KeyedGenerator()
-        for row, state in states.items():
-            for source, cursor in zip(self.sources, state.cursors, strict=True):
-                source.read_ahead(row, cursor)
         for number in count(after + 1):
             drawn = {row: bisect_right(self._thresholds, uniform("kind", self.seed, number, row)) for row in rows}
+            for row, component in drawn.items():
+                source, objective = self._indices[component]
+                self.sources[source].read_ahead(row, states[row].cursors[source], objective)
             examples = [self._read(number, row, drawn[row], states[row], generator) for row in rows]
             if any(first <= number <= last for first, last in skip):
                 for state in states.values():

@@ -53,8 +53,8 @@ class Source(ABC):
     def rows_per_epoch(self) -> float:
         return self.examples
 
-    def read_ahead(self, row: int, cursor: int) -> None:  # noqa: B027
-        """Begin to fetch a row's first data, so that remote lanes do not start one after another."""
+    def read_ahead(self, row: int, cursor: int, objective: int) -> None:  # noqa: B027
+        """Begin to fetch what `read` will need, so that a batch's remote lanes do not wait one after another."""
 
     def release(self) -> None:  # noqa: B027
         """Let go of any text that is held for the next rows."""
@@ -116,8 +116,8 @@ class CorpusSource(Source):
             advance += choice.weight * choice.objective.advance(Window(text.tokens, text.starts, text, 0))
         return self.lanes.split.tokens / advance
 
-    def read_ahead(self, row: int, cursor: int) -> None:
-        self.lanes.read_ahead(row % self.lanes.count, cursor, self.choices[0].objective.reads_backward(row))
+    def read_ahead(self, row: int, cursor: int, objective: int) -> None:
+        self.lanes.read_ahead(row % self.lanes.count, cursor, self.choices[objective].objective.reads_backward(row))
 
     def release(self) -> None:
         self.lanes.release()

@@ -1,11 +1,12 @@
 """Turning files into shards, the same bytes however the work is shared out."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from maskwork.distributed.collective import Collective
 PART_BYTES = 256 << 20
 SHARD_CHARACTERS = 64 << 20
 _BATCH_CHARACTERS = 1 << 20
+_PIECES_AT_ONCE = 1 << 13
+"""The tokenizer's result takes half a kilobyte for a piece, however short, so a batch of short ones is split."""
 
 
 def split_into_parts(files: Sequence[InputFile]) -> list[list[InputFile]]:
@@ -52,13 +55,27 @@ def assignments_of(collective: Collective, parts: int) -> list[Assignment]:
 
 @dataclass
 class Omitted:
-    """What was read and is not in the shards."""
+    """How much was read that is not in the shards."""
 
     empty_documents: int = 0
-    bad_records: list[str] = field(default_factory=list)
+    bad_records: int = 0
 
-    def note(self, bad: BadRecord) -> None:
-        self.bad_records.append(str(bad))
+    def __add__(self, other: "Omitted") -> "Omitted":
+        return Omitted(self.empty_documents + other.empty_documents, self.bad_records + other.bad_records)
+
+
+def bad_records_of(folder: Path, part: int) -> Path:
+    """The file that lists a part's bad records, until those of all parts are joined."""
+    return folder / f".{part:05d}.bad-records"
+
+
+class _Batch(NamedTuple):
+    """Pieces to tokenise at once."""
+
+    shard: int
+    pieces: list[Piece]
+    is_rest: bool
+    """Whether it was split off the one before. Starts are marked as if it had not been, so shards do not change."""
 
 
 @dataclass(frozen=True)
@@ -73,48 +90,69 @@ class PartWriter:
     on_progress: Callable[[int], None]
 
     def write(self, assignment: Assignment, files: Sequence[InputFile]) -> Omitted:
-        omitted = Omitted()
-        options = replace(self.options, on_bad=omitted.note) if self.skip_bad else self.options
+        """Of a part that several workers read, only the first reports what is omitted."""
+        omitted, reports = Omitted(), assignment.worker == 0
+        listing = bad_records_of(self.folder, assignment.part) if reports and self.skip_bad else Path(os.devnull)
+        with listing.open("wb") as bad_records:
+
+            def note(bad: BadRecord) -> None:
+                omitted.bad_records += 1
+                bad_records.write(f"{bad}\n".encode(errors="replace"))
+
+            self._write_shards(
+                assignment, files, replace(self.options, on_bad=note) if self.skip_bad else self.options, omitted
+            )
+        return omitted if reports else Omitted()
+
+    def _write_shards(
+        self, assignment: Assignment, files: Sequence[InputFile], options: ReadOptions, omitted: Omitted
+    ) -> None:
         pieces = (piece for file in files for piece in read_pieces(file, options, self.on_progress))
-        for number, batches in groupby(_batches(pieces, omitted), key=itemgetter(0)):
+        for number, batches in groupby(_batches(pieces, omitted), key=attrgetter("shard")):
             name = f"{assignment.part:05d}-{number:05d}.tar"
             if number % assignment.workers == assignment.worker and not (self.folder / index_name(name)).exists():
-                self._write_shard(name, (batch for _, batch in batches))
-        return omitted
+                self._write_shard(name, batches)
 
-    def _write_shard(self, name: str, batches: Iterator[list[Piece]]) -> None:
+    def _write_shard(self, name: str, batches: Iterator[_Batch]) -> None:
         writer = ShardWriter(self.folder / name, self.block_tokens, self.tokenizer.unknown)
-        running: deque[tuple[list[Piece], Future[list[Encoding]]]] = deque()
+        running: deque[tuple[_Batch, Future[list[Encoding]]]] = deque()
+        before: list[int] = []
 
         def collect(leave: int) -> None:
             while len(running) > leave:
-                pieces, encodings = running.popleft()
-                writer.add(self.tokenizer.assemble(pieces, encodings.result()))
+                batch, encodings = running.popleft()
+                context = before[-1:] if batch.is_rest else []
+                text = self.tokenizer.assemble(batch.pieces, encodings.result(), context)
+                before[:] = text.tokens[-1:].tolist() or context
+                writer.add(text)
 
         # The tokenizer works on one batch while this thread stores the last and reads the next.
         with writer.file, ThreadPoolExecutor(1) as pool:
             for batch in batches:
-                running.append((batch, pool.submit(self.tokenizer.tokenize, batch)))
+                running.append((batch, pool.submit(self.tokenizer.tokenize, batch.pieces)))
                 collect(leave=1)
             collect(leave=0)
             writer.finish()
 
 
-def _batches(pieces: Iterator[Piece], omitted: Omitted) -> Iterator[tuple[int, list[Piece]]]:
-    """Batches of pieces, each with the number of its shard."""
+def _batches(pieces: Iterator[Piece], omitted: Omitted) -> Iterator[_Batch]:
     batch: list[Piece] = []
     shard = in_shard = in_batch = 0
+    is_rest = False
     for piece in pieces:
         if not piece.text:
             omitted.empty_documents += 1
             continue
+        if len(batch) >= _PIECES_AT_ONCE and piece.opens:
+            yield _Batch(shard, batch, is_rest)
+            batch, is_rest = [], True
         batch.append(piece)
         in_batch += len(piece.text)
         if in_batch >= _BATCH_CHARACTERS or in_shard + in_batch >= SHARD_CHARACTERS:
-            yield shard, batch
+            yield _Batch(shard, batch, is_rest)
             in_shard += in_batch
-            batch, in_batch = [], 0
+            batch, in_batch, is_rest = [], 0, False
             if in_shard >= SHARD_CHARACTERS:
                 shard, in_shard = shard + 1, 0
     if batch:
-        yield shard, batch
+        yield _Batch(shard, batch, is_rest)

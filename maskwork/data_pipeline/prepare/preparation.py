@@ -4,21 +4,24 @@ import hashlib
 import json
 import logging
 import math
-from collections import ChainMap
+import operator
+import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from maskwork.data_pipeline.prepare.chinese_words import ChineseSegmenter
-from maskwork.data_pipeline.prepare.parts import Omitted, PartWriter, assignments_of, split_into_parts
+from maskwork.data_pipeline.prepare.parts import Omitted, PartWriter, assignments_of, bad_records_of, split_into_parts
+from maskwork.data_pipeline.prepare.stored_tokenizer import StoredTokenizer
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.prepare.tokenizer_sample import sample_text
 from maskwork.data_pipeline.readers import InputFile, ReadOptions
 from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED, CorpusManifest, Shard, ShardIndex
-from maskwork.data_pipeline.tokenizer.loading import fingerprint, load_tokenizer, train_tokenizer
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, train_tokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.files import lock_folder, refuse_to_overwrite, write_atomically
@@ -36,7 +39,7 @@ class Preparation:
 
     files: Sequence[InputFile]
     out: Path
-    tokenizer: Tokenizer | None = None
+    tokenizer: Tokenizer | StoredTokenizer | None = None
     """By default one of `vocab_size` entries is trained."""
     vocab_size: int = 32000
     options: ReadOptions = field(default_factory=ReadOptions)
@@ -52,9 +55,16 @@ class Preparation:
             raise UserError(f"--valid-fraction must be between 0 and 0.5, not {self.valid_fraction}.")
         with ExitStack() as held:
             block_tokens = collective.run_on_rank0(lambda: self._begin(held))
-            shares = collective.all_gather_result(lambda: self._write_share(collective, block_tokens, on_progress))
-            omitted = [report for _, report in sorted(ChainMap(*shares).items())]
-            return collective.run_on_rank0(lambda: self._finish(block_tokens, omitted))
+            tokenizer = collective.run_on_all(lambda: self._text_tokenizer(collective.rank))
+            writer = PartWriter(self.out, tokenizer, block_tokens, self.options, self.skip_bad, on_progress)
+            omitted = collective.all_reduce(
+                collective.run_on_all(lambda: self._write_share(collective, writer)), operator.add
+            )
+            return collective.run_on_rank0(lambda: self._finish(writer, omitted))
+
+    @cached_property
+    def _given(self) -> StoredTokenizer | None:
+        return StoredTokenizer(self.tokenizer) if isinstance(self.tokenizer, Tokenizer) else self.tokenizer
 
     def _begin(self, held: ExitStack) -> int:
         """Claim the folder and leave the tokenizer in it. Returns the size of a block."""
@@ -78,8 +88,10 @@ class Preparation:
             write_atomically(unfinished, plan)
             if not self.tokenizer:
                 logger.info("Training a tokenizer on %s.", self._names())
-            tokenizer = self.tokenizer or train_tokenizer(sample_text(self.files, options), self.vocab_size)
-            write_atomically(self.out / "tokenizer.json", tokenizer.to_str())
+            tokenizer = self._given or StoredTokenizer(
+                train_tokenizer(sample_text(self.files, options), self.vocab_size)
+            )
+            write_atomically(self.out / "tokenizer.json", tokenizer.description)
         if glimpse < 1 << 20 and glimpsed_all_files:
             return _block_tokens(glimpse)
         return _block_tokens(max(glimpse, sum(file.size for file in self.files)))
@@ -87,7 +99,7 @@ class Preparation:
     def _plan(self) -> str:
         """All that decides the shards. An unfinished job goes on only if this is unchanged."""
         options = {key: getattr(self.options, key) for key in ("encoding", "format", "documents", "text_field")}
-        tokenizer = fingerprint(self.tokenizer) if self.tokenizer else self.vocab_size
+        tokenizer = self._given.fingerprint if self._given else self.vocab_size
         files = hashlib.sha256(repr(list(self.files)).encode(errors="replace")).hexdigest()
         options |= {"chinese_words": True} if self.segmenter else {}
         return json.dumps({"files": files, "tokenizer": tokenizer, **options, "on_bad": self.skip_bad})
@@ -95,24 +107,28 @@ class Preparation:
     def _names(self) -> str:
         return self.files[0].name + (f" and {len(self.files) - 1:,} more files" if len(self.files) > 1 else "")
 
-    def _write_share(
-        self, collective: Collective, block_tokens: int, on_progress: Callable[[int], None]
-    ) -> dict[int, Omitted]:
-        """Write this rank's shards. Returns what was omitted, by part; of a shared part, its first worker reports."""
+    def _text_tokenizer(self, rank: int) -> TextTokenizer:
+        """That of the folder, which an earlier try may have left."""
         if not (self.out / UNFINISHED).is_file():
-            raise UserError(f"Worker {collective.rank} does not see {self.out}. All machines must share that folder.")
-        tokenizer = TextTokenizer(load_tokenizer(self.out), self.segmenter)
+            raise UserError(f"Worker {rank} does not see {self.out}. All machines must share that folder.")
+        stored = (self.out / "tokenizer.json").read_bytes()
+        if self._given and not self.segmenter and stored == self._given.description.encode():
+            return self._given.for_text
+        return TextTokenizer(load_tokenizer(self.out), self.segmenter)
+
+    def _write_share(self, collective: Collective, writer: PartWriter) -> Omitted:
+        """Write this rank's shards."""
         parts = split_into_parts(self.files)
-        writer = PartWriter(self.out, tokenizer, block_tokens, self.options, self.skip_bad, on_progress)
         try:
-            reports = {own: writer.write(own, parts[own.part]) for own in assignments_of(collective, len(parts))}
+            return sum(
+                (writer.write(own, parts[own.part]) for own in assignments_of(collective, len(parts))), Omitted()
+            )
         except OSError as error:
             raise UserError(
                 f"Preparing {self.out} failed: {error}. Finished shards are kept for the next try."
             ) from error
-        return {own.part: omitted for own, omitted in reports.items() if own.worker == 0}
 
-    def _finish(self, block_tokens: int, reports: list[Omitted]) -> CorpusManifest:
+    def _finish(self, writer: PartWriter, omitted: Omitted) -> CorpusManifest:
         """Write the manifest, from the indices of all the shards."""
         shards, blocks, documents, unknown = [], 0, 0, 0
         for path in sorted(self.out.glob("*.index.json")):
@@ -127,18 +143,23 @@ class Preparation:
             unknown += index.unknown_tokens
         if not shards:
             raise UserError(f"There is no text in {self._names()}.")
-        bad = [line for omitted in reports for line in omitted.bad_records]
-        if bad:
-            write_atomically(self.out / BAD_RECORDS, "".join(f"{line}\n" for line in bad).encode(errors="replace"))
+        lists = [bad_records_of(self.out, part) for part in range(len(split_into_parts(self.files)))]
+        if omitted.bad_records:
+            with (self.out / BAD_RECORDS).open("wb") as whole:
+                for path in lists:
+                    with path.open("rb") as of_part:
+                        shutil.copyfileobj(of_part, whole)
+        for path in lists:
+            path.unlink(missing_ok=True)
         manifest = CorpusManifest(
             documents=documents,
             tokens=sum(shard.tokens for shard in shards),
-            empty_documents=sum(omitted.empty_documents for omitted in reports),
-            bad_records=len(bad),
+            empty_documents=omitted.empty_documents,
+            bad_records=omitted.bad_records,
             unknown_tokens=unknown,
-            block_tokens=block_tokens,
+            block_tokens=writer.block_tokens,
             valid_blocks=max(1, min(round(blocks * self.valid_fraction), blocks // 2)),
-            vocab_size=load_tokenizer(self.out).get_vocab_size(),
+            vocab_size=writer.tokenizer.tokenizer.get_vocab_size(),
             tokenizer_sha256=hashlib.sha256((self.out / "tokenizer.json").read_bytes()).hexdigest(),
             shards=shards,
         )

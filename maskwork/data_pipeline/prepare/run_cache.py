@@ -10,9 +10,9 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from maskwork.data_pipeline.prepare.preparation import Preparation
+from maskwork.data_pipeline.prepare.stored_tokenizer import StoredTokenizer
 from maskwork.data_pipeline.readers import InputFile
 from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED
-from maskwork.data_pipeline.tokenizer.loading import fingerprint
 from maskwork.errors import UserError
 from maskwork.io.files import visible_entries, write_atomically
 from maskwork.io.storage import is_url
@@ -21,20 +21,28 @@ _STAMP = ".stamp"
 """Holds a hash of the files' sizes and times, by which their copy is found without reading them."""
 
 
-def prepared_copy(files: list[InputFile], tokenizer: Tokenizer, cache: Path) -> Path:
-    """The folder with these files prepared. It is made unless `cache` has one of the same content."""
-    stamp = _key(files, tokenizer)
-    stamped = [path.parent for path in cache.glob(f"*/{_STAMP}") if path.read_text() == stamp]
-    # Release 0.1.0 named a copy by its stamp.
-    for folder in (*stamped, cache / stamp):
+class PreparedCopies:
+    """Those in the folder `cache` that have this tokenizer."""
+
+    def __init__(self, cache: Path, tokenizer: Tokenizer) -> None:
+        self.cache, self._tokenizer = cache, StoredTokenizer(tokenizer)
+        self._stamped = {path.read_text(): path.parent for path in cache.glob(f"*/{_STAMP}")}
+
+    def of(self, files: list[InputFile]) -> Path:
+        """The folder with these files prepared. It is made unless there is one of the same content."""
+        stamp = self._key(files)
+        folder = self._stamped.get(stamp, self.cache / stamp)  # Release 0.1.0 named a copy by its stamp.
         if (folder / MANIFEST).is_file():
             return folder
-    files = [file if is_url(file.url) else replace(file, version=_content_hash(file)) for file in files]
-    folder = cache / _key(files, tokenizer)
-    if not (folder / MANIFEST).is_file():
-        Preparation(files, folder, tokenizer).run()
-    write_atomically(folder / _STAMP, stamp)
-    return folder
+        files = [file if is_url(file.url) else replace(file, version=_content_hash(file)) for file in files]
+        folder = self.cache / self._key(files)
+        if not (folder / MANIFEST).is_file():
+            Preparation(files, folder, self._tokenizer).run()
+        write_atomically(folder / _STAMP, stamp)
+        return folder
+
+    def _key(self, files: list[InputFile]) -> str:
+        return hashlib.sha256(f"{files}{self._tokenizer.fingerprint}".encode(errors="replace")).hexdigest()[:16]
 
 
 def remove_unused_copies(cache: Path, locations: Sequence[str]) -> None:
@@ -46,10 +54,6 @@ def remove_unused_copies(cache: Path, locations: Sequence[str]) -> None:
         )
         if is_copy and folder.resolve() not in used:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def _key(files: list[InputFile], tokenizer: Tokenizer) -> str:
-    return hashlib.sha256(f"{files}{fingerprint(tokenizer)}".encode(errors="replace")).hexdigest()[:16]
 
 
 def _content_hash(file: InputFile) -> str:

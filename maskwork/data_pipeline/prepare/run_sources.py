@@ -5,6 +5,7 @@ import logging
 import pydoc_data.topics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from tokenizers import Tokenizer
 
 from maskwork.config import DataConfig, Settings, SourceConfig
 from maskwork.config.phases import all_sources
-from maskwork.data_pipeline.corpus import Corpus, is_prepared
-from maskwork.data_pipeline.prepare.run_cache import prepared_copy
+from maskwork.data_pipeline.caches import ReadCaches
+from maskwork.data_pipeline.corpus import Corpus, for_each_location, is_prepared
+from maskwork.data_pipeline.prepare.run_cache import PreparedCopies
 from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, sample_text
 from maskwork.data_pipeline.prepare.word_list import count_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions, fields_of, find_inputs, read_records
@@ -43,7 +45,9 @@ def prepare_sources(
     sources, storage = all_sources(config), config.data.storage
     first_paths = dict.fromkeys(source.path for source in config.data.train)
     texts = [source.path for source in sources if not source.input]
-    prepared = {path: Corpus(path, storage) for path in texts if is_prepared(path, storage)}
+    caches = ReadCaches()
+    found = for_each_location(lambda path: Corpus(path, storage, caches) if is_prepared(path, storage) else None, texts)
+    prepared = {path: corpus for path, corpus in found.items() if corpus}
     raw = {path: _raw_files(path, cache, config.out) for path in texts if path not in prepared}
     first_raw = [files for path, files in raw.items() if path in first_paths]
     tokenizer = _choose_tokenizer(config, known, list(prepared.values()), first_raw, reads_words)
@@ -51,10 +55,11 @@ def prepare_sources(
         TokenizerBundle(tokenizer, known.words, known.conventions) if known else TokenizerBundle(tokenizer)
     )
     locations = {source.path: source.path for source in sources}
+    copies = PreparedCopies(cache, bundle.tokenizer)
     for path, files in raw.items():
-        locations[path] = str(prepared_copy(files, bundle.tokenizer, cache))
+        locations[path] = str(copies.of(files))
     if reads_words and not bundle.words:
-        corpora = [Corpus(locations[path], storage) for path in first_paths]
+        corpora = [Corpus(locations[path], storage, caches) for path in first_paths]
         bundle = replace(bundle, words=count_words(corpora, bundle.vocabulary.spellings, config.model.vocab_size))
     return bundle, [locations[source.path] for source in sources]
 
@@ -78,24 +83,29 @@ def _choose_tokenizer(
     reads_words: bool,
 ) -> Tokenizer:
     """The tokenizer that the model, the settings and the prepared corpora agree on; if none has one, a new one."""
-    owners = {}
+    owners: dict[str, Callable[[], Tokenizer]] = {}
     if known:
-        owners[f"the model {config.model.init_from or config.out}"] = known.tokenizer
+        owners[f"the model {config.model.init_from or config.out}"] = lambda: known.tokenizer
     if config.data.tokenizer:
-        owners[f"data.tokenizer={config.data.tokenizer}"] = load_tokenizer(config.data.tokenizer)
-    owners |= {f"the corpus {corpus.name}": corpus.tokenizer for corpus in prepared}
+        owners[f"data.tokenizer={config.data.tokenizer}"] = partial(load_tokenizer, config.data.tokenizer)
+    # Corpora that were prepared with one tokenizer have the same file, which is read once.
+    by_file: dict[str, Corpus] = {}
+    for corpus in prepared:
+        by_file.setdefault(corpus.manifest.tokenizer_sha256, corpus)
+    owners |= {f"the corpus {corpus.name}": corpus.read_tokenizer for corpus in by_file.values()}
     if owners:
         first, *others = owners
+        tokenizer = owners[first]()
         for other in others:
-            if not same_ids(owners[other], owners[first]):
+            if not same_ids(owners[other](), tokenizer):
                 raise UserError(
                     f"This run cannot use {other}: it has another tokenizer than {first}. "
                     "Prepare the text again with `--tokenizer` naming that one, or give the raw text."
                 )
-        size = owners[first].get_vocab_size()
+        size = tokenizer.get_vocab_size()
         if config.data.vocab_size not in (size, DataConfig.model_fields["vocab_size"].default):
             logger.info("The tokenizer is that of %s, with %d entries; data.vocab_size does not apply.", first, size)
-        return owners[first]
+        return tokenizer
     samples = [sample_text(files, ReadOptions(), SAMPLE_CHARACTERS // len(raw)) for files in raw]
     samples += [_supervised_text(source) for source in config.data.train if source.input]
     size = config.data.vocab_size

@@ -69,8 +69,8 @@ class TextTokenizer:
         encode = self.tokenizer.encode_batch if self.segmenter else self.tokenizer.encode_batch_fast
         return list(encode([piece.text for piece in pieces], add_special_tokens=False))
 
-    def assemble(self, pieces: Sequence[Piece], encodings: Sequence[Encoding]) -> Text:
-        """Join what `tokenize` gave, and mark the starts.
+    def assemble(self, pieces: Sequence[Piece], encodings: Sequence[Encoding], before: Sequence[int] = ()) -> Text:
+        """Join what `tokenize` gave, and mark the starts, as if it followed the tokens `before`.
 
         Each piece must have tokens, or be followed by a piece of another document.
         """
@@ -79,7 +79,7 @@ class TextTokenizer:
         if self.forbidden[tokens].any():
             rows = [[part for token in row for part in self._as_text(token)] for row in rows]
             tokens = np.fromiter(chain.from_iterable(rows), self.dtype)
-        starts = self._starts(tokens)
+        starts = self._starts(np.concatenate((np.array(before, self.dtype), tokens)))[len(before) :]
         if self.segmenter:
             starts[self._inside_words(self.segmenter, pieces, encodings, len(tokens))] = 0
         offsets = np.cumsum([0, *map(len, rows)])[:-1]

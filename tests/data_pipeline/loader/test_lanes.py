@@ -8,7 +8,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from maskwork.config import read_settings
-from maskwork.data_pipeline.corpus import Split
+from maskwork.data_pipeline import caches
+from maskwork.data_pipeline.caches import ReadCaches
+from maskwork.data_pipeline.corpus import Corpus, Split
 from maskwork.data_pipeline.keyed_random import Shuffle
 from maskwork.data_pipeline.loader.lanes import Lanes
 from maskwork.data_pipeline.loader.mixture import mixing_rates
@@ -32,6 +34,8 @@ def numbered_corpus(shard_tokens, block_tokens, valid_share):
         shard_tokens=np.array(shard_tokens),
         blocks=len(blocks),
         storage=SimpleNamespace(remote=False),
+        caches=ReadCaches(),
+        block_bytes=block_tokens,
         first_blocks=np.cumsum([0, *(-(-size // block_tokens) for size in shard_tokens)]),
         block=lambda number: Text(blocks[number], np.zeros(len(blocks[number]), np.uint8)),
     )
@@ -104,6 +108,28 @@ def test_rows_are_the_same_on_any_rank_and_after_any_resume(family, corpus):
             ]
     for done, rows in enumerate(batches[:-1], start=1):
         assert plain(loaders(*settings).train.batches(range(6), done, rows.cursors), 12 - done) == expected[done:]
+
+
+def test_many_sources_share_one_bounded_cache_and_give_the_same_rows(corpus, monkeypatch):
+    settings = ("xlnet-tiny", f"data.train=[{', '.join([str(corpus)] * 40)}]")
+    expected = plain(loaders(*settings).train.batches(range(6)), 30)
+    monkeypatch.setattr(caches, "_BLOCK_BYTES", 20 * Corpus(corpus).block_bytes)
+    mixture = loaders(*settings).train
+    assert plain(mixture.batches(range(6)), 30) == expected
+    (held,) = {source.corpus.caches.blocks for source in mixture.sources}
+    assert held.used == held.capacity
+    mixture.release()
+    assert held.used == 0
+
+
+def test_a_tokenizer_that_many_corpora_have_is_read_once(corpus, tmp_path, monkeypatch):
+    for number in range(5):
+        (tmp_path / str(number)).symlink_to(corpus)
+    readers, read = [], Corpus.read_tokenizer
+    monkeypatch.setattr(Corpus, "read_tokenizer", lambda self: readers.append(self) or read(self))
+    mixture = loaders("gpt-tiny", f"data.train=[{', '.join(map(str, tmp_path.iterdir()))}]").train
+    assert len(readers) == 1 and len({source.corpus for source in mixture.sources}) == 5
+    assert next(mixture.batches(range(6))).examples[0].inputs.ids.dtype == np.int64
 
 
 def test_the_next_epoch_draws_other_masks(corpus):

@@ -1,6 +1,8 @@
+import functools
 import gzip
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -90,6 +92,29 @@ def test_the_shards_are_the_same_bytes_for_any_number_of_workers(files, tmp_path
         )
         assert contents(tmp_path / workers) == contents(tmp_path / "1")
     assert len(list((tmp_path / "1").glob("00001-*.tar"))) > 1 and dumped(tmp_path / "1") == documents()
+
+
+def test_short_documents_are_tokenised_a_few_at_a_time_into_the_same_bytes(corpus, tmp_path, monkeypatch):
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(["\n", "a", ". ", " B", "好"], k=rng.randint(1, 4))) for _ in range(400)]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    job = functools.partial(Preparation, find_inputs([tmp_path / "a.jsonl"]), tokenizer=load_tokenizer(corpus))
+    job(tmp_path / "whole").run()
+    sizes, tokenize = [], parts.TextTokenizer.tokenize
+    monkeypatch.setattr(parts, "_PIECES_AT_ONCE", 3)
+    monkeypatch.setattr(parts.TextTokenizer, "tokenize", lambda self, x: sizes.append(len(x)) or tokenize(self, x))
+    job(tmp_path / "split").run()
+    assert max(sizes) == 3 and contents(tmp_path / "split") == contents(tmp_path / "whole")
+
+
+def test_the_bad_records_of_all_parts_are_listed_in_order(corpus, tmp_path, monkeypatch):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text('{"text": "good"}\n{"text": "fine"}\n{bad\n{"text": "also"}\n')
+    monkeypatch.setattr(parts, "PART_BYTES", 1)
+    job = Preparation(find_inputs([tmp_path / "*.jsonl"]), tmp_path / "out", load_tokenizer(corpus), skip_bad=True)
+    assert job.run().bad_records == 2 and not list(job.out.glob(".0*"))
+    first, second = (job.out / "bad-records.txt").read_text().splitlines()
+    assert "a.jsonl" in first and "b.jsonl" in second
 
 
 def die_in_the_fourth_shard(rank):

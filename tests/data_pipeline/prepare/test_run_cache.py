@@ -15,7 +15,7 @@ def test_only_a_change_of_content_prepares_again(corpus, tmp_path, monkeypatch):
     text, tokenizer = tmp_path / "a.txt", load_tokenizer(corpus)
 
     def copy():
-        return run_cache.prepared_copy(find_inputs([text]), tokenizer, tmp_path / "cache")
+        return run_cache.PreparedCopies(tmp_path / "cache", tokenizer).of(find_inputs([text]))
 
     text.write_text("The river bends.")
     first = copy()
