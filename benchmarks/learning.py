@@ -31,6 +31,7 @@ RUNS = {
     "modernbert": (*GATED, *DECAY, "batch.global_size=32", "train.steps=1000"),
     "llama": (*GATED, "train.steps=400"),
 }
+RUNS |= {f"{family}+muon": (*RUNS[family], "optimizer.name=muon") for family in ("modernbert", "llama")}
 
 
 def hidden_labels(mixture: Mixture, rows: int, batches: int) -> np.ndarray:
@@ -77,7 +78,7 @@ def main() -> None:
             settings = () if options.presets else RUNS[family]
             maskwork(
                 "train",
-                f"{family}-tiny" if family in RUNS else family,
+                f"{family.partition('+')[0]}-tiny" if family in RUNS else family,
                 f"data.train={corpus}",
                 f"out={run}",
                 *settings,
