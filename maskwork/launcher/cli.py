@@ -45,7 +45,7 @@ def _start(
     local_rank: Annotated[int, typer.Option("--local_rank", "--local-rank", hidden=True)] = 0,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Pretrain XLNet, T5, UniLM, BERT, GPT and ELMo: the same run on any layout."""
+    """Pretrain ModernBERT, Llama, XLNet, T5, UniLM, BERT, GPT and ELMo: the same run on any layout."""
     # `deepspeed` passes --local_rank, and sets LOCAL_RANK too, which is what we read.
     start_logging()
 

@@ -8,6 +8,7 @@ from operator import attrgetter
 import psutil
 import torch
 
+from maskwork.checkpoint.saved_model import direction
 from maskwork.config import Config, Settings
 from maskwork.config.phases import phases_of
 from maskwork.distributed.context import DistContext
@@ -119,6 +120,10 @@ def _idle_settings(config: Config) -> dict[str, list[str]]:
         (len(sources) > 1 and all(source.weight for source in sources), mixing, "sources that have weights"),
     ):
         idle[cause] += [key for key in keys if is_idle and not _is_default(config, key)]
+    # A model that the run starts from brings its own direction, which is no setting of the user's.
+    model = config.model
+    if not model.init_from and "causal" not in model.unset and model.changed(**direction(config, 0)) != model:
+        idle["objectives that are all causal or all bidirectional"].append("model.causal")
     return idle
 
 

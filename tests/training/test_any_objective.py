@@ -10,6 +10,9 @@ import transformers
 
 import maskwork
 from maskwork.checkpoint.saved_model import open_model
+from maskwork.config import read_settings
+from maskwork.training.limits import warn_of_idle_settings
+from maskwork.training.resolve import resolve_settings, with_vocab_size
 from tests.checkpoint.published import make_tokenizer, publish
 from tests.checkpoint.support import weights_of
 from tests.corpus import tiny
@@ -138,3 +141,19 @@ def test_an_encoder_trained_causally_writes_and_gives_a_likelihood(trained, text
     )
     result = json.loads(cli("evaluate", "lm", run, "--data", text_file, "--limit", 8, "--json").out)
     assert result["likelihood"] == "exact" and 1 < result["text_loss"] / math.log(2) / result["bits_per_byte"] < 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "idle"),
+    [
+        (("objective.name=masked_lm", "optimizer.name=muon", "optimizer.muon_momentum=0.9"), ""),
+        (("model.causal=false", *mixed("causal_lm", "masked_lm")), ""),
+        (("model.causal=false",), "model.causal"),
+        (("optimizer.muon_momentum=0.9",), "optimizer.muon_momentum"),
+        (("optimizer.name=adafactor",), "optimizer.betas"),
+    ],
+)
+def test_a_setting_that_the_objective_or_the_optimizer_overrules_is_named(settings, idle, caplog):
+    resolved, _ = resolve_settings(read_settings("llama-tiny", ["data.train=x", "out=y", *settings]))
+    warn_of_idle_settings(with_vocab_size(resolved, 100))
+    assert [message.rpartition(": ")[2] for message in caplog.messages] == [f"{idle}."] * bool(idle)

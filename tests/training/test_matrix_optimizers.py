@@ -27,6 +27,7 @@ from tests.training.test_resume import final_state
 from tests.training.test_simulated_gpu import scaled_down
 
 TOLERANCE = {"adafactor": 1e-4, "muon": 1e-3}
+PHASE = "phases=[{after_step: 3, data: {seq_len: 24}, optimizer: {weight_decay: 0.1}}]"
 HIDDEN = {"query": (24, 24), "key": (24, 24), "up": (40, 24), "down": (24, 40)}
 OTHERS = {"table": (50, 24), "bias": (23,), "stack": (2, 3, 8), "classes": (3, 24)}
 SPECS = {
@@ -64,6 +65,10 @@ def moved_by_both(make_references, **settings):
             by_name(grad)["table"][7] = 0
             for name, values in by_name(grad.clone()).items():
                 theirs[name].grad = values
+            if number == 5:  # A phase begins.
+                optimizer.settings = config.changed(weight_decay=0.3, muon_momentum=0.5)
+                for group in (group for reference in references for group in reference.param_groups):
+                    group.update(weight_decay=3 * group["weight_decay"], momentum=0.5)
             optimizer.clip_and_step(grad, 0.01, number, math.inf)
             for reference in references:
                 reference.step()
@@ -112,7 +117,7 @@ def test_each_matrix_is_dealt_once_and_no_rank_gathers_many():
 
 def run_through(name, family, layouts, corpus, trained, out, gpu=None):
     """Train on each layout in turn, and compare the run and its last state with one process."""
-    settings = (f"optimizer.name={name}", "optimizer.lr=0.01", "train.steps=4", "train.valid_every=0")
+    settings = (f"optimizer.name={name}", "optimizer.lr=0.01", "train.steps=4", "train.valid_every=0", PHASE)
     for index, (ranks, *layout) in enumerate(layouts, start=1):
         arguments = tiny(family, corpus, out, *settings, *layout, f"train.stop_at={4 * index // len(layouts)}")
         launch(*arguments, ranks=ranks, before=scaled_down, gpu=gpu).ok()

@@ -71,7 +71,6 @@ def test_on_the_simulated_gpu_the_run_is_the_same_and_copies_stay_equal(family, 
 
 
 def test_heads_that_two_ranks_do_not_divide_get_a_layout_that_does():
-
     settings, _ = resolve_settings(read_settings("smollm2-135m", ["data.train=x", "out=y", "parallel.tensor=2"]))
     with pytest.raises(UserError, match=r"the 9 heads.*nearest layout that works: parallel.tensor=1 on 2 ranks"):
         check_layout(settings, 2)
