@@ -66,6 +66,8 @@ class Example:
     """How many tokens of its window the objective used, if not all. The next window starts after those."""
     divisor: int | None = None
     """What the row adds to the number that the step's loss is divided by; by default its number of labels."""
+    score: float = 0.0
+    """In `finetune regress`, the number to predict. Pretraining does not read it."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,7 @@ class Batch:
     """By loss term, fp32: [rows, targets] for "target", and [rows, 1] for "pair"."""
     hidden: torch.Tensor
     pair_label: torch.Tensor
+    score: torch.Tensor
     backward: torch.Tensor
     history: torch.Tensor
     remember: torch.Tensor

@@ -82,6 +82,8 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
     if config.labels:
         hf_config["id2label"] = dict(enumerate(config.labels))
         hf_config["label2id"] = {label: index for index, label in enumerate(config.labels)}
+    if config.regresses and not untouched:
+        hf_config["problem_type"] = "regression"
     _write_json(out / "config.json", hf_config)
     if config.head == "lm" and get_model_spec(config.family).decoding and (generation := saved.generation_config):
         _write_json(out / "generation_config.json", generation)

@@ -37,7 +37,9 @@ def model_card(saved: SavedModel) -> str:
     if config.causal != get_model_spec(config.family).causal:
         sees = "only the tokens before it" if config.causal else "the tokens on both sides of it"
         paragraphs.append(f"Unlike in others of its kind, a token sees {sees}.")
-    if config.labels:
+    if config.regresses:
+        paragraphs.append("It predicts one score for a text or a pair.")
+    elif config.labels:
         paragraphs.append(f"Its classes are {', '.join(f'`{label}`' for label in config.labels)}.")
     if in_transformers:
         paragraphs.append(

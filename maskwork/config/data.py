@@ -66,6 +66,8 @@ class DataConfig(Section):
     """A prepared folder or URL, raw text, or a weighted list of them."""
     valid: dict[Name, SourceConfig] = Field(default_factory=dict)
     """Text to validate on: a path, or paths by name. By default, the blocks that are held out of `train`."""
+    pairs: str | None = None
+    """Minimal pairs, such as BLiMP's, to score at each validation. See [evaluation](finetuning.md#minimal-pairs)."""
     seq_len: PositiveInt = 512
     """Tokens in a row; for ELMo, words."""
     temperature: PositiveFloat = 1.0

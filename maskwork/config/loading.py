@@ -21,7 +21,7 @@ from maskwork.errors import UserError, did_you_mean
 _WRITTEN_PATHS = {"out", "data.storage.cache"}
 _READ_PATHS = {
     *("data.train", "data.train.path", "data.tokenizer"),
-    *("model.init_from", "model.word_vectors", "train.branch_from", "monitoring.mlflow"),
+    *("model.init_from", "model.word_vectors", "data.pairs", "train.branch_from", "monitoring.mlflow"),
 }
 
 Override = str | Mapping[str, Any]

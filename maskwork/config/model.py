@@ -154,7 +154,7 @@ class ModelSettings(Section):
     head: Literal["lm", "classify", "qa", "qa_conditional", "none"] = "lm"
     """What sits on the backbone. `finetune` sets it; `qa_conditional` is XLNet's own span head."""
     labels: tuple[Name, ...] = ()
-    """The classes of a classifier, in order. `finetune` sets them."""
+    """The classes of a classifier, in order. With only one, it predicts a score. `finetune` sets them."""
 
     @field_validator("family")
     @classmethod
@@ -216,6 +216,11 @@ class ModelConfig(ModelSettings):
     @property
     def size_of_head(self) -> int:
         return self.head_size
+
+    @property
+    def regresses(self) -> bool:
+        """Whether its head gives one score for a row."""
+        return self.head == "classify" and len(self.labels) == 1
 
     @classmethod
     def from_settings(cls, settings: ModelSettings, traits: FamilyTraits) -> Self:

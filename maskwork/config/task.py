@@ -49,9 +49,9 @@ class TaskConfig(Section):
     input: Name | None = None
     """The field with the text: a name, a column's number, or a template such as "q: {question} c: {context}"."""
     pair: Name | None = None
-    """classify: the field with the second text."""
+    """classify and regress: the field with the second text."""
     target: Name | None = None
-    """The field with the label, or with the text to write."""
+    """The field with the label or the score, or with the text to write."""
     prefix: str | None = None
     """Text put before each input, such as "summarize: "."""
     encoding: str | None = None
@@ -68,6 +68,8 @@ class TaskConfig(Section):
     """qa: tokens that consecutive windows of a passage share; at most half a window."""
     max_answer: PositiveInt = 30
     """qa: tokens of a predicted answer."""
+    no_answer: bool | None = None
+    """qa: allow "no answer". By default if a file has an unanswerable question; in `predict`, as in fine-tuning."""
     max_target: PositiveInt = 64
     """seq2seq: tokens of a target in training."""
     mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.7

@@ -34,6 +34,8 @@ class TrainConfig(Section):
     """Steps between validations; the last step validates too. 0 turns validation off."""
     valid_batches: PositiveInt = 4
     """Global batches of each set in a validation. They are the same every time."""
+    valid_pairs: PositiveInt = 100
+    """Pairs of each file of `data.pairs` in a validation: its first ones."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """What to compute on; `auto` takes GPUs where there are any."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"

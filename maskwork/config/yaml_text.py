@@ -17,6 +17,7 @@ TEXT_KEYS = {
     "out",
     "data.train",
     *(f"data.train.{key}" for key in ("path", "input", "target", "prefix")),
+    "data.pairs",
     "data.tokenizer",
     "train.branch_from",
     "extends",

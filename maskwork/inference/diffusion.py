@@ -74,6 +74,7 @@ class DiffusionGenerator:
             range(len(kept)),
             self.rows,
             lambda index: len(kept[index]),
+            predictor.activity,
         )
         return [self.bundle.decode(list(takewhile(lambda token: token not in self.stops, ids))) for ids in outputs]
 

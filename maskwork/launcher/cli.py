@@ -26,6 +26,7 @@ for command in (
     model.align,
     tasks.finetune,
     tasks.evaluate,
+    tasks.predict,
     model.generate,
     model.embed,
     tasks.attack,

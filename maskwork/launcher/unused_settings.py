@@ -16,6 +16,8 @@ _REFUSED = {
     "out": "it is not a setting here; commands that write take --out",
     "data.train*": "the data is given by the command's own options",
     "data.valid*": "the data is given by the command's own options",
+    "data.pairs": "only `train` scores pairs as it goes; `evaluate pairs` takes --data",
+    "train.valid_pairs": "only `train` scores pairs as it goes; `evaluate pairs` takes --limit",
     "phases": "only `train` has phases",
     "train.branch_from": "only `train` makes branches",
     "train.tokens": "only `train` has a budget in tokens",
@@ -29,12 +31,14 @@ _REFUSED = {
 # Keys that only some commands have a use for. Scripts often give `finetune` and `evaluate` the same list of settings,
 # and the result does not depend on these, so they are a warning. The first pattern that matches counts.
 _TRAINING = ("finetune", "harden")
-_SCORING = ("evaluate", "evaluate lm", "attack")
+_SCORING = ("evaluate", "evaluate lm", "evaluate pairs", "predict", "attack")
 _USED_BY = {
     **dict.fromkeys(("train.device", "train.precision", "train.backend", "train.hang_timeout"), _TRAINING + _SCORING),
     **dict.fromkeys(("train.time_limit", "train.stopped_status", "monitoring.log_every"), (*_TRAINING, "attack")),
     **dict.fromkeys(("train.*", "batch.*", "optimizer.*", "parallel.*", "checkpoint.*", "monitoring.*"), _TRAINING),
     **dict.fromkeys(("model.dropout", "task.epochs", "task.valid_limit"), _TRAINING),
+    **dict.fromkeys(("task.rows", "task.encoding"), _TRAINING + _SCORING),
+    **dict.fromkeys(("task.*", "data.seq_len"), tuple({*_TRAINING, *_SCORING} - {"evaluate pairs"})),
     "attack.*": ("attack", "harden"),
     "harden.*": ("harden",),
 }
@@ -45,7 +49,7 @@ def check_all_used(command: str, values: Mapping[str, Any]) -> None:
     refused = _REFUSED | (
         {"task.*": "it scores the pretraining objective, on text that `data prepare` can read for it"}
         if command == "evaluate lm"
-        else {"objective*": "a task has its own loss"}
+        else {"objective*": "it does not compute the pretraining objective"}
     )
     idle = []
     for key in dotted(values):

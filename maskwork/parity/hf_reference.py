@@ -65,6 +65,8 @@ class HFReference:
 
     def loss(self, batch: Batch) -> Tensor:
         logits, pair_logits = self.predict(batch)
+        if self.config.regresses:
+            return torch.nn.functional.mse_loss(logits.flatten(), batch.score)
         loss = cross_entropy(logits, batch.labels).sum() / (batch.labels >= 0).sum()
         if pair_logits is None:
             return loss

@@ -50,7 +50,7 @@ def sample_batches(saved: SavedModel) -> Iterator[Batch]:
         if config.head == "qa":
             return Example(inputs, np.zeros(2, np.int64), np.sort(rng.integers(length, size=2)))
         pooled = length - 1 if spec.causal or spec.cls_last else 0
-        return Example(inputs, np.array([pooled]), rng.integers(len(config.labels), size=1))
+        return Example(inputs, np.array([pooled]), rng.integers(len(config.labels), size=1), score=rng.normal())
 
     for first in count(0, _ROWS):
         yield collate([example(first + row) for row in range(_ROWS)], 0)

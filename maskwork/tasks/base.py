@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,9 @@ from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config, TaskConfig
 from maskwork.data_pipeline.loader.sources import MakeExample
-from maskwork.data_pipeline.readers import ReadOptions, Record
+from maskwork.data_pipeline.readers import ReadOptions, Record, find_inputs, read_lines
+from maskwork.data_pipeline.readers.formats import open_file
+from maskwork.data_pipeline.readers.record import plain_name
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
@@ -41,6 +44,8 @@ class Task(ABC, Generic[Item]):
     """
 
     name: ClassVar[str]
+    listed_as: ClassVar[str]
+    """The key of `ModelSpec.tasks` that says whether a family can do it, and with which defaults."""
     seq_len: ClassVar[int]
     """The default of `data.seq_len`."""
     best_score: ClassVar[str]
@@ -73,8 +78,16 @@ class Task(ABC, Generic[Item]):
         """A copy for scoring the saved model on these examples."""
         return self.for_training(items)
 
+    def for_predicting(self, items: Sequence[Item]) -> Self:
+        """A copy for the saved model's answers to examples that have no targets."""
+        return self.for_scoring(items)
+
     @abstractmethod
     def read(self, files: Files) -> list[Item]: ...
+
+    @abstractmethod
+    def read_inputs(self, path: str) -> list[Item]:
+        """The examples of a file that needs no targets. Any that it has are not read."""
 
     @abstractmethod
     def head(self, items: Sequence[Item]) -> dict[str, Any]:
@@ -85,11 +98,30 @@ class Task(ABC, Generic[Item]):
         """How many rows they make for training, and the function that makes each."""
 
     @abstractmethod
-    def predict(self, predictor: Predictor, items: Sequence[Item]) -> list[str]: ...
+    def predict(self, predictor: Predictor, items: Sequence[Item]) -> list[Any]:
+        """A label, a text or a score for each item."""
+
+    def answers(self, predictor: Predictor, items: Sequence[Item]) -> list[dict[str, Any]]:
+        """Each item's `prediction`, with whatever the task can say of how sure the model is."""
+        return [{"prediction": prediction} for prediction in self.predict(predictor, items)]
 
     @abstractmethod
-    def scores(self, items: Sequence[Item], predictions: Sequence[str]) -> dict[str, float]:
-        """The task's measures by name, each from 0 to 100."""
+    def scores(self, items: Sequence[Item], predictions: Sequence[Any]) -> dict[str, float]:
+        """The task's measures by name, each up to 100."""
+
+    def plain_lines(self, path: str, fields: Sequence[str]) -> list[Record] | None:
+        """The lines of a file with one text on each; or None if it has records, or a header with one of `fields`."""
+        first = find_inputs([path])[0]
+        with open_file(first, self.options) as (kind, _, _):
+            if kind != "text" or self.settings.pair:
+                return None
+        lines = list(read_lines(path, self.settings.encoding))
+        top = next((line.values for line in lines if line.values.strip()), "")
+        cells = {plain_name(cell.strip(' "')) for cell in re.split("[,;|]", top)}
+        if "\t" in top.strip() or cells & set(map(plain_name, fields)) or any(map(str.isdecimal, fields)):
+            return None
+        logger.info("%s is plain text: each of its %d lines is one example.", path, len(lines))
+        return lines
 
     def check(self, items: Sequence[Item]) -> None:
         """Refuse examples that the model cannot be scored on."""

@@ -11,18 +11,21 @@ from typing import Any
 import torch
 
 from maskwork.checkpoint.saved_model import open_model
-from maskwork.config import Settings, named_family, read_settings, set_defaults
+from maskwork.config import Settings, TaskConfig, named_family, read_settings, set_defaults, train_settings, validate
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.data_pipeline.loader.sources import CorpusSource
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.distributed.context import DistContext
 from maskwork.errors import UserError
-from maskwork.inference.predictor import load_predictor
+from maskwork.inference.pairs import PairRows, read_pairs
+from maskwork.inference.predictor import Predictor, load_predictor, map_in_batches
+from maskwork.inference.sentence_rows import sentence_rows
+from maskwork.io.files import write_result
 from maskwork.objectives import ObjectiveContext, build_objectives
 from maskwork.tasks.base import Files, map_over_ranks
-from maskwork.tasks.finetuning import write_predictions
 from maskwork.tasks.likelihood import BitsPerByte
+from maskwork.tasks.prediction import json_lines, predictor_for, write_predictions
 from maskwork.tasks.registry import TASKS, open_task
 from maskwork.training.batch_runner import BatchRunner
 from maskwork.training.deepspeed.engine import DTYPES
@@ -50,14 +53,54 @@ def evaluate_task(
     items = task.load(files)
     task = task.for_scoring(items)
     items = items[:limit]
-    train = task.config.train
-    predictor = load_predictor(task.saved, world.device, DTYPES[train.precision], task.config.model.head, train.backend)
+    predictor = predictor_for(task, world, "Scoring")
     task.check(items)
     truncated = task.report_truncation(items, files.path)
     written = map_over_ranks(world.collective, items, lambda share: task.predict(predictor, share))
     if predictions:
         world.collective.run_on_rank0(lambda: write_predictions(predictions, items, written))
     return task.scores(items, written) | {"examples": len(items), "truncated": truncated}
+
+
+def evaluate_pairs(
+    model: str,
+    data: str,
+    overrides: Sequence[str],
+    world: DistContext,
+    limit: int | None = None,
+    predictions: Path | None = None,
+) -> dict[str, Any]:
+    """How often the model prefers the good sentence of a minimal pair, among the first `limit` pairs of each file."""
+    values = read_settings({}, overrides)
+    train, settings = train_settings(values), validate(TaskConfig, values.get("task") or {}, "task")
+
+    def prepare() -> tuple[Predictor, PairRows]:
+        pairs = read_pairs(data, limit, settings.encoding)
+        saved = open_model(model, family=named_family(values))
+        if changed := set(values.get("model") or {}) - {"family", "dropout"}:
+            raise UserError(f"`evaluate pairs` scores the model as it is. Leave out model.{min(changed)}.")
+        if saved.config.head != "lm":
+            raise UserError(f"Scoring sentences needs a language model, but {model} has the head '{saved.config.head}'.")
+        predictor = load_predictor(saved, world.device, DTYPES[train.precision], "lm", train.backend, "Scoring")
+        return predictor, PairRows(pairs, sentence_rows(saved.config, saved.bundle, saved.run_config))
+
+    predictor, rows = world.collective.run_on_all(prepare)
+
+    def losses_of(batch: list[int]) -> list[float]:
+        return predictor.checked(predictor.losses(list(map(rows.example, batch))).sum(1)).tolist()
+
+    losses = map_over_ranks(
+        world.collective,
+        range(len(rows)),
+        lambda share: map_in_batches(losses_of, share, settings.rows, lambda row: row, predictor.activity),
+    )
+    if predictions:
+        lines = [
+            {"file": pair.file, "good": pair.good, "bad": pair.bad, "log_p_good": good, "log_p_bad": bad}
+            for pair, good, bad in zip(rows.pairs, *rows.log_probabilities(losses).tolist(), strict=True)
+        ]
+        world.collective.run_on_rank0(lambda: write_result(predictions, json_lines(lines)))
+    return rows.scores(losses)
 
 
 def evaluate_lm(

@@ -1,6 +1,5 @@
 """Fine-tuning is the training loop with another head and another source of examples."""
 
-import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -17,8 +16,8 @@ from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
 from maskwork.inference.predictor import Predictor, load_predictor
-from maskwork.io.files import write_result
 from maskwork.tasks.base import Files, Task, fingerprint_of, map_over_ranks
+from maskwork.tasks.prediction import write_predictions
 from maskwork.tasks.registry import TASKS, open_task
 from maskwork.training.job import Job
 from maskwork.training.run import Summary, run_job
@@ -97,11 +96,3 @@ def _with_schedule(config: Config, examples: int, epochs: float) -> Config:
     if "warmup" not in optimizer.model_fields_set:
         optimizer = optimizer.changed(warmup=train.steps // 10)
     return config.changed(train=train, optimizer=optimizer)
-
-
-def write_predictions(path: Path, items: Sequence[Any], predictions: Sequence[str]) -> None:
-    lines = (
-        {"id": getattr(item, "id", number), "prediction": text}
-        for number, (item, text) in enumerate(zip(items, predictions, strict=True), start=1)
-    )
-    write_result(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))

@@ -8,7 +8,8 @@ from maskwork.data_pipeline.readers import Record
 from maskwork.data_pipeline.readers.record import Missing, is_null
 from maskwork.errors import UserError
 
-_NO_LABEL = frozenset({"", "-", "-1", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
+NO_VALUE = frozenset({"", "-", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
+_NO_LABEL = NO_VALUE | {"-1"}
 _SCORE = re.compile(r"[-+]?(\d*[.,]\d+(e[-+]?\d+)?|\d+e-\d+|inf)")
 _WRITTEN_LIST = re.compile(r"\[.*\S[, ].*\]")
 _TAGS = re.compile(r"(o|[bies]-\S+)( (o|[bies]-\S+))+")
@@ -69,6 +70,6 @@ def check_classes(labels: Sequence[str], texts: Sequence[str], places: Sequence[
             raise UserError(f"{place}: the label {label!r:.80} is a list, but {_ONE_CLASS} {_OR_NAME_THEM}")
         if _SCORE.fullmatch(label):
             raise UserError(
-                f"{place}: the label {label} is a score, but classify learns classes and does no regression. "
-                f"Round the scores into classes. {_OR_NAME_THEM}"
+                f"{place}: the label {label} is a score, but classify learns classes. "
+                f"Use the task `regress`, as in `maskwork finetune regress`. {_OR_NAME_THEM}"
             )

@@ -1,6 +1,7 @@
 """Extractive question answering, with windows that slide over long passages."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -50,25 +51,35 @@ class _Span(NamedTuple):
     start: int
     end: int
     no_answer_score: float
+    probability: float
+    """That of its start times that of its end, within the window."""
 
 
-@dataclass(frozen=True)
 class QATask(Task[Question]):
     """Finding the span of a passage that answers a question."""
 
-    name = "qa"
+    name = listed_as = "qa"
     seq_len = 384
     best_score = "f1"
-
-    may_abstain: bool = False
-    """Whether "no answer" is an answer. It is if the task's files have an unanswerable question."""
 
     def read(self, files: Files) -> list[Question]:
         return read_questions(files.path, self.options)
 
+    def read_inputs(self, path: str) -> list[Question]:
+        return read_questions(path, self.options, with_answers=False)
+
     def for_training(self, items: Sequence[Question], held_out: Sequence[Question] = ()) -> Self:
-        unanswerable = any(not question.answers for question in (*items, *held_out))
-        return replace(super().for_training(items), may_abstain=unanswerable)
+        return self._abstaining(items, any(not question.answers for question in (*items, *held_out)))
+
+    def for_predicting(self, items: Sequence[Question]) -> Self:
+        run = self.saved.run_config
+        return self._abstaining(items, bool(run and run.task and run.task.no_answer))
+
+    def _abstaining(self, items: Sequence[Question], by_default: bool) -> Self:
+        """The choice goes into the settings, from where `predict` takes that of a fine-tuned run."""
+        task, given = super().for_training(items), self.settings.no_answer
+        settings = self.settings.changed(no_answer=by_default if given is None else given)
+        return replace(task, config=task.config.changed(task=settings))
 
     def head(self, items: Sequence[Question]) -> dict[str, Any]:
         head = "qa_conditional" if "qa_conditional" in (self.config.model.head, self.saved.config.head) else "qa"
@@ -117,13 +128,16 @@ class QATask(Task[Question]):
         return windows
 
     def predict(self, predictor: Predictor, items: Sequence[Question]) -> list[str]:
+        return [answer["prediction"] for answer in self.answers(predictor, items)]
+
+    def answers(self, predictor: Predictor, items: Sequence[Question]) -> list[dict[str, Any]]:
         def best_spans(batch: list[PassageWindow]) -> list[_Span]:
             logits = predictor([window.example() for window in batch]).cpu()
             return [self._best_span(row, window) for row, window in zip(logits, batch, strict=True)]
 
         by_question = [self.windows(question) for question in items]
         windows = list(chain.from_iterable(by_question))
-        spans = iter(map_in_batches(best_spans, windows, self.settings.rows, lambda window: len(window.tokens.ids)))
+        spans = iter(map_in_batches(best_spans, windows, self.settings.rows, lambda window: len(window.tokens.ids), predictor.activity))
         return [
             self._answer(question, [next(spans) for _ in own]) for question, own in zip(items, by_question, strict=True)
         ]
@@ -148,14 +162,16 @@ class QATask(Task[Question]):
     def _conditional(self) -> bool:
         return self.config.model.head == "qa_conditional"
 
-    def _answer(self, question: Question, spans: list[_Span]) -> str:
+    def _answer(self, question: Question, spans: list[_Span]) -> dict[str, Any]:
         best = max(spans)
         # Only one window need hold the answer, so the one least sure of having none decides.
         no_answer_score = min(span.no_answer_score for span in spans)
         threshold = 0 if self._conditional else best.score
-        if self.may_abstain and no_answer_score > threshold:
-            return ""
-        return question.context[best.start : best.end].strip()
+        if self.settings.no_answer and no_answer_score > threshold:
+            return {"prediction": "", "answer_start": None, "probability": None}
+        text = question.context[best.start : best.end]
+        start = best.end - len(text.lstrip())
+        return {"prediction": text.strip(), "answer_start": start, "probability": best.probability}
 
     def _best_span(self, logits: Tensor, window: PassageWindow) -> _Span:
         """`logits` has a row for starts and one for ends.
@@ -169,17 +185,20 @@ class QATask(Task[Question]):
             scores = torch.full((length, length), -torch.inf)
             scores[starts.topk(len(ends_by_start)).indices] = ends_by_start.log_softmax(1)
             scores += starts.log_softmax(0)[:, None]
+            log_total = 0.0
         else:
             scores = starts[:, None] + logits[1]
             no_answer = scores[window.summary, window.summary]
+            log_total = float(logits.logsumexp(1).sum())
         if not size:
-            return _Span(-np.inf, 0, 0, float(no_answer))
+            return _Span(-np.inf, 0, 0, float(no_answer), 0.0)
         allowed = torch.ones(size, size, dtype=torch.bool).triu().tril(self.settings.max_answer - 1)
         stretch = slice(window.first, window.first + size)
         scores = scores[stretch, stretch].masked_fill(~allowed, -torch.inf)
         first, last = divmod(int(scores.argmax()), size)
         start, end = window.offsets[first, 0], window.offsets[last, 1]
-        return _Span(float(scores[first, last]), int(start), int(end), float(no_answer))
+        score = float(scores[first, last])
+        return _Span(score, int(start), int(end), float(no_answer), math.exp(score - log_total))
 
 
 def _answer_tokens(question: Question, offsets: Integers) -> tuple[int, int] | None:

@@ -11,10 +11,11 @@ from maskwork.models.registry import families_where, get_model_spec
 from maskwork.tasks.base import Task
 from maskwork.tasks.classify import ClassifyTask
 from maskwork.tasks.qa import QATask
+from maskwork.tasks.regress import RegressTask
 from maskwork.tasks.seq2seq import Seq2seqTask
 from maskwork.training.resolve import resolve_settings, with_vocab_size
 
-TASKS: dict[str, type[Task[Any]]] = {task.name: task for task in (ClassifyTask, QATask, Seq2seqTask)}
+TASKS: dict[str, type[Task[Any]]] = {task.name: task for task in (ClassifyTask, RegressTask, QATask, Seq2seqTask)}
 
 TaskType = TypeVar("TaskType", bound=Task[Any])
 
@@ -41,10 +42,10 @@ def open_task(
     if inherit and run and run.task:
         set_defaults(values, {f"task.{key}": getattr(run.task, key) for key in _INHERITED_KEYS})
         set_defaults(values, {"data.seq_len": run.data.seq_len})
-    set_defaults(values, get_model_spec(saved.config.family).tasks.get(kind.name, {}))
+    set_defaults(values, get_model_spec(saved.config.family).tasks.get(kind.listed_as, {}))
     set_defaults(values, _DEFAULTS | {"data.seq_len": min(kind.seq_len, saved.config.positions or kind.seq_len)})
     settings, _ = resolve_settings(values, start=saved)
-    if kind.name not in get_model_spec(family).tasks:
-        families = ", ".join(families_where(lambda spec: kind.name in spec.tasks))
+    if kind.listed_as not in get_model_spec(family).tasks:
+        families = ", ".join(families_where(lambda spec: kind.listed_as in spec.tasks))
         raise UserError(f"The {kind.name} task is for {families}; {saved.name} is a {family} model.")
     return kind(with_vocab_size(settings, saved.config.vocab_size), saved)

@@ -1,5 +1,6 @@
-"""Scores of predictions, from 0 to 100."""
+"""Scores of predictions, from 0 to 100; correlations from -100."""
 
+import logging
 import re
 import string
 import unicodedata
@@ -7,8 +8,13 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from maskwork.errors import require
 from maskwork.inference.template import CJK
+
+logger = logging.getLogger(__name__)
 
 _POSITIVE = ("1", "true", "yes", "positive", "entailment", "equivalent", "label_1")
 _HAS_CJK = re.compile(f"[{CJK}]")
@@ -20,6 +26,25 @@ def class_f1(gold: Sequence[str], predictions: Sequence[str], labels: Sequence[s
     hits = Counter(a for a, b in zip(gold, predictions, strict=True) if a == b)
     counts = Counter([*gold, *predictions])
     return 100 * fmean(2 * hits[label] / max(1, counts[label]) for label in positive or counts)
+
+
+def pearson(gold: ArrayLike, predictions: ArrayLike) -> float:
+    """Between two series of 0 and 1, this is Matthews' correlation. It counts as 0 if one series is constant."""
+    series = np.array([gold, predictions], float)
+    return 100 * float(np.corrcoef(series)[0, 1]) if np.ptp(series, axis=1).all() else 0.0
+
+
+def correlations(gold: Sequence[float], predictions: Sequence[float]) -> dict[str, float]:
+    if len(set(gold)) == 1 or len(set(predictions)) == 1:
+        logger.warning("All the scores, or all the predictions, are equal. They have no correlation, so it is 0 here.")
+    return {"pearson": pearson(gold, predictions), "spearman": pearson(_ranks(gold), _ranks(predictions))}
+
+
+def _ranks(values: Sequence[float]) -> NDArray[np.float64]:
+    """Equal values share the mean of their ranks."""
+    _, group, sizes = np.unique(values, return_inverse=True, return_counts=True)
+    ranks: NDArray[np.float64] = (sizes.cumsum() - (sizes - 1) / 2)[group]
+    return ranks
 
 
 def answer_words(text: str, chinese: bool = False) -> list[str]:

@@ -60,7 +60,7 @@ class Seq2seqTask(Task[TextPair]):
     There a causal model goes on from the source and a line break, and UniLM fills in masks.
     """
 
-    name = "seq2seq"
+    name = listed_as = "seq2seq"
     seq_len = 256
     best_score = "rougeL"
 
@@ -69,34 +69,41 @@ class Seq2seqTask(Task[TextPair]):
         logger.info("%s: %d examples.", files.path, len(pairs))
         return pairs
 
-    def _from_records(self, path: str) -> list[TextPair]:
+    def read_inputs(self, path: str) -> list[TextPair]:
+        lines = self.plain_lines(path, [*fields_of(self.settings.input), *_INPUTS, *_INSTRUCTION])
+        if lines is None:
+            return self._from_records(path, with_targets=False)
+        return [TextPair(line.values, (), number) for number, line in enumerate(lines, start=1)]
+
+    def _from_records(self, path: str, with_targets: bool = True) -> list[TextPair]:
         settings, pairs, fields = self.settings, list[TextPair](), list[str]()
         expected = [*fields_of(settings.input, settings.target), *_INPUTS, *_TARGETS]
         for number, record in enumerate(read_records(path, self.options, expected), start=1):
             if not fields and not settings.input and record.first_of(("paragraphs", "qas")):
-                return self._from_questions(path)
+                return self._from_questions(path, with_targets)
             if not fields:
-                fields = self._fields(record)
-                logger.info("%s: the input and the target are in %s.", path, record.describe(fields))
-            *inputs, target = fields
+                inputs = self._input_fields(record)
+                target = (settings.target or find_field(record, _TARGETS, "target")) if with_targets else None
+                fields = [*inputs, *filter(None, [target])]
+                what = "the input and the target are" if target else "the input is"
+                logger.info("%s: %s in %s.", path, what, record.describe(fields))
             is_instruction = not settings.input and inputs[0] == "instruction"
             source = record.paragraphs(_INSTRUCTION) if is_instruction else record.text(inputs[0])
-            pairs.append(TextPair(source, _targets(record, target), number))
+            pairs.append(TextPair(source, _targets(record, target) if target else (), number))
+        if not with_targets:
+            return pairs
         pairs = leave_out(pairs, lambda pair: not pair.source.strip(), path, "input")
         return leave_out(pairs, lambda pair: not pair.targets, path, "target")
 
-    def _fields(self, record: Record) -> list[str]:
-        """The fields of the source, and then that of the target."""
+    def _input_fields(self, record: Record) -> list[str]:
         if not self.settings.input and record.first_of(["instruction"]):
-            inputs = [name for name in _INSTRUCTION if record.first_of([name])]
-        else:
-            inputs = [self.settings.input or find_field(record, _INPUTS, "input")]
-        return [*inputs, self.settings.target or find_field(record, _TARGETS, "target")]
+            return [name for name in _INSTRUCTION if record.first_of([name])]
+        return [self.settings.input or find_field(record, _INPUTS, "input")]
 
-    def _from_questions(self, path: str) -> list[TextPair]:
+    def _from_questions(self, path: str, with_answers: bool) -> list[TextPair]:
         return [
             TextPair(f"question: {q.text} context: {q.context}", tuple(answer.text for answer in q.answers) or ("",), n)
-            for n, q in enumerate(read_questions(path, self.options), start=1)
+            for n, q in enumerate(read_questions(path, self.options, with_answers), start=1)
         ]
 
     def _line_aligned(self, *paths: str) -> list[TextPair]:
@@ -182,7 +189,7 @@ class Seq2seqTask(Task[TextPair]):
         return [self.cut([ids], most)[0] for ids in sources]
 
     def _first_targets(self, items: Sequence[TextPair]) -> list[Integers]:
-        return self.encode([item.targets[0] for item in items])
+        return self.encode([item.targets[0] if item.targets else "" for item in items])
 
     @property
     def _continues(self) -> bool:

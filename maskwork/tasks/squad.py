@@ -32,18 +32,18 @@ class Question:
     """Empty if the passage does not answer it."""
 
 
-def read_questions(path: str, options: ReadOptions) -> list[Question]:
+def read_questions(path: str, options: ReadOptions, with_answers: bool = True) -> list[Question]:
     """A file's questions. The log counts those that are empty, and the answers that are not where the file says."""
     questions, absent, moved, empty = list[Question](), list[str](), 0, 0
     entries = (each for record in read_records(path, options, ("question", "context")) for each in _entries(record))
     for number, (title, context, entry) in enumerate(entries, start=1):
-        if number == 1:
+        if number == 1 and with_answers:
             logger.info("%s: the answers are in '%s'.", path, _answers_field(entry))
         name, asked, answers = entry.text("id") if entry.first_of(["id"]) else str(number), entry.text("question"), []
         if not (asked.strip() and context.strip()):
             empty += 1
             continue
-        for text, start in _given_answers(entry):
+        for text, start in _given_answers(entry) if with_answers else ():
             answers.append(answer := _locate(text, _offset(start) or 0, context))
             if answer.start < 0:
                 absent.append(f"{entry.place}: the answer {text!r:.100} to question {name} is not in its passage")
@@ -61,8 +61,9 @@ def read_questions(path: str, options: ReadOptions) -> list[Question]:
         )
     if empty:
         logger.warning("%s: leaving out %d examples, whose question or passage is empty.", path, empty)
-    unanswered = sum(not question.answers for question in questions)
-    logger.info("%s: %d questions, of which %d have no answer.", path, len(questions), unanswered)
+    if with_answers:
+        unanswered = sum(not question.answers for question in questions)
+        logger.info("%s: %d questions, of which %d have no answer.", path, len(questions), unanswered)
     return questions
 
 

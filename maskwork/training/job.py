@@ -17,6 +17,7 @@ from maskwork.data_pipeline.tokenizer.additions import completed, lacking_tokens
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
+from maskwork.inference.pairs import MinimalPair
 from maskwork.inference.predictor import Predictor
 from maskwork.models import get_model_spec
 from maskwork.objectives.custom import CustomObjective
@@ -42,6 +43,8 @@ class Job:
     """Where each source of a pretraining run is, once it is prepared."""
     held_out: str | None = None
     """A hash of the examples that `score` is computed on."""
+    pairs: Sequence[MinimalPair] = ()
+    """Those of `data.pairs` that each validation scores."""
 
     def continuing(self, stored: StoredRun) -> "Job":
         """This job as the future of a stored run, or a refusal. Its settings then hold the run's past too."""
@@ -81,6 +84,7 @@ def pretraining_job(
         raise UserError("The keys task, attack and harden are not for `train`, which pretrains.")
     if settings.model.head != "lm":
         raise UserError(f"model.head is {settings.model.head}, but `train` pretrains. Use `maskwork finetune`.")
+    pairs = collective.run_on_rank0(lambda: _pairs(settings))
     step, traits = stored.step if stored else 0, get_model_spec(settings.model.family).traits
     inherited = start.bundle if start and (start.has_tokenizer or not traits.reads_words) and not resumed else None
 
@@ -98,7 +102,9 @@ def pretraining_job(
         _check_vocabulary(config, bundle, start)
     phases = [phase.config for phase in phases_after(config, step)]
     mixtures = collective.run_on_all(lambda: [_mixture(catalog, phase, stored) for phase in phases])
-    job = Job(config, bundle, DataLoaders(mixtures), start)
+    if pairs:  # What a later phase could not score is refused now.
+        collective.run_on_all(lambda: [pair_rows(pairs, phase, bundle) for phase in phases])
+    job = Job(config, bundle, DataLoaders(mixtures), start, pairs=pairs)
     if stored:
         job = collective.run_on_all(lambda: job.continuing(stored))
 
@@ -142,6 +148,13 @@ def _mixture(catalog: SourceCatalog, phase: Config, stored: StoredRun | None) ->
                 f"run does: choose another `out`, with model.init_from={stored.folder}."
             ) from None
         raise
+
+
+def _pairs(settings: Settings) -> list[MinimalPair]:
+    try:
+        return read_pairs(settings.data.pairs, settings.train.valid_pairs) if settings.data.pairs else []
+    except UserError as error:
+        raise UserError(f"data.pairs: {error}") from error
 
 
 def _for_validation(prepare: Callable[[], tuple[TokenizerBundle, dict[str, str]]], config: Config) -> dict[str, str]:

@@ -31,6 +31,7 @@ from maskwork.training.layout import workload
 from maskwork.training.losses import Totals
 from maskwork.training.optim.flat_partition import WEIGHTS
 from maskwork.training.optim.lr_schedule import learning_rate
+from maskwork.training.pair_validation import pair_rows, pairs_accuracy
 from maskwork.training.phase_plan import PhasePlan
 from maskwork.training.validation import Validator
 
@@ -201,19 +202,32 @@ class Trainer:
                 self.clock.beat()
 
     def score(self) -> dict[str, float]:
-        """Compute the task's own scores, if it has any, and note the best. Replicas share the examples."""
-        if self.job.score is None:
-            return {}
-        mesh, state, gather = self.engine.mesh, self.state, self.world.collective.gather
-        replicas = Collective(mesh.dp_rank, mesh.dp_size, lambda value: gather(value)[:: mesh.tp_size])
+        """Compute the task's scores, or the accuracy on minimal pairs, and note the best."""
+        state = self.state
         with self.clock.phase("validation"):
-            scores = self.job.score(Predictor(self.engine.model, self.world.device, self.engine.tp), replicas)
+            scores = self._task_scores() | self._pair_scores()
+        if not scores:
+            return {}
         state.first_scores = state.first_scores or scores
         state.last_scores = scores
         name = self.job.best_score
         if name and (not state.best_scores or scores[name] > state.best_scores[name]):
             state.best_scores, state.best_step = scores, state.step
         return scores
+
+    def _task_scores(self) -> dict[str, float]:
+        """Replicas share the examples."""
+        if self.job.score is None:
+            return {}
+        mesh, gather = self.engine.mesh, self.world.collective.gather
+        replicas = Collective(mesh.dp_rank, mesh.dp_size, lambda value: gather(value)[:: mesh.tp_size])
+        return self.job.score(Predictor(self.engine.model, self.world.device, self.engine.tp), replicas)
+
+    def _pair_scores(self) -> dict[str, float]:
+        if not (self.job.pairs and self.job.bundle):
+            return {}
+        rows = pair_rows(self.job.pairs, self.config, self.job.bundle)
+        return {"pairs_accuracy": pairs_accuracy(rows, self.engine, self.world)}
 
     def _use(self, plan: PhasePlan) -> None:
         """Compute with this phase's settings from now on."""

@@ -179,7 +179,7 @@ def test_an_answer_that_is_not_in_the_passage_is_scored_but_not_trained_on(write
     assert [item.answers for item in items] == [(("by a sea", 6), ("by the sea", -1)), (("inland", -1),)]
     assert task.scores(items, ["by the sea", "inland"]) == {"exact_match": 100, "f1": 100}
     ready = task.for_training(items)
-    assert (ready.examples(items)[0], ready.may_abstain) == (1, False)
+    assert (ready.examples(items)[0], ready.settings.no_answer) == (1, False)
     assert "2 such answers" in caplog.text
     assert "Not training on 1 questions" in caplog.text
 

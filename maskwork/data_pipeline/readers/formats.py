@@ -129,9 +129,14 @@ def _read_wiki(content: io.BufferedReader, name: str, options: ReadOptions) -> I
 def read_records(path: str | Path, options: ReadOptions, expected: Sequence[str] = ()) -> Iterator[Record]:
     """The records of the files that a path or pattern names. `expected` helps to find a table's header."""
     for file in find_inputs([path]):
-        with open_file(file, options) as (kind, content, _):
-            options.say(f"Reading {file.name} as {'table' if kind == 'text' else kind}.", about=f"{path} {kind}")
-            yield from records_of(kind, content, file.name, options, expected)
+        yield from records_in(file, path, options, expected)
+
+
+def records_in(file: InputFile, path: str | Path, options: ReadOptions, expected: Sequence[str]) -> Iterator[Record]:
+    """The records of one of the files that `path` names. The log names each format once for all of them."""
+    with open_file(file, options) as (kind, content, _):
+        options.say(f"Reading {file.name} as {'table' if kind == 'text' else kind}.", about=f"{path} {kind}")
+        yield from records_of(kind, content, file.name, options, expected)
 
 
 def read_lines(path: str | Path, encoding: str | None = None) -> Iterator[Record]:

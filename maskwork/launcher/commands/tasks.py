@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from maskwork.distributed.context import DistContext
     from maskwork.training.run import Summary
 
-TaskName = StrEnum("TaskName", ["classify", "qa", "seq2seq"])
-ScoredName = StrEnum("ScoredName", ["lm", "classify", "qa", "seq2seq"])
+TaskName = StrEnum("TaskName", ["classify", "regress", "qa", "seq2seq"])
+ScoredName = StrEnum("ScoredName", ["lm", "pairs", "classify", "regress", "qa", "seq2seq"])
 TrainFile = Annotated[str, typer.Option("--train", metavar="FILE", parser=input_path, help="Examples to train on.")]
 ValidFile = Annotated[str, typer.Option("--valid", metavar="FILE", parser=input_path, help="Examples to score on.")]
 DataFile = Annotated[str, typer.Option("--data", metavar="FILE", parser=input_path, help="The examples.")]
@@ -28,7 +28,7 @@ TargetFile = Annotated[
     typer.Option(metavar="FILE", parser=input_path, help="For line-aligned files, the one with the targets."),
 ]
 RunFolder = Annotated[Path, typer.Option("--out", metavar="RUN", parser=local_path, help="The run folder.")]
-Limit = Annotated[int | None, count_option(help="Take only the first N examples.")]
+Limit = Annotated[int | None, count_option(help="Take only the first N examples; for pairs, of each file.")]
 Predictions = Annotated[
     Path | None, typer.Option(metavar="FILE.jsonl", parser=result_file, help="Write each scored example's prediction.")
 ]
@@ -43,9 +43,9 @@ def _values(command: str, overrides: list[str] | None) -> dict[str, Any]:
     return values
 
 
-def _check_not_an_input(predictions: Path | None, *inputs: str | None) -> None:
+def _check_not_an_input(predictions: Path | None, *inputs: str | None, option: str = "--predictions") -> None:
     if predictions and any(path and Path(path).resolve() == predictions.resolve() for path in inputs):
-        raise UserError(f"--predictions would overwrite the examples in {predictions}. Choose another file.")
+        raise UserError(f"{option} would overwrite the examples in {predictions}. Choose another file.")
 
 
 def _print_scores(scores: dict[str, Any], as_json: bool) -> None:
@@ -54,7 +54,10 @@ def _print_scores(scores: dict[str, Any], as_json: bool) -> None:
             return " ".join(f"{key}={json.dumps(item)}" for key, item in value.items() if item is not None) or "none"
         return f"{value:.3f}" if isinstance(value, float) else str(value)
 
-    print_result(scores, "\n".join(f"{name:<20}{shown(value)}" for name, value in scores.items()), as_json)
+    by_file = scores.get("accuracy_by_file", {})
+    lines = [f"{name:<20}{shown(value)}" for name, value in scores.items() if value is not by_file]
+    lines += [f"{accuracy:5.1f}  {file}" for file, accuracy in by_file.items() if len(by_file) > 1]
+    print_result(scores, "\n".join(lines), as_json)
 
 
 def finetune(
@@ -100,24 +103,59 @@ def evaluate(
     ranks: RanksOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Score a model on a file. Scores run from 0 to 100; `lm` gives the loss under the model's objective."""
+    """Score a model on a file. Scores run up to 100; `lm` gives the loss under the model's objective."""
 
     def work(world: "DistContext", stops: StopRequests) -> dict[str, Any]:
         from maskwork.tasks.base import Files
-        from maskwork.tasks.evaluation import evaluate_lm, evaluate_task
+        from maskwork.tasks.evaluation import evaluate_lm, evaluate_pairs, evaluate_task
 
         stops.release()
         if task.value != "lm":
             if draws:
                 raise UserError("--draws is for `evaluate lm`.")
+            if task.value == "pairs":
+                if target:
+                    raise UserError("`evaluate pairs` takes no --target.")
+                return evaluate_pairs(model, data, overrides or (), world, limit, predictions)
             return evaluate_task(task.value, model, Files(data, target), overrides or (), world, limit, predictions)
         if target or predictions:
             raise UserError("`evaluate lm` takes neither --target nor --predictions.")
         return evaluate_lm(model, data, overrides or (), world, limit, draws)
 
     _check_not_an_input(predictions, data, target)
-    values = _values("evaluate lm" if task.value == "lm" else "evaluate", overrides)
+    values = _values(f"evaluate {task.value}" if task.value in ("lm", "pairs") else "evaluate", overrides)
     _print_scores(on_ranks(work, values, ranks), as_json)
+
+
+def predict(
+    task: TaskName,
+    model: ModelArgument,
+    data: DataFile,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.jsonl", parser=result_file, help="Write the lines to this file.")
+    ] = None,
+    limit: Limit = None,
+    ranks: RanksOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a JSON line with the model's answer to each example of a file, which needs no labels."""
+
+    def work(world: "DistContext", stops: StopRequests) -> list[dict[str, Any]]:
+        from maskwork.tasks.prediction import predict_file
+
+        stops.release()
+        return predict_file(task.value, model, data, overrides or (), world, limit, out)
+
+    _check_not_an_input(out, data, option="--out")
+    lines = on_ranks(work, _values("predict", overrides), ranks)
+    if out:
+        print_result({"examples": len(lines), "out": str(out)}, f"Wrote {len(lines):,} predictions to {out}.", as_json)
+    elif as_json:
+        print_result({"predictions": lines}, "", as_json)
+    else:
+        for line in lines:
+            print_result(line, "", as_json=True)
 
 
 def attack(

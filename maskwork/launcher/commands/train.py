@@ -92,6 +92,7 @@ def print_summary(summary: "Summary", as_json: bool) -> None:
     for title, scores in (
         ("Before training", summary.first_scores),
         (f"Best, at step {summary.best_step}", summary.best_scores),
+        ("Latest", None if summary.best_scores else summary.last_scores),
     ):
         if scores:
             lines.append(f"{title}: {', '.join(f'{name} {value:.2f}' for name, value in scores.items())}")

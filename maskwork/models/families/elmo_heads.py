@@ -15,7 +15,7 @@ from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import States
 from maskwork.models.layers.cost import Cost, Workload
-from maskwork.models.layers.heads import Head, LanguageHead, Loss, cross_entropy
+from maskwork.models.layers.heads import Head, LanguageHead, Loss, cross_entropy, row_loss
 from maskwork.models.layers.token_meta import input_tokens
 from maskwork.ops.gather_rows import gather_rows
 
@@ -99,8 +99,7 @@ class MixHead(Head):
         self.output = Linear(params / "classes", 4 * width, len(config.labels), 0.02)
 
     def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
-        losses = cross_entropy(self.predict(states, ctx), ctx.batch.labels)
-        return Loss.of(ctx, "target", losses)
+        return row_loss(self.predict(states, ctx), ctx)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         tokens = ctx.cached(input_tokens)

@@ -45,6 +45,15 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.where(labels >= 0, losses.view(labels.shape), 0)
 
 
+def row_loss(outputs: Tensor, ctx: ForwardContext) -> Loss:
+    """The loss of a classifier's outputs, [rows, 1, classes]. As in transformers, a single output is a regression."""
+    batch = ctx.batch
+    if outputs.shape[2] > 1:
+        return Loss.of(ctx, "target", cross_entropy(outputs, batch.labels))
+    errors = outputs[:, :, 0].float() - batch.score[:, None]
+    return Loss.of(ctx, "target", torch.where(batch.labels >= 0, errors.square(), 0))
+
+
 class HeadTransform(nn.Module):
     """A dense layer, the activation and a norm: what BERT and ModernBERT put before their output layers."""
 
@@ -184,7 +193,7 @@ class ClassifierHead(Head):
         self.output = Linear(params / "task.classes", width, len(config.labels), std, bias=pools)
 
     def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
-        return Loss.of(ctx, "target", cross_entropy(self.predict(states, ctx), ctx.batch.labels))
+        return row_loss(self.predict(states, ctx), ctx)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, 1, classes]."""

@@ -1,0 +1,151 @@
+"""Predicting a score for one text or a pair, as in STS-B."""
+
+import logging
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from maskwork.batch import Example
+from maskwork.data_pipeline.loader.sources import MakeExample
+from maskwork.data_pipeline.readers import BadRecord
+from maskwork.errors import UserError
+from maskwork.inference.predictor import Predictor
+from maskwork.tasks.labels import NO_VALUE, plain_label
+from maskwork.tasks.scores import correlations
+from maskwork.tasks.whole_texts import GluePrompt, Labelled, WholeTextTask, is_named_for
+
+logger = logging.getLogger(__name__)
+
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_LARGEST = 1e18
+"""Its square still fits a float32."""
+_MOST_STEPS = 25
+_STSB = GluePrompt("stsb sentence1: {} sentence2: {}", {})
+
+
+def _number(text: str) -> float | None:
+    """A score with a decimal point or a decimal comma, or None."""
+    plain = unicodedata.normalize("NFKC", text).strip().lower().replace("\N{MINUS SIGN}", "-")
+    value = float(plain.replace(",", ".")) if _NUMBER.fullmatch(plain) else math.inf
+    return value if abs(value) < _LARGEST else None
+
+
+def _score(item: Labelled) -> float:
+    if (value := _number(item.label)) is None:
+        raise BadRecord(
+            f"{item.place}: the score '{item.label:.80}' is not a number below {_LARGEST:g}. "
+            "Is task.target the right column? For classes, use the task `classify`."
+        )
+    return value
+
+
+def _refuse_ambiguous_commas(items: Sequence[Labelled]) -> None:
+    """1,250 may be a thousand and more. Its comma is a decimal one only if another score's plainly is."""
+    with_commas = [item for item in items if "," in item.label]
+    if with_commas and all(_THOUSANDS.fullmatch(item.label) for item in with_commas):
+        raise BadRecord(
+            f"{with_commas[0].place}: the comma in the score {with_commas[0].label} may mark decimals or thousands. "
+            "Save the file with decimal points, and without separators of thousands."
+        )
+
+
+def _round_numbers(low: float, high: float) -> tuple[str, ...]:
+    """Evenly spaced round numbers that cover a range. From 0 to 5 they are 0.2 apart, as in T5's paper."""
+    power = math.floor(math.log10((high - low) / _MOST_STEPS))
+    factor = next(factor for factor in (1, 2, 5, 10) if factor * 10.0**power * _MOST_STEPS >= (high - low) * (1 - 1e-9))
+    step = factor * 10.0**power
+    multiples = range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)
+    return tuple(f"{multiple * step:.{max(0, -power - (factor == 10))}f}" for multiple in multiples)
+
+
+class RegressTask(WholeTextTask):
+    """A head with one output learns the score by its squared error.
+
+    An encoder-decoder model learns to write the nearest of some round numbers, which are its `model.labels`. Its
+    prediction is their mean, weighted by their probabilities.
+    """
+
+    name = "regress"
+    best_score = "spearman"
+    target_fields = ("score", "label", "similarity_score", "similarity", "relatedness_score", "rating", "target")
+
+    def _with_labels(self, items: list[Labelled], path: str) -> list[Labelled]:
+        kept = [item for item in items if plain_label(item.label) not in NO_VALUE]
+        if items and not kept:
+            raise UserError(f"No example of {path} has a score. Is task.target the right column?")
+        if len(kept) < len(items):
+            logger.warning(
+                "%s: leaving out %d of %d examples, which have no score.", path, len(items) - len(kept), len(items)
+            )
+        if scores := list(map(_score, kept)):
+            _refuse_ambiguous_commas(kept)
+            if min(scores) == max(scores):
+                raise UserError(f"Every score of {path} is {scores[0]:g}. For a file without scores, use `predict`.")
+            logger.info("%s: %d examples, with scores from %g to %g.", path, len(kept), min(scores), max(scores))
+        return kept
+
+    def head(self, items: Sequence[Labelled]) -> dict[str, Any]:
+        """A head that predicts a score already is kept."""
+        given, stored = self.config.model.labels, self.saved.config
+        if not self._text_to_text:
+            if len(given) > 1:
+                raise UserError("regress predicts one score, so it takes no list of model.labels. Leave that out.")
+            return {"head": "classify", "labels": stored.labels if stored.regresses else given or ("score",)}
+        if given and (len(given) < 2 or None in map(_number, given)):
+            raise UserError("For regress, model.labels must be two or more numbers: the scores that may be written.")
+        return {"head": "lm", "labels": given or _round_numbers(min(map(_score, items)), max(map(_score, items)))}
+
+    def for_training(self, items: Sequence[Labelled], held_out: Sequence[Labelled] = ()) -> Self:
+        return super().for_training(items)._with_prompt(items[0], self.config.data.train[0].path)
+
+    def for_scoring(self, items: Sequence[Labelled]) -> Self:
+        stored = self.saved.config
+        if self._text_to_text and (self.config.model.labels or not stored.labels):
+            return self.for_training(items)
+        if not (None not in map(_number, stored.labels) if self._text_to_text else stored.regresses):
+            raise UserError(f"{self.saved.name} does not predict a score. Use `maskwork finetune regress` first.")
+        task = replace(self, config=self.config.changed(model={"head": stored.head, "labels": stored.labels}))
+        # A fine-tuned run keeps the prompt that it was trained with.
+        return task._with_prompt(items[0], (self.saved.run_config or self.config).data.train[0].path)
+
+    def for_predicting(self, items: Sequence[Labelled]) -> Self:
+        if self._text_to_text and not (self.config.model.labels or self.saved.config.labels):
+            raise UserError(
+                f"{self.saved.name} has no list of scores. Use `maskwork finetune regress` first, or list those that "
+                "it may write with model.labels=[...]."
+            )
+        return self.for_scoring(items)
+
+    def examples(self, items: Sequence[Labelled]) -> tuple[int, MakeExample]:
+        scores = list(map(_score, items))
+
+        def example(index: int, rng: np.random.Generator) -> Example:
+            nearest = int(abs(self._written_scores - scores[index]).argmin()) if self._text_to_text else 0
+            return replace(self._row(items[index], nearest), score=scores[index])
+
+        return len(items), example
+
+    def predict(self, predictor: Predictor, items: Sequence[Labelled]) -> list[float]:
+        outputs = self._outputs(predictor, items)
+        if self._text_to_text:
+            return [float(each.softmax(0).numpy() @ self._written_scores) for each in outputs]
+        return list(map(float, outputs))
+
+    def scores(self, items: Sequence[Labelled], predictions: Sequence[float]) -> dict[str, float]:
+        return correlations(list(map(_score, items)), predictions)
+
+    @property
+    def _written_scores(self) -> Any:
+        return np.array(list(map(_number, self.config.model.labels)))
+
+    def _with_prompt(self, item: Labelled, path: str) -> Self:
+        if self._text_to_text and self.settings.prefix is None and len(item.texts) == 2 and is_named_for(path, "stsb"):
+            logger.info("Using T5's prompt for STS-B: %r.", _STSB.template)
+            return replace(self, prompt=_STSB)
+        return self

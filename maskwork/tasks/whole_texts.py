@@ -1,0 +1,192 @@
+"""What `classify` and `regress` share: each gives one answer for a whole text, or for a pair of texts."""
+
+import logging
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from maskwork.batch import Example
+from maskwork.data_pipeline.readers import Record, fields_of, read_records
+from maskwork.inference.predictor import Predictor, map_in_batches
+from maskwork.inference.template import apply_template, num_special_tokens, split_words, word_row
+from maskwork.objectives.text_to_text import encoder_decoder
+from maskwork.tasks.base import Files, Task, find_field, leave_out
+from maskwork.tasks.labels import label_of, plain_label
+
+logger = logging.getLogger(__name__)
+
+_PAIRS = (
+    ("#1 String", "#2 String"),
+    ("sentence1", "sentence2"),
+    ("question", "sentence"),
+    ("text_a", "text_b"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("text1", "text2"),
+)
+_TEXTS = ("sentence", "text", "text_a", "review", "content")
+_GLUE_BY_COLUMN = {"sentence": "sst2", "#1 String": "mrpc", "sentence1": "mrpc", "question": "qnli", "text_a": "qnli"}
+COLA_SENTENCE, _COLA_LABEL = "4", "2"
+
+
+class GluePrompt(NamedTuple):
+    """A GLUE task as T5 was trained on it: the prompt, and the word for each label that is not written as it is."""
+
+    template: str
+    words: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """One text or a pair, with its label or score as the file spells it."""
+
+    texts: tuple[str, ...]
+    label: str
+    glue: str | None
+    """The GLUE task that has columns like its own."""
+    column: str = field(repr=False)
+    """The field of its first text."""
+    place: str = field(repr=False)
+    id: int = field(repr=False)
+    """Its number in the file, counting those that are left out."""
+
+
+def is_named_for(path: str, task: str) -> bool:
+    """Whether a file or its folder has the name of a GLUE task, as SST-2/dev.tsv has that of sst2."""
+    names = (Path(path).parent.name, Path(path).name.partition(".")[0])
+    return task in (re.sub("[-_]", "", name.lower()) for name in names)
+
+
+def _is_cola(record: Record) -> bool:
+    """GLUE's CoLA has no header. Its columns are a source, the label, the author's own mark and the sentence."""
+    if not isinstance(record.values, dict) or list(record.values) != ["1", "2", "3", "4"]:
+        return False
+    return record.text("2") in ("0", "1") and not record.text("3").strip("*?")
+
+
+@dataclass(frozen=True)
+class WholeTextTask(Task[Labelled]):
+    """A head has an output for each of `model.labels`. An encoder-decoder model writes a label's text instead."""
+
+    listed_as = "classify"
+    seq_len = 128
+    target_fields: ClassVar[tuple[str, ...]]
+    """The usual names of the field to predict."""
+
+    prompt: GluePrompt | None = None
+    """For text to text, if the files are of a GLUE task that T5 was trained on."""
+
+    @abstractmethod
+    def _with_labels(self, items: list[Labelled], path: str) -> list[Labelled]:
+        """The items that have a label, or a refusal if the labels are not of this task's kind."""
+
+    def read(self, files: Files) -> list[Labelled]:
+        items = self._from_records(files.path, labelled=True)
+        items = leave_out(items, lambda item: not "".join(item.texts).strip(), files.path, "input")
+        if halves := sum(not all(map(str.strip, item.texts)) for item in items):
+            logger.warning("%s: in %d pairs, one text is empty.", files.path, halves)
+        return self._with_labels(items, files.path)
+
+    def read_inputs(self, path: str) -> list[Labelled]:
+        lines = self.plain_lines(path, self._text_fields)
+        if lines is None:
+            items = self._from_records(path, labelled=False)
+        else:
+            items = [Labelled((line.values,), "", None, "", line.place, n) for n, line in enumerate(lines, start=1)]
+        if empty := sum(not all(map(str.strip, item.texts)) for item in items):
+            logger.warning("%s: %d examples have an empty text. They get a prediction all the same.", path, empty)
+        return items
+
+    def truncated(self, items: Sequence[Labelled]) -> int:
+        return sum(sum(map(len, texts)) > self._max_len(texts) for texts in map(self._encoded, items))
+
+    @property
+    def _text_fields(self) -> list[str]:
+        return [
+            *fields_of(self.settings.input, self.settings.pair),
+            *_TEXTS,
+            *chain(*_PAIRS),
+        ]
+
+    def _from_records(self, path: str, labelled: bool) -> list[Labelled]:
+        items, columns, target = list[Labelled](), list[str](), None
+        expected = [*self._text_fields, *fields_of(self.settings.target), *self.target_fields]
+        for number, record in enumerate(read_records(path, self.options, expected), start=1):
+            if not columns:
+                columns, target = self._columns(record, labelled)
+                what = "the text and the label are" if target else "the text is"
+                logger.info("%s: %s in %s.", path, what, record.describe([*columns, *filter(None, [target])]))
+            texts, label = tuple(map(record.text, columns)), label_of(record, target) if target else ""
+            items.append(Labelled(texts, label, _GLUE_BY_COLUMN.get(columns[0]), columns[0], record.place, number))
+        return items
+
+    def _columns(self, record: Record, labelled: bool) -> tuple[list[str], str | None]:
+        """The field of each text, and that of the label."""
+        settings, target = self.settings, None
+        if not (settings.input or settings.pair or settings.target) and _is_cola(record):
+            return [COLA_SENTENCE], _COLA_LABEL if labelled else None
+        if labelled:
+            target = settings.target or find_field(record, self.target_fields, "target")
+            label_of(record, target)  # A file of tags is refused for those, before its text is looked for.
+        if settings.input or settings.pair:
+            return [settings.input or find_field(record, _TEXTS, "input"), *filter(None, [settings.pair])], target
+        pair = next((pair for pair in _PAIRS if all(record.first_of([name]) for name in pair)), None)
+        return list(pair or [find_field(record, _TEXTS, "input")]), target
+
+    def _outputs(self, predictor: Predictor, items: Sequence[Labelled]) -> list[Tensor]:
+        """For each item a value for each label: the head's output, or the log-probability of the label's text."""
+        labels = self.config.model.labels
+
+        def by_head(batch: list[Labelled]) -> list[Tensor]:
+            return list(predictor([self._row(item, 0) for item in batch])[:, 0].cpu())
+
+        def by_text(batch: list[Labelled]) -> list[Tensor]:
+            """Every label is scored, instead of generating, so that the answer is always a label."""
+            losses = predictor.losses([self._row(item, index) for item in batch for index in range(len(labels))])
+            return list(-predictor.checked(losses).sum(1).view(len(batch), -1).cpu())
+
+        work, size = by_head, self.settings.rows
+        if self._text_to_text:
+            work, size = by_text, max(1, size // len(labels))
+        return map_in_batches(work, items, size, lambda item: sum(map(len, item.texts)), predictor.activity)
+
+    @property
+    def _text_to_text(self) -> bool:
+        return self.config.model.traits.encoder_decoder
+
+    def _encoded(self, item: Labelled) -> list[Any]:
+        """The item's texts as tokens, or as words for a model that reads those. Text to text joins a pair."""
+        texts = list(item.texts)
+        if self.prompt and self.prompt.template.count("{}") == len(texts):
+            texts = [self.prompt.template.format(*texts)]
+        elif self._text_to_text and len(texts) == 2:
+            texts = ["sentence1: {} sentence2: {}".format(*texts)]
+        texts[0] = (self.settings.prefix or "") + texts[0]
+        return list(map(split_words, texts)) if self.config.model.traits.reads_words else self.encode(texts)
+
+    def _max_len(self, texts: Sequence[Any]) -> int:
+        model, marks = self.config.model, 2 * len(texts)  # Words go between an opening and a closing mark.
+        if not model.traits.reads_words:
+            marks = num_special_tokens(model, self.saved.bundle.vocabulary, len(texts))
+        return max(1, self.config.data.seq_len - marks)
+
+    def _row(self, item: Labelled, label: int) -> Example:
+        model, texts = self.config.model, self._encoded(item)
+        texts = self.cut(texts, self._max_len(texts))
+        if model.traits.reads_words:
+            return Example(word_row(model, *texts), np.zeros(1, np.int64), np.array([label]), hidden=False)
+        vocabulary = self.saved.bundle.vocabulary
+        row = apply_template(model, vocabulary, *texts)
+        if not self._text_to_text:
+            return Example(row.tokens, np.array([row.summary]), np.array([label]), hidden=False)
+        name = model.labels[label]
+        (word,) = self.encode([self.prompt.words.get(plain_label(name), name) if self.prompt else name])
+        start, end = vocabulary.need("pad", "Text to text"), vocabulary.need("eos", "Text to text")
+        return encoder_decoder(row.tokens.ids, np.append(word, end), start, hidden=False)
