@@ -3,29 +3,39 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from maskwork.checkpoint.exporting import export_model
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from maskwork.checkpoint.exporting import export_model, row_tokenizer
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import GenerationConfig, train_settings, validate
 from maskwork.config.loading import Override, read_run_settings
 from maskwork.config.values import expand_path, local_path
+from maskwork.data_pipeline.readers import Record
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.distributed.context import init_distributed
 from maskwork.distributed.devices import choose_device
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
+from maskwork.inference.embedding import Sentences, in_order
 from maskwork.inference.generation import generator_for, warn_of_idle_options, warn_of_own_settings
+from maskwork.inference.logits import logits_of
 from maskwork.inference.predictor import Predictor, load_predictor
+from maskwork.io.log import showing_log
 from maskwork.monitoring.sinks.callback import OnStep
 from maskwork.training.run import Summary, pretrain
 
 logger = logging.getLogger(__name__)
 
 
+@showing_log()
 def train(
     config: str | Path | Mapping[str, Any], *overrides: Override, amend: bool = False, on_step: OnStep | None = None
 ) -> Summary:
@@ -59,30 +69,53 @@ class Pretrained:
     def family(self) -> str:
         return self._saved.config.family
 
-    @cached_property
-    def _predictor(self) -> Predictor:
-        return load_predictor(self._saved, choose_device())
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A classifier's classes, in the order of its logits."""
+        return self._saved.config.labels
 
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Its `encode` gives the tokens that `logits` and `embed` answer for, special tokens included."""
+        if self._saved.config.traits.reads_words:
+            raise UserError(f"{self._saved.name} reads whole words, and so has no tokenizer.")
+        return row_tokenizer(self._saved)
+
+    @showing_log()
+    def logits(self, texts: Sequence[str | tuple[str, str]], *, rows: int = 32) -> Tensor | list[Tensor]:
+        """A classifier's [texts, classes]. From other heads, a tensor for each text, with a row for each token."""
+        _check_rows(rows)
+        inputs = [text if _is_pair(text) else [_checked(text, index)] for index, text in enumerate(_listed(texts))]
+        inputs = [[self._prefixed(first), *others] for first, *others in inputs]
+        outputs = logits_of(self._saved, replace(self._predictor, activity="Computing logits"), inputs, rows)
+        return torch.stack(outputs) if outputs and self._saved.config.head == "classify" else outputs
+
+    @showing_log()
+    def embed(self, texts: Sequence[str], pool: str | None = "mean", *, rows: int = 32) -> Tensor | list[Tensor]:
+        """[texts, width], pooled by `mean`, `first` or `last`. With None, each text's [layers + 1, tokens, width]."""
+        _check_rows(rows)
+        lines = [Record(_checked(text, index), "texts", index, "index") for index, text in enumerate(_listed(texts))]
+        if not lines:
+            raise UserError("`texts` is empty.")
+        vectors = in_order(Sentences(self._saved, lines, pool).vectors(self._backbone, rows))
+        return torch.stack(vectors) if pool else vectors
+
+    @showing_log()
     def generate(
         self, texts: Sequence[str], *, seed: int = 0, rows: int = 32, cache: bool = True, **decoding: Any
     ) -> list[str]:
         """What the model writes after each text. `decoding` takes the options of the command, such as `beams`."""
-        if rows < 1:
-            raise UserError(f"`rows` must be at least 1, not {rows}.")
+        _check_rows(rows)
         saved = self._saved
         settings = validate(GenerationConfig, decoding)
         generator = generator_for(saved, settings, rows, seed, cache)
         warn_of_idle_options(settings)
         warn_of_own_settings(saved, settings)
-        task = saved.run_config.task if saved.run_config else None
-        prefix = task.prefix if task and task.prefix else ""
-        texts = [texts] if isinstance(texts, str) else list(texts)
-        if others := [(index, text) for index, text in enumerate(texts) if not isinstance(text, str)]:
-            raise UserError("`texts[{}]` is {!r:.80}, not a string.".format(*others[0]))
-        prompts = encode(saved.bundle.tokenizer, [prefix + text.removeprefix(prefix) for text in texts])
+        texts = [self._prefixed(_checked(text, index)) for index, text in enumerate(_listed(texts))]
+        prompts = encode(saved.bundle.tokenizer, texts)
         if cut := sum(len(ids) > generator.max_prompt_len for ids in prompts):
             logger.warning("%d of %d inputs are truncated to %s tokens.", cut, len(prompts), generator.max_prompt_len)
-        return generator.generate(self._predictor, prompts)
+        return generator.generate(replace(self._predictor, activity="Generating"), prompts)
 
     def export(self, out: str | Path) -> None:
         """Write a folder that stock transformers opens."""
@@ -91,6 +124,40 @@ class Pretrained:
         except ValueError as error:
             raise UserError(f"Cannot export: {error}") from None
         export_model(self._saved, folder)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return load_predictor(self._saved, choose_device())
+
+    @cached_property
+    def _backbone(self) -> Predictor:
+        return load_predictor(self._saved, choose_device(), head="none", activity="Embedding")
+
+    def _prefixed(self, text: str) -> str:
+        """A fine-tuned run's own `task.prefix` goes before each input that lacks it."""
+        task = self._saved.run_config.task if self._saved.run_config else None
+        prefix = task.prefix if task and task.prefix else ""
+        return prefix + text.removeprefix(prefix)
+
+
+def _check_rows(rows: int) -> None:
+    if rows < 1:
+        raise UserError(f"`rows` must be at least 1, not {rows}.")
+
+
+def _listed(texts: Any) -> list[Any]:
+    """One string stands for a list of one."""
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(isinstance(text, str) for text in value)
+
+
+def _checked(text: object, index: int) -> str:
+    if not isinstance(text, str):
+        raise UserError(f"`texts[{index}]` is {text!r:.80}, not a string.")
+    return text
 
 
 def load(name: str | Path, *, family: str | None = None) -> Pretrained:

@@ -16,7 +16,13 @@ _PADDED_WITH = {"inputs.document": PADDING, "decoder.document": PADDING, "labels
 """Every other field is padded with 0."""
 _TOKEN_FIELDS = {"ids": np.int64, "rank": np.int32, "document": np.int32, "segment": np.int32, "position": np.int32}
 _TARGET_FIELDS = {"targets": np.int64, "labels": np.int64, "weights": np.float32, "hidden": np.bool_}
-_ROW_FIELDS = {"pair_label": np.int64, "score": np.float32, "backward": np.bool_, "history": np.int64, "remember": np.int64}
+_ROW_FIELDS = {
+    "pair_label": np.int64,
+    "score": np.float32,
+    "backward": np.bool_,
+    "history": np.int64,
+    "remember": np.int64,
+}
 
 
 @dataclass(frozen=True)

@@ -133,8 +133,8 @@ def _roles(saved: SavedModel) -> dict[str, int]:
     return named
 
 
-def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> None:
-    """A tokenizer that lays texts out in the model's rows. `named` has the special tokens' ids by role."""
+def row_tokenizer(saved: SavedModel) -> Tokenizer:
+    """A copy of the model's tokenizer that lays texts out in the model's rows, with their special tokens."""
     config, spec, conventions = saved.config, get_model_spec(saved.config.family), saved.bundle.conventions
     tokenizer = Tokenizer.from_str(saved.bundle.tokenizer.to_str())
     vocabulary, used = saved.bundle.vocabulary, dict[str, int]()
@@ -148,6 +148,14 @@ def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> Non
     tokenizer.post_processor = marks = processors.TemplateProcessing(single, pair, list(used.items()))
     if conventions and conventions.trimming:
         tokenizer.post_processor = processors.Sequence([processors.ByteLevel(**conventions.trimming), marks])
+    tokenizer.encode_special_tokens = saved.bundle.tokenizer.encode_special_tokens
+    return tokenizer
+
+
+def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> None:
+    """`named` has the special tokens' ids by role."""
+    config, spec, conventions = saved.config, get_model_spec(saved.config.family), saved.bundle.conventions
+    tokenizer = row_tokenizer(saved)
     tokenizer.save(str(out / "tokenizer.json"))
     token_types = ["token_type_ids"] if adapter_for(config).token_types else []
     settings: dict[str, Any] = {

@@ -1,7 +1,7 @@
-"""Each layer's vectors for a file of sentences."""
+"""A model's vectors for sentences: each layer's at each token, or the last layer's pooled into one."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,41 +11,77 @@ from torch import Tensor
 from maskwork.batch import Example, Tokens
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.data_pipeline.readers import Record
-from maskwork.errors import require
-from maskwork.inference.predictor import Predictor
-from maskwork.inference.template import apply_template, word_row
+from maskwork.errors import UserError, did_you_mean, require
+from maskwork.inference.predictor import Predictor, progress_of
+from maskwork.inference.template import apply_template, check_fits, word_row
 from maskwork.io.files import make_folder, refuse_to_overwrite
 from maskwork.models.cache import RecurrentMemory
 from maskwork.models.layers.block import Block
 
-_ROWS = 32
 _NO_TARGET = np.zeros(0, np.int64)
+_POOLS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": lambda tokens: tokens.mean(0),
+    "first": lambda tokens: tokens[0].clone(),
+    "last": lambda tokens: tokens[-1].clone(),
+}
 
 
-def write_embeddings(
-    saved: SavedModel, predictor: Predictor, lines: Sequence[Record], out: Path, carry_state: bool = False
-) -> None:
-    """Dataset "N" is [layers + 1, tokens, width] for line N, counted from 0. Its attribute names the tokens."""
+class Sentences:
+    """Lines of text as a model's rows. A line that the model cannot take is refused before any is computed."""
+
+    def __init__(self, saved: SavedModel, lines: Sequence[Record], pool: str | None) -> None:
+        if pool is not None and pool not in _POOLS:
+            raise UserError(f"There is no pooling '{pool}'. {did_you_mean(str(pool), _POOLS)}")
+        if pool == "first" and saved.config.causal:
+            raise UserError(f"In {saved.name} the first token sees no other. Pool by `mean` or by `last`.")
+        self.pool = pool
+        self.examples, self.tokens = zip(*(_encode(saved, line) for line in lines), strict=True)
+        if pool and [] in self.tokens:
+            raise lines[self.tokens.index([])].bad("it has no words to pool.")
+
+    def vectors(self, predictor: Predictor, rows: int = 32, carry_state: bool = False) -> Iterator[tuple[int, Tensor]]:
+        """Each line's number with its [layers + 1, tokens, width], or pooled with its [width], in any order."""
+        order, memory = sorted(range(len(self.tokens)), key=lambda line: len(self.tokens[line])), None
+        if carry_state:
+            memory = RecurrentMemory(predictor.model.memory_shapes, range(1), predictor.device, predictor.dtype)
+            order, rows = sorted(order), 1
+        first = 1 if predictor.model.config.traits.reads_words else 0  # The marks around words are left out.
+        with progress_of(predictor.activity, len(order), rows) as progress:
+            for start in range(0, len(order), rows):
+                batch = order[start : start + rows]
+                states = _hidden_states(predictor, [self.examples[line] for line in batch], memory)
+                layers = predictor.checked(states[-1:] if self.pool else states).float().cpu()
+                for row, line in enumerate(batch):
+                    own = layers[:, row, first : first + len(self.tokens[line])]
+                    yield line, _POOLS[self.pool](own[0]) if self.pool else own.clone()
+                progress.advance(len(batch))
+
+
+def write_embeddings(sentences: Sentences, predictor: Predictor, out: Path, carry_state: bool = False) -> None:
+    """A .npy file has a row for each line. In HDF5, line N is the dataset "N", whose attribute names the tokens."""
+    if out.suffix == ".npy" and not sentences.pool:
+        raise UserError(f"{out} can hold only one vector for each line. Add --pool, or name an .hdf5 file.")
     refuse_to_overwrite(out)
     make_folder(out.absolute().parent)
-    encoded = [_encode(saved, line) for line in lines]
-    partial = out.with_name(f".{out.name}.partial")
-    memory, size = None, _ROWS
-    if carry_state:
-        memory, size = RecurrentMemory(predictor.model.memory_shapes, range(1), predictor.device, predictor.dtype), 1
-    first = 1 if saved.config.traits.reads_words else 0  # The marks around a sentence of words are left out.
+    partial, vectors = out.with_name(f".{out.name}.partial"), sentences.vectors(predictor, carry_state=carry_state)
     try:
-        with require("h5py", extra="elmo", purpose="maskwork embed").File(partial, "w") as file:
-            for start in range(0, len(lines), size):
-                batch = encoded[start : start + size]
-                states = _hidden_states(predictor, [example for example, _ in batch], memory)
-                layers = predictor.checked(states).float().cpu().numpy()
-                for row, (_, tokens) in enumerate(batch):
-                    dataset = file.create_dataset(str(start + row), data=layers[:, row, first : first + len(tokens)])
-                    dataset.attrs["tokens"] = json.dumps(tokens)
+        if out.suffix == ".npy":
+            with partial.open("wb") as array:
+                np.save(array, torch.stack(in_order(vectors)).numpy())
+        else:
+            with require("h5py", extra="elmo", purpose="Writing HDF5").File(partial, "w") as file:
+                for line, values in vectors:
+                    dataset = file.create_dataset(str(line), data=values.numpy())
+                    dataset.attrs["tokens"] = json.dumps(sentences.tokens[line])
         partial.replace(out)
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def in_order(vectors: Iterator[tuple[int, Tensor]]) -> list[Tensor]:
+    return [values for _, values in sorted(vectors, key=lambda numbered: numbered[0])]
 
 
 def _encode(saved: SavedModel, line: Record) -> tuple[Example, list[str]]:
@@ -58,8 +94,7 @@ def _encode(saved: SavedModel, line: Record) -> tuple[Example, list[str]]:
     tokenizer, vocabulary = saved.bundle.tokenizer, saved.bundle.vocabulary
     tokens = apply_template(config, vocabulary, np.array(tokenizer.encode(line.values).ids, np.int64)).tokens
     decoder = Tokens(np.zeros(1, np.int64)) if config.traits.encoder_decoder else None
-    if config.positions and len(tokens.ids) > config.positions:
-        raise line.bad(f"it has {len(tokens.ids)} tokens, and the model only {config.positions} positions. Split it.")
+    check_fits(config, tokens, line.place)
     names = [str(tokenizer.id_to_token(token)) for token in tokens.ids]
     return Example(tokens, _NO_TARGET, _NO_TARGET, decoder=decoder), names
 

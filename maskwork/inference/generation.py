@@ -118,7 +118,9 @@ class Generator:
             outputs = search(model, [(self.seed, index) for index in indices], self.settings, repeatable)
             return [ids[:-1] if ids[-1] in model.stops & vocabulary.special else ids for ids in outputs]
 
-        outputs = map_in_batches(search_batch, range(len(prompts)), self.rows, lambda index: len(prompts[index]), predictor.activity)
+        outputs = map_in_batches(
+            search_batch, range(len(prompts)), self.rows, lambda index: len(prompts[index]), predictor.activity
+        )
         return [self.bundle.decode(tokens) for tokens in outputs]
 
     def _templated(self, prompt: Integers) -> Integers:

@@ -17,6 +17,7 @@ from maskwork.data_pipeline.readers import ReadOptions, Record, find_inputs
 from maskwork.data_pipeline.readers.formats import records_in
 from maskwork.errors import UserError
 from maskwork.inference.sentence_rows import SentenceRows
+from maskwork.inference.template import check_fits
 
 _FIELDS = (("sentence_good", "sentence_bad"), ("good_sentence", "bad_sentence"), ("good", "bad"))
 
@@ -70,12 +71,9 @@ class PairRows:
         self.sentences = sorted(dict.fromkeys(encoded), key=len)
         if not self.sentences[0]:
             raise UserError(f"{pairs[encoded.index(()) // 2].place}: one of the two sentences is empty.")
-        self.longest = len(rows.row(self.sentences[-1], 0).inputs.ids)
-        if 0 < rows.model.positions < self.longest:
-            raise UserError(
-                f"{pairs[encoded.index(self.sentences[-1]) // 2].place}: a sentence takes {self.longest} tokens, and "
-                f"the model has only {rows.model.positions} positions."
-            )
+        longest = rows.row(self.sentences[-1], 0).inputs
+        check_fits(rows.model, longest, pairs[encoded.index(self.sentences[-1]) // 2].place)
+        self.longest = len(longest.ids)
         numbers = {sentence: number for number, sentence in enumerate(self.sentences)}
         self._good_and_bad = np.array([numbers[sentence] for sentence in encoded]).reshape(-1, 2).T
         counts = list(map(rows.count, self.sentences))

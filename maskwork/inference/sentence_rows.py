@@ -119,9 +119,7 @@ class SentinelTokens(SentenceRows):
     def row(self, sentence: Sentence, index: int) -> Example:
         ids, vocabulary = np.array(sentence), self.bundle.vocabulary
         if not vocabulary.sentinels:
-            raise UserError(
-                f"Scoring sentences with {self.model.family} needs <extra_id_0>; its tokenizer has none."
-            )
+            raise UserError(f"Scoring sentences with {self.model.family} needs <extra_id_0>; its tokenizer has none.")
         label, ids[index] = ids[[index]], vocabulary.sentinels[0]
         inputs = apply_template(self.model, vocabulary, ids).tokens.ids
         row = encoder_decoder(inputs, np.append(ids[index], label), self._need("pad"))

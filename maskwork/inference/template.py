@@ -57,6 +57,14 @@ def num_special_tokens(config: ModelConfig, vocabulary: Vocabulary, num_texts: i
     return (vocabulary.template or get_model_spec(config.family).template)[num_texts - 1].count("{")
 
 
+def check_fits(config: ModelConfig, tokens: Tokens, place: str) -> None:
+    """Refuse a row that is longer than the model's table of positions."""
+    if 0 < config.positions < len(tokens.ids):
+        raise UserError(
+            f"{place}: it has {len(tokens.ids)} tokens, and the model only {config.positions} positions. Split it."
+        )
+
+
 def truncate(texts: Sequence[TokensOrWords], max_len: int) -> list[TokensOrWords]:
     """Cut one text or two to a total length, the longer one first."""
     if len(texts) == 1:

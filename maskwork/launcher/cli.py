@@ -9,8 +9,9 @@ import typer
 
 from maskwork.distributed.collective import ReportedElsewhere
 from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed, UserError
+from maskwork.io.log import print_log
 from maskwork.launcher.commands import data, inspect, model, tasks, train
-from maskwork.launcher.console import flush_log, print_log, start_logging
+from maskwork.launcher.console import flush_log, start_logging
 from maskwork.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -3,14 +3,13 @@
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
+from maskwork.io.log import StderrHandler, printable
 from maskwork.launcher.arguments import input_path
 
 ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
@@ -40,13 +39,7 @@ def print_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
     """JSON has no NaN or infinity, so such a number is printed as null."""
     finite = json.loads(json.dumps(result), parse_constant=lambda name: None)
     unicode = str(sys.stdout.encoding).lower().startswith("utf")
-    print(_printable(json.dumps(finite, ensure_ascii=not unicode) if as_json else text))
-
-
-def print_log(line: str) -> None:
-    """Write a line to standard error. A full disk or a lost terminal costs the line, and never the work."""
-    with suppress(OSError, ValueError):
-        print(_printable(line), file=sys.stderr, flush=True)
+    print(printable(json.dumps(finite, ensure_ascii=not unicode) if as_json else text))
 
 
 def flush_log() -> None:
@@ -57,21 +50,8 @@ def flush_log() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
-def _printable(text: str) -> str:
-    """Text from a user's files may hold control codes, which a terminal would obey. They are spelled as in JSON."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda code: f"\\u{ord(code[0]):04x}", text)
-
-
-class _Handler(logging.Handler):
-    """Looks standard error up for each line, because a progress bar replaces it to stay below the log."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        print_log(label + self.format(record))
-
-
 def start_logging() -> None:
     logger = logging.getLogger("maskwork")
-    logger.handlers = [_Handler()]
+    logger.handlers = [StderrHandler()]
     logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -80,7 +80,9 @@ def evaluate_pairs(
         if changed := set(values.get("model") or {}) - {"family", "dropout"}:
             raise UserError(f"`evaluate pairs` scores the model as it is. Leave out model.{min(changed)}.")
         if saved.config.head != "lm":
-            raise UserError(f"Scoring sentences needs a language model, but {model} has the head '{saved.config.head}'.")
+            raise UserError(
+                f"Scoring sentences needs a language model, but {model} has the head '{saved.config.head}'."
+            )
         predictor = load_predictor(saved, world.device, DTYPES[train.precision], "lm", train.backend, "Scoring")
         return predictor, PairRows(pairs, sentence_rows(saved.config, saved.bundle, saved.run_config))
 

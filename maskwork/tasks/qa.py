@@ -137,7 +137,11 @@ class QATask(Task[Question]):
 
         by_question = [self.windows(question) for question in items]
         windows = list(chain.from_iterable(by_question))
-        spans = iter(map_in_batches(best_spans, windows, self.settings.rows, lambda window: len(window.tokens.ids), predictor.activity))
+        spans = iter(
+            map_in_batches(
+                best_spans, windows, self.settings.rows, lambda window: len(window.tokens.ids), predictor.activity
+            )
+        )
         return [
             self._answer(question, [next(spans) for _ in own]) for question, own in zip(items, by_question, strict=True)
         ]

@@ -109,11 +109,7 @@ class WholeTextTask(Task[Labelled]):
 
     @property
     def _text_fields(self) -> list[str]:
-        return [
-            *fields_of(self.settings.input, self.settings.pair),
-            *_TEXTS,
-            *chain(*_PAIRS),
-        ]
+        return [*fields_of(self.settings.input, self.settings.pair), *_TEXTS, *chain(*_PAIRS)]
 
     def _from_records(self, path: str, labelled: bool) -> list[Labelled]:
         items, columns, target = list[Labelled](), list[str](), None

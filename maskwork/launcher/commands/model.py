@@ -134,7 +134,12 @@ def embed(
             help="A sentence on each line; for ELMo, with spaces between words.",
         ),
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE.hdf5", parser=result_file, help="The file to write.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", parser=result_file, help="An HDF5 file; with --pool, also .npy.")
+    ],
+    pool: Annotated[
+        str | None, typer.Option(metavar="mean|first|last", help="Write one vector for each line, from the last layer.")
+    ] = None,
     carry_state: Annotated[
         bool, typer.Option("--carry-state", help="ELMo: start each sentence from the state after the last.")
     ] = False,
@@ -142,11 +147,11 @@ def embed(
     family: FamilyOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write every layer's vectors for each sentence."""
+    """Write every layer's vectors for each sentence, or with --pool one vector for each."""
     from maskwork.checkpoint.saved_model import open_model
     from maskwork.data_pipeline.readers import read_lines
     from maskwork.distributed.devices import choose_device
-    from maskwork.inference.embedding import write_embeddings
+    from maskwork.inference.embedding import Sentences, write_embeddings
     from maskwork.inference.predictor import load_predictor
     from maskwork.models import get_model_spec
 
@@ -156,7 +161,9 @@ def embed(
         raise UserError("--carry-state is for ELMo.")
     if not lines:
         raise UserError(f"{file} is empty.")
-    write_embeddings(saved, load_predictor(saved, choose_device(), head="none"), lines, out, carry_state)
+    sentences = Sentences(saved, lines, pool)
+    predictor = load_predictor(saved, choose_device(), head="none", activity="Embedding")
+    write_embeddings(sentences, predictor, out, carry_state)
     print_result(
         {"sentences": len(lines), "out": str(out)}, f"Wrote the vectors of {len(lines):,} sentences to {out}.", as_json
     )

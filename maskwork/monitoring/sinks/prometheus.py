@@ -153,7 +153,9 @@ class PrometheusMetrics(Collector):
         yield _metric("checkpoint_failures_total", "Saves that failed.", self.failed_saves)
         yield _metric("valid_loss", "The latest held-out loss.", validated.loss)
         yield _metric("valid_set_loss", "The same by set.", validated.by_set, "set")
-        yield _metric("score", "The latest scores on a task or on minimal pairs, from 0 to 100.", validated.scores, "score")
+        yield _metric(
+            "score", "The latest scores on a task or on minimal pairs, from 0 to 100.", validated.scores, "score"
+        )
         if self.recipe_phase:
             yield _metric("recipe_phase", "The phase of the run, counted from 1.", self.recipe_phase)
             yield _metric("row_length_tokens", "That phase's data.seq_len.", self.config.data.seq_len)
