@@ -22,7 +22,7 @@ from maskwork.distributed import patches
 from maskwork.distributed.rendezvous import JOIN_TIMEOUT, LOOPBACK, Waiting, address_towards, is_listening
 from maskwork.distributed.stopping import SUPERVISED, StopRequests
 from maskwork.errors import RUN_FAILED, USER_ERROR, RunFailed, UserError
-from maskwork.launcher.console import print_log
+from maskwork.io.log import print_log
 
 logger = logging.getLogger(__name__)
 

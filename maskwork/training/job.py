@@ -17,11 +17,12 @@ from maskwork.data_pipeline.tokenizer.additions import completed, lacking_tokens
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
-from maskwork.inference.pairs import MinimalPair
+from maskwork.inference.pairs import MinimalPair, read_pairs
 from maskwork.inference.predictor import Predictor
 from maskwork.models import get_model_spec
 from maskwork.objectives.custom import CustomObjective
 from maskwork.training.amendment import StoredRun
+from maskwork.training.pair_validation import pair_rows
 from maskwork.training.resolve import run_with_weights, with_vocabulary
 
 Score = Callable[[Predictor, Collective], dict[str, float]]
@@ -103,7 +104,8 @@ def pretraining_job(
     phases = [phase.config for phase in phases_after(config, step)]
     mixtures = collective.run_on_all(lambda: [_mixture(catalog, phase, stored) for phase in phases])
     if pairs:  # What a later phase could not score is refused now.
-        collective.run_on_all(lambda: [pair_rows(pairs, phase, bundle) for phase in phases])
+        starts = [phase.start for phase in phases_after(config, step)]
+        collective.run_on_all(lambda: [pair_rows(pairs, config, after + 1, bundle) for after in starts])
     job = Job(config, bundle, DataLoaders(mixtures), start, pairs=pairs)
     if stored:
         job = collective.run_on_all(lambda: job.continuing(stored))

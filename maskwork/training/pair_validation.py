@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from maskwork.checkpoint.saved_model import as_trained
+from maskwork.checkpoint.saved_model import direction
 from maskwork.collation import collate
 from maskwork.config import Config
+from maskwork.config.phases import in_force, phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.context import DistContext
 from maskwork.inference.pairs import MinimalPair, PairRows
@@ -19,10 +20,10 @@ from maskwork.training.deepspeed.engine import Engine
 _MICRO_BATCHES_AT_ONCE = 32
 
 
-def pair_rows(pairs: Sequence[MinimalPair], config: Config, bundle: TokenizerBundle) -> PairRows:
-    """The rows by which `evaluate pairs` would score a checkpoint of this phase."""
-    model = config.model.changed(causal=as_trained(config).causal)
-    return PairRows(pairs, sentence_rows(model, bundle, config))
+def pair_rows(pairs: Sequence[MinimalPair], config: Config, step: int, bundle: TokenizerBundle) -> PairRows:
+    """The rows by which `evaluate pairs` would score the run's checkpoint of this step."""
+    phase = in_force(phases_of(config), max(1, step)).config
+    return PairRows(pairs, sentence_rows(phase.model.changed(**direction(config, step)), bundle, phase))
 
 
 def pairs_accuracy(rows: PairRows, engine: Engine, world: DistContext) -> float:

@@ -226,7 +226,7 @@ class Trainer:
     def _pair_scores(self) -> dict[str, float]:
         if not (self.job.pairs and self.job.bundle):
             return {}
-        rows = pair_rows(self.job.pairs, self.config, self.job.bundle)
+        rows = pair_rows(self.job.pairs, self.job.config, self.state.step, self.job.bundle)
         return {"pairs_accuracy": pairs_accuracy(rows, self.engine, self.world)}
 
     def _use(self, plan: PhasePlan) -> None:

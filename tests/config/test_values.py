@@ -9,7 +9,8 @@ import yaml
 
 from maskwork.config import dump_config, load_config, read_settings
 from maskwork.errors import UserError
-from maskwork.launcher.console import print_log, print_result
+from maskwork.io.log import print_log
+from maskwork.launcher.console import print_result
 
 BASE = ("data.train=corpus", "out=run")
 

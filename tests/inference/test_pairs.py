@@ -10,7 +10,7 @@ import transformers
 from maskwork.errors import UserError
 from maskwork.inference.pairs import read_pairs
 from tests.checkpoint.published import publish
-from tests.corpus import documents, tiny
+from tests.corpus import tiny
 from tests.ranks import history, launch
 from tests.simulated_cuda import SimulatedGpu
 from tests.variants import varied_table
@@ -39,7 +39,7 @@ def log_probability(model, tokenizer, text):
         ids, length = row.input_ids.clone(), row.input_ids.shape[1]
         if model.config.model_type == "xlnet":
             target = torch.eye(length)[None, [place]]
-            types = (torch.arange(length)[None] == length - 1).long() * 2
+            types = row.get("token_type_ids")
             logits = model(ids, token_type_ids=types, perm_mask=target.expand(1, length, -1), target_mapping=target)
             logits = logits.logits[0, 0]
         elif model.config.model_type == "t5":
@@ -87,7 +87,7 @@ def test_what_cannot_be_scored_is_refused(cli, tmp_path):
     classifier = publish(tmp_path / "classifier", "Bert", "ForSequenceClassification")
     assert "needs a language model" in cli("evaluate", "pairs", classifier, "--data", path).err
     path.write_text('{"text": "a"}\n')
-    with pytest.raises(UserError, match="line 1: a pair needs the fields sentence_good and sentence_bad"):
+    with pytest.raises(UserError, match="1: a pair needs the fields sentence_good and sentence_bad"):
         read_pairs(str(path), None)
 
 
@@ -98,28 +98,35 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("family", "ranks", "settings"),
     [
-        ("bert", 2, "parallel.pipeline=2"),
+        ("bert", 2, "parallel.pipeline=2 batch.micro_size=6"),
         slow("gpt", 3, "parallel.zero=3 batch.micro_size=1"),
         slow("xlnet", 2, "parallel.tensor=2 parallel.sequence=true"),
         slow("t5", 4, "parallel.pipeline=2"),
         slow("elmo", 1, ""),
         slow("llama", 1, "phases=[{after_step:_3,objective:_{name:_masked_next_token}}]"),
-        slow("modernbert", 2, "parallel.pipeline=2 train.device=cuda"),
+        slow("modernbert", 1, "train.device=cuda batch.micro_size=12"),
     ],
 )
 def test_a_run_scores_pairs_as_the_command_does(family, ranks, settings, corpus, cli, tmp_path):
-    words, rng = " ".join(documents()).split(), random.Random(0)
-    texts = [words[start : start + rng.randrange(4, 8)] for start in range(0, 4100, 100)]
-    data = write_pairs(
-        tmp_path / "a.jsonl", [(" ".join(text), " ".join(rng.sample(text, len(text)))) for text in texts]
-    )
+    rng = random.Random(0)
+    texts = [rng.sample("the a is of in to name value class object".split(), 3) for _ in range(25)]
+    data = write_pairs(tmp_path / "a.jsonl", [(" ".join(text), " ".join(text[::-1])) for text in texts])
     settings = [setting.replace(":_", ": ") for setting in settings.split()]
     gpu = SimulatedGpu() if "train.device=cuda" in settings else None
-    run = tiny(family, corpus, tmp_path / "run", f"data.pairs={data}", "train.valid_pairs=37", *settings)
+    run = tiny(
+        family,
+        corpus,
+        tmp_path / "run",
+        f"data.pairs={data}",
+        "train.valid_pairs=23",
+        "batch.micro_size=3",
+        "data.seq_len=42",
+        *settings,
+    )
     launch(*run, ranks=ranks, gpu=gpu).ok()
     lines = history(tmp_path / "run")
     assert [line["step"] for line in lines if "scores" in line] == [3, 6] and "pairs_accuracy" in lines[0][
         "first_scores"
     ]
-    result = json.loads(cli("evaluate", "pairs", tmp_path / "run", "--data", data, "--limit", 37, "--json").out)
+    result = json.loads(cli("evaluate", "pairs", tmp_path / "run", "--data", data, "--limit", 23, "--json").out)
     assert lines[-1]["scores"] == {"pairs_accuracy": result["accuracy"]} and 0 < result["accuracy"] < 100

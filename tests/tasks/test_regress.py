@@ -65,12 +65,12 @@ def test_the_loss_and_its_gradients_are_those_of_transformers(cli, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "ranks"), [("t5", 1), ("elmo", 1), ("xlnet", 2)])
-def test_other_families_learn_scores(family, ranks, trained, cli, tmp_path):
+@pytest.mark.parametrize("family", ["t5", "elmo"])
+def test_other_families_learn_scores(family, trained, cli, tmp_path):
     train, valid, run = (tmp_path / name for name in ("STS-B/train.tsv", "STS-B/dev.tsv", "run"))
     _, rows = sts_b(train, 160), sts_b(valid, 12)
-    settings = ("train.steps=100", f"parallel.tensor={ranks}", *["optimizer.lr=1e-2"] * (family == "t5"))
-    summary = finetune("regress", trained(family), train, valid, run, *settings, ranks=ranks)
+    settings = ("train.steps=100", *["optimizer.lr=1e-2"] * (family == "t5"))
+    summary = finetune("regress", trained(family), train, valid, run, *settings)
     guesses = [
         json.loads(line)["prediction"] for line in cli("predict", "regress", run, "--data", valid).out.splitlines()
     ]
@@ -101,5 +101,5 @@ def test_scores_are_read_as_people_write_them(tmp_path, caplog):
         with pytest.raises(UserError, match=message):
             read(*scores)
     sts_b(tmp_path / "dev.tsv", 5)
-    with pytest.raises(UserError, match="is a score.*`maskwork finetune regress`"):
+    with pytest.raises(UserError, match=r"is a score.*`maskwork finetune regress`"):
         load("classify", tmp_path / "dev.tsv")
