@@ -21,6 +21,7 @@ PAGES = (
     "docs/scaling.md",
     "docs/operations.md",
     "docs/finetuning.md",
+    "docs/python.md",
     "docs/kernels.md",
     "README.md",
 )
@@ -31,7 +32,7 @@ def test_the_configuration_page_is_current():
 
 
 def test_every_public_name_exists_and_is_in_the_manual():
-    page = (ROOT / "docs" / "finetuning.md").read_text()
+    page = (ROOT / "docs" / "python.md").read_text()
     assert all(getattr(maskwork, name) and f"`{name}" in page for name in maskwork.__all__)
 
 

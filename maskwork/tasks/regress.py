@@ -39,7 +39,7 @@ def _number(text: str) -> float | None:
 def _score(item: Labelled) -> float:
     if (value := _number(item.label)) is None:
         raise BadRecord(
-            f"{item.place}: the score '{item.label:.80}' is not a number below {_LARGEST:g}. "
+            f"{item.place}: the score '{item.label:.80}' is not a number, such as 3.8, or is too large. "
             "Is task.target the right column? For classes, use the task `classify`."
         )
     return value

@@ -82,3 +82,26 @@ def test_cola_has_matthews_correlation(tmp_path):
     items = task.load(Files(str(path)))
     # Two true and one false of the positives, and one of each of the negatives.
     assert task.for_training(items).scores(items, list("11010"))["matthews"] == pytest.approx(100 * (2 - 1) / 6)
+
+
+@pytest.mark.parametrize(
+    ("header", "texts"),
+    [
+        ("id qid1 qid2 question1 question2 is_duplicate", ("question1", "question2")),
+        ("index sentence1 sentence2 label", ("sentence1", "sentence2")),
+        (
+            "index genre sentence1_parse sentence2_parse sentence1 sentence2 label1 gold_label",
+            ("sentence1", "sentence2"),
+        ),
+    ],
+    ids=["QQP", "RTE and WNLI", "MNLI"],
+)
+def test_the_rest_of_glue_is_read_with_labels_and_without(header, texts, tmp_path):
+    *names, target = header.split()
+    rows = [[*names, target], *([*(f'a "{name}' for name in names), label] for label in "01")]
+    for name, width in (("dev.tsv", None), ("test.tsv", -1)):
+        (tmp_path / name).write_text("".join("\t".join(row[:width]) + "\n" for row in rows))
+    task, expected = task_of("classify", tmp_path / "dev.tsv"), tuple(f'a "{name}' for name in texts)
+    items = task.load(Files(str(tmp_path / "dev.tsv")))
+    assert [(item.texts, item.label) for item in items] == [(expected, "0"), (expected, "1")]
+    assert [item.texts for item in task.read_inputs(str(tmp_path / "test.tsv"))] == [expected] * 2
