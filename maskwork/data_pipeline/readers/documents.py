@@ -1,6 +1,7 @@
 """The documents of a file, in pieces of bounded size."""
 
 import io
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
@@ -16,12 +17,15 @@ from maskwork.data_pipeline.readers.record import (
     Record,
     as_list,
     fields_of,
+    is_null,
     plain_name,
 )
 from maskwork.data_pipeline.readers.streams import CHUNK, lines_of, text_of
 
 PIECE = 1 << 13
 
+_MAX_NAMED = 100
+"""Fields of a file that the log names. Records with keys of their own would flood it."""
 _ALPACA = ("instruction", "input", "context", "output", "response")
 # No tokenizer's word spans the point before a space that follows a word, or the point after Chinese punctuation.
 _LAST_SAFE_CUT = re.compile(r".*(?:\S(?= \S)|[。，！？](?=\w))", re.DOTALL)
@@ -97,6 +101,7 @@ def _plain_documents(utf8: io.BufferedReader, name: str, options: ReadOptions) -
 def _field_documents(records: Iterator[Record], kind: str, options: ReadOptions) -> Iterator[Iterable[str]]:
     """A document for each value of the text field. A list of strings is one document, a line each."""
     fields: list[str] = []
+    seen: set[str] = set()
     for record in records:
         try:
             if isinstance(record.values, str):
@@ -114,7 +119,20 @@ def _field_documents(records: Iterator[Record], kind: str, options: ReadOptions)
         except BadRecord as bad:
             options.skip(bad)
         else:
+            if isinstance(record.values, dict) and not record.values.keys() <= seen and len(seen) < _MAX_NAMED:
+                _name_later_fields(record, fields, seen, options)
             yield from ([text] for text in texts)
+
+
+def _name_later_fields(record: Record, fields: list[str], seen: set[str], options: ReadOptions) -> None:
+    """Warn of unread text in fields that were absent or null until now. The log has named the first record's."""
+    new = {key: value for key, value in record.values.items() if key not in seen and not is_null(value)}
+    used = set(map(plain_name, _ALPACA if len(fields) > 1 else fields_of(*fields)))
+    unread = [key for key, value in new.items() if isinstance(value, str) and plain_name(key) not in used]
+    if seen and unread:
+        message = f"{record.place}: there is text in {unread!s:.300} too, which is not read. See --text-field."
+        options.say(message, logging.WARNING, about=f"unread {unread}")
+    seen.update(new)
 
 
 def _text_fields(record: Record, kind: str, options: ReadOptions) -> list[str]:

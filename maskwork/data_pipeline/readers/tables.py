@@ -26,11 +26,16 @@ def read_table(lines: Lines, name: str, options: ReadOptions, expected: Sequence
     if not any(map(str.strip, head)):
         return
     names = {plain_name(field) for field in expected if not field.isdecimal()}
-    start, separator = _find_first_row(head, names)
+    separators: Sequence[str] = _SEPARATORS
+    if declared := re.fullmatch(r'"?sep=([^\w"])"?\W*', head[0], re.IGNORECASE):  # Excel's convention
+        head[0], separators = "", [declared[1]]
+        if not any(map(str.strip, head)):
+            return
+    start, separator = _find_first_row(head, names, separators)
     for number, line in enumerate(head[:start], start=1):
         if line.strip(f"{separator} "):
             options.say(f"{name}, line {number}: taking {line!r:.80} for a title above the table.", logging.WARNING)
-    width = len(_cells(head[start], separator))
+    width = _widths(head[start:], separator)[0]
     spaced = head[start].count(f"{separator} ") == width - 1 > 0
     # In a single column, nothing separates.
     rows = _rows(chain(enumerate(head[start:], start + 1), lines), separator if width > 1 else "\x1f", width, spaced)
@@ -38,6 +43,11 @@ def read_table(lines: Lines, name: str, options: ReadOptions, expected: Sequence
     first, *later = [cells for _, cells in islice(sample, 50)] or [[]]
     del sample  # or it would keep every row
     if _is_header(first, later, names, by_number=any(map(str.isdecimal, expected))):
+        if name.lower().endswith(".txt") and not later and not _named(first, names):
+            raise UserError(
+                f"{name} has one line of text, and is no table. A file for each example, as in a folder for each "
+                "class, is not read: gather the examples into a CSV or JSON Lines file."
+            )
         header = [cell.strip() for cell in first]
         options.say(f"{name}, line {start + 1}: the header is {header!s:.300}.", about=f"header {header}")
     else:
@@ -57,6 +67,18 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
+def _widths(lines: list[str], separator: str) -> list[int]:
+    """The number of cells of the row that begins on each line. It is 0 where a quoted cell runs on from above."""
+    widths: list[int] = []
+    while rest := lines[len(widths) :]:
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            widths += [len(next(reader))] + [0] * (reader.line_num - 1)
+        except csv.Error:  # The quotes are bare, or the lines end within the cell.
+            widths.append(len(_cells(rest[0], separator)))
+    return widths
+
+
 def _filled(cells: list[str]) -> int:
     """The cells up to the last that is not blank."""
     return max((number for number, cell in enumerate(cells, start=1) if cell.strip()), default=0)
@@ -71,15 +93,16 @@ def _has_numbers(rows: list[list[str]]) -> bool:
     return any(all(map(_NUMBER.fullmatch, column)) for column in zip(*filter(_filled, rows), strict=False))
 
 
-def _find_first_row(head: list[str], names: set[str]) -> tuple[int, str]:
+def _find_first_row(head: list[str], names: set[str], separators: Sequence[str]) -> tuple[int, str]:
     """The index of the table's first line, and its separator. Only titles are passed over."""
-    parsed = {separator: [_cells(line, separator) for line in head] for separator in _SEPARATORS}
+    parsed = {separator: [_cells(line, separator) for line in head] for separator in separators}
+    all_widths = {separator: _widths(head, separator) for separator in separators}
 
     def fitness(candidate: tuple[int, str]) -> tuple[bool, bool, bool, int, int]:
         index, separator = candidate
         rows, filled = parsed[separator], _filled(parsed[separator][index])
-        widths = Counter(len(row) for row in rows[index:] if row)
-        is_usual = widths[len(rows[index])] == max(widths.values(), default=-1)
+        width, widths = all_widths[separator][index], Counter(filter(None, all_widths[separator][index:]))
+        is_usual = widths[width] == max(widths.values(), default=-1)
         is_named = bool(_named(rows[index], names)) and (not index or (is_usual and widths.total() > 1))
         # A title has another width than the table, or fewer cells, or is prose. Other lines could be rows.
         is_tight = f"{separator} " not in head[index]
@@ -89,9 +112,10 @@ def _find_first_row(head: list[str], names: set[str]) -> tuple[int, str]:
             if len(row) == len(rows[index]) and _filled(row) >= filled and not (is_tight and f"{separator} " in line)
         ]
         is_possible = not doubtful or (is_named and _stands_out(rows, index, doubtful, names))
-        return filled > 0 and is_possible, is_named, is_usual and filled > 1, -index, filled
+        is_wide = filled > 1 or width > len(rows[index])
+        return filled > 0 and width > 0 and is_possible, is_named, is_usual and is_wide, -index, filled
 
-    return max(product(range(min(len(head), 20)), _SEPARATORS), key=fitness)
+    return max(product(range(min(len(head), 20)), separators), key=fitness)
 
 
 def _stands_out(rows: list[list[str]], index: int, above: list[list[str]], names: set[str]) -> bool:

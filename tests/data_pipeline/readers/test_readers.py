@@ -26,6 +26,7 @@ from maskwork.data_pipeline.readers import (
     json_records,
     read_lines,
     read_pieces,
+    read_records,
     streams,
 )
 from maskwork.errors import UserError
@@ -437,3 +438,30 @@ def test_a_table_as_people_save_it_gives_the_same_documents(seed, tmp_path):
     texts = ["It is the café of the town, and that’s that.", 'He said "no"; she said: yes', "A naïve | plain view"]
     rows = [("id", "text", "kind"), *((number, text, "text") for number, text in enumerate(texts))]
     assert read(saved(tmp_path, "a.csv", varied_table(rows, random.Random(seed)))) == texts
+
+
+@pytest.mark.parametrize(
+    ("above", "separator"), [("\ufeffsep=;\r\n", ";"), ('"sep=,"\n', ","), ("sep=^\n", "^"), ("My reviews\n", ";")]
+)
+def test_cells_of_several_lines_do_not_hide_the_header(above, separator, tmp_path, caplog):
+    texts = [f'Line one, of {n}\nline "two"' for n in range(40)]
+    assert read(saved(tmp_path, "a.csv", above + table(separator, texts=texts))) == texts
+    assert ("for a title" in caplog.text) == ("sep=" not in above)
+
+
+def test_a_table_without_a_header_may_begin_with_a_cell_of_several_lines(tmp_path):
+    path = saved(tmp_path, "a.csv", '"one\ntwo",1\nthree,0\nfour,1\n')
+    assert read(path, text_field="1") == ["one\ntwo", "three", "four"]
+
+
+@pytest.mark.parametrize("first", [{}, {"story": None}])
+def test_text_in_a_field_that_comes_later_is_named(first, tmp_path, caplog):
+    rows = [{"text": "one", "title": "A"} | first, {"text": "two", "title": "B"}, *[{"text": "", "story": "3"}] * 2]
+    assert read(saved(tmp_path, "a.jsonl", "\n".join(map(json.dumps, rows)))) == ["one", "two", "", ""]
+    assert caplog.text.count("is not read") == 1 and "line 3: there is text in ['story']" in caplog.text
+
+
+def test_a_file_for_each_example_is_not_taken_for_a_table(tmp_path):
+    saved(tmp_path, "0_9.txt", "A fine film, and a long one.")
+    with pytest.raises(UserError, match="a folder for each class"):
+        list(read_records(tmp_path, ReadOptions(), ["text", "label"]))
