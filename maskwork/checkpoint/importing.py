@@ -31,6 +31,8 @@ _FIXED: dict[str, Any] = {
     "cross_attention_hidden_size": None,
     "pruned_heads": {},
 }
+# What DistributedDataParallel and torch.compile add to the names of the model that they wrap.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 # What a bare backbone's file puts at the top level, where others have a prefix.
 _BACKBONE = re.compile(
     r"(embeddings|encoder|pooler|transformer\.layer|wte|wpe|h|ln_f|word_embedding|mask_emb|layer"
@@ -101,6 +103,7 @@ class ImportedWeights:
 
     def _standard_name(self, hf_name: str) -> str:
         """The name that the adapter uses. Older files call a norm's tensors gamma and beta."""
+        hf_name = _WRAPPERS.sub("", hf_name)
         hf_name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", hf_name))
         bare = _BACKBONE.match(hf_name) and not hf_name.startswith(self.adapter.prefix)
         return self.adapter.prefix + hf_name if bare else hf_name
@@ -110,7 +113,11 @@ class ImportedWeights:
         needed = build_model(self.config).params.specs
         hf_names = {name: entry.hf_name for entry in self.adapter.entries(self.config) for name in entry.names}
         if missing := sorted({hf_names[name] for name in needed} - self.tensors.shapes.keys()):
-            raise UserError(f"{self.tensors.path} lacks {len(missing)} tensors: {', '.join(missing[:5])}.")
+            others = sorted(self.tensors.shapes.keys() - hf_names.values() - self.adapter.copies.keys())
+            raise UserError(
+                f"{self.tensors.path} lacks {len(missing)} tensors: {', '.join(missing[:5])}."
+                + f" It has others, such as {', '.join(others[:3])}." * bool(others)
+            )
         pooler = [name for name in hf_names if name.startswith("pooler.") and hf_names[name] in self.tensors]
         if len(pooler) < 2:  # A weight and a bias.
             return needed

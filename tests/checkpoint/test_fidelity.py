@@ -293,3 +293,13 @@ def test_a_long_input_is_cut_at_the_tokenizers_side(side, tmp_path, cli):
     ended = cli("evaluate", "classify", folder, "--data", data, "data.seq_len=5", "--json")
     assert len(set(labels)) > 1 and json.loads(ended.out)["accuracy"] == 100
     assert "reading each number as a class: 0 is LABEL_0, 1 is LABEL_1" in ended.err
+
+
+def test_the_names_that_wrappers_give_to_tensors_are_understood(tmp_path):
+    before = weights_of(publish(tmp_path, "GPT2", "LMHeadModel"))
+    for prefix in ("_orig_mod.", "module."):
+        edit_weights(tmp_path, lambda state, prefix=prefix: {prefix + name: x for name, x in state.items()})
+        torch.testing.assert_close(weights_of(tmp_path), before, atol=0, rtol=0)
+    edit_weights(tmp_path, lambda state: {f"net.{name}": x for name, x in state.items()})
+    with pytest.raises(UserError, match=r"lacks .* It has others, such as net\."):
+        weights_of(tmp_path)
