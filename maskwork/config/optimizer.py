@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from maskwork.config.section import Section
-from maskwork.config.values import StepsOrShare
+from maskwork.config.values import DecaySteps, StepsOrShare
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 OptimizerName = Literal["adamw", "adamw_scaled", "adafactor", "muon", "sgd", "adagrad"]
@@ -36,7 +36,7 @@ class OptimizerSettings(Section):
     """Steps over which the rate rises linearly; below 1, a share of the run."""
     schedule: Literal["cosine", "linear", "constant", "inverse_sqrt", "wsd"] = "cosine"
     """What the rate does after the warm-up. `wsd` (warm-up, stable, decay) stays at the peak until its `decay`."""
-    decay: StepsOrShare = 0.1
+    decay: DecaySteps = 0.1
     """`wsd`: the last steps, over which the rate falls; below 1, a share of the run."""
     decay_shape: Literal["linear", "one_minus_sqrt"] = "linear"
     """`wsd`: how the rate falls."""

@@ -50,6 +50,10 @@ PositiveSeconds = Annotated[PositiveFloat, _DURATION]
 
 
 def _steps_or_share(value: object) -> object:
+    if isinstance(value, str) and (percent := re.fullmatch(rf"({_NUMBER}) ?%", value)):
+        if (share := Decimal(percent[1]) / 100) >= 1:
+            raise ValueError(f"A share of the run must be below 100%, not {value:.80}. Give a number of steps.")
+        return float(share) or 0
     if isinstance(value, str):
         value = float(value) if re.fullmatch(_NUMBER, value) else parse_count(value)
     if not isinstance(value, int | float) or not 0 <= value < math.inf or (value > 1 and value % 1):
@@ -57,7 +61,15 @@ def _steps_or_share(value: object) -> object:
     return value if 0 < value < 1 else int(value)
 
 
+def _not_one_point_zero(value: object) -> object:
+    if isinstance(value, float | str) and re.fullmatch(r"1\.0*", str(value)):
+        raise ValueError("1.0 could be one step or the whole run. Write 1, or the run's number of steps.")
+    return value
+
+
 StepsOrShare = Annotated[int | float, BeforeValidator(_steps_or_share)]
+DecaySteps = Annotated[StepsOrShare, BeforeValidator(_not_one_point_zero)]
+"""A decay may well take the whole run, which a warm-up never does."""
 
 
 def expand_path(location: str) -> str:

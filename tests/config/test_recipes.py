@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import maskwork
-from maskwork.config import dump_config, preset_names, preset_text, read_settings
+from maskwork.config import dump_config, load_config, preset_names, preset_text, read_settings
 from maskwork.config.phases import in_force, phases_of, tokens_by
 from maskwork.errors import UserError
 from maskwork.training.optim.lr_schedule import learning_rate
@@ -46,6 +46,8 @@ def test_only_a_presets_shape_gives_way_to_a_saved_model():
         ("extends: [gpt-tiny, t5-tiny]", "one preset or file"),
         ("train: {steps: 5, tokens: 1M}", "not in both"),
         ("optimizer: {warmup: 1.5}", "whole number of steps, or a share"),
+        ("optimizer: {warmup: 100%}", "must be below 100%"),
+        ("optimizer: {decay: 1.0}", "one step or the whole run"),
         ("phases: [{data: {seq_len: 8}}]", "phases.0: A phase begins either"),
         ("phases: [{after_step: 5, parallel: {zero: 2}}]", "cannot change 'parallel'"),
         ("phases: [{after_step: 5, model: {layers: 2}}]", "cannot change model.layers"),
@@ -127,3 +129,9 @@ def test_a_presets_settings_for_its_objective_do_not_pass_to_another():
     assert objective("objective.name=masked_lm") == objective() == {"name": "masked_lm", "mask_rate": 0.3}
     other = objective("objective.cut_rate=0", "objective.name=masked_diffusion")
     assert other == {"name": "masked_diffusion", "cut_rate": 0}
+
+
+def test_a_share_of_the_run_may_be_a_percentage():
+    settings = ["data.train=corpus", "out=run", "optimizer.warmup=0.7%", "optimizer.decay=1"]
+    optimizer = load_config("gpt-tiny", settings).optimizer
+    assert (optimizer.warmup, optimizer.decay) == (0.007, 1)
