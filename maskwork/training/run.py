@@ -33,6 +33,7 @@ from maskwork.training.phase_plan import check_layouts, check_some_layout, plan_
 from maskwork.training.recipe_log import log_recipe
 from maskwork.training.resolve import resolve_settings
 from maskwork.training.run_folder import RunFolder, claim_run_folder
+from maskwork.training.torch_defaults import torch_defaults
 from maskwork.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class Summary:
     """Of the model that the run started from."""
 
 
+@torch_defaults()
 def pretrain(
     values: dict[str, Any], world: DistContext, stops: StopRequests, amend: bool = False, on_step: OnStep | None = None
 ) -> Summary:

@@ -5,6 +5,7 @@ import os
 import signal
 
 import pytest
+import torch
 
 import maskwork
 from maskwork.distributed import rendezvous
@@ -62,3 +63,16 @@ def train_alone(arguments, rank):
 
 def test_training_in_python_leaves_no_sign_of_a_launcher(corpus, tmp_path):
     launch(program=functools.partial(train_alone, tiny("gpt", corpus, tmp_path)[1:])).ok()
+
+
+def train_amid_inference(arguments, rank):
+    torch.set_default_dtype(torch.bfloat16)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        maskwork.train(*arguments)
+        assert not torch.is_grad_enabled() and torch.is_autocast_enabled("cpu")
+    assert torch.get_default_dtype() == torch.bfloat16
+
+
+def test_the_callers_modes_of_torch_do_not_change_a_run(corpus, trained, tmp_path):
+    launch(program=functools.partial(train_amid_inference, tiny("gpt", corpus, tmp_path)[1:])).ok()
+    assert [line["loss"] for line in history(tmp_path)] == [line["loss"] for line in history(trained("gpt"))]
