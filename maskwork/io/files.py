@@ -81,4 +81,4 @@ def visible_entries(folder: Path) -> list[Path]:
 
 def refuse_to_overwrite(path: Path) -> None:
     if path.is_file() or visible_entries(path):
-        raise UserError(f"{path} already exists, and nothing is overwritten. Remove it, or choose another name.")
+        raise UserError(f"{path} already exists, and nothing is overwritten. Choose another name.")
