@@ -99,8 +99,14 @@ def test_no_line_of_the_history_is_lost(run, corpus):
     lines = (run / "metrics.jsonl").read_text().splitlines()
     assert lines[:-2] == kept.split("\n") and [json.loads(line)["step"] for line in lines[-2:]] == [7, 8]
     shutil.rmtree(CheckpointDir(run).path(8))
-    assert "has reached step 7" in launch(*tiny("gpt", corpus, run)).ok().err
+    assert_refused(tiny("gpt", corpus, run), run, "has reached step 7")
+    launch(*tiny("gpt", corpus, run, "train.steps=7")).ok()
     assert (run / "metrics.dropped.jsonl").read_text() == lines[-1] + "\n"
+
+
+def test_a_finished_run_keeps_its_length(run, corpus):
+    assert "has reached step 6" in launch(*tiny("gpt", corpus, run, "train.steps=3")).ok().err
+    assert read_settings(run / "config.yaml")["train"]["steps"] == 6
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "checkpoints/step-00000006/manifest.json"])
