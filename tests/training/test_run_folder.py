@@ -173,6 +173,7 @@ def test_a_failed_save_of_the_best_step_keeps_the_best_before_it(run, tmp_path):
 
 def fill_the_logs_disk(rank):
     os.dup2(os.open("/dev/full", os.O_WRONLY), 2)
+    os.dup2(2, 1)
     mock.patch("os.pwrite", side_effect=OSError(28, "No space left on device")).start()
 
 

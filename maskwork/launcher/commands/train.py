@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -96,4 +97,9 @@ def print_summary(summary: "Summary", as_json: bool) -> None:
     ):
         if scores:
             lines.append(f"{title}: {', '.join(f'{name} {value:.2f}' for name, value in scores.items())}")
-    print_result(asdict(summary) | {"out": str(summary.out)}, "\n".join(lines), as_json)
+    try:
+        print_result(asdict(summary) | {"out": str(summary.out)}, "\n".join(lines), as_json)
+        sys.stdout.flush()
+    except OSError as error:  # The run is saved. Another exit status would have it taken for a crash.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        logger.warning("Cannot write to standard output: %s. %s", error.strerror, lines[0])
