@@ -113,7 +113,7 @@ def _key(name: str, box: Box) -> str:
     return f"{name}@{box.row},{box.column}"
 
 
-def _sha256(path: Path) -> str:
+def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -136,13 +136,22 @@ def write_rank_file(folder: Path, rank: int, state_dict: ShardedStateDict, shard
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from error
     make_durable(path)
-    return Contents([RankFile(name=path.name, sha256=_sha256(path))], index_of_file(rank, state_dict, shards))
+    return Contents([RankFile(name=path.name, sha256=file_hash(path))], index_of_file(rank, state_dict, shards))
 
 
 def manifest_text(manifest: CheckpointManifest) -> str:
     """The manifest as JSON, with a hash of itself beside those of the rank files."""
     values = manifest.model_dump(mode="json")
     return json.dumps(values | {"sha256": _digest_of(values)})
+
+
+def read_manifest(text: bytes, origin: str) -> CheckpointManifest:
+    """The reverse. `origin` names the file in messages."""
+    manifest = parse(CheckpointManifest, text, origin, FORMAT_VERSION)
+    values = json.loads(text)
+    if values.pop("sha256", None) != _digest_of(values):
+        raise UserError(f"{origin} is damaged: its hash is not the one recorded.")
+    return manifest
 
 
 def _digest_of(values: dict[str, Any]) -> str:
@@ -156,10 +165,7 @@ class Checkpoint:
         self.folder = folder
         with self._reading(MANIFEST) as path:
             text = path.read_bytes()
-        self.manifest = parse(CheckpointManifest, text, str(folder / MANIFEST), FORMAT_VERSION)
-        values = json.loads(text)
-        if values.pop("sha256", None) != _digest_of(values):
-            raise UserError(f"{folder / MANIFEST} is damaged: its hash is not the one recorded.")
+        self.manifest = read_manifest(text, str(folder / MANIFEST))
         self.index = dict(self.manifest.index)
         for number, file in enumerate(self.manifest.files):
             for name, boxes in file.boxes.items():
@@ -179,7 +185,7 @@ class Checkpoint:
         """Check the hashes of this rank's share of the files."""
         for file in self.manifest.files[rank::world_size]:
             with self._reading(file.name) as path:
-                if _sha256(path) != file.sha256:
+                if file_hash(path) != file.sha256:
                     raise UserError(f"{path} is damaged: its hash is not the one recorded.")
 
     def check_tokenizer(self, bundle: TokenizerBundle, folder: Path) -> None:

@@ -1,9 +1,9 @@
-"""Any MODEL argument: a run, one of its checkpoints, an exported folder, a weight file or a Hugging Face name."""
+"""Any MODEL argument: a run, one of its checkpoints, an exported folder, a weight file, a URL or a hub name."""
 
 import hashlib
 import logging
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import MANIFEST, Checkpoint, PrefixedReader
 from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.importing import ImportedWeights
+from maskwork.checkpoint.remote_model import fetch_description, fetch_model
 from maskwork.checkpoint.weights import Weights
-from maskwork.config import ModelConfig, Settings, validate
+from maskwork.config import ModelConfig, Settings, read_settings, validate
 from maskwork.config.phases import in_force, phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import has_tokenizer
@@ -23,6 +24,7 @@ from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.files import read_json
 from maskwork.io.hub import locate
+from maskwork.io.storage import StorageError, is_url
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import build_model, get_model_spec, resolve_model
 from maskwork.objectives.registry import run_objectives, trains_causally
@@ -50,6 +52,8 @@ class SavedModel:
     """An import's options that change nothing here. Its export hands them on."""
     checkpoint: Checkpoint | None = None
     """The one that holds the weights, unless they are imported."""
+    stands_in: bool = False
+    """Whether it is a run's own checkpoint, in the place of the model that the run began from."""
 
     def read(self, name: str, box: Box) -> Tensor:
         """As `weights.read`, for those who will compute with the values: one that is not finite is refused."""
@@ -104,9 +108,10 @@ class SavedModel:
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.folder)
 
-    def is_of_run(self, run: Path) -> bool:
-        """Whether it is a checkpoint of the run in this folder."""
-        return bool(self.checkpoint and self.checkpoint.folder.parent.resolve() == CheckpointDir(run).folder.resolve())
+    def is_of_run(self, run: Path | str) -> bool:
+        """Whether it is a checkpoint of this run."""
+        folder = CheckpointDir(Path(run)).folder.resolve()
+        return self.stands_in or bool(self.checkpoint and self.checkpoint.folder.parent.resolve() == folder)
 
     def digest(self) -> str:
         """A hash of the first row of a few matrices, to tell models apart. Runs store it, so it must not change."""
@@ -134,44 +139,76 @@ def _check_encoder_decoder(name: str, bundle: TokenizerBundle) -> None:
 def open_model(name: str | Path, collective: Collective | None = None, family: str | None = None) -> SavedModel:
     """Open a MODEL argument. A run stands for its best checkpoint if it scores them, and otherwise for its newest."""
     collective = collective or Collective()
-    path = Path(name) if Path(name).is_file() else locate(str(name), weights=True)
+    if is_url(str(name)):
+        path = fetch_model(str(name), collective)
+        if isinstance(path, Checkpoint):
+            return _from_checkpoint(str(name), path, family)
+    else:
+        path = Path(name) if Path(name).is_file() else locate(str(name), weights=True)
     if (path / HARDENING).is_file():
         if not (latest := read_json(path / HARDENING).get("model")):
             raise UserError(f"{path} has not finished a round of hardening yet.")
         path = path / Path(latest).name
     if (path / "config.yaml").is_file():
-        checkpoint = CheckpointDir(path).newest(collective)
-        if checkpoint is None:
-            raise UserError(f"The run {path} has no checkpoint yet.")
-        best = checkpoint.manifest.progress.best_step
-        if best is None or best == checkpoint.manifest.progress.step:
-            return _from_checkpoint(str(name), checkpoint, family)
-        path = CheckpointDir(path).path(best)
+        return _from_checkpoint(str(name), _checkpoint_of_run(path, collective), family)
     if (path / MANIFEST).is_file():
         if (path / "tokenizer.json").is_file() and not any(path.glob("rank-*.safetensors")):
             raise UserError(f"{path} is a prepared corpus, not a model.")
-        checkpoint = Checkpoint(path)
-        collective.all_gather_result(lambda: checkpoint.verify(collective.rank, collective.size))
-        return _from_checkpoint(str(name), checkpoint, family)
+        return _from_checkpoint(str(name), _verified(path, collective), family)
     imported = ImportedWeights(path)
     return SavedModel(str(name), imported.config, imported.specs, imported, imported.folder, None, imported.options)
 
 
-def open_start(name: str | Path, run: Path, family: str | None = None) -> SavedModel:
-    """The model that the run in this folder starts from.
+def _checkpoint_of_run(run: Path, collective: Collective) -> Checkpoint:
+    try:
+        checkpoint = CheckpointDir(run).newest(collective)
+        if checkpoint is None:
+            raise UserError(f"The run {run} has no checkpoint yet.")
+        best = checkpoint.manifest.progress.best_step
+        if best is None or best == checkpoint.manifest.progress.step:
+            return checkpoint
+        return _verified(CheckpointDir(run).path(best), collective)
+    except UserError as error:
+        # A node's folder may have only its own ranks' files, and one that was wiped lacks an earlier best.
+        with suppress(UserError, KeyError, TypeError):
+            if url := read_settings(run / "config.yaml")["checkpoint"]["remote"]:
+                error.args = (f"{error} The run keeps its checkpoints in {url} too: name that URL as the model.",)
+        raise
+
+
+def _verified(folder: Path, collective: Collective) -> Checkpoint:
+    checkpoint = Checkpoint(folder)
+    collective.run_on_all(lambda: checkpoint.verify(collective.rank, collective.size))
+    return checkpoint
+
+
+def open_start(name: str | Path, run: Path | str, family: str | None = None, remote: str | None = None) -> SavedModel:
+    """The model that a run starts from. `run` is its folder or its URL, and `remote` the URL of a folder's copy.
 
     Once the run has a checkpoint, that supplies the shape and the tokenizer, and `name` is not read again. The caller
     that resumes checks the checkpoint's hashes, so they are not checked here.
     """
-    checkpoints, checkpoint = CheckpointDir(run), None
-    for step in reversed(checkpoints.steps()):
-        with suppress(UserError):
-            checkpoint = Checkpoint(checkpoints.path(step))
-            break
+    checkpoint = None
+    if remote:  # The store comes first, because all nodes see the same there.
+        with suppress(StorageError) if CheckpointDir(Path(run)).steps() else nullcontext():
+            checkpoint = fetch_description(remote)
+    if checkpoint is None:
+        checkpoint = fetch_description(run) if isinstance(run, str) else _newest_manifest(run, whole=bool(remote))
     began_from = checkpoint.manifest.config["model"]["init_from"] if checkpoint else None
     if checkpoint and began_from and Path(began_from).resolve() == Path(name).resolve():
-        return _from_checkpoint(str(name), checkpoint, family)
+        return replace(_from_checkpoint(str(name), checkpoint, family), stands_in=True)
     return open_model(name, family=family)
+
+
+def _newest_manifest(run: Path, whole: bool) -> Checkpoint | None:
+    """With `whole`, a node's part of a checkpoint does not count."""
+    checkpoints = CheckpointDir(run)
+    for step in reversed(checkpoints.steps()):
+        with suppress(UserError):
+            checkpoint = checkpoints.open(step)
+            if not whole or len(list(checkpoint.folder.glob("rank-*"))) >= len(checkpoint.manifest.files):
+                return checkpoint
+    return None
 
 
 def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> SavedModel:

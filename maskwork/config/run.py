@@ -77,7 +77,7 @@ class Settings(Section):
     """The settings as a user writes them and a run stores them. `None` may stand for a default."""
 
     out: Path
-    """The run folder. All nodes must share it."""
+    """The run folder. All nodes must share it, unless there is a `checkpoint.remote`."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order of the data, the masks and the dropout."""
     model: ModelSettings

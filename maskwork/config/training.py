@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from maskwork.config.deepspeed_tuning import OFFLOAD_WEIGHTS, dotted_tuning
 from maskwork.config.section import Section
-from maskwork.config.values import PositiveSeconds, Seconds
+from maskwork.config.values import PositiveSeconds, Seconds, store_url
 
 BackendName = Literal["auto", "reference", "cpu", "triton", "apex"]
 AttentionName = Literal["auto", "triton", "triton_wide", "triton_deep", "flash", "cudnn", "varlen"]
@@ -119,3 +119,7 @@ class CheckpointConfig(Section):
     """Also save at each multiple of this step, and never remove those checkpoints."""
     background: bool = True
     """Copy to host memory and go on training while a thread writes."""
+    remote: Annotated[str, AfterValidator(store_url)] | None = None
+    """A URL, such as s3://bucket/run, that checkpoints go to as well. See [object stores](object_stores.md)."""
+    remote_timeout: PositiveSeconds = 300
+    """How long the end of a job waits for a store that takes nothing in."""

@@ -18,6 +18,7 @@ _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _WITH_UNIT = rf"({_NUMBER}) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) ?"
 # Slurm's forms: MM:SS, HH:MM:SS and D-HH:MM:SS.
 _CLOCK = r"(?:(?:(\d+)-)?(\d+):)?(\d+):([0-5]\d(?:\.\d*)?)"
+_STORES = ("s3", "gs", "gcs", "az", "abfs", "file")
 _VARIABLE = r"\$\{?[A-Za-z_]\w*\}?"
 
 
@@ -88,3 +89,18 @@ def local_path(location: str | Path) -> Path:
     if not Path(path).exists() and (unknown := re.search(rf"^~[\w.-]+(?=/)|{_VARIABLE}", path)):
         raise ValueError(f"{unknown[0]} in {path} is not defined here. Write the path out.")
     return Path(path)
+
+
+def store_url(url: str) -> str:
+    """The URL of a folder in a store that can be listed and written. Runs record it, so it may hold no secret."""
+    scheme, _, path = url.partition("://")
+    if "?" in path or re.match(r"[^/]*:[^/]*@", path):
+        raise ValueError("The URL of a store takes no password or query. Its client reads those from the environment.")
+    if scheme.lower() not in _STORES or not path.strip("/") or (scheme.lower() == "file" and path[0] != "/"):
+        raise ValueError(
+            f"{url} is not a folder in an object store. Write a URL such as s3://bucket/run, gs://bucket/run, "
+            "az://container/run or file:///mnt/disk/run."
+        )
+    if mark := re.search(rf"[*\[\]]|::|{_VARIABLE}", path):
+        raise ValueError(f"{url} has '{mark[0]}' in it. Write the folder's name out.")
+    return url.rstrip("/")

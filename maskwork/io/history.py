@@ -27,3 +27,13 @@ def copy_history(run: Path, branch: Path, step: int) -> None:
     """Give a branch the lines of its run up to this step."""
     end = max((end for values, end in read_history(run / FILE) if values["step"] <= step), default=0)
     os.truncate(shutil.copyfile(run / FILE, branch / FILE), end)
+
+
+def keep_later_lines(old: Path, new: Path, step: int) -> None:
+    """Before `new` replaces the history `old`, give it that one's lines beyond this step, for a resume to set aside."""
+    if old.is_file():
+        end = max((end for values, end in read_history(old) if values["step"] <= step), default=0)
+        with old.open("rb") as source, new.open("ab") as copy:
+            source.seek(end)
+            copy.write(b"\n")
+            shutil.copyfileobj(source, copy)

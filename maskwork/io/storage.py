@@ -26,6 +26,10 @@ Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
 
+class StorageError(UserError):
+    """A request failed, and so did its retries. That says nothing of the file: it may be there, and whole."""
+
+
 def is_url(location: str) -> bool:
     return re.match(r"[a-zA-Z][\w+.:-]*://", location) is not None
 
@@ -38,8 +42,9 @@ def redact_url(location: str) -> str:
 class Storage:
     """A folder or a file, wherever it is. Methods take the name of a file in the folder, or "" for the file itself."""
 
-    def __init__(self, location: str, settings: StorageConfig | None = None) -> None:
-        self.location = location
+    def __init__(self, location: str, settings: StorageConfig | None = None, quiet: bool = False) -> None:
+        """Unless it is `quiet`, each retry is a warning."""
+        self.location, self.quiet = location, quiet
         self.settings = settings or StorageConfig()
         self.retries = 0
         scheme = location.partition("://")[0].lower() if is_url(location) else "file"
@@ -116,7 +121,9 @@ class Storage:
             return BytesIO(self.read(""))
         return BufferedReader(_RetriedFile(self, self.root, size=size, cache_type="none"), 1 << 23)
 
-    def retry(self, attempt: Callable[[], Result], name: str, missing_is_final: bool = False) -> Result:
+    def retry(
+        self, attempt: Callable[[], Result], name: str, missing_is_final: bool = False, writing: bool = False
+    ) -> Result:
         """Call `attempt`, and for a remote store call it again after a failure, with growing pauses.
 
         A restarting store may deny that it has a file, so even that is tried again unless `missing_is_final`.
@@ -125,12 +132,14 @@ class Storage:
         def may_pass(error: BaseException) -> bool:
             if not isinstance(error, Exception) or isinstance(error, (*_PROGRAMMING_ERRORS, ValueError)):
                 return False
-            return self.remote and not _is_denied(error) and not (missing_is_final and _is_missing(error))
+            return self.remote and not _is_denied(error) and not (missing_is_final and is_missing(error))
 
         def note(state: tenacity.RetryCallState) -> None:
             self.retries += 1
             problem = _describe(state.outcome.exception() if state.outcome else None)
-            logger.warning("Reading %s failed (%s); trying again in %g s.", name, problem, state.upcoming_sleep)
+            if not self.quiet:
+                doing = "Writing" if writing else "Reading"
+                logger.warning("%s %s failed (%s); trying again in %g s.", doing, name, problem, state.upcoming_sleep)
 
         name = redact_url(name)
         retrying = tenacity.Retrying(
@@ -146,10 +155,10 @@ class Storage:
         except _PROGRAMMING_ERRORS:
             raise
         except Exception as error:
-            raise UserError(f"Cannot read {name}: {_describe(error)}.") from error
+            raise StorageError(f"Cannot {'write' if writing else 'read'} {name}: {_describe(error)}.") from error
 
 
-def _is_missing(error: BaseException | None) -> bool:
+def is_missing(error: BaseException | None) -> bool:
     # fsspec also raises FileNotFoundError from a failed connection.
     return isinstance(error, FileNotFoundError) and not isinstance(error.__cause__, OSError)
 
@@ -160,7 +169,7 @@ def _is_denied(error: BaseException) -> bool:
 
 
 def _describe(error: BaseException | None) -> str:
-    if _is_missing(error):
+    if is_missing(error):
         return "it does not exist"
     return redact_url(str(error and (error.__cause__ or error))) or type(error).__name__
 

@@ -51,6 +51,8 @@ def check_all_used(command: str, values: Mapping[str, Any]) -> None:
         if command == "evaluate lm"
         else {"objective*": "it does not compute the pretraining objective"}
     )
+    if command == "harden":
+        refused["checkpoint.remote"] = "each round is a run, and a URL holds only one"
     idle = []
     for key in dotted(values):
         if reason := next((why for pattern, why in refused.items() if fnmatchcase(key, pattern)), None):

@@ -49,7 +49,7 @@ def finetune(
     task, held_out, job = world.collective.run_on_all(prepare)
     summary = run_job(job, world, stops)
     if predictions and not summary.stopped_by:
-        best = open_model(out, world.collective, task.config.model.family)
+        best = open_model(task.config.checkpoint.remote or out, world.collective, task.config.model.family)
         predictor = load_predictor(best, world.device, backend=task.config.train.backend)
         written = map_over_ranks(world.collective, held_out, lambda share: task.predict(predictor, share))
         world.collective.run_on_rank0(lambda: write_predictions(predictions, held_out, written))

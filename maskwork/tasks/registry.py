@@ -13,7 +13,7 @@ from maskwork.tasks.classify import ClassifyTask
 from maskwork.tasks.qa import QATask
 from maskwork.tasks.regress import RegressTask
 from maskwork.tasks.seq2seq import Seq2seqTask
-from maskwork.training.resolve import resolve_settings, with_vocab_size
+from maskwork.training.resolve import remote_of, resolve_settings, with_vocab_size
 
 TASKS: dict[str, type[Task[Any]]] = {task.name: task for task in (ClassifyTask, RegressTask, QATask, Seq2seqTask)}
 
@@ -35,7 +35,7 @@ def open_task(
     """A task on a saved model. With `inherit`, a fine-tuned run's columns, prefix and lengths are the defaults."""
     values = read_settings({}, overrides)
     family = named_family(values)
-    saved = open_model(model, family=family) if inherit else open_start(model, out, family)
+    saved = open_model(model, family=family) if inherit else open_start(model, out, family, remote_of(values))
     family = family or saved.config.family
     set_defaults(values, {"out": str(out), "data.train": data, "model.init_from": saved.name, "task": {}})
     run = saved.run_config

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,7 +62,10 @@ class CheckpointManager:
         self.job, self.world, self.clock, self.monitor = job, world, clock, monitor
         self.settings = job.config.checkpoint
         self.directory = CheckpointDir(job.config.out)
-        self._digests = folder.digests
+        self._digests, self._disk = folder.digests, folder.disk
+        self._uploader = folder.remote.uploader if folder.remote else None
+        if self._uploader:
+            monitor.metrics.uploads = self._uploader.state
         self._saved = folder.checkpoint.manifest.progress if folder.checkpoint and not folder.parent else None
         """The counters in the newest committed checkpoint."""
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -96,26 +100,43 @@ class CheckpointManager:
             self.poll(block=not self.settings.background)
 
     def poll(self, block: bool = False) -> None:
-        """Commit the save under way, if every rank has written its file."""
-        pending = self._pending
-        if pending is None:
-            return
-        with self.clock.phase("checkpoint"):
-            wait([pending.file], None if block else 0)
-            if not self.world.sum({"writing": not pending.file.done()})["writing"].any():
-                self._pending = None
-                self._conclude(pending)
+        """Commit the save under way, if every rank has written its file. Uploads move on, and are never waited for."""
+        if pending := self._pending:
+            with self.clock.phase("checkpoint"):
+                wait([pending.file], None if block else 0)
+                if not self.world.sum({"writing": not pending.file.done()})["writing"].any():
+                    self._pending = None
+                    self._conclude(pending)
+        if self._uploader and self._uploader.waiting_steps:
+            with self.clock.phase("checkpoint"):
+                self._uploader.poll()
+
+    def finish(self) -> None:
+        """Before the job ends: wait for the save under way, and for the store."""
+        self.poll(block=True)
+        if self._uploader:
+            with self.clock.phase("checkpoint"):
+                self._uploader.finish(self.clock.beat)
+                self.world.collective.run_on_all(self._remove_old)
+        self._thread.shutdown()
 
     def save_last(self, state: TrainState, snapshot: Callable[[], Snapshot]) -> None:
-        """Save and wait. An earlier save may fail with a warning, but this one must succeed."""
+        """Save and wait. An earlier save or upload may fail with a warning, but this one must succeed."""
         self.save(state, snapshot)
-        self.poll(block=True)
-        self._thread.shutdown()
+        self.finish()
         if self.saved_step != state.step:
             kept = f"The run can resume from step {self.saved_step}."
             if self.saved_step is None:
                 kept = "There is no checkpoint."
             raise RunFailed(f"The last checkpoint could not be written: {self._problem}. {kept}")
+        if (uploader := self._uploader) and (uploader.waiting_steps or uploader.stored_step != state.step):
+            missing = ", ".join(map(str, sorted(uploader.waiting_steps or {state.step})))
+            newest = "no checkpoint" if uploader.stored_step is None else f"step {uploader.stored_step}"
+            raise RunFailed(
+                f"Step {missing} is saved in {self.job.config.out}, but has NOT reached {uploader.url}. "
+                f"{uploader.problem} The store is known to have {newest}. Keep that folder"
+                f"{'' if self._disk.shared else ' on every node'}, and start the same command again to upload it."
+            )
 
     def _copy_to_host(self, tensors: ShardedStateDict) -> ShardedStateDict:
         """The buffers are kept for the next save, because getting fresh memory costs more than the copy."""
@@ -138,6 +159,11 @@ class CheckpointManager:
         own = Contents(problem=f"rank {collective.rank}: {error}") if error else pending.file.result()
         contents = collective.reduce(own, Contents.joined)
         self._problem = collective.run_on_rank0(lambda: self._commit(pending, contents or own))
+        if not self._problem:
+            self._saved = pending.state
+            if self._uploader:
+                self._uploader.add(step, own.files, self._is_kept(step), pending.state.best_step)
+        collective.run_on_all(lambda: self._tidy(step))  # No rank may begin the next save meanwhile.
         if self._problem:
             self.monitor.save_failed()
             logger.warning("CHECKPOINT FAILED at step %d (%s). The earlier ones are whole.", step, self._problem)
@@ -146,11 +172,10 @@ class CheckpointManager:
                 saved = self._saved or TrainState()
                 pending.live_state.best_step, pending.live_state.best_scores = saved.best_step, saved.best_scores
         else:
-            self._saved = pending.state
             self.monitor.saved(step, time.monotonic() - pending.started)
 
     def _commit(self, pending: _PendingSave, contents: Contents) -> str:
-        """On rank 0: write the manifest and remove old checkpoints. Returns what went wrong, if anything."""
+        """On rank 0: write the manifest. Returns what went wrong, if anything."""
         state = pending.state
         try:
             if contents.problem:
@@ -168,8 +193,21 @@ class CheckpointManager:
             )
             self.directory.commit(manifest, keep=self._is_kept(state.step))
         except OSError as error:
-            self.directory.delete_stale(".partial")
             return str(error)
-        self.directory.keep_last(self.settings.keep, state.best_step)
-        self._thread.submit(self.directory.delete_stale, ".old")
         return ""
+
+    def _tidy(self, step: int) -> None:
+        """After rank 0 has committed this step, or has failed to."""
+        if self._disk.leads and self._problem:
+            self.directory.delete_stale(".partial")
+        elif self._disk.leads:
+            if self.world.rank:
+                with suppress(OSError):  # The upload then reports the files as missing.
+                    self.directory.commit_part(step, self._is_kept(step))
+            self._remove_old()
+
+    def _remove_old(self) -> None:
+        if self._disk.leads and self._saved:
+            waiting = self._uploader.waiting_steps if self._uploader else set()
+            self.directory.keep_last(self.settings.keep, {self._saved.best_step, *waiting})
+            self._thread.submit(self.directory.delete_stale, ".old")

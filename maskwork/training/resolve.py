@@ -23,10 +23,12 @@ from maskwork.config import (
 )
 from maskwork.config.model import RUN_CHOICES
 from maskwork.config.phases import Changes, Phase, changes_between, in_steps, phases_of, with_phases
+from maskwork.config.training import CheckpointConfig
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.tokenizer.additions import size_without_additions
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
+from maskwork.io.storage import is_url
 from maskwork.models.registry import check_keys, get_model_spec, resolve_model, with_family_defaults
 from maskwork.objectives import resolve_objective
 from maskwork.objectives.estimates import expected_choices
@@ -48,7 +50,7 @@ def resolve_settings(
     if wanted.get("init_from") or start:
         out = validate(_Out, {"out": values["out"]} if "out" in values else {}).out
         run = run_with_weights(out, train_settings(values).branch_from)
-        start = start or open_start(str(wanted["init_from"]), run, wanted.get("family"))
+        start = start or open_start(str(wanted["init_from"]), run, wanted.get("family"), remote_of(values))
         values = values | {"model": _model_starting_from(start, wanted, start.is_of_run(run), not values.get("task"))}
     settings = validate(Settings, values)
     check_limits(settings)
@@ -65,10 +67,17 @@ def resolve_settings(
     return with_defaults(settings), start
 
 
-def run_with_weights(out: Path, branch_from: str | None) -> Path:
+def remote_of(values: dict[str, Any]) -> str | None:
+    """`checkpoint.remote` of settings that are not yet validated."""
+    return validate(CheckpointConfig, values.get("checkpoint") or {}, "checkpoint").remote
+
+
+def run_with_weights(out: Path, branch_from: str | None) -> Path | str:
     """The run whose checkpoints this one goes on from: itself, unless it is a branch that has not saved yet."""
     if not branch_from or CheckpointDir(out).steps():
         return out
+    if is_url(branch_from):
+        return branch_from
     origin = Path(branch_from).absolute()
     return origin if CheckpointDir(origin).steps() else origin.parent.parent
 

@@ -97,7 +97,7 @@ def _train(
         warn_of_idle_settings(config)
         running.enter_context(timed_waits(clock))
         name, timeout = world.collective.broadcast(secrets.token_hex(8)), config.train.hang_timeout
-        running.enter_context(closing(Watchdog(config.out, name, world.rank, range(world.size), clock, timeout)))
+        running.enter_context(closing(Watchdog(config.out, name, world.rank, folder.disk.ranks, clock, timeout)))
         if not folder.checkpoint:
             world.collective.run_on_rank0(lambda: try_own_objectives(job.loaders.phases))
         kernels = KernelChoice(phases_after(config, step)[0].config, world)
@@ -131,8 +131,7 @@ def _load_weights(trainer: Trainer, folder: RunFolder) -> None:
     run_on_all = trainer.world.collective.run_on_all
     if checkpoint := folder.checkpoint:
         run_on_all(lambda: trainer.load_state_dict(checkpoint))
-        verb = "Branching from" if folder.parent else "Resuming"
-        logger.info("%s %s after step %d.", verb, folder.parent or folder.path, trainer.state.step)
+        folder.loaded(trainer.job.config.train.branch_from)
     else:
         run_on_all(lambda: trainer.load(WEIGHTS, _first_weights(trainer.job, trainer.engine.whole_model)))
     trainer.engine.copy_master_to_model()

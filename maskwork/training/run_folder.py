@@ -6,18 +6,19 @@ text that is prepared into `data`.
 
 import json
 import logging
-import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import MANIFEST, Checkpoint
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import Settings, dump_config, read_settings
+from maskwork.config.phases import all_sources, phases_after, with_phases
+from maskwork.data_pipeline.corpus import is_prepared
 from maskwork.data_pipeline.prepare.run_cache import remove_unused_copies
 from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER, TokenizerBundle
 from maskwork.distributed.collective import Collective
@@ -25,15 +26,17 @@ from maskwork.distributed.stopping import STOP_FILE
 from maskwork.errors import UserError
 from maskwork.io import history
 from maskwork.io.files import lock_folder, visible_entries, write_atomically
+from maskwork.io.storage import is_url, redact_url
 from maskwork.monitoring.status import STATUS, heartbeat
 from maskwork.training.amendment import StoredRun
+from maskwork.training.disks import Disk, find_disk
 from maskwork.training.job import Job
+from maskwork.training.remote_resume import RemoteStart
 from maskwork.training.resolve import with_vocabulary
 
 logger = logging.getLogger(__name__)
 
 CONFIG = "config.yaml"
-_CLAIM = ".claim"
 
 
 @dataclass
@@ -42,28 +45,34 @@ class RunFolder:
 
     path: Path
     collective: Collective
+    disk: Disk
+    remote: RemoteStart | None
     checkpoint: Checkpoint | None
     restarts: int
     old_stop: bool
     """Whether a STOP file was there before this job, and so is not meant for it."""
     parent: Path | None = None
     """While a branch has only the checkpoint of another run: the folder with that run's tokenizer and history."""
+    unsaved: dict[str, Any] | None = None
+    """The settings of a run that has made steps, and has no checkpoint."""
     digests: dict[str, str] = field(default_factory=dict)
     """What this run's checkpoints record as `CheckpointManifest.digests`."""
     state: str | None = None
     """What this job last wrote to status.json."""
 
+    @property
+    def source(self) -> Path:
+        """The folder with the checkpoint's tokenizer."""
+        return self.parent or (self.remote.download if self.remote and self.remote.fetched else self.path)
+
     def stored_run(self, family: str, amend: bool = False) -> StoredRun | None:
         """The run that a command for this family would go on with. Making a branch is an amendment too."""
-        has_steps = (self.path / history.FILE).is_file() and (self.path / history.FILE).stat().st_size
-        if not (self.checkpoint or has_steps):
-            return None
-        stored = self.checkpoint or read_settings(self.path / CONFIG)
-        return StoredRun.of(self.parent or self.path, stored, family, amend or bool(self.parent))
+        stored = self.checkpoint or self.unsaved
+        return StoredRun.of(self.parent or self.path, stored, family, amend or bool(self.parent)) if stored else None
 
     def resumed_bundle(self, settings: Settings, stored: StoredRun | None) -> TokenizerBundle | None:
         """On rank 0, the tokenizer of the run to resume. Other settings are refused here, before text is prepared."""
-        folder = self.parent or self.path
+        folder = self.source
 
         def load() -> TokenizerBundle | None:
             if self.collective.rank or not (stored and self.checkpoint and (folder / TOKENIZER).is_file()):
@@ -78,8 +87,22 @@ class RunFolder:
     def begin(self, job: Job) -> None:
         """Refuse a job that is not this folder's run. Otherwise record it, and clear away what a crash has left."""
         self.digests = self.collective.run_on_rank0(lambda: self._accept(job))
-        self.collective.run_on_rank0(lambda: self._record(job))
+        self.collective.run_on_all(lambda: self._record(job) if self.disk.leads else None)
         self.mark("running")
+
+    def loaded(self, branch_from: str | None) -> None:
+        """Every rank has read the checkpoint."""
+        assert self.checkpoint
+        step, name = self.checkpoint.manifest.progress.step, str(self.path)
+        if remote := self.remote:
+            name = remote.url if remote.fetched else name
+            self.collective.run_on_all(lambda: remote.loaded(step))
+        if self.parent:
+            logger.info(
+                "Branching from %s after step %d.", branch_from if is_url(str(branch_from)) else self.parent, step
+            )
+        else:
+            logger.info("Resuming %s after step %d.", name, step)
 
     def mark(self, state: str, **details: Any) -> None:
         """Write status.json. Launchers misreport how a job ended, so the job says so itself."""
@@ -104,7 +127,7 @@ class RunFolder:
                 "any more."
             )
         if job.bundle:
-            self.checkpoint.check_tokenizer(job.bundle, self.parent or self.path)
+            self.checkpoint.check_tokenizer(job.bundle, self.source)
         if manifest.digests.get("held_out", digests.get("held_out")) != digests.get("held_out"):
             raise UserError(
                 f"The run in {self.path} chose its best checkpoint on other examples than those of --valid. "
@@ -120,14 +143,18 @@ class RunFolder:
         checkpoints = CheckpointDir(self.path)
         try:
             checkpoints.delete_stale(".partial", ".old")
+            if self.remote:
+                self.remote.record(
+                    self.checkpoint.manifest.progress.step if self.checkpoint and not self.parent else None
+                )
             if self.checkpoint:
                 checkpoints.set_aside_after(self.checkpoint.manifest.progress.step)
             if self.old_stop:
                 (self.path / STOP_FILE).unlink(missing_ok=True)
             write_atomically(self.path / CONFIG, dump_config(job.config))
-            if job.bundle and (self.parent or not (self.checkpoint and (self.path / TOKENIZER).is_file())):
+            if job.bundle and (self.source != self.path or not (self.checkpoint and (self.path / TOKENIZER).is_file())):
                 job.bundle.save(self.path)
-            if self.parent and self.checkpoint and (self.parent / history.FILE).is_file():
+            if self.parent and self.checkpoint and not self.collective.rank and (self.parent / history.FILE).is_file():
                 history.copy_history(self.parent, self.path, self.checkpoint.manifest.progress.step)
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
@@ -137,31 +164,31 @@ class RunFolder:
 
 @contextmanager
 def claim_run_folder(settings: Settings, collective: Collective) -> Iterator[RunFolder]:
-    """Lock the folder against other jobs, check that all ranks see it, and find the checkpoint to go on from."""
+    """Lock the folder against other jobs, see which ranks share it, and find the checkpoint to go on from."""
     path, branch_from = settings.out, settings.train.branch_from
 
     def claim() -> tuple[dict[str, Any], bool, list[Path]]:
-        ours = (path / CONFIG).is_file() and any((path / name).exists() for name in (".lock", "checkpoints"))
-        leftovers = {"data"} if (path / ".lock").exists() else set()
-        if not ours and (path.is_file() or {entry.name for entry in visible_entries(path)} - leftovers):
-            raise UserError(f"{path} exists and is not a run folder. Nothing is overwritten: choose another `out`.")
-        held.enter_context(lock_folder(path))
+        held.enter_context(_locked(path))
         held.enter_context(heartbeat(path))
         return _status(path), (path / STOP_FILE).exists(), visible_entries(path / "data")
 
     with ExitStack() as held:
         status, old_stop, prepared = collective.run_on_rank0(claim)
-        _check_shared(path, collective)
-        checkpoint = CheckpointDir(path).newest(collective)
-        if checkpoint is None:
-            collective.run_on_rank0(lambda: _check_never_saved(path, status))
-        folder = RunFolder(path, collective, checkpoint, status.get("restarts", -1) + 1, old_stop)
-        if branch_from:
-            collective.run_on_rank0(lambda: _check_is_branch(folder, branch_from))
-        if branch_from and checkpoint is None:
-            parent = open_model(branch_from, collective, settings.model.family)
-            folder.checkpoint, folder.parent = parent.checkpoint, parent.folder
+        disk, remote = find_disk(path, collective, must_share=not settings.checkpoint.remote), None
+        if settings.checkpoint.remote:
+            collective.run_on_all(lambda: held.enter_context(_locked(path)) if disk.leads and collective.rank else None)
+            remote = held.enter_context(closing(RemoteStart(settings, collective, disk)))
+        checkpoint = remote.find_checkpoint() if remote else CheckpointDir(path).newest(collective)
+        restarts = max(each.get("restarts", -1) for each in (status, remote.status if remote else {})) + 1
+        folder = RunFolder(path, collective, disk, remote, checkpoint, restarts, old_stop)
         try:
+            if checkpoint is None:
+                collective.run_on_rank0(lambda: _check_never_saved(folder, status))
+                folder.unsaved = collective.run_on_rank0(lambda: _unsaved_settings(path))
+            if branch_from:
+                _open_parent(folder, branch_from, settings.model.family)
+            if not (disk.shared or settings.task):
+                collective.run_on_rank0(lambda: _check_prepared(settings, folder.checkpoint))
             yield folder
         except BaseException as error:
             if folder.state == "running":
@@ -169,21 +196,50 @@ def claim_run_folder(settings: Settings, collective: Collective) -> Iterator[Run
             elif isinstance(error, UserError) and checkpoint and folder.state is None and collective.rank == 0:
                 for copy in set(visible_entries(path / "data")) - set(prepared):
                     shutil.rmtree(copy, ignore_errors=True)  # The run was refused for this text.
+            if remote and remote.fetched and isinstance(error, UserError) and "another `out`" in str(error):
+                error.args = (
+                    f"{error} This run is in {remote.url}, so a new one needs another checkpoint.remote too.",
+                )
             raise
+
+
+def _locked(path: Path) -> IO[bytes]:
+    ours = (path / CONFIG).is_file() and any((path / name).exists() for name in (".lock", "checkpoints"))
+    leftovers = {"data"} if (path / ".lock").exists() else set()
+    if not ours and (path.is_file() or {entry.name for entry in visible_entries(path)} - leftovers):
+        raise UserError(f"{path} exists and is not a run folder. Nothing is overwritten: choose another `out`.")
+    return lock_folder(path)
+
+
+def _unsaved_settings(path: Path) -> dict[str, Any] | None:
+    has_steps = (path / history.FILE).is_file() and (path / history.FILE).stat().st_size
+    return read_settings(path / CONFIG) if has_steps else None
+
+
+def _open_parent(folder: RunFolder, branch_from: str, family: str) -> None:
+    """Give a branch that has not saved yet the checkpoint that it begins from."""
+    collective = folder.collective
+    collective.run_on_rank0(lambda: _check_is_branch(folder, branch_from))
+    if folder.checkpoint is None:
+        parent = open_model(branch_from, collective, family)
+        if parent.checkpoint is None:
+            collective.raise_on_all(
+                UserError(f"train.branch_from={branch_from} is no run. Set model.init_from instead.")
+            )
+        folder.checkpoint, folder.parent = parent.checkpoint, parent.folder
 
 
 def _check_is_branch(folder: RunFolder, branch_from: str) -> None:
     """A branch begins in a folder of its own, from a checkpoint that it then never reads again."""
-    origin, steps = Path(branch_from), folder.path / history.FILE
-    if folder.checkpoint or (steps.is_file() and steps.stat().st_size):
-        stored = folder.checkpoint.manifest.config if folder.checkpoint else read_settings(folder.path / CONFIG)
+    origin = Path(branch_from)
+    if stored := folder.checkpoint.manifest.config if folder.checkpoint else folder.unsaved:
         began = stored.get("train", {}).get("branch_from")
         if not began or Path(began).resolve() != origin.resolve():
             raise UserError(
                 f"{folder.path} already holds a run that is no branch from {branch_from}. A branch is a new run, "
                 "which leaves the first as it is: choose another `out`."
             )
-    if not folder.checkpoint and not ((origin / MANIFEST).is_file() or (origin / CONFIG).is_file()):
+    if not (folder.checkpoint or is_url(branch_from) or any((origin / name).is_file() for name in (MANIFEST, CONFIG))):
         kept = ", ".join(path.name for path in sorted(origin.parent.glob("step-*")) if not path.suffix)
         raise UserError(
             f"train.branch_from={branch_from} is neither a checkpoint nor a run. "
@@ -191,40 +247,32 @@ def _check_is_branch(folder: RunFolder, branch_from: str) -> None:
         )
 
 
-def _check_shared(path: Path, collective: Collective) -> None:
-    """Rank 0 makes a file, and all ranks look for it."""
-
-    def make() -> str:
-        name = f"{_CLAIM}-{secrets.token_hex(8)}"
-        try:
-            (path / name).touch()
-        except OSError as error:
-            raise UserError(f"Cannot write to {path}: {error.strerror}.") from error
-        return name
-
-    def look() -> None:
-        # Listing the folder makes a network file system look again.
-        if not path.is_dir() or token not in (entry.name for entry in path.iterdir()):
+def _check_prepared(settings: Settings, checkpoint: Checkpoint | None) -> None:
+    """Raw text is prepared into rank 0's folder, where nodes with disks of their own could not read it."""
+    to_come = with_phases(phases_after(settings, checkpoint.manifest.progress.step if checkpoint else 0))
+    valid = settings.data.valid.values() if settings.train.valid_every else ()
+    for source in (*all_sources(to_come), *valid):
+        if not source.input and not is_prepared(source.path, settings.data.storage):
             raise UserError(
-                f"Rank {collective.rank} does not see the same {path} as rank 0. All nodes must share `out`."
+                f"The nodes do not share {settings.out}, so they need prepared data, and {redact_url(source.path)} is "
+                "no prepared corpus. Run `maskwork data prepare`, and copy the result to each node or to the store."
             )
 
-    token = collective.run_on_rank0(make)
-    try:
-        collective.all_gather_result(look)
-    finally:
-        if collective.rank == 0:
-            (path / token).unlink(missing_ok=True)
 
-
-def _check_never_saved(path: Path, status: dict[str, Any]) -> None:
+def _check_never_saved(folder: RunFolder, status: dict[str, Any]) -> None:
     """A run that died before its first checkpoint starts again. One whose checkpoints have gone does not."""
-    checkpoints = CheckpointDir(path)
-    others = [entry for entry in checkpoints.folder.glob("step-*") if entry.suffix != ".partial"]
-    if others or status.get("state") in ("stopped", "finished"):
+    checkpoints, ended = CheckpointDir(folder.path), ("stopped", "finished")
+    # On a disk of one node's own, these are parts of a checkpoint that the store never got.
+    others = folder.disk.shared and any(entry.suffix != ".partial" for entry in checkpoints.folder.glob("step-*"))
+    if others or status.get("state") in ended:
         raise UserError(
-            f"The run in {path} has saved before, but {checkpoints.folder} now holds no checkpoint named step-N. "
-            "Put one back. To start again, choose another `out` or remove the whole folder."
+            f"The run in {folder.path} has saved before, but {checkpoints.folder} now holds no checkpoint named "
+            "step-N. Put one back. To start again, choose another `out` or remove the whole folder."
+        )
+    if folder.remote and folder.remote.status.get("state") in ended:
+        raise UserError(
+            f"The run in {folder.remote.url} has saved before, but now has no checkpoint there. Put one back. To start "
+            "again, choose another checkpoint.remote or delete all that it holds."
         )
 
 

@@ -115,7 +115,7 @@ class Trainer:
                 self.last_record = self._with_validation(record)
                 monitor.record(self.last_record)
                 if state.skipped_in_a_row >= plan.config.train.max_skipped:
-                    checkpointer.poll(block=True)  # This step is not saved.
+                    checkpointer.finish()  # This step is not saved.
                     raise self._too_many_skipped()
                 if checkpointer.is_due(state.step) or state.best_step == state.step:
                     checkpointer.save(state, self.snapshot)

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from maskwork.config import Config
 from maskwork.distributed.phase_clock import PHASES, PhaseClock
 from maskwork.monitoring.hardware import memory_in_use
-from maskwork.monitoring.record import RunInfo, StepRecord
+from maskwork.monitoring.record import RunInfo, StepRecord, Uploads
 from maskwork.version import __version__
 
 _SPIKE = 1.25
@@ -54,6 +54,7 @@ class PrometheusMetrics(Collector):
         self.skipped, self.spikes, self.productive_seconds = run.skipped, 0, 0.0
         self.saved_at = run.saved_at or self.started_at
         self.saved_step, self.save_seconds, self.failed_saves = run.step, 0.0, 0
+        self.uploads: Callable[[], Uploads] | None = None
         self.finished = False
 
     def begin_phase(self, number: int, config: Config, flops_per_step: float) -> None:
@@ -151,6 +152,12 @@ class PrometheusMetrics(Collector):
             "checkpoint_duration_seconds", "From the start of the last save to its commit.", self.save_seconds
         )
         yield _metric("checkpoint_failures_total", "Saves that failed.", self.failed_saves)
+        if self.uploads:
+            stored_step, backlog, lag_seconds, failures = self.uploads()
+            yield _metric("remote_checkpoint_step", "The newest checkpoint in checkpoint.remote.", stored_step)
+            yield _metric("upload_backlog", "Checkpoints that wait to go there.", backlog)
+            yield _metric("upload_lag_seconds", "The age of the oldest save that the store is behind.", lag_seconds)
+            yield _metric("upload_failures_total", "Attempts to upload that failed.", failures)
         yield _metric("valid_loss", "The latest held-out loss.", validated.loss)
         yield _metric("valid_set_loss", "The same by set.", validated.by_set, "set")
         yield _metric(

@@ -1,0 +1,246 @@
+"""The start of a job that has `checkpoint.remote`: choosing between the local checkpoints and the store's."""
+
+import logging
+import operator
+import shutil
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from maskwork.checkpoint.directory import KEEP, CheckpointDir, NoneWhole
+from maskwork.checkpoint.format import Checkpoint, RankFile
+from maskwork.checkpoint.remote import DESCRIPTION, RECORDS, FetchedDir, RemoteRun
+from maskwork.config import Settings
+from maskwork.distributed.collective import Collective
+from maskwork.errors import UserError
+from maskwork.io import history
+from maskwork.io.files import write_atomically
+from maskwork.io.object_store import ObjectStore
+from maskwork.io.storage import StorageError
+from maskwork.training.disks import Disk
+from maskwork.training.store_keeper import RUN_ID, Saved, StoreKeeper, Survey, read_run_id
+from maskwork.training.uploader import Uploader
+
+logger = logging.getLogger(__name__)
+
+_DOWNLOAD = ".download"
+_REPLACED = ".replaced"
+
+
+class _Unsent(NamedTuple):
+    """A checkpoint that an earlier job saved and did not upload."""
+
+    saved: Saved
+    files: list[RankFile]
+    kept: bool
+    best: int | None
+
+
+class RemoteStart:
+    """All ranks call the same methods. It holds the store's claim until it is closed."""
+
+    def __init__(self, settings: Settings, collective: Collective, disk: Disk) -> None:
+        self.run, self.collective, self.disk = settings.out, collective, disk
+        self.store = collective.run_on_all(lambda: ObjectStore(str(settings.checkpoint.remote), settings.data.storage))
+        self.keeper = collective.run_on_all(lambda: None if collective.rank else StoreKeeper(settings))
+        self.uploader = Uploader(settings, collective, self.keeper)
+        self.url, self.local, self.download = self.uploader.url, CheckpointDir(self.run), self.run / _DOWNLOAD
+        self.fetched: FetchedDir | None = None
+        """Set if the checkpoint comes from the store. Its tokenizer and history are then in `download`."""
+        self.status: dict[str, Any] = {}
+        """What the job before this one recorded in the store."""
+        self._run_id = ""
+
+    def find_checkpoint(self) -> Checkpoint | None:
+        """The newest whole checkpoint of the two places. Local ones that the store lacks are queued for upload."""
+        collective = self.collective
+        survey = collective.run_on_rank0(self._survey)
+        local, problem = None, None
+        try:
+            local = self.local.newest(collective) if self.disk.shared else None
+        except NoneWhole as error:
+            problem = error
+        if isinstance(survey, str):
+            return self._without_store(local, survey)
+        self.status, self._run_id = survey.status, survey.run_id
+        collective.run_on_all(self._check_folder)
+        self._note_stored(survey.newest)
+        steps = survey.steps
+        if not self.disk.shared:
+            steps = self._gather_parts(survey)
+        elif local and self._is_current(Saved.of(local.manifest), survey.newest):
+            self._queue_unsent(steps, Saved.of(local.manifest))
+            return local
+        if problem and not steps:
+            raise problem
+        return self._from_store(steps, local) if steps else None
+
+    def record(self, step: int | None) -> None:
+        """On each folder's first rank, once the command is accepted. `step` is the one that it goes on after."""
+        write_atomically(self.run / RUN_ID, self._run_id)
+        if self.fetched or not self.disk.shared:
+            # A node's part of the chosen step stays. A whole one that was not chosen makes way for the download.
+            last_kept = -1 if step is None else step - self.disk.shared
+            if any(later > last_kept for later in self.local.steps()):
+                self.local.delete_stale(_REPLACED)
+                self.local.set_aside_after(last_kept, _REPLACED)
+        if self.keeper:
+            for name in RECORDS:
+                if step is not None and (self.download / name).is_file():
+                    if name == history.FILE:
+                        history.keep_later_lines(self.run / name, self.download / name, step)
+                    (self.download / name).replace(self.run / name)
+            self.keeper.begun = True
+
+    def loaded(self, step: int) -> None:
+        """Every rank has read the checkpoint. A folder that has all of it keeps it."""
+        if self.disk.leads:
+            with suppress(OSError):
+                if self.fetched and self.disk.shared:
+                    self.fetched.move(step, self.run)
+            shutil.rmtree(self.download, ignore_errors=True)
+
+    def close(self) -> None:
+        self.uploader.store.abandoned.set()
+        if self.keeper:
+            self.keeper.close()
+        if self.disk.leads:
+            shutil.rmtree(self.download, ignore_errors=True)
+
+    def _survey(self) -> Survey | str:
+        assert self.keeper
+        try:
+            return self.keeper.survey()
+        except StorageError as error:
+            return str(error)
+
+    def _without_store(self, local: Checkpoint | None, problem: str) -> Checkpoint:
+        def refuse() -> None:
+            raise UserError(
+                f"{problem} {self.run} has no whole checkpoint, so only the store can tell where the run stands. "
+                "Start again when it answers, or correct checkpoint.remote and the store's endpoint and keys."
+            )
+
+        if local is None:
+            self.collective.run_on_rank0(refuse)
+        assert local
+        logger.warning("UPLOAD FAILED: %s The run goes on from %s, and uploads when it can.", problem, self.run)
+        self._run_id = self.keeper.run_id if self.keeper else ""
+        self._queue_unsent([], Saved.of(local.manifest))
+        return local
+
+    def _check_folder(self) -> None:
+        if self.disk.leads:
+            shutil.rmtree(self.download, ignore_errors=True)
+            if self.collective.rank and self.local.steps() and read_run_id(self.run) != self._run_id:
+                raise UserError(
+                    f"On the node of rank {self.collective.rank}, {self.run} holds another run than {self.url}. "
+                    "Nothing is overwritten: remove that folder, or choose another `out`."
+                )
+
+    def _note_stored(self, stored: Saved | None) -> None:
+        self.uploader.stored_step = stored.step if stored else None
+        if self.keeper:
+            self.keeper.stored_step, self.keeper.known = self.uploader.stored_step, stored or Saved(-1, 0.0)
+
+    def _is_current(self, local: Saved, stored: Saved | None) -> bool:
+        """A job on other nodes may have gone on from an earlier step, and with other settings. The later job counts."""
+        if stored is None or (local.at >= stored.at and local.step > stored.step) or local == stored:
+            return True
+
+        def refuse() -> None:
+            raise UserError(
+                f"The run has parted ways: step {local.step} in {self.run} was saved after step {stored.step} in "
+                f"{self.url}. To go on from the store, choose an empty `out`. To go on from the folder, delete the "
+                f"store's checkpoints from step {local.step} on."
+            )
+
+        if local.at >= stored.at:
+            self.collective.run_on_rank0(refuse)
+        if local.step > stored.step:
+            logger.warning(
+                f"Step {local.step} in {self.run} never reached {self.url}, and a later job has saved step "
+                f"{stored.step} there. The run goes on from the store's."
+            )
+        return False
+
+    def _unsent(self, stored_steps: list[int], last: Saved | None) -> list[_Unsent]:
+        """On rank 0: its local checkpoints up to `last` that the store lacks, oldest first."""
+        found = []
+        for step in self.local.steps():
+            if step not in stored_steps and (last is None or step <= last.step):
+                with suppress(UserError):
+                    manifest, kept = self.local.open(step).manifest, (self.local.path(step) / KEEP).exists()
+                    found.append(_Unsent(Saved.of(manifest), manifest.files, kept, manifest.progress.best_step))
+        return found
+
+    def _queue_unsent(self, stored_steps: list[int], last: Saved) -> None:
+        """From a folder that all ranks share, where `last` is whole."""
+        if self.keeper:
+            self.keeper.reach(last)
+        unsent = self.collective.run_on_rank0(lambda: self._unsent(stored_steps, last))
+        best = self.local.open(last.step).manifest.progress.best_step
+        for each in unsent:
+            if each.kept or each.saved.step in (best, last.step):
+                files = each.files[self.collective.rank :: self.collective.size]
+                self.uploader.add(each.saved.step, files, each.kept, best)
+
+    def _gather_parts(self, survey: Survey) -> list[int]:
+        """Nodes can read each other's files only through the store. So they first upload what they have between them.
+
+        Returns the steps that the store then has.
+        """
+        collective, stored, queued = self.collective, survey.newest, False
+        for each in collective.run_on_rank0(lambda: self._unsent(survey.steps, None)):
+            step = each.saved.step
+            is_ahead = stored is None or (step > stored.step and each.saved.at >= stored.at)
+            if not (is_ahead or (each.kept and stored and step < stored.step)):
+                continue
+            present = {path.name for path in self.local.path(step).glob("rank-*")}
+            own = [file for file in each.files if file.name in present][self.disk.place :: len(self.disk.ranks)]
+            held = collective.reduce({file.name for file in own}, operator.or_)
+            if collective.broadcast(len(held or ()) == len(each.files)):
+                self.uploader.add(step, own, each.kept, each.best)
+                queued = True
+            elif is_ahead:
+                logger.warning("Step %d never reached %s, and these nodes have only a part of it.", step, self.url)
+        if not queued:
+            return survey.steps
+        finished = self.uploader.finish()
+
+        def stored_steps() -> list[int]:
+            if not finished:
+                raise UserError(
+                    f"The nodes have a checkpoint between them that must reach {self.url} before they can resume. "
+                    f"{self.uploader.problem} Start again when the store works."
+                )
+            return RemoteRun(self.store).steps()
+
+        return collective.run_on_rank0(stored_steps)
+
+    def _from_store(self, steps: list[int], local: Checkpoint | None) -> Checkpoint:
+        """A whole `local` one is better than an earlier step of the store, if the store's newest are damaged."""
+        own = Saved.of(local.manifest) if local else None
+        floor = own.step if own and own.step < steps[-1] else -1
+        fetched = FetchedDir(self.store, [step for step in steps if step > floor], self.download, self.run)
+        try:
+            checkpoint = fetched.newest(self.collective)
+        except NoneWhole as error:
+            if local is None:
+                raise
+            logger.warning("DAMAGED CHECKPOINT: %s Using %s instead.", error.problems, local.folder)
+            checkpoint = local
+        assert checkpoint
+        chosen = Saved.of(checkpoint.manifest)
+        damaged = [step for step in fetched.steps() if checkpoint is local or step > chosen.step]
+        self._note_stored(chosen)
+        if self.keeper:
+            self.keeper.damaged = damaged
+        if checkpoint is local:
+            whole = [step for step in steps if step not in damaged]
+            self.uploader.stored_step = max(whole, default=None)
+            self._queue_unsent(whole, chosen)
+        else:
+            self.fetched = fetched
+            names = DESCRIPTION if self.collective.rank else (*DESCRIPTION, *RECORDS)
+            self.collective.run_on_all(lambda: RemoteRun(self.store).fetch(names, self.download))
+        return checkpoint
