@@ -16,7 +16,7 @@ from maskwork.checkpoint.exporting import export_model, row_tokenizer
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import GenerationConfig, train_settings, validate
 from maskwork.config.loading import Override, read_run_settings
-from maskwork.config.values import expand_path, local_path
+from maskwork.config.values import expand_path, folder_or_url
 from maskwork.data_pipeline.readers import Record
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.distributed.context import init_distributed
@@ -118,9 +118,9 @@ class Pretrained:
         return generator.generate(replace(self._predictor, activity="Generating"), prompts)
 
     def export(self, out: str | Path) -> None:
-        """Write a folder that stock transformers opens."""
+        """Write a folder that stock transformers opens. A string may be the URL of an object store."""
         try:
-            folder = local_path(out)
+            folder = folder_or_url(out)
         except ValueError as error:
             raise UserError(f"Cannot export: {error}") from None
         export_model(self._saved, folder)

@@ -26,6 +26,13 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture
+def model_cache(tmp_path_factory, monkeypatch):
+    """Where models from URLs are downloaded to."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder / "maskwork" / "models"
+
+
+@pytest.fixture
 def caplog(caplog, monkeypatch):
     """A command that ran earlier in this process has cut our log off from the root's."""
     monkeypatch.setattr(logging.getLogger("maskwork"), "propagate", True)

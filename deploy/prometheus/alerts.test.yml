@@ -118,3 +118,18 @@ tests:
     exp_alerts:
     - exp_labels: {run: sick, rank: '1', severity: page}
       exp_annotations: {summary: Rank 1 of sick does not answer.}
+- name: MaskworkUploadBehind
+  interval: 1m
+  input_series:
+  - {series: 'maskwork_upload_lag_seconds{run="sick",rank="0",instance="sick:0"}', values: 0+60x45}
+  - {series: 'maskwork_upload_lag_seconds{run="well",rank="0",instance="well:0"}', values: 0+60x9 0+60x9 0+60x9 0+60x14}
+  - {series: 'maskwork_upload_lag_seconds{run="mended",rank="0",instance="mended:0"}', values: 0+60x30 0x14}
+  alert_rule_test:
+  - eval_time: 14m
+    alertname: MaskworkUploadBehind
+    exp_alerts: []
+  - eval_time: 40m
+    alertname: MaskworkUploadBehind
+    exp_alerts:
+    - exp_labels: {run: sick, severity: page}
+      exp_annotations: {summary: The checkpoints of sick do not reach the object store.}

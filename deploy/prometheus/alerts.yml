@@ -60,3 +60,11 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "Rank {{ $labels.rank }} of {{ $labels.run }} does not answer."
+
+      - alert: MaskworkUploadBehind
+        # Only a run with checkpoint.remote has this metric. It rises under a slow store as under an absent one.
+        expr: max by (run) (maskwork_upload_lag_seconds) > 900
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "The checkpoints of {{ $labels.run }} do not reach the object store."

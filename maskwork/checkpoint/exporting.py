@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,14 @@ from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.model_card import model_card
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import read_whole
-from maskwork.config import ModelConfig
+from maskwork.config import ModelConfig, StorageConfig
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
 from maskwork.data_pipeline.tokenizer.roles import roles_of
 from maskwork.errors import UserError, require
+from maskwork.io.downloads import cache_root
 from maskwork.io.files import make_folder, refuse_to_overwrite
+from maskwork.io.object_store import ObjectStore
+from maskwork.io.storage import StorageError
 from maskwork.models import get_model_spec
 
 logger = logging.getLogger(__name__)
@@ -30,8 +34,11 @@ SHARD_BYTES = 1 << 30
 """The size of a weight file, and so about the most that an export holds in memory."""
 
 
-def export_model(saved: SavedModel, out: Path) -> None:
-    """Write the folder `out`. It appears only when it is complete."""
+def export_model(saved: SavedModel, out: Path | str) -> None:
+    """Write the folder `out`, which is a path or the URL of a store. It opens only once it is complete."""
+    if isinstance(out, str):
+        _export_to_store(saved, ObjectStore(out, StorageConfig(retries=5)))
+        return
     write = {"transformers": _write_transformers, "hdf5": _write_hdf5}[adapter_for(saved.config).file_format]
     refuse_to_overwrite(out)
     partial = out.absolute().with_name(f".{out.absolute().name}.partial")
@@ -45,6 +52,22 @@ def export_model(saved: SavedModel, out: Path) -> None:
         raise UserError(f"Cannot write {out}: {error}") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _export_to_store(saved: SavedModel, store: ObjectStore) -> None:
+    """By way of the local disk. The configuration goes last, because without it no program opens the folder."""
+    if store.entries() or store.has(""):
+        raise UserError(
+            f"{store.name_of('')} already exists, and nothing is overwritten. Remove it, or choose another name."
+        )
+    with tempfile.TemporaryDirectory(dir=cache_root()) as scratch:
+        export_model(saved, folder := Path(scratch, "export"))
+        files = sorted(folder.iterdir(), key=lambda file: file.name in ("config.json", "options.json"))
+        try:
+            for file in files:
+                store.upload(file, file.name)
+        except StorageError as error:
+            raise UserError(f"{error} Delete what has arrived there, and export again.") from error
 
 
 def _hf_state_dict(saved: SavedModel) -> Iterator[tuple[str, Tensor]]:

@@ -104,3 +104,8 @@ def store_url(url: str) -> str:
     if mark := re.search(rf"[*\[\]]|::|{_VARIABLE}", path):
         raise ValueError(f"{url} has '{mark[0]}' in it. Write the folder's name out.")
     return url.rstrip("/")
+
+
+def folder_or_url(location: str | Path) -> Path | str:
+    """A folder to write: a local path, or as a string the URL of one in a store."""
+    return store_url(location) if isinstance(location, str) and "://" in location else local_path(location)

@@ -38,11 +38,19 @@ def input_path(text: str) -> str:
 
 
 def local_path(text: str) -> Path:
-    """The parser of a path that cannot be a URL, as is any that a command writes."""
+    """The parser of a path that cannot be a URL."""
     from maskwork.config import values
 
     with _as_bad_parameter():
         return values.local_path(text)
+
+
+def folder_or_url(text: str) -> Path | str:
+    """The parser of a folder to write, which may be in an object store."""
+    from maskwork.config import values
+
+    with _as_bad_parameter():
+        return values.folder_or_url(text)
 
 
 def result_file(text: str) -> Path:

@@ -16,7 +16,7 @@ ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML fi
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides of dotted keys.")]
 ModelArgument = Annotated[
     str,
-    typer.Argument(metavar="MODEL", parser=input_path, help="A run folder, an exported folder or a Hugging Face name."),
+    typer.Argument(metavar="MODEL", parser=input_path, help="A run or an export, as a folder or URL; or a hub name."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 

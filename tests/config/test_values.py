@@ -119,7 +119,6 @@ def test_sources_expand_their_paths_but_not_urls():
 @pytest.mark.parametrize(
     "command",
     [
-        "export model --out",
         "report run --out",
         "embed model --input lines.txt --out",
         "data prepare text.txt --out",

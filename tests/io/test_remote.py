@@ -130,11 +130,12 @@ def test_of_many_sources_only_those_that_rows_draw_are_fetched(server):
 
 
 class SeaweedFs:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, address="127.0.0.1", host=()):
+        """`host` is the prefix of a command in another network namespace."""
+        self.folder, self.address, self.host = folder, address, host
         self.ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
         self.grpc = {name: free_port() for name in self.ports}
-        self.endpoint = f"http://127.0.0.1:{self.ports['s3']}"
+        self.endpoint = f"http://{address}:{self.ports['s3']}"
         self.environment = {
             "AWS_ACCESS_KEY_ID": "dummy",
             "AWS_SECRET_ACCESS_KEY": "dummy",
@@ -156,12 +157,13 @@ class SeaweedFs:
             if flag.partition("=")[0] in usage.stdout + usage.stderr
         ]
         command = [
+            *self.host,
             "weed",
             "server",
             "-s3",
             f"-dir={self.folder}",
-            "-ip=127.0.0.1",
-            "-ip.bind=127.0.0.1",
+            f"-ip={self.address}",
+            f"-ip.bind={self.address}",
             "-master.volumeSizeLimitMB=16",
             "-master.raftHashicorp",
             *flags,

@@ -109,8 +109,8 @@ def test_python_checks_its_arguments_as_the_commands_do(trained, tmp_path, monke
     monkeypatch.setenv("HOME", str(trained("gpt").parent))
     monkeypatch.chdir(tmp_path)
     model = maskwork.load(f"~/{trained('gpt').name}")
-    with pytest.raises(UserError, match="must be a local path"):
-        model.export("s3://bucket/model")
+    with pytest.raises(UserError, match="is not a folder in an object store"):
+        model.export("ftp://127.0.0.1/model")
     for name, value in (("rows", 0), ("beams", "1B")):
         with pytest.raises(UserError, match=name):
             model.generate(["The"], **{name: value})

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from maskwork.errors import UserError
-from maskwork.launcher.arguments import count_option, input_path, local_path, result_file
+from maskwork.launcher.arguments import count_option, folder_or_url, input_path, result_file
 from maskwork.launcher.console import EncodingOption, JsonOption, ModelArgument, print_result
 
 FamilyOption = Annotated[
@@ -17,7 +17,7 @@ FamilyOption = Annotated[
 
 def export(
     model: ModelArgument,
-    out: Annotated[Path, typer.Option(metavar="DIR", parser=local_path, help="The folder to write.")],
+    out: Annotated[str, typer.Option(metavar="DIR", parser=folder_or_url, help="The folder or URL to write.")],
     family: FamilyOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -25,7 +25,7 @@ def export(
     from maskwork.checkpoint.exporting import export_model
     from maskwork.checkpoint.saved_model import open_model
 
-    export_model(open_model(model, family=family), out)
+    export_model(open_model(model, family=family), out)  # A `Path`, unless it is a URL.
     print_result({"out": str(out)}, f"Exported {model} to {out}.", as_json)
 
 
