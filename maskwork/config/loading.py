@@ -215,7 +215,8 @@ def _expand_paths(value: Any, key: str = "") -> Any:
         if key in _WRITTEN_PATHS:
             return str(local_path(value))
     except ValueError as error:
-        raise UserError(f"{key}: {error}") from None
+        remedy = " For a run in an object store, set checkpoint.remote." if key == "out" and ":/" in str(value) else ""
+        raise UserError(f"{key}: {error}{remedy}") from None
     return expand_path(str(value)) if usual_key(key) in _READ_PATHS else value
 
 

@@ -83,7 +83,7 @@ def local_path(location: str | Path) -> Path:
     path = expand_path(str(location))
     # One slash is enough, because `Path` makes "s3:/bucket" of "s3://bucket".
     if url := re.match(r"([a-zA-Z][\w+.-]*):/", path):
-        raise ValueError(f"This must be a local path, not a URL ({url[1]}://...). Copy to or from the store yourself.")
+        raise ValueError(f"This must be a local path, not a URL ({url[1]}://...).")
     if not path.strip():
         raise ValueError("The path is empty.")
     if not Path(path).exists() and (unknown := re.search(rf"^~[\w.-]+(?=/)|{_VARIABLE}", path)):

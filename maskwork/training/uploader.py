@@ -201,7 +201,7 @@ class Uploader:
     def _fail(self, problem: _Problem) -> None:
         failed, self._sending = self._sending, None
         self._failures, self._failures_in_a_row = self._failures + 1, self._failures_in_a_row + 1
-        if problem.lasting or not self.problem or self._failures_in_a_row % 20 == 0:
+        if problem.lasting or self._failures_in_a_row % 20 == 1:
             step = (failed or self._backlog[-1]).step
             then = "That checkpoint is left out" if problem.lasting else "It will be tried again"
             logger.warning("UPLOAD FAILED at step %d: %s %s.", step, problem.message, then)

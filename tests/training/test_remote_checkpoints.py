@@ -324,9 +324,11 @@ def save_in_step(rank, meeting, pauses=(), dies_at=None):
         save(self, state, snapshot)
         self.poll(block=True)
         if pauses and pauses[0] <= state.step < pauses[-1]:
-            self._uploader.timeout = 0.1
-        self._uploader.finish()
-        self._uploader.timeout = 100
+            while not self._uploader.state().failures:
+                self._uploader.poll()
+                time.sleep(0.1)
+        else:
+            self._uploader.finish()
 
     def dying(self, file, name, moved):
         async def write_half(self, chunk, write=StreamWriter.write, **options):
@@ -341,6 +343,11 @@ def save_in_step(rank, meeting, pauses=(), dies_at=None):
         upload(self, file, name, moved)
 
     CheckpointManager.save, ObjectStore.upload = paced, dying
+
+
+def never_take_over(rank):
+    """On a busy machine a live job may miss the short leases of these tests."""
+    claim._MISSED_RENEWALS = 1000
 
 
 def wait_for_bucket(rank):
@@ -368,7 +375,8 @@ def test_two_hosts_against_seaweedfs(hosts, corpus, trained, tmp_path, model_cac
     command = tiny("t5", corpus, "run", length, "checkpoint.remote=s3://runs/t5", "checkpoint.every=2")
 
     def alone(*arguments, **options):
-        return launch(*arguments, **on(tmp_path / "c", namespaces=names[1:]), environment=environment, **options)
+        where = on(tmp_path / "c", namespaces=names[1:], then=never_take_over)
+        return launch(*arguments, **where, environment=environment, **options)
 
     def job(places, *overrides, **faults):
         for disk in disks:
@@ -391,12 +399,12 @@ def test_two_hosts_against_seaweedfs(hosts, corpus, trained, tmp_path, model_cac
             assert second.status == 2 and "is using s3://runs/t5" in second.err
             server.stop()
             (tmp_path / "go-8").touch()
-            wait_for(lambda: (tmp_path / "at-14").exists() and "UPLOAD FAILED" in cut_off.read("err"))
+            wait_for((tmp_path / "at-14").exists)
             server.start()
             alone(program=wait_for_bucket).ok()
             (tmp_path / "go-14").touch()
             ended = cut_off.wait().ok()
-            assert "after step 4" in ended.err and "Uploads work again" in ended.err
+            assert all(text in ended.err for text in ("after step 4", "UPLOAD FAILED", "Uploads work again"))
         with job([0, 1], "parallel.zero=3") as last:
             assert "after step 16" in last.wait().ok().err
         assert_same_run(disks[0] / "run", trained("t5", length))
