@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 FILE = "metrics.jsonl"
+_TAIL_BYTES = 1 << 20
 
 
 def read_history(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
@@ -21,6 +23,12 @@ def read_history(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], i
                 continue
             if isinstance(values, dict) and isinstance(values.get("step"), int) and "step_seconds" in values:
                 yield values, file.tell()
+
+
+def last_lines(path: Path, count: int) -> list[dict[str, Any]]:
+    """From the end of the file alone, so that a long run answers as quickly as a short one."""
+    start = max(0, path.stat().st_size - _TAIL_BYTES)
+    return list(deque((values for values, _ in read_history(path, start)), count))
 
 
 def copy_history(run: Path, branch: Path, step: int) -> None:

@@ -1,33 +1,39 @@
 """One self-contained HTML page that plots and compares runs."""
 
-import base64
-import io
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import jinja2
-import numpy as np
 
 from maskwork.config import dotted, read_settings
-from maskwork.errors import UserError, require
-from maskwork.io.history import FILE, read_history
+from maskwork.errors import UserError
+from maskwork.io.history import FILE
+from maskwork.io.storage import redact_url
+from maskwork.monitoring.charts import Line, draw_chart
+from maskwork.monitoring.curves import Curve, History, Key
+from maskwork.monitoring.status import run_status
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#8c6d31")
-_CHARTS = {
+# In the order of the page.
+_TITLES = {
     "loss": "Training loss",
     "valid_loss": "Held-out loss",
+    "scores": "Score",
+    "valid_loss_by_set": "Held-out loss on",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "speed": "Tokens a second",
-}
-_PARTS = {
-    "scores": "Score",
-    "valid_loss_by_set": "Held-out loss on",
     "objective_loss": "Loss of objective",
     "source_loss": "Loss on",
 }
-_POINTS = 400
+_VALIDATION = ("valid_loss", "scores", "valid_loss_by_set")
+_MOST_PARTS = 12
+"""Charts of one kind, such as sources. The rest go in a table."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +42,13 @@ class _Run:
 
     name: str
     colour: str
-    curves: dict[str, list[tuple[int, float]]]
+    history: History
+    curves: dict[Key, Curve]
     summary: dict[str, str]
+    error: str | None
     settings: dict[str, str]
     phases: dict[int, str]
     """By the step after which it begins, what each later phase changes."""
-    last_step: int
 
 
 def render_report(folders: Sequence[Path]) -> str:
@@ -50,73 +57,71 @@ def render_report(folders: Sequence[Path]) -> str:
         _read(folder, name if names.count(name) == 1 else str(folder), _COLOURS[index % len(_COLOURS)])
         for index, (folder, name) in enumerate(zip(folders, names, strict=True))
     ]
-    titles = dict.fromkeys([*_CHARTS.values(), *(title for run in runs for title in run.curves)])
-    charts = {title: _chart(title, runs) for title in titles if any(title in run.curves for run in runs)}
+    found = dict.fromkeys(key for run in runs for key in run.curves)
+    by_kind = [[key for key in found if key[0] == kind] for kind in _TITLES]
+    charted = [key for keys in by_kind for key in keys[:_MOST_PARTS]]
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    differing_keys = [key for key in keys if len({run.settings.get(key) for run in runs}) > 1]
     pages = jinja2.Environment(loader=jinja2.PackageLoader("maskwork", "monitoring"), autoescape=True)
-    return pages.get_template("report.html").render(runs=runs, charts=charts, keys=keys, differing_keys=differing_keys)
+    return pages.get_template("report.html").render(
+        runs=runs,
+        charts={_title(key): _chart(key, runs) for key in charted},
+        validation=_rows([key for key in charted if key[0] in _VALIDATION], runs),
+        uncharted=_rows([key for keys in by_kind for key in keys[_MOST_PARTS:]], runs),
+        keys=keys,
+        differing_keys=[key for key in keys if len({run.settings.get(key) for run in runs}) > 1],
+    )
 
 
 def _read(folder: Path, name: str, colour: str) -> _Run:
-    lines = [values for values, _ in read_history(folder / FILE)] if (folder / FILE).is_file() else []
-    if not lines:
+    history = History(folder / FILE) if (folder / FILE).is_file() else None
+    if not (history and history.curves):
         raise UserError(f"{folder} is not a run with steps in its {FILE}.")
-    curves: dict[str, list[tuple[int, float]]] = {}
-    for line in lines:
-        line["speed"] = line["tokens"] / line["step_seconds"]
-        # The first line also has the figures of step 0.
-        for step, prefix in ((0, "first_"), (line["step"], "")):
-            points = {title: line.get(prefix + key) for key, title in _CHARTS.items()}
-            for key, title in _PARTS.items():
-                points |= {f"{title} {part}": value for part, value in line.get(prefix + key, {}).items()}
-            for title, value in points.items():
-                if value is not None:
-                    curves.setdefault(title, []).append((step, value))
-    for key in ("valid_loss_by_set", "objective_loss", "source_loss"):
-        if len(parts := [title for title in curves if title.startswith(_PARTS[key])]) == 1:
-            del curves[parts[0]]  # It repeats the loss.
-    held_out = [value for _, value in curves.get("Held-out loss", [])]
-    losses = [value for _, value in curves.get("Training loss", [])]
+    # A lone set, objective or source only repeats the loss.
+    parts = Counter(kind for kind, _ in history.curves)
+    curves = {
+        key: curve for key, curve in history.curves.items() if not key[1] or parts[key[0]] > 1 or key[0] == "scores"
+    }
+    status: dict[str, Any] = {}
+    with suppress(UserError):  # A copy of the history alone can still be plotted.
+        status = run_status(folder)
+    held_out, speed = curves.get(("valid_loss", "")), curves.get(("speed", ""))
     summary = {
-        "Steps": f"{lines[-1]['step']:,}",
-        "Tokens": f"{sum(line['tokens'] for line in lines):,}",
-        "Loss, last 20 steps": f"{np.mean(losses[-20:]):.3f}" if losses else "",
-        "Best held-out loss": f"{min(held_out):.3f}" if held_out else "",
-        "Tokens a second": f"{np.median([line['speed'] for line in lines]):,.0f}",
-        "Skipped steps": str(sum(bool(line.get("skipped")) for line in lines)),
+        "State": status.get("state", "unknown"),
+        "Steps": f"{history.step:,}"
+        + (f" of {status['steps']:,}" if (status.get("steps") or 0) > history.step else ""),
+        "Tokens": f"{history.tokens:,}",
+        "Loss, last 20 steps": f"{fmean(history.recent_losses):.3f}" if history.recent_losses else "",
+        "Best held-out loss": f"{held_out.lowest.value:.3f}" if held_out else "",
+        "Tokens a second": f"{speed.median:,.0f}" if speed else "",
+        "Skipped steps": f"{history.skipped:,}",
     }
     stored = dotted(read_settings(folder / "config.yaml")) if (folder / "config.yaml").is_file() else {}
     phases = {
-        phase.get("after_step"): ", ".join(f"{key}={value}" for key, value in dotted(phase).items() if "." in key)
+        phase.get("after_step"): ", ".join(
+            redact_url(f"{key}={value}") for key, value in dotted(phase).items() if "." in key
+        )
         for phase in stored.pop("phases", None) or ()
     }
-    settings = {key: str(value) for key, value in stored.items() if value is not None}
-    return _Run(name, colour, curves, summary, settings, phases, lines[-1]["step"])
+    settings = {key: redact_url(str(value)) for key, value in stored.items() if value is not None}
+    return _Run(name, colour, history, curves, summary, status.get("error"), settings, phases)
 
 
-def _chart(title: str, runs: Sequence[_Run]) -> str:
-    """One chart, as an SVG in base64. Names stay out of the picture, where matplotlib would read them as markup."""
-    figure = require("matplotlib.figure", extra="report", purpose="maskwork report").Figure(
-        figsize=(4.4, 2.8), layout="constrained"
-    )
-    axes = figure.subplots()
-    for run in runs:
-        if title in run.curves:
-            points = np.array(run.curves[title], np.float64)
-            groups = np.array_split(points, min(len(points), _POINTS))
-            steps, means = np.array([group.mean(0) for group in groups]).T
-            marker = "o" if len(points) < 30 else None
-            axes.plot(steps, means, color=run.colour, linewidth=1.2, marker=marker, markersize=3)
-            # The band keeps a spike visible that the mean would hide.
-            lowest, highest = np.array([(group[:, 1].min(), group[:, 1].max()) for group in groups]).T
-            axes.fill_between(steps, lowest, highest, color=run.colour, alpha=0.2, linewidth=0)
-            for start in run.phases:
-                if start < run.last_step:
-                    axes.axvline(start + 0.5, color=run.colour, linewidth=0.8, linestyle=":")
-    axes.set_xlabel("step")
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="svg", metadata={"Date": None})
-    return base64.b64encode(picture.getvalue()).decode()
+def _title(key: Key) -> str:
+    return f"{_TITLES[key[0]]} {key[1]}".strip()
+
+
+def _chart(key: Key, runs: Sequence[_Run]) -> dict[str, str]:
+    lines = [Line(run.curves[key], run.colour, run.history.phase_starts) for run in runs if key in run.curves]
+    return draw_chart(lines, from_zero=key[0] in ("grad_norm", "lr", "speed"), percent=key[0] == "scores")
+
+
+def _rows(keys: Sequence[Key], runs: Sequence[_Run]) -> list[tuple[str, _Run, list[tuple[str, str]]]]:
+    """For each figure and run: its first, best and last value, each with its step."""
+    rows = []
+    for key in keys:
+        for run in runs:
+            if curve := run.curves.get(key):
+                best, digits = (curve.highest, 2) if key[0] == "scores" else (curve.lowest, 3)
+                cells = [(f"{value:.{digits}f}", f"{step:,}") for value, step in (curve.first, best, curve.last)]
+                rows.append((_title(key), run, cells))
+    return rows

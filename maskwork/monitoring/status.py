@@ -6,7 +6,6 @@ A job cannot record that it was killed. So while it lives it keeps touching a fi
 import json
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,14 +16,13 @@ from maskwork.config import Settings, StorageConfig, read_settings, validate
 from maskwork.config.phases import phases_of, steps_worth_left
 from maskwork.errors import UserError
 from maskwork.io.files import read_json
-from maskwork.io.history import FILE, read_history
+from maskwork.io.history import FILE, last_lines
 from maskwork.io.storage import Storage, is_url, redact_url
 
 STATUS, HEARTBEAT = "status.json", ".heartbeat"
 BEAT_SECONDS = 10
 DEAD_AFTER = 90
 """Seconds of silence. A network file system may show a file's old time for a minute."""
-_TAIL_BYTES = 1 << 20
 _RECENT_STEPS = 20
 
 
@@ -101,11 +99,7 @@ def _from_store(url: str) -> dict[str, Any]:
 
 
 def _progress(run: Path) -> dict[str, Any]:
-    """From the end of the history alone, so that a long run answers as quickly as a short one."""
-    lines = deque[dict[str, Any]](maxlen=_RECENT_STEPS)
-    if (run / FILE).is_file():
-        tail = max(0, (run / FILE).stat().st_size - _TAIL_BYTES)
-        lines.extend(values for values, _ in read_history(run / FILE, tail))
+    lines = last_lines(run / FILE, _RECENT_STEPS) if (run / FILE).is_file() else []
     last = lines[-1] if lines else {"step": 0, "total_tokens": 0}
     settings = validate(Settings, read_settings(run / "config.yaml")) if (run / "config.yaml").is_file() else None
     # A mean would carry the slow first step for long, and another phase has steps of another size.
