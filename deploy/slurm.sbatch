@@ -1,13 +1,27 @@
 #!/bin/bash
-# sbatch --nodes 4 --gpus-per-node 8 deploy/slurm.sbatch CONFIG [KEY=VALUE]...
-# Submit it from an activated environment. Submitting the same line again resumes the run.
+# sbatch --nodes 4 --gpus-per-node 8 --time 4:00:00 deploy/slurm.sbatch CONFIG [KEY=VALUE]...
+# Submit it from an activated environment. The job requeues itself until the run is finished.
 #SBATCH --job-name=maskwork
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --open-mode=append
 # Five minutes before the time limit, ask the run to save and stop.
 #SBATCH --signal=USR1@300
 set -euo pipefail
+stopped=75
 
 # One supervisor per node starts that node's ranks, and restarts them with the others after a fault.
-exec srun --kill-on-bad-exit=1 --cpu-bind=none maskwork train "$@" \
-    --ranks "${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" --max-restarts "${MAX_RESTARTS:-3}"
+# Once one has ended, the others have a minute. Killed at once, they would hide its exit status.
+status=0
+result=$(srun --kill-on-bad-exit=0 --wait=60 --cpu-bind=none maskwork train "$@" train.stopped_status=$stopped --json \
+    --ranks "${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}" --max-restarts "${MAX_RESTARTS:-3}") || status=$?
+echo "$result"
+
+if [ "$status" != "$stopped" ]; then
+    exit "$status"
+fi
+case "$result" in
+    *'"stopped_by": "the STOP file"'* | *'"stopped_by": "train.stop_at"'*) ;;  # Somebody wants it to stay stopped.
+    *) scontrol requeue "$SLURM_JOB_ID" ;;
+esac

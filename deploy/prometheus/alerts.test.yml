@@ -38,6 +38,21 @@ tests:
     exp_alerts:
     - exp_labels: {run: sick, rank: '1', stage: '0', severity: warning}
       exp_annotations: {summary: Rank 1 of sick is slow.}
+- name: MaskworkStraggler  # under Kubernetes, where targets have no stage
+  interval: 1m
+  input_series:
+  - {series: 'maskwork_own_work_seconds_total{run="sick",rank="0/0",instance="a:0"}', values: 0+30x45}
+  - {series: 'maskwork_own_work_seconds_total{run="sick",rank="0/1",instance="a:1"}', values: 0+50x45}
+  - {series: 'maskwork_own_work_seconds_total{run="sick",rank="1/0",instance="b:0"}', values: 0+55x45}
+  - {series: 'maskwork_run_info{run="sick",rank="0/0",instance="a:0",pipeline_rank="0"}', values: 1x45}
+  - {series: 'maskwork_run_info{run="sick",rank="0/1",instance="a:1",pipeline_rank="0"}', values: 1x45}
+  - {series: 'maskwork_run_info{run="sick",rank="1/0",instance="b:0",pipeline_rank="1"}', values: 1x45}
+  alert_rule_test:
+  - eval_time: 40m
+    alertname: MaskworkStraggler
+    exp_alerts:
+    - exp_labels: {run: sick, rank: 0/1, stage: '0', severity: warning}
+      exp_annotations: {summary: Rank 0/1 of sick is slow.}
 - name: MaskworkLossSpikes
   interval: 1m
   input_series:

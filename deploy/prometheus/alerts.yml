@@ -13,11 +13,19 @@ groups:
         annotations:
           summary: "{{ $labels.run }} has stopped making steps."
 
+      - record: rank:maskwork_own_work:ratio
+        # A run's targets file gives each rank's stage. Where Kubernetes finds the ranks, their metrics give it.
+        expr: |
+          sum by (run, stage, rank) (
+            rate(maskwork_own_work_seconds_total{stage!=""}[5m])
+            or label_replace(
+              rate(maskwork_own_work_seconds_total{stage=""}[5m]) * on (run, instance) group_left (pipeline_rank) maskwork_run_info,
+              "stage", "$1", "pipeline_rank", "(.*)"))
+
       - alert: MaskworkStraggler
         # Ranks of one pipeline stage do the same work, so only they are compared.
         expr: |
-          sum by (run, stage, rank) (rate(maskwork_own_work_seconds_total[5m]))
-            > on (run, stage) group_left 1.4 * (min by (run, stage) (rate(maskwork_own_work_seconds_total[5m])) > 0)
+          rank:maskwork_own_work:ratio > on (run, stage) group_left 1.4 * (min by (run, stage) (rank:maskwork_own_work:ratio) > 0)
         for: 10m
         labels: {severity: warning}
         annotations:
