@@ -29,7 +29,9 @@ POD = JOB["spec"]["template"]
 )
 def test_the_slurm_script_requeues_a_run_that_nobody_asked_to_stop(stopped_by, status, requeued, tmp_path, capsys):
     (tmp_path / "STOP").touch()
-    print_summary(Summary(Path("run"), 5, StopRequests().due(tmp_path, None) if stopped_by == "STOP" else stopped_by), True)
+    print_summary(
+        Summary(Path("run"), 5, StopRequests().due(tmp_path, None) if stopped_by == "STOP" else stopped_by), True
+    )
     (tmp_path / "summary").write_text(capsys.readouterr().out)
     for name, rest in (("srun", f"cat summary; exit {status}"), ("scontrol", "")):
         (tmp_path / name).write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" > {name}.arguments; {rest}')
@@ -52,7 +54,9 @@ def test_the_manifests_parts_agree(tmp_path):
     gpus = CONTAINER["resources"]["limits"]["nvidia.com/gpu"]
     assert f"--ranks={gpus}" in CONTAINER["args"]
     assert [port["containerPort"] - settings.monitoring.port for port in CONTAINER["ports"]] == list(range(gpus))
-    ignored = [rule.get("onExitCodes") for rule in JOB["spec"]["podFailurePolicy"]["rules"] if rule["action"] == "Ignore"]
+    ignored = [
+        rule.get("onExitCodes") for rule in JOB["spec"]["podFailurePolicy"]["rules"] if rule["action"] == "Ignore"
+    ]
     assert {"operator": "In", "values": [settings.train.stopped_status]} in ignored
 
 
@@ -77,7 +81,7 @@ def test_prometheus_keeps_the_ranks_of_running_pods(tmp_path):
 
 
 def pod(host, index, folder):
-    """The manifest's command and variables, with one rank. Names resolve by `folder`'s hosts file and by nothing else."""
+    """The manifest's command and variables, with one rank. Names resolve by `folder`'s hosts file alone."""
     variables = {each["name"]: each.get("value", str(index)) for each in CONTAINER["env"]}
     program, *arguments = (*CONTAINER["command"], *CONTAINER["args"], "--ranks=1")
     mounts = " && ".join(f"mount --bind {folder / name} /etc/{name}" for name in ("hosts", "nsswitch.conf"))

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import socket
+import statistics
 import subprocess
 import time
 import urllib.parse
@@ -54,7 +55,8 @@ def test_each_rank_answers_while_the_job_hangs_and_a_busy_port_ends_nothing(corp
         wait_for(lambda: len(history(run)) > 25)
         job.signal(1, signal.SIGSTOP)
         time.sleep(1)
-        first, last = samples(scrape(run, 0)), history(run)[-1]
+        first, recent = samples(scrape(run, 0)), history(run)[-20:]
+        last = recent[-1]
         job.signal(1, signal.SIGCONT)
         second = samples(scrape(run, 1))
         job.signal(0, signal.SIGTERM)
@@ -68,6 +70,8 @@ def test_each_rank_answers_while_the_job_hangs_and_a_busy_port_ends_nothing(corp
         last["grad_norm"],
     ]
     assert first["maskwork_tokens_total",] == last["step"] * 12 * 21 and ("maskwork_tokens_total",) not in second
+    seconds = statistics.median_low(line["step_seconds"] for line in recent)
+    assert first["maskwork_remaining_seconds",] == pytest.approx((10**6 - last["step"]) * seconds)
     assert ("maskwork_objective_loss", "unilm_seq2seq") in first and second["maskwork_own_work_seconds_total",] > 0
     assert first["maskwork_skipped_steps_total",] == 0 and first["maskwork_last_checkpoint_step",] >= 20
     assert json.loads((run / "prometheus-targets.json").read_text()) == []
@@ -151,10 +155,12 @@ def test_prometheus_finds_a_run_and_tells_what_is_wrong_with_it(corpus, tmp_path
         )
         for rank in (0, 1):
             subprocess.run(["promtool", "check", "metrics"], input=scrape(run, rank), text=True, check=True)
-        expressions = [target["expr"] for panel in panels for target in panel["targets"]]
-        assert [
-            e for e in expressions if not query(e.replace("$run", "watched").replace("$__rate_interval", "10s"))
-        ] == []
+        expressions = [target["expr"] for panel in panels for target in panel.get("targets", ())]
+        empty = [e for e in expressions if not query(e.replace("$run", "watched").replace("$__rate_interval", "10s"))]
+        # This run has no scores and no object store.
+        assert empty == [
+            f'maskwork_{name}{{run="$run"}}' for name in ("score", "upload_failures_total", "upload_lag_seconds")
+        ]
         assert not firing("Stalled") and not firing("RankLost")
         (tmp_path / "slow").touch()
         assert [alert["rank"] for alert in wait_for(lambda: firing("Straggler"))] == ["1"]

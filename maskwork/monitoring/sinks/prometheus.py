@@ -5,12 +5,14 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from statistics import median_low
 from typing import NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from maskwork.config import Config
+from maskwork.config.phases import phases_of, steps_worth_left
 from maskwork.distributed.phase_clock import PHASES, PhaseClock
 from maskwork.monitoring.hardware import memory_in_use
 from maskwork.monitoring.record import RunInfo, StepRecord, Uploads
@@ -51,6 +53,8 @@ class PrometheusMetrics(Collector):
         self.objective_loss: dict[str, float] = {}
         self.source_loss: dict[str, float] = {}
         self.recent_losses = deque[float](maxlen=50)
+        self.phases, self.recent_seconds = phases_of(config), deque[float](maxlen=20)
+        self.seconds_left: float | None = None
         self.skipped, self.spikes, self.productive_seconds = run.skipped, 0, 0.0
         self.saved_at = run.saved_at or self.started_at
         self.saved_step, self.save_seconds, self.failed_saves = run.step, 0.0, 0
@@ -62,6 +66,7 @@ class PrometheusMetrics(Collector):
         self.recipe_phase, self.config, self.flops_per_step = number, config, flops_per_step
         self.objective_loss, self.source_loss = {}, {}
         self.recent_losses.clear()
+        self.recent_seconds.clear()
 
     def record(self, record: StepRecord) -> None:
         self.last, self.stepped_at = record, time.time()
@@ -69,6 +74,8 @@ class PrometheusMetrics(Collector):
             self.validated = Validated(record.valid_loss, record.valid_loss_by_set, record.scores)
         self.objective_loss = self.objective_loss | record.objective_loss
         self.source_loss = self.source_loss | record.source_loss
+        self.recent_seconds.append(record.step_seconds)
+        self.seconds_left = steps_worth_left(self.phases, record.step) * median_low(self.recent_seconds)
         self.skipped += bool(record.skipped)
         self.productive_seconds += 0 if record.skipped else record.step_seconds
         if len(self.recent_losses) >= 10 and record.loss > _SPIKE * sum(self.recent_losses) / len(self.recent_losses):
@@ -126,6 +133,7 @@ class PrometheusMetrics(Collector):
     def _of_run(self) -> Iterator[Metric]:
         run, validated = self.run, self.validated
         yield _metric("planned_steps", "The length of the run.", self.config.train.steps)
+        yield _metric("remaining_seconds", "The time left, at the speed of the last steps.", self.seconds_left)
         yield _metric("ranks", "Ranks in the job.", run.ranks)
         yield _metric("parameters", "Parameters of the model.", run.parameters)
         yield _metric("tokens_total", "Input tokens trained on.", self.last.total_tokens if self.last else run.tokens)
