@@ -9,7 +9,7 @@ import typer
 
 _PARTS_OF_A_RUN = (
     *("config.yaml", "status.json", "metrics.jsonl", "checkpoints"),
-    *("tokenizer.json", "words.txt", "conventions.json"),
+    *("tokenizer.json", "words.txt", "conventions.json", "tracker-id"),
 )
 
 
