@@ -1,9 +1,11 @@
-# For trying things. It learns to use context on short rows, and then goes on with longer ones.
+# For trying things. It learns to use context on short rows with many masks, and then goes on with longer ones.
 extends: bert-tiny
+model: {layers: 2, width: 128, ffn: 512, init_std: 0.06}
 data: {seq_len: 16}
 batch: {global_size: 64}
-optimizer: {schedule: wsd, decay: 0.2}
-train: {steps: 2000}
+objective: {mask_rate: 0.3}
+optimizer: {lr: 2.0e-3, warmup: 300, schedule: wsd, decay: 0.2}
+train: {steps: 2400}
 phases:
-  - {after_step: 1400, data: {seq_len: 32}, batch: {global_size: 32}}
-  - {after_step: 1600, data: {seq_len: 64}, batch: {global_size: 16}}
+  - {after_step: 1600, data: {seq_len: 32}, batch: {global_size: 32}}
+  - {after_step: 1900, data: {seq_len: 64}, batch: {global_size: 16}}

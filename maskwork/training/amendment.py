@@ -76,7 +76,7 @@ class StoredRun:
                     amendable = amendable and phase_can_change(key)
         if refused:
             raise self._refusal(refused, amendable)
-        if wanted.train.steps < self.step and (self.amend or self.step < self.phases[-1].config.train.steps):
+        if wanted.train.steps < self.step and self.amend:
             raise UserError(
                 f"The run would end at step {wanted.train.steps:,}, but {self.folder} has reached step {self.step:,}. "
                 "The length counts from the start of the run: give a larger train.steps or train.tokens."
@@ -88,8 +88,11 @@ class StoredRun:
         if not self.step:
             self._check_data(self.phases, wanted, fingerprints)
             return wanted
-        if wanted.train.steps < self.step:  # A finished run keeps its length.
-            logger.warning("train.steps is %d, but %s has reached step %d.", wanted.train.steps, self.folder, self.step)
+        if wanted.train.steps < self.step:
+            logger.warning(
+                f"train.steps is {wanted.train.steps}, but {self.folder} has reached step {self.step}, so it ends "
+                "there. The length counts from the start of the run: to go on, give a larger one."
+            )
             wanted = wanted.changed(train={"steps": self.step})
         stored = self._with_moves(wanted, fingerprints)
         self._check_data(stored, wanted, fingerprints)

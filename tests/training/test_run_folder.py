@@ -99,8 +99,8 @@ def test_no_line_of_the_history_is_lost(run, corpus):
     lines = (run / "metrics.jsonl").read_text().splitlines()
     assert lines[:-2] == kept.split("\n") and [json.loads(line)["step"] for line in lines[-2:]] == [7, 8]
     shutil.rmtree(CheckpointDir(run).path(8))
-    assert_refused(tiny("gpt", corpus, run), run, "has reached step 7")
-    launch(*tiny("gpt", corpus, run, "train.steps=7")).ok()
+    assert_refused(tiny("gpt", corpus, run, "--amend"), run, "has reached step 7")
+    assert "has reached step 7" in launch(*tiny("gpt", corpus, run)).ok().err
     assert (run / "metrics.dropped.jsonl").read_text() == lines[-1] + "\n"
 
 
