@@ -32,18 +32,22 @@ class Collective:
         first: Result = self.gather(value if self.rank == 0 else None)[0]
         return first
 
-    def reduce(self, value: Result, combine: Callable[[Result, Result], Result]) -> Result | None:
-        """On the first process, all values combined in order. `combine` must be associative."""
-        values: list[Result] = self.gather(value)
-        return functools.reduce(combine, values) if self.rank == 0 else None
+    def reduce(self, value: Result | None, combine: Callable[[Result, Result], Result]) -> Result | None:
+        """On the first process, the values that are not None, combined in order. `combine` must be associative."""
+        values: list[Result | None] = self.gather(value)
+        return functools.reduce(skipping_none(combine), values) if self.rank == 0 else None
 
     def any(self, flag: bool) -> bool:
         """Whether any process sets the flag. None returns before all have called it."""
         return any(self.gather(flag))
 
-    def all_reduce(self, value: Result, combine: Callable[[Result, Result], Result]) -> Result:
+    def all_reduce(self, value: Result, combine: Callable[[Any, Any], Any]) -> Result:
         """As `reduce`, for all processes."""
         return self.broadcast(self.reduce(value, combine))
+
+    def first_given(self, value: Result | None) -> Result | None:
+        """Give all the value of the first process that has one."""
+        return self.all_reduce(value, lambda first, _: first)
 
     def all_gather_result(self, work: Callable[[], Result]) -> list[Result]:
         """Run `work` on every process, and give each the results of all."""
@@ -61,7 +65,7 @@ class Collective:
             return work()
         result, problem = _outcome(work)
         if self.any(problem is not None):
-            raise self._error(str(self.all_reduce(problem, lambda first, second: first or second)))
+            raise self._error(str(self.first_given(problem)))
         return result  # type: ignore[return-value]
 
     def run_on_rank0(self, work: Callable[[], Result]) -> Result:
@@ -79,6 +83,10 @@ class Collective:
 
     def _error(self, problem: str) -> UserError:
         return ReportedElsewhere(problem) if self.rank else UserError(problem)
+
+
+def skipping_none(combine: Callable[[Result, Result], Result]) -> Callable[[Any, Any], Any]:
+    return lambda first, second: second if first is None else first if second is None else combine(first, second)
 
 
 def _outcome(work: Callable[[], Result]) -> tuple[Result | None, str | None]:

@@ -1,6 +1,7 @@
 """Which device a rank computes on, and which of the host's cores it uses."""
 
 import logging
+import operator
 import os
 import socket
 from collections import Counter
@@ -32,7 +33,7 @@ def choose_device(wanted: str = "auto", local_rank: int = 0) -> torch.device:
 def check_one_rank_per_gpu(device: torch.device, collective: Collective) -> None:
     """Refuse two ranks on one GPU before NCCL does, with a message that names the fix."""
     host = socket.gethostname()
-    places = collective.gather((host, str(torch.cuda.get_device_properties(device).uuid)))
+    places = collective.reduce([(host, str(torch.cuda.get_device_properties(device).uuid))], operator.add) or []
 
     def check() -> None:
         ranks_by_host = Counter(name for name, _ in places)

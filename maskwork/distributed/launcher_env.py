@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from maskwork.distributed.collective import Collective
+from maskwork.distributed.collective import Collective, skipping_none
 from maskwork.errors import UserError
 
 # Set by mpirun itself. srun sets PMI's variables too, and mpirun inside a Slurm job inherits Slurm's.
@@ -26,7 +26,7 @@ class _MpiCollective(Collective):
         return self.world.bcast(value)
 
     def reduce(self, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
-        return self.world.reduce(value, combine)
+        return self.world.reduce(value, skipping_none(combine))
 
     def any(self, flag: bool) -> bool:
         return bool(self.world.allreduce(int(flag)))

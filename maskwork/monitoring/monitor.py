@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -42,7 +43,7 @@ class Monitor:
         self.config, self.run = config, run
         self.metrics = PrometheusMetrics(config, run, clock, data_retries)
         self.endpoint = Endpoint(config.monitoring, run, self.metrics)
-        targets = collective.gather(self.endpoint.target)
+        targets = collective.reduce([self.endpoint.target], operator.add) or []
         self.history: JsonlSink | None = None
         self.sinks: dict[str, Sink] = {}
         self._failed: set[str] = set()

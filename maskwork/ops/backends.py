@@ -78,7 +78,7 @@ def choose_attention(
 ) -> None:
     """After `select_backends`, choose a GPU's kernels for micro-batches of `rows`. All ranks must call it."""
     attention: Any = _selected[device.type].get("attention")
-    if not all(collective.gather(shapes.attends and hasattr(attention, "use"))):
+    if collective.any(not (shapes.attends and hasattr(attention, "use"))):
         if force != "auto":
             raise UserError(
                 f"train.attention={force} needs a model with attention, and the triton back end to run it on every "

@@ -34,8 +34,9 @@ class KernelChoice:
 
     def micro_size(self, config: Config) -> int:
         """The rows of a micro-batch."""
-        gather = self.world.collective.all_gather_result
-        return min(gather(lambda: choose_micro_size(config, self._dp_size, self._free_bytes)))
+        collective = self.world.collective
+        own = collective.run_on_all(lambda: choose_micro_size(config, self._dp_size, self._free_bytes))
+        return collective.all_reduce(own, min)
 
     def use_for(self, config: Config, micro_size: int) -> None:
         """Check the ops on a phase's shapes, and take the fastest attention for them."""

@@ -275,7 +275,7 @@ class Trainer:
             except UserError as error:
                 raise _BadData(error) from None
         if counts.pop("stopping").any():
-            raise _Stop(next(filter(None, self.world.collective.gather(reason))))
+            raise _Stop(self.world.collective.first_given(reason))
         assert batch
         return batch, counts
 

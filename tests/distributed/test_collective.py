@@ -40,6 +40,7 @@ def use_every_collective(rank):
         assert collective.run_on_rank0(lambda: f"of {rank}" * 1000) == "of 0" * 1000
         assert collective.reduce(str(rank), operator.add) == (None if rank else "01234")
         assert collective.all_reduce([rank], operator.add) == [0, 1, 2, 3, 4]
+        assert collective.first_given(None) is None and collective.first_given(rank if rank > 2 else None) == 3
         assert (collective.any(rank == 3), collective.any(False)) == (True, False)
         assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == 1024 + 4 * 8
         print(json.dumps(world.sum({"a": [rank, 1], "b": 0.1 * rank})["a"].tolist()) + "\n", end="", flush=True)

@@ -16,7 +16,7 @@ from maskwork.config import OptimizerConfig, read_settings
 from maskwork.distributed.context import init_distributed
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import ParamSpec
-from maskwork.training.optim.flat_partition import FlatPartition, ParamFragment
+from maskwork.training.optim.flat_partition import Cuts, FlatPartition, ParamFragment
 from maskwork.training.optim.matrix_exchange import deal
 from maskwork.training.optim.optimizer import Optimizer
 from tests.benchmarks.test_gpu_budget import print_counts
@@ -54,7 +54,9 @@ def moved_by_both(make_references, **settings):
         ParamFragment(SPECS[name], 0, slice(x.storage_offset(), x.storage_offset() + x.numel()), True)
         for name, x in theirs.items()
     ]
-    partition = FlatPartition(ours, fragments, Mesh(), {each.spec.name: [0, each.length] for each in fragments})
+    partition = FlatPartition(
+        ours, fragments, Mesh(), {each.spec.name: Cuts(each.length, 0, each.length) for each in fragments}
+    )
     config = OptimizerConfig(weight_decay=0.1, clip=0, **settings)
     depths, references = {name: int(name != "classes") for name in SPECS}, make_references(theirs)
     with init_distributed():

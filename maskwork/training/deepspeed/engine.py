@@ -244,7 +244,7 @@ class Engine:
             is_copy = self._tied.is_copy(spec.name) or (spec.tp_dim is None and self.mesh.tp_rank > 0)
             return ParamFragment(spec, held.start, held.span, owned=not is_copy)
 
-        masters = patches.master_partitions(self._engine.optimizer, self.config.parallel.zero, self.mesh.dp_size)
+        masters = patches.master_partitions(self._engine.optimizer, self.config.parallel.zero)
         return [
             FlatPartition(master, list(map(fragment, ranges)), self.mesh, {specs[id(p)].name: at for p, at in cuts})
             for master, ranges, cuts in masters

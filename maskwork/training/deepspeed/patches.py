@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maskwork.distributed.patches import patched
+from maskwork.training.optim.flat_partition import Cuts
 from maskwork.training.optim.norms import with_the_same_norm
 
 
@@ -109,25 +110,22 @@ class MasterPartition(NamedTuple):
 
     master: Tensor
     ranges: list[HeldRange]
-    cuts: list[tuple[Tensor, list[int]]]
-    """Each parameter of the group, with the elements at which the replicas' shares of it start and end."""
+    cuts: list[tuple[Tensor, Cuts]]
+    """For each parameter of the group."""
 
 
-def master_partitions(zero: Any, zero_stage: int, replicas: int) -> Iterator[MasterPartition]:
-    def cuts(size: int, first: int, share: int) -> list[int]:
-        return [min(max(0, replica * share - first), size) for replica in range(replicas + 1)]
-
+def master_partitions(zero: Any, zero_stage: int) -> Iterator[MasterPartition]:
     if zero_stage == 3:
         for master, parameters in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
             ranges = [_zero3_range(zero, parameter) for parameter in parameters]
-            yield MasterPartition(master, ranges, [(p, cuts(p.ds_numel, 0, p.partition_numel())) for p in parameters])
+            yield MasterPartition(master, ranges, [(p, Cuts(p.ds_numel, 0, p.partition_numel())) for p in parameters])
         return
     if hasattr(zero, "bf16_groups"):
         (master,), (parameters,) = zero.fp32_groups_flat_partition, zero.bf16_groups
     else:
         (master,), (parameters,) = zero.single_partition_of_fp32_groups, zero.bit16_groups
     # The parameters are views of one flat buffer, which is cut into equal partitions.
-    all_cuts = [(p, cuts(p.numel(), p.storage_offset(), len(master))) for p in parameters]
+    all_cuts = [(p, Cuts(p.numel(), p.storage_offset(), len(master))) for p in parameters]
     yield MasterPartition(master, _mapped_ranges(parameters), all_cuts)
 
 

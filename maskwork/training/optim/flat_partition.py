@@ -22,6 +22,21 @@ class Piece(NamedTuple):
     """Whether this rank is the one that saves it."""
 
 
+class Cuts(NamedTuple):
+    """How ZeRO cuts a parameter's flattened shard. It lies at `first` in a vector, of which a replica has `share`."""
+
+    size: int
+    first: int
+    share: int
+
+    def holders(self) -> range:
+        """The replicas that hold some of it."""
+        return range(self.first // self.share, -(-(self.first + self.size) // self.share))
+
+    def held_by(self, replica: int) -> range:
+        return range(max(0, replica * self.share - self.first), min(self.size, (replica + 1) * self.share - self.first))
+
+
 @dataclass(frozen=True)
 class ParamFragment:
     """Elements from `start` of this rank's share of a parameter, which lie at `span` in the flat slice."""
@@ -53,8 +68,8 @@ class FlatPartition:
     master: Tensor
     fragments: list[ParamFragment]
     mesh: Mesh
-    cuts: dict[str, list[int]] = field(default_factory=dict)
-    """For every parameter of the group: replica `r` holds its flattened shard from `cuts[r]` up to `cuts[r + 1]`."""
+    cuts: dict[str, Cuts] = field(default_factory=dict)
+    """For every parameter of the group."""
     state: dict[str, list[Piece]] = field(default_factory=dict)
     """The optimizer's state, by kind."""
 

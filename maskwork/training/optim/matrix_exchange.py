@@ -8,7 +8,6 @@ computed once, and travels once each way. Every rank derives the same plan from 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -120,7 +119,7 @@ class MatrixExchange:
         send, receive, send_back, receive_back = routes
         for worker, batch in enumerate(batches):
             for index, spec in enumerate(batch):
-                for piece in self._pieces(spec):
+                for piece in self._pieces(spec, of_all=worker == self._rank):
                     if piece.rank == self._rank:
                         in_grad = slice(self._starts[spec.name], self._starts[spec.name] + piece.length)
                         send[worker] += [] if piece.is_copy else [in_grad]
@@ -133,16 +132,16 @@ class MatrixExchange:
         own = batches[self._rank] if self._rank < len(batches) else []
         return _Round(own, send, receive, send_back, receive_back)
 
-    def _pieces(self, spec: ParamSpec) -> Iterator[_Piece]:
-        """Those of all ranks, without the padding that may end a shard."""
-        tp_size, size = self._partition.mesh.tp_size, math.prod(spec.shape)
-        shard_size = math.prod(spec.local_shape(tp_size))
-        for tp_rank in range(tp_size):
-            first = 0 if spec.tp_dim is None else tp_rank * shard_size
-            for dp_rank, (start, stop) in enumerate(pairwise(self._partition.cuts[spec.name])):
-                if (length := min(stop, size - first) - start) > 0:
+    def _pieces(self, spec: ParamSpec, of_all: bool) -> Iterator[_Piece]:
+        """Those of all ranks, or only this one's, without the padding that may end a shard."""
+        mesh, cuts, size = self._partition.mesh, self._partition.cuts[spec.name], math.prod(spec.shape)
+        for tp_rank in range(mesh.tp_size) if of_all else [mesh.tp_rank]:
+            first = 0 if spec.tp_dim is None else tp_rank * cuts.size
+            for dp_rank in cuts.holders() if of_all else [mesh.dp_rank]:
+                held = cuts.held_by(dp_rank)
+                if (length := min(held.stop, size - first) - held.start) > 0:
                     is_copy = spec.tp_dim is None and tp_rank > 0
-                    yield _Piece(dp_rank * tp_size + tp_rank, first + start, length, is_copy)
+                    yield _Piece(dp_rank * mesh.tp_size + tp_rank, first + held.start, length, is_copy)
 
 
 def _column_shards(spec: ParamSpec, tp_size: int) -> int:
