@@ -53,6 +53,7 @@ def train_and_count_calls(path, rank):
     ("patch", "avoided", "measure", "layout"),
     [
         ("no_compiled_ops", "deepspeed.ops._probe_compatible_ops", "calls", ()),
+        ("scatter_by_views", "deepspeed.comm.reduce_scatter_fn", "calls", ("parallel.zero=3",)),
         ("one_gradient_buffer", f"{ZERO}.get_all_grad_tensors", "calls", ("parallel.zero=2",)),
         ("no_reduction", f"{ZERO}.reduce_independent_p_g_buckets_and_remove_grads", "calls", ()),
         ("no_accumulation", f"{BF16}._update_hp_grad", "calls", ("train.precision=bf16",)),

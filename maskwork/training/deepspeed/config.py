@@ -40,6 +40,8 @@ def deepspeed_config(config: Config, micro_size: int, dp_size: int, device_type:
         zero |= {
             "stage3_prefetch_bucket_size": BUCKET[device_type],
             "stage3_max_reuse_distance": 0,
+            # Each parameter straight into its place. A joint gather is taken apart by a slice for each replica.
+            "stage3_allgather_sequential": True,
             "stage3_param_persistence_threshold": 0,
             "sub_group_size": 2 * BUCKET[device_type],
         }

@@ -191,6 +191,7 @@ class Engine:
         settings = deepspeed_config(self.config, self.micro_size, self.mesh.dp_size, self.device.type)
         if parallel.zero == 3:
             patch(patches.reduce_leaves_by_parameter())
+            patch(patches.scatter_by_views())
         self._allocate(deepspeed, settings)
 
         names = {id(parameter): name for name, parameter in params.by_name.items()}

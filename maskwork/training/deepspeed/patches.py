@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from maskwork.distributed.patches import patched
 from maskwork.training.optim.flat_partition import Cuts
@@ -37,6 +39,24 @@ def reduce_leaves_by_parameter() -> AbstractContextManager[None]:
     It would reduce them all from a hook on the module, which fires too early for inputs in a tuple.
     """
     return patched(importlib.import_module("deepspeed.runtime.zero.stage3"), "z3_leaf_parameter", lambda _: False)
+
+
+def scatter_by_views() -> AbstractContextManager[None]:
+    """ZeRO-3: lay a bucket out for its reduce-scatter in one copy.
+
+    It would slice every gradient once for each replica, in Python, which takes seconds a pass on 1,024 of them.
+    """
+
+    def reduce_scatter(gradients: list[Tensor], group: "dist.ProcessGroup") -> list[Tensor]:
+        replica, replicas = dist.get_rank(group), dist.get_world_size(group)
+        flat = [gradient.view(-1) for gradient in gradients]
+        shares = [(pad(x, (0, -len(x) % replicas)) if len(x) % replicas else x).view(replicas, -1) for x in flat]
+        by_replica = (torch.cat(shares, 1) if len(shares) > 1 else shares[0]).div_(replicas)
+        dist.reduce_scatter_tensor(by_replica[replica], by_replica.view(-1), group=group)
+        own = by_replica[replica].split([share.shape[1] for share in shares])
+        return [part[: max(0, len(x) - replica * len(part))] for x, part in zip(flat, own, strict=True)]
+
+    return patched(importlib.import_module("deepspeed.runtime.zero.stage3"), "reduce_scatter_coalesced", reduce_scatter)
 
 
 def one_gradient_buffer(zero: Any) -> AbstractContextManager[None]:
