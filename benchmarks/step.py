@@ -79,8 +79,9 @@ def in_new_process(*arguments: str, plain_allocator: bool = False) -> list[float
 
 def measure_one(what: str, preset: str, steps: str, *overrides: str) -> None:
     values = read_settings(preset, [*overrides, *QUIET, f"train.steps={steps}"])
-    if what == "times":
-        print(*compare(preset, list(overrides), int(steps)), best_matmul_rate())
+    if what in ("times", "cpu_times"):
+        with mock.patch.object(time, "perf_counter", time.perf_counter if what == "times" else time.process_time):
+            print(*compare(preset, list(overrides), int(steps)), best_matmul_rate())
         return
     if what == "ours":
         with init_distributed() as ranks:
@@ -99,6 +100,7 @@ def main() -> None:
     parser.add_argument("families", nargs="*", default=FAMILIES)
     parser.add_argument("--steps", type=int, default=7)
     parser.add_argument("--no-memory", action="store_true")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; set OMP_NUM_THREADS=1 with it")
     parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
@@ -110,7 +112,11 @@ def main() -> None:
         for family in options.families:
             preset = f"{family}-mini"
             ours, theirs, flops, peak = in_new_process(
-                "times", preset, str(options.steps), data, f"out={scratch}/{family}"
+                "cpu_times" if options.cpu_time else "times",
+                preset,
+                str(options.steps),
+                data,
+                f"out={scratch}/{family}",
             )
             row = {
                 "Family": family,

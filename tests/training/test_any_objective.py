@@ -43,20 +43,18 @@ def test_the_new_objectives_match_one_process_and_resume_on_another_layout(famil
 
 @pytest.mark.slow
 def test_on_a_gpu_they_take_no_more_launches_or_waits_than_their_kin(corpus, trained, tmp_path):
-    short = ("model.layers=1", "train.steps=2", "train.valid_every=0", "batch.global_size=4")
-
-    def counts(name):
-        gpu = SimulatedGpu(sections=TRAINING_SECTIONS, reports=tmp_path / f"{name}-reports")
-        launch(*tiny("llama", corpus, tmp_path / name, *short, f"objective.name={name}"), gpu=gpu).ok()
-        if name in NEW:
-            assert_same_run(tmp_path / name, trained("llama", *short, f"objective.name={name}"))
-        step = gpu.report()["sections"]["step"][1]
-        return torch.tensor([sum(step[kind].values()) for kind in ("launches", "host_waits")])
-
-    kin = {name: counts(name) for name in ("masked_lm", "causal_lm")}
-    for name, nearest in zip(NEW, ("masked_lm", "masked_lm", "causal_lm"), strict=True):
-        assert (counts(name) <= kin[nearest]).all() and kin[nearest][0] > 50
-    command = ("generate", tmp_path / "masked_diffusion", "A class", "--max-new-tokens", 3, "--temperature", 1)
+    for names in (("causal_lm", "fill_in_the_middle"), ("masked_lm", "masked_next_token", "masked_diffusion")):
+        # Two steps of each, of which the second is counted.
+        phases = [{"after_step": 2 * index, "objective": {"name": name}} for index, name in enumerate(names)]
+        settings = (f"objective.name={names[0]}", f"phases={json.dumps(phases[1:])}", f"train.steps={2 * len(names)}")
+        settings += ("model.layers=1", "train.valid_every=0", "batch.global_size=4")
+        run, gpu = tmp_path / names[-1], SimulatedGpu(sections=TRAINING_SECTIONS, reports=tmp_path / names[0])
+        launch(*tiny("llama", corpus, run, *settings), gpu=gpu).ok()
+        assert_same_run(run, trained("llama", *settings))
+        steps = gpu.report()["sections"]["step"][1::2]
+        counts = torch.tensor([[sum(step[kind].values()) for kind in ("launches", "host_waits")] for step in steps])
+        assert len(counts) == len(names) and (counts <= counts[0]).all() and counts[0, 0] > 50
+    command = ("generate", run, "A class", "--max-new-tokens", 3, "--temperature", 1)
     assert launch(*command, gpu=SimulatedGpu()).ok().out == launch(*command).ok().out
 
 
@@ -98,6 +96,7 @@ def test_an_import_gains_the_mask_and_stops_being_causal(text_file, tmp_path, cl
     assert refused.status == 2 and "A new run of `maskwork train` adds" in refused.err
 
 
+@pytest.mark.slow
 def test_tokens_are_added_for_every_phase_at_the_start_and_never_later(text_file, tmp_path):
     start, run = publish(tmp_path / "start", "GPT2", "LMHeadModel"), tmp_path / "run"
     both = {"name": "mixture", "parts": [{"name": "causal_lm"}, {"name": "masked_lm"}]}
