@@ -17,11 +17,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from maskwork.io.imports import without_trackers
+
 
 @functools.cache
 def megatron_mappings() -> ModuleType:
     """megatron-core's collectives. Importing them takes seconds, and a tensor group of one needs none."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), without_trackers():
         # It warns that Transformer Engine and apex are missing. The collectives use neither.
         warnings.simplefilter("ignore")
         from megatron.core.tensor_parallel import mappings

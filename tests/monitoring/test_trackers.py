@@ -143,6 +143,7 @@ def train_with_a_failing_callback(rank):
     _, preset, _, _, *overrides = tiny("gpt", corpus, out)
     maskwork.train(preset, *overrides, {"data": {"train": [corpus]}, "out": out}, on_step=on_step)
     assert seen == ([] if rank else history(out))
+    assert {"deepspeed", "megatron", "wandb", "mlflow"} & sys.modules.keys() == {"deepspeed", "megatron"}
 
 
 def test_on_step_sees_the_history_and_cannot_end_the_run(corpus, trained, tmp_path):

@@ -52,6 +52,7 @@ class WandbTracker:
                 console="off",  # It would take over both streams, and standard output is for results.
                 silent=True,
                 x_disable_meta=True,  # The command line may hold a password.
+                init_timeout=CLOSING_SECONDS,  # The process cannot exit while this waits.
                 login_timeout=CLOSING_SECONDS,
                 finish_timeout=CLOSING_SECONDS,
             ),

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from maskwork.errors import UserError
+from maskwork.io.imports import without_trackers
 
 
 @contextlib.contextmanager
@@ -22,7 +23,7 @@ def quietly() -> Iterator[None]:
 def load_deepspeed(device_type: str) -> Any:
     """The `deepspeed` module, set up for "cpu" or "cuda". Left to itself, it takes a GPU wherever there is one."""
     os.environ["DS_ACCELERATOR"] = device_type
-    with quietly():
+    with quietly(), without_trackers():
         import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
