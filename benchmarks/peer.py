@@ -46,7 +46,9 @@ def peer_step(
 
 def _build_model(config: Config) -> torch.nn.Module:
     adapter = adapter_for(config.model)
-    settings = adapter.to_hf_config(config.model) | {"decoder_start_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
+    # A class's own special ids may lie beyond a smaller vocabulary.
+    settings = adapter.to_hf_config(config.model)
+    settings |= {f"{role}_token_id": 0 for role in ("decoder_start", "bos", "eos", "pad")}
     if config.model.family == "xlnet":
         settings |= {"reuse_len": config.data.seq_len // 2, "use_mems_train": True}
     else:
