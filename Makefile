@@ -3,19 +3,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 BUILT_FROM := pyproject.toml setup.py constraints.txt $(wildcard maskwork/ops/cpu/src/*)
-DEMO := runs/quickstart
+DEMO := runs/demo
 
 .PHONY: demo test test-slow lint resolve gpu-check
 
 demo: .venv/installed
-	$(BIN)/maskwork train quickstart out=$(DEMO)
+	$(BIN)/maskwork train examples/demo.yaml out=$(DEMO)
 	@test -d $(DEMO)-export || $(BIN)/maskwork export $(DEMO) --out $(DEMO)-export
 	@echo
 	@echo "Try next, after 'source $(BIN)/activate':"
-	@echo "  maskwork data preview quickstart          # what the objective makes of the text"
-	@echo "  maskwork generate $(DEMO) 'The for statement'"
+	@echo "  maskwork data preview examples/demo.yaml          # what the objective makes of the text"
+	@echo "  python examples/fill_blanks.py $(DEMO)-export 'An ___ is raised.'"
 	@echo "  maskwork train t5-tiny data.train=YOUR_TEXT out=runs/t5"
-	@echo "  python -c \"import transformers; print(transformers.AutoModelForCausalLM.from_pretrained('$(DEMO)-export'))\""
+	@echo
+	@echo "The exported model fills in blanks, in stock transformers. Its three best guesses are on the right:"
+	@$(BIN)/python examples/fill_blanks.py $(DEMO)-export
 
 test: .venv/installed-dev
 	$(BIN)/pytest -m "not slow"

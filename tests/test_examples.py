@@ -1,0 +1,63 @@
+"""The recipes in examples/ run at a tiny size, and its scripts run on exports."""
+
+import random
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import transformers
+
+import maskwork
+from examples import fill_blanks, token_classification
+from tests.checkpoint.published import publish
+from tests.corpus import documents
+from tests.ranks import history, launch
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+CHINESE = "今天 天气 很好 我们 学习 语言 模型 北京 朋友 喜欢 图书馆 电脑 ， 。".split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", sorted(path.name for path in EXAMPLES.glob("*.yaml")))
+def test_the_commands_at_the_top_of_a_recipe_run(recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(EXAMPLES)
+    for folder, text, encoding in (
+        ("texts", "\n".join(documents()[:20]), "utf-8"),
+        ("chinese-texts", "".join(random.Random(0).choices(CHINESE, k=20_000)), "gbk"),
+    ):
+        Path(folder).mkdir()
+        Path(folder, "a.txt").write_text(text, encoding)
+    tiny, text = ["train.steps=3", "train.valid_batches=1", "monitoring.port=0"], (EXAMPLES / recipe).read_text()
+    if "init_from" in text:
+        tiny += [f"model.init_from={publish(tmp_path / 'model', 'GPT2', 'LMHeadModel')}"]
+    for command in re.findall(r"^#   maskwork (.*)", text, re.MULTILINE):
+        launch(*shlex.split(command), *tiny * command.startswith("train")).ok()
+    (run,) = Path("runs").iterdir()
+    assert [line["step"] for line in history(run) if "valid_loss" in line] == [3]
+
+
+@pytest.fixture(scope="module")
+def export(trained, tmp_path_factory):
+    out = tmp_path_factory.mktemp("examples") / "export"
+    maskwork.load(trained("bert")).export(out)
+    return out
+
+
+def test_a_blank_gets_the_token_that_the_model_prefers(export, capsys):
+    fill_blanks.main([str(export), "The ___ is called."])
+    model = maskwork.load(export)
+    (logits,), text = model.logits([masked := "The<mask> is called."]), model.tokenizer.encode(masked)
+    best = model.tokenizer.decode([int(logits[text.tokens.index("<mask>")].argmax())], skip_special_tokens=False)
+    assert capsys.readouterr().out.startswith(f"The [{best.strip()}] is called.")
+
+
+def test_words_are_tagged(export, tmp_path, capsys):
+    tags, rng = {"the": "O", "value": "O", "Oslo": "B-LOC", "Python": "B-MISC"}, random.Random(0)
+    sentences = ("".join(f"{word} {tags[word]}\n" for word in rng.choices(list(tags), k=5)) for _ in range(96))
+    (data := tmp_path / "a.conll").write_text("-DOCSTART- O\n\n" + "\n".join(sentences))
+    token_classification.main(f"{export} {data} {data} --out {tmp_path / 'tagger'} --epochs 10 --lr 5e-3".split())
+    assert "Epoch 10: 100.0%" in capsys.readouterr().out
+    found = transformers.pipeline("token-classification", str(tmp_path / "tagger"))("the Oslo value")
+    assert "B-LOC" in {entity["entity"] for entity in found if entity["start"] <= 4 < entity["end"]}
