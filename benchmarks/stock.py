@@ -15,17 +15,30 @@ Pairs = Sequence[tuple[str, str]]
 ROWS = 32
 
 
-def classify(export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: int) -> dict[str, Any]:
+def classify(
+    export: Path,
+    pretrained: bool,
+    train: Pairs,
+    test: Pairs,
+    seed: int,
+    rate: float = 5e-4,
+    epochs: int = 5,
+    valid: Pairs = (),
+) -> dict[str, Any]:
+    """`valid` is for choosing the rate."""
     model, tokenizer = _open(transformers.AutoModelForSequenceClassification, export, pretrained, seed)
 
     def encode(pairs: Pairs) -> Any:
-        inputs = tokenizer([f" {text}" for text, _ in pairs], padding=True, return_tensors="pt")
+        inputs = tokenizer([f" {text}" for text, _ in pairs], padding=True, truncation=True, return_tensors="pt")
         return inputs | {"labels": torch.tensor([int(label) for _, label in pairs])}
 
-    curves = _fit(model, torch.optim.AdamW(model.parameters(), 5e-4), encode, train, test, 5, seed)
-    with torch.no_grad():
-        right = [model(**batch).logits.argmax(1) == batch["labels"] for batch in map(encode, _batches(test))]
-    return curves | {"score": 100 * float(torch.cat(right).float().mean())}
+    @torch.no_grad()
+    def accuracy(pairs: Pairs) -> float:
+        right = [model(**batch).logits.argmax(1) == batch["labels"] for batch in map(encode, _batches(pairs))]
+        return 100 * float(torch.cat(right).float().mean())
+
+    curves = _fit(model, torch.optim.AdamW(model.parameters(), rate), encode, train, test, epochs, seed)
+    return curves | {"score": accuracy(test)} | ({"valid_score": accuracy(valid)} if valid else {})
 
 
 def translate(export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: int) -> dict[str, Any]:
@@ -63,7 +76,7 @@ def probe(export: Path, train: Pairs, test: Pairs) -> dict[str, float]:
 def _features(model: Any, tokenizer: Any, pairs: Pairs) -> list[torch.Tensor]:
     parts = []
     for batch in _batches(pairs):
-        inputs = tokenizer([f" {text}" for text, _ in batch], padding=True, return_tensors="pt")
+        inputs = tokenizer([f" {text}" for text, _ in batch], padding=True, truncation=True, return_tensors="pt")
         real = inputs.attention_mask.float()
         mean = (model(**inputs).last_hidden_state * real[..., None]).sum(1) / real.sum(1, keepdim=True)
         bag = torch.zeros(len(batch), len(tokenizer)).scatter_(1, inputs.input_ids, real)
