@@ -71,8 +71,13 @@ class RemoteRun:
         for name in names:
             fetch_once(folder / name, partial(self.store.download, name))
 
-    def commit(self, run: Path, step: int, confirm: Callable[[], None], moved: Callable[[], None]) -> None:
-        """Make a checkpoint of this local run count, once its rank files are up. `confirm` may raise to prevent it."""
+    def commit(
+        self, run: Path, step: int, newest: bool, confirm: Callable[[], None], moved: Callable[[], None]
+    ) -> None:
+        """Make a checkpoint of this local run count, once its rank files are up. `confirm` may raise to prevent it.
+
+        Only the `newest` takes the run's other files along. An earlier one may come from a node with a stale history.
+        """
         checkpoint = Checkpoint(CheckpointDir(run).path(step))
         wanted, present = {file.name for file in checkpoint.manifest.files}, set(self.store.files(in_store(step)))
         if missing := wanted - present:
@@ -80,7 +85,7 @@ class RemoteRun:
         confirm()
         for name in present - wanted - {MANIFEST}:  # Left by a job of more ranks.
             self.store.delete(in_store(step, name))
-        for name in (*DESCRIPTION, *RECORDS):
+        for name in (*DESCRIPTION, *RECORDS) if newest else ():
             if (run / name).is_file():
                 self.store.upload(run / name, name, moved)
             elif name in (WORDS, CONVENTIONS):

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from maskwork.errors import UserError
 from maskwork.io.object_store import ObjectStore
-from maskwork.io.storage import StorageError
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +89,7 @@ class Claim:
         over = False
         while not over:
             over = self._over.wait(RENEW_SECONDS)
-            with suppress(StorageError):
+            with suppress(Exception):  # Whatever a store's client raises, the next renewal is tried.
                 if self._held and ((found := _read(self.store)) is None or found.job == self._record.job):
                     if not over:
                         self._write(self.store)

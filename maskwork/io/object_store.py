@@ -70,7 +70,7 @@ class ObjectStore(Storage):
             else:
                 write_atomically(self._on_disk(name), content)
 
-        self.retry(attempt, self.name_of(name), writing=True)
+        self.retry(attempt, self.name_of(name), missing_is_final=True, writing=True)
 
     def upload(self, file: Path, name: str, moved: Callable[[], None] = lambda: None) -> None:
         """`moved` is called whenever a part of the file has arrived."""
@@ -88,7 +88,7 @@ class ObjectStore(Storage):
             make_durable(partial)
             partial.replace(path)
 
-        self.retry(attempt, self.name_of(name), writing=True)
+        self.retry(attempt, self.name_of(name), missing_is_final=True, writing=True)
 
     def delete(self, name: str) -> None:
         self._unless_missing(lambda: self.fs.rm_file(self.path_of(name)), name, writing=True)

@@ -73,7 +73,7 @@ class Storage:
             timeout = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
             headers = {"Accept-Encoding": "identity"}
             return {"client_kwargs": {"timeout": timeout, "auto_decompress": False, "headers": headers}}
-        return {}
+        return {} if scheme in ("file", "hf") else {"use_listings_cache": False}
 
     def name_of(self, name: str) -> str:
         """A file's name for messages."""
@@ -136,7 +136,7 @@ class Storage:
 
         def note(state: tenacity.RetryCallState) -> None:
             self.retries += 1
-            problem = _describe(state.outcome.exception() if state.outcome else None)
+            problem = _describe(state.outcome.exception() if state.outcome else None, writing)
             if not self.quiet:
                 doing = "Writing" if writing else "Reading"
                 logger.warning("%s %s failed (%s); trying again in %g s.", doing, name, problem, state.upcoming_sleep)
@@ -155,7 +155,9 @@ class Storage:
         except _PROGRAMMING_ERRORS:
             raise
         except Exception as error:
-            raise StorageError(f"Cannot {'write' if writing else 'read'} {name}: {_describe(error)}.") from error
+            raise StorageError(
+                f"Cannot {'write' if writing else 'read'} {name}: {_describe(error, writing)}."
+            ) from error
 
 
 def is_missing(error: BaseException | None) -> bool:
@@ -168,9 +170,9 @@ def _is_denied(error: BaseException) -> bool:
     return no_credentials or isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403)
 
 
-def _describe(error: BaseException | None) -> str:
+def _describe(error: BaseException | None, writing: bool) -> str:
     if is_missing(error):
-        return "it does not exist"
+        return "its bucket does not exist" if writing else "it does not exist"
     return redact_url(str(error and (error.__cause__ or error))) or type(error).__name__
 
 

@@ -130,13 +130,15 @@ class CheckpointManager:
                 kept = "There is no checkpoint."
             raise RunFailed(f"The last checkpoint could not be written: {self._problem}. {kept}")
         if (uploader := self._uploader) and (uploader.waiting_steps or uploader.stored_step != state.step):
-            missing = ", ".join(map(str, sorted(uploader.waiting_steps or {state.step})))
+            missing = " and ".join(f"step {step}" for step in sorted(uploader.waiting_steps or {state.step}))
             newest = "no checkpoint" if uploader.stored_step is None else f"step {uploader.stored_step}"
+            where = f"{self.job.config.out}{'' if self._disk.shared else ' on every node'}"
             raise RunFailed(
-                f"Step {missing} is saved in {self.job.config.out}, but has NOT reached {uploader.url}. "
-                f"{uploader.problem} The store is known to have {newest}. Keep that folder"
-                f"{'' if self._disk.shared else ' on every node'}, and start the same command again to upload it."
+                f"The last upload failed. {uploader.problem} {uploader.url} is known to have {newest}, but NOT "
+                f"{missing}. Keep the folder {where}, and start the same command again to finish the upload."
             )
+        if uploader:
+            logger.info("%s has step %d.", uploader.url, state.step)
 
     def _copy_to_host(self, tensors: ShardedStateDict) -> ShardedStateDict:
         """The buffers are kept for the next save, because getting fresh memory costs more than the copy."""

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import MANIFEST, Checkpoint
-from maskwork.checkpoint.saved_model import open_model
+from maskwork.checkpoint.saved_model import SavedModel, open_model
 from maskwork.config import Settings, dump_config, read_settings
 from maskwork.config.phases import all_sources, phases_after, with_phases
 from maskwork.data_pipeline.corpus import is_prepared
@@ -86,6 +86,8 @@ class RunFolder:
 
     def begin(self, job: Job) -> None:
         """Refuse a job that is not this folder's run. Otherwise record it, and clear away what a crash has left."""
+        if job.start and not self.checkpoint:
+            _check_same_start(job.start, self.collective)
         self.digests = self.collective.run_on_rank0(lambda: self._accept(job))
         self.collective.run_on_all(lambda: self._record(job) if self.disk.leads else None)
         self.mark("running")
@@ -98,11 +100,8 @@ class RunFolder:
             name = remote.url if remote.fetched else name
             self.collective.run_on_all(lambda: remote.loaded(step))
         if self.parent:
-            logger.info(
-                "Branching from %s after step %d.", branch_from if is_url(str(branch_from)) else self.parent, step
-            )
-        else:
-            logger.info("Resuming %s after step %d.", name, step)
+            name = str(branch_from if is_url(str(branch_from)) else self.parent)
+        logger.info("%s %s after step %d.", "Branching from" if self.parent else "Resuming", name, step)
 
     def mark(self, state: str, **details: Any) -> None:
         """Write status.json. Launchers misreport how a job ended, so the job says so itself."""
@@ -135,8 +134,6 @@ class RunFolder:
             )
         if job.start and "start" not in digests:
             logger.info("%s has its own weights by now, so %s is not read again.", self.path, job.start.name)
-        if (step := manifest.progress.step) > job.config.train.steps:
-            logger.warning("train.steps is %d, but %s has reached step %d.", job.config.train.steps, self.path, step)
         return manifest.digests | digests
 
     def _record(self, job: Job) -> None:
@@ -245,6 +242,14 @@ def _check_is_branch(folder: RunFolder, branch_from: str) -> None:
             f"train.branch_from={branch_from} is neither a checkpoint nor a run. "
             + (f"{origin.parent} has: {kept}." if kept else "To start from a model's weights, set model.init_from.")
         )
+
+
+def _check_same_start(start: SavedModel, collective: Collective) -> None:
+    """Each rank has opened the model for itself, and a run that is still going may have saved in between."""
+    saved_at = start.checkpoint.manifest.saved_at if start.checkpoint else None
+    if collective.any(saved_at != collective.broadcast(saved_at)):
+        problem = f"The ranks have found different checkpoints in {start.name}. Name one: RUN/checkpoints/step-N."
+        collective.raise_on_all(UserError(problem))
 
 
 def _check_prepared(settings: Settings, checkpoint: Checkpoint | None) -> None:

@@ -129,7 +129,7 @@ class StoreKeeper:
         """Once every rank has sent its files."""
         # Noted first, because a write that seems to fail may still arrive.
         self.reach(Saved.of(Checkpoint(CheckpointDir(self.run).path(step)).manifest))
-        self.remote.commit(self.run, step, self.claim.confirm, moved)
+        self.remote.commit(self.run, step, step >= (self.stored_step or 0), self.claim.confirm, moved)
         self.stored_step = max(step, self.stored_step or 0)
         try:
             self.remote.keep_last(self.keep, self.run)

@@ -83,6 +83,8 @@ class Uploader:
         self.problem = ""
         """What went wrong last, unless an upload has succeeded since."""
         self._backlog: list[_Waiting] = []
+        self._left_out: _Waiting | None = None
+        """A damaged one that is newer than the store's newest. The store is behind it until a later one arrives."""
         self._best: int | None = None
         self._sending: _Waiting | None = None
         """None in the first stage, so that the newest is chosen when the store answers again."""
@@ -100,8 +102,8 @@ class Uploader:
 
     def state(self) -> Uploads:
         """For the thread that serves the metrics."""
-        backlog = self._backlog
-        lag = time.time() - min(each.since for each in backlog) if backlog else 0.0
+        backlog, now = self._backlog, time.time()
+        lag = now - min((each.since for each in (*backlog, self._left_out) if each), default=now)
         return Uploads(self.stored_step, len(backlog), lag, self._failures)
 
     def add(self, step: int, files: list[RankFile], kept: bool, best: int | None) -> None:
@@ -189,6 +191,8 @@ class Uploader:
             self._backlog = [each for each in self._backlog if each.step not in steps]
             self._newest_went_last = max(steps) >= (self.stored_step or 0)
             self.stored_step = max(*steps, self.stored_step or 0)
+            if self._left_out and self._left_out.step <= self.stored_step:
+                self._left_out = None
             if self.problem:
                 logger.info("Uploads work again: %s has step %d.", self.url, self.stored_step)
             self.problem, self._failures_in_a_row, self._commits = "", 0, self._commits + 1
@@ -208,6 +212,8 @@ class Uploader:
         self.problem = problem.message
         if failed and problem.lasting:
             self._backlog = [each for each in self._backlog if each is not failed]
+            if failed.step > (self.stored_step or 0):
+                self._left_out = self._left_out or failed
         elif failed and self._stage == "commit":
             failed.sent = False  # The store may have lost a file.
         self._drop_replaced()

@@ -165,6 +165,7 @@ class SeaweedFs:
             f"-ip={self.address}",
             f"-ip.bind={self.address}",
             "-master.volumeSizeLimitMB=16",
+            "-volume.max=200",
             "-master.raftHashicorp",
             *flags,
         ]

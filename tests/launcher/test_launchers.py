@@ -158,6 +158,12 @@ def test_a_short_soak(tmp_path):
 
 @pytest.fixture
 def hosts():
+    with two_hosts() as prefixes:
+        yield prefixes
+
+
+@contextmanager
+def two_hosts():
     """Two network namespaces joined by veth, as command prefixes."""
     names = [f"maskwork-{os.getpid()}-{side}" for side in "ab"]
     if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:

@@ -86,7 +86,7 @@ def test_nodes_with_their_own_disks(corpus, trained, tmp_path, model_cache, cli)
     ended = launch(
         *command, "train.stop_at=3", "checkpoint.remote_timeout=0.2", **on(first, second, then=refuse_uploads)
     )
-    assert ended.status == 4 and "UPLOAD FAILED" in ended.err and "Step 2, 3 is saved in run, but has NOT" in ended.err
+    assert ended.status == 4 and "UPLOAD FAILED" in ended.err and "NOT step 2 and step 3" in ended.err
     metrics = dict(
         line.split() for line in (first / "metrics-0.txt").read_text().splitlines() if "_upload_" in line[:20]
     )
@@ -210,10 +210,21 @@ def test_damage_is_passed_over_and_never_uploaded(run, tmp_path, caplog):
         queue(remote, run, 2)
         (remote.local.path(2) / "rank-00000.safetensors").write_bytes(b"rotten")
         assert remote.uploader.finish() and "is left out" in caplog.text and stored_steps(store) == [1]
+        assert remote.uploader.state().lag_seconds > 0
         queue(remote, run, 3)
-        assert remote.uploader.finish() and stored_steps(store) == [1, 3]
+        assert remote.uploader.finish() and stored_steps(store) == [1, 3] and not remote.uploader.state().lag_seconds
     with started(tmp_path / "again", store) as (_, step):
         assert step == 3
+
+
+def test_a_late_checkpoint_leaves_the_stores_history_alone(run, tmp_path):
+    """It may come from a node that rank 0 has not been on since."""
+    uploaded(run, tmp_path / "first", tmp_path / "store", [6])
+    with started(tmp_path / "first", tmp_path / "store") as (remote, _):
+        queue(remote, run, 2, kept=True)
+        (remote.run / "metrics.jsonl").write_text("")
+        assert remote.uploader.finish()
+    assert stored_steps(tmp_path / "store") == [2, 6] and history(tmp_path / "store") == history(run)
 
 
 def test_no_other_run_or_job_is_written_over(run, trained, tmp_path):
@@ -286,6 +297,16 @@ def test_urls_as_models_branches_and_exports(run, corpus, trained, tmp_path, mod
     ):
         with pytest.raises(UserError, match=message):
             open_model(name)
+
+
+@pytest.mark.slow
+def test_nodes_with_different_copies_of_a_model_are_refused(run, corpus, tmp_path):
+    for name in "ab":
+        shutil.copytree(run, tmp_path / name / "model")
+    shutil.rmtree(CheckpointDir(tmp_path / "b/model").path(6))
+    command = tiny("gpt", corpus, tmp_path / "new", "model.init_from=model")
+    ended = launch(*command, **on(tmp_path / "a", tmp_path / "b"))
+    assert ended.status == 2 and "different checkpoints in model" in ended.err
 
 
 @pytest.mark.slow
