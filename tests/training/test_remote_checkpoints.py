@@ -34,7 +34,7 @@ from maskwork.training.remote_resume import RemoteStart
 from tests.corpus import tiny
 from tests.io.test_remote import SeaweedFs
 from tests.launcher.test_launchers import hosts  # noqa: F401
-from tests.ranks import Job, assert_same_run, launch, wait_for
+from tests.ranks import Job, assert_same_run, history, launch, wait_for
 from tests.tasks.support import QUICK, labelled
 
 EVERY_STEP = ("checkpoint.every=1", "checkpoint.keep=6")
