@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import history, long_document
+from benchmarks.soak import steps_done
 from tests.io.test_remote import SeaweedFs
 from tests.launcher.test_launchers import started, two_hosts
 from tests.ranks import wait_for
@@ -28,10 +29,6 @@ store = s3fs.S3FileSystem()
 attempt = lambda: (store.makedirs("runs", exist_ok=True), store.pipe("runs/probe", b"x" * 100_000))
 tenacity.Retrying(stop=tenacity.stop_after_attempt(120), wait=tenacity.wait_fixed(1))(attempt)
 """
-
-
-def steps_done(run: Path) -> int:
-    return (run / "metrics.jsonl").read_bytes().count(b"\n") if (run / "metrics.jsonl").exists() else 0
 
 
 def size_of(folder: Path, pattern: str) -> int:

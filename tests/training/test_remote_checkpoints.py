@@ -239,6 +239,7 @@ def test_no_other_run_or_job_is_written_over(run, trained, tmp_path):
     with started(tmp_path / "first", store) as (remote, _):
         # This job is cut off for so long that another takes over, saves, and ends.
         remote.keeper.claim._held = False
+        time.sleep(0.3)  # For a renewal that is under way.
         uploaded(run, tmp_path / "second", store, [2])
         queue(remote, run, 3)
         wait_for(lambda: remote.uploader.poll() or remote.uploader.problem)
