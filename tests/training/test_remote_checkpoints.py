@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import threading
 import time
 from contextlib import closing, contextmanager, suppress
@@ -308,6 +309,18 @@ def test_nodes_with_different_copies_of_a_model_are_refused(run, corpus, tmp_pat
     command = tiny("gpt", corpus, tmp_path / "new", "model.init_from=model")
     ended = launch(*command, **on(tmp_path / "a", tmp_path / "b"))
     assert ended.status == 2 and "different checkpoints in model" in ended.err
+
+
+@pytest.mark.slow
+def test_a_server_that_never_answers_keeps_no_job_from_ending(run, corpus, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        environment = SeaweedFs(tmp_path).environment
+        environment["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        settings = ("checkpoint.remote=s3://runs/gpt", "checkpoint.remote_timeout=0.2", "train.steps=8")
+        settings += ("data.storage.timeout=0.2", "data.storage.retries=0")
+        ended = launch(*tiny("gpt", corpus, run, *settings), environment=environment)
+    assert ended.status == 4 and "The run goes on from" in ended.err and "NOT step 8" in ended.err, ended.err
+    assert "Traceback" not in ended.err and len(history(run)) == 8
 
 
 @pytest.mark.slow
