@@ -116,7 +116,7 @@ class CheckpointDir:
                 for problem in damaged.values() if collective.rank == 0 else ():
                     logger.warning("DAMAGED CHECKPOINT: %s Using that of step %d instead.", problem, step)
                 return self.open(step)
-            damaged[step] = str(collective.all_reduce(own, lambda first, second: first or second))
+            damaged[step] = str(collective.first_given(own))
         if damaged:
             raise (_NoneWholeElsewhere if collective.rank else NoneWhole)(self.name, " ".join(damaged.values()))
         return None

@@ -182,12 +182,34 @@ def _verified(folder: Path, collective: Collective) -> Checkpoint:
     return checkpoint
 
 
-def open_start(name: str | Path, run: Path | str, family: str | None = None, remote: str | None = None) -> SavedModel:
+def open_start(
+    name: str | Path,
+    run: Path | str,
+    family: str | None = None,
+    remote: str | None = None,
+    collective: Collective | None = None,
+) -> SavedModel:
     """The model that a run starts from. `run` is its folder or its URL, and `remote` the URL of a folder's copy.
 
     Once the run has a checkpoint, that supplies the shape and the tokenizer, and `name` is not read again. The caller
-    that resumes checks the checkpoint's hashes, so they are not checked here.
+    that resumes checks the checkpoint's hashes, so they are not checked here. Those of another run's checkpoint are,
+    and the ranks of `collective` share that work.
     """
+    collective = collective or Collective()
+    own = collective.run_on_all(lambda: _own_start(name, run, family, remote))
+    if collective.any(own is not None or not _may_be_checkpoint(str(name))):
+        return collective.run_on_all(lambda: own or open_model(name, family=family))
+    return open_model(name, collective, family)
+
+
+def _may_be_checkpoint(name: str) -> bool:
+    with suppress(OSError):
+        return is_url(name) or any(Path(name, file).is_file() for file in ("config.yaml", MANIFEST))
+    return False
+
+
+def _own_start(name: str | Path, run: Path | str, family: str | None, remote: str | None) -> SavedModel | None:
+    """The run's own checkpoint, if it has one and began from this name."""
     checkpoint = None
     if remote:  # The store comes first, because all nodes see the same there.
         with suppress(StorageError) if CheckpointDir(Path(run)).steps() else nullcontext():
@@ -197,7 +219,7 @@ def open_start(name: str | Path, run: Path | str, family: str | None = None, rem
     began_from = checkpoint.manifest.config["model"]["init_from"] if checkpoint else None
     if checkpoint and began_from and Path(began_from).resolve() == Path(name).resolve():
         return replace(_from_checkpoint(str(name), checkpoint, family), stands_in=True)
-    return open_model(name, family=family)
+    return None
 
 
 def _newest_manifest(run: Path, whole: bool) -> Checkpoint | None:

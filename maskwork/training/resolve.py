@@ -27,6 +27,7 @@ from maskwork.config.training import CheckpointConfig
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.tokenizer.additions import size_without_additions
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.storage import is_url
 from maskwork.models.registry import check_keys, get_model_spec, resolve_model, with_family_defaults
@@ -43,14 +44,17 @@ class Resumed(NamedTuple):
 
 
 def resolve_settings(
-    values: dict[str, Any], start: SavedModel | None = None, resumed: Resumed | None = None
+    values: dict[str, Any],
+    start: SavedModel | None = None,
+    resumed: Resumed | None = None,
+    collective: Collective | None = None,
 ) -> tuple[Settings, SavedModel | None]:
     """The settings as far as they do not depend on the data, and the model that the run starts from."""
     wanted = values["model"] if isinstance(values.get("model"), dict) else {}
     if wanted.get("init_from") or start:
         out = validate(_Out, {"out": values["out"]} if "out" in values else {}).out
         run = run_with_weights(out, train_settings(values).branch_from)
-        start = start or open_start(str(wanted["init_from"]), run, wanted.get("family"), remote_of(values))
+        start = start or open_start(str(wanted["init_from"]), run, wanted.get("family"), remote_of(values), collective)
         values = values | {"model": _model_starting_from(start, wanted, start.is_of_run(run), not values.get("task"))}
     settings = validate(Settings, values)
     check_limits(settings)

@@ -63,7 +63,7 @@ def pretrain(
 ) -> Summary:
     """Start or resume pretraining. Raw text is prepared inside the run folder, so the folder is claimed first."""
     run_on_all = world.collective.run_on_all
-    settings, start = run_on_all(lambda: resolve_settings(values))
+    settings, start = run_on_all(lambda: resolve_settings(values, collective=world.collective))
     run_on_all(lambda: check_some_layout(settings, world.size))
     with claim_run_folder(settings, world.collective) as folder:
         stored = run_on_all(lambda: folder.stored_run(settings.model.family, amend))

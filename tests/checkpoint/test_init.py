@@ -21,6 +21,20 @@ def test_an_import_loads_straight_into_any_layout(corpus, tmp_path):
     torch.testing.assert_close(weights_of(tmp_path / "many"), weights_of(tmp_path / "start"), atol=0.02, rtol=0)
 
 
+def print_what_is_hashed(rank):
+    from maskwork.checkpoint import format as checkpoint_format
+
+    file_hash = checkpoint_format.file_hash
+    checkpoint_format.file_hash = lambda path: print(f"{rank} hashes {path}\n", end="", flush=True) or file_hash(path)
+
+
+def test_the_ranks_share_the_hashing_of_the_run_that_they_start_from(corpus, trained, tmp_path):
+    source = trained("gpt")
+    command = tiny("gpt", corpus, tmp_path, f"model.init_from={source}", "train.steps=1", "train.valid_every=0")
+    lines = launch(*command, ranks=2, before=print_what_is_hashed).ok().out.splitlines()
+    assert [line[0] for line in lines if f"hashes {source}/" in line] == ["0"]
+
+
 def test_unilm_starts_from_bert(corpus, tmp_path):
     exporting.export_model(random_model("bert", corpus, ffn=48, positions=16, length=16), tmp_path / "bert")
     ended = launch(
