@@ -40,6 +40,14 @@ def prepare(folder: Path, text: str, megabytes: int) -> tuple[float, float]:
     return time.perf_counter() - started, int(output.split()[-1]) / 1024
 
 
+def peak_on_lines(folder: Path, lines: int) -> float:
+    """Peak MiB of the whole command, which trains its tokenizer. Each line is a short document with a new word."""
+    with (folder / "lines.txt").open("w") as file:
+        file.writelines(f"Line {number}.\n" for number in range(lines))
+    command = ["data", "prepare", folder / "lines.txt", "--documents", "line", "--out", folder / f"{lines}-lines"]
+    return int(subprocess.check_output([sys.executable, "-m", "benchmarks.peak", *command]).split()[-1]) / 1024
+
+
 def bare_seconds_per_megabyte(folder: Path, text: str) -> float:
     tokenizer = load_tokenizer(folder)
     batch = [text[start : start + 8192] for start in range(0, len(text), 8192)]
@@ -75,7 +83,9 @@ def resume_seconds(prepared: Path, rows: int = 1024) -> tuple[float, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", type=int, default=[50, 500], help="megabytes")
-    sizes = parser.parse_args().sizes
+    parser.add_argument("--lines", nargs="+", type=int, default=[20_000, 200_000, 2_000_000])
+    options = parser.parse_args()
+    sizes = options.sizes
     text = made_up_text(10_100_000)[: 10**7]
     with tempfile.TemporaryDirectory() as scratch:
         folder, rows = Path(scratch), []
@@ -95,6 +105,7 @@ def main() -> None:
                 }
             )
         print_table(rows)
+        print_table([{"Lines": f"{n:,}", "Peak MiB": f"{peak_on_lines(folder, n):.0f}"} for n in options.lines])
         seconds, shards = resume_seconds(folder / str(sizes[-1]))
         print(f"\nResuming at step 1,000,000 of a trillion tokens in {shards:,} shards: {seconds:.1f} s")
 

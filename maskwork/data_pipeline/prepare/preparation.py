@@ -18,7 +18,7 @@ from maskwork.data_pipeline.prepare.chinese_words import ChineseSegmenter
 from maskwork.data_pipeline.prepare.parts import Omitted, PartWriter, assignments_of, bad_records_of, split_into_parts
 from maskwork.data_pipeline.prepare.stored_tokenizer import StoredTokenizer
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
-from maskwork.data_pipeline.prepare.tokenizer_sample import sample_text
+from maskwork.data_pipeline.prepare.tokenizer_sample import sample_text, with_bounded_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions
 from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED, CorpusManifest, Shard, ShardIndex
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, train_tokenizer
@@ -89,7 +89,7 @@ class Preparation:
             if not self.tokenizer:
                 logger.info("Training a tokenizer on %s.", self._names())
             tokenizer = self._given or StoredTokenizer(
-                train_tokenizer(sample_text(self.files, options), self.vocab_size)
+                train_tokenizer(with_bounded_words(sample_text(self.files, options)), self.vocab_size)
             )
             write_atomically(self.out / "tokenizer.json", tokenizer.description)
         if glimpse < 1 << 20 and glimpsed_all_files:

@@ -16,7 +16,7 @@ from maskwork.config.phases import all_sources
 from maskwork.data_pipeline.caches import ReadCaches
 from maskwork.data_pipeline.corpus import Corpus, for_each_location, is_prepared
 from maskwork.data_pipeline.prepare.run_cache import PreparedCopies
-from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, sample_text
+from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, sample_text, with_bounded_words
 from maskwork.data_pipeline.prepare.word_list import count_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions, fields_of, find_inputs, read_records
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
@@ -111,7 +111,7 @@ def _choose_tokenizer(
     size = config.data.vocab_size
     if config.model.vocab_size and not reads_words:
         size = config.model.vocab_size
-    return train_tokenizer(chain(*samples), size)
+    return train_tokenizer(with_bounded_words(chain(*samples)), size)
 
 
 def _supervised_text(source: SourceConfig) -> Iterator[str]:

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maskwork.data_pipeline.corpus import Corpus
-from maskwork.data_pipeline.prepare import parts
+from maskwork.data_pipeline.prepare import parts, tokenizer_sample
 from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.readers import find_inputs
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, vocabulary_of
@@ -115,6 +115,16 @@ def test_the_bad_records_of_all_parts_are_listed_in_order(corpus, tmp_path, monk
     assert job.run().bad_records == 2 and not list(job.out.glob(".0*"))
     first, second = (job.out / "bad-records.txt").read_text().splitlines()
     assert "a.jsonl" in first and "b.jsonl" in second
+
+
+def test_a_tokenizers_sample_has_a_bounded_number_of_words_and_ordinary_text_is_whole(monkeypatch):
+    assert list(tokenizer_sample.with_bounded_words(documents())) == documents()
+    texts = [f"Item {number:06d}, 好。" for number in range(1000)]
+    monkeypatch.setattr(tokenizer_sample, "_DISTINCT_CHARACTERS", 700)
+    monkeypatch.setattr(tokenizer_sample, "SAMPLE_CHARACTERS", sum(map(len, texts)))
+    kept = list(tokenizer_sample.with_bounded_words(texts))
+    whole = [index for index, text in enumerate(kept) if text == texts[index]]
+    assert len(whole) == 99 and whole[-1] > 950 and kept.count("Item, 好。") == 1000 - 99
 
 
 def die_in_the_fourth_shard(rank):
