@@ -56,7 +56,7 @@ def write_sources(folder: Path, count: int) -> None:
         for path in shared.iterdir():
             (source / path.name).symlink_to(path)
         (source / MANIFEST).write_text(manifest.model_dump_json())
-        (folder / f"raw-{number}.txt").write_text(text[number * 1000 :][:100_000])
+        (folder / f"raw-{number}.txt").write_text(text[number * 1000 :][:150_000])
 
 
 def _sha256(path: Path) -> str:
@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--counts", nargs="+", type=int, default=[2, 200])
     counts, rows = parser.parse_args().counts, []
     cases = [("prepared", "prepared-{}", count) for count in counts]
-    cases += [(kind, "raw-{}.txt", counts[-1]) for kind in ("raw, of 100 kB each", "raw, started again")]
+    cases += [(kind, "raw-{}.txt", counts[-1]) for kind in ("raw, of 150 kB each", "raw, started again")]
     with tempfile.TemporaryDirectory() as scratch:
         write_sources(Path(scratch), max(counts))
         for kind, pattern, count in cases:

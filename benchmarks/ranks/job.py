@@ -19,6 +19,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.peak import peak_kib
 from benchmarks.ranks.absent_files import AbsentFiles
 from benchmarks.ranks.peers import Peers
+from maskwork.checkpoint.directory import CheckpointDir
+from maskwork.checkpoint.format import Checkpoint
 from maskwork.config import read_settings
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
@@ -73,7 +75,7 @@ def _run_rank(
     _before(CheckpointManager, "save_last", lambda _: end_of("step"))
     summary = pretrain(read_settings("t5-11b", [*settings, *_ONE_STEP, f"out={scratch}/run"]), world, StopRequests())
     end_of("save")
-    assert summary.step == 1
+    assert summary.step == 1 and Checkpoint(CheckpointDir(summary.out).path(1)).manifest.progress.updates == 1
     (scratch / f"cost-{rank}.json").write_text(json.dumps(costs | {"added_bytes": peak_kib() * 1024 - resident}))
 
 

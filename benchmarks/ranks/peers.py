@@ -36,8 +36,9 @@ class Peers:
         GlooCollective._send = lambda _, value, rank: self.send_value(value)
         GlooCollective._receive = lambda _, rank: self.receive_value(rank)
         # The fake group copies a piece for each rank. On a cluster that is NCCL's work, and not the host's.
-        for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
-            setattr(dist, name, self.made_up()(getattr(dist, name)))
+        self._gather_weights = dist.all_gather_into_tensor
+        dist.all_gather_into_tensor = self.made_up()(self.gather_weights)
+        dist.reduce_scatter_tensor = self.made_up()(dist.reduce_scatter_tensor)
         # torch's collectives of objects call those of tensors, by their names in its own module.
         for module in (dist, dist.distributed_c10d):
             vars(module).update(send=self.send, recv=self.recv, broadcast=self.broadcast, all_gather=self.all_gather)
@@ -79,6 +80,12 @@ class Peers:
         if group is self.world.host_group:
             self._meet()
         return self._all_gather(outputs, tensor, group=group, **options)
+
+    def gather_weights(self, output_tensor: Tensor, *arguments: Any, **options: Any) -> Any:
+        """They are small. Copies of this rank's own share could all be ones, and overflow."""
+        work = self._gather_weights(output_tensor, *arguments, **options)
+        output_tensor.data.fill_(1e-3)
+        return work
 
     def reduce(self, collective: GlooCollective, value: Any, combine: Any) -> Any:
         self._reducing = value, skipping_none(combine)
