@@ -52,7 +52,7 @@ def compare(preset: str, overrides: list[str], steps: int) -> tuple[float, float
 
     def then_the_peer(monitor: Monitor, step: StepRecord) -> None:
         record(monitor, step)
-        flops.append(monitor.run.flops_per_step)
+        flops.append(monitor.metrics.flops_per_step)
         start = time.perf_counter()
         peer()
         theirs.append(time.perf_counter() - start)
