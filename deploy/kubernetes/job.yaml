@@ -50,8 +50,8 @@ spec:
     spec:
       subdomain: pretrain
       restartPolicy: Never
-      # Time to finish a step and save, after SIGTERM.
-      terminationGracePeriodSeconds: 300
+      # Time to finish a step and save after SIGTERM, and for checkpoint.remote_timeout.
+      terminationGracePeriodSeconds: 600
       securityContext: {runAsNonRoot: true, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: maskwork

@@ -82,12 +82,14 @@ def open_store(master: str, rank: int, size: int, stops: StopRequests | None = N
     if "MASTER_PORT" not in os.environ:
         raise UserError("WORLD_SIZE is set, but MASTER_PORT is not. Start the ranks with --ranks or with a launcher.")
     port, waiting = int(os.environ["MASTER_PORT"]), Waiting(stops)
-    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    of_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    serves = rank == 0 and not of_torchrun
     try:
         while not serves and not is_listening(master, port):
             waiting.pause(f"rank 0 at {master}:{port}")
         # The store outlives a restart by torchrun, and an earlier run in this process. Their keys must not be found.
-        attempt = f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}, run {next(_RUNS)}"
+        # Our own store is new after a restart, and a node that replaces a lost one has not counted the restarts.
+        attempt = f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT') if of_torchrun else 0}, run {next(_RUNS)}"
         store = dist.PrefixStore(attempt, _connect(master, port, serves))
         store.add("ranks here", 1)
         while (here := store.add("ranks here", 0)) < size:

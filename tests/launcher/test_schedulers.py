@@ -10,13 +10,14 @@ import pytest
 import yaml
 
 from maskwork.config import load_config
+from maskwork.distributed.context import init_distributed
 from maskwork.distributed.stopping import StopRequests
 from maskwork.launcher.commands.train import print_summary
 from maskwork.training.run import Summary
 from tests.corpus import tiny
 from tests.launcher.test_launchers import BIN, hosts, started  # noqa: F401
 from tests.monitoring.test_prometheus import DEPLOY, needs_prometheus
-from tests.ranks import history, wait_for
+from tests.ranks import history, launch, wait_for
 
 SETTINGS, SERVICE, JOB = yaml.safe_load_all((DEPLOY / "kubernetes" / "job.yaml").read_text())
 POD = JOB["spec"]["template"]
@@ -111,3 +112,13 @@ def test_pods_meet_when_the_first_comes_late_and_all_report_an_eviction(hosts, c
         outputs = [each.communicate(timeout=100)[0] for each in (first, second)]
     assert (first.returncode, second.returncode) == (75, 75), outputs
     assert f"saved at step {len(history(run))} " in outputs[0] and "Restarting" not in "".join(outputs)
+
+
+def meet_with_another_count_of_restarts(rank):
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)
+    with init_distributed() as world:
+        assert world.collective.gather(rank) == [0, 1]
+
+
+def test_the_ranks_of_a_new_pod_meet_those_of_one_that_has_restarted():
+    launch(program=meet_with_another_count_of_restarts, ranks=2).ok()
