@@ -53,7 +53,9 @@ def _examples(saved: SavedModel, texts: Sequence[str], place: str) -> list[Examp
     if config.head != "lm":
         return [_predicting(tokens, [summary])]
     if get_model_spec(config.family).decoding == "query_stream":  # Each token in turn comes last in the order.
-        return [_predicting(replace(tokens, rank=(places == last).astype(np.int32)), [last]) for last in places]
+        return [
+            _predicting(replace(tokens, rank=(places == last).astype(np.int32)), [last]) for last in places.tolist()
+        ]
     return [_predicting(tokens, places.tolist())]
 
 
