@@ -117,8 +117,8 @@ class DeepSpeedFile:
             if value in list(meanings):
                 self._set(ours, meanings[value], key)
             else:
-                known = ", ".join(map(json.dumps, meanings))
-                self._problems.append(f"{key} is {json.dumps(value)}. Use one of {known}, or remove it and set {ours}.")
+                usable = ", ".join(map(json.dumps, meanings))
+                self._problems.append(f"{key} is {json.dumps(value)}. Use one of {usable}, or set {ours} instead.")
         elif key in TUNING_KEYS:
             self._set(f"parallel.deepspeed.{key}", value, key)
         elif fixed:

@@ -112,7 +112,7 @@ def _run_agent(arguments: list[str], ranks: int, max_restarts: int, stops: StopR
             local_addr=meeting.local_addr,
         )
         with stops.interruptible():
-            result = _Agent(spec, stops, met).run()
+            result: RunResult | None = _Agent(spec, stops, met).run()
         with suppress(RendezvousError):
             handler.shutdown()
     except (RendezvousError, SignalException) as error:
