@@ -6,7 +6,7 @@ import json
 import pytest
 
 from benchmarks.gpu_budget.one_rank import prepare_corpus
-from tests.ranks import launch
+from tests.ranks import Job
 
 LAUNCHES = {"bert-base": 500, "t5-base": 950, "xlnet-base": 700, "gpt-small": 500}
 # These are deeper than BERT and GPT, and get those two's budget for every 12 layers.
@@ -21,7 +21,8 @@ def print_counts(presets, corpus, rank):
 
 @pytest.mark.slow
 def test_the_base_presets_keep_to_their_budgets(tmp_path):
-    ended = launch(program=functools.partial(print_counts, list(LAUNCHES), prepare_corpus(tmp_path))).ok()
+    with Job(program=functools.partial(print_counts, list(LAUNCHES), prepare_corpus(tmp_path))) as job:
+        ended = job.wait(timeout=900).ok()
     counted = json.loads(ended.out.splitlines()[-1])
     for preset, most in LAUNCHES.items():
         figures = counted[preset]
