@@ -1,4 +1,4 @@
-"""The layers from which a user's own family is built. These names are public; docs/families.md describes them."""
+"""The layers from which a user's own family is built. These names are public; see docs/own_family.md."""
 
 from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.families.t5 import BucketBias

@@ -67,13 +67,13 @@ class DataConfig(Section):
     valid: dict[Name, SourceConfig] = Field(default_factory=dict)
     """Text to validate on: a path, or paths by name. By default, the blocks that are held out of `train`."""
     pairs: str | None = None
-    """Minimal pairs, such as BLiMP's, to score at each validation. See [evaluation](finetuning.md#minimal-pairs)."""
+    """Minimal pairs, such as BLiMP's, to score at each validation. See [evaluation](evaluation.md#minimal-pairs)."""
     seq_len: PositiveInt = 512
     """Tokens in a row; for ELMo, words."""
     temperature: PositiveFloat = 1.0
     """Sources without weights are drawn in proportion to size ** (1 / temperature)."""
     size_cap: PositiveInt | None = None
-    """The most examples that a source counts for in that proportion."""
+    """For `temperature`, a source with more examples than this counts as having this many."""
     tokenizer: str | None = None
     """For raw text: a tokenizer's folder or Hugging Face name. By default one is trained."""
     vocab_size: PositiveInt = 32000

@@ -28,15 +28,15 @@ class CharacterConfig(Section):
     """A word encoder: convolutions over characters, then highway layers."""
 
     size: PositiveInt = 16
-    """Size of a character's vector."""
+    """ELMo: size of a character's vector."""
     per_word: Annotated[int, Field(ge=3)] = 50
-    """Slots in a word, two of them marks."""
+    """ELMo: the most characters of a word that are read, counting a start and an end mark."""
     filters: tuple[tuple[PositiveInt, PositiveInt], ...] = (
         (1, 32), (2, 32), (3, 64), (4, 128), (5, 256), (6, 512), (7, 1024),
     )  # fmt: skip
-    """The width and the number of each kind of convolution."""
+    """ELMo: the convolutions over characters, each as its width and its number of filters."""
     highways: NonNegativeInt = 2
-    """Highway layers."""
+    """ELMo: highway layers after the convolutions."""
 
     @model_validator(mode="after")
     def _check_filters(self) -> "CharacterConfig":
@@ -49,11 +49,12 @@ class RopeScaling(Section):
     """Llama 3's way to a longer context: slow rotations are slowed further, and fast ones are left alone."""
 
     factor: Annotated[float, Field(ge=1)] = 8.0
-    """Llama: with `rope_scaling`, which is off by default, the slow rotations are slowed by this, as in Llama 3."""
+    """Llama: divides the low frequencies of the rotary positions, for longer rows, as in Llama 3. There is no scaling
+    unless you set `rope_scaling` or one of its keys."""
     low_freq_factor: PositiveFloat = 1.0
-    """A rotation with fewer turns than this in `original_length` is slowed fully."""
+    """A frequency with fewer cycles than this in `original_length` tokens is divided by the whole `factor`."""
     high_freq_factor: PositiveFloat = 4.0
-    """One with more turns than this is not slowed."""
+    """A frequency with more cycles than this in `original_length` tokens is left as it is."""
     original_length: PositiveInt = 8192
     """The row length that the model was first trained at."""
 
@@ -88,11 +89,11 @@ class ModelSettings(Section):
     ffn: PositiveInt = 1024
     """Inner size of the feed-forward layers; for ELMo, the size of an LSTM cell."""
     activation: Activation | None = None
-    """By default the family's own."""
+    """The activation of the feed-forward layers; by default the family's own."""
     norm_eps: PositiveFloat | None = None
-    """By default the family's own."""
+    """The epsilon of LayerNorm or RMSNorm; by default the family's own."""
     init_std: PositiveFloat = 0.02
-    """All but T5 and ELMo: spread of the first weights. Narrow models learn sooner with more."""
+    """All but T5 and ELMo: standard deviation of the initial weights. Narrow models learn sooner with a larger one."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """One rate for every dropout site. ModernBERT drops only attention's output, and Llama that and the FFN's."""
     vocab_size: PositiveInt | None = None
@@ -110,26 +111,26 @@ class ModelSettings(Section):
     max_distance: PositiveInt = 128
     """T5: distances beyond this share one bucket."""
     padding_id: NonNegativeInt | None = None
-    """BERT: with this it is a RoBERTa, whose positions count on from the id of its padding token."""
+    """BERT: set it to the id of the padding token to get a RoBERTa, whose positions start after that number."""
     multilingual: bool = False
     """RoBERTa and T5 v1.1: export as XLM-R or mT5, which compute the same."""
     positions: PositiveInt | None = None
     """BERT, UniLM and GPT: rows of the position table; by default 512, or `data.seq_len` if that is more."""
     segments: NonNegativeInt | None = None
-    """BERT and UniLM: token types, by default 2 and 6. With none, a BERT is a DistilBERT."""
+    """The number of token types: by default 2 in BERT and 6 in UniLM. A BERT with 0 is exported as a DistilBERT."""
     next_sentence: bool | None = None
     """BERT and UniLM: have the next-sentence head; by default if an objective uses it."""
     rope_base: RopeBase | None = None
-    """ModernBERT and Llama: base of the rotary positions; by default 160,000 and 10,000."""
+    """Base of the rotary positions: by default 160,000 in ModernBERT and 10,000 in Llama."""
     local_rope_base: RopeBase | None = None
     """ModernBERT: the base in layers with a window; by default 10,000."""
     rope_scaling: RopeScaling | None = None
     """Llama: scale the rotation as Llama 3 does."""
     window: NonNegativeInt | None = None
-    """ModernBERT: a token sees half this many to each side, by default 128. Llama: it sees this many, itself
-    included. 0, Llama's default, is no window."""
+    """The sliding window of attention, in tokens; 0 turns it off. In ModernBERT a token sees half of it to each side,
+    and the default is 128. In Llama a token sees this many, itself included, and the default is 0."""
     global_layers: tuple[NonNegativeInt, ...] | None = None
-    """ModernBERT and Llama: the layers without the window, counted from 0; by default every third, and none."""
+    """The layers without the sliding window, counted from 0: by default every third in ModernBERT, none in Llama."""
     pooling: Literal["mean", "first"] | None = None
     """ModernBERT: whether a classifier reads the mean of a row's tokens, which is the default, or the first."""
     qk_norm: bool = False
@@ -140,7 +141,7 @@ class ModelSettings(Section):
     """Llama: use the embedding as the output layer."""
     causal: bool | None = None
     """BERT, UniLM, ModernBERT, GPT and Llama: whether a token sees only those before it, in tasks and in an export.
-    Pretraining sets it by its objective, unless that is a mixture of both kinds or your own."""
+    Pretraining sets it to match the objective, except under your own or a mixture of causal and masked ones."""
     characters: CharacterConfig = Field(default_factory=CharacterConfig)
     """ELMo: the word encoder."""
     cell_clip: PositiveFloat | None = 3.0
@@ -152,7 +153,7 @@ class ModelSettings(Section):
     negatives: NonNegativeInt = 8192
     """ELMo: words sampled for the softmax in training. 0, or as many as there are words, takes all."""
     head: Literal["lm", "classify", "qa", "qa_conditional", "none"] = "lm"
-    """What sits on the backbone. `finetune` sets it; `qa_conditional` is XLNet's own span head."""
+    """The output layers on top of the backbone. `finetune` sets it; `qa_conditional` is XLNet's own span head."""
     labels: tuple[Name, ...] = ()
     """The classes of a classifier, in order. With only one, it predicts a score. `finetune` sets them."""
 

@@ -82,6 +82,7 @@ class Settings(Section):
     """Decides the initial weights, the order of the data, the masks and the dropout."""
     model: ModelSettings
     objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
+    """The [objective](objectives.md): its `name`, by default the family's, and its settings, as listed below."""
     data: DataConfig
     batch: BatchConfig = Field(default_factory=BatchConfig)
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)

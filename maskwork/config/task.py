@@ -19,11 +19,11 @@ class DecodingConfig(Section):
     early_stopping: bool = False
     """Stop as soon as `beams` hypotheses have finished."""
     no_repeat_ngram: NonNegativeInt = 0
-    """Never write the same run of this many tokens twice."""
+    """Never write the same sequence of this many tokens twice; 0 turns the rule off."""
     repeatable: tuple[str, ...] = ()
-    """Tokens, such as ".", that exempt a run from that rule."""
+    """A sequence that has one of these tokens, such as ".", may repeat in spite of `no_repeat_ngram`."""
     temperature: NonNegativeFloat = 0
-    """Above 0, sample."""
+    """Above 0, tokens are sampled at this temperature; 0 takes the likeliest."""
     top_k: NonNegativeInt = 0
     """Sample among this many of the likeliest tokens; 0 for all."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -55,7 +55,7 @@ class TaskConfig(Section):
     prefix: str | None = None
     """Text put before each input, such as "summarize: "."""
     encoding: str | None = None
-    """For files that are not valid Unicode."""
+    """The encoding of files that are not Unicode, such as gbk."""
     epochs: PositiveFloat = 3
     """Passes over the examples, unless `train.steps` is set."""
     valid_limit: PositiveInt | None = None
@@ -63,15 +63,15 @@ class TaskConfig(Section):
     rows: PositiveInt = 32
     """Examples in one forward pass when scoring."""
     max_question: PositiveInt = 64
-    """qa: tokens of a question."""
+    """qa: the most tokens of a question."""
     overlap: NonNegativeInt = 128
     """qa: tokens that consecutive windows of a passage share; at most half a window."""
     max_answer: PositiveInt = 30
-    """qa: tokens of a predicted answer."""
+    """qa: the most tokens of a predicted answer."""
     no_answer: bool | None = None
     """qa: allow "no answer". By default if a file has an unanswerable question; in `predict`, as in fine-tuning."""
     max_target: PositiveInt = 64
-    """seq2seq: tokens of a target in training."""
+    """seq2seq: the most tokens of a target in training."""
     mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.7
     """seq2seq with UniLM: share of a target's tokens that are predicted."""
     decoding: DecodingConfig = Field(default_factory=DecodingConfig)
@@ -92,7 +92,7 @@ class AttackConfig(Section):
     similarity: NonNegativeFloat = 10
     """Weight of the insertion's cosine to the question, and to the answer's sentence."""
     repel: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """The chance that each of those two repels the insertion; otherwise it attracts."""
+    """The chance that the insertion is trained to differ from each of those two texts, and not to resemble it."""
     check_every: PositiveInt = 5
     """Updates between tests of the discrete text. The most harmful one is kept."""
     enough: Annotated[float, Field(ge=0, le=1)] = 0.02

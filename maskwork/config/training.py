@@ -57,7 +57,7 @@ class TrainConfig(Section):
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     """Skip a step whose gradient norm is this many times the recent mean."""
     skip_batches: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
-    """Ranges of batches to pass over, such as [[101, 120]]. Batches count from 1, as steps do."""
+    """Ranges of batches to leave out, such as [[101, 120]]. Step 101 then trains on batch 121."""
 
     @model_validator(mode="after")
     def _check_ranges(self) -> "TrainConfig":

@@ -19,13 +19,13 @@ class PermutationSettings(Section):
     """The settings of `permutation`."""
 
     reuse_len: PositiveInt | None = None
-    """Leading tokens that enter the memory, and by which a lane advances; by default half the row."""
+    """How many of a row's first tokens enter the memory. The next row starts after them. By default half the row."""
     perm_size: PositiveInt | None = None
     """The order is shuffled within stretches of this length; by default within each part of the row."""
     num_predict: PositiveInt | None = None
     """Targets in a row; by default a sixth of it."""
     mask_alpha: PositiveFloat = 6
-    """`mask_beta` words are predicted among every `mask_alpha`."""
+    """Of every `mask_alpha` words, about `mask_beta` are predicted."""
     mask_beta: PositiveFloat = 1
     """See `mask_alpha`."""
     bi_data: bool = True

@@ -15,7 +15,7 @@ from tests.ranks import assert_same_run, history, launch
 from tests.tasks.support import finetune, labelled
 
 PACKAGE = Path(maskwork.__file__).parent
-PAGE = (PACKAGE.parent / "docs" / "families.md").read_text()
+PAGE = (PACKAGE.parent / "docs" / "own_family.md").read_text()
 FAMILY = "gated:GATED"
 
 
