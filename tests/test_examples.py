@@ -10,16 +10,17 @@ import transformers
 
 import maskwork
 from examples import fill_blanks, token_classification
-from tests.checkpoint.published import publish
 from tests.corpus import documents
 from tests.ranks import history, launch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+# tests/test_manual.py runs these, as their pages do.
+IN_THE_MANUAL = {"continue_gpt2.yaml", "llama_1b.yaml", "llama_rehearsal.yaml"}
 CHINESE = "今天 天气 很好 我们 学习 语言 模型 北京 朋友 喜欢 图书馆 电脑 ， 。".split()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", sorted(path.name for path in EXAMPLES.glob("*.yaml")))
+@pytest.mark.parametrize("recipe", sorted({path.name for path in EXAMPLES.glob("*.yaml")} - IN_THE_MANUAL))
 def test_the_commands_at_the_top_of_a_recipe_run(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(EXAMPLES)
@@ -29,9 +30,8 @@ def test_the_commands_at_the_top_of_a_recipe_run(recipe, tmp_path, monkeypatch):
     ):
         Path(folder).mkdir()
         Path(folder, "a.txt").write_text(text, encoding)
+    Path("pairs.csv").write_text("english,german\n" + "".join(f"{n} dogs run.,{n} Hunde laufen.\n" for n in range(200)))
     tiny, text = ["train.steps=3", "train.valid_batches=1", "monitoring.port=0"], (EXAMPLES / recipe).read_text()
-    if "init_from" in text:
-        tiny += [f"model.init_from={publish(tmp_path / 'model', 'GPT2', 'LMHeadModel')}"]
     for command in re.findall(r"^#   maskwork (.*)", text, re.MULTILINE):
         launch(*shlex.split(command), *tiny * command.startswith("train")).ok()
     (run,) = Path("runs").iterdir()
