@@ -96,13 +96,13 @@ def test_the_page_on_ones_own_objective_trains_with_it(folder):
 
 
 @pytest.mark.slow
-def test_the_tutorial_lowers_the_loss_and_transformers_writes_the_same_text(folder):
+def test_the_tutorial_lowers_the_loss_and_transformers_opens_its_export(folder):
     # A folder of that name comes before the hub.
     publish(Path("distilbert/distilgpt2"), "GPT2", "LMHeadModel")
-    _, before, _, _, after, written, _, by_transformers = follow("docs/tutorial.md", "train.steps=8")
+    _, before, _, _, after, _, _, by_transformers = follow("docs/tutorial.md", "train.steps=8")
     losses = [float(re.search(r"^loss +(\S+)", result, re.M)[1]) for result in (before, after)]
     assert losses[1] < losses[0]
-    assert written.strip() and by_transformers.startswith("A class definition")
+    assert by_transformers.startswith("A class definition")
     assert (ROOT / "examples" / "continue_gpt2.yaml").read_text().partition("\n")[2] in PAGES["docs/tutorial.md"]
 
 

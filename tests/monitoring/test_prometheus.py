@@ -85,7 +85,7 @@ def test_promtool_accepts_the_configuration_and_every_alert_has_a_test():
     rules = yaml.safe_load((folder / "alerts.yml").read_text())["groups"][0]["rules"]
     alerts = {rule["alert"] for rule in rules if "record" not in rule}
     assert alerts == {test["name"] for test in yaml.safe_load((folder / "alerts.test.yml").read_text())["tests"]}
-    assert all(alert in (DEPLOY.parent / "docs" / "operations.md").read_text() for alert in alerts)
+    assert all(alert in (DEPLOY.parent / "docs" / "monitoring.md").read_text() for alert in alerts)
 
 
 @contextmanager
