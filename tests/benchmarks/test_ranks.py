@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.ranks import launch
+from tests.ranks import Job
 
 
 def simulate(rank):
@@ -17,7 +17,8 @@ def simulate(rank):
 
 @pytest.mark.slow
 def test_sixteen_times_the_ranks_cost_each_at_most_twice_the_bytes():
-    results = json.loads(launch(program=simulate).ok().out.splitlines()[-1])["results"]
+    with Job(program=simulate) as job:
+        results = json.loads(job.wait(timeout=500).ok().out.splitlines()[-1])["results"]
     assert [result["rank"] for result in results] == [0, 32, 63, 0, 512, 1023]
     for few, many in zip(results[:3], results[3:], strict=True):
         moved = [sum(each[part]["bytes"] for part in ("start", "step", "save", "resume")) for each in (few, many)]
