@@ -83,7 +83,7 @@ def _step_ms(preset: str, figures: dict[str, Any], corpus: Path, world: DistCont
     sum_over_ranks = Optimizer._sum_over_ranks
     times: list[float] = []
     with (
-        mock.patch.object(ops, "select_backends", lambda *_, **__: {}),
+        mock.patch.object(ops, "select_backends", lambda *_: {"attention": "triton", "linear_cross_entropy": "triton"}),
         mock.patch.object(ops, "choose_attention"),
         # The gradients are garbage, and the update must not be skipped for that.
         mock.patch.object(Optimizer, "_sum_over_ranks", lambda *given: [4.0] * len(sum_over_ranks(*given))),
