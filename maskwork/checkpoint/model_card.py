@@ -133,7 +133,10 @@ def _losses(history: Path, step: int) -> str:
 def _held_out(line: Mapping[str, Any]) -> dict[str, Any]:
     """A line's figures on held-out data, by the title of their column."""
     figures = {"Validation loss": line["valid_loss"]} if "valid_loss" in line else {}
-    figures |= {f"Loss on {name}": loss for name, loss in line.get("valid_loss_by_set", {}).items()}
+    for name, loss in line.get("valid_loss_by_set", {}).items():
+        # A set without a name of its own goes by its path. Two paths may end alike.
+        title = f"Loss on {_public_name(name)}"
+        figures[f"{title} ({len(figures)})" if title in figures else title] = loss
     return figures | dict(line.get("scores", {}))
 
 

@@ -257,7 +257,7 @@ def test_only_a_presets_shape_gives_way(tmp_path):
     ):
         with pytest.raises(UserError, match=r"model\.layers is \d, but .* has 2"):
             resolved(source, *overrides)
-    for override in ("model.positions=100", "model.activation=relu", "model.vocab_size=999"):
+    for override in ("model.positions=100", "model.activation=relu", "model.vocab_size=9"):
         with pytest.raises(UserError, match=f"leave out {override.partition('=')[0]}"):
             resolved("gpt-tiny", override)
 

@@ -35,7 +35,7 @@ PUBLISHED = {
     "llama-1b": (128256, 1235.8),
     "llama-8b": (128256, 8030.3),
 }
-OUR_OWN = [name for name in preset_names() if name.endswith(("-tiny", "-mini", "quickstart"))]
+OUR_OWN = [name for name in preset_names() if name.endswith(("-tiny", "-tiny-phased", "-mini", "quickstart"))]
 
 
 def resolved(name, *overrides):
@@ -45,7 +45,7 @@ def resolved(name, *overrides):
 
 @pytest.mark.parametrize("name", [name for name in preset_names() if name not in OUR_OWN])
 def test_a_preset_has_the_published_size(name):
-    vocabulary, millions = PUBLISHED[name]
+    vocabulary, millions = PUBLISHED[name.removesuffix("-phased")]
     specs = build_model(resolved(name, f"model.vocab_size={vocabulary}").model).params.specs
     counted = [
         spec for key, spec in specs.items() if not key.startswith("head.") or name.startswith(("t5-v1.1", "llama"))

@@ -28,12 +28,12 @@ def loss(request):
 
 
 def test_the_loss_is_torchs(loss):
-    def oracle(x, weight, bias, labels, weights, label_smoothing, z_loss):
+    def oracle(x, weight, bias, labels, loss_weights, label_smoothing, z_loss):
         logits = F.linear(x, weight, bias)
         labels = labels.masked_fill(labels < 0, -100)
         losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)
         losses = losses + z_loss * logits.logsumexp(1) ** 2
-        return (losses * weights * (labels >= 0)).sum(), F.cross_entropy(logits, labels, reduction="none").detach()
+        return (losses * loss_weights * (labels >= 0)).sum(), F.cross_entropy(logits, labels, reduction="none").detach()
 
     assert disagreement(loss, Cases().linear_cross_entropy(label_smoothing=0.1, z_loss=0.01), oracle) is None
 

@@ -88,7 +88,7 @@ def _plain_documents(utf8: io.BufferedReader, name: str, options: ReadOptions) -
             number += chunk.count("\n")
 
     unused = " --text-field does not apply to it." if options.text_field else ""
-    options.say(f"Reading {name} and its like as text, one document a {options.documents}.{unused}", about="text")
+    options.say(f"Reading {name} and any like it as text, one document a {options.documents}.{unused}", about="text")
     if options.documents == "file":
         yield whole()
     elif options.documents == "line":
@@ -105,7 +105,7 @@ def _field_documents(records: Iterator[Record], kind: str, options: ReadOptions)
     for record in records:
         try:
             if isinstance(record.values, str):
-                options.say(f"Reading {record.file} and its like as {kind}, one document a string.", about="strings")
+                options.say(f"Reading {record.file} and any like it as {kind}, one document a string.", about="strings")
                 texts = [record.as_text(record.values, "the record")]
             elif len(fields := fields or _text_fields(record, kind, options)) > 1:
                 texts = [record.paragraphs(_ALPACA)]
@@ -151,6 +151,6 @@ def _text_fields(record: Record, kind: str, options: ReadOptions) -> list[str]:
         if len(chosen) != 1:
             raise record.bad(f"which field holds the text is not plain. Name it with --text-field: {strings!s:.300}.")
     options.say(
-        f"Reading {record.file} and its like as {kind}, from {record.describe(chosen)}.", about=f"{kind} {chosen}"
+        f"Reading {record.file} and any like it as {kind}, from {record.describe(chosen)}.", about=f"{kind} {chosen}"
     )
     return chosen
