@@ -3,9 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 BUILT_FROM := pyproject.toml setup.py constraints.txt $(wildcard maskwork/ops/cpu/src/*)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 DEMO := runs/demo
 
-.PHONY: demo test test-slow lint resolve gpu-check
+.PHONY: demo test test-slow test-exhaustive lint resolve gpu-check
 
 demo: .venv/installed
 	$(BIN)/maskwork train examples/demo.yaml out=$(DEMO)
@@ -20,10 +21,13 @@ demo: .venv/installed
 	@$(BIN)/python examples/fill_blanks.py $(DEMO)-export
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-exhaustive: .venv/installed-dev
+	$(PYTEST) -m exhaustive
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

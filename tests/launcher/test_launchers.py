@@ -152,6 +152,7 @@ def test_a_mistake_is_not_restarted(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_short_soak(tmp_path):
     assert soak(tmp_path, kills=3, seed=1)["restarts"] == 3
 
@@ -220,6 +221,7 @@ def test_a_first_host_whose_own_name_is_loopback(hosts, corpus, trained, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_hosts_restart_together(hosts, corpus, trained, tmp_path):
     settings, run = ("train.steps=60", "checkpoint.every=5"), tmp_path / "run"
     with ExitStack() as stack:

@@ -20,7 +20,8 @@ from maskwork.models.cache import RecurrentMemory
 from maskwork.models.layers.cost import Workload
 from maskwork.ops import apex
 from maskwork.ops.cases import Case, Cases
-from tests.corpus import FAMILIES, TRANSFORMERS, tiny
+from tests.corpus import FAMILIES, tiny
+from tests.marks import exhaustive
 from tests.ranks import assert_same_run
 
 INTERPRETED = os.environ | {"TRITON_INTERPRET": "1"}
@@ -41,7 +42,7 @@ def test_every_kernel_matches_the_reference_in_the_interpreter():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", TRANSFORMERS)
+@pytest.mark.parametrize("family", ["xlnet", "gpt", *map(exhaustive, ["t5", "unilm", "bert"])])
 def test_a_tiny_model_trains_through_the_kernels(family, corpus, trained, tmp_path):
     small = (
         "model.layers=1" if family == "t5" else "model.layers=2",

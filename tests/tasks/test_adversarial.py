@@ -73,6 +73,7 @@ def test_hardening_gathers_examples_and_resumes(reader, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_attack_misleads_a_real_reader_and_random_words_do_not(corpora, hub, tmp_path):
     command = (
         "attack",

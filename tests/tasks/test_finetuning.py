@@ -256,6 +256,7 @@ def test_public_question_files_read_with_right_offsets(name, count, impossible, 
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_t5_small_scores_mrpc_as_published(corpora, hub):
     assert result_of(
         "evaluate", "classify", hub("google-t5/t5-small"), "--data", corpora / "classification/mrpc/dev.tsv"

@@ -7,6 +7,7 @@ import json
 import pytest
 
 from tests.corpus import FAMILIES, TRANSFORMERS, tiny
+from tests.marks import EXHAUSTIVE, exhaustive
 from tests.ranks import assert_same_run, history, launch
 
 LAYOUTS = {
@@ -47,7 +48,8 @@ def matrix():
     for family in FAMILIES:
         for name in LAYOUTS:
             if family != "elmo" or not any(word in name for word in ("tp", "pp", "3d")):
-                yield pytest.param(family, name, marks=() if name in QUICK[family] else pytest.mark.slow)
+                slow = EXHAUSTIVE if family == "bert" else pytest.mark.slow  # UniLM has BERT's layers.
+                yield pytest.param(family, name, marks=() if name in QUICK[family] else slow)
 
 
 @pytest.mark.parametrize(("family", "layout"), list(matrix()))
@@ -59,8 +61,14 @@ def test_a_layout_matches_one_process(family, layout, corpus, trained, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", ["adamw", "adamw_scaled", "sgd", "adagrad"])
-@pytest.mark.parametrize("family", TRANSFORMERS)
+@pytest.mark.parametrize(
+    ("family", "optimizer"),
+    [
+        (family, optimizer) if row % 4 == column else exhaustive(family, optimizer)
+        for row, family in enumerate(TRANSFORMERS)
+        for column, optimizer in enumerate(["adamw", "adamw_scaled", "sgd", "adagrad"])
+    ],
+)
 def test_each_optimizer_on_eight_ranks(family, optimizer, corpus, trained, tmp_path):
     settings = (
         f"optimizer.name={optimizer}",
@@ -93,8 +101,8 @@ def test_a_deep_pipeline_without_dropout(corpus, trained, tmp_path):
     [
         ("xlnet", "[blocks.0.feed_forward, blocks.2.feed_forward]"),
         ("t5", "[encoder.1.feed_forward, decoder.0.feed_forward]"),
-        ("t5", "[encoder.output, head]"),
-        ("bert", "[blocks.2.feed_forward, head]"),
+        exhaustive("t5", "[encoder.output, head]"),
+        exhaustive("bert", "[blocks.2.feed_forward, head]"),
     ],
 )
 def test_stages_may_start_inside_a_block_with_its_tokens_shared_out(family, split, corpus, trained, tmp_path):
@@ -108,7 +116,8 @@ def test_stages_may_start_inside_a_block_with_its_tokens_shared_out(family, spli
     [
         ("xlnet", "dp2"),
         ("t5", "pp2"),
-        *(pytest.param(family, "3d", marks=pytest.mark.slow) for family in TRANSFORMERS),
+        *(pytest.param(family, "3d", marks=pytest.mark.slow) for family in ("xlnet", "t5")),
+        *(exhaustive(family, "3d") for family in ("unilm", "bert", "gpt")),
         *(
             pytest.param("t5", layout, marks=pytest.mark.slow)
             for layout in ("zero2", "zero3", "offload", "pp2-offload")
@@ -145,10 +154,8 @@ def record_weights_at_the_end(folder, rank):
     ("family", "precision"),
     [
         ("t5", "fp32"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in (("t5", "bf16"), ("xlnet", "fp32"), ("unilm", "bf16"), ("gpt", "fp32"), ("bert", "fp32"))
-        ),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in (("t5", "bf16"), ("xlnet", "fp32"))),
+        *(exhaustive(*case) for case in (("unilm", "bf16"), ("gpt", "fp32"), ("bert", "fp32"))),
     ],
 )
 @pytest.mark.parametrize("sequence", [True, pytest.param(False, marks=pytest.mark.slow)])

@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from tests.corpus import FAMILIES, tiny
+from tests.corpus import tiny
+from tests.marks import exhaustive
 from tests.ranks import history, launch
 
 LETTERS = "的一是不了在人有"
@@ -46,7 +47,7 @@ def texts(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["xlnet", "bert", *map(exhaustive, ["t5", "unilm", "gpt", "elmo"])])
 def test_hidden_random_tokens_cannot_be_guessed_but_text_can(family, texts, tmp_path):
     losses = {}
     for name in ("random", "runs"):
@@ -57,7 +58,7 @@ def test_hidden_random_tokens_cannot_be_guessed_but_text_can(family, texts, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt", "elmo"])
+@pytest.mark.parametrize("family", ["gpt", exhaustive("elmo")])
 def test_chinese_is_learned_without_unknown_tokens(family, corpora, tmp_path):
     from benchmarks.learning import unigram_loss
 

@@ -302,13 +302,15 @@ def test_urls_as_models_branches_and_exports(run, corpus, trained, tmp_path, mod
 
 
 @pytest.mark.slow
-def test_nodes_with_different_copies_of_a_model_are_refused(run, corpus, tmp_path):
-    for name in "ab":
-        shutil.copytree(run, tmp_path / name / "model")
-    shutil.rmtree(CheckpointDir(tmp_path / "b/model").path(6))
+def test_nodes_with_different_copies_of_a_model_are_refused(run, trained, corpus, tmp_path):
+    shutil.copytree(run, tmp_path / "a/model")
+    shutil.copytree(trained("gpt", "seed=1"), tmp_path / "b/model")
     command = tiny("gpt", corpus, tmp_path / "new", "model.init_from=model")
     ended = launch(*command, **on(tmp_path / "a", tmp_path / "b"))
     assert ended.status == 2 and "different checkpoints in model" in ended.err
+    shutil.rmtree(CheckpointDir(tmp_path / "b/model").path(6))
+    ended = launch(*command, **on(tmp_path / "a", tmp_path / "b"))
+    assert ended.status == 2 and "step-00000006 is gone" in ended.err
 
 
 @pytest.mark.slow
