@@ -15,7 +15,8 @@ from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import train_settings
 from maskwork.distributed.context import init_distributed
-from maskwork.tasks.evaluation import evaluate_lm, evaluate_pairs
+from maskwork.tasks.evaluation import evaluate_pairs
+from maskwork.tasks.likelihood import evaluate_lm
 
 _PAUSE = 2
 """Seconds between two steps beyond which the run must have been stopped and resumed."""

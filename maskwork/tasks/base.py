@@ -98,12 +98,13 @@ class Task(ABC, Generic[Item]):
         """How many rows they make for training, and the function that makes each."""
 
     @abstractmethod
-    def predict(self, predictor: Predictor, items: Sequence[Item]) -> list[Any]:
-        """A label, a text or a score for each item."""
-
     def answers(self, predictor: Predictor, items: Sequence[Item]) -> list[dict[str, Any]]:
         """Each item's `prediction`, with whatever the task can say of how sure the model is."""
-        return [{"prediction": prediction} for prediction in self.predict(predictor, items)]
+
+    def predict(self, predictor: Predictor, items: Sequence[Item], collective: Collective | None = None) -> list[Any]:
+        """A label, a text or a score for each item. The ranks of `collective` share the work."""
+        answers = map_over_ranks(collective or Collective(), items, lambda share: self.answers(predictor, share))
+        return [answer["prediction"] for answer in answers]
 
     @abstractmethod
     def scores(self, items: Sequence[Item], predictions: Sequence[Any]) -> dict[str, float]:

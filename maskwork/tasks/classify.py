@@ -59,9 +59,6 @@ class ClassifyTask(WholeTextTask):
         logger.info("%s: %d examples in %d classes: %.500r", path, len(items), len(classes), classes)
         return items
 
-    def for_training(self, items: Sequence[Labelled], held_out: Sequence[Labelled] = ()) -> Self:
-        return super().for_training(items)._with_prompt(items[0], self.config.data.train[0].path)
-
     def head(self, items: Sequence[Labelled]) -> dict[str, Any]:
         """Classes that are set, or that the model already has, are kept; otherwise they are those of the file."""
         labels, stored = self.config.model.labels, self.saved.config.labels
@@ -81,9 +78,7 @@ class ClassifyTask(WholeTextTask):
             raise UserError(f"{self.saved.name} predicts a score, and not a class. Use the task `regress`.")
         if not stored.labels or (self._text_to_text and self.config.model.labels):
             return self.for_training(items)
-        task = replace(self, config=self.config.changed(model={"head": stored.head, "labels": stored.labels}))
-        # A fine-tuned run keeps the prompt that it was trained with.
-        return task._with_prompt(items[0], (self.saved.run_config or self.config).data.train[0].path)
+        return self._as_trained(items)
 
     def for_predicting(self, items: Sequence[Labelled]) -> Self:
         if not (self.saved.config.labels or (self._text_to_text and self.config.model.labels)):
@@ -102,9 +97,6 @@ class ClassifyTask(WholeTextTask):
     def examples(self, items: Sequence[Labelled]) -> tuple[int, MakeExample]:
         self.check(items)
         return len(items), lambda index, rng: self._row(items[index], self._class_of(items[index]))
-
-    def predict(self, predictor: Predictor, items: Sequence[Labelled]) -> list[str]:
-        return [answer["prediction"] for answer in self.answers(predictor, items)]
 
     def answers(self, predictor: Predictor, items: Sequence[Labelled]) -> list[dict[str, Any]]:
         labels = self.config.model.labels

@@ -16,7 +16,7 @@ from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
 from maskwork.inference.predictor import Predictor, load_predictor
-from maskwork.tasks.base import Files, Task, fingerprint_of, map_over_ranks
+from maskwork.tasks.base import Files, Task, fingerprint_of
 from maskwork.tasks.prediction import write_predictions
 from maskwork.tasks.registry import TASKS, open_task
 from maskwork.training.job import Job
@@ -51,7 +51,7 @@ def finetune(
     if predictions and not summary.stopped_by:
         best = open_model(task.config.checkpoint.remote or out, world.collective, task.config.model.family)
         predictor = load_predictor(best, world.device, backend=task.config.train.backend)
-        written = map_over_ranks(world.collective, held_out, lambda share: task.predict(predictor, share))
+        written = task.predict(predictor, held_out, world.collective)
         world.collective.run_on_rank0(lambda: write_predictions(predictions, held_out, written))
     return summary
 
@@ -78,7 +78,7 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any]) -> 
     )
 
     def score(predictor: Predictor, collective: Collective) -> dict[str, float]:
-        return task.scores(held_out, map_over_ranks(collective, held_out, lambda share: task.predict(predictor, share)))
+        return task.scores(held_out, task.predict(predictor, held_out, collective))
 
     bundle = saved.bundle if saved.has_tokenizer or not config.model.traits.reads_words else None
     loaders = DataLoaders([Mixture([source], [1], config.seed)])

@@ -41,7 +41,7 @@ def predict_file(
     return lines
 
 
-def predictor_for(task: Task[Any], world: DistContext, activity: str) -> Predictor:
+def predictor_for(task: Task[Any], world: DistContext, activity: str | None = None) -> Predictor:
     """The task's saved model, with the head that the task needs."""
     train, head = task.config.train, task.config.model.head
     return load_predictor(task.saved, world.device, DTYPES[train.precision], head, train.backend, activity)

@@ -127,9 +127,6 @@ class QATask(Task[Question]):
             windows.append(PassageWindow(tokens, summary, first, offsets[stretch], answer))
         return windows
 
-    def predict(self, predictor: Predictor, items: Sequence[Question]) -> list[str]:
-        return [answer["prediction"] for answer in self.answers(predictor, items)]
-
     def answers(self, predictor: Predictor, items: Sequence[Question]) -> list[dict[str, Any]]:
         def best_spans(batch: list[PassageWindow]) -> list[_Span]:
             logits = predictor([window.example() for window in batch]).cpu()

@@ -101,18 +101,13 @@ class RegressTask(WholeTextTask):
             raise UserError("For regress, model.labels must be two or more numbers: the scores that may be written.")
         return {"head": "lm", "labels": given or _round_numbers(min(map(_score, items)), max(map(_score, items)))}
 
-    def for_training(self, items: Sequence[Labelled], held_out: Sequence[Labelled] = ()) -> Self:
-        return super().for_training(items)._with_prompt(items[0], self.config.data.train[0].path)
-
     def for_scoring(self, items: Sequence[Labelled]) -> Self:
         stored = self.saved.config
         if self._text_to_text and (self.config.model.labels or not stored.labels):
             return self.for_training(items)
         if not (None not in map(_number, stored.labels) if self._text_to_text else stored.regresses):
             raise UserError(f"{self.saved.name} does not predict a score. Use `maskwork finetune regress` first.")
-        task = replace(self, config=self.config.changed(model={"head": stored.head, "labels": stored.labels}))
-        # A fine-tuned run keeps the prompt that it was trained with.
-        return task._with_prompt(items[0], (self.saved.run_config or self.config).data.train[0].path)
+        return self._as_trained(items)
 
     def for_predicting(self, items: Sequence[Labelled]) -> Self:
         if self._text_to_text and not (self.config.model.labels or self.saved.config.labels):
@@ -131,11 +126,11 @@ class RegressTask(WholeTextTask):
 
         return len(items), example
 
-    def predict(self, predictor: Predictor, items: Sequence[Labelled]) -> list[float]:
+    def answers(self, predictor: Predictor, items: Sequence[Labelled]) -> list[dict[str, Any]]:
         outputs = self._outputs(predictor, items)
         if self._text_to_text:
-            return [float(each.softmax(0).numpy() @ self._written_scores) for each in outputs]
-        return list(map(float, outputs))
+            outputs = [each.softmax(0).numpy() @ self._written_scores for each in outputs]
+        return [{"prediction": float(score)} for score in outputs]
 
     def scores(self, items: Sequence[Labelled], predictions: Sequence[float]) -> dict[str, float]:
         return correlations(list(map(_score, items)), predictions)

@@ -162,12 +162,12 @@ class Seq2seqTask(Task[TextPair]):
 
         return len(items), with_masks
 
-    def predict(self, predictor: Predictor, items: Sequence[TextPair]) -> list[str]:
+    def answers(self, predictor: Predictor, items: Sequence[TextPair]) -> list[dict[str, Any]]:
         config, settings = self.config, self.settings
         bundle = self.saved.bundle
         stops = (bundle.vocabulary.need("eos", "seq2seq"), *bundle.stop_ids)
         generator = Generator(config.model, bundle, settings.decoding, settings.rows, config.seed, stops=stops)
-        return [text.strip() for text in generator.generate(predictor, self._cut_sources(items))]
+        return [{"prediction": text.strip()} for text in generator.generate(predictor, self._cut_sources(items))]
 
     def scores(self, items: Sequence[TextPair], predictions: Sequence[str]) -> dict[str, float]:
         return generation_scores([item.targets for item in items], predictions)

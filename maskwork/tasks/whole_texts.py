@@ -4,10 +4,10 @@ import logging
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -86,6 +86,19 @@ class WholeTextTask(Task[Labelled]):
     @abstractmethod
     def _with_labels(self, items: list[Labelled], path: str) -> list[Labelled]:
         """The items that have a label, or a refusal if the labels are not of this task's kind."""
+
+    @abstractmethod
+    def _with_prompt(self, item: Labelled, path: str) -> Self:
+        """A copy with T5's prompt, if the training file at `path` is of one of its GLUE tasks."""
+
+    def for_training(self, items: Sequence[Labelled], held_out: Sequence[Labelled] = ()) -> Self:
+        return super().for_training(items)._with_prompt(items[0], self.config.data.train[0].path)
+
+    def _as_trained(self, items: Sequence[Labelled]) -> Self:
+        """A copy with the head, the labels and the prompt that the saved model was fine-tuned with."""
+        stored = self.saved.config
+        task = replace(self, config=self.config.changed(model={"head": stored.head, "labels": stored.labels}))
+        return task._with_prompt(items[0], (self.saved.run_config or self.config).data.train[0].path)
 
     def read(self, files: Files) -> list[Labelled]:
         items = self._from_records(files.path, labelled=True)

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.checkpoint.format import Checkpoint
-from maskwork.config import Config, ObjectiveConfig, Settings, SourceConfig, validate
+from maskwork.config import Config, Settings, SourceConfig, validate
 from maskwork.config.phases import Phase, applied, changes_between, in_force, phases_of, spliced, with_phases
 from maskwork.config.run import phase_can_change
 from maskwork.data_pipeline.loader.build import origin_of
 from maskwork.errors import UserError
+from maskwork.objectives.registry import parts_of
 from maskwork.training.comparison import Change, changed_settings, decides_the_run, describe_changes
 from maskwork.training.lane_state import stored_fingerprints
 from maskwork.training.optim.lr_schedule import learning_rate, warmup_steps
@@ -213,16 +214,9 @@ class StoredRun:
 def _refuse_unnamed_code(config: Config, wanted: Config, folder: Path) -> None:
     """Validation runs the first phase's objective, and a stored file never decides what code is imported."""
     named = json.dumps(wanted.model_dump(mode="json"))
-    for objective in filter(None, (config.objective, *(source.objective for source in config.data.train))):
-        for name in _names(objective):
-            if ":" in name and json.dumps(name) not in named:
-                raise UserError(
-                    f"{folder} validates with the objective {name}. To run that code, name it yourself: keep it in "
-                    "your settings, and make the change as a phase."
-                )
-
-
-def _names(objective: ObjectiveConfig) -> Iterator[str]:
-    yield str(objective.name)
-    for part in (objective.model_extra or {}).get("parts", ()) if objective.name == "mixture" else ():
-        yield from _names(ObjectiveConfig(**part))
+    for part in parts_of(filter(None, (config.objective, *(source.objective for source in config.data.train)))):
+        if ":" in str(part.name) and json.dumps(part.name) not in named:
+            raise UserError(
+                f"{folder} validates with the objective {part.name}. To run that code, name it yourself: keep it in "
+                "your settings, and make the change as a phase."
+            )

@@ -24,6 +24,7 @@ from maskwork.monitoring.record import RunInfo
 from maskwork.monitoring.sinks.callback import OnStep
 from maskwork.monitoring.sinks.trackers import trackers_of
 from maskwork.training.checkpointer import CheckpointManager
+from maskwork.training.claiming import claim_run_folder
 from maskwork.training.deepspeed.engine import Engine
 from maskwork.training.job import Job, pretraining_job, try_own_objectives
 from maskwork.training.kernel_choice import KernelChoice
@@ -32,7 +33,7 @@ from maskwork.training.optim.flat_partition import WEIGHTS
 from maskwork.training.phase_plan import check_layouts, check_some_layout, plan_phases
 from maskwork.training.recipe_log import log_recipe
 from maskwork.training.resolve import resolve_settings
-from maskwork.training.run_folder import RunFolder, claim_run_folder
+from maskwork.training.run_folder import RunFolder
 from maskwork.training.torch_defaults import torch_defaults
 from maskwork.training.trainer import Trainer
 

@@ -107,7 +107,8 @@ def evaluate(
 
     def work(world: "DistContext", stops: StopRequests) -> dict[str, Any]:
         from maskwork.tasks.base import Files
-        from maskwork.tasks.evaluation import evaluate_lm, evaluate_pairs, evaluate_task
+        from maskwork.tasks.evaluation import evaluate_pairs, evaluate_task
+        from maskwork.tasks.likelihood import evaluate_lm
 
         stops.release()
         if task.value != "lm":

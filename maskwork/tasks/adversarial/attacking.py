@@ -14,16 +14,16 @@ from maskwork.data_pipeline.keyed_random import KeyedGenerator
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
-from maskwork.inference.predictor import Predictor, load_predictor
+from maskwork.inference.predictor import Predictor
 from maskwork.io.files import make_folder, refuse_to_overwrite, write_atomically, write_result
 from maskwork.monitoring.progress import ProgressDisplay
 from maskwork.tasks.adversarial.insertion import Insertion, InsertionPlanner
 from maskwork.tasks.adversarial.perturbation import Perturber
-from maskwork.tasks.base import Files, fingerprint_of, map_over_ranks
+from maskwork.tasks.base import Files, fingerprint_of
+from maskwork.tasks.prediction import predictor_for
 from maskwork.tasks.qa import QATask
 from maskwork.tasks.registry import open_task
 from maskwork.tasks.squad import Question, in_squad_layout
-from maskwork.training.deepspeed.engine import DTYPES
 
 logger = logging.getLogger(__name__)
 
@@ -103,12 +103,6 @@ def attack_questions(
     return Attacked(attacked, changed, -fmean([log_prob for _, log_prob, _ in results] or [0]))
 
 
-def load_reader(task: QATask, world: DistContext) -> Predictor:
-    """The question-answering model that is attacked."""
-    train = task.config.train
-    return load_predictor(task.saved, world.device, DTYPES[train.precision], task.config.model.head, train.backend)
-
-
 def attack(
     model: str,
     data: str,
@@ -126,7 +120,7 @@ def attack(
     questions = collective.run_on_all(lambda: task.load(Files(data)))
     task = task.for_scoring(questions)
     questions = questions[:limit]
-    reader = collective.run_on_all(lambda: load_reader(task, world))
+    reader = collective.run_on_all(lambda: predictor_for(task, world))
     attacked = attack_questions(task, reader, questions, journal, collective, stops)
     if attacked is None:
         return None
@@ -136,7 +130,7 @@ def attack(
     collective.run_on_rank0(lambda: shutil.rmtree(journal))
 
     def score(items: list[Question]) -> dict[str, float]:
-        return task.scores(items, map_over_ranks(collective, items, lambda share: task.predict(reader, share)))
+        return task.scores(items, task.predict(reader, items, collective))
 
     clean = {f"clean_{name}": value for name, value in score(questions).items()}
     return {"questions": len(questions), "attacked": sum(attacked.changed), **clean, **score(attacked.questions)}

@@ -19,9 +19,10 @@ from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
 from maskwork.inference.predictor import Predictor
 from maskwork.io.files import lock_folder, refuse_to_overwrite, write_atomically
-from maskwork.tasks.adversarial.attacking import attack_questions, load_reader
+from maskwork.tasks.adversarial.attacking import attack_questions
 from maskwork.tasks.base import Files, fingerprint_of
 from maskwork.tasks.finetuning import task_job
+from maskwork.tasks.prediction import predictor_for
 from maskwork.tasks.qa import QATask
 from maskwork.tasks.registry import open_task
 from maskwork.tasks.squad import Question
@@ -43,7 +44,7 @@ def harden(
 
     def open_round(start: str | Path, run: Path) -> tuple[QATask, Predictor]:
         task = open_task(QATask, start, overrides, train, run, inherit=True).for_training(questions, all_held_out)
-        return task, load_reader(task, world)
+        return task, predictor_for(task, world)
 
     task, reader = collective.run_on_all(lambda: open_round(model, out / "round-1"))
     settings = task.config.harden or HardenConfig()

@@ -1,0 +1,147 @@
+"""Claiming a run folder: locking it, and finding the checkpoint, if any, that the job goes on from."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from maskwork.checkpoint.directory import CheckpointDir
+from maskwork.checkpoint.format import MANIFEST, Checkpoint
+from maskwork.checkpoint.saved_model import open_model
+from maskwork.config import Settings, read_settings
+from maskwork.config.phases import all_sources, phases_after, with_phases
+from maskwork.data_pipeline.corpus import is_prepared
+from maskwork.distributed.collective import Collective
+from maskwork.distributed.stopping import STOP_FILE
+from maskwork.errors import UserError
+from maskwork.io import history
+from maskwork.io.files import lock_folder, visible_entries
+from maskwork.io.storage import is_url, redact_url
+from maskwork.monitoring.status import STATUS, heartbeat
+from maskwork.training.disks import find_disk
+from maskwork.training.remote_resume import RemoteStart
+from maskwork.training.run_folder import CONFIG, RunFolder
+
+
+@contextmanager
+def claim_run_folder(settings: Settings, collective: Collective) -> Iterator[RunFolder]:
+    """Lock the folder against other jobs, see which ranks share it, and find the checkpoint to go on from."""
+    path, branch_from = settings.out, settings.train.branch_from
+
+    def claim() -> tuple[dict[str, Any], bool, list[Path]]:
+        held.enter_context(_locked(path))
+        held.enter_context(heartbeat(path))
+        return _status(path), (path / STOP_FILE).exists(), visible_entries(path / "data")
+
+    with ExitStack() as held:
+        status, old_stop, prepared = collective.run_on_rank0(claim)
+        disk, remote = find_disk(path, collective, must_share=not settings.checkpoint.remote), None
+        if settings.checkpoint.remote:
+            collective.run_on_all(lambda: held.enter_context(_locked(path)) if disk.leads and collective.rank else None)
+            remote = held.enter_context(closing(RemoteStart(settings, collective, disk)))
+        checkpoint = remote.find_checkpoint() if remote else CheckpointDir(path).newest(collective)
+        restarts = max(each.get("restarts", -1) for each in (status, remote.status if remote else {})) + 1
+        folder = RunFolder(path, collective, disk, remote, checkpoint, restarts, old_stop)
+        try:
+            if checkpoint is None:
+                collective.run_on_rank0(lambda: _check_never_saved(folder, status))
+                folder.unsaved = collective.run_on_rank0(lambda: _unsaved_settings(path))
+            if branch_from:
+                _open_parent(folder, branch_from, settings.model.family)
+            if not (disk.shared or settings.task):
+                collective.run_on_rank0(lambda: _check_prepared(settings, folder.checkpoint))
+            yield folder
+        except BaseException as error:
+            if folder.state == "running":
+                folder.mark("failed", error=str(error) or type(error).__name__)
+            elif isinstance(error, UserError) and checkpoint and folder.state is None and collective.rank == 0:
+                for copy in set(visible_entries(path / "data")) - set(prepared):
+                    shutil.rmtree(copy, ignore_errors=True)  # The run was refused for this text.
+            if remote and remote.fetched and isinstance(error, UserError) and "another `out`" in str(error):
+                error.args = (
+                    f"{error} This run is in {remote.url}, so a new one needs another checkpoint.remote too.",
+                )
+            raise
+
+
+def _locked(path: Path) -> IO[bytes]:
+    ours = (path / CONFIG).is_file() and any((path / name).exists() for name in (".lock", "checkpoints"))
+    leftovers = {"data"} if (path / ".lock").exists() else set()
+    if not ours and (path.is_file() or {entry.name for entry in visible_entries(path)} - leftovers):
+        raise UserError(f"{path} exists and is not a run folder. Nothing is overwritten: choose another `out`.")
+    return lock_folder(path)
+
+
+def _unsaved_settings(path: Path) -> dict[str, Any] | None:
+    has_steps = (path / history.FILE).is_file() and (path / history.FILE).stat().st_size
+    return read_settings(path / CONFIG) if has_steps else None
+
+
+def _open_parent(folder: RunFolder, branch_from: str, family: str) -> None:
+    """Give a branch that has not saved yet the checkpoint that it begins from."""
+    collective = folder.collective
+    collective.run_on_rank0(lambda: _check_is_branch(folder, branch_from))
+    if folder.checkpoint is None:
+        parent = open_model(branch_from, collective, family)
+        if parent.checkpoint is None:
+            collective.raise_on_all(
+                UserError(f"train.branch_from={branch_from} is no run. Set model.init_from instead.")
+            )
+        folder.checkpoint, folder.parent = parent.checkpoint, parent.folder
+
+
+def _check_is_branch(folder: RunFolder, branch_from: str) -> None:
+    """A branch begins in a folder of its own, from a checkpoint that it then never reads again."""
+    origin = Path(branch_from)
+    if stored := folder.checkpoint.manifest.config if folder.checkpoint else folder.unsaved:
+        began = stored.get("train", {}).get("branch_from")
+        if not began or Path(began).resolve() != origin.resolve():
+            raise UserError(
+                f"{folder.path} already holds a run that is no branch from {branch_from}. A branch is a new run, "
+                "which leaves the first as it is: choose another `out`."
+            )
+    if not (folder.checkpoint or is_url(branch_from) or any((origin / name).is_file() for name in (MANIFEST, CONFIG))):
+        kept = ", ".join(path.name for path in sorted(origin.parent.glob("step-*")) if not path.suffix)
+        raise UserError(
+            f"train.branch_from={branch_from} is neither a checkpoint nor a run. "
+            + (f"{origin.parent} has: {kept}." if kept else "To start from a model's weights, set model.init_from.")
+        )
+
+
+def _check_prepared(settings: Settings, checkpoint: Checkpoint | None) -> None:
+    """Raw text is prepared into rank 0's folder, where nodes with disks of their own could not read it."""
+    to_come = with_phases(phases_after(settings, checkpoint.manifest.progress.step if checkpoint else 0))
+    valid = settings.data.valid.values() if settings.train.valid_every else ()
+    for source in (*all_sources(to_come), *valid):
+        if not source.input and not is_prepared(source.path, settings.data.storage):
+            raise UserError(
+                f"The nodes do not share {settings.out}, so they need prepared data, and {redact_url(source.path)} is "
+                "no prepared corpus. Run `maskwork data prepare`, and copy the result to each node or to the store."
+            )
+
+
+def _check_never_saved(folder: RunFolder, status: dict[str, Any]) -> None:
+    """A run that died before its first checkpoint starts again. One whose checkpoints have gone does not."""
+    checkpoints, ended = CheckpointDir(folder.path), ("stopped", "finished")
+    # On a disk of one node's own, these are parts of a checkpoint that the store never got.
+    others = folder.disk.shared and any(entry.suffix != ".partial" for entry in checkpoints.folder.glob("step-*"))
+    if others or status.get("state") in ended:
+        raise UserError(
+            f"The run in {folder.path} has saved before, but {checkpoints.folder} now holds no checkpoint named "
+            "step-N. Put one back. To start again, choose another `out` or remove the whole folder."
+        )
+    if folder.remote and folder.remote.status.get("state") in ended:
+        raise UserError(
+            f"The run in {folder.remote.url} has saved before, but now has no checkpoint there. Put one back. To start "
+            "again, choose another checkpoint.remote or delete all that it holds."
+        )
+
+
+def _status(path: Path) -> dict[str, Any]:
+    """What the job before this one wrote to status.json, if that can be read."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        status = json.loads((path / STATUS).read_text())
+        return {"restarts": int(status["restarts"]), "state": status["state"]}
+    return {}
