@@ -42,6 +42,11 @@ def print_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
     print(printable(json.dumps(finite, ensure_ascii=not unicode) if as_json else text))
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 shard" or "2,048 shards"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def flush_log() -> None:
     """Give up the lines that cannot be written, for which Python would replace the exit status with 120."""
     try:

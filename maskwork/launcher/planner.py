@@ -16,6 +16,7 @@ from maskwork.config.phases import phases_after
 from maskwork.errors import UserError
 from maskwork.models import build_model
 from maskwork.models.layers.cost import Workload
+from maskwork.training.deepspeed.config import uses_grad_buffer
 from maskwork.training.layout import divisors, layout_problem, stage_spans, workload
 from maskwork.training.memory_model import RankEstimate, StageSize
 from maskwork.training.phase_plan import largest_phase
@@ -25,6 +26,8 @@ USABLE_SHARE = 0.9
 """The rest is for the device's context, NCCL and fragmentation."""
 # A nominal cluster. These only order the layouts.
 _FLOPS, _IN_NODE, _BETWEEN_NODES = 400e12, 200e9, 25e9
+_MOST_HIDDEN = 0.8
+"""The share of the replicas' traffic that can run beside the passes. The rest gathers the updated weights."""
 _HOST_UPDATES = 5e8
 _TOKENS_FOR_HALF_SPEED = 512
 _LARGEST_MICRO = 64
@@ -162,8 +165,8 @@ class _Search:
         flops = passes * micro_size * slowest.micro_batches * sum(cost.flops for cost in slowest.stage.costs)
         computing = flops / parallel.tensor / _FLOPS * (1 + _TOKENS_FOR_HALF_SPEED / (micro_size * work.length))
         seconds = (computing + traffic["tensor"] / _IN_NODE) / (1 - bubble)
-        bandwidth = _BETWEEN_NODES if self.devices > self.per_node else _IN_NODE
-        seconds += (traffic["pipeline"] + traffic["data"]) / bandwidth
+        seconds += traffic["pipeline"] / (_BETWEEN_NODES if self.devices > self.per_node else _IN_NODE)
+        seconds += self._waiting_for_replicas(slowest, computing)
         if parallel.offload:
             seconds += slowest.stage.parameters / dp_size / _HOST_UPDATES
         layout = {name: getattr(parallel, name) for name in ("tensor", "pipeline", "zero", *_SWITCHES)}
@@ -184,6 +187,19 @@ class _Search:
             command=" ".join([self.command, *overrides]),
         )
 
+    def _waiting_for_replicas(self, rank: RankEstimate, computing: float) -> float:
+        """The seconds of the data-parallel traffic that the step's `computing` does not hide."""
+        parallel = rank.config.parallel
+        # Each device has a link out of its node, and the replicas that share a node use all of theirs together.
+        in_node = max(1, self.per_node // parallel.tensor)
+        bandwidth = _IN_NODE if rank.dp_size <= in_node else min(_IN_NODE, in_node * _BETWEEN_NODES)
+        sending, backward = rank.traffic()["data"] / bandwidth, 2 / 3 * computing
+        # ZeRO-1 sends during the last backward pass, ZeRO-2 during each, and ZeRO-3 during the forward passes too.
+        cover = {1: backward / rank.micro_batches, 2: backward, 3: computing}[parallel.zero]
+        if parallel.reduces_after_backward and not uses_grad_buffer(rank.config):
+            cover = 0
+        return sending - min(cover, _MOST_HIDDEN * sending)
+
     @cached_property
     def _work(self) -> Workload:
         return workload(self.config)
@@ -194,7 +210,7 @@ def _size(count: float) -> str:
 
 
 def describe_plans(plans: list[Plan], top: int) -> tuple[dict[str, Any], str]:
-    lines = [f"{plans[0].parameters:,} parameters; {len(plans)} layouts fit. All figures are estimates."]
+    lines = [f"{plans[0].parameters:,} parameters. Layouts that fit: {len(plans)}. All figures are estimates."]
     for number, plan in enumerate(plans[:top], start=1):
         extras = "".join(f", {name}" for name in _SWITCHES if getattr(plan, name))
         lines += [

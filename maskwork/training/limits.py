@@ -13,6 +13,7 @@ from maskwork.config import Config, Settings
 from maskwork.config.phases import phases_of
 from maskwork.distributed.context import DistContext
 from maskwork.errors import UserError
+from maskwork.io.storage import is_url
 from maskwork.models import build_model
 from maskwork.training.optim.lr_schedule import warmup_steps
 
@@ -95,6 +96,12 @@ def check_schedule(config: Config) -> None:
             )
 
 
+def warn_of_past_stop(config: Config, step: int) -> None:
+    """The config.yaml of a stopped run still has its `train.stop_at`, and so has a branch that is made from it."""
+    if (stop := config.train.stop_at) and stop <= step < config.train.steps:
+        logger.warning(f"The run is at step {step:,}, and train.stop_at is {stop:,}. To go on, add train.stop_at=null.")
+
+
 def warn_of_idle_settings(config: Config) -> None:
     """Name the settings that have no effect in any phase. They may come from a preset, so this is no refusal."""
     first, *later = (_idle_settings(phase.config) for phase in phases_of(config))
@@ -109,6 +116,8 @@ def _idle_settings(config: Config) -> dict[str, list[str]]:
     name, schedule, sources = config.optimizer.name, config.optimizer.schedule, config.data.train
     mixing = ("data.temperature", "data.size_cap")
     muon = ("optimizer.muon_momentum", "optimizer.muon_scale", "optimizer.muon_precision")
+    cache = ("data.storage.cache", "data.storage.cache_size")
+    local = not any(is_url(source.path) for source in (*sources, *config.data.valid.values()))
     idle = defaultdict[str, list[str]](list)
     for is_idle, keys, cause in (
         (name in ("sgd", "adagrad", "adafactor"), ("optimizer.betas", "optimizer.eps"), f"optimizer.name={name}"),
@@ -118,6 +127,8 @@ def _idle_settings(config: Config) -> dict[str, list[str]]:
         (schedule != "wsd", ("optimizer.decay", "optimizer.decay_shape"), f"optimizer.schedule={schedule}"),
         (len(sources) == 1, mixing, "one source of data"),
         (len(sources) > 1 and all(source.weight for source in sources), mixing, "sources that have weights"),
+        (local, cache, "data that is not read from a URL"),
+        (not local and not config.data.storage.cache, cache, "no data.storage.cache"),
     ):
         idle[cause] += [key for key in keys if is_idle and not _is_default(config, key)]
     # A model that the run starts from brings its own direction, which is no setting of the user's.
@@ -128,5 +139,5 @@ def _idle_settings(config: Config) -> dict[str, list[str]]:
 
 
 def _is_default(config: Config, key: str) -> bool:
-    section, name = key.split(".")
-    return bool(attrgetter(key)(config) == type(getattr(config, section)).model_fields[name].default)
+    section, _, name = key.rpartition(".")
+    return bool(attrgetter(key)(config) == type(attrgetter(section)(config)).model_fields[name].default)

@@ -28,7 +28,7 @@ from maskwork.training.claiming import claim_run_folder
 from maskwork.training.deepspeed.engine import Engine
 from maskwork.training.job import Job, pretraining_job, try_own_objectives
 from maskwork.training.kernel_choice import KernelChoice
-from maskwork.training.limits import check_schedule, check_weights_fit, warn_of_idle_settings
+from maskwork.training.limits import check_schedule, check_weights_fit, warn_of_idle_settings, warn_of_past_stop
 from maskwork.training.optim.flat_partition import WEIGHTS
 from maskwork.training.phase_plan import check_layouts, check_some_layout, plan_phases
 from maskwork.training.recipe_log import log_recipe
@@ -96,6 +96,7 @@ def _train(
         trackers = world.collective.run_on_all(lambda: {} if world.rank else trackers_of(config))
         folder.begin(job)
         warn_of_idle_settings(config)
+        warn_of_past_stop(config, step)
         running.enter_context(timed_waits(clock))
         name, timeout = world.collective.broadcast(secrets.token_hex(8)), config.train.hang_timeout
         running.enter_context(closing(Watchdog(config.out, name, world.rank, folder.disk.ranks, clock, timeout)))

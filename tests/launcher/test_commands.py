@@ -59,6 +59,14 @@ def test_the_planner_lists_only_what_fits_best_first(cli):
     assert refusal.status == 2 and "smallest needs an estimated" in refusal.err
 
 
+@pytest.mark.parametrize("devices", [8, 64])
+def test_the_planner_splits_no_model_that_fits_a_device(cli, devices):
+    (best,) = json.loads(cli("plan", "llama-1b", "--devices", devices, "--memory=80GiB", "--top=1", "--json").out)[
+        "layouts"
+    ]
+    assert (best["tensor"], best["pipeline"], best["recompute"]) == (1, 1, False)
+
+
 def test_the_planners_command_runs(corpus, cli, tmp_path):
     result = cli("plan", *tiny("t5", corpus, tmp_path)[1:], "parallel.pipeline=2", "--devices", 2, "--memory", "1GiB")
     assert "estimate" in result.out

@@ -80,7 +80,15 @@ def test_a_setting_that_another_leaves_without_effect_is_named(caplog):
     weighted = "data.train=[{path: a, weight: 1}, {path: b, weight: 2}]"
     idle = warned("gpt-tiny", *given, "optimizer.name=sgd", "optimizer.schedule=constant", weighted)
     assert idle == ["optimizer.betas.", "optimizer.final_lr_ratio.", "data.temperature."]
+    assert warned("gpt-tiny", "data.storage.cache=blocks") == ["data.storage.cache."]
+    assert not warned("gpt-tiny", "data.storage.cache=blocks", "data.train=s3://bucket/corpus")
     assert not any(map(warned, preset_names()))
+
+
+def test_a_run_that_has_reached_its_stop_says_how_to_go_on(corpus, tmp_path):
+    remedy = "add train.stop_at=null"
+    assert remedy not in launch(*tiny("gpt", corpus, tmp_path, "train.stop_at=1")).ok().err
+    assert remedy in launch("train", tmp_path / "config.yaml").ok().err
 
 
 def test_the_settings_in_a_copy_of_a_run_never_go_on_with_the_original(trained, tmp_path, cli):

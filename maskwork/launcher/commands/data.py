@@ -11,7 +11,7 @@ import typer
 
 from maskwork.errors import UserError
 from maskwork.launcher.arguments import count_option, input_path, local_path
-from maskwork.launcher.console import ConfigArgument, EncodingOption, JsonOption, Overrides, print_result
+from maskwork.launcher.console import ConfigArgument, EncodingOption, JsonOption, Overrides, counted, print_result
 
 app = typer.Typer(no_args_is_help=True, help="Prepare, check and look at corpora.")
 
@@ -75,7 +75,8 @@ def prepare(
     with closing(ProgressDisplay("Tokenising", total, shown=collective.rank == 0)) as progress:
         manifest = job.run(collective, progress.advance)
     if collective.rank == 0:
-        text = f"{manifest.documents:,} documents, {manifest.tokens:,} tokens, {len(manifest.shards)} shards in {out}"
+        sizes = {"document": manifest.documents, "token": manifest.tokens, "shard": len(manifest.shards)}
+        text = f"{', '.join(counted(size, noun) for noun, size in sizes.items())} in {out}"
         counts = manifest.model_dump(exclude={"shards"}) | {"shards": len(manifest.shards), "out": str(out)}
         print_result(counts, text, as_json)
 
@@ -100,7 +101,7 @@ def verify(folder: Folder, as_json: JsonOption = False) -> None:
         advice = f"{len(problems)} of {len(shards)} shards are bad. Copy them again, or prepare the text anew."
         raise UserError("\n".join([*problems, advice]))
     counts = {"shards": len(shards), "tokens": corpus.manifest.tokens}
-    print_result(counts, f"All {len(shards)} shards are whole.", as_json)
+    print_result(counts, f"Checked {counted(len(shards), 'shard')}: the corpus is whole.", as_json)
 
 
 @app.command()

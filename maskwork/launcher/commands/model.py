@@ -8,7 +8,7 @@ import typer
 
 from maskwork.errors import UserError
 from maskwork.launcher.arguments import count_option, folder_or_url, input_path, result_file
-from maskwork.launcher.console import EncodingOption, JsonOption, ModelArgument, print_result
+from maskwork.launcher.console import EncodingOption, JsonOption, ModelArgument, counted, print_result
 
 FamilyOption = Annotated[
     str | None, typer.Option(metavar="MODULE:NAME", help="For a run of a family of your own: allows importing it.")
@@ -164,6 +164,5 @@ def embed(
     sentences = Sentences(saved, lines, pool)
     predictor = load_predictor(saved, choose_device(), head="none", activity="Embedding")
     write_embeddings(sentences, predictor, out, carry_state)
-    print_result(
-        {"sentences": len(lines), "out": str(out)}, f"Wrote the vectors of {len(lines):,} sentences to {out}.", as_json
-    )
+    text = f"Wrote the vectors of {counted(len(lines), 'sentence')} to {out}."
+    print_result({"sentences": len(lines), "out": str(out)}, text, as_json)

@@ -11,7 +11,7 @@ from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
 from maskwork.launcher.arguments import count_option, input_path, local_path, result_file
 from maskwork.launcher.commands.train import print_summary
-from maskwork.launcher.console import JsonOption, ModelArgument, Overrides, print_result
+from maskwork.launcher.console import JsonOption, ModelArgument, Overrides, counted, print_result
 from maskwork.launcher.ranked import RanksOption, RestartsOption, on_ranks
 
 if TYPE_CHECKING:
@@ -151,7 +151,8 @@ def predict(
     _check_not_an_input(out, data, option="--out")
     lines = on_ranks(work, _values("predict", overrides), ranks)
     if out:
-        print_result({"examples": len(lines), "out": str(out)}, f"Wrote {len(lines):,} predictions to {out}.", as_json)
+        text = f"Wrote {counted(len(lines), 'prediction')} to {out}."
+        print_result({"examples": len(lines), "out": str(out)}, text, as_json)
     elif as_json:
         print_result({"predictions": lines}, "", as_json)
     else:
