@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import maskwork
-from benchmarks import stock
+from benchmarks.quality import stock
 from benchmarks.quality.plan import Study
 from benchmarks.quality.pretraining import export
 from benchmarks.quality.texts import VOCABULARY, write_documents

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import sacrebleu
@@ -16,15 +15,8 @@ ROWS = 32
 
 
 def classify(
-    export: Path,
-    pretrained: bool,
-    train: Pairs,
-    test: Pairs,
-    seed: int,
-    rate: float = 5e-4,
-    epochs: int = 5,
-    valid: Pairs = (),
-) -> dict[str, Any]:
+    export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: int, rate: float, epochs: int, valid: Pairs
+) -> dict[str, float]:
     """`valid` is for choosing the rate."""
     model, tokenizer = _open(transformers.AutoModelForSequenceClassification, export, pretrained, seed)
 
@@ -37,11 +29,11 @@ def classify(
         right = [model(**batch).logits.argmax(1) == batch["labels"] for batch in map(encode, _batches(pairs))]
         return 100 * float(torch.cat(right).float().mean())
 
-    curves = _fit(model, torch.optim.AdamW(model.parameters(), rate), encode, train, test, epochs, seed)
-    return curves | {"score": accuracy(test)} | ({"valid_score": accuracy(valid)} if valid else {})
+    _fit(model, torch.optim.AdamW(model.parameters(), rate), encode, train, epochs, seed)
+    return {"score": accuracy(test), "valid_score": accuracy(valid)}
 
 
-def translate(export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: int) -> dict[str, Any]:
+def translate(export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: int) -> dict[str, float]:
     model, tokenizer = _open(transformers.AutoModelForSeq2SeqLM, export, pretrained, seed)
 
     def encode(pairs: Pairs) -> Any:
@@ -51,14 +43,14 @@ def translate(export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: i
 
     # Updates that scale with the parameter, as T5 was made for. Plain AdamW would handicap the random start.
     optimizer = transformers.Adafactor(model.parameters(), 2e-2, relative_step=False)
-    curves = _fit(model, optimizer, encode, train, test, 12, seed)
+    _fit(model, optimizer, encode, train, 12, seed)
     written, references = [], []
     for pairs in _batches(test):
         inputs = encode(pairs)
         ids = model.generate(inputs["input_ids"], attention_mask=inputs["attention_mask"], max_new_tokens=48)
         written += tokenizer.batch_decode(ids, skip_special_tokens=True)
         references += [reference for _, reference in pairs]
-    return curves | {"score": sacrebleu.corpus_bleu(written, [references]).score}
+    return {"score": sacrebleu.corpus_bleu(written, [references]).score}
 
 
 def probe(export: Path, train: Pairs, test: Pairs) -> dict[str, float]:
@@ -118,26 +110,16 @@ def _batches(pairs: Pairs, rng: random.Random | None = None) -> list[Pairs]:
     return rng.sample(batches, len(batches)) if rng else batches
 
 
-def _fit(
-    model: Any, optimizer: Any, encode: Callable[[Pairs], Any], train: Pairs, test: Pairs, epochs: int, seed: int
-) -> dict[str, list[float]]:
-    """The test loss is only drawn; it chooses nothing."""
+def _fit(model: Any, optimizer: Any, encode: Callable[[Pairs], Any], train: Pairs, epochs: int, seed: int) -> None:
     rng = random.Random(seed)
     steps = epochs * len(_batches(train))
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
-    curves: dict[str, list[float]] = {"train_loss": [], "test_loss": []}
+    model.train()
     for _ in range(epochs):
-        model.train()
-        losses = []
         for pairs in _batches(train, rng):
-            (loss := model(**encode(pairs)).loss).backward()
+            model(**encode(pairs)).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-            losses.append(loss.item())
-        model.eval()
-        with torch.no_grad():
-            curves["test_loss"].append(fmean(model(**encode(pairs)).loss.item() for pairs in _batches(test)))
-        curves["train_loss"].append(fmean(losses))
-    return curves
+    model.eval()
