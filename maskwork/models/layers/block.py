@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from maskwork import ops
-from maskwork.batch import PADDING
 from maskwork.config import ModelConfig
 from maskwork.errors import UserError
 from maskwork.model_parallel.linear import project_into_tp_region
@@ -15,8 +14,10 @@ from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.cache import KeyValues
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
+from maskwork.models.layers.block_cost import attention_cost, feed_forward_cost, keys_seen, qk_norm_cost
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.heads import Head
+from maskwork.models.layers.keys import key_meta, key_states
 from maskwork.models.layers.stack import SINGLE_STACK, Stack, output_tokens
 from maskwork.models.layers.sublayers import Attention, BlockConfig, FeedForward, Sublayer
 from maskwork.models.layers.token_meta import OutputPositions, TokenMeta, input_tokens
@@ -144,7 +145,7 @@ class _AttentionHalf(_Half):
         tokens = self.stack.tokens(ctx)
         residual, x = attention.begin(self.stack.read(states), ctx)
         memory_length = self.memory_length if ctx.memory else 0
-        key_document, key_rank, key_segment = ctx.cached(_key_meta, self.stack, memory_length)
+        key_document, key_rank, key_segment = ctx.cached(key_meta, self.stack, memory_length)
 
         has_query_stream = tokens.num_keys < tokens.shape[1]  # XLNet's: tokens that attend, but are no keys.
         if not (memory_length or self.output_positions or has_query_stream):
@@ -152,7 +153,7 @@ class _AttentionHalf(_Half):
         else:
             # Keys and values come from the lane's memory, if there is one, and from the row's own tokens.
             x = ctx.tp.copy_to_tp_region(x, tokens.count)
-            k, v = attention.keys_and_values(self._key_states(x, tokens, memory_length, ctx), ctx)
+            k, v = attention.keys_and_values(key_states(self.name, x, tokens, memory_length, ctx), ctx)
             # A last block goes on with only the tokens that the head reads.
             if self.output_positions:
                 residual = ctx.tp.gather(residual, tokens.count)
@@ -185,19 +186,6 @@ class _AttentionHalf(_Half):
     def _query_positions(self, ctx: ForwardContext) -> Tensor:
         return ctx.cached(_positions_at, self.stack, self.output_positions)
 
-    def _key_states(self, x: Tensor, tokens: TokenMeta, memory_length: int, ctx: ForwardContext) -> Tensor:
-        """Each row's memory, then those of its tokens that are keys. The newest become the next step's memory."""
-        rows, length = tokens.shape
-        if not memory_length and tokens.num_keys == length:
-            return x
-        own = x.view(rows, length, -1)[:, : tokens.num_keys]
-        if not (memory_length and ctx.memory):
-            return own.flatten(0, 1)
-        key_states = torch.cat((ctx.memory.recall(self.name, ctx.batch), own), 1).flatten(0, 1)
-        newest = ctx.cached(_next_memory_rows, memory_length, tokens.num_keys)
-        ctx.memory.set_pending(self.name, ctx.batch, key_states.detach()[newest])
-        return key_states
-
     def _encoder_keys(self, attention: Attention, encoded: Tensor, ctx: ForwardContext) -> KeyValues:
         if ctx.cache and self.name in ctx.cache.cross_attention:
             return ctx.cache.cross_attention[self.name]
@@ -210,43 +198,15 @@ class _AttentionHalf(_Half):
     def cost(self, work: Workload) -> Cost:
         lengths, queries = self.stack.lengths(work), self._computed_length(work)
         keys = lengths.keys + self.memory_length
-        scores = queries * self._keys_seen(keys)
-        cost = self._attention_cost(lengths.tokens, queries, keys, scores)
-        if self.block.qk_norm:  # It keeps its input, which shares a buffer with the values.
-            cost = cost.then(Cost(by_channel=(queries * self._inner + 2 * keys * self._kv_inner)))
+        scores = queries * keys_seen(self.block, keys)
+        cost = attention_cost(self.config, lengths.tokens, queries, keys, scores)
+        if self.block.qk_norm:
+            cost = cost.then(qk_norm_cost(self.config, queries, keys))
         if self.positions:
             cost = cost.then(self.positions.cost(keys, self.memory_length, scores))
         if self.cross_attention:
-            cost = cost.then(self._attention_cost(queries, queries, work.length, queries * work.length))
+            cost = cost.then(attention_cost(self.config, queries, queries, work.length, queries * work.length))
         return cost._replace(output=self._output_size(work))
-
-    @property
-    def _inner(self) -> int:
-        return self.config.heads * self.config.head_size
-
-    @property
-    def _kv_inner(self) -> int:
-        return self.config.kv_heads * self.config.head_size
-
-    def _keys_seen(self, keys: int) -> float:
-        """By the average query of a row that is one document."""
-        # The window hides a triangle of scores on each side.
-        hidden = 0 if self.block.reach is None else max(0, keys - 1 - self.block.reach)
-        seen = keys - hidden * (hidden + 1) / keys
-        return seen / 2 if self.block.causal else seen
-
-    def _attention_cost(self, incoming: int, queries: int, keys: int, scores: float) -> Cost:
-        width = self.config.width
-        # A query has two vectors, q and the output, and so has a key, k and v.
-        channels = 2 * (queries * self._inner + keys * self._kv_inner)
-        return Cost(
-            # Each vector passes one projection. Each score takes two products: q with k, and itself with v.
-            flops=2 * (channels * width + 2 * scores * self._inner),
-            by_token=queries * width,  # the norm's input
-            by_channel=channels,
-            gathered=incoming * width,  # the projections' input
-            exchanged=(incoming + queries) * width,  # the input's gradient, and the output
-        )
 
 
 class _FeedForwardHalf(_Half):
@@ -278,34 +238,8 @@ class _FeedForwardHalf(_Half):
         return residual
 
     def cost(self, work: Workload) -> Cost:
-        tokens, width = self._computed_length(work), self.config.width
-        # Each projection has `ffn` values a token on its wide side, and they are kept.
-        projections = 3 if self.block.gated else 2
-        inner = projections * tokens * self.config.ffn
-        return Cost(
-            flops=2 * inner * width,
-            by_token=tokens * width,  # the norm's input
-            by_channel=inner,
-            gathered=tokens * width,  # the up projection's input
-            output=self._output_size(work),
-            exchanged=2 * tokens * width,  # the input's gradient, and the output
-        )
-
-
-def _key_meta(ctx: ForwardContext, stack: Stack, memory_length: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The document, rank and segment of each key, memory included."""
-    tokens = stack.tokens(ctx)
-    document, rank, segment = (x[:, : tokens.num_keys] for x in (tokens.document, tokens.rank, tokens.segment))
-    if not memory_length:
-        return document.contiguous(), rank.contiguous(), segment.contiguous()
-    # Memory ranks before every token, and is hidden where it predates the lane's last break.
-    age = torch.arange(memory_length, 0, -1, device=rank.device)
-    memory_document = torch.where(age <= ctx.batch.history[:, None], 0, PADDING).int()
-    return (
-        torch.cat((memory_document, document), 1),
-        torch.cat((torch.full_like(memory_document, -1), rank), 1),
-        torch.cat((torch.zeros_like(memory_document), segment), 1),
-    )
+        cost = feed_forward_cost(self.config, self.block, self._computed_length(work))
+        return cost._replace(output=self._output_size(work))
 
 
 def _positions_at(ctx: ForwardContext, stack: Stack, columns: OutputPositions | None) -> Tensor:
@@ -320,10 +254,3 @@ def _window(ctx: ForwardContext, reach: int, query_position: Tensor, key_positio
 def _source_ranks(ctx: ForwardContext) -> Tensor:
     """The lowest rank, with which cross-attention sees every token of the source."""
     return torch.zeros_like(ctx.cached(input_tokens).rank)
-
-
-def _next_memory_rows(ctx: ForwardContext, memory_length: int, num_keys: int) -> Tensor:
-    """The rows of the key states that are the next step's memory: a row's memory, moved on by `batch.remember`."""
-    device = ctx.batch.rows.device
-    starts = torch.arange(len(ctx.batch), device=device) * (memory_length + num_keys) + ctx.batch.remember
-    return starts[:, None] + torch.arange(memory_length, device=device)
