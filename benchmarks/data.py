@@ -12,7 +12,8 @@ import numpy as np
 
 from benchmarks.common import made_up_text, print_table
 from maskwork.config import read_settings
-from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, train_tokenizer
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
+from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.training.job import pretraining_job
 from maskwork.training.resolve import resolve_settings

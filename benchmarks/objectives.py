@@ -12,7 +12,8 @@ from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.tokenizer.additions import with_tokens
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.data_pipeline.tokenizer.loading import train_tokenizer, vocabulary_of
+from maskwork.data_pipeline.tokenizer.training import train_tokenizer
+from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.models import get_model_spec, resolve_model
 from maskwork.objectives import OBJECTIVES, ObjectiveContext, Window, build_objectives
 

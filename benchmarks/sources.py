@@ -21,7 +21,7 @@ import numpy as np
 from benchmarks.common import made_up_text, print_table
 from benchmarks.peak import peak_kib
 from maskwork.data_pipeline.shard_format import MANIFEST, CorpusManifest, Shard, ShardWriter, index_name
-from maskwork.data_pipeline.tokenizer.loading import SMALLEST, train_tokenizer
+from maskwork.data_pipeline.tokenizer.training import SMALLEST, train_tokenizer
 from maskwork.objectives.base import WORD, Text
 
 _ROWS, _BATCHES = 32, 600

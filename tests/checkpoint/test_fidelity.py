@@ -18,7 +18,8 @@ from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.encoding import encode
-from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, parse_tokenizer, same_ids, vocabulary_of
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, parse_tokenizer, same_ids
+from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.errors import UserError
 from maskwork.inference.predictor import load_predictor
 from maskwork.inference.template import apply_template

@@ -11,7 +11,7 @@ from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.tokenizer.additions import with_tokens
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.data_pipeline.tokenizer.loading import train_tokenizer
+from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.objectives import Window
 from tests.corpus import documents
 from tests.objectives.support import choices

@@ -14,7 +14,7 @@ from maskwork.checkpoint import format as checkpoint_format
 from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import read_settings
-from maskwork.data_pipeline.tokenizer.loading import train_tokenizer
+from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.errors import UserError
 from maskwork.tasks.classify import ClassifyTask
 from maskwork.training import checkpointer

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from maskwork.data_pipeline.corpus import Split
 from maskwork.data_pipeline.keyed_random import Shuffle
 from maskwork.data_pipeline.loader.places import Deal, Place, Ranges
+from maskwork.data_pipeline.split import Split
 from maskwork.objectives.base import BREAK, DOCUMENT, SENTENCE, WORD, Text, Window
 
 _WINDOWS_AHEAD = 8

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from maskwork.batch import PADDING, Example
-from maskwork.data_pipeline.corpus import Corpus, Split
+from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.keyed_random import Shuffle
 from maskwork.data_pipeline.loader.lanes import Lanes
 from maskwork.data_pipeline.loader.places import Deal, Place, Ranges
+from maskwork.data_pipeline.split import Split
 from maskwork.errors import UserError
 from maskwork.io.storage import Storage
 from maskwork.objectives import WeightedObjective

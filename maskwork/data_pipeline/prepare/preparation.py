@@ -21,7 +21,8 @@ from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.prepare.tokenizer_sample import sample_text, with_bounded_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions
 from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED, CorpusManifest, Shard, ShardIndex
-from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, train_tokenizer
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
+from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.files import lock_folder, refuse_to_overwrite, write_atomically

@@ -20,7 +20,8 @@ from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, s
 from maskwork.data_pipeline.prepare.word_list import count_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions, fields_of, find_inputs, read_records
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, same_ids, train_tokenizer
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, same_ids
+from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.errors import UserError
 from maskwork.io.files import make_folder, write_atomically
 

@@ -13,7 +13,7 @@ from tokenizers import Encoding, Tokenizer
 from maskwork.batch import Integers
 from maskwork.data_pipeline.prepare.chinese_words import ChineseSegmenter
 from maskwork.data_pipeline.readers import Piece
-from maskwork.data_pipeline.tokenizer.loading import corpus_tokenizer, vocabulary_of
+from maskwork.data_pipeline.tokenizer.vocabulary import corpus_tokenizer, vocabulary_of
 from maskwork.objectives.base import DOCUMENT, SENTENCE, WORD, Text
 
 # What a character is. One that stands ALONE is a word in itself. NONE stands for the later bytes of one,

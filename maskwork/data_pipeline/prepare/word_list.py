@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from maskwork.data_pipeline.corpus import Corpus, Split
+from maskwork.data_pipeline.corpus import Corpus
+from maskwork.data_pipeline.split import Split
 from maskwork.objectives.words import MARKS, split_words
 
 _SAMPLE_TOKENS = 1 << 24

@@ -10,9 +10,10 @@ from tokenizers import Tokenizer
 from maskwork.config import FamilyTraits, Settings
 from maskwork.config.phases import phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.data_pipeline.tokenizer.loading import FIM, MODES, tokenizer_folder
+from maskwork.data_pipeline.tokenizer.loading import tokenizer_folder
 from maskwork.data_pipeline.tokenizer.published import Conventions
 from maskwork.data_pipeline.tokenizer.roles import declare_roles, roles_of
+from maskwork.data_pipeline.tokenizer.vocabulary import FIM, MODES
 from maskwork.objectives.registry import needed_tokens, run_objectives
 
 logger = logging.getLogger(__name__)

@@ -10,14 +10,9 @@ from pathlib import Path
 from pydantic import ValidationError
 from tokenizers import Tokenizer, models
 
-from maskwork.data_pipeline.tokenizer.loading import (
-    fingerprint,
-    is_published,
-    load_tokenizer,
-    require_tokenizer,
-    vocabulary_of,
-)
+from maskwork.data_pipeline.tokenizer.loading import fingerprint, is_published, load_tokenizer, require_tokenizer
 from maskwork.data_pipeline.tokenizer.published import Conventions, load_published
+from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.errors import UserError
 from maskwork.io.files import read_json, write_atomically
 from maskwork.objectives import Vocabulary

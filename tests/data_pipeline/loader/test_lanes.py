@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from maskwork.config import read_settings
 from maskwork.data_pipeline import caches
 from maskwork.data_pipeline.caches import ReadCaches
-from maskwork.data_pipeline.corpus import Corpus, Split
+from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.keyed_random import Shuffle
 from maskwork.data_pipeline.loader.lanes import Lanes
 from maskwork.data_pipeline.loader.mixture import mixing_rates
+from maskwork.data_pipeline.split import Split
 from maskwork.distributed.collective import Collective
 from maskwork.objectives import Text
 from maskwork.objectives.base import BREAK

@@ -6,10 +6,10 @@ import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from maskwork.data_pipeline.corpus import Split
 from maskwork.data_pipeline.loader.lanes import Epoch, Lanes
 from maskwork.data_pipeline.loader.places import Place
 from maskwork.data_pipeline.loader.sources import ExampleSource, LanePosition
+from maskwork.data_pipeline.split import Split
 from maskwork.objectives.base import BREAK
 from tests.data_pipeline.loader.test_lanes import numbered_corpus
 

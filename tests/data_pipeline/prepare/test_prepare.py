@@ -20,7 +20,8 @@ from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.prepare import parts, tokenizer_sample
 from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.readers import find_inputs
-from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, vocabulary_of
+from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
+from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.errors import UserError
 from tests.corpus import documents
 from tests.ranks import launch
