@@ -9,6 +9,7 @@ from typing import Any
 
 import ijson
 
+from maskwork.data_pipeline.readers.chats import is_chat
 from maskwork.data_pipeline.readers.record import MAX_RECORD, TEXT_FIELDS, ReadOptions, Record, Row, as_list, fields_of
 from maskwork.data_pipeline.readers.streams import CHUNK, lines_of
 from maskwork.errors import UserError
@@ -101,6 +102,9 @@ def _unwrap(value: dict[str, Any], name: str, options: ReadOptions) -> list[Any]
         return rows
     own = whole.first_of(fields_of(options.text_field) or TEXT_FIELDS)
     if own and not any(isinstance(item, dict) for item in whole.items(own)):
+        return [value]
+    # So is a conversation, unless the user has named a field of its messages.
+    if (own or not options.text_field) and any(is_chat(value[key]) for key in value if key.lower() not in _WRAPPERS):
         return [value]
     wrappers = [key for key in value if key.lower() in _WRAPPERS or len(value) == 1]
     lists = [key for key in wrappers if isinstance(value[key], list) and {*map(type, value[key])} <= {dict}]

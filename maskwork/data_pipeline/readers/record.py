@@ -86,6 +86,7 @@ class Record(NamedTuple):
         others = [
             path for n, (path, value) in numbered if isinstance(value, str) and not names & {plain_name(path), str(n)}
         ]
+        others = [path for path in others if not any(plain_name(path).startswith(f"{name}.") for name in names)]
         return f"{list(used)}" + f", and not {others!s:.300}" * bool(others)
 
     def first_of(self, names: Sequence[str]) -> str | None:

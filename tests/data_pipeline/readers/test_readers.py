@@ -383,6 +383,42 @@ def test_an_instruction_stays_with_its_answer(tmp_path):
     assert read(saved(tmp_path, "a.json", json.dumps(records))) == ["Add.\n\n1, 2\n\n3", "Greet.\n\nHi"]
 
 
+CHAT = [{"role": "user", "content": "Add 1, 2."}, {"role": "assistant", "content": "3"}]
+SHARE_GPT = [{"from": message["role"], "value": message["content"]} for message in CHAT]
+CHATS = {
+    "a.jsonl": (json.dumps({"prompt": "Add", "messages": CHAT}) + "\n") * 2,
+    "indented.json": json.dumps({"messages": CHAT}, indent=1) * 2,
+    "share-gpt.json": json.dumps({"data": [{"id": "a", "conversations": SHARE_GPT}] * 2}),
+    "a.tar": tar([(f"{n}.json", json.dumps({"messages": CHAT}).encode()) for n in range(2)]),
+}
+
+
+@pytest.mark.parametrize("name", CHATS)
+def test_a_conversation_is_one_document(name, tmp_path, caplog):
+    caplog.set_level("INFO", "maskwork")
+    assert read(saved(tmp_path, name, CHATS[name])) == ["user: Add 1, 2.\n\nassistant: 3"] * 2
+    assert caplog.text.count("is one document") == 1 and ".role" not in caplog.text
+
+
+def test_other_ways_to_read_messages_are_said(tmp_path, caplog):
+    caplog.set_level("INFO", "maskwork")
+    contents, path = ["Add 1, 2.", "3"], saved(tmp_path, "a.jsonl", json.dumps({"messages": CHAT}))
+    assert read(path, text_field="messages.content") == contents and "each of the 2 values" in caplog.text
+    assert read(path, text_field="content") == contents and "one message of a chat" in caplog.text
+    assert read(saved(tmp_path, "a.jsonl", json.dumps({"text": "ready", "messages": CHAT}))) == ["ready"]
+    jobs = [{"role": "cook", "content": content} for content in contents]
+    assert read(saved(tmp_path, "a.jsonl", json.dumps({"jobs": jobs}))) == contents
+
+    call = {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}
+    parts = {"role": "user", "content": [{"type": "text", "text": "See"}, {"type": "image"}]}
+    path = saved(tmp_path, "a.jsonl", json.dumps({"chosen": [parts, call], "rejected": [*CHAT, "stray"]}))
+    assert read(path, text_field="chosen") == ["user: See"] and "Only text is read" in caplog.text
+    with pytest.raises(UserError, match="--text-field"):
+        read(path)
+    with pytest.raises(UserError, match="no `role`"):
+        read(path, text_field="rejected")
+
+
 def test_the_log_says_what_was_read_and_a_missing_value_is_no_text(tmp_path, cli):
     path = saved(tmp_path, "a.csv", "Export\ntitle,body\nA,one\nB,NA\nC,\nD,#N/A\nE,two\n")
     result = cli("data", "prepare", path, "--out", tmp_path / "out", "--vocab-size", 400)

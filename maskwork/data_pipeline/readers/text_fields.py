@@ -1,0 +1,101 @@
+"""Which fields of a file's records hold the text, and the documents that they give."""
+
+import logging
+from collections.abc import Iterable, Iterator
+
+from maskwork.data_pipeline.readers.chats import chat_fields, is_chat, transcript
+from maskwork.data_pipeline.readers.record import (
+    TEXT_FIELDS,
+    BadRecord,
+    ReadOptions,
+    Record,
+    as_list,
+    fields_of,
+    is_null,
+    plain_name,
+)
+
+_MAX_NAMED = 100
+"""Fields of a file that the log names. Records with keys of their own would flood it."""
+_ALPACA = ("instruction", "input", "context", "output", "response")
+
+
+def field_documents(records: Iterator[Record], kind: str, options: ReadOptions) -> Iterator[Iterable[str]]:
+    """A document for each value of the text field, which is chosen at the first record."""
+    fields: list[str] = []
+    seen: set[str] = set()
+    for record in records:
+        try:
+            if isinstance(record.values, str):
+                options.say(f"Reading {record.file} and any like it as {kind}, one document a string.", about="strings")
+                texts = [record.as_text(record.values, "the record")]
+            elif len(fields := fields or _text_fields(record, kind, options)) > 1:
+                texts = [record.paragraphs(_ALPACA)]
+            elif "{" in fields[0]:
+                texts = [record.text(fields[0])]
+            else:
+                texts = _documents_at(fields[0], record, options)
+        except BadRecord as bad:
+            options.skip(bad)
+        else:
+            if isinstance(record.values, dict) and not record.values.keys() <= seen and len(seen) < _MAX_NAMED:
+                _name_later_fields(record, fields, seen, options)
+            yield from ([text] for text in texts)
+
+
+def _documents_at(path: str, record: Record, options: ReadOptions) -> list[str]:
+    """A conversation is one document. So is a list of strings, a line each."""
+    texts = []
+    for value in map(as_list, record.all(path)):
+        if is_chat(value):
+            options.say(f"{record.place}: the conversation in '{path}' is one document.", about="chat")
+            texts.append(transcript(value, record, path, options))
+        else:
+            if len(value) > 1:
+                options.say(f"{record.place}: joining the list '{path}' into one document.", about="list")
+            texts.append("\n".join(record.as_text(item, path) for item in value))
+    if len(texts) > 1:
+        options.say(f"{record.place}: each of the {len(texts)} values of '{path}' is a document.", about="values")
+    return texts
+
+
+def _name_later_fields(record: Record, fields: list[str], seen: set[str], options: ReadOptions) -> None:
+    """Warn of unread text in fields that were absent or null until now. The log has named the first record's."""
+    new = {key: value for key, value in record.values.items() if key not in seen and not is_null(value)}
+    used = set(map(plain_name, _ALPACA if len(fields) > 1 else fields_of(*fields)))
+    unread = [key for key, value in new.items() if isinstance(value, str) and plain_name(key) not in used]
+    if seen and unread:
+        message = f"{record.place}: there is text in {unread!s:.300} too, which is not read. See --text-field."
+        options.say(message, logging.WARNING, about=f"unread {unread}")
+    seen.update(new)
+
+
+def _text_fields(record: Record, kind: str, options: ReadOptions) -> list[str]:
+    """The one field with the text, or the several of an instruction and its answer."""
+    strings = [path for path, value in record.fields().items() if isinstance(value, str | None)]
+    names = {path: plain_name(path.rpartition(".")[2]) for path in record.fields()}
+    # The shallowest wins: SQuAD's `context`, not the `text` of an answer within it.
+    ranks = {path: (path.count("."), TEXT_FIELDS.index(name)) for path, name in names.items() if name in TEXT_FIELDS}
+    for chat in chat_fields(record):  # It takes the place of its messages' fields, at the rank of their `content`.
+        ranks = {path: rank for path, rank in ranks.items() if not path.startswith(f"{chat}.")}
+        ranks[chat] = (chat.count(".") + 1, TEXT_FIELDS.index("content"))
+    if is_chat([record.values]):
+        options.say(
+            f"{record.place}: the record is one message of a chat, so each message becomes a document. To keep a "
+            'conversation together, make it one record: {"messages": [...]}.',
+            logging.WARNING,
+            about="message",
+        )
+    if options.text_field:
+        chosen = [options.text_field]
+    elif record.first_of(["text", "instruction"]) == "instruction" and record.first_of(["output", "response"]):
+        chosen = [name for name in _ALPACA if record.first_of([name])]
+    else:
+        # A table's only column could lack a header, and its first row would be lost.
+        chosen = [path for path in ranks if ranks[path] == min(ranks.values())] or strings * (kind != "table")
+        if len(chosen) != 1:
+            raise record.bad(f"which field holds the text is not plain. Name it with --text-field: {strings!s:.300}.")
+    options.say(
+        f"Reading {record.file} and any like it as {kind}, from {record.describe(chosen)}.", about=f"{kind} {chosen}"
+    )
+    return chosen
