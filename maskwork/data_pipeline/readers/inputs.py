@@ -71,8 +71,13 @@ def _local(name: str, visited: set[str]) -> Iterator[InputFile]:
 
     path = Path(name).expanduser()
     pattern = str(path.relative_to(path.anchor))
-    for match in [path] if path.exists() else sorted(Path(path.anchor).glob(pattern)):
-        yield from walk(match, is_top=True)
+    try:
+        for match in [path] if path.exists() else sorted(Path(path.anchor).glob(pattern)):
+            yield from walk(match, is_top=True)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename!s:.200}: {error.strerror}.") from error
+    except ValueError as error:
+        raise UserError(f"Cannot search for {name}: {error}. For all subfolders, write texts/**/*.txt.") from error
 
 
 def _remote(url: str) -> Iterator[InputFile]:
@@ -82,10 +87,26 @@ def _remote(url: str) -> Iterator[InputFile]:
     is_one_file = url.startswith("http") and "*" not in url
     listing = (lambda: {root: fs.info(root)}) if is_one_file else partial(search, root, detail=True)
     found = storage.retry(listing, url, missing_is_final=True)
-    names = {path.removeprefix(f"{root}/"): path for path in sorted(found) if not path.endswith("/")}
-    for path in map(names.__getitem__, _data_among(list(names), redact_url(url), is_top=True)):
+    paths = [path for path in found if not path.endswith("/")]
+    # Those in a folder are sifted. One that the user named, or that a pattern matched, is not.
+    inside = sorted(path.removeprefix(f"{root}/") for path in paths if path.startswith(f"{root}/"))
+    named = [path for path in paths if not path.startswith(f"{root}/")]
+    for path in sorted([*named, *(f"{root}/{name}" for name in _data_under(inside, redact_url(url), is_top=True))]):
         if found[path]["type"] == "file":
             yield InputFile(fs.unstrip_protocol(path), found[path].get("size") or 0, str(found[path].get("ETag", "")))
+
+
+def _data_under(paths: Iterable[str], folder: str, is_top: bool) -> Iterator[str]:
+    """`_data_among` in a folder and all its subfolders, given the paths from it to its files."""
+    entries: dict[str, list[str]] = {}
+    for path in paths:
+        name, _, rest = path.partition("/")
+        entries.setdefault(name, []).append(rest)
+    for name in _data_among(list(entries), folder, is_top):
+        if "" in entries[name]:
+            yield name
+        if below := list(filter(None, entries[name])):
+            yield from (f"{name}/{rest}" for rest in _data_under(below, f"{folder}/{name}", is_top=False))
 
 
 def _data_among(names: list[str], folder: str, is_top: bool) -> Iterator[str]:

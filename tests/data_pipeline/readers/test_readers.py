@@ -8,6 +8,7 @@ import json
 import lzma
 import pickle
 import random
+import re
 import tarfile
 from xml.sax.saxutils import escape
 
@@ -440,6 +441,21 @@ def test_files_about_a_data_set_are_left_out(tmp_path, caplog):
     saved(tmp_path, "dataset_dict.json", '{"splits": ["train", "test"]}')
     with pytest.raises(UserError, match="splits of a data set"):
         read(tmp_path)
+
+
+def test_the_subfolders_of_a_url_are_sifted_as_those_on_a_disk(tmp_path):
+    data = ["a-b.txt", "a/b.txt", "a/code/README.md", "set/rows.txt"]
+    for name in (*data, "a/.b.txt.crc", "a/_SUCCESS", "__MACOSX/a.txt", "set/state.json", "set/dataset_info.json"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        saved(tmp_path, name, name)
+    assert read(f"file://{tmp_path}") == sorted(read(tmp_path)) == data
+    assert read(f"file://{tmp_path}/a/_SUCCESS") == read(f"file://{tmp_path}/*/_S*") == ["a/_SUCCESS"]
+
+
+@pytest.mark.parametrize("name", ["**.txt", "long" * 99], ids=["pattern", "too long"])
+def test_a_name_that_cannot_be_looked_up_is_refused(name, tmp_path):
+    with pytest.raises(UserError, match=re.escape(name[:8])):
+        read(tmp_path / name)
 
 
 def test_links_are_followed_once_and_names_are_taken_literally(tmp_path, monkeypatch):
