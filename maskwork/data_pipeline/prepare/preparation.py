@@ -186,5 +186,5 @@ def _block_tokens(text_bytes: int) -> int:
     Small blocks shuffle a small corpus well; large ones keep text contiguous and requests few.
     """
     tokens = text_bytes / 4
-    wanted = min(4 * math.sqrt(tokens), max(1, tokens / 8))
+    wanted = max(1, min(4 * math.sqrt(tokens), tokens / 8))
     return int(min(1 << 15, 2 ** round(math.log2(wanted))))

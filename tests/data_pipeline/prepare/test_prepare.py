@@ -261,3 +261,10 @@ def test_public_task_files_prepare_too(name, field, count, corpora, corpus, tmp_
         *["--text-field", field] * bool(field),
     )
     assert json.loads(result.out)["documents"] == len(dumped(tmp_path)) == count
+
+
+def test_many_empty_files_are_said_to_hold_no_text(corpus, tmp_path):
+    for number in range(70):
+        (tmp_path / f"{number}.txt").touch()
+    with pytest.raises(UserError, match="There is no text"):
+        Preparation(find_inputs([tmp_path]), tmp_path / "out", load_tokenizer(corpus)).run()
