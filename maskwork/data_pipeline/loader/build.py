@@ -57,7 +57,7 @@ class SourceCatalog:
         """`locations` says where the source with each path is, once it is prepared."""
         self.bundle, self.locations = bundle, dict(locations)
         self._corpora: dict[str, Corpus] = {}
-        self._supervised: dict[tuple[str, int], SupervisedSet] = {}
+        self._supervised: dict[tuple[object, ...], SupervisedSet] = {}
         self._choices: dict[str, list[WeightedObjective]] = {}
         self._caches, self._checks_left = ReadCaches(), _SHARDS_CHECKED
 
@@ -123,7 +123,7 @@ class SourceCatalog:
                     corpus.check_size(shard)
 
     def _examples(self, config: Config, source: SourceConfig) -> SupervisedSet:
-        key = origin_of(source), config.data.seq_len
+        key = source.path, source.prefix, source.input, source.target, config.data.seq_len
         if key not in self._supervised:
             self._supervised[key] = SupervisedSet(source, self.bundle.tokenizer, self._context(config))
         return self._supervised[key]

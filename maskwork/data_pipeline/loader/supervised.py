@@ -12,6 +12,7 @@ from maskwork.config import SourceConfig
 from maskwork.data_pipeline.readers import ReadOptions, fields_of, read_records
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
+from maskwork.io.storage import redact_url
 from maskwork.objectives import ObjectiveContext
 from maskwork.objectives.text_to_text import encoder_decoder
 
@@ -32,25 +33,24 @@ class SupervisedSet:
 
     def __init__(self, source: SourceConfig, tokenizer: Tokenizer, context: ObjectiveContext) -> None:
         assert source.input and source.target
+        name = redact_url(source.path)
         if not context.model.traits.encoder_decoder:
-            raise UserError(f"{source.path}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`.")
+            raise UserError(f"{name}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`.")
         self.start = context.vocabulary.need("pad", "A supervised source")
         self.eos = context.vocabulary.need("eos", "A supervised source")
         fields = (source.input, source.target)
         records = list(read_records(source.path, ReadOptions(), fields_of(*fields)))
         if len(records) < 2:
-            raise UserError(
-                f"{source.path} has {len(records)} records; one to train on and one to hold out are the least."
-            )
+            raise UserError(f"{name} has {len(records)} records; one to train on and one to hold out are the least.")
         self.inputs = encode(tokenizer, [source.prefix + record.text(source.input) for record in records])
         self.targets = encode(tokenizer, [record.text(source.target) for record in records])
         self.max_len = context.length - 1
         self.fingerprint = digest_of(self.inputs, self.targets)
-        logger.info("%s: %d examples, from %s.", source.path, len(records), records[0].describe(fields))
+        logger.info("%s: %d examples, from %s.", name, len(records), records[0].describe(fields))
         if empty := sum(not all(record.text(field).strip() for field in fields) for record in records):
-            logger.warning("%s: %d of %d examples have an empty input or target.", source.path, empty, len(records))
+            logger.warning("%s: %d of %d examples have an empty input or target.", name, empty, len(records))
         if cut := sum(max(map(len, pair)) > self.max_len for pair in zip(self.inputs, self.targets, strict=True)):
-            logger.warning("%s: %d of %d examples are truncated to data.seq_len.", source.path, cut, len(records))
+            logger.warning("%s: %d of %d examples are truncated to data.seq_len.", name, cut, len(records))
 
     def indices(self, held_out: bool) -> range:
         boundary = len(self.inputs) - max(1, len(self.inputs) // 100)
