@@ -153,6 +153,7 @@ def _sinusoids(
 
 
 @functools.lru_cache(3)
+@torch.inference_mode(False)  # Training may come to use a table that was made for a prediction.
 def _plain_sinusoids(
     directions: tuple[bool, ...],
     keys: int,
@@ -167,7 +168,8 @@ def _plain_sinusoids(
     distance = torch.arange(keys - 1, -length, -1, device=device)
     clamped = distance.clamp(-clamp, clamp) if clamp else distance
     signed = torch.where(backward == 1, -clamped, clamped)
-    angles = signed[:, :, None] * (1 / 10000 ** (torch.arange(0, width, 2, device=device) / width))
+    channels = torch.arange(0, width, 2, dtype=torch.float32, device=device)
+    angles = signed[:, :, None] * (1 / 10000 ** (channels / width))
     vectors = torch.cat((angles.sin(), angles.cos()), 2).to(dtype)
     return vectors.flatten(0, 1), ops.places(backward, distance).flatten()
 

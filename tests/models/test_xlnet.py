@@ -1,0 +1,19 @@
+import numpy as np
+import torch
+
+from maskwork.batch import Example, Tokens
+from maskwork.collation import collate
+from maskwork.models import ForwardContext
+from maskwork.models.families import xlnet
+from tests.models.support import loaded, random_model
+
+
+def test_position_vectors_that_were_made_in_inference_mode_serve_for_training():
+    model, ids = loaded(random_model("xlnet", layers=1)), np.arange(9, 20)
+    examples = [Example(Tokens(ids, rank=ids), np.array([4, 7]), ids[[4, 7]])]
+    xlnet._plain_sinusoids.cache_clear()
+    with torch.inference_mode():
+        model.predict(ForwardContext(collate(examples, 0)))
+    model.requires_grad_()(ForwardContext(collate(examples, 0), training=True)).total.backward()
+    assert xlnet._plain_sinusoids.cache_info().hits == 1
+    assert model.layers[1].first.positions.position_proj.weight.grad.any()
