@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from maskwork.batch import PADDING, Example, Tokens
 from maskwork.objectives.base import ObjectiveContext
+from maskwork.objectives.words import CHARACTERS
 
 # Visibility ranks, documents and segments are held in 32 bits, and kernels keep the extremes for themselves.
 _LARGEST = 2**30
@@ -74,8 +75,11 @@ def _checked_tokens(tokens: object, side: str, context: ObjectiveContext) -> Tok
     for name, (lowest, highest) in ranges.items():
         values = _integers(getattr(tokens, name), f"{side}.{name}", lowest, highest)
         fields[name] = _one_or_each(values, f"{side}.{name}", len(ids), "ids") if values.ndim else int(values)
-    if model.traits.reads_words and np.shape(tokens.characters) != (shape := (len(ids), model.characters.per_word)):  # type: ignore[arg-type]
-        raise BadExample(f"must give `{side}.characters` of shape {shape}, because {model.family} reads whole words")
+    if model.traits.reads_words:
+        field, shape = f"{side}.characters", (len(ids), model.characters.per_word)
+        if tokens.characters is None or _numbers(tokens.characters, field).shape != shape:
+            raise BadExample(f"must give `{field}` of shape {shape}, because {model.family} reads whole words")
+        fields["characters"] = _integers(tokens.characters, field, 0, CHARACTERS - 1)
     return replace(tokens, ids=ids, **fields)
 
 

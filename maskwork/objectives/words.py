@@ -14,6 +14,8 @@ OPEN, CLOSE, UNKNOWN = b"<S> ", b"</S> ", b"<UNK> "
 MARKS = (OPEN, CLOSE, UNKNOWN)
 _MARK_CHARACTERS = {OPEN: (256,), CLOSE: (257,)}
 _BEGIN_WORD, _END_WORD, _FILLER = 258, 259, 260
+CHARACTERS = 261
+"""How many character ids there are: the bytes, and those above."""
 
 
 def spell(words: Sequence[bytes], slots: int) -> Integers:
@@ -63,7 +65,14 @@ class BidirectionalLm(Objective):
         tokens = Tokens(np.zeros(len(inputs), np.int64), characters=spell(inputs, self.slots))
         steps, is_text = np.arange(len(inputs)), labels >= len(MARKS)
         return Example(
-            tokens, steps, labels, is_text, backward=window.backward, history=window.history, remember=consumed
+            tokens,
+            steps,
+            labels,
+            is_text,
+            backward=window.backward,
+            history=window.history,
+            remember=consumed,
+            consumed=consumed,
         )
 
     def _read(self, window: Window) -> tuple[list[bytes], list[bytes], int]:

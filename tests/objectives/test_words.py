@@ -3,12 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from maskwork.batch import Example, Tokens
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.errors import UserError
 from maskwork.objectives import Window
 from maskwork.objectives.words import MARKS, spell, split_words
-from tests.objectives.support import choices
+from tests.objectives.support import choices, example_of
 
 
 def encoded(corpus, text):
@@ -48,8 +50,23 @@ def test_consecutive_rows_continue_each_other(corpus, backward):
         assert 6 <= len(example.labels) <= 7
         inputs += [spell(words, 50).tolist().index(row) for row in example.inputs.characters.tolist()]
         labels = labels + example.labels.tolist()
-        cursor = cursor + objective.advance(window)
+        assert example.consumed == objective.advance(window)
+        cursor = cursor + example.consumed
     cycle = ". hid It </S> . far ran fox quick The </S> " if backward else "The quick fox ran far . <S> It hid . <S> "
     assert (cycle * 6).startswith(" ".join(words[index].decode().strip() for index in inputs))
     opening, closing = (1, 0) if backward else (0, 1)
     assert labels[:-1] == [closing if word == opening else word for word in inputs[1:]]
+
+
+def one_word(window, rng, vocabulary, characters):
+    return Example(Tokens([0], characters=[characters]), [0], [3])
+
+
+def test_the_characters_of_a_users_objective_are_checked():
+    def example(characters):
+        return example_of(choices("elmo", 7, name=f"{__name__}:one_word", characters=characters)[0].objective)[1]
+
+    assert example([260] * 50).inputs.characters.shape == (1, 50)
+    for characters, message in (([261] * 50, "runs from 0 to 260"), ([0.5] * 50, "fractions"), ([1], "of shape")):
+        with pytest.raises(UserError, match=message):
+            example(characters)
