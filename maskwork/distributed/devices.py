@@ -58,9 +58,12 @@ def tf32_products(device: torch.device, allowed: bool) -> Iterator[None]:
     """Apply `train.tf32` to matrix products and to convolutions, for which torch would allow it unasked."""
     if allowed and device.type != "cuda":
         raise UserError("train.tf32 is for GPUs, and this run is on processors. Set train.tf32=false.")
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    # Reading `allow_tf32` raises once `fp32_precision` has been set, as transformers does. Writing it sets both.
+    before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
     matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    cudnn.conv.fp32_precision = "tf32" if allowed else "ieee"  # Or it would inherit the setting of all back ends.
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from maskwork.distributed.patches import patched
 from maskwork.ops import reference
 from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, Window, XLNetRelativeBias
 from maskwork.ops.randomness import Dropout, dropout_key, places
@@ -74,8 +75,10 @@ class Case:
 def disagreement(function: Callable[..., Any], case: Case, oracle: Callable[..., Any] | None = None) -> str | None:
     """How `function` differs from the oracle (by default the reference) on this case, or None."""
     tolerance = TOLERANCE[next(iter(case.arguments.values())).dtype]
-    results = case.results(function)
-    for name, expected in case.results(oracle or getattr(reference, case.op)).items():
+    # A run or its caller may have allowed TF32, with which the reference itself would miss fp32's tolerance.
+    with patched(torch.backends.cuda.matmul, "fp32_precision", "ieee"):
+        results, of_oracle = case.results(function), case.results(oracle or getattr(reference, case.op))
+    for name, expected in of_oracle.items():
         got = results[name]
         if (got.shape, got.dtype) != (expected.shape, expected.dtype):
             return f"{name} is {got.dtype} {list(got.shape)}, not {expected.dtype} {list(expected.shape)}"

@@ -8,7 +8,7 @@ import torch
 
 from maskwork.distributed import devices
 from tests.corpus import tiny
-from tests.ranks import assert_same_run, launch
+from tests.ranks import assert_same_run, history, launch
 from tests.simulated_cuda.gpu import SimulatedGpu
 
 
@@ -25,6 +25,25 @@ def test_tasks_that_each_see_their_own_gpu_train_and_get_slurms_advice(corpus, t
     command = tiny("gpt", corpus, tmp_path, "train.steps=1", "train.valid_every=0")
     ended = launch(*command, ranks=2, gpu=SimulatedGpu(count=1, shared=False), environment={"SLURM_JOB_ID": "7"}).ok()
     assert ended.err.count("--gpus-per-node") == 1
+
+
+def test_a_gpus_number_need_not_be_the_rank_or_open_mpis_local_rank(corpus, tmp_path):
+    command = tiny("gpt", corpus, tmp_path, "parallel.zero=3", "model.layers=1", "train.steps=1", "train.valid_every=0")
+    environment = {"MASKWORK_FIRST_DEVICE": "1", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}
+    launch(*command, "batch.global_size=2", gpu=SimulatedGpu(), environment=environment).ok()
+    assert len(history(tmp_path)) == 1
+
+
+def set_tf32_as_transformers_does(rank):
+    torch.backends.fp32_precision = "tf32"
+    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    with devices.tf32_products(torch.device("cuda"), allowed=False):
+        assert (matmul.fp32_precision, conv.fp32_precision) == ("ieee", "ieee")
+    assert (matmul.fp32_precision, conv.fp32_precision) == ("tf32", "tf32")
+
+
+def test_a_run_overrides_the_callers_tf32_and_gives_it_back():
+    launch(program=set_tf32_as_transformers_does).ok()
 
 
 def show_one_gpu(rank):

@@ -12,6 +12,7 @@ from maskwork import ops
 from maskwork.collation import collate
 from maskwork.config import read_settings
 from maskwork.distributed.collective import Collective
+from maskwork.distributed.devices import tf32_products
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext, build_model, op_shapes
 from maskwork.models.cache import RecurrentMemory
@@ -44,6 +45,18 @@ def test_without_the_kernels_the_reference_runs_and_says_so(selecting, monkeypat
     assert set(selecting().values()) == {"reference"} and "were not built" in caplog.text
     with pytest.raises(UserError, match="were not built"):
         selecting("cpu")
+
+
+def test_the_check_is_in_full_precision_during_a_run_with_tf32():
+    matmul, seen = torch.backends.cuda.matmul, []
+
+    def linear(x, **arguments):
+        seen.append(matmul.fp32_precision)
+        return reference.linear(x, **arguments)
+
+    with tf32_products(torch.device("cuda"), allowed=True):
+        assert disagreement(linear, Cases().linear(), oracle=linear) is None
+        assert seen == ["ieee", "ieee"] and matmul.allow_tf32
 
 
 def test_no_op_is_trusted_without_a_case():

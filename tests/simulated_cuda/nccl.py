@@ -49,6 +49,8 @@ _gloo = {name: getattr(dist.ProcessGroup, name) for name in ("allgather", "send"
 _backends = {}
 """What each group that stands in for NCCL was asked to be: "nccl", or a mix such as "cpu:gloo,cuda:nccl"."""
 _streams = defaultdict(Stream)
+_used = set()
+"""The groups that have had a collective of tensors, and so know their GPU."""
 
 
 class _Batching:
@@ -118,6 +120,7 @@ def _collective(collective, method):
             if any(gpu_of(tensor) is not None for tensor in read + written):
                 host_wait()  # gloo copies device tensors to the host.
             return method(group, *arguments)
+        _used.add(group)
         root = getattr(options, "rootRank", None)
         if collective.kind == "broadcast" and root == group.rank():
             written = []
@@ -148,6 +151,9 @@ def _barrier(group, opts):
     """The one collective that blocks the host."""
     if group not in _backends:
         return _gloo["barrier"](group, opts=opts)
+    guess = dist.get_rank() % torch.cuda.device_count()
+    if group not in _used and not opts.device_ids and guess != current.gpu:
+        raise report.fault(f"a barrier would guess GPU {guess}, and not {current.gpu}, at {report.call_site()}")
     job = functools.partial(_agree, group, _describe("barrier"))
     transfer = _start("barrier", [], [], current.stream, channel(group), job)
     host_wait()

@@ -95,6 +95,15 @@ def test_two_ranks_on_one_gpu_are_refused():
     assert_fault(exchange, "Duplicate GPU detected", ranks=2, count=1)
 
 
+def barrier_before_any_tensor(rank):
+    join(rank + 1)
+    dist.barrier()
+
+
+def test_a_barrier_that_guesses_the_wrong_gpu_is_caught():
+    assert_fault(barrier_before_any_tensor, "would guess GPU 0, and not 1")
+
+
 def sum_without_the_second_rank(rank):
     x = join(rank)
     if rank == 1:

@@ -187,11 +187,14 @@ class Engine:
         if self.dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError("This device has no fp16. Set train.precision to bf16 or fp32.")
         patch(patches.no_compiled_ops())
+        patch(patches.our_local_rank())
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
         settings = deepspeed_config(self.config, self.micro_size, self.mesh.dp_size, self.device.type)
         if parallel.zero == 3:
             patch(patches.reduce_leaves_by_parameter())
             patch(patches.scatter_by_views())
+            # ZeRO-3 starts with barriers. In a group that has had no tensor yet, NCCL guesses their GPU from the rank.
+            dist.all_reduce(torch.zeros(1, device=self.device))
         self._allocate(deepspeed, settings)
 
         names = {id(parameter): name for name, parameter in params.by_name.items()}

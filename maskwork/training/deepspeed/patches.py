@@ -4,6 +4,7 @@ A patch is a last resort. Each gives its reason, raises if its target has gone, 
 """
 
 import importlib
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -31,6 +32,19 @@ def no_compiled_ops() -> Iterator[None]:
             yield
         finally:
             vars(ops).pop("__compatible_ops__", None)
+
+
+@contextmanager
+def our_local_rank() -> Iterator[None]:
+    """Hide Open MPI's local rank. DeepSpeed would fail an assertion if it differs from ours, which is the GPU's number.
+
+    They differ where mpirun starts supervisors, or shows each process only its own GPU.
+    """
+    hidden = {name: os.environ.pop(name) for name in os.environ.keys() & {"OMPI_COMM_WORLD_LOCAL_RANK"}}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def reduce_leaves_by_parameter() -> AbstractContextManager[None]:
