@@ -128,6 +128,13 @@ def test_the_candidates_for_a_batch(rows, pattern, names):
         assert offered(kind_of(visibility, call["terms"], call["drop"]), torch.float16, 64) == OURS
 
 
+def test_a_row_of_one_token_is_not_given_to_cudnn():
+    attention = RoutedAttention()
+    attention.use({"whole": "cudnn"})  # It would raise here, as it does on a GPU for such a row.
+    case = attention_trials.layer("whole", Cases(dtype=torch.float16), OpShapes(seq_len=1), 2)
+    assert disagreement(attention, case) is None
+
+
 def test_the_setting_names_every_candidate():
     assert get_args(AttentionName) == ("auto", *CANDIDATES)
 

@@ -90,8 +90,10 @@ class RoutedAttention:
 
     def _route(self, kind: str, q: Tensor, k: Tensor) -> Callable[..., Tensor]:
         # A choice outlives its run, and the process may go on to a model of another type or size.
-        if kind in self.choice and self.choice[kind] in offered(kind, q.dtype, q.shape[3]):
-            return CANDIDATES[self.choice[kind]].attention
+        chosen = self.choice.get(kind)
+        # cuDNN refuses rows of one token, such as a text's last may be.
+        if chosen and chosen in offered(kind, q.dtype, q.shape[3]) and (chosen != "cudnn" or k.shape[1] > 1):
+            return CANDIDATES[chosen].attention
         # For grouped heads in fp32, torch would copy the keys and write all scores out.
         if kind == "whole" and (q.dtype.itemsize == 2 or k.shape[2] == q.shape[2]):
             return torch_attention.sdpa
