@@ -60,6 +60,8 @@ class Storage:
                 f"Reading {scheme}:// URLs needs another package: {error}. For HTTP and S3, "
                 "run pip install '.[remote]' in the maskwork checkout."
             ) from error
+        except ValueError as error:  # Such as Azure's client, if the environment names no account.
+            raise UserError(f"Cannot open {redact_url(location)}: {error}") from error
         self.root: str = self.fs._strip_protocol(location)
 
     def _options(self, scheme: str) -> dict[str, Any]:
@@ -90,6 +92,12 @@ class Storage:
                 self.fs.cat_file(self.path_of(name), start=0, end=1)
             except (FileNotFoundError, NotADirectoryError):
                 return False
+            except Exception as error:
+                # S3 says "forbidden" of a name that it lacks, unless one may list the bucket. So does any store of a
+                # name that a URL's signature does not cover. But a location that is a file holds no others.
+                if _is_denied(error) and self.fs.isfile(self.root):
+                    return False
+                raise
             return True
 
         return self.retry(probe, self.name_of(name)) if self.remote else Path(self.path_of(name)).is_file()
@@ -161,13 +169,29 @@ class Storage:
 
 
 def is_missing(error: BaseException | None) -> bool:
-    # fsspec also raises FileNotFoundError from a failed connection.
-    return isinstance(error, FileNotFoundError) and not isinstance(error.__cause__, OSError)
+    """Over HTTP, fsspec raises FileNotFoundError from any failure to learn a file's size, so the cause decides."""
+    if not isinstance(error, FileNotFoundError):
+        return False
+    if status := _http_status(cause := error.__cause__):
+        return status == 404
+    return not (isinstance(cause, OSError) or type(cause).__module__.startswith("aiohttp"))
 
 
 def _is_denied(error: BaseException) -> bool:
-    no_credentials = "Credentials" in type(error).__name__
-    return no_credentials or isinstance(error, PermissionError) or getattr(error, "status", 0) in (401, 403)
+    return (
+        isinstance(error, PermissionError)
+        or "Credentials" in type(error).__name__
+        or str(error).startswith("Forbidden")  # gcsfs has no other mark of it.
+        or (_http_status(error) or _http_status(error.__cause__)) in (401, 403)
+    )
+
+
+def _http_status(error: BaseException | None) -> int:
+    """As the errors of aiohttp, of gcsfs, and of the hub's and Azure's clients give it. 0 if there is none."""
+    for holder, name in ((error, "status"), (error, "code"), (getattr(error, "response", None), "status_code")):
+        if isinstance(status := getattr(holder, name, None), int):
+            return status
+    return 0
 
 
 def _describe(error: BaseException | None, writing: bool) -> str:

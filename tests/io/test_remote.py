@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from maskwork.config import StorageConfig
-from maskwork.data_pipeline.corpus import Corpus
+from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.distributed.launcher_env import free_port
 from maskwork.errors import UserError
 from maskwork.io.storage import Storage
@@ -28,9 +28,13 @@ def server(corpus):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self, send=True):
-            path = corpus / self.path.lstrip("/")
+            path = corpus / self.path.partition("?")[0].lstrip("/")
             fault = next(made.faults)
             made.requests.append(self.path)
+            if fault == "hang up":
+                return None
+            if fault == "forbid" or (fault == "hide what is missing" and not path.is_file()):
+                return self.send_error(403)
             if not path.is_file() or fault == "busy":
                 return self.send_error(503 if path.is_file() else 404)
             body = path.read_bytes()
@@ -83,6 +87,30 @@ def test_a_raw_file_is_read_in_ranges_that_are_retried(server, corpus):
         assert file.read(10) == expected[:10]
         file.seek(-5, os.SEEK_END)
         assert file.read() == expected[-5:]
+
+
+@pytest.mark.parametrize("fault", ["busy", "hang up"])
+def test_a_failure_to_give_a_size_is_not_taken_for_a_missing_file(server, corpus, fault):
+    storage = Storage(server.url)
+    server.faults = itertools.chain([fault] * 4, itertools.repeat(None))
+    size = storage.retry(lambda: storage.fs.size(storage.path_of("tokenizer.json")), "it", missing_is_final=True)
+    assert size == (corpus / "tokenizer.json").stat().st_size and storage.retries
+
+
+def test_a_refusal_is_told_from_a_missing_file(server):
+    with pytest.raises(UserError, match="does not exist"):
+        Storage(server.url, StorageConfig(retries=0)).size("none")
+    server.faults, storage = itertools.repeat("forbid"), Storage(server.url, StorageConfig(retries=1))
+    for ask in (storage.size, storage.exists):
+        with pytest.raises(UserError, match="403"):
+            ask("manifest.json")
+    assert not storage.retries
+
+
+def test_a_raw_file_on_a_server_that_forbids_every_other_name(server):
+    """So does Amazon's S3, for a signed URL and in a public bucket that cannot be listed."""
+    server.faults = itertools.repeat("hide what is missing")
+    assert not is_prepared(f"{server.url}/tokenizer.json?signature=1") and is_prepared(server.url)
 
 
 def test_a_server_that_stays_down_is_named(server):

@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+
+import fsspec
 import pytest
 
 from maskwork.config import StorageConfig
@@ -37,6 +40,34 @@ def test_a_programming_error_or_a_refusal_is_not_retried(storage, error, raised)
     with pytest.raises(raised):
         storage.retry(failing(error), "a.tar")
     assert storage.retries == 0
+
+
+def error_with(kind, cause=None, **attributes):
+    error = kind()
+    error.__cause__ = cause
+    vars(error).update(attributes)
+    return error
+
+
+REFUSALS = {
+    "gcsfs, 403": OSError("Forbidden: b/bucket/o"),
+    "gcsfs, 401": error_with(Exception, code=401),
+    "Azure": error_with(Exception, response=SimpleNamespace(status_code=403)),
+    "the hub": error_with(FileNotFoundError, error_with(OSError, response=SimpleNamespace(status_code=401))),
+}
+
+
+@pytest.mark.parametrize("client", REFUSALS)
+def test_no_clients_refusal_is_retried(storage, client):
+    with pytest.raises(UserError):
+        storage.retry(failing(REFUSALS[client]), "a.tar")
+    assert storage.retries == 0
+
+
+def test_a_client_that_is_not_set_up_is_the_users_mistake(monkeypatch):
+    monkeypatch.setattr(fsspec, "filesystem", lambda scheme, **options: failing(ValueError("no account_name"))())
+    with pytest.raises(UserError, match="Cannot open az://container/run: no account_name"):
+        Storage("az://container/run")
 
 
 def test_messages_hold_no_password_or_signature():
