@@ -29,7 +29,7 @@ from maskwork.io.object_store import ObjectStore
 
 DESCRIPTION = ("config.yaml", TOKENIZER, WORDS, CONVENTIONS)
 """What makes a model of a checkpoint."""
-RECORDS = (history.FILE, "tracker-id")
+RECORDS = (history.FILE, history.TRACKER_ID)
 """What rank 0 keeps of a run's course."""
 _DAMAGED = "manifest.damaged-"
 

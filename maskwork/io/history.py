@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 FILE = "metrics.jsonl"
+TRACKER_ID = "tracker-id"
+"""The file with the name under which trackers keep this history. It goes wherever the history goes."""
 _TAIL_BYTES = 1 << 20
 
 
@@ -31,17 +33,21 @@ def last_lines(path: Path, count: int) -> list[dict[str, Any]]:
     return list(deque((values for values, _ in read_history(path, start)), count))
 
 
+def end_of_step(path: Path, step: int) -> int:
+    """The offset at which the lines up to this step end."""
+    return max((end for values, end in read_history(path) if values["step"] <= step), default=0)
+
+
 def copy_history(run: Path, branch: Path, step: int) -> None:
     """Give a branch the lines of its run up to this step."""
-    end = max((end for values, end in read_history(run / FILE) if values["step"] <= step), default=0)
+    end = end_of_step(run / FILE, step)
     os.truncate(shutil.copyfile(run / FILE, branch / FILE), end)
 
 
 def keep_later_lines(old: Path, new: Path, step: int) -> None:
     """Before `new` replaces the history `old`, give it that one's lines beyond this step, for a resume to set aside."""
     if old.is_file():
-        end = max((end for values, end in read_history(old) if values["step"] <= step), default=0)
         with old.open("rb") as source, new.open("ab") as copy:
-            source.seek(end)
+            source.seek(end_of_step(old, step))
             copy.write(b"\n")
             shutil.copyfileobj(source, copy)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from maskwork.io.history import FILE, read_history
+from maskwork.io.history import FILE, end_of_step
 from maskwork.monitoring.record import StepRecord
 
 DROPPED = "metrics.dropped.jsonl"
@@ -29,7 +29,7 @@ class JsonlSink:
         """What follows the line of `step` moves to another file, because those steps will be done again."""
         path = run / FILE
         path.touch()
-        self.end = max((end for values, end in read_history(path) if values["step"] <= step), default=0)
+        self.end = end_of_step(path, step)
         with path.open("r+b") as file:
             file.seek(max(0, self.end - 1))
             # An editor may have left the last line without its end.

@@ -35,14 +35,26 @@ class WandbTracker:
 
     def __init__(self, project: str, config: Config) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_LOGIN_TIMEOUT", str(CLOSING_SECONDS))  # Its prompt ignores a run's settings.
         self.wandb = require("wandb", extra="wandb", purpose="monitoring.wandb")
         self.project, self.config = project, config
 
     def open(self, run_id: str) -> int | None:
+        run_id = os.environ.get("WANDB_RUN_ID", run_id)
+        try:
+            self.run = self._start(run_id)
+        except self.wandb.Error:
+            # W&B's helper process keeps the id of a run that failed to start, and would refuse every later attempt.
+            # The public `teardown` would end a Python caller's own runs too.
+            self.wandb.setup().ensure_service().inform_finish(run_id)
+            raise
+        return None if self.run.offline else int(self.run.step)
+
+    def _start(self, run_id: str) -> Any:
         out = self.config.out.resolve()
-        self.run = self.wandb.init(
+        return self.wandb.init(
             project=self.project,
-            id=os.environ.get("WANDB_RUN_ID", run_id),
+            id=run_id,
             name=os.environ.get("WANDB_NAME", out.name),
             dir=os.environ.get("WANDB_DIR", out),
             config=_shown(self.config.model_dump(mode="json")),
@@ -53,11 +65,9 @@ class WandbTracker:
                 silent=True,
                 x_disable_meta=True,  # The command line may hold a password.
                 init_timeout=CLOSING_SECONDS,  # The process cannot exit while this waits.
-                login_timeout=CLOSING_SECONDS,
                 finish_timeout=CLOSING_SECONDS,
             ),
         )
-        return None if self.run.offline else int(self.run.step)
 
     def send(self, points: list[Point]) -> None:
         for point in points:
@@ -72,12 +82,12 @@ class MlflowTracker:
     """A run in the experiment that MLFLOW_EXPERIMENT_NAME names, or else in `maskwork`."""
 
     ID_TAG = "maskwork.id"
-    # What a server accepts in one request.
-    MOST_METRICS, MOST_PARAMETERS, LONGEST_VALUE, LONGEST_NAME = 1000, 100, 6000, 250
+    LONGEST_VALUE, LONGEST_NAME = 6000, 250
 
     def __init__(self, uri: str, config: Config) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # Whoever names a folder wants one.
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # Standard output is for results.
         self.mlflow = require("mlflow", extra="mlflow", purpose="monitoring.mlflow")
         self.uri, self.config = uri, config
 
@@ -100,8 +110,7 @@ class MlflowTracker:
             for point in points
             for name, value in (point.values | {"step": point.step}).items()  # Last, it marks the step as whole.
         ]
-        for start in range(0, len(metrics), self.MOST_METRICS):
-            self.client.log_batch(self.run_id, metrics[start : start + self.MOST_METRICS], synchronous=True)
+        self.client.log_batch(self.run_id, metrics, synchronous=True)  # It splits them into requests, in order.
 
     def finish(self, state: str) -> None:
         self.client.set_terminated(self.run_id, {"finished": "FINISHED", "stopped": "KILLED"}.get(state, "FAILED"))
@@ -111,8 +120,7 @@ class MlflowTracker:
         values = dotted(_shown(self.config.model_dump(mode="json")))
         settings = {self._name(key): str(value)[: self.LONGEST_VALUE] for key, value in values.items()}
         new = [self.mlflow.entities.Param(key, value) for key, value in settings.items() if key not in logged]
-        for start in range(0, len(new), self.MOST_PARAMETERS):
-            self.client.log_batch(self.run_id, params=new[start : start + self.MOST_PARAMETERS], synchronous=True)
+        self.client.log_batch(self.run_id, params=new, synchronous=True)
         tags = self.client.get_run(self.run_id).data.tags
         for key, value in settings.items():
             if value != tags.get(f"now.{key}", logged.get(key, value)):

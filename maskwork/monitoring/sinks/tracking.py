@@ -14,12 +14,11 @@ from typing import Any, NamedTuple, Protocol
 
 from maskwork.errors import UserError
 from maskwork.io.files import read_json, write_atomically
-from maskwork.io.history import FILE, read_history
+from maskwork.io.history import FILE, TRACKER_ID, read_history
 from maskwork.io.storage import redact_url
 from maskwork.monitoring.record import StepRecord
 from maskwork.monitoring.status import STATUS
 
-TRACKER_ID = "tracker-id"
 CLOSING_SECONDS = 30.0
 """How long the end of a job waits for a tracker."""
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 2.0, 120.0
