@@ -1,6 +1,5 @@
 """Pretraining for a set time, here and in the Trainer, and scoring both with the same code and the same masks."""
 
-import math
 import shutil
 import statistics
 from itertools import accumulate, pairwise
@@ -120,7 +119,7 @@ def _scored(study: Study, saved: dict[int, Path], clock: list[float], exported: 
     key = "loss" if losses[-1].get("likelihood") == "bound" else "text_loss"
     return {
         "export": exported.relative_to(study.folder).as_posix(),
-        "parameters": sum(math.prod(spec.shape) for spec in last.specs.values()),
+        "parameters": sum(spec.size for spec in last.specs.values()),
         "tokens": [step * ROWS * LENGTH for step in saved],
         "seconds": [clock[step - 1] for step in saved],
         "losses": [each[key] for each in losses],

@@ -27,7 +27,7 @@ def model_card(saved: SavedModel) -> str:
     origin = saved.run_config.model.init_from if saved.run_config else saved.name
     metadata = ["library_name: transformers"] if in_transformers else []
     metadata += [f"base_model: {origin}"] if origin and came_from_hub(origin) else []
-    parameters = sum(math.prod(spec.shape) for spec in saved.specs.values())
+    parameters = sum(spec.size for spec in saved.specs.values())
     paragraphs = [
         "\n".join(["---", *metadata, "tags: [maskwork]", "---"]),
         f"# {adapter.class_name(config) if in_transformers else config.family}",

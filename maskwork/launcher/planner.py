@@ -1,7 +1,6 @@
 """`maskwork plan`: the layouts that fit, best first. It allocates nothing."""
 
 import itertools
-import math
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -121,7 +120,7 @@ class _Search:
     def variants(self) -> Iterator[list[Plan]]:
         """For each mesh and ZeRO stage, its plans."""
         specs = build_model(self.config.model).params.specs.values()
-        parameters = sum(math.prod(spec.shape) for spec in specs)
+        parameters = sum(spec.size for spec in specs)
         for meshed, stages in self._meshes():
             dp_size = self.devices // (meshed.parallel.tensor * meshed.parallel.pipeline)
             sizes = [size for size in divisors(meshed.batch.global_size // dp_size) if size <= _LARGEST_MICRO]

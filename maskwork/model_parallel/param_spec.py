@@ -70,6 +70,11 @@ class ParamSpec:
     is_linear_map: bool = False
     """Whether it is a matrix that multiplies activations, and not a table of vectors."""
 
+    @property
+    def size(self) -> int:
+        """How many values the whole parameter has."""
+        return math.prod(self.shape)
+
     def local_shape(self, tp_size: int) -> tuple[int, ...]:
         """The shape of one tensor rank's shard, padding included."""
         shape = list(self.shape)

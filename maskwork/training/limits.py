@@ -1,7 +1,6 @@
 """Settings that are valid by their type, but that would exhaust the machine or cannot be what was meant."""
 
 import logging
-import math
 from collections import defaultdict
 from operator import attrgetter
 
@@ -50,7 +49,7 @@ def check_limits(settings: Settings) -> None:
 
 def check_weights_fit(config: Config, world: DistContext) -> None:
     """Refuse a model whose weights and gradients alone, shared evenly by all ranks, are more than a rank's memory."""
-    parameters = sum(math.prod(spec.shape) for spec in build_model(config.model).params.specs.values())
+    parameters = sum(spec.size for spec in build_model(config.model).params.specs.values())
     needed = 2 * torch.float32.itemsize * parameters / world.size
     on_gpu = world.device.type == "cuda"
     memory = torch.cuda.get_device_properties(world.device).total_memory if on_gpu else 0

@@ -150,7 +150,7 @@ def _first_weights(job: Job, model: Model) -> Weights:
 
 def _describe(trainer: Trainer, folder: RunFolder) -> RunInfo:
     config, world, engine, state = trainer.config, trainer.world, trainer.engine, trainer.state
-    parameters = sum(math.prod(spec.shape) for spec in engine.whole_model.params.specs.values())
+    parameters = sum(spec.size for spec in engine.whole_model.params.specs.values())
     logger.info(
         f"Training {config.model.family}, {parameters:,} parameters, on {world.device.type}: "
         f"tensor {engine.mesh.tp_size} x pipeline {engine.mesh.pp_size} x data {engine.mesh.dp_size}, "

@@ -28,7 +28,7 @@ Route = list[list[slice]]
 
 def batch_limit(matrices: Sequence[ParamSpec]) -> int:
     """The most elements that a rank gathers at once: those of a few of the largest matrix, or of one if it is huge."""
-    largest = max((math.prod(spec.shape) for spec in matrices), default=0)
+    largest = max((spec.size for spec in matrices), default=0)
     return max(largest, min(_MATRICES_AT_ONCE * largest, _ELEMENTS_AT_ONCE))
 
 
@@ -94,7 +94,7 @@ class MatrixExchange:
         """Replace each matrix's gradient by its result. `function` maps [matrices, rows, columns] to the same."""
         grad = self._partition.grad
         for batch, send, receive, send_back, receive_back in self._rounds:
-            flat = torch.empty(sum(math.prod(spec.shape) for spec in batch), dtype=dtype, device=self._device)
+            flat = torch.empty(sum(spec.size for spec in batch), dtype=dtype, device=self._device)
             self._move(grad, send, flat, receive, dtype)
             if batch:
                 (rows, columns), shards = batch[0].shape, _column_shards(batch[0], self._partition.mesh.tp_size)
@@ -125,7 +125,7 @@ class MatrixExchange:
                         send[worker] += [] if piece.is_copy else [in_grad]
                         receive_back[worker].append(in_grad)
                     if worker == self._rank:
-                        start = index * math.prod(spec.shape) + piece.start
+                        start = index * spec.size + piece.start
                         in_batch = slice(start, start + piece.length)
                         receive[piece.rank] += [] if piece.is_copy else [in_batch]
                         send_back[piece.rank].append(in_batch)
@@ -134,7 +134,7 @@ class MatrixExchange:
 
     def _pieces(self, spec: ParamSpec, of_all: bool) -> Iterator[_Piece]:
         """Those of all ranks, or only this one's, without the padding that may end a shard."""
-        mesh, cuts, size = self._partition.mesh, self._partition.cuts[spec.name], math.prod(spec.shape)
+        mesh, cuts, size = self._partition.mesh, self._partition.cuts[spec.name], spec.size
         for tp_rank in range(mesh.tp_size) if of_all else [mesh.tp_rank]:
             first = 0 if spec.tp_dim is None else tp_rank * cuts.size
             for dp_rank in cuts.holders() if of_all else [mesh.dp_rank]:

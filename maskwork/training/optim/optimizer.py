@@ -108,7 +108,7 @@ class Optimizer(torch.optim.Optimizer):
         """Each parameter's learning rate. `squares` are the sums of their squared weights, if the rule needs them."""
         rates = {name: lr * self.settings.layer_decay ** self.depths.get(name, 0) for name in self.specs}
         for spec, square in zip(self.specs.values(), squares, strict=False):
-            rates[spec.name] *= max(_SMALLEST_RMS, math.sqrt(square / math.prod(spec.shape)))
+            rates[spec.name] *= max(_SMALLEST_RMS, math.sqrt(square / spec.size))
         return rates
 
     @torch.no_grad()
