@@ -19,6 +19,9 @@ Integers = NDArray[np.integer[Any]]
 PADDING = -1
 """The document of a token that nobody sees, and the label of a target that carries no loss."""
 
+CHARACTERS = 261
+"""How many ids `Tokens.characters` has: the 256 bytes, and five marks that `objectives/words.py` defines."""
+
 LOSS_TERMS = ("target", "pair")
 """A step's loss is the sum of these terms. Each is the weighted sum of its losses, divided by their number.
 

@@ -215,10 +215,6 @@ class ModelConfig(ModelSettings):
     causal: bool = False
 
     @property
-    def size_of_head(self) -> int:
-        return self.head_size
-
-    @property
     def regresses(self) -> bool:
         """Whether its head gives one score for a row."""
         return self.head == "classify" and len(self.labels) == 1

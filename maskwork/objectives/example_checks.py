@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maskwork.batch import PADDING, Example, Tokens
+from maskwork.batch import CHARACTERS, PADDING, Example, Tokens
 from maskwork.objectives.base import ObjectiveContext
-from maskwork.objectives.words import CHARACTERS
 
 # Visibility ranks, documents and segments are held in 32 bits, and kernels keep the extremes for themselves.
 _LARGEST = 2**30

@@ -14,8 +14,6 @@ OPEN, CLOSE, UNKNOWN = b"<S> ", b"</S> ", b"<UNK> "
 MARKS = (OPEN, CLOSE, UNKNOWN)
 _MARK_CHARACTERS = {OPEN: (256,), CLOSE: (257,)}
 _BEGIN_WORD, _END_WORD, _FILLER = 258, 259, 260
-CHARACTERS = 261
-"""How many character ids there are: the bytes, and those above."""
 
 
 def spell(words: Sequence[bytes], slots: int) -> Integers:

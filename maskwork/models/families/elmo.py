@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskwork import ops
+from maskwork.batch import CHARACTERS
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
@@ -18,8 +19,6 @@ from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.token_meta import input_tokens
 from maskwork.models.spec import ModelSpec
-
-CHARACTERS = 261
 
 
 class Highway(nn.Module):

@@ -11,7 +11,7 @@ from maskwork.ops.attention_inputs import T5RelativeBias, Visibility, XLNetRelat
 from maskwork.ops.fused_attention import Scoring
 from maskwork.ops.triton import attention_kernels as kernels
 from maskwork.ops.triton import hashing, launching, relative_kernels, t5_kernels, tile_kernels
-from maskwork.ops.triton.joined_heads import room_side_by_side, side_by_side
+from maskwork.ops.triton.joined_heads import are_side_by_side, room_side_by_side
 
 LARGEST_HEAD = 128
 _PADDING: int = tile_kernels.PADDING.value
@@ -120,9 +120,9 @@ def _strided(name: str, token: str, x: Tensor) -> Arguments:
 
 def _gradients_like(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
     """Room for dq, dk and dv. Inputs that lie side by side, as one product's do, get gradients that lie so too."""
-    if side_by_side(q, k, v):
+    if are_side_by_side(q, k, v):
         return room_side_by_side(q, k, v)
-    if side_by_side(k, v):
+    if are_side_by_side(k, v):
         return q.new_empty(q.shape), *room_side_by_side(k, v)
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 

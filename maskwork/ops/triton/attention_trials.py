@@ -11,7 +11,7 @@ from maskwork.collation import find_pattern
 from maskwork.ops.attention_inputs import Visibility, Window
 from maskwork.ops.cases import Case, Cases
 from maskwork.ops.selfcheck import OpShapes, attention_cases
-from maskwork.ops.triton.joined_heads import side_by_side
+from maskwork.ops.triton.joined_heads import are_side_by_side
 
 _PATTERNED = ("whole", "packed", "banded")
 _WINDOWED = ("banded", "window")
@@ -63,12 +63,12 @@ def both_passes(attention: Callable[..., torch.Tensor], case: Case, shapes: OpSh
     A rotation puts them there at no cost.
     """
     learned = list(case.learned().values())
-    fused, grad = side_by_side(*learned[:3]) and not shapes.rotary, torch.ones_like(learned[0])
+    fused, grad = are_side_by_side(*learned[:3]) and not shapes.rotary, torch.ones_like(learned[0])
 
     @torch.enable_grad()
     def run() -> None:
         gradients = torch.autograd.grad(case.call(attention), learned, grad)[:3]
-        if fused and not side_by_side(*gradients):
+        if fused and not are_side_by_side(*gradients):
             torch.cat(gradients, 2)
 
     return run

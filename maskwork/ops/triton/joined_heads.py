@@ -3,7 +3,7 @@
 from torch import Tensor
 
 
-def side_by_side(*parts: Tensor) -> bool:
+def are_side_by_side(*parts: Tensor) -> bool:
     """Whether these activations are placed as consecutive slices of one product's channels are."""
     tokens, offset = parts[0].shape[:2], parts[0].storage_offset()
     for x in parts:

@@ -39,7 +39,7 @@ def deal(matrices: Sequence[ParamSpec], tied: Container[str], ranks: int, tp_siz
         # A product's rounding may depend on the size of its batch, so a tied matrix is alone on every stage.
         alike[spec.shape, _column_shards(spec, tp_size), spec.name if spec.name in tied else ""].append(spec)
     groups, limit = list(alike.values()), batch_limit(matrices)
-    counts = [math.ceil(len(group) / (limit // math.prod(group[0].shape))) for group in groups]
+    counts = [math.ceil(len(group) / (limit // group[0].size)) for group in groups]
     # Ranks that would be idle in the last round take work off the busiest.
     for _ in range(-sum(counts) % ranks):
         if divisible := [index for index, group in enumerate(groups) if counts[index] < len(group)]:
