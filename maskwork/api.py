@@ -1,7 +1,6 @@
 """The Python interface: training, and using a saved model."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -49,14 +48,8 @@ def train(
         raise UserError(f"`on_step` must be a function, not {on_step!r:.80}.")
     values = read_run_settings(config, overrides)
     discover_ranks()
-    # Left behind, these would tell the caller's other libraries that a launcher had started them.
-    ours = {"LOCAL_RANK", "GLOO_SOCKET_IFNAME"} - os.environ.keys()
-    try:
-        with init_distributed(train_settings(values)) as world:
-            return pretrain(values, world, StopRequests(), amend, on_step)
-    finally:
-        for name in ours:
-            os.environ.pop(name, None)
+    with init_distributed(train_settings(values)) as world:
+        return pretrain(values, world, StopRequests(), amend, on_step)
 
 
 class Pretrained:

@@ -55,7 +55,19 @@ class DistContext:
 @contextmanager
 def init_distributed(settings: TrainConfig | None = None, stops: StopRequests | None = None) -> Iterator[DistContext]:
     """Join the job that RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT describe; without them, run alone."""
-    settings, environment = settings or TrainConfig(), os.environ
+    # Left behind, these would tell the process's other libraries that a launcher had started them.
+    ours = {"LOCAL_RANK", "GLOO_SOCKET_IFNAME"} - os.environ.keys()
+    try:
+        with _joined(settings or TrainConfig(), stops) as world:
+            yield world
+    finally:
+        for name in ours:
+            os.environ.pop(name, None)
+
+
+@contextmanager
+def _joined(settings: TrainConfig, stops: StopRequests | None) -> Iterator[DistContext]:
+    environment = os.environ
     rank = int(environment.get("RANK", 0))
     size = int(environment.get("WORLD_SIZE", 1))
     local_rank = int(environment.get("LOCAL_RANK", 0)) + int(environment.pop("MASKWORK_FIRST_DEVICE", 0))
