@@ -75,7 +75,8 @@ def test_wandb_gets_the_run_although_it_was_down_at_the_start(server, config, tm
             "config": "{}",
             "wandbConfig": '{"t": 1}',
         }
-        server.answer = {"data": {"model": {"bucket": run | kept}, "upsertBucket": {"bucket": run}}}
+        data = {"model": {"bucket": run | kept}, "upsertBucket": {"bucket": run}}
+        server.answer = {"data": data | {"createRunFiles": {"runID": "abc", "uploadHeaders": [], "files": []}}}
         assert tracker.open("abc") == 5
         tracker.send([Point(5, None, {"loss": 2.0})])
         tracker.finish("finished")

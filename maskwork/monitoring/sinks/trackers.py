@@ -48,7 +48,8 @@ class WandbTracker:
             # The public `teardown` would end a Python caller's own runs too.
             self.wandb.setup().ensure_service().inform_finish(run_id)
             raise
-        return None if self.run.offline else int(self.run.step)
+        # On a resumed run, `run.step` is 0 until something is logged.
+        return None if self.run.offline else int(self.run.summary.get("_step", -1)) + 1
 
     def _start(self, run_id: str) -> Any:
         out = self.config.out.resolve()
