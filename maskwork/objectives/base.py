@@ -149,6 +149,8 @@ class Objective(ABC):
     """Tokens that it reads for one example."""
     predictions: int
     """Targets in a typical example, for estimates of cost."""
+    shortest_window: int | None = None
+    """If it can also make an example of fewer tokens than `window`, such as a text's last: the fewest."""
     next_sentence = False
     """Whether it sets `pair_label`."""
     likelihood: Literal["exact", "bound"] | None = None

@@ -39,6 +39,7 @@ class CausalLm(Objective):
     """Next-token prediction on the text as it is."""
 
     likelihood = "exact"
+    shortest_window = 2
 
     def __init__(self, context: ObjectiveContext, settings: Section) -> None:
         self.rows = NextTokenRows(context, "causal_lm")

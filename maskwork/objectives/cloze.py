@@ -127,6 +127,8 @@ class MarkedCloze(Objective):
     (BehnamGhader et al., 2024).
     """
 
+    shortest_window = 1
+
     def __init__(self, context: ObjectiveContext, settings: MaskingSettings, shifted: bool = False) -> None:
         self.packer, self.masker = DocumentPacker.of(context), Masker(context.vocabulary, settings)
         self.shifted, self.window = shifted, self.packer.room
@@ -163,6 +165,7 @@ class MaskedLM(Objective):
         self.paired = pattern in ("bidirectional", "seq2seq")
         texts = 2 if self.paired else 1
         self.window = context.length - 1 - texts  # CLS, and a SEP after each text
+        self.shortest_window = 1 if pattern == "packed" else None
         self.positions = np.arange(context.length)
         if self.window < texts:
             raise UserError(f"The {pattern} cloze task needs data.seq_len of at least {1 + 2 * texts}.")

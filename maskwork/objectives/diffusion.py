@@ -27,6 +27,7 @@ class MaskedDiffusion(Objective):
     """
 
     likelihood = "bound"
+    shortest_window = 1
 
     def __init__(self, context: ObjectiveContext, settings: DiffusionSettings) -> None:
         self.mask = context.vocabulary.need("mask", "masked_diffusion")

@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 _LANES = 8
 _DRAWS_FOR_A_BOUND = 8
+_NEGLIGIBLE = 0.02
+"""The share of a text that may go unscored without a warning."""
 _ONE_BYTE = re.compile(rb"<0x[0-9A-F]{2}>")
 """How SentencePiece spells a byte that is no piece."""
 
@@ -103,6 +105,11 @@ def evaluate_lm(
         source = CorpusSource(
             data, Corpus(location), choices, _LANES, config.seed, held_out=True, everything=not is_prepared(data)
         )
+        if not limit and source.most_unread() > _NEGLIGIBLE * source.lanes.split.tokens:
+            logger.warning(
+                f"Only whole rows are scored here, which leaves out up to {source.most_unread():,} of "
+                f"{source.lanes.split.tokens:,} tokens. To score more of them, lower data.seq_len."
+            )
         objective = choices[0].objective
         likelihood = objective.likelihood if len(choices) == 1 else None
         draws = draws or (_DRAWS_FOR_A_BOUND if likelihood == "bound" else 1)

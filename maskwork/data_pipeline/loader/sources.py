@@ -16,7 +16,7 @@ from maskwork.data_pipeline.loader.places import Deal, Place, Ranges
 from maskwork.data_pipeline.split import Split
 from maskwork.errors import UserError
 from maskwork.io.storage import Storage
-from maskwork.objectives import WeightedObjective
+from maskwork.objectives import Objective, WeightedObjective
 from maskwork.objectives.base import WORD, Text, Window
 
 
@@ -90,19 +90,31 @@ class CorpusSource(Source):
                 f"{name} has {split.tokens:,} tokens to train on, fewer than one batch of {rows} rows of {window}. "
                 "Add text, or lower batch.global_size or data.seq_len."
             )
-        self.held_out, self.examples = held_out, split.tokens // window
+        self.held_out, self.everything, self.examples = held_out, everything, split.tokens // window
         self.lanes = Lanes(split, max(1, min(rows, self.examples)), "order", seed, self.fingerprint)
 
     def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         chosen = self.choices[objective].objective
-        backward = chosen.reads_backward(lane.row)
-        window = self.lanes.window(lane.row % self.lanes.count, lane.cursor, chosen.window, backward, lane.history)
+        backward, size, left = chosen.reads_backward(lane.row), chosen.window, self.lanes.length - lane.cursor
+        if self._reads_the_rest(chosen) and (chosen.shortest_window or 0) <= left:
+            size = min(size, left)
+        window = self.lanes.window(lane.row % self.lanes.count, lane.cursor, size, backward, lane.history)
         example = chosen(replace(window, row=lane.row, quantile=lane.quantile, held_out=self.held_out), rng)
         shares_a_lane = lane.row >= self.lanes.count
-        past_the_end = lane.cursor > 0 and lane.cursor + chosen.window > self.lanes.length
+        past_the_end = lane.cursor > 0 and size > left
         if self.held_out and (shares_a_lane or past_the_end):
             example = _without_loss(example)
         return example, lane.cursor + (example.consumed or chosen.advance(window))
+
+    def most_unread(self) -> int:
+        """Of held-out text: the most tokens that are never read, because a lane's last ones fill no row."""
+        objectives = [choice.objective for choice in self.choices if not self._reads_the_rest(choice.objective)]
+        window = max((objective.window for objective in objectives), default=0)
+        return self.lanes.count * max(0, min(window, self.lanes.length - window))
+
+    def _reads_the_rest(self, objective: Objective) -> bool:
+        """Whether a lane ends in a shorter row, so that a text which is scored whole loses nothing."""
+        return self.everything and objective.shortest_window is not None
 
     def go_on_from(self, place: Place) -> Deal:
         self.lanes.go_on_from(place)
