@@ -2,7 +2,7 @@
 model: {init_from: distilbert/distilgpt2, dropout: 0.1}  # The model decides the shape and the tokenizer.
 data: {train: texts/, seq_len: 128}                      # Each row has 128 tokens.
 batch: {global_size: 4}                                  # Each step has 4 rows.
-optimizer: {lr: 2.0e-4, warmup: 5, schedule: linear}
+optimizer: {lr: 2.0e-4, warmup: 5, schedule: linear}     # The rate rises for 5 steps, and then falls.
 train: {steps: 40}
 checkpoint: {keep: 1}
 out: runs/continued

@@ -44,6 +44,7 @@ def model_card(saved: SavedModel) -> str:
     if in_transformers:
         paragraphs.append(
             f"```python\nfrom transformers import AutoTokenizer, {adapter.class_name(config)}\n\n"
+            'folder = "."  # or wherever these files are\n'
             "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
             f"model = {adapter.class_name(config)}.from_pretrained(folder)\n```"
         )

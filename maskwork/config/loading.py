@@ -229,6 +229,7 @@ def _parent(values: dict[str, Any], key: str) -> dict[str, Any]:
         if values.get(part) is None:
             values[part] = {}
         if not isinstance(values[part], dict):
-            raise UserError(f"Cannot set '{key}': '{'.'.join(parts[:depth])}' has no keys. Set it as a whole.")
+            problem = "is a list. Change it in a file, or set" if isinstance(values[part], list) else "has no keys. Set"
+            raise UserError(f"Cannot set '{key}': '{'.'.join(parts[:depth])}' {problem} it as a whole.")
         values = values[part]
     return values

@@ -107,6 +107,12 @@ def in_steps(settings: S, past: Sequence[Phase[Any]] = (), step: int = 0, amendm
     def begin(start: int, changes: Changes, key: str) -> None:
         phases.append(Phase(max(start, phases[-1].start), applied(phases[-1].config, changes, key)))
 
+    for index, (first, second) in enumerate(pairwise(settings.phases)):
+        if (first.after_step, first.after_tokens) == (second.after_step, second.after_tokens):
+            raise UserError(
+                f"phases.{index} and phases.{index + 1} begin at the same point, so the first would have no steps. "
+                "Each point counts from the start of the run: move the second on, or join the two."
+            )
     for index, written in enumerate(settings.phases):
         if amendment and start_of(written) > step:
             begin(step, amendment, "")

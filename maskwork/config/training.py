@@ -16,7 +16,7 @@ class BatchConfig(Section):
     global_size: PositiveInt = 32
     """Rows in a step, over all ranks. Each row reads its own lane of the corpus."""
     micro_size: PositiveInt | None = None
-    """Rows in one forward pass; by default the most that fit a GPU, and on processors up to 8."""
+    """Rows in one forward pass; by default all that fit a GPU. Processors take 8, or 32 of up to 128 tokens."""
     recut: bool = False
     """Allow a resume with a new `global_size`, as `--amend` does."""
 

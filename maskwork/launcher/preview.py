@@ -1,5 +1,6 @@
 """A run's first examples, in words."""
 
+import logging
 import tempfile
 from functools import partial
 from itertools import chain, islice
@@ -7,22 +8,34 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.batch import Example
-from maskwork.data_pipeline.loader.build import build_data_loaders
+from maskwork.config.phases import all_sources, phases_of
+from maskwork.data_pipeline.loader.build import SourceCatalog
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.data_pipeline.tokenizer.additions import completed
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.errors import UserError
 from maskwork.models import get_model_spec
 from maskwork.training.resolve import resolve_settings, with_vocabulary
 
+logger = logging.getLogger(__name__)
 
-def first_examples(values: dict[str, Any], count: int) -> list[dict[str, str]]:
+
+def first_examples(values: dict[str, Any], count: int, phase: int | None = None) -> list[dict[str, str]]:
+    """Those of a phase, counted from 1, as if it were the first to read its sources."""
     with tempfile.TemporaryDirectory() as scratch:
         config, start = resolve_settings(values | {"out": scratch})
+        phases = len(phases_of(config))
+        if (phase or 1) > phases:
+            raise UserError(f"There is no phase {phase}: this run has {phases}, counted from 1.")
+        if phases > 1 and not phase:
+            logger.info("Showing phase 1 of %d. For another, give --phase.", phases)
         traits, known = get_model_spec(config.model.family).traits, start.bundle if start else None
         complete = partial(completed, settings=config, traits=traits)
         bundle, locations = prepare_sources(config, Path(scratch), known, traits.reads_words, complete)
-        mixture = build_data_loaders(with_vocabulary(config, bundle), bundle, locations).train
-        batches = mixture.batches(range(min(count, config.batch.global_size)))
+        paths = (source.path for source in all_sources(config))
+        shown = phases_of(with_vocabulary(config, bundle))[(phase or 1) - 1].config
+        mixture = SourceCatalog(bundle, dict(zip(paths, locations, strict=True))).mixture(shown)
+        batches = mixture.batches(range(min(count, shown.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.components, rows.examples, strict=True) for rows in batches), count)
         return [mixture.components[kind]._asdict() | _in_words(example, bundle) for kind, example in drawn]
 
@@ -49,4 +62,9 @@ def _in_words(example: Example, bundle: TokenizerBundle) -> dict[str, str]:
         shown = {"input": b"".join(tokens), "predicts": (b"|" if sparse else b"").join(labels)}
     notes = {"direction": "right to left"} if example.backward else {}
     notes |= {"pair": "unrelated" if example.pair_label else "consecutive"} if example.pair_label >= 0 else {}
-    return {key: repr(text.decode(errors="replace"))[1:-1] for key, text in shown.items()} | notes
+    return {key: _on_one_line(text) for key, text in shown.items()} | notes
+
+
+def _on_one_line(text: bytes) -> str:
+    """With Python's escapes for line breaks and backslashes, but not for quotes."""
+    return "".join(repr(character)[1:-1] for character in text.decode(errors="replace"))

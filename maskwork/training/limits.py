@@ -14,7 +14,7 @@ from maskwork.distributed.context import DistContext
 from maskwork.errors import UserError
 from maskwork.io.storage import is_url
 from maskwork.models import build_model
-from maskwork.training.optim.lr_schedule import warmup_steps
+from maskwork.training.optim.lr_schedule import decay_steps, warmup_steps
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +92,11 @@ def check_schedule(config: Config) -> None:
             logger.warning(
                 f"The warm-up of the phase after step {phase.start:,} is over before that phase begins. "
                 f"To warm up again there, add optimizer.start_step={phase.start}."
+            )
+        elif optimizer.schedule == "wsd" and warmup and (decay := decay_steps(optimizer, steps))[0] > decay[1]:
+            logger.warning(
+                f"The warm-up of {warmup:,} steps leaves only {decay[1]:,} for the decay of {decay[0]:,}. "
+                "Lower optimizer.warmup or optimizer.decay."
             )
 
 

@@ -45,6 +45,18 @@ def test_preview_shows_examples_and_writes_nothing(family, corpus, cli, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+def test_preview_shows_any_phase(corpus, cli, tmp_path):
+    (tmp_path / "later.txt").write_text("""It's "so".\n""" * 500)
+    later = f"{{after_step: 2, data: {{train: {tmp_path}/later.txt}}, objective: {{name: fill_in_the_middle}}}}"
+    command = ("data", "preview", "llama-tiny", f"data.train={corpus}", f"phases=[{later}]", "--json")
+    first, second = cli(*command), cli(*command, "--phase", 2)
+    assert "phase 1 of 2" in first.err and json.loads(first.out)["examples"][0]["objective"] == "causal_lm"
+    for example in json.loads(second.out)["examples"]:
+        assert (example["objective"], example["source"]) == ("fill_in_the_middle", f"{tmp_path}/later.txt")
+        assert """It's "so".\\n""" in example["input"]
+    assert "There is no phase 3" in cli(*command, "--phase", 3).err
+
+
 def test_the_planner_lists_only_what_fits_best_first(cli):
     plans = json.loads(cli("plan", "t5-11b", "--devices", 512, "--memory", "16GiB", "--top", 99, "--json").out)[
         "layouts"

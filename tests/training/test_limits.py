@@ -10,7 +10,7 @@ from maskwork.config import read_settings
 from maskwork.config.loading import preset_names, read_run_settings
 from maskwork.errors import UserError
 from maskwork.launcher.unused_settings import check_all_used
-from maskwork.training.limits import warn_of_idle_settings
+from maskwork.training.limits import check_schedule, warn_of_idle_settings
 from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
 from tests.corpus import tiny
 from tests.ranks import launch
@@ -83,6 +83,30 @@ def test_a_setting_that_another_leaves_without_effect_is_named(caplog):
     assert warned("gpt-tiny", "data.storage.cache=blocks") == ["data.storage.cache."]
     assert not warned("gpt-tiny", "data.storage.cache=blocks", "data.train=s3://bucket/corpus")
     assert not any(map(warned, preset_names()))
+
+
+@pytest.mark.parametrize("point", ["after_step", "after_tokens"])
+def test_two_phases_at_one_point_are_refused(point):
+    phases = f"phases=[{{{point}: 9, optimizer: {{lr: 1}}}}, {{{point}: 9, optimizer: {{lr: 2}}}}]"
+    with pytest.raises(UserError, match=r"phases\.0 and phases\.1 begin at the same point"):
+        resolve_settings(read_settings("gpt-tiny", ["data.train=x", "out=y", phases]))
+    with pytest.raises(UserError, match="'phases' is a list"):
+        read_settings("gpt-tiny", [phases, "phases.1.optimizer.lr=3"])
+
+
+def test_a_warm_up_that_cuts_the_decay_short_is_named(caplog):
+    for warmup in (42, 50):
+        schedule = f"optimizer={{schedule: wsd, warmup: {warmup}, decay: 12}}"
+        settings, _ = resolve_settings(read_settings("gpt-tiny", ["data.train=x", "out=y", "train.steps=54", schedule]))
+        check_schedule(with_expected_vocabulary(settings))
+    assert len(caplog.messages) == 1 and "50 steps leaves only 4 for the decay of 12" in caplog.text
+
+
+def test_the_log_gives_each_phases_shares(corpus, text_file, tmp_path):
+    mixed = f"[{{path: {corpus}, weight: 1}}, {{path: {text_file}, weight: 3}}]"
+    phases = f"phases=[{{after_step: 1, data: {{train: {mixed}}}}}]"
+    log = launch(*tiny("gpt", corpus, tmp_path, phases, "train.stop_at=1")).ok().err
+    assert f"Rows from {corpus} 100%." in log and f"Rows from {text_file} 75%, {corpus} 25%." in log
 
 
 def test_a_run_that_has_reached_its_stop_says_how_to_go_on(corpus, tmp_path):

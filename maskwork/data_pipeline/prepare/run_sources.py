@@ -104,7 +104,8 @@ def _choose_tokenizer(
                     "Prepare the text again with `--tokenizer` naming that one, or give the raw text."
                 )
         size = tokenizer.get_vocab_size()
-        if config.data.vocab_size not in (size, DataConfig.model_fields["vocab_size"].default):
+        is_the_runs_own = known and not config.model.init_from
+        if not is_the_runs_own and config.data.vocab_size not in (size, DataConfig.model_fields["vocab_size"].default):
             logger.info("The tokenizer is that of %s, with %d entries; data.vocab_size does not apply.", first, size)
         return tokenizer
     samples = [sample_text(files, ReadOptions(), SAMPLE_CHARACTERS // len(raw)) for files in raw]

@@ -122,12 +122,13 @@ def preview(
     config: ConfigArgument,
     overrides: Overrides = None,
     count: Annotated[int, count_option(help="How many examples.")] = 3,
+    phase: Annotated[int | None, count_option(help="Of which phase, counted from 1; by default the first.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show examples as the objective makes them."""
     from maskwork.config import read_settings, set_defaults
     from maskwork.launcher.preview import first_examples
 
-    examples = first_examples(set_defaults(read_settings(config, overrides or ()), {"out": "."}), count)
+    examples = first_examples(set_defaults(read_settings(config, overrides or ()), {"out": "."}), count, phase)
     text = "\n\n".join("\n".join(f"{key + ':':<11}{value}" for key, value in example.items()) for example in examples)
     print_result({"examples": examples}, text, as_json)

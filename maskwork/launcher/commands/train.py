@@ -89,7 +89,7 @@ def print_summary(summary: "Summary", as_json: bool) -> None:
         + "".join(f" {name.capitalize()} {value:.3f}." for name, value in figures.items() if value is not None)
     ]
     if summary.first_valid_loss is not None:
-        lines.append(f"Before training: held-out loss {summary.first_valid_loss:.3f}")
+        lines.append(f"Before training, the held-out loss was {summary.first_valid_loss:.3f}.")
     for title, scores in (
         ("Before training", summary.first_scores),
         (f"Best, at step {summary.best_step}", summary.best_scores),

@@ -25,13 +25,19 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
     shape: str = settings.schedule
     decay = length - warmup
     if shape == "wsd":
-        shape, decay = settings.decay_shape, min(decay, _in_steps(settings.decay, length))
+        shape, decay = settings.decay_shape, min(decay_steps(settings, steps))
     done = min(1, max(0, step - 1 - (length - decay)) / max(1, decay))
     return settings.lr * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * _DECAYS[shape](done))
 
 
 def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
     return _in_steps(settings.warmup, _length(settings, steps))
+
+
+def decay_steps(settings: OptimizerSettings, steps: int) -> tuple[int, int]:
+    """For `wsd`: the steps of decay that are asked for, and those that the warm-up leaves."""
+    length = _length(settings, steps)
+    return _in_steps(settings.decay, length), length - warmup_steps(settings, steps)
 
 
 def _length(settings: OptimizerSettings, steps: int) -> int:
