@@ -7,11 +7,14 @@ from typing import Any
 
 import maskwork
 from benchmarks.quality import stock
-from benchmarks.quality.plan import Study
+from benchmarks.quality.plan import LENGTH, Study
 from benchmarks.quality.pretraining import export
 from benchmarks.quality.texts import VOCABULARY, write_documents
+from maskwork.config import train_settings
 from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.readers import ReadOptions, find_inputs, read_lines, read_records
+from maskwork.distributed.context import init_distributed
+from maskwork.tasks.likelihood import evaluate_lm
 
 STARTS = ("random", "pretrained")
 _T5 = (
@@ -20,7 +23,7 @@ _T5 = (
 )
 
 
-def sentiment(study: Study, name: str, folder: Path, start: str) -> dict[str, Any]:
+def sentiment(study: Study, name: str, folder: Path | str, start: str) -> dict[str, Any]:
     """SST-2's accuracy on dev for each seed, at the rate that does best on training examples that no seed draws."""
     sizes = study.sizes
     examples, test = (_sst2(study.data / "classification/sst2" / file) for file in ("train.tsv.gz", "dev.tsv"))
@@ -39,6 +42,18 @@ def sentiment(study: Study, name: str, folder: Path, start: str) -> dict[str, An
         probe = partial(stock.probe, folder, examples[: sizes.labelled // 4], test)
         result["probe"] = study.kept(f"sst2/{name}-probe", probe)
     return result
+
+
+def reviews_bits_per_byte(study: Study, model: Path) -> float:
+    """How well a model of the novels predicts SST-2's sentences, which says how far apart the two kinds of text are."""
+
+    def score() -> float:
+        sentences = [text for text, _ in _sst2(study.data / "classification/sst2/dev.tsv")[: study.sizes.tested]]
+        write_documents(path := study.folder / "reviews.jsonl", [" ".join(sentences)])
+        with init_distributed(train_settings({})) as world:
+            return float(evaluate_lm(str(model), str(path), [f"data.seq_len={LENGTH}"], world)["bits_per_byte"])
+
+    return float(study.kept("reviews", score))
 
 
 def translation(study: Study) -> dict[str, list[float]]:

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
 from benchmarks.quality import downstream, pretraining, report
-from benchmarks.quality.plan import BASELINES, RECIPES, Study
+from benchmarks.quality.plan import BASELINES, PUBLISHED, RECIPES, Study
 
 
 def _job(work: Callable[..., Any], study: Study, *arguments: Any) -> Any:
@@ -33,5 +33,9 @@ def run(study: Study, pool: ProcessPoolExecutor) -> tuple[list[report.Table], di
             tuned[name, start] = pool.submit(
                 _job, downstream.sentiment, study, name, study.folder / result["export"], start
             )
+    for start in downstream.STARTS:
+        tuned["published", start] = pool.submit(_job, downstream.sentiment, study, "published", PUBLISHED, start)
+    reviews = pool.submit(_job, downstream.reviews_bits_per_byte, study, study.folder / runs["llama"]["export"])
     sentiment = {key: job.result() for key, job in tuned.items()}
-    return [report.headline(runs), report.quality(runs), report.fine_tuning(sentiment, translation.result())], runs
+    fine_tuning = report.fine_tuning(sentiment, translation.result())
+    return [report.headline(runs), report.quality(runs), fine_tuning, report.domains(runs, reviews.result())], runs

@@ -95,6 +95,9 @@ RECIPES = {
     "diffusion": Recipe("Llama, by diffusion", (*_LLAMA, *_OURS, "objective.name=masked_diffusion")),
 }
 
+PUBLISHED = "google/bert_uncased_L-2_H-128_A-2"
+"""As wide as ours, but pretrained on billions of words. It shows what gain the fine-tuning here can find."""
+
 # The Trainer's own defaults, but for a rate and a warm-up that suit training from scratch.
 TRAINER_RATE, TRAINER_WARMUP = 1e-3, 0.05
 _USUAL = (f"optimizer.lr={TRAINER_RATE}", f"optimizer.warmup={TRAINER_WARMUP}", "optimizer.schedule=linear")

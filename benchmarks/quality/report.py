@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.quality.downstream import STARTS
-from benchmarks.quality.plan import BASELINES, RECIPES
+from benchmarks.quality.plan import BASELINES, PUBLISHED, RECIPES
 
 TITLES = {name: recipe.title for name, recipe in RECIPES.items()}
 TITLES |= {f"{family}-trainer": f"{recipe.title}, in the Trainer" for family, recipe in BASELINES.items()}
@@ -71,7 +71,7 @@ def fine_tuning(sentiment: dict[tuple[str, str], Run], translation: dict[str, li
         return f"{statistics.fmean(scores):.1f} ({', '.join(f'{score:.1f}' for score in scores)})"
 
     rows = []
-    for name, title in TITLES.items():
+    for name, title in (TITLES | {"published": f"`{PUBLISHED}`"}).items():
         if results := {start: sentiment[name, start] for start in STARTS if (name, start) in sentiment}:
             probe = results["pretrained"]["probe"]
             rows.append(
@@ -81,6 +81,11 @@ def fine_tuning(sentiment: dict[tuple[str, str], Run], translation: dict[str, li
                 | {"Tokens alone": f"{probe['bag of tokens']:.1f}"}
             )
     return [*rows, {"Model": "T5", "Score": "Multi30k BLEU"} | {s.title(): spread(translation[s]) for s in STARTS}]
+
+
+def domains(runs: dict[str, Run], reviews: float) -> Table:
+    texts = {"Held-out novels": runs["llama"]["bits_per_byte"], "SST-2's reviews": reviews}
+    return [{"Text": text, "The causal Llama's bits per byte": f"{bits:.2f}"} for text, bits in texts.items()]
 
 
 def plot(runs: dict[str, Run], out: Path) -> None:

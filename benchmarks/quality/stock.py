@@ -11,11 +11,13 @@ import torch.nn.functional as F
 import transformers
 
 Pairs = Sequence[tuple[str, str]]
+Model = Path | str
+"""A folder, or a name on the hub."""
 ROWS = 32
 
 
 def classify(
-    export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: int, rate: float, epochs: int, valid: Pairs
+    export: Model, pretrained: bool, train: Pairs, test: Pairs, seed: int, rate: float, epochs: int, valid: Pairs
 ) -> dict[str, float]:
     """`valid` is for choosing the rate."""
     model, tokenizer = _open(transformers.AutoModelForSequenceClassification, export, pretrained, seed)
@@ -33,7 +35,7 @@ def classify(
     return {"score": accuracy(test), "valid_score": accuracy(valid)}
 
 
-def translate(export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: int) -> dict[str, float]:
+def translate(export: Model, pretrained: bool, train: Pairs, test: Pairs, seed: int) -> dict[str, float]:
     model, tokenizer = _open(transformers.AutoModelForSeq2SeqLM, export, pretrained, seed)
 
     def encode(pairs: Pairs) -> Any:
@@ -53,7 +55,7 @@ def translate(export: Path, pretrained: bool, train: Pairs, test: Pairs, seed: i
     return {"score": sacrebleu.corpus_bleu(written, [references]).score}
 
 
-def probe(export: Path, train: Pairs, test: Pairs) -> dict[str, float]:
+def probe(export: Model, train: Pairs, test: Pairs) -> dict[str, float]:
     """The accuracy of logistic regression on a frozen model's mean vector, and on which tokens occur."""
     scores = {}
     for name, pretrained in (("random", False), ("pretrained", True)):
@@ -91,7 +93,7 @@ def _regress(features: Sequence[torch.Tensor], labels: Sequence[torch.Tensor], p
     return 100 * float(((features[1] @ weight + bias > 0) == labels[1]).float().mean())
 
 
-def _open(auto: Any, export: Path, pretrained: bool, seed: int) -> tuple[Any, Any]:
+def _open(auto: Any, export: Model, pretrained: bool, seed: int) -> tuple[Any, Any]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     transformers.set_seed(seed)
