@@ -14,7 +14,7 @@ LENGTH, ROWS = 64, 32
 
 @dataclass(frozen=True)
 class Sizes:
-    """The defaults are meant to end within 110 minutes on two cores."""
+    """The defaults take about two hours on two cores."""
 
     seconds: float = 600
     """Of training on one core, for each model."""
@@ -31,7 +31,7 @@ class Sizes:
     labelled: int = 6400
     tested: int | None = None
     epochs: int = 2
-    rates: tuple[float, ...] = (1e-4, 3e-4, 1e-3)
+    rates: tuple[float, ...] = (1e-4, 3e-4, 1e-3, 3e-3)
     seeds: int = 3
     translation_steps: int = 6000
     translation_pairs: int = 2000
