@@ -1,8 +1,10 @@
 """The `maskwork` command. Commands import what they need when they run, so that `--help` is quick."""
 
+import atexit
 import os
 import sys
 import time
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -52,7 +54,17 @@ def _start(
     start_logging()
 
 
+def _exit_without_teardown(statuses: list[int]) -> None:
+    """An error leaves the process group alive. Its threads may abort Python's teardown, and so change the status."""
+    if statuses:
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(statuses[0])
+
+
 def main() -> None:
+    of_failed_rank: list[int] = []
+    atexit.register(_exit_without_teardown, of_failed_rank)  # Handlers that are registered later run before it.
     try:
         app(prog_name="maskwork")
     except (UserError, RunFailed) as error:
@@ -60,6 +72,9 @@ def main() -> None:
             time.sleep(1)  # A launcher ends all ranks when one exits, perhaps before the first has spoken.
         else:
             print_log(f"error: {error}")
-        sys.exit(USER_ERROR if isinstance(error, UserError) else RUN_FAILED)
+        status = USER_ERROR if isinstance(error, UserError) else RUN_FAILED
+        if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized() and dist.get_world_size() > 1:
+            of_failed_rank.append(status)
+        sys.exit(status)
     finally:
         flush_log()
