@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.batch import Example
-from maskwork.config.phases import all_sources, phases_of
-from maskwork.data_pipeline.loader.build import SourceCatalog
+from maskwork.config.phases import phases_of
+from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.data_pipeline.tokenizer.additions import completed
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
@@ -24,18 +24,16 @@ def first_examples(values: dict[str, Any], count: int, phase: int | None = None)
     """Those of a phase, counted from 1, as if it were the first to read its sources."""
     with tempfile.TemporaryDirectory() as scratch:
         config, start = resolve_settings(values | {"out": scratch})
-        phases = len(phases_of(config))
-        if (phase or 1) > phases:
-            raise UserError(f"There is no phase {phase}: this run has {phases}, counted from 1.")
-        if phases > 1 and not phase:
-            logger.info("Showing phase 1 of %d. For another, give --phase.", phases)
+        phases, number = phases_of(config), phase or 1
+        if number > len(phases):
+            raise UserError(f"There is no phase {number}: this run has {len(phases)}, counted from 1.")
+        if len(phases) > 1 and not phase:
+            logger.info("Showing phase 1 of %d. For another, give --phase.", len(phases))
         traits, known = get_model_spec(config.model.family).traits, start.bundle if start else None
         complete = partial(completed, settings=config, traits=traits)
         bundle, locations = prepare_sources(config, Path(scratch), known, traits.reads_words, complete)
-        paths = (source.path for source in all_sources(config))
-        shown = phases_of(with_vocabulary(config, bundle))[(phase or 1) - 1].config
-        mixture = SourceCatalog(bundle, dict(zip(paths, locations, strict=True))).mixture(shown)
-        batches = mixture.batches(range(min(count, shown.batch.global_size)))
+        mixture = build_data_loaders(with_vocabulary(config, bundle), bundle, locations, number).train
+        batches = mixture.batches(range(min(count, phases[number - 1].config.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.components, rows.examples, strict=True) for rows in batches), count)
         return [mixture.components[kind]._asdict() | _in_words(example, bundle) for kind, example in drawn]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from maskwork.config import Config, SourceConfig
-from maskwork.config.phases import all_sources
+from maskwork.config.phases import all_sources, phases_of
 from maskwork.data_pipeline.caches import ReadCaches
 from maskwork.data_pipeline.corpus import Corpus, for_each_location
 from maskwork.data_pipeline.loader.mixture import Mixture, mixing_rates
@@ -132,10 +132,12 @@ class SourceCatalog:
         return ObjectiveContext(config.data.seq_len, self.bundle.vocabulary, config.model)
 
 
-def build_data_loaders(config: Config, bundle: TokenizerBundle, locations: Sequence[str]) -> DataLoaders:
-    """The loaders of the first phase alone. `locations` are as `prepare_sources` returned them."""
+def build_data_loaders(
+    config: Config, bundle: TokenizerBundle, locations: Sequence[str], phase: int = 1
+) -> DataLoaders:
+    """The loaders of one phase alone, counted from 1. `locations` are as `prepare_sources` returned them."""
     catalog = SourceCatalog(bundle, {each.path: at for each, at in zip(all_sources(config), locations, strict=True)})
-    return DataLoaders([catalog.mixture(config)], [catalog.mixture(config, held_out=True)])
+    return DataLoaders([catalog.mixture(phases_of(config)[phase - 1].config)], [catalog.mixture(config, held_out=True)])
 
 
 def _weights(config: Config, sources: Sequence[Source]) -> list[float]:
