@@ -19,8 +19,8 @@ from maskwork.data_pipeline.split import stored_split
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.distributed.collective import Collective
+from maskwork.planning.resolve import resolve_settings
 from maskwork.training.job import pretraining_job
-from maskwork.training.resolve import resolve_settings
 
 
 def prepare(folder: Path, text: str, megabytes: int) -> tuple[float, float]:

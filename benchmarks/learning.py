@@ -15,7 +15,7 @@ from maskwork.data_pipeline.loader.held_out import HeldOutSets
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.collective import Collective
-from maskwork.training.resolve import with_vocabulary
+from maskwork.planning.resolve import with_vocabulary
 from maskwork.training.validation import most_batches
 
 SHAPE = ("model.width=128", "model.layers=2", "model.ffn=512")

@@ -10,7 +10,7 @@ from torch import Tensor
 from maskwork.checkpoint.hf import adapter_for
 from maskwork.config import Config, read_settings
 from maskwork.objectives.estimates import expected_targets
-from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
+from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary
 
 
 def config_of_run(run: Path, *overrides: str) -> Config:

@@ -20,7 +20,7 @@ from maskwork.distributed.context import init_distributed
 from maskwork.distributed.stopping import StopRequests
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import StepRecord
-from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
+from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary
 from maskwork.training.run import pretrain
 
 FAMILIES = ("xlnet", "t5", "bert", "gpt", "modernbert", "llama")

@@ -4,8 +4,8 @@ import gc
 import importlib
 
 from maskwork.config import FAMILIES, Config, Settings
+from maskwork.engine.library import load_deepspeed
 from maskwork.model_parallel.tensor_parallel import megatron_mappings
-from maskwork.training.deepspeed.library import load_deepspeed
 
 load_deepspeed("cpu")
 megatron_mappings()

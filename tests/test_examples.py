@@ -11,8 +11,8 @@ import transformers
 import maskwork
 from examples import fill_blanks, token_classification
 from maskwork.config import read_settings
-from maskwork.training.phase_plan import check_layouts
-from maskwork.training.resolve import resolve_settings
+from maskwork.planning.phase_plan import check_layouts
+from maskwork.planning.resolve import resolve_settings
 from tests.corpus import documents
 from tests.ranks import history, launch
 

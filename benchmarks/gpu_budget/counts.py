@@ -18,8 +18,8 @@ from maskwork.distributed.context import DistContext
 from maskwork.ops import backends
 from maskwork.ops.triton import attention
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
-from maskwork.training.layout import workload
-from maskwork.training.memory_model import RankEstimate, StageSize
+from maskwork.planning.layout import workload
+from maskwork.planning.memory_model import RankEstimate, StageSize
 from maskwork.training.trainer import Trainer
 from tests.simulated_cuda import SimulatedGpu, memory, report
 
@@ -28,7 +28,7 @@ _FLOPS_AT_45_PERCENT = 0.45 * 989e12
 
 def count(presets: Sequence[str], corpus: Path) -> dict[str, dict[str, Any]]:
     """Installs the simulated device in this process."""
-    optimizer_step = "maskwork.training.deepspeed.engine.Engine.optimizer_step"
+    optimizer_step = "maskwork.engine.engine.Engine.optimizer_step"
     SimulatedGpu(triton=True, dry=True, sections={"optimizer": optimizer_step}).install()
     with (
         first_of_eight(torch.device("cuda", 0)) as world,

@@ -23,9 +23,9 @@ from maskwork.distributed.context import DistContext
 from maskwork.objectives.estimates import expected_targets
 from maskwork.ops import backends
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
+from maskwork.optim.optimizer import Optimizer
+from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary, with_vocabulary
 from maskwork.training.host_batches import BatchPacker
-from maskwork.training.optim.optimizer import Optimizer
-from maskwork.training.resolve import resolve_settings, with_expected_vocabulary, with_vocabulary
 
 _STEPS, _WARM_UP = 16, 4
 _ROWS = 2

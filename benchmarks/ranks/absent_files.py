@@ -13,12 +13,12 @@ from benchmarks.ranks.peers import Peers
 from maskwork.checkpoint.format import Checkpoint, Contents, RankFile, write_rank_file
 from maskwork.checkpoint.index import index_of_file
 from maskwork.data_pipeline.loader.mixture import starting_cursors
+from maskwork.engine.engine import Engine
 from maskwork.io.files import write_atomically
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import Box
-from maskwork.training.deepspeed.engine import Engine
-from maskwork.training.layout import stage_spans
-from maskwork.training.optim.flat_partition import WEIGHTS, Cuts
+from maskwork.optim.flat_partition import WEIGHTS, Cuts
+from maskwork.planning.layout import stage_spans
 
 _CURSORS = "lanes/cursors"
 

@@ -19,11 +19,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.peak import peak_kib
 from benchmarks.ranks.absent_files import AbsentFiles
 from benchmarks.ranks.peers import Peers
-from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import Checkpoint
 from maskwork.config import read_settings
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
+from maskwork.runs.directory import CheckpointDir
 from maskwork.training.checkpointer import CheckpointManager
 from maskwork.training.run import pretrain
 from maskwork.training.trainer import Trainer

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.io.history import FILE, read_history
 from maskwork.io.hub import came_from_hub
 from maskwork.models import get_model_spec
+from maskwork.runs.history import FILE, read_history
 
 _PLACES = ("path", "train", "init_from", "branch_from", "tokenizer")
 """The keys whose values say where something is."""

@@ -10,11 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import MANIFEST, Checkpoint, PrefixedReader
 from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.importing import ImportedWeights
-from maskwork.checkpoint.remote_model import fetch_description, fetch_model
 from maskwork.checkpoint.training_record import TrainingRecord
 from maskwork.checkpoint.weights import InScoreUnits, Weights
 from maskwork.config import ModelConfig, Settings, read_settings, validate
@@ -30,6 +28,8 @@ from maskwork.io.storage import StorageError, is_url
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import build_model, get_model_spec, resolve_model
 from maskwork.objectives.registry import run_objectives, trains_causally
+from maskwork.runs.directory import CheckpointDir
+from maskwork.runs.remote_model import fetch_description, fetch_model
 
 logger = logging.getLogger(__name__)
 

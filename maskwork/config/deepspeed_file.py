@@ -1,4 +1,4 @@
-"""A DeepSpeed configuration file, in terms of our settings. `training/deepspeed/config.py` goes the other way.
+"""A DeepSpeed configuration file, in terms of our settings. `engine/config.py` goes the other way.
 
 A key that is `auto` or left out is decided by the settings. Any other overrides a preset, and must agree with what the
 user has set. Once translated, the file plays no further part, so the run's config.yaml is complete without it.

@@ -137,7 +137,7 @@ class Settings(Section):
 
 
 class Config(Settings):
-    """The settings with every default filled in. `training/resolve.py` makes them."""
+    """The settings with every default filled in. `planning/resolve.py` makes them."""
 
     model: ModelConfig
     optimizer: OptimizerConfig

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from maskwork.errors import UserError
-from maskwork.io.lease import Lease
 from maskwork.io.outputs import check_replaceable, mark_as_result
+from maskwork.runs.lease import Lease
 
 
 def read_json(path: Path) -> dict[str, Any]:

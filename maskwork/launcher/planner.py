@@ -20,12 +20,12 @@ from maskwork.errors import UserError
 from maskwork.models import build_model, op_shapes
 from maskwork.models.layers.cost import Workload
 from maskwork.ops import OpShapes
-from maskwork.training.layout import divisors, layout_problem, stage_spans, workload
-from maskwork.training.memory_model import PLANNED_SHARE, Replica, StageSize
-from maskwork.training.micro_size import choose_micro_size
-from maskwork.training.phase_plan import fitted, largest_phase
-from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
-from maskwork.training.time_model import StepTime
+from maskwork.planning.layout import divisors, layout_problem, stage_spans, workload
+from maskwork.planning.memory_model import PLANNED_SHARE, Replica, StageSize
+from maskwork.planning.micro_size import choose_micro_size
+from maskwork.planning.phase_plan import fitted, largest_phase
+from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary
+from maskwork.planning.time_model import StepTime
 
 _SWITCHES = ("sequence", "recompute", "offload")
 _DAY = 24 * 3600

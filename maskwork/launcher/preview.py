@@ -15,7 +15,7 @@ from maskwork.data_pipeline.tokenizer.additions import completed
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
 from maskwork.models import get_model_spec
-from maskwork.training.resolve import resolve_settings, with_vocabulary
+from maskwork.planning.resolve import resolve_settings, with_vocabulary
 
 logger = logging.getLogger(__name__)
 

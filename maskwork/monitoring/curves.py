@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from maskwork.io.history import last_lines, read_history
+from maskwork.runs.history import last_lines, read_history
 
 _EVEN_BINS = 400
 _EARLY_SHARE = 25

@@ -14,7 +14,6 @@ import torch
 from maskwork.config import Config
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.phase_clock import PhaseClock
-from maskwork.io.history import FILE
 from maskwork.monitoring.record import HeldOutLoss, RunInfo, StepRecord
 from maskwork.monitoring.sinks.callback import CallbackSink, OnStep
 from maskwork.monitoring.sinks.jsonl import JsonlSink
@@ -23,6 +22,7 @@ from maskwork.monitoring.sinks.prometheus_endpoint import Endpoint, write_target
 from maskwork.monitoring.sinks.tensorboard import TensorBoardSink
 from maskwork.monitoring.sinks.terminal import TerminalSink, results_line
 from maskwork.monitoring.sinks.tracking import Tracker, TrackerSink
+from maskwork.runs.history import FILE
 
 logger = logging.getLogger(__name__)
 

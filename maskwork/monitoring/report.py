@@ -12,11 +12,11 @@ import jinja2
 
 from maskwork.config import dotted, read_settings
 from maskwork.errors import UserError
-from maskwork.io.history import FILE
 from maskwork.io.storage import redact_url
 from maskwork.monitoring.charts import Line, draw_chart
 from maskwork.monitoring.curves import Curve, History, Key
-from maskwork.monitoring.status import run_status
+from maskwork.runs.history import FILE
+from maskwork.runs.status import run_status
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#8c6d31")
 # In the order of the page.

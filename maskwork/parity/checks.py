@@ -26,10 +26,10 @@ from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import ForwardContext, Model, build_model
 from maskwork.models.layers.block import Block
 from maskwork.models.registry import get_model_spec
+from maskwork.optim.flat_partition import FlatPartition, ParamFragment
+from maskwork.optim.optimizer import Optimizer
 from maskwork.parity.hf_reference import HFReference
 from maskwork.parity.samples import TEXTS, sample_batches
-from maskwork.training.optim.flat_partition import FlatPartition, ParamFragment
-from maskwork.training.optim.optimizer import Optimizer
 
 # A smaller eps would blow the rounding in a zero gradient up to a whole step.
 _ADAMW = OptimizerConfig(name="adamw", lr=1e-5, eps=1e-6)

@@ -14,7 +14,7 @@ from maskwork.inference.predictor import Predictor
 from maskwork.tasks.labels import check_classes, no_label_marks, plain_label
 from maskwork.tasks.prompts import GLUE_PROMPTS
 from maskwork.tasks.scores import class_f1, pearson
-from maskwork.tasks.whole_texts import COLA_SENTENCE, Labelled, WholeTextTask, is_named_for
+from maskwork.tasks.sequence_tasks import COLA_SENTENCE, Labelled, WholeTextTask, is_named_for
 
 logger = logging.getLogger(__name__)
 

@@ -25,9 +25,9 @@ from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
 from maskwork.inference.predictor import load_predictor
 from maskwork.objectives import Objective, ObjectiveContext, Vocabulary, build_objectives
+from maskwork.planning.resolve import resolve_settings, with_vocab_size
 from maskwork.training.batch_runner import BatchRunner
 from maskwork.training.losses import LossAccumulator
-from maskwork.training.resolve import resolve_settings, with_vocab_size
 
 logger = logging.getLogger(__name__)
 

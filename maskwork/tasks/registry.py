@@ -9,13 +9,13 @@ from maskwork.config import dotted, named_family, read_settings, set_defaults
 from maskwork.config.task import INHERITED_KEYS
 from maskwork.errors import UserError
 from maskwork.models.registry import families_where, get_model_spec
+from maskwork.planning.inheritance import as_begun
+from maskwork.planning.resolve import remote_of, resolve_settings, with_vocab_size
 from maskwork.tasks.base import Task
 from maskwork.tasks.classify import ClassifyTask
 from maskwork.tasks.qa import QATask
 from maskwork.tasks.regress import RegressTask
 from maskwork.tasks.seq2seq import Seq2seqTask
-from maskwork.training.inheritance import as_begun
-from maskwork.training.resolve import remote_of, resolve_settings, with_vocab_size
 
 TASKS: dict[str, type[Task[Any]]] = {task.name: task for task in (ClassifyTask, RegressTask, QATask, Seq2seqTask)}
 

@@ -18,7 +18,7 @@ from maskwork.inference.predictor import Predictor
 from maskwork.models import build_model
 from maskwork.tasks.labels import NO_VALUE, plain_label
 from maskwork.tasks.scores import correlations
-from maskwork.tasks.whole_texts import Labelled, WholeTextTask, is_named_for
+from maskwork.tasks.sequence_tasks import Labelled, WholeTextTask, is_named_for
 
 logger = logging.getLogger(__name__)
 

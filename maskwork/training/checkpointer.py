@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 
-from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import (
     CheckpointManifest,
     Contents,
@@ -25,8 +24,9 @@ from maskwork.distributed.stopping import STOP_FILE
 from maskwork.errors import RunFailed, Unavailable
 from maskwork.model_parallel.param_spec import Box
 from maskwork.monitoring.monitor import Monitor
+from maskwork.runs.directory import CheckpointDir
+from maskwork.runs.run_folder import RunFolder
 from maskwork.training.job import Job
-from maskwork.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -23,9 +23,9 @@ from maskwork.inference.pairs import MinimalPair, read_pairs
 from maskwork.inference.predictor import Predictor
 from maskwork.models import get_model_spec
 from maskwork.objectives.custom import CustomObjective
-from maskwork.training.amendment import StoredRun
+from maskwork.planning.amendment import StoredRun
+from maskwork.planning.resolve import run_with_weights, with_vocabulary
 from maskwork.training.pair_validation import pair_rows
-from maskwork.training.resolve import run_with_weights, with_vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from maskwork.config import Config
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import DTYPES
 from maskwork.models import op_shapes
-from maskwork.training.micro_size import choose_micro_size
+from maskwork.planning.micro_size import choose_micro_size
 
 logger = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from maskwork.data_pipeline.loader.build import origin_of
 from maskwork.data_pipeline.loader.mixture import Mixture, source_cursors, starting_cursors
 from maskwork.data_pipeline.loader.places import Place
 from maskwork.distributed.context import DistContext
+from maskwork.engine.engine import Engine
 from maskwork.model_parallel.param_spec import Box
 from maskwork.models.cache import RecurrentMemory
 from maskwork.objectives.estimates import expected_choices
 from maskwork.training.batch_runner import empty_memory
-from maskwork.training.deepspeed.engine import Engine
 
 logger = logging.getLogger(__name__)
 

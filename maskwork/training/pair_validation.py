@@ -12,10 +12,10 @@ from maskwork.config import Config
 from maskwork.config.phases import in_force, phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.context import DistContext
+from maskwork.engine.engine import Engine
 from maskwork.inference.pairs import MinimalPair, PairRows
 from maskwork.inference.sentence_rows import sentence_rows
 from maskwork.models import ForwardContext
-from maskwork.training.deepspeed.engine import Engine
 
 _MICRO_BATCHES_AT_ONCE = 32
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from maskwork.config import Config
 from maskwork.config.phases import phases_of, tokens_by
 from maskwork.data_pipeline.loader.mixture import Mixture
-from maskwork.training.optim.lr_schedule import learning_rate
-from maskwork.training.phase_plan import PhasePlan
+from maskwork.optim.lr_schedule import learning_rate
+from maskwork.planning.phase_plan import PhasePlan
 
 logger = logging.getLogger(__name__)
 

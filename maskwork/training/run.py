@@ -22,26 +22,26 @@ from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.distributed.precision import has_bf16
 from maskwork.distributed.stopping import StopRequests
 from maskwork.distributed.watchdog import Watchdog
+from maskwork.engine.engine import Engine
 from maskwork.models import Model
 from maskwork.monitoring.hardware import peak_flops
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import RunInfo
 from maskwork.monitoring.sinks.callback import OnStep
 from maskwork.monitoring.sinks.trackers import trackers_of
-from maskwork.training.amendment import StoredRun
+from maskwork.optim.flat_partition import WEIGHTS
+from maskwork.planning.amendment import StoredRun
+from maskwork.planning.limits import check_schedule, check_weights_fit, warn_of_idle_settings, warn_of_past_stop
+from maskwork.planning.micro_size import check_a_row_fits
+from maskwork.planning.phase_plan import check_layouts, check_some_layout, plan_phases
+from maskwork.planning.resolve import resolve_settings
+from maskwork.planning.resuming import log_kept, record_of, resumed_values, values_for_any_run
+from maskwork.runs.claiming import claim_run_folder
+from maskwork.runs.run_folder import RunFolder
 from maskwork.training.checkpointer import CheckpointManager
-from maskwork.training.claiming import claim_run_folder
-from maskwork.training.deepspeed.engine import Engine
 from maskwork.training.job import Job, pretraining_job, try_own_objectives
 from maskwork.training.kernel_choice import KernelChoice
-from maskwork.training.limits import check_schedule, check_weights_fit, warn_of_idle_settings, warn_of_past_stop
-from maskwork.training.micro_size import check_a_row_fits
-from maskwork.training.optim.flat_partition import WEIGHTS
-from maskwork.training.phase_plan import check_layouts, check_some_layout, plan_phases
 from maskwork.training.recipe_log import log_recipe
-from maskwork.training.resolve import resolve_settings
-from maskwork.training.resuming import log_kept, record_of, resumed_values, values_for_any_run
-from maskwork.training.run_folder import RunFolder
 from maskwork.training.torch_defaults import torch_defaults
 from maskwork.training.trainer import NEW_PRECISION, Trainer
 

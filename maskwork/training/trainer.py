@@ -18,23 +18,23 @@ from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.distributed.stopping import StopRequests
+from maskwork.engine.engine import Engine, UpdateResult
 from maskwork.errors import RunFailed, UserError
 from maskwork.inference.predictor import Predictor
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import HeldOutLoss, StepRecord
+from maskwork.optim.flat_partition import WEIGHTS
+from maskwork.optim.lr_schedule import learning_rate
+from maskwork.planning.inheritance import log_inheritance
+from maskwork.planning.phase_plan import PhasePlan
 from maskwork.training.batch_runner import BatchRunner
 from maskwork.training.checkpointer import CheckpointManager, Snapshot
-from maskwork.training.deepspeed.engine import Engine, UpdateResult
 from maskwork.training.host_batches import HostBatch
-from maskwork.training.inheritance import log_inheritance
 from maskwork.training.job import Job
 from maskwork.training.kernel_choice import KernelChoice
 from maskwork.training.lane_state import LaneState
 from maskwork.training.losses import Totals
-from maskwork.training.optim.flat_partition import WEIGHTS
-from maskwork.training.optim.lr_schedule import learning_rate
 from maskwork.training.pair_validation import pair_rows, pairs_accuracy
-from maskwork.training.phase_plan import PhasePlan
 from maskwork.training.step_flops import step_flops
 from maskwork.training.validation import Validator
 

@@ -11,12 +11,12 @@ from maskwork.config import Config
 from maskwork.data_pipeline.loader.build import DataLoaders
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.distributed.context import DistContext
+from maskwork.engine.engine import Engine
 from maskwork.monitoring.record import HeldOutLoss
+from maskwork.planning.phase_plan import PhasePlan, fitted
 from maskwork.training.batch_runner import BatchRunner
-from maskwork.training.deepspeed.engine import Engine
 from maskwork.training.kernel_choice import KernelChoice
 from maskwork.training.losses import LossAccumulator
-from maskwork.training.phase_plan import PhasePlan, fitted
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from benchmarks.gpu_check.processes import CHECKOUT, Launcher
 from benchmarks.gpu_check.runs import Runs, require_backend
 from benchmarks.gpu_check.sizes import FULL
 from maskwork.config import read_settings
-from maskwork.training.layout import layout_problem
-from maskwork.training.resolve import resolve_settings
+from maskwork.planning.layout import layout_problem
+from maskwork.planning.resolve import resolve_settings
 from tests.ranks import wait_for
 
 SOUND = [

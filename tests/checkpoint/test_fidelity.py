@@ -24,7 +24,7 @@ from maskwork.errors import UserError
 from maskwork.inference.predictor import load_predictor
 from maskwork.inference.template import apply_template
 from maskwork.io.files import read_json
-from maskwork.training.resolve import resolve_settings
+from maskwork.planning.resolve import resolve_settings
 from tests.checkpoint.published import DECODERS, make_tokenizer, publish
 from tests.checkpoint.support import edit_config, edit_weights, weights_of
 from tests.ranks import launch

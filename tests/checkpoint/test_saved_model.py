@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import maskwork
-from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import Checkpoint, write_rank_file
 from maskwork.errors import UserError
 from maskwork.launcher.console import print_result
 from maskwork.model_parallel.param_spec import Box
+from maskwork.runs.directory import CheckpointDir
 from tests.checkpoint.published import publish
 from tests.checkpoint.support import edit_weights
 from tests.ranks import launch

@@ -14,15 +14,15 @@ from maskwork.config.phases import in_force, in_steps, phases_of, tokens_by
 from maskwork.launcher.planner import make_plans
 from maskwork.models import build_model
 from maskwork.objectives.estimates import expected_targets
-from maskwork.training.amendment import StoredRun
-from maskwork.training.comparison import changed_settings
-from maskwork.training.layout import workload
-from maskwork.training.memory_model import Replica, StageSize
-from maskwork.training.micro_size import choose_micro_size
-from maskwork.training.optim.lr_schedule import learning_rate
-from maskwork.training.phase_plan import check_layouts
-from maskwork.training.resolve import resolve_settings, with_defaults, with_expected_vocabulary
-from maskwork.training.resuming import resumed_values
+from maskwork.optim.lr_schedule import learning_rate
+from maskwork.planning.amendment import StoredRun
+from maskwork.planning.comparison import changed_settings
+from maskwork.planning.layout import workload
+from maskwork.planning.memory_model import Replica, StageSize
+from maskwork.planning.micro_size import choose_micro_size
+from maskwork.planning.phase_plan import check_layouts
+from maskwork.planning.resolve import resolve_settings, with_defaults, with_expected_vocabulary
+from maskwork.planning.resuming import resumed_values
 from tests.config.preset_sources import RECIPES, SHAPES
 from tests.ranks import assert_same_run, launch
 

@@ -10,7 +10,7 @@ import maskwork
 from maskwork.config import dump_config, load_config, preset_names, read_settings
 from maskwork.config.phases import phases_of
 from maskwork.errors import UserError
-from maskwork.training.resolve import resolve_settings
+from maskwork.planning.resolve import resolve_settings
 
 
 def resolved(source, *overrides):

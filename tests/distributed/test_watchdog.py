@@ -89,8 +89,8 @@ def test_one_rank_reads_the_notes_of_all_and_those_of_an_earlier_job_do_not_coun
 
 
 def print_the_timeouts(rank):
+    from maskwork.engine.process_groups import ProcessGroups
     from maskwork.model_parallel.mesh import Mesh
-    from maskwork.training.deepspeed.process_groups import ProcessGroups
 
     with init_distributed(TrainConfig(hang_timeout=600)) as world:
         groups = ProcessGroups(world, Mesh.of(0, 1, 1, 1))

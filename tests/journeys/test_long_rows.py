@@ -8,8 +8,8 @@ import pytest
 
 from maskwork.config import read_settings
 from maskwork.distributed.collective import Collective
+from maskwork.planning.resolve import resolve_settings
 from maskwork.training.job import pretraining_job
-from maskwork.training.resolve import resolve_settings
 from tests.journeys.support import sentences
 
 ROW = 2048

@@ -6,7 +6,7 @@ import pytest
 
 from maskwork.config import read_settings
 from maskwork.errors import UserError
-from maskwork.training.resolve import resolve_settings, with_expected_vocabulary
+from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary
 from tests.corpus import FAMILIES, tiny
 from tests.ranks import history, launch
 
@@ -96,7 +96,7 @@ def build_one_rank_of_512(rank):
     from maskwork.checkpoint.weights import InitialWeights
     from maskwork.distributed.context import DistContext
     from maskwork.distributed.phase_clock import PhaseClock
-    from maskwork.training.deepspeed.engine import Engine
+    from maskwork.engine.engine import Engine
 
     dist.init_process_group("fake", rank=200, world_size=512, store=FakeStore())
     layout = ["parallel.tensor=8", "parallel.pipeline=8", "data.train=x", "out=y", "model.vocab_size=32128"]

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from benchmarks.soak import soak
-from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.distributed.launcher_env import discover_ranks, free_port
+from maskwork.runs.directory import CheckpointDir
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, history, wait_for
 

@@ -9,8 +9,8 @@ from maskwork.batch import Example, Tokens
 from maskwork.collation import StackedRows
 from maskwork.config import read_settings
 from maskwork.models import build_model
+from maskwork.planning.resolve import resolve_settings, with_vocab_size
 from maskwork.training.losses import count_targets
-from maskwork.training.resolve import resolve_settings, with_vocab_size
 from maskwork.training.step_flops import step_flops
 
 SHAPE = ("model.layers=2", "model.width=32", "model.heads=2", "model.ffn=64", "data.seq_len=256")

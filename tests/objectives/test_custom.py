@@ -12,8 +12,8 @@ from maskwork import Example, Tokens, UserError
 from maskwork.collation import collate
 from maskwork.config import read_settings
 from maskwork.distributed.collective import Collective
+from maskwork.planning.resolve import resolve_settings
 from maskwork.training.job import pretraining_job, try_own_objectives
-from maskwork.training.resolve import resolve_settings
 from tests.corpus import tiny
 from tests.ranks import launch
 

@@ -23,8 +23,8 @@ from maskwork.ops.fused_attention import FusedAttention
 from maskwork.ops.matrix_lines import MatrixLines
 from maskwork.ops.selfcheck import self_check_cases
 from maskwork.ops.triton import Backend, attention, launching
+from maskwork.planning.resolve import resolve_settings
 from maskwork.training.job import pretraining_job
-from maskwork.training.resolve import resolve_settings
 from tests.corpus import FAMILIES, tiny
 from tests.ranks import assert_same_run, history, launch
 

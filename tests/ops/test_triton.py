@@ -159,8 +159,8 @@ def launches_of_a_step(family, kernels, corpus, monkeypatch, *settings, recomput
     from maskwork.config import read_settings
     from maskwork.distributed.collective import Collective
     from maskwork.ops.triton import Backend, launching
+    from maskwork.planning.resolve import resolve_settings
     from maskwork.training.job import pretraining_job
-    from maskwork.training.resolve import resolve_settings
 
     meta, launched = torch.device("meta"), []
     if kernels == "triton":

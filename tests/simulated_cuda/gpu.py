@@ -15,7 +15,7 @@ TRAINING_SECTIONS = {
     "step": "maskwork.training.trainer.Trainer.train_step",
     "forward": "deepspeed.DeepSpeedEngine.forward",
     "backward": "deepspeed.DeepSpeedEngine.backward",
-    "optimizer": "maskwork.training.deepspeed.engine.Engine.optimizer_step",
+    "optimizer": "maskwork.engine.engine.Engine.optimizer_step",
 }
 """A micro-batch is one forward and one backward."""
 

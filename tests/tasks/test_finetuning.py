@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.data_pipeline.readers import ReadOptions
+from maskwork.runs.directory import CheckpointDir
 from maskwork.tasks.scores import answer_scores, class_f1
 from maskwork.tasks.squad import read_questions
 from tests.corpus import FAMILIES

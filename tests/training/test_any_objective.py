@@ -11,8 +11,8 @@ import transformers
 import maskwork
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import read_settings
-from maskwork.training.limits import warn_of_idle_settings
-from maskwork.training.resolve import resolve_settings, with_vocab_size
+from maskwork.planning.limits import warn_of_idle_settings
+from maskwork.planning.resolve import resolve_settings, with_vocab_size
 from tests.checkpoint.published import make_tokenizer, publish
 from tests.checkpoint.support import weights_of
 from tests.corpus import tiny

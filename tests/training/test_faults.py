@@ -11,7 +11,7 @@ import signal
 import pytest
 import torch
 
-from maskwork.checkpoint.directory import CheckpointDir
+from maskwork.runs.directory import CheckpointDir
 from tests.corpus import tiny
 from tests.ranks import Job, assert_same_run, history, launch, wait_for
 from tests.simulated_cuda.gpu import SimulatedGpu
@@ -167,7 +167,8 @@ def test_without_a_whole_checkpoint_the_run_does_not_start_over(corpus, trained,
 
 
 def die_after_writing(name, rank):
-    from maskwork.checkpoint import directory, format
+    from maskwork.checkpoint import format
+    from maskwork.runs import directory
 
     def dying(function):
         def call(path, *arguments):

@@ -10,18 +10,18 @@ import pytest
 import yaml
 
 import maskwork
-from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.config import dotted, dump_config
 from maskwork.config.loading import read_command
 from maskwork.config.phases import in_force, phases_after, phases_of
 from maskwork.data_pipeline.loader.build import origin_of
 from maskwork.errors import UserError
-from maskwork.training.amendment import StoredRun
-from maskwork.training.resolve import resolve_settings, with_vocab_size
-from maskwork.training.resuming import record_of, resumed_values, values_for_any_run
+from maskwork.planning.amendment import StoredRun
+from maskwork.planning.resolve import resolve_settings, with_vocab_size
+from maskwork.planning.resuming import record_of, resumed_values, values_for_any_run
+from maskwork.runs.directory import CheckpointDir
 from tests.corpus import documents, tiny
 from tests.ranks import assert_same_run, history, launch
-from tests.training.test_run_folder import assert_refused, finetuning
+from tests.runs.test_run_folder import assert_refused, finetuning
 
 STEPS = 60
 CHOICES = {

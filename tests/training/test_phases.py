@@ -10,15 +10,15 @@ import pytest
 import torch
 import yaml
 
-from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.data_pipeline.loader.sources import CorpusSource
+from maskwork.runs.directory import CheckpointDir
 from maskwork.training.checkpointer import CheckpointManager
 from tests.corpus import documents, tiny
 from tests.ranks import assert_same_run, history, launch
+from tests.runs.test_run_folder import assert_refused, contents
 from tests.simulated_cuda import SimulatedGpu
 from tests.training.test_resume import final_state
-from tests.training.test_run_folder import assert_refused, contents
 
 COMMON = ("train.steps=9", "checkpoint.every=1", "checkpoint.keep=1", "checkpoint.keep_every=4")
 OBJECTIVES = {"xlnet": ({"bi_data": False}, {"num_predict": 3}), "t5": ({"name": "prefix_lm"}, {"name": "ul2"})}

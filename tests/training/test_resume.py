@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 
-from maskwork.checkpoint.directory import CheckpointDir
 from maskwork.checkpoint.format import Checkpoint
 from maskwork.model_parallel.param_spec import Box
+from maskwork.runs.directory import CheckpointDir
 from tests.corpus import FAMILIES, documents, tiny
 from tests.ranks import assert_same_run, history, launch
 

@@ -8,13 +8,13 @@ import torch
 
 from maskwork.config import read_settings
 from maskwork.errors import UserError
-from maskwork.training.layout import check_layout
-from maskwork.training.resolve import resolve_settings
+from maskwork.planning.layout import check_layout
+from maskwork.planning.resolve import resolve_settings
 from tests.corpus import tiny
+from tests.engine.test_layouts import record_weights_at_the_end
 from tests.ranks import assert_same_run, launch
 from tests.simulated_cuda import SimulatedGpu
 from tests.tasks.support import COLOURS, finetune, labelled, predictions, questions
-from tests.training.test_layouts import record_weights_at_the_end
 from tests.training.test_resume import final_state
 from tests.training.test_simulated_gpu import SHORT, TOLERANCE, scaled_down
 

@@ -15,7 +15,7 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Tell whether a run is running, stopped, finished, failed or dead, and how far it has come."""
-    from maskwork.monitoring.status import run_status
+    from maskwork.runs.status import run_status
 
     found = run_status(run)
     print_result(found, _status_lines(found), as_json)

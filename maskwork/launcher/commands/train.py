@@ -55,9 +55,9 @@ def train(
         validate(Settings, values)
 
     def check(count: int) -> None:
-        from maskwork.training.phase_plan import check_some_layout
-        from maskwork.training.resolve import resolve_settings
-        from maskwork.training.resuming import values_for_any_run
+        from maskwork.planning.phase_plan import check_some_layout
+        from maskwork.planning.resolve import resolve_settings
+        from maskwork.planning.resuming import values_for_any_run
 
         check_some_layout(resolve_settings(values_for_any_run(command))[0], count)
 

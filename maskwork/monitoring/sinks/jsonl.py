@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.io.files import Appender, make_durable
-from maskwork.io.history import FILE, end_of_step
 from maskwork.monitoring.record import StepRecord
+from maskwork.runs.history import FILE, end_of_step
 
 DROPPED = "metrics.dropped.jsonl"
 

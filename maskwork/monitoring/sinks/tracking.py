@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from maskwork.io.files import write_atomically
-from maskwork.io.history import FILE, TRACKER_ID, read_history
 from maskwork.io.storage import redact_url
 from maskwork.monitoring.record import StepRecord
-from maskwork.monitoring.status import RecordedStatus
+from maskwork.runs.history import FILE, TRACKER_ID, read_history
+from maskwork.runs.status import RecordedStatus
 
 CLOSING_SECONDS = 30.0
 """How long the end of a job waits for a tracker."""

@@ -15,8 +15,8 @@ from maskwork.data_pipeline.loader.mixture import mixing_rates
 from maskwork.data_pipeline.split import split_by_content, stored_split
 from maskwork.distributed.collective import Collective
 from maskwork.objectives.base import BREAK, DOCUMENT
+from maskwork.planning.resolve import resolve_settings
 from maskwork.training.job import pretraining_job
-from maskwork.training.resolve import resolve_settings
 from tests.data_pipeline.support import numbered_corpus, offsets_in
 
 

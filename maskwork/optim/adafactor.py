@@ -1,0 +1,140 @@
+"""Adafactor (Shazeer and Stern, 2018), without momentum and with a given learning rate.
+
+A matrix's second moment is kept as the means of its lines, that is of its rows and of its columns. Those are sums, so
+no matrix is gathered: each rank adds up the squares that it holds, and one all-reduce joins them. The state is so
+small that every rank keeps all of it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from maskwork.model_parallel.param_spec import Box, ParamSpec
+from maskwork.ops.backends import matrix_lines
+from maskwork.ops.matrix_lines import Block
+from maskwork.optim.flat_partition import FlatPartition, ParamFragment, Piece
+from maskwork.optim.norms import norms_by_name
+from maskwork.optim.stretches import Selection
+from maskwork.optim.update_rule import Footprint, Setup, Step, UpdateRule
+
+_EPS = 1e-30
+_DECAY_POWER = -0.8
+
+
+class _Stack(NamedTuple):
+    """A tensor as matrices in its last two dimensions. A vector is one row, whose factored moment is its whole one."""
+
+    matrices: int
+    rows: int
+    columns: int
+
+    @classmethod
+    def of(cls, spec: ParamSpec) -> "_Stack":
+        *leading, rows, columns = (1, *spec.shape)
+        return cls(math.prod(leading), rows, columns)
+
+
+class Adafactor(UpdateRule):
+    """Its vectors of lines hold the rows of all matrices, and then their columns."""
+
+    state = ("exp_avg_sq_row", "exp_avg_sq_col")
+    scales_by_rms = True
+
+    def __init__(self, partition: FlatPartition, setup: Setup) -> None:
+        self._partition, self._device, mesh = partition, setup.device, partition.mesh
+        self._selection = Selection(partition, setup.specs)
+        # Stages share one sum, which gives a tied tensor's copies the same statistics.
+        self._names = list(partition.cuts if mesh.pp_size == 1 else setup.specs)
+        stacks = [_Stack.of(setup.specs[name]) for name in self._names]
+        sizes = [stack.matrices * stack.rows for stack in stacks] + [stack.matrices * stack.columns for stack in stacks]
+        starts = list(accumulate(sizes, initial=0))
+        self._first_row = dict(zip(self._names, starts, strict=False))
+        self._first_column = dict(zip(self._names, starts[len(stacks) :], strict=False))
+
+        device = partition.master.device
+        self._moments = torch.zeros(starts[-1], device=device)
+        views, saves = iter(self._moments.split(sizes)), mesh.tp_rank == mesh.dp_rank == mesh.pp_rank == 0
+        for kind in self.state:
+            by_matrix = [next(views).view(stack.matrices, -1) for stack in stacks]
+            partition.state[kind] = [
+                Piece(name, Box.whole(values.shape), values, saves)
+                for name, values in zip(self._names, by_matrix, strict=True)
+            ]
+
+        counts, rows, columns = torch.tensor(stacks).T
+        self._tensor_sizes = (counts * rows * columns).float().to(device)
+        self._tensor_of_line = _repeated(torch.arange(len(stacks)).repeat(2), torch.tensor(sizes)).to(device)
+        rows, columns = rows.repeat_interleave(counts), columns.repeat_interleave(counts)  # now by matrix
+        # A side is all of a matrix's rows, or all of its columns. Both have the same mean, which is the matrix's.
+        side_sizes = torch.cat((rows, columns))
+        shorter_side = torch.arange(len(rows)) + len(rows) * (columns < rows)
+        self._side_sizes, self._shorter_side_of_row = side_sizes.to(device), _repeated(shorter_side, rows).to(device)
+        self._line_lengths = torch.cat((columns, rows)).float().repeat_interleave(side_sizes).to(device)
+
+        lines = matrix_lines(device)
+        self._held = lines([block for each in partition.fragments for block in self._blocks(each)], device)
+        owned = [block for each in partition.fragments if each.owned for block in self._blocks(each)]
+        self._owned = lines(owned, device)
+
+    def update(self, step: Step) -> None:
+        grad, moments = self._partition.grad, self._moments
+        sums = torch.zeros_like(moments)
+        self._owned.add_squares(grad, sums)
+        moments.lerp_(self._sum_over_ranks(sums).div_(self._line_lengths).add_(_EPS), step.number**_DECAY_POWER)
+
+        # A weight's second moment is its row's times its column's, over the mean of its matrix.
+        means = torch.segment_reduce(moments, "mean", lengths=self._side_sizes, unsafe=True)
+        factors, of_rows = moments.rsqrt(), means.sqrt_().index_select(0, self._shorter_side_of_row)
+        factors[: len(of_rows)].mul_(of_rows)
+        self._held.scale(grad, factors)
+
+        # A direction with a root mean square above 1 is divided by it: its rows by the root, and its columns too.
+        parts = norms_by_name(self._partition.owned_parts(grad), self._names, grad)
+        mean_squares = self._sum_over_ranks(torch.stack(parts).square_()).div_(self._tensor_sizes)
+        self._held.scale(grad, mean_squares.clamp_(min=1).pow_(-0.25).index_select(0, self._tensor_of_line))
+        self._selection.descend(step.rates)
+
+    @classmethod
+    def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], tp_size: int) -> Footprint:
+        lines = sum(stack.matrices * (stack.rows + stack.columns) for stack in map(_Stack.of, everything))
+        return Footprint({}, replicated=4 * lines, workspace=4 * lines)  # The moments, and three tables by line.
+
+    def _sum_over_ranks(self, values: Tensor) -> Tensor:
+        summed = values.to(self._device)
+        dist.all_reduce(summed)
+        return summed.to(values.device)
+
+    def _blocks(self, fragment: ParamFragment) -> Iterator[Block]:
+        spec, stack = fragment.spec, _Stack.of(fragment.spec)
+        for offset, box in fragment.boxes(self._partition.mesh):
+            offset += fragment.span.start
+            for matrix, part in _by_matrix(spec, box):
+                row = self._first_row[spec.name] + matrix * stack.rows + part.row
+                column = self._first_column[spec.name] + matrix * stack.columns + part.column
+                yield Block(offset, part.rows, part.columns, row, column)
+                offset += part.size
+
+
+def _by_matrix(spec: ParamSpec, box: Box) -> Iterator[tuple[int, Box]]:
+    """A box of a tensor as boxes of the matrices in its `_Stack`, in the order of its elements."""
+    if len(spec.shape) <= 2:
+        yield 0, box if len(spec.shape) == 2 else Box(0, 1, box.row, box.rows)
+        return
+    _, rows, columns = _Stack.of(spec)
+    for index in range(box.row, box.row + box.rows):
+        at = index * math.prod(spec.shape[1:]) + box.column
+        end = at + box.columns
+        while at < end:
+            matrix, within = divmod(at, rows * columns)
+            length = min(end - at, rows * columns - within)
+            yield from ((matrix, part) for _, part in Box(0, rows, 0, columns).cut(within, length))
+            at += length
+
+
+def _repeated(indices: Tensor, counts: Tensor) -> Tensor:
+    return indices.int().repeat_interleave(counts)

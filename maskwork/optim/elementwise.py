@@ -1,0 +1,105 @@
+"""The rules that update each weight from its own gradient alone, so that it is no matter where ZeRO cuts."""
+
+import math
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim.adamw import adamw
+
+from maskwork.config import OptimizerConfig
+from maskwork.model_parallel.param_spec import ParamSpec
+from maskwork.ops.apex import fused_adam
+from maskwork.optim.flat_partition import FlatPartition
+from maskwork.optim.stretches import Selection, Stretch, in_whole_vectors
+from maskwork.optim.update_rule import Footprint, Setup, Step, UpdateRule, local_size
+
+
+class ElementwiseRule(UpdateRule):
+    """Each kind of its state has a value per weight. It updates the parameters in `setup.specs`."""
+
+    def __init__(self, partition: FlatPartition, setup: Setup) -> None:
+        self.selection = Selection(partition, setup.specs, self.state, self.initial_state(setup.settings))
+        self.on_cpu = partition.master.is_cpu
+
+    @staticmethod
+    def initial_state(settings: OptimizerConfig) -> float:
+        return 0.0
+
+    @abstractmethod
+    def direction(self, stretch: Stretch, step: Step) -> None:
+        """Move the state on, and overwrite the gradient with the direction."""
+
+    def update(self, step: Step) -> None:
+        with in_whole_vectors(self.selection.stretches()) as stretches:
+            for stretch in stretches:
+                self.direction(stretch, step)
+        self.selection.descend(step.rates)
+
+    @classmethod
+    def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], tp_size: int) -> Footprint:
+        return Footprint({len(cls.state): local_size(held, tp_size)})
+
+
+class Sgd(ElementwiseRule):
+    def direction(self, stretch: Stretch, step: Step) -> None:
+        """The gradient itself."""
+
+
+class Adagrad(ElementwiseRule):
+    state = ("sum",)
+
+    @staticmethod
+    def initial_state(settings: OptimizerConfig) -> float:
+        return settings.initial_accumulator
+
+    def direction(self, stretch: Stretch, step: Step) -> None:
+        _, grad, (squares,) = stretch
+        grad.div_(squares.addcmul_(grad, grad).sqrt().add_(1e-10))
+
+
+class AdamW(ElementwiseRule):
+    state = ("exp_avg", "exp_avg_sq")
+
+    def direction(self, stretch: Stretch, step: Step) -> None:
+        _, grad, (exp_avg, exp_avg_sq) = stretch
+        beta1, beta2 = step.settings.betas
+        exp_avg.lerp_(grad, 1 - beta1)
+        exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        denominator = torch.sqrt(exp_avg_sq, out=grad).div_(math.sqrt(1 - beta2**step.number)).add_(step.settings.eps)
+        torch.div(exp_avg, denominator, out=grad).div_(1 - beta1**step.number)
+
+    def update(self, step: Step) -> None:
+        by_setting = defaultdict(list)
+        for setting, stretch in self.selection.stretches_by(step.lr_and_weight_decay):
+            by_setting[setting].append(stretch)
+        # The fused kernel takes one rate. A GPU would spend longer on a launch for each of many than on the update.
+        if len(by_setting) > 2 and not self.on_cpu:
+            super().update(step)
+            return
+        for (lr, weight_decay), stretches in by_setting.items():
+            with in_whole_vectors(stretches) as padded:
+                _fused_adamw(padded, lr, weight_decay, step)
+
+
+class ScaledAdamW(AdamW):
+    """AdamW with Adafactor's relative step size."""
+
+    scales_by_rms = True
+
+
+def _fused_adamw(stretches: Sequence[Stretch], lr: float, weight_decay: float, step: Step) -> None:
+    settings = step.settings
+    options: dict[str, Any] = {"lr": lr, "eps": settings.eps, "weight_decay": weight_decay}
+    weights, grads, states = map(list, zip(*stretches, strict=True))
+    if weights[0].is_cuda and (apex_step := fused_adam()):
+        for stretch in stretches:
+            apex_step(*stretch, step.number, betas=settings.betas, **options)
+        return
+    exp_avgs, exp_avg_sqs = map(list, zip(*states, strict=True))
+    done = list(torch.full((len(weights),), step.number - 1.0, device=weights[0].device))
+    beta1, beta2 = settings.betas
+    options |= {"fused": True, "amsgrad": False, "maximize": False, "beta1": beta1, "beta2": beta2}
+    adamw(weights, grads, exp_avgs, exp_avg_sqs, [], done, **options)

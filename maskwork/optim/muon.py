@@ -1,0 +1,88 @@
+"""Muon (Jordan and others, 2024): Nesterov momentum, orthogonalised. What is no hidden matrix is left to AdamW.
+
+The momentum is elementwise, so it stays where ZeRO puts the weights. Only the orthogonalisation needs whole matrices:
+see `matrix_exchange.py`.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from maskwork.model_parallel.param_spec import ParamSpec
+from maskwork.optim.elementwise import AdamW
+from maskwork.optim.flat_partition import FlatPartition
+from maskwork.optim.matrix_exchange import MatrixExchange, batch_limit
+from maskwork.optim.stretches import Selection, in_whole_vectors
+from maskwork.optim.update_rule import Footprint, Setup, Step, UpdateRule, local_size
+
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_SMALLEST_NORM = 1e-7
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_SCALES = {
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+}
+
+
+class Muon(UpdateRule):
+    """Its matrices are the linear maps below the head."""
+
+    state = ("momentum", *AdamW.state)
+
+    def __init__(self, partition: FlatPartition, setup: Setup) -> None:
+        matrices = {name: spec for name, spec in setup.specs.items() if spec.is_linear_map and setup.depths.get(name)}
+        others = {name: spec for name, spec in setup.specs.items() if name not in matrices}
+        self._adamw = AdamW(partition, setup._replace(specs=others))
+        self._selection = Selection(partition, matrices, ("momentum",))
+        in_group = [matrices[name] for name in partition.cuts if name in matrices]
+        self._exchange = MatrixExchange(partition, in_group, setup.tied, setup.stage_group(), setup.device)
+
+    def update(self, step: Step) -> None:
+        settings = step.settings
+        self._adamw.update(step)
+        with in_whole_vectors(self._selection.stretches()) as stretches:
+            if stretches:
+                grads, momenta = [each.grad for each in stretches], [each.state[0] for each in stretches]
+                torch._foreach_lerp_(momenta, grads, 1 - settings.muon_momentum)
+                torch._foreach_lerp_(grads, momenta, settings.muon_momentum)
+        self._exchange.transform_gradients(orthogonalised, _DTYPES[settings.muon_precision])
+
+        def rates(spec: ParamSpec) -> tuple[float, float]:
+            rate, decay = step.rates(spec)
+            return rate * _SCALES[settings.muon_scale](*spec.shape), decay
+
+        self._selection.descend(rates)
+
+    @staticmethod
+    def keeps_apart(spec: ParamSpec) -> bool:
+        return spec.is_linear_map
+
+    @classmethod
+    def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], tp_size: int) -> Footprint:
+        matrices = [spec for spec in held if spec.is_linear_map]
+        others = [spec for spec in held if not spec.is_linear_map]
+        sharded = {1: local_size(matrices, tp_size), len(AdamW.state): local_size(others, tp_size)}
+        # A batch, two of its iterates, and two square matrices for each of its members.
+        return Footprint(sharded, workspace=5 * batch_limit(matrices))
+
+
+def orthogonalised(x: Tensor) -> Tensor:
+    """A batch of matrices with their singular values brought near 1, by Newton-Schulz iterations. It overwrites `x`."""
+    a, b, c = _COEFFICIENTS
+    tall = x.shape[1] > x.shape[2]  # The Gram matrix is taken over the shorter side.
+    x.div_(_frobenius_norms(x).clamp_(min=_SMALLEST_NORM))
+    for _ in range(_ITERATIONS):
+        gram = x.mT @ x if tall else x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, polynomial.mT, beta=a) if tall else torch.baddbmm(x, polynomial, x, beta=a)
+    return x
+
+
+def _frobenius_norms(x: Tensor) -> Tensor:
+    """[matrices, 1, 1]. A processor goes by rows, to avoid the error of one long fp32 sum."""
+    parts = torch.linalg.vector_norm(x, dim=2, keepdim=True, dtype=torch.float32) if x.is_cpu else x
+    norms: Tensor = torch.linalg.vector_norm(parts, dim=(1, 2), keepdim=True)
+    return norms.to(x.dtype)

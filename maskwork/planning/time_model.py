@@ -1,0 +1,93 @@
+"""The seconds that a step takes on H100s, estimated from the model's description alone.
+
+The rates of one card are fitted to steps that were timed on an H100 80GB HBM3. Those of links and of the host's memory
+are assumed. docs/scaling.md says how near the estimates come.
+"""
+
+from dataclasses import dataclass
+
+from maskwork.engine.config import uses_grad_buffer
+from maskwork.ops import OpShapes
+from maskwork.planning.memory_model import RankEstimate
+
+# FLOPs a second, in 16 bits.
+_PRODUCTS, _ATTENTION, _ATTENTION_WITH_DROPOUT, _ATTENTION_WITH_POSITION_TERMS = 700e12, 400e12, 250e12, 105e12
+_FP32_SLOWDOWN, _TF32_SLOWDOWN = 15.5, 2
+_TOKENS_FOR_HALF_SPEED = 512
+_BYTES_A_SECOND = 3e12
+_PASSES_OVER_ACTIVATIONS, _PASSES_OVER_LOGITS = 5.5, 3
+"""How often the kernels that are not products read or write each element, forward and backward together."""
+_UPDATE_BYTES = 60
+"""Read and written for each weight in an update."""
+_LAUNCHING, _ZERO_3_STALL = 1.8e-3, 0.75e-3
+"""Seconds for half a block in a micro-batch: the host's to launch its kernels, and the device's to wait for ZeRO-3."""
+_BETWEEN_STEPS = 0.02
+"""Seconds in which the device waits for the first kernels of a step."""
+
+# Assumed, not measured.
+_IN_NODE, _BETWEEN_NODES = 200e9, 25e9
+_MOST_HIDDEN = 0.8
+"""The share of the replicas' traffic that can run beside the passes. The rest gathers the updated weights."""
+_HOST_UPDATES = 5e8
+"""Weights a second, under offload."""
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """A step, if this rank's stage is the slowest."""
+
+    rank: RankEstimate
+    shapes: OpShapes
+    per_node: int
+    """Devices in a node."""
+
+    @property
+    def bubble(self) -> float:
+        """The share of a step in which a stage waits for the pipeline to fill and to drain."""
+        stages = self.rank.config.parallel.pipeline
+        return (stages - 1) / (self.rank.micro_batches + stages - 1)
+
+    def seconds(self) -> float:
+        rank, parallel = self.rank, self.rank.config.parallel
+        traffic, halves = rank.traffic(), rank.stage.parts * rank.micro_batches
+        again = 4 / 3 if parallel.recompute else 1  # A backward pass costs two forward passes.
+        computing = again * rank.micro_batches * self._micro_batch()
+        device = computing + traffic["tensor"] / _IN_NODE + (halves * _ZERO_3_STALL if parallel.zero == 3 else 0)
+        # The host launches ahead of the device, so the slower of the two sets the pace.
+        seconds = max(_BETWEEN_STEPS + device, again * halves * _LAUNCHING) / (1 - self.bubble)
+        devices = parallel.tensor * parallel.pipeline * rank.dp_size
+        seconds += traffic["pipeline"] / (_BETWEEN_NODES if devices > self.per_node else _IN_NODE)
+        updates = _HOST_UPDATES if parallel.offload else _BYTES_A_SECOND / _UPDATE_BYTES
+        seconds += rank.stage.parameters / rank.dp_size / updates
+        return seconds + self._waiting_for_replicas(traffic["data"], computing)
+
+    def _micro_batch(self) -> float:
+        """The seconds of its kernels, forward and backward."""
+        rank, config, costs = self.rank, self.rank.config, self.rank.stage.costs
+        attention = sum(cost.attention_flops for cost in costs)
+        products = sum(cost.flops for cost in costs) - attention
+        arithmetic = 3 * (products / _PRODUCTS + attention / self._attention_rate) / config.parallel.tensor
+        if config.train.precision == "fp32":
+            arithmetic *= _TF32_SLOWDOWN if config.train.tf32 else _FP32_SLOWDOWN
+        elements = _PASSES_OVER_ACTIVATIONS * sum(rank.kept()) + _PASSES_OVER_LOGITS * rank.logits()
+        row = arithmetic + elements * rank.itemsize / _BYTES_A_SECOND
+        return row * (rank.micro_size + _TOKENS_FOR_HALF_SPEED / rank.work.length)
+
+    @property
+    def _attention_rate(self) -> float:
+        if self.shapes.position_terms != ("none",):
+            return _ATTENTION_WITH_POSITION_TERMS
+        return _ATTENTION_WITH_DROPOUT if self.shapes.score_dropout and self.shapes.dropout else _ATTENTION
+
+    def _waiting_for_replicas(self, sent: int, computing: float) -> float:
+        """The seconds of the data-parallel traffic that the step's `computing` does not hide."""
+        rank, parallel = self.rank, self.rank.config.parallel
+        # Each device has a link out of its node, and the replicas that share a node use all of theirs together.
+        in_node = max(1, self.per_node // parallel.tensor)
+        bandwidth = _IN_NODE if rank.dp_size <= in_node else min(_IN_NODE, in_node * _BETWEEN_NODES)
+        sending, backward = sent / bandwidth, 2 / 3 * computing
+        # ZeRO-1 sends during the last backward pass, ZeRO-2 during each, and ZeRO-3 during the forward passes too.
+        cover = {1: backward / rank.micro_batches, 2: backward, 3: computing}[parallel.zero]
+        if parallel.reduces_after_backward and not uses_grad_buffer(rank.config):
+            cover = 0
+        return sending - min(cover, _MOST_HIDDEN * sending)

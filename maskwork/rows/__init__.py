@@ -1,0 +1,1 @@
+"""How a row is built: special tokens, templates and packing, for each kind of model."""

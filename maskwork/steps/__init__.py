@@ -1,0 +1,1 @@
+"""What a step computes: its networks and its loss terms."""

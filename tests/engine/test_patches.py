@@ -1,0 +1,121 @@
+"""Each patch of DeepSpeed or torch is needed: without it, the run fails or does the work that the patch avoids."""
+
+import contextlib
+import functools
+import json
+import pkgutil
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maskwork.distributed.patches import patched
+from maskwork.optim.norms import with_the_same_norm
+from tests.corpus import tiny
+from tests.ranks import assert_same_run, launch
+
+ZERO = "deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer"
+BF16 = "deepspeed.runtime.bf16_optimizer.BF16_Optimizer"
+
+
+def switch_off(patch, rank):
+    from maskwork.engine import engine, patches
+
+    owner = patches if hasattr(patches, patch) else engine
+    assert hasattr(owner, patch)
+    setattr(owner, patch, lambda *_: contextlib.nullcontext())
+
+
+def train_and_count_calls(path, rank):
+    """Print how often a function of a library is called, by the size of the tensors in its first argument."""
+    from maskwork.launcher.cli import main
+
+    owner_path, _, name = path.rpartition(".")
+    owner, calls = pkgutil.resolve_name(owner_path), Counter()
+    function = getattr(owner, name)
+
+    def counted(*arguments, **options):
+        calls["calls"] += 1
+        if name == "get_grad_norm_direct":
+            calls["elements"] += sum(gradient.numel() for gradient in arguments[1])
+        return {} if name == "_probe_compatible_ops" else function(*arguments, **options)
+
+    setattr(owner, name, counted)
+    with contextlib.suppress(SystemExit):
+        main()
+    print(json.dumps(calls))
+
+
+@pytest.mark.parametrize(
+    ("patch", "avoided", "measure", "layout"),
+    [
+        ("no_compiled_ops", "deepspeed.ops._probe_compatible_ops", "calls", ()),
+        ("scatter_by_views", "deepspeed.comm.reduce_scatter_fn", "calls", ("parallel.zero=3",)),
+        ("one_gradient_buffer", f"{ZERO}.get_all_grad_tensors", "calls", ("parallel.zero=2",)),
+        ("no_reduction", f"{ZERO}.reduce_independent_p_g_buckets_and_remove_grads", "calls", ()),
+        ("no_accumulation", f"{BF16}._update_hp_grad", "calls", ("train.precision=bf16",)),
+        ("norms_by_rows", f"{ZERO}.get_grad_norm_direct", "elements", ()),
+    ],
+)
+def test_a_patch_avoids_work(patch, avoided, measure, layout, corpus, tmp_path):
+    def work(name, before):
+        command = tiny("gpt", corpus, tmp_path / name, "train.steps=1", "train.valid_every=0", *layout)
+        ended = launch(*command, before=before, program=functools.partial(train_and_count_calls, avoided)).ok()
+        return json.loads(ended.out.splitlines()[-1]).get(measure, 0)
+
+    assert work("with", None) < work("without", functools.partial(switch_off, patch)) / 2
+    assert_same_run(tmp_path / "with", tmp_path / "without", tolerance=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("patch", "layout"),
+    [
+        ("reduce_leaves_by_parameter", ("parallel.zero=3",)),
+        ("host_as_current_device", ("parallel.tensor=2", "parallel.sequence=true")),
+    ],
+)
+def test_a_layout_goes_wrong_without_its_patch(patch, layout, corpus, trained, tmp_path):
+    ended = launch(*tiny("t5", corpus, tmp_path, *layout), ranks=2, before=functools.partial(switch_off, patch))
+    assert "in switch_off" not in ended.err
+    with pytest.raises(AssertionError):
+        ended.ok()
+        assert_same_run(tmp_path, trained("t5"))
+
+
+def train_twice_after_a_mistake(command, rank):
+    import deepspeed
+    import torch.distributed as dist
+
+    import maskwork
+
+    def targets():
+        stage3 = deepspeed.runtime.zero.stage3
+        return stage3.z3_leaf_parameter, deepspeed.ops._probe_compatible_ops, dist.Work.wait, torch.cuda.synchronize
+
+    before = targets()
+    with pytest.raises(maskwork.UserError):
+        maskwork.train(*command, "batch.micro_size=5")
+    for stop in (3, 6):
+        maskwork.train(*command, f"train.stop_at={stop}")
+        assert targets() == before
+
+
+def test_patches_are_undone_and_the_process_can_train_again(corpus, trained, tmp_path):
+    command = tiny("gpt", corpus, tmp_path, "parallel.zero=3")[1:]
+    launch(program=functools.partial(train_twice_after_a_mistake, command)).ok()
+    assert_same_run(tmp_path, trained("gpt"))
+
+
+def test_a_patch_whose_target_has_gone_fails_loudly():
+    with pytest.raises(AttributeError, match="renamed"), patched(SimpleNamespace(), "renamed", None):
+        pass
+
+
+@given(st.integers(1, 200), st.integers(1, 200), st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
+def test_a_gradient_and_its_rows_norms_have_one_norm(rows, columns, dtype):
+    gradient = (3000 * torch.randn(rows, columns, generator=torch.Generator().manual_seed(rows))).to(dtype)
+    assert abs(with_the_same_norm(gradient).double().norm() / gradient.double().norm() - 1) < 1e-6

@@ -1,0 +1,166 @@
+"""Adafactor and Muon, which need whole matrices: against transformers and torch, and across layouts."""
+
+import functools
+import json
+import math
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from transformers.optimization import Adafactor
+
+from benchmarks.gpu_budget.one_rank import prepare_corpus
+from maskwork.config import OptimizerConfig, read_settings
+from maskwork.distributed.context import init_distributed
+from maskwork.model_parallel.mesh import Mesh
+from maskwork.model_parallel.param_spec import ParamSpec
+from maskwork.optim.flat_partition import Cuts, FlatPartition, ParamFragment
+from maskwork.optim.matrix_exchange import deal
+from maskwork.optim.optimizer import Optimizer
+from tests.benchmarks.test_gpu_budget import print_counts
+from tests.corpus import tiny
+from tests.ranks import assert_same_run, launch
+from tests.simulated_cuda import SimulatedGpu
+from tests.training.test_resume import final_state
+from tests.training.test_simulated_gpu import scaled_down
+
+TOLERANCE = {"adafactor": 1e-4, "muon": 1e-3}
+PHASE = "phases=[{after_step: 3, data: {seq_len: 24}, optimizer: {weight_decay: 0.1}}]"
+HIDDEN = {"query": (24, 24), "key": (24, 24), "up": (40, 24), "down": (24, 40)}
+OTHERS = {"table": (50, 24), "bias": (23,), "stack": (2, 3, 8), "classes": (3, 24)}
+SPECS = {
+    name: ParamSpec(name, shape, None, 1, 0, name != "bias", is_linear_map=name in (*HIDDEN, "classes"))
+    for name, shape in (OTHERS | HIDDEN).items()
+}
+
+
+def groups(weights, names):
+    return [{"params": [weights[name]], "weight_decay": 0.1 * SPECS[name].decays} for name in names]
+
+
+def moved_by_both(make_references, **settings):
+    """How far six steps on the same gradients move each parameter: with our optimizer, and with the references."""
+    generator, sizes = torch.Generator().manual_seed(0), [math.prod(spec.shape) for spec in SPECS.values()]
+
+    def by_name(flat):
+        return {name: part.view(SPECS[name].shape) for name, part in zip(SPECS, flat.split(sizes), strict=True)}
+
+    first = torch.randn(sum(sizes), generator=generator)
+    by_name(first)["bias"].zero_()
+    ours, theirs = first.clone(), by_name(first.clone())
+    fragments = [
+        ParamFragment(SPECS[name], 0, slice(x.storage_offset(), x.storage_offset() + x.numel()), True)
+        for name, x in theirs.items()
+    ]
+    partition = FlatPartition(
+        ours, fragments, Mesh(), {each.spec.name: Cuts(each.length, 0, each.length) for each in fragments}
+    )
+    config = OptimizerConfig(weight_decay=0.1, clip=0, **settings)
+    depths, references = {name: int(name != "classes") for name in SPECS}, make_references(theirs)
+    with init_distributed():
+        optimizer = Optimizer(config, by_name(ours), SPECS, depths, torch.device("cpu"))
+        optimizer.init_state([partition])
+        for number, scale in enumerate((1, 0.1, 1, 30, 1, 1e-3), start=1):  # A jump makes Adafactor clip its update.
+            grad = scale * torch.randn(len(ours), generator=generator) * torch.rand(len(ours), generator=generator)
+            by_name(grad)["table"][7] = 0
+            for name, values in by_name(grad.clone()).items():
+                theirs[name].grad = values
+            if number == 5:  # A phase begins.
+                optimizer.settings = config.changed(weight_decay=0.3, muon_momentum=0.5)
+                for group in (group for reference in references for group in reference.param_groups):
+                    group.update(weight_decay=3 * group["weight_decay"], momentum=0.5)
+            optimizer.clip_and_step(grad, 0.01, number, math.inf)
+            for reference in references:
+                reference.step()
+    return by_name(ours - first), {name: theirs[name] - values for name, values in by_name(first).items()}
+
+
+def assert_close(ours, theirs, tolerance):
+    for name, expected in theirs.items():
+        assert (ours[name] - expected).norm() <= tolerance * expected.norm(), name
+
+
+def test_adafactor_is_that_of_transformers():
+    moved = moved_by_both(lambda w: [Adafactor(groups(w, SPECS), lr=0.01, relative_step=False)], name="adafactor")
+    assert_close(*moved, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("precision", "scale"), [("fp32", "match_rms_adamw"), ("fp32", "original"), ("bf16", "match_rms_adamw")]
+)
+def test_muon_is_that_of_torch(precision, scale, monkeypatch):
+    def references(weights):
+        muon = torch.optim.Muon(groups(weights, HIDDEN), lr=0.01, momentum=0.9, adjust_lr_fn=scale)
+        return [muon, torch.optim.AdamW(groups(weights, OTHERS), lr=0.01)]
+
+    if precision == "fp32":  # torch has no setting for it.
+        monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    moved = moved_by_both(references, name="muon", muon_precision=precision, muon_scale=scale, muon_momentum=0.9)
+    assert_close(*moved, 1e-4 if precision == "fp32" else 2e-3)
+
+
+def test_each_matrix_is_dealt_once_and_no_rank_gathers_many():
+    rng = random.Random(0)
+    for _ in range(50):
+        width, ranks, layers = rng.choice([64, 1024, 8192]), rng.randint(1, 20), rng.randint(1, 30)
+        shapes = [((width, width), 0)] * 3 + [((width, width), 1), ((4 * width, width), 0), ((width, 4 * width), 1)]
+        specs = [ParamSpec(str(index), *cut, 1, 0, True) for index, cut in enumerate(shapes * layers)]
+        rounds = deal(specs, {"0"}, ranks, tp_size=2)
+        batches = [batch for each in rounds for batch in each]
+        assert Counter(spec for batch in batches for spec in batch) == Counter(specs)
+        assert [specs[0]] in batches, "a tied matrix is alone"
+        assert len(batches) == min(len(specs), len(rounds) * ranks), "a rank is idle only if nothing is left"
+        for batch in batches:
+            assert len({(spec.shape, spec.tp_dim) for spec in batch}) == 1
+            assert len(batch) * math.prod(batch[0].shape) <= (1 if width == 8192 else 6) * 4 * width * width
+
+
+def run_through(name, family, layouts, corpus, trained, out, gpu=None):
+    """Train on each layout in turn, and compare the run and its last state with one process."""
+    settings = (f"optimizer.name={name}", "optimizer.lr=0.01", "train.steps=4", "train.valid_every=0", PHASE)
+    for index, (ranks, *layout) in enumerate(layouts, start=1):
+        arguments = tiny(family, corpus, out, *settings, *layout, f"train.stop_at={4 * index // len(layouts)}")
+        launch(*arguments, ranks=ranks, before=scaled_down, gpu=gpu).ok()
+    reference = trained(family, *settings)
+    assert_same_run(out, reference, TOLERANCE[name])
+    state = {key: values.double() for key, values in final_state(out).items()}
+    assert_close(state, {key: values.double() for key, values in final_state(reference).items()}, TOLERANCE[name])
+    return state
+
+
+@pytest.mark.parametrize("name", TOLERANCE)
+def test_a_run_goes_on_from_zero3_with_tensor_shards_to_a_pipeline(name, corpus, trained, tmp_path):
+    layouts = [(4, "parallel.tensor=2", "parallel.zero=3"), (2, "parallel.pipeline=2", "parallel.offload=true")]
+    state = run_through(name, "xlnet", layouts, corpus, trained, tmp_path)
+
+    def stored(tensor):
+        return {key.partition("/")[0]: x.numel() for key, x in state.items() if key.endswith(f"/{tensor}")}
+
+    matrix, table = stored("blocks.0.attention.query.weight"), stored("embedding.tokens")
+    if name == "adafactor":
+        assert matrix == {"weights": 32 * 32, "exp_avg_sq_row": 32, "exp_avg_sq_col": 32}
+    else:
+        assert (set(matrix), set(table)) == ({"weights", "momentum"}, {"weights", "exp_avg", "exp_avg_sq"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TOLERANCE)
+def test_a_run_goes_on_across_layouts_on_the_simulated_gpu(name, corpus, trained, tmp_path):
+    offloaded = (3, "parallel.zero=2", "parallel.offload=true")
+    layouts = [offloaded, (4, "parallel.tensor=2", "parallel.pipeline=2", "batch.micro_size=12")]
+    run_through(name, "t5", layouts, corpus, trained, tmp_path, SimulatedGpu(bf16=False))
+
+
+@pytest.mark.slow
+def test_launches_and_waits_on_one_gpu_of_eight(tmp_path):
+    recipes = {str(tmp_path / f"{name}.yaml"): name for name in TOLERANCE}
+    for path, name in recipes.items():
+        values = read_settings("bert-base", [f"optimizer.name={name}", "batch.global_size=8", "data.seq_len=16"])
+        Path(path).write_text(json.dumps(values))
+    ended = launch(program=functools.partial(print_counts, list(recipes), prepare_corpus(tmp_path))).ok()
+    for path, figures in json.loads(ended.out.splitlines()[-1]).items():
+        assert 20 < figures["optimizer_launches"] <= 40, path
+        assert (figures["syncs_per_step"], figures["misaligned_products"]) == (2, 0), path
+        assert figures["peak_mib"] <= figures["planned_mib"], path

@@ -1,0 +1,82 @@
+"""The whole engine against a bare loop with torch's own optimizers."""
+
+from itertools import islice
+
+import pytest
+import torch
+
+from maskwork.checkpoint.weights import InitialWeights, fill_model
+from maskwork.collation import collate
+from maskwork.config import load_config
+from maskwork.data_pipeline.loader.build import build_data_loaders
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.models import ForwardContext, build_model
+from maskwork.models.families.elmo_heads import sampling_chance
+from maskwork.planning.resolve import with_vocabulary
+from tests.checkpoint.support import weights_of
+from tests.corpus import tiny
+from tests.ranks import history, launch
+
+OPTIMIZERS = {
+    "adamw": lambda groups: torch.optim.AdamW(groups, eps=1e-4),
+    "adamw_scaled": lambda groups: torch.optim.AdamW(groups, eps=1e-4),
+    "sgd": torch.optim.SGD,
+    "adagrad": lambda groups: torch.optim.Adagrad(groups, initial_accumulator_value=0.0025),
+}
+
+
+@pytest.mark.parametrize(("name", "layer_decay"), [*((name, 1) for name in OPTIMIZERS), ("adamw", 0.5)])
+def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
+    settings = (
+        f"optimizer.name={name}",
+        f"optimizer.weight_decay={0 if name == 'adagrad' else 0.1}",
+        f"optimizer.layer_decay={layer_decay}",
+    )
+    launch(
+        *tiny(
+            "t5",
+            corpus,
+            tmp_path,
+            *settings,
+            *["optimizer.lr=0.5"] * (name in ("sgd", "adagrad")),
+            "batch.micro_size=2",
+        ),
+        ranks=3,
+    ).ok()
+    config = with_vocabulary(load_config(tmp_path / "config.yaml"), TokenizerBundle.load(tmp_path))
+    model = build_model(config.model)
+    fill_model(model, InitialWeights(model.params.specs, 0), torch.device("cpu"))
+    named = model.params.by_name
+    optimizer = OPTIMIZERS[name](
+        [
+            {"params": [p], "weight_decay": config.optimizer.weight_decay * ("norm" not in key)}
+            for key, p in named.items()
+        ]
+    )
+    batches = build_data_loaders(config, TokenizerBundle.load(tmp_path), [str(corpus)]).train.batches(range(12))
+    for line, rows in zip(history(tmp_path), islice(batches, 6), strict=True):
+        for group in optimizer.param_groups:
+            (p,) = group["params"]
+            lowest = next(
+                index for index, layer in enumerate(model.layers) if any(p is own for own in layer.parameters())
+            )
+            scale = max(1e-3, p.detach().square().mean().sqrt().item()) if name == "adamw_scaled" else 1
+            group["lr"] = line["lr"] * scale * layer_decay ** (len(model.layers) - 1 - lowest)
+        batch = collate(rows.examples, 0)
+        loss = (
+            model(ForwardContext(batch, training=True, dropout=0.1, step=line["step"])).total
+            / (batch.labels >= 0).sum()
+        )
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+        assert [loss.item(), norm.item()] == pytest.approx([line["loss"], line["grad_norm"]], rel=1e-5)
+    torch.testing.assert_close(
+        weights_of(tmp_path), {key: p.detach() for key, p in named.items()}, atol=1e-5, rtol=1e-4
+    )
+
+
+def test_elmos_sampler_has_the_published_chance():
+    chances = sampling_chance(torch.arange(1000), 1000)
+    assert [chances[0].item(), chances.sum().item()] == pytest.approx([0.100329, 1], abs=1e-5)
