@@ -15,7 +15,6 @@ from maskwork.checkpoint.index import index_of_file
 from maskwork.data_pipeline.loader.mixture import starting_cursors
 from maskwork.engine.engine import Engine
 from maskwork.io.files import write_atomically
-from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import Box
 from maskwork.optim.flat_partition import WEIGHTS, Cuts
 from maskwork.planning.layout import stage_spans
@@ -46,7 +45,7 @@ class AbsentFiles:
         with self.peers.made_up():
             self.engine, self.kinds = engine, (WEIGHTS, *engine.optimizer.rule.state)
             cuts = {name: each for partition in engine.partitions for name, each in partition.cuts.items()}
-            write_atomically(self.scratch / f"stage-{engine.mesh.pp_rank}.json", json.dumps(cuts))
+            write_atomically(self.scratch / f"stage-{engine.mesh.pipeline.index}.json", json.dumps(cuts))
 
     def _cuts_of_stage(self, stage: int) -> dict[str, Cuts]:
         """Of the parameters that it saves. A stage without a real rank has them in the order of the model."""
@@ -55,25 +54,25 @@ class AbsentFiles:
         if (told := self.scratch / f"stage-{stage}.json").exists():
             cuts = {name: Cuts(*each) for name, each in json.loads(told.read_text()).items()}
         else:
-            sizes = {name: math.prod(model.params.specs[name].local_shape(mesh.tp_size)) for name in used[stage]}
+            sizes = {name: math.prod(model.params.specs[name].local_shape(mesh)) for name in used[stage]}
             cuts, first = {}, 0
             for name, size in sizes.items():
-                cuts[name] = Cuts(size, first, math.ceil(sum(sizes.values()) / mesh.dp_size))
+                cuts[name] = Cuts(size, first, math.ceil(sum(sizes.values()) / mesh.gradients.size))
                 first += size
         return {name: each for name, each in cuts.items() if not any(name in earlier for earlier in used[:stage])}
 
     def _boxes(self, rank: int) -> tuple[list[tuple[str, Box]], dict[str, Box], list[Box]]:
         """Those of its parameters, the shards that they are cut from, and that of its cursors if it saves them."""
         engine, boxes, shards = self.engine, [], {}
-        mesh = Mesh.of(rank, self.peers.world.size, engine.mesh.tp_size, engine.mesh.pp_size)
-        for name, cuts in self._held_in_stage(mesh.pp_rank).items():
-            spec, held = engine.whole_model.params.specs[name], cuts.held_by(mesh.dp_rank)
-            if held and (spec.tp_dim is not None or mesh.tp_rank == 0):
+        mesh = engine.mesh.at(rank)
+        for name, cuts in self._held_in_stage(mesh.pipeline.index).items():
+            spec, held = engine.whole_model.params.specs[name], cuts.held_by(mesh.gradients.index)
+            if held and spec.copies(mesh).index == 0:
                 boxes += [(name, box) for _, box in spec.boxes(mesh, held.start, len(held))]
                 shards[name] = spec.shard(mesh)
-        rows = mesh.rows(engine.config.batch.global_size)
+        rows = mesh.rows.share(engine.config.batch.global_size)
         cursors = Box(rows.start, len(rows), 0, starting_cursors(1, 1).size)
-        return boxes, shards, [cursors] if mesh.tp_rank == mesh.pp_rank == 0 else []
+        return boxes, shards, [cursors] if mesh.replica.index == 0 else []
 
     def _contents(self, rank: int) -> Contents:
         boxes, shards, cursors = self._boxes(rank)

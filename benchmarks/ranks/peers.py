@@ -34,8 +34,8 @@ class Peers:
         self._all_gather = dist.all_gather
         self._exchange, dist.batch_isend_irecv = dist.batch_isend_irecv, self.exchange
         GlooCollective.reduce = lambda *arguments: self.reduce(*arguments)
-        GlooCollective._send = lambda _, value, rank: self.send_value(value)
-        GlooCollective._receive = lambda _, rank: self.receive_value(rank)
+        dist.send_object_list = lambda values, **_: self.send_value(*values)
+        dist.recv_object_list = lambda values, group, group_src: values.__setitem__(0, self.receive_value(group_src))
         # The fake group copies a piece for each rank. On a cluster that is NCCL's work, and not the host's.
         self._gather_weights = dist.all_gather_into_tensor
         dist.all_gather_into_tensor = self.made_up()(self.gather_weights)

@@ -5,7 +5,6 @@ counts twice a step, so here sums climb a binomial tree, and gloo's broadcast br
 take 20 hops, and not 2,046.
 """
 
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -56,10 +55,12 @@ class GlooCollective(Collective):
 
     def reduce(self, value: Result | None, combine: Callable[[Result, Result], Result]) -> Result | None:
         for child in children(self.rank, self.size):
-            value = skipping_none(combine)(value, self._receive(child))
+            received: list[Any] = [None]
+            dist.recv_object_list(received, group=self.group, group_src=child)
+            value = skipping_none(combine)(value, received[0])
         if self.rank == 0:
             return value
-        self._send(value, parent(self.rank))
+        dist.send_object_list([value], group=self.group, group_dst=parent(self.rank))
         return None
 
     def any(self, flag: bool) -> bool:
@@ -77,18 +78,3 @@ class GlooCollective(Collective):
             dist.send(torch.from_numpy(vector), group=self.group, group_dst=parent(self.rank))
         if self.size > 1:
             dist.broadcast(torch.from_numpy(vector), group=self.group, group_src=0)
-
-    def _send(self, value: object, rank: int) -> None:
-        """Its length, and then the value, pickled as torch's own collectives do. None has the length 0."""
-        data = bytearray(b"" if value is None else pickle.dumps(value))
-        dist.send(torch.tensor([len(data)]), group=self.group, group_dst=rank)
-        if data:
-            dist.send(torch.frombuffer(data, dtype=torch.uint8), group=self.group, group_dst=rank)
-
-    def _receive(self, rank: int) -> Any:
-        length = torch.zeros(1, dtype=torch.int64)
-        dist.recv(length, group=self.group, group_src=rank)
-        if not (data := bytearray(int(length))):
-            return None
-        dist.recv(torch.frombuffer(data, dtype=torch.uint8), group=self.group, group_src=rank)
-        return pickle.loads(data)

@@ -54,18 +54,18 @@ class Engine:
     def __init__(self, config: Config, world: DistContext, clock: PhaseClock, micro_size: int) -> None:
         self.config, self.device, self.clock = config, world.device, clock
         self.dtype = DTYPES[config.train.precision]
-        self.mesh = mesh = Mesh.of(world.rank, world.size, config.parallel.tensor, config.parallel.pipeline)
+        self.mesh = mesh = Mesh.of(config.parallel, world.size, world.rank)
         self.micro_size = micro_size
         self.whole_model = build_model(config.model, mesh.tp_size, padded=True)
         """All stages. Only the parameters of this rank's own stage have memory."""
         stages = [self.whole_model.stage(span) for span in stage_spans(self.whole_model, config)]
         self.model = stages[mesh.pp_rank]
         self._groups = ProcessGroups(world, mesh)
-        tp_group = self._groups.tp if mesh.tp_size > 1 else None
+        tp_group = self._groups[mesh.tensor] if mesh.tp_size > 1 else None
         # ZeRO-2 and 3 hand each micro-batch's gradients on at once, so no sum can wait for the end of the step.
         summed_later: dict[int, Tensor] | None = {} if config.parallel.zero == 1 else None
         self.tp = TensorParallel(mesh.tp_rank, mesh.tp_size, tp_group, config.parallel.sequence, summed_later)
-        self.replica_peers = self._groups.replica_peers
+        self.replica_peers = self._groups.on_host(mesh.replica)
         self._tied = TiedWeights(stages, mesh, self._groups, before_zero=not uses_grad_buffer(config))
         self._grad_buffer: GradBuffer | None = None
         self._pipeline = PipelineStage(mesh, self._groups, self._empty_input)
@@ -73,7 +73,7 @@ class Engine:
             self._initialize_deepspeed()
             self._patches = self._patches.pop_all()
         self.partitions = self._find_partitions()
-        self.optimizer.init_state(self.partitions, lambda: self._groups.stage, self._tied.names)
+        self.optimizer.init_state(self.partitions, lambda: self._groups[mesh.stage], self._tied.names)
 
     def close(self) -> None:
         self._patches.close()
@@ -211,7 +211,9 @@ class Engine:
             whole, parameters, _ = patches.flat_gradients(zero)
             bucket_size = settings["zero_optimization"]["reduce_bucket_size"]
             wire_dtype = DTYPES[settings["communication_data_type"]]
-            self._grad_buffer = GradBuffer(whole, parameters, self.model, self._groups.dp, bucket_size, wire_dtype)
+            self._grad_buffer = GradBuffer(
+                whole, parameters, self.model, self._groups[self.mesh.gradients], bucket_size, wire_dtype
+            )
             self._patches.callback(self._grad_buffer.close)
             patch(patches.no_accumulation(zero))
         if parallel.zero == 2 and self.dtype == torch.float32 and not parallel.offload:
@@ -230,7 +232,7 @@ class Engine:
             if self.config.parallel.zero == 3:
                 deepspeed.zero.Init(
                     module=layer,
-                    data_parallel_group=self._groups.dp,
+                    data_parallel_group=self._groups[self.mesh.gradients],
                     config_dict_or_path=settings,
                     dtype=self.dtype,
                     mpu=self._groups,

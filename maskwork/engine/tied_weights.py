@@ -25,7 +25,7 @@ class TiedWeights:
         # So then this sum spans the replicas too, which leaves equal terms for that average.
         self._replicas = mesh.dp_size if before_zero and mesh.dp_size > 2 else 1
         self._groups = {
-            indices: groups.across_stages(indices, across_replicas=self._replicas > 1)
+            indices: groups.across_stages(indices, mesh.gradients if self._replicas > 1 else mesh.along())
             for indices in sorted(set(self._holders.values()))
         }
 

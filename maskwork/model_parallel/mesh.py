@@ -1,28 +1,141 @@
-"""A rank's place on the three axes of parallelism: tensor (tp), data (dp) and pipeline (pp)."""
+"""The ranks of a job as a grid of named axes, and the groups of ranks that work together for each purpose.
 
-from dataclasses import dataclass
+Code asks for a group by its purpose, such as `mesh.rows` or `mesh.gradients`, and not by its axes. Several purposes
+have the same ranks today. A new axis is added to `Axis` and to the purposes that span it, and nowhere else.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
+
+from maskwork.config.training import ParallelConfig
+
+Axis = Literal["pipeline", "data", "tensor"]
+AXES: tuple[Axis, ...] = get_args(Axis)
+"""The order of ranks. Pipeline stages are furthest apart. Tensor peers are neighbours, so that they share a node."""
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """This rank's index on each axis, and the axes' sizes. The default is a single process."""
+    """The size of each axis, and one rank's place in the grid. The default is a single process."""
 
-    tp_rank: int = 0
-    tp_size: int = 1
-    dp_rank: int = 0
-    dp_size: int = 1
-    pp_rank: int = 0
-    pp_size: int = 1
+    sizes: Mapping[Axis, int] = field(default_factory=dict, hash=False)
+    """An axis that is left out has size 1."""
+    rank: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sizes", {axis: self.sizes.get(axis, 1) for axis in AXES})
 
     @classmethod
-    def of(cls, rank: int, world_size: int, tp_size: int, pp_size: int) -> "Mesh":
-        """Tensor peers are neighbours, so that they share a node. Pipeline stages are furthest apart."""
-        dp_size = world_size // (tp_size * pp_size)
-        tensor_group, tp_rank = divmod(rank, tp_size)
-        pp_rank, dp_rank = divmod(tensor_group, dp_size)
-        return cls(tp_rank, tp_size, dp_rank, dp_size, pp_rank, pp_size)
+    def of(cls, parallel: ParallelConfig, ranks: int, rank: int = 0) -> "Mesh":
+        """Data parallelism takes the ranks that remain. If the settings do not fit them, `size` is not `ranks`."""
+        sizes: dict[Axis, int] = {"pipeline": parallel.pipeline, "tensor": parallel.tensor}
+        return cls(sizes | {"data": max(1, ranks // math.prod(sizes.values()))}, rank)
 
-    def rows(self, global_size: int) -> range:
-        """This rank's rows of the global batch."""
-        share = global_size // self.dp_size
-        return range(self.dp_rank * share, (self.dp_rank + 1) * share)
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes.values())
+
+    def at(self, rank: int) -> "Mesh":
+        """The same grid, as another rank sees it."""
+        return replace(self, rank=rank)
+
+    def along(self, *axes: Axis) -> "Group":
+        """The ranks whose places differ from this one's only on these axes."""
+        return Group(self, tuple(axis for axis in AXES if axis in axes))
+
+    def across(self, group: "Group") -> "Group":
+        """One rank of each group like this one: those with the same index in theirs."""
+        return self.along(*(axis for axis in AXES if axis not in group.axes))
+
+    @property
+    def tensor(self) -> "Group":
+        """The ranks that share each layer."""
+        return self.along("tensor")
+
+    @property
+    def pipeline(self) -> "Group":
+        """One rank of each pipeline stage. `index` is this rank's stage."""
+        return self.along("pipeline")
+
+    @property
+    def rows(self) -> "Group":
+        """The ranks that share out the rows of the global batch: one of each replica."""
+        return self.along("data")
+
+    @property
+    def replica(self) -> "Group":
+        """The ranks that work on the same rows, and together hold one copy of the model."""
+        return self.across(self.rows)
+
+    @property
+    def stage(self) -> "Group":
+        """All ranks of this pipeline stage."""
+        return self.across(self.pipeline)
+
+    @property
+    def loss(self) -> "Group":
+        """The ranks whose parts of the loss add up to the step's. Tensor peers compute the same part."""
+        return self.along("pipeline", "data")
+
+    @property
+    def gradients(self) -> "Group":
+        """The ranks that hold the same weights and sum their gradients. ZeRO shares its partitions out over them."""
+        return self.along("data")
+
+    # OLD
+    tp_rank = property(lambda self: self.tensor.index)
+    tp_size = property(lambda self: self.tensor.size)
+    dp_rank = property(lambda self: self.rows.index)
+    dp_size = property(lambda self: self.rows.size)
+    pp_rank = property(lambda self: self.pipeline.index)
+    pp_size = property(lambda self: self.pipeline.size)
+    # END
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some ranks of a mesh, as one of them sees them. `ProcessGroups` gives the group that collectives take."""
+
+    mesh: Mesh
+    axes: tuple[Axis, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.mesh.sizes[axis] for axis in self.axes)
+
+    @property
+    def index(self) -> int:
+        """This rank's place in the group."""
+        index = 0
+        for axis in self.axes:
+            index = index * self.mesh.sizes[axis] + self._place(axis)
+        return index
+
+    def member(self, index: int) -> Mesh:
+        """The mesh as the member with this index sees it."""
+        rank = self.mesh.rank
+        for axis in reversed(self.axes):
+            index, place = divmod(index, self.mesh.sizes[axis])
+            rank += (place - self._place(axis)) * self._stride(axis)
+        return self.mesh.at(rank)
+
+    def everywhere(self) -> list[list[int]]:
+        """The members of this group and of every other along the same axes."""
+        across = self.mesh.at(0).across(self)
+        starts = (across.member(index).rank for index in range(across.size))
+        offsets = [self.mesh.at(0).along(*self.axes).member(index).rank for index in range(self.size)]
+        return [[start + offset for offset in offsets] for start in starts]
+
+    def share(self, count: int) -> range:
+        """This rank's part of so many things, such as the rows of a batch. Parts differ by at most one."""
+        return range(count * self.index // self.size, count * (self.index + 1) // self.size)
+
+    __call__ = share  # OLD
+
+    def _stride(self, axis: Axis) -> int:
+        return math.prod(self.mesh.sizes[inner] for inner in AXES[AXES.index(axis) + 1 :])
+
+    def _place(self, axis: Axis) -> int:
+        return self.mesh.rank // self._stride(axis) % self.mesh.sizes[axis]

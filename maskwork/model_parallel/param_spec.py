@@ -1,11 +1,11 @@
 """Each parameter's one name and one description, from which every layout derives its share."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from maskwork.model_parallel.mesh import Mesh
+from maskwork.model_parallel.mesh import Axis, Group, Mesh
 
 
 class Box(NamedTuple):
@@ -59,8 +59,8 @@ class ParamSpec:
 
     name: str
     shape: tuple[int, ...]
-    tp_dim: int | None
-    """The dimension, 0 or 1, that the tensor group shares out. Rows are padded to a multiple of its size."""
+    sharding: Mapping[Axis, int] = field(hash=False)
+    """For each axis that shares it out, the dimension: 0 or 1. Rows are padded to make equal shares."""
     std: float
     mean: float
     decays: bool
@@ -69,28 +69,43 @@ class ParamSpec:
     """Each shard's rows are padded to a multiple of this."""
     is_linear_map: bool = False
     """Whether it is a matrix that multiplies activations, and not a table of vectors."""
+    trainable: bool = True
+    """A frozen parameter has no gradient, no master copy and no optimizer state."""
 
     @property
     def size(self) -> int:
         """How many values the whole parameter has."""
         return math.prod(self.shape)
 
-    def local_shape(self, tp_size: int) -> tuple[int, ...]:
-        """The shape of one tensor rank's shard, padding included."""
+    tp_dim = property(lambda self: self.sharding.get("tensor"))  # OLD
+
+    def local_shape(self, mesh: Mesh) -> tuple[int, ...]:
+        """The shape of one rank's shard, padding included."""
+        mesh = Mesh({"tensor": mesh}) if isinstance(mesh, int) else mesh  # OLD
         shape = list(self.shape)
-        if self.tp_dim is not None:
-            shape[self.tp_dim] = math.ceil(shape[self.tp_dim] / tp_size)
+        for axis, dim in self.sharding.items():
+            shape[dim] = math.ceil(shape[dim] / mesh.sizes[axis])
         shape[0] += -shape[0] % self.shard_multiple
         return tuple(shape)
 
     def shard(self, mesh: Mesh) -> Box:
         """Where a rank's shard lies in the whole tensor. Its padding reaches past the last row."""
-        box = Box.whole(self.local_shape(mesh.tp_size))
-        if self.tp_dim == 0:
-            return box._replace(row=mesh.tp_rank * box.rows)
-        if self.tp_dim == 1:
-            return box._replace(column=mesh.tp_rank * box.columns)
-        return box
+        box = Box.whole(self.local_shape(mesh))
+        row, column = (self.shards(mesh, dim).index for dim in (0, 1))
+        return box._replace(row=row * box.rows, column=column * box.columns)
+
+    def shards(self, mesh: Mesh, dim: int) -> Group:
+        """The ranks that share out this dimension."""
+        return mesh.along(*(axis for axis, shared in self.sharding.items() if shared == dim))
+
+    def gradient_group(self, mesh: Mesh) -> Group:
+        """The ranks that hold this rank's shard and compute it other gradients, which they sum."""
+        return mesh.along(*(axis for axis in mesh.gradients.axes if axis not in self.sharding))
+
+    def copies(self, mesh: Mesh) -> Group:
+        """The ranks of a stage that hold the same shard with the same gradient. The first counts it and saves it."""
+        others = {*self.sharding, *self.gradient_group(mesh).axes}
+        return mesh.along(*(axis for axis in mesh.stage.axes if axis not in others))
 
     def boxes(self, mesh: Mesh, start: int, length: int) -> Iterator[tuple[int, Box]]:
         """A range of a rank's flattened shard as boxes, each with its offset in the range. Padding is left out."""

@@ -1,10 +1,12 @@
 """Parameters by name. They start without memory, and a rank gives memory only to those of its stage."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
+from maskwork.model_parallel.mesh import Axis, Mesh
 from maskwork.model_parallel.param_spec import ParamSpec
 
 
@@ -28,34 +30,39 @@ class ParamStore:
 
     def random(self, name: str, *shape: int, std: float, tp_dim: int | None = None) -> nn.Parameter:
         """A weight that starts normally distributed, and that weight decay applies to."""
-        return self._make(ParamSpec(self.name(name), shape, tp_dim, std, 0.0, decays=True))
+        return self._make(ParamSpec(self.name(name), shape, _sharding(tp_dim), std, 0.0, decays=True))
 
     def matrix(self, name: str, outputs: int, inputs: int, std: float, tp_dim: int | None = None) -> nn.Parameter:
         """A `random` weight that is a linear map."""
-        spec = ParamSpec(self.name(name), (outputs, inputs), tp_dim, std, 0.0, decays=True, is_linear_map=True)
-        return self._make(spec)
+        shape, sharding = (outputs, inputs), _sharding(tp_dim)
+        return self._make(ParamSpec(self.name(name), shape, sharding, std, 0.0, decays=True, is_linear_map=True))
 
     def constant(self, name: str, *shape: int, value: float = 0.0, tp_dim: int | None = None) -> nn.Parameter:
         """A bias or a norm's gain, which weight decay leaves alone."""
-        return self._make(ParamSpec(self.name(name), shape, tp_dim, 0.0, value, decays=False))
+        return self._make(ParamSpec(self.name(name), shape, _sharding(tp_dim), 0.0, value, decays=False))
 
     def by_token(self, name: str, *shape: int, std: float | None = None) -> nn.Parameter:
         """A table with a row for each token id, shared out by rows and padded. Without `std` it is a bias."""
         decays = std is not None
-        return self._make(ParamSpec(self.name(name), shape, 0, std or 0.0, 0.0, decays, self.vocab_multiple))
+        return self._make(ParamSpec(self.name(name), shape, _sharding(0), std or 0.0, 0.0, decays, self.vocab_multiple))
 
     def used_by(self, module: nn.Module) -> list[str]:
         """The names of a module's parameters."""
         used = {id(parameter) for parameter in module.parameters()}
         return [name for name, parameter in self.by_name.items() if id(parameter) in used]
 
+    def freeze(self, names: Iterable[str]) -> None:
+        """Keep these parameters as they are loaded. Call it before an engine takes the model."""
+        for name in names:
+            self.specs[name] = replace(self.specs[name], trainable=False)
+            self.by_name[name].requires_grad_(False)
+
     def allocate(self, module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         """Give zeroed memory to a module's parameters, keeping ties."""
         for parameter in module.parameters():
             if parameter.is_meta:
-                torch.utils.swap_tensors(
-                    parameter, nn.Parameter(torch.zeros(parameter.shape, device=device, dtype=dtype))
-                )
+                zeros = torch.zeros(parameter.shape, device=device, dtype=dtype)
+                torch.utils.swap_tensors(parameter, nn.Parameter(zeros, parameter.requires_grad))
         for owner in module.modules():
             for name, buffer in owner.named_buffers(recurse=False):
                 setattr(owner, name, buffer.to(device))
@@ -63,5 +70,10 @@ class ParamStore:
     def _make(self, spec: ParamSpec) -> nn.Parameter:
         if spec.name not in self.specs:
             self.specs[spec.name] = spec
-            self.by_name[spec.name] = nn.Parameter(torch.empty(spec.local_shape(self.tp_size), device="meta"))
+            shape = spec.local_shape(Mesh({"tensor": self.tp_size}))
+            self.by_name[spec.name] = nn.Parameter(torch.empty(shape, device="meta"))
         return self.by_name[spec.name]
+
+
+def _sharding(tp_dim: int | None) -> dict[Axis, int]:
+    return {} if tp_dim is None else {"tensor": tp_dim}

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.ops.backends import matrix_lines
 from maskwork.ops.matrix_lines import Block
@@ -49,7 +50,7 @@ class Adafactor(UpdateRule):
         self._partition, self._device, mesh = partition, setup.device, partition.mesh
         self._selection = Selection(partition, setup.specs)
         # Stages share one sum, which gives a tied tensor's copies the same statistics.
-        self._names = list(partition.cuts if mesh.pp_size == 1 else setup.specs)
+        self._names = list(partition.cuts if mesh.pipeline.size == 1 else setup.specs)
         stacks = [_Stack.of(setup.specs[name]) for name in self._names]
         sizes = [stack.matrices * stack.rows for stack in stacks] + [stack.matrices * stack.columns for stack in stacks]
         starts = list(accumulate(sizes, initial=0))
@@ -58,7 +59,7 @@ class Adafactor(UpdateRule):
 
         device = partition.master.device
         self._moments = torch.zeros(starts[-1], device=device)
-        views, saves = iter(self._moments.split(sizes)), mesh.tp_rank == mesh.dp_rank == mesh.pp_rank == 0
+        views, saves = iter(self._moments.split(sizes)), mesh.rank == 0
         for kind in self.state:
             by_matrix = [next(views).view(stack.matrices, -1) for stack in stacks]
             partition.state[kind] = [
@@ -100,7 +101,7 @@ class Adafactor(UpdateRule):
         self._selection.descend(step.rates)
 
     @classmethod
-    def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], tp_size: int) -> Footprint:
+    def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], mesh: Mesh) -> Footprint:
         lines = sum(stack.matrices * (stack.rows + stack.columns) for stack in map(_Stack.of, everything))
         return Footprint({}, replicated=4 * lines, workspace=4 * lines)  # The moments, and three tables by line.
 

@@ -10,6 +10,7 @@ import torch
 from torch.optim.adamw import adamw
 
 from maskwork.config import OptimizerConfig
+from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.ops.apex import fused_adam
 from maskwork.optim.flat_partition import FlatPartition
@@ -39,8 +40,8 @@ class ElementwiseRule(UpdateRule):
         self.selection.descend(step.rates)
 
     @classmethod
-    def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], tp_size: int) -> Footprint:
-        return Footprint({len(cls.state): local_size(held, tp_size)})
+    def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], mesh: Mesh) -> Footprint:
+        return Footprint({len(cls.state): local_size(held, mesh)})
 
 
 class Sgd(ElementwiseRule):

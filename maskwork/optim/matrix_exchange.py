@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.optim.flat_partition import FlatPartition
 
@@ -32,12 +33,12 @@ def batch_limit(matrices: Sequence[ParamSpec]) -> int:
     return max(largest, min(_MATRICES_AT_ONCE * largest, _ELEMENTS_AT_ONCE))
 
 
-def deal(matrices: Sequence[ParamSpec], tied: Container[str], ranks: int, tp_size: int) -> list[list[Batch]]:
+def deal(matrices: Sequence[ParamSpec], tied: Container[str], mesh: Mesh) -> list[list[Batch]]:
     """As few rounds as the limit allows, each with at most one batch for each rank."""
-    alike = defaultdict(list)
+    alike, ranks = defaultdict(list), mesh.stage.size
     for spec in matrices:
         # A product's rounding may depend on the size of its batch, so a tied matrix is alone on every stage.
-        alike[spec.shape, _column_shards(spec, tp_size), spec.name if spec.name in tied else ""].append(spec)
+        alike[spec.shape, spec.shards(mesh, 1).size, spec.name if spec.name in tied else ""].append(spec)
     groups, limit = list(alike.values()), batch_limit(matrices)
     counts = [math.ceil(len(group) / (limit // group[0].size)) for group in groups]
     # Ranks that would be idle in the last round take work off the busiest.
@@ -84,11 +85,11 @@ class MatrixExchange:
         group: "dist.ProcessGroup | None",
         device: torch.device,
     ) -> None:
-        """`group` has the stage's ranks, with tensor peers next to each other. `device` is where batches go."""
+        """`group` has the stage's ranks. `device` is where batches go."""
         self._partition, self._group, self._device, mesh = partition, group, device, partition.mesh
-        self._rank, self._ranks = mesh.dp_rank * mesh.tp_size + mesh.tp_rank, mesh.dp_size * mesh.tp_size
+        self._rank, self._ranks = mesh.stage.index, mesh.stage.size
         self._starts = {fragment.spec.name: fragment.span.start for fragment in partition.fragments}
-        self._rounds = [self._plan(batches) for batches in deal(matrices, tied, self._ranks, mesh.tp_size)]
+        self._rounds = [self._plan(batches) for batches in deal(matrices, tied, mesh)]
 
     def transform_gradients(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype) -> None:
         """Replace each matrix's gradient by its result. `function` maps [matrices, rows, columns] to the same."""
@@ -97,7 +98,7 @@ class MatrixExchange:
             flat = torch.empty(sum(spec.size for spec in batch), dtype=dtype, device=self._device)
             self._move(grad, send, flat, receive, dtype)
             if batch:
-                (rows, columns), shards = batch[0].shape, _column_shards(batch[0], self._partition.mesh.tp_size)
+                (rows, columns), shards = batch[0].shape, batch[0].shards(self._partition.mesh, 1).size
                 result = function(flat.view(len(batch), shards, rows, -1).transpose(1, 2).reshape(-1, rows, columns))
                 flat = result.view(len(batch), rows, shards, -1).transpose(1, 2).reshape(-1)
             self._move(flat, send_back, grad, receive_back, dtype)
@@ -134,18 +135,13 @@ class MatrixExchange:
 
     def _pieces(self, spec: ParamSpec, of_all: bool) -> Iterator[_Piece]:
         """Those of all ranks, or only this one's, without the padding that may end a shard."""
-        mesh, cuts, size = self._partition.mesh, self._partition.cuts[spec.name], spec.size
-        for tp_rank in range(mesh.tp_size) if of_all else [mesh.tp_rank]:
-            first = 0 if spec.tp_dim is None else tp_rank * cuts.size
-            for dp_rank in cuts.holders() if of_all else [mesh.dp_rank]:
-                held = cuts.held_by(dp_rank)
-                if (length := min(held.stop, size - first) - held.start) > 0:
-                    is_copy = spec.tp_dim is None and tp_rank > 0
-                    yield _Piece(dp_rank * mesh.tp_size + tp_rank, first + held.start, length, is_copy)
-
-
-def _column_shards(spec: ParamSpec, tp_size: int) -> int:
-    return tp_size if spec.tp_dim == 1 else 1
+        mesh, cuts = self._partition.mesh, self._partition.cuts[spec.name]
+        for replica in cuts.holders() if of_all else [mesh.gradients.index]:
+            held, holder = cuts.held_by(replica), mesh.gradients.member(replica)
+            for peer in map(holder.tensor.member, range(mesh.tensor.size)) if of_all else [mesh]:
+                first = peer.along(*spec.sharding).index * cuts.size
+                if (length := min(held.stop, spec.size - first) - held.start) > 0:
+                    yield _Piece(peer.stage.index, first + held.start, length, spec.copies(peer).index > 0)
 
 
 def _work(batch: Batch) -> int:

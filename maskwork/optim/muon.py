@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.optim.elementwise import AdamW
 from maskwork.optim.flat_partition import FlatPartition
@@ -61,10 +62,10 @@ class Muon(UpdateRule):
         return spec.is_linear_map
 
     @classmethod
-    def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], tp_size: int) -> Footprint:
+    def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], mesh: Mesh) -> Footprint:
         matrices = [spec for spec in held if spec.is_linear_map]
         others = [spec for spec in held if not spec.is_linear_map]
-        sharded = {1: local_size(matrices, tp_size), len(AdamW.state): local_size(others, tp_size)}
+        sharded = {1: local_size(matrices, mesh), len(AdamW.state): local_size(others, mesh)}
         # A batch, two of its iterates, and two square matrices for each of its members.
         return Footprint(sharded, workspace=5 * batch_limit(matrices))
 

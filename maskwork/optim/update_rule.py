@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from maskwork.config import OptimizerConfig
+from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.optim.flat_partition import FlatPartition
 
@@ -66,9 +67,9 @@ class Footprint(NamedTuple):
         return total
 
 
-def local_size(specs: Sequence[ParamSpec], tp_size: int) -> int:
+def local_size(specs: Sequence[ParamSpec], mesh: Mesh) -> int:
     """The elements of these parameters on one tensor rank."""
-    return sum(math.prod(spec.local_shape(tp_size)) for spec in specs)
+    return sum(math.prod(spec.local_shape(mesh)) for spec in specs)
 
 
 class UpdateRule(ABC):
@@ -96,5 +97,5 @@ class UpdateRule(ABC):
 
     @classmethod
     @abstractmethod
-    def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], tp_size: int) -> Footprint:
+    def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], mesh: Mesh) -> Footprint:
         """For a stage that holds these parameters, of a model that has `everything`."""

@@ -11,12 +11,12 @@ from maskwork.model_parallel.param_spec import Box, ParamSpec
 
 def saved(spec, tensor, replicas, share, first):
     """Every rank's boxes and the index. ZeRO's partitions have `share` elements; the tensor begins at `first`."""
-    size, listed = Box.whole(spec.local_shape(tensor)).size, []
+    size, listed = Box.whole(spec.local_shape(Mesh({"tensor": tensor}))).size, []
 
     def of_subtree(rank):
-        mesh = Mesh.of(rank, tensor * replicas, tensor, 1)
-        start, stop = (min(max(0, (mesh.dp_rank + end) * share - first), size) for end in (0, 1))
-        is_copy = spec.tp_dim is None and mesh.tp_rank
+        mesh = Mesh({"data": replicas, "tensor": tensor}, rank)
+        start, stop = (min(max(0, (mesh.gradients.index + end) * share - first), size) for end in (0, 1))
+        is_copy = spec.copies(mesh).index
         boxes = [] if is_copy else [box for _, box in spec.boxes(mesh, start, stop - start)]
         listed.extend((rank, box) for box in boxes)
         index = index_of_file(rank, [("w", box) for box in boxes], {"w": spec.shard(mesh)})
@@ -29,15 +29,15 @@ def saved(spec, tensor, replicas, share, first):
 
 @given(
     st.tuples(st.integers(1, 20), st.integers(1, 20)),
-    st.sampled_from([None, 0, 1]),
+    st.sampled_from([{}, {"tensor": 0}, {"tensor": 1}]),
     st.integers(1, 4),
     st.integers(1, 40),
     st.integers(0, 50),
     st.builds(Box, st.integers(0, 9), st.integers(1, 20), st.integers(0, 9), st.integers(1, 20)),
 )
-def test_it_finds_exactly_the_boxes_that_overlap(shape, tp_dim, tensor, replicas, first, wanted):
-    spec = ParamSpec("w", shape, tp_dim, 1, 0, True)
-    share = -(-(first + Box.whole(spec.local_shape(tensor)).size) // replicas)
+def test_it_finds_exactly_the_boxes_that_overlap(shape, sharding, tensor, replicas, first, wanted):
+    spec = ParamSpec("w", shape, sharding, 1, 0, True)
+    share = -(-(first + Box.whole(spec.local_shape(Mesh({"tensor": tensor}))).size) // replicas)
     listed, stripes = saved(spec, tensor, replicas, share, first)
     found = [each for stripe in stripes for each in stripe.overlapping(wanted)]
     assert sorted(found) == sorted((rank, box) for rank, box in listed if box.overlap(wanted).size)
@@ -45,6 +45,6 @@ def test_it_finds_exactly_the_boxes_that_overlap(shape, tp_dim, tensor, replicas
 
 def test_it_does_not_grow_with_the_replicas():
     for tp_dim in (0, 1):
-        spec = ParamSpec("w", (200, 600), tp_dim, 1, 0, True)
+        spec = ParamSpec("w", (200, 600), {"tensor": tp_dim}, 1, 0, True)
         for replicas in (7, 64, 333):
             assert len(saved(spec, 3, replicas, -(-40_000 // replicas), 0)[1]) == 3

@@ -93,8 +93,8 @@ def print_the_timeouts(rank):
     from maskwork.model_parallel.mesh import Mesh
 
     with init_distributed(TrainConfig(hang_timeout=600)) as world:
-        groups = ProcessGroups(world, Mesh.of(0, 1, 1, 1))
-        made = (dist.group.WORLD, groups.tp, groups.dp, groups.replica, world.host_group)
+        groups = ProcessGroups(world, mesh := Mesh())
+        made = (dist.group.WORLD, groups[mesh.tensor], groups[mesh.gradients], groups[mesh.replica], world.host_group)
         print(json.dumps([group._get_backend(world.device).options._timeout.total_seconds() for group in made]))
 
 

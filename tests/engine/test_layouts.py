@@ -139,7 +139,7 @@ def record_weights_at_the_end(folder, rank):
     def recording(engine):
         store = engine.model.params
         digests = {
-            f"{name} {engine.mesh.tp_rank if store.specs[name].tp_dim is not None else ''}": hashlib.sha256(
+            f"{name} {engine.mesh.along(*store.specs[name].sharding).index}": hashlib.sha256(
                 store.by_name[name].detach().float().cpu().numpy().tobytes()
             ).hexdigest()
             for name in store.used_by(engine.model)

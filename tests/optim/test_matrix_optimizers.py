@@ -31,7 +31,7 @@ PHASE = "phases=[{after_step: 3, data: {seq_len: 24}, optimizer: {weight_decay: 
 HIDDEN = {"query": (24, 24), "key": (24, 24), "up": (40, 24), "down": (24, 40)}
 OTHERS = {"table": (50, 24), "bias": (23,), "stack": (2, 3, 8), "classes": (3, 24)}
 SPECS = {
-    name: ParamSpec(name, shape, None, 1, 0, name != "bias", is_linear_map=name in (*HIDDEN, "classes"))
+    name: ParamSpec(name, shape, {}, 1, 0, name != "bias", is_linear_map=name in (*HIDDEN, "classes"))
     for name, shape in (OTHERS | HIDDEN).items()
 }
 
@@ -104,16 +104,16 @@ def test_muon_is_that_of_torch(precision, scale, monkeypatch):
 def test_each_matrix_is_dealt_once_and_no_rank_gathers_many():
     rng = random.Random(0)
     for _ in range(50):
-        width, ranks, layers = rng.choice([64, 1024, 8192]), rng.randint(1, 20), rng.randint(1, 30)
-        shapes = [((width, width), 0)] * 3 + [((width, width), 1), ((4 * width, width), 0), ((width, 4 * width), 1)]
-        specs = [ParamSpec(str(index), *cut, 1, 0, True) for index, cut in enumerate(shapes * layers)]
-        rounds = deal(specs, {"0"}, ranks, tp_size=2)
+        width, ranks, layers = rng.choice([64, 1024, 8192]), 2 * rng.randint(1, 10), rng.randint(1, 30)
+        cuts = [((width, width), 0)] * 3 + [((width, width), 1), ((4 * width, width), 0), ((width, 4 * width), 1)]
+        specs = [ParamSpec(str(i), shape, {"tensor": dim}, 1, 0, True) for i, (shape, dim) in enumerate(cuts * layers)]
+        rounds = deal(specs, {"0"}, Mesh({"data": ranks // 2, "tensor": 2}))
         batches = [batch for each in rounds for batch in each]
         assert Counter(spec for batch in batches for spec in batch) == Counter(specs)
         assert [specs[0]] in batches, "a tied matrix is alone"
         assert len(batches) == min(len(specs), len(rounds) * ranks), "a rank is idle only if nothing is left"
         for batch in batches:
-            assert len({(spec.shape, spec.tp_dim) for spec in batch}) == 1
+            assert len({(spec.shape, spec.sharding["tensor"]) for spec in batch}) == 1
             assert len(batch) * math.prod(batch[0].shape) <= (1 if width == 8192 else 6) * 4 * width * width
 
 
