@@ -227,6 +227,50 @@ class ModelConfig(ModelSettings):
         """Whether its head gives one score for a row."""
         return self.head == "classify" and len(self.labels) == 1
 
+    @property
+    def max_positions(self) -> int | None:
+        """The longest row that it can read, if it has a table of positions."""
+        return self.positions or None
+
+    @property
+    def token_types(self) -> int:
+        """The rows of its table of token types."""
+        return self.segments
+
+    @property
+    def memory_length(self) -> int:
+        """The tokens that each layer remembers from earlier windows."""
+        return self.memory
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether a token sees only those before it, in tasks and in an export."""
+        return self.causal
+
+    @property
+    def has_pair_head(self) -> bool:
+        """Whether its pretraining head also classifies a row's pair of texts."""
+        return self.next_sentence
+
+    @property
+    def characters_per_word(self) -> int | None:
+        """The slots of a word's spelling, if it reads words by their characters."""
+        return self.characters.per_word if self.traits.reads_words else None
+
+    @property
+    def block_count(self) -> int:
+        """The blocks of all its stacks."""
+        return self.layers + self.decoder_layers
+
+    @property
+    def head_dim(self) -> int:
+        """The size of one attention head."""
+        return self.head_size
+
+    @property
+    def kv_head_count(self) -> int:
+        return self.kv_heads
+
     @classmethod
     def from_settings(cls, settings: ModelSettings, traits: FamilyTraits) -> Self:
         unset = frozenset(key for key, value in settings if value is None and key in cls.__annotations__)
