@@ -48,7 +48,7 @@ def with_the_recorded_rows(run, rank):
 
     def in_the_same_lanes(*arguments):
         state = from_checkpoint(*arguments)
-        return replace(state, places={key: replace(place, in_blocks=False) for key, place in state.places.items()})
+        return replace(state, positions={key: replace(each, in_blocks=False) for key, each in state.positions.items()})
 
     Mixture.batches, LaneState.from_checkpoint = recorded, in_the_same_lanes
     Mixture.unread = lambda self, rows, cursors: [1]

@@ -22,6 +22,7 @@ from maskwork.data_pipeline.ranges import Bounds, cut_at
 from maskwork.data_pipeline.shard_format import (
     FORMAT_VERSION,
     MANIFEST,
+    SPLIT,
     UNFINISHED,
     CorpusManifest,
     ShardIndex,
@@ -30,7 +31,7 @@ from maskwork.data_pipeline.shard_format import (
 )
 from maskwork.data_pipeline.survey import Survey
 from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
-from maskwork.errors import UserError
+from maskwork.errors import UserError, may_pass
 from maskwork.io.files import user_cache, write_atomically
 from maskwork.io.manifest import parse
 from maskwork.io.storage import Storage, is_url, redact_url
@@ -111,8 +112,10 @@ class Corpus:
         return self.read_tokenizer()
 
     def read_tokenizer(self) -> Tokenizer:
-        data = self.storage.read("tokenizer.json", check=_hashes_to(self.manifest.tokenizer_sha256, "it"))
-        return parse_tokenizer(data, self.name)
+        return parse_tokenizer(self._read_tokenizer_file(), self.name)
+
+    def _read_tokenizer_file(self) -> bytes:
+        return self.storage.read("tokenizer.json", check=_hashes_to(self.manifest.tokenizer_sha256, "it"))
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -148,12 +151,14 @@ class Corpus:
         return Text(tokens, starts)
 
     def survey(self, shard: int) -> Survey:
+        """The latest are kept, because a split and the search for copies go through all of them several times."""
         entry = self.manifest.shards[shard]
-        if entry.survey_sha256:
-            return Survey.from_stored(self.read_file(survey_name(entry.name), entry.survey_sha256))
         survey: Survey | None = self.caches.indices.get(entry.index_sha256)
         if survey is None:
-            survey = self._make_survey(shard)
+            if entry.survey_sha256:
+                survey = Survey.from_stored(self.read_file(survey_name(entry.name), entry.survey_sha256))
+            else:
+                survey = self._make_survey(shard)
             self.caches.indices.put(entry.index_sha256, survey, 16 * (len(survey.starts) + len(survey.phrases)))
         return survey
 
@@ -177,16 +182,16 @@ class Corpus:
 
     def documents(self) -> Iterator[Iterator[str]]:
         """Each document's text, in parts."""
-        for _, stretches in groupby(self._stretches(), key=itemgetter(0)):
-            yield self._decode(stretch for _, stretch in stretches)
+        for _, segments in groupby(self._segments(), key=itemgetter(0)):
+            yield self._decode(segment for _, segment in segments)
 
-    def _stretches(self) -> Iterator[tuple[int, Text]]:
-        """The corpus in stretches of whole words, each with the number of the document that it lies in."""
+    def _segments(self) -> Iterator[tuple[int, Text]]:
+        """The corpus in segments of whole words, each with the number of the document that it lies in."""
         pending = Text(np.empty(0, np.int64), np.empty(0, np.uint8))
         document = 0
         for number in range(self.blocks):
             text = Text.joined([pending, self.block(number)])
-            # A block's last word may go on in the next block.
+            # A block's last word may continue in the next block.
             end = len(text) if number == self.blocks - 1 else _last_word_start(text)
             openings = np.flatnonzero(text.starts[:end] & DOCUMENT).tolist()
             for start, stop in pairwise(sorted({0, *openings, end})):
@@ -195,13 +200,13 @@ class Corpus:
                 yield document, text.cut(start, stop)
             pending = text.cut(end, len(text))
 
-    def _decode(self, stretches: Iterator[Text]) -> Iterator[str]:
-        """The text of each stretch. Some decoders treat a first token specially, so each follows the word before it."""
+    def _decode(self, segments: Iterator[Text]) -> Iterator[str]:
+        """The text of each segment. Some decoders treat a first token specially, so each follows the word before it."""
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=False)
         previous_word: list[int] = []
-        for stretch in stretches:
-            yield decode(previous_word + stretch.tokens.tolist())[len(decode(previous_word)) :]
-            previous_word = stretch.tokens[_last_word_start(stretch) :].tolist()
+        for segment in segments:
+            yield decode(previous_word + segment.tokens.tolist())[len(decode(previous_word)) :]
+            previous_word = segment.tokens[_last_word_start(segment) :].tolist()
 
     def check_size(self, shard: int) -> None:
         entry = self.manifest.shards[shard]
@@ -210,13 +215,31 @@ class Corpus:
                 f"{self.storage.name_of(entry.name)} has {size:,} bytes; the manifest says {entry.bytes:,}."
             )
 
-    def verify(self, shard: int) -> None:
-        """Check a shard's size, and the hash of its survey and of each of its blocks."""
-        self.check_size(shard)
-        if self.manifest.shards[shard].survey_sha256:
-            self.survey(shard)
-        for block in range(len(self._index(shard).sha256)):
-            self._read_block(shard, block)
+    def verify(
+        self, on_progress: Callable[[int], None] = lambda size: None, is_trusted: Callable[[str], bool] | None = None
+    ) -> list[str]:
+        """Check all files against the manifest, and say what is wrong with each bad shard. Other damage is raised.
+
+        A shard whose name `is_trusted` is not read through: only its size, index and survey are checked.
+        """
+        self._read_tokenizer_file()
+        if self.manifest.split_sha256:
+            self.read_file(SPLIT, self.manifest.split_sha256)
+        problems = []
+        for number, shard in enumerate(self.manifest.shards):
+            try:
+                self.check_size(number)
+                blocks = len(self._index(number).sha256)
+                if shard.survey_sha256:
+                    self.read_file(survey_name(shard.name), shard.survey_sha256)
+                for block in range(0 if is_trusted and is_trusted(shard.name) else blocks):
+                    self._read_block(number, block)
+            except UserError as error:
+                if may_pass(error):
+                    raise
+                problems.append(str(error))
+            on_progress(shard.bytes)
+        return problems
 
     def _index(self, shard: int) -> ShardIndex:
         index: ShardIndex | None = self.caches.indices.get((self.storage, shard))

@@ -60,7 +60,7 @@ class Ranges:
         return bounds
 
     def around(self, first: int, size: int) -> Bounds:
-        """`size` indices from `first` on, which go on at the sequence's beginning after its end."""
+        """`size` indices from `first` on, which continue at the sequence's beginning after its end."""
         return np.concatenate(
             (self.between(first, min(first + size, len(self))), self.between(0, first + size - len(self)))
         )

@@ -56,7 +56,7 @@ class Split:
     """The text to train on. A span ends only where a document does, or at held-out text."""
     held_out: Passages
     shard_enders: Hashes
-    """Of each shard's last document, if it is trained on. It may go on in the next, so no one survey gives this."""
+    """Of each shard's last document, if it is trained on. It may continue in the next, so no one survey gives this."""
     lengths: NDArray[np.int64]
     """Of the documents at evenly spread tokens."""
 

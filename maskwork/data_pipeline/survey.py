@@ -1,4 +1,4 @@
-"""What a stretch of tokens holds: where its documents start, a hash of each, and a sample of its phrases.
+"""What a segment of tokens holds: where its documents start, a hash of each, and a sample of its phrases.
 
 The hash of tokens t1, t2, ... is (t1 + 1) * P + (t2 + 1) * P**2 + ..., modulo 2**64. So that of a long document follows
 from those of its parts, wherever blocks and shards cut it. The constants are part of the stored format.
@@ -35,7 +35,7 @@ class Survey(NamedTuple):
     starts: NDArray[np.int64]
     """Of its documents."""
     hashes: Hashes
-    """Of the tokens before the first start, and then of each document, as far as it lies in this stretch."""
+    """Of the tokens before the first start, and then of each document, as far as it lies in this segment."""
     phrase_starts: NDArray[np.int64] = np.empty(0, np.int64)
     phrases: Hashes = np.empty(0, np.uint64)
 
@@ -54,7 +54,7 @@ class Survey(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Iterable["Survey"]) -> "Survey":
-        """Of at least one stretch, end to end."""
+        """Of at least one segment, end to end."""
         starts, hashes, phrase_starts, phrases = [], [], [], []
         tokens = last_start = last_hash = 0
         for part in parts:
@@ -70,7 +70,7 @@ class Survey(NamedTuple):
         return cls(tokens, *(np.concatenate(column) for column in (starts, hashes, phrase_starts, phrases)))
 
     def closed_documents(self, first: int) -> Documents:
-        """Those that another follows, in a stretch that begins at offset `first`."""
+        """Those that another follows, in a segment that begins at offset `first`."""
         bounds = first + np.stack((self.starts[:-1], self.starts[1:]), 1)
         has_text = bounds[:, 0] < bounds[:, 1]
         return Documents(bounds[has_text], _scrambled(self.hashes[1:-1][has_text]))

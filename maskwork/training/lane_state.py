@@ -1,4 +1,4 @@
-"""Where a run stands in its data: each lane's cursors and memory, and each source's place. Phases hand it on."""
+"""Where a run stands in its data: each lane's cursors and memory, and each source's data position."""
 
 import logging
 from collections import Counter
@@ -14,7 +14,7 @@ from maskwork.checkpoint.format import Checkpoint, PlaceRecord
 from maskwork.config import Config
 from maskwork.data_pipeline.loader.build import origin_of
 from maskwork.data_pipeline.loader.mixture import Mixture, source_cursors, starting_cursors
-from maskwork.data_pipeline.loader.places import Place
+from maskwork.data_pipeline.loader.positions import DataPosition
 from maskwork.distributed.context import DistContext
 from maskwork.engine.engine import Engine
 from maskwork.model_parallel.param_spec import Box
@@ -65,7 +65,7 @@ class LaneCut:
 
 
 def stored_fingerprints(checkpoint: Checkpoint) -> dict[str, str]:
-    """By origin, the fingerprint of each source that has a place in a checkpoint."""
+    """By origin, the fingerprint of each source that has a position in a checkpoint."""
     return {record.origin: key.rpartition("-")[0] for key, record in checkpoint.manifest.places.items()}
 
 
@@ -77,17 +77,17 @@ class LaneState:
     rows: range
     cursors: NDArray[np.int64]
     memory: RecurrentMemory | None
-    places: Mapping[str, Place]
-    """By key, every source that the run has begun. One that has left the mixture keeps its place for its return."""
+    positions: Mapping[str, DataPosition]
+    """By key, every source that the run has begun. One that has left the mixture keeps its position for its return."""
 
     @classmethod
     def at_start(cls, config: Config, fingerprints: Sequence[str], engine: Engine) -> "LaneState":
         """Lanes that have read nothing. A phase that has ended may have a batch that the replicas share unevenly."""
         cut, mesh = LaneCut.of(config, fingerprints), engine.mesh
-        rows = range(cut.rows * mesh.dp_rank // mesh.dp_size, cut.rows * (mesh.dp_rank + 1) // mesh.dp_size)
+        rows = mesh.rows.share(cut.rows)
         memory = empty_memory(engine.model, rows, engine.device, engine.dtype)
-        places = {key: Place(origin) for key, origin in zip(cut.keys, cut.origins, strict=True)}
-        return cls(cut, rows, starting_cursors(len(rows), len(fingerprints)), memory, places)
+        positions = {key: DataPosition(origin) for key, origin in zip(cut.keys, cut.origins, strict=True)}
+        return cls(cut, rows, starting_cursors(len(rows), len(fingerprints)), memory, positions)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, config: Config, engine: Engine) -> "LaneState":
@@ -97,11 +97,11 @@ class LaneState:
             values.copy_(checkpoint.read(name, box))
         # A task's examples are in the same order in every format.
         is_earlier = checkpoint.manifest.format_version < 3 and not config.task
-        places = {key: replace(place, in_blocks=is_earlier) for key, place in state.places.items()}
+        positions = {key: replace(position, in_blocks=is_earlier) for key, position in state.positions.items()}
         for key, record in checkpoint.manifest.places.items():
             stored = checkpoint.read(f"places/{key}", Box(0, 1, 0, record.size))[0].numpy()
-            places[key] = Place.from_stored(record.origin, stored, is_earlier or record.in_blocks)
-        return replace(state, places=places)
+            positions[key] = DataPosition.from_stored(record.origin, stored, is_earlier or record.in_blocks)
+        return replace(state, positions=positions)
 
     def state_dict(self, engine: Engine, world: DistContext) -> dict[tuple[str, Box], Tensor]:
         """The tensors that this rank saves. Every stage has the same cursors, but the memory of its own layers."""
@@ -109,46 +109,46 @@ class LaneState:
         tensors = {
             (name, box): values
             for (name, box), values in self._by_row().items()
-            if mesh.tp_rank == 0 and (name != _CURSORS or mesh.pp_rank == 0)
+            if mesh.tensor.index == 0 and (name != _CURSORS or mesh.pipeline.index == 0)
         }
-        for key, place in self.places.items() if world.rank == 0 else ():
-            values = torch.from_numpy(place.stored())[None]
+        for key, position in self.positions.items() if world.rank == 0 else ():
+            values = torch.from_numpy(position.stored())[None]
             tensors[f"places/{key}", Box(0, 1, 0, values.shape[1])] = values
         return tensors
 
     def place_records(self) -> dict[str, PlaceRecord]:
         return {
-            key: PlaceRecord(origin=place.origin, size=len(place.stored()), in_blocks=place.in_blocks)
-            for key, place in self.places.items()
+            key: PlaceRecord(origin=position.origin, size=len(position.stored()), in_blocks=position.in_blocks)
+            for key, position in self.positions.items()
         }
 
     def for_phase(self, config: Config, mixture: Mixture, engine: Engine, world: DistContext) -> "LaneState":
         """The state with which a phase begins, to which its mixture is set. This one stays as it is.
 
-        The same lanes go on if they can. Otherwise new ones are cut from all that is unread, and start without memory.
+        The same lanes continue if they can. Otherwise new ones are cut from all that is unread, without memory.
         """
         fresh = LaneState.at_start(config, [source.fingerprint for source in mixture.sources], engine)
-        if in_blocks := any(self.places[key].in_blocks for key in self.cut.keys):
+        if in_blocks := any(self.positions[key].in_blocks for key in self.cut.keys):
             logger.info(
                 "An earlier release saved this run. It keeps its held-out text, and reads only what it has not read. "
                 "From here on it reads documents whole, and marks their ends, so its losses may shift a little."
             )
-        goes_on = fresh.cut == self.cut and not in_blocks
-        state, places = (self, dict(self.places)) if goes_on else (fresh, self._ended(engine, world))
+        continues = fresh.cut == self.cut and not in_blocks
+        state, positions = (self, dict(self.positions)) if continues else (fresh, self._ended(engine, world))
         for key, origin, source in zip(fresh.cut.keys, fresh.cut.origins, mixture.sources, strict=True):
-            places[key] = Place(origin, source.go_on_from(places.get(key, Place(origin))))
-        return replace(state, places=places)
+            positions[key] = DataPosition(origin, source.resume_from(positions.get(key, DataPosition(origin))))
+        return replace(state, positions=positions)
 
-    def _ended(self, engine: Engine, world: DistContext) -> dict[str, Place]:
-        """The places, with the last cursors of every replica's lanes."""
-        speaks = engine.mesh.tp_rank == engine.mesh.pp_rank == 0
+    def _ended(self, engine: Engine, world: DistContext) -> dict[str, DataPosition]:
+        """The positions, with the last cursors of every replica's lanes."""
+        speaks = engine.mesh.replica.index == 0
         # The ranks that speak are in the order of their rows.
         rows = world.collective.all_reduce(self.cursors if speaks else self.cursors[:0], lambda *both: np.vstack(both))
         by_source = source_cursors(rows.tolist())
-        places = dict(self.places)
+        positions = dict(self.positions)
         for key, cursors, backward in zip(self.cut.keys, by_source, self.cut.backward, strict=True):
-            places[key] = replace(places[key], cursors=cursors, backward=backward)
-        return places
+            positions[key] = replace(positions[key], cursors=cursors, backward=backward)
+        return positions
 
     def _by_row(self) -> dict[tuple[str, Box], Tensor]:
         tensors = {_CURSORS: torch.from_numpy(self.cursors)}

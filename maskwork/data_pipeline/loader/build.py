@@ -94,11 +94,19 @@ class SourceCatalog:
             raise UserError(
                 "Each direction of this model trains on its own rows, so batch.global_size must be above 1."
             )
-        sources = self._sources(config)
-        return Mixture(sources, _weights(config, sources), config.seed)
+        self._open(config, config.data.train)
+        sources = [self._source(config, *named) for named in zip(names_of(config), config.data.train, strict=True)]
+        return Mixture(sources, self.weights(config), config.seed)
 
     def weights(self, config: Config) -> list[float]:
-        return _weights(config, self._sources(config))
+        """Of the sources of `data.train`: those given, or else by their sizes."""
+        given = [source.weight for source in config.data.train if source.weight]
+        if given and len(given) < len(config.data.train):
+            raise UserError("Give every source of data.train a weight, or none of them.")
+        if given:
+            return given
+        sizes = [max(1, self._rows_in(config, source)) for source in config.data.train]
+        return mixing_rates(sizes, config.data.temperature, config.data.size_cap)
 
     def fingerprint(self, config: Config, source: SourceConfig) -> str:
         """A hash of a source's content."""
@@ -120,9 +128,12 @@ class SourceCatalog:
             self._choices[key] = build_objectives(self._context(config), objective)
         return self._choices[key]
 
-    def _sources(self, config: Config) -> list[Source]:
-        self._open(config, config.data.train)
-        return [self._source(config, *named) for named in zip(names_of(config), config.data.train, strict=True)]
+    def _rows_in(self, config: Config, source: SourceConfig) -> int:
+        """The size of what is trained on."""
+        if source.input:
+            return len(self.examples(config, source).indices(False, self.by_position))
+        window = max(choice.objective.window for choice in self.objectives(config, source))
+        return len(self.split(config, source).training) // window
 
     def _source(self, config: Config, name: str, source: SourceConfig) -> Source:
         rows = config.batch.global_size
@@ -163,11 +174,3 @@ def build_data_loaders(
     """The training batches of one phase alone, counted from 1. `locations` are as `prepare_sources` returned them."""
     catalog = SourceCatalog(bundle, {each.path: at for each, at in zip(all_sources(config), locations, strict=True)})
     return DataLoaders([catalog.mixture(phases_of(config)[phase - 1].config)])
-
-
-def _weights(config: Config, sources: Sequence[Source]) -> list[float]:
-    given = [source.weight for source in config.data.train if source.weight]
-    if given and len(given) < len(sources):
-        raise UserError("Give every source of data.train a weight, or none of them.")
-    sizes = [max(1, source.examples) for source in sources]
-    return given or mixing_rates(sizes, config.data.temperature, config.data.size_cap)

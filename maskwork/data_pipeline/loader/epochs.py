@@ -1,12 +1,15 @@
 """The lanes of training. An epoch is a shuffle of spans of whole documents, cut into lanes of equal length."""
 
 import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.keyed_random import Shuffle, uniform
-from maskwork.data_pipeline.loader.block_order import in_document_order
 from maskwork.data_pipeline.loader.lanes import Lanes
-from maskwork.data_pipeline.loader.places import Deal, Place
+from maskwork.data_pipeline.loader.positions import DataPosition, Deal
 from maskwork.data_pipeline.ranges import Located, Ranges
 from maskwork.data_pipeline.split import Split
 
@@ -18,7 +21,7 @@ def shuffled(split: Split, *key: object) -> Ranges:
 
 
 class EpochLanes(Lanes):
-    """A lane goes on from epoch to epoch without end. One that is read backwards starts each at its last token.
+    """A lane continues from epoch to epoch without end. One that is read backwards starts each at its last token.
 
     Lanes that take over from others first read their share of what those left unread.
     """
@@ -28,11 +31,11 @@ class EpochLanes(Lanes):
         self.count, self.length, self.deal, self._key = count, len(self.text) // count, Deal(), key
         self.epoch = functools.lru_cache(4)(lambda number: shuffled(split, *key, number))
 
-    def go_on_from(self, place: Place) -> None:
-        """Take over all that the lanes of this place have not read, however many they were."""
-        self.deal = _unread(place, len(self.text)) if place.cursors else place.deal
-        if place.in_blocks:
-            self.deal = in_document_order(self.deal, self.corpus, self.text, self.epoch, self._key)
+    def resume_from(self, position: DataPosition) -> None:
+        """Take over all that the lanes of this position have not read, however many they were."""
+        self.deal = _unread(position, len(self.text)) if position.cursors else position.deal
+        if position.in_blocks:
+            self.deal = _in_document_order(self.deal, self.corpus, self.text, self.epoch, self._key)
         self.release()
 
     def locate(self, lane: int, cursor: int, backward: bool) -> Located:
@@ -54,20 +57,38 @@ def _share(left: Ranges, lane: int, lanes: int) -> tuple[int, int]:
     return len(left) * lane // lanes, len(left) * (lane + 1) // lanes
 
 
-def _unread(place: Place, tokens: int) -> Deal:
+def _unread(position: DataPosition, tokens: int) -> Deal:
     """What lanes that have ended leave of their deal, and of each epoch that one of them had begun."""
-    deal, lanes = place.deal, len(place.cursors)
+    deal, lanes = position.deal, len(position.cursors)
     length = tokens // lanes
     shares = [_share(deal.left, lane, lanes) for lane in range(lanes)]
     beyond_share = [
-        max(0, cursor - (stop - first)) for cursor, (first, stop) in zip(place.cursors, shares, strict=True)
+        max(0, cursor - (stop - first)) for cursor, (first, stop) in zip(position.cursors, shares, strict=True)
     ]
     epochs = -(-max(beyond_share) // length)
     unread: list[list[int]] = []
     for lane, (first, stop) in enumerate(shares):
-        cursor, backward = place.cursors[lane], place.backward[lane]
+        cursor, backward = position.cursors[lane], position.backward[lane]
         unread += deal.left.between(*((first, stop - cursor) if backward else (first + cursor, stop))).tolist()
         for epoch in range(beyond_share[lane] // length, epochs):
             start, read = deal.start + epoch * tokens + lane * length, max(0, beyond_share[lane] - epoch * length)
             unread.append([start, start + length - read] if backward else [start + read, start + length])
     return Deal(deal.number + 1, deal.start + epochs * tokens, Ranges.rising(unread))
+
+
+def _in_document_order(
+    deal: Deal, corpus: Corpus, training: Ranges, epoch: Callable[[int], Ranges], key: Sequence[object]
+) -> Deal:
+    """The deal of a checkpoint of format 1 or 2, whose epochs were shuffles of blocks, as offsets in today's epochs.
+
+    It holds the same unread tokens. Neighbouring blocks of a document thus come together.
+    """
+    blocks, tokens = corpus.block_bounds(), len(training)
+    blocks = blocks[training.holds(blocks[:, 0])]
+    unread = [np.empty((0, 2), np.int64)]
+    for number in range(int(deal.left.bounds[:, 0].min(initial=deal.start)) // tokens, deal.start // tokens):
+        as_it_was = Ranges(blocks[Shuffle(len(blocks), *key, number).whole()])
+        of_epoch = np.clip(deal.left.bounds - number * tokens, 0, tokens).tolist()
+        text = Ranges.rising(np.concatenate([as_it_was.between(*bounds) for bounds in of_epoch]))
+        unread.append(number * tokens + epoch(number).indices_of(text))
+    return replace(deal, left=Ranges.rising(np.concatenate(unread)))

@@ -14,7 +14,7 @@ _WINDOWS_AHEAD = 8
 """A remote lane's next block is fetched when the lane has only this many windows left in its present one."""
 
 
-class _Stretch(NamedTuple):
+class _Segment(NamedTuple):
     """Offsets `start` to `stop` of the corpus: what a lane reads, without a jump, from cursor `first` on."""
 
     first: int
@@ -39,7 +39,7 @@ class Lanes(ABC):
     def __init__(self, corpus: Corpus, text: Ranges) -> None:
         """`text` is all that the lanes read, in the order of the corpus."""
         self.corpus, self.text, self._reader = corpus, text, BlockReader(corpus)
-        self._latest: dict[tuple[int, bool], _Stretch] = {}
+        self._latest: dict[tuple[int, bool], _Segment] = {}
         """By lane and direction."""
 
     @abstractmethod
@@ -55,12 +55,12 @@ class Lanes(ABC):
 
     def window(self, lane: int, cursor: int, size: int, backward: bool, history: int) -> Window:
         """The lane's next `size` tokens from this cursor."""
-        opening = self._stretch(lane, cursor, backward)
+        opening = self._segment(lane, cursor, backward)
         at, ranges = cursor, []
         while at < cursor + size:
-            stretch = self._stretch(lane, at, backward)
-            count = min(cursor + size, stretch.end) - at
-            start = stretch.offset_of(at, count)
+            segment = self._segment(lane, at, backward)
+            count = min(cursor + size, segment.end) - at
+            start = segment.offset_of(at, count)
             ranges.append((start, start + count))
             at += count
         text, ends = self._reader.read(ranges[::-1] if backward else ranges, (lane, backward))
@@ -73,24 +73,24 @@ class Lanes(ABC):
     def read_ahead(self, lane: int, cursor: int, backward: bool) -> None:
         """Begin to fetch the block at this cursor, if the corpus is remote."""
         if self.corpus.storage.remote:
-            self._reader.fetch_ahead(self._stretch(lane, cursor, backward).offset_of(cursor), (lane, backward))
+            self._reader.fetch_ahead(self._segment(lane, cursor, backward).offset_of(cursor), (lane, backward))
 
     def _read_next_block(self, lane: int, cursor: int, distance: int, backward: bool) -> None:
         """Read ahead, if the lane leaves this cursor's block within so many tokens."""
-        stretch = self._stretch(lane, cursor, backward)
-        offset = stretch.offset_of(cursor)
+        segment = self._segment(lane, cursor, backward)
+        offset = segment.offset_of(cursor)
         _, start, stop = self.corpus.block_at(offset)
-        leaves = min(stretch.end, cursor + (offset + 1 - start if backward else stop - offset))
+        leaves = min(segment.end, cursor + (offset + 1 - start if backward else stop - offset))
         if leaves - cursor <= distance:
             self._reader.fetch_ahead(self.locate(lane, leaves, backward).offset, (lane, backward))
 
-    def _stretch(self, lane: int, cursor: int, backward: bool) -> _Stretch:
-        stretch = self._latest.get((lane, backward))
-        if not (stretch and stretch.first <= cursor < stretch.end):
+    def _segment(self, lane: int, cursor: int, backward: bool) -> _Segment:
+        segment = self._latest.get((lane, backward))
+        if not (segment and segment.first <= cursor < segment.end):
             offset, before, onward = self.locate(lane, cursor, backward)
             first = cursor - (onward - 1 if backward else before)
-            stretch = self._latest[lane, backward] = _Stretch(first, offset - before, offset + onward, backward)
-        return stretch
+            segment = self._latest[lane, backward] = _Segment(first, offset - before, offset + onward, backward)
+        return segment
 
     def _elsewhere(
         self, lane: int, offset: int, size: int, backward: bool, history: int, length: int, remembered: int, draw: float

@@ -14,7 +14,7 @@ from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.keyed_random import Shuffle
 from maskwork.data_pipeline.loader.epochs import EpochLanes
 from maskwork.data_pipeline.loader.lanes import Lanes
-from maskwork.data_pipeline.loader.places import Deal, Place
+from maskwork.data_pipeline.loader.positions import DataPosition, Deal
 from maskwork.data_pipeline.ranges import Ranges
 from maskwork.data_pipeline.split import Split
 from maskwork.errors import UserError
@@ -41,8 +41,6 @@ class Source(ABC):
     fingerprint: str
     objectives: dict[str, float]
     """Names and weights."""
-    examples: int
-    """Its size in rows, by which sources without weights are mixed."""
     deal = Deal()
     storage: Storage | None = None
 
@@ -50,8 +48,8 @@ class Source(ABC):
     def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         """An example, and the lane's next cursor."""
 
-    def go_on_from(self, place: Place) -> Deal:
-        """Read from here on what is unread at this place. Returns the deal that the lanes now have."""
+    def resume_from(self, position: DataPosition) -> Deal:
+        """Read from here on what is unread at this position. Returns the deal that the lanes now have."""
         return self.deal
 
     def unread(self, row: int, cursor: int) -> float:
@@ -63,7 +61,8 @@ class Source(ABC):
         return row, cursor
 
     def rows_per_epoch(self) -> float:
-        return self.examples
+        """Of data to train on: how many rows read all of it once."""
+        return math.inf
 
     def read_ahead(self, row: int, cursor: int, objective: int) -> None:  # noqa: B027
         """Begin to fetch what `read` will need, so that a batch's remote lanes do not wait one after another."""
@@ -86,7 +85,6 @@ class LaneSource(Source):
         self.name, self.choices, self.lanes, self.corpus = name, choices, lanes, lanes.corpus
         self.fingerprint, self.storage = self.corpus.fingerprint, self.corpus.storage
         self.objectives = {choice.name: choice.weight for choice in choices}
-        self.examples = len(lanes.text) // max(choice.objective.window for choice in choices)
 
     @abstractmethod
     def lane_of(self, row: int) -> int: ...
@@ -131,8 +129,8 @@ class CorpusSource(LaneSource):
         example = chosen(window, rng)
         return example, lane.cursor + (example.consumed or chosen.advance(window))
 
-    def go_on_from(self, place: Place) -> Deal:
-        self.lanes.go_on_from(place)
+    def resume_from(self, position: DataPosition) -> Deal:
+        self.lanes.resume_from(position)
         self.deal = self.lanes.deal
         return self.deal
 
@@ -170,8 +168,8 @@ class ExampleSource(Source):
     def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         turn, left = lane.cursor * self.rows + lane.row, self.deal.left
         offset = left.locate(turn).offset if turn < len(left) else self.deal.start + turn - len(left)
-        epoch, position = divmod(offset, self.examples)
-        example = self.make(self.indices[self._order(epoch)[position]], rng)
+        epoch, index = divmod(offset, self.examples)
+        example = self.make(self.indices[self._order(epoch)[index]], rng)
         if self.held_out and (epoch > 0 or lane.row >= self.rows):
             example = without_loss(example)
         return example, lane.cursor + 1
@@ -179,15 +177,18 @@ class ExampleSource(Source):
     def unread(self, row: int, cursor: int) -> float:
         return len(range(cursor * self.rows + row, self.examples, self.rows)) if row < self.rows else 0
 
-    def go_on_from(self, place: Place) -> Deal:
-        self.deal = _untaken(place) if place.cursors else place.deal
+    def rows_per_epoch(self) -> float:
+        return self.examples
+
+    def resume_from(self, position: DataPosition) -> Deal:
+        self.deal = _untaken(position) if position.cursors else position.deal
         return self.deal
 
 
-def _untaken(place: Place) -> Deal:
+def _untaken(position: DataPosition) -> Deal:
     """The examples whose turns have not been taken: a lane that drew this source less often is behind the others."""
-    deal, rows, furthest, dealt = place.deal, len(place.cursors), max(place.cursors), len(place.deal.left)
-    turns = np.concatenate([np.arange(cursor, furthest) * rows + row for row, cursor in enumerate(place.cursors)])
+    deal, rows, furthest, dealt = position.deal, len(position.cursors), max(position.cursors), len(position.deal.left)
+    turns = np.concatenate([np.arange(cursor, furthest) * rows + row for row, cursor in enumerate(position.cursors)])
     offsets = np.concatenate((deal.left.offsets(turns[turns < dealt]), deal.start + turns[turns >= dealt] - dealt))
     unread = np.concatenate((np.stack((offsets, offsets + 1), 1), deal.left.between(furthest * rows, dealt)))
     return Deal(deal.number + 1, deal.start + max(0, furthest * rows - dealt), Ranges.rising(unread))

@@ -16,10 +16,8 @@ from tokenizers import Tokenizer
 
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.overlap import NOTABLE_SHARE, Found, among, trained_on
-from maskwork.data_pipeline.prepare.chinese_words import ChineseSegmenter
 from maskwork.data_pipeline.prepare.parts import PartWriter, Tally, assignments_of, bad_records_of, split_into_parts
-from maskwork.data_pipeline.prepare.stored_tokenizer import StoredTokenizer
-from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
+from maskwork.data_pipeline.prepare.text_tokenizer import ChineseSegmenter, StoredTokenizer, TextTokenizer
 from maskwork.data_pipeline.prepare.tokenizer_sample import sample_text, with_bounded_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions
 from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED, CorpusManifest, Shard, ShardIndex, survey_name
@@ -104,7 +102,7 @@ class Preparation:
         return _block_tokens(max(glimpse, sum(file.size for file in self.files)))
 
     def _plan(self) -> str:
-        """All that decides the shards. An unfinished job goes on only if this is unchanged."""
+        """All that decides the shards. An unfinished job resumes only if this is unchanged."""
         options = {key: getattr(self.options, key) for key in ("encoding", "format", "documents", "text_field")}
         tokenizer = self._given.fingerprint if self._given else self.vocab_size
         files = hashlib.sha256(repr(list(self.files)).encode(errors="replace")).hexdigest()

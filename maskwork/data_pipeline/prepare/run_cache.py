@@ -1,4 +1,4 @@
-"""The prepared copies of a run's raw text, in the run's folder. Each is named by a hash of its text and tokenizer."""
+"""The prepared copies of a run's raw text. Each is named by a hash of its text and tokenizer."""
 
 import hashlib
 import logging
@@ -13,9 +13,9 @@ from tokenizers import Tokenizer
 
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.prepare.preparation import Preparation
-from maskwork.data_pipeline.prepare.stored_tokenizer import StoredTokenizer
+from maskwork.data_pipeline.prepare.text_tokenizer import StoredTokenizer
 from maskwork.data_pipeline.readers import InputFile
-from maskwork.data_pipeline.shard_format import MANIFEST, SPLIT, UNFINISHED, index_name, survey_name
+from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED
 from maskwork.errors import UserError
 from maskwork.io.files import visible_entries, write_atomically
 from maskwork.io.manifest import NewerFormat
@@ -37,8 +37,7 @@ class PreparedCopies:
     def of(self, files: list[InputFile], is_for_training: bool = True) -> Path:
         """The folder with these files prepared. It is made unless there is one of the same content."""
         stamp = self._key(files)
-        folder = self._stamped.get(stamp, self.cache / stamp)  # Release 0.1.0 named a copy by its stamp.
-        if _is_usable(folder):
+        if (folder := self._stamped.get(stamp)) and _is_usable(folder):
             return folder
         files = [file if is_url(file.url) else replace(file, version=_content_hash(file)) for file in files]
         folder = self.cache / self._key(files)
@@ -53,7 +52,7 @@ class PreparedCopies:
 
 
 def remove_unused_copies(cache: Path, locations: Sequence[str]) -> None:
-    """Call this once the run is known to go on with `locations`: a refused command must leave the run's own copies."""
+    """Call this once the run is sure to use `locations`: a refused command must leave the run's own copies."""
     used = {Path(location).resolve() for location in locations}
     for folder in visible_entries(cache):
         is_copy = re.fullmatch("[0-9a-f]{16}", folder.name) and any(
@@ -71,24 +70,16 @@ def _is_usable(folder: Path) -> bool:
     if not (folder / MANIFEST).is_file():
         return False
     try:
-        corpus, finished_at = Corpus(folder), (folder / MANIFEST).stat().st_mtime_ns
-        for number, shard in enumerate(corpus.manifest.shards):
-            corpus.check_size(number)
-            corpus.read_file(index_name(shard.name), shard.index_sha256)
-            if shard.survey_sha256:
-                corpus.read_file(survey_name(shard.name), shard.survey_sha256)
-            if (folder / shard.name).stat().st_mtime_ns > finished_at:
-                corpus.verify(number)
-        corpus.read_file("tokenizer.json", corpus.manifest.tokenizer_sha256)
-        if corpus.manifest.split_sha256:
-            corpus.read_file(SPLIT, corpus.manifest.split_sha256)
+        finished_at = (folder / MANIFEST).stat().st_mtime_ns
+        problems = Corpus(folder).verify(is_trusted=lambda shard: (folder / shard).stat().st_mtime_ns <= finished_at)
     except NewerFormat:
         raise
     except UserError as error:
-        logger.warning("%s That text is prepared again.", error)
+        problems = [str(error)]
+    if problems:
+        logger.warning("%s That text is prepared again.", problems[0])
         shutil.rmtree(folder, ignore_errors=True)
-        return False
-    return True
+    return not problems
 
 
 def _content_hash(file: InputFile) -> str:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -11,9 +12,10 @@ from numpy.typing import NDArray
 from tokenizers import Encoding, Tokenizer
 
 from maskwork.batch import Integers
-from maskwork.data_pipeline.prepare.chinese_words import ChineseSegmenter
 from maskwork.data_pipeline.readers import Piece
+from maskwork.data_pipeline.tokenizer.loading import fingerprint, parse_tokenizer
 from maskwork.data_pipeline.tokenizer.vocabulary import corpus_tokenizer, vocabulary_of
+from maskwork.errors import require
 from maskwork.objectives.base import DOCUMENT, SENTENCE, WORD, Text
 
 # What a character is. One that stands ALONE is a word in itself. NONE stands for the later bytes of one,
@@ -23,6 +25,25 @@ _NONE, _LETTER, _SPACE, _ALONE = range(4)
 _BEFORE_SPACE, _ALWAYS = 1, 2
 _ENDS_SENTENCE = re.compile(r"""[.!?…]["'”’)\]]*\s*$""")
 _ENDS_CHINESE_SENTENCE = re.compile(r"[。！？][”’」』）]*\s*$")
+
+
+_HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+_HAN_RUN = re.compile(f"[{_HAN}]{{2,}}")
+
+
+class ChineseSegmenter:
+    """Joins Chinese characters into words, with jieba's segmenter. Other text is left as it is."""
+
+    def __init__(self) -> None:
+        self.cut = require("rjieba", extra="chinese", purpose="--chinese-words").cut
+
+    def continues_word(self, text: str, offsets: Sequence[tuple[int, int]]) -> NDArray[np.bool_]:
+        """For each token, given its range of characters, whether it begins inside a Chinese word."""
+        inside = np.zeros(len(text) + 1, np.bool_)
+        for run in _HAN_RUN.finditer(text):
+            inside[run.start() : run.end()] = True
+            inside[run.start() + np.cumsum([0, *map(len, self.cut(run[0]))][:-1])] = False
+        return inside[[start for start, _ in offsets]]
 
 
 def _kind(character: bytes) -> int:
@@ -65,7 +86,7 @@ class TextTokenizer:
             self.newlines[index] = min(2, text.count("\n"))
 
     def tokenize(self, pieces: Sequence[Piece]) -> list[Encoding]:
-        """Run the tokenizer, the costly half of the work. It uses all cores and lets other threads go on."""
+        """Run the tokenizer, the costly half of the work. It uses all cores and releases the GIL."""
         encode = self.tokenizer.encode_batch if self.segmenter else self.tokenizer.encode_batch_fast
         return list(encode([piece.text for piece in pieces], add_special_tokens=False))
 
@@ -119,3 +140,24 @@ class TextTokenizer:
         sentence[1:] |= newlines[:-1] == 2
         sentence[2:] |= (newlines[:-2] > 0) & (newlines[1:-1] > 0)
         return np.where(word, np.where(sentence, np.uint8(WORD | SENTENCE), np.uint8(WORD)), np.uint8(0))
+
+
+class StoredTokenizer:
+    """A tokenizer in the forms that preparation needs. Each is slow to make, so a run's raw sources share them."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def description(self) -> str:
+        """The text of tokenizer.json."""
+        return str(self._tokenizer.to_str())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self._tokenizer)
+
+    @cached_property
+    def for_text(self) -> TextTokenizer:
+        """Made from the description, as a reader of the folder would make it."""
+        return TextTokenizer(parse_tokenizer(self.description, "The tokenizer"))

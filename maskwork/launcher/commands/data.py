@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from maskwork.errors import UserError, may_pass
+from maskwork.errors import UserError
 from maskwork.launcher.arguments import count_option, input_path, local_path
 from maskwork.launcher.console import ConfigArgument, EncodingOption, JsonOption, Overrides, counted, print_result
 
@@ -47,7 +47,7 @@ def prepare(
         float, typer.Option(help="Share of the text to hold out: at least a block's worth, and at most 32 Mi tokens.")
     ] = 0.01,
     skip_bad: Annotated[
-        bool, typer.Option("--skip-bad", help="Go on past bad records, and list them in a file.")
+        bool, typer.Option("--skip-bad", help="Continue past bad records, and list them in a file.")
     ] = False,
     chinese_words: Annotated[
         bool, typer.Option("--chinese-words", help="Find the words of Chinese text, for whole-word masking.")
@@ -55,9 +55,9 @@ def prepare(
     as_json: JsonOption = False,
 ) -> None:
     """Tokenise text into WebDataset shards. Under mpirun, the processes share the work."""
-    from maskwork.data_pipeline.prepare.chinese_words import ChineseSegmenter
     from maskwork.data_pipeline.prepare.parts import assignments_of, split_into_parts
     from maskwork.data_pipeline.prepare.preparation import Preparation
+    from maskwork.data_pipeline.prepare.text_tokenizer import ChineseSegmenter
     from maskwork.data_pipeline.readers import ReadOptions, find_inputs
     from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
     from maskwork.distributed.launcher_env import mpi_collective
@@ -87,22 +87,12 @@ def prepare(
 def verify(folder: Folder, as_json: JsonOption = False) -> None:
     """Check every shard against the manifest."""
     from maskwork.data_pipeline.corpus import Corpus
-    from maskwork.data_pipeline.split import stored_split
     from maskwork.monitoring.progress import ProgressDisplay
 
-    corpus, problems = Corpus(folder), []
+    corpus = Corpus(folder)
     shards = corpus.manifest.shards
-    corpus.read_tokenizer()  # Reading these checks them.
-    stored_split(corpus)
     with closing(ProgressDisplay("Verifying", sum(shard.bytes for shard in shards))) as progress:
-        for index, shard in enumerate(shards):
-            try:
-                corpus.verify(index)
-            except UserError as error:
-                if may_pass(error):
-                    raise
-                problems.append(str(error))
-            progress.advance(shard.bytes)
+        problems = corpus.verify(progress.advance)
     if problems:
         advice = f"{len(problems)} of {len(shards)} shards are bad. Copy them again, or prepare the text anew."
         raise UserError("\n".join([*problems, advice]))

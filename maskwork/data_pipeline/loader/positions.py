@@ -24,8 +24,8 @@ class Deal:
 
 
 @dataclass(frozen=True)
-class Place:
-    """A source's deal. If its lanes have ended, also each one's last cursor, and whether it read backwards."""
+class DataPosition:
+    """How far a source has been read: its deal and, if its lanes have ended, each one's last cursor and direction."""
 
     origin: str
     """Where the source lay."""
@@ -33,7 +33,7 @@ class Place:
     cursors: tuple[int, ...] = ()
     backward: tuple[bool, ...] = ()
     in_blocks: bool = False
-    """Whether its offsets count in the order of checkpoint formats 1 and 2: see `block_order.py`."""
+    """Whether its offsets count in the order of checkpoint formats 1 and 2, which shuffled blocks."""
 
     def stored(self) -> NDArray[np.int64]:
         deal = self.deal
@@ -41,7 +41,7 @@ class Place:
         return np.concatenate([np.asarray(part, np.int64) for part in parts])
 
     @classmethod
-    def from_stored(cls, origin: str, stored: NDArray[np.int64], in_blocks: bool = False) -> "Place":
+    def from_stored(cls, origin: str, stored: NDArray[np.int64], in_blocks: bool = False) -> "DataPosition":
         number, start, lanes = stored[:3].tolist()
         cursors, backward, bounds = np.split(stored[3:], (lanes, 2 * lanes))
         deal = Deal(number, start, Ranges(bounds))
