@@ -113,9 +113,9 @@ def _hidden_states(predictor: Predictor, examples: list[Example], memory: Recurr
     outputs: list[Tensor] = []
     for layer, states in model.trace(ctx):
         if outputs and not isinstance(layer, Block):  # The norm that ends an encoder.
-            outputs[-1] = states.encoder
+            outputs[-1] = states.hidden
             break
-        outputs.append(states.encoder)
+        outputs.append(states.hidden)
     else:
         outputs[-1] = model.head.predict(states, ctx).flatten(0, 1) if model.head else outputs[-1]
     return torch.stack(outputs).view(len(outputs), *ctx.batch.inputs.ids.shape, -1)

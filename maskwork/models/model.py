@@ -67,7 +67,7 @@ class Model(nn.Module):
         """
         states = _token_ids(ctx) if incoming is None else _unpack(incoming, ctx)
         for layer in self.layers[:-1] if self.head else self.layers:
-            is_embedding = not states.encoder.is_floating_point()
+            is_embedding = not states.hidden.is_floating_point()
             if recompute and torch.is_grad_enabled() and not is_embedding:
                 states = checkpoint(layer, states, ctx, use_reentrant=False, preserve_rng_state=False)
             else:
@@ -75,7 +75,7 @@ class Model(nn.Module):
         if self.head:
             loss: Loss = self.head(states, ctx)
             return loss
-        return states.encoder.contiguous() if states.decoder is None else torch.cat((states.encoder, states.decoder))
+        return states.hidden.contiguous() if states.decoder is None else torch.cat((states.hidden, states.decoder))
 
     def trace(self, ctx: ForwardContext) -> Iterator[tuple[Layer, States]]:
         """Runs the layers below the head, and yields each with its output. An encoder that is cached is skipped."""

@@ -122,7 +122,7 @@ class Comparison:
         store = self.model.params
         backbone = Model(config, get_model_spec(config.family).layers(store, config), store)
         outputs = [
-            (layer.name, layer.stack.read(states) if isinstance(layer, Block) else states.encoder)
+            (layer.name, layer.stack.read(states) if isinstance(layer, Block) else states.hidden)
             for layer, states in backbone.trace(ForwardContext(batch))
             if isinstance(layer, Block) or layer.name == "embedding"
         ]

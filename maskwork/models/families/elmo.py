@@ -96,7 +96,7 @@ class LstmLayer(Layer):
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         tokens, batch = ctx.cached(input_tokens), ctx.batch
-        x = ops.dropout(states.encoder, ctx.drop(self.name, tokens.dropout_ids.flatten())).view(*tokens.shape, -1)
+        x = ops.dropout(states.hidden, ctx.drop(self.name, tokens.dropout_ids.flatten())).view(*tokens.shape, -1)
         lengths = (tokens.document >= 0).sum(1)
         carried = x.new_zeros(len(x), *self.memory_shapes[self.name])
         if ctx.memory:
@@ -107,7 +107,7 @@ class LstmLayer(Layer):
         if ctx.memory:
             ctx.memory.set_pending(self.name, batch, carried)
         outputs = outputs + x if self.skip else outputs
-        return States(outputs.flatten(0, 1), earlier=(*states.earlier, states.encoder))
+        return States(outputs.flatten(0, 1), earlier=(*states.earlier, states.hidden))
 
     def _each_row_one_way(
         self, x: Tensor, carried: Tensor, lengths: Tensor, ctx: ForwardContext

@@ -84,7 +84,7 @@ class LayersHead(Head):
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Every layer's vectors, [layers + 1, rows, length, 2 * width]."""
-        return torch.unflatten(torch.stack((*states.earlier, states.encoder)), 1, ctx.batch.inputs.ids.shape)
+        return torch.unflatten(torch.stack((*states.earlier, states.hidden)), 1, ctx.batch.inputs.ids.shape)
 
 
 class MixHead(Head):
@@ -103,7 +103,7 @@ class MixHead(Head):
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         tokens = ctx.cached(input_tokens)
-        mixed = self.gain * (self.mix.softmax(0)[:, None, None] * torch.stack((*states.earlier, states.encoder))).sum(0)
+        mixed = self.gain * (self.mix.softmax(0)[:, None, None] * torch.stack((*states.earlier, states.hidden))).sum(0)
         x = (
             self.inner(ops.dropout(mixed, ctx.drop("head.input", tokens.dropout_ids.flatten())))
             .relu()

@@ -85,7 +85,7 @@ class Embedding(TokenEmbedding):
     def forward(self, states: States, ctx: ForwardContext) -> States:
         tokens = self.stack.tokens(ctx)
         rows, length = tokens.shape
-        content = self.embed_inputs(states.encoder, ctx).view(rows, tokens.num_keys, -1)
+        content = self.embed_inputs(states.hidden, ctx).view(rows, tokens.num_keys, -1)
         x = torch.cat((content, self.query.expand(rows, length - tokens.num_keys, -1)), 1).flatten(0, 1)
         return States(self.dropout(ctx.tp.scatter(x), tokens, ctx))
 

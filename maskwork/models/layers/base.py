@@ -13,7 +13,7 @@ from maskwork.models.layers.token_meta import TokenMeta, input_tokens
 class States(NamedTuple):
     """The hidden states that pass from layer to layer: matrices [rows * length, width]. The first layer gets ids."""
 
-    encoder: Tensor
+    hidden: Tensor
     """Of `batch.inputs`. A model with one stack of blocks has only these, even if it is causal."""
     decoder: Tensor | None = None
     """Of `batch.decoder`, in an encoder-decoder model."""

@@ -180,7 +180,7 @@ class _AttentionHalf(_Half):
 
         # Cross-attention to the encoder's output.
         (q,) = project_into_tp_region(x, tokens.count, ctx.tp, cross.q_proj)
-        update = cross(q, tokens, self._encoder_keys(cross, states.encoder, ctx), ctx)
+        update = cross(q, tokens, self._encoder_keys(cross, states.hidden, ctx), ctx)
         return cross.add_residual(update, residual, tokens, following, ctx)
 
     def _query_positions(self, ctx: ForwardContext) -> Tensor:

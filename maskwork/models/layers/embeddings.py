@@ -39,7 +39,7 @@ class PlainEmbedding(TokenEmbedding):
         self.norm = norm
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
-        x = ctx.tp.scatter(self.embed_inputs(states.encoder, ctx))
+        x = ctx.tp.scatter(self.embed_inputs(states.hidden, ctx))
         return States(self.norm(x, ctx.tp) if self.norm else x)
 
     def cost(self, work: Workload) -> Cost:
@@ -62,7 +62,7 @@ class Embedding(TokenEmbedding):
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         inputs = ctx.batch.inputs
-        x = self.embed_inputs(states.encoder, ctx) + self.embed_positions(inputs)
+        x = self.embed_inputs(states.hidden, ctx) + self.embed_positions(inputs)
         if self.segments is not None:
             x = x + F.embedding(inputs.segment.flatten(), self.segments)
         x = ctx.tp.scatter(x)

@@ -18,7 +18,7 @@ class EncoderDecoderEmbedding(TokenEmbedding):
     """Embeds the encoder's and the decoder's tokens at once, so that a pipeline can split anywhere after it."""
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
-        encoder = ctx.tp.scatter(self.embed_inputs(states.encoder, ctx))
+        encoder = ctx.tp.scatter(self.embed_inputs(states.hidden, ctx))
         decoder = ctx.tp.scatter(self.tokens(states.decoder, ctx.tp))
         return States(self.dropout(encoder, ENCODER.tokens(ctx), ctx), self.dropout(decoder, DECODER.tokens(ctx), ctx))
 
@@ -39,9 +39,9 @@ class EncoderOutput(Layer):
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         tokens = ENCODER.tokens(ctx)
-        encoded = ops.dropout(self.norm(states.encoder, ctx.tp), ctx.drop(self.name, tokens.local_dropout_ids(ctx)))
+        encoded = ops.dropout(self.norm(states.hidden, ctx.tp), ctx.drop(self.name, tokens.local_dropout_ids(ctx)))
         # Once for all decoder blocks, so that the tensor group sums their gradients only once.
-        return states._replace(encoder=ctx.tp.copy_to_tp_region(encoded, tokens.count))
+        return states._replace(hidden=ctx.tp.copy_to_tp_region(encoded, tokens.count))
 
     def cost(self, work: Workload) -> Cost:
         size = work.length * self.width

@@ -33,10 +33,10 @@ class Stack:
         return ctx.batch.inputs.position
 
     def read(self, states: States) -> Tensor:
-        return states.encoder
+        return states.hidden
 
     def write(self, states: States, hidden: Tensor) -> States:
-        return states._replace(encoder=hidden)
+        return states._replace(hidden=hidden)
 
     def lengths(self, work: Workload) -> Lengths:
         return Lengths(work.length, work.length)
