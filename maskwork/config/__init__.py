@@ -1,6 +1,6 @@
 """Typed, frozen settings. They are passed in; nothing reads them from a global."""
 
-from maskwork.config.data import DataConfig, ObjectiveConfig, SourceConfig, StorageConfig
+from maskwork.config.data import DataConfig, ObjectiveConfig, SourceConfig, StepConfig, StorageConfig
 from maskwork.config.families import FAMILIES
 from maskwork.config.loading import (
     dotted,
@@ -14,12 +14,11 @@ from maskwork.config.loading import (
     train_settings,
 )
 from maskwork.config.model import FamilyTraits, ModelConfig, ModelSettings
-from maskwork.config.monitoring import MonitoringConfig
 from maskwork.config.optimizer import OptimizerConfig
 from maskwork.config.run import Config, Settings
-from maskwork.config.section import Section, validate
+from maskwork.config.section import Key, Section, validate
 from maskwork.config.task import AttackConfig, DecodingConfig, GenerationConfig, HardenConfig, TaskConfig
-from maskwork.config.training import BatchConfig, CheckpointConfig, ParallelConfig, TrainConfig
+from maskwork.config.training import BatchConfig, CheckpointConfig, MonitoringConfig, ParallelConfig, TrainConfig
 
 __all__ = [
     "FAMILIES",
@@ -32,6 +31,7 @@ __all__ = [
     "FamilyTraits",
     "GenerationConfig",
     "HardenConfig",
+    "Key",
     "ModelConfig",
     "ModelSettings",
     "MonitoringConfig",
@@ -41,6 +41,7 @@ __all__ = [
     "Section",
     "Settings",
     "SourceConfig",
+    "StepConfig",
     "StorageConfig",
     "TaskConfig",
     "TrainConfig",

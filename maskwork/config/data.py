@@ -1,6 +1,7 @@
 """What the model reads, and what it is asked to predict."""
 
 from pathlib import Path, PurePosixPath
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -14,7 +15,8 @@ from pydantic import (
     model_validator,
 )
 
-from maskwork.config.section import Name, Section
+from maskwork.config.section import Key, Name, Section
+from maskwork.config.urls import redact_url
 from maskwork.config.values import PositiveSeconds
 
 
@@ -27,19 +29,34 @@ class ObjectiveConfig(Section):
     """By default the family's own."""
 
 
+class StepConfig(Section):
+    """A step's name, with its own settings beside it. The step checks those."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "plain"
+    """What a step computes: `plain`, or your own as `module:Class`, with its settings beside it."""
+
+
 class SourceConfig(Section):
-    path: str
+    path: Annotated[str, Key.READS | Key.FREE]
     """A prepared folder or URL, or raw text."""
     weight: PositiveFloat | None = None
     """Share of the rows, relative to the other sources."""
     objective: ObjectiveConfig | None = None
     """By default the run's `objective`."""
-    input: Name | None = None
+    input: Annotated[Name | None, Key.TEXT] = None
     """A supervised source: the field that the model reads, or a template such as "a: {one} b: {two}"."""
-    target: Name | None = None
+    target: Annotated[Name | None, Key.TEXT] = None
     """A supervised source: the field, or template, that the model writes."""
-    prefix: str = ""
+    prefix: Annotated[str, Key.TEXT] = ""
     """A supervised source: text put before each input."""
+
+    @property
+    def origin(self) -> str:
+        """What it is read from, without any secret in its URL. A run knows a source by this and by its content."""
+        fields = f" ({self.prefix}{self.input} -> {self.target})" if self.input else ""
+        return redact_url(self.path) + fields
 
     @model_validator(mode="after")
     def _check_supervised(self) -> "SourceConfig":
@@ -55,30 +72,33 @@ class StorageConfig(Section):
     """Seconds to wait for a remote read."""
     retries: NonNegativeInt = 10
     """Further tries of a failed remote read, with pauses that double from 0.25 to 30 seconds."""
-    cache: Path | None = None
+    cache: Annotated[Path | None, Key.WRITES] = None
     """A local folder for blocks read from URLs."""
     cache_size: ByteSize = ByteSize(10 * 2**30)
     """The most that the cache holds, such as 50GiB."""
 
 
 class DataConfig(Section):
-    train: tuple[SourceConfig, ...]
+    train: Annotated[tuple[SourceConfig, ...], Key.READS | Key.PHASE]
     """A prepared folder or URL, raw text, or a weighted list of them."""
-    valid: dict[Name, SourceConfig] = Field(default_factory=dict)
+    valid: Annotated[dict[Name, SourceConfig], Key.FREE] = Field(default_factory=dict)
     """Text to validate on: a path, or paths by name. By default, the text that is held out of `train`."""
-    pairs: str | None = None
+    pairs: Annotated[str | None, Key.READS | Key.FREE] = None
     """Minimal pairs, such as BLiMP's, to score at each validation. See [evaluation](evaluation.md#minimal-pairs)."""
-    seq_len: PositiveInt = 512
+    seq_len: Annotated[PositiveInt, Key.PHASE] = 512
     """Tokens in a row; for ELMo, words."""
-    temperature: PositiveFloat = 1.0
+    temperature: Annotated[PositiveFloat, Key.PHASE] = 1.0
     """Sources without weights are drawn in proportion to size ** (1 / temperature)."""
-    size_cap: PositiveInt | None = None
+    size_cap: Annotated[PositiveInt | None, Key.PHASE] = None
     """For `temperature`, a source with more examples than this counts as having this many."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str | None, Key.READS | Key.FREE | Key.TO_BEGIN] = None
     """For raw text: a tokenizer's folder or Hugging Face name. By default one is trained."""
     vocab_size: PositiveInt = 32000
     """For raw text: the size of the tokenizer to train."""
-    storage: StorageConfig = Field(default_factory=StorageConfig)
+    workers: Annotated[NonNegativeInt | Literal["auto"], Key.JOB] = "auto"
+    """Processes that make each rank's rows. `auto` starts one, and more while they fall behind. 0 makes them in the
+    rank."""
+    storage: Annotated[StorageConfig, Key.FREE] = Field(default_factory=StorageConfig)
     """Reading from URLs."""
 
     @field_validator("train", mode="before")

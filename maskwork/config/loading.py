@@ -9,8 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from maskwork.config.continuing import for_trained_weights
-from maskwork.config.extending import extended, without_other_length
+from maskwork.config.model import RUN_CHOICES
 from maskwork.config.phases import merged_objective
 from maskwork.config.run import Settings
 from maskwork.config.section import validate
@@ -26,6 +25,9 @@ _READ_PATHS = {
     *("model.init_from", "model.word_vectors", "data.pairs", "train.branch_from", "monitoring.mlflow"),
 }
 _PATHS = {*_WRITTEN_PATHS, *_READ_PATHS, "checkpoint.remote"}
+_LENGTHS = ("steps", "tokens")
+"""A run's length is given in one of two ways, and the later word counts."""
+_FOR_RANDOM_WEIGHTS = {"model": ("dropout", "rope_base", "rope_scaling"), "optimizer": ("lr", "warmup")}
 
 Override = str | Mapping[str, Any]
 """KEY=VALUE, or keys with their values, nested or with dots."""
@@ -54,7 +56,7 @@ def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[Ov
     preset, own, _ = _all_layers(source)
 
     def with_overrides(values: dict[str, Any]) -> dict[str, Any]:
-        return _overridden(copy.deepcopy(without_other_length(values, _overridden({}, overrides))), overrides)
+        return _overridden(copy.deepcopy(_without_other_length(values, _overridden({}, overrides))), overrides)
 
     layout = with_overrides(own).get("parallel")
     if isinstance(layout, dict) and layout.keys() & {"tensor", "pipeline", "zero"}:
@@ -62,13 +64,55 @@ def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[Ov
     values = with_overrides(extended(preset, own))
     if preset and isinstance(values["model"], dict) and values["model"].get("init_from"):
         # A preset's shape and rates give way to the saved model's. A shape that the user wrote must agree with it.
-        preset = for_trained_weights(preset)
+        preset = _for_trained_weights(preset)
         values = with_overrides(extended(preset, own))
     if "objective" in preset and isinstance(objective := values["objective"], dict) and objective.get("name"):
         # A preset's settings for its objective do not pass to another that the command names.
         preset["objective"] = merged_objective(preset["objective"], {"name": objective["name"]})
         values = with_overrides(extended(preset, own))
     return values
+
+
+def extended(base: dict[str, Any], own: dict[str, Any], key: str = "") -> dict[str, Any]:
+    """Sections are merged key by key. Anything else, such as a list or the sets of `data.valid`, is replaced whole."""
+    if key == "objective":
+        return merged_objective(base, own)
+    values = dict(_without_other_length(base, own) if key == "" else base)
+    for name, value in own.items():
+        inner, before = f"{key}.{name}".lstrip("."), values.get(name)
+        if isinstance(before, dict) and isinstance(value, dict) and inner != "data.valid":
+            values[name] = extended(before, value, inner)
+        elif not (isinstance(before, dict) and value is None and key == ""):  # A section may be left empty.
+            values[name] = value
+    return values
+
+
+def _without_other_length(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """`base` without its `train.steps` and `train.tokens`, if `own` sets either."""
+    train, own_train = base.get("train"), own.get("train")
+    if isinstance(train, dict) and isinstance(own_train, dict) and any(own_train.get(key) for key in _LENGTHS):
+        return base | {"train": {key: value for key, value in train.items() if key not in _LENGTHS}}
+    return base
+
+
+def _for_trained_weights(preset: dict[str, Any]) -> dict[str, Any]:
+    """The preset without its shape, and without the rates and rotary settings that it chose for random weights.
+
+    One that has the key `model.init_from`, even as null, is a recipe for trained weights, and keeps its rates.
+    """
+    model = {key: value for key, value in preset["model"].items() if key in ("family", *RUN_CHOICES)}
+    if "init_from" in model:
+        return preset | {"model": model}
+    phases = {"phases": list(map(_without_rates, preset["phases"]))} if preset.get("phases") else {}
+    return _without_rates(preset | {"model": model}) | phases
+
+
+def _without_rates(values: dict[str, Any]) -> dict[str, Any]:
+    return values | {
+        section: {key: value for key, value in values[section].items() if key not in keys}
+        for section, keys in _FOR_RANDOM_WEIGHTS.items()
+        if section in values
+    }
 
 
 def own_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[Override]) -> dict[str, Any]:
@@ -87,12 +131,12 @@ def read_inspected_settings(source: str, overrides: Sequence[str], allowed: Sequ
 
 
 def code_named_in(value: Any, key: str = "") -> list[str]:
-    """The families and objectives that are given as `module:name`, in any phase, source or mixture."""
+    """The families, steps and objectives that are given as `module:name`, in any phase, source or mixture."""
     if isinstance(value, dict):
         return [code for name, item in value.items() for code in code_named_in(item, f"{key}.{name}")]
     if isinstance(value, list | tuple):
         return [code for item in value for code in code_named_in(item, key)]
-    is_code = key.endswith((".model.family", ".objective.name", ".parts.name")) and ":" in str(value)
+    is_code = key.endswith((".model.family", ".objective.name", ".parts.name", ".step.name")) and ":" in str(value)
     return [str(value)] if is_code else []
 
 

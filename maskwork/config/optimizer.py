@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from maskwork.config.section import Section
+from maskwork.config.section import Key, Section
 from maskwork.config.values import DecaySteps, StepsOrShare
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -25,46 +25,46 @@ class Rewarm(Section):
 class OptimizerSettings(Section):
     name: OptimizerName | None = None
     """The update rule; by default the family's. See [optimizers](optimizers.md)."""
-    lr: NonNegativeFloat = 1e-3
+    lr: Annotated[NonNegativeFloat, Key.PHASE] = 1e-3
     """Peak learning rate. Trained weights have [a lower default](import_export.md#what-a-model-brings)."""
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    betas: Annotated[tuple[Fraction, Fraction], Key.PHASE] = (0.9, 0.999)
     """Adam's decay rates."""
-    eps: PositiveFloat = 1e-8
+    eps: Annotated[PositiveFloat, Key.PHASE] = 1e-8
     """Adam's guard against division by zero."""
     initial_accumulator: NonNegativeFloat = 0.0025
     """Where Adagrad's sum of squares starts."""
-    muon_momentum: Fraction = 0.95
+    muon_momentum: Annotated[Fraction, Key.PHASE] = 0.95
     """The decay rate of Muon's Nesterov momentum."""
-    muon_scale: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    muon_scale: Annotated[Literal["match_rms_adamw", "original"], Key.PHASE] = "match_rms_adamw"
     """How Muon's step grows with a matrix's shape. With `match_rms_adamw`, AdamW's rate and weight decay carry over."""
-    muon_precision: Literal["fp32", "bf16"] = "fp32"
+    muon_precision: Annotated[Literal["fp32", "bf16"], Key.PHASE] = "fp32"
     """The type of Muon's Newton-Schulz iterations. `bf16` is faster on a GPU, but layouts then differ by more."""
-    weight_decay: NonNegativeFloat = 0.01
+    weight_decay: Annotated[NonNegativeFloat, Key.PHASE] = 0.01
     """Not applied to biases and norms."""
-    clip: NonNegativeFloat = 1.0
+    clip: Annotated[NonNegativeFloat, Key.PHASE] = 1.0
     """Largest gradient norm; 0 turns clipping off."""
-    warmup: StepsOrShare = 100
+    warmup: Annotated[StepsOrShare, Key.PHASE] = 100
     """Steps over which the rate rises linearly; below 1, a share of the run. The default is a tenth of the steps for
     a run of up to 100; and so it is, up to 1,000, for any run that starts from a model."""
-    schedule: Literal["cosine", "linear", "constant", "inverse_sqrt", "wsd"] = "cosine"
+    schedule: Annotated[Literal["cosine", "linear", "constant", "inverse_sqrt", "wsd"], Key.PHASE] = "cosine"
     """What the rate does after the warm-up. `wsd` (warm-up, stable, decay) stays at the peak until its `decay`."""
-    decay: DecaySteps = 0.1
+    decay: Annotated[DecaySteps, Key.PHASE] = 0.1
     """`wsd`: the last steps, over which the rate falls; below 1, a share of the run."""
-    decay_shape: Literal["linear", "one_minus_sqrt"] = "linear"
+    decay_shape: Annotated[Literal["linear", "one_minus_sqrt"], Key.PHASE] = "linear"
     """`wsd`: how the rate falls."""
-    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    final_lr_ratio: Annotated[float, Field(ge=0, le=1), Key.PHASE] = 0.0
     """The share of the peak at which `cosine`, `linear` and `wsd` end."""
-    start_step: NonNegativeInt = 0
+    start_step: Annotated[NonNegativeInt, Key.PHASE] = 0
     """The step after which the schedule starts. Set it in a phase to warm up again."""
-    end_step: PositiveInt | None = None
+    end_step: Annotated[PositiveInt | None, Key.PHASE] = None
     """The step at which the schedule ends; by default the run's last."""
-    rewarm: Rewarm | None = None
+    rewarm: Annotated[Rewarm | None, Key.PHASE | Key.FREE] = None
     """The warm-up that a [lengthened run](recipes.md#changing-a-run) gives itself."""
-    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    layer_decay: Annotated[float, Field(gt=0, le=1), Key.PHASE] = 1.0
     """The rate shrinks by this factor with each layer down from the head."""
-    label_smoothing: Fraction = 0.0
+    label_smoothing: Annotated[Fraction, Key.PHASE] = 0.0
     """Probability moved from the label to the other tokens. It is not in the reported loss."""
-    z_loss: NonNegativeFloat = 0.0
+    z_loss: Annotated[NonNegativeFloat, Key.PHASE] = 0.0
     """Weight of the squared log-partition term that keeps logits small. It is not in the reported loss."""
 
 

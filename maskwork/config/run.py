@@ -1,19 +1,26 @@
 """All the settings of a run."""
 
+import re
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    SerializeAsAny,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
-from maskwork.config.data import DataConfig, ObjectiveConfig
+from maskwork.config.data import DataConfig, ObjectiveConfig, StepConfig
 from maskwork.config.model import ModelConfig, ModelSettings
-from maskwork.config.monitoring import MonitoringConfig
 from maskwork.config.optimizer import OptimizerConfig, OptimizerSettings
-from maskwork.config.section import Section
+from maskwork.config.section import Key, Section, properties_in
 from maskwork.config.task import AttackConfig, HardenConfig, TaskConfig
-from maskwork.config.training import BatchConfig, CheckpointConfig, ParallelConfig, TrainConfig
+from maskwork.config.training import BatchConfig, CheckpointConfig, MonitoringConfig, ParallelConfig, TrainConfig
 
 PHASE_SECTIONS = ("data", "batch", "objective", "model", "optimizer", "train")
 _PHASE_KEYS = (
@@ -107,27 +114,28 @@ class PhaseSettings(Section):
 class Settings(Section):
     """The settings as a user writes them and a run stores them. `None` may stand for a default."""
 
-    out: Path
+    out: Annotated[Path, Key.WRITES | Key.JOB]
     """The run folder. All nodes must share it, unless there is a `checkpoint.remote`."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order of the data, the masks and the dropout."""
-    model: ModelSettings
-    objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
+    model: SerializeAsAny[ModelSettings]
+    objective: Annotated[ObjectiveConfig, Key.PHASE] = Field(default_factory=ObjectiveConfig)
     """The [objective](objectives.md): its `name`, by default the family's, and its settings, as listed below."""
+    step: StepConfig = Field(default_factory=StepConfig)
     data: DataConfig
     batch: BatchConfig = Field(default_factory=BatchConfig)
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     train: TrainConfig = Field(default_factory=TrainConfig)
-    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
-    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    monitoring: MonitoringConfig = Field(default_factory=MonitoringConfig)
+    parallel: Annotated[ParallelConfig, Key.JOB] = Field(default_factory=ParallelConfig)
+    checkpoint: Annotated[CheckpointConfig, Key.FREE] = Field(default_factory=CheckpointConfig)
+    monitoring: Annotated[MonitoringConfig, Key.FREE] = Field(default_factory=MonitoringConfig)
     phases: tuple[PhaseSettings, ...] = ()
     """Changes of the settings in the course of the run, in order. See [recipes](recipes.md)."""
     task: TaskConfig | None = None
     """For `finetune`, `evaluate`, `attack` and `harden`."""
-    attack: AttackConfig | None = None
+    attack: Annotated[AttackConfig | None, Key.FREE] = None
     """For `attack` and `harden`."""
-    harden: HardenConfig | None = None
+    harden: Annotated[HardenConfig | None, Key.FREE] = None
     """For `harden`."""
 
     @model_validator(mode="before")
@@ -139,5 +147,12 @@ class Settings(Section):
 class Config(Settings):
     """The settings with every default filled in. `planning/resolve.py` makes them."""
 
-    model: ModelConfig
+    model: SerializeAsAny[ModelConfig]
     optimizer: OptimizerConfig
+
+
+@lru_cache(maxsize=4096)
+def properties_of(key: str, model: type[ModelSettings] = ModelSettings) -> Key:
+    """Those of a dotted key, such as `data.train[0].path`. A family's own keys need its class as `model`."""
+    section, *names = re.sub(r"\[\d+\]", "", key).split(".")
+    return properties_in(model, names) if section == "model" else properties_in(Settings, [section, *names])

@@ -1,6 +1,7 @@
-"""The base of every group of settings, and the wording of what is wrong with one."""
+"""The base of every group of settings, the properties of a key, and the wording of what is wrong with one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from enum import Flag, auto
 from types import NoneType
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
@@ -13,6 +14,31 @@ from maskwork.errors import UserError, did_you_mean
 
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]
 """The name of a column or a class, which may be a number."""
+
+
+class Key(Flag):
+    """The properties of a key, declared on its field: `lr: Annotated[float, Key.PHASE]`.
+
+    A key without any decides the run's numbers and holds for the whole run, so a resume refuses another value of it.
+    The first three also hold for all the keys within a section that has them.
+    """
+
+    PHASE = auto()
+    """A phase can change it, and so can `--amend`."""
+    FREE = auto()
+    """A resume may give another value without `--amend`. If a phase can change it too, that is recorded as one."""
+    JOB = auto()
+    """It says where or for how long one job runs. It is free, and the next job does not inherit it."""
+    TO_BEGIN = auto()
+    """It names what a run reads only to begin, and which may be gone by the time it resumes."""
+    TEXT = auto()
+    """It stays text where YAML would read a number or a date, and so do the items of a list."""
+    READS = auto()
+    """It is text: a path, a URL or a name to read. `~` and variables in it are replaced."""
+    WRITES = auto()
+    """The same for a local path to write."""
+    STORE = auto()
+    """It is the URL of an object store."""
 
 
 class Section(BaseModel):
@@ -44,6 +70,18 @@ class Section(BaseModel):
                 for key, value in values.items()
             }
         )
+
+
+def properties_in(section: type[Section], names: Iterable[str]) -> Key:
+    """Those of the key with this path. One that no field declares has only those of the sections around it."""
+    found, sections = Key(0), [section]
+    for name in names:
+        found &= Key.PHASE | Key.FREE | Key.JOB
+        field = sections[0].model_fields.get(name) if sections else None
+        for each in field.metadata if field else ():
+            found |= each if isinstance(each, Key) else Key(0)
+        sections = [kind for kind in _kinds(field and field.annotation) if issubclass(kind, Section)]
+    return found
 
 
 def _kinds(annotation: Any) -> set[type]:

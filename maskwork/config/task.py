@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from maskwork.config.section import Name, Section
+from maskwork.config.section import Key, Name, Section
 
 INHERITED_KEYS = (
     *("input", "pair", "target", "prefix", "prompt"),
@@ -26,7 +26,7 @@ class DecodingConfig(Section):
     """Stop as soon as `beams` hypotheses have finished."""
     no_repeat_ngram: NonNegativeInt = 0
     """Never write the same sequence of this many tokens twice; 0 turns the rule off."""
-    repeatable: tuple[str, ...] = ()
+    repeatable: Annotated[tuple[str, ...], Key.TEXT] = ()
     """A sequence that has one of these tokens, such as ".", may repeat in spite of `no_repeat_ngram`."""
     temperature: NonNegativeFloat = 0
     """Above 0, tokens are sampled at this temperature; 0 takes the likeliest."""
@@ -52,26 +52,26 @@ class GenerationConfig(DecodingConfig):
 
 
 class TaskConfig(Section):
-    input: Name | None = None
+    input: Annotated[Name | None, Key.TEXT | Key.FREE] = None
     """The field with the text: a name, a column's number, or a template such as "q: {question} c: {context}"."""
-    pair: Name | None = None
+    pair: Annotated[Name | None, Key.TEXT | Key.FREE] = None
     """classify and regress: the field with the second text."""
-    target: Name | None = None
+    target: Annotated[Name | None, Key.TEXT | Key.FREE] = None
     """The field with the label or the score, or with the text to write."""
-    prefix: str | None = None
+    prefix: Annotated[str | None, Key.TEXT] = None
     """Text put before each input, such as "summarize: "."""
     prompt: Literal["none", "sst2", "mrpc", "qnli", "stsb"] | None = None
     """T5: the GLUE task whose prompt and words it is given. By default the one that the files plainly are of."""
-    max_length: PositiveInt | None = None
+    max_length: Annotated[PositiveInt | None, Key.FREE] = None
     """The most tokens of a row, in fine-tuning and in the commands that use its result. By default `data.seq_len` if
     you set that, and otherwise what the model takes; for `qa`, at most 384."""
-    encoding: str | None = None
+    encoding: Annotated[str | None, Key.TEXT | Key.FREE] = None
     """The encoding of files that are not Unicode, such as gbk."""
-    epochs: PositiveFloat = 3
+    epochs: Annotated[PositiveFloat, Key.FREE] = 3
     """Passes over the examples, unless `train.steps` is set."""
-    valid_limit: PositiveInt | None = None
+    valid_limit: Annotated[PositiveInt | None, Key.FREE] = None
     """Score only the first so many examples during fine-tuning."""
-    rows: PositiveInt = 32
+    rows: Annotated[PositiveInt, Key.FREE] = 32
     """Examples in one forward pass when scoring."""
     score_units: tuple[float, PositiveFloat] | None = None
     """regress: the zero and the unit in which a new head learns scores. By default their mean and spread, if they are
@@ -80,15 +80,15 @@ class TaskConfig(Section):
     """qa: the most tokens of a question. It never has more than half a row, which is the default."""
     overlap: NonNegativeInt = 128
     """qa: tokens that consecutive windows of a passage share; at most half a window."""
-    max_answer: PositiveInt | None = None
+    max_answer: Annotated[PositiveInt | None, Key.FREE] = None
     """qa: the most tokens of a predicted answer. By default 30, or as many as the longest in fine-tuning has."""
-    no_answer: bool | None = None
+    no_answer: Annotated[bool | None, Key.FREE] = None
     """qa: allow "no answer". By default if a file has an unanswerable question; in `predict`, as in fine-tuning."""
     max_target: PositiveInt | None = None
     """seq2seq: the most tokens of a target, with its end. By default 64, or as many as the longest has."""
     mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.7
     """seq2seq with UniLM: share of a target's tokens that are predicted."""
-    decoding: DecodingConfig = Field(default_factory=DecodingConfig)
+    decoding: Annotated[DecodingConfig, Key.FREE] = Field(default_factory=DecodingConfig)
     """seq2seq: how outputs are written when scoring."""
 
 

@@ -1,16 +1,29 @@
-"""How the model is trained, and on which layout."""
+"""How the model is trained, on which layout, and how the run is saved and shown."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from maskwork.config.deepspeed_tuning import OFFLOAD_WEIGHTS, dotted_tuning
-from maskwork.config.section import Section
+from maskwork.config.section import Key, Name, Section
 from maskwork.config.values import PositiveSeconds, Seconds, store_url
 
 BackendName = Literal["auto", "reference", "cpu", "triton", "apex"]
 AttentionName = Literal["auto", "triton", "triton_wide", "triton_deep", "flash", "cudnn", "varlen"]
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+Switch = Annotated[
+    Literal["auto", "on", "off"],
+    BeforeValidator(lambda value: ("on" if value else "off") if isinstance(value, bool) else value),
+]
+"""YAML reads `on` and `off` as true and false."""
 
 
 def settled_precision(precision: PrecisionName, on_bf16_gpu: bool) -> PrecisionName:
@@ -21,9 +34,9 @@ def settled_precision(precision: PrecisionName, on_bf16_gpu: bool) -> PrecisionN
 
 
 class BatchConfig(Section):
-    global_size: PositiveInt = 32
+    global_size: Annotated[PositiveInt, Key.PHASE] = 32
     """Rows in a step, over all ranks. Each row reads its own lane of the corpus."""
-    micro_size: PositiveInt | None = None
+    micro_size: Annotated[PositiveInt | None, Key.PHASE | Key.JOB] = None
     """Rows in one forward pass; by default all that fit a GPU. Processors take 8, or 32 of up to 128 tokens."""
 
     @model_validator(mode="before")
@@ -34,43 +47,45 @@ class BatchConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: PositiveInt = 1000
+    steps: Annotated[PositiveInt, Key.FREE] = 1000
     """Length of the run."""
-    tokens: PositiveInt | None = None
+    tokens: Annotated[PositiveInt | None, Key.FREE] = None
     """In place of `steps`: the run ends once it has had this many. A step counts as `global_size` x `seq_len`."""
-    branch_from: str | None = None
+    branch_from: Annotated[str | None, Key.READS | Key.JOB] = None
     """A checkpoint, or a run, that this new run goes on from: with its optimizer, its data and its counters."""
-    stop_at: PositiveInt | None = None
+    stop_at: Annotated[PositiveInt | None, Key.JOB] = None
     """Save and stop at this step, leaving the schedule as it is."""
-    valid_every: NonNegativeInt = 100
+    valid_every: Annotated[NonNegativeInt, Key.FREE] = 100
     """Steps between validations; the last step validates too. 0 turns validation off."""
-    valid_batches: PositiveInt | None = None
+    valid_batches: Annotated[PositiveInt | None, Key.FREE] = None
     """Most global batches of a set in a validation, the same each time. By default all of `data.valid`, or else 4."""
-    valid_pairs: PositiveInt = 100
+    valid_pairs: Annotated[PositiveInt, Key.FREE] = 100
     """Pairs of each file of `data.pairs` in a validation: its first ones."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], Key.JOB] = "auto"
     """What to compute on; `auto` takes GPUs where there are any."""
-    precision: PrecisionName = "auto"
+    precision: Annotated[PrecisionName, Key.PHASE | Key.FREE] = "auto"
     """`auto` is bf16 on a GPU that has it, and otherwise fp32. A run keeps what it got. fp16 scales the loss."""
-    tf32: bool = False
+    tf32: Annotated[bool, Key.PHASE | Key.FREE] = False
     """On a GPU, let fp32 matrix products round their inputs to 10 bits of mantissa, to run on tensor cores."""
-    backend: BackendName = "auto"
+    backend: Annotated[BackendName, Key.JOB] = "auto"
     """Force the back end of the fused ops. `apex` is `triton` with apex's norms."""
-    allow_fallback: bool = False
+    allow_fallback: Annotated[bool, Key.JOB] = False
     """Train on the reference where a kernel is missing or fails its self-check, at several times the cost."""
-    attention: AttentionName = "auto"
+    attention: Annotated[AttentionName, Key.JOB] = "auto"
     """Force attention's kernels on a GPU. By default they are timed at the start, and the fastest is taken."""
-    time_limit: PositiveSeconds | None = None
+    graphs: Annotated[Switch, Key.JOB] = "auto"
+    """Replay a micro-batch's passes as a CUDA graph. `auto` does so where the host would be the slower side."""
+    time_limit: Annotated[PositiveSeconds | None, Key.JOB] = None
     """Save and stop after this long, such as 04:00:00 or 4h, counted from the job's start."""
-    stopped_status: Annotated[int, Field(ge=0, le=255)] = 0
+    stopped_status: Annotated[int, Field(ge=0, le=255), Key.JOB] = 0
     """The exit status of a run that saved and stopped before its end, by which a scheduler knows to start it again."""
-    hang_timeout: Seconds = 1800
+    hang_timeout: Annotated[Seconds, Key.JOB] = 1800
     """End the job when a rank makes no progress for this many seconds; 0 never does."""
-    max_skipped: PositiveInt = 20
+    max_skipped: Annotated[PositiveInt, Key.FREE] = 20
     """Stop after this many skipped steps in a row."""
-    spike_factor: Annotated[float, Field(gt=1)] | None = None
+    spike_factor: Annotated[Annotated[float, Field(gt=1)] | None, Key.PHASE | Key.FREE] = None
     """Skip a step whose gradient norm is this many times the recent mean."""
-    skip_batches: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
+    skip_batches: Annotated[tuple[tuple[PositiveInt, PositiveInt], ...], Key.FREE] = ()
     """Ranges of batches to leave out, such as [[101, 120]]. Step 101 then trains on batch 121."""
 
     @model_validator(mode="after")
@@ -133,7 +148,24 @@ class CheckpointConfig(Section):
     """Also save at each multiple of this step, and never remove those checkpoints."""
     background: bool = True
     """Copy to host memory and go on training while a thread writes."""
-    remote: Annotated[str, AfterValidator(store_url)] | None = None
+    remote: Annotated[Annotated[str, AfterValidator(store_url)] | None, Key.STORE | Key.JOB] = None
     """A URL, such as s3://bucket/run, that checkpoints go to as well. See [object stores](object_stores.md)."""
     remote_timeout: PositiveSeconds = 300
     """How long the end of a job waits for a store that takes nothing in."""
+
+
+class MonitoringConfig(Section):
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """The address that the Prometheus endpoints listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 9400
+    """Port of a node's first rank; 0 takes any free one."""
+    tensorboard: bool = True
+    """Write TensorBoard events, if the `tensorboard` package is installed."""
+    wandb: Name | None = None
+    """A Weights & Biases project to log to. It needs the `wandb` extra."""
+    mlflow: Annotated[Name | None, Key.READS] = None
+    """An MLflow tracking URI, or a folder, to log to. It needs the `mlflow` extra."""
+    profile: Annotated[tuple[PositiveInt, ...], Key.JOB] = ()
+    """Steps of which each rank writes a torch profiler trace."""
+    log_every: PositiveSeconds = 10
+    """Seconds between progress lines when standard error is not a terminal."""

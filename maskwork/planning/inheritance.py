@@ -9,7 +9,7 @@ from maskwork.checkpoint.importing import ImportedWeights
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.training_record import TrainingRecord
 from maskwork.config import Settings, dotted
-from maskwork.config.extending import extended
+from maskwork.config.loading import extended
 from maskwork.config.phases import Phase, applied, merged_objective
 from maskwork.config.run import kept_values
 from maskwork.models.registry import get_model_spec

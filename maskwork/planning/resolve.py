@@ -20,7 +20,7 @@ from maskwork.config import (
     train_settings,
     validate,
 )
-from maskwork.config.extending import extended
+from maskwork.config.loading import extended
 from maskwork.config.model import RUN_CHOICES
 from maskwork.config.phases import Phase, in_steps, phases_of, with_phases
 from maskwork.config.training import CheckpointConfig

@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.config import Settings, dotted, set_defaults, validate
-from maskwork.config.extending import extended
-from maskwork.config.loading import Command, code_named_in
+from maskwork.config.loading import Command, code_named_in, extended
 from maskwork.config.phases import Phase, in_force, phases_of, step_reaching, with_phases
 from maskwork.config.run import PHASE_SECTIONS, PhaseSettings, is_of_the_job, kept_values, phase_can_change
 from maskwork.config.urls import redact_url
