@@ -15,16 +15,16 @@ import triton
 
 from benchmarks.compile_kernels import compile_launch, inspect_binary, resources
 from maskwork.ops.cases import Cases
-from maskwork.ops.fused_attention import FusedAttention
+from maskwork.ops.fused.attention import FusedAttention
 from maskwork.ops.triton import launching
-from maskwork.ops.triton.attention import TritonAttention
+from maskwork.ops.triton.attention.launches import TritonAttention
 
 SCHEMES: dict[str, dict[str, Any]] = {
     "plain": {},
     "t5": {"terms": "offset"},
     "xlnet": {"terms": "segments"},
     "grouped": {"group": 3, "p": 0},
-    "window": {"reach": 64, "p": 0},
+    "window": {"radius": 64, "p": 0},
 }
 """The first three have dropout. The others are as in Llama and in ModernBERT's local layers, and have none."""
 LENGTH = 512

@@ -20,10 +20,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from maskwork.ops.cases import Case, Cases
-from maskwork.ops.fused_attention import FusedAttention
-from maskwork.ops.matrix_lines import Block
+from maskwork.ops.fused.attention import FusedAttention
+from maskwork.ops.row_column_statistics import Block
 from maskwork.ops.triton import Backend, launching
-from maskwork.ops.triton.attention import TILINGS
+from maskwork.ops.triton.attention.launches import TILINGS
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -107,7 +107,7 @@ def compile_launch(kernel: Any, arguments: dict[str, Any], architecture: int) ->
             if -(2**31) <= value < 2**31
             else "i64"
         )
-        if pointer or (signature[name] == "i32" and value % 16 == 0 and not parameter.do_not_specialize):
+        if (pointer or (signature[name] == "i32" and value % 16 == 0)) and not parameter.do_not_specialize:
             aligned[index,] = [["tt.divisibility", 16]]
     source = ASTSource(kernel, signature, constants, aligned)
     return triton.compile(source, GPUTarget("cuda", architecture, 32), options)
@@ -143,14 +143,14 @@ def compile_variant(variant: Variant) -> list[dict[str, Any]]:
         if variant.terms:
             case = cases.attention(
                 heads=2 * variant.group, size=variant.size, terms=variant.terms, p=0.1 if variant.dropout else 0,
-                group=variant.group, reach=9 if variant.window else None,
+                group=variant.group, radius=9 if variant.window else None,
             )  # fmt: skip
             case.results(FusedAttention(TILINGS[variant.tiling]).attention)
         else:
             for case in calls(cases, sizes=[]):
                 case.results(getattr(backend, case.op))
             if variant.type == "fp32":
-                lines = backend.matrix_lines([Block(0, 8, 8, 0, 8)], torch.device("cpu"))
+                lines = backend.row_column_statistics([Block(0, 8, 8, 0, 8)], torch.device("cpu"))
                 for operation in (lines.add_squares, lines.scale):
                     operation(torch.empty(64), torch.empty(16))
     return rows

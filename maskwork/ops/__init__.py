@@ -1,10 +1,9 @@
 """The numerical operations of every model. Each is defined by `reference/` and sped up by a back end."""
 
 from maskwork.ops import reference
-from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, Window, XLNetRelativeBias
+from maskwork.ops.attention_inputs import PositionBias, Rotation, T5RelativeBias, Visibility, Window, XLNetRelativeBias
 from maskwork.ops.backends import choose_attention, dispatched, fallbacks, select_backends
-from maskwork.ops.randomness import Dropout, dropout_key, places
-from maskwork.ops.rotation import Rotation
+from maskwork.ops.randomness import Dropout, dropout_ids, dropout_key
 from maskwork.ops.selfcheck import OpShapes
 from maskwork.ops.vocab_shard import VocabShard
 
@@ -20,10 +19,11 @@ linears = dispatched(reference.linears)
 lstm = dispatched(reference.lstm)
 norm = dispatched(reference.norm)
 rotary = dispatched(reference.rotary)
+places = dropout_ids
 
 __all__ = [
     "Dropout", "OpShapes", "PositionBias", "Rotation", "T5RelativeBias", "Visibility", "VocabShard", "Window",
     "XLNetRelativeBias", "activation", "attention", "choose_attention", "dropout", "dropout_add", "dropout_add_norm",
-    "dropout_key", "embedding", "fallbacks", "linear", "linear_cross_entropy", "linears", "lstm", "norm", "places",
-    "rotary", "select_backends",
+    "dropout_ids", "dropout_key", "embedding", "fallbacks", "linear", "linear_cross_entropy", "linears", "lstm",
+    "norm", "rotary", "select_backends",
 ]  # fmt: skip

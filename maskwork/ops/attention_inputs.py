@@ -1,9 +1,10 @@
-"""Who sees what in attention, and the terms that position schemes add to its scores."""
+"""Who sees what in attention, and its position schemes: terms that add to the scores, and rotary positions."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from maskwork.batch import Pattern
@@ -11,18 +12,18 @@ from maskwork.batch import Pattern
 
 @dataclass(frozen=True)
 class Window:
-    """A sliding window: a query sees only keys whose position is at most `reach` away from its own, on either side.
+    """A sliding window: a query sees only keys whose position is at most `radius` away from its own, on either side.
 
-    So a causal query sees `reach + 1` keys, and a bidirectional one `2 * reach + 1`.
+    So a causal query sees `radius + 1` keys, and a bidirectional one `2 * radius + 1`.
     """
 
-    reach: int
+    radius: int
     query_position: Tensor  # int32 [B, Lq]
     key_position: Tensor  # int32 [B, Lk]
 
     def __post_init__(self) -> None:
-        if not 0 <= self.reach < 2**30:  # Kernels add it to positions in 32 bits.
-            raise ValueError(f"A window's reach must be from 0 to 2**30 - 1, not {self.reach}.")
+        if not 0 <= self.radius < 2**30:  # Kernels add it to positions in 32 bits.
+            raise ValueError(f"A window's radius must be from 0 to 2**30 - 1, not {self.radius}.")
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Visibility:
         if self.window is None:
             return seen
         distance = self.window.query_position[:, :, None] - self.window.key_position[:, None, :]
-        return seen & (distance.abs() <= self.window.reach)
+        return seen & (distance.abs() <= self.window.radius)
 
 
 @dataclass(frozen=True)
@@ -105,3 +106,17 @@ class XLNetRelativeBias:
 
 
 PositionBias = T5RelativeBias | XLNetRelativeBias | None
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Channels i and i + D/2 of a token's heads are a point in a plane, turned by `position * frequencies[i]`."""
+
+    position: Tensor  # int32 [B, L]
+    frequencies: Tensor  # fp32 [D / 2]
+
+    @cached_property
+    def cos_sin(self) -> tuple[Tensor, Tensor]:
+        """Each fp32 [B, L, D / 2], for the fast kernels. Layers with one rotation share the work."""
+        angles = self.position.contiguous()[:, :, None] * self.frequencies.to(torch.float32)
+        return angles.cos(), angles.sin()

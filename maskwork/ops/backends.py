@@ -8,7 +8,7 @@ reference's functions under the same names, and a `description` such as "cpu (av
 import functools
 import importlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
 
 import torch
@@ -19,7 +19,7 @@ from maskwork.config.training import BackendName
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError, did_you_mean
 from maskwork.ops import reference
-from maskwork.ops.matrix_lines import MatrixLines, find_problem
+from maskwork.ops.row_column_statistics import RowColumnStatistics, find_problem
 from maskwork.ops.selfcheck import OpShapes, find_problems, self_check_cases
 
 P = ParamSpec("P")
@@ -32,12 +32,12 @@ _MODULES = {"apex": "triton.with_apex"}
 _BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 _MISSING = "missing"
 """The description of a back end that cannot run."""
-_LINES = "matrix_lines"
+_STATISTICS = "row_column_statistics"
 
 # Device type -> op -> the function that stands in for the reference.
 _selected: dict[str, dict[str, Callable[..., Any]]] = {}
-# Device type -> the fast `MatrixLines`, where a run needs it and it has passed its check.
-_matrix_lines: dict[str, type[MatrixLines]] = {}
+# Device type -> the fast `RowColumnStatistics`, where a run needs it and it has passed its check.
+_row_column_statistics: dict[str, type[RowColumnStatistics]] = {}
 # Device type -> the ops that the latest `select_backends` had to leave to the reference.
 _fallbacks: dict[str, frozenset[str]] = {}
 
@@ -64,32 +64,35 @@ def select_backends(
     device: torch.device,
     dtype: torch.dtype,
     force: str = "auto",
-    shapes: OpShapes | None = None,
+    shapes: OpShapes | Sequence[OpShapes] = (),
     allow_fallback: bool = True,
 ) -> dict[str, str]:
     """Choose each op's back end for this kind of device, and return their descriptions.
 
-    An op that fails the self-check on a model of these shapes is left to the reference, with a warning. It is an error
-    instead if the back end is forced, or without `allow_fallback`.
+    An op that fails the self-check on any of the shapes of a model's blocks is left to the reference, with a
+    warning. It is an error instead if the back end is forced, or without `allow_fallback`.
     """
-    shapes = shapes or OpShapes()
+    blocks = [shapes] if isinstance(shapes, OpShapes) else shapes or [OpShapes()]
     backend, description = _load(device, force, allow_fallback)
-    trusted, lines = _offered(backend), getattr(backend, _LINES, None) if shapes.factored else None
-    problems = find_problems(trusted, self_check_cases(shapes, device, dtype)) if trusted else {}
-    if lines and (problem := find_problem(lines, device)):
-        problems[_LINES], lines = problem, None
+    trusted = _offered(backend)
+    statistics = getattr(backend, _STATISTICS, None) if any(block.factored for block in blocks) else None
+    cases = (case for block in blocks for case in self_check_cases(block, device, dtype))
+    problems = find_problems(trusted, cases) if trusted else {}
+    if statistics and (problem := find_problem(statistics, device)):
+        problems[_STATISTICS], statistics = problem, None
     for op, problem in problems.items():
         where = f"{op} of {description}, in {dtype} on {device}"
         _fall_back(f"SELF-CHECK FAILED: {where}: {problem.rstrip('.')}.", force, allow_fallback)
         trusted.pop(op, None)
     slow = set(problems) if description != _MISSING else set(reference.__all__)
-    if shapes.attends and shapes.head_size > (largest := getattr(backend, "largest_head", shapes.head_size)):
+    head_size = max(block.head_size * block.attends for block in blocks)
+    if head_size > (largest := getattr(backend, "largest_head", head_size)):
         # Only the calls that one of torch's kernels takes are then fast.
-        problem = f"The attention of {description} takes heads of at most {largest}, not {shapes.head_size}."
+        problem = f"The attention of {description} takes heads of at most {largest}, not {head_size}."
         _fall_back(problem, "auto", allow_fallback)
         slow.add("attention")
     _selected[device.type], _fallbacks[device.type] = trusted, frozenset(slow)
-    _matrix_lines[device.type] = lines or MatrixLines
+    _row_column_statistics[device.type] = statistics or RowColumnStatistics
     return {op: description if op in trusted else "reference" for op in reference.__all__}
 
 
@@ -110,7 +113,7 @@ def choose_attention(
                 "rank. Set train.attention=auto."
             )
         return
-    from maskwork.ops.triton.autotune import AttentionTuner  # Triton is there only where its back end is.
+    from maskwork.ops.triton.attention.autotune import AttentionTuner  # Triton is there only where its back end is.
 
     tuner = AttentionTuner(device, dtype, shapes, rows, collective)
     if force != "auto":
@@ -119,9 +122,9 @@ def choose_attention(
         attention.use(tuner.fastest(torch.cuda.get_device_name(device)))
 
 
-def matrix_lines(device: torch.device) -> type[MatrixLines]:
-    """The selected back end's `MatrixLines` if it has passed the self-check, and otherwise plain torch's."""
-    return _matrix_lines.get(device.type, MatrixLines)
+def row_column_statistics(device: torch.device) -> type[RowColumnStatistics]:
+    """The selected back end's `RowColumnStatistics` if it has passed the self-check, and otherwise plain torch's."""
+    return _row_column_statistics.get(device.type, RowColumnStatistics)
 
 
 def _load(device: torch.device, force: str, allow_fallback: bool) -> tuple[object, str]:
@@ -144,13 +147,16 @@ def _fall_back(problem: str, force: str, allowed: bool) -> None:
     cost = "several times the time and memory"
     if force != "auto":
         raise UserError(
-            f"{problem} train.backend={force} rules out any other. Mend that, or set train.backend=auto and "
+            f"{problem} train.backend={force} rules out any other. Fix that, or set train.backend=auto and "
             f"train.allow_fallback=true to use the reference, at {cost}."
         )
     if not allowed:
-        raise UserError(f"{problem} Mend that, or set train.allow_fallback=true to use the reference, at {cost}.")
+        raise UserError(f"{problem} Fix that, or set train.allow_fallback=true to use the reference, at {cost}.")
     logger.warning("%s Using the reference, at %s.", problem, cost)
 
 
 def _offered(backend: object) -> dict[str, Callable[..., Any]]:
     return {op: getattr(backend, op) for op in reference.__all__ if callable(getattr(backend, op, None))}
+
+
+matrix_lines = row_column_statistics

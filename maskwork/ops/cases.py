@@ -10,9 +10,8 @@ from torch import Tensor
 from maskwork.distributed.patches import patched
 from maskwork.distributed.threads import backward_in_this_thread
 from maskwork.ops import reference
-from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, Window, XLNetRelativeBias
-from maskwork.ops.randomness import Dropout, dropout_key, places
-from maskwork.ops.rotation import Rotation
+from maskwork.ops.attention_inputs import PositionBias, Rotation, T5RelativeBias, Visibility, Window, XLNetRelativeBias
+from maskwork.ops.randomness import Dropout, dropout_ids, dropout_key
 
 # The largest error allowed, as a share of the largest value in the reference's tensor (or of 1).
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -107,8 +106,9 @@ class Cases:
         return values.to(self.device)
 
     def drop(self, p: float, *shape: int) -> Dropout | None:
-        where = places(self.integers(0, 2**24, *shape), self.integers(0, 2**24, *shape), stream=5)
-        return Dropout(p, dropout_key(1, 2, "case"), where, offset=3) if p else None
+        ids = dropout_ids(self.integers(0, 2**24, *shape), self.integers(0, 2**24, *shape), stream=5)
+        keys = torch.tensor([0, dropout_key(1, 2, "case")], device="cpu").to(self.device)
+        return Dropout(p, keys[1], ids, offset=3) if p else None
 
     def linear(self, rows: int = 37, inputs: int = 45, outputs: int = 83, *, bias: bool = True) -> Case:
         x = self.floats(rows, inputs)
@@ -168,13 +168,13 @@ class Cases:
         pattern: str = "mixed",
         p: float = 0.2,
         group: int = 1,
-        reach: int | None = None,
+        radius: int | None = None,
     ) -> Case:
         """`terms`: none, offset, relative or segments. `pattern`: full, causal, packed or mixed.
 
         Under the first three, queries stand at the last keys' positions. Under "mixed" the last quarter is
         scattered, ranks are random, and some rows are padding or see nothing.
-        `group` query heads read one key-value head, and `reach` is a sliding window's.
+        `group` query heads read one key-value head, and `radius` is a sliding window's.
         """
         q = self.floats(batch, queries, heads, size)
         k, v = (self.floats(batch, keys, heads // group, size) for _ in range(2))
@@ -182,14 +182,14 @@ class Cases:
         if pattern == "mixed":
             position[:, queries - queries // 4 :] = self.integers(0, keys, batch, queries // 4).sort().values
         scoring = {
-            "visibility": self._visibility(pattern, position, keys, reach),
+            "visibility": self._visibility(pattern, position, keys, radius),
             "scale": size**-0.5,
             "terms": self._terms(terms, position, (batch, keys, heads, size)),
             "drop": self.drop(p, batch, queries),
         }
         return Case("attention", {"q": q, "k": k, "v": v} | scoring)
 
-    def _visibility(self, pattern: str, position: Tensor, keys: int, reach: int | None) -> Visibility:
+    def _visibility(self, pattern: str, position: Tensor, keys: int, radius: int | None) -> Visibility:
         index = torch.arange(keys, dtype=torch.int32, device=self.device).repeat(len(position), 1)
         fields: list[Tensor] = []
         for at in (position, index):
@@ -201,13 +201,13 @@ class Cases:
         if pattern == "mixed":
             fields[1] = fields[1] - 1
         window = None
-        if reach is not None:
+        if radius is not None:
             # Each packed document counts its own positions. Mixed keys are only roughly in order.
             if pattern == "packed":
                 position, index = (at % max(1, keys // 3) for at in (position, index))
             if pattern == "mixed":
                 index = index + self.integers(-5, 6, *index.shape)
-            window = Window(reach, position, index)
+            window = Window(radius, position, index)
         return Visibility(fields[0], fields[1], fields[2], fields[3], window=window)
 
     def _terms(self, kind: str, position: Tensor, key_shape: tuple[int, ...]) -> PositionBias:

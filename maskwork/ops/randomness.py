@@ -2,7 +2,7 @@
 
 With `word(n)` the n-th output of SplitMix64 seeded by the key,
 
-    row    = word(place * 4096 + global head)      head 0 outside attention
+    row    = word(id * 4096 + global head)         head 0 outside attention
     column = word(-1 - index)                      index: global channel, or the key's index in attention
     keep   = int32((low32(row) | 1) * low32(column) + high32(row)) >= threshold
 
@@ -22,7 +22,7 @@ from torch import Tensor
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
 SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
-HEADS_PER_PLACE = 4096
+HEADS_PER_ID = 4096
 
 
 @functools.lru_cache(1024)
@@ -32,7 +32,7 @@ def dropout_key(seed: int, step: int, site: str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def places(rows: Tensor, positions: Tensor, stream: int = 0) -> Tensor:
+def dropout_ids(rows: Tensor, positions: Tensor, stream: int = 0) -> Tensor:
     """One int64 per (global row < 2**24, stream < 8, position < 2**24). The tensors broadcast."""
     return torch.add(positions.long() & (2**24 - 1), rows.long() * 8 + stream, alpha=2**24)
 
@@ -41,18 +41,21 @@ def places(rows: Tensor, positions: Tensor, stream: int = 0) -> Tensor:
 class Dropout:
     """One use of dropout.
 
-    `places` has one id per row of the input, or per query ([B, Lq]) in attention. `offset` is the global
-    index of the input's first channel, or of its first head in attention.
+    `key` holds a `dropout_key`, as one int64 on the input's device. Both passes read it from there, so a replayed CUDA
+    graph draws new masks. `ids` has one id per row of the input, or per query ([B, Lq]) in attention. `offset` is the
+    global index of the input's first channel, or of its first head in attention.
     """
 
     p: float
-    key: int
-    places: Tensor
+    key: Tensor
+    ids: Tensor
     offset: int = 0
 
     def __post_init__(self) -> None:
         if not 0 <= self.p < 1:
             raise ValueError(f"The dropout probability must lie in [0, 1), not {self.p}.")
+        if isinstance(self.key, int):
+            object.__setattr__(self, "key", torch.tensor(self.key).to(self.ids.device))
 
     @property
     def threshold(self) -> int:
@@ -65,14 +68,14 @@ class Dropout:
 
     def keep_channels(self, channels: int) -> Tensor:
         """The mask [N, channels]."""
-        columns = torch.arange(self.offset, self.offset + channels, device=self.places.device)
-        return self._keep(self.places * HEADS_PER_PLACE, columns)
+        columns = torch.arange(self.offset, self.offset + channels, device=self.ids.device)
+        return self._keep(self.ids * HEADS_PER_ID, columns)
 
     def keep_scores(self, heads: int, keys: int) -> Tensor:
         """The mask [B, heads, Lq, keys]."""
-        head = torch.arange(self.offset, self.offset + heads, device=self.places.device)
-        rows = self.places[:, None, :] * HEADS_PER_PLACE + head[:, None]
-        return self._keep(rows, torch.arange(keys, device=self.places.device))
+        head = torch.arange(self.offset, self.offset + heads, device=self.ids.device)
+        rows = self.ids[:, None, :] * HEADS_PER_ID + head[:, None]
+        return self._keep(rows, torch.arange(keys, device=self.ids.device))
 
     def _keep(self, rows: Tensor, columns: Tensor) -> Tensor:
         row = _word(self.key, rows)[..., None]
@@ -80,7 +83,7 @@ class Dropout:
         return (row.int() | 1) * column.int() + (row >> 32).int() >= self.threshold
 
 
-def _word(key: int, counter: Tensor) -> Tensor:
+def _word(key: Tensor, counter: Tensor) -> Tensor:
     z = counter * GOLDEN + key
     z = _xor_shift(z, 30) * FIRST_MULTIPLIER
     z = _xor_shift(z, 27) * SECOND_MULTIPLIER

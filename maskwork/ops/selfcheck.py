@@ -47,21 +47,21 @@ class OpShapes:
     group: int = 1
     """Query heads to a key-value head."""
     windows: tuple[int | None, ...] = (None,)
-    """Each `Window.reach` that a layer has, and None if some layer has no window."""
+    """Each `Window.radius` that a layer has, and None if some layer has no window."""
     rotary: bool = False
     qk_norm: bool = False
     score_dropout: bool = True
     """Whether attention's probabilities get the model's dropout."""
     factored: bool = False
-    """Whether the optimizer keeps sums by row and column, and so needs `MatrixLines`."""
+    """Whether the optimizer keeps sums by row and column, and so needs `RowColumnStatistics`."""
 
     @property
     def attention_dropout(self) -> float:
         return self.dropout if self.score_dropout else 0
 
     @property
-    def reaches(self) -> list[int]:
-        return [reach for reach in self.windows if reach is not None]
+    def radii(self) -> list[int]:
+        return [radius for radius in self.windows if radius is not None]
 
     @property
     def few_heads(self) -> int:
@@ -125,13 +125,13 @@ def attention_cases(cases: Cases, shapes: OpShapes) -> Iterator[Case]:
     sizes = [(2, _shortened(shapes.seq_len), "mixed")]
     if shapes.seq_len > _shortened(shapes.seq_len):
         sizes.append((1, min(shapes.seq_len, 272), "causal"))
-    windowed = sorted({reach is not None for reach in shapes.windows})
+    windowed = sorted({radius is not None for radius in shapes.windows})
     for terms, has_window, (rows, length, pattern) in product(shapes.position_terms, windowed, sizes):
-        # One kernel serves every reach, and the model's own might hide nothing in so short a row.
-        reach = length // 2 if has_window else None
+        # One kernel serves every radius, and the model's own might hide nothing in so short a row.
+        radius = length // 2 if has_window else None
         yield cases.attention(
             rows, length, length, shapes.few_heads, shapes.head_size,
-            terms=terms, pattern=pattern, p=shapes.attention_dropout, group=shapes.group, reach=reach,
+            terms=terms, pattern=pattern, p=shapes.attention_dropout, group=shapes.group, radius=radius,
         )  # fmt: skip
 
 

@@ -11,14 +11,14 @@ import torch
 
 from maskwork.ops import OpShapes, T5RelativeBias, VocabShard, reference
 from maskwork.ops.cases import Case, Cases, disagreement
-from maskwork.ops.fused_attention import FusedAttention
-from maskwork.ops.matrix_lines import find_problem
+from maskwork.ops.fused.attention import FusedAttention
 from maskwork.ops.reference.activation import ACTIVATIONS
+from maskwork.ops.row_column_statistics import find_problem
 from maskwork.ops.slices import side_by_side
 from maskwork.ops.triton import Backend, launching
-from maskwork.ops.triton.attention import TILINGS, Tiling, TritonAttention, find_spans
-from maskwork.ops.triton.attention_trials import checks
-from maskwork.ops.triton.matrix_lines import TritonMatrixLines
+from maskwork.ops.triton.attention.launches import TILINGS, Tiling, TritonAttention, find_spans
+from maskwork.ops.triton.attention.trials import checks
+from maskwork.ops.triton.row_column_statistics import TritonRowColumnStatistics
 from maskwork.ops.triton.rows import add_partial_sums
 
 TYPES = [torch.float32, torch.float16]
@@ -58,7 +58,7 @@ def test_attention(queries, keys, size, pattern, p, terms, dtype):
 
 @pytest.mark.usefixtures("nan_in_empty_tensors")
 @pytest.mark.parametrize(
-    ("queries", "keys", "group", "reach", "terms", "pattern", "dtype"),
+    ("queries", "keys", "group", "radius", "terms", "pattern", "dtype"),
     [
         (37, 71, 3, None, "none", "mixed", torch.float16),
         (37, 71, 1, 9, "none", "mixed", torch.float32),
@@ -67,14 +67,14 @@ def test_attention(queries, keys, size, pattern, p, terms, dtype):
         (9, 20, 2, 5, "segments", "packed", torch.float32),
     ],
 )
-def test_grouped_heads_and_windows(queries, keys, group, reach, terms, pattern, dtype):
-    options = {"terms": terms, "pattern": pattern, "group": group, "reach": reach}
+def test_grouped_heads_and_windows(queries, keys, group, radius, terms, pattern, dtype):
+    options = {"terms": terms, "pattern": pattern, "group": group, "radius": radius}
     agree(Cases(dtype=dtype).attention(2 if queries < 10 else 1, queries, keys, 2 * group, **options))
 
 
 @pytest.mark.usefixtures("nan_in_empty_tensors")
 def test_a_window_with_skipped_full_and_masked_tiles():
-    case = Cases().attention(1, 90, 90, 2, pattern="full", p=0, group=2, reach=20)
+    case = Cases().attention(1, 90, 90, 2, pattern="full", p=0, group=2, radius=20)
     tiling = Tiling(16, 16, 4, 1)
     assert find_spans(case.arguments["visibility"], "key", tiling)["spans"][0, 3].tolist() == [1, 3, 4, 6]
     assert disagreement(FusedAttention(TritonAttention(tiling, tiling)).attention, case) is None
@@ -115,10 +115,10 @@ def tile_kinds(spans, blocks):
 
 @pytest.mark.parametrize("owner", ["query", "key"])
 @pytest.mark.parametrize("pattern", ["full", "causal", "packed", "mixed"])
-@pytest.mark.parametrize("reach", [None, 5, 70])
-def test_spans_skip_only_hidden_tiles_and_leave_only_visible_ones_unmasked(reach, pattern, owner):
+@pytest.mark.parametrize("radius", [None, 5, 70])
+def test_spans_skip_only_hidden_tiles_and_leave_only_visible_ones_unmasked(radius, pattern, owner):
     """300 tokens in steps of 16 take the scan round its loop twice."""
-    visibility = Cases().attention(1, 300, 300, 1, pattern=pattern, reach=reach).arguments["visibility"]
+    visibility = Cases().attention(1, 300, 300, 1, pattern=pattern, radius=radius).arguments["visibility"]
     visibility.query_document[:, 290:] = visibility.key_document[:, 290:] = -1
     seen = visibility.dense()[0] if owner == "query" else visibility.dense()[0].T
     tiles = [band.split(16, 1) for band in seen.split(64)]
@@ -276,4 +276,4 @@ def test_the_lstms_clipping_lets_nan_through():
 
 
 def test_the_lines_of_matrices():
-    assert find_problem(TritonMatrixLines, torch.device("cpu")) is None
+    assert find_problem(TritonRowColumnStatistics, torch.device("cpu")) is None

@@ -22,9 +22,9 @@ from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.ops import OpShapes, Visibility, backends, reference
 from maskwork.ops.cases import Case, Cases, disagreement
-from maskwork.ops.triton import attention_trials, autotune, timing, torch_attention
-from maskwork.ops.triton.attention_candidates import CANDIDATES, KINDS, RoutedAttention, kind_of, offered
-from maskwork.ops.triton.autotune import AttentionTuner
+from maskwork.ops.triton.attention import autotune, timing, torch_kernels, trials
+from maskwork.ops.triton.attention.autotune import AttentionTuner
+from maskwork.ops.triton.attention.candidates import CANDIDATES, KINDS, RoutedAttention, kind_of, offered
 
 CPU = torch.device("cpu")
 PLAIN = OpShapes(heads=3, head_size=16, seq_len=24, position_terms=("none",), dropout=0)
@@ -89,7 +89,7 @@ def test_torch_is_offered_rows_only_where_it_matches_the_reference(flash_on_the_
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("name", "kind"), [("flash", "whole"), ("varlen", "packed"), ("varlen", "banded")])
 def test_torch_takes_grouped_heads_and_windows(flash_on_the_host, name, kind, causal):
-    case = attention_trials.layer(kind, Cases(), replace(MODERN, causal=causal), rows=2)
+    case = trials.layer(kind, Cases(), replace(MODERN, causal=causal), rows=2)
     assert disagreement(CANDIDATES[name].attention, case) is None
 
 
@@ -132,7 +132,7 @@ def test_the_candidates_for_a_batch(rows, pattern, names):
 def test_a_row_of_one_token_is_not_given_to_cudnn():
     attention = RoutedAttention()
     attention.use({"whole": "cudnn"})  # It would raise here, as it does on a GPU for such a row.
-    case = attention_trials.layer("whole", Cases(dtype=torch.float16), OpShapes(seq_len=1), 2)
+    case = trials.layer("whole", Cases(dtype=torch.float16), OpShapes(seq_len=1), 2)
     assert disagreement(attention, case) is None
 
 
@@ -143,9 +143,9 @@ def test_the_setting_names_every_candidate():
 @pytest.mark.parametrize("kind", KINDS)
 def test_trials_are_of_their_kind_and_the_timed_one_of_the_real_size(kind):
     shapes = replace(MODERN, memory=8 * (kind == "segments"))
-    layer = attention_trials.layer(kind, Cases(), shapes, rows=5)
+    layer = trials.layer(kind, Cases(), shapes, rows=5)
     assert (layer.arguments["q"].shape, layer.arguments["k"].shape[1]) == ((5, 24, 3, 16), 24 + shapes.memory)
-    for case in (layer, *attention_trials.checks(kind, Cases(), shapes)):
+    for case in (layer, *trials.checks(kind, Cases(), shapes)):
         assert kind_of(*(case.arguments[name] for name in ("visibility", "terms", "drop"))) == kind
 
 
@@ -236,10 +236,10 @@ def test_grouped_heads_need_no_keyword_that_torch_lacks(flash_on_the_host, monke
     def of_torch_2_11(*tensors, scale, window_size):
         return newer(*tensors, scale=scale, window_size=window_size)
 
-    newer = torch_attention._varlen_attn()
+    newer = torch_kernels._varlen_attn()
     monkeypatch.setattr(varlen, "varlen_attn", of_torch_2_11)
-    monkeypatch.setattr(torch_attention, "_varlen_attn", torch_attention._varlen_attn.__wrapped__)
-    assert disagreement(torch_attention.varlen, attention_trials.layer("packed", Cases(), MODERN, rows=2)) is None
+    monkeypatch.setattr(torch_kernels, "_varlen_attn", torch_kernels._varlen_attn.__wrapped__)
+    assert disagreement(torch_kernels.varlen, trials.layer("packed", Cases(), MODERN, rows=2)) is None
 
 
 def test_the_time_is_the_kernels_however_slow_the_host(monkeypatch):
@@ -334,7 +334,7 @@ def test_a_forced_candidate_gets_the_calls_that_it_computes(force, routes, choos
     choose(force)
     gpus.ran.clear()
     for kind in KINDS:
-        attention_trials.layer(kind, Cases(dtype=torch.float16), MODERN, 1).call(ops.attention)
+        trials.layer(kind, Cases(dtype=torch.float16), MODERN, 1).call(ops.attention)
     assert gpus.ran == routes and not gpus.timed
 
 

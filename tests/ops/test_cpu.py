@@ -22,7 +22,7 @@ rates = st.sampled_from([0.0, 0.3])
 def backend(request):
     assert usable_builds(), "the C++ kernels are not built"
     if request.param not in usable_builds():
-        pytest.skip(f"this processor does not run {request.param}")
+        pytest.skip(f"this CPU does not run {request.param}")
     return cpu.Backend(torch.device("cpu"), request.param, own_matmul=True)
 
 
@@ -59,15 +59,15 @@ def test_attention(backend, queries, more_keys, size, terms, pattern, p, dtype):
     st.sampled_from(["full", "causal", "packed", "mixed"]),
     rates,
 )
-def test_grouped_heads_and_windows(backend, queries, more_keys, group, reach, terms, pattern, p):
-    options = {"terms": terms, "pattern": pattern, "p": p, "group": group, "reach": reach}
+def test_grouped_heads_and_windows(backend, queries, more_keys, group, radius, terms, pattern, p):
+    options = {"terms": terms, "pattern": pattern, "p": p, "group": group, "radius": radius}
     agree(backend, Cases().attention(2, queries, queries + more_keys - 1, 2 * group, 8, **options))
 
 
 @pytest.mark.parametrize(("spoilt", "beyond"), [(250, slice(410, 600)), (550, slice(0, 390))])
 def test_keys_far_outside_the_window_are_never_read(backend, spoilt, beyond):
     """A hidden value that is multiplied by zero would still spread its NaN. Token 400 starts a document."""
-    case = Cases().attention(1, 1200, 1200, 1, pattern="packed", p=0, reach=8)
+    case = Cases().attention(1, 1200, 1200, 1, pattern="packed", p=0, radius=8)
     case.arguments["v"].data[:, spoilt] = torch.nan
     results = case.results(backend.attention)
     for name in ("output 0", "gradient of q"):
@@ -84,12 +84,12 @@ def test_shapes_that_would_read_past_a_tensors_end_are_refused(backend):
     cases = Cases()
     with pytest.raises(ValueError, match="cannot pair q"):
         cases.attention(heads=5, group=2).call(backend.attention)
-    call = cases.attention(reach=3).arguments
+    call = cases.attention(radius=3).arguments
     window = replace(call["visibility"].window, key_position=call["visibility"].query_rank)
     with pytest.raises(ValueError, match=r"key_in_window is \[2, 37\], not \[2, 71\]"):
         backend.attention(**call | {"visibility": replace(call["visibility"], window=window)})
-    with pytest.raises(ValueError, match="reach must be from 0"):
-        replace(window, reach=-1)
+    with pytest.raises(ValueError, match="radius must be from 0"):
+        replace(window, radius=-1)
     call = cases.rotary(queries=5).arguments
     for wrong, message in (
         ({"key_rotation": call["query_rotation"]}, "The positions are"),
@@ -150,7 +150,7 @@ def test_results_do_not_depend_on_the_number_of_threads(backend):
     for case in (
         cases.linear(200, 300, 200),
         cases.attention(1, 130, 150, 1, terms="segments"),
-        cases.attention(1, 130, 150, 2, group=2, reach=20),
+        cases.attention(1, 130, 150, 2, group=2, radius=20),
         cases.rotary(2, 300, norm=True),
         cases.dropout_add_norm(400, 75),
     ):

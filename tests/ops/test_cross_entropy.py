@@ -12,8 +12,8 @@ from maskwork.ops import VocabShard, reference
 from maskwork.ops.cases import Case, Cases, disagreement
 from maskwork.ops.cpu.cross_entropy import CpuCrossEntropy
 from maskwork.ops.cpu.library import Library
+from maskwork.ops.fused.cross_entropy import VocabParallelCrossEntropy
 from maskwork.ops.matmul import Matmul
-from maskwork.ops.vocab_parallel_cross_entropy import VocabParallelCrossEntropy
 
 
 def fused(logits_per_chunk):

@@ -29,7 +29,7 @@ def test_grouped_heads_in_a_window_are_torchs_under_a_band(pattern, offsets):
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(*heads_first, band, scale=scale, enable_gqa=True).transpose(1, 2)
 
-    case = Cases().attention(2, 20, 20, 6, pattern=pattern, p=0, group=3, reach=3)
+    case = Cases().attention(2, 20, 20, 6, pattern=pattern, p=0, group=3, radius=3)
     assert disagreement(reference.attention, case, oracle) is None
 
 
@@ -46,14 +46,15 @@ def test_a_rotation_is_a_product_of_complex_numbers_after_torchs_rms_norm():
 
 
 def test_dropout_has_its_rate_and_no_pattern():
-    places = ops.places(torch.arange(8)[:, None], torch.arange(256)).flatten()
+    ids = ops.dropout_ids(torch.arange(8)[:, None], torch.arange(256)).flatten()
     keep, other = (
-        ops.Dropout(0.1, ops.dropout_key(0, step, "site"), places).keep_channels(512).float() for step in (1, 2)
+        ops.Dropout(0.1, torch.tensor(ops.dropout_key(0, step, "site")), ids).keep_channels(512).float()
+        for step in (1, 2)
     )
     assert keep.mean().item() == pytest.approx(0.9, abs=2e-3)
     for a, b in ((keep[1:], keep[:-1]), (keep[:, 1:], keep[:, :-1]), (keep, other)):
         assert abs(torch.corrcoef(torch.stack((a.flatten(), b.flatten())))[0, 1]) < 5e-3
-    share = ops.Dropout(0.1, ops.dropout_key(0, 1, "site"), places[100:], offset=128).keep_channels(64)
+    share = ops.Dropout(0.1, torch.tensor(ops.dropout_key(0, 1, "site")), ids[100:], offset=128).keep_channels(64)
     assert torch.equal(share.float(), keep[100:, 128:192])
 
 

@@ -19,10 +19,10 @@ from maskwork.models import ForwardContext, build_model, op_shapes
 from maskwork.models.cache import RecurrentMemory
 from maskwork.ops import backends, cpu, reference
 from maskwork.ops.cases import Cases, disagreement
-from maskwork.ops.fused_attention import FusedAttention
-from maskwork.ops.matrix_lines import MatrixLines
+from maskwork.ops.fused.attention import FusedAttention
+from maskwork.ops.row_column_statistics import RowColumnStatistics
 from maskwork.ops.selfcheck import self_check_cases
-from maskwork.ops.triton import Backend, attention, launching
+from maskwork.ops.triton import Backend, launching
 from maskwork.planning.resolve import resolve_settings
 from maskwork.training.job import pretraining_job
 from tests.corpus import FAMILIES, tiny
@@ -33,7 +33,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def selecting(monkeypatch):
-    for state in ("_selected", "_fallbacks", "_matrix_lines"):
+    for state in ("_selected", "_fallbacks", "_row_column_statistics"):
         monkeypatch.setattr(backends, state, {})
     return functools.partial(ops.select_backends, CPU, torch.float32)
 
@@ -71,16 +71,18 @@ def test_heads_too_wide_for_the_kernels_are_a_fallback(selecting, monkeypatch):
 
 
 def test_adafactors_kernels_are_checked_where_they_are_needed(selecting, monkeypatch):
-    class Idle(MatrixLines):
+    class Idle(RowColumnStatistics):
         def scale(self, *tensors):
             pass
 
-    monkeypatch.setattr(cpu.Backend, "matrix_lines", Idle, raising=False)
+    monkeypatch.setattr(cpu.Backend, "row_column_statistics", Idle, raising=False)
     selecting("cpu")
-    with pytest.raises(UserError, match="SELF-CHECK FAILED: matrix_lines"):
+    with pytest.raises(UserError, match="SELF-CHECK FAILED: row_column_statistics"):
         selecting("cpu", ops.OpShapes(factored=True))
     selecting("auto", ops.OpShapes(factored=True))
-    assert backends.matrix_lines(CPU) is MatrixLines and ops.fallbacks(CPU) == {"matrix_lines"}
+    assert backends.row_column_statistics(CPU) is RowColumnStatistics and ops.fallbacks(CPU) == {
+        "row_column_statistics"
+    }
 
 
 def double_attention_on_rank_1(rank):
@@ -142,7 +144,6 @@ def test_the_check_compiles_every_kernel_that_trains(family, overrides, corpus, 
         variants.add(f"{kernel.__name__} {specialisation} {sorted(options.items())}")
 
     fast = backends._offered(backend)
-    attention._column_words.cache_clear()
     monkeypatch.setattr(launching, "launch", record)
     monkeypatch.setitem(backends._selected, "cpu", fast)
     for case in self_check_cases(op_shapes(config.model, config.data.seq_len), host, dtype):

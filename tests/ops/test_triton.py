@@ -4,7 +4,6 @@ import csv
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,7 +18,7 @@ from maskwork.models import ForwardContext, build_model, resolve_model
 from maskwork.models.cache import RecurrentMemory
 from maskwork.models.layers.cost import Workload
 from maskwork.ops import apex
-from maskwork.ops.cases import Case, Cases
+from maskwork.ops.cases import Cases
 from tests.corpus import FAMILIES, tiny
 from tests.marks import exhaustive
 from tests.ranks import assert_same_run
@@ -116,12 +115,11 @@ def launches_of(case, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("terms", "first", "later"), [("none", (3, 3), (1, 2)), ("offset", (4, 4), (1, 3)), ("segments", (4, 9), (2, 8))]
+    ("terms", "first", "later"), [("none", (3, 3), (2, 2)), ("offset", (4, 4), (2, 3)), ("segments", (4, 9), (3, 8))]
 )
 def test_the_launches_of_attention_in_a_first_layer_and_in_later_ones(terms, first, later, monkeypatch):
-    """The first makes the spans, T5's copies, and (once a step for each layer) dropout's column words."""
-    arguments = Cases("meta", torch.bfloat16).attention(terms=terms).arguments
-    case = Case("attention", arguments | {"drop": replace(arguments["drop"], key=ops.dropout_key(0, 0, terms))})
+    """The first makes the spans and T5's copies."""
+    case = Cases("meta", torch.bfloat16).attention(terms=terms)
     for name, x in case.learned().items():
         if name not in ("q", "k", "v", "position_keys"):  # The others are parameters.
             x.main_grad = x.detach().float()
@@ -131,7 +129,7 @@ def test_the_launches_of_attention_in_a_first_layer_and_in_later_ones(terms, fir
 
 
 def test_grouped_heads_and_a_window_add_no_launch(monkeypatch):
-    case = Cases("meta", torch.bfloat16).attention(heads=6, group=3, reach=9, p=0)
+    case = Cases("meta", torch.bfloat16).attention(heads=6, group=3, radius=9, p=0)
     assert launches_of(case, monkeypatch) == (
         ["find_spans", "forward"],
         ["backward_queries", "find_spans", "backward_keys"],

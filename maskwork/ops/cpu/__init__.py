@@ -1,4 +1,4 @@
-"""The C++ back end, and all else that only speeds up one process on a processor."""
+"""The C++ back end, and all else that only speeds up one process on a CPU."""
 
 import torch
 
@@ -11,20 +11,20 @@ from maskwork.ops.cpu.lstm import CpuLstm
 from maskwork.ops.cpu.matmul import CpuMatmul, InPlaceMatmul, own_matmul_is_faster
 from maskwork.ops.cpu.norm import CpuNorm
 from maskwork.ops.cpu.rotary import CpuRotary
-from maskwork.ops.fused_activation import FusedActivation
-from maskwork.ops.fused_attention import FusedAttention
-from maskwork.ops.fused_norm import FusedNorm
-from maskwork.ops.fused_rotary import FusedRotary
+from maskwork.ops.fused.activation import FusedActivation
+from maskwork.ops.fused.attention import FusedAttention
+from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
+from maskwork.ops.fused.norm import FusedNorm
+from maskwork.ops.fused.rotary import FusedRotary
 from maskwork.ops.gather_rows import gather_rows
-from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
 
 
 class Backend(FusedNorm):
-    """Every op, on one build of the kernels: by default the widest that this processor runs."""
+    """Every op, on one build of the kernels: by default the widest that this CPU runs."""
 
     def __init__(self, device: torch.device, build: str | None = None, own_matmul: bool | None = None) -> None:
         if device.type != "cpu":
-            raise UserError("It runs on processors only.")
+            raise UserError("It runs on CPUs only.")
         library = Library(build)
         if own_matmul is None:
             own_matmul = own_matmul_is_faster(library.build)
@@ -33,8 +33,8 @@ class Backend(FusedNorm):
         self.description = f"cpu ({library.build}, {'own' if own_matmul else 'torch'} matmul)"
         self.linear, self.linears, self.embedding = matmul.linear, matmul.linears, gather_rows
         self.activation = FusedActivation(CpuActivation(library)).activation
-        self.attention = FusedAttention(CpuAttention(library)).attention
+        self.rotary = FusedRotary(CpuRotary(library)).rotary
+        self.attention = FusedAttention(CpuAttention(library), self.rotary).attention
         loss = VocabParallelCrossEntropy(CpuCrossEntropy(library), matmul, LOGITS_PER_CHUNK["cpu"])
         self.linear_cross_entropy = loss.linear_cross_entropy
-        self.rotary = FusedRotary(CpuRotary(library)).rotary
         self.lstm = CpuLstm(library, matmul).lstm

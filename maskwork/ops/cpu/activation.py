@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.cpu.library import Arguments, DropoutCall, Kernels, Values, typed_fields
-from maskwork.ops.fused_activation import ActivationInputs
+from maskwork.ops.fused.activation import ActivationInputs
 from maskwork.ops.main_grad import VectorGradients
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from maskwork.ops.attention_inputs import T5RelativeBias, XLNetRelativeBias
 from maskwork.ops.cpu.library import Arguments, DropoutCall, Kernels, Values, typed_fields
-from maskwork.ops.fused_attention import Scoring
+from maskwork.ops.fused.attention import Kept, Scoring
 
 
 class _Call(ctypes.Structure):
@@ -19,7 +19,7 @@ class _Call(ctypes.Structure):
         *typed_fields(Values, "q k v"),
         *typed_fields(ctypes.c_void_p, "query_document query_rank key_document key_rank"),
         *typed_fields(ctypes.c_void_p, "query_in_window key_in_window"),
-        ("reach", ctypes.c_int64),
+        ("radius", ctypes.c_int64),
         ("drop", DropoutCall),
         ("query_position", ctypes.c_void_p),
         *typed_fields(ctypes.c_int64, "zero offsets"),
@@ -43,7 +43,7 @@ class _Gradients(ctypes.Structure):
 class CpuAttention(Kernels):
     """The `AttentionKernels` of this back end."""
 
-    def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Kept]:
         scoring.check_shapes(q, k, v)
         held = Arguments()
         rows, queries, heads, _ = q.shape
@@ -51,13 +51,13 @@ class CpuAttention(Kernels):
         lse = q.new_empty(rows, heads, queries, dtype=torch.float32)
         self.library("attention_forward", _describe(held, q, k, v, scoring), held.output(out), lse)
         held.write_back()
-        return out, lse
+        return out, {"lse": lse}
 
     def attention_backward(
-        self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+        self, grad: Tensor, out: Tensor, kept: Kept, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
     ) -> dict[str, Tensor]:
         held = Arguments()
-        terms = scoring.terms
+        terms, lse = scoring.terms, kept["lse"]
         rows, _, heads, size = q.shape
         grads = {"q": q.new_empty(q.shape), "k": k.new_empty(k.shape), "v": v.new_empty(v.shape)}
         call = _Gradients(held.values(out), held.values(grad), lse.data_ptr(), *map(held.output, grads.values()))
@@ -91,7 +91,7 @@ def _describe(held: Arguments, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
     (rows, queries, heads, size), (_, keys, kv_heads, _), terms = q.shape, k.shape, scoring.terms
     call = _Call(rows, queries, keys, heads, kv_heads, size, scoring.scale, *map(held.values, (q, k, v)))
     if window := scoring.visibility.window:
-        call.reach = window.reach
+        call.radius = window.radius
     call.drop = held.dropout(scoring.drop)
     for name, value in scoring.visibility.tensors().items():
         setattr(call, name, held.pointer(value, torch.int32))

@@ -5,7 +5,7 @@ import ctypes
 from torch import Tensor
 
 from maskwork.ops.cpu.library import Arguments, Kernels, Values, typed_fields
-from maskwork.ops.vocab_parallel_cross_entropy import Chunk, LossSettings
+from maskwork.ops.fused.cross_entropy import Chunk, LossSettings
 
 
 class _Call(ctypes.Structure):

@@ -1,4 +1,4 @@
-"""The compiled kernels: finding the build for this processor, and calling into it."""
+"""The compiled kernels: finding the build for this CPU, and calling into it."""
 
 import ctypes
 import importlib.util
@@ -14,7 +14,7 @@ _BUILDS = {"AVX512": ("avx512", "avx2", "portable"), "AVX2": ("avx2", "portable"
 
 
 def usable_builds() -> tuple[str, ...]:
-    """The instruction sets that are built and that this processor runs, widest first."""
+    """The instruction sets that are built and that this CPU runs, widest first."""
     wanted = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ("portable",))
     return tuple(build for build in wanted if _path(build))
 
@@ -37,7 +37,7 @@ class DropoutCall(ctypes.Structure):
     """`Dropout` of randomness.h."""
 
     _fields_ = (
-        ("places", ctypes.c_void_p),
+        ("ids", ctypes.c_void_p),
         ("key", ctypes.c_uint64),
         ("offset", ctypes.c_int64),
         ("threshold", ctypes.c_int64),
@@ -88,8 +88,8 @@ class Arguments:
     def dropout(self, drop: Dropout | None) -> DropoutCall:
         if drop is None:
             return DropoutCall()
-        places = self.pointer(drop.places, torch.int64)
-        return DropoutCall(places, drop.key, drop.offset, drop.threshold, drop.scale)
+        ids = self.pointer(drop.ids, torch.int64)
+        return DropoutCall(ids, int(drop.key), drop.offset, drop.threshold, drop.scale)
 
 
 class Library:

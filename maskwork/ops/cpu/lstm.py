@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.cpu.library import Library, typed_fields
-from maskwork.ops.lstm_states import fp32_copy, lstm_states
+from maskwork.ops.fused.lstm import fp32_copy, lstm_states
 from maskwork.ops.matmul import Matmul
 
 

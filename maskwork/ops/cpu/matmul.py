@@ -1,4 +1,4 @@
-"""Matrix products on a processor: gradients summed in place, and our own kernel, which reads transposes in place."""
+"""Matrix products on a CPU: gradients summed in place, and our own kernel, which reads transposes in place."""
 
 import struct
 from pathlib import Path
@@ -20,7 +20,7 @@ _Operand = tuple[Tensor, int, int, int, int]
 
 
 def own_matmul_is_faster(build: str) -> bool:
-    """Whether our kernel beats MKL. Asking the processor, not a stopwatch, gives every rank one answer.
+    """Whether our kernel beats MKL. Asking the CPU, not a stopwatch, gives every rank one answer.
 
     MKL takes a slow path on AMD. On Intel it trails where there are few rows, but may share work out better.
     """
@@ -51,7 +51,7 @@ class InPlaceMatmul(Matmul):
 
 
 class CpuMatmul(InPlaceMatmul):
-    """Our own products, in fp32 only: torch already sends bf16 to the processor's own instructions."""
+    """Our own products, in fp32 only: torch already sends bf16 to the CPU's own instructions."""
 
     def __init__(self, library: Library) -> None:
         self.library = library

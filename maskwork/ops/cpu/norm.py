@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.cpu.library import Arguments, Kernels
-from maskwork.ops.fused_norm import NormBackward, NormForward
+from maskwork.ops.fused.norm import NormBackward, NormForward
 from maskwork.ops.main_grad import VectorGradients
 from maskwork.ops.randomness import Dropout
 
@@ -26,7 +26,8 @@ class CpuNorm(Kernels):
         held = Arguments()
         rows, channels = tensors.grad_x.shape
         sums = tensors.grad_x.new_empty(3, channels, dtype=torch.float32)
-        grads = (held.values(tensors.grad_total), held.values(tensors.grad_normed))
+        grad_normed = tensors.grad_normed if tensors.grad_twin is None else tensors.grad_twin + tensors.grad_normed
+        grads = (held.values(tensors.grad_total), held.values(grad_normed))
         saved = (held.values(tensors.total), tensors.moments, held.values(tensors.weight), held.dropout(drop), rms)
         outputs = (held.output(tensors.grad_x), held.output(tensors.grad_residual), sums)
         self.library("add_norm_backward", rows, channels, *grads, *saved, *outputs)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.cpu.library import Arguments, Kernels, typed_fields
-from maskwork.ops.fused_rotary import Turning
+from maskwork.ops.fused.rotary import Turning
 from maskwork.ops.main_grad import VectorGradients
 
 

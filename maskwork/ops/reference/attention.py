@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility, XLNetRelativeBias
+from maskwork.ops.attention_inputs import PositionBias, Rotation, T5RelativeBias, Visibility, XLNetRelativeBias
 from maskwork.ops.randomness import Dropout
 from maskwork.ops.reference.precision import widen
+from maskwork.ops.reference.rotary import rotary
 
 
 def attention(
@@ -17,11 +18,16 @@ def attention(
     scale: float,
     terms: PositionBias = None,
     drop: Dropout | None = None,
+    rotations: tuple[Rotation, Rotation] | None = None,
 ) -> Tensor:
     """Softmax attention of q [B, Lq, H, D] over k and v [B, Lk, G, D]; contiguous [B, Lq, H, D].
 
     G divides H, and query head h reads key-value head `h // (H / G)`. A query that sees nothing gets zeros.
+    With `rotations`, of the queries and of the keys, q and k are rotated first. A back end may do that in place, so
+    the caller must not read them again.
     """
+    if rotations:
+        q, k, v = rotary(q, k, v, *rotations)
     k, v = (widen(x).repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     scores = _scores(widen(q), k, scale, terms)
     seen = visibility.dense()[:, None]

@@ -37,7 +37,13 @@ def dropout_add_norm(
     eps: float,
     *,
     rms: bool,
+    post_norm: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`residual + dropout(x + bias)`, and its norm. Without a residual, the first is x, with no bias or dropout."""
+    """The next residual, `residual + dropout(x + bias)`; and its norm, which is the next sublayer's input.
+
+    Without a residual, the first is x, with no bias or dropout. With `post_norm`, the next residual is the norm too.
+    A caller that uses each result for its own purpose lets a back end add their gradients in its kernel.
+    """
     total = x if residual is None else dropout_add(x, bias, residual, drop)
-    return total, norm(total, weight, norm_bias, eps, rms=rms)
+    normed = norm(total, weight, norm_bias, eps, rms=rms)
+    return normed if post_norm else total, normed

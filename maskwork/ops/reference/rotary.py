@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from maskwork.ops.attention_inputs import Rotation
 from maskwork.ops.reference.norm import norm
 from maskwork.ops.reference.precision import widen
-from maskwork.ops.rotation import Rotation
 
 
 def rotary(

@@ -6,23 +6,23 @@ import torch
 import triton
 
 from maskwork.errors import UserError
-from maskwork.ops.fused_activation import FusedActivation
-from maskwork.ops.fused_norm import FusedNorm
-from maskwork.ops.fused_rotary import FusedRotary
+from maskwork.ops.fused.activation import FusedActivation
+from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
+from maskwork.ops.fused.norm import FusedNorm
+from maskwork.ops.fused.rotary import FusedRotary
 from maskwork.ops.matmul import Matmul
 from maskwork.ops.triton.activation import TritonActivation
-from maskwork.ops.triton.attention import LARGEST_HEAD
-from maskwork.ops.triton.attention_candidates import RoutedAttention
+from maskwork.ops.triton.attention.candidates import RoutedAttention
+from maskwork.ops.triton.attention.launches import LARGEST_HEAD
 from maskwork.ops.triton.cross_entropy import TritonCrossEntropy
 from maskwork.ops.triton.lstm import lstm
-from maskwork.ops.triton.matrix_lines import TritonMatrixLines
 from maskwork.ops.triton.norm import TritonNorm
 from maskwork.ops.triton.rotary import TritonRotary
-from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
+from maskwork.ops.triton.row_column_statistics import TritonRowColumnStatistics
 
 
 class Backend(FusedNorm):
-    """The ops of a GPU; or of a processor, in Triton's interpreter."""
+    """The ops of a GPU; or of a CPU, in Triton's interpreter."""
 
     largest_head = LARGEST_HEAD
 
@@ -38,7 +38,7 @@ class Backend(FusedNorm):
         self.activation = FusedActivation(TritonActivation()).activation
         self.rotary = FusedRotary(TritonRotary()).rotary
         self.lstm = lstm
-        self.matrix_lines = TritonMatrixLines
+        self.row_column_statistics = TritonRowColumnStatistics
         matmul = Matmul()
         self.linear, self.linears = matmul.linear, matmul.linears
         loss = VocabParallelCrossEntropy(TritonCrossEntropy(), matmul, LOGITS_PER_CHUNK["cuda"])

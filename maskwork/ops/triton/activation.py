@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as T
 
-from maskwork.ops.fused_activation import ActivationInputs
+from maskwork.ops.fused.activation import ActivationInputs
 from maskwork.ops.main_grad import VectorGradients
 from maskwork.ops.slices import side_by_side
 from maskwork.ops.triton.hashing import column_words
@@ -67,7 +67,7 @@ _SUMMING_PROGRAMS = 256
 def activation(
     x: T, bias: T, gate: T, out: T, grad_out: T, grad_gate: T, sums: T,
     rows: T, channels: T, stride: T, out_stride: T,
-    places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
+    drop_ids: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
     KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Forward; or, given `grad_out`, backward, with the gradient of x in `out` and the bias's in `sums`.
@@ -79,7 +79,8 @@ def activation(
     program, programs = tl.program_id(0) // blocks, tl.num_programs(0) // blocks
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     shift = 0.0 if bias is None else load_fp32(bias, column, column < channels)
-    words = column_words(drop_key, drop_offset + column)
+    key = tl.load(drop_key)
+    words = column_words(key, drop_offset + column)
     grad_bias = tl.zeros((ROWS, BLOCK), tl.float32)
     for first in range(program * ROWS, rows, programs * ROWS):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -91,7 +92,7 @@ def activation(
         upstream = 1.0 if grad_out is None else load_fp32(grad_out, row * channels + column, mask)
         value, slope = KIND(z + shift)
         result = value if grad_out is None else upstream
-        result = apply_dropout(result, tl.minimum(row, rows - 1), words, places, drop_key, drop_threshold, drop_scale)
+        result = apply_dropout(result, tl.minimum(row, rows - 1), words, drop_ids, key, drop_threshold, drop_scale)
         if grad_gate is not None:
             tl.store(grad_gate + out_offsets, result * value, mask)
         result *= factor

@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as T
 
+from maskwork.ops.fused.cross_entropy import Chunk, LossSettings
 from maskwork.ops.triton import launching
 from maskwork.ops.triton.rows import BLOCK_COLUMNS, load_fp32
-from maskwork.ops.vocab_parallel_cross_entropy import Chunk, LossSettings
 
 # These differ by chunk, by shard or by setting. Only the stride decides how logits are loaded.
 _UNSPECIALISED = ["labels", "statistics", "loss_weights", "first_id", "columns", "unsmoothed"]

@@ -13,8 +13,8 @@ def _word(key: tl.tensor, counter: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_words(key: tl.tensor, place: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return _word(key, place * 4096 + head)
+def row_words(key: tl.tensor, dropout_id: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return _word(key, dropout_id * 4096 + head)
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def column_words(key: tl.tensor, column: tl.tensor) -> tl.tensor:
 def tabulate_columns(table: tl.tensor, drop_key: tl.tensor, block: tl.constexpr) -> None:
     """Writes the columns' words to an int32 table whose length is a multiple of `block`."""
     column = tl.program_id(0) * block + tl.arange(0, block)
-    tl.store(table + column, column_words(drop_key, column).to(tl.int32, bitcast=True))
+    tl.store(table + column, column_words(tl.load(drop_key), column).to(tl.int32, bitcast=True))
 
 
 @triton.jit

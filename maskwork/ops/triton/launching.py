@@ -23,15 +23,10 @@ def power_of_two(at_least: int) -> int:
 def dropout_arguments(drop: Dropout | None, like: Tensor) -> dict[str, Any]:
     """Dropout is a branch at run time, which halves the variants to compile. A scale of 1 turns it off."""
     if drop is None:
-        return {
-            "places": like.new_empty(1, dtype=torch.int64),
-            "drop_key": 1 << 62,
-            "drop_offset": 0,
-            "drop_threshold": 0,
-            "drop_scale": 1.0,
-        }
+        unused = like.new_empty(1, dtype=torch.int64)
+        return {"drop_ids": unused, "drop_key": unused, "drop_offset": 0, "drop_threshold": 0, "drop_scale": 1.0}
     return {
-        "places": drop.places.contiguous(),
+        "drop_ids": drop.ids.contiguous(),
         "drop_key": drop.key,
         "drop_offset": drop.offset,
         "drop_threshold": drop.threshold,
@@ -40,6 +35,6 @@ def dropout_arguments(drop: Dropout | None, like: Tensor) -> dict[str, Any]:
 
 
 UNSPECIALISED = [
-    "drop_key", "drop_offset", "drop_threshold", "rows", "queries", "keys", "offsets", "zero", "heads", "reach",
+    "drop_key", "drop_offset", "drop_threshold", "rows", "queries", "keys", "offsets", "zero", "heads", "radius",
 ]  # fmt: skip
-"""Triton would otherwise compile again whenever one of these is 1 or a multiple of 16."""
+"""Triton would otherwise compile again whenever one of these is 1 or a multiple of 16, or lies at such an address."""

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as T
 
-from maskwork.ops.lstm_states import fp32_copy, lstm_states
+from maskwork.ops.fused.lstm import fp32_copy, lstm_states
 from maskwork.ops.triton import launching
 
 _BLOCK = tl.constexpr(512)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as T
 
-from maskwork.ops.fused_norm import NormBackward, NormForward
+from maskwork.ops.fused.norm import NormBackward, NormForward
 from maskwork.ops.main_grad import VectorGradients
 from maskwork.ops.randomness import Dropout
 from maskwork.ops.triton.hashing import column_words
@@ -16,18 +16,19 @@ from maskwork.ops.triton.rows import apply_dropout, finish_sums, launch_over_row
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def add_norm_forward(
     x: T, bias: T, residual: T, weight: T, norm_bias: T, total: T, normed: T, moments: T, eps: T, rows: T, channels: T,
-    places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T, RMS: tl.constexpr, BLOCK: tl.constexpr,
+    drop_ids: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T, RMS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
     mask = column < channels
-    words = column_words(drop_key, drop_offset + column)
+    key = tl.load(drop_key)
+    words = column_words(key, drop_offset + column)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         offsets = tl.cast(row, tl.int64) * channels + column
         value = load_fp32(x, offsets, mask)
         if total is not None:
             if bias is not None:
                 value += load_fp32(bias, column, mask)
-            value = apply_dropout(value, row, words, places, drop_key, drop_threshold, drop_scale)
+            value = apply_dropout(value, row, words, drop_ids, key, drop_threshold, drop_scale)
             if residual is not None:
                 value += load_fp32(residual, offsets, mask)
             tl.store(total + offsets, value, mask)
@@ -46,14 +47,15 @@ def add_norm_forward(
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def add_norm_backward(
-    grad_total: T, grad_normed: T, total: T, moments: T, weight: T, grad_x: T, grad_residual: T, sums: T,
-    rows: T, channels: T,
-    places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T, RMS: tl.constexpr, BLOCK: tl.constexpr,
+    grad_total: T, grad_normed: T, grad_twin: T, total: T, moments: T, weight: T, grad_x: T, grad_residual: T,
+    sums: T, rows: T, channels: T,
+    drop_ids: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T, RMS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """`sums` is [programs, 3, channels], for the bias, the weight and the norm's bias."""
     column = tl.arange(0, BLOCK)
     mask = column < channels
-    words = column_words(drop_key, drop_offset + column)
+    key = tl.load(drop_key)
+    words = column_words(key, drop_offset + column)
     grad_bias = tl.zeros((BLOCK,), tl.float32)
     grad_weight = tl.zeros((BLOCK,), tl.float32)
     grad_norm_bias = tl.zeros((BLOCK,), tl.float32)
@@ -62,6 +64,8 @@ def add_norm_backward(
         grad = tl.zeros((BLOCK,), tl.float32)
         if grad_normed is not None:
             dy = load_fp32(grad_normed, offsets, mask)
+            if grad_twin is not None:
+                dy += load_fp32(grad_twin, offsets, mask)
             mean = tl.load(moments + 2 * row)
             rstd = tl.load(moments + 2 * row + 1)
             x_hat = tl.where(mask, (load_fp32(total, offsets, mask) - mean) * rstd, 0.0)
@@ -74,7 +78,7 @@ def add_norm_backward(
             grad += load_fp32(grad_total, offsets, mask)
         if grad_residual is not None:
             tl.store(grad_residual + offsets, grad, mask)
-        grad = apply_dropout(grad, row, words, places, drop_key, drop_threshold, drop_scale)
+        grad = apply_dropout(grad, row, words, drop_ids, key, drop_threshold, drop_scale)
         tl.store(grad_x + offsets, grad, mask)
         grad_bias += grad
     own_sums = sums + tl.program_id(0) * 3 * channels + column

@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as T
 
-from maskwork.ops.fused_rotary import Turning
+from maskwork.ops.fused.rotary import Turning
 from maskwork.ops.main_grad import VectorGradients
+from maskwork.ops.slices import room_side_by_side
 from maskwork.ops.triton import launching
-from maskwork.ops.triton.joined_heads import room_side_by_side
 from maskwork.ops.triton.rows import finish_sums, load_fp32
 
 PROGRAMS = 4096

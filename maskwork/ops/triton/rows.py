@@ -30,9 +30,9 @@ def load_fp32(tensor: T, offsets: T, mask: T) -> T:
 
 
 @triton.jit
-def apply_dropout(x: T, row: T, words: T, places: T, key: T, threshold: T, scale: T) -> T:
+def apply_dropout(x: T, row: T, words: T, drop_ids: T, key: T, threshold: T, scale: T) -> T:
     if scale != 1:
-        x *= kept_share(row_words(key, tl.load(places + row), 0), words, threshold, scale)
+        x *= kept_share(row_words(key, tl.load(drop_ids + row), 0), words, threshold, scale)
     return x
 
 

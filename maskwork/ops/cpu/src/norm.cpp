@@ -1,4 +1,4 @@
-// Bias, dropout, residual and norm, fused into one pass over each row. fused_norm.py describes the tensors.
+// Bias, dropout, residual and norm, fused into one pass over each row. fused/norm.py describes the tensors.
 #include "rows.h"
 
 EXPORT void add_norm_forward(Index rows, Index channels, Values x, Values bias, Values residual, const Dropout* drop,

@@ -4,7 +4,7 @@
 #include "vectors.h"
 
 struct Dropout {
-  const int64_t* places;  // null: no dropout
+  const int64_t* ids;  // null: no dropout
   uint64_t key;
   Index offset;
   Index threshold;
@@ -35,14 +35,14 @@ struct RowMask {
 class Masks {
  public:
   Masks(const Dropout& drop, Index first_column, Index columns)
-      : drop_(drop), columns_(drop.places ? round_up(columns, LANES) : 0) {
-    if (drop.places)
+      : drop_(drop), columns_(drop.ids ? round_up(columns, LANES) : 0) {
+    if (drop.ids)
       for (Index column = 0; column < columns; ++column) columns_[column] = drop.word(-1 - first_column - column);
   }
 
   RowMask row(Index index, Index head = 0) const {
-    if (!drop_.places) return {};
-    const uint64_t word = drop_.word(uint64_t(drop_.places[index]) * 4096 + head);
+    if (!drop_.ids) return {};
+    const uint64_t word = drop_.word(uint64_t(drop_.ids[index]) * 4096 + head);
     return {columns_, uint32_t(word) | 1, uint32_t(word >> 32), int32_t(drop_.threshold), float(drop_.scale)};
   }
 

@@ -83,8 +83,8 @@ Range Scores::visible(Index first_query, Index count) const {
   int32_t earliest = INT32_MAX, latest = INT32_MIN;
   if (call.key_in_window)
     for (Index at = query_index(first_query); at < query_index(first_query + count); ++at) {
-      if (call.query_document[at] == low) earliest = std::min<int32_t>(earliest, call.query_in_window[at] - call.reach);
-      if (call.query_document[at] == high) latest = std::max<int32_t>(latest, call.query_in_window[at] + call.reach);
+      if (call.query_document[at] == low) earliest = std::min<int32_t>(earliest, call.query_in_window[at] - call.radius);
+      if (call.query_document[at] == high) latest = std::max<int32_t>(latest, call.query_in_window[at] + call.radius);
     }
   const auto needed = [&](Index key) {
     const Ints documents = load<Ints>(key_document_ + key);
@@ -137,7 +137,7 @@ void Scores::finish_row(Index query, Index index, Range seen, const float* by_of
 }
 
 void Scores::hide_outside_window(Index query, Index index, Range seen) {
-  const uint32_t earliest = call.query_in_window[query_index(query)] - call.reach, extent = 2 * call.reach;
+  const uint32_t earliest = call.query_in_window[query_index(query)] - call.radius, extent = 2 * call.radius;
   const int32_t* positions = key_in_window_;
   float* scores = block + index * stride;
   // Before the window, the unsigned difference wraps round to a huge number.

@@ -12,7 +12,7 @@ struct Attention {
   const int32_t *query_document, *query_rank, *key_document, *key_rank;
   // The sliding window: each token's position, or null.
   const int32_t *query_in_window, *key_in_window;
-  Index reach;
+  Index radius;
   Dropout drop;
   // Both position schemes: a key's offset is `key - query_position + zero`, below `offsets`.
   const int32_t* query_position;

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor as T
 
-from maskwork.ops.triton.tile_kernels import PADDING, dot, padded, within
+from maskwork.ops.triton.attention.tiles import PADDING, dot, padded, within
 
 COPIES = tl.constexpr(8)
 MARGIN = PADDING

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from maskwork.ops import reference
-from maskwork.ops.attention_inputs import PositionBias, T5RelativeBias, Visibility
-from maskwork.ops.fused_attention import FusedAttention
+from maskwork.ops.attention_inputs import PositionBias, Rotation, T5RelativeBias, Visibility
+from maskwork.ops.fused.attention import FusedAttention
+from maskwork.ops.fused.rotary import FusedRotary
 from maskwork.ops.randomness import Dropout
-from maskwork.ops.triton import torch_attention
-from maskwork.ops.triton.attention import LARGEST_HEAD, TILINGS
+from maskwork.ops.triton.attention import torch_kernels
+from maskwork.ops.triton.attention.launches import LARGEST_HEAD, TILINGS
+from maskwork.ops.triton.rotary import TritonRotary
 
 KINDS = {
     "whole": "whole rows",
@@ -39,9 +41,9 @@ class Candidate(NamedTuple):
 
 
 CANDIDATES = {name: Candidate(FusedAttention(kernels).attention) for name, kernels in TILINGS.items()} | {
-    "flash": Candidate(torch_attention.flash, ("whole",), 256),
-    "cudnn": Candidate(torch_attention.cudnn, ("whole",), 256),
-    "varlen": Candidate(torch_attention.varlen, ("whole", "packed", "banded"), 256),
+    "flash": Candidate(torch_kernels.flash, ("whole",), 256),
+    "cudnn": Candidate(torch_kernels.cudnn, ("whole",), 256),
+    "varlen": Candidate(torch_kernels.varlen, ("whole", "packed", "banded"), 256),
 }
 
 
@@ -84,7 +86,10 @@ class RoutedAttention:
         scale: float,
         terms: PositionBias = None,
         drop: Dropout | None = None,
+        rotations: tuple[Rotation, Rotation] | None = None,
     ) -> Tensor:
+        if rotations:
+            q, k, v = FusedRotary(TritonRotary()).rotary(q, k, v, *rotations)
         attention = self._route(kind_of(visibility, terms, drop), q, k)
         return attention(q, k, v, visibility, scale=scale, terms=terms, drop=drop)
 
@@ -96,5 +101,5 @@ class RoutedAttention:
             return CANDIDATES[chosen].attention
         # For grouped heads in fp32, torch would copy the keys and write all scores out.
         if kind == "whole" and (q.dtype.itemsize == 2 or k.shape[2] == q.shape[2]):
-            return torch_attention.sdpa
+            return torch_kernels.sdpa
         return CANDIDATES[DEFAULT].attention if q.shape[3] <= LARGEST_HEAD else reference.attention

@@ -1,6 +1,5 @@
 """The launches of the attention kernels."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -8,13 +7,13 @@ import torch
 from torch import Tensor
 
 from maskwork.ops.attention_inputs import T5RelativeBias, Visibility, XLNetRelativeBias
-from maskwork.ops.fused_attention import Scoring
-from maskwork.ops.triton import attention_kernels as kernels
-from maskwork.ops.triton import hashing, launching, relative_kernels, t5_kernels, tile_kernels
-from maskwork.ops.triton.joined_heads import are_side_by_side, room_side_by_side
+from maskwork.ops.fused.attention import Kept, Scoring
+from maskwork.ops.slices import are_side_by_side, room_side_by_side
+from maskwork.ops.triton import hashing, launching
+from maskwork.ops.triton.attention import kernels, t5, tiles, xlnet
 
 LARGEST_HEAD = 128
-_PADDING: int = tile_kernels.PADDING.value
+_PADDING: int = tiles.PADDING.value
 
 Arguments = dict[str, Any]
 
@@ -46,7 +45,7 @@ class TritonAttention:
     forward_tiling: Tiling | None = None
     backward_tiling: Tiling | None = None
 
-    def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Kept]:
         scoring.check_shapes(q, k, v)
         rows, queries, heads, size = q.shape
         tiling = self.forward_tiling or default_tiling(q.dtype, size)
@@ -54,15 +53,17 @@ class TritonAttention:
         if isinstance(scoring.terms, XLNetRelativeBias):
             call |= _relative_bias(q, call)
         out = q.new_empty(q.shape)
-        lse = q.new_empty(rows, heads, _padded(queries), dtype=torch.float32)
-        _launch(kernels.forward, rows * heads * _blocks(queries, tiling.own), call | {"out": out, "lse": lse})
-        return out, lse
+        kept = {"lse": q.new_empty(rows, heads, _padded(queries), dtype=torch.float32)}
+        if scoring.drop:
+            kept["columns"] = _column_words(scoring.drop.key, _padded(k.shape[1]))
+        _launch(kernels.forward, rows * heads * _blocks(queries, tiling.own), call | kept | {"out": out})
+        return out, kept
 
     def attention_backward(
-        self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+        self, grad: Tensor, out: Tensor, kept: Kept, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
     ) -> dict[str, Tensor]:
         rows, queries, heads, size = q.shape
-        terms = scoring.terms
+        terms, lse = scoring.terms, kept["lse"]
         tiling = self.backward_tiling or default_tiling(q.dtype, size)
         blocks = _blocks(queries, tiling.own)
         dq, dk, dv = _gradients_like(q, k, v)
@@ -70,7 +71,7 @@ class TritonAttention:
         given |= _strided("dq", "m", dq) | _strided("dk", "n", dk) | _strided("dv", "n", dv)
 
         gradients = {"q": dq, "k": dk, "v": dv}
-        call = given | {"out": out, "dout": grad.contiguous(), "lse": lse, "delta": torch.empty_like(lse)}
+        call = given | kept | {"out": out, "dout": grad.contiguous(), "delta": torch.empty_like(lse)}
         if scoring.drop:
             call["multipliers"], call["addends"] = lse.new_empty(2, *lse.shape, dtype=torch.int32)
         if isinstance(terms, T5RelativeBias):
@@ -138,36 +139,32 @@ def _arguments(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Arguments:
     call |= {"BIAS": kernels.NO_BIAS.value, "HEAD_DIM": size, "BLOCK_D": max(16, launching.power_of_two(size))}
     call["GROUP"] = heads // k.shape[2]
     if window := scoring.visibility.window:
-        call["reach"] = window.reach
+        call["radius"] = window.radius
     if isinstance(terms, T5RelativeBias):
         call |= {"BIAS": kernels.OFFSET_BIAS.value, "offsets": len(terms.buckets)}
         call["bias"] = _shifted_copies(terms, scoring.visibility)
     if isinstance(terms, XLNetRelativeBias):
         call |= {"BIAS": kernels.DENSE_BIAS.value, "offsets": terms.position_keys.shape[1]}
-    if drop:
-        call |= launching.dropout_arguments(drop, q)
-        call["columns"] = _column_words(drop.key, launching.power_of_two(_padded(keys)), q.device)
-    return call
+    return call | launching.dropout_arguments(drop, q) if drop else call
 
 
-@functools.lru_cache(256)
-def _column_words(key: int, count: int, device: torch.device) -> Tensor:
-    """Dropout's words for the keys. A layer has one key a step, so its micro-batches and both passes share these."""
-    table = torch.empty(count, dtype=torch.int32, device=device)
+def _column_words(key: Tensor, count: int) -> Tensor:
+    """Dropout's words for the keys."""
+    table = key.new_empty(count, dtype=torch.int32)
     launching.launch(hashing.tabulate_columns, (count // _PADDING,), table=table, drop_key=key, block=_PADDING)
     return table
 
 
 def _shifted_copies(terms: T5RelativeBias, visibility: Visibility) -> Tensor:
-    """T5's table as `t5_kernels.py` reads it. A stack's layers share a table and a visibility, which keeps this."""
+    """T5's table as `t5.py` reads it. A stack's layers share a table and a visibility, which keeps this."""
     table, offsets = terms.table, len(terms.buckets)
     # An inference tensor has no version. The table is kept too, so that no other tensor can come by its id.
     name = ("copies", id(table), None if table.is_inference() else table._version)
     if name not in visibility.derived:
-        heads, width = table.shape[1], _padded(offsets) + 2 * t5_kernels.MARGIN.value
-        made = table.new_empty(heads, t5_kernels.COPIES.value, width)
+        heads, width = table.shape[1], _padded(offsets) + 2 * t5.MARGIN.value
+        made = table.new_empty(heads, t5.COPIES.value, width)
         launching.launch(
-            t5_kernels.shift_copies, (heads, width // _PADDING),
+            t5.shift_copies, (heads, width // _PADDING),
             copies=made, table=table.contiguous(), buckets=terms.buckets.contiguous(), offsets=offsets, heads=heads,
         )  # fmt: skip
         visibility.derived[name] = table, made
@@ -176,10 +173,10 @@ def _shifted_copies(terms: T5RelativeBias, visibility: Visibility) -> Tensor:
 
 
 def _room_for_table_gradient(terms: T5RelativeBias, lse: Tensor, blocks: int, tiling: Tiling) -> Arguments:
-    """The buffers through which `t5_kernels.py` sums it, in their order."""
+    """The buffers through which `t5.py` sums it, in their order."""
     (rows, heads, _), offsets = lse.shape, len(terms.buckets)
     width = (_blocks(offsets - 1, tiling.step) + 1) * tiling.step
-    residues = (rows * heads * blocks, t5_kernels.COPIES.value, t5_kernels.MARGIN.value + _padded(width))
+    residues = (rows * heads * blocks, t5.COPIES.value, t5.MARGIN.value + _padded(width))
     return {
         "scratch": terms.table.new_empty(*lse.shape, width),
         "residues": lse.new_empty(residues),
@@ -216,8 +213,8 @@ def find_spans(visibility: Visibility, owner: Literal["query", "key"], tiling: T
             "other_positions": window and fields["own_rank"].new_empty(rows, _padded(other_length)),
         }
         launching.launch(
-            tile_kernels.find_spans, (rows * blocks,), **made, **fields, own_length=own_length,
-            other_length=other_length, reach=window and window.reach, SIGN=1 if owner == "query" else -1,
+            tiles.find_spans, (rows * blocks,), **made, **fields, own_length=own_length,
+            other_length=other_length, radius=window and window.radius, SIGN=1 if owner == "query" else -1,
             BLOCK_OWN=tiling.own, BLOCK_OTHER=tiling.step,
         )  # fmt: skip
         visibility.derived[name] = made
@@ -233,7 +230,7 @@ def _relative_bias(q: Tensor, call: Arguments) -> Arguments:
         made["contrast"] = q.new_empty(rows, heads, _padded(queries), dtype=torch.float32)
     content_q = q.new_empty(q.shape)
     programs = rows * heads * _blocks(queries, call["BLOCK_M"])
-    _launch(relative_kernels.relative_bias, programs, call | made | {"content_q": content_q})
+    _launch(xlnet.relative_bias, programs, call | made | {"content_q": content_q})
     return made | _strided("q", "m", content_q)
 
 
@@ -244,7 +241,7 @@ def _relative_gradients(q: Tensor, terms: XLNetRelativeBias, call: Arguments) ->
     counts = [x.numel() for x in learned.values()]
     sums = q.new_zeros(sum(counts), dtype=torch.float32)
     call = call | {f"d{name}": part for name, part in zip(learned, sums.split(counts), strict=True)}
-    _launch(relative_kernels.relative_backward_queries, rows * heads * _blocks(queries, call["BLOCK_M"]), call)
+    _launch(xlnet.relative_backward_queries, rows * heads * _blocks(queries, call["BLOCK_M"]), call)
     call["BAND"] = min(call["BLOCK_M"], 64)  # Fewer rows would not make one of Hopper's products.
-    _launch(relative_kernels.relative_backward_keys, rows * heads * _blocks(call["offsets"], call["BAND"]), call)
+    _launch(xlnet.relative_backward_keys, rows * heads * _blocks(call["offsets"], call["BAND"]), call)
     return {name: call[f"d{name}"].view(x.shape) for name, x in learned.items()}

@@ -130,10 +130,10 @@ def load_other_positions(other_positions: T, row: T, index: T, length: T) -> T:
     return tl.load(other_positions + row * padded(length) + index)
 
 
-@triton.jit(do_not_specialize=["own_length", "other_length", "reach"])
+@triton.jit(do_not_specialize=["own_length", "other_length", "radius"])
 def find_spans(
     spans: T, other_fields: T, own_document: T, own_rank: T, other_document: T, other_rank: T,
-    other_positions: T, own_in_window: T, other_in_window: T, reach: T,
+    other_positions: T, own_in_window: T, other_in_window: T, radius: T,
     own_length: T, other_length: T, SIGN: tl.constexpr, BLOCK_OWN: tl.constexpr, BLOCK_OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
     """The span of each block, and the other side's documents and ranks as [batch, 2, padded length].
@@ -151,7 +151,7 @@ def find_spans(
     highest_rank = tl.max(tl.where(real, SIGN * rank, -_FAR))
     has_padding = tl.min(tl.where(index < own_length, document, 0)) < 0
     one_document = (lowest_document == highest_document) & ~has_padding
-    if reach is not None:
+    if radius is not None:
         # The window cuts off the start of the block's lowest document and the end of its highest.
         position = load_positions(own_in_window, row, index, own_length)
         earliest = tl.min(tl.where(document == lowest_document, position, _FAR))
@@ -168,14 +168,14 @@ def find_spans(
             tl.store(copy + padded(other_length), ranks, others < padded(other_length))
         near = (documents >= lowest_document) & (documents <= highest_document)
         near_some, near_all = near, near
-        if reach is not None:
+        if radius is not None:
             positions = load_positions(other_in_window, row, others, other_length)
             if block == 0:
                 padded_copy = other_positions + row * padded(other_length) + others
                 tl.store(padded_copy, positions, others < padded(other_length))
-            near_some &= (documents > lowest_document) | (positions + reach >= earliest)
-            near_some &= (documents < highest_document) | (positions - reach <= latest)
-            near_all &= (positions + reach >= latest) & (positions - reach <= earliest)
+            near_some &= (documents > lowest_document) | (positions + radius >= earliest)
+            near_some &= (documents < highest_document) | (positions - radius <= latest)
+            near_all &= (positions + radius >= latest) & (positions - radius <= earliest)
         needed = tl.max((near_some & (SIGN * ranks <= highest_rank)).to(tl.int32), 1) > 0
         full = tl.min((near_all & (SIGN * ranks <= lowest_rank) & one_document).to(tl.int32), 1) > 0
         first = tl.minimum(first, tl.min(tl.where(needed, blocks, _FAR)))

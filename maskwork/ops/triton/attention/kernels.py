@@ -2,12 +2,12 @@
 
 Activations are [batch, length, heads, HEAD_DIM]. Those of q, k and v and their gradients come with a stride per row
 of the batch (`stride_qb`) and per token (`stride_qm`); `out` and `dout` are contiguous. Scores are in base 2.
-Each kernel's loop is compiled twice, for full tiles and for masked ones (see `tile_kernels.py`). `heads` counts the
+Each kernel's loop is compiled twice, for full tiles and for masked ones (see `tiles.py`). `heads` counts the
 queries' heads, and GROUP of them read one head of k and v.
 
-`BIAS` is one of three. With OFFSET_BIAS, `bias` holds copies of T5's table (see `t5_kernels.py`). With DENSE_BIAS it
+`BIAS` is one of three. With OFFSET_BIAS, `bias` holds copies of T5's table (see `t5.py`). With DENSE_BIAS it
 is a padded [batch, heads, queries, keys] in base 2, and a key of the query's own segment gets that query's `contrast`
-on top; `relative_kernels.py` makes both for XLNet. What belongs to a feature that is not in use is None: without
+on top; `xlnet.py` makes both for XLNet. What belongs to a feature that is not in use is None: without
 dropout, for one, `columns`, the table of the hash's column words.
 """
 
@@ -15,9 +15,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor as T
 
-from maskwork.ops.triton.hashing import halves, is_kept, row_words
-from maskwork.ops.triton.launching import UNSPECIALISED
-from maskwork.ops.triton.t5_kernels import (
+from maskwork.ops.triton.attention.t5 import (
     scratch_width,
     set_aside,
     sum_by_bucket,
@@ -25,7 +23,7 @@ from maskwork.ops.triton.t5_kernels import (
     sum_diagonals,
     window_start,
 )
-from maskwork.ops.triton.tile_kernels import (
+from maskwork.ops.triton.attention.tiles import (
     MASKED,
     dot,
     load_block,
@@ -41,6 +39,8 @@ from maskwork.ops.triton.tile_kernels import (
     tile_count,
     within,
 )
+from maskwork.ops.triton.hashing import halves, is_kept, row_words
+from maskwork.ops.triton.launching import UNSPECIALISED
 
 NO_BIAS, OFFSET_BIAS, DENSE_BIAS = map(tl.constexpr, range(3))
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -70,9 +70,9 @@ def _load_segment(segments: T, row: T, index: T, length: T) -> T:
 
 
 @triton.jit
-def _hash_rows(places: T, drop_key: T, head: T, row: T, offs_m: T, queries: T) -> tuple[T, T]:
-    place = tl.load(places + row * queries + offs_m, offs_m < queries, 0)
-    multiplier, addend = halves(row_words(drop_key, place, head))
+def _hash_rows(drop_ids: T, drop_key: T, head: T, row: T, offs_m: T, queries: T) -> tuple[T, T]:
+    ids = tl.load(drop_ids + row * queries + offs_m, offs_m < queries, 0)
+    multiplier, addend = halves(row_words(tl.load(drop_key), ids, head))
     return multiplier, addend
 
 
@@ -82,18 +82,18 @@ def _hide(qk: T, query_document: T, query_rank: T, key_document: T, key_rank: T)
 
 
 @triton.jit
-def _hide_beyond(qk: T, reach: T, own_position: T, other_position: T) -> T:
+def _hide_beyond(qk: T, radius: T, own_position: T, other_position: T) -> T:
     """The sliding window."""
-    return tl.where(within(other_position - (own_position - reach), 0, 2 * reach + 1), qk, float("-inf"))
+    return tl.where(within(other_position - (own_position - radius), 0, 2 * radius + 1), qk, float("-inf"))
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def forward(
     q: T, k: T, v: T, out: T, lse: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
-    spans: T, other_fields: T, query_document: T, query_rank: T, other_positions: T, query_in_window: T, reach: T,
+    spans: T, other_fields: T, query_document: T, query_rank: T, other_positions: T, query_in_window: T, radius: T,
     bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
-    columns: T, places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
+    columns: T, drop_ids: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
     scale: T, queries: T, keys: T, heads: T, GROUP: tl.constexpr,
     BIAS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -112,14 +112,14 @@ def forward(
     span = load_span(spans, row, block, queries, BLOCK_M)
     q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
     document_i, rank_i = load_own_fields(query_document, query_rank, row, offs_m, queries)
-    if reach is not None:
+    if radius is not None:
         position_i = load_positions(query_in_window, row, offs_m, queries)
     if BIAS == OFFSET_BIAS:
         shift = load_shift(query_position, zero, row, offs_m, queries)
     if contrast is not None:
         contrast_i, segment_i = tl.load(contrast + per_query), _load_segment(query_segment, row, offs_m, queries)
     if columns is not None:
-        multiplier, addend = _hash_rows(places, drop_key, drop_offset + head, row, offs_m, queries)
+        multiplier, addend = _hash_rows(drop_ids, drop_key, drop_offset + head, row, offs_m, queries)
 
     # The maximum starts finite, so that a query that sees nothing meets no inf - inf.
     m_i = tl.full((BLOCK_M,), -1e30, tl.float32)
@@ -141,9 +141,9 @@ def forward(
             if kind == MASKED:
                 document_j, rank_j = load_other_fields(other_fields, row, offs_n, keys)
                 qk = _hide(qk, document_i[:, None], rank_i[:, None], document_j[None, :], rank_j[None, :])
-                if reach is not None:
+                if radius is not None:
                     position_j = load_other_positions(other_positions, row, offs_n, keys)
-                    qk = _hide_beyond(qk, reach, position_i[:, None], position_j[None, :])
+                    qk = _hide_beyond(qk, radius, position_i[:, None], position_j[None, :])
             m_ij = tl.maximum(m_i, tl.max(qk, 1))
             p = tl.exp2(qk - m_ij[:, None])
             alpha = tl.exp2(m_i - m_ij)
@@ -165,9 +165,9 @@ def backward_queries(
     q: T, k: T, v: T, out: T, dout: T, lse: T, delta: T, dq: T,
     dbias: T, dcontrast: T, scratch: T, residues: T, share_count: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T, stride_dqb: T, stride_dqm: T,
-    spans: T, other_fields: T, query_document: T, query_rank: T, other_positions: T, query_in_window: T, reach: T,
+    spans: T, other_fields: T, query_document: T, query_rank: T, other_positions: T, query_in_window: T, radius: T,
     bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
-    columns: T, multipliers: T, addends: T, places: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
+    columns: T, multipliers: T, addends: T, drop_ids: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
     scale: T, queries: T, keys: T, heads: T, GROUP: tl.constexpr,
     BIAS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -197,7 +197,7 @@ def backward_queries(
     tl.store(delta + per_query, delta_i)
     lse_i = tl.load(lse + per_query, offs_m < queries, float("inf"))
     document_i, rank_i = load_own_fields(query_document, query_rank, row, offs_m, queries)
-    if reach is not None:
+    if radius is not None:
         position_i = load_positions(query_in_window, row, offs_m, queries)
     if BIAS == OFFSET_BIAS:
         shift = load_shift(query_position, zero, row, offs_m, queries)
@@ -207,7 +207,7 @@ def backward_queries(
         contrast_i, segment_i = tl.load(contrast + per_query), _load_segment(query_segment, row, offs_m, queries)
         dcontrast_i = tl.zeros((BLOCK_M,), tl.float32)
     if columns is not None:
-        multiplier, addend = _hash_rows(places, drop_key, drop_offset + head, row, offs_m, queries)
+        multiplier, addend = _hash_rows(drop_ids, drop_key, drop_offset + head, row, offs_m, queries)
         tl.store(multipliers + per_query, multiplier)
         tl.store(addends + per_query, addend)
 
@@ -234,9 +234,9 @@ def backward_queries(
             if kind == MASKED:
                 document_j, rank_j = load_other_fields(other_fields, row, offs_n, keys)
                 qk = _hide(qk, document_i[:, None], rank_i[:, None], document_j[None, :], rank_j[None, :])
-                if reach is not None:
+                if radius is not None:
                     position_j = load_other_positions(other_positions, row, offs_n, keys)
-                    qk = _hide_beyond(qk, reach, position_i[:, None], position_j[None, :])
+                    qk = _hide_beyond(qk, radius, position_i[:, None], position_j[None, :])
             ds = tl.exp2(qk) * (dp - delta_i[:, None])
             acc = dot(ds, k_j, acc)
             if BIAS == OFFSET_BIAS:
@@ -261,7 +261,7 @@ def backward_keys(
     dtable: T, dbias: T, buckets: T, share_count: T, bucket_count: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
     stride_dkb: T, stride_dkn: T, stride_dvb: T, stride_dvn: T,
-    spans: T, other_fields: T, key_document: T, key_rank: T, other_positions: T, key_in_window: T, reach: T,
+    spans: T, other_fields: T, key_document: T, key_rank: T, other_positions: T, key_in_window: T, radius: T,
     bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
     columns: T, multipliers: T, addends: T, drop_threshold: T, drop_scale: T,
     scale: T, queries: T, keys: T, heads: T, GROUP: tl.constexpr,
@@ -289,7 +289,7 @@ def backward_keys(
     k_j = load_block(k, stride_kn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D)
     v_j = load_block(v, stride_vn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D)
     document_j, rank_j = load_own_fields(key_document, key_rank, row, offs_n, keys)
-    if reach is not None:
+    if radius is not None:
         position_j = load_positions(key_in_window, row, offs_n, keys)
     if contrast is not None:
         segment_j = _load_segment(key_segment, row, offs_n, keys)
@@ -318,9 +318,9 @@ def backward_keys(
             if kind == MASKED:
                 document_i, rank_i = load_other_fields(other_fields, row, offs_m, queries)
                 qk = _hide(qk, document_i[None, :], rank_i[None, :], document_j[:, None], rank_j[:, None])
-                if reach is not None:
+                if radius is not None:
                     position_i = load_other_positions(other_positions, row, offs_m, queries)
-                    qk = _hide_beyond(qk, reach, position_j[:, None], position_i[None, :])
+                    qk = _hide_beyond(qk, radius, position_j[:, None], position_i[None, :])
             p = tl.exp2(qk)
             do = load_block(dout + to_head, heads * HEAD_DIM, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D, kind)
             dp = dot(v_j, tl.trans(do))

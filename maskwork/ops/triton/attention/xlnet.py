@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from triton.language import tensor as T
 
-from maskwork.ops.triton.attention_kernels import LOG2_E, dense_tile, load_shift
+from maskwork.ops.triton.attention.kernels import LOG2_E, dense_tile, load_shift
+from maskwork.ops.triton.attention.tiles import dot, inside, load_block, load_span, padded, program, store_block, within
 from maskwork.ops.triton.launching import UNSPECIALISED
-from maskwork.ops.triton.tile_kernels import dot, inside, load_block, load_span, padded, program, store_block, within
 
 
 @triton.jit

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from maskwork.ops.attention_inputs import Rotation
 from maskwork.ops.main_grad import VectorGradients
-from maskwork.ops.rotation import Rotation
 
 
 class Turning(NamedTuple):

@@ -38,10 +38,10 @@ def varlen(q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, *, scale: fl
         visibility.derived["starts"] = to_device(np.cumsum((0, *pattern.lengths), dtype=np.int32), q.device)
         visibility.derived["is_token"] = (visibility.query_document >= 0)[:, :, None, None] if pattern.padded else None
     starts, is_token, longest = visibility.derived["starts"], visibility.derived["is_token"], max(pattern.lengths)
-    reach = visibility.window.reach if visibility.window else -1
+    radius = visibility.window.radius if visibility.window else -1
     out = _varlen_attn()(
         q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), starts, starts, longest, longest,
-        scale=scale, window_size=(reach, 0 if pattern.causal else reach),
+        scale=scale, window_size=(radius, 0 if pattern.causal else radius),
     )  # fmt: skip
     assert isinstance(out, Tensor)
     by_row = out.contiguous().view(q.shape)

@@ -21,9 +21,9 @@ from maskwork.errors import UserError
 from maskwork.io.files import write_atomically
 from maskwork.ops.cases import Cases
 from maskwork.ops.selfcheck import OpShapes, find_problems
-from maskwork.ops.triton import attention_trials as trials
-from maskwork.ops.triton.attention_candidates import CANDIDATES, DEFAULT, KINDS, offered
-from maskwork.ops.triton.timing import device_milliseconds
+from maskwork.ops.triton.attention import trials
+from maskwork.ops.triton.attention.candidates import CANDIDATES, DEFAULT, KINDS, offered
+from maskwork.ops.triton.attention.timing import device_milliseconds
 
 logger = logging.getLogger(__name__)
 
@@ -142,7 +142,7 @@ class AttentionTuner:
         """It lies beside Triton's compiled kernels, under a digest of all that a time depends on."""
         libraries = (torch.__version__, triton.__version__, torch.backends.cudnn.version())
         digest = hashlib.sha256(repr((kind, gpu_name, libraries, self.dtype, self.shapes, self.rows)).encode())
-        for source in sorted(Path(__file__).parent.glob("*.py")):
+        for source in sorted(Path(__file__).parents[1].rglob("*.py")):
             digest.update(source.read_bytes())
         return Path(triton.knobs.cache.dir) / "maskwork" / f"attention-{digest.hexdigest()[:16]}.json"
 

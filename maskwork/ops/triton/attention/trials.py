@@ -11,7 +11,7 @@ from maskwork.collation import find_pattern
 from maskwork.ops.attention_inputs import Visibility, Window
 from maskwork.ops.cases import Case, Cases
 from maskwork.ops.selfcheck import OpShapes, attention_cases
-from maskwork.ops.triton.joined_heads import are_side_by_side
+from maskwork.ops.slices import are_side_by_side
 
 _PATTERNED = ("whole", "packed", "banded")
 _WINDOWED = ("banded", "window")
@@ -22,7 +22,7 @@ _LONGEST_CHECK = 272
 def kinds_in_training(shapes: OpShapes) -> tuple[str, ...]:
     plain = not shapes.attention_dropout and shapes.position_terms == ("none",)
     kinds = [terms for terms in shapes.position_terms if terms != "none"]
-    if "none" in shapes.position_terms and shapes.reaches:
+    if "none" in shapes.position_terms and shapes.radii:
         kinds = [*(_WINDOWED if plain else ["window"]), *kinds]
     if "none" in shapes.position_terms and None in shapes.windows:
         kinds = [*(["whole", "packed", "none"] if plain else ["none"]), *kinds]
@@ -33,27 +33,27 @@ def checks(kind: str, cases: Cases, shapes: OpShapes) -> Iterator[Case]:
     """Calls that are small enough to compare with the reference."""
     if kind in _PATTERNED:
         few = replace(shapes, heads=shapes.few_heads, seq_len=min(shapes.seq_len, _LONGEST_CHECK))
-        reach = few.seq_len // 8 if kind == "banded" else None
+        radius = few.seq_len // 8 if kind == "banded" else None
         for causal in (False, True):
             yield _patterned(
-                cases, replace(few, causal=causal), 2, reach, packed=kind != "whole", padded=kind != "whole"
+                cases, replace(few, causal=causal), 2, radius, packed=kind != "whole", padded=kind != "whole"
             )
     else:
-        windows = shapes.windows if kind in ("offset", "segments") else (_reach(kind, shapes),)
+        windows = shapes.windows if kind in ("offset", "segments") else (_radius(kind, shapes),)
         yield from attention_cases(cases, replace(shapes, position_terms=(_terms(kind),), windows=windows))
 
 
 def layer(kind: str, cases: Cases, shapes: OpShapes, rows: int) -> Case:
     """One layer's call on a micro-batch of the model's real size."""
-    reach = _reach(kind, shapes)
+    radius = _radius(kind, shapes)
     if kind in _PATTERNED:
-        return _patterned(cases, shapes, rows, reach, packed=kind != "whole", padded=False)
+        return _patterned(cases, shapes, rows, radius, packed=kind != "whole", padded=False)
     # XLNet's permutations leave few tiles full or empty.
     pattern = "mixed" if kind == "segments" else "causal" if shapes.causal else "full"
     keys = shapes.seq_len + shapes.memory
     return cases.attention(
         rows, shapes.seq_len, keys, shapes.heads, shapes.head_size,
-        terms=_terms(kind), pattern=pattern, p=shapes.attention_dropout, group=shapes.group, reach=reach,
+        terms=_terms(kind), pattern=pattern, p=shapes.attention_dropout, group=shapes.group, radius=radius,
     )  # fmt: skip
 
 
@@ -78,11 +78,11 @@ def _terms(kind: str) -> str:
     return "none" if kind == "window" else kind
 
 
-def _reach(kind: str, shapes: OpShapes) -> int | None:
-    return max(shapes.reaches) if kind in _WINDOWED else None
+def _radius(kind: str, shapes: OpShapes) -> int | None:
+    return max(shapes.radii) if kind in _WINDOWED else None
 
 
-def _patterned(cases: Cases, shapes: OpShapes, rows: int, reach: int | None, *, packed: bool, padded: bool) -> Case:
+def _patterned(cases: Cases, shapes: OpShapes, rows: int, radius: int | None, *, packed: bool, padded: bool) -> Case:
     """A packed row has three documents, cut at places of its own. If `padded`, the first row's last is padding."""
     index = np.tile(np.arange(shapes.seq_len, dtype=np.int32), (rows, 1))
     cuts = np.random.default_rng(0).integers(shapes.seq_len, size=(2 if packed else 0, rows, 1))
@@ -91,7 +91,7 @@ def _patterned(cases: Cases, shapes: OpShapes, rows: int, reach: int | None, *, 
         document[0, document[0] == document[0, -1]] = PADDING
     rank = index if shapes.causal else np.zeros_like(index)
     documents, ranks, positions = (torch.from_numpy(x).to(cases.device) for x in (document, rank, index))
-    window = None if reach is None else Window(reach, positions, positions)
+    window = None if radius is None else Window(radius, positions, positions)
     visibility = Visibility(documents, ranks, documents, ranks, find_pattern(document, rank, index), window)
     heads = [shapes.heads, *2 * [shapes.heads // shapes.group]]
     q, k, v = cases.floats(rows, shapes.seq_len, sum(heads), shapes.head_size).split_with_sizes(heads, 2)

@@ -30,6 +30,8 @@ class NormBackward(NamedTuple):
 
     grad_total: Tensor | None
     grad_normed: Tensor | None
+    grad_twin: Tensor | None
+    """A second gradient of the norm, to be added to the first: under post-norm, the next residual's."""
     total: Tensor | None
     moments: Tensor | None
     weight: Tensor | None
@@ -75,15 +77,17 @@ class FusedNorm:
         eps: float,
         *,
         rms: bool,
+        post_norm: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        total, normed = _AddNorm.apply(x, bias, residual, weight, norm_bias, self.kernels, drop, float(eps), rms)
-        return total, normed
+        settings = (self.kernels, drop, float(eps), rms, post_norm)
+        next_residual, normed = _AddNorm.apply(x, bias, residual, weight, norm_bias, *settings)
+        return next_residual, normed
 
 
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, Tensor | None]:
-        x, bias, residual, weight, norm_bias, kernels, drop, eps, rms = arguments
+        x, bias, residual, weight, norm_bias, kernels, drop, eps, rms, ctx.post_norm = arguments
         total = normed = moments = None
         if bias is not None or residual is not None or drop is not None:
             total = x.new_empty(x.shape)
@@ -97,11 +101,17 @@ class _AddNorm(torch.autograd.Function):
         ctx.vectors = VectorGradients.of(bias, weight, norm_bias)
         ctx.only_adds = bias is None and drop is None and weight is None
         ctx.set_materialize_grads(False)
+        if ctx.post_norm and normed is not None:
+            return normed.detach(), normed  # Autograd keeps the gradients of two tensors apart.
         # If the sum is x itself, it is still returned, so that its gradient joins the norm's in the one kernel.
         return x if total is None else total, normed
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor | None, grad_normed: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad_twin = None
+        if ctx.post_norm:
+            grad_normed, grad_twin = (grad_total, None) if grad_normed is None else (grad_normed, grad_total)
+            grad_total = None
         grad = grad_total if grad_normed is None else grad_normed
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
@@ -116,8 +126,8 @@ class _AddNorm(torch.autograd.Function):
             grad_residual = grad_x
         else:
             grad_residual = written = grad.new_empty(grad.shape)
-        tensors = NormBackward(grad_total, grad_normed, total, moments, weight, grad_x, written)
+        tensors = NormBackward(grad_total, grad_normed, grad_twin, total, moments, weight, grad_x, written)
         # An unused norm gets zeros, not None: ranks must agree on which parameters have a gradient to reduce.
         grad_bias, grad_weight, grad_norm_bias = ctx.kernels.add_norm_backward(tensors, ctx.drop, ctx.rms, ctx.vectors)
-        grads = (grad_x, grad_bias, grad_residual, grad_weight, grad_norm_bias, None, None, None, None)
+        grads = (grad_x, grad_bias, grad_residual, grad_weight, grad_norm_bias, *[None] * 5)
         return tuple(grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad, strict=True))

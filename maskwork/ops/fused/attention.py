@@ -1,14 +1,19 @@
 """Attention for any back end that brings a forward and a backward kernel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from maskwork.ops.attention_inputs import PositionBias, Visibility
+from maskwork.ops import reference
+from maskwork.ops.attention_inputs import PositionBias, Rotation, Visibility
 from maskwork.ops.main_grad import add_to_main_grads, main_grads
 from maskwork.ops.randomness import Dropout
+
+Kept = dict[str, Tensor]
+"""What a back end's backward pass needs of its forward pass, such as the softmax's denominators."""
 
 
 @dataclass(frozen=True)
@@ -30,25 +35,26 @@ class Scoring:
             raise ValueError(f"Attention cannot pair q {q.shape} with k {k.shape} and v {v.shape}.")
         named = self.visibility.tensors() | (vars(self.terms) if self.terms else {})
         shapes = {"query": queries[:2], "key": keys[:2]}
-        for name, value in (named | {"query_places": self.drop.places if self.drop else None}).items():
+        for name, value in (named | {"query_dropout_ids": self.drop.ids if self.drop else None}).items():
             expected = shapes.get(name.partition("_")[0])
             if expected is not None and value is not None and value.shape != expected:
                 raise ValueError(f"{name} is {list(value.shape)}, not {list(expected)}.")
 
 
 class AttentionKernels(Protocol):
-    def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-        """The output, and what backward needs of the softmax, in any layout."""
+    def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Kept]: ...
 
     def attention_backward(
-        self, grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
+        self, grad: Tensor, out: Tensor, kept: Kept, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
     ) -> dict[str, Tensor]:
         """The gradients of "q", "k", "v" and of each name in `terms.learned()`; fp32 will do."""
 
 
 class FusedAttention:
-    def __init__(self, kernels: AttentionKernels) -> None:
-        self.kernels = kernels
+    """The op `attention`, on a back end's kernels and its op `rotary`."""
+
+    def __init__(self, kernels: AttentionKernels, rotary: Callable[..., tuple[Tensor, ...]] = reference.rotary) -> None:
+        self.kernels, self.rotary = kernels, rotary
 
     def attention(
         self,
@@ -60,7 +66,10 @@ class FusedAttention:
         scale: float,
         terms: PositionBias = None,
         drop: Dropout | None = None,
+        rotations: tuple[Rotation, Rotation] | None = None,
     ) -> Tensor:
+        if rotations:
+            q, k, v = self.rotary(q, k, v, *rotations)
         learned = terms.learned().values() if terms else ()
         out: Tensor = _Attention.apply(self.kernels, Scoring(visibility, scale, terms, drop), q, k, v, *learned)
         return out
@@ -71,18 +80,19 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: AttentionKernels, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor, *learned: Tensor
     ) -> Tensor:
-        out, lse = kernels.attention_forward(q, k, v, scoring)
-        ctx.kernels, ctx.main_grads = kernels, main_grads(*learned)
+        out, kept = kernels.attention_forward(q, k, v, scoring)
+        ctx.kernels, ctx.main_grads, ctx.kept = kernels, main_grads(*learned), list(kept)
         ctx.names = list(scoring.terms.learned()) if scoring.terms else []
         # Floats are held by save_for_backward alone, so that recomputation can free them.
         ctx.scoring = scoring.with_learned(dict.fromkeys(ctx.names))
-        ctx.save_for_backward(out, lse, q, k, v, *learned)
+        ctx.save_for_backward(out, q, k, v, *learned, *kept.values())
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        out, lse, q, k, v, *learned = ctx.saved_tensors
-        scoring = ctx.scoring.with_learned(dict(zip(ctx.names, learned, strict=True)))
-        gradients = ctx.kernels.attention_backward(grad, out, lse, q, k, v, scoring)
+        out, q, k, v, *others = ctx.saved_tensors
+        scoring = ctx.scoring.with_learned(dict(zip(ctx.names, others, strict=False)))
+        kept = dict(zip(ctx.kept, others[len(ctx.names) :], strict=True))
+        gradients = ctx.kernels.attention_backward(grad, out, kept, q, k, v, scoring)
         of_terms = add_to_main_grads(ctx.main_grads, [gradients[name] for name in ctx.names])
         return None, None, gradients["q"], gradients["k"], gradients["v"], *of_terms

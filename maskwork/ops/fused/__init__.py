@@ -1,0 +1,1 @@
+"""The autograd code that the back ends share. For each op, a back end brings a forward and a backward kernel."""
