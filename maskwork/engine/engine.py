@@ -1,261 +1,237 @@
-"""This rank's share of the model under DeepSpeed: forward and backward passes, and the update."""
+"""This rank's share of a step's networks: their forward and backward passes, the update, and their state."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from types import SimpleNamespace  # OLD
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskwork.config import Config
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.patches import host_as_current_device
 from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.distributed.precision import DTYPES
-from maskwork.engine import patches
-from maskwork.engine.config import deepspeed_config, needs_buckets, uses_grad_buffer
-from maskwork.engine.grad_buffer import GradBuffer
-from maskwork.engine.library import load_deepspeed, quietly
+from maskwork.engine.config import deepspeed_config
+from maskwork.engine.grad_buffer import BufferSync
+from maskwork.engine.gradient_sync import GradientSync, UpdateResult, ZeroSync
+from maskwork.engine.parameters import StageParameters, depths
 from maskwork.engine.pipeline import PipelineStage
 from maskwork.engine.process_groups import ProcessGroups
-from maskwork.engine.tied_weights import TiedWeights
-from maskwork.errors import UserError
-from maskwork.model_parallel.mesh import Mesh
+from maskwork.engine.zero import Zero, quietly
+from maskwork.model_parallel.mesh import Mesh  # OLD
+from maskwork.model_parallel.param_spec import Box
+from maskwork.model_parallel.stages import balanced_stages
 from maskwork.model_parallel.tensor_parallel import TensorParallel
-from maskwork.models import ForwardContext, Model, build_model
-from maskwork.models.layers.heads import Loss
-from maskwork.optim.flat_partition import FlatPartition, ParamFragment
+from maskwork.models import ForwardContext, Model
+from maskwork.models import build_model  # OLD
+from maskwork.optim.flat_partition import WEIGHTS, FlatPartition
 from maskwork.optim.optimizer import Optimizer
-from maskwork.planning.layout import stage_spans
+from maskwork.optim.update_rule import Setup
+from maskwork.planning.gradient_path import GradientPath
+from maskwork.planning.gradient_path import gradient_path  # OLD
+from maskwork.planning.layout import workload
+from maskwork.planning.layout import stage_spans  # OLD
+from maskwork.planning.run_plan import RunPlan
+
+MAIN, Network, Output = "model", Any, Any  # OLD
+
+_SYNCS: dict[GradientPath, type[GradientSync]] = {"buffer": BufferSync, "zero": ZeroSync}
 
 
-class UpdateResult(NamedTuple):
-    grad_norm: float
-    """Before clipping."""
-    applied: bool
+class BoxReader(Protocol):
+    """Stored tensors, such as a checkpoint's, or a model's first weights."""
+
+    def read(self, name: str, box: Box) -> Tensor: ...
 
 
 class Engine:
-    """This rank's pipeline stage, with ZeRO over its replicas.
+    """This rank's pipeline stage of each network, with ZeRO over its replicas.
 
-    Gradients reach the optimizer by one of two paths, which `uses_grad_buffer` chooses for the whole run:
-
-    - **Ours,** under bf16 with ZeRO-1 and no offload, as in the published presets. `_grad_buffer` sums the gradients
-      over micro-batches and replicas, and our optimizer takes their norm and clips them. DeepSpeed only holds,
-      partitions and gathers the weights.
-    - **DeepSpeed's,** everywhere else. `_grad_buffer` is None. ZeRO averages the gradients, undoes fp16's loss scale,
-      clips, and calls our optimizer.
-
-    The weights start as zeros: write to `partitions`, then call `copy_master_to_model`. `close` undoes the patches.
+    The weights start as zeros. Load them, and then call `copy_master_to_model` on all ranks. `close` undoes the patches.
     """
 
-    def __init__(self, config: Config, world: DistContext, clock: PhaseClock, micro_size: int) -> None:
-        self.config, self.device, self.clock = config, world.device, clock
-        self.dtype = DTYPES[config.train.precision]
-        self.mesh = mesh = Mesh.of(config.parallel, world.size, world.rank)
-        self.micro_size = micro_size
-        self.whole_model = build_model(config.model, mesh.tp_size, padded=True)
-        """All stages. Only the parameters of this rank's own stage have memory."""
-        stages = [self.whole_model.stage(span) for span in stage_spans(self.whole_model, config)]
-        self.model = stages[mesh.pp_rank]
-        self._groups = ProcessGroups(world, mesh)
-        tp_group = self._groups[mesh.tensor] if mesh.tp_size > 1 else None
-        # ZeRO-2 and 3 hand each micro-batch's gradients on at once, so no sum can wait for the end of the step.
-        summed_later: dict[int, Tensor] | None = {} if config.parallel.zero == 1 else None
-        self.tp = TensorParallel(mesh.tp_rank, mesh.tp_size, tp_group, config.parallel.sequence, summed_later)
-        self.replica_peers = self._groups.on_host(mesh.replica)
-        self._tied = TiedWeights(stages, mesh, self._groups, before_zero=not uses_grad_buffer(config))
-        self._grad_buffer: GradBuffer | None = None
-        self._pipeline = PipelineStage(mesh, self._groups, self._empty_input)
-        with ExitStack() as self._patches, quietly():
-            self._initialize_deepspeed()
-            self._patches = self._patches.pop_all()
-        self.partitions = self._find_partitions()
-        self.optimizer.init_state(self.partitions, lambda: self._groups[mesh.stage], self._tied.names)
+    def __init__(self, networks: Mapping[str, Network], plan: RunPlan, world: DistContext, clock: PhaseClock, micro_size: int = 0) -> None:
+        """The networks are whole, share one `ParamStore`, and have no memory yet. All ranks call this together."""
+        if isinstance(networks, Config):  # OLD
+            networks, plan, world, clock = _old(networks, plan, world, micro_size or clock)  # OLD
+        self.config, self.micro_size = plan.phases[0].config, plan.phases[0].micro_size
+        self.device, self.dtype, self.clock = world.device, DTYPES[self.config.train.precision], clock
+        self.mesh = mesh = plan.mesh.at(world.rank)
+        self.whole_model: Model = networks[MAIN].model
+        """The main network. Only the parameters of this rank's own stage have memory."""
+        _freeze_untrained(networks)
+        stages = _stages(networks, plan)
+        self._stage = stages[mesh.pipeline.index]
+        self.model = self._stage.networks[MAIN]
+
+        self._groups = groups = ProcessGroups(world, mesh)
+        self.tp = self._tensor_parallel()
+        self.replica_peers = groups.on_host(mesh.replica)
+        """For the thread that makes batches alone."""
+        self._pipeline = PipelineStage(mesh, groups, self._empty_input)
+
+        parameters = StageParameters(self.whole_model.params, stages, mesh)
+        settings = deepspeed_config(self.config, self.micro_size, mesh, self.device.type)
+        with ExitStack() as undo, quietly():
+            self._zero = Zero(self.config, parameters, groups, self.device, undo)
+            self._zero.initialize(self._stage, self._stage.layers, settings)
+            self.optimizer = Optimizer(self._zero.partitions, self._setup(networks, parameters))
+            self.sync = _SYNCS[plan.gradient_path](self._zero, self.optimizer, self.tp)
+            if mesh.tensor.size > 1 and self.device.type == "cpu":
+                undo.enter_context(host_as_current_device())
+            self._undo = undo.pop_all()
+        self.partitions = [*self._zero.partitions, *self._zero.frozen_partitions()]
+        """This rank's share of every parameter."""
 
     def close(self) -> None:
-        self._patches.close()
+        self._undo.close()
 
     def begin_phase(self, config: Config, micro_size: int) -> None:
-        """Go on with the settings of another phase of the run. DeepSpeed is told where each step ends, not its size."""
+        """Continue with the settings of another phase. DeepSpeed is told where each step ends, and not its size."""
         self.config, self.micro_size = config, micro_size
         self.optimizer.settings = config.optimizer
-        self._engine.optimizer.clip_grad = config.optimizer.clip
         self.model.reconfigure(config.model)
 
-    def forward_backward(self, micro_batches: Sequence[ForwardContext]) -> list[Loss]:
-        """Leave the whole step's gradients with ZeRO. Returns the losses, which only the last stage has."""
+    def forward_backward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
+        """Gradient accumulation over all of a step's micro-batches, and the sums of the gradients over ranks."""
         self._set_training(True)
-        losses = self._pipeline.run(micro_batches, self._forward, self._backward)
-        # The sums that the backward passes have left. First the end of ours over replicas, whose buckets are under way.
-        if self._grad_buffer:
-            self._grad_buffer.finish()
-        # Then those within a replica: tied weights over their stages, and under sequence parallelism the norms and
-        # biases over the tensor group, each rank of which has seen only its share of the tokens.
-        self._tied.all_reduce_gradients()
-        if self.tp.sequence_parallel_params:
-            self.tp.sum_in_place(list(map(patches.local_gradient, self.tp.sequence_parallel_params.values())))
-        # ZeRO's own sum over replicas comes last, as it leaves each rank only the gradients of its partition.
-        if not self._grad_buffer and self.config.parallel.reduces_after_backward:
-            self._engine.set_gradient_accumulation_boundary(True)
-            self._engine.allreduce_gradients()
-        return losses
+        outputs = self._pipeline.run(micro_batches, self._forward, self.sync.backward)
+        self.sync.finish()
+        return outputs
 
     @torch.no_grad()
-    def forward(self, micro_batches: Sequence[ForwardContext]) -> list[Loss]:
+    def forward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
         self._set_training(False)
         return self._pipeline.run(micro_batches, self._forward, backward=None)
 
     def optimizer_step(self, lr: float, update: int, skip_above: float) -> UpdateResult:
         """Clip the gradients and apply update number `update`, unless their norm is not finite or over `skip_above`."""
-        step = self._step_with_our_clip if self._grad_buffer else self._step_with_deepspeeds_clip
-        return step(lr, update, skip_above)
+        return self.sync.update(lr, update, skip_above)
+
+    def state_dict(self) -> dict[tuple[str, Box], Tensor]:
+        """The boxes that this rank, and no other, saves, by KIND/NAME: the weights, and the optimizer's state.
+
+        They are views, except that frozen 16-bit weights are copied to fp32 on the host.
+        """
+        return {
+            (f"{kind}/{name}", box): values if values.dtype == torch.float32 else values.cpu().float()
+            for partition, kind in self._state()
+            for name, box, values in partition.pieces(kind, owned_only=True)
+        }
+
+    def shards(self) -> dict[str, Box]:
+        """For the tensors of `state_dict`, this rank's shard of the whole, from which ZeRO has cut the boxes."""
+        return {
+            f"{kind}/{fragment.spec.name}": fragment.spec.shard(self.mesh)
+            for partition, kind in self._state()
+            for fragment in partition.fragments
+        }
+
+    def load_state_dict(self, source: BoxReader) -> None:
+        """Resume from what any layout has saved: each rank reads the boxes that it now holds."""
+        for partition, kind in self._state():
+            self._load(partition, kind, source, prefix=f"{kind}/")
+
+    def load_weights(self, source: BoxReader) -> None:
+        """Take the weights alone, by the parameters' names."""
+        for partition in self.partitions:
+            self._load(partition, WEIGHTS, source)
 
     def copy_master_to_model(self) -> None:
-        patches.copy_master_to_model(self._engine.optimizer, self.config.parallel.zero)
+        self._zero.copy_master_to_model()
 
     def loss_scale(self) -> tuple[float | None, int]:
         """fp16's loss scale, and the steps since it last fell."""
         if self.dtype != torch.float16:
             return None, 0
-        scaler = self._engine.optimizer.loss_scaler
+        scaler = self._zero.optimizer.loss_scaler
         return float(scaler.cur_scale), scaler.cur_iter - scaler.last_overflow_iter - 1
 
     def set_loss_scale(self, scale: float | None, steps: int) -> None:
         if scale and self.dtype == torch.float16:
-            scaler = self._engine.optimizer.loss_scaler
+            scaler = self._zero.optimizer.loss_scaler
             scaler.cur_scale, scaler.cur_iter = scale, steps
 
-    def _forward(self, ctx: ForwardContext, activation: Tensor | None) -> Loss | Tensor:
+    def _forward(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None) -> Output:
         self.clock.beat()
         with self.clock.timed_on_device():
-            output: Loss | Tensor = self._engine(ctx, activation, self.config.parallel.recompute)
+            output: Output = self._zero.engine(ctx, incoming, self.config.parallel.recompute)
         return output
 
-    def _backward(self, loss: Tensor, last: bool) -> None:
-        """One micro-batch's backward pass. When its gradients are summed over replicas depends on the layout:
-
-        - with our `GradBuffer`, during the step's last pass;
-        - under DeepSpeed's ZeRO-1, then too; but after it with a pipeline or sequence parallelism;
-        - under ZeRO-2 and 3, during every pass.
-        """
-        # At an "accumulation boundary", DeepSpeed ends the step's sums.
-        if self._grad_buffer:
-            self._engine.set_gradient_accumulation_boundary(False)
-            if last:
-                self._grad_buffer.begin_last_backward()
-        else:
-            self._engine.set_gradient_accumulation_boundary(last and not self.config.parallel.reduces_after_backward)
-        # Our losses are parts of one sum, but ZeRO's own reduction averages over replicas.
-        undo_average = 1 if self._grad_buffer else self.mesh.dp_size
-        # Even a product with 1 is needed: given the model's very output, DeepSpeed divides by the micro-batches.
-        self._engine.backward(loss * undo_average, scale_wrt_gas=False)
-
-    def _step_with_our_clip(self, lr: float, update: int, skip_above: float) -> UpdateResult:
-        """DeepSpeed's own step would take the norm and clip with a launch for each tensor."""
-        gradients = patches.flat_gradients(self._engine.optimizer)
-        result = UpdateResult(*self.optimizer.clip_and_step(gradients.own, lr, update, skip_above))
-        if result.applied:
-            self.copy_master_to_model()
-        gradients.whole.zero_()
-        return result
-
-    def _step_with_deepspeeds_clip(self, lr: float, update: int, skip_above: float) -> UpdateResult:
-        zero = self._engine.optimizer
-
-        def applies() -> bool:
-            norm = patches.gradient_norm(zero)
-            return math.isfinite(norm) and norm <= skip_above
-
-        with self.optimizer.stepping(lr, update, applies):
-            self._engine.step()
-        return UpdateResult(patches.gradient_norm(zero), applies())
-
-    def _empty_input(self, ctx: ForwardContext) -> Tensor:
-        return torch.empty(self.model.incoming_shape(ctx), dtype=self.dtype, device=self.device)
+    def _empty_input(self, ctx: ForwardContext) -> dict[str, Tensor]:
+        if hasattr(self.model, "incoming_shape"):  # OLD
+            return torch.empty(self.model.incoming_shape(ctx), dtype=self.dtype, device=self.device)  # OLD
+        return self._stage.networks[ctx.network].empty_incoming(ctx, self.dtype)
 
     def _set_training(self, training: bool) -> None:
-        if self._engine.training != training:  # Setting it visits every module.
-            self._engine.train(training)
+        if self._zero.engine.training != training:  # Setting it visits every module.
+            self._zero.engine.train(training)
 
-    def _initialize_deepspeed(self) -> None:
-        parallel, params, patch = self.config.parallel, self.model.params, self._patches.enter_context
-        deepspeed = load_deepspeed(self.device.type)
-        if self.dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
-            raise UserError("This device has no fp16. Set train.precision to bf16 or fp32.")
-        patch(patches.no_compiled_ops())
-        patch(patches.our_local_rank())
-        deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
-        settings = deepspeed_config(self.config, self.micro_size, self.mesh.dp_size, self.device.type)
-        if parallel.zero == 3:
-            patch(patches.reduce_leaves_by_parameter())
-            patch(patches.scatter_by_views())
-            # ZeRO-3 starts with barriers. In a group that has had no tensor yet, NCCL guesses their GPU from the rank.
-            dist.all_reduce(torch.zeros(1, device=self.device))
-        self._allocate(deepspeed, settings)
+    def _tensor_parallel(self) -> TensorParallel:
+        peers, parallel = self.mesh.tensor, self.config.parallel
+        group = self._groups[peers] if peers.size > 1 else None
+        # ZeRO-2 and 3 hand each micro-batch's gradients on at once, so no sum can wait for the end of the step.
+        summed_later: dict[int, Tensor] | None = {} if parallel.zero == 1 else None
+        return TensorParallel(peers.index, peers.size, group, parallel.sequence, summed_later)
 
-        names = {id(parameter): name for name, parameter in params.by_name.items()}
-        own = {names[id(parameter)]: parameter for parameter in self.model.parameters()}
-        for name, parameter in own.items():
-            # By these two marks, DeepSpeed's gradient norm counts each element once.
-            sharded = params.specs[name].tp_dim is not None
-            vars(parameter).update(tensor_model_parallel=sharded, ds_pipe_replicated=self._tied.is_copy(name))
-        self.optimizer = Optimizer(self.config.optimizer, own, params.specs, _depths(self.whole_model), self.device)
-        self._engine, zero, *_ = deepspeed.initialize(
-            model=self.model, optimizer=self.optimizer, config=settings, mpu=self._groups, dist_init_required=False
+    def _setup(self, networks: Mapping[str, Network], parameters: StageParameters) -> Setup:
+        store = parameters.store
+        return Setup(
+            self.config.optimizer,
+            {name: spec for name, spec in store.specs.items() if spec.trainable},
+            depths(store, (network.model.layers for network in networks.values())),
+            self.device,
+            stage_group=lambda: self._groups[self.mesh.stage],
+            tied=parameters.tied,
         )
 
-        if uses_grad_buffer(self.config):
-            whole, parameters, _ = patches.flat_gradients(zero)
-            bucket_size = settings["zero_optimization"]["reduce_bucket_size"]
-            wire_dtype = DTYPES[settings["communication_data_type"]]
-            self._grad_buffer = GradBuffer(
-                whole, parameters, self.model, self._groups[self.mesh.gradients], bucket_size, wire_dtype
-            )
-            self._patches.callback(self._grad_buffer.close)
-            patch(patches.no_accumulation(zero))
-        if parallel.zero == 2 and self.dtype == torch.float32 and not parallel.offload:
-            patch(patches.one_gradient_buffer(zero))
-        if isinstance(zero, deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer):
-            patch(patches.norms_by_rows(zero))
-            if not needs_buckets(self.config, self.mesh.dp_size):
-                patch(patches.no_reduction(zero))
-        if self.mesh.tp_size > 1 and self.device.type == "cpu":
-            patch(host_as_current_device())
+    def _state(self) -> Iterator[tuple[FlatPartition, str]]:
+        """Each partition with each kind of tensor that it has. A kind at a time, as a checkpoint's files list them."""
+        for kind in (WEIGHTS, *self.optimizer.rule.state):
+            yield from ((each, kind) for each in self.partitions if kind == WEIGHTS or kind in each.state)
 
-    def _allocate(self, deepspeed: Any, settings: dict[str, Any]) -> None:
-        """Give this stage's parameters memory. ZeRO-3 shards each layer before the next one gets any."""
-        for layer in self.model.layers:
-            self.model.params.allocate(layer, self.device, self.dtype)
-            if self.config.parallel.zero == 3:
-                deepspeed.zero.Init(
-                    module=layer,
-                    data_parallel_group=self._groups[self.mesh.gradients],
-                    config_dict_or_path=settings,
-                    dtype=self.dtype,
-                    mpu=self._groups,
-                )
-                # A layer hands its children's parameters to fused ops, so it is gathered as a whole.
-                deepspeed.utils.set_z3_leaf_module(layer, True)
-
-    def _find_partitions(self) -> list[FlatPartition]:
-        params = self.model.params
-        specs = {id(parameter): params.specs[name] for name, parameter in params.by_name.items()}
-
-        def fragment(held: patches.HeldRange) -> ParamFragment:
-            spec = specs[id(held.parameter)]
-            is_copy = self._tied.is_copy(spec.name) or (spec.tp_dim is None and self.mesh.tp_rank > 0)
-            return ParamFragment(spec, held.start, held.span, owned=not is_copy)
-
-        masters = patches.master_partitions(self._engine.optimizer, self.config.parallel.zero)
-        return [
-            FlatPartition(master, list(map(fragment, ranges)), self.mesh, {specs[id(p)].name: at for p, at in cuts})
-            for master, ranges, cuts in masters
-        ]
+    def _load(self, partition: FlatPartition, kind: str, source: BoxReader, prefix: str = "") -> None:
+        for name, box, values in partition.pieces(kind):
+            values.copy_(source.read(prefix + name, box))
+            self.clock.beat()
 
 
-def _depths(model: Model) -> dict[str, int]:
-    """For each parameter, how many layers lie above the lowest one that uses it."""
-    return {name: depth for depth, layer in enumerate(reversed(model.layers)) for name in model.params.used_by(layer)}
+class _Stage(nn.Module):
+    """One pipeline stage of every network, as the one module that DeepSpeed takes."""
+
+    def __init__(self, networks: dict[str, Model]) -> None:
+        super().__init__()
+        self.networks, self.registered = networks, nn.ModuleList(networks.values())
+        self.layers = list(dict.fromkeys(layer for network in networks.values() for layer in network.layers))
+
+    def forward(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None, recompute: bool) -> Output:
+        output: Output = self.networks[getattr(ctx, "network", MAIN)](ctx, incoming, recompute)
+        return output
+
+
+def _stages(networks: Mapping[str, Network], plan: RunPlan) -> list[_Stage]:
+    """The plan cuts the main network. Any other is cut into as many stages, of equal cost."""
+    work, count, cut = workload(plan.phases[0].config), len(plan.stages), {}
+    for name, (model, _) in networks.items():
+        spans = plan.stages if name == MAIN else balanced_stages([p.cost(work).flops for p in model.parts()], count)
+        cut[name] = [model.stage(span) for span in spans]
+    return [_Stage({name: stages[index] for name, stages in cut.items()}) for index in range(count)]
+
+
+def _freeze_untrained(networks: Mapping[str, Network]) -> None:
+    """A parameter that a frozen network shares with a trained one is trained."""
+    store = networks[MAIN].model.params
+    trained = {name for model, is_trained in networks.values() if is_trained for name in store.used_by(model)}
+    store.freeze([name for name in store.specs if name not in trained])
+
+
+def _old(config, world, clock, micro_size):  # OLD
+    from collections import namedtuple  # OLD
+    mesh = Mesh.of(config.parallel, world.size)  # OLD
+    model = build_model(config.model, mesh.tensor.size, padded=True)  # OLD
+    phases = [SimpleNamespace(config=config, micro_size=micro_size)]  # OLD
+    plan = SimpleNamespace(phases=phases, mesh=mesh, stages=stage_spans(model, config))  # OLD
+    plan.gradient_path = gradient_path(config)  # OLD
+    return {MAIN: namedtuple("N", "model trained")(model, True)}, plan, world, clock  # OLD

@@ -1,18 +1,29 @@
-"""ZeRO-1's fp32 gradients of a bf16 model, and their sum over replicas during the last backward pass.
+"""Our own gradient path: one flat fp32 buffer, summed over replicas during the last backward pass.
 
-Left to itself, DeepSpeed adds each tensor's gradient to this buffer with three launches a micro-batch, and sums the
-buffer in one blocking call after the last. It has no setting for either.
+DeepSpeed only holds, partitions and gathers the weights. Left to itself, it adds each tensor's gradient to this buffer
+with three launches a micro-batch, sums the buffer in one blocking call after the last, and takes the norm and clips
+with a launch for each tensor. It has no setting for any of that.
 """
 
 import functools
+import math
 from collections import deque
-from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from maskwork.engine import patches
+from maskwork.engine.gradient_sync import GradientSync, UpdateResult, within_limit
+from maskwork.engine.zero import Zero
+from maskwork.model_parallel.tensor_parallel import TensorParallel
+from maskwork.optim.norms import norms
+from maskwork.optim.optimizer import Optimizer
+from maskwork.optim.segments import runs
 
 
 @dataclass
@@ -27,21 +38,18 @@ class _Bucket:
     """The ids of its parameters."""
 
 
-class GradBuffer:
+class BufferSync(GradientSync):
     """Gives each parameter its slice of the buffer as `main_grad`, to which the fast ops add directly."""
 
-    def __init__(
-        self,
-        buffer: Tensor,
-        parameters: Sequence[Tensor],
-        model: torch.nn.Module,
-        group: "dist.ProcessGroup | None",
-        bucket_size: int,
-        wire_dtype: torch.dtype,
-    ) -> None:
-        """`parameters` are in the buffer's order."""
-        self._buffer, self._group, self._wire_dtype = buffer, group, wire_dtype
-        depths = {id(parameter): depth for depth, parameter in enumerate(model.parameters())}
+    def __init__(self, zero: Zero, optimizer: Optimizer, tp: TensorParallel) -> None:
+        super().__init__(zero, optimizer, tp)
+        zero.patch(patches.no_accumulation(zero.optimizer))
+        self._tied = zero.parameters.tied_groups(zero.groups, self._mesh.along())
+        self._group, self._wire_dtype = zero.groups[self._mesh.gradients], zero.engine.communication_data_type
+        buffer, parameters, own = patches.flat_gradients(zero.optimizer)
+        self._buffer, (self._partition,) = buffer, optimizer.partitions
+        self._partition.master.grad, bucket_size = own, zero.engine.zero_reduce_bucket_size()
+        depths = {id(parameter): depth for depth, parameter in enumerate(zero.parameters.trainable)}
         buckets: list[_Bucket] = []
         start, previous_depth = 0, len(depths)
         for parameter in parameters:
@@ -54,7 +62,7 @@ class GradBuffer:
             buckets[-1].members.add(id(parameter))
             start, previous_depth = stop, depth
         # Every replica sends its buckets in this order. A lone one has nothing to send.
-        self._buckets = sorted(buckets, key=lambda bucket: -bucket.depth) if dist.get_world_size(group) > 1 else []
+        self._buckets = sorted(buckets, key=lambda bucket: -bucket.depth) if self._mesh.gradients.size > 1 else []
         self._unsent: deque[_Bucket] = deque()
         self._ready: set[int] = set()
         self._transfers: list[tuple[Any, Tensor, Tensor]] = []
@@ -64,17 +72,19 @@ class GradBuffer:
             node.register_hook(functools.partial(self._on_gradient, parameter))
             for node, parameter in zip(self._nodes, parameters, strict=True)
         ]
+        zero.patch(closing(self))
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
-    def begin_last_backward(self) -> None:
-        """From now on, a bucket leaves as soon as its gradients are whole."""
-        self._unsent, self._ready = deque(self._buckets), set()
+    def backward(self, loss: Tensor, last: bool) -> None:
+        if last:  # From now on, a bucket leaves as soon as its gradients are whole.
+            self._unsent, self._ready = deque(self._buckets), set()
+        self._zero.engine.set_gradient_accumulation_boundary(False)
+        self._zero.engine.backward(loss * 1, scale_wrt_gas=False)
 
     def finish(self) -> None:
-        """Send what is left, and make the device wait for all sums."""
         while self._unsent:
             self._send(self._unsent.popleft())
         for transfer, sent, gradients in self._transfers:
@@ -82,6 +92,27 @@ class GradBuffer:
             if sent is not gradients:
                 gradients.copy_(sent)
         self._transfers.clear()
+        self._sum_within_replica(attrgetter("main_grad"))
+
+    def update(self, lr: float, number: int, skip_above: float) -> UpdateResult:
+        """The norms take one all-reduce, and the one wait for the device."""
+        partition, optimizer = self._partition, self._optimizer
+        grad_square, *weight_squares = self._summed_squares([self._own_norm(), *optimizer.weight_norms()]).tolist()
+        norm, clip = math.sqrt(grad_square), optimizer.settings.clip
+        if applied := within_limit(norm, skip_above):
+            if 0 < clip < norm:
+                partition.grad.mul_(clip / (norm + 1e-6))
+            optimizer.step(partition, lr, number, weight_squares)
+            self._zero.copy_master_to_model()
+        self._buffer.zero_()
+        return UpdateResult(norm, applied)
+
+    def _own_norm(self) -> Tensor:
+        """Of the gradients that this rank, and no other, counts."""
+        grad, spans = self._partition.grad, runs(self._partition.fragments, attrgetter("owned"))
+        parts = norms([grad[span] for owned, span in spans if owned]) or [grad.new_zeros(())]
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(parts)) if len(parts) > 1 else parts[0]
+        return norm
 
     def _on_gradient(self, parameter: Any, *_: Any) -> None:
         if parameter.grad is not None:  # It came from one of torch's own ops.

@@ -109,11 +109,19 @@ def gradient_norm(zero: Any) -> float:
 
 def local_gradient(parameter: Tensor) -> Tensor:
     """ZeRO-1: this rank's gradient, summed over micro-batches."""
-    for name in ("main_grad", "grad_accum", "grad"):
+    for name in ("grad_accum", "grad"):
         if (gradient := getattr(parameter, name, None)) is not None:
             found: Tensor = gradient
             return found
     raise RuntimeError("A parameter has no gradient.")
+
+
+def local_weights(parameter: Any, replica: int) -> tuple[Tensor, int]:
+    """The elements of a parameter that this replica holds, and the place of the first. Only ZeRO-3 shares them out."""
+    if not hasattr(parameter, "ds_tensor"):
+        return parameter.data.view(-1), 0
+    start = replica * parameter.partition_numel()
+    return parameter.ds_tensor.data[: max(0, parameter.ds_numel - start)], start
 
 
 class FlatGradients(NamedTuple):

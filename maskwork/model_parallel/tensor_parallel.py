@@ -106,7 +106,7 @@ class TensorParallel:
         return math.ceil(num_tokens / self.size) if self.sequence_parallel else num_tokens
 
     def without_sp(self) -> "TensorParallel":
-        """The same group, for a stretch in which every rank holds all tokens."""
+        """The same group, for layers in which every rank holds all tokens."""
         return replace(self, sequence_parallel=False) if self.sequence_parallel else self
 
     def _padded(self, x: Tensor) -> Tensor:

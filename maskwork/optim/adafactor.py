@@ -20,8 +20,8 @@ from maskwork.ops.backends import matrix_lines
 from maskwork.ops.matrix_lines import Block
 from maskwork.optim.flat_partition import FlatPartition, ParamFragment, Piece
 from maskwork.optim.norms import norms_by_name
-from maskwork.optim.stretches import Selection
-from maskwork.optim.update_rule import Footprint, Setup, Step, UpdateRule
+from maskwork.optim.segments import Selection
+from maskwork.optim.update_rule import Footprint, Setup, Update, UpdateRule
 
 _EPS = 1e-30
 _DECAY_POWER = -0.8
@@ -82,11 +82,11 @@ class Adafactor(UpdateRule):
         owned = [block for each in partition.fragments if each.owned for block in self._blocks(each)]
         self._owned = lines(owned, device)
 
-    def update(self, step: Step) -> None:
+    def apply(self, update: Update) -> None:
         grad, moments = self._partition.grad, self._moments
         sums = torch.zeros_like(moments)
         self._owned.add_squares(grad, sums)
-        moments.lerp_(self._sum_over_ranks(sums).div_(self._line_lengths).add_(_EPS), step.number**_DECAY_POWER)
+        moments.lerp_(self._sum_over_ranks(sums).div_(self._line_lengths).add_(_EPS), update.number**_DECAY_POWER)
 
         # A weight's second moment is its row's times its column's, over the mean of its matrix.
         means = torch.segment_reduce(moments, "mean", lengths=self._side_sizes, unsafe=True)
@@ -98,7 +98,7 @@ class Adafactor(UpdateRule):
         parts = norms_by_name(self._partition.owned_parts(grad), self._names, grad)
         mean_squares = self._sum_over_ranks(torch.stack(parts).square_()).div_(self._tensor_sizes)
         self._held.scale(grad, mean_squares.clamp_(min=1).pow_(-0.25).index_select(0, self._tensor_of_line))
-        self._selection.descend(step.rates)
+        self._selection.descend(update.rates)
 
     @classmethod
     def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], mesh: Mesh) -> Footprint:

@@ -14,8 +14,8 @@ from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.ops.apex import fused_adam
 from maskwork.optim.flat_partition import FlatPartition
-from maskwork.optim.stretches import Selection, Stretch, in_whole_vectors
-from maskwork.optim.update_rule import Footprint, Setup, Step, UpdateRule, local_size
+from maskwork.optim.segments import Selection, Segment, in_whole_vectors
+from maskwork.optim.update_rule import Footprint, Setup, Update, UpdateRule, local_size
 
 
 class ElementwiseRule(UpdateRule):
@@ -30,14 +30,14 @@ class ElementwiseRule(UpdateRule):
         return 0.0
 
     @abstractmethod
-    def direction(self, stretch: Stretch, step: Step) -> None:
+    def direction(self, segment: Segment, update: Update) -> None:
         """Move the state on, and overwrite the gradient with the direction."""
 
-    def update(self, step: Step) -> None:
-        with in_whole_vectors(self.selection.stretches()) as stretches:
-            for stretch in stretches:
-                self.direction(stretch, step)
-        self.selection.descend(step.rates)
+    def apply(self, update: Update) -> None:
+        with in_whole_vectors(self.selection.segments()) as segments:
+            for segment in segments:
+                self.direction(segment, update)
+        self.selection.descend(update.rates)
 
     @classmethod
     def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], mesh: Mesh) -> Footprint:
@@ -45,7 +45,7 @@ class ElementwiseRule(UpdateRule):
 
 
 class Sgd(ElementwiseRule):
-    def direction(self, stretch: Stretch, step: Step) -> None:
+    def direction(self, segment: Segment, update: Update) -> None:
         """The gradient itself."""
 
 
@@ -56,33 +56,33 @@ class Adagrad(ElementwiseRule):
     def initial_state(settings: OptimizerConfig) -> float:
         return settings.initial_accumulator
 
-    def direction(self, stretch: Stretch, step: Step) -> None:
-        _, grad, (squares,) = stretch
+    def direction(self, segment: Segment, update: Update) -> None:
+        _, grad, (squares,) = segment
         grad.div_(squares.addcmul_(grad, grad).sqrt().add_(1e-10))
 
 
 class AdamW(ElementwiseRule):
     state = ("exp_avg", "exp_avg_sq")
 
-    def direction(self, stretch: Stretch, step: Step) -> None:
-        _, grad, (exp_avg, exp_avg_sq) = stretch
-        beta1, beta2 = step.settings.betas
+    def direction(self, segment: Segment, update: Update) -> None:
+        _, grad, (exp_avg, exp_avg_sq) = segment
+        beta1, beta2 = update.settings.betas
         exp_avg.lerp_(grad, 1 - beta1)
         exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        denominator = torch.sqrt(exp_avg_sq, out=grad).div_(math.sqrt(1 - beta2**step.number)).add_(step.settings.eps)
-        torch.div(exp_avg, denominator, out=grad).div_(1 - beta1**step.number)
+        denominator = torch.sqrt(exp_avg_sq, out=grad).div_(math.sqrt(1 - beta2**update.number)).add_(update.settings.eps)
+        torch.div(exp_avg, denominator, out=grad).div_(1 - beta1**update.number)
 
-    def update(self, step: Step) -> None:
+    def apply(self, update: Update) -> None:
         by_setting = defaultdict(list)
-        for setting, stretch in self.selection.stretches_by(step.lr_and_weight_decay):
-            by_setting[setting].append(stretch)
+        for setting, segment in self.selection.segments_by(update.lr_and_weight_decay):
+            by_setting[setting].append(segment)
         # The fused kernel takes one rate. A GPU would spend longer on a launch for each of many than on the update.
         if len(by_setting) > 2 and not self.on_cpu:
-            super().update(step)
+            super().apply(update)
             return
-        for (lr, weight_decay), stretches in by_setting.items():
-            with in_whole_vectors(stretches) as padded:
-                _fused_adamw(padded, lr, weight_decay, step)
+        for (lr, weight_decay), segments in by_setting.items():
+            with in_whole_vectors(segments) as padded:
+                _fused_adamw(padded, lr, weight_decay, update)
 
 
 class ScaledAdamW(AdamW):
@@ -91,16 +91,16 @@ class ScaledAdamW(AdamW):
     scales_by_rms = True
 
 
-def _fused_adamw(stretches: Sequence[Stretch], lr: float, weight_decay: float, step: Step) -> None:
-    settings = step.settings
+def _fused_adamw(segments: Sequence[Segment], lr: float, weight_decay: float, update: Update) -> None:
+    settings = update.settings
     options: dict[str, Any] = {"lr": lr, "eps": settings.eps, "weight_decay": weight_decay}
-    weights, grads, states = map(list, zip(*stretches, strict=True))
+    weights, grads, states = map(list, zip(*segments, strict=True))
     if weights[0].is_cuda and (apex_step := fused_adam()):
-        for stretch in stretches:
-            apex_step(*stretch, step.number, betas=settings.betas, **options)
+        for segment in segments:
+            apex_step(*segment, update.number, betas=settings.betas, **options)
         return
     exp_avgs, exp_avg_sqs = map(list, zip(*states, strict=True))
-    done = list(torch.full((len(weights),), step.number - 1.0, device=weights[0].device))
+    done = list(torch.full((len(weights),), update.number - 1.0, device=weights[0].device))
     beta1, beta2 = settings.betas
     options |= {"fused": True, "amsgrad": False, "maximize": False, "beta1": beta1, "beta2": beta2}
     adamw(weights, grads, exp_avgs, exp_avg_sqs, [], done, **options)

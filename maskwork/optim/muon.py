@@ -15,8 +15,8 @@ from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.optim.elementwise import AdamW
 from maskwork.optim.flat_partition import FlatPartition
 from maskwork.optim.matrix_exchange import MatrixExchange, batch_limit
-from maskwork.optim.stretches import Selection, in_whole_vectors
-from maskwork.optim.update_rule import Footprint, Setup, Step, UpdateRule, local_size
+from maskwork.optim.segments import Selection, in_whole_vectors
+from maskwork.optim.update_rule import Footprint, Setup, Update, UpdateRule, local_size
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -41,18 +41,18 @@ class Muon(UpdateRule):
         in_group = [matrices[name] for name in partition.cuts if name in matrices]
         self._exchange = MatrixExchange(partition, in_group, setup.tied, setup.stage_group(), setup.device)
 
-    def update(self, step: Step) -> None:
-        settings = step.settings
-        self._adamw.update(step)
-        with in_whole_vectors(self._selection.stretches()) as stretches:
-            if stretches:
-                grads, momenta = [each.grad for each in stretches], [each.state[0] for each in stretches]
+    def apply(self, update: Update) -> None:
+        settings = update.settings
+        self._adamw.apply(update)
+        with in_whole_vectors(self._selection.segments()) as segments:
+            if segments:
+                grads, momenta = [each.grad for each in segments], [each.state[0] for each in segments]
                 torch._foreach_lerp_(momenta, grads, 1 - settings.muon_momentum)
                 torch._foreach_lerp_(grads, momenta, settings.muon_momentum)
         self._exchange.transform_gradients(orthogonalised, _DTYPES[settings.muon_precision])
 
         def rates(spec: ParamSpec) -> tuple[float, float]:
-            rate, decay = step.rates(spec)
+            rate, decay = update.rates(spec)
             return rate * _SCALES[settings.muon_scale](*spec.shape), decay
 
         self._selection.descend(rates)

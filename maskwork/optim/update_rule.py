@@ -19,18 +19,18 @@ class Setup(NamedTuple):
 
     settings: OptimizerConfig
     specs: Mapping[str, ParamSpec]
-    """Those of the whole model."""
+    """Those of the whole model that are trained."""
     depths: Mapping[str, int]
     """For each parameter, the layers between it and the head. The head's own have 0."""
     device: torch.device
     """Where collectives run. Under offload the partition is not there, but on the host."""
-    stage_group: Callable[[], "dist.ProcessGroup | None"]
+    stage_group: Callable[[], "dist.ProcessGroup | None"] = lambda: None
     """Gives the group of this pipeline stage's ranks. All ranks must ask for it together."""
-    tied: Container[str]
+    tied: Container[str] = ()
     """The parameters that several stages hold, whose copies must stay equal bit for bit."""
 
 
-class Step(NamedTuple):
+class Update(NamedTuple):
     """The arguments of one update."""
 
     settings: OptimizerConfig
@@ -87,7 +87,7 @@ class UpdateRule(ABC):
     def __init__(self, partition: FlatPartition, setup: Setup) -> None: ...
 
     @abstractmethod
-    def update(self, step: Step) -> None:
+    def apply(self, update: Update) -> None:
         """Apply the clipped gradient in `partition.grad`. All ranks call it together."""
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""A flat partition as a few long stretches, so that one launch works on many parameters."""
+"""A flat partition as a few long segments, so that one launch works on many parameters."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ VECTOR = 64
 """Elements of which a multiple fills whole cache lines, and whole vectors of any processor."""
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """The same elements of the master weights, their gradient and the optimizer's state."""
 
     weights: Tensor
@@ -50,15 +50,15 @@ class Selection:
                 values = state[_shifted(fragment.span, self._shifts[fragment.spec.name])]
                 pieces += fragment.pieces(values, partition.mesh)
 
-    def stretches(self) -> list[Stretch]:
+    def segments(self) -> list[Segment]:
         """As few as hold the selected parameters."""
-        return [stretch for _, stretch in self.stretches_by(lambda spec: None)]
+        return [segment for _, segment in self.segments_by(lambda spec: None)]
 
-    def stretches_by(self, key: Callable[[ParamSpec], Key]) -> list[tuple[Key, Stretch]]:
-        """A stretch for each run of neighbouring parameters with the same key."""
+    def segments_by(self, key: Callable[[ParamSpec], Key]) -> list[tuple[Key, Segment]]:
+        """A segment for each run of neighbouring parameters with the same key."""
         master, grad = self._partition.master, self._partition.grad
         return [
-            (value, Stretch(master[span], grad[span], [state[_shifted(span, shift)] for state in self._state]))
+            (value, Segment(master[span], grad[span], [state[_shifted(span, shift)] for state in self._state]))
             for (value, shift), span in runs(self._fragments, lambda f: (key(f.spec), self._shifts[f.spec.name]))
         ]
 
@@ -67,7 +67,7 @@ class Selection:
 
         `rates` gives a parameter's rate and decay. However many differ, a GPU takes three launches.
         """
-        if by_rates := self.stretches_by(rates):
+        if by_rates := self.segments_by(rates):
             weights, directions = [each.weights for _, each in by_rates], [each.grad for _, each in by_rates]
             if any(decay for (_, decay), _ in by_rates):
                 torch._foreach_mul_(weights, [1 - decay for (_, decay), _ in by_rates])
@@ -86,31 +86,31 @@ def runs(fragments: list[ParamFragment], key: Callable[[ParamFragment], Key]) ->
 
 
 @contextmanager
-def in_whole_vectors(stretches: list[Stretch]) -> Iterator[list[Stretch]]:
-    """The same elements, with the last few of each stretch in padded copies that are then written back.
+def in_whole_vectors(segments: list[Segment]) -> Iterator[list[Segment]]:
+    """The same elements, with the last few of each segment in padded copies that are then written back.
 
     torch's CPU kernels round a ragged end differently. Stages cut a tied tensor at different places, so its copies
     would drift apart.
     """
-    pieces: list[Stretch] = []
+    pieces: list[Segment] = []
     copies: list[tuple[Tensor, Tensor]] = []
-    for stretch in stretches:
-        length = len(stretch.weights)
-        rest = length % VECTOR if stretch.weights.is_cpu else 0
+    for segment in segments:
+        length = len(segment.weights)
+        rest = length % VECTOR if segment.weights.is_cpu else 0
         if length > rest:
-            pieces.append(_cut(stretch, slice(length - rest)) if rest else stretch)
+            pieces.append(_cut(segment, slice(length - rest)) if rest else segment)
         if rest:
-            ends = [x[-rest:] for x in (stretch.weights, stretch.grad, *stretch.state)]
+            ends = [x[-rest:] for x in (segment.weights, segment.grad, *segment.state)]
             weights, grad, *state = padded = [F.pad(end, (0, VECTOR - rest)) for end in ends]
-            pieces.append(Stretch(weights, grad, state))
+            pieces.append(Segment(weights, grad, state))
             copies += zip(ends, padded, strict=True)
     yield pieces
     for end, copy in copies:
         end.copy_(copy[: len(end)])
 
 
-def _cut(stretch: Stretch, span: slice) -> Stretch:
-    return Stretch(stretch.weights[span], stretch.grad[span], [x[span] for x in stretch.state])
+def _cut(segment: Segment, span: slice) -> Segment:
+    return Segment(segment.weights[span], segment.grad[span], [x[span] for x in segment.state])
 
 
 def _shifted(span: slice, shift: int) -> slice:

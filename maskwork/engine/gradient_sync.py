@@ -1,0 +1,123 @@
+"""The way from a backward pass to the update: the sums of the gradients, their norm and the clip.
+
+A run takes one of two paths, which its plan chooses. `ZeroSync`, here, leaves the work to DeepSpeed. `BufferSync`, in
+`grad_buffer.py`, does it in a few launches on one flat buffer.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from maskwork.engine import patches
+from maskwork.engine.config import needs_buckets
+from maskwork.engine.zero import Zero
+from maskwork.model_parallel.tensor_parallel import TensorParallel
+from maskwork.optim.flat_partition import FlatPartition
+from maskwork.optim.optimizer import Optimizer
+
+
+class UpdateResult(NamedTuple):
+    grad_norm: float
+    """Before clipping."""
+    applied: bool
+
+
+class GradientSync(ABC):
+    """A step calls `backward` for each micro-batch, then `finish`, then `update`. All ranks make theirs together."""
+
+    _tied: list[tuple[Tensor, dist.ProcessGroup]]
+
+    def __init__(self, zero: Zero, optimizer: Optimizer, tp: TensorParallel) -> None:
+        self._zero, self._optimizer, self._tp, self._mesh = zero, optimizer, tp, zero.parameters.mesh
+
+    @abstractmethod
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """One micro-batch's backward pass. The losses of all micro-batches and replicas are parts of one sum."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """The sums that the backward passes have left."""
+
+    @abstractmethod
+    def update(self, lr: float, number: int, skip_above: float) -> UpdateResult:
+        """Clip the gradients and apply update `number`, unless their norm is not finite or is over `skip_above`."""
+
+    def _sum_within_replica(self, gradient_of: Callable[[Tensor], Tensor]) -> None:
+        """Tied weights over their stages, which keeps the copies equal bit for bit.
+
+        Then, under sequence parallelism, the norms and biases over the tensor group: each rank of it has seen only
+        its share of the tokens.
+        """
+        for parameter, holders in self._tied:
+            dist.all_reduce(gradient_of(parameter), group=holders)
+        if shared := [each for each in (self._tp.sequence_parallel_params or {}).values() if each.requires_grad]:
+            self._tp.sum_in_place(list(map(gradient_of, shared)))
+
+    def _summed_squares(self, norms: list[Tensor]) -> Tensor:
+        """One sum over all ranks, which gives a tied tensor's copies the same value."""
+        squares = torch.stack(norms).square().to(self._zero.device)
+        dist.all_reduce(squares)
+        return squares
+
+
+def within_limit(norm: float, skip_above: float) -> bool:
+    return math.isfinite(norm) and norm <= skip_above
+
+
+class ZeroSync(GradientSync):
+    """ZeRO averages the gradients over replicas, undoes fp16's loss scale, clips, and calls our optimizer.
+
+    ZeRO-2 and 3 average during every backward pass. ZeRO-1 does so during the step's last, or after it where sums
+    within a replica must come first.
+    """
+
+    def __init__(self, zero: Zero, optimizer: Optimizer, tp: TensorParallel) -> None:
+        super().__init__(zero, optimizer, tp)
+        parallel, replicas = zero.config.parallel, self._mesh.gradients
+        self._after_backward = parallel.reduces_after_backward
+        # Stages average over replicas in different orders, and with over two terms the order changes the rounding.
+        # So then a tied gradient's sum spans the replicas too, which leaves equal terms for that average.
+        self._tied_over = replicas if replicas.size > 2 else self._mesh.along()
+        self._tied = zero.parameters.tied_groups(zero.groups, self._tied_over)
+        if zero.stage == 3:
+            zero.patch(patches.scatter_by_views())
+            return
+        zero.patch(patches.norms_by_rows(zero.optimizer))
+        if zero.stage == 2 and zero.dtype == torch.float32 and not parallel.offload:
+            zero.patch(patches.one_gradient_buffer(zero.optimizer))
+        if not needs_buckets(zero.config, replicas.size):
+            zero.patch(patches.no_reduction(zero.optimizer))
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        # At an "accumulation boundary", DeepSpeed ends the step's sums.
+        self._zero.engine.set_gradient_accumulation_boundary(last and not self._after_backward)
+        # The product undoes ZeRO's average. It is needed with one replica too: given the model's very output,
+        # DeepSpeed would divide by the number of micro-batches.
+        self._zero.engine.backward(loss * self._mesh.gradients.size, scale_wrt_gas=False)
+
+    def finish(self) -> None:
+        if self._tied_over.size > 1:
+            for parameter, _ in self._tied:
+                patches.local_gradient(parameter).div_(self._tied_over.size)
+        self._sum_within_replica(patches.local_gradient)
+        if self._after_backward:  # It comes last, as it leaves each rank only the gradients of its partition.
+            self._zero.engine.set_gradient_accumulation_boundary(True)
+            self._zero.engine.allreduce_gradients()
+
+    def update(self, lr: float, number: int, skip_above: float) -> UpdateResult:
+        zero, optimizer = self._zero.optimizer, self._optimizer
+        squares = self._summed_squares(norms).tolist() if (norms := optimizer.weight_norms()) else []
+
+        def update(partition: FlatPartition) -> None:
+            if within_limit(patches.gradient_norm(zero), skip_above):
+                optimizer.step(partition, lr, number, squares)
+
+        zero.clip_grad = optimizer.settings.clip
+        self._zero.step(update)
+        norm = patches.gradient_norm(zero)
+        return UpdateResult(norm, within_limit(norm, skip_above))
