@@ -4,34 +4,22 @@ from typing import Any
 
 from maskwork.config import Config, dotted, set_defaults
 from maskwork.config.deepspeed_tuning import OFFLOAD_WEIGHTS
-
-BUCKET = {"cpu": 1 << 22, "cuda": 1 << 26}
-"""Elements in a gradient bucket. DeepSpeed's default takes gigabytes."""
-
-
-def accumulates_in_fp32(config: Config) -> bool:
-    """Whether 16-bit gradients are summed over micro-batches in fp32."""
-    return config.train.precision == "bf16"
+from maskwork.model_parallel.mesh import Mesh
+from maskwork.planning.gradient_path import BUCKET, accumulates_in_fp32, gradient_path, needs_buckets
 
 
-def uses_grad_buffer(config: Config) -> bool:
-    """Whether DeepSpeed takes its `BF16_Optimizer`, whose gradients `GradBuffer` sums. Published presets do."""
-    return accumulates_in_fp32(config) and config.parallel.zero == 1 and not config.parallel.offload
+def uses_grad_buffer(config: Config) -> bool:  # OLD
+    return gradient_path(config) == "buffer"  # OLD
 
 
-def needs_buckets(config: Config, dp_size: int) -> bool:
-    """A lone replica has nothing to average, but offload and the later ZeRO stages move gradients by the bucket too."""
-    return dp_size > 1 or config.parallel.zero > 1 or config.parallel.offload
-
-
-def deepspeed_config(config: Config, micro_size: int, dp_size: int, device_type: str) -> dict[str, Any]:
+def deepspeed_config(config: Config, micro_size: int, mesh: Mesh, device_type: str) -> dict[str, Any]:
     parallel, precision = config.parallel, config.train.precision
-    on_gpu, buckets = device_type == "cuda", needs_buckets(config, dp_size)
+    on_gpu, buckets = device_type == "cuda", needs_buckets(config, mesh.gradients.size)
     zero: dict[str, Any] = {
         "stage": parallel.zero,
         "contiguous_gradients": buckets,
         # Slices of one buffer cost no memory, and small ones can leave sooner.
-        "reduce_bucket_size": BUCKET[device_type] // (4 if uses_grad_buffer(config) else 1),
+        "reduce_bucket_size": BUCKET[device_type] // (4 if gradient_path(config) == "buffer" else 1),
         "allgather_bucket_size": BUCKET[device_type],
         "reduce_scatter": True,
         "overlap_comm": buckets and not parallel.reduces_after_backward,
@@ -49,7 +37,7 @@ def deepspeed_config(config: Config, micro_size: int, dp_size: int, device_type:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
     ours = {
         "train_micro_batch_size_per_gpu": micro_size,
-        "gradient_accumulation_steps": config.batch.global_size // (dp_size * micro_size),
+        "gradient_accumulation_steps": config.batch.global_size // (mesh.rows.size * micro_size),
         "gradient_clipping": config.optimizer.clip,  # Left out, it would be 1.
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
@@ -65,12 +53,12 @@ def deepspeed_config(config: Config, micro_size: int, dp_size: int, device_type:
 
 def _tuned(ours: dict[str, Any], config: Config, buckets: bool, on_gpu: bool) -> dict[str, Any]:
     """With the user's tuning keys in the place of our defaults, but for those that this job has no use for."""
-    idle = [] if buckets else ["overlap_comm", "contiguous_gradients"]
-    idle += [] if config.parallel.offload and on_gpu else ["offload_optimizer.pin_memory"]
+    unused = [] if buckets else ["overlap_comm", "contiguous_gradients"]
+    unused += [] if config.parallel.offload and on_gpu else ["offload_optimizer.pin_memory"]
     tuning = {
         key: value
         for key, value in config.parallel.deepspeed.items()
-        if key.removeprefix("zero_optimization.") not in idle
+        if key.removeprefix("zero_optimization.") not in unused
     }
     if OFFLOAD_WEIGHTS in tuning and not on_gpu:
         tuning["zero_optimization.offload_param.pin_memory"] = False

@@ -24,15 +24,22 @@ from maskwork.model_parallel.mesh import Mesh  # OLD
 from maskwork.model_parallel.param_spec import Box
 from maskwork.model_parallel.stages import balanced_stages
 from maskwork.model_parallel.tensor_parallel import TensorParallel
-from maskwork.models import ForwardContext, Model
-from maskwork.models import build_model  # OLD
+from maskwork.models import (
+    ForwardContext,
+    Model,
+    build_model,  # OLD
+)
 from maskwork.optim.flat_partition import WEIGHTS, FlatPartition
 from maskwork.optim.optimizer import Optimizer
 from maskwork.optim.update_rule import Setup
-from maskwork.planning.gradient_path import GradientPath
-from maskwork.planning.gradient_path import gradient_path  # OLD
-from maskwork.planning.layout import workload
-from maskwork.planning.layout import stage_spans  # OLD
+from maskwork.planning.gradient_path import (
+    GradientPath,
+    gradient_path,  # OLD
+)
+from maskwork.planning.layout import (
+    stage_spans,  # OLD
+    workload,
+)
 from maskwork.planning.run_plan import RunPlan
 
 MAIN, Network, Output = "model", Any, Any  # OLD
@@ -49,10 +56,12 @@ class BoxReader(Protocol):
 class Engine:
     """This rank's pipeline stage of each network, with ZeRO over its replicas.
 
-    The weights start as zeros. Load them, and then call `copy_master_to_model` on all ranks. `close` undoes the patches.
+    The weights start as zeros. Load them, then call `copy_master_to_model` on all ranks. `close` undoes the patches.
     """
 
-    def __init__(self, networks: Mapping[str, Network], plan: RunPlan, world: DistContext, clock: PhaseClock, micro_size: int = 0) -> None:
+    def __init__(
+        self, networks: Mapping[str, Network], plan: RunPlan, world: DistContext, clock: PhaseClock, micro_size: int = 0
+    ) -> None:
         """The networks are whole, share one `ParamStore`, and have no memory yet. All ranks call this together."""
         if isinstance(networks, Config):  # OLD
             networks, plan, world, clock = _old(networks, plan, world, micro_size or clock)  # OLD
@@ -229,6 +238,7 @@ def _freeze_untrained(networks: Mapping[str, Network]) -> None:
 
 def _old(config, world, clock, micro_size):  # OLD
     from collections import namedtuple  # OLD
+
     mesh = Mesh.of(config.parallel, world.size)  # OLD
     model = build_model(config.model, mesh.tensor.size, padded=True)  # OLD
     phases = [SimpleNamespace(config=config, micro_size=micro_size)]  # OLD

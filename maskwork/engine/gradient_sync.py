@@ -14,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maskwork.engine import patches
-from maskwork.engine.config import needs_buckets
 from maskwork.engine.zero import Zero
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.optim.flat_partition import FlatPartition
 from maskwork.optim.optimizer import Optimizer
+from maskwork.planning.gradient_path import needs_buckets
 
 
 class UpdateResult(NamedTuple):

@@ -14,7 +14,7 @@ from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.ops.apex import fused_adam
 from maskwork.optim.flat_partition import FlatPartition
-from maskwork.optim.segments import Selection, Segment, in_whole_vectors
+from maskwork.optim.segments import Segment, Selection, in_whole_vectors
 from maskwork.optim.update_rule import Footprint, Setup, Update, UpdateRule, local_size
 
 
@@ -69,7 +69,9 @@ class AdamW(ElementwiseRule):
         beta1, beta2 = update.settings.betas
         exp_avg.lerp_(grad, 1 - beta1)
         exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        denominator = torch.sqrt(exp_avg_sq, out=grad).div_(math.sqrt(1 - beta2**update.number)).add_(update.settings.eps)
+        denominator = (
+            torch.sqrt(exp_avg_sq, out=grad).div_(math.sqrt(1 - beta2**update.number)).add_(update.settings.eps)
+        )
         torch.div(exp_avg, denominator, out=grad).div_(1 - beta1**update.number)
 
     def apply(self, update: Update) -> None:

@@ -19,6 +19,7 @@ from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.optim.flat_partition import Cuts, FlatPartition, ParamFragment
 from maskwork.optim.matrix_exchange import deal
 from maskwork.optim.optimizer import Optimizer
+from maskwork.optim.update_rule import Setup
 from tests.benchmarks.test_gpu_budget import print_counts
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, launch
@@ -60,8 +61,7 @@ def moved_by_both(make_references, **settings):
     config = OptimizerConfig(weight_decay=0.1, clip=0, **settings)
     depths, references = {name: int(name != "classes") for name in SPECS}, make_references(theirs)
     with init_distributed():
-        optimizer = Optimizer(config, by_name(ours), SPECS, depths, torch.device("cpu"))
-        optimizer.init_state([partition])
+        optimizer = Optimizer([partition], Setup(config, SPECS, depths, torch.device("cpu")))
         for number, scale in enumerate((1, 0.1, 1, 30, 1, 1e-3), start=1):  # A jump makes Adafactor clip its update.
             grad = scale * torch.randn(len(ours), generator=generator) * torch.rand(len(ours), generator=generator)
             by_name(grad)["table"][7] = 0
@@ -71,7 +71,8 @@ def moved_by_both(make_references, **settings):
                 optimizer.settings = config.changed(weight_decay=0.3, muon_momentum=0.5)
                 for group in (group for reference in references for group in reference.param_groups):
                     group.update(weight_decay=3 * group["weight_decay"], momentum=0.5)
-            optimizer.clip_and_step(grad, 0.01, number, math.inf)
+            ours.grad = grad
+            optimizer.step(partition, 0.01, number, [float(norm.square()) for norm in optimizer.weight_norms()])
             for reference in references:
                 reference.step()
     return by_name(ours - first), {name: theirs[name] - values for name, values in by_name(first).items()}

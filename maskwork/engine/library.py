@@ -1,0 +1,1 @@
+from maskwork.engine.zero import load_deepspeed as load_deepspeed  # OLD
