@@ -172,7 +172,7 @@ def test_a_pipelines_messages_make_no_communicator_of_their_own(corpus, tmp_path
 def with_made_up_times(rank):
     """Alone, rank 0 would take flash for whole rows, and rank 1 our own kernels. cuDNN does not run here."""
     from maskwork.ops import backends
-    from maskwork.ops.triton import attention_candidates, autotune
+    from maskwork.ops.triton.attention import autotune, candidates
 
     def timer(work):
         work()
@@ -181,7 +181,7 @@ def with_made_up_times(rank):
     scaled_down(rank)
     backends.self_check_cases = lambda *arguments: ()  # Other tests pay for the interpreter's slowness.
     for name in ("triton_wide", "triton_deep", "varlen"):
-        del attention_candidates.CANDIDATES[name]
+        del candidates.CANDIDATES[name]
     times = iter([[9.0, 1.0], [2.0, 3.0]][rank])
     autotune.device_milliseconds = timer
 
