@@ -28,6 +28,7 @@ from maskwork.models.layers.block import Block
 from maskwork.models.registry import get_model_spec
 from maskwork.optim.flat_partition import FlatPartition, ParamFragment
 from maskwork.optim.optimizer import Optimizer
+from maskwork.optim.update_rule import Setup
 from maskwork.parity.hf_reference import HFReference
 from maskwork.parity.samples import TEXTS, sample_batches
 
@@ -150,9 +151,7 @@ class Comparison:
             name: FlatPartition(p.data.view(-1), [ParamFragment(specs[name], 0, slice(0, p.numel()), True)], Mesh())
             for name, p in self.params.items()
         }
-        masters = {name: flat.master for name, flat in flats.items()}
-        optimizer = Optimizer(_ADAMW, masters, specs, {}, torch.device("cpu"))
-        optimizer.init_state(flats.values())
+        optimizer = Optimizer(flats.values(), Setup(_ADAMW, specs, {}, torch.device("cpu")))
         decayed = [self.hf_params[entry.hf_name] for entry in self.entries if specs[entry.names[0]].decays]
         others = [self.hf_params[entry.hf_name] for entry in self.entries if not specs[entry.names[0]].decays]
         groups = [{"params": decayed, "weight_decay": _ADAMW.weight_decay}, {"params": others, "weight_decay": 0}]
@@ -166,8 +165,8 @@ class Comparison:
                 # Adam's first step is nearly the gradient's sign, which rounding decides near zero. So both take ours.
                 for entry in self.entries:
                     self.hf_params[entry.hf_name].grad = self._as_hf(entry, _gradient).clone()
-            with optimizer.stepping(_ADAMW.lr, step, applies=lambda: True):
-                optimizer.step()
+            for flat in flats.values():
+                optimizer.step(flat, _ADAMW.lr, step)
             hf_optimizer.step()
             if step == 1:
                 yield self._compare("one optimizer step", Tensor.detach, tolerance=1e-6, floor=1)
