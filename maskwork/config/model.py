@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from maskwork.config.families import FAMILIES
-from maskwork.config.section import Name, Section
+from maskwork.config.section import Key, Name, Section
 from maskwork.errors import did_you_mean
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh"]
@@ -74,14 +74,14 @@ class ModelSettings(Section):
         description=f"Which backbone to train. One of {', '.join(f'`{name}`' for name in FAMILIES)}, "
         "or a family of your own as module:name."
     )
-    init_from: str | None = None
+    init_from: Annotated[str | None, Key.READS | Key.FREE | Key.TO_BEGIN] = None
     """A run, an exported folder or a Hugging Face name to start from. It decides the shape and tokenizer, and
     [some defaults](import_export.md#what-a-model-brings)."""
-    base_model: str | None = None
+    base_model: Annotated[str | None, Key.FREE] = None
     """The Hugging Face model that an export's card names as its origin. By default `init_from` hands it down."""
-    trained_length: PositiveInt | None = None
+    trained_length: Annotated[PositiveInt | None, Key.FREE] = None
     """The longest row that the model was trained for before this run. By default `init_from` hands it down."""
-    word_vectors: str | None = None
+    word_vectors: Annotated[str | None, Key.READS | Key.FREE] = None
     """A GloVe or fastText text file that seeds the embedding."""
     layers: PositiveInt = 4
     """Blocks in the stack; for T5, in the encoder."""
@@ -101,7 +101,7 @@ class ModelSettings(Section):
     """The epsilon of LayerNorm or RMSNorm; by default the family's own."""
     init_std: PositiveFloat = 0.02
     """All but T5 and ELMo: standard deviation of the initial weights. Narrow models learn sooner with a larger one."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    dropout: Annotated[float, Field(ge=0, lt=1), Key.PHASE] = 0.1
     """One rate for every dropout site. ModernBERT drops only attention's output, and Llama that and the FFN's. A run
     that starts from a model takes that model's rate by default."""
     vocab_size: PositiveInt | None = None
@@ -128,11 +128,11 @@ class ModelSettings(Section):
     """The number of token types: by default 2 in BERT and 6 in UniLM. A BERT with 0 is exported as a DistilBERT."""
     next_sentence: bool | None = None
     """BERT and UniLM: have the next-sentence head; by default if an objective uses it."""
-    rope_base: RopeBase | None = None
+    rope_base: Annotated[RopeBase | None, Key.PHASE] = None
     """Base of the rotary positions: by default 160,000 in ModernBERT and 10,000 in Llama."""
     local_rope_base: RopeBase | None = None
     """ModernBERT: the base in layers with a window; by default 10,000."""
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: Annotated[RopeScaling | None, Key.PHASE] = None
     """Llama: scale the rotation as Llama 3 does."""
     window: NonNegativeInt | None = None
     """The sliding window of attention, in tokens; 0 turns it off. In ModernBERT a token sees half of it to each side,
@@ -162,7 +162,7 @@ class ModelSettings(Section):
     """ELMo: words sampled for the softmax in training. 0, or as many as there are words, takes all."""
     head: Literal["lm", "classify", "qa", "qa_conditional", "none"] = "lm"
     """The output layers on top of the backbone. `finetune` sets it; `qa_conditional` is XLNet's own span head."""
-    labels: tuple[Name, ...] = ()
+    labels: Annotated[tuple[Name, ...], Key.TEXT] = ()
     """The classes of a classifier, in order. With only one, it predicts a score. `finetune` sets them."""
 
     @field_validator("family")
@@ -215,7 +215,7 @@ class ModelConfig(ModelSettings):
     positions: int = 0
     segments: int = 0
     next_sentence: bool = False
-    rope_base: float = 0.0
+    rope_base: Annotated[float, Key.PHASE] = 0.0
     local_rope_base: float = 0.0
     window: int = 0
     global_layers: tuple[int, ...] = ()
