@@ -16,7 +16,6 @@ from maskwork.config import read_settings
 from maskwork.config.data import DataConfig
 from maskwork.distributed.context import DistContext
 from maskwork.ops import backends
-from maskwork.ops.triton import attention
 from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
 from maskwork.planning.layout import workload
 from maskwork.planning.memory_model import RankEstimate, StageSize
@@ -45,7 +44,6 @@ def count(presets: Sequence[str], corpus: Path) -> dict[str, dict[str, Any]]:
 
 def _count_second_step(preset: str, corpus: Path, world: DistContext) -> dict[str, Any]:
     """All that the loop does from the start of the second step to that of the third."""
-    attention._column_words.cache_clear()  # Or a preset would find those of the one before.
     totals, figures = [], {}
     gc.collect()  # Or the last preset's tensors would be freed during this one's steps, and hide part of its peak.
     held_before = memory.usage.now

@@ -65,7 +65,7 @@ def grouped_attention_cases(cases: Cases, shapes: Shapes) -> NamedCases:
     ):
         shape = (shapes.batch, shapes.queries, shapes.keys, shapes.heads * group, size)
         for pattern in patterns:
-            case = cases.attention(*shape, pattern=pattern, p=0, group=group, reach=reach)
+            case = cases.attention(*shape, pattern=pattern, p=0, group=group, radius=reach)
             yield f"heads of {size} in groups of {group}, {pattern}, reach {reach}", case
     for norm, queries in product((False, True), (None, shapes.queries)):
         case = cases.rotary(shapes.batch, shapes.rows, 3 * shapes.heads, 64, group=3, norm=norm, queries=queries)
