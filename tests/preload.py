@@ -4,7 +4,7 @@ import gc
 import importlib
 
 from maskwork.config import FAMILIES, Config, Settings
-from maskwork.engine.library import load_deepspeed
+from maskwork.engine.zero import load_deepspeed
 from maskwork.model_parallel.tensor_parallel import megatron_mappings
 
 load_deepspeed("cpu")
