@@ -16,7 +16,7 @@ from maskwork.config import read_settings
 from maskwork.config.data import DataConfig
 from maskwork.distributed.context import DistContext
 from maskwork.ops import backends
-from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
+from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
 from maskwork.planning.layout import workload
 from maskwork.planning.memory_model import RankEstimate, StageSize
 from maskwork.training.trainer import Trainer

@@ -22,7 +22,7 @@ from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.context import DistContext
 from maskwork.objectives.estimates import expected_targets
 from maskwork.ops import backends
-from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
+from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
 from maskwork.optim.optimizer import Optimizer
 from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary, with_vocabulary
 from maskwork.training.host_batches import BatchPacker

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import Box, ParamSpec
-from maskwork.ops.backends import matrix_lines
-from maskwork.ops.matrix_lines import Block
+from maskwork.ops.backends import row_column_statistics
+from maskwork.ops.row_column_statistics import Block
 from maskwork.optim.flat_partition import FlatPartition, ParamFragment, Piece
 from maskwork.optim.norms import norms_by_name
 from maskwork.optim.segments import Selection
@@ -77,7 +77,7 @@ class Adafactor(UpdateRule):
         self._side_sizes, self._shorter_side_of_row = side_sizes.to(device), _repeated(shorter_side, rows).to(device)
         self._line_lengths = torch.cat((columns, rows)).float().repeat_interleave(side_sizes).to(device)
 
-        lines = matrix_lines(device)
+        lines = row_column_statistics(device)
         self._held = lines([block for each in partition.fragments for block in self._blocks(each)], device)
         owned = [block for each in partition.fragments if each.owned for block in self._blocks(each)]
         self._owned = lines(owned, device)

@@ -7,7 +7,7 @@ from maskwork.config import Config
 from maskwork.engine.config import BUCKET, accumulates_in_fp32, needs_buckets, uses_grad_buffer
 from maskwork.models import Model
 from maskwork.models.layers.cost import Cost, Workload
-from maskwork.ops.vocab_parallel_cross_entropy import LOGITS_PER_CHUNK
+from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
 from maskwork.optim.rules import UPDATE_RULES
 from maskwork.optim.update_rule import Footprint
 

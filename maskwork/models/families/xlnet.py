@@ -60,7 +60,7 @@ _QUERY_STREAM = 2
 def _content_and_query_streams(ctx: ForwardContext) -> TokenMeta:
     content = ctx.cached(input_tokens)
     query = content.pick(ctx.batch.targets)
-    query_ids = ops.places(ctx.batch.rows[:, None], query.index, _QUERY_STREAM)
+    query_ids = ops.dropout_ids(ctx.batch.rows[:, None], query.index, _QUERY_STREAM)
     query = replace(query, rank=query.rank - 1, dropout_ids=query_ids)
     dropout_ids, document, rank, segment, index = (
         torch.cat(pair, 1) for pair in zip(content.tensors(), query.tensors(), strict=True)
@@ -177,7 +177,7 @@ def _plain_sinusoids(
     channels = torch.arange(0, width, 2, dtype=torch.float32, device=device)
     angles = signed[:, :, None] * (1 / 10000 ** (channels / width))
     vectors = torch.cat((angles.sin(), angles.cos()), 2).to(dtype)
-    return vectors.flatten(0, 1), ops.places(backward, distance).flatten()
+    return vectors.flatten(0, 1), ops.dropout_ids(backward, distance).flatten()
 
 
 class ConditionalSpanHead(Head):

@@ -59,7 +59,7 @@ def _describe(ctx: ForwardContext, tokens: TokenBatch, sequence: int, start: int
     """`sequence` keeps the dropout ids of a row's sequences apart. The first token has the index `start`."""
     rows, length = tokens.ids.shape
     index = torch.arange(start, start + length, dtype=torch.int32, device=tokens.ids.device).repeat(rows, 1)
-    dropout_ids = ops.places(ctx.batch.rows[:, None], index, sequence)
+    dropout_ids = ops.dropout_ids(ctx.batch.rows[:, None], index, sequence)
     return TokenMeta(dropout_ids, tokens.document, tokens.rank, tokens.segment, index, num_keys=length)
 
 
