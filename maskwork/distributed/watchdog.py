@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import signal
 import sys
 import threading
 import time
@@ -9,6 +10,8 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from maskwork.distributed.patches import dump_flight_recorder
 from maskwork.distributed.phase_clock import PhaseClock
@@ -83,6 +86,10 @@ class Watchdog:
         with (self.folder / f"rank-{self.rank}.txt").open("w") as file:
             print(f"{phase} for {self.clock.idle_seconds():.0f} s on rank {self.rank}\n", file=file, flush=True)
             faulthandler.dump_traceback(file)
+        if phase == "data":  # Data workers answer by printing their stacks. Other processes ignore this signal.
+            with suppress(psutil.Error):
+                for child in psutil.Process().children(recursive=True):
+                    child.send_signal(signal.SIGURG)
         (self._notes / f"{self.rank}.{phase}").touch()
         if self.clock.device.type == "cuda":
             with suppress(OSError):
