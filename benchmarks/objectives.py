@@ -15,7 +15,8 @@ from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.models import get_model_spec, resolve_model
-from maskwork.objectives import OBJECTIVES, ObjectiveContext, Text, Window, build_objectives
+from maskwork.objectives import OBJECTIVES, ObjectiveContext, Window, build_objectives
+from maskwork.rows.packing import Text
 
 EXAMPLES = 3000
 VARIANTS = [

@@ -24,7 +24,7 @@ from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.shard_format import MANIFEST, CorpusManifest, Shard, ShardWriter, index_name, survey_name
 from maskwork.data_pipeline.split import split_by_content
 from maskwork.data_pipeline.tokenizer.training import SMALLEST, train_tokenizer
-from maskwork.objectives.base import DOCUMENT, WORD, Text
+from maskwork.rows.packing import DOCUMENT, WORD, Text
 
 _ROWS, _BATCHES = 32, 600
 _SHARDS, _BLOCKS, _BLOCK_TOKENS = 4, 64, 1 << 15

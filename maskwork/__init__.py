@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from maskwork.batch import Example, Tokens
     from maskwork.errors import RunFailed, UserError
     from maskwork.models.spec import ModelSpec
-    from maskwork.objectives import Vocabulary, Window
+    from maskwork.objectives import Window
+    from maskwork.rows import Vocabulary
     from maskwork.training.run import Summary
 
 __all__ = [
@@ -36,7 +37,7 @@ _HOMES = {
     "ModelSpec": "models.spec",
     "RunFailed": "errors",
     "UserError": "errors",
-    "Vocabulary": "objectives",
+    "Vocabulary": "rows",
     "Window": "objectives",
 }
 

@@ -68,7 +68,7 @@ class Pretrained:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Its `encode` gives the tokens that `logits` and `embed` answer for, special tokens included."""
-        if self._saved.config.traits.reads_words:
+        if self._saved.config.rows.predicts_words:
             raise UserError(f"{self._saved.name} reads whole words, and so has no tokenizer.")
         return row_tokenizer(self._saved)
 

@@ -116,7 +116,7 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
     if config.regresses and not untouched:
         hf_config["problem_type"] = "regression"
     _write_json(out / "config.json", _with_record(hf_config, saved))
-    if config.head == "lm" and get_model_spec(config.family).decoding and (generation := saved.generation_config):
+    if config.head == "lm" and config.rows.writes and (generation := saved.generation_config):
         _write_json(out / "generation_config.json", generation)
     _write_tokenizer(saved, named, out)
     if adapter.imposes_tokenizer and _splitting(load_tokenizer(out)) != _splitting(saved.bundle.tokenizer):
@@ -150,7 +150,7 @@ def _direction(config: ModelConfig) -> dict[str, bool]:
 def _roles(saved: SavedModel) -> dict[str, int]:
     """The ids of special tokens by role, with the stand-ins that a model which writes text was trained with."""
     named = roles_of(saved.bundle.tokenizer)
-    if get_model_spec(saved.config.family).decoding in ("causal", "encoder_decoder"):
+    if (rows := saved.config.rows).writes and rows.stop_role == "eos":
         named |= saved.bundle.vocabulary.named
     if "eos" in named:
         named.setdefault("pad", named["eos"])  # GPT-2 has none, and could not make batches.
@@ -169,9 +169,9 @@ def row_tokenizer(saved: SavedModel) -> Tokenizer:
         return token
 
     single, pair = (re.sub(r"{(\w+)}", spell, template) for template in vocabulary.template or spec.template)
-    tokenizer.post_processor = marks = processors.TemplateProcessing(single, pair, list(used.items()))
+    tokenizer.post_processor = template = processors.TemplateProcessing(single, pair, list(used.items()))
     if conventions and conventions.trimming:
-        tokenizer.post_processor = processors.Sequence([processors.ByteLevel(**conventions.trimming), marks])
+        tokenizer.post_processor = processors.Sequence([processors.ByteLevel(**conventions.trimming), template])
     tokenizer.encode_special_tokens = saved.bundle.tokenizer.encode_special_tokens
     return tokenizer
 
@@ -185,7 +185,7 @@ def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> Non
     settings: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", *token_types, "attention_mask"],
-        "padding_side": "left" if spec.cls_last else "right",
+        "padding_side": "left" if spec.rows.cls_last else "right",
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": tokenizer.id_to_token(index) for role, index in named.items()},
         **(conventions.tokenizer_config if conventions else {}),

@@ -108,7 +108,7 @@ class SavedModel:
         if spec.encoder_decoder and not self.run_config:
             _check_encoder_decoder(self.name, bundle)
         size, rows = bundle.vocabulary.size, self.config.vocab_size
-        if size > rows and not spec.reads_words:
+        if size > rows and not spec.rows.predicts_words:
             raise UserError(f"The tokenizer of {self.name} has {size} entries, but the model only {rows}.")
         return bundle
 

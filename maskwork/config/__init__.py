@@ -13,7 +13,7 @@ from maskwork.config.loading import (
     set_defaults,
     train_settings,
 )
-from maskwork.config.model import FamilyTraits, ModelConfig, ModelSettings
+from maskwork.config.model import ModelConfig, ModelSettings
 from maskwork.config.optimizer import OptimizerConfig
 from maskwork.config.run import Config, Settings
 from maskwork.config.section import Key, Section, validate
@@ -28,7 +28,6 @@ __all__ = [
     "Config",
     "DataConfig",
     "DecodingConfig",
-    "FamilyTraits",
     "GenerationConfig",
     "HardenConfig",
     "Key",

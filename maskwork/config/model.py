@@ -1,6 +1,6 @@
 """The shape of the model."""
 
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -186,22 +186,11 @@ class ModelSettings(Section):
         return self
 
 
-class FamilyTraits(NamedTuple):
-    """The fields of a `ModelSpec` that objectives and the data loader need. They cannot import models."""
-
-    row_kinds: tuple[str, ...]
-    objective: str
-    encoder_decoder: bool
-    reads_words: bool
-    template: str
-    """The row for one text."""
-    unmarked: tuple[str, ...]
-
-
 class ModelConfig(ModelSettings):
     """The section `model` as model code reads it: every size is known, and what a family lacks has size 0."""
 
-    traits: FamilyTraits = Field(exclude=True)
+    rows: Any = Field(exclude=True)
+    """The family's `RowFormat`. `rows.row_format` reads it."""
     unset: frozenset[str] = Field(exclude=True)
     """The keys that neither the user nor the family set. They are stored as null."""
     vocab_size: int = 0
@@ -255,7 +244,7 @@ class ModelConfig(ModelSettings):
     @property
     def characters_per_word(self) -> int | None:
         """The slots of a word's spelling, if it reads words by their characters."""
-        return self.characters.per_word if self.traits.reads_words else None
+        return self.characters.per_word if self.rows.predicts_words else None
 
     @property
     def block_count(self) -> int:
@@ -272,12 +261,12 @@ class ModelConfig(ModelSettings):
         return self.kv_heads
 
     @classmethod
-    def from_settings(cls, settings: ModelSettings, traits: FamilyTraits) -> Self:
+    def from_settings(cls, settings: ModelSettings, rows: Any) -> Self:
         unset = frozenset(key for key, value in settings if value is None and key in cls.__annotations__)
         values = {key: value for key, value in settings if key not in unset}
         values.setdefault("head_size", settings.width // settings.heads)
         values.setdefault("kv_heads", settings.heads)
-        return cls(traits=traits, unset=unset, **values)
+        return cls(rows=rows, unset=unset, **values)
 
     @model_serializer(mode="wrap")
     def _as_stored(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from maskwork.data_pipeline.corpus import Corpus
-from maskwork.objectives.base import BREAK, DOCUMENT, SENTENCE, WORD, Text
+from maskwork.rows.packing import BREAK, DOCUMENT, SENTENCE, WORD, Text
 
 _SMALL_CORPUS_BYTES = 16 << 20
 """Such a corpus has small blocks, which cost more to parse than to keep. Its lanes share them all."""

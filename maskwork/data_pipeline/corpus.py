@@ -35,7 +35,7 @@ from maskwork.errors import UserError, may_pass
 from maskwork.io.files import user_cache, write_atomically
 from maskwork.io.manifest import parse
 from maskwork.io.storage import Storage, is_url, redact_url
-from maskwork.objectives.base import DOCUMENT, Text
+from maskwork.rows.packing import DOCUMENT, Text
 
 logger = logging.getLogger(__name__)
 

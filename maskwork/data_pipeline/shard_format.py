@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from maskwork.data_pipeline.survey import Survey
 from maskwork.io.files import write_atomically
 from maskwork.io.manifest import Digest, VersionedModel
-from maskwork.objectives.base import DOCUMENT, Text
+from maskwork.rows.packing import DOCUMENT, Text
 
 FORMAT_VERSION = 2
 """Version 1 has the same shards and indices, but no surveys and no split."""

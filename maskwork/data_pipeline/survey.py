@@ -13,7 +13,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from maskwork.data_pipeline.ranges import Bounds
-from maskwork.objectives.base import DOCUMENT, Text
+from maskwork.rows.packing import DOCUMENT, Text
 
 Hashes = NDArray[np.uint64]
 

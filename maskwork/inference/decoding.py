@@ -11,8 +11,8 @@ from maskwork.inference.predictor import Predictor
 from maskwork.inference.search import Hypothesis
 from maskwork.models.cache import KeyValueCache
 from maskwork.models.spec import Decoding
-from maskwork.objectives import Vocabulary
-from maskwork.objectives.text_to_text import TARGET_SEGMENT, source_then_target
+from maskwork.rows import Vocabulary
+from maskwork.rows.single_stack import TARGET_SEGMENT, source_then_target
 
 
 def _predict_last(inputs: Tokens, decoder: Tokens | None = None) -> Example:

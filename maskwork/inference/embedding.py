@@ -46,7 +46,7 @@ class Sentences:
         if carry_state:
             memory = RecurrentMemory(predictor.model.memory_shapes, range(1), predictor.device, predictor.dtype)
             order, rows = sorted(order), 1
-        first = 1 if predictor.model.config.traits.reads_words else 0  # The marks around words are left out.
+        first = 1 if predictor.model.config.rows.predicts_words else 0  # The marks around words are left out.
         with progress_of(predictor.activity, len(order), rows) as progress:
             for start in range(0, len(order), rows):
                 batch = order[start : start + rows]
@@ -86,13 +86,13 @@ def in_order(vectors: Iterator[tuple[int, Tensor]]) -> list[Tensor]:
 def _encode(saved: SavedModel, line: Record) -> tuple[Example, list[str]]:
     """A line's row, and the names of its tokens."""
     config = saved.config
-    if config.traits.reads_words:
+    if config.rows.predicts_words:
         words = line.values.split()
         spelled = word_row(config, [word.encode() for word in words])
         return Example(spelled, _NO_TARGET, _NO_TARGET, history=1), words
     tokenizer, vocabulary = saved.bundle.tokenizer, saved.bundle.vocabulary
     tokens = apply_template(config, vocabulary, np.array(tokenizer.encode(line.values).ids, np.int64)).tokens
-    decoder = Tokens(np.zeros(1, np.int64)) if config.traits.encoder_decoder else None
+    decoder = Tokens(np.zeros(1, np.int64)) if config.rows.has_decoder else None
     check_fits(config, tokens, line.place)
     names = [str(tokenizer.id_to_token(token)) for token in tokens.ids]
     return Example(tokens, _NO_TARGET, _NO_TARGET, decoder=decoder), names
@@ -105,7 +105,7 @@ def _hidden_states(predictor: Predictor, examples: list[Example], memory: Recurr
     """
     ctx = predictor.forward_context(examples, memory=memory)
     model = predictor.model
-    if model.config.traits.reads_words:
+    if model.config.rows.predicts_words:
         layers = model.predict(ctx)
         if memory:
             memory.commit()

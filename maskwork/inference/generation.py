@@ -80,8 +80,12 @@ class Generator:
     @property
     def _adapter(self) -> type[DecodeAdapter]:
         decoding = "causal" if self.model.causal else get_model_spec(self.model.family).decoding
+        if self.model.rows.has_query_stream:
+            decoding = "query_stream"
+        elif self.model.rows.learns_to_write_by_masks and not decoding:
+            decoding = "mask_token"
         if self.model.head == "lm" and not self.model.causal and decoding in (None, "causal"):
-            if "cloze" in self.model.traits.row_kinds:
+            if "cloze" in self.model.rows.kinds:
                 raise UserError(
                     f"Generating needs a language model that predicts the next token; this {self.model.family} fills "
                     "in masks from both sides. If it was trained by masked diffusion, give --diffusion-steps."
@@ -89,7 +93,7 @@ class Generator:
             decoding = None
         if decoding is None or self.model.head != "lm":
             raise UserError(
-                f"Generating needs a language model of {', '.join(families_where(lambda spec: spec.decoding))}; "
+                f"Generating needs a language model of {', '.join(families_where(lambda spec: spec.rows.writes))}; "
                 f"this is {self.model.family} with the head '{self.model.head}'."
             )
         return DECODE_ADAPTERS[decoding]
@@ -144,7 +148,7 @@ def generator_for(
     model, learned = saved.config, "masked_diffusion" in saved.training.objective_parts
     if not settings.asks_for_diffusion and (model.causal or not learned):
         return Generator(model, saved.bundle, settings, rows, seed, cached, saved.stop_ids)
-    if model.head != "lm" or "cloze" not in model.traits.row_kinds or (model.causal and not learned):
+    if model.head != "lm" or "cloze" not in model.rows.kinds or (model.causal and not learned):
         raise UserError(
             f"The diffusion options need a language model that fills in masks from both sides, which {saved.name} "
             "is not. Train it with objective.name=masked_diffusion first."

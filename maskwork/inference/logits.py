@@ -14,7 +14,7 @@ from maskwork.errors import UserError
 from maskwork.inference.predictor import Predictor, map_in_batches
 from maskwork.inference.template import apply_template, check_fits, split_words, word_row
 from maskwork.models import get_model_spec
-from maskwork.objectives.text_to_text import encoder_decoder
+from maskwork.rows.encoder_decoder import encoder_decoder
 
 
 def logits_of(saved: SavedModel, predictor: Predictor, inputs: Sequence[Sequence[str]], rows: int) -> list[Tensor]:
@@ -39,11 +39,11 @@ def logits_of(saved: SavedModel, predictor: Predictor, inputs: Sequence[Sequence
 def _examples(saved: SavedModel, texts: Sequence[str], place: str) -> list[Example]:
     """The rows whose targets, one after another, are an input's logits."""
     config = saved.config
-    if config.traits.reads_words:
+    if config.rows.predicts_words:
         tokens, summary = word_row(config, *map(split_words, texts)), 0
     else:
         vocabulary, ids = saved.bundle.vocabulary, encode(saved.bundle.tokenizer, texts)
-        if config.traits.encoder_decoder:
+        if config.rows.has_decoder:
             source, labels = apply_template(config, vocabulary, ids[0]).tokens, np.concatenate((*ids[1:], [0]))
             check_fits(config, source, place)
             return [encoder_decoder(source.ids, labels, vocabulary.need("pad", "The decoder"))]
@@ -52,7 +52,7 @@ def _examples(saved: SavedModel, texts: Sequence[str], place: str) -> list[Examp
     places = np.arange(len(tokens.ids))
     if config.head != "lm":
         return [_predicting(tokens, [summary])]
-    if get_model_spec(config.family).decoding == "query_stream":  # Each token in turn comes last in the order.
+    if get_model_spec(config.family).rows.has_query_stream:  # Each token in turn comes last in the order.
         return [
             _predicting(replace(tokens, rank=(places == last).astype(np.int32)), [last]) for last in places.tolist()
         ]

@@ -15,8 +15,8 @@ from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
 from maskwork.inference.template import apply_template, split_words, word_row
 from maskwork.models import get_model_spec
-from maskwork.objectives.text_to_text import encoder_decoder
-from maskwork.objectives.words import MARKS, UNKNOWN
+from maskwork.rows.encoder_decoder import encoder_decoder
+from maskwork.rows.words import SPECIAL_WORDS, UNKNOWN
 
 Sentence = tuple[int, ...] | tuple[bytes, ...]
 """Token ids; or words, for a model that reads those."""
@@ -79,7 +79,7 @@ class NextWords(NextTokens):
 
     def row(self, sentence: Sentence, index: int) -> Example:
         words = [bytes(word) for word in sentence]
-        labels = np.array([self._ids.get(word, MARKS.index(UNKNOWN)) for word in words])
+        labels = np.array([self._ids.get(word, SPECIAL_WORDS.index(UNKNOWN)) for word in words])
         return Example(word_row(self.model, words), np.arange(len(words)), labels)
 
 
@@ -128,11 +128,11 @@ class SentinelTokens(SentenceRows):
 
 def sentence_rows(model: ModelConfig, bundle: TokenizerBundle, run: Settings | TrainingRecord) -> SentenceRows:
     """The kind that suits a model. `run` says how it is being trained, or how it was."""
-    if model.traits.reads_words:
+    if model.rows.predicts_words:
         return NextWords(model, bundle)
-    if model.traits.encoder_decoder:
+    if model.rows.has_decoder:
         return SentinelTokens(model, bundle)
-    if get_model_spec(model.family).decoding == "query_stream":
+    if get_model_spec(model.family).rows.has_query_stream:
         return QueriedTokens(model, bundle)
     if model.causal:
         return NextTokens(model, bundle)

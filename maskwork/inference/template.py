@@ -10,8 +10,8 @@ from maskwork.batch import Integers, Tokens
 from maskwork.config import ModelConfig
 from maskwork.errors import UserError
 from maskwork.models import get_model_spec
-from maskwork.objectives import Vocabulary
-from maskwork.objectives.words import CLOSE, OPEN, spell
+from maskwork.rows import Vocabulary
+from maskwork.rows.words import CLOSE, OPEN, spell
 
 CJK = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
 _WORD = re.compile(rf"[{CJK}]|[^\W_{CJK}]+|[^\w\s]+|_+")

@@ -11,7 +11,7 @@ from maskwork.batch import Example
 from maskwork.config.phases import phases_of
 from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
-from maskwork.data_pipeline.tokenizer.additions import completed
+from maskwork.data_pipeline.tokenizer.additions import with_special_tokens
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
 from maskwork.models import get_model_spec
@@ -29,9 +29,9 @@ def first_examples(values: dict[str, Any], count: int, phase: int | None = None)
             raise UserError(f"There is no phase {number}: this run has {len(phases)}, counted from 1.")
         if len(phases) > 1 and not phase:
             logger.info("Showing phase 1 of %d. For another, give --phase.", len(phases))
-        traits, known = get_model_spec(config.model.family).traits, start.bundle if start else None
-        complete = partial(completed, settings=config, traits=traits)
-        bundle, locations = prepare_sources(config, Path(scratch), known, traits.reads_words, complete)
+        rows, known = get_model_spec(config.model.family).rows, start.bundle if start else None
+        complete = partial(with_special_tokens, settings=config, rows=rows)
+        bundle, locations = prepare_sources(config, Path(scratch), known, rows.predicts_words, complete)
         mixture = build_data_loaders(with_vocabulary(config, bundle), bundle, locations, number).train
         batches = mixture.batches(range(min(count, phases[number - 1].config.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.components, rows.examples, strict=True) for rows in batches), count)

@@ -74,7 +74,7 @@ def resolve_model(settings: ModelSettings, seq_len: int) -> ModelConfig:
     spec, settings = get_model_spec(settings.family), with_family_defaults(settings, seq_len)
     if "next_sentence" in spec.settings:
         settings = settings.changed(next_sentence=bool(settings.next_sentence))
-    config = ModelConfig.from_settings(settings, spec.traits)
+    config = ModelConfig.from_settings(settings, spec.rows)
     return config.changed(causal=spec.causal) if settings.causal is None else config
 
 

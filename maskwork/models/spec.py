@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, Literal
 
-from maskwork.config import FamilyTraits, ModelConfig, ModelSettings
+from maskwork.config import ModelConfig, ModelSettings
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.layers.base import Layer
+from maskwork.rows import CausalRows, EncoderDecoderRows, MaskedRows, RowFormat
 
 # The keys of `model` that every family accepts.
 COMMON_SETTINGS = (
@@ -14,7 +16,7 @@ COMMON_SETTINGS = (
     *("layers", "width", "heads", "ffn", "vocab_size", "activation", "norm_eps", "dropout"),
 )
 
-Decoding = Literal["causal", "encoder_decoder", "mask_token", "query_stream"]
+Decoding = Literal["causal", "encoder_decoder"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +47,6 @@ class ModelSpec:
     """Whether a row has a second side, `Example.decoder`, on which the targets lie."""
     causal: bool = False
     """Whether a token of a downstream row sees only those before it."""
-    reads_words: bool = False
-    """Whether it reads whole words by their characters and predicts from a list of words, instead of tokens."""
     recurrent: bool = False
     """Whether it carries a state from token to token instead of attending, and so has no heads."""
     splittable: bool = True
@@ -54,10 +54,10 @@ class ModelSpec:
 
     template: tuple[str, str] = ("$A", "$A $B")
     """The row for one text and for two, as in `tokenizers`: special tokens by role, and token types after a colon."""
-    unmarked: tuple[str, ...] = ()
-    """The objectives that pack its documents as its authors did, without giving each the marks of the template."""
     decoding: Decoding | None = None
     """How it is asked for the next token; None if it cannot generate."""
+    row_format: Callable[..., RowFormat] | None = None
+    """The class of its rows, if the fields above do not give it."""
     tasks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The tasks that it can be fine-tuned on, each with the dotted settings whose defaults it changes."""
     qa_heads: tuple[str, ...] = ("qa",)
@@ -65,13 +65,11 @@ class ModelSpec:
     adapter: Callable[[ModelConfig], str] | None = None
     """Names the state-dict adapter in `checkpoint/hf/` that imports and exports it."""
 
-    @property
-    def traits(self) -> FamilyTraits:
-        return FamilyTraits(
-            self.row_kinds, self.objective, self.encoder_decoder, self.reads_words, self.template[0], self.unmarked
+    @cached_property
+    def rows(self) -> RowFormat:
+        """The format of its rows, as yet without a model's sizes or a tokenizer."""
+        usual = CausalRows if self.causal else MaskedRows
+        kind = partial(EncoderDecoderRows, writes=bool(self.decoding)) if self.encoder_decoder else usual
+        return (self.row_format or kind)(
+            kinds=self.row_kinds, objective=self.objective, template=self.template, causal_family=self.causal
         )
-
-    @property
-    def cls_last(self) -> bool:
-        """Whether a row ends in its CLS token. Such rows are padded on the left, and passages go first."""
-        return self.template[0].split()[-1].startswith("{cls}")

@@ -1,14 +1,12 @@
 """Pure functions from text to examples: who sees what, and what is predicted."""
 
-from maskwork.objectives.base import Objective, ObjectiveContext, Text, Vocabulary, WeightedObjective, Window
+from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective, Window
 from maskwork.objectives.registry import OBJECTIVES, build_objectives, resolve_objective
 
 __all__ = [
     "OBJECTIVES",
     "Objective",
     "ObjectiveContext",
-    "Text",
-    "Vocabulary",
     "WeightedObjective",
     "Window",
     "build_objectives",

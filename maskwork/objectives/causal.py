@@ -6,8 +6,8 @@ import numpy as np
 
 from maskwork.batch import PADDING, Example
 from maskwork.config import Section
-from maskwork.objectives.base import BREAK, DOCUMENT, Objective, ObjectiveContext, Text, Window
-from maskwork.objectives.packing import DocumentPacker
+from maskwork.objectives.base import Objective, ObjectiveContext, Window
+from maskwork.rows.packing import BREAK, DOCUMENT, DocumentPacker, Text
 
 
 class NextTokenRows:
@@ -19,8 +19,8 @@ class NextTokenRows:
 
     def __init__(self, context: ObjectiveContext, objective: str) -> None:
         self.eos = context.vocabulary.need("eos", objective)
-        marked = objective not in context.model.traits.unmarked
-        self.packer = DocumentPacker.of(context, closed=False) if marked else DocumentPacker(context.length)
+        plain = context.rows.plain_stream and objective == "causal_lm"
+        self.packer = DocumentPacker(context.length) if plain else context.rows.packer(context.length, closed=False)
         if not self.packer.opening:
             self.packer = replace(self.packer, start=context.vocabulary.named[context.vocabulary.start_role])
 
@@ -33,11 +33,11 @@ class NextTokenRows:
         labels, hidden = np.full(len(steps), PADDING), np.zeros(len(steps), np.bool_)
         labels[places], hidden[places] = np.where(ends, self.eos, following.tokens.astype(np.int64)), ~ends
         labels[places[(following.starts & BREAK).astype(bool)]] = PADDING
-        # A start mark predicts the token after it.
+        # A start token predicts the token after it.
         predicted = places[np.asarray(tokens.position)[places] > 0]
         labels[predicted - 1], hidden[predicted - 1] = tokens.ids[predicted], True
         if self.packer.opening and not ends[-1]:
-            labels[-1] = PADDING  # The next row's start mark predicts it.
+            labels[-1] = PADDING  # The next row's start token predicts it.
         return Example(replace(tokens, rank=steps), steps, labels, hidden, consumed=len(places))
 
 

@@ -11,10 +11,11 @@ from pydantic import Field, NonNegativeFloat, model_validator
 from maskwork.batch import PADDING, Example, Integers, Tokens
 from maskwork.config import Section
 from maskwork.errors import UserError
-from maskwork.objectives.base import WORD, Objective, ObjectiveContext, Packing, Vocabulary, WeightedObjective, Window
-from maskwork.objectives.packing import DocumentPacker, separated, text_tokens
+from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective, Window
 from maskwork.objectives.pairs import split_point, text_elsewhere
-from maskwork.objectives.text_to_text import source_then_target
+from maskwork.rows import Vocabulary
+from maskwork.rows.packing import WORD, Packing, separated, text_tokens
+from maskwork.rows.single_stack import source_then_target
 
 Rate = Annotated[float, Field(gt=0, le=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -130,7 +131,7 @@ class MarkedCloze(Objective):
     shortest_window = 1
 
     def __init__(self, context: ObjectiveContext, settings: MaskingSettings, shifted: bool = False) -> None:
-        self.packer, self.masker = DocumentPacker.of(context), Masker(context.vocabulary, settings)
+        self.packer, self.masker = context.rows.packer(context.length), Masker(context.vocabulary, settings)
         self.shifted, self.window, self.packing = shifted, self.packer.room, self.packer.packing
         self.predictions = self.masker.count(self.window)
 

@@ -46,7 +46,7 @@ class CustomObjective(Objective):
         self.context, self.path, self.settings = context, path, settings
         self.window = self.predictions = context.length
         # XLNet predicts from a second stream, which sees only the visibility ranks below its target's.
-        self.two_streams = "permuted" in context.model.traits.row_kinds
+        self.two_streams = "permuted" in context.rows.kinds
         if context.estimating:
             return
         self.function = import_users_code(path, "objective")
@@ -91,7 +91,7 @@ class CustomObjective(Objective):
 
     def _flaw(self, row: Tokens, targets: Integers, labels: Integers) -> str | None:
         """Why predicting these labels teaches nothing, if it does not."""
-        if self.context.model.traits.reads_words:
+        if self.context.rows.predicts_words:
             return None
         ranks, documents = (np.broadcast_to(field, len(row.ids)) for field in (row.rank, row.document))
         if self.two_streams and ranks[targets].max() == ranks.min():
@@ -135,12 +135,12 @@ def checked_example(example: object, context: ObjectiveContext, window: int) -> 
     model = context.model
     if not isinstance(example, Example):
         raise BadExample(f"returned {type(example).__name__}, not a maskwork.Example")
-    if (example.decoder is not None) != model.traits.encoder_decoder:
+    if (example.decoder is not None) != context.rows.has_decoder:
         raise BadExample("must set `decoder` for an encoder-decoder family such as T5, and for no other")
     inputs = _checked_tokens(example.inputs, "inputs", context)
     decoder = None if example.decoder is None else _checked_tokens(example.decoder, "decoder", context)
     targets = _indices(example.targets, "targets", 0, len((decoder or inputs).ids) - 1)
-    predicted = model.vocab_size if model.traits.reads_words else context.vocabulary.size
+    predicted = model.vocab_size if context.rows.predicts_words else context.vocabulary.size
     labels = _indices(example.labels, "labels", PADDING, predicted - 1)
     if len(targets) != len(labels):
         raise BadExample(f"gave {len(targets)} `targets` and {len(labels)} `labels`")
@@ -187,7 +187,7 @@ def _checked_tokens(tokens: object, side: str, context: ObjectiveContext) -> Tok
     for name, (lowest, highest) in ranges.items():
         values = _integers(getattr(tokens, name), f"{side}.{name}", lowest, highest)
         fields[name] = _one_or_each(values, f"{side}.{name}", len(ids), "ids") if values.ndim else int(values)
-    if model.traits.reads_words:
+    if context.rows.predicts_words:
         field, shape = f"{side}.characters", (len(ids), model.characters.per_word)
         if tokens.characters is None or _numbers(tokens.characters, field).shape != shape:
             raise BadExample(f"must give `{field}` of shape {shape}, because {model.family} reads whole words")

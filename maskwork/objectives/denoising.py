@@ -11,9 +11,10 @@ from pydantic import Field
 from maskwork.batch import Example, Integers
 from maskwork.config import Section
 from maskwork.errors import UserError
-from maskwork.objectives.base import HOW_TO_ADD, Objective, ObjectiveContext, Packing, WeightedObjective, Window
-from maskwork.objectives.packing import separated, text_tokens
-from maskwork.objectives.text_to_text import encoder_decoder
+from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective, Window
+from maskwork.rows.encoder_decoder import encoder_decoder
+from maskwork.rows.packing import Packing, separated, text_tokens
+from maskwork.rows.vocabulary import HOW_TO_ADD
 
 Density = Annotated[float, Field(gt=0, lt=1)]
 

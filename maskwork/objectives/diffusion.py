@@ -6,9 +6,9 @@ import numpy as np
 
 from maskwork.batch import Example, Integers
 from maskwork.config import Section
-from maskwork.objectives.base import BREAK, DOCUMENT, Objective, ObjectiveContext, Text, Window
+from maskwork.objectives.base import Objective, ObjectiveContext, Window
 from maskwork.objectives.cloze import Probability
-from maskwork.objectives.packing import DocumentPacker
+from maskwork.rows.packing import BREAK, DOCUMENT, Text
 
 
 class DiffusionSettings(Section):
@@ -33,7 +33,7 @@ class MaskedDiffusion(Objective):
 
     def __init__(self, context: ObjectiveContext, settings: DiffusionSettings) -> None:
         self.mask = context.vocabulary.need("mask", "masked_diffusion")
-        self.packer, self.cut_rate = DocumentPacker.of(context), settings.cut_rate
+        self.packer, self.cut_rate = context.rows.packer(context.length), settings.cut_rate
         self.training_packer = replace(self.packer, end=context.vocabulary.named.get("eos"))
         self.packing = self.packer.packing
         # Half the tokens are masked on average, but a micro-batch costs as much as its most heavily masked row.

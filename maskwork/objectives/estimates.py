@@ -1,8 +1,9 @@
 """What an objective will ask of the model, known without a tokenizer."""
 
 from maskwork.config import Config
-from maskwork.objectives.base import ObjectiveContext, Vocabulary, WeightedObjective
+from maskwork.objectives.base import ObjectiveContext, WeightedObjective
 from maskwork.objectives.registry import build_objectives, run_objectives
+from maskwork.rows import Vocabulary
 
 _ANY_TOKENIZER = Vocabulary(
     size=2,

@@ -8,9 +8,12 @@ import numpy as np
 from maskwork.batch import Example, Integers
 from maskwork.config import Section
 from maskwork.errors import UserError
-from maskwork.objectives.base import DOCUMENT, HOW_TO_ADD, Objective, ObjectiveContext, Text, Vocabulary, Window
+from maskwork.objectives.base import Objective, ObjectiveContext, Window
 from maskwork.objectives.causal import NextTokenRows
 from maskwork.objectives.cloze import Probability
+from maskwork.rows import Vocabulary
+from maskwork.rows.packing import DOCUMENT, Text
+from maskwork.rows.vocabulary import HOW_TO_ADD
 
 _MARKS = 3
 _LONGEST_CHARACTER = 4
@@ -72,8 +75,10 @@ class FillInTheMiddle(Objective):
                 "fill_in_the_middle needs the tokens <fim_prefix>, <fim_suffix> and <fim_middle>, which this tokenizer "
                 f"lacks. {HOW_TO_ADD}"
             )
-        if context.length <= self.rows.packer.marks + _MARKS:
-            raise UserError(f"fill_in_the_middle needs data.seq_len of at least {self.rows.packer.marks + _MARKS + 1}.")
+        if context.length <= self.rows.packer.special_tokens + _MARKS:
+            raise UserError(
+                f"fill_in_the_middle needs data.seq_len of at least {self.rows.packer.special_tokens + _MARKS + 1}."
+            )
         self.marks = np.array(context.vocabulary.fim)
         if not context.estimating:
             self.cut = TextCutter(context.vocabulary)
@@ -81,14 +86,14 @@ class FillInTheMiddle(Objective):
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
         packer, last = self.rows.packer, len(window) - 1
         ends = np.append(np.flatnonzero(window.starts[1:] & DOCUMENT) + 1, last)
-        pieces, read, room = [], 0, packer.length - packer.marks
+        pieces, read, room = [], 0, packer.length - packer.special_tokens
         opening = window.starts[0]  # What starts at the next piece.
         while room > 0 and read < last:
             text = window.tokens[read : min(ends[ends.searchsorted(read, "right")], read + room)].astype(np.int64)
             reordered = self._reordered(text, room, rng)
             ids, used = reordered or (text, len(text))
             pieces.append(_piece(ids, opening))
-            read, room = read + used, room - len(ids) - packer.marks
+            read, room = read + used, room - len(ids) - packer.special_tokens
             # A middle ends where its suffix begins, even if the document goes on.
             opening = DOCUMENT if reordered else window.starts[read]
         example = self.rows(Text.joined([*pieces, _piece(window.tokens[read : read + 1], opening)]))

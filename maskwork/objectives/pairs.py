@@ -1,7 +1,7 @@
 """Cutting a window into two segments, the second of which may come from elsewhere."""
 
-from maskwork.objectives.base import SENTENCE, WORD, Text, Window
-from maskwork.objectives.packing import separated
+from maskwork.objectives.base import Window
+from maskwork.rows.packing import SENTENCE, WORD, Text, separated
 
 _SEARCHED = 64
 """Tokens in which an unrelated segment looks for a boundary to start at."""

@@ -9,9 +9,9 @@ from pydantic import PositiveFloat, PositiveInt
 from maskwork.batch import Example, Integers, Tokens
 from maskwork.config import Section
 from maskwork.errors import UserError
-from maskwork.objectives.base import DOCUMENT, SENTENCE, WORD, Objective, ObjectiveContext, Text, Window
-from maskwork.objectives.packing import separated, text_tokens
+from maskwork.objectives.base import Objective, ObjectiveContext, Window
 from maskwork.objectives.pairs import split_point, text_elsewhere
+from maskwork.rows.packing import DOCUMENT, SENTENCE, WORD, Text, separated, text_tokens
 
 # Spans of 1 to 5 words, with probability proportional to 1 / words.
 SPAN_WORDS = [1] * 60 + [2] * 30 + [3] * 20 + [4] * 15 + [5] * 12

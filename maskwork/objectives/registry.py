@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
 
-from maskwork.config import FamilyTraits, ObjectiveConfig, Section, Settings, validate
+from maskwork.config import ObjectiveConfig, Section, Settings, validate
 from maskwork.errors import UserError, did_you_mean
 from maskwork.objectives import causal, cloze, denoising, diffusion, infilling, permutation, words
 from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective
 from maskwork.objectives.custom import CustomObjective, declared_tokens
+from maskwork.rows import RowFormat
 
 
 class MixturePart(ObjectiveConfig):
@@ -80,10 +81,10 @@ _REQUIREMENTS = {
 }
 
 
-def resolve_objective(family: str, traits: FamilyTraits, objective: ObjectiveConfig) -> ObjectiveConfig:
+def resolve_objective(family: str, rows: RowFormat, objective: ObjectiveConfig) -> ObjectiveConfig:
     """The objective with its name and all its settings spelled out."""
-    suitable = [name for name, recipe in OBJECTIVES.items() if recipe.makes in traits.row_kinds]
-    name = objective.name or traits.objective
+    suitable = [name for name, recipe in OBJECTIVES.items() if recipe.makes in rows.kinds]
+    name = objective.name or rows.objective
     if ":" in name:
         return objective
     if name not in OBJECTIVES:
@@ -97,7 +98,7 @@ def resolve_objective(family: str, traits: FamilyTraits, objective: ObjectiveCon
     values = settings.model_dump(mode="json")
     if isinstance(settings, MixtureSettings):
         values["parts"] = [
-            resolve_objective(family, traits, part).model_dump(mode="json") | {"weight": part.weight}
+            resolve_objective(family, rows, part).model_dump(mode="json") | {"weight": part.weight}
             for part in settings.parts
         ]
     return ObjectiveConfig(name=name, **values)
@@ -105,7 +106,7 @@ def resolve_objective(family: str, traits: FamilyTraits, objective: ObjectiveCon
 
 def build_objectives(context: ObjectiveContext, objective: ObjectiveConfig) -> list[WeightedObjective]:
     """The parts of an objective, with weights that sum to one."""
-    objective = resolve_objective(context.model.family, context.model.traits, objective)
+    objective = resolve_objective(context.model.family, context.rows, objective)
     name = str(objective.name)
     settings = objective.model_extra or {}
     if name not in OBJECTIVES:
@@ -132,10 +133,10 @@ def parts_of(objectives: Iterable[ObjectiveConfig]) -> Iterator[ObjectiveConfig]
 
 def needed_tokens(objectives: Iterable[ObjectiveConfig], template: str) -> set[str]:
     """The special tokens that these resolved objectives need, with those of `template`. A user's module is imported."""
-    marks = tuple(re.findall(r"{(\w+)}", template))
+    roles = tuple(re.findall(r"{(\w+)}", template))
     names = (str(part.name) for part in parts_of(objectives))
     return set().union(
-        *(OBJECTIVES[name].tokens + marks if name in OBJECTIVES else declared_tokens(name) for name in names)
+        *(OBJECTIVES[name].tokens + roles if name in OBJECTIVES else declared_tokens(name) for name in names)
     )
 
 

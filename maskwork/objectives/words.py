@@ -5,24 +5,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from maskwork.batch import PADDING, Example, Integers, Tokens
+from maskwork.batch import PADDING, Example, Tokens
 from maskwork.config import Section
-from maskwork.objectives.base import SENTENCE, Objective, ObjectiveContext, Text, Window
-
-# No word contains a space, so text cannot spell these.
-OPEN, CLOSE, UNKNOWN = b"<S> ", b"</S> ", b"<UNK> "
-MARKS = (OPEN, CLOSE, UNKNOWN)
-_MARK_CHARACTERS = {OPEN: (256,), CLOSE: (257,)}
-_BEGIN_WORD, _END_WORD, _FILLER = 258, 259, 260
-
-
-def spell(words: Sequence[bytes], slots: int) -> Integers:
-    """Character ids, [words, slots]."""
-    characters = np.full((len(words), slots), _FILLER, np.int64)
-    for row, word in zip(characters, words, strict=True):
-        spelled = [_BEGIN_WORD, *_MARK_CHARACTERS.get(word, word[: slots - 2]), _END_WORD]
-        row[: len(spelled)] = spelled
-    return characters
+from maskwork.objectives.base import Objective, ObjectiveContext, Window
+from maskwork.rows.packing import SENTENCE, Text
+from maskwork.rows.words import CLOSE, OPEN, SPECIAL_WORDS, UNKNOWN, spell
 
 
 def split_words(text: Text, spellings: Sequence[bytes]) -> Iterator[tuple[bytes, range, bool]]:
@@ -39,7 +26,7 @@ def split_words(text: Text, spellings: Sequence[bytes]) -> Iterator[tuple[bytes,
 
 
 class BidirectionalLm(Objective):
-    """Predicts the next word, with marks around each sentence.
+    """Predicts the next word, with special words around each sentence.
 
     Even rows of the global batch train the forward stack, and odd rows the backward one.
     """
@@ -60,10 +47,10 @@ class BidirectionalLm(Objective):
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
         inputs, following, consumed = self._read(window)
-        labels = np.array([self.ids.get(word, MARKS.index(UNKNOWN)) for word in following] or [PADDING])
+        labels = np.array([self.ids.get(word, SPECIAL_WORDS.index(UNKNOWN)) for word in following] or [PADDING])
         inputs = inputs or [OPEN]
         tokens = Tokens(np.zeros(len(inputs), np.int64), characters=spell(inputs, self.slots))
-        steps, is_text = np.arange(len(inputs)), labels >= len(MARKS)
+        steps, is_text = np.arange(len(inputs)), labels >= len(SPECIAL_WORDS)
         return Example(
             tokens,
             steps,

@@ -21,7 +21,6 @@ from maskwork.checkpoint.weights import fill_model
 from maskwork.config import OptimizerConfig
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
-from maskwork.inference.template import apply_template
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import ForwardContext, Model, build_model
 from maskwork.models.layers.block import Block
@@ -31,6 +30,7 @@ from maskwork.optim.optimizer import Optimizer
 from maskwork.optim.update_rule import Setup
 from maskwork.parity.hf_reference import HFReference
 from maskwork.parity.samples import TEXTS, sample_batches
+from maskwork.rows import row_format
 
 # A smaller eps would blow the rounding in a zero gradient up to a whole step.
 _ADAMW = OptimizerConfig(name="adamw", lr=1e-5, eps=1e-6)
@@ -86,7 +86,9 @@ def align(saved: SavedModel, steps: int = 100) -> Iterator[Check]:
 
 def _tokens(saved: SavedModel, folder: Path) -> Check:
     hf_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    rows = [apply_template(saved.config, saved.bundle.vocabulary, ids) for ids in encode(saved.bundle.tokenizer, TEXTS)]
+    rows = [
+        row_format(saved.config, saved.bundle.vocabulary).lay_out(ids) for ids in encode(saved.bundle.tokenizer, TEXTS)
+    ]
     differing = [
         text for text, row in zip(TEXTS, rows, strict=True) if row.tokens.ids.tolist() != hf_tokenizer.encode(text)
     ]

@@ -59,7 +59,7 @@ class HFReference:
         if self.config.head == "classify":
             return logits[:, None], None
         # A query stream has vectors only at the targets. Other models give logits at every token.
-        if get_model_spec(self.config.family).decoding != "query_stream":
+        if not get_model_spec(self.config.family).rows.has_query_stream:
             logits = logits.take_along_dim(batch.targets[:, :, None], 1)
         return logits, output.get("seq_relationship_logits")
 

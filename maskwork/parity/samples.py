@@ -46,10 +46,10 @@ def sample_batches(saved: SavedModel) -> Iterator[Batch]:
         if config.head == "lm":
             return made if config.next_sentence else replace(made, pair_label=PADDING)
         # Without a language head there is no query stream, and so no order of prediction.
-        inputs = replace(made.inputs, rank=0) if spec.decoding == "query_stream" else made.inputs
+        inputs = replace(made.inputs, rank=0) if spec.rows.has_query_stream else made.inputs
         if config.head == "qa":
             return Example(inputs, np.zeros(2, np.int64), np.sort(rng.integers(length, size=2)))
-        pooled = length - 1 if spec.causal or spec.cls_last else 0
+        pooled = length - 1 if spec.causal or spec.rows.cls_last else 0
         return Example(inputs, np.array([pooled]), rng.integers(len(config.labels), size=1), score=rng.normal())
 
     for first in count(0, _ROWS):

@@ -127,7 +127,7 @@ def _with_objectives(settings: Settings) -> Settings:
     family = settings.model.family
 
     def resolved(objective: ObjectiveConfig | None) -> ObjectiveConfig | None:
-        return objective and resolve_objective(family, get_model_spec(family).traits, objective)
+        return objective and resolve_objective(family, get_model_spec(family).rows, objective)
 
     def of_source(source: SourceConfig) -> SourceConfig:
         return source.changed(objective=resolved(source.objective))
@@ -160,7 +160,7 @@ def _model_starting_from(start: SavedModel, wanted: dict[str, Any], resumes: boo
         free.add("next_sentence")
     if not stored.vocab_size:
         free.add("vocab_size")  # A published ELMo has no softmax yet.
-    if pretrains and not stored.traits.reads_words and (asked.vocab_size or 0) > stored.vocab_size:
+    if pretrains and not stored.rows.predicts_words and (asked.vocab_size or 0) > stored.vocab_size:
         free.add("vocab_size")  # A run's config.yaml counts the tokens that it added. The job checks the number.
     if stored.positions and (asked.positions or 0) > stored.positions:
         free.add("positions")
@@ -175,7 +175,7 @@ def _model_starting_from(start: SavedModel, wanted: dict[str, Any], resumes: boo
 
 def with_vocabulary(settings: Settings, bundle: TokenizerBundle) -> Config:
     """The `Config` of a run that reads its data with this tokenizer."""
-    if get_model_spec(settings.model.family).reads_words:
+    if get_model_spec(settings.model.family).rows.predicts_words:
         return with_vocab_size(settings, len(bundle.words))
     wanted, needed = settings.model.vocab_size, bundle.vocabulary.size
     if wanted and wanted < size_without_additions(bundle):

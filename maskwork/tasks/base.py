@@ -177,7 +177,7 @@ class Task(ABC, Generic[Item]):
     def cut(self, texts: Sequence[TokensOrWords], max_len: int) -> list[TokensOrWords]:
         """Truncate one text or two, at the end that the model's tokenizer asks for."""
         starts = truncate(texts, max_len)
-        if self.config.model.traits.reads_words or not self.saved.bundle.keeps_end:
+        if self.config.model.rows.predicts_words or not self.saved.bundle.keeps_end:
             return starts
         return [text[len(text) - len(start) :] for text, start in zip(texts, starts, strict=True)]
 

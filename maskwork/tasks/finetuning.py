@@ -82,7 +82,7 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any]) -> 
     def score(predictor: Predictor, collective: Collective) -> dict[str, float]:
         return task.scores(held_out, task.predict(predictor, held_out, collective))
 
-    bundle = saved.bundle if saved.has_tokenizer or not config.model.traits.reads_words else None
+    bundle = saved.bundle if saved.has_tokenizer or not config.model.rows.predicts_words else None
     loaders = DataLoaders([Mixture([source], [1], config.seed)])
     return Job(config, bundle, loaders, saved, score, task.best_score)
 

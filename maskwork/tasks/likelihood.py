@@ -24,8 +24,9 @@ from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
 from maskwork.inference.predictor import load_predictor
-from maskwork.objectives import Objective, ObjectiveContext, Vocabulary, build_objectives
+from maskwork.objectives import Objective, ObjectiveContext, build_objectives
 from maskwork.planning.resolve import resolve_settings, with_vocab_size
+from maskwork.rows import Vocabulary
 from maskwork.training.batch_runner import BatchRunner
 from maskwork.training.losses import LossAccumulator
 
@@ -93,8 +94,8 @@ def evaluate_lm(
             "lm",
             config.train.backend,
         )
-        reads_words, is_raw = config.model.traits.reads_words, not is_prepared(data)
-        bundle, (location,) = prepare_sources(config, Path(scratch), saved.bundle, reads_words, trains=False)
+        predicts_words, is_raw = config.model.rows.predicts_words, not is_prepared(data)
+        bundle, (location,) = prepare_sources(config, Path(scratch), saved.bundle, predicts_words, trains=False)
         choices = build_objectives(
             ObjectiveContext(config.data.seq_len, bundle.vocabulary, config.model), config.objective
         )

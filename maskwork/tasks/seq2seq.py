@@ -18,7 +18,8 @@ from maskwork.inference.predictor import Predictor
 from maskwork.inference.template import apply_template, num_special_tokens
 from maskwork.models import get_model_spec
 from maskwork.objectives.cloze import Masker
-from maskwork.objectives.text_to_text import encoder_decoder, source_then_target
+from maskwork.rows.encoder_decoder import encoder_decoder
+from maskwork.rows.single_stack import source_then_target
 from maskwork.tasks.base import Files, Task, find_field, leave_out
 from maskwork.tasks.cuts import Cut, cut_by
 from maskwork.tasks.scores import generation_scores
@@ -142,7 +143,7 @@ class Seq2seqTask(Task[TextPair]):
         """Where sources and targets do not fit in one row together, either side is sure of half of it."""
         needed = 1 + max(map(len, self._first_targets(items))) if items[0].targets else _USUAL_TARGET
         wanted = max(needed, _USUAL_TARGET)
-        if self.config.model.traits.encoder_decoder:
+        if self.config.model.rows.has_decoder:
             return min(wanted, max(self.config.data.seq_len, self.default_length(self.saved)))
         room = self.config.data.seq_len - self._marks
         return max(1, min(wanted, max(room - max(map(len, self._sources(items))), min(needed, room // 2))))
@@ -157,7 +158,7 @@ class Seq2seqTask(Task[TextPair]):
         vocabulary = self.saved.bundle.vocabulary
         sources = self._cut_sources(items)
         targets = [ids[: self._max_target - 1] for ids in self._first_targets(items)]
-        if self.config.model.traits.encoder_decoder:
+        if self.config.model.rows.has_decoder:
             pad, eos = vocabulary.need("pad", "seq2seq"), vocabulary.need("eos", "seq2seq")
 
             def with_decoder(index: int, rng: np.random.Generator) -> Example:
@@ -246,7 +247,7 @@ class Seq2seqTask(Task[TextPair]):
     @property
     def _max_source_len(self) -> int:
         """A row also holds EOS; or, without a decoder, the template's special tokens and the target."""
-        reserved = 1 if self.config.model.traits.encoder_decoder else self._marks + self._max_target
+        reserved = 1 if self.config.model.rows.has_decoder else self._marks + self._max_target
         if self.config.data.seq_len <= reserved:
             raise UserError(
                 f"data.seq_len={self.config.data.seq_len} leaves no room for a source beside "

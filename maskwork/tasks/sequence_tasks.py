@@ -16,7 +16,7 @@ from maskwork.batch import Example
 from maskwork.data_pipeline.readers import Record, fields_of, read_records
 from maskwork.inference.predictor import Predictor, map_in_batches
 from maskwork.inference.template import apply_template, num_special_tokens, split_words, word_row
-from maskwork.objectives.text_to_text import encoder_decoder
+from maskwork.rows.encoder_decoder import encoder_decoder
 from maskwork.tasks.base import Files, Task, find_field, leave_out
 from maskwork.tasks.cuts import Cut, cut_by
 from maskwork.tasks.labels import label_of, plain_label
@@ -181,7 +181,7 @@ class WholeTextTask(Task[Labelled]):
 
     @property
     def _text_to_text(self) -> bool:
-        return self.config.model.traits.encoder_decoder
+        return self.config.model.rows.has_decoder
 
     def _encoded(self, item: Labelled) -> list[Any]:
         """The item's texts as tokens, or as words for a model that reads those. Text to text joins a pair."""
@@ -191,10 +191,10 @@ class WholeTextTask(Task[Labelled]):
         elif self._text_to_text and len(texts) == 2:
             texts = ["sentence1: {} sentence2: {}".format(*texts)]
         texts[0] = (self.settings.prefix or "") + texts[0]
-        return list(map(split_words, texts)) if self.config.model.traits.reads_words else self.encode(texts)
+        return list(map(split_words, texts)) if self.config.model.rows.predicts_words else self.encode(texts)
 
     def _marks(self, texts: Sequence[Any]) -> int:
-        if self.config.model.traits.reads_words:
+        if self.config.model.rows.predicts_words:
             return 2 * len(texts)  # Words go between an opening and a closing mark.
         return num_special_tokens(self.config.model, self.saved.bundle.vocabulary, len(texts))
 
@@ -205,7 +205,7 @@ class WholeTextTask(Task[Labelled]):
     def _row(self, item: Labelled, label: int) -> Example:
         model, texts = self.config.model, self._encoded(item)
         texts = self.cut(texts, max(1, self.config.data.seq_len - self._marks(texts)))
-        if model.traits.reads_words:
+        if model.rows.predicts_words:
             return Example(word_row(model, *texts), np.zeros(1, np.int64), np.array([label]), hidden=False)
         vocabulary = self.saved.bundle.vocabulary
         row = apply_template(model, vocabulary, *texts)

@@ -15,7 +15,7 @@ from maskwork.data_pipeline.loader.held_out import HeldOutSets
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.sources import CorpusSource, LanePosition
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
-from maskwork.data_pipeline.tokenizer.additions import completed, lacking_tokens
+from maskwork.data_pipeline.tokenizer.additions import lacking_tokens, with_special_tokens
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
@@ -96,23 +96,23 @@ def pretraining_job(
     if settings.model.head != "lm":
         raise UserError(f"model.head is {settings.model.head}, but `train` pretrains. Use `maskwork finetune`.")
     pairs = collective.run_on_rank0(lambda: _pairs(settings))
-    step, traits = stored.step if stored else 0, get_model_spec(settings.model.family).traits
-    inherited = start.bundle if start and (start.has_tokenizer or not traits.reads_words) and not resumed else None
+    step, rows = stored.step if stored else 0, get_model_spec(settings.model.family).rows
+    inherited = start.bundle if start and (start.has_tokenizer or not rows.predicts_words) and not resumed else None
 
     def complete(bundle: TokenizerBundle) -> TokenizerBundle:
-        return bundle if resumed else completed(bundle, settings, traits)
+        return bundle if resumed else with_special_tokens(bundle, settings, rows)
 
     def prepare(
         phases: Settings, known: TokenizerBundle | None, trains: bool = True
     ) -> tuple[TokenizerBundle, dict[str, str]]:
-        bundle, locations = prepare_sources(phases, settings.out / "data", known, traits.reads_words, complete, trains)
+        bundle, locations = prepare_sources(phases, settings.out / "data", known, rows.predicts_words, complete, trains)
         return bundle, dict(zip((source.path for source in all_sources(phases)), locations, strict=True))
 
     to_come = with_phases(phases_after(settings, step))
     bundle, locations = collective.run_on_rank0(lambda: prepare(to_come, resumed or inherited))
     config = with_vocabulary(settings, bundle)
     catalog = SourceCatalog(bundle, locations, by_position=bool(stored and stored.held_out_by_position))
-    if start and not traits.reads_words:
+    if start and not rows.predicts_words:
         _check_vocabulary(config, bundle, start)
     phases = [phase.config for phase in phases_after(config, step)]
     catalog.open(config, all_sources(to_come), collective, split=all_sources(to_come))
@@ -168,7 +168,7 @@ def _log_contexts(phases: Sequence[Config], mixtures: Sequence[Mixture]) -> None
         contexts = [
             (each.split.mean_context(length), share) for each, share in shared if isinstance(each, CorpusSource)
         ]
-        if contexts and not phase.model.traits.reads_words:
+        if contexts and not phase.model.rows.predicts_words:
             mean = sum(context * share for context, share in contexts) / sum(share for _, share in contexts)
             lines.append(f"In rows of {length:,}, the mean context within a document is {mean:,.0f} tokens.")
     for line in dict.fromkeys(lines):
@@ -189,7 +189,7 @@ def _mixture(catalog: SourceCatalog, phase: Config, stored: StoredRun | None) ->
     try:
         return catalog.mixture(phase)
     except UserError:
-        if stored and (lacking := lacking_tokens(catalog.bundle, phase, phase.model.traits)):
+        if stored and (lacking := lacking_tokens(catalog.bundle, phase, phase.model.rows)):
             raise UserError(
                 f"The new objective needs {', '.join(lacking)}, which the tokenizer of {stored.folder} lacks. An "
                 "amendment or a branch cannot add tokens, as it keeps the embedding and its optimizer's state. A new "

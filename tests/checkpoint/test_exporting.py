@@ -11,11 +11,11 @@ import transformers
 from maskwork.checkpoint import exporting
 from maskwork.checkpoint.saved_model import open_model
 from maskwork.errors import UserError
-from maskwork.inference.template import apply_template
 from maskwork.models import ForwardContext, get_model_spec
 from maskwork.parity.checks import align
 from maskwork.parity.hf_reference import HFReference
 from maskwork.parity.samples import sample_batches
+from maskwork.rows import row_format
 from tests.checkpoint.support import weights_of
 from tests.corpus import TRANSFORMERS
 from tests.models.support import loaded, random_model
@@ -54,7 +54,7 @@ def test_an_export_opens_with_the_auto_classes(family, trained, tmp_path, cli, m
         if family == "t5":
             assert encoded["input_ids"][row][real].tolist() == [*first, 1, *second, 1]
             continue
-        tokens = apply_template(saved.config, saved.bundle.vocabulary, first, second).tokens
+        tokens = row_format(saved.config, saved.bundle.vocabulary).lay_out(first, second).tokens
         assert encoded["input_ids"][row][real].tolist() == tokens.ids.tolist()
         assert family == "gpt" or encoded["token_type_ids"][row][real].tolist() == tokens.segment.tolist()
     assert encoded["attention_mask"][0][0 if family == "xlnet" else -1] == 0

@@ -22,9 +22,9 @@ from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, parse_token
 from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.errors import UserError
 from maskwork.inference.predictor import load_predictor
-from maskwork.inference.template import apply_template
 from maskwork.io.files import read_json
 from maskwork.planning.resolve import resolve_settings
+from maskwork.rows import row_format
 from tests.checkpoint.published import DECODERS, make_tokenizer, publish
 from tests.checkpoint.support import edit_config, edit_weights, weights_of
 from tests.ranks import launch
@@ -180,7 +180,7 @@ def test_a_tokenizer_that_names_no_end_is_told_it_by_either_configuration(tmp_pa
 def test_a_pair_is_refused_by_a_model_with_one_token_type(tmp_path):
     saved = open_model(publish(tmp_path, "Bert", "Model", type_vocab_size=1))
     with pytest.raises(UserError, match="needs 2 token types, but the model has 1"):
-        apply_template(saved.config, saved.bundle.vocabulary, *encode(saved.bundle.tokenizer, ["a ship", "a crew"]))
+        row_format(saved.config, saved.bundle.vocabulary).lay_out(*encode(saved.bundle.tokenizer, ["a ship", "a crew"]))
 
 
 def test_scores_that_are_not_a_choice_of_one_class_are_not_read_as_one(tmp_path):

@@ -14,9 +14,9 @@ from maskwork.checkpoint.saved_model import open_model
 from maskwork.collation import collate
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
-from maskwork.inference.template import apply_template
 from maskwork.models import ForwardContext
 from maskwork.parity.hf_reference import HFReference
+from maskwork.rows import row_format
 from tests.checkpoint.published import DECODERS, LLAMA_3, SIZES, make_tokenizer, publish
 from tests.models.support import loaded
 
@@ -173,7 +173,7 @@ def test_equal_logits_and_ids_or_a_refusal_by_name(architecture, tmp_path, caplo
         accepted += 1
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
         for texts in (TEXTS[:1], TEXTS):
-            row = apply_template(saved.config, saved.bundle.vocabulary, *encode(saved.bundle.tokenizer, texts))
+            row = row_format(saved.config, saved.bundle.vocabulary).lay_out(*encode(saved.bundle.tokenizer, texts))
             expected = tokenizer(*texts)
             assert row.tokens.ids.tolist() == expected["input_ids"]
             assert row.tokens.segment.tolist() == expected.get("token_type_ids", [0] * len(row.tokens.ids))

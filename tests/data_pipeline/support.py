@@ -6,7 +6,7 @@ import numpy as np
 
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.shard_format import CorpusManifest, Shard
-from maskwork.objectives.base import DOCUMENT, SENTENCE, WORD, Text
+from maskwork.rows.packing import DOCUMENT, SENTENCE, WORD, Text
 
 
 class CorpusInMemory(Corpus):

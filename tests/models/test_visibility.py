@@ -8,7 +8,7 @@ import torch
 
 from maskwork.batch import Example, Tokens
 from maskwork.inference.predictor import Predictor
-from maskwork.objectives.words import spell
+from maskwork.rows.words import spell
 from tests.models.support import loaded, random_model
 from tests.objectives.support import SEP, choices, example_of
 

@@ -2,8 +2,9 @@ import numpy as np
 
 from maskwork.config import ModelSettings, ObjectiveConfig
 from maskwork.models import resolve_model
-from maskwork.objectives import ObjectiveContext, Text, Vocabulary, Window, build_objectives
-from maskwork.objectives.base import DOCUMENT, SENTENCE, WORD
+from maskwork.objectives import ObjectiveContext, Window, build_objectives
+from maskwork.rows import Vocabulary
+from maskwork.rows.packing import DOCUMENT, SENTENCE, WORD, Text
 
 PAD, EOS, CLS, SEP, MASK = range(5)
 FIRST_TEXT = 200

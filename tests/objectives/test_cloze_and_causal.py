@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskwork.batch import PADDING
-from maskwork.objectives.base import BREAK, DOCUMENT
+from maskwork.rows.packing import BREAK, DOCUMENT
 from tests.objectives.support import CLS, EOS, FIRST_TEXT, MASK, SEP, choices, example_of, window_for
 
 

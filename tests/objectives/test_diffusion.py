@@ -19,7 +19,8 @@ from maskwork.config import ObjectiveConfig
 from maskwork.data_pipeline.keyed_random import spread
 from maskwork.inference.diffusion import schedule
 from maskwork.models import ForwardContext
-from maskwork.objectives import ObjectiveContext, Text, Window, build_objectives
+from maskwork.objectives import ObjectiveContext, Window, build_objectives
+from maskwork.rows.packing import Text
 from maskwork.training.losses import count_targets
 from tests.models.support import loaded, random_model
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskwork.objectives.base import DOCUMENT
+from maskwork.rows.packing import DOCUMENT
 from tests.objectives.support import EOS, FIRST_TEXT, SEP, VOCABULARY, choices, example_of, window_for
 
 EOD = 9

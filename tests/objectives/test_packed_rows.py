@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from maskwork import UserError
 from maskwork.batch import PADDING
-from maskwork.objectives.base import BREAK, DOCUMENT
+from maskwork.rows.packing import BREAK, DOCUMENT
 from tests.objectives.support import CLS, EOS, FIRST_TEXT, MASK, SEP, VOCABULARY, choices, example_of, window_for
 
 START = 8

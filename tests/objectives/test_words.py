@@ -9,7 +9,8 @@ from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
 from maskwork.objectives import Window
-from maskwork.objectives.words import MARKS, spell, split_words
+from maskwork.objectives.words import split_words
+from maskwork.rows.words import SPECIAL_WORDS, spell
 from tests.objectives.support import choices, example_of
 
 
@@ -22,7 +23,7 @@ def encoded(corpus, text):
 
 def test_the_published_spelling():
     assert spell(["é".encode()], 50).tolist() == [[258, 195, 169, 259] + [260] * 46]
-    assert spell([*MARKS[:2], b"<S>", b"abcdefgh"], 6).tolist() == [
+    assert spell([*SPECIAL_WORDS[:2], b"<S>", b"abcdefgh"], 6).tolist() == [
         [258, 256, 259, 260, 260, 260],
         [258, 257, 259, 260, 260, 260],
         [258, 60, 83, 62, 259, 260],
@@ -39,7 +40,7 @@ def test_words_and_sentences_in_any_script(corpus):
 @pytest.mark.parametrize("backward", [False, True])
 def test_consecutive_rows_continue_each_other(corpus, backward):
     vocabulary, text = encoded(corpus, "The quick fox ran far. It hid. " * 30)
-    words = (*MARKS, *b"The quick fox ran far . It hid".split())
+    words = (*SPECIAL_WORDS, *b"The quick fox ran far . It hid".split())
     objective = choices("elmo", 7, replace(vocabulary, words=words))[0].objective
     cursor, inputs, labels = 0, [], []
     for _ in range(8):

@@ -90,7 +90,7 @@ class SourceCatalog:
 
     def mixture(self, config: Config) -> Mixture:
         """The text to train on of the sources of `data.train`."""
-        if config.model.traits.reads_words and config.batch.global_size < 2 and not self.by_position:
+        if config.model.rows.predicts_words and config.batch.global_size < 2 and not self.by_position:
             raise UserError(
                 "Each direction of this model trains on its own rows, so batch.global_size must be above 1."
             )

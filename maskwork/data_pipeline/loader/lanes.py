@@ -8,7 +8,8 @@ from maskwork.data_pipeline.block_reader import BlockReader
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.keyed_random import uniform
 from maskwork.data_pipeline.ranges import Located, Ranges
-from maskwork.objectives.base import Text, Window
+from maskwork.objectives.base import Window
+from maskwork.rows.packing import Text
 
 _WINDOWS_AHEAD = 8
 """A remote lane's next block is fetched when the lane has only this many windows left in its present one."""

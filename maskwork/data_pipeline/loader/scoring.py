@@ -12,17 +12,17 @@ from maskwork.data_pipeline.loader.sources import LanePosition, LaneSource, with
 from maskwork.data_pipeline.ranges import Located, Ranges
 from maskwork.data_pipeline.split import Passages
 from maskwork.objectives import Objective, WeightedObjective
-from maskwork.objectives.base import BREAK, DOCUMENT, Packing
+from maskwork.rows.packing import BREAK, DOCUMENT, Packing
 
 
 def row_starts(lengths: Sequence[int], packing: Packing) -> list[int]:
     """Where rows begin in passages of these lengths. A passage joins the row before it only if it fits there whole."""
     starts, at, used = [], 0, packing.room
     for length in lengths:
-        used += length + packing.marks
+        used += length + packing.special_tokens
         if used > packing.room:
             starts += [at, *range(at + packing.first_room, at + length, packing.room)]
-            used = at + length - starts[-1] + packing.marks
+            used = at + length - starts[-1] + packing.special_tokens
         at += length
     return starts
 

@@ -20,7 +20,8 @@ from maskwork.data_pipeline.split import Split
 from maskwork.errors import UserError
 from maskwork.io.storage import Storage
 from maskwork.objectives import Objective, WeightedObjective
-from maskwork.objectives.base import WORD, Window
+from maskwork.objectives.base import Window
+from maskwork.rows.packing import WORD
 
 
 class LanePosition(NamedTuple):

@@ -17,7 +17,7 @@ from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
 from maskwork.io.storage import redact_url
 from maskwork.objectives import ObjectiveContext
-from maskwork.objectives.text_to_text import encoder_decoder
+from maskwork.rows.encoder_decoder import encoder_decoder
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class SupervisedSet:
     def __init__(self, source: SourceConfig, tokenizer: Tokenizer, context: ObjectiveContext) -> None:
         assert source.input and source.target
         name = redact_url(source.path)
-        if not context.model.traits.encoder_decoder:
+        if not context.model.rows.has_decoder:
             raise UserError(f"{name}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`.")
         self.start = context.vocabulary.need("pad", "A supervised source")
         self.eos = context.vocabulary.need("eos", "A supervised source")

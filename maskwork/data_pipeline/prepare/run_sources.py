@@ -34,7 +34,7 @@ def prepare_sources(
     config: Settings,
     cache: Path,
     known: TokenizerBundle | None,
-    reads_words: bool,
+    predicts_words: bool,
     complete: Callable[[TokenizerBundle], TokenizerBundle] = lambda bundle: bundle,
     trains: bool = True,
 ) -> tuple[TokenizerBundle, list[str]]:
@@ -52,7 +52,7 @@ def prepare_sources(
     prepared = {path: corpus for path, corpus in found.items() if corpus}
     raw = {path: _raw_files(path, cache, config.out) for path in texts if path not in prepared}
     first_raw = [files for path, files in raw.items() if path in first_paths]
-    tokenizer = _choose_tokenizer(config, known, list(prepared.values()), first_raw, reads_words)
+    tokenizer = _choose_tokenizer(config, known, list(prepared.values()), first_raw, predicts_words)
     bundle = complete(
         TokenizerBundle(tokenizer, known.words, known.conventions) if known else TokenizerBundle(tokenizer)
     )
@@ -61,7 +61,7 @@ def prepare_sources(
     trained = {source.path for phase in phases_of(config) for source in phase.config.data.train if trains}
     for path, files in raw.items():
         locations[path] = str(copies.of(files, path in trained))
-    if reads_words and not bundle.words:
+    if predicts_words and not bundle.words:
         corpora = [Corpus(locations[path], storage, caches) for path in first_paths]
         bundle = replace(bundle, words=count_words(corpora, bundle.vocabulary.spellings, config.model.vocab_size))
     return bundle, [locations[source.path] for source in sources]
@@ -84,7 +84,7 @@ def _choose_tokenizer(
     known: TokenizerBundle | None,
     prepared: list[Corpus],
     raw: list[list[InputFile]],
-    reads_words: bool,
+    predicts_words: bool,
 ) -> Tokenizer:
     """The tokenizer that the model, the settings and the prepared corpora agree on; if none has one, a new one."""
     owners: dict[str, Callable[[], Tokenizer]] = {}
@@ -114,7 +114,7 @@ def _choose_tokenizer(
     samples = [sample_text(files, ReadOptions(), SAMPLE_CHARACTERS // len(raw)) for files in raw]
     samples += [_supervised_text(source) for source in config.data.train if source.input]
     size = config.data.vocab_size
-    if config.model.vocab_size and not reads_words:
+    if config.model.vocab_size and not predicts_words:
         size = config.model.vocab_size
     return train_tokenizer(with_bounded_words(chain(*samples)), size)
 

@@ -16,7 +16,7 @@ from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.tokenizer.loading import fingerprint, parse_tokenizer
 from maskwork.data_pipeline.tokenizer.vocabulary import corpus_tokenizer, vocabulary_of
 from maskwork.errors import require
-from maskwork.objectives.base import DOCUMENT, SENTENCE, WORD, Text
+from maskwork.rows.packing import DOCUMENT, SENTENCE, WORD, Text
 
 # What a character is. One that stands ALONE is a word in itself. NONE stands for the later bytes of one,
 # which belong to the token before.

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from maskwork.data_pipeline.block_reader import BlockReader
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.split import split_of
-from maskwork.objectives.words import MARKS, split_words
+from maskwork.objectives.words import split_words
+from maskwork.rows.words import SPECIAL_WORDS
 
 _SAMPLE_TOKENS = 1 << 24
 _MOST_WORDS = 100_000
@@ -25,4 +26,4 @@ def count_words(corpora: Sequence[Corpus], spellings: Sequence[bytes], size: int
             counts.update(word for word, _, _ in split_words(text, spellings))
         reader.release()
     ranked = sorted((word for word, seen in counts.items() if size or seen > 1), key=lambda word: (-counts[word], word))
-    return (*MARKS, *ranked)[: max(len(MARKS), size or _MOST_WORDS)]
+    return (*SPECIAL_WORDS, *ranked)[: max(len(SPECIAL_WORDS), size or _MOST_WORDS)]

@@ -1,4 +1,4 @@
-"""Completing the tokenizer of a new run: the marks that it was published with, and the special tokens that it lacks."""
+"""Completing the tokenizer of a new run: the template that it came with, and the special tokens that it lacks."""
 
 import logging
 from collections.abc import Container
@@ -7,7 +7,7 @@ from itertools import chain
 
 from tokenizers import Tokenizer
 
-from maskwork.config import FamilyTraits, Settings
+from maskwork.config import Settings
 from maskwork.config.phases import phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import tokenizer_folder
@@ -15,6 +15,7 @@ from maskwork.data_pipeline.tokenizer.published import Conventions
 from maskwork.data_pipeline.tokenizer.roles import declare_roles, roles_of
 from maskwork.data_pipeline.tokenizer.vocabulary import FIM, MODES
 from maskwork.objectives.registry import needed_tokens, run_objectives
+from maskwork.rows import RowFormat
 
 logger = logging.getLogger(__name__)
 
@@ -23,31 +24,31 @@ _GROUPS = {"modes": MODES, "fim": FIM}
 """By their field of `Vocabulary`."""
 
 
-def completed(bundle: TokenizerBundle, settings: Settings, traits: FamilyTraits) -> TokenizerBundle:
+def with_special_tokens(bundle: TokenizerBundle, settings: Settings, rows: RowFormat) -> TokenizerBundle:
     """The bundle with all that the objectives of a new run need, in any of its phases and in validation."""
-    has_no_marks = "causal" in traits.row_kinds and traits.template == "$A" and not traits.unmarked
-    if has_no_marks and settings.data.tokenizer and not settings.model.init_from:
+    is_bare = "causal" in rows.kinds and rows.template[0] == "$A" and not rows.plain_stream
+    if is_bare and settings.data.tokenizer and not settings.model.init_from:
         bundle = replace(bundle, conventions=_published_conventions(settings.data.tokenizer))
-    return with_tokens(bundle, _needed(bundle, settings, traits))
+    return with_tokens(bundle, _needed(bundle, settings, rows))
 
 
-def lacking_tokens(bundle: TokenizerBundle, settings: Settings, traits: FamilyTraits) -> list[str]:
-    """The tokens that `completed` would add."""
-    return _additions(bundle, _needed(bundle, settings, traits))
+def lacking_tokens(bundle: TokenizerBundle, settings: Settings, rows: RowFormat) -> list[str]:
+    """The tokens that `with_special_tokens` would add."""
+    return _additions(bundle, _needed(bundle, settings, rows))
 
 
 def size_without_additions(bundle: TokenizerBundle) -> int:
-    """The tokenizer's entries, less those at its end that `completed` may have put there."""
+    """The tokenizer's entries, less those at its end that `with_special_tokens` may have put there."""
     addable, size = {*_ROLES.values(), *chain(*_GROUPS.values())}, bundle.vocabulary.size
     while size and bundle.tokenizer.id_to_token(size - 1) in addable:
         size -= 1
     return size
 
 
-def _needed(bundle: TokenizerBundle, settings: Settings, traits: FamilyTraits) -> set[str]:
+def _needed(bundle: TokenizerBundle, settings: Settings, rows: RowFormat) -> set[str]:
     validation = settings.changed(data={"train": tuple(settings.data.valid.values())})
     readers = [validation, *(phase.config for phase in phases_of(settings))]
-    return needed_tokens(chain(*map(run_objectives, readers)), "" if bundle.conventions else traits.template)
+    return needed_tokens(chain(*map(run_objectives, readers)), "" if bundle.conventions else rows.template[0])
 
 
 def _additions(bundle: TokenizerBundle, needed: Container[str]) -> list[str]:

@@ -15,8 +15,8 @@ from maskwork.data_pipeline.tokenizer.published import Conventions, load_publish
 from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.errors import UserError
 from maskwork.io.files import read_json, write_atomically
-from maskwork.objectives import Vocabulary
-from maskwork.objectives.words import MARKS
+from maskwork.rows import Vocabulary
+from maskwork.rows.words import SPECIAL_WORDS
 
 TOKENIZER, WORDS, CONVENTIONS = "tokenizer.json", "words.txt", "conventions.json"
 
@@ -98,4 +98,4 @@ def _read_conventions(path: Path) -> Conventions | None:
 
 
 def _parse_words(listing: bytes) -> tuple[bytes, ...]:
-    return (*MARKS, *listing.split(b"\n")[len(MARKS) : -1])
+    return (*SPECIAL_WORDS, *listing.split(b"\n")[len(SPECIAL_WORDS) : -1])

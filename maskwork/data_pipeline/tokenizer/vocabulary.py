@@ -7,7 +7,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
 from maskwork.data_pipeline.tokenizer.roles import roles_of
-from maskwork.objectives import Vocabulary
+from maskwork.rows import Vocabulary
 
 MODES = ("[NLU]", "[NLG]", "[S2S]")
 FIM = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")

@@ -29,6 +29,7 @@ from maskwork.models.layers.heads import (
 from maskwork.models.layers.sublayers import BlockConfig
 from maskwork.models.layers.token_meta import targets
 from maskwork.models.spec import ModelSpec
+from maskwork.rows import UnilmRows
 
 
 def _cls_and_targets(ctx: ForwardContext) -> Tensor:
@@ -141,6 +142,6 @@ UNILM = replace(
     settings=_SETTINGS,
     defaults=lambda settings, seq_len: {"norm_eps": 1e-5, "segments": 6},
     convert=_unilm_from_bert,
-    decoding="mask_token",
+    row_format=UnilmRows,
     tasks={"classify": {}, "qa": {}, "seq2seq": {"optimizer.label_smoothing": 0.1}},
 )

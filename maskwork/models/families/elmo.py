@@ -19,6 +19,7 @@ from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.token_meta import input_tokens
 from maskwork.models.spec import ModelSpec
+from maskwork.rows import WordRows
 
 
 class Highway(nn.Module):
@@ -152,7 +153,7 @@ ELMO = ModelSpec(
     optimizer="adagrad",
     settings=("characters", "cell_clip", "projection_clip", "skip_connections", "negatives"),
     activations=("relu", "tanh"),
-    reads_words=True,
+    row_format=WordRows,
     recurrent=True,
     splittable=False,
     tasks={"classify": {"optimizer.lr": 1e-3}},

@@ -12,6 +12,7 @@ from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead
 from maskwork.models.layers.norm import Norm
 from maskwork.models.layers.sublayers import BlockConfig, InitStds
 from maskwork.models.spec import ModelSpec
+from maskwork.rows import gpt2_rows
 
 
 def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
@@ -42,7 +43,7 @@ GPT = ModelSpec(
     settings=("init_std", "word_vectors", "positions", "causal"),
     defaults=defaults,
     causal=True,
-    unmarked=("causal_lm",),
+    row_format=gpt2_rows,
     decoding="causal",
     tasks={"classify": {}},
     adapter=lambda config: "gpt2",

@@ -25,6 +25,7 @@ from maskwork.models.layers.stack import SINGLE_STACK, Lengths, Stack
 from maskwork.models.layers.sublayers import BlockConfig
 from maskwork.models.layers.token_meta import TokenMeta, input_tokens
 from maskwork.models.spec import ModelSpec
+from maskwork.rows import PermutedRows
 
 
 def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
@@ -284,7 +285,7 @@ XLNET = ModelSpec(
     defaults=defaults,
     check=check,
     template=("$A {sep} {cls}:2", "$A {sep} $B:1 {sep}:1 {cls}:2"),
-    decoding="query_stream",
+    row_format=PermutedRows,
     tasks={task: {"model.memory": 0} for task in ("classify", "qa")},
     qa_heads=("qa", "qa_conditional"),
     adapter=lambda config: "xlnet",

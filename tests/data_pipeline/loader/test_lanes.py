@@ -14,8 +14,8 @@ from maskwork.data_pipeline.loader.epochs import EpochLanes
 from maskwork.data_pipeline.loader.mixture import mixing_rates
 from maskwork.data_pipeline.split import split_by_content, stored_split
 from maskwork.distributed.collective import Collective
-from maskwork.objectives.base import BREAK, DOCUMENT
 from maskwork.planning.resolve import resolve_settings
+from maskwork.rows.packing import BREAK, DOCUMENT
 from maskwork.training.job import pretraining_job
 from tests.data_pipeline.support import numbered_corpus, offsets_in
 

@@ -10,7 +10,7 @@ from maskwork.data_pipeline.loader.epochs import EpochLanes
 from maskwork.data_pipeline.loader.positions import DataPosition
 from maskwork.data_pipeline.loader.sources import ExampleSource, LanePosition
 from maskwork.data_pipeline.split import split_by_content
-from maskwork.objectives.base import DOCUMENT
+from maskwork.rows.packing import DOCUMENT
 from tests.data_pipeline.support import numbered_corpus, offsets_in
 
 # Rows, tokens in a row, steps, and whether odd rows read backwards.

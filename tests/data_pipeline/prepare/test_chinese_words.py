@@ -6,8 +6,8 @@ import pytest
 
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.objectives import Text
 from maskwork.objectives.words import split_words
+from maskwork.rows.packing import Text
 from tests.checkpoint.published import make_tokenizer
 
 DOCUMENTS = ["我们在北京大学学习语言。Python 是编程语言🙂", "今天 <|endoftext|>天气很好"]
