@@ -10,7 +10,7 @@ from unittest import mock
 
 from benchmarks.common import keep_freed_memory, long_document, print_table, step_seconds
 from maskwork import train
-from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.distributed.section_clock import SectionClock
 from maskwork.monitoring.monitor import Monitor
 
 STEPS, EVERY = 20, 4
@@ -20,7 +20,7 @@ def run(out: Path, corpus: Path, background: bool) -> dict[str, float]:
     """Seconds a step on monitoring, with a scrape in each, and on data; and seconds that a save holds training up."""
     spent: dict[str, float] = {"monitoring": 0}
     marks: list[dict[Any, float]] = []
-    record, enter = Monitor.record, PhaseClock.enter
+    record, enter = Monitor.record, SectionClock.enter
 
     def timed(function: Callable[..., None]) -> Callable[..., None]:
         def call(*arguments: Any) -> None:
@@ -39,7 +39,7 @@ def run(out: Path, corpus: Path, background: bool) -> dict[str, float]:
 
     with (
         mock.patch.object(Monitor, "record", timed(record_and_scrape)),
-        mock.patch.object(PhaseClock, "enter", timed(enter)),
+        mock.patch.object(SectionClock, "enter", timed(enter)),
     ):
         train(
             "xlnet-mini",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.distributed.section_clock import SectionClock
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
 
 
 @contextmanager
-def timed_waits(clock: PhaseClock) -> Iterator[None]:
+def timed_waits(clock: SectionClock) -> Iterator[None]:
     """Count the host's waits for other ranks and for its device as the phase `waiting`.
 
     Most of them happen inside DeepSpeed and megatron-core, which offer no hook around them.
@@ -36,7 +36,7 @@ def timed_waits(clock: PhaseClock) -> Iterator[None]:
     )
     with ExitStack() as patches:
         for owner, name in waits:
-            patches.enter_context(patched(owner, name, clock.phase("waiting")(getattr(owner, name))))
+            patches.enter_context(patched(owner, name, clock.section("waiting")(getattr(owner, name))))
         yield
 
 

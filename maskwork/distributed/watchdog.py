@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from maskwork.distributed.patches import dump_flight_recorder
-from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.distributed.section_clock import SectionClock
 from maskwork.io.files import write_atomically
 
 HUNG = 3
@@ -34,7 +34,9 @@ class Watchdog:
     a folder for the notes, which alarms the others, and is the judge: it alone lists the notes, and writes the verdict.
     """
 
-    def __init__(self, run: Path, job: str, rank: int, ranks: Sequence[int], clock: PhaseClock, timeout: float) -> None:
+    def __init__(
+        self, run: Path, job: str, rank: int, ranks: Sequence[int], clock: SectionClock, timeout: float
+    ) -> None:
         """`job` is a name that no earlier job in this folder had. `ranks` are those that see this folder."""
         self.folder = run / "hangs"
         self.rank, self.ranks, self.clock, self.timeout = rank, ranks, clock, timeout
@@ -71,7 +73,7 @@ class Watchdog:
 
     def confer(self) -> str:
         """Write this rank's report, and say who holds the job up."""
-        phase, judges = self.clock.stalled_phase(), True
+        phase, judges = self.clock.stalled_section(), True
         try:
             try:
                 self._notes.mkdir(parents=True)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from maskwork.config import Config
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.patches import host_as_current_device
-from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.distributed.precision import DTYPES
+from maskwork.distributed.section_clock import SectionClock
 from maskwork.engine.config import deepspeed_config
 from maskwork.engine.grad_buffer import BufferSync
 from maskwork.engine.gradient_sync import GradientSync, UpdateResult, ZeroSync
@@ -60,7 +60,12 @@ class Engine:
     """
 
     def __init__(
-        self, networks: Mapping[str, Network], plan: RunPlan, world: DistContext, clock: PhaseClock, micro_size: int = 0
+        self,
+        networks: Mapping[str, Network],
+        plan: RunPlan,
+        world: DistContext,
+        clock: SectionClock,
+        micro_size: int = 0,
     ) -> None:
         """The networks are whole, share one `ParamStore`, and have no memory yet. All ranks call this together."""
         if isinstance(networks, Config):  # OLD

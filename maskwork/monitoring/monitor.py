@@ -13,7 +13,7 @@ import torch
 
 from maskwork.config import Config
 from maskwork.distributed.collective import Collective
-from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.distributed.section_clock import SectionClock
 from maskwork.monitoring.record import HeldOutLoss, RunInfo, StepRecord
 from maskwork.monitoring.sinks.callback import CallbackSink, OnStep
 from maskwork.monitoring.sinks.jsonl import JsonlSink
@@ -39,7 +39,7 @@ class Monitor:
     """Serves this rank's metrics, and on rank 0 hands each step's record to the sinks."""
 
     def __init__(
-        self, config: Config, run: RunInfo, clock: PhaseClock, collective: Collective, data_retries: Callable[[], int]
+        self, config: Config, run: RunInfo, clock: SectionClock, collective: Collective, data_retries: Callable[[], int]
     ) -> None:
         self.config, self.run = config, run
         self.metrics = PrometheusMetrics(config, run, clock, data_retries)

@@ -8,7 +8,7 @@ from maskwork.engine.config import BUCKET, accumulates_in_fp32, needs_buckets, u
 from maskwork.models import Model
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
-from maskwork.optim.rules import UPDATE_RULES
+from maskwork.optim.optimizer import UPDATE_RULES
 from maskwork.optim.update_rule import Footprint
 
 PLANNED_SHARE = 0.9

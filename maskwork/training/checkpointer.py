@@ -19,7 +19,7 @@ from maskwork.checkpoint.format import (
     write_rank_file,
 )
 from maskwork.distributed.context import DistContext
-from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.distributed.section_clock import SectionClock
 from maskwork.distributed.stopping import STOP_FILE
 from maskwork.errors import RunFailed, Unavailable
 from maskwork.model_parallel.param_spec import Box
@@ -59,7 +59,7 @@ class CheckpointManager:
     All ranks call the same methods at the same steps. The writing thread runs no collective.
     """
 
-    def __init__(self, job: Job, world: DistContext, clock: PhaseClock, monitor: Monitor, folder: RunFolder) -> None:
+    def __init__(self, job: Job, world: DistContext, clock: SectionClock, monitor: Monitor, folder: RunFolder) -> None:
         self.job, self.world, self.clock, self.monitor = job, world, clock, monitor
         self.settings = job.config.checkpoint
         self.directory = CheckpointDir(job.config.out)
@@ -86,7 +86,7 @@ class CheckpointManager:
 
     def save(self, state: TrainState, snapshot: Callable[[], Snapshot]) -> None:
         """Start to save this step, once the save before it is done."""
-        with self.clock.phase("checkpoint"):
+        with self.clock.section("checkpoint"):
             self.poll(block=True)
             if state.step == self.saved_step:
                 return
@@ -103,20 +103,20 @@ class CheckpointManager:
     def poll(self, block: bool = False) -> None:
         """Commit the save under way, if every rank has written its file. Uploads move on, and are never waited for."""
         if pending := self._pending:
-            with self.clock.phase("checkpoint"):
+            with self.clock.section("checkpoint"):
                 wait([pending.file], None if block else 0)
                 if not self.world.sum({"writing": not pending.file.done()})["writing"].any():
                     self._pending = None
                     self._conclude(pending)
         if self._uploader and self._uploader.waiting_steps:
-            with self.clock.phase("checkpoint"):
+            with self.clock.section("checkpoint"):
                 self._uploader.poll()
 
     def finish(self) -> None:
         """Before the job ends: wait for the save under way, and for the store."""
         self.poll(block=True)
         if self._uploader:
-            with self.clock.phase("checkpoint"):
+            with self.clock.section("checkpoint"):
                 self._uploader.finish(self.clock.beat)
                 self.world.collective.run_on_all(self._remove_old)
         self._thread.shutdown()

@@ -18,8 +18,8 @@ from maskwork.config.training import TrainConfig, settled_precision
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.devices import tf32_products
 from maskwork.distributed.patches import timed_waits
-from maskwork.distributed.phase_clock import PhaseClock
 from maskwork.distributed.precision import has_bf16
+from maskwork.distributed.section_clock import SectionClock
 from maskwork.distributed.stopping import StopRequests
 from maskwork.distributed.watchdog import Watchdog
 from maskwork.engine.engine import Engine
@@ -136,7 +136,7 @@ def _with_precision(settings: S, stored: StoredRun | None, world: DistContext) -
 def _train(
     job: Job, folder: RunFolder, world: DistContext, stops: StopRequests, on_step: OnStep | None = None
 ) -> Summary:
-    config, clock = job.config, PhaseClock(world.device)
+    config, clock = job.config, SectionClock(world.device)
     step = folder.checkpoint.manifest.progress.step if folder.checkpoint else 0
     with ExitStack() as running:
         running.callback(job.loaders.close)

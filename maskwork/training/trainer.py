@@ -16,7 +16,7 @@ from maskwork.config.phases import in_force, phases_of
 from maskwork.data_pipeline.loader.prefetch import Prefetcher
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
-from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.distributed.section_clock import SectionClock
 from maskwork.distributed.stopping import StopRequests
 from maskwork.engine.engine import Engine, UpdateResult
 from maskwork.errors import RunFailed, UserError
@@ -71,7 +71,7 @@ class Trainer:
         engine: Engine,
         kernels: KernelChoice,
         world: DistContext,
-        clock: PhaseClock,
+        clock: SectionClock,
     ) -> None:
         """`plans` are the phases that are still to come."""
         self.job, self.plans, self.engine, self.kernels = job, plans, engine, kernels
@@ -142,14 +142,14 @@ class Trainer:
         lr = learning_rate(self.config.optimizer, step, self.config.train.steps)
 
         # Gradient accumulation over micro-batches, under the pipeline's schedule.
-        with self.clock.phase("compute"):
+        with self.clock.section("compute"):
             micro_batches = self.runner.micro_batches(batch, counts, self.lanes.memory, step)
             outputs = self.engine.forward_backward(micro_batches)
-        with self.clock.phase("waiting"):
+        with self.clock.section("waiting"):
             losses = self.runner.reduce_losses(batch, counts, micro_batches, outputs)
 
         # Clip and update, unless the gradients are not finite or have spiked.
-        with self.clock.phase("optimizer"):
+        with self.clock.section("optimizer"):
             update = self.engine.optimizer_step(lr, state.updates + 1, skip_above=self._spike_threshold())
         self._count_update(update)
 
@@ -220,7 +220,7 @@ class Trainer:
         Of equal steps the later is the best. Step 0 never is: it may have a random head, and is no result of the run.
         """
         state = self.state
-        with self.clock.phase("validation"):
+        with self.clock.section("validation"):
             scores = self._task_scores() | self._pair_scores()
         if not scores:
             return {}
@@ -273,7 +273,7 @@ class Trainer:
     def _next_batch(self, batches: Prefetcher[HostBatch], stops: StopRequests) -> tuple[HostBatch, Totals]:
         """This rank's rows and the global batch's counts. The same all-reduce carries any rank's reason to stop."""
         batch, problem = None, None
-        with self.clock.phase("data"):
+        with self.clock.section("data"):
             try:
                 batch = next(batches)
             except UserError as error:
@@ -304,7 +304,7 @@ class Trainer:
         monitor.before_training(held_out, scores)
 
     def _validate(self) -> HeldOutLoss | None:
-        with self.clock.phase("validation"):
+        with self.clock.section("validation"):
             return self.validator(self.plan)
 
     def _with_validation(self, record: StepRecord) -> StepRecord:

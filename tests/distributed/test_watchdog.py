@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from maskwork.config import TrainConfig
 from maskwork.distributed.context import init_distributed
-from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.distributed.section_clock import SectionClock
 from maskwork.distributed.watchdog import Watchdog, name_suspects
 from tests.corpus import tiny
 from tests.ranks import Job, history, launch, wait_for
@@ -73,7 +73,7 @@ def test_among_many_busy_ranks_the_odd_one_comes_first():
 
 def test_one_rank_reads_the_notes_of_all_and_those_of_an_earlier_job_do_not_count(tmp_path, monkeypatch):
     def confer(job, stuck, rank):
-        clock = PhaseClock()
+        clock = SectionClock()
         clock.enter("data" if rank == stuck else "waiting")
         return Watchdog(tmp_path, job, rank, range(8, 40), clock, timeout=0).confer()
 
@@ -85,7 +85,7 @@ def test_one_rank_reads_the_notes_of_all_and_those_of_an_earlier_job_do_not_coun
             verdicts = set(pool.map(functools.partial(confer, job, stuck), range(8, 40)))
         assert verdicts == {f"rank {stuck} is stuck in the phase 'data'"} and len(listed_by) == 1
     (tmp_path / "file").touch()
-    assert "cannot ask the others" in Watchdog(tmp_path / "file", "a", 0, [0], PhaseClock(), 0).confer()
+    assert "cannot ask the others" in Watchdog(tmp_path / "file", "a", 0, [0], SectionClock(), 0).confer()
 
 
 def print_the_timeouts(rank):

@@ -95,7 +95,7 @@ def build_one_rank_of_512(rank):
 
     from maskwork.checkpoint.weights import InitialWeights
     from maskwork.distributed.context import DistContext
-    from maskwork.distributed.phase_clock import PhaseClock
+    from maskwork.distributed.section_clock import SectionClock
     from maskwork.engine.engine import Engine
 
     dist.init_process_group("fake", rank=200, world_size=512, store=FakeStore())
@@ -103,7 +103,7 @@ def build_one_rank_of_512(rank):
     engine = Engine(
         with_expected_vocabulary(resolve_settings(read_settings("t5-11b", layout))[0]),
         DistContext(200, 512, 0, torch.device("cpu"), None),
-        PhaseClock(),
+        SectionClock(),
         micro_size=1,
     )
     weights = InitialWeights(engine.whole_model.params.specs, 0)

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from maskwork.config import Config
 from maskwork.config.phases import phases_of, steps_worth_left
-from maskwork.distributed.phase_clock import PHASES, PhaseClock
+from maskwork.distributed.section_clock import SECTIONS, SectionClock
 from maskwork.monitoring.hardware import memory_in_use
 from maskwork.monitoring.record import RunInfo, StepRecord, Uploads
 from maskwork.version import __version__
@@ -44,7 +44,7 @@ class Validated(NamedTuple):
 class PrometheusMetrics(Collector):
     """One rank's metrics. Only rank 0 serves those of the run as a whole, so sums over ranks count them once."""
 
-    def __init__(self, config: Config, run: RunInfo, clock: PhaseClock, data_retries: Callable[[], int]) -> None:
+    def __init__(self, config: Config, run: RunInfo, clock: SectionClock, data_retries: Callable[[], int]) -> None:
         self.config, self.run, self.clock, self.data_retries = config, run, clock, data_retries
         self.started_at = self.stepped_at = time.time()
         self.last: StepRecord | None = None
@@ -107,7 +107,7 @@ class PrometheusMetrics(Collector):
         info = GaugeMetricFamily("maskwork_run_info", "The run, and this rank's place in it.", labels=list(labels))
         info.add_metric([str(value) for value in labels.values()], 1)
         yield info
-        current = clock.stalled_phase() if clock.idle_seconds() > _STALLED_SECONDS else clock.current
+        current = clock.stalled_section() if clock.idle_seconds() > _STALLED_SECONDS else clock.current
         yield _metric("step", "The last finished step.", self.last.step if self.last else run.step)
         yield _metric(
             "last_step_timestamp_seconds", "When it finished; before that, when the rank started.", self.stepped_at
@@ -116,7 +116,10 @@ class PrometheusMetrics(Collector):
             "heartbeat_timestamp_seconds", "When this rank last made progress.", time.time() - clock.idle_seconds()
         )
         yield _metric(
-            "phase", "1 for what this rank is doing now.", {phase: float(phase == current) for phase in PHASES}, "phase"
+            "phase",
+            "1 for what this rank is doing now.",
+            {phase: float(phase == current) for phase in SECTIONS},
+            "phase",
         )
         yield _metric(
             "phase_seconds_total",

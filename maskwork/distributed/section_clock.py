@@ -9,17 +9,17 @@ from typing import Literal, get_args
 import torch
 
 Phase = Literal["starting", "data", "compute", "waiting", "optimizer", "validation", "checkpoint", "other"]
-PHASES: tuple[Phase, ...] = get_args(Phase)
+SECTIONS: tuple[Phase, ...] = get_args(Phase)
 
 
-class PhaseClock:
+class SectionClock:
     """The phase that a rank is in, the time of its last sign of life, and the seconds spent in each phase."""
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
         self.current: Phase = "starting"
         self.changed_at = time.monotonic()
-        self._spent = dict.fromkeys(PHASES, 0.0)
+        self._spent = dict.fromkeys(SECTIONS, 0.0)
         self._lock = threading.Lock()
         self._waiting_thread: int | None = None
         self._device_seconds = 0.0
@@ -36,7 +36,7 @@ class PhaseClock:
         self.enter(self.current)
 
     @contextmanager
-    def phase(self, phase: Phase) -> Iterator[None]:
+    def section(self, phase: Phase) -> Iterator[None]:
         """Inner phases interrupt outer ones; but all of a start or a validation counts as that, bar the waiting."""
         if threading.get_ident() == self._waiting_thread:
             yield
@@ -75,7 +75,7 @@ class PhaseClock:
     def idle_seconds(self) -> float:
         return time.monotonic() - self.changed_at
 
-    def stalled_phase(self) -> Phase:
+    def stalled_section(self) -> Phase:
         """What holds up a rank that makes no progress.
 
         NCCL blocks the device and not the host, which then stops wherever it next needs a result, in any phase.
