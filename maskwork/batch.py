@@ -22,12 +22,6 @@ PADDING = -1
 CHARACTERS = 261
 """How many ids `Tokens.characters` has: the 256 bytes, and five marks that `objectives/words.py` defines."""
 
-LOSS_TERMS = ("target", "pair")
-"""A step's loss is the sum of these terms. Each is the weighted sum of its losses, divided by their number.
-
-`Example.divisor` can make a row count for another number of targets than it has.
-"""
-
 
 @dataclass(frozen=True)
 class Tokens:
@@ -68,7 +62,7 @@ class Example:
     consumed: int | None = None
     """How many tokens of its window the objective used, if not all. The next window starts after those."""
     divisor: int | None = None
-    """What the row adds to the number that the step's loss is divided by; by default its number of labels."""
+    """What the row adds to the count of targets that their loss is divided by; by default its labels."""
     score: float = 0.0
     """In `finetune regress`, the number to predict. Pretraining does not read it."""
 
@@ -112,8 +106,7 @@ class Batch:
     decoder: TokenBatch | None
     targets: torch.Tensor
     labels: torch.Tensor
-    weights: dict[str, torch.Tensor]
-    """By loss term, fp32: [rows, targets] for "target", and [rows, 1] for "pair"."""
+    weights: torch.Tensor
     hidden: torch.Tensor
     pair_label: torch.Tensor
     score: torch.Tensor

@@ -1,8 +1,8 @@
 """From examples to a `Batch` on a device: stacked into arrays, packed into one buffer, and sent in one copy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -23,6 +23,14 @@ _ROW_FIELDS = {
     "history": np.int64,
     "remember": np.int64,
 }
+
+Count = Literal[
+    "targets", "pairs", "hidden", "rows", "scored_tokens", "tokens", "text", "predictions", "document_scores"
+]
+"""What the host counts in a global batch before its step. `count_rows` defines each."""
+COUNTS: tuple[Count, ...] = get_args(Count)
+Totals = Mapping[str, NDArray[np.float64]]
+"""By name, a total for each component of the data mixture."""
 
 
 @dataclass(frozen=True)
@@ -81,10 +89,7 @@ class StackedRows:
         count = len(lengths["inputs"])
         # At least one column, so that a batch without targets runs the same code as any other.
         widths = {name: max(1, int(values.max())) for name, values in lengths.items()}
-        arrays: dict[str, NDArray[Any]] = {
-            "rows": np.arange(first_row, first_row + count),
-            "pair_weights": np.ones((count, 1), np.float32),
-        }
+        arrays: dict[str, NDArray[Any]] = {"rows": np.arange(first_row, first_row + count)}
         for name, array in self.arrays.items():
             side = "targets" if name in _TARGET_FIELDS else name.partition(".")[0]
             arrays[name] = array[rows, : widths[side]] if side in widths else array[rows]
@@ -146,15 +151,39 @@ class PackedBatch:
             first_row=self.first_row,
             inputs=sides["inputs"],
             decoder=sides.get("decoder"),
-            weights={"target": tensors["weights"], "pair": tensors["pair_weights"]},
             directions=self.directions,
-            **{name: tensors[name] for name in ("rows", "targets", "labels", "hidden", *_ROW_FIELDS)},
+            **{name: tensors[name] for name in ("rows", *_TARGET_FIELDS, *_ROW_FIELDS)},
         )
 
 
 def collate(examples: Sequence[Example], first_row: int, device: torch.device | str = "cpu") -> Batch:
     """Stack examples into a batch on a device."""
     return StackedRows.of(examples).pack(slice(None), first_row, torch.device(device).type == "cuda").to(device)
+
+
+def count_rows(rows: StackedRows, components: Sequence[int], size: int) -> Totals:
+    """Every `Count` of these rows. `components` gives each row's component, of the mixture's `size`."""
+    labelled, document = rows.arrays["labels"] >= 0, rows.arrays["inputs.document"]
+    text, has_targets = (document >= 0).sum(1), labelled.any(1)
+    by_row: dict[Count, NDArray[Any]] = {
+        "targets": rows.divisors,
+        "pairs": rows.arrays["pair_label"] >= 0,
+        "hidden": (labelled & rows.arrays["hidden"]).sum(1),  # targets that are hidden text
+        "rows": has_targets,
+        "scored_tokens": text * has_targets,
+        "tokens": rows.lengths["inputs"],
+        "text": text,  # tokens that are no padding
+        "predictions": rows.lengths["targets"],
+        "document_scores": _document_scores(document),
+    }
+    return {name: np.bincount(components, values, size).astype(float) for name, values in by_row.items()}
+
+
+def _document_scores(document: NDArray[np.int32]) -> NDArray[np.float64]:
+    """For each row, the pairs of tokens that share a document."""
+    starts = np.flatnonzero(document_begins(document))
+    sizes = np.diff(starts, append=document.size) * (document.ravel()[starts] >= 0)
+    return np.bincount(starts // document.shape[1], sizes**2, len(document)).astype(float)
 
 
 def _field_of(row: Tokens, field: str) -> Any:

@@ -45,6 +45,6 @@ def test_rows_that_peers_made_give_the_micro_batch_that_one_would(seed, rows, de
 def test_a_micro_batch_is_one_buffer_of_aligned_dense_tensors():
     rng = np.random.default_rng(0)
     batch = collate([example(rng, True) for _ in range(3)], 0)
-    tensors = [batch.rows, batch.hidden, batch.labels, batch.inputs.rank, batch.decoder.ids, *batch.weights.values()]
+    tensors = [batch.rows, batch.hidden, batch.labels, batch.inputs.rank, batch.decoder.ids, batch.weights]
     assert len({x.untyped_storage().data_ptr() for x in tensors}) == 1
     assert all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in tensors)

@@ -1,7 +1,9 @@
 """The ordered list of layers, and the ways to run it."""
 
+import functools
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,25 @@ from maskwork.config import ModelConfig
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
-from maskwork.models.layers.heads import Head, Loss
+from maskwork.models.layers.heads import Head
+from maskwork.models.losses import Loss, LossTerm
+
+READOUT = "readout"
+"""The name of a `Readout`'s result among the last stage's tensors."""
+
+
+class Output(NamedTuple):
+    """What a model, or one pipeline stage of it, makes of a micro-batch."""
+
+    total: Tensor | None
+    """As in `Loss`; None if none of its layers has a loss."""
+    terms: dict[str, Tensor]
+    tensors: dict[str, Tensor]
+    """The states for the next stage, by their names in `States`; or from the last stage a `READOUT`, if any."""
+
+    def detached(self) -> "Output":
+        total = None if self.total is None else self.total.detach()
+        return Output(total, self.terms, {name: tensor.detach() for name, tensor in self.tensors.items()})
 
 
 class Model(nn.Module):
@@ -48,34 +68,43 @@ class Model(nn.Module):
     def memory_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: shape for layer in self.layers for name, shape in layer.memory_shapes.items()}
 
-    def incoming_shape(self, ctx: ForwardContext) -> tuple[int, int]:
-        """The shape of the tensor that the stage before sends: the encoder's states, then the decoder's."""
+    @property
+    def loss_terms(self) -> list[LossTerm]:
+        """Those that its modules declare."""
+        declared = (getattr(module, "loss_terms", ()) for module in self.registered.modules())
+        return list(dict.fromkeys(term for terms in declared for term in terms))
+
+    def empty_incoming(self, ctx: ForwardContext, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Room for the tensors that the stage before sends. Every stage has the batch, and so knows their shapes."""
         first, batch = self.layers[0], ctx.batch
         own = ctx.tp.local_tokens(first.incoming_tokens(ctx).count)
         if batch.decoder is None:
-            other_stack = 0
+            tokens = {"hidden": own}
         elif first.encoder_only:
-            other_stack = ctx.tp.local_tokens(batch.decoder.ids.numel())
-        else:
-            other_stack = batch.inputs.ids.numel()  # Every tensor peer holds all of the encoder's output.
-        return own + other_stack, self.config.width
+            tokens = {"hidden": own, "decoder": ctx.tp.local_tokens(batch.decoder.ids.numel())}
+        else:  # Every tensor peer holds all of the encoder's output.
+            tokens = {"hidden": batch.inputs.ids.numel(), "decoder": own}
+        return {name: batch.rows.new_empty(count, self.config.width, dtype=dtype) for name, count in tokens.items()}
 
-    def forward(self, ctx: ForwardContext, incoming: Tensor | None = None, recompute: bool = False) -> Loss | Tensor:
-        """The loss; or, from a stage without the head, the one tensor that the next stage takes.
-
-        `recompute` is activation checkpointing: a layer keeps only its input, and runs again in the backward pass.
-        """
-        states = _token_ids(ctx) if incoming is None else _unpack(incoming, ctx)
+    def forward(
+        self, ctx: ForwardContext, incoming: dict[str, Tensor] | None = None, recompute: bool = False
+    ) -> Output:
+        """`recompute` is activation checkpointing: a layer keeps its input, and runs again in the backward pass."""
+        ctx = ctx.for_one_pass()
+        states = States(incoming["hidden"], incoming.get("decoder")) if incoming else _token_ids(ctx)
         for layer in self.layers[:-1] if self.head else self.layers:
             is_embedding = not states.hidden.is_floating_point()
             if recompute and torch.is_grad_enabled() and not is_embedding:
                 states = checkpoint(layer, states, ctx, use_reentrant=False, preserve_rng_state=False)
             else:
                 states = layer(states, ctx)
-        if self.head:
-            loss: Loss = self.head(states, ctx)
-            return loss
-        return states.hidden.contiguous() if states.decoder is None else torch.cat((states.hidden, states.decoder))
+            for probe in ctx.probes.get(layer.parts()[-1], ()):
+                probe(states, ctx)
+
+        if not self.head:
+            return _output(ctx, {"hidden": states.hidden, "decoder": states.decoder})
+        result = self.head(states, ctx)
+        return _output(ctx, {}, result) if isinstance(result, Loss) else _output(ctx, {READOUT: result})
 
     def trace(self, ctx: ForwardContext) -> Iterator[tuple[Layer, States]]:
         """Runs the layers below the head, and yields each with its output. An encoder that is cached is skipped."""
@@ -96,13 +125,20 @@ class Model(nn.Module):
         return self.head.predict(self.backbone(ctx), ctx)
 
 
+class Network(NamedTuple):
+    """A whole model, as one of those that a step runs. A frozen one has no gradients and no optimizer's state."""
+
+    model: Model
+    trained: bool
+
+
 def _token_ids(ctx: ForwardContext) -> States:
     return States(ctx.batch.inputs.ids, ctx.batch.decoder.ids if ctx.batch.decoder else None)
 
 
-def _unpack(packed: Tensor, ctx: ForwardContext) -> States:
-    if ctx.batch.decoder is None:
-        return States(packed)
-    decoder_rows = ctx.tp.local_tokens(ctx.batch.decoder.ids.numel())
-    encoder, decoder = packed.split((len(packed) - decoder_rows, decoder_rows))
-    return States(encoder, decoder)
+def _output(ctx: ForwardContext, tensors: dict[str, Tensor | None], *of_head: Loss) -> Output:
+    """Ends a pass. What a recomputed layer adds to the losses afterwards is never read."""
+    losses = [*of_head, *ctx.added_losses]
+    ctx.added_losses.clear()  # A recomputed layer's graph holds the context, which must not hold the graph in turn.
+    total, terms = functools.reduce(Loss.plus, losses) if losses else (None, {})
+    return Output(total, terms, {name: tensor for name, tensor in tensors.items() if tensor is not None})

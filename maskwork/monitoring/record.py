@@ -59,6 +59,8 @@ class StepRecord:
     step_seconds: float
     time: float | None = None
     """When the step ended, in Unix seconds."""
+    data_wait_seconds: float | None = None
+    """The part of `step_seconds` in which this rank waited for its rows."""
     phase: int = 1
     skipped: bool | None = None
     loss_scale: float | None = None
@@ -66,6 +68,8 @@ class StepRecord:
     valid_text_loss: float | None = None
     """On hidden text alone: no sentinels, end marks, kept tokens or next-sentence loss."""
     valid_loss_by_set: dict[str, float] = field(default_factory=dict)
+    loss_terms: dict[str, float] = field(default_factory=dict)
+    """Each term before its weight, where the step has several."""
     objective_loss: dict[str, float] = field(default_factory=dict)
     source_loss: dict[str, float] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)

@@ -2,35 +2,37 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from maskwork.batch import Batch
+from maskwork.batch import Batch, Example
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.hf.adapter import Entry
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import fill_model
+from maskwork.collation import StackedRows, collate, count_rows
 from maskwork.config import OptimizerConfig
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import ForwardContext, Model, build_model
 from maskwork.models.layers.block import Block
+from maskwork.models.memory import RecurrentMemory
 from maskwork.models.registry import get_model_spec
 from maskwork.optim.flat_partition import FlatPartition, ParamFragment
 from maskwork.optim.optimizer import Optimizer
 from maskwork.optim.update_rule import Setup
 from maskwork.parity.hf_reference import HFReference
-from maskwork.parity.samples import TEXTS, sample_batches
+from maskwork.parity.samples import TEXTS, sample_rows
 from maskwork.rows import row_format
+from maskwork.steps import LocalEngine, Step
 
 # A smaller eps would blow the rounding in a zero gradient up to a whole step.
 _ADAMW = OptimizerConfig(name="adamw", lr=1e-5, eps=1e-6)
@@ -77,9 +79,9 @@ def align(saved: SavedModel, steps: int = 100) -> Iterator[Check]:
         yield names
         yield _tokens(saved, folder)
         if names.passed:
-            batches = sample_batches(saved)
+            batches = sample_rows(saved)
             first = next(batches)
-            yield comparison.forward(first)
+            yield comparison.forward(collate(first, 0))
             yield from comparison.loss_and_gradients(first)
             yield from comparison.training(islice(batches, steps))
 
@@ -100,6 +102,7 @@ class Comparison:
 
     def __init__(self, model: Model, reference: HFReference) -> None:
         self.model, self.reference = model, reference
+        self.step, self.engine = Step(model), LocalEngine(model, torch.device("cpu"), torch.float32)
         self.params = model.params.by_name
         if "head.tokens" in self.params:
             reference.untie_output()
@@ -139,14 +142,13 @@ class Comparison:
         departing = [name for name, difference in differences.items() if difference > 1e-4]
         return Check("forward pass", max(differences.values()), 1e-4, f"first at {departing[0]}" if departing else "")
 
-    def loss_and_gradients(self, batch: Batch, **options: Any) -> Iterator[Check]:
-        """`options` are for our `ForwardContext`."""
-        yield Check("loss", relative(*self._backward(batch, **options)), 1e-5)
+    def loss_and_gradients(self, rows: Sequence[Example], memory: RecurrentMemory | None = None) -> Iterator[Check]:
+        yield Check("loss", relative(*self._backward(rows, memory)), 1e-5)
         # A gradient that is zero in theory, such as a key bias's, is all rounding.
         largest = max(float(_gradient(param).abs().max()) for param in self.hf_params.values())
         yield self._compare("gradients", _gradient, tolerance=1e-3, floor=1e-3 * largest)
 
-    def training(self, batches: Iterator[Batch]) -> Iterator[Check]:
+    def training(self, batches: Iterator[Sequence[Example]]) -> Iterator[Check]:
         """Both models train on the same batches: ours with our AdamW, and the other with torch's."""
         specs = self.model.params.specs
         flats = {
@@ -159,8 +161,8 @@ class Comparison:
         groups = [{"params": decayed, "weight_decay": _ADAMW.weight_decay}, {"params": others, "weight_decay": 0}]
         hf_optimizer = torch.optim.AdamW(groups, _ADAMW.lr, eps=_ADAMW.eps, fused=True)
         differences = []
-        for step, batch in enumerate(batches, start=1):
-            differences.append(relative(*self._backward(batch), floor=1))
+        for step, rows in enumerate(batches, start=1):
+            differences.append(relative(*self._backward(rows), floor=1))
             for name, flat in flats.items():
                 flat.master.grad = _gradient(self.params[name]).view(-1)
             if step == 1:
@@ -175,16 +177,17 @@ class Comparison:
         worst = max(differences)
         yield Check(f"losses of {len(differences)} steps", worst, 1e-3, f"step {differences.index(worst) + 1}")
 
-    def _backward(self, batch: Batch, **options: Any) -> tuple[Tensor, Tensor]:
+    def _backward(self, rows: Sequence[Example], memory: RecurrentMemory | None = None) -> tuple[Tensor, Tensor]:
         """Our loss and that of transformers. Each model is left with its gradients."""
         self.model.zero_grad()
         self.reference.model.zero_grad()
-        labels = {"target": batch.labels, "pair": batch.pair_label}
-        counts = {term: max(1, int((labels[term] >= 0).sum())) for term in labels}
-        loss = self.model(ForwardContext(batch, loss_counts=counts, **options)).total
+        batch, counts = collate(rows, 0), count_rows(StackedRows.of(rows), [0] * len(rows), 1)
+        micro_batches = self.step.micro_batches(self.engine, [batch], counts, memory)
+        (output,) = self.step.run(self.engine, micro_batches, learn=True)
         hf_loss = self.reference.loss(batch)
-        torch.autograd.backward([loss, hf_loss])
-        return loss, hf_loss
+        torch.autograd.backward(hf_loss)
+        assert output.total is not None
+        return output.total, hf_loss
 
     def _as_hf(self, entry: Entry, read: Callable[[Tensor], Tensor]) -> Tensor:
         """Our values or gradients for one of transformers' parameters, in its shape."""

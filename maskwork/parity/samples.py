@@ -7,7 +7,7 @@ from itertools import count
 
 import numpy as np
 
-from maskwork.batch import PADDING, Batch, Example
+from maskwork.batch import PADDING, Example
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.collation import collate
 from maskwork.config import ObjectiveConfig
@@ -22,7 +22,7 @@ TEXTS = (*PROBES, "  Spaces,\ttabs\nand <extra_id_0> marks: [MASK] <mask></s><|e
 _ROWS, _LENGTH, _WORDS = 2, 32, 20_000
 
 
-def sample_batches(saved: SavedModel) -> Iterator[Batch]:
+def sample_rows(saved: SavedModel) -> Iterator[list[Example]]:
     """The family's own objective on the Python reference, without end. Rows are longer than any window."""
     config, spec = saved.config, get_model_spec(saved.config.family)
     tokenizer = TextTokenizer(saved.bundle.tokenizer)
@@ -53,4 +53,8 @@ def sample_batches(saved: SavedModel) -> Iterator[Batch]:
         return Example(inputs, np.array([pooled]), rng.integers(len(config.labels), size=1), score=rng.normal())
 
     for first in count(0, _ROWS):
-        yield collate([example(first + row) for row in range(_ROWS)], 0)
+        yield [example(first + row) for row in range(_ROWS)]
+
+
+def sample_batches(saved):  # TEMPORARY
+    return (collate(rows, 0) for rows in sample_rows(saved))

@@ -1,1 +1,7 @@
-"""What a step computes: its networks and its loss terms."""
+"""What a training step computes: its networks, its loss terms, and its passes through an engine."""
+
+from maskwork.models.losses import LossTerm
+from maskwork.steps.hidden_states import HiddenStateLoss
+from maskwork.steps.step import Engine, LocalEngine, Step
+
+__all__ = ["Engine", "HiddenStateLoss", "LocalEngine", "LossTerm", "Step"]

@@ -10,8 +10,9 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from maskwork.checkpoint.format import Checkpoint, PrefixedReader, ShardedStateDict, TrainState
+from maskwork.checkpoint.format import Checkpoint, TrainState
 from maskwork.checkpoint.weights import Weights
+from maskwork.collation import Totals
 from maskwork.config.phases import in_force, phases_of
 from maskwork.data_pipeline.loader.prefetch import Prefetcher
 from maskwork.distributed.collective import Collective
@@ -23,19 +24,17 @@ from maskwork.errors import RunFailed, UserError
 from maskwork.inference.predictor import Predictor
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import HeldOutLoss, StepRecord
-from maskwork.optim.flat_partition import WEIGHTS
 from maskwork.optim.lr_schedule import learning_rate
 from maskwork.planning.inheritance import log_inheritance
 from maskwork.planning.phase_plan import PhasePlan
-from maskwork.training.batch_runner import BatchRunner
+from maskwork.steps.registry import build_step
 from maskwork.training.checkpointer import CheckpointManager, Snapshot
 from maskwork.training.host_batches import HostBatch
 from maskwork.training.job import Job
 from maskwork.training.kernel_choice import KernelChoice
 from maskwork.training.lane_state import LaneState
-from maskwork.training.losses import Totals
 from maskwork.training.pair_validation import pair_rows, pairs_accuracy
-from maskwork.training.step_flops import step_flops
+from maskwork.training.step_runner import StepRunner
 from maskwork.training.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -76,7 +75,8 @@ class Trainer:
         """`plans` are the phases that are still to come."""
         self.job, self.plans, self.engine, self.kernels = job, plans, engine, kernels
         self.world, self.clock = world, clock
-        self.validator = Validator(job.config, job.loaders, engine, world, kernels)
+        self.step = build_step(job.config, engine.whole_model)
+        self.validator = Validator(job.config, job.loaders, self.step, engine, world, kernels)
         self.state = TrainState()
         fingerprints = [source.fingerprint for source in plans[0].mixture.sources]
         self.lanes = LaneState.at_start(plans[0].config, fingerprints, engine)
@@ -117,15 +117,15 @@ class Trainer:
         with self._prefetching(lanes, last_step - state.step) as prefetched:
             while state.step < last_step:
                 started = time.perf_counter()
-                batch, counts = self._next_batch(prefetched, stops)
+                batch, counts, data_wait = self._next_batch(prefetched, stops)
                 # Only now does the state belong to this phase. A stop before its first step saves the one before.
                 self.lanes = lanes
                 if state.step == plan.start and plan.new_gradients:
                     state.mean_grad_norm = None
                 with monitor.profiled(state.step + 1):
                     record = self.train_step(batch, counts, started)
-                self.last_record = self._with_validation(record)
-                monitor.computed(partial(step_flops, self.engine.whole_model, counts, plan.config.batch.global_size))
+                self.last_record = self._with_validation(replace(record, data_wait_seconds=data_wait))
+                monitor.computed(partial(self.step.flops, counts, plan.config.batch.global_size))
                 monitor.record(self.last_record)
                 if state.skipped_in_a_row >= plan.config.train.max_skipped:
                     checkpointer.finish()  # This step is not saved.
@@ -143,10 +143,9 @@ class Trainer:
 
         # Gradient accumulation over micro-batches, under the pipeline's schedule.
         with self.clock.section("compute"):
-            micro_batches = self.runner.micro_batches(batch, counts, self.lanes.memory, step)
-            outputs = self.engine.forward_backward(micro_batches)
+            passes = self.runner.run(batch, counts, self.lanes.memory, step)
         with self.clock.section("waiting"):
-            losses = self.runner.reduce_losses(batch, counts, micro_batches, outputs)
+            losses = self.runner.reduce_losses(batch, counts, passes)
 
         # Clip and update, unless the gradients are not finite or have spiked.
         with self.clock.section("optimizer"):
@@ -171,48 +170,28 @@ class Trainer:
             phase=self.plan.number,
             skipped=None if update.applied else True,
             loss_scale=state.loss_scale,
-            objective_loss=losses.loss_by("objective"),
-            source_loss=losses.loss_by("source"),
+            loss_terms=losses.by_term,
+            objective_loss=losses.by_group([each.objective for each in self.runner.components]),
+            source_loss=losses.by_group([each.source for each in self.runner.components]),
         )
 
-    def state_dict(self) -> ShardedStateDict:
-        """Views of the tensors that this rank, and no other, saves. The counters in `state` go in the manifest."""
-        tensors = {
-            (f"{kind}/{name}", box): values
-            for partition in self.engine.partitions
-            for kind in (WEIGHTS, *partition.state)
-            for name, box, values in partition.pieces(kind, owned_only=True)
-        }
-        return tensors | self.lanes.state_dict(self.engine, self.world)
-
     def snapshot(self) -> Snapshot:
-        shards = {
-            f"{kind}/{fragment.spec.name}": fragment.spec.shard(self.engine.mesh)
-            for partition in self.engine.partitions
-            for kind in (WEIGHTS, *partition.state)
-            for fragment in partition.fragments
-        }
-        return Snapshot(self.state_dict(), list(self.lanes.cut.fingerprints), self.lanes.place_records(), shards)
+        """Views of the tensors that this rank, and no other, saves. The counters in `state` go in the manifest."""
+        lanes, engine = self.lanes, self.engine
+        tensors = engine.state_dict() | lanes.state_dict(engine, self.world)
+        return Snapshot(tensors, list(lanes.cut.fingerprints), lanes.place_records(), engine.shards())
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        """Resume from a checkpoint of any layout: each rank reads the boxes that it now holds.
-
-        The weights go to ZeRO's master copy, so `Engine.copy_master_to_model` must follow on all ranks.
-        """
-        for kind in (WEIGHTS, *self.engine.optimizer.rule.state):
-            self.load(kind, PrefixedReader(checkpoint, kind))
+        """Resume from a checkpoint of any layout. `Engine.copy_master_to_model` must follow on all ranks."""
+        self.engine.load_state_dict(checkpoint)
         self.state = checkpoint.manifest.progress.model_copy()
         self.engine.set_loss_scale(self.state.loss_scale, self.state.steps_at_scale)
         if self.state.step:
             saved_in = in_force(phases_of(self.job.config), self.state.step)
             self.lanes = LaneState.from_checkpoint(checkpoint, saved_in.config, self.engine)
 
-    def load(self, kind: str, source: Weights) -> None:
-        """Fill this rank's share of the master weights, or of one kind of optimizer state."""
-        for partition in self.engine.partitions:
-            for name, box, values in partition.pieces(kind):
-                values.copy_(source.read(name, box))
-                self.clock.beat()
+    def load(self, kind: str, source: Weights) -> None:  # TEMPORARY
+        self.engine.load_weights(source)
 
     def score(self) -> dict[str, float]:
         """Compute the task's scores, or the accuracy on minimal pairs, and note the best.
@@ -249,13 +228,11 @@ class Trainer:
     def _use(self, plan: PhasePlan) -> None:
         """Compute with this phase's settings from now on."""
         engine = self.engine
-        self.plan, self.config, self.rows = plan, plan.config, engine.mesh.rows(plan.config.batch.global_size)
+        self.plan, self.config, self.rows = plan, plan.config, engine.mesh.rows.share(plan.config.batch.global_size)
         self.kernels.use_for(plan.config, plan.micro_size)
         engine.begin_phase(plan.config, plan.micro_size)
-        components = plan.mixture.components
-        self.runner = BatchRunner(
-            plan.config, self.world, engine.model, engine.dtype, engine.tp, self.rows, plan.micro_size, components
-        )
+        self.step.begin_phase(plan.config)
+        self.runner = StepRunner(self.step, engine, self.world, self.rows, plan.micro_size, plan.mixture.components)
 
     @contextmanager
     def _prefetching(self, lanes: LaneState, steps: int) -> Iterator[Prefetcher[HostBatch]]:
@@ -270,14 +247,18 @@ class Trainer:
         finally:
             batches.close(wait=_LAST_EXCHANGE_SECONDS if peers.size > 1 else 0)
 
-    def _next_batch(self, batches: Prefetcher[HostBatch], stops: StopRequests) -> tuple[HostBatch, Totals]:
-        """This rank's rows and the global batch's counts. The same all-reduce carries any rank's reason to stop."""
-        batch, problem = None, None
+    def _next_batch(self, batches: Prefetcher[HostBatch], stops: StopRequests) -> tuple[HostBatch, Totals, float]:
+        """This rank's rows, the global batch's counts, and the seconds that this rank waited for its rows.
+
+        The all-reduce of the counts also carries any rank's reason to stop.
+        """
+        batch, problem, started = None, None, time.perf_counter()
         with self.clock.section("data"):
             try:
                 batch = next(batches)
             except UserError as error:
                 problem = error
+            waited = time.perf_counter() - started
             own_counts = self.runner.count(batch)
         reason = stops.due(self.config.out if self.world.rank == 0 else None, self.config.train.time_limit)
         counts = self.world.sum({**own_counts, "stopping": bool(reason), "failing": bool(problem)})
@@ -289,7 +270,7 @@ class Trainer:
         if counts.pop("stopping").any():
             raise _Stop(self.world.collective.first_given(reason))
         assert batch
-        return batch, counts
+        return batch, counts, waited
 
     def _measure_start(self, monitor: Monitor) -> None:
         """How good the model is that the run starts from. The first step's record carries the figures."""

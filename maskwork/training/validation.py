@@ -14,15 +14,16 @@ from maskwork.distributed.context import DistContext
 from maskwork.engine.engine import Engine
 from maskwork.monitoring.record import HeldOutLoss
 from maskwork.planning.phase_plan import PhasePlan, fitted
-from maskwork.training.batch_runner import BatchRunner
+from maskwork.steps import Step
+from maskwork.steps.reporting import SummedLosses
 from maskwork.training.kernel_choice import KernelChoice
-from maskwork.training.losses import LossAccumulator
+from maskwork.training.step_runner import StepRunner
 
 logger = logging.getLogger(__name__)
 
 _SAMPLED_BATCHES, _SAMPLED_TOKENS = 4, 4096
 
-_Scored = list[tuple[Mixture, LossAccumulator]]
+_Scored = list[tuple[Mixture, SummedLosses]]
 
 
 def most_batches(config: Config) -> int | None:
@@ -36,11 +37,17 @@ class Validator:
     """Scores the same batches of each set every time. All ranks call it together."""
 
     def __init__(
-        self, config: Config, loaders: DataLoaders, engine: Engine, world: DistContext, kernels: KernelChoice
+        self,
+        config: Config,
+        loaders: DataLoaders,
+        step: Step,
+        engine: Engine,
+        world: DistContext,
+        kernels: KernelChoice,
     ) -> None:
-        self.loaders, self.engine, self.world = loaders, engine, world
+        self.loaders, self.step, self.engine, self.world = loaders, step, engine, world
         # The layout may no longer divide the first phase's batch. The rows that are added for it carry no loss.
-        replicas = engine.mesh.dp_size
+        replicas = engine.mesh.rows.size
         padded = config.changed(phases=(), batch={"global_size": -(-config.batch.global_size // replicas) * replicas})
         self.config = fitted(padded, config, world.size)
         self.micro_size = kernels.micro_size(self.config) if loaders.valid else 0
@@ -55,20 +62,21 @@ class Validator:
             return None
         by_set: dict[str, float] = {}
         for mixture, losses in scored:
-            by_set |= losses.loss_by("source") if len(mixture.sources) > 1 else {mixture.sources[0].name: losses.loss}
+            if len(mixture.sources) > 1:
+                by_set |= losses.by_group([each.source for each in mixture.components])
+            else:
+                by_set[mixture.sources[0].name] = losses.loss
         if of_phase := self._score(self.loaders.valid_by_phase.get(plan.start, ()), plan.config, plan.micro_size):
             by_set[f"phase {plan.number}"] = fmean(each.loss for _, each in of_phase)
-        text_losses = [losses.mean("hidden") for _, losses in scored if losses.count("hidden")]
+        text_losses = [losses.text_loss for _, losses in scored if losses.count("hidden")]
         return HeldOutLoss(fmean(each.loss for _, each in scored), fmean(text_losses) if text_losses else None, by_set)
 
     def _score(self, sets: Sequence[Mixture], config: Config, micro_size: int) -> _Scored:
         engine, scored = self.engine, []
-        rows = engine.mesh.rows(config.batch.global_size)
+        rows = engine.mesh.rows.share(config.batch.global_size)
         for mixture in sets:
-            runner = BatchRunner(
-                config, self.world, engine.model, engine.dtype, engine.tp, rows, micro_size, mixture.components
-            )
-            if losses := runner.validate(self._batches(mixture, rows, config), engine.forward):
+            runner = StepRunner(self.step, engine, self.world, rows, micro_size, mixture.components)
+            if losses := runner.validate(self._batches(mixture, rows, config)):
                 scored.append((mixture, losses))
             mixture.release()
         return scored

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from maskwork.batch import Example, Tokens
 from maskwork.collation import collate
 from maskwork.models import ForwardContext
+from maskwork.models.step_values import StepValues
 from tests.models.support import loaded, random_model
 
 WORDS, NEGATIVES, WIDTH = 601, 40, 32
@@ -28,7 +29,7 @@ def loss_of(head, x):
         Example(Tokens(np.zeros(3, int)), np.arange(3), np.array(labels), backward=backward)
         for backward, labels in ROWS
     ]
-    return head.loss(x, ForwardContext(collate(examples, 0), training=True, seed=3, step=5)).total
+    return head.loss(x, ForwardContext(collate(examples, 0), training=True, values=StepValues(seed=3, step=5))).total
 
 
 def word_by_word(table, bias, x):

@@ -23,8 +23,8 @@ def test_every_cut_gives_the_same_loss_and_gradients(family):
     expected, parts = loss_and_gradients(model, model(ctx)), len(model.parts())
     for cut in range(1, parts):
         first, second = model.stage(range(cut)), model.stage(range(cut, parts))
-        sent = first(ctx)
-        assert sent.shape == second.incoming_shape(ctx), second.layers[0].name
+        sent, room = first(ctx).tensors, second.empty_incoming(ctx, torch.float32)
+        assert [(name, x.shape) for name, x in sent.items()] == [(name, x.shape) for name, x in room.items()], cut
         torch.testing.assert_close(loss_and_gradients(model, second(ctx, sent)), expected, rtol=1e-4, atol=1e-4)
 
 

@@ -6,12 +6,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from maskwork.batch import Example, Tokens
-from maskwork.collation import StackedRows
+from maskwork.collation import StackedRows, count_rows
 from maskwork.config import read_settings
 from maskwork.models import build_model
 from maskwork.planning.resolve import resolve_settings, with_vocab_size
-from maskwork.training.losses import count_targets
-from maskwork.training.step_flops import step_flops
+from maskwork.steps import Step
 
 SHAPE = ("model.layers=2", "model.width=32", "model.heads=2", "model.ffn=64", "data.seq_len=256")
 
@@ -26,8 +25,8 @@ def test_only_real_tokens_and_the_scores_within_documents_count(rows):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     settings, _ = resolve_settings(read_settings("gpt-tiny", ["data.train=x", "out=y", *SHAPE]))
-    counts = count_targets(StackedRows.of(list(map(packed, rows))), [0, 0], 1)
-    ours = step_flops(build_model(with_vocab_size(settings, 64).model), counts, len(rows))
+    counts = count_rows(StackedRows.of(list(map(packed, rows))), [0, 0], 1)
+    ours = Step(build_model(with_vocab_size(settings, 64).model)).flops(counts, len(rows))
 
     shape = {"n_layer": 2, "n_embd": 32, "n_head": 2, "n_inner": 64, "bos_token_id": 0, "eos_token_id": 0}
     peer = GPT2LMHeadModel(GPT2Config(vocab_size=64, attn_implementation="eager", **shape))

@@ -12,8 +12,8 @@ from maskwork.checkpoint.saved_model import open_model
 from maskwork.collation import collate
 from maskwork.config import load_config
 from maskwork.data_pipeline.loader.build import build_data_loaders
-from maskwork.models.cache import RecurrentMemory
 from maskwork.models.families.t5 import buckets_of
+from maskwork.models.memory import RecurrentMemory
 from maskwork.parity.checks import Comparison, align
 from maskwork.parity.hf_reference import HFReference
 from tests.checkpoint.published import LLAMA_3, publish
@@ -87,7 +87,7 @@ def test_xlnet_with_memory_and_both_directions(corpus, tmp_path):
     ):
         batch = collate(rows.examples, 0)
         assert batch.directions == (False, True) * 2 and batch.history.tolist() == [8 * step] * 4
-        assert [check for check in comparison.loss_and_gradients(batch, memory=memory) if not check.passed] == []
+        assert [check for check in comparison.loss_and_gradients(rows.examples, memory) if not check.passed] == []
         memory.commit()
         comparison.reference.memory = comparison.reference.next_memory
     assert len(comparison.reference.memory[0]) == 12

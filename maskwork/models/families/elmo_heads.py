@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from maskwork import ops
@@ -15,8 +16,10 @@ from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import States
 from maskwork.models.layers.cost import Cost, Workload
-from maskwork.models.layers.heads import Head, LanguageHead, Loss, cross_entropy, row_loss
+from maskwork.models.layers.heads import Head, LanguageHead, cross_entropy, row_loss
 from maskwork.models.layers.token_meta import input_tokens
+from maskwork.models.losses import TARGET, Loss
+from maskwork.models.step_values import StepValues
 from maskwork.ops.gather_rows import gather_rows
 
 
@@ -32,6 +35,13 @@ def sampling_chance(words: Tensor, size: int) -> Tensor:
     return torch.log1p(1 / (words + 1.0)) / math.log(size + 1)
 
 
+def _draw_negatives(values: StepValues, count: int, size: int) -> NDArray[np.int64]:
+    """[directions, count], the same for every micro-batch of a step."""
+    draws = [np.random.default_rng([values.seed, values.step, direction]).random(count) for direction in (0, 1)]
+    words: NDArray[np.int64] = np.exp(np.stack(draws) * math.log(size + 1)).astype(np.int64) - 1
+    return words
+
+
 class WordHead(LanguageHead):
     """Trains on a sample of the words, shared by a direction's rows in a step; evaluates on all."""
 
@@ -45,7 +55,7 @@ class WordHead(LanguageHead):
         if not (ctx.training and self.negatives):
             return super().loss(x, ctx)
         labels = ctx.batch.labels
-        gold, negatives = labels.clamp(min=0), self._draw_negatives(ctx)
+        gold, negatives = labels.clamp(min=0), ctx.step_value(_draw_negatives, self.negatives, self.size)
 
         # All words are looked up at once, so that the table gets one gradient, of their rows alone.
         assert self.output.bias is not None
@@ -62,13 +72,7 @@ class WordHead(LanguageHead):
             false = ops.linear(x[rows], vector, None) + (bias - self._expected(drawn).log())
             logits = torch.cat((true[rows, :, None], false.masked_fill(gold[rows, :, None] == drawn, -torch.inf)), 2)
             losses[rows] = cross_entropy(logits, labels[rows].clamp(max=0))
-        return Loss.of(ctx, "target", losses)
-
-    def _draw_negatives(self, ctx: ForwardContext) -> Tensor:
-        """[directions, negatives], the same for every micro-batch of a step."""
-        draws = [np.random.default_rng([ctx.seed, ctx.step, direction]).random(self.negatives) for direction in (0, 1)]
-        words = np.exp(np.stack(draws) * math.log(self.size + 1)).astype(np.int64) - 1
-        return to_device(words, ctx.batch.rows.device)
+        return ctx.loss(TARGET, losses)
 
     def _expected(self, words: Tensor) -> Tensor:
         return self.negatives * sampling_chance(words, self.size)
@@ -98,7 +102,7 @@ class MixHead(Head):
         self.inner = Linear(params / "inner", width, width, width**-0.5)
         self.output = Linear(params / "classes", 4 * width, len(config.labels), 0.02)
 
-    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+    def losses(self, states: States, ctx: ForwardContext) -> Loss:
         return row_loss(self.predict(states, ctx), ctx)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:

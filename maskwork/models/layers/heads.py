@@ -1,7 +1,6 @@
 """The last layer of a model: it predicts, and turns predictions into a loss."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,25 +17,10 @@ from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.norm import Norm
 from maskwork.models.layers.stack import SINGLE_STACK, Stack, output_tokens
 from maskwork.models.layers.token_meta import OutputPositions, TokenMeta, targets
+from maskwork.models.losses import TARGET, Loss, LossTerm
 
 EXCLUDED = -1e30
 """The logit of a token at which no answer may start or end."""
-
-
-class Loss(NamedTuple):
-    """What a head returns in training."""
-
-    total: Tensor
-    """This micro-batch's part of the step's loss."""
-    terms: dict[str, Tensor]
-    """By loss term, the unweighted losses [rows, targets], for reporting. Zero where there is no label."""
-
-    @classmethod
-    def of(cls, ctx: ForwardContext, term: str, losses: Tensor) -> "Loss":
-        return cls((losses * ctx.loss_weights(term)).sum(), {term: losses.detach()})
-
-    def plus(self, other: "Loss") -> "Loss":
-        return Loss(self.total + other.total, self.terms | other.terms)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -49,9 +33,9 @@ def row_loss(outputs: Tensor, ctx: ForwardContext) -> Loss:
     """The loss of a classifier's outputs, [rows, 1, classes]. As in transformers, a single output is a regression."""
     batch = ctx.batch
     if outputs.shape[2] > 1:
-        return Loss.of(ctx, "target", cross_entropy(outputs, batch.labels))
+        return ctx.loss(TARGET, cross_entropy(outputs, batch.labels))
     errors = outputs[:, :, 0].float() - batch.score[:, None]
-    return Loss.of(ctx, "target", torch.where(batch.labels >= 0, errors.square(), 0))
+    return ctx.loss(TARGET, torch.where(batch.labels >= 0, errors.square(), 0))
 
 
 class HeadTransform(nn.Module):
@@ -76,6 +60,8 @@ class Head(Layer):
     the same positions and has dropped the other tokens already.
     """
 
+    loss_terms: tuple[LossTerm, ...] = (TARGET,)
+
     def __init__(
         self,
         config: ModelConfig,
@@ -96,7 +82,10 @@ class Head(Layer):
         tokens, _ = ctx.cached(output_tokens, self.stack, self.output_positions)
         return tokens
 
-    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+    def forward(self, states: States, ctx: ForwardContext) -> Loss | Tensor:  # type: ignore[override]
+        return ctx.readout(self, states, ctx) if ctx.readout else self.losses(states, ctx)
+
+    def losses(self, states: States, ctx: ForwardContext) -> Loss:
         raise NotImplementedError("This model has no head to train.")
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
@@ -120,10 +109,17 @@ class Head(Layer):
         return Cost()
 
 
+def predictions(head: Head, states: States, ctx: ForwardContext) -> Tensor:
+    """The `Readout` of what a head predicts."""
+    return head.predict(states, ctx)
+
+
 class LanguageHead(Head):
     """Predicts tokens. Logits are computed only at the targets, fused with the loss, over a sharded vocabulary."""
 
     input_scale = 1.0
+    label_smoothing = z_loss = 0.0
+    """The step sets them. They shape the gradient, and are not in the reported loss."""
     unsmoothed: int | None = None
     """A token id to which label smoothing gives nothing."""
 
@@ -144,7 +140,7 @@ class LanguageHead(Head):
         """What comes between the stack's output and the output layer."""
         return x if self.input_scale == 1 else x * self.input_scale
 
-    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+    def losses(self, states: States, ctx: ForwardContext) -> Loss:
         x, _ = self.read(states, ctx)
         return self.loss(x, ctx)
 
@@ -153,13 +149,13 @@ class LanguageHead(Head):
         total, entropies = self.output.cross_entropy(
             self.transform(x.flatten(0, 1), ctx),
             labels.flatten(),
-            ctx.loss_weights("target").flatten(),
+            ctx.loss_weights(TARGET).flatten(),
             ctx.tp,
-            label_smoothing=ctx.label_smoothing,
+            label_smoothing=self.label_smoothing,
             unsmoothed=self.unsmoothed,
-            z_loss=ctx.z_loss,
+            z_loss=self.z_loss,
         )
-        return Loss(total, {"target": entropies.view(labels.shape)})
+        return Loss(total, {TARGET.name: entropies.view(labels.shape)})
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, targets, vocabulary]."""
@@ -192,15 +188,15 @@ class ClassifierHead(Head):
         self.pooler = Linear(params / "pooler", width, width, std) if pools else None
         self.output = Linear(params / "task.classes", width, len(config.labels), std, bias=pools)
 
-    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+    def losses(self, states: States, ctx: ForwardContext) -> Loss:
         return row_loss(self.predict(states, ctx), ctx)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
-        """Logits, [rows, 1, classes]."""
+        """Logits, [rows, targets, classes]."""
         x, tokens = self.read(states, ctx)
         if self.pooler and self.pooler_activation:
-            pooled = self.pooler_activation(self.pooler(x[:, 0]))
-            x = ops.dropout(pooled, ctx.drop("head.pooled", tokens.dropout_ids[:, 0]))[:, None]
+            pooled = self.pooler_activation(self.pooler(x.flatten(0, 1)))
+            x = ops.dropout(pooled, ctx.drop("head.pooled", tokens.dropout_ids.flatten())).view(x.shape)
         logits: Tensor = self.output(x)
         return logits
 
@@ -220,8 +216,8 @@ class SpanHead(Head):
         self.transform = transform
         self.output = Linear(params / "task.span", config.width, 2, config.init_std)
 
-    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
-        return Loss.of(ctx, "target", self.span_losses(states, ctx, ctx.batch.labels))
+    def losses(self, states: States, ctx: ForwardContext) -> Loss:
+        return ctx.loss(TARGET, self.span_losses(states, ctx, ctx.batch.labels))
 
     def span_losses(self, states: States, ctx: ForwardContext, spans: Tensor) -> Tensor:
         """The cross-entropies of each row's given start and end, [rows, 2]."""

@@ -57,6 +57,7 @@ class PrometheusMetrics(Collector):
         self.phases, self.recent_seconds = phases_of(config), deque[float](maxlen=20)
         self.seconds_left: float | None = None
         self.skipped, self.spikes, self.productive_seconds = run.skipped, 0, 0.0
+        self.data_wait_seconds = 0.0
         self.saved_at = run.saved_at or self.started_at
         self.saved_step, self.save_seconds, self.failed_saves = run.step, 0.0, 0
         self.uploads: Callable[[], Uploads] | None = None
@@ -77,6 +78,7 @@ class PrometheusMetrics(Collector):
         self.source_loss = self.source_loss | record.source_loss
         self.recent_seconds.append(record.step_seconds)
         self.seconds_left = steps_worth_left(self.phases, record.step) * median_low(self.recent_seconds)
+        self.data_wait_seconds += record.data_wait_seconds or 0
         self.skipped += bool(record.skipped)
         self.productive_seconds += 0 if record.skipped else record.step_seconds
         if len(self.recent_losses) >= 10 and record.loss > _SPIKE * sum(self.recent_losses) / len(self.recent_losses):
@@ -100,9 +102,9 @@ class PrometheusMetrics(Collector):
             "host": socket.gethostname(),
             "device": run.device,
             "zero": self.config.parallel.zero,
-            "tensor_rank": mesh.tp_rank,
-            "data_rank": mesh.dp_rank,
-            "pipeline_rank": mesh.pp_rank,
+            "tensor_rank": mesh.tensor.index,
+            "data_rank": mesh.rows.index,
+            "pipeline_rank": mesh.pipeline.index,
         }
         info = GaugeMetricFamily("maskwork_run_info", "The run, and this rank's place in it.", labels=list(labels))
         info.add_metric([str(value) for value in labels.values()], 1)
@@ -131,6 +133,7 @@ class PrometheusMetrics(Collector):
             "own_work_seconds_total", "Time on data and compute, without waits for other ranks.", clock.own_seconds()
         )
         yield _metric("memory_bytes", "Memory in use.", memory_in_use(run.device), "kind")
+        yield _metric("data_wait_seconds_total", "Time in which steps waited for their rows.", self.data_wait_seconds)
         yield _metric("data_retries_total", "Remote reads that were tried again.", self.data_retries())
         yield _metric("finished", "1 once the run has ended or stopped on purpose.", self.finished)
 
@@ -183,6 +186,7 @@ class PrometheusMetrics(Collector):
 
     def _of_step(self, last: StepRecord) -> Iterator[Metric]:
         yield _metric("loss", "Mean loss of the last step.", last.loss)
+        yield _metric("term_loss", "Its terms before their weights, if it has several.", last.loss_terms, "term")
         yield _metric("objective_loss", "Latest loss by objective.", self.objective_loss, "objective")
         yield _metric("source_loss", "Latest loss by source.", self.source_loss, "source")
         yield _metric("grad_norm", "Gradient norm before clipping.", last.grad_norm)

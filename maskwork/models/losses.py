@@ -1,0 +1,50 @@
+"""Loss terms, and what a forward pass adds to them."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from maskwork.collation import Count
+
+
+@dataclass(frozen=True)
+class LossTerm:
+    """One term of a step's loss: `weight` times the sum of its losses, divided by a count of the global batch.
+
+    The count is known before the first forward pass, so micro-batches, stages and replicas simply add up.
+    A module that adds to a term lists it in its attribute `loss_terms`.
+    """
+
+    name: str
+    per: Count
+    weight: float = 1.0
+    weighs_targets: bool = False
+    """Whether it has a loss for each target, which `Example.weights` multiplies."""
+
+    def divisor(self, count: float) -> float:
+        return max(1, count) / self.weight if self.weight else math.inf
+
+
+TARGET = LossTerm("target", per="targets", weighs_targets=True)
+"""The loss of predicting the labels."""
+
+
+class Loss(NamedTuple):
+    """What one micro-batch adds to some terms."""
+
+    total: Tensor
+    """Its part of the step's loss, from which the backward pass starts."""
+    terms: dict[str, Tensor]
+    """By term, the unweighted losses [rows, count], for reporting. Zero at padding."""
+
+    def plus(self, other: "Loss") -> "Loss":
+        shared = self.terms.keys() & other.terms.keys()
+        joined = {name: torch.cat((self.terms[name], other.terms[name]), 1) for name in shared}
+        return Loss(self.total + other.total, self.terms | other.terms | joined)
+
+    @staticmethod
+    def of(ctx, term, losses):  # TEMPORARY
+        return ctx.loss(TARGET if term == "target" else LossTerm("pair", "pairs"), losses)

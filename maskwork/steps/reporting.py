@@ -1,0 +1,88 @@
+"""A step's losses as they are reported: summed by term, for each component of the data mixture."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+
+import numpy as np
+import torch
+
+from maskwork.collation import Count, Totals
+from maskwork.errors import UserError
+from maskwork.models import ForwardContext
+from maskwork.models.losses import TARGET, LossTerm
+from maskwork.models.model import Output
+
+HIDDEN = LossTerm("hidden", per="hidden")
+"""The target's loss on hidden text alone. It is reported beside the terms, and is no part of the loss."""
+
+
+def sum_losses(
+    terms: Mapping[str, LossTerm],
+    micro_batches: Sequence[ForwardContext],
+    outputs: Sequence[Output],
+    components: Sequence[int],
+    size: int,
+) -> Totals:
+    """What this stage has added to each term, before the term's weight. On a GPU, the host waits here for the device.
+
+    `components` gives each row's component, of the mixture's `size`.
+    """
+    by_row = []
+    for ctx, output in zip(cycle(micro_batches), outputs):
+        batch = ctx.batch
+        for name, losses in output.terms.items():
+            if name not in terms:
+                raise UserError(f"A layer adds to the loss term '{name}', which is not in its `loss_terms`.")
+            by_row.append((name, batch, (losses * batch.weights if terms[name].weighs_targets else losses).sum(1)))
+            if name == TARGET.name:
+                by_row.append((HIDDEN.name, batch, (losses * batch.hidden).sum(1)))
+    sums = {name: np.zeros(len(components)) for name in (*terms, HIDDEN.name)}
+    if by_row:
+        on_host = torch.cat([values for _, _, values in by_row]).cpu().split([len(batch) for _, batch, _ in by_row])
+        for (name, batch, _), values in zip(by_row, on_host, strict=True):
+            start = batch.first_row - micro_batches[0].batch.first_row
+            sums[name][start : start + len(batch)] += values.numpy()
+    return {name: np.bincount(components, values, size).astype(float) for name, values in sums.items()}
+
+
+@dataclass(frozen=True)
+class SummedLosses:
+    """The counts and summed losses of one or more global batches, over all ranks."""
+
+    terms: Mapping[str, LossTerm]
+    counts: Totals
+    sums: Totals
+
+    def __add__(self, other: "SummedLosses") -> "SummedLosses":
+        counts = {name: total + other.counts[name] for name, total in self.counts.items()}
+        return replace(self, counts=counts, sums={name: total + other.sums[name] for name, total in self.sums.items()})
+
+    @property
+    def loss(self) -> float:
+        return sum(term.weight * self.mean(term) for term in self.terms.values())
+
+    @property
+    def by_term(self) -> dict[str, float]:
+        """Each term before its weight, if there are several."""
+        return {name: self.mean(term) for name, term in self.terms.items()} if len(self.terms) > 1 else {}
+
+    @property
+    def text_loss(self) -> float:
+        return self.mean(HIDDEN)
+
+    def count(self, name: Count) -> int:
+        return int(self.counts[name].sum())
+
+    def mean(self, term: LossTerm) -> float:
+        return float(self.sums[term.name].sum() / max(1, self.count(term.per)))
+
+    def by_group(self, groups: Sequence[str]) -> dict[str, float]:
+        """The mean loss per target of each group that had targets. `groups` names each component's."""
+        if TARGET.name not in self.terms:
+            return {}
+        names, sums, counts = np.array(groups), self.sums[TARGET.name], self.counts[TARGET.per]
+        return {
+            name: float(sums[names == name].sum() / counts[names == name].sum())
+            for name in dict.fromkeys(names[counts > 0].tolist())
+        }

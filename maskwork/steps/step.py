@@ -1,0 +1,161 @@
+"""`Step`: the networks and loss terms of a run, and the passes that one global batch takes through them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Protocol
+
+import torch
+
+from maskwork.batch import Batch
+from maskwork.collation import Totals
+from maskwork.config import Config, Section
+from maskwork.errors import UserError
+from maskwork.model_parallel.tensor_parallel import TensorParallel
+from maskwork.models import ForwardContext, Model
+from maskwork.models.forward_context import MAIN, Probe
+from maskwork.models.layers.base import Layer
+from maskwork.models.layers.cost import Workload
+from maskwork.models.layers.heads import LanguageHead
+from maskwork.models.losses import LossTerm
+from maskwork.models.memory import RecurrentMemory
+from maskwork.models.model import Network, Output
+from maskwork.models.step_values import StepValues
+from maskwork.steps.hidden_states import HiddenStateLoss
+
+
+class Engine(Protocol):
+    """Runs micro-batches through this rank's share of the networks. Each gives one `Output`, on every stage."""
+
+    @property
+    def model(self) -> Model:
+        """This rank's pipeline stage of the main network."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def tp(self) -> TensorParallel: ...
+
+    def forward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
+        """Without gradients."""
+
+    def forward_backward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
+        """Gradient accumulation over all of a step's micro-batches. A step calls it once."""
+
+
+@dataclass(frozen=True)
+class LocalEngine:
+    """The engine of one whole model in plain torch, which leaves the gradients in `grad`."""
+
+    model: Model
+    device: torch.device
+    dtype: torch.dtype
+    tp: TensorParallel = field(default_factory=TensorParallel)
+
+    @torch.no_grad()
+    def forward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
+        return list(map(self.model, micro_batches))
+
+    def forward_backward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
+        outputs = []
+        for ctx in micro_batches:
+            output = self.model(ctx)
+            output.total.backward()
+            outputs.append(output.detached())
+        return outputs
+
+
+class Step:
+    """The plain step, which trains one model on its own layers' loss terms, and the base of every other.
+
+    A subclass overrides `declare_terms`, `declare_networks` or `run`. It serves every layout, and validation too.
+    """
+
+    Settings: ClassVar[type[Section]] = Section
+    """Its keys in the section `step`."""
+
+    def __init__(self, model: Model, settings: Any = None) -> None:
+        """`model` is the whole main network, whose parameters need have no memory yet."""
+        self.model = model
+        self.settings: Any = self.Settings() if settings is None else settings
+        self._seed, self._dropout = 0, 0.0
+        self._values = StepValues()
+
+    def declare_networks(self) -> dict[str, Network]:
+        """Build any other network on `model.params / NAME`, so that its tensors have names of their own."""
+        return {MAIN: Network(self.model, trained=True)}
+
+    def declare_terms(self) -> list[LossTerm]:
+        """Of two terms with one name the later counts, so a step can give a layer's term another weight."""
+        return [term for model, trained in self.networks.values() if trained for term in model.loss_terms]
+
+    def run(self, engine: Engine, micro_batches: Sequence[ForwardContext], learn: bool) -> list[Output]:
+        """The passes of this rank's rows. The outputs are those of the micro-batches in turn, once or several times.
+
+        What needs a pass beforehand takes it with `engine.forward`, on copies with another `network` or `readout`.
+        """
+        return engine.forward_backward(micro_batches) if learn else engine.forward(micro_batches)
+
+    def flops(self, counts: Totals, rows: int) -> float:
+        """The useful arithmetic of a global batch of `rows`. Padding, and scores between documents, do not count."""
+        tokens, targets, scores = (float(counts[name].sum()) for name in ("text", "predictions", "document_scores"))
+        length = max(1, round(tokens / rows))
+        work = Workload(length, max(1, round(targets / rows)), visible_share=scores / max(1, tokens) / length)
+        # A backward pass costs two forward passes.
+        return rows * sum(
+            (3 if trained else 1) * layer.cost(work).flops
+            for model, trained in self.networks.values()
+            for layer in model.layers
+        )
+
+    @cached_property
+    def networks(self) -> dict[str, Network]:
+        return self.declare_networks()
+
+    @cached_property
+    def terms(self) -> dict[str, LossTerm]:
+        terms = {term.name: term for term in self.declare_terms()}
+        if "hidden" in terms:
+            raise UserError("A loss term cannot be called 'hidden', which names the loss on hidden text.")
+        return terms
+
+    @cached_property
+    def probes(self) -> dict[Layer, list[Probe]]:
+        probes: dict[Layer, list[Probe]] = {}
+        for term in self.terms.values():
+            if isinstance(term, HiddenStateLoss):
+                part, probe = term.probe(self.model)
+                probes.setdefault(part, []).append(probe)
+        return probes
+
+    def begin_phase(self, config: Config) -> None:
+        """Compute with these settings from now on."""
+        self._seed, self._dropout = config.seed, config.model.dropout
+        for model, _ in self.networks.values():
+            if isinstance(head := model.head, LanguageHead):
+                head.label_smoothing, head.z_loss = config.optimizer.label_smoothing, config.optimizer.z_loss
+
+    def micro_batches(
+        self,
+        engine: Engine,
+        batches: Iterable[Batch],
+        counts: Totals,
+        memory: RecurrentMemory | None = None,
+        number: int | None = None,
+    ) -> list[ForwardContext]:
+        """The forward contexts for training step `number`, or for validation if that is None.
+
+        `counts` are of the whole global batch. The contexts of the call before must not be run again.
+        """
+        training = number is not None
+        divisors = {name: term.divisor(counts[term.per].sum()) for name, term in self.terms.items()}
+        self._values.refill(self._seed, number or 0, divisors)
+        dropout = self._dropout if training else 0.0
+        return [
+            ForwardContext(batch, engine.tp, training, dropout, self._values, memory, probes=self.probes)
+            for batch in batches
+        ]
