@@ -48,9 +48,15 @@ class _WrongContent(OSError):
 class Storage:
     """A folder or a file, wherever it is. Methods take the name of a file in the folder, or "" for the file itself."""
 
-    def __init__(self, location: str, settings: StorageConfig | None = None, quiet: bool = False) -> None:
+    def __init__(
+        self,
+        location: str,
+        settings: StorageConfig | None = None,
+        quiet: bool = False,
+        on_retry: Callable[[], None] = lambda: None,
+    ) -> None:
         """Unless it is `quiet`, each retry is a warning."""
-        self.location, self.quiet = location, quiet
+        self.location, self.quiet, self.on_retry = location, quiet, on_retry
         self.settings = settings or StorageConfig()
         self.retries = 0
         scheme = location.partition("://")[0].lower() if is_url(location) else "file"
@@ -157,6 +163,7 @@ class Storage:
 
         def note(state: tenacity.RetryCallState) -> None:
             self.retries += 1
+            self.on_retry()
             problem = _describe(state.outcome.exception() if state.outcome else None, writing)
             if not self.quiet:
                 doing = "Writing" if writing else "Reading"
