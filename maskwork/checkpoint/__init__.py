@@ -6,10 +6,10 @@ for just the rectangles that it holds, so initialising, resuming, resharding and
 
 - `format.py`: a checkpoint's files. `Checkpoint.read` is where loading and resharding happen.
 - `index.py`: which of those files holds which part of a tensor.
-- `directory.py`: a run's checkpoints: committing one, finding the newest whole one, deleting old ones.
-- `remote.py`, `remote_model.py`: the same in an object store, and a MODEL that is a URL.
 - `weights.py`, `init.py`: what a new run starts from: a seed, a saved model or word vectors.
-- `saved_model.py`: opens any MODEL argument.
+- `saved_model.py`, `training_record.py`: a trained model of any origin, and how it was trained.
 - `importing.py`, `exporting.py`, `hf/`: other programs' files, through a state-dict adapter per architecture.
 - `model_card.py`: an export's README.md.
+
+This package knows no run. `runs/` finds a run's checkpoints, and upgrades the manifests of earlier formats.
 """

@@ -8,7 +8,7 @@ other layout can load the checkpoint: see `Checkpoint.read`.
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,8 +20,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from maskwork.checkpoint.index import Index, Stripe, index_of_file, joined
-from maskwork.config.urls import map_strings, redact_url, without_secrets
+from maskwork.checkpoint.index import Index, index_of_file, joined
+from maskwork.config.urls import redact_url, without_secrets
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
 from maskwork.io.files import make_durable, write_atomically
@@ -29,12 +29,13 @@ from maskwork.io.manifest import Digest, VersionedModel, parse
 from maskwork.model_parallel.param_spec import Box
 
 FORMAT_VERSION = 3
-"""Version 1 lists each file's `boxes` in place of an `index`, and has no `places`. Up to version 2, the data's blocks
-were shuffled and held out, and not its documents."""
+"""`runs/upgrade.py` reads the earlier ones."""
 MANIFEST = "manifest.json"
 
 ShardedStateDict = Mapping[tuple[str, Box], Tensor]
 """One rank's part of the state dict: values by tensor name, such as "weights/embedding.tokens", and box."""
+Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
+"""Rewrites the values of a stored manifest."""
 
 
 class CheckpointGone(UserError):
@@ -67,8 +68,6 @@ class RankFile(VersionedModel):
 
     name: Annotated[str, Field(pattern=r"^rank-\d+\.safetensors$")]
     sha256: Digest
-    boxes: dict[str, list[tuple[int, int, int, int]]] = Field(default_factory=dict, exclude=True)
-    """Only in version 1: by tensor, the boxes that it holds."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +105,8 @@ class CheckpointManifest(VersionedModel):
     """One for each source of the phase that the run is in, so that a resume notices other data."""
     places: dict[str, PlaceRecord] = Field(default_factory=dict)
     """By key, each source that the run has read from."""
+    positions_in_blocks: bool = Field(default=False, exclude=True)
+    """Whether every data position counts in the order of version 2. Only an upgrade sets it."""
     digests: dict[str, str] = Field(default_factory=dict)
     """Hashes of the run's "tokenizer", of the model at its "start", and of a task's "held_out" examples."""
     progress: TrainState
@@ -147,27 +148,30 @@ def write_rank_file(folder: Path, rank: int, state_dict: ShardedStateDict, shard
 
 def manifest_text(manifest: CheckpointManifest) -> str:
     """The manifest as JSON, with a hash of itself beside those of the rank files."""
-    values = manifest.model_dump(mode="json")
-    return json.dumps(values | {"sha256": _digest_of(values)})
+    return _sealed(manifest.model_dump(mode="json"))
 
 
-def read_manifest(text: bytes, origin: str) -> CheckpointManifest:
-    """The reverse. `origin` names the file in messages."""
-    manifest = parse(CheckpointManifest, text, origin, FORMAT_VERSION)
-    values = json.loads(text)
-    if values.pop("sha256", None) != _digest_of(values):
-        raise UserError(f"{origin} is damaged: its hash is not the one recorded.")
-    manifest.progress.held_out_by_position |= manifest.format_version < 3
-    return manifest
+def read_manifest(text: bytes, origin: str, upgrade: Upgrade = dict) -> CheckpointManifest:
+    """The reverse. `origin` names the file in messages, and `upgrade` sees its values once their hash has held."""
+
+    def checked(values: dict[str, Any]) -> dict[str, Any]:
+        if values.pop("sha256", None) != _digest_of(values):
+            raise UserError(f"{origin} is damaged: its hash is not the one recorded.")
+        return upgrade(values)
+
+    return parse(CheckpointManifest, text, origin, FORMAT_VERSION, checked)
 
 
-def drop_secrets(path: Path) -> None:
-    """Rewrite a manifest in which release 0.1.0 stored the secrets of URLs. All else in it stays as it is."""
+def rewrite_manifest(path: Path, change: Upgrade) -> None:
+    """Change a stored manifest, which keeps its format."""
     read_manifest(text := path.read_bytes(), str(path))  # A damaged one must not get a fresh hash.
     values = {key: value for key, value in json.loads(text).items() if key != "sha256"}
-    if (config := without_secrets(values["config"])) != values["config"]:
-        values |= {"config": config, "places": map_strings(redact_url, values.get("places", {}))}
-        write_atomically(path, json.dumps(values | {"sha256": _digest_of(values)}))
+    if (changed := change(values)) != values:
+        write_atomically(path, _sealed(changed))
+
+
+def _sealed(values: dict[str, Any]) -> str:
+    return json.dumps(values | {"sha256": _digest_of(values)})
 
 
 def _digest_of(values: dict[str, Any]) -> str:
@@ -177,21 +181,21 @@ def _digest_of(values: dict[str, Any]) -> str:
 class Checkpoint:
     """One committed checkpoint, open for loading. Opening reads only its manifest."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, upgrade: Upgrade = dict) -> None:
+        """A checkpoint that an earlier release may have written needs an `upgrade`."""
         self.folder = folder
         with self._reading(MANIFEST) as path:
             text = path.read_bytes()
-        self.manifest = read_manifest(text, str(folder / MANIFEST))
-        self.index = dict(self.manifest.index)
-        for number, file in enumerate(self.manifest.files):
-            for name, boxes in file.boxes.items():
-                stripes = (Stripe.of_box(box, number) for box in map(Box._make, boxes) if box.size)
-                self.index.setdefault(name, []).extend(stripes)
+        self.manifest = read_manifest(text, str(folder / MANIFEST), upgrade)
+
+    @property
+    def index(self) -> Index:  # TEMPORARY
+        return self.manifest.index
 
     def locate(self, name: str, box: Box) -> Iterator[tuple[str, Box]]:
         """The stored boxes of a tensor that overlap this one, each with the name of its file."""
         files = self.manifest.files
-        for stripe in self.index.get(name, ()):
+        for stripe in self.manifest.index.get(name, ()):
             for number, stored in stripe.overlapping(box):
                 if number >= len(files):
                     raise UserError(f"{self.folder / MANIFEST} is damaged: it puts {name} in a file that it lacks.")

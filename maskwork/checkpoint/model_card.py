@@ -5,7 +5,7 @@ A card is made to be published, so it names files without their folders, hosts o
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,7 +13,6 @@ from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.io.hub import came_from_hub
 from maskwork.models import get_model_spec
-from maskwork.runs.history import FILE, read_history
 
 _PLACES = ("path", "train", "init_from", "branch_from", "tokenizer")
 """The keys whose values say where something is."""
@@ -53,7 +52,7 @@ def model_card(saved: SavedModel) -> str:
         step, tokens = manifest.progress.step, manifest.progress.tokens
         paragraphs += ["## Recipe", f"These are the weights after step {step:,}, and {tokens:,} tokens."]
         paragraphs += [_table(("Part", "Settings"), [*_recipe(manifest.config), *_phases(manifest.config, step)])]
-        paragraphs += ["## Losses", _losses(saved.folder / FILE, step)]
+        paragraphs += ["## Losses", _losses(saved.history(), step)]
     else:
         paragraphs.append(f"It was converted from `{_public_name(saved.name)}`, and not trained further.")
     return "\n\n".join(paragraphs) + "\n"
@@ -112,16 +111,16 @@ def _public_name(place: str) -> str:
     return PurePosixPath(urlsplit(place).path if "://" in place else place).name or "."
 
 
-def _losses(history: Path, step: int) -> str:
+def _losses(history: Iterable[dict[str, Any]], step: int) -> str:
     """A few lines of the run's history, evenly spread up to `step`. Lines with a validation are preferred."""
     chosen: dict[int, dict[str, Any]] = {}
-    for line, _ in read_history(history) if history.is_file() else ():
+    for line in history:
         if line["step"] <= step:
             part = math.ceil(_ROWS_OF_LOSSES * line["step"] / max(1, step))
             if _held_out(line) or not _held_out(chosen.get(part, {})):
                 chosen[part] = line
     if not chosen:
-        return f"The run's {FILE} was not beside this checkpoint."
+        return "The run's history was not beside this checkpoint."
     rows = [{"Training loss": line.get("loss"), **_held_out(line)} for line in chosen.values()]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     cells = (

@@ -5,13 +5,16 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from maskwork.errors import UserError
+from maskwork.io.lease import Lease
 from maskwork.io.outputs import check_replaceable, mark_as_result
-from maskwork.runs.lease import Lease
+
+LOCK = ".lock"
+"""The file by which `lock_folder` keeps other jobs out."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -51,7 +54,7 @@ def write_result(path: Path, content: str | bytes) -> None:
 
 @contextmanager
 def needing_room(folder: Path) -> Iterator[None]:
-    """Report a full disk or quota as the user's to mend."""
+    """Report a full disk or quota as the user's to fix."""
     try:
         yield
     except OSError as error:
@@ -85,7 +88,7 @@ def lock_folder(folder: Path) -> AbstractContextManager[object]:
     """Keep other jobs out until the returned context is left, or this process ends in any way."""
     make_folder(folder)
     try:
-        return _lock(folder / ".lock")
+        return _lock(folder / LOCK)
     except BlockingIOError:
         raise UserError(f"Another job is using {folder}. Stop it first, or choose another folder.") from None
     except OSError as error:
@@ -100,8 +103,31 @@ def _lock(path: Path) -> AbstractContextManager[object]:
         file.close()
         if isinstance(error, BlockingIOError):
             raise
-        return closing(Lease(path))  # Some cluster file systems are mounted without locks.
+        with ExitStack() as held:  # Some cluster file systems are mounted without locks.
+            held.enter_context(closing(Lease(_LockFile(path)))).take()
+            return held.pop_all()
     return file
+
+
+class _LockFile(NamedTuple):
+    """A lock's file as a `LeaseFile`. It is written in place, which works on a full disk too."""
+
+    path: Path
+    remedy: str = "choose another folder"
+
+    @property
+    def folder(self) -> str:
+        return str(self.path.parent)
+
+    def read(self) -> bytes | None:
+        return self.path.read_bytes() or None
+
+    def write(self, content: bytes) -> None:
+        with self.path.open("r+b") as file:  # It is never empty meanwhile, which would say that the job has ended.
+            file.write(content.ljust(self.path.stat().st_size))
+
+    def clear(self) -> None:
+        os.truncate(self.path, 0)
 
 
 def visible_entries(folder: Path) -> list[Path]:

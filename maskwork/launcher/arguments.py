@@ -7,10 +7,7 @@ from typing import Any
 
 import typer
 
-_PARTS_OF_A_RUN = (
-    *("config.yaml", "status.json", "metrics.jsonl", "checkpoints"),
-    *("tokenizer.json", "words.txt", "conventions.json", "tracker-id"),
-)
+from maskwork.runs.layout import RunFiles
 
 
 def count_option(*names: str, least: int | None = 1, most: int | None = None, **details: Any) -> Any:
@@ -56,19 +53,16 @@ def folder_or_url(text: str) -> Path | str:
 
 def result_file(text: str) -> Path:
     """The parser of a file that a command writes or replaces. It may lie in a run folder, but not be the run's."""
+    from maskwork.runs.run import Run
+
     path = local_path(text)
-    for run in path.resolve().parents:
-        if (run / "config.yaml").is_file() and (run / "metrics.jsonl").is_file():
-            if is_part_of_run(path, run):
-                raise typer.BadParameter(f"{path} is part of the run in {run}. Choose another name.")
-            break
+    if (run := Run.around(path)) and RunFiles(run).includes(path):
+        raise typer.BadParameter(f"{path} is part of the run in {run}. Choose another name.")
     return path
 
 
-def is_part_of_run(path: Path, run: Path) -> bool:
-    """Whether the run has, or may come to have, a file of its own there."""
-    real = path.resolve()
-    return real == run.resolve() or any(real.is_relative_to(run.resolve() / part) for part in _PARTS_OF_A_RUN)
+def is_part_of_run(path: Path, run: Path) -> bool:  # TEMPORARY
+    return RunFiles(run).includes(path)
 
 
 @contextmanager

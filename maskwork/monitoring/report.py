@@ -6,17 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import jinja2
 
-from maskwork.config import dotted, read_settings
+from maskwork.config import dotted
 from maskwork.errors import UserError
 from maskwork.io.storage import redact_url
 from maskwork.monitoring.charts import Line, draw_chart
 from maskwork.monitoring.curves import Curve, History, Key
-from maskwork.runs.history import FILE
-from maskwork.runs.status import run_status
+from maskwork.runs.layout import RunFiles
+from maskwork.runs.run import Run
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#444444", "#8c6d31")
 # In the order of the page.
@@ -73,29 +72,30 @@ def render_report(folders: Sequence[Path]) -> str:
 
 
 def _read(folder: Path, name: str, colour: str) -> _Run:
-    history = History(folder / FILE) if (folder / FILE).is_file() else None
+    run, lines = Run(folder), RunFiles(folder).history
+    history = History(lines) if lines.is_file() else None
     if not (history and history.curves):
-        raise UserError(f"{folder} is not a run with steps in its {FILE}.")
+        raise UserError(f"{folder} is not a run with steps in its {lines.name}.")
     # A lone set, objective or source only repeats the loss.
     parts = Counter(kind for kind, _ in history.curves)
     curves = {
         key: curve for key, curve in history.curves.items() if not key[1] or parts[key[0]] > 1 or key[0] == "scores"
     }
-    status: dict[str, Any] = {}
+    status = None
     with suppress(UserError):  # A copy of the history alone can still be plotted.
-        status = run_status(folder)
+        status = run.status()
+    steps, error = (status.steps or 0, status.error or "") if status else (0, "")
     held_out, speed = curves.get(("valid_loss", "")), curves.get(("speed", ""))
     summary = {
-        "State": status.get("state", "unknown"),
-        "Steps": f"{history.step:,}"
-        + (f" of {status['steps']:,}" if (status.get("steps") or 0) > history.step else ""),
+        "State": status.state if status else "unknown",
+        "Steps": f"{history.step:,}" + (f" of {steps:,}" if steps > history.step else ""),
         "Tokens": f"{history.tokens:,}",
         "Loss, last 20 steps": f"{fmean(history.recent_losses):.3f}" if history.recent_losses else "",
         "Best held-out loss": f"{held_out.lowest.value:.3f}" if held_out else "",
         "Tokens a second": f"{speed.median:,.0f}" if speed else "",
         "Skipped steps": f"{history.skipped:,}",
     }
-    stored = dotted(read_settings(folder / "config.yaml")) if (folder / "config.yaml").is_file() else {}
+    stored = dotted(run.settings() or {})
     phases = {
         phase.get("after_step"): ", ".join(
             redact_url(f"{key}={value}") for key, value in dotted(phase).items() if "." in key
@@ -103,7 +103,7 @@ def _read(folder: Path, name: str, colour: str) -> _Run:
         for phase in stored.pop("phases", None) or ()
     }
     settings = {key: redact_url(str(value)) for key, value in stored.items() if value is not None}
-    return _Run(name, colour, history, curves, summary, redact_url(status.get("error") or "") or None, settings, phases)
+    return _Run(name, colour, history, curves, summary, redact_url(error) or None, settings, phases)
 
 
 def _title(key: Key) -> str:

@@ -1,50 +1,47 @@
-"""A run's checkpoints: which are whole, which is newest, and which may go."""
+"""A run's checkpoints: which are intact, which is newest, and which may go."""
 
 import logging
-import os
-import re
 import shutil
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from maskwork.checkpoint.format import MANIFEST, Checkpoint, CheckpointGone, CheckpointManifest, manifest_text
+from maskwork.checkpoint.format import Checkpoint, CheckpointGone, CheckpointManifest, manifest_text
 from maskwork.distributed.collective import Collective, ReportedElsewhere
 from maskwork.errors import UserError
 from maskwork.io.files import make_durable, write_atomically
 from maskwork.io.manifest import NewerFormat
 from maskwork.io.storage import StorageError
+from maskwork.runs.layout import CHECKPOINTS, KEEP, MANIFEST, SAVED, step_name
+from maskwork.runs.run import Run
+from maskwork.runs.upgrade import upgraded_manifest
 
 logger = logging.getLogger(__name__)
 
-KEEP = "KEEP"
-"""A checkpoint with this file in its folder is never removed, whatever the settings of a later start."""
-SAVED = ".saved"
-"""A run folder has this file once it has had a checkpoint. It lies outside `checkpoints`, which may be another disk."""
 
-
-class NoneWhole(UserError):
+class NoneIntact(UserError):
     """There are checkpoints, and each is damaged."""
 
     def __init__(self, folder: str, problems: str) -> None:
-        super().__init__(f"No checkpoint in {folder} is whole. {problems} Restore one, or start a new run.")
+        super().__init__(f"No checkpoint in {folder} is intact. {problems} Restore one, or start a new run.")
         self.problems = problems
 
 
-class _NoneWholeElsewhere(NoneWhole, ReportedElsewhere):
+class _NoneIntactElsewhere(NoneIntact, ReportedElsewhere):
     """The same on the ranks that do not report it."""
 
 
-def step_name(step: int) -> str:
-    return f"step-{step:08d}"
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """A checkpoint of any format."""
+    return Checkpoint(folder, upgraded_manifest)
 
 
-def steps_among(names: Iterable[str]) -> list[int]:
-    """The steps of those names that are a checkpoint's, in order."""
-    matches = (re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", name) for name in names)
-    return sorted(int(match[1]) for match in matches if match)
+def verified(checkpoint: Checkpoint, collective: Collective) -> Checkpoint:
+    """The same, once the ranks have checked its hashes between them."""
+    collective.run_on_all(lambda: checkpoint.verify(collective.rank, collective.size))
+    return checkpoint
 
 
 class CheckpointDir:
@@ -55,24 +52,18 @@ class CheckpointDir:
     """
 
     def __init__(self, run_folder: Path) -> None:
-        self.folder = run_folder / "checkpoints"
+        self.folder = run_folder / CHECKPOINTS
         self.name = str(self.folder)
 
     def path(self, step: int, suffix: str = "") -> Path:
         return self.folder / f"{step_name(step)}{suffix}"
 
     def open(self, step: int) -> Checkpoint:
-        return Checkpoint(self.path(step))
+        return open_checkpoint(self.path(step))
 
     def steps(self) -> list[int]:
         """The steps that have a committed checkpoint, oldest first."""
-        try:
-            entries = list(self.folder.iterdir()) if os.path.lexists(self.folder) else []
-        except OSError as error:
-            # Such as a link to a disk that is not mounted. That must not pass for a run without checkpoints.
-            problem = f"It is a link to {self.folder.readlink()}. " if self.folder.is_symlink() else ""
-            raise UserError(f"Cannot read {self.folder}: {error.strerror}. {problem}Restore that folder.") from error
-        return steps_among(entry.name for entry in entries)
+        return Run(self.folder.parent).steps()
 
     def commit(self, manifest: CheckpointManifest, keep: bool = False) -> None:
         """Make a checkpoint count, once every rank has written its file."""
@@ -114,6 +105,22 @@ class CheckpointDir:
             for path in self.folder.glob(f"step-*{suffix}"):
                 shutil.rmtree(path, ignore_errors=True)
 
+    def verified(self, step: int, collective: Collective) -> Checkpoint:
+        return verified(collective.run_on_all(lambda: self.open(step)), collective)
+
+    def newest_unverified(self, complete: bool = False) -> Checkpoint | None:
+        """The newest whose manifest can be read. With `complete`, one node's part of a checkpoint does not count."""
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = self.open(step)
+            except (NewerFormat, StorageError):
+                raise
+            except UserError:
+                continue
+            if not complete or all((checkpoint.folder / file.name).exists() for file in checkpoint.manifest.files):
+                return checkpoint
+        return None
+
     def newest(self, collective: Collective | None = None) -> Checkpoint | None:
         """The newest checkpoint whose hashes hold, or None if there is none at all. The ranks share the hashing."""
         collective = collective or Collective()
@@ -126,7 +133,7 @@ class CheckpointDir:
                 return self.open(step)
             damaged[step] = str(collective.first_given(own))
         if damaged:
-            raise (_NoneWholeElsewhere if collective.rank else NoneWhole)(self.name, " ".join(damaged.values()))
+            raise (_NoneIntactElsewhere if collective.rank else NoneIntact)(self.name, " ".join(damaged.values()))
         return None
 
     def _problem(self, step: int, collective: Collective) -> str | None:
@@ -137,6 +144,6 @@ class CheckpointDir:
             raise
         except UserError as error:
             if isinstance(error.__cause__, PermissionError):
-                raise  # It may well be whole.
+                raise  # It may well be intact.
             return str(error)
         return None

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -16,20 +19,24 @@ class Disk:
 
     ranks: Sequence[int]
     """All that see it, in order."""
-    place: int
-    """This rank's index among them."""
+    index: int
+    """This rank's place among them."""
     shared: bool
     """Whether it is the job's only one."""
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Whether this is the rank that looks after the folder."""
-        return self.place == 0
+        return self.index == 0
+
+    def share(self, items: list[Item]) -> list[Item]:
+        """This rank's share of work on the folder's files."""
+        return items[self.index :: len(self.ranks)]
 
 
 def find_disk(path: Path, collective: Collective, must_share: bool) -> Disk:
     """Rank 0 makes a file, and all ranks look for it. If some do not find it, each rank makes one."""
-    prefix = collective.run_on_rank0(lambda: f".claim-{secrets.token_hex(8)}-")
+    prefix = collective.run_on_rank0(lambda: f".probe-{secrets.token_hex(8)}-")
     own = path / f"{prefix}{collective.rank}"
 
     def make() -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from collections import deque
 from collections.abc import Iterator
@@ -10,12 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from maskwork.config.urls import is_url, redact_url
 from maskwork.io.files import write_atomically
+from maskwork.runs.upgrade import upgraded_line
 
-FILE = "metrics.jsonl"
-TRACKER_ID = "tracker-id"
-"""The file with the name under which trackers keep this history. It goes wherever the history goes."""
+FILE = "metrics.jsonl"  # TEMPORARY
 _TAIL_BYTES = 1 << 20
 
 
@@ -29,21 +26,7 @@ def read_history(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], i
             except (ValueError, RecursionError):
                 continue
             if isinstance(values, dict) and isinstance(values.get("step"), int) and "step_seconds" in values:
-                yield _without_secrets(values), file.tell()
-
-
-def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
-    """Release 0.1.0 could name a source with a part of its URL's password, or with its query."""
-
-    def public(name: str) -> str:
-        if is_url(name):
-            return redact_url(name)
-        if not re.search(r"[?&][\w-]+=", name):
-            return name
-        return name.partition("?")[0] if "?" in name else "train"  # It was cut at a slash within the query.
-
-    named = {key: values[key] for key in ("source_loss", "valid_loss_by_set") if isinstance(values.get(key), dict)}
-    return values | {key: {public(name): loss for name, loss in losses.items()} for key, losses in named.items()}
+                yield upgraded_line(values), file.tell()
 
 
 def drop_secrets(path: Path) -> None:
@@ -51,7 +34,7 @@ def drop_secrets(path: Path) -> None:
 
     def cleaned(line: bytes) -> bytes:
         with suppress(ValueError, RecursionError, AttributeError):
-            if (clean := _without_secrets(values := json.loads(line))) != values:
+            if (clean := upgraded_line(values := json.loads(line))) != values:
                 return json.dumps(clean).encode()
         return line
 
@@ -71,10 +54,10 @@ def end_of_step(path: Path, step: int) -> int:
     return max((end for values, end in read_history(path) if values["step"] <= step), default=0)
 
 
-def copy_history(run: Path, branch: Path, step: int) -> None:
-    """Give a branch the lines of its run up to this step."""
-    end = end_of_step(run / FILE, step)
-    os.truncate(shutil.copyfile(run / FILE, branch / FILE), end)
+def copy_history(parent: Path, branch: Path, step: int) -> None:
+    """Give a branch's history the lines of its parent's up to this step."""
+    end = end_of_step(parent, step)
+    os.truncate(shutil.copyfile(parent, branch), end)
 
 
 def keep_later_lines(old: Path, new: Path, step: int) -> None:

@@ -6,55 +6,44 @@ So there a checkpoint counts once its manifest exists: that is written last, and
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from maskwork.runs.directory import KEEP, CheckpointDir, step_name, steps_among
-from maskwork.checkpoint.format import (
-    MANIFEST,
-    Checkpoint,
-    CheckpointGone,
-    CheckpointManifest,
-    file_hash,
-    read_manifest,
-)
-from maskwork.data_pipeline.tokenizer.bundle import CONVENTIONS, TOKENIZER, WORDS
+from maskwork.checkpoint.format import Checkpoint, CheckpointGone, CheckpointManifest, file_hash, read_manifest
 from maskwork.errors import UserError
-from maskwork.runs import history
 from maskwork.io.downloads import fetch_once
 from maskwork.io.manifest import NewerFormat
 from maskwork.io.object_store import ObjectStore
+from maskwork.runs.directory import CheckpointDir
+from maskwork.runs.layout import (
+    CHECKPOINTS,
+    DESCRIPTION,
+    KEEP,
+    MANIFEST,
+    RECORDS,
+    TOKENIZER_FILES,
+    checkpoint_name,
+    steps_among,
+)
+from maskwork.runs.upgrade import upgraded_manifest
 
-DESCRIPTION = ("config.yaml", TOKENIZER, WORDS, CONVENTIONS)
-"""What makes a model of a checkpoint."""
-RECORDS = (history.FILE, history.TRACKER_ID)
-"""What rank 0 keeps of a run's course."""
 _DAMAGED = "manifest.damaged-"
 
 
-def in_store(step: int, file: str = "") -> str:
-    """The name of a checkpoint's folder within a run, or of a file in it."""
-    return f"checkpoints/{step_name(step)}/{file}".rstrip("/")
-
-
-class RemoteRun:
-    """Lists, commits and removes the checkpoints in a store. One process does that for a job."""
+class RemoteCheckpoints:
+    """Commits and removes the checkpoints in a store. One process does that for a job."""
 
     def __init__(self, store: ObjectStore) -> None:
-        self.store, self.url = store, store.name_of("")
-
-    def steps(self) -> list[int]:
-        """The steps that have a committed checkpoint, oldest first."""
-        return [step for step in self._folders() if self.store.has(in_store(step, MANIFEST))]
+        self.store = store
 
     def newest_manifest(self) -> CheckpointManifest | None:
         """The newest that can be read. The files that it lists are not looked at."""
         for step in reversed(self._folders()):
-            if (text := self.store.get(in_store(step, MANIFEST))) is not None:
+            if (text := self.store.get(checkpoint_name(step, MANIFEST))) is not None:
                 try:
-                    return read_manifest(text, self.store.name_of(in_store(step, MANIFEST)))
+                    return read_manifest(text, self.store.name_of(checkpoint_name(step, MANIFEST)), upgraded_manifest)
                 except NewerFormat:
                     raise
                 except UserError:
@@ -63,7 +52,7 @@ class RemoteRun:
 
     def has_same(self, run: Path, step: int) -> bool:
         """Whether the store has committed this very checkpoint of a local run."""
-        stored, local = self.store.get(in_store(step, MANIFEST)), CheckpointDir(run).path(step) / MANIFEST
+        stored, local = self.store.get(checkpoint_name(step, MANIFEST)), CheckpointDir(run).path(step) / MANIFEST
         return stored is not None and local.is_file() and stored == local.read_bytes()
 
     def sizes(self, run: Path, step: int) -> dict[str, int]:
@@ -71,10 +60,10 @@ class RemoteRun:
 
         It is empty if the store has another checkpoint of that step.
         """
-        entries = self.store.entries(in_store(step))
+        entries = self.store.entries(checkpoint_name(step))
         if not self.has_same(run, step):
             try:
-                read_manifest(self.store.get(in_store(step, MANIFEST)) or b"", MANIFEST)
+                read_manifest(self.store.get(checkpoint_name(step, MANIFEST)) or b"", MANIFEST)
                 return {}
             except NewerFormat:
                 raise
@@ -84,12 +73,7 @@ class RemoteRun:
         return {file.name: entries[file.name]["size"] if file.name in entries else 0 for file in files}
 
     def keep(self, step: int) -> None:
-        self.store.put(in_store(step, KEEP), b"")
-
-    def fetch(self, names: Iterable[str], folder: Path) -> None:
-        """Download those of these files that the run has."""
-        for name in names:
-            fetch_once(folder / name, partial(self.store.download, name))
+        self.store.put(checkpoint_name(step, KEEP), b"")
 
     def commit(
         self, run: Path, step: int, newest: bool, confirm: Callable[[], None], moved: Callable[[], None]
@@ -98,22 +82,25 @@ class RemoteRun:
 
         Only the `newest` takes the run's other files along. An earlier one may come from a node with a stale history.
         """
-        checkpoint = Checkpoint(CheckpointDir(run).path(step))
-        wanted, present = {file.name for file in checkpoint.manifest.files}, set(self.store.files(in_store(step)))
+        checkpoint = CheckpointDir(run).open(step)
+        wanted, present = (
+            {file.name for file in checkpoint.manifest.files},
+            set(self.store.files(checkpoint_name(step))),
+        )
         if missing := wanted - present:
-            raise UserError(f"{self.store.name_of(in_store(step, min(missing)))} has not arrived.")
+            raise UserError(f"{self.store.name_of(checkpoint_name(step, min(missing)))} has not arrived.")
         confirm()
         for name in present - wanted - {MANIFEST}:  # Left by a job of more ranks.
-            self.store.delete(in_store(step, name))
+            self.store.delete(checkpoint_name(step, name))
         for name in (*DESCRIPTION, *RECORDS) if newest else ():
             if (run / name).is_file():
                 self.store.upload(run / name, name, moved)
-            elif name in (WORDS, CONVENTIONS):
+            elif name in TOKENIZER_FILES[1:]:
                 self.store.delete(name)
         if (checkpoint.folder / KEEP).exists():
             self.keep(step)
         confirm()
-        self.store.upload(checkpoint.folder / MANIFEST, in_store(step, MANIFEST), moved)
+        self.store.upload(checkpoint.folder / MANIFEST, checkpoint_name(step, MANIFEST), moved)
 
     def keep_last(self, count: int, run: Path) -> None:
         """Delete all but the newest `count`, the best and those marked KEEP, and what unfinished uploads have left."""
@@ -122,27 +109,27 @@ class RemoteRun:
             return
         folders, spare = self._folders(), count
         for step in reversed(folders):
-            if spare and step <= newest.progress.step and self.store.has(in_store(step, MANIFEST)):
+            if spare and step <= newest.progress.step and self.store.has(checkpoint_name(step, MANIFEST)):
                 spare -= 1
-            elif step != newest.progress.best_step and not self.store.has(in_store(step, KEEP)):
-                self._remove(step, whole_too=not spare, marked=(CheckpointDir(run).path(step) / KEEP).exists())
+            elif step != newest.progress.best_step and not self.store.has(checkpoint_name(step, KEEP)):
+                self._remove(step, committed_too=not spare, marked=(CheckpointDir(run).path(step) / KEEP).exists())
 
     def set_aside(self, step: int) -> None:
         """Rename a damaged checkpoint's manifest. Its files stay, until the run writes that step again."""
-        if (text := self.store.get(in_store(step, MANIFEST))) is not None:
-            self.store.put(in_store(step, f"{_DAMAGED}{time.time_ns()}"), text)
-            self.store.delete(in_store(step, MANIFEST))
+        if (text := self.store.get(checkpoint_name(step, MANIFEST))) is not None:
+            self.store.put(checkpoint_name(step, f"{_DAMAGED}{time.time_ns()}"), text)
+            self.store.delete(checkpoint_name(step, MANIFEST))
 
-    def _remove(self, step: int, whole_too: bool, marked: bool) -> None:
-        files = self.store.files(in_store(step))
+    def _remove(self, step: int, committed_too: bool, marked: bool) -> None:
+        files = self.store.files(checkpoint_name(step))
         if MANIFEST in files and marked:  # A user has marked the local one since.
             self.keep(step)
-        elif (whole_too or MANIFEST not in files) and not any(name.startswith((_DAMAGED, KEEP)) for name in files):
-            self.store.delete(in_store(step, MANIFEST))
-            self.store.delete_folder(in_store(step))
+        elif (committed_too or MANIFEST not in files) and not any(name.startswith((_DAMAGED, KEEP)) for name in files):
+            self.store.delete(checkpoint_name(step, MANIFEST))
+            self.store.delete_folder(checkpoint_name(step))
 
     def _folders(self) -> list[int]:
-        return steps_among(self.store.entries("checkpoints"))
+        return steps_among(self.store.entries(CHECKPOINTS))
 
 
 class FetchedCheckpoint(Checkpoint):
@@ -152,7 +139,7 @@ class FetchedCheckpoint(Checkpoint):
         """`name` is its folder in the store. Files in `nearby` that have the right hash need no download."""
         self.store, self.name, self.nearby = store, name, nearby
         self._hashes: dict[str, str] = {}
-        super().__init__(folder)
+        super().__init__(folder, upgraded_manifest)
         self._hashes = {file.name: file.sha256 for file in self.manifest.files}
 
     @contextmanager
@@ -188,14 +175,14 @@ class FetchedDir(CheckpointDir):
         """`nearby` is a run folder that may have some of the same files."""
         super().__init__(folder)
         self.store, self._steps, self.nearby = store, steps, nearby
-        self.name = store.name_of("checkpoints")
+        self.name = store.name_of(CHECKPOINTS)
 
     def steps(self) -> list[int]:
         return self._steps
 
     def open(self, step: int) -> Checkpoint:
         nearby = CheckpointDir(self.nearby).path(step) if self.nearby else None
-        return FetchedCheckpoint(self.store, in_store(step), self.path(step), nearby)
+        return FetchedCheckpoint(self.store, checkpoint_name(step), self.path(step), nearby)
 
     def move(self, step: int, run: Path) -> None:
         """Make a checkpoint whose files have all been downloaded one of this run folder's own."""

@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Literal, NamedTuple
 
-from maskwork.runs.directory import CheckpointDir
 from maskwork.checkpoint.format import RankFile, file_hash
-from maskwork.runs.remote import in_store
-from maskwork.config import Settings
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError, may_pass
-from maskwork.monitoring.record import Uploads
-from maskwork.runs.store_keeper import StoreKeeper, writing_store
+from maskwork.io.object_store import ObjectStore
+from maskwork.runs.directory import CheckpointDir
+from maskwork.runs.layout import checkpoint_name
+from maskwork.runs.remote_store import RemoteStore
+from maskwork.runs.status import Uploads
 
 logger = logging.getLogger(__name__)
 
@@ -75,13 +76,15 @@ class Uploader:
     that still waits when the next is saved gives way to that, unless it is the best or is kept for ever.
     """
 
-    def __init__(self, settings: Settings, collective: Collective, keeper: StoreKeeper | None) -> None:
-        """Only rank 0 has a `keeper`."""
-        self.collective, self.keeper, self.store = collective, keeper, writing_store(settings)
-        self.url, self.timeout = self.store.name_of(""), settings.checkpoint.remote_timeout
-        self.directory = CheckpointDir(settings.out)
+    def __init__(
+        self, run: Path, target: ObjectStore, timeout: float, collective: Collective, store: RemoteStore | None
+    ) -> None:
+        """Each rank sends its files to `target`. Only rank 0 has a `store`, which checks and commits."""
+        self.collective, self._store, self._target = collective, store, target
+        self.url, self.timeout = target.name_of(""), timeout
+        self.directory = CheckpointDir(run)
         self.stored_step: int | None = None
-        """Of the newest whole checkpoint in the store, as far as this job knows."""
+        """Every rank's copy of `RemoteStore.stored_step`, as of the last stage."""
         self.problem = ""
         """What went wrong last, unless an upload has succeeded since."""
         self.outage = False
@@ -90,6 +93,8 @@ class Uploader:
         self._left_out: _Waiting | None = None
         """A damaged one that is newer than the store's newest. The store is behind it until a later one arrives."""
         self._best: int | None = None
+        self._arrived: set[int] = set()
+        """On rank 0, the waiting steps that the first stage has found in the store after all."""
         self._sending: _Waiting | None = None
         """None in the first stage, so that the newest is chosen when the store answers again."""
         self._stage: Literal["files", "commit"] = "files"
@@ -109,6 +114,10 @@ class Uploader:
         backlog, now = self._backlog, time.time()
         lag = now - min((each.since for each in (*backlog, self._left_out) if each), default=now)
         return Uploads(self.stored_step, len(backlog), lag, self._failures)
+
+    def refresh(self) -> None:
+        """Tell all ranks what rank 0 knows of the store."""
+        self.stored_step = self.collective.broadcast(self._store.stored_step if self._store else None)
 
     def add(self, step: int, files: list[RankFile], kept: bool, best: int | None) -> None:
         """Queue the newest local checkpoint. `files` are this rank's to send, and `best` is the run's best step."""
@@ -150,29 +159,33 @@ class Uploader:
         self._hurry.clear()
         return not self._backlog
 
+    def close(self) -> None:
+        """End the retries of an upload that is under way."""
+        self._target.abandoned.set()
+
     def _work(self) -> Callable[[], None] | None:
         """This rank's part of the stage."""
         if self._sending is None:
-            return partial(self._check, self.keeper) if self.keeper else None
+            return partial(self._check, self._store) if self._store else None
         if self._stage == "files":
             return None if self._sending.sent else partial(self._send, self._sending)
-        return partial(self.keeper.commit, self._sending.step, self._moved) if self.keeper else None
+        return partial(self._store.commit, self._sending.step, self._moved) if self._store else None
 
-    def _check(self, keeper: StoreKeeper) -> None:
+    def _check(self, store: RemoteStore) -> None:
         if self._failures_in_a_row:
             self._hurry.wait(min(LONGEST_PAUSE, 2.0 ** min(self._failures_in_a_row - 1, 10)))
-        keeper.check(self.waiting_steps)
+        self._arrived = store.check(self.waiting_steps)
 
     def _send(self, waiting: _Waiting) -> None:
         for file in waiting.files:
             path = self.directory.path(waiting.step) / file.name
             try:
-                whole = file_hash(path) == file.sha256
+                intact = file_hash(path) == file.sha256
             except OSError as error:
                 raise _LocalDamage(f"Cannot read {path}: {error.strerror}.") from error
-            if not whole:
+            if not intact:
                 raise _LocalDamage(f"{path} is damaged: its hash is not the one recorded.")
-            self.store.upload(path, in_store(waiting.step, file.name), self._moved)
+            self._target.upload(path, checkpoint_name(waiting.step, file.name), self._moved)
         waiting.sent = True
 
     def _moved(self) -> None:
@@ -181,7 +194,7 @@ class Uploader:
     def _advance(self) -> None:
         self._moved()
         if self._sending is None:
-            self._arrive(self.collective.broadcast(self.keeper.arrived if self.keeper else None))
+            self._arrive(self.collective.broadcast(self._arrived))
             self._sending, self._stage = self._choose() if self._backlog else None, "files"
         elif self._stage == "files":
             self._stage = "commit"
@@ -192,11 +205,11 @@ class Uploader:
                 each.sent = False  # The commit has cleared away the files of unfinished uploads.
 
     def _arrive(self, steps: set[int]) -> None:
+        self.refresh()
         if steps:
             self._backlog = [each for each in self._backlog if each.step not in steps]
             self._newest_went_last = max(steps) >= (self.stored_step or 0)
-            self.stored_step = max(*steps, self.stored_step or 0)
-            if self._left_out and self._left_out.step <= self.stored_step:
+            if self._left_out and self._left_out.step <= (self.stored_step or 0):
                 self._left_out = None
             if self.problem:
                 logger.info("Uploads work again: %s has step %d.", self.url, self.stored_step)

@@ -1,32 +1,22 @@
-"""Saving checkpoints: each rank copies its tensors to the host and writes them from a thread; then rank 0 commits."""
+"""Saving checkpoints: each rank copies its tensors to the host and writes them from a thread; then the run commits."""
 
 import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from maskwork.checkpoint.format import (
-    CheckpointManifest,
-    Contents,
-    PlaceRecord,
-    ShardedStateDict,
-    TrainState,
-    write_rank_file,
-)
+from maskwork.checkpoint.format import Contents, PlaceRecord, ShardedStateDict, TrainState, write_rank_file
+from maskwork.config import Config
 from maskwork.distributed.context import DistContext
-from maskwork.distributed.section_clock import SectionClock
-from maskwork.distributed.stopping import STOP_FILE
-from maskwork.errors import RunFailed, Unavailable
+from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.errors import RunFailed
 from maskwork.model_parallel.param_spec import Box
 from maskwork.monitoring.monitor import Monitor
-from maskwork.runs.directory import CheckpointDir
-from maskwork.runs.run_folder import RunFolder
-from maskwork.training.job import Job
+from maskwork.runs.writer import RunWriter
 
 logger = logging.getLogger(__name__)
 
@@ -54,21 +44,18 @@ class _PendingSave:
 
 
 class CheckpointManager:
-    """Saves a run's checkpoints, and removes old ones. `Trainer.load_state_dict` loads them.
+    """Saves the trainer's state while training continues. `Trainer.load_state_dict` loads them.
 
     All ranks call the same methods at the same steps. The writing thread runs no collective.
     """
 
-    def __init__(self, job: Job, world: DistContext, clock: SectionClock, monitor: Monitor, folder: RunFolder) -> None:
-        self.job, self.world, self.clock, self.monitor = job, world, clock, monitor
-        self.settings = job.config.checkpoint
-        self.directory = CheckpointDir(job.config.out)
-        self._digests, self._disk = folder.digests, folder.disk
-        self._uploader = folder.remote.uploader if folder.remote else None
-        if self._uploader:
-            monitor.metrics.uploads = self._uploader.state
-        self._saved = folder.checkpoint.manifest.progress if folder.checkpoint and not folder.parent else None
-        """The counters in the newest committed checkpoint."""
+    def __init__(
+        self, config: Config, world: DistContext, clock: PhaseClock, monitor: Monitor, writer: RunWriter
+    ) -> None:
+        self.world, self.clock, self.monitor, self.writer = world, clock, monitor, writer
+        self.settings = getattr(config, "config", config).checkpoint  # TEMPORARY
+        if writer.uploads:
+            monitor.metrics.uploads = writer.uploads
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: _PendingSave | None = None
         self._staging: ShardedStateDict = {}
@@ -76,13 +63,10 @@ class CheckpointManager:
 
     @property
     def saved_step(self) -> int | None:
-        return self._saved.step if self._saved else None
+        return self.writer.saved.step if self.writer.saved else None
 
     def is_due(self, step: int) -> bool:
-        return bool(self.settings.every and step % self.settings.every == 0) or self._is_kept(step)
-
-    def _is_kept(self, step: int) -> bool:
-        return bool(self.settings.keep_every and step and step % self.settings.keep_every == 0)
+        return bool(self.settings.every and step % self.settings.every == 0) or self.writer.keeps_forever(step)
 
     def save(self, state: TrainState, snapshot: Callable[[], Snapshot]) -> None:
         """Start to save this step, once the save before it is done."""
@@ -95,7 +79,7 @@ class CheckpointManager:
             tensors = taken.tensors
             if self.settings.background or self.world.device.type != "cpu":
                 tensors = self._copy_to_host(tensors)
-            folder = self.directory.path(state.step, ".partial")
+            folder = self.writer.folder_for(state.step)
             file = self._thread.submit(write_rank_file, folder, self.world.rank, tensors, taken.shards)
             self._pending = _PendingSave(state.model_copy(), taken._replace(tensors={}), state, started, file)
             self.poll(block=not self.settings.background)
@@ -108,17 +92,15 @@ class CheckpointManager:
                 if not self.world.sum({"writing": not pending.file.done()})["writing"].any():
                     self._pending = None
                     self._conclude(pending)
-        if self._uploader and self._uploader.waiting_steps:
+        if self.writer.is_uploading:
             with self.clock.section("checkpoint"):
-                self._uploader.poll()
+                self.writer.poll_uploads()
 
     def finish(self) -> None:
         """Before the job ends: wait for the save under way, and for the store."""
         self.poll(block=True)
-        if self._uploader:
-            with self.clock.section("checkpoint"):
-                self._uploader.finish(self.clock.beat)
-                self.world.collective.run_on_all(self._remove_old)
+        with self.clock.phase("checkpoint"):
+            self.writer.flush(self.clock.beat)
         self._thread.shutdown()
 
     def save_last(self, state: TrainState, snapshot: Callable[[], Snapshot]) -> None:
@@ -130,24 +112,7 @@ class CheckpointManager:
             if self.saved_step is None:
                 kept = "There is no checkpoint."
             raise RunFailed(f"The last checkpoint could not be written: {self._problem}. {kept}")
-        if (uploader := self._uploader) and (uploader.waiting_steps or uploader.stored_step != state.step):
-            missing = " and ".join(f"step {step}" for step in sorted(uploader.waiting_steps or {state.step}))
-            newest = "no checkpoint" if uploader.stored_step is None else f"step {uploader.stored_step}"
-            where = f"{self.job.config.out}{'' if self._disk.shared else ' on every node'}"
-            message = (
-                f"The last upload failed. {uploader.problem} {uploader.url} is known to have {newest}, but NOT "
-                f"{missing}. Keep the folder {where}, and start the same command again to finish the upload."
-            )
-            # A restart would finish the upload, but would also go on with a run that somebody wants to stay stopped.
-            config = self.job.config
-            stays = state.step < config.train.steps and (
-                state.step == config.train.stop_at or (config.out / STOP_FILE).exists()
-            )
-            if not self.world.collective.any(stays or not uploader.outage):
-                self.world.collective.raise_on_all(Unavailable(message))
-            raise RunFailed(message)
-        if uploader:
-            logger.info("%s has step %d.", uploader.url, state.step)
+        self.writer.check_uploaded(state.step)
 
     def _copy_to_host(self, tensors: ShardedStateDict) -> ShardedStateDict:
         """The buffers are kept for the next save, because getting fresh memory costs more than the copy."""
@@ -165,60 +130,16 @@ class CheckpointManager:
         return self._staging
 
     def _conclude(self, pending: _PendingSave) -> None:
-        collective, step = self.world.collective, pending.state.step
-        error = pending.file.exception()
-        own = Contents(problem=f"rank {collective.rank}: {error}") if error else pending.file.result()
-        contents = collective.reduce(own, Contents.joined)
-        self._problem = collective.run_on_rank0(lambda: self._commit(pending, contents or own))
-        if not self._problem:
-            self._saved = pending.state
-            if self._uploader:
-                self._uploader.add(step, own.files, self._is_kept(step), pending.state.best_step)
-        collective.run_on_all(lambda: self._tidy(step))  # No rank may begin the next save meanwhile.
+        step, error = pending.state.step, pending.file.exception()
+        own = Contents(problem=f"rank {self.world.rank}: {error}") if error else pending.file.result()
+        self.monitor.sync()
+        self._problem = self.writer.commit(pending.state, own, pending.snapshot.fingerprints, pending.snapshot.places)
         if self._problem:
             self.monitor.save_failed()
-            logger.warning("CHECKPOINT FAILED at step %d (%s). The earlier ones are whole.", step, self._problem)
+            logger.warning("CHECKPOINT FAILED at step %d (%s). The earlier ones are intact.", step, self._problem)
             if pending.live_state.best_step == step:
                 # The best is the best that was saved, or later checkpoints would prune that one for nothing.
-                saved = self._saved or TrainState()
+                saved = self.writer.saved or TrainState()
                 pending.live_state.best_step, pending.live_state.best_scores = saved.best_step, saved.best_scores
         else:
             self.monitor.saved(step, time.monotonic() - pending.started)
-
-    def _commit(self, pending: _PendingSave, contents: Contents) -> str:
-        """On rank 0: write the manifest. Returns what went wrong, if anything."""
-        state = pending.state
-        try:
-            if contents.problem:
-                raise OSError(contents.problem)
-            self.monitor.sync()
-            manifest = CheckpointManifest(
-                saved_at=time.time(),
-                config=self.job.config.model_dump(mode="json"),
-                fingerprints=pending.snapshot.fingerprints,
-                places=pending.snapshot.places,
-                digests=self._digests,
-                progress=state,
-                files=contents.files,
-                index=contents.index,
-            )
-            self.directory.commit(manifest, keep=self._is_kept(state.step))
-        except OSError as error:
-            return str(error)
-        return ""
-
-    def _tidy(self, step: int) -> None:
-        """After rank 0 has committed this step, or has failed to."""
-        if self._disk.leads and self._problem:
-            self.directory.delete_stale(".partial")
-        elif self._disk.leads:
-            if self.world.rank:
-                with suppress(OSError):  # The upload then reports the files as missing.
-                    self.directory.commit_part(step, self._is_kept(step))
-            self._remove_old()
-
-    def _remove_old(self) -> None:
-        if self._disk.leads and self._saved:
-            waiting = self._uploader.waiting_steps if self._uploader else set()
-            self.directory.keep_last(self.settings.keep, {self._saved.best_step, *waiting})
-            self._thread.submit(self.directory.delete_stale, ".old")

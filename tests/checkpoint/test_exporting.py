@@ -9,13 +9,13 @@ import torch
 import transformers
 
 from maskwork.checkpoint import exporting
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext, get_model_spec
 from maskwork.parity.checks import align
 from maskwork.parity.hf_reference import HFReference
 from maskwork.parity.samples import sample_batches
 from maskwork.rows import row_format
+from maskwork.runs.models import open_model
 from tests.checkpoint.support import weights_of
 from tests.corpus import TRANSFORMERS
 from tests.models.support import loaded, random_model

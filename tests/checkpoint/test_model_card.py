@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 
 import maskwork
 from maskwork.checkpoint.model_card import model_card
-from maskwork.checkpoint.saved_model import open_model
+from maskwork.runs.models import open_model
 from tests.checkpoint.published import publish
 
 
@@ -36,7 +36,7 @@ def test_only_the_phases_and_losses_up_to_the_checkpoint_are_told(trained, tmp_p
     assert "| After step 2 | `data.train.0.path=news`, `data.train.0.weight=2`, `model.rope_scaling=null` |" in card
     assert card.endswith("| Loss on a\\|b |\n| --- | --- | --- |\n| 6 | 6.0000 | 0.7500 |\n")
     assert "secret" not in card and "0.125" not in card
-    assert "metrics.jsonl was not beside" in model_card(replace(saved, folder=tmp_path))
+    assert "history was not beside" in model_card(replace(saved, history=list))
 
 
 def test_an_import_s_card_claims_no_training(tmp_path):

@@ -8,7 +8,8 @@ import pytest
 
 import maskwork
 from maskwork.config import read_settings
-from maskwork.errors import UserError, import_users_code
+from maskwork.errors import UserError
+from maskwork.io.users_code import import_users_code
 
 TRAP = "open('ran', 'w').close()\n"
 

@@ -10,7 +10,8 @@ from functools import partial
 import pytest
 
 from maskwork.monitoring.monitor import Monitor
-from maskwork.runs.status import RecordedStatus, run_status
+from maskwork.runs.run import Run
+from maskwork.runs.status import Status
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, history, launch
 
@@ -48,10 +49,10 @@ def test_a_job_that_starts_on_a_full_disk_writes_its_history_once_there_is_room(
 
 
 def test_a_failure_is_recorded_where_no_new_file_fits(tmp_path):
-    RecordedStatus(state="running", restarts=0).write(tmp_path)
+    Status(state="running", restarts=0).write(tmp_path)
     (tmp_path / f".status.json.{os.getpid()}.partial").symlink_to("/dev/full")
-    RecordedStatus(state="failed", restarts=0, error="No space left.").write(tmp_path)
-    assert run_status(tmp_path).items() >= {"state": "failed", "error": "No space left."}.items()
+    Status(state="failed", restarts=0, error="No space left.").write(tmp_path)
+    assert Run(tmp_path).status().shown().items() >= {"state": "failed", "error": "No space left."}.items()
 
 
 @pytest.mark.parametrize(("name", "steps"), [("status.json", 6), ("config.yaml", None)])
@@ -60,7 +61,7 @@ def test_status_copes_with_a_file_that_is_cut(name, steps, trained, tmp_path):
     whole = (run / name).read_bytes()
     for size in range(0, len(whole) * 2 // 3, 7 if steps else 97):
         (run / name).write_bytes(whole[:size])
-        assert run_status(run).items() >= {"state": "finished", "step": 6, "steps": steps}.items()
+        assert Run(run).status().shown().items() >= {"state": "finished", "step": 6, "steps": steps}.items()
 
 
 def test_a_damaged_copy_of_raw_text_is_prepared_again(text_file, tmp_path):

@@ -9,9 +9,10 @@ import signal
 import socket
 import threading
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,19 +20,20 @@ from aiohttp.http_writer import StreamWriter
 from prometheus_client import generate_latest
 
 import maskwork
-from maskwork.runs.directory import KEEP, CheckpointDir
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.checkpoint.weights import read_whole
 from maskwork.config import StorageConfig, load_config
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
-from maskwork.runs import claim
+from maskwork.io import lease
 from maskwork.io.object_store import ObjectStore
 from maskwork.io.storage import StorageError
 from maskwork.runs import uploader
-from maskwork.training.checkpointer import CheckpointManager
+from maskwork.runs.directory import CheckpointDir
 from maskwork.runs.disks import find_disk
-from maskwork.runs.remote_resume import RemoteStart
+from maskwork.runs.layout import KEEP, LEASE
+from maskwork.runs.models import open_model
+from maskwork.runs.remote_resume import connect
+from maskwork.training.checkpointer import CheckpointManager
 from tests.corpus import tiny
 from tests.io.test_remote import SeaweedFs
 from tests.launcher.test_launchers import hosts  # noqa: F401
@@ -43,7 +45,7 @@ EVERY_STEP = ("checkpoint.every=1", "checkpoint.keep=6")
 
 def node(rank, folders, namespaces=(), then=None):
     """Put a rank on a node: its own working folder, in which `out` lies, and perhaps its own network."""
-    claim.RENEW_SECONDS, uploader.LONGEST_PAUSE = 0.3, 0.2
+    lease.RENEW_SECONDS, uploader.LONGEST_PAUSE = 0.3, 0.2
     if namespaces:
         with Path("/run/netns", namespaces[rank]).open() as namespace:
             assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
@@ -107,7 +109,7 @@ def test_nodes_with_their_own_disks(corpus, trained, tmp_path, model_cache, cli)
     assert_same_run(first / "run", trained("gpt"))
     assert_same_run(store, trained("gpt"))
     assert_same_weights(url, trained("gpt"))
-    assert stored_steps(store) == [2, 4, 6] and not (store / claim.CLAIM).exists()
+    assert stored_steps(store) == [2, 4, 6] and not (store / LEASE).exists()
     status = json.loads(cli("status", url, "--json").out)
     assert (status["state"], status["last_checkpoint_step"], status["restarts"]) == ("finished", 6, 3)
 
@@ -115,7 +117,7 @@ def test_nodes_with_their_own_disks(corpus, trained, tmp_path, model_cache, cli)
 @pytest.fixture
 def run(trained, tmp_path, monkeypatch):
     """A local run with a checkpoint of each of its six steps."""
-    monkeypatch.setattr(claim, "RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
     monkeypatch.setattr(uploader, "LONGEST_PAUSE", 0.01)
     return shutil.copytree(trained("gpt", *EVERY_STEP), tmp_path / "run")
 
@@ -125,11 +127,15 @@ def started(out, store, *overrides):
     """The store's side of a job of one process, and the checkpoint that it would resume from."""
     out.mkdir(exist_ok=True)
     settings = load_config("gpt-tiny", ["data.train=a", f"out={out}", f"checkpoint.remote=file://{store}", *overrides])
-    with closing(RemoteStart(settings, Collective(), find_disk(out, Collective(), True))) as remote:
-        checkpoint = remote.find_checkpoint()
+    alone = Collective()
+    with connect(out, settings.checkpoint, settings.data.storage, alone, find_disk(out, alone, True)) as (
+        resume,
+        sender,
+    ):
+        checkpoint = resume.find_checkpoint()
         step = checkpoint.manifest.progress.step if checkpoint else None
-        remote.record(checkpoint)
-        yield remote, step
+        resume.begin(settings, checkpoint)
+        yield SimpleNamespace(run=out, local=CheckpointDir(out), uploader=sender, fetched=resume.fetched), step
 
 
 def queue(remote, source, step, kept=False, best=None):
@@ -183,7 +189,7 @@ def test_a_failure_at_any_request_leaves_a_whole_checkpoint(run, tmp_path, monke
     left, retry = [0], ObjectStore.retry
 
     def failing(self, attempt, name, missing_is_final=False, writing=False):
-        if writing and "status.json" not in name and claim.CLAIM not in name:
+        if writing and "status.json" not in name and LEASE not in name:
             left[0] -= 1
             if left[0] < 0:
                 raise StorageError("It is down.")
@@ -198,7 +204,7 @@ def test_a_failure_at_any_request_leaves_a_whole_checkpoint(run, tmp_path, monke
             queue(remote, run, 2)
             wait_for(lambda: remote.uploader.poll() or remote.uploader.problem or not remote.uploader.waiting_steps)
         with started(tmp_path / f"wiped-{len(found)}", store) as (remote, step):
-            assert not remote.keeper.damaged
+            assert remote.uploader.stored_step == step == stored_steps(store)[-1]
             found.append(step)
     assert found == sorted(found) and set(found) == {1, 2} and stored_steps(store) == [2]
 
@@ -231,14 +237,14 @@ def test_a_checkpoint_that_is_cut_in_the_store_is_uploaded_again(name, run, tmp_
         assert step == 2
     os.truncate(tmp_path / "first/checkpoints/step-00000002/rank-00000.safetensors", 100)
     with started(tmp_path / "first", store) as (remote, step):
-        assert step == 2 and remote.fetched and not remote.keeper.damaged
+        assert step == 2 and remote.fetched and remote.uploader.stored_step == 2 and not remote.uploader._store._damaged
 
 
 def test_a_killed_run_whose_store_has_lost_its_checkpoints_does_not_start_over(run, corpus, tmp_path):
     with started(tmp_path / "first", tmp_path / "live") as (remote, _):
         queue(remote, run, 1)
         assert remote.uploader.finish()
-        ignored = shutil.ignore_patterns("checkpoints", claim.CLAIM, "*.partial")
+        ignored = shutil.ignore_patterns("checkpoints", LEASE, "*.partial")
         store = shutil.copytree(tmp_path / "live", tmp_path / "store", ignore=ignored)
     ended = launch(*tiny("gpt", corpus, "run", f"checkpoint.remote=file://{store}"), **on(tmp_path / "wiped"))
     assert ended.status == 2 and "has saved before" in ended.err
@@ -286,7 +292,7 @@ def test_no_other_run_or_job_is_written_over(run, trained, tmp_path):
         pass
     with started(tmp_path / "first", store) as (remote, _):
         # This job is cut off for so long that another takes over, saves, and ends.
-        remote.keeper.claim._held = False
+        remote.uploader._store._lease._held = False
         time.sleep(0.3)  # For a renewal that is under way.
         uploaded(run, tmp_path / "second", store, [2])
         queue(remote, run, 3)
@@ -408,11 +414,11 @@ def save_in_step(rank, meeting, pauses=(), dies_at=None):
         save(self, state, snapshot)
         self.poll(block=True)
         if pauses and pauses[0] <= state.step < pauses[-1]:
-            while not self._uploader.state().failures:
-                self._uploader.poll()
+            while not self.writer.uploads().failures:
+                self.writer.poll_uploads()
                 time.sleep(0.1)
         else:
-            self._uploader.finish()
+            self.writer.flush(lambda: None)
 
     def dying(self, file, name, moved):
         async def write_half(self, chunk, write=StreamWriter.write, **options):
@@ -431,7 +437,7 @@ def save_in_step(rank, meeting, pauses=(), dies_at=None):
 
 def never_take_over(rank):
     """On a busy machine a live job may miss the short leases of these tests."""
-    claim._MISSED_RENEWALS = 1000
+    lease._MISSED_RENEWALS = 1000
 
 
 def wait_for_bucket(rank):

@@ -11,16 +11,16 @@ import pytest
 
 import maskwork
 from maskwork.checkpoint import format as checkpoint_format
-from maskwork.runs.directory import CheckpointDir
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import read_settings
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.errors import UserError
-from maskwork.tasks.classify import ClassifyTask
-from maskwork.training import checkpointer
 from maskwork.planning.amendment import StoredRun
 from maskwork.planning.comparison import changed_settings, decides_the_run
 from maskwork.planning.resolve import resolve_settings
+from maskwork.runs.directory import CheckpointDir
+from maskwork.runs.models import open_model
+from maskwork.tasks.classify import ClassifyTask
+from maskwork.training import checkpointer
 from tests.corpus import documents, tiny
 from tests.ranks import Job, assert_same_run, history, launch, wait_for
 from tests.tasks.support import QUICK, labelled

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from maskwork.runs import status
+from maskwork.runs.run import Run
 from tests.corpus import tiny
 from tests.ranks import Job, history, launch, wait_for
 from tests.test_release import STORED
@@ -78,11 +79,13 @@ def test_a_failure_is_shown_until_another_job_takes_the_folder(tmp_path, asked):
 
 @pytest.mark.parametrize(("age", "state"), [(30, "running"), (119, "dead")])
 def test_a_url_gives_what_the_job_last_sent(age, state, tmp_path, asked):
-    sent = status.snapshot(STORED / "gpt") | {"state": "running", "alive_at": time.time() - age}
+    sent = Run(STORED / "gpt").status().model_dump() | {"state": "running", "alive_at": time.time() - age}
     (tmp_path / "status.json").write_text(json.dumps(sent))
     assert [asked(tmp_path.as_uri())[key] for key in ("state", "step", "steps")] == [state, 2, 5]
 
 
 def test_status_does_not_wait_for_torch():
-    probe = "import sys, maskwork.runs.status; print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "False\n"
+    probe = "import atexit, runpy, sys; atexit.register(lambda: print('torch' in sys.modules)); "
+    probe += "runpy.run_module('maskwork', run_name='__main__')"
+    shown = subprocess.check_output([sys.executable, "-c", probe, "status", STORED / "gpt"], text=True)
+    assert "2 of 5" in shown and shown.endswith("False\n")

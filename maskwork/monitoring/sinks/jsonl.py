@@ -8,9 +8,8 @@ from typing import Any
 
 from maskwork.io.files import Appender, make_durable
 from maskwork.monitoring.record import StepRecord
-from maskwork.runs.history import FILE, end_of_step
-
-DROPPED = "metrics.dropped.jsonl"
+from maskwork.runs.history import end_of_step
+from maskwork.runs.layout import RunFiles
 
 
 def _finite(value: Any) -> Any:
@@ -27,7 +26,8 @@ class JsonlSink:
     """Appends a line per step. While the disk is full, it keeps the lines for later."""
 
     def __init__(self, run: Path, step: int) -> None:
-        self.history, self.dropped = Appender(run / FILE), Appender(run / DROPPED)
+        files = RunFiles(run)
+        self.history, self.dropped = Appender(files.history), Appender(files.dropped_history)
         self._resumed_after: int | None = step
         """Until the file has been cut back to this step."""
         with suppress(OSError):  # The first step reports it.

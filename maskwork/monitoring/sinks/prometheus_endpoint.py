@@ -13,8 +13,7 @@ from prometheus_client.registry import Collector
 from maskwork.config import MonitoringConfig
 from maskwork.io.files import write_atomically
 from maskwork.monitoring.record import RunInfo
-
-TARGETS = "prometheus-targets.json"
+from maskwork.runs.layout import RunFiles
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +69,6 @@ def write_targets(run: Path, targets: list[Target]) -> None:
     if hidden:
         logger.warning("Prometheus cannot reach the %d ranks on other machines. Set monitoring.host=0.0.0.0.", hidden)
     try:
-        write_atomically(run / TARGETS, json.dumps(entries, indent=1))
+        write_atomically(RunFiles(run).targets, json.dumps(entries, indent=1))
     except OSError as error:
-        logger.warning("Cannot write %s: %s.", run / TARGETS, error.strerror)
+        logger.warning("Cannot write %s: %s.", RunFiles(run).targets, error.strerror)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from maskwork.io.files import Appender
 from maskwork.monitoring.record import StepRecord
+from maskwork.runs.layout import RunFiles
 
 
 class TensorBoardSink:
@@ -16,8 +17,8 @@ class TensorBoardSink:
     def __init__(self, run: Path, step: int) -> None:
         from tensorboard.compat.proto import event_pb2
 
-        (run / "tensorboard").mkdir(exist_ok=True)
-        path = run / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        (folder := RunFiles(run).tensorboard).mkdir(exist_ok=True)
+        path = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
         self.event = event_pb2.Event
         self.file = Appender(path)
         self._write(self.event(file_version="brain.Event:2"))

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, Protocol
 from maskwork.io.files import write_atomically
 from maskwork.io.storage import redact_url
 from maskwork.monitoring.record import StepRecord
-from maskwork.runs.history import FILE, TRACKER_ID, read_history
-from maskwork.runs.status import RecordedStatus
+from maskwork.runs.history import read_history
+from maskwork.runs.layout import RunFiles
+from maskwork.runs.status import Status
 
 CLOSING_SECONDS = 30.0
 """How long the end of a job waits for a tracker."""
@@ -47,7 +48,7 @@ class Tracker(Protocol):
 
 def tracker_id(run: Path) -> str:
     """The name by which trackers know this run, however often it is started and wherever its folder moves."""
-    path = run / TRACKER_ID
+    path = RunFiles(run).tracker_id
     if not (path.is_file() and path.read_text().strip()):
         write_atomically(path, secrets.token_hex(8) + "\n")
     return path.read_text().strip()
@@ -72,6 +73,7 @@ class TrackerSink:
 
     def __init__(self, name: str, tracker: Tracker, run: Path, step: int) -> None:
         self.name, self.tracker, self.run, self.run_id = name, tracker, run, tracker_id(run)
+        self._history = RunFiles(run).history
         self._next_step, self._offset = step + 1 if step else 0, 0
         self._opened = self._finished = False
         self._closing = threading.Event()
@@ -85,7 +87,9 @@ class TrackerSink:
         self._closing.set()
         self._thread.join(CLOSING_SECONDS)
         if not self._finished:
-            logger.warning("%s may lack the last steps. They are in %s, and a later start sends them.", self.name, FILE)
+            logger.warning(
+                f"{self.name} may lack the last steps. They are in {self._history.name}, and a later start sends them."
+            )
 
     def _feed(self) -> None:
         pause, last_try = _PAUSE_SECONDS, False
@@ -108,7 +112,7 @@ class TrackerSink:
         if not self._opened:
             lacking = self.tracker.open(self.run_id)
             self._next_step, self._opened = self._next_step if lacking is None else lacking, True
-        lines = read_history(self.run / FILE, start=self._offset)
+        lines = read_history(self._history, start=self._offset)
         while batch := list(islice(lines, _LINES_AT_ONCE)):
             if points := [point for line, _ in batch for point in points_of(line) if point.step >= self._next_step]:
                 self.tracker.send(points)
@@ -116,5 +120,5 @@ class TrackerSink:
             self._offset = batch[-1][1]
 
     def _state(self) -> str:
-        status = RecordedStatus.read(self.run)
+        status = Status.read(self.run)
         return status.state if status else "failed"
