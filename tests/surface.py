@@ -1,9 +1,7 @@
 """Describes what users' programs can rely on, as plain data that can be stored and compared with a later version."""
 
-import dataclasses
 import enum
 import hashlib
-import inspect
 import json
 import re
 import urllib.request
@@ -15,7 +13,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import load_file
 
 import maskwork
-from maskwork.config import read_settings
 from maskwork.launcher.cli import app
 
 ROOT = Path(maskwork.__file__).parents[1]
@@ -37,14 +34,13 @@ def _command_parameter(parameter):
     annotation = parameter.type_descriptor.annotation
     return {
         "required": parameter.required,
-        "default": str(parameter.default),
         "values": 0 if getattr(parameter, "is_flag", False) else parameter.nargs,
         "choices": [choice.value for choice in annotation] if isinstance(annotation, enum.EnumType) else [],
     }
 
 
 def configuration_keys():
-    """The default and the description of each key in the manual, which another test holds equal to the types.
+    """The description of each key in the manual, which another test holds equal to the types.
 
     An objective's keys are listed as `OBJECTIVE:objective.KEY`.
     """
@@ -54,57 +50,9 @@ def configuration_keys():
             objective = f"{heading[1]}:"
         elif line.startswith("## "):
             objective = ""
-        elif row := re.fullmatch(r"\| `(.+?)` \| (.+?) \| (.*) \|", line):
-            key, default, meaning = row.groups()
-            value = default if default == "required" else json.loads(default.strip("`"))
-            found[objective + key] = {"default": value, "meaning": meaning}
+        elif row := re.fullmatch(r"\| `(.+?)` \| .+? \| (.*) \|", line):
+            found[objective + row[1]] = found.get(objective + row[1], "") + row[2]
     return found
-
-
-def preset(name):
-    """The dotted keys that a preset sets."""
-    return dict(_flatten(read_settings(name)))
-
-
-def _flatten(values, prefix=""):
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
-def python_names():
-    """Every public name and public member, with its parameters if it can be called."""
-    found = {}
-    for name in maskwork.__all__:
-        value = getattr(maskwork, name)
-        if inspect.isclass(value) and issubclass(value, Exception):
-            found[name] = {"kind": "exception", "parameters": []}
-            continue
-        found[name] = _python_object(value)
-        if inspect.isclass(value):
-            for member, inner in inspect.getmembers(value):
-                if member == "__len__" or not member.startswith("_"):
-                    found[f"{name}.{member}"] = _python_object(inner)
-        if dataclasses.is_dataclass(value):
-            for field in dataclasses.fields(value):
-                found[f"{name}.{field.name}"] = {"kind": "attribute", "parameters": []}
-    return found
-
-
-def _python_object(value):
-    if not callable(value):
-        return {"kind": "attribute", "parameters": []}
-    parameters = [
-        {
-            "name": each.name,
-            "kind": each.kind.name,
-            "default": None if each.default is each.empty else repr(each.default),
-        }
-        for each in inspect.signature(value).parameters.values()
-    ]
-    return {"kind": "class" if inspect.isclass(value) else "function", "parameters": parameters}
 
 
 def served_metrics(run):

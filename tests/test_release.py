@@ -1,31 +1,48 @@
-"""Whatever worked with release 0.1.0 keeps working. Additions pass; a removal or a change fails.
+"""What the manual shows keeps working: commands, keys, Python names, metrics, exit statuses and stored runs.
 
-The release's own code wrote tests/stored/0.1.0: a corpus, a run of each family stopped after two of its five steps,
-and `release.json`, with its interface and with what it made of those runs. None of it is ever written again.
+Release 0.1.0 wrote tests/stored/0.1.0: a corpus, a run of each family stopped after two of its five steps, and
+`release.json`, with its interface and with what it made of those runs. None of it is ever written again. Defaults may
+change, as a run stores its own.
 """
 
+import inspect
 import json
 import shutil
 import time
+from operator import attrgetter
 from pathlib import Path
+from typing import get_type_hints
 
 import pytest
 
+import maskwork
 from tests import surface
 from tests.ranks import Job, history, launch, wait_for
 from tests.test_stored import resumed_on_the_recorded_rows
 
 STORED = Path(__file__).parent / "stored" / "0.1.0"
 RELEASE = json.loads((STORED / "release.json").read_text())
-POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
-CORRECTED_DEFAULTS = (
-    *("train.precision", "train.valid_batches", "task.max_question", "task.max_answer", "task.max_target"),
-    "maskwork generate --max-new-tokens",
-)
 REMOVED_KEYS = ("batch.recut",)
 """CHANGELOG.md says what became of each."""
-NOT_IN_THE_MANUAL = ("Window", "Window.block", "Window.offset")
-"""Users are handed a window, and never make one."""
+CALLS = {
+    "train": (("config", "override", "override"), ("amend", "on_step")),
+    "load": (("name",), ("family",)),
+    "Pretrained.generate": (("self", "texts"), ("seed", "rows", "beams", "max_new_tokens")),
+    "Pretrained.embed": (("self", "texts"), ("pool", "rows")),
+    "Pretrained.logits": (("self", "texts"), ("rows",)),
+    "Pretrained.export": (("self", "folder"), ()),
+    "Example": (("inputs", "targets"), ("labels", "hidden", "decoder", "consumed")),
+    "Tokens": (("ids",), ("rank", "document", "segment", "position")),
+    "Vocabulary.need": (("self", "token", "purpose"), ()),
+    "Window.cut": (("self", "start", "stop"), ()),
+}
+"""The arguments that the manual gives by position, and by name."""
+MEMBERS = {
+    "Summary": "out step stopped_by loss valid_loss first_valid_loss first_scores last_scores",
+    "Pretrained": "family labels tokenizer",
+    "Window": "tokens starts history backward row held_out quantile",
+    "Vocabulary": "size special ordinary sentinels encode decode",
+}
 
 
 @pytest.fixture
@@ -38,9 +55,7 @@ def assert_still_accepted(parameter, released, name):
     assert set(parameter["choices"]) >= set(released["choices"]), name
     assert released["choices"] or not parameter["choices"], f"{name} takes fewer values"
     assert parameter["values"] == released["values"], name
-    if not released["required"]:
-        assert not parameter["required"], name
-        assert parameter["default"] == released["default"] or name in CORRECTED_DEFAULTS, name
+    assert released["required"] or not parameter["required"], name
 
 
 def assert_same_fields(record, released):
@@ -61,29 +76,26 @@ def test_commands_keep_their_arguments_and_flags():
         assert not any(parameter["required"] for parameter in added), name
 
 
-def test_configuration_keys_keep_their_defaults_and_choices():
-    keys = surface.configuration_keys()
+def test_configuration_keys_keep_their_choices():
+    meanings = surface.configuration_keys()
     for key, released in RELEASE["keys"].items():
-        if key in REMOVED_KEYS:
-            continue
-        if released["default"] != "required" and key not in CORRECTED_DEFAULTS:
-            assert keys[key]["default"] == released["default"], key
-        missing = [choice for choice in released["choices"] if f"`{choice}`" not in keys[key]["meaning"]]
-        assert not missing, f"The manual does not offer {missing} for {key}"
+        if key not in REMOVED_KEYS:
+            assert key in meanings
+            missing = [choice for choice in released["choices"] if f"`{choice}`" not in meanings[key]]
+            assert not missing, f"The manual does not offer {missing} for {key}"
 
 
-def test_python_names_keep_their_signatures_methods_and_fields():
-    names = surface.python_names()
-    for name, released in RELEASE["python"].items():
-        if name in NOT_IN_THE_MANUAL:
-            continue
-        assert names[name]["kind"] == released["kind"], name
-        parameters = names[name]["parameters"]
-        positional = [each for each in released["parameters"] if each["kind"] in POSITIONAL]
-        assert parameters[: len(positional)] == positional, name
-        assert [each for each in released["parameters"] if each not in parameters] == [], name
-        added = [each for each in parameters if each not in released["parameters"]]
-        assert all(each["default"] is not None or each["kind"].startswith("VAR_") for each in added), name
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_that_the_manual_shows_is_accepted(name):
+    by_position, by_name = CALLS[name]
+    bound = inspect.signature(attrgetter(name)(maskwork)).bind(*by_position, **{each: each for each in by_name})
+    assert bound.args[: len(by_position)] == by_position
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_a_class_has_the_members_that_the_manual_shows(name):
+    kind = getattr(maskwork, name)
+    assert set(MEMBERS[name].split()) <= {*dir(kind), *get_type_hints(kind)}
 
 
 @pytest.mark.parametrize("family", RELEASE["runs"])
@@ -113,12 +125,17 @@ def test_a_live_run_serves_the_released_metrics_and_exits_0_when_stopped(stored_
         assert set(served[name]["labels"]) >= set(released["labels"]), name
 
 
-def test_fine_tuning_a_stored_run_records_its_scores(stored_runs):
-    rows = [{"text": f"The miller counts {count} stones.", "label": str(count % 2)} for count in range(8)]
+def test_fine_tuning_a_stored_run_records_the_score_that_evaluate_gives(stored_runs, cli):
+    rows = [{"text": f"{count} stones", "label": str(count % 3)} for count in range(11)]
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     files = ("--train", "rows.jsonl", "--valid", "rows.jsonl", "--out", "tuned")
     launch("finetune", "classify", "bert", *files, "batch.global_size=4", "train.steps=1", "monitoring.port=0").ok()
-    assert 0 <= history("tuned")[-1]["scores"]["accuracy"] <= 100
+    evaluated = json.loads(cli("evaluate", "classify", "tuned", "--data", "rows.jsonl", "--json").out)
+    predicted = [maskwork.load("tuned").logits([row["text"]])[0].argmax() for row in rows]
+    right = sum(row["label"] == str(int(label)) for row, label in zip(rows, predicted, strict=True))
+    assert (
+        history("tuned")[-1]["scores"]["accuracy"] == evaluated["accuracy"] == pytest.approx(100 * right / 11, abs=0.01)
+    )
 
 
 def test_a_mistake_exits_2(cli):
