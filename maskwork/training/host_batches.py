@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from maskwork.collation import PackedBatch, StackedRows
+from maskwork.collation import PackedBatch, StackedRows, Totals, count_rows
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.distributed.collective import Collective
-from maskwork.training.losses import Totals, count_targets
 
 
 @dataclass(frozen=True)
@@ -73,4 +72,4 @@ class BatchPacker:
                 rows.pack(slice(start, start + size), self.rows.start + start, pinned=on_gpu)
                 for start in range(0, len(rows), size)
             ]
-        return HostBatch(number, components, cursors, count_targets(rows, components, self.components), micro_batches)
+        return HostBatch(number, components, cursors, count_rows(rows, components, self.components), micro_batches)

@@ -20,7 +20,7 @@ from maskwork.engine.engine import Engine
 from maskwork.model_parallel.param_spec import Box
 from maskwork.models.cache import RecurrentMemory
 from maskwork.objectives.estimates import expected_choices
-from maskwork.training.batch_runner import empty_memory
+from maskwork.training.step_runner import empty_memory
 
 logger = logging.getLogger(__name__)
 

@@ -14,14 +14,14 @@ import transformers
 import maskwork
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.saved_model import open_model
-from maskwork.collation import StackedRows, collate
+from maskwork.collation import StackedRows, collate, count_rows
 from maskwork.config import ObjectiveConfig
 from maskwork.data_pipeline.keyed_random import spread
 from maskwork.inference.diffusion import schedule
 from maskwork.models import ForwardContext
+from maskwork.models.step_values import StepValues
 from maskwork.objectives import ObjectiveContext, Window, build_objectives
 from maskwork.rows.packing import Text
-from maskwork.training.losses import count_targets
 from tests.models.support import loaded, random_model
 
 TEXT = "the name of a class."
@@ -69,8 +69,9 @@ def test_the_bound_equals_enumeration(folder, enumerated):
         distinct = list({tuple(example.targets): example for example in drawn}.values())
         assert len(distinct) == math.comb(6, count)
         batch += distinct * (60 // len(distinct))
-    counts = count_targets(StackedRows.of(batch), [0] * len(batch), 1)
-    loss = loaded(saved)(ForwardContext(collate(batch, 0), loss_counts={"target": counts["target"].sum()})).total
+    counts = count_rows(StackedRows.of(batch), [0] * len(batch), 1)
+    values = StepValues(divisors={"target": counts["targets"].sum()})
+    loss = loaded(saved)(ForwardContext(collate(batch, 0), values=values)).total
     assert loss.item() == pytest.approx(enumerated.mean() / 6, rel=1e-5)
 
 
