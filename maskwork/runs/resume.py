@@ -9,7 +9,6 @@ from typing import Any
 from maskwork.checkpoint.format import Checkpoint
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Settings
-from maskwork.config.phases import all_sources, phases_after, with_phases
 from maskwork.config.urls import is_url, redact_url
 from maskwork.data_pipeline.corpus import is_prepared
 from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER, TokenizerBundle
@@ -80,7 +79,7 @@ class ResumePoint:
     def accepted_digests(
         self, settings: Settings, tokenizer: TokenizerBundle | None, initial: SavedModel | None, more: Mapping[str, str]
     ) -> dict[str, str]:
-        """Refuse a job with another tokenizer, initial model or held-out set. Gives what its checkpoints will record."""
+        """Refuse another tokenizer, initial model or held-out set. Returns what the checkpoints will record."""
         start = initial.digest() if initial and not initial.is_resumed else None
         given = {"tokenizer": tokenizer.digest if tokenizer else None, "start": start, **more}
         digests = {kind: digest for kind, digest in given.items() if digest}

@@ -117,7 +117,7 @@ class Run:
             return [step for step in steps if self._store.has(checkpoint_name(step, MANIFEST))]
         folder = self.folder / CHECKPOINTS
         try:
-            return steps_among(os.listdir(folder) if os.path.lexists(folder) else ())
+            return steps_among(entry.name for entry in folder.iterdir()) if os.path.lexists(folder) else []
         except OSError as error:
             # Such as a link to a disk that is not mounted. That must not pass for a run without checkpoints.
             problem = f"It is a link to {folder.readlink()}. " if folder.is_symlink() else ""

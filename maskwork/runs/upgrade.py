@@ -18,9 +18,9 @@ _FLAT_MODEL_DEFAULTS: Values = {
     **dict.fromkeys(("head_size", "kv_heads", "memory", "clamp_distance", "decoder_layers", "padding_id", "positions")),
     **dict.fromkeys(("segments", "next_sentence", "rope_base", "local_rope_base", "rope_scaling", "window")),
     **dict.fromkeys(("global_layers", "pooling", "causal")),
-    **{"init_std": 0.02, "version": "1.0", "buckets": 32, "max_distance": 128, "multilingual": False},
-    **{"qk_norm": False, "qkv_bias": False, "tied": True},
-    **{"cell_clip": 3.0, "projection_clip": 3.0, "skip_connections": True, "negatives": 8192},
+    "init_std": 0.02, "version": "1.0", "buckets": 32, "max_distance": 128, "multilingual": False,
+    "qk_norm": False, "qkv_bias": False, "tied": True,
+    "cell_clip": 3.0, "projection_clip": 3.0, "skip_connections": True, "negatives": 8192,
     "characters": {
         "size": 16,
         "per_word": 50,
@@ -49,7 +49,9 @@ def upgraded_settings(stored: Values) -> Values:
         if isinstance(stored.get(name), dict)
     }
     if isinstance(model := stored.get("model"), dict) and model.keys() >= {"cell_clip", "buckets"}:
-        values["model"] = {key: value for key, value in model.items() if (key, value) not in _FLAT_MODEL_DEFAULTS.items()}
+        values["model"] = {
+            key: value for key, value in model.items() if (key, value) not in _FLAT_MODEL_DEFAULTS.items()
+        }
     return values
 
 

@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 class RunWriter:
     """A run that this job holds. Every rank has one, and all call the same methods at the same steps.
 
-    A job calls `open`, `check`, `begin` and `loaded`; then `commit` for each checkpoint; and at last `flush` and `mark`.
+    A job calls `open`, `check`, `begin` and `loaded`; then `commit` for each checkpoint; then `flush` and `mark`.
     """
 
     def __init__(

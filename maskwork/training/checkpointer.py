@@ -12,7 +12,7 @@ import torch
 from maskwork.checkpoint.format import Contents, PlaceRecord, ShardedStateDict, TrainState, write_rank_file
 from maskwork.config import Config
 from maskwork.distributed.context import DistContext
-from maskwork.distributed.phase_clock import PhaseClock
+from maskwork.distributed.section_clock import SectionClock
 from maskwork.errors import RunFailed
 from maskwork.model_parallel.param_spec import Box
 from maskwork.monitoring.monitor import Monitor
@@ -50,7 +50,7 @@ class CheckpointManager:
     """
 
     def __init__(
-        self, config: Config, world: DistContext, clock: PhaseClock, monitor: Monitor, writer: RunWriter
+        self, config: Config, world: DistContext, clock: SectionClock, monitor: Monitor, writer: RunWriter
     ) -> None:
         self.world, self.clock, self.monitor, self.writer = world, clock, monitor, writer
         self.settings = getattr(config, "config", config).checkpoint  # TEMPORARY
@@ -99,7 +99,7 @@ class CheckpointManager:
     def finish(self) -> None:
         """Before the job ends: wait for the save under way, and for the store."""
         self.poll(block=True)
-        with self.clock.phase("checkpoint"):
+        with self.clock.section("checkpoint"):
             self.writer.flush(self.clock.beat)
         self._thread.shutdown()
 

@@ -67,7 +67,7 @@ def test_a_file_system_without_locks_still_admits_one_job(tmp_path, monkeypatch)
     (tmp_path / ".lock").write_text("a killed job's")
     with lock_folder(tmp_path):
         monkeypatch.setattr(lease, "_MISSED_RENEWALS", 1000)
-        with pytest.raises(UserError, match="Another job, on .*, is using"):
+        with pytest.raises(UserError, match=r"Another job, on .*, is using"):
             lock_folder(tmp_path)
     assert not (tmp_path / ".lock").read_text()
 
