@@ -16,8 +16,8 @@ from maskwork.inference.predictor import Predictor, progress_of
 from maskwork.inference.template import apply_template, check_fits, word_row
 from maskwork.io.files import make_folder, refuse_to_overwrite
 from maskwork.io.hdf5 import write_hdf5
-from maskwork.models.cache import RecurrentMemory
 from maskwork.models.layers.block import Block
+from maskwork.models.memory import RecurrentMemory
 
 _NO_TARGET = np.zeros(0, np.int64)
 _POOLS: dict[str, Callable[[Tensor], Tensor]] = {

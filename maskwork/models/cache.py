@@ -5,8 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from maskwork.models.memory import RecurrentMemory  # noqa: F401  TEMPORARY
-
 
 class KeyValues(NamedTuple):
     """What attention attends to: keys and values [rows, length, heads, size], and what decides who sees them."""

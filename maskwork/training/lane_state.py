@@ -18,7 +18,7 @@ from maskwork.data_pipeline.loader.positions import DataPosition
 from maskwork.distributed.context import DistContext
 from maskwork.engine.engine import Engine
 from maskwork.model_parallel.param_spec import Box
-from maskwork.models.cache import RecurrentMemory
+from maskwork.models.memory import RecurrentMemory
 from maskwork.objectives.estimates import expected_choices
 from maskwork.training.step_runner import empty_memory
 

@@ -16,7 +16,7 @@ from maskwork.distributed.collective import Collective
 from maskwork.distributed.devices import tf32_products
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext, build_model, op_shapes
-from maskwork.models.cache import RecurrentMemory
+from maskwork.models.memory import RecurrentMemory
 from maskwork.ops import backends, cpu, reference
 from maskwork.ops.cases import Cases, disagreement
 from maskwork.ops.fused.attention import FusedAttention

@@ -15,8 +15,8 @@ from maskwork.collation import collate
 from maskwork.config import ModelSettings
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext, build_model, resolve_model
-from maskwork.models.cache import RecurrentMemory
 from maskwork.models.layers.cost import Workload
+from maskwork.models.memory import RecurrentMemory
 from maskwork.ops import apex
 from maskwork.ops.cases import Cases
 from tests.corpus import FAMILIES, tiny
