@@ -17,19 +17,15 @@ from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.block import stack_of_blocks
 from maskwork.models.layers.embeddings import Embedding
-from maskwork.models.layers.heads import (
-    ClassifierHead,
-    Head,
-    HeadTransform,
-    LanguageHead,
-    Loss,
-    SpanHead,
-    cross_entropy,
-)
+from maskwork.models.layers.heads import ClassifierHead, Head, HeadTransform, LanguageHead, SpanHead, cross_entropy
 from maskwork.models.layers.sublayers import BlockConfig
 from maskwork.models.layers.token_meta import targets
+from maskwork.models.losses import TARGET, Loss, LossTerm
 from maskwork.models.spec import ModelSpec
 from maskwork.rows import UnilmRows
+
+PAIR = LossTerm("pair", per="pairs")
+"""Next-sentence prediction."""
 
 
 def _cls_and_targets(ctx: ForwardContext) -> Tensor:
@@ -64,6 +60,7 @@ class MaskedHead(LanguageHead):
         self.hidden = HeadTransform(params, config if config.padding_id is None else config.changed(activation="gelu"))
         self.pooler = Linear(params / "pooler", width, width, std) if config.next_sentence else None
         self.pair = Linear(params / "head.pair", width, 2, std) if config.next_sentence else None
+        self.loss_terms = (TARGET, PAIR) if self.pair else (TARGET,)
         # UniLM's smoothing spares padding, which is id 0 in BERT's vocabularies and in ours.
         self.unsmoothed = 0 if config.family == "unilm" else None
 
@@ -71,14 +68,14 @@ class MaskedHead(LanguageHead):
         transformed: Tensor = self.hidden(x, ctx)
         return transformed
 
-    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+    def losses(self, states: States, ctx: ForwardContext) -> Loss:
         x, _ = self.read(states, ctx)
         if not (self.pooler and self.pair):
             return self.loss(x, ctx)
         # Rows without a pair take this path too, so that all ranks use the same parameters.
         words = self.loss(x[:, 1:], ctx)
         by_pair = cross_entropy(self.pair(self.pooler(x[:, 0]).tanh()), ctx.batch.pair_label)
-        return words.plus(Loss.of(ctx, "pair", by_pair[:, None]))
+        return words.plus(ctx.loss(PAIR, by_pair[:, None]))
 
 
 def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:

@@ -13,11 +13,12 @@ from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.block import stack_of_blocks
 from maskwork.models.layers.embeddings import PlainEmbedding
-from maskwork.models.layers.heads import Head, HeadTransform, LanguageHead, Loss, SpanHead, row_loss
+from maskwork.models.layers.heads import Head, HeadTransform, LanguageHead, SpanHead, row_loss
 from maskwork.models.layers.norm import Norm
 from maskwork.models.layers.rotary import check_rotary
 from maskwork.models.layers.sublayers import BlockConfig, InitStds
 from maskwork.models.layers.token_meta import targets
+from maskwork.models.losses import Loss
 from maskwork.models.spec import ModelSpec
 
 
@@ -43,7 +44,7 @@ class PooledHead(Head):
         self.hidden = HeadTransform(params, config, bias=False)
         self.output = Linear(params / "task.classes", config.width, len(config.labels), config.init_std)
 
-    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+    def losses(self, states: States, ctx: ForwardContext) -> Loss:
         return row_loss(self.predict(states, ctx), ctx)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:

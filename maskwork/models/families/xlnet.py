@@ -19,11 +19,12 @@ from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.block import Block, RelativePositions
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.embeddings import TokenEmbedding
-from maskwork.models.layers.heads import EXCLUDED, ClassifierHead, Head, LanguageHead, Loss, SpanHead, cross_entropy
+from maskwork.models.layers.heads import EXCLUDED, ClassifierHead, Head, LanguageHead, SpanHead, cross_entropy
 from maskwork.models.layers.norm import Norm
 from maskwork.models.layers.stack import SINGLE_STACK, Lengths, Stack
 from maskwork.models.layers.sublayers import BlockConfig
 from maskwork.models.layers.token_meta import TokenMeta, input_tokens
+from maskwork.models.losses import TARGET, Loss, LossTerm
 from maskwork.models.spec import ModelSpec
 from maskwork.rows import PermutedRows
 
@@ -181,6 +182,9 @@ def _plain_sinusoids(
     return vectors.flatten(0, 1), ops.dropout_ids(backward, distance).flatten()
 
 
+NO_ANSWER = LossTerm("no_answer", per="pairs", weight=0.5)
+
+
 class ConditionalSpanHead(Head):
     """Question answering in which the end depends on the start, and a third output says whether there is an answer.
 
@@ -188,6 +192,7 @@ class ConditionalSpanHead(Head):
     """
 
     STARTS = 5
+    loss_terms = (TARGET, NO_ANSWER)
 
     def __init__(self, params: ParamStore, config: ModelConfig) -> None:
         super().__init__(config, final_dropout=True)
@@ -199,14 +204,13 @@ class ConditionalSpanHead(Head):
         self.end_norm = Norm(params / "end_norm", config)
         self.answer = Linear(params / "answer", width, 1, config.init_std, bias=False)
 
-    def forward(self, states: States, ctx: ForwardContext) -> Loss:  # type: ignore[override]
+    def losses(self, states: States, ctx: ForwardContext) -> Loss:
         x, excluded, starts, no_answer = self._begin(states, ctx)
         ends = self._ends(x, excluded, ctx.batch.labels[:, 0].clamp(min=0), ctx)
         losses = cross_entropy(torch.stack((starts, ends), 1), ctx.batch.labels)
         flags = ctx.batch.pair_label
-        by_pair = F.binary_cross_entropy_with_logits(no_answer, flags.clamp(min=0).float(), reduction="none")
-        by_pair = torch.where(flags >= 0, by_pair / 2, 0)
-        return Loss.of(ctx, "target", losses).plus(Loss.of(ctx, "pair", by_pair[:, None]))
+        unanswered = F.binary_cross_entropy_with_logits(no_answer, flags.clamp(min=0).float(), reduction="none")
+        return ctx.loss(TARGET, losses).plus(ctx.loss(NO_ANSWER, torch.where(flags >= 0, unanswered, 0)[:, None]))
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """[rows, 2 + STARTS, length]: start logits, the logit of no answer, then end logits for each best start."""
