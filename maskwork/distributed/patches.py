@@ -24,7 +24,7 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
 
 @contextmanager
 def timed_waits(clock: SectionClock) -> Iterator[None]:
-    """Count the host's waits for other ranks and for its device as the phase `waiting`.
+    """Count the host's waits for other ranks and for its device as the section `waiting`.
 
     Most of them happen inside DeepSpeed and megatron-core, which offer no hook around them.
     """

@@ -73,40 +73,40 @@ class Watchdog:
 
     def confer(self) -> str:
         """Write this rank's report, and say who holds the job up."""
-        phase, judges = self.clock.stalled_section(), True
+        section, judges = self.clock.stalled_section(), True
         try:
             try:
                 self._notes.mkdir(parents=True)
             except FileExistsError:
                 judges = False
-            self._write_report(phase)
+            self._write_report(section)
             return self._judge() if judges else self._await_verdict()
         except OSError as error:
-            return f"rank {self.rank} is in the phase '{phase}', and cannot ask the others ({error.strerror})"
+            return f"rank {self.rank} is in the section '{section}', and cannot ask the others ({error.strerror})"
 
-    def _write_report(self, phase: str) -> None:
+    def _write_report(self, section: str) -> None:
         with (self.folder / f"rank-{self.rank}.txt").open("w") as file:
-            print(f"{phase} for {self.clock.idle_seconds():.0f} s on rank {self.rank}\n", file=file, flush=True)
+            print(f"{section} for {self.clock.idle_seconds():.0f} s on rank {self.rank}\n", file=file, flush=True)
             faulthandler.dump_traceback(file)
-        if phase == "data":  # Data workers answer by printing their stacks. Other processes ignore this signal.
+        if section == "data":  # Data workers answer by printing their stacks. Other processes ignore this signal.
             with suppress(psutil.Error):
                 for child in psutil.Process().children(recursive=True):
                     child.send_signal(signal.SIGURG)
-        (self._notes / f"{self.rank}.{phase}").touch()
+        (self._notes / f"{self.rank}.{section}").touch()
         if self.clock.device.type == "cuda":
             with suppress(OSError):
                 dump_flight_recorder(self.folder / f"nccl_trace_rank_{self.rank}")
 
     def _judge(self) -> str:
         started = last_news = time.monotonic()
-        phases = self._noted_phases()
-        while len(phases) < len(self.ranks):
+        sections = self._noted_sections()
+        while len(sections) < len(self.ranks):
             if time.monotonic() > min(last_news + _SETTLING_SECONDS, started + _JUDGING_SECONDS):
                 break
             time.sleep(0.1)
-            before, phases = phases, self._noted_phases()
-            last_news = last_news if phases == before else time.monotonic()
-        verdict = name_suspects(phases, self.ranks)
+            before, sections = sections, self._noted_sections()
+            last_news = last_news if sections == before else time.monotonic()
+        verdict = name_suspects(sections, self.ranks)
         with suppress(OSError):
             write_atomically(self._notes / _VERDICT, verdict)
         return verdict
@@ -117,18 +117,18 @@ class Watchdog:
             with suppress(FileNotFoundError):
                 return (self._notes / _VERDICT).read_text()
             time.sleep(0.25)
-        return name_suspects(self._noted_phases(), self.ranks)  # The judge is stuck too.
+        return name_suspects(self._noted_sections(), self.ranks)  # The judge is stuck too.
 
-    def _noted_phases(self) -> dict[int, str]:
+    def _noted_sections(self) -> dict[int, str]:
         notes = (path.name.partition(".") for path in self._notes.iterdir())
-        return {int(rank): phase for rank, _, phase in notes if rank.isdigit()}
+        return {int(rank): section for rank, _, section in notes if rank.isdigit()}
 
 
-def name_suspects(phases: dict[int, str], ranks: Sequence[int]) -> str:
-    """Name the ranks that do not answer, or else those that are not waiting, the rarest phase first."""
-    silent = [f"rank {rank} does not answer" for rank in ranks if rank not in phases]
-    busy = [rank for rank, phase in phases.items() if phase != "waiting"]
-    counts = Counter(phases.values())
-    busy.sort(key=lambda rank: (counts[phases[rank]], rank))
-    stuck = [f"rank {rank} is stuck in the phase '{phases[rank]}'" for rank in busy]
+def name_suspects(sections: dict[int, str], ranks: Sequence[int]) -> str:
+    """Name the ranks that do not answer, or else those that are not waiting, the rarest section first."""
+    silent = [f"rank {rank} does not answer" for rank in ranks if rank not in sections]
+    busy = [rank for rank, section in sections.items() if section != "waiting"]
+    counts = Counter(sections.values())
+    busy.sort(key=lambda rank: (counts[sections[rank]], rank))
+    stuck = [f"rank {rank} is stuck in the section '{sections[rank]}'" for rank in busy]
     return "; ".join([*silent, *stuck][:_MOST_NAMED]) or "all ranks wait for each other, or for a device"

@@ -37,7 +37,7 @@ def test_a_stuck_rank_is_named_and_its_stack_written(corpus, tmp_path):
     command = tiny("gpt", corpus, tmp_path, "train.hang_timeout=4")
     ended = launch(*command, ranks=3, before=functools.partial(sleep_in_step, 3, 1))
     assert 0 not in ended.statuses and 3 in ended.statuses
-    assert "hangs: rank 1 is stuck in the phase 'compute'." in ended.err
+    assert "hangs: rank 1 is stuck in the section 'compute'." in ended.err
     assert "stuck_on_purpose" in (tmp_path / "hangs" / "rank-1.txt").read_text()
 
 
@@ -53,7 +53,7 @@ def test_under_nccl_only_the_stuck_rank_is_named(layout, stuck, corpus, tmp_path
     command = tiny("gpt", corpus, tmp_path, "train.hang_timeout=10", layout)
     ended = launch(*command, ranks=3, gpu=SimulatedGpu(patience=5), before=functools.partial(sleep_in_step, 2, stuck))
     assert 0 not in ended.statuses and 3 in ended.statuses
-    assert f"hangs: rank {stuck} is stuck in the phase 'compute'." in ended.err
+    assert f"hangs: rank {stuck} is stuck in the section 'compute'." in ended.err
     assert len(list(tmp_path.glob("hangs/nccl_trace_rank_*"))) == 3
 
 
@@ -67,8 +67,8 @@ def test_a_frozen_rank_is_named(corpus, tmp_path):
 
 
 def test_among_many_busy_ranks_the_odd_one_comes_first():
-    phases = dict.fromkeys(range(64), "optimizer") | {37: "compute"}
-    assert name_suspects(phases, range(64)).startswith("rank 37 is stuck in the phase 'compute';")
+    sections = dict.fromkeys(range(64), "optimizer") | {37: "compute"}
+    assert name_suspects(sections, range(64)).startswith("rank 37 is stuck in the section 'compute';")
 
 
 def test_one_rank_reads_the_notes_of_all_and_those_of_an_earlier_job_do_not_count(tmp_path, monkeypatch):
@@ -83,7 +83,7 @@ def test_one_rank_reads_the_notes_of_all_and_those_of_an_earlier_job_do_not_coun
         listed_by.clear()
         with ThreadPoolExecutor(32) as pool:
             verdicts = set(pool.map(functools.partial(confer, job, stuck), range(8, 40)))
-        assert verdicts == {f"rank {stuck} is stuck in the phase 'data'"} and len(listed_by) == 1
+        assert verdicts == {f"rank {stuck} is stuck in the section 'data'"} and len(listed_by) == 1
     (tmp_path / "file").touch()
     assert "cannot ask the others" in Watchdog(tmp_path / "file", "a", 0, [0], SectionClock(), 0).confer()
 

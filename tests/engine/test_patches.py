@@ -70,20 +70,54 @@ def test_a_patch_avoids_work(patch, avoided, measure, layout, corpus, tmp_path):
     assert_same_run(tmp_path / "with", tmp_path / "without", tolerance=1e-6)
 
 
+def train_and_refuse_made_up_gradients(rank):
+    """Where ZeRO-3 reduces a gradient that is not there yet, it takes zeros for it, and crashes a little later."""
+    from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Zero3
+
+    from maskwork.launcher.cli import main
+
+    reduce = Zero3.reduce_ready_partitions_and_remove_grads
+
+    def checked(zero, parameter):
+        assert parameter.grad is None or parameter.grad.any(), "A gradient is reduced before it is computed"
+        reduce(zero, parameter)
+
+    Zero3.reduce_ready_partitions_and_remove_grads = checked
+    main()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("patch", "layout"),
+    ("patch", "layout", "options", "error"),
     [
-        ("reduce_leaves_by_parameter", ("parallel.zero=3",)),
-        ("host_as_current_device", ("parallel.tensor=2", "parallel.sequence=true")),
+        (
+            "reduce_leaves_by_parameter",
+            ("parallel.zero=3",),
+            {"program": train_and_refuse_made_up_gradients},
+            "A gradient is reduced before it is computed",
+        ),
+        (
+            "host_as_current_device",
+            ("parallel.tensor=2", "parallel.sequence=true"),
+            {"ranks": 2, "environment": {"CUDA_VISIBLE_DEVICES": ""}},
+            "device=torch.cuda.current_device()",
+        ),
+        (
+            "our_local_rank",
+            (),
+            {"environment": {"OMPI_COMM_WORLD_LOCAL_RANK": "3"}},
+            "LOCAL_RANK (0) != OMPI_COMM_WORLD_LOCAL_RANK (3)",
+        ),
     ],
 )
-def test_a_layout_goes_wrong_without_its_patch(patch, layout, corpus, trained, tmp_path):
-    ended = launch(*tiny("t5", corpus, tmp_path, *layout), ranks=2, before=functools.partial(switch_off, patch))
-    assert "in switch_off" not in ended.err
-    with pytest.raises(AssertionError):
-        ended.ok()
-        assert_same_run(tmp_path, trained("t5"))
+def test_a_layout_goes_wrong_without_its_patch(patch, layout, options, error, corpus, tmp_path):
+    def train(name, before):
+        command = tiny("t5", corpus, tmp_path / name, "train.steps=1", "train.valid_every=0", *layout)
+        return launch(*command, before=before, **options)
+
+    train("with", None).ok()
+    without = train("without", functools.partial(switch_off, patch))
+    assert without.status == 1 and error in without.err
 
 
 def train_twice_after_a_mistake(command, rank):

@@ -1,1 +1,0 @@
-from maskwork.engine.zero import load_deepspeed as load_deepspeed  # OLD
