@@ -27,7 +27,7 @@ def sleep_in_step(step, stuck_rank, rank):
     forward = Model.forward
 
     def stuck_on_purpose(model, ctx, *arguments):
-        time.sleep(999 if (rank, ctx.step) == (stuck_rank, step) else 0)
+        time.sleep(999 if (rank, ctx.values.step) == (stuck_rank, step) else 0)
         return forward(model, ctx, *arguments)
 
     Model.forward = stuck_on_purpose

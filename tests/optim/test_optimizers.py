@@ -12,6 +12,7 @@ from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.models import ForwardContext, build_model
 from maskwork.models.families.elmo_heads import sampling_chance
+from maskwork.models.step_values import StepValues
 from maskwork.planning.resolve import with_vocabulary
 from tests.checkpoint.support import weights_of
 from tests.corpus import tiny
@@ -64,7 +65,7 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
             group["lr"] = line["lr"] * scale * layer_decay ** (len(model.layers) - 1 - lowest)
         batch = collate(rows.examples, 0)
         loss = (
-            model(ForwardContext(batch, training=True, dropout=0.1, step=line["step"])).total
+            model(ForwardContext(batch, training=True, dropout=0.1, values=StepValues(step=line["step"]))).total
             / (batch.labels >= 0).sum()
         )
         optimizer.zero_grad()
