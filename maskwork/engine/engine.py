@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from types import SimpleNamespace  # OLD
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,8 @@ from maskwork.models import (
     Model,
     build_model,  # OLD
 )
+from maskwork.models.forward_context import MAIN
+from maskwork.models.model import Network, Output
 from maskwork.optim.flat_partition import WEIGHTS, FlatPartition
 from maskwork.optim.optimizer import Optimizer
 from maskwork.optim.update_rule import Setup
@@ -42,7 +44,6 @@ from maskwork.planning.layout import (
 )
 from maskwork.planning.run_plan import RunPlan
 
-MAIN, Network, Output = "model", Any, Any  # OLD
 
 _SYNCS: dict[GradientPath, type[GradientSync]] = {"buffer": BufferSync, "zero": ZeroSync}
 
@@ -175,8 +176,6 @@ class Engine:
         return output
 
     def _empty_input(self, ctx: ForwardContext) -> dict[str, Tensor]:
-        if hasattr(self.model, "incoming_shape"):  # OLD
-            return torch.empty(self.model.incoming_shape(ctx), dtype=self.dtype, device=self.device)  # OLD
         return self._stage.networks[ctx.network].empty_incoming(ctx, self.dtype)
 
     def _set_training(self, training: bool) -> None:
@@ -221,7 +220,7 @@ class _Stage(nn.Module):
         self.layers = list(dict.fromkeys(layer for network in networks.values() for layer in network.layers))
 
     def forward(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None, recompute: bool) -> Output:
-        output: Output = self.networks[getattr(ctx, "network", MAIN)](ctx, incoming, recompute)
+        output: Output = self.networks[ctx.network](ctx, incoming, recompute)
         return output
 
 
