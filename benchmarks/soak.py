@@ -16,8 +16,8 @@ import psutil
 import torch
 
 from benchmarks.common import history
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.checkpoint.weights import read_whole
+from maskwork.runs.models import open_model
 
 STEPS_PER_KILL = 12
 

@@ -11,7 +11,6 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from maskwork.checkpoint.exporting import export_model, row_tokenizer
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import GenerationConfig, TaskConfig, train_settings, validate
 from maskwork.config.loading import Override, read_command
 from maskwork.config.values import expand_path, folder_or_url
@@ -28,6 +27,7 @@ from maskwork.inference.logits import logits_of
 from maskwork.inference.predictor import Predictor, load_predictor
 from maskwork.io.log import showing_log
 from maskwork.monitoring.sinks.callback import OnStep
+from maskwork.runs.models import open_model
 from maskwork.tasks.prompts import GLUE_PROMPTS
 from maskwork.training.run import Summary, pretrain
 

@@ -10,10 +10,10 @@ import maskwork
 from benchmarks.common import history
 from benchmarks.quality import trainer
 from benchmarks.quality.plan import BASELINES, LENGTH, MASK_RATES, RECIPES, ROWS, SHAPE, Recipe, Study
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import train_settings
 from maskwork.distributed.context import init_distributed
 from maskwork.runs.directory import CheckpointDir
+from maskwork.runs.models import open_model
 from maskwork.tasks.evaluation import evaluate_pairs
 from maskwork.tasks.likelihood import evaluate_lm
 

@@ -83,7 +83,7 @@ class Contents:
         return Contents(self.files + later.files, joined(self.index, later.index), self.problem or later.problem)
 
 
-class PlaceRecord(VersionedModel):
+class PositionRecord(VersionedModel):
     """The manifest's record of how far a source has been read. The place itself is the tensor `places/KEY`."""
 
     origin: Annotated[str, AfterValidator(redact_url)]
@@ -103,7 +103,7 @@ class CheckpointManifest(VersionedModel):
     """The run's settings."""
     fingerprints: list[str]
     """One for each source of the phase that the run is in, so that a resume notices other data."""
-    places: dict[str, PlaceRecord] = Field(default_factory=dict)
+    places: dict[str, PositionRecord] = Field(default_factory=dict)
     """By key, each source that the run has read from."""
     positions_in_blocks: bool = Field(default=False, exclude=True)
     """Whether every data position counts in the order of version 2. Only an upgrade sets it."""

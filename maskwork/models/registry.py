@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 from maskwork.config import FAMILIES, ModelConfig, ModelSettings
-from maskwork.errors import UserError, import_users_code
+from maskwork.errors import UserError
+from maskwork.io.users_code import import_users_code
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.model import Model
 from maskwork.models.spec import COMMON_SETTINGS, ModelSpec

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from maskwork.batch import CHARACTERS, PADDING, Example, Integers, Tokens
 from maskwork.config.urls import map_strings, reveal
-from maskwork.errors import UserError, import_users_code
+from maskwork.errors import UserError
+from maskwork.io.users_code import import_users_code
 from maskwork.objectives.base import Objective, ObjectiveContext, Window
 
 _TRIAL_WINDOWS = 1000

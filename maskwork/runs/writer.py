@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from maskwork.checkpoint.format import CheckpointManifest, Contents, PlaceRecord, TrainState, rewrite_manifest
+from maskwork.checkpoint.format import CheckpointManifest, Contents, PositionRecord, TrainState, rewrite_manifest
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Settings, StorageConfig, dump_config
 from maskwork.config.phases import Phase
@@ -182,7 +182,7 @@ class RunWriter:
         """Where each rank writes its file of this step's checkpoint."""
         return self._checkpoints.path(step, ".partial")
 
-    def commit(self, state: TrainState, own: Contents, fingerprints: list[str], places: dict[str, PlaceRecord]) -> str:
+    def commit(self, state: TrainState, own: Contents, fingerprints: list[str], places: dict[str, PositionRecord]) -> str:
         """Make a checkpoint count once each rank has written its `own` file, queue its upload, and prune old ones.
 
         Returns what went wrong, if anything.

@@ -2,7 +2,8 @@
 
 from maskwork.config import Config, Section, validate
 from maskwork.config.data import StepConfig
-from maskwork.errors import UserError, did_you_mean, import_users_code
+from maskwork.errors import UserError, did_you_mean
+from maskwork.io.users_code import import_users_code
 from maskwork.models import Model
 from maskwork.steps.step import Step
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import TaskConfig, named_family, read_settings, train_settings, validate
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import compute_dtype
@@ -13,6 +12,7 @@ from maskwork.inference.pairs import PairRows, read_pairs
 from maskwork.inference.predictor import Predictor, load_predictor, map_in_batches
 from maskwork.inference.sentence_rows import sentence_rows
 from maskwork.io.files import write_result
+from maskwork.runs.models import open_model
 from maskwork.tasks.base import Files, map_over_ranks
 from maskwork.tasks.prediction import json_lines, predictor_for, write_predictions
 from maskwork.tasks.registry import TASKS, open_task

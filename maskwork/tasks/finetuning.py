@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import Config
 from maskwork.config.urls import redact_url
 from maskwork.data_pipeline.loader.build import DataLoaders
@@ -17,6 +16,7 @@ from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
 from maskwork.inference.predictor import Predictor, load_predictor
+from maskwork.runs.models import open_model
 from maskwork.tasks.base import Files, Task, fingerprint_of
 from maskwork.tasks.prediction import write_predictions
 from maskwork.tasks.registry import TASKS, open_task

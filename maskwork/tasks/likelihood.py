@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import Config, ObjectiveConfig, named_family, read_settings, set_defaults
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
@@ -27,6 +26,7 @@ from maskwork.inference.predictor import load_predictor
 from maskwork.objectives import Objective, ObjectiveContext, build_objectives
 from maskwork.planning.resolve import resolve_settings, with_vocab_size
 from maskwork.rows import Vocabulary
+from maskwork.runs.models import open_model
 from maskwork.training.batch_runner import BatchRunner
 from maskwork.training.losses import LossAccumulator
 

@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from maskwork.checkpoint.saved_model import open_model, open_start
+from maskwork.checkpoint.saved_model import open_start
 from maskwork.config import dotted, named_family, read_settings, set_defaults
 from maskwork.config.task import INHERITED_KEYS
 from maskwork.errors import UserError
 from maskwork.models.registry import families_where, get_model_spec
 from maskwork.planning.inheritance import as_begun
 from maskwork.planning.resolve import remote_of, resolve_settings, with_vocab_size
+from maskwork.runs.models import open_model
 from maskwork.tasks.base import Task
 from maskwork.tasks.classify import ClassifyTask
 from maskwork.tasks.qa import QATask

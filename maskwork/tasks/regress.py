@@ -107,7 +107,7 @@ class RegressTask(WholeTextTask):
         """A head's weights move by about the learning rate in a step, and would never reach prices or years."""
         task, scores = super().fitted(items), np.array(list(map(_score, items)))
         if self._text_to_text or self.saved.config.regresses:
-            if self.settings.score_units and not self.saved.stands_in:
+            if self.settings.score_units and not self.saved.is_resumed:
                 raise UserError(f"task.score_units is for a new head, and {self.saved.name} gets none. Leave it out.")
             return task
         has_bias = "task.classes.bias" in build_model(self.config.model).params.specs

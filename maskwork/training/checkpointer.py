@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from maskwork.checkpoint.format import Contents, PlaceRecord, ShardedStateDict, TrainState, write_rank_file
+from maskwork.checkpoint.format import Contents, PositionRecord, ShardedStateDict, TrainState, write_rank_file
 from maskwork.config import Config
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.section_clock import SectionClock
@@ -26,7 +26,7 @@ class Snapshot(NamedTuple):
 
     tensors: ShardedStateDict
     fingerprints: list[str]
-    places: dict[str, PlaceRecord]
+    places: dict[str, PositionRecord]
     shards: dict[str, Box]
     """As `write_rank_file` takes them."""
 

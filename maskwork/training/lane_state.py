@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from maskwork.checkpoint.format import Checkpoint, PlaceRecord
+from maskwork.checkpoint.format import Checkpoint, PositionRecord
 from maskwork.config import Config
 from maskwork.data_pipeline.loader.build import origin_of
 from maskwork.data_pipeline.loader.mixture import Mixture, source_cursors, starting_cursors
@@ -116,9 +116,9 @@ class LaneState:
             tensors[f"places/{key}", Box(0, 1, 0, values.shape[1])] = values
         return tensors
 
-    def place_records(self) -> dict[str, PlaceRecord]:
+    def place_records(self) -> dict[str, PositionRecord]:
         return {
-            key: PlaceRecord(origin=position.origin, size=len(position.stored()), in_blocks=position.in_blocks)
+            key: PositionRecord(origin=position.origin, size=len(position.stored()), in_blocks=position.in_blocks)
             for key, position in self.positions.items()
         }
 

@@ -4,8 +4,8 @@ import json
 
 from safetensors.torch import load_file, save_file
 
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.checkpoint.weights import read_whole
+from maskwork.runs.models import open_model
 
 
 def weights_of(model):

@@ -12,7 +12,6 @@ import transformers
 from tokenizers import Tokenizer
 
 import maskwork
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import read_settings
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
@@ -25,6 +24,7 @@ from maskwork.inference.predictor import load_predictor
 from maskwork.io.files import read_json
 from maskwork.planning.resolve import resolve_settings
 from maskwork.rows import row_format
+from maskwork.runs.models import open_model
 from tests.checkpoint.published import DECODERS, make_tokenizer, publish
 from tests.checkpoint.support import edit_config, edit_weights, weights_of
 from tests.ranks import launch

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from maskwork.checkpoint import exporting
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.parity.hf_reference import HFReference
+from maskwork.runs.models import open_model
 from tests.checkpoint.support import edit_config, edit_weights, weights_of
 from tests.models.support import random_model
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from maskwork.checkpoint import exporting
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
+from maskwork.runs.models import open_model
 from tests.checkpoint.support import weights_of
 from tests.corpus import tiny
 from tests.models.support import random_model

@@ -10,13 +10,13 @@ import transformers
 
 from maskwork.batch import Example, Tokens
 from maskwork.checkpoint.exporting import export_model
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.collation import collate
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext
 from maskwork.parity.hf_reference import HFReference
 from maskwork.rows import row_format
+from maskwork.runs.models import open_model
 from tests.checkpoint.published import DECODERS, LLAMA_3, SIZES, make_tokenizer, publish
 from tests.models.support import loaded
 

@@ -13,7 +13,6 @@ import transformers
 
 import maskwork
 from maskwork.checkpoint.exporting import export_model
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.collation import StackedRows, collate, count_rows
 from maskwork.config import ObjectiveConfig
 from maskwork.data_pipeline.keyed_random import spread
@@ -22,6 +21,7 @@ from maskwork.models import ForwardContext
 from maskwork.models.step_values import StepValues
 from maskwork.objectives import ObjectiveContext, Window, build_objectives
 from maskwork.rows.packing import Text
+from maskwork.runs.models import open_model
 from tests.models.support import loaded, random_model
 
 TEXT = "the name of a class."

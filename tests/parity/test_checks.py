@@ -8,7 +8,6 @@ import torch
 
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.hf import bert
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.collation import collate
 from maskwork.config import load_config
 from maskwork.data_pipeline.loader.build import build_data_loaders
@@ -16,6 +15,7 @@ from maskwork.models.families.t5 import buckets_of
 from maskwork.models.memory import RecurrentMemory
 from maskwork.parity.checks import Comparison, align
 from maskwork.parity.hf_reference import HFReference
+from maskwork.runs.models import open_model
 from tests.checkpoint.published import LLAMA_3, publish
 from tests.models.support import loaded, random_model
 

@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import maskwork
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.config import read_settings
 from maskwork.planning.limits import warn_of_idle_settings
 from maskwork.planning.resolve import resolve_settings, with_vocab_size
+from maskwork.runs.models import open_model
 from tests.checkpoint.published import make_tokenizer, publish
 from tests.checkpoint.support import weights_of
 from tests.corpus import tiny

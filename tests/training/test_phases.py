@@ -10,9 +10,9 @@ import pytest
 import torch
 import yaml
 
-from maskwork.checkpoint.saved_model import open_model
 from maskwork.data_pipeline.loader.sources import CorpusSource
 from maskwork.runs.directory import CheckpointDir
+from maskwork.runs.models import open_model
 from maskwork.training.checkpointer import CheckpointManager
 from tests.corpus import documents, tiny
 from tests.ranks import assert_same_run, history, launch

@@ -17,7 +17,7 @@ THREE_D = (8, "parallel.tensor=2", "parallel.pipeline=2", "batch.micro_size=3")
 
 def final_state(run):
     checkpoint, extents = CheckpointDir(run).newest(), {}
-    for name in checkpoint.index:
+    for name in checkpoint.manifest.index:
         extents[name] = [box for _, box in checkpoint.locate(name, Box(0, 2**30, 0, 2**30))]
     return {
         name: checkpoint.read(

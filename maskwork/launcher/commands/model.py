@@ -23,7 +23,7 @@ def export(
 ) -> None:
     """Write a folder that stock transformers opens; for ELMo, options.json and weights.hdf5."""
     from maskwork.checkpoint.exporting import export_model
-    from maskwork.checkpoint.saved_model import open_model
+    from maskwork.runs.models import open_model
 
     export_model(open_model(model, family=family), out)  # A `Path`, unless it is a URL.
     print_result({"out": str(out)}, f"Exported {model} to {out}.", as_json)
@@ -36,8 +36,8 @@ def align(
     as_json: JsonOption = False,
 ) -> None:
     """Compare a model with transformers, from its names to its training. Exits 1 if they differ."""
-    from maskwork.checkpoint.saved_model import open_model
     from maskwork.parity import checks
+    from maskwork.runs.models import open_model
 
     results = []
     for check in checks.align(open_model(model, family=family), steps):
@@ -153,12 +153,12 @@ def embed(
     as_json: JsonOption = False,
 ) -> None:
     """Write every layer's vectors for each sentence, or with --pool one vector for each."""
-    from maskwork.checkpoint.saved_model import open_model
     from maskwork.data_pipeline.readers import read_lines
     from maskwork.distributed.devices import choose_device
     from maskwork.inference.embedding import Sentences, write_embeddings
     from maskwork.inference.predictor import load_predictor
     from maskwork.models import get_model_spec
+    from maskwork.runs.models import open_model
 
     saved = open_model(model, family=family)
     lines = list(read_lines(file, encoding))

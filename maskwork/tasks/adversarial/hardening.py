@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from maskwork.checkpoint.saved_model import HARDENING
 from maskwork.config import HardenConfig
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
 from maskwork.inference.predictor import Predictor
 from maskwork.io.files import lock_folder, refuse_to_overwrite, write_atomically
+from maskwork.runs.models import HARDENING
 from maskwork.tasks.adversarial.attacking import attack_questions
 from maskwork.tasks.base import Files, fingerprint_of
 from maskwork.tasks.finetuning import task_job
