@@ -1,12 +1,13 @@
 """How a model was trained, as far as its later use depends on that. A run and its export have the same record."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from maskwork.checkpoint.format import TrainState
 from maskwork.config import ObjectiveConfig, Settings, TaskConfig
-from maskwork.config.phases import in_force, phases_of
+from maskwork.config.phases import Phase, in_force
 from maskwork.config.task import INHERITED_KEYS
 from maskwork.io.hub import came_from_hub
 from maskwork.io.manifest import VersionedModel
@@ -46,9 +47,9 @@ class TrainingRecord(VersionedModel):
     """How a fine-tuned model reads its examples."""
 
     @classmethod
-    def of_run(cls, settings: Settings, progress: TrainState) -> Self:
-        """For the checkpoint with this progress."""
-        phases, step = phases_of(settings), progress.step
+    def of_run(cls, phases: Sequence[Phase[Settings]], progress: TrainState) -> Self:
+        """For the checkpoint with this progress, of a run with these phases."""
+        step = progress.step
         run = in_force(phases, step).config
         model, task = run.model, run.task
         rows = [phase.config.data.seq_len for phase in phases if phase.start < max(1, step)]

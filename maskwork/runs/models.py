@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from maskwork.checkpoint.format import Checkpoint, PrefixedReader
 from maskwork.checkpoint.importing import ImportedWeights
-from maskwork.checkpoint.saved_model import SavedModel, direction
+from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.training_record import TrainingRecord
 from maskwork.checkpoint.weights import InScoreUnits, Weights
 from maskwork.config import Settings, validate
@@ -24,7 +24,8 @@ from maskwork.io.files import read_json
 from maskwork.io.hub import locate
 from maskwork.io.object_store import ObjectStore
 from maskwork.io.storage import StorageError
-from maskwork.models import build_model, resolve_model
+from maskwork.models import build_model, get_model_spec, resolve_model
+from maskwork.planning.recipe import is_causal_at
 from maskwork.runs.directory import CheckpointDir, open_checkpoint, verified
 from maskwork.runs.layout import CHECKPOINTS, MANIFEST, split_checkpoint_url
 from maskwork.runs.remote import FetchedCheckpoint
@@ -186,21 +187,23 @@ def _imported(name: str, path: Path) -> SavedModel:
 
 def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> SavedModel:
     """A stored file never decides what code is imported: `family` is the one that the user named, if any."""
-    settings, step = validate(Settings, checkpoint.manifest.config), checkpoint.manifest.progress.step
-    run_config = in_force(phases_of(settings), step).config
+    phases, progress = phases_of(validate(Settings, checkpoint.manifest.config)), checkpoint.manifest.progress
+    run_config = in_force(phases, progress.step).config
     stored = run_config.model.family
     if ":" in stored and family != stored:
         raise UserError(
             f"{name} is a model of the family {stored}. To run that code, name it yourself: "
             f"model.family={stored}, or --family {stored} on a command that takes no settings."
         )
-    model = run_config.model.changed(**dict.fromkeys(ORIGIN_KEYS), **direction(settings, step))
+    model, causal = run_config.model.changed(**dict.fromkeys(ORIGIN_KEYS)), is_causal_at(phases, progress.step)
+    if causal is not None and "causal" in get_model_spec(stored).settings:
+        model = model.changed(causal=causal)
     config = resolve_model(model, run_config.data.seq_len)
     weights: Weights = PrefixedReader(checkpoint, "weights")
     if config.regresses and run_config.task and run_config.task.score_units:
         weights = InScoreUnits(weights, *run_config.task.score_units)
     specs = build_model(config).params.specs
-    folder, training = _tokenizer_folder(checkpoint), TrainingRecord.of_run(settings, checkpoint.manifest.progress)
+    folder, training = _tokenizer_folder(checkpoint), TrainingRecord.of_run(phases, progress)
     history = Run(folder).history
     return SavedModel(
         name, config, specs, weights, folder, run_config, checkpoint=checkpoint, training=training, history=history

@@ -9,11 +9,12 @@ import torch
 import transformers
 
 from maskwork.checkpoint import exporting
+from maskwork.collation import collate
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext, get_model_spec
 from maskwork.parity.checks import align
 from maskwork.parity.hf_reference import HFReference
-from maskwork.parity.samples import sample_batches
+from maskwork.parity.samples import sample_rows
 from maskwork.rows import row_format
 from maskwork.runs.models import open_model
 from tests.checkpoint.support import weights_of
@@ -33,7 +34,7 @@ def test_an_export_opens_with_the_auto_classes(family, trained, tmp_path, cli, m
     assert not any(report.values()) and model.get_input_embeddings().weight.shape == (601, 32)
     assert (tmp_path / "model.safetensors.index.json").exists() == (family == "t5")
     saved = open_model(trained(family))
-    batch = next(sample_batches(saved))
+    batch = collate(next(sample_rows(saved)), 0)
     torch.testing.assert_close(
         loaded(saved).predict(ForwardContext(batch))[batch.labels >= 0],
         HFReference(tmp_path, saved.config).predict(batch)[0][batch.labels >= 0],

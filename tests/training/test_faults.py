@@ -48,7 +48,7 @@ def spoil(steps, factor, rank):
 
     def spoiled(model, run, *arguments):
         result = forward(model, run, *arguments)
-        if run.training and run.step in steps and rank == int(os.environ["WORLD_SIZE"]) - 1:
+        if run.training and run.values.step in steps and rank == int(os.environ["WORLD_SIZE"]) - 1:
             return result._replace(total=result.total * factor)
         return result
 
