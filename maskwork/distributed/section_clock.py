@@ -8,16 +8,16 @@ from typing import Literal, get_args
 
 import torch
 
-Phase = Literal["starting", "data", "compute", "waiting", "optimizer", "validation", "checkpoint", "other"]
-SECTIONS: tuple[Phase, ...] = get_args(Phase)
+TimerSection = Literal["starting", "data", "compute", "waiting", "optimizer", "validation", "checkpoint", "other"]
+SECTIONS: tuple[TimerSection, ...] = get_args(TimerSection)
 
 
 class SectionClock:
-    """The phase that a rank is in, the time of its last sign of life, and the seconds spent in each phase."""
+    """The section that a rank is in, the time of its last sign of life, and the seconds spent in each section."""
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
-        self.current: Phase = "starting"
+        self.current: TimerSection = "starting"
         self.changed_at = time.monotonic()
         self._spent = dict.fromkeys(SECTIONS, 0.0)
         self._lock = threading.Lock()
@@ -25,24 +25,24 @@ class SectionClock:
         self._device_seconds = 0.0
         self._device_spans: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
-    def enter(self, phase: Phase) -> None:
+    def enter(self, section: TimerSection) -> None:
         with self._lock:
             now = time.monotonic()
             self._spent[self.current] += now - self.changed_at
-            self.current, self.changed_at = phase, now
+            self.current, self.changed_at = section, now
 
     def beat(self) -> None:
-        """A sign of life within a long phase."""
+        """A sign of life within a long section."""
         self.enter(self.current)
 
     @contextmanager
-    def section(self, phase: Phase) -> Iterator[None]:
-        """Inner phases interrupt outer ones; but all of a start or a validation counts as that, bar the waiting."""
+    def section(self, section: TimerSection) -> Iterator[None]:
+        """Inner sections interrupt outer ones; but all of a start or a validation counts as that, bar the waiting."""
         if threading.get_ident() == self._waiting_thread:
             yield
             return
         outer = self.current
-        self.enter(outer if outer in ("starting", "validation") and phase != "waiting" else phase)
+        self.enter(outer if outer in ("starting", "validation") and section != "waiting" else section)
         try:
             yield
         finally:
@@ -50,7 +50,7 @@ class SectionClock:
 
     @contextmanager
     def waiting_in_background(self) -> Iterator[None]:
-        """For the thread that makes batches, while it waits for other ranks. The rank's own phase goes on."""
+        """For the thread that makes batches, while it waits for other ranks. The rank's own section goes on."""
         self._waiting_thread = threading.get_ident()
         try:
             yield
@@ -75,10 +75,10 @@ class SectionClock:
     def idle_seconds(self) -> float:
         return time.monotonic() - self.changed_at
 
-    def stalled_section(self) -> Phase:
+    def stalled_section(self) -> TimerSection:
         """What holds up a rank that makes no progress.
 
-        NCCL blocks the device and not the host, which then stops wherever it next needs a result, in any phase.
+        NCCL blocks the device and not the host, which then stops wherever it next needs a result, in any section.
         So a rank whose device has unfinished work is waiting. The one at fault has an idle device.
         """
         if self.device.type == "cuda" and not torch.cuda.default_stream(self.device).query():
@@ -87,7 +87,7 @@ class SectionClock:
             return "waiting"
         return self.current
 
-    def seconds(self) -> dict[Phase, float]:
+    def seconds(self) -> dict[TimerSection, float]:
         with self._lock:
             return self._spent | {self.current: self._spent[self.current] + self.idle_seconds()}
 
