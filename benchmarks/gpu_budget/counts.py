@@ -79,7 +79,7 @@ def _describe(trainer: Trainer) -> dict[str, Any]:
     estimate = RankEstimate(config, StageSize.of(model, work), 0, RANKS, micro_size, work)
     return {
         "device_ms": round(1000 * flops / _FLOPS_AT_45_PERCENT, 1),
-        "layers": config.model.layers + config.model.decoder_layers,
+        "layers": config.model.block_count,
         "micro_size": micro_size,
         "micro_batches": rows // micro_size,
         "loss_chunks": math.ceil(micro_size * work.targets * config.model.vocab_size / LOGITS_PER_CHUNK["cuda"]),
