@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from maskwork.errors import Unavailable, UserError, may_pass
+from maskwork.errors import AnotherRun, Unavailable, UserError, may_pass
 
 Result = TypeVar("Result")
 
@@ -18,11 +18,19 @@ class _UnavailableElsewhere(ReportedElsewhere, Unavailable):
     """The same for a failure that may pass."""
 
 
+class _AnotherRunElsewhere(ReportedElsewhere, AnotherRun):
+    """The same for a command that is not its folder's run."""
+
+
+_ELSEWHERE = {UserError: ReportedElsewhere, Unavailable: _UnavailableElsewhere, AnotherRun: _AnotherRunElsewhere}
+
+
 class _Problem(NamedTuple):
     """A `UserError` on its way to the other processes."""
 
     message: str
-    may_pass: bool
+    kind: type[UserError]
+    """One of those that callers tell apart."""
 
 
 @dataclass(frozen=True)
@@ -95,8 +103,7 @@ class Collective:
         self.run_on_all(work)
 
     def _error(self, problem: _Problem) -> UserError:
-        kinds = (Unavailable, _UnavailableElsewhere) if problem.may_pass else (UserError, ReportedElsewhere)
-        return kinds[bool(self.rank)](problem.message)
+        return (_ELSEWHERE[problem.kind] if self.rank else problem.kind)(problem.message)
 
 
 def skipping_none(combine: Callable[[Result, Result], Result]) -> Callable[[Any, Any], Any]:
@@ -108,4 +115,5 @@ def _outcome(work: Callable[[], Result]) -> tuple[Result | None, _Problem | None
     try:
         return work(), None
     except UserError as error:
-        return None, _Problem(str(error), may_pass(error))
+        kind = Unavailable if may_pass(error) else AnotherRun if isinstance(error, AnotherRun) else UserError
+        return None, _Problem(str(error), kind)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import psutil
 
-STOP_FILE = "STOP"
 ORPHAN_GRACE_SECONDS = 120
 SUPERVISED = "MASKWORK_SUPERVISED"
 """This variable names a file, which a supervisor's ranks write to if they stop before the end. They cannot say so by
@@ -60,11 +59,11 @@ class StopRequests:
         finally:
             signal.signal(signal.SIGINT, before)
 
-    def due(self, run: Path | None, time_limit: float | None) -> str | None:
+    def due(self, stop_file: Path | None, time_limit: float | None) -> str | None:
         if time_limit and time.monotonic() - self.started > time_limit:
             self.reason = self.reason or "the time limit"
-        if run and (run / STOP_FILE).exists():
-            self.reason = self.reason or f"the {STOP_FILE} file"
+        if stop_file and stop_file.exists():
+            self.reason = self.reason or f"the {stop_file.name} file"
         return self.reason
 
     def _on_signal(self, number: int, frame: object) -> None:

@@ -35,10 +35,10 @@ class Watchdog:
     """
 
     def __init__(
-        self, run: Path, job: str, rank: int, ranks: Sequence[int], clock: SectionClock, timeout: float
+        self, folder: Path, job: str, rank: int, ranks: Sequence[int], clock: SectionClock, timeout: float
     ) -> None:
         """`job` is a name that no earlier job in this folder had. `ranks` are those that see this folder."""
-        self.folder = run / "hangs"
+        self.folder = folder
         self.rank, self.ranks, self.clock, self.timeout = rank, ranks, clock, timeout
         self._notes = self.folder / f".{job}"
         """Has an empty file RANK.PHASE from each rank that answers."""

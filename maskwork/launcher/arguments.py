@@ -61,10 +61,6 @@ def result_file(text: str) -> Path:
     return path
 
 
-def is_part_of_run(path: Path, run: Path) -> bool:  # TEMPORARY
-    return RunFiles(run).includes(path)
-
-
 @contextmanager
 def _as_bad_parameter() -> Iterator[None]:
     try:

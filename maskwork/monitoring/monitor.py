@@ -22,7 +22,8 @@ from maskwork.monitoring.sinks.prometheus_endpoint import Endpoint, write_target
 from maskwork.monitoring.sinks.tensorboard import TensorBoardSink
 from maskwork.monitoring.sinks.terminal import TerminalSink, results_line
 from maskwork.monitoring.sinks.tracking import Tracker, TrackerSink
-from maskwork.runs.history import FILE
+from maskwork.runs.layout import HISTORY, RunFiles
+from maskwork.runs.status import Uploads
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +53,8 @@ class Monitor:
             write_targets(config.out, targets)
             if self.endpoint.address:
                 logger.info("Metrics: http://%s/metrics", self.endpoint.address)
-            with self._tolerating(FILE):
-                self.sinks[FILE] = self.history = JsonlSink(config.out, run.step)
+            with self._tolerating(HISTORY):
+                self.sinks[HISTORY] = self.history = JsonlSink(config.out, run.step)
             with self._tolerating("the terminal"):
                 self.sinks["the terminal"] = TerminalSink(config)
             if config.monitoring.tensorboard and importlib.util.find_spec("tensorboard"):
@@ -102,8 +103,11 @@ class Monitor:
     def sync(self) -> None:
         """Wait until the history is on the disk."""
         if self.history:
-            with self._tolerating(FILE):
+            with self._tolerating(HISTORY):
                 self.history.sync()
+
+    def watch_uploads(self, uploads: Callable[[], Uploads] | None) -> None:
+        self.metrics.uploads = uploads
 
     def saved(self, step: int, seconds: float) -> None:
         self.metrics.saved_at = time.time()
@@ -132,7 +136,7 @@ class Monitor:
             return
         with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
             yield
-        folder = self.config.out / "profiles"
+        folder = RunFiles(self.config.out).profiles
         with self._tolerating(str(folder)):
             folder.mkdir(exist_ok=True)
             profiler.export_chrome_trace(str(folder / f"step-{step}-rank-{self.run.rank}.json"))

@@ -28,15 +28,6 @@ class RunInfo:
     saved_at: float | None
 
 
-class Uploads(NamedTuple):
-    """How far `checkpoint.remote` is behind."""
-
-    stored_step: int | None
-    backlog: int
-    lag_seconds: float
-    failures: int
-
-
 class HeldOutLoss(NamedTuple):
     """The result of one validation."""
 

@@ -12,7 +12,6 @@ from typing import Any
 from maskwork.io.files import write_atomically
 from maskwork.runs.upgrade import upgraded_line
 
-FILE = "metrics.jsonl"  # TEMPORARY
 _TAIL_BYTES = 1 << 20
 
 

@@ -197,12 +197,3 @@ def _modified(path: Path) -> float:
         return 0
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-RecordedStatus = Status  # TEMPORARY
-
-
-def run_status(location: Any) -> dict[str, Any]:  # TEMPORARY
-    from maskwork.runs.run import Run
-
-    return Run(location).status().shown()

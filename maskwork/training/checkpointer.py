@@ -54,8 +54,7 @@ class CheckpointManager:
     ) -> None:
         self.world, self.clock, self.monitor, self.writer = world, clock, monitor, writer
         self.settings = getattr(config, "config", config).checkpoint  # TEMPORARY
-        if writer.uploads:
-            monitor.metrics.uploads = writer.uploads
+        monitor.watch_uploads(writer.uploads)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: _PendingSave | None = None
         self._staging: ShardedStateDict = {}

@@ -148,7 +148,9 @@ def _train(
         warn_of_past_stop(config, step)
         running.enter_context(timed_waits(clock))
         name, timeout = world.collective.broadcast(secrets.token_hex(8)), config.train.hang_timeout
-        running.enter_context(closing(Watchdog(config.out, name, world.rank, folder.disk.ranks, clock, timeout)))
+        running.enter_context(
+            closing(Watchdog(folder.files.hangs, name, world.rank, folder.disk.ranks, clock, timeout))
+        )
         if not folder.checkpoint:
             world.collective.run_on_rank0(lambda: try_own_objectives(job.loaders.phases))
         kernels = KernelChoice(phases_after(config, step)[0].config, world)

@@ -27,6 +27,7 @@ from maskwork.monitoring.record import HeldOutLoss, StepRecord
 from maskwork.optim.lr_schedule import learning_rate
 from maskwork.planning.inheritance import log_inheritance
 from maskwork.planning.phase_plan import PhasePlan
+from maskwork.runs.layout import RunFiles
 from maskwork.steps.registry import build_step
 from maskwork.training.checkpointer import CheckpointManager, Snapshot
 from maskwork.training.host_batches import HostBatch
@@ -260,7 +261,9 @@ class Trainer:
                 problem = error
             waited = time.perf_counter() - started
             own_counts = self.runner.count(batch)
-        reason = stops.due(self.config.out if self.world.rank == 0 else None, self.config.train.time_limit)
+        reason = stops.due(
+            RunFiles(self.config.out).stop if self.world.rank == 0 else None, self.config.train.time_limit
+        )
         counts = self.world.sum({**own_counts, "stopping": bool(reason), "failing": bool(problem)})
         if counts.pop("failing").any():
             try:

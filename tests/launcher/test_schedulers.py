@@ -34,7 +34,8 @@ POD = JOB["spec"]["template"]
 def test_the_slurm_script_requeues_a_run_that_nobody_asked_to_stop(stopped_by, status, requeued, tmp_path, capsys):
     (tmp_path / "STOP").touch()
     print_summary(
-        Summary(Path("run"), 5, StopRequests().due(tmp_path, None) if stopped_by == "STOP" else stopped_by), True
+        Summary(Path("run"), 5, StopRequests().due(tmp_path / "STOP", None) if stopped_by == "STOP" else stopped_by),
+        True,
     )
     (tmp_path / "summary").write_text(capsys.readouterr().out)
     for name, rest in (("srun", f"cat summary; exit {status}"), ("scontrol", "")):

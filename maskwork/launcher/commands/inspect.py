@@ -15,9 +15,9 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Tell whether a run is running, stopped, finished, failed or dead, and how far it has come."""
-    from maskwork.runs.status import run_status
+    from maskwork.runs.run import Run
 
-    found = run_status(run)
+    found = Run(run).status().shown()
     print_result(found, _status_lines(found), as_json)
 
 
@@ -28,6 +28,8 @@ def _status_lines(found: dict[str, Any]) -> str:
     def number(key: str, form: str) -> str | None:
         return None if found.get(key) is None else form.format(found[key])
 
+    reasons = found["fallback_reasons"]
+    fallbacks = (f"{name} ({reasons[name]})" if name in reasons else name for name in found["fallbacks"])
     step, steps, saved = found["step"], found["steps"], found["last_checkpoint_step"]
     rows = {
         "state": found["state"] + (f" by {found['stopped_by']}" if found.get("stopped_by") else ""),
@@ -37,7 +39,7 @@ def _status_lines(found: dict[str, Any]) -> str:
         "tokens": number("tokens", "{:,}"),
         "loss": number("loss", "{:.3f}"),
         "speed": number("tokens_per_second", "{:,.0f} tokens/s"),
-        "slow fallbacks": ", ".join(found.get("fallbacks", ())) or None,
+        "slow fallbacks": ", ".join(fallbacks) or None,
         "time left": duration("seconds_left") if found["state"] != "finished" else None,
         "last checkpoint": "none" if saved is None else f"step {saved:,}",
         "last step": duration("seconds_since_step", " ago"),

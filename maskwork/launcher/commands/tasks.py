@@ -9,10 +9,11 @@ import typer
 
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
-from maskwork.launcher.arguments import count_option, input_path, is_part_of_run, local_path, result_file
+from maskwork.launcher.arguments import count_option, input_path, local_path, result_file
 from maskwork.launcher.commands.train import print_summary
 from maskwork.launcher.console import JsonOption, ModelArgument, Overrides, counted, print_result
 from maskwork.launcher.ranked import RanksOption, RestartsOption, on_ranks
+from maskwork.runs.layout import RunFiles
 
 if TYPE_CHECKING:
     from maskwork.distributed.context import DistContext
@@ -94,7 +95,7 @@ def finetune(
         files = Files(train, train_target), Files(valid, valid_target)
         return finetuning.finetune(task.value, model, *files, out, overrides or (), world, stops, predictions)
 
-    if predictions and is_part_of_run(predictions, out):
+    if predictions and RunFiles(out).includes(predictions):
         raise UserError(f"{predictions} would be part of the run in {out}. Choose another name.")
     _claim(predictions, "finetune", train, valid, train_target, valid_target)
     values = _values("finetune", overrides)

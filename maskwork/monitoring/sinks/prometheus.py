@@ -15,7 +15,8 @@ from maskwork.config import Config
 from maskwork.config.phases import phases_of, steps_worth_left
 from maskwork.distributed.section_clock import SECTIONS, SectionClock
 from maskwork.monitoring.hardware import memory_in_use
-from maskwork.monitoring.record import RunInfo, StepRecord, Uploads
+from maskwork.monitoring.record import RunInfo, StepRecord
+from maskwork.runs.status import Uploads
 from maskwork.version import __version__
 
 _SPIKE = 1.25
