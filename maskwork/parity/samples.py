@@ -26,13 +26,13 @@ def sample_rows(saved: SavedModel) -> Iterator[list[Example]]:
     """The family's own objective on the Python reference, without end. Rows are longer than any window."""
     config, spec = saved.config, get_model_spec(saved.config.family)
     tokenizer = TextTokenizer(saved.bundle.tokenizer)
-    length = min(_LENGTH, config.positions) if config.positions else _LENGTH + config.window
+    length = min(_LENGTH, config.max_positions) if config.max_positions else _LENGTH + config.window
     words = " ".join(sorted(pydoc_data.topics.topics.values())).split()
     pieces = [Piece(" ".join(words[:_WORDS]), True)]
     text = tokenizer.assemble(pieces, tokenizer.tokenize(pieces))
     rng = np.random.default_rng(0)
     has_switch = "next_sentence" in OBJECTIVES[spec.objective].settings.model_fields
-    settings = {"next_sentence": config.next_sentence} if has_switch else {}
+    settings = {"next_sentence": config.has_pair_head} if has_switch else {}
     choices = build_objectives(ObjectiveContext(length, saved.bundle.vocabulary, config), ObjectiveConfig(**settings))
 
     def example(number: int) -> Example:
@@ -40,11 +40,11 @@ def sample_rows(saved: SavedModel) -> Iterator[list[Example]]:
         start = int(rng.integers(len(text) - objective.window))
         part = text.cut(start, start + objective.window)
         made = objective(Window(part.tokens, part.starts), rng)
-        if config.causal != spec.causal:  # Another objective has trained it, and it is exported as that left it.
-            rank = np.arange(len(made.inputs.ids)) if config.causal else 0
+        if config.is_causal != spec.causal:  # Another objective has trained it, and it is exported as that left it.
+            rank = np.arange(len(made.inputs.ids)) if config.is_causal else 0
             made = replace(made, inputs=replace(made.inputs, rank=rank))
         if config.head == "lm":
-            return made if config.next_sentence else replace(made, pair_label=PADDING)
+            return made if config.has_pair_head else replace(made, pair_label=PADDING)
         # Without a language head there is no query stream, and so no order of prediction.
         inputs = replace(made.inputs, rank=0) if spec.rows.has_query_stream else made.inputs
         if config.head == "qa":
