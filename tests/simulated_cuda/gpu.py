@@ -71,10 +71,11 @@ class SimulatedGpu:
         from deepspeed.accelerator import set_accelerator
         from deepspeed.accelerator.cuda_accelerator import CUDA_Accelerator
 
-        from tests.simulated_cuda import kernels, nccl, ops, report, runtime, tensors
+        from tests.simulated_cuda import graphs, kernels, nccl, ops, report, runtime, tensors
 
         os.environ["DS_ACCELERATOR"] = "cuda"
         runtime.install(self)
+        graphs.install(self.dry)
         tensors.install()
         nccl.install(self.patience, self.dry)
         kernels.install(self.triton, self.dry)

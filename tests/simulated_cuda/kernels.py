@@ -7,6 +7,7 @@ import torch
 
 from maskwork.ops import backends
 from tests.simulated_cuda import ops
+from tests.simulated_cuda.streams import current
 
 
 def install(enabled, dry):
@@ -22,15 +23,19 @@ def install(enabled, dry):
     def run(kernel, *args, grid, warmup, **named):
         tensors = ops.tensors_in([*args, *named.values()])
         ops.require_current_gpu(tensors, f"the kernel {kernel.__name__}")
-        if dry:
-            ops.launch(f"triton {kernel.__name__}", tensors, [])
-            return
-        with ops.unobserved():
-            before = [_bytes_of(tensor) for tensor in tensors]
-            interpret(kernel, *args, grid=grid, warmup=warmup, **named)
-            # A kernel's signature does not say what it writes.
-            written = [x for x, old in zip(tensors, before, strict=True) if not torch.equal(_bytes_of(x), old)]
-        ops.launch(f"triton {kernel.__name__}", tensors, written)
+        name, launch, written = f"triton {kernel.__name__}", functools.partial(interpret, kernel, warmup=warmup), []
+        if capture := current.stream.capture:
+            capture.will_write(tensors)
+        if not dry:
+            with ops.unobserved():
+                before = [_bytes_of(tensor) for tensor in tensors]
+                launch(*args, grid=grid, **named)
+                # A kernel's signature does not say what it writes.
+                written = [x for x, old in zip(tensors, before, strict=True) if not torch.equal(_bytes_of(x), old)]
+        if capture:
+            capture.add(name, functools.partial(launch, grid=grid), args, named, written)
+        else:
+            ops.launch(name, tensors, written)
 
     # TRITON_INTERPRET would come too late: Triton reads it at import, which DeepSpeed has done.
     interpreted = functools.cache(InterpretedFunction)

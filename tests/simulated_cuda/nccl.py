@@ -67,6 +67,8 @@ def _uses_nccl(group, tensors):
 def _start(kind, read, written, stream, channel, job):
     """Check and count a transfer, and put it on `stream`, behind what the current stream holds."""
     site, tensors = report.call_site(), read + written
+    if current.stream.capture:
+        raise report.fault(f"NCCL's {kind} is captured, which this device cannot replay, at {site}")
     ops.require_current_gpu(tensors, f"NCCL's {kind}")
     if not all(tensor.is_contiguous() for tensor in tensors):
         raise report.fault(f"a tensor that is not contiguous is given to NCCL's {kind} at {site}")

@@ -84,18 +84,27 @@ class Dispatcher(TorchDispatchMode):
         inputs = tensors_in(named.values())
         gpu, guessed = _gpu_to_run_on(traits, named, inputs)
         waits = gpu is not None and _blocks_the_host(traits, named)
+        capture = current.stream.capture if gpu is not None or guessed else None
+        overwritten = tensors_in(named.get(name) for name in traits.written)
+        if capture:
+            capture.will_write(overwritten)
         if self.is_dry and gpu is not None and not traits.only_allocates and dry.skips(op, inputs):
             result = dry.result_of(op, args, kwargs, [named[name] for name in traits.written])
         else:
-            result = _run(op, args, kwargs, named)
+            result = _run(op, *args, **kwargs)
         outputs = tensors_in([result])
         given = {id(x.untyped_storage()) for x in inputs}
         made = [x for x in outputs if id(x.untyped_storage()) not in given]
         for tensor in made:
             place(tensor, *(_requested.destination or Destination(gpu)), guessed=guessed)
-        if not traits.only_allocates and (inputs or outputs):
-            written = made + tensors_in(named.get(name) for name in traits.written)
-            read = inputs if traits.reads_values else []
+        if capture:
+            if waits:
+                host_wait()
+            capture.allocated(made)
+            if not traits.only_allocates:
+                capture.add(traits.name, functools.partial(_run, op), args, kwargs, overwritten, outputs, made)
+        elif not traits.only_allocates and (inputs or outputs):
+            written, read = made + overwritten, inputs if traits.reads_values else []
             if gpu is None:
                 touch_from_the_host(read, written)
             else:
@@ -208,10 +217,11 @@ def _blocks_the_host(traits, named):
     return traits.tells_the_host and named.get("output_size") is None
 
 
-def _run(op, args, kwargs, named):
+def _run(op, /, *args, **kwargs):
     """A product of 16-bit matrices with a wider result is the one op in use that only CUDA implements."""
-    if "out_dtype" not in named or op.overloadpacket.__name__ not in _PRODUCTS:
+    if op.overloadpacket.__name__ not in _PRODUCTS or "out_dtype" not in _traits(op).argument_names:
         return op(*args, **kwargs)
+    named = dict(zip(_traits(op).argument_names, args, strict=False)) | kwargs
     wide = [x.to(named["out_dtype"]) for x in args if isinstance(x, torch.Tensor)]
     return op.overloadpacket(*wide, **{key: value for key, value in kwargs.items() if key != "out_dtype"})
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 _WRAPPERS = re.compile(
     r"-packages/(torch/|triton/runtime/|typing_extensions|deepspeed/(comm/|accelerator/|utils/nvtx))"
-    r"|/simulated_cuda/(?!test_)|/contextlib\.py"
+    r"|/simulated_cuda/(?!checks/)|/contextlib\.py"
 )
 
 
@@ -21,6 +21,8 @@ class Counts:
     def __init__(self):
         self.launches = Counter()
         """By op, or by Triton kernel. Copies count; views, bare allocations and collectives do not."""
+        self.replayed = Counter()
+        """The kernels of CUDA graphs, named likewise. Among the launches, each replay is one "graph"."""
         self.host_waits = Counter()
         """By line of code."""
         self.collectives = Counter()

@@ -72,7 +72,6 @@ def install(gpu):
         current_stream=lambda device=None: current.stream,
         default_stream=lambda device=None: streams.default_stream,
         synchronize=streams.synchronize,
-        is_current_stream_capturing=lambda: False,
         mem_get_info=lambda device=None: (gpu.total_memory - usage.now, gpu.total_memory),
         memory_allocated=lambda device=None: usage.now,
         memory_reserved=lambda device=None: usage.now,

@@ -29,6 +29,9 @@ _streams = []
 
 
 class Stream:
+    capture = None
+    """The graph into which its work goes, in place of running."""
+
     def __init__(self, device=None, priority=0):
         self.clock = Clock({self: 0})
         _streams.append(self)
@@ -41,6 +44,8 @@ class Stream:
         return self.clock.covers(stream, tick) or host_clock.covers(stream, tick)
 
     def wait_stream(self, other):
+        if self.capture is not other.capture:
+            raise report.fault(f"a stream waits for another across a capture's border, at {report.call_site()}")
         self.clock.catch_up(other.clock)
 
     def wait_event(self, event):
@@ -65,6 +70,8 @@ class Event:
         self.clock, self.recorded_at, self.polled = Clock(), None, False
 
     def record(self, stream=None):
+        if self.enable_timing and (stream or current.stream).capture:
+            raise report.fault(f"an event is timed during a capture, at {report.call_site()}")
         self.clock = Clock((stream or current.stream).clock)
         self.recorded_at, self.polled = time.perf_counter(), False
 
@@ -117,6 +124,8 @@ def use_stream(stream):
 
 def host_wait(clock=None):
     """Block the host until the work up to `clock` has finished; by default, all of the current stream's."""
+    if current.stream.capture:
+        raise report.fault(f"the host waits for the device during a capture, at {report.call_site()}")
     report.count("host_waits", report.call_site())
     _see_finish(current.stream.clock if clock is None else clock)
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from tests.ranks import Job, wait_for
 from tests.simulated_cuda import SimulatedGpu
-from tests.simulated_cuda.support import assert_fault, run_clean
+from tests.simulated_cuda.checks.support import assert_fault, run_clean
 
 
 def join(rank):

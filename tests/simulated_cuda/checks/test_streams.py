@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from tests.simulated_cuda.support import assert_fault, run_clean
+from tests.simulated_cuda.checks.support import assert_fault, run_clean
 
 
 def read_too_early(careful):
@@ -110,7 +110,7 @@ def time_unfinished_work(careful):
 
 
 RACES = {
-    read_too_early: "a race between simulated_cuda/test_streams.py",
+    read_too_early: "a race between checks/test_streams.py",
     overwrite_too_early: "a race between",
     write_overlapping_parts: "a race between",
     read_a_download_too_early: "a race between",

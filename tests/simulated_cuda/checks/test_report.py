@@ -3,7 +3,7 @@
 import torch
 
 from tests.simulated_cuda import report
-from tests.simulated_cuda.support import run_clean
+from tests.simulated_cuda.checks.support import run_clean
 
 
 def in_sections(rank):

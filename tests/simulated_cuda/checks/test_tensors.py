@@ -8,13 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.simulated_cuda.support import assert_fault, run_clean
+from tests.simulated_cuda.checks.support import assert_fault, run_clean
 
 MIXES = {
-    "a factory": (
-        lambda x: x + torch.arange(3),
-        "a host tensor in the device op add at simulated_cuda/test_tensors.py",
-    ),
+    "a factory": (lambda x: x + torch.arange(3), "a host tensor in the device op add at checks/test_tensors.py"),
     "numpy's memory": (lambda x: x * torch.from_numpy(np.ones(3)), "a host tensor in the device op mul"),
     "a list of tensors": (lambda x: torch.cat([x, x.cpu()]), "a host tensor in the device op cat"),
     "a host total": (lambda x: torch.zeros(()).add_(x.sum()), "a host tensor in the device op add_"),

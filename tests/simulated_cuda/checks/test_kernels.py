@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from tests.simulated_cuda import report
-from tests.simulated_cuda.support import assert_fault, run_clean
+from tests.simulated_cuda.checks.support import assert_fault, run_clean
 
 
 @triton.jit
