@@ -156,9 +156,9 @@ class MaskedLM(Objective):
     def __init__(self, context: ObjectiveContext, pattern: str, masker: Masker) -> None:
         self.pattern, self.masker = pattern, masker
         needed = 2 if pattern == "bidirectional" else _UNILM_SEGMENTS
-        if context.model.segments < needed:
+        if context.model.token_types < needed:
             raise UserError(
-                f"The {pattern} cloze task needs {needed} token types; the model has {context.model.segments}."
+                f"The {pattern} cloze task needs {needed} token types; the model has {context.model.token_types}."
             )
         self.cls = context.vocabulary.need("cls", "Masked language modelling")
         self.sep = context.vocabulary.need("sep", "Masked language modelling")

@@ -150,7 +150,7 @@ def checked_example(example: object, context: ObjectiveContext, window: int) -> 
         raise BadExample("gave negative `weights`")
     hidden = _one_or_each(_integers(example.hidden, "hidden", 0, 1), "hidden", len(labels), "labels")
     pair_label = _integer(example.pair_label, "pair_label", PADDING, 1)
-    if pair_label != PADDING and not model.next_sentence:
+    if pair_label != PADDING and not model.has_pair_head:
         raise BadExample("gave a `pair_label`, which needs BERT or UniLM with model.next_sentence=true")
     return replace(
         example,
@@ -180,16 +180,16 @@ def _checked_tokens(tokens: object, side: str, context: ObjectiveContext) -> Tok
     ranges = {
         "rank": (-_LARGEST, _LARGEST),
         "document": (PADDING, _LARGEST),
-        "segment": (0, model.segments - 1) if model.segments else (-_LARGEST, _LARGEST),
+        "segment": (0, model.token_types - 1) if model.token_types else (-_LARGEST, _LARGEST),
     }
     if tokens.position is not None:
-        ranges["position"] = (0, model.positions - 1) if model.positions else (-_LARGEST, _LARGEST)
+        ranges["position"] = (0, model.max_positions - 1) if model.max_positions else (-_LARGEST, _LARGEST)
     fields: dict[str, Any] = {}
     for name, (lowest, highest) in ranges.items():
         values = _integers(getattr(tokens, name), f"{side}.{name}", lowest, highest)
         fields[name] = _one_or_each(values, f"{side}.{name}", len(ids), "ids") if values.ndim else int(values)
     if context.rows.predicts_words:
-        field, shape = f"{side}.characters", (len(ids), model.characters.per_word)
+        field, shape = f"{side}.characters", (len(ids), model.characters_per_word)
         if tokens.characters is None or _numbers(tokens.characters, field).shape != shape:
             raise BadExample(f"must give `{field}` of shape {shape}, because {model.family} reads whole words")
         fields["characters"] = _integers(tokens.characters, field, 0, CHARACTERS - 1)

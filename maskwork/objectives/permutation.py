@@ -50,7 +50,7 @@ class Permutation(Objective):
         self.reuse = settings.reuse_len or max(1, context.length // 2)
         self.predictions = settings.num_predict or max(1, context.length // 6)
         self.span_words = np.array(SPAN_WORDS)
-        self.memory = context.model.memory or 0
+        self.memory = context.model.memory_length
         rest = context.length - self.reuse
         if rest < 0 or self.predictions > context.length:
             raise UserError(f"objective.reuse_len and num_predict cannot exceed data.seq_len, {context.length}.")

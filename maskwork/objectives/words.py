@@ -35,7 +35,7 @@ class BidirectionalLm(Objective):
 
     def __init__(self, context: ObjectiveContext, settings: Section) -> None:
         self.predictions, self.window = context.length, 4 * context.length + 16
-        self.slots, self.spellings = context.model.characters.per_word, context.vocabulary.spellings
+        self.slots, self.spellings = context.model.characters_per_word or 0, context.vocabulary.spellings
         self.ids = {word: index for index, word in enumerate(context.vocabulary.words)}
 
     def reads_backward(self, row: int) -> bool:
