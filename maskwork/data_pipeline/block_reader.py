@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from maskwork.data_pipeline.caches import MemoryCache
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.rows.packing import BREAK, DOCUMENT, SENTENCE, WORD, Text
 
@@ -17,12 +18,16 @@ class BlockReader:
     """Keeps each lane's latest blocks in a cache that all sources share. One that is dropped is read again."""
 
     def __init__(self, corpus: Corpus) -> None:
-        self.corpus, self._held = corpus, corpus.caches.blocks
+        self.corpus = corpus
         # Windows may overlap across a block's end, and a remote lane's next block is fetched ahead.
         self._blocks_per_lane = 3 if corpus.storage.remote else 2
         self._keeps_all = corpus.blocks * corpus.block_bytes <= _SMALL_CORPUS_BYTES
         self._latest: dict[Hashable, dict[int, None]] = {}
         """By lane, the numbers of its blocks, from the one used longest ago."""
+
+    @property
+    def _held(self) -> MemoryCache:
+        return self.corpus.caches.blocks
 
     def close(self) -> None:
         if self.corpus.storage.remote:

@@ -105,7 +105,10 @@ class Corpus:
         self.blocks = int(self.first_blocks[-1])
         if self.shard_tokens.sum() != manifest.tokens or manifest.valid_blocks > max(1, self.blocks // 2):
             raise UserError(f"{self.storage.name_of(MANIFEST)} is damaged: its counts do not add up.")
-        self.cache = self.caches.on_disk(self.storage.settings) if self.storage.remote else None
+
+    def reopen(self, caches: ReadCaches, on_retry: Callable[[], None]) -> None:
+        """In a forked process, which has neither the threads nor the connections that the old ones need."""
+        self.caches, self.storage = caches, Storage(self.storage.location, self.storage.settings, on_retry=on_retry)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -263,9 +266,10 @@ class Corpus:
         return self._read(self.manifest.shards[shard].name, span, index.sha256[block], f"block {block}")
 
     def _read(self, name: str, span: tuple[int, int] | None, digest: str, what: str) -> bytes:
-        if self.cache and (data := self.cache.get(digest)):
+        cache = self.caches.on_disk(self.storage.settings) if self.storage.remote else None
+        if cache and (data := cache.get(digest)):
             return data
         data = self.storage.read(name, span, _hashes_to(digest, what))
-        if self.cache:
-            self.cache.put(digest, data)
+        if cache:
+            cache.put(digest, data)
         return data

@@ -1,16 +1,33 @@
 """A step's data, made ready on the host before the step: read, counted, cut into micro-batches and pinned."""
 
+import mmap
+import pickle
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from maskwork.collation import PackedBatch, StackedRows, Totals, count_rows
+from maskwork.collation import PackedBatch, Totals, count_rows
+from maskwork.data_pipeline.loader.build import DataLoaders
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
+from maskwork.data_pipeline.loader.positions import DataPosition, Deal
+from maskwork.data_pipeline.loader.prefetch import Prefetcher
+from maskwork.data_pipeline.loader.row_workers import RowRequest, Share, most_workers, shares_from_workers
+from maskwork.data_pipeline.loader.worker import Parent, Worker
 from maskwork.distributed.collective import Collective
+
+Bytes = NDArray[np.uint8]
+
+_SHARED_BYTES = 256 << 20
+"""Enough for six million tokens."""
+_OWN_SHARE = "share"
+_LAST_EXCHANGE_SECONDS = 10
+"""A process that ends in the middle of an exchange of rows would fail its peers."""
 
 
 @dataclass(frozen=True)
@@ -36,40 +53,154 @@ class BatchPacker:
     device: torch.device
 
     def pack(self, batch: LocalBatch) -> HostBatch:
-        return self._pack(batch.number, batch.components, batch.cursors, StackedRows.of(batch.examples))
+        return self.pack_share(Share.of(batch), pinned=self.device.type == "cuda")
 
-    def shared_batches(
+    def pack_share(self, share: Share, pinned: bool) -> HostBatch:
+        """The share holds all of the replica's rows."""
+        rows, size = share.rows, self.micro_size
+        micro_batches = [
+            rows.pack(slice(start, start + size), self.rows.start + start, pinned)
+            for start in range(0, len(rows), size)
+        ]
+        counts = count_rows(rows, share.components, self.components)
+        return HostBatch(share.number, share.components, share.cursors, counts, micro_batches)
+
+
+class _Order(NamedTuple):
+    """All that has become known of a phase's batches since the packing process was forked."""
+
+    phase: int
+    """An index into `DataLoaders.phases`."""
+    deals: list[Deal]
+    request: RowRequest
+    packer: BatchPacker
+
+
+class DataWorkers:
+    """The processes that make a rank's batches, so that the thread that launches kernels has the GIL to itself.
+
+    One process joins, counts and packs the rows, and hands them over in shared memory. The workers that make the rows
+    are its children: it has no threads, so it can fork them safely at any time. A thread of the rank only copies each
+    batch to pinned memory, and carries a share of the rows to the replica's other ranks.
+
+    Make this before the model, of which a fork would keep a copy.
+    """
+
+    def __init__(self, loaders: DataLoaders, workers: int | Literal["auto"]) -> None:
+        """`workers` is `data.workers`."""
+        self._loaders, self._retries = loaders, 0
+        self._fewest, self._most = (1, most_workers()) if workers == "auto" else (workers, workers)
+        self._packing: Worker | None = None
+        if workers:
+            # It has no name, so nothing can be left behind. A page takes memory only once it is written to.
+            self._shared = np.frombuffer(mmap.mmap(-1, _SHARED_BYTES), np.uint8)
+            self._packing = Worker(self._serve, self._count_retry, has_workers=True)
+
+    def retries(self) -> int:
+        """How many failed requests the rank and its workers have made again."""
+        return self._retries + self._loaders.retries()
+
+    def close(self) -> None:
+        if self._packing:
+            self._packing.close()
+
+    @contextmanager
+    def batches(
         self,
         mixture: Mixture,
+        packer: BatchPacker,
         after: int,
         cursors: NDArray[np.int64],
         skip: Sequence[tuple[int, int]],
+        steps: int,
         peers: Collective,
-    ) -> Iterator[HostBatch]:
-        """The batches of `Mixture.batches`, of which each of the replica's ranks makes a share of the rows.
+    ) -> Iterator[Prefetcher[HostBatch]]:
+        """The next `steps` batches of `Mixture.batches`. A bad shard or a dead worker raises in its batch's place.
 
-        Tensor and pipeline peers need the same rows. If each made them all, that would bound a large replica's step.
+        `peers` are the replica's ranks. They need the same rows, so each makes a share of them.
         """
-        share = slice(len(self.rows) * peers.rank // peers.size, len(self.rows) * (peers.rank + 1) // peers.size)
-        batches = mixture.batches(self.rows[share], after, cursors[share], skip)
+        request = RowRequest(packer.rows, after, cursors, skip).divided(peers.size)[peers.rank]
+        if self._packing:
+            deals = [source.deal for source in mixture.sources]
+            made = self._received(
+                self._packing, _Order(self._loaders.phases.index(mixture), deals, request, packer), peers
+            )
+        else:
+            made = _made_here(request.shares(mixture), packer, peers)
+        batches = Prefetcher(islice(made, steps))  # No exchange is then under way when the next phase begins its own.
+        try:
+            yield batches
+        finally:
+            batches.close(wait=_LAST_EXCHANGE_SECONDS if peers.size > 1 else 0)
 
-        def next_share() -> tuple[int, list[int], NDArray[np.int64], StackedRows] | None:
-            if not self.rows[share]:
-                return None
-            batch = next(batches)
-            return batch.number, batch.components, batch.cursors, StackedRows.of(batch.examples)
+    def _received(self, packing: Worker, order: _Order, peers: Collective) -> Iterator[HostBatch]:
+        """The rank's side of `_serve`."""
 
+        def ask(question: object) -> Any:
+            packing.send(question)
+            return packing.receive()
+
+        packing.send(order)
         while True:
-            numbers, components, states, rows = zip(*filter(None, peers.all_gather_result(next_share)), strict=True)
-            joined = rows[0] if len(rows) == 1 else StackedRows.joined(rows)
-            yield self._pack(numbers[0], np.concatenate(components).tolist(), np.concatenate(states), joined)
+            batch, places = ask(peers.all_gather_result(lambda: ask(_OWN_SHARE)) if peers.size > 1 else None)
+            with _pinning_for(order.packer.device) as pinned:
+                buffers = [_copy(self._shared[at] if isinstance(at, slice) else at, pinned) for at in places]
+            yield _with_buffers(batch, buffers)
 
-    def _pack(self, number: int, components: list[int], cursors: NDArray[np.int64], rows: StackedRows) -> HostBatch:
-        on_gpu, size = self.device.type == "cuda", self.micro_size
-        # A new thread starts on GPU 0, where pinning would open a second context.
-        with torch.cuda.device(self.device) if on_gpu else nullcontext():
-            micro_batches = [
-                rows.pack(slice(start, start + size), self.rows.start + start, pinned=on_gpu)
-                for start in range(0, len(rows), size)
-            ]
-        return HostBatch(number, components, cursors, count_rows(rows, components, self.components), micro_batches)
+    def _serve(self, rank: Parent) -> None:
+        """The packing process. It is given an order, or asked for its share, or for the batch of some shares."""
+        question = rank.receive()
+        while True:
+            order: _Order = question
+            mixture = self._loaders.phases[order.phase]
+            for source, deal in zip(mixture.sources, order.deals, strict=True):
+                source.resume_from(DataPosition(source.name, deal))
+            with closing(shares_from_workers(mixture, order.request, self._fewest, self._most, rank.note_retry)) as own:
+                while not isinstance(question := rank.receive(), _Order):
+                    if question == _OWN_SHARE:
+                        rank.send(pickle.dumps(next(own, None), pickle.HIGHEST_PROTOCOL))
+                    else:
+                        shares = map(pickle.loads, question) if question else [next(own)]
+                        rank.send(self._in_shared_memory(order.packer.pack_share(Share.joined(shares), pinned=False)))
+
+    def _in_shared_memory(self, batch: HostBatch) -> tuple[HostBatch, list[slice | Bytes]]:
+        """The batch without its buffers, and where each now is. One that does not fit travels in the message."""
+        places: list[slice | Bytes] = []
+        used = 0
+        for buffer in (packed.buffer.numpy() for packed in batch.micro_batches):
+            if used + len(buffer) > len(self._shared):
+                places.append(buffer)
+            else:
+                places.append(at := slice(used, used + len(buffer)))
+                self._shared[at], used = buffer, at.stop
+        return _with_buffers(batch, [None] * len(places)), places
+
+    def _count_retry(self) -> None:
+        self._retries += 1
+
+
+def _made_here(own: Iterator[Share], packer: BatchPacker, peers: Collective) -> Iterator[HostBatch]:
+    """Without workers."""
+    while True:
+        share = Share.joined(peers.all_gather_result(lambda: next(own, None)))
+        with _pinning_for(packer.device) as pinned:
+            batch = packer.pack_share(share, pinned)
+        yield batch
+
+
+@contextmanager
+def _pinning_for(device: torch.device) -> Iterator[bool]:
+    """Whether to pin. A new thread starts on GPU 0, where pinning would open a second context."""
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        yield device.type == "cuda"
+
+
+def _copy(data: Bytes, pinned: bool) -> torch.Tensor:
+    buffer = torch.empty(len(data), dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    buffer.numpy()[:] = data  # numpy releases the GIL, and starts no threads.
+    return buffer
+
+
+def _with_buffers(batch: HostBatch, buffers: Sequence[Any]) -> HostBatch:
+    pairs = zip(batch.micro_batches, buffers, strict=True)
+    return replace(batch, micro_batches=[replace(packed, buffer=buffer) for packed, buffer in pairs])

@@ -40,9 +40,9 @@ class DataLoaders:
         return self.phases[0]
 
     def retries(self) -> int:
-        """How many failed requests have been made again."""
-        storages = {id(source.storage): source.storage for each in self.phases for source in each.sources}
-        return sum(storage.retries for storage in storages.values() if storage)
+        """How many failed requests this process has made again."""
+        corpora = {source.corpus for each in self.phases for source in each.sources}
+        return sum(corpus.storage.retries for corpus in corpora if corpus)
 
     def close(self) -> None:
         for mixture in chain(self.phases, self.valid, *self.valid_by_phase.values()):

@@ -1,7 +1,7 @@
 """The rows of each step. A row draws its source and objective from (seed, batch, row) alone."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskwork.batch import Example
+from maskwork.data_pipeline.caches import ReadCaches
 from maskwork.data_pipeline.keyed_random import KeyedGenerator, spread, uniform
 from maskwork.data_pipeline.loader.sources import LanePosition, Source
 
@@ -92,6 +93,12 @@ class Mixture:
     def release(self) -> None:
         for source in self.sources:
             source.release()
+
+    def reopen(self, on_retry: Callable[[], None]) -> None:
+        """In a forked process: read through caches and connections of its own. `on_retry` hears of each retry."""
+        caches = ReadCaches()
+        for corpus in {source.corpus for source in self.sources if source.corpus}:
+            corpus.reopen(caches, on_retry)
 
     def close(self) -> None:
         for source in self.sources:

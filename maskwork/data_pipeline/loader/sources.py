@@ -18,7 +18,6 @@ from maskwork.data_pipeline.loader.positions import DataPosition, Deal
 from maskwork.data_pipeline.ranges import Ranges
 from maskwork.data_pipeline.split import Split
 from maskwork.errors import UserError
-from maskwork.io.storage import Storage
 from maskwork.objectives import Objective, WeightedObjective
 from maskwork.objectives.base import Window
 from maskwork.rows.packing import WORD
@@ -43,7 +42,7 @@ class Source(ABC):
     objectives: dict[str, float]
     """Names and weights."""
     deal = Deal()
-    storage: Storage | None = None
+    corpus: Corpus | None = None
 
     @abstractmethod
     def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
@@ -84,7 +83,7 @@ class LaneSource(Source):
 
     def __init__(self, name: str, choices: Sequence[WeightedObjective], lanes: Lanes) -> None:
         self.name, self.choices, self.lanes, self.corpus = name, choices, lanes, lanes.corpus
-        self.fingerprint, self.storage = self.corpus.fingerprint, self.corpus.storage
+        self.fingerprint = lanes.corpus.fingerprint
         self.objectives = {choice.name: choice.weight for choice in choices}
 
     @abstractmethod
