@@ -55,6 +55,10 @@ class BatchPacker:
     def pack(self, batch: LocalBatch) -> HostBatch:
         return self.pack_share(Share.of(batch), pinned=self.device.type == "cuda")
 
+    def shared_batches(self, mixture: Any, after: Any, cursors: Any, skip: Any, peers: Any) -> Any:  # OLD
+        request = RowRequest(self.rows, after, cursors, skip).divided(peers.size)[peers.rank]
+        return _made_here(request.shares(mixture), self, peers)
+
     def pack_share(self, share: Share, pinned: bool) -> HostBatch:
         """The share holds all of the replica's rows."""
         rows, size = share.rows, self.micro_size
