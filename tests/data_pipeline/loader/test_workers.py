@@ -121,7 +121,8 @@ def test_closing_ends_a_stuck_worker_and_wakes_whoever_waits_for_it():
 
 
 def workers_of(job, run, rank=0):
-    wait_for(lambda: history(run))
+    wait_for(lambda: history(run) or not job.processes[rank].is_alive())
+    assert history(run), job.read("err")
     return psutil.Process(job.processes[rank].pid).children(recursive=True)
 
 
