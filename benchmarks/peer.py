@@ -68,7 +68,7 @@ def _made_up_batch(config: Config, rows: int) -> dict[str, Tensor]:
         batch["labels"] = ids[:, :targets].clone()
     elif config.objective.name == "masked_lm":
         batch["labels"] = torch.full_like(ids, -100).scatter(1, picked, ids.gather(1, picked))
-        if config.model.next_sentence:
+        if config.model.has_pair_head:
             batch["next_sentence_label"] = torch.randint(2, (rows,))
     elif config.model.family == "xlnet":
         rank = torch.zeros(rows, length).scatter(1, picked, torch.rand(rows, targets) + 1)

@@ -137,11 +137,11 @@ def _splitting(tokenizer: Tokenizer) -> tuple[object, object]:
 def _direction(config: ModelConfig) -> dict[str, bool]:
     """The option that says so, if an objective has made an encoder causal or a decoder bidirectional."""
     adapter = adapter_for(config)
-    if config.causal == get_model_spec(config.family).causal:
+    if config.is_causal == get_model_spec(config.family).causal:
         return {}
     if not adapter.other_direction:
         raise UserError(
-            f"This model is {'causal' if config.causal else 'bidirectional'}, and transformers has no option that "
+            f"This model is {'causal' if config.is_causal else 'bidirectional'}, and transformers has no option that "
             f"makes a {adapter.model_type} so. An export would compute something else there."
         )
     return adapter.other_direction
@@ -195,8 +195,8 @@ def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> Non
         settings = dict.fromkeys(("unk_token", "eos_token", "pad_token")) | settings | {"add_prefix_space": spaced}
     if config.head == "classify" and saved.training.task:  # So that transformers cuts a text where `predict` does.
         settings["model_max_length"] = saved.training.task.max_length
-    elif config.positions and (saved.run_config or not conventions):
-        settings["model_max_length"] = config.positions
+    elif config.max_positions and (saved.run_config or not conventions):
+        settings["model_max_length"] = config.max_positions
     elif adapter_for(config).rotary and saved.run_config:
         settings["model_max_length"] = saved.longest_row
     _write_json(out / "tokenizer_config.json", settings)

@@ -33,8 +33,8 @@ def model_card(saved: SavedModel) -> str:
         f"A model of maskwork's family `{config.family}`, with {parameters:,} parameters, {config.layers} layers "
         f"and a width of {config.width}.",
     ]
-    if config.causal != get_model_spec(config.family).causal:
-        sees = "only the tokens before it" if config.causal else "the tokens on both sides of it"
+    if config.is_causal != get_model_spec(config.family).causal:
+        sees = "only the tokens before it" if config.is_causal else "the tokens on both sides of it"
         paragraphs.append(f"Unlike in others of its kind, a token sees {sees}.")
     if config.regresses:
         paragraphs.append("It predicts one score for a text or a pair.")

@@ -58,8 +58,8 @@ class SavedModel:
     @property
     def longest_row(self) -> int:
         """The most tokens that it is made for: its table of positions, or the longest rows that it was trained on."""
-        if self.config.positions:
-            return self.config.positions
+        if self.config.max_positions:
+            return self.config.max_positions
         stated = self.hf_options.get("max_position_embeddings")
         began = self.run_config.model if self.run_config else None
         if began and began.init_from and not began.trained_length and self.has_tokenizer and self.bundle.conventions:
