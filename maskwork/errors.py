@@ -4,7 +4,6 @@ import difflib
 import importlib
 from collections.abc import Iterable, Iterator
 from types import ModuleType
-from typing import Any
 
 USER_ERROR = 2
 RUN_FAILED = 4
@@ -12,7 +11,7 @@ UNAVAILABLE = 5
 
 
 class RunFailed(Exception):
-    """A run cannot go on, and a restart would not help. The command line exits 4."""
+    """A run cannot continue, and a restart would not help. The command line exits 4."""
 
 
 class UserError(Exception):
@@ -65,7 +64,3 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
         raise UserError(
             f"{purpose} needs the '{module}' package. In the maskwork checkout, run: pip install '.[{extra}]'"
         ) from error
-
-
-def import_users_code(path: str, kind: str) -> Any:  # TEMPORARY
-    return importlib.import_module("maskwork.io.users_code").import_users_code(path, kind)

@@ -188,10 +188,6 @@ class Checkpoint:
             text = path.read_bytes()
         self.manifest = read_manifest(text, str(folder / MANIFEST), upgrade)
 
-    @property
-    def index(self) -> Index:  # TEMPORARY
-        return self.manifest.index
-
     def locate(self, name: str, box: Box) -> Iterator[tuple[str, Box]]:
         """The stored boxes of a tensor that overlap this one, each with the name of its file."""
         files = self.manifest.files
@@ -208,9 +204,9 @@ class Checkpoint:
                 if file_hash(path) != file.sha256:
                     raise UserError(f"{path} is damaged: its hash is not the one recorded.")
 
-    def check_tokenizer(self, bundle: TokenizerBundle, folder: Path) -> None:
+    def check_tokenizer(self, tokenizer: TokenizerBundle, folder: Path) -> None:
         """Refuse another tokenizer than the one that the weights were trained with, if the checkpoint records it."""
-        if self.manifest.digests.get("tokenizer", bundle.digest) != bundle.digest:
+        if self.manifest.digests.get("tokenizer", tokenizer.digest) != tokenizer.digest:
             raise UserError(
                 f"The tokenizer is not the one that {self.folder} was trained with. "
                 f"Put that run's own tokenizer.json, and words.txt if it had one, into {folder}."

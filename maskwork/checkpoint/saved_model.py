@@ -125,10 +125,6 @@ class SavedModel:
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.folder)
 
-    @property
-    def stands_in(self) -> bool:  # TEMPORARY
-        return self.is_resumed
-
     def is_of_run(self, run: Path | str) -> bool:  # TEMPORARY
         return self.is_resumed
 

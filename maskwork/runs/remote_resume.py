@@ -192,7 +192,7 @@ class RemoteResume:
         if local is None:
             self._collective.run_on_rank0(refuse)
         assert local
-        logger.warning("UPLOAD FAILED: %s The run goes on from %s, and uploads when it can.", problem, self._run)
+        logger.warning("UPLOAD FAILED: %s The run resumes from %s, and uploads when it can.", problem, self._run)
         self._run_id = self._store.run_id if self._store else ""
         return self._from_folder(local, [])
 

@@ -202,7 +202,7 @@ def check_out(settings_file: Path, out: object) -> None:
     folder = settings_file.parent
     if settings_file.name == CONFIG and out and Path(str(out)).resolve() != folder.resolve() and Run(folder).exists():
         raise UserError(
-            f"{settings_file} lies in a run, but its `out` is another folder, {out}. Add out={folder} to go on with "
+            f"{settings_file} lies in a run, but its `out` is another folder, {out}. Add out={folder} to resume "
             f"this run, or out={out} to write there."
         )
 

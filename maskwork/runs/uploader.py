@@ -1,4 +1,4 @@
-"""Copying committed checkpoints to `checkpoint.remote`, while training goes on."""
+"""Copying committed checkpoints to `checkpoint.remote`, while training continues."""
 
 import logging
 import threading
@@ -125,7 +125,7 @@ class Uploader:
         self._drop_replaced()
 
     def poll(self) -> None:
-        """Go on to the next stage, if every rank is through with this one. It never waits for the store."""
+        """Move to the next stage, if every rank is through with this one. It never waits for the store."""
         while self._backlog:
             self._task = self._task or _Task(self._work())
             if self.collective.any(not self._task.done):

@@ -182,7 +182,9 @@ class RunWriter:
         """Where each rank writes its file of this step's checkpoint."""
         return self._checkpoints.path(step, ".partial")
 
-    def commit(self, state: TrainState, own: Contents, fingerprints: list[str], places: dict[str, PositionRecord]) -> str:
+    def commit(
+        self, state: TrainState, own: Contents, fingerprints: list[str], places: dict[str, PositionRecord]
+    ) -> str:
         """Make a checkpoint count once each rank has written its `own` file, queue its upload, and prune old ones.
 
         Returns what went wrong, if anything.
@@ -240,7 +242,7 @@ class RunWriter:
             self._uploader.poll()
 
     def flush(self, beat: Callable[[], None]) -> None:
-        """Wait for the store, and until old checkpoints are gone. `beat` is called while uploads go on."""
+        """Wait for the store, and until old checkpoints are gone. `beat` is called meanwhile."""
         if self._uploader:
             self._uploader.finish(beat)
             self._collective.run_on_all(lambda: self._prune() if self.disk.is_leader else None)
@@ -303,7 +305,7 @@ class RunWriter:
             remove_unused_copies(self.files.data, sources)
 
     def _drop_old_secrets(self) -> None:
-        """Release 0.1.0 stored them, in files that go on to stores and branches."""
+        """Release 0.1.0 stored them, in files that are copied to stores and branches."""
         history.drop_secrets(self.files.history)
         for step in self._checkpoints.steps():
             with suppress(UserError, FileNotFoundError):  # Only rank 0's node has the manifests.

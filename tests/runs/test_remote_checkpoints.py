@@ -81,7 +81,7 @@ def refuse_uploads(rank):
 
 
 def test_nodes_with_their_own_disks(corpus, trained, tmp_path, model_cache, cli):
-    """The store takes nothing at first; the nodes later upload what they have; and then both disks are lost."""
+    """The store accepts no data at first; the nodes later upload what they have; and then both disks are lost."""
     first, second, store = tmp_path / "a", tmp_path / "b", tmp_path / "store"
     url = f"file://{store}"
     command = tiny("gpt", corpus, "run", f"checkpoint.remote={url}", "checkpoint.every=1", "checkpoint.keep=1")
@@ -271,6 +271,13 @@ def test_a_run_may_move_but_a_new_one_takes_no_store_over(corpus, tmp_path):
     assert ended.status == 2 and "train.steps=8" in ended.err and CheckpointDir(tmp_path / "moved").steps() == [6]
 
 
+def test_the_store_keeps_as_many_checkpoints_as_the_run_does(corpus, tmp_path):
+    command = tiny("gpt", corpus, "run", f"checkpoint.remote=file://{tmp_path}/store")
+    for given in (("checkpoint.keep=3", "train.stop_at=1"), ("train.stop_at=2",), ("train.stop_at=3",)):
+        launch(*command, *given, **on(tmp_path)).ok()
+    assert stored_steps(tmp_path / "store") == CheckpointDir(tmp_path / "run").steps() == [1, 2, 3]
+
+
 def test_a_late_checkpoint_leaves_the_stores_history_alone(run, tmp_path):
     """It may come from a node that rank 0 has not been on since."""
     uploaded(run, tmp_path / "first", tmp_path / "store", [6])
@@ -374,7 +381,7 @@ def test_a_server_that_never_answers_keeps_no_job_from_ending(run, corpus, tmp_p
         settings = ("checkpoint.remote=s3://runs/gpt", "checkpoint.remote_timeout=0.2", "train.steps=8")
         settings += ("data.storage.timeout=0.2", "data.storage.retries=0")
         ended = launch(*tiny("gpt", corpus, run, *settings), environment=environment)
-    assert ended.status == 5 and "The run goes on from" in ended.err and "NOT step 8" in ended.err, ended.err
+    assert ended.status == 5 and "The run resumes from" in ended.err and "NOT step 8" in ended.err, ended.err
     assert "Traceback" not in ended.err and len(history(run)) == 8
 
 
