@@ -115,6 +115,8 @@ class Batch:
     remember: torch.Tensor
     directions: tuple[bool, ...]
     """`backward` again, on the host, so that a model can choose its work without waiting for the device."""
+    buffer: torch.Tensor
+    """The bytes of which all its tensors are views."""
 
     def __len__(self) -> int:
         return len(self.rows)

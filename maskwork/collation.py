@@ -83,16 +83,21 @@ class StackedRows:
     def __len__(self) -> int:
         return len(self.lengths["inputs"])
 
-    def pack(self, rows: slice, first_row: int, pinned: bool) -> "PackedBatch":
-        """These rows, padded only to the longest among them. `first_row` is their place in the global batch."""
+    def pack(self, rows: slice, first_row: int, pinned: bool, fixed_up_to: int | None = None) -> "PackedBatch":
+        """These rows, padded to the longest among them. `first_row` is their place in the global batch.
+
+        For CUDA graphs, `fixed_up_to` is the run's row length. They are then padded further, to one of a few shapes.
+        """
         lengths = {name: values[rows] for name, values in self.lengths.items()}
         count = len(lengths["inputs"])
         # At least one column, so that a batch without targets runs the same code as any other.
         widths = {name: max(1, int(values.max())) for name, values in lengths.items()}
+        if fixed_up_to:
+            widths = {name: fixed_width(width, fixed_up_to) for name, width in widths.items()}
         arrays: dict[str, NDArray[Any]] = {"rows": np.arange(first_row, first_row + count)}
         for name, array in self.arrays.items():
             side = "targets" if name in _TARGET_FIELDS else name.partition(".")[0]
-            arrays[name] = array[rows, : widths[side]] if side in widths else array[rows]
+            arrays[name] = _with_width(name, array[rows], widths[side]) if side in widths else array[rows]
 
         sizes = [array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays.values()]
         buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
@@ -108,6 +113,8 @@ class StackedRows:
             for side in lengths
             if side != "targets"
         }
+        if fixed_up_to:  # A graph would freeze the documents' lengths. Whole rows have the same in every batch.
+            patterns = {side: each if each and _is_whole(each, count) else None for side, each in patterns.items()}
         return PackedBatch(first_row, buffer, fields, patterns, tuple(arrays["backward"].tolist()))
 
 
@@ -152,6 +159,7 @@ class PackedBatch:
             inputs=sides["inputs"],
             decoder=sides.get("decoder"),
             directions=self.directions,
+            buffer=buffer,
             **{name: tensors[name] for name in ("rows", *_TARGET_FIELDS, *_ROW_FIELDS)},
         )
 
@@ -159,6 +167,27 @@ class PackedBatch:
 def collate(examples: Sequence[Example], first_row: int, device: torch.device | str = "cpu") -> Batch:
     """Stack examples into a batch on a device."""
     return StackedRows.of(examples).pack(slice(None), first_row, torch.device(device).type == "cuda").to(device)
+
+
+def fixed_width(width: int, longest: int) -> int:
+    """The next multiple of 8, or of an eighth of the power of two below if that is more; never beyond a full row.
+
+    Up to 8 nothing is added, as a task's head reads exactly one or two targets.
+    """
+    unit = max(8, 2 ** (width - 1).bit_length() // 16)
+    return width if width <= 8 else min(width + -width % unit, max(width, longest))
+
+
+def _with_width(name: str, array: NDArray[Any], width: int) -> NDArray[Any]:
+    if width <= array.shape[1]:
+        return array[:, :width]
+    wide = np.full((len(array), width, *array.shape[2:]), _PADDED_WITH.get(name, 0), array.dtype)
+    wide[:, : array.shape[1]] = array
+    return wide
+
+
+def _is_whole(pattern: Pattern, rows: int) -> bool:
+    return len(pattern.lengths) == rows and not pattern.padded
 
 
 def count_rows(rows: StackedRows, components: Sequence[int], size: int) -> Totals:

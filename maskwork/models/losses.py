@@ -44,7 +44,3 @@ class Loss(NamedTuple):
         shared = self.terms.keys() & other.terms.keys()
         joined = {name: torch.cat((self.terms[name], other.terms[name]), 1) for name in shared}
         return Loss(self.total + other.total, self.terms | other.terms | joined)
-
-    @staticmethod
-    def of(ctx, term, losses):  # TEMPORARY
-        return ctx.loss(TARGET if term == "target" else LossTerm("pair", "pairs"), losses)

@@ -11,7 +11,7 @@ from maskwork.batch import Batch
 class RecurrentMemory:
     """What layers carry along each lane from step to step: Transformer-XL's `mems`, or an LSTM's state.
 
-    New memory is pending until `commit`, so that running a layer twice is harmless.
+    New memory is pending until `commit`, so that running a layer twice is harmless. No tensor ever moves.
     """
 
     def __init__(
@@ -21,17 +21,24 @@ class RecurrentMemory:
         self.tensors = {
             name: torch.zeros(len(rows), *shape, device=device, dtype=dtype) for name, shape in shapes.items()
         }
-        self._pending: dict[tuple[str, int], Tensor] = {}
+        self._pending = {name: torch.zeros_like(tensor) for name, tensor in self.tensors.items()}
 
     def recall(self, name: str, batch: Batch) -> Tensor:
-        start = batch.first_row - self.rows.start
-        return self.tensors[name][start : start + len(batch)]
+        memory = self.tensors[name]
+        return memory if len(batch) == len(self.rows) else memory.index_select(0, self._lanes(batch))
 
     def set_pending(self, name: str, batch: Batch, memory: Tensor) -> None:
-        self._pending[name, batch.first_row - self.rows.start] = memory.detach()
+        pending = self._pending[name]
+        if len(batch) == len(self.rows):
+            pending.copy_(memory.detach())
+        else:
+            pending.index_copy_(0, self._lanes(batch), memory.detach())
 
     def commit(self) -> None:
-        for (name, start), memory in self._pending.items():
+        for name, pending in self._pending.items():
             # Even hidden, a NaN from a skipped step would spoil every later one.
-            torch.nan_to_num(memory, 0.0, 0.0, 0.0, out=self.tensors[name][start : start + len(memory)])
-        self._pending.clear()
+            torch.nan_to_num(pending, 0.0, 0.0, 0.0, out=self.tensors[name])
+
+    def _lanes(self, batch: Batch) -> Tensor:
+        """From the device, so that one CUDA graph serves every micro-batch."""
+        return batch.rows - self.rows.start if self.rows.start else batch.rows

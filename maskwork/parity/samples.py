@@ -9,7 +9,6 @@ import numpy as np
 
 from maskwork.batch import PADDING, Example
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.collation import collate
 from maskwork.config import ObjectiveConfig
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
@@ -54,7 +53,3 @@ def sample_rows(saved: SavedModel) -> Iterator[list[Example]]:
 
     for first in count(0, _ROWS):
         yield [example(first + row) for row in range(_ROWS)]
-
-
-def sample_batches(saved):  # TEMPORARY
-    return (collate(rows, 0) for rows in sample_rows(saved))

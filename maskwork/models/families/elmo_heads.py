@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskwork import ops
-from maskwork.batch import to_device
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
@@ -24,10 +23,8 @@ from maskwork.ops.gather_rows import gather_rows
 
 
 def rows_by_direction(ctx: ForwardContext) -> list[Tensor]:
-    rows = (
-        [row for row, backward in enumerate(ctx.batch.directions) if backward == wanted] for wanted in (False, True)
-    )
-    return [to_device(np.array(chosen, np.int64), ctx.batch.rows.device) for chosen in rows]
+    backward = sum(ctx.batch.directions)
+    return list(ctx.batch.backward.int().argsort(stable=True).split((len(ctx.batch) - backward, backward)))
 
 
 def sampling_chance(words: Tensor, size: int) -> Tensor:
