@@ -39,6 +39,7 @@ from maskwork.planning.resuming import log_kept, record_of, resumed_values, valu
 from maskwork.runs.claiming import claim_run_folder
 from maskwork.runs.run_folder import RunFolder
 from maskwork.training.checkpointer import CheckpointManager
+from maskwork.training.host_batches import DataWorkers
 from maskwork.training.job import Job, pretraining_job, try_own_objectives
 from maskwork.training.kernel_choice import KernelChoice
 from maskwork.training.recipe_log import log_recipe
@@ -161,10 +162,11 @@ def _train(
         train = plans[0].config.train
         plans = list(takewhile(lambda plan: _arithmetic(plan.config.train) == _arithmetic(train), plans))
         running.enter_context(tf32_products(world.device, train.tf32))
+        data = running.enter_context(closing(DataWorkers(job.loaders, config.data.workers)))
         engine = running.enter_context(closing(Engine(plans[0].config, world, clock, plans[0].micro_size)))
-        trainer = Trainer(job, plans, engine, kernels, world, clock)
+        trainer = Trainer(job, plans, engine, kernels, world, clock, data)
         _load_weights(trainer, folder)
-        monitor = Monitor(config, _describe(trainer, folder), clock, world.collective, job.loaders.retries)
+        monitor = Monitor(config, _describe(trainer, folder), clock, world.collective, data.retries)
         running.callback(monitor.close)
         monitor.add_users_sinks(trackers, on_step)
         checkpointer = CheckpointManager(job, world, clock, monitor, folder)

@@ -3,11 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from maskwork.checkpoint.format import Checkpoint, TrainState
@@ -30,7 +29,7 @@ from maskwork.planning.phase_plan import PhasePlan
 from maskwork.runs.layout import RunFiles
 from maskwork.steps.registry import build_step
 from maskwork.training.checkpointer import CheckpointManager, Snapshot
-from maskwork.training.host_batches import HostBatch
+from maskwork.training.host_batches import DataWorkers, HostBatch
 from maskwork.training.job import Job
 from maskwork.training.kernel_choice import KernelChoice
 from maskwork.training.lane_state import LaneState
@@ -46,8 +45,6 @@ NEW_PRECISION = "a phase with another precision"
 _UPDATES_BEFORE_SPIKES_COUNT = 10
 _FAR_WORSE = 1.1
 """A held-out loss above this multiple of the starting model's is reported at once, and any rise at the run's end."""
-_LAST_EXCHANGE_SECONDS = 10
-"""A process that ends in the middle of an exchange of rows would fail its peers."""
 
 
 class _Stop(Exception):
@@ -72,10 +69,11 @@ class Trainer:
         kernels: KernelChoice,
         world: DistContext,
         clock: SectionClock,
+        data: DataWorkers,
     ) -> None:
         """`plans` are the phases that are still to come."""
         self.job, self.plans, self.engine, self.kernels = job, plans, engine, kernels
-        self.world, self.clock = world, clock
+        self.world, self.clock, self.data = world, clock, data
         self.step = build_step(job.config, engine.whole_model)
         self.validator = Validator(job.config, job.loaders, self.step, engine, world, kernels)
         self.state = TrainState()
@@ -235,18 +233,12 @@ class Trainer:
         self.step.begin_phase(plan.config)
         self.runner = StepRunner(self.step, engine, self.world, self.rows, plan.micro_size, plan.mixture.components)
 
-    @contextmanager
-    def _prefetching(self, lanes: LaneState, steps: int) -> Iterator[Prefetcher[HostBatch]]:
-        """Batches from where the lanes stand, which a thread makes together with the replica's other ranks."""
+    def _prefetching(self, lanes: LaneState, steps: int) -> AbstractContextManager[Prefetcher[HostBatch]]:
+        """Batches from where the lanes stand, which are made together with the replica's other ranks."""
         peers = self.engine.replica_peers
         peers = replace(peers, gather=self.clock.waiting_in_background()(peers.gather))
         mixture, skip = self.plan.mixture, self.config.train.skip_batches
-        made = self.runner.packer.shared_batches(mixture, self.state.batches, lanes.cursors, skip, peers)
-        batches = Prefetcher(islice(made, steps))  # No exchange is then under way when the next phase begins its own.
-        try:
-            yield batches
-        finally:
-            batches.close(wait=_LAST_EXCHANGE_SECONDS if peers.size > 1 else 0)
+        return self.data.batches(mixture, self.runner.packer, self.state.batches, lanes.cursors, skip, steps, peers)
 
     def _next_batch(self, batches: Prefetcher[HostBatch], stops: StopRequests) -> tuple[HostBatch, Totals, float]:
         """This rank's rows, the global batch's counts, and the seconds that this rank waited for its rows.
