@@ -15,20 +15,19 @@ from maskwork.config import GenerationConfig, TaskConfig, train_settings, valida
 from maskwork.config.loading import Override, read_command
 from maskwork.config.values import expand_path, folder_or_url
 from maskwork.data_pipeline.readers import Record
-from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.distributed.context import init_distributed
-from maskwork.distributed.devices import choose_device
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
 from maskwork.inference.embedding import Sentences, in_order
-from maskwork.inference.generation import generator_for, warn_of_idle_options, warn_of_own_settings
+from maskwork.inference.generation import generator_for, warn_of_unused_options, warn_of_own_settings
 from maskwork.inference.logits import logits_of
-from maskwork.inference.predictor import Predictor, load_predictor
+from maskwork.inference.loading import device_and_dtype, load_runner, rows_of
+from maskwork.inference.runner import Runner
 from maskwork.io.log import showing_log
 from maskwork.monitoring.sinks.callback import OnStep
 from maskwork.runs.models import open_model
-from maskwork.tasks.prompts import GLUE_PROMPTS
+from maskwork.tasks.sequence_tasks import GLUE_PROMPTS
 from maskwork.training.run import Summary, pretrain
 
 
@@ -53,7 +52,15 @@ def train(
 class Pretrained:
     """A run, an exported folder or a Hugging Face model. Get one from `load`."""
 
-    def __init__(self, name: str | Path, *, family: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str | Path,
+        *,
+        family: str | None = None,
+        device: str | torch.device = "auto",
+        precision: str = "fp32",
+    ) -> None:
+        self._device, self._dtype = device_and_dtype(device, precision)
         self._saved = open_model(expand_path(name), family=family)
 
     @property
@@ -73,27 +80,30 @@ class Pretrained:
         return row_tokenizer(self._saved)
 
     @showing_log()
-    def logits(self, texts: Sequence[str | tuple[str, str]], *, rows: int = 32) -> Tensor | list[Tensor]:
+    def logits(self, texts: Sequence[str | tuple[str, str]], *, rows: int | None = None) -> Tensor | list[Tensor]:
         """A classifier's [texts, classes]. From other heads, a tensor for each text, with a row for each token."""
         _check_rows(rows)
         inputs = [text if _is_pair(text) else [_checked(text, index)] for index, text in enumerate(_listed(texts))]
         inputs = [[self._prefixed(first), *others] for first, *others in inputs]
-        outputs = logits_of(self._saved, replace(self._predictor, activity="Computing logits"), inputs, rows)
+        runner = replace(self._runner, rows=rows, activity="Computing logits")
+        outputs = logits_of(runner, rows_of(self._saved), inputs, self._saved.name)
         return torch.stack(outputs) if outputs and self._saved.config.head == "classify" else outputs
 
     @showing_log()
-    def embed(self, texts: Sequence[str], pool: str | None = "mean", *, rows: int = 32) -> Tensor | list[Tensor]:
+    def embed(
+        self, texts: Sequence[str], pool: str | None = "mean", *, rows: int | None = None
+    ) -> Tensor | list[Tensor]:
         """[texts, width], pooled by `mean`, `first` or `last`. With None, each text's [layers + 1, tokens, width]."""
         _check_rows(rows)
         lines = [Record(_checked(text, index), "texts", index, "index") for index, text in enumerate(_listed(texts))]
         if not lines:
             raise UserError("`texts` is empty.")
-        vectors = in_order(Sentences(self._saved, lines, pool).vectors(self._backbone, rows))
+        vectors = in_order(Sentences(self._saved, lines, pool).vectors(replace(self._backbone, rows=rows)))
         return torch.stack(vectors) if pool else vectors
 
     @showing_log()
     def generate(
-        self, texts: Sequence[str], *, seed: int = 0, rows: int = 32, cache: bool = True, **decoding: Any
+        self, texts: Sequence[str], *, seed: int = 0, rows: int | None = None, cache: bool = True, **decoding: Any
     ) -> list[str]:
         """What the model writes after each text. `decoding` takes the options of the command, such as `beams`."""
         _check_rows(rows)
@@ -103,14 +113,14 @@ class Pretrained:
         if longest is None and task and not self.labels:
             longest = task.max_target
         settings = validate(GenerationConfig, decoding | ({} if longest is None else {"max_new_tokens": longest}))
-        generator = generator_for(saved, settings, rows, seed, cache)
-        warn_of_idle_options(settings)
+        generator = generator_for(saved, settings, seed, cache)
+        warn_of_unused_options(settings)
         warn_of_own_settings(saved, settings)
         texts = [self._prefixed(_checked(text, index)) for index, text in enumerate(_listed(texts))]
         if task and saved.config.causal:  # In `seq2seq` it learned to answer after a line break.
             texts = [text.removesuffix("\n") + "\n" for text in texts]
-        prompts = encode(saved.bundle.tokenizer, texts)
-        return generator.generate(replace(self._predictor, activity="Generating"), prompts)
+        prompts = rows_of(saved).encode(texts)
+        return generator.generate(replace(self._runner, rows=rows, activity="Generating"), prompts)
 
     def export(self, out: str | Path) -> None:
         """Write a folder that stock transformers opens. A string may be the URL of an object store."""
@@ -121,12 +131,12 @@ class Pretrained:
         export_model(self._saved, folder)
 
     @cached_property
-    def _predictor(self) -> Predictor:
-        return load_predictor(self._saved, choose_device())
+    def _runner(self) -> Runner:
+        return load_runner(self._saved, self._device, self._dtype)
 
     @cached_property
-    def _backbone(self) -> Predictor:
-        return load_predictor(self._saved, choose_device(), head="none", activity="Embedding")
+    def _backbone(self) -> Runner:
+        return load_runner(self._saved, self._device, self._dtype, head="none", activity="Embedding")
 
     def _prefixed(self, text: str) -> str:
         """A fine-tuned model's `task.prefix`, and its prompt for one text, go before each input that lacks them."""
@@ -137,8 +147,8 @@ class Pretrained:
         return prefix + text.removeprefix(prefix)
 
 
-def _check_rows(rows: int) -> None:
-    if rows < 1:
+def _check_rows(rows: int | None) -> None:
+    if rows is not None and rows < 1:
         raise UserError(f"`rows` must be at least 1, not {rows}.")
 
 
@@ -157,9 +167,12 @@ def _checked(text: object, index: int) -> str:
     return text
 
 
-def load(name: str | Path, *, family: str | None = None) -> Pretrained:
+def load(
+    name: str | Path, *, family: str | None = None, device: str | torch.device = "auto", precision: str = "fp32"
+) -> Pretrained:
     """Open a run folder, an exported folder or a Hugging Face name.
 
     A run of a user's own family opens only if `family` names it again as `module:name`, because that runs its code.
+    `device` is auto, cpu, cuda or cuda:N, and `precision` is fp32, bf16, fp16 or auto. Results are fp32, on the host.
     """
-    return Pretrained(name, family=family)
+    return Pretrained(name, family=family, device=device, precision=precision)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import takewhile
 
 import numpy as np
@@ -14,9 +15,11 @@ from maskwork.config import GenerationConfig, ModelConfig
 from maskwork.data_pipeline.keyed_random import uniform
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
-from maskwork.inference.predictor import Predictor, map_in_batches
+from maskwork.inference.passes import fill_passes
+from maskwork.inference.runner import Runner
 from maskwork.inference.search import check_sampling, sample, warn_of_cut_prompts
-from maskwork.inference.template import apply_template, num_special_tokens
+from maskwork.rows import RowFormat, row_format
+from maskwork.rows.format import predicting
 
 
 def schedule(length: int, block_size: int, steps: int) -> Iterator[tuple[Integers, int]]:
@@ -37,7 +40,6 @@ class DiffusionGenerator:
     model: ModelConfig
     bundle: TokenizerBundle
     settings: GenerationConfig
-    rows: int = 32
     seed: int = 0
     stops: tuple[int, ...] = ()
     """The tokens at which an output is cut off, if it holds one."""
@@ -51,7 +53,7 @@ class DiffusionGenerator:
             raise UserError(f"The output has {blocks} blocks, so it takes at least {blocks} diffusion steps.")
         if self.max_prompt_len < 1:
             raise UserError(
-                f"The model has {self.model.positions} positions, too few for {settings.max_new_tokens} new tokens."
+                f"The model has {self.model.max_positions} positions, too few for {settings.max_new_tokens} new tokens."
             )
 
     @property
@@ -62,24 +64,28 @@ class DiffusionGenerator:
     def _block_size(self) -> int:
         return self.settings.diffusion_block or self.settings.max_new_tokens
 
+    @cached_property
+    def _rows(self) -> RowFormat:
+        return row_format(self.model, self.bundle.vocabulary)
+
     @property
     def max_prompt_len(self) -> int:
-        marks = num_special_tokens(self.model, self.bundle.vocabulary, 1)
-        return (self.model.positions or sys.maxsize) - self.settings.max_new_tokens - marks
+        return (self.model.max_positions or sys.maxsize) - self.settings.max_new_tokens - self._rows.special_tokens(1)
 
-    def generate(self, predictor: Predictor, prompts: Sequence[Integers]) -> list[str]:
-        warn_of_cut_prompts(prompts, self.max_prompt_len, self.model, self.settings)
+    def generate(self, runner: Runner, prompts: Sequence[Integers]) -> list[str]:
+        warn_of_cut_prompts(prompts, self.max_prompt_len, self.model.max_positions, self.settings)
         kept = [ids[-self.max_prompt_len :] for ids in prompts]
-        outputs = map_in_batches(
-            lambda indices: self.fill(predictor, {index: kept[index] for index in indices}).tolist(),
-            range(len(kept)),
-            self.rows,
-            lambda index: len(kept[index]),
-            predictor.activity,
-        )
-        return [self.bundle.decode(list(takewhile(lambda token: token not in self.stops, ids))) for ids in outputs]
 
-    def fill(self, predictor: Predictor, prompts: dict[int, Integers]) -> Integers:
+        def write(runner: Runner, rows: list[list[int]]) -> dict[int, list[int]]:
+            own = {number: kept[number] for (number,) in rows}
+            return dict(zip(own, self.fill(runner, own).tolist(), strict=True))
+
+        lengths = [len(ids) + self.settings.max_new_tokens for ids in kept]
+        written = runner.share(fill_passes(lengths, runner.tokens, runner.rows, packed=False), write)
+        outputs = (takewhile(lambda token: token not in self.stops, written[number]) for number in range(len(kept)))
+        return [self.bundle.decode(list(ids)) for ids in outputs]
+
+    def fill(self, runner: Runner, prompts: dict[int, Integers]) -> Integers:
         """The tokens after each prompt, [prompts, max_new_tokens]. A prompt's key seeds its sampling."""
         settings, mask = self.settings, self.bundle.vocabulary.need("mask", "Writing by diffusion")
         outputs = np.full((len(prompts), settings.max_new_tokens), mask)
@@ -92,9 +98,9 @@ class DiffusionGenerator:
                 for key, row in zip(prompts, places.tolist(), strict=True)
                 for place in row
             ]
-            confidence, tokens = (
-                x.cpu().numpy().reshape(places.shape) for x in self._choose(predictor(examples), keys)
-            )
+            confidence, tokens = (x.cpu().numpy().reshape(places.shape) for x in self._choose(runner(examples), keys))
+            if np.isnan(confidence).any():
+                runner.refuse_nan()
             if settings.diffusion_order == "random":
                 confidence = np.reshape([uniform("order", *key) for key in keys], places.shape)
             best = np.argsort(-confidence, axis=1, kind="stable")[:, :count]
@@ -103,8 +109,8 @@ class DiffusionGenerator:
 
     def _example(self, prompt: Integers, output: Integers, places: Integers) -> Example:
         """The row that asks for these places of the output."""
-        row = apply_template(self.model, self.bundle.vocabulary, np.concatenate((prompt, output)))
-        return Example(replace(row.tokens, rank=0), row.starts[0] + len(prompt) + places, np.zeros_like(places))
+        row = self._rows.lay_out(np.concatenate((prompt, output)))
+        return predicting(replace(row.tokens, rank=0), row.starts[0] + len(prompt) + places)
 
     def _choose(self, logits: Tensor, keys: Sequence[object]) -> tuple[Tensor, Tensor]:
         """For each place, the log-probability of the token that it would get, and that token: text, or a stop."""

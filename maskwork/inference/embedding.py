@@ -2,24 +2,25 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from maskwork.batch import Example, Tokens
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.data_pipeline.readers import Record
 from maskwork.errors import UserError, did_you_mean
-from maskwork.inference.predictor import Predictor, progress_of
-from maskwork.inference.template import apply_template, check_fits, word_row
+from maskwork.inference.loading import rows_of
+from maskwork.inference.passes import Examples
+from maskwork.inference.runner import Runner
 from maskwork.io.files import make_folder, refuse_to_overwrite
 from maskwork.io.hdf5 import write_hdf5
+from maskwork.models import ForwardContext, Model, get_model_spec
 from maskwork.models.layers.block import Block
 from maskwork.models.memory import RecurrentMemory
 
-_NO_TARGET = np.zeros(0, np.int64)
 _POOLS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": lambda tokens: tokens.mean(0),
     "first": lambda tokens: tokens[0].clone(),
@@ -33,45 +34,44 @@ class Sentences:
     def __init__(self, saved: SavedModel, lines: Sequence[Record], pool: str | None) -> None:
         if pool is not None and pool not in _POOLS:
             raise UserError(f"There is no pooling '{pool}'. {did_you_mean(str(pool), _POOLS)}")
-        if pool == "first" and saved.config.causal:
+        if pool == "first" and saved.config.is_causal:
             raise UserError(f"In {saved.name} the first token sees no other. Pool by `mean` or by `last`.")
-        self.pool = pool
-        self.examples, self.tokens = zip(*(_encode(saved, line) for line in lines), strict=True)
-        if pool and [] in self.tokens:
-            raise lines[self.tokens.index([])].bad("it has no words to pool.")
+        rows = rows_of(saved)
+        self.pool, self.rows = pool, rows.to_embed([line.values for line in lines])
+        for line, row in zip(lines, self.rows, strict=True):
+            rows.check_fits(row.example.inputs, line.place)
+            if pool and row.span.start == row.span.stop:
+                raise line.bad("it has no words to pool.")
 
-    def vectors(self, predictor: Predictor, rows: int = 32, carry_state: bool = False) -> Iterator[tuple[int, Tensor]]:
+    def vectors(self, runner: Runner, carry_state: bool = False) -> Iterator[tuple[int, Tensor]]:
         """Each line's number with its [layers + 1, tokens, width], or pooled with its [width], in any order."""
-        order, memory = sorted(range(len(self.tokens)), key=lambda line: len(self.tokens[line])), None
-        if carry_state:
-            memory = RecurrentMemory(predictor.model.memory_shapes, range(1), predictor.device, predictor.dtype)
-            order, rows = sorted(order), 1
-        first = 1 if predictor.model.config.rows.predicts_words else 0  # The marks around words are left out.
-        with progress_of(predictor.activity, len(order), rows) as progress:
-            for start in range(0, len(order), rows):
-                batch = order[start : start + rows]
-                states = _hidden_states(predictor, [self.examples[line] for line in batch], memory)
-                layers = predictor.checked(states[-1:] if self.pool else states).float().cpu()
-                for row, line in enumerate(batch):
-                    own = layers[:, row, first : first + len(self.tokens[line])]
-                    yield line, _POOLS[self.pool](own[0]) if self.pool else own.clone()
-                progress.advance(len(batch))
+        examples, memory = Examples.of([row.example for row in self.rows]), None
+        if carry_state:  # Examples of one length keep their order.
+            memory = RecurrentMemory(runner.model.memory_shapes, range(1), runner.device, runner.engine.dtype)
+            runner, examples = replace(runner, rows=1), examples._replace(lengths=[1] * len(self.rows))
+
+        def compute(passes: list[ForwardContext]) -> list[Tensor]:
+            return [_hidden_states(runner.model, replace(ctx, memory=memory), bool(self.pool)) for ctx in passes]
+
+        for layers, at in runner.stream(examples, compute):
+            own = layers[:, at.row, at.tokens][:, self.rows[at.number].span]
+            yield at.number, _POOLS[self.pool](own[0]) if self.pool else own.clone()
 
 
-def write_embeddings(sentences: Sentences, predictor: Predictor, out: Path, carry_state: bool = False) -> None:
+def write_embeddings(sentences: Sentences, runner: Runner, out: Path, carry_state: bool = False) -> None:
     """A .npy file has a row for each line. In HDF5, line N is the dataset "N", whose attribute names the tokens."""
     if out.suffix == ".npy" and not sentences.pool:
         raise UserError(f"{out} can hold only one vector for each line. Add --pool, or name an .hdf5 file.")
     refuse_to_overwrite(out)
     make_folder(out.absolute().parent)
-    partial, vectors = out.with_name(f".{out.name}.partial"), sentences.vectors(predictor, carry_state=carry_state)
+    partial, vectors = out.with_name(f".{out.name}.partial"), sentences.vectors(runner, carry_state)
     try:
         if out.suffix == ".npy":
             with partial.open("wb") as array:
                 np.save(array, torch.stack(in_order(vectors)).numpy())
         else:
-            tokens = sentences.tokens
-            write_hdf5(partial, ((str(n), values.numpy(), {"tokens": json.dumps(tokens[n])}) for n, values in vectors))
+            rows = sentences.rows
+            write_hdf5(partial, ((str(n), x.numpy(), {"tokens": json.dumps(rows[n].names())}) for n, x in vectors))
         partial.replace(out)
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error}") from error
@@ -83,39 +83,23 @@ def in_order(vectors: Iterator[tuple[int, Tensor]]) -> list[Tensor]:
     return [values for _, values in sorted(vectors, key=lambda numbered: numbered[0])]
 
 
-def _encode(saved: SavedModel, line: Record) -> tuple[Example, list[str]]:
-    """A line's row, and the names of its tokens."""
-    config = saved.config
-    if config.rows.predicts_words:
-        words = line.values.split()
-        spelled = word_row(config, [word.encode() for word in words])
-        return Example(spelled, _NO_TARGET, _NO_TARGET, history=1), words
-    tokenizer, vocabulary = saved.bundle.tokenizer, saved.bundle.vocabulary
-    tokens = apply_template(config, vocabulary, np.array(tokenizer.encode(line.values).ids, np.int64)).tokens
-    decoder = Tokens(np.zeros(1, np.int64)) if config.rows.has_decoder else None
-    check_fits(config, tokens, line.place)
-    names = [str(tokenizer.id_to_token(token)) for token in tokens.ids]
-    return Example(tokens, _NO_TARGET, _NO_TARGET, decoder=decoder), names
-
-
-def _hidden_states(predictor: Predictor, examples: list[Example], memory: RecurrentMemory | None) -> Tensor:
-    """The output of the embedding and of each block, [layers + 1, rows, tokens, width]; no decoder's.
+def _hidden_states(model: Model, ctx: ForwardContext, last_only: bool) -> Tensor:
+    """The output of the embedding and of each block, [layers + 1 or 1, rows, tokens, width]; no decoder's.
 
     As in transformers, the last one is taken after the stack's final norm, if it has one.
     """
-    ctx = predictor.forward_context(examples, memory=memory)
-    model = predictor.model
-    if model.config.rows.predicts_words:
+    kept = slice(-1, None) if last_only else slice(None)
+    if get_model_spec(model.config.family).recurrent:  # Its head gives all layers.
         layers = model.predict(ctx)
-        if memory:
-            memory.commit()
-        return layers
+        if ctx.memory:
+            ctx.memory.commit()
+        return layers[kept]
     outputs: list[Tensor] = []
     for layer, states in model.trace(ctx):
         if outputs and not isinstance(layer, Block):  # The norm that ends an encoder.
             outputs[-1] = states.hidden
             break
-        outputs.append(states.hidden)
+        outputs = [*outputs, states.hidden][kept]
     else:
         outputs[-1] = model.head.predict(states, ctx).flatten(0, 1) if model.head else outputs[-1]
     return torch.stack(outputs).view(len(outputs), *ctx.batch.inputs.ids.shape, -1)

@@ -4,6 +4,9 @@ import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+
+import torch
 
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
@@ -11,12 +14,12 @@ from maskwork.config import DecodingConfig, GenerationConfig, ModelConfig
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.published import GENERATION_DEFAULTS, TOKEN_IDS
 from maskwork.errors import UserError
-from maskwork.inference.decoding import DECODE_ADAPTERS, DecodeAdapter
+from maskwork.inference.decoding import CachedDecoder, Decoder, UncachedDecoder
 from maskwork.inference.diffusion import DiffusionGenerator
-from maskwork.inference.predictor import Predictor, map_in_batches
+from maskwork.inference.runner import Runner
 from maskwork.inference.search import check_sampling, search, warn_of_cut_prompts
-from maskwork.inference.template import apply_template, num_special_tokens
-from maskwork.models.registry import families_where, get_model_spec
+from maskwork.models.registry import families_where
+from maskwork.rows import RowFormat, row_format
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +31,19 @@ _DECODING = {
 }
 _NOT_SETTINGS = {*TOKEN_IDS, "transformers_version", "use_cache", "output_attentions", "output_hidden_states"}
 
+_MOST_HYPOTHESES = 256
+_CACHE_ON_A_CPU = 192 << 20
+"""Bytes."""
 
-def warn_of_idle_options(settings: DecodingConfig) -> None:
+
+def warn_of_unused_options(settings: DecodingConfig) -> None:
     """Name the options that do nothing without another."""
     for needed, is_on, keys in (
         ("two or more beams", settings.beams > 1, {"length_penalty", "length_style", "early_stopping"}),
         ("no_repeat_ngram", settings.no_repeat_ngram > 0, {"repeatable"}),
     ):
-        if not is_on and (idle := settings.model_dump(include=keys, exclude_defaults=True)):
-            logger.warning("These options have no effect without %s: %s.", needed, ", ".join(idle))
+        if not is_on and (unused := settings.model_dump(include=keys, exclude_defaults=True)):
+            logger.warning("These options have no effect without %s: %s.", needed, ", ".join(unused))
 
 
 def warn_of_own_settings(saved: SavedModel, settings: DecodingConfig) -> None:
@@ -63,7 +70,6 @@ class Generator:
     model: ModelConfig
     bundle: TokenizerBundle
     settings: DecodingConfig
-    rows: int = 32
     seed: int = 0
     cached: bool = True
     stops: tuple[int, ...] = ()
@@ -71,86 +77,101 @@ class Generator:
 
     def __post_init__(self) -> None:
         check_sampling(self.settings)
-        if self.max_prompt_len < 1:
+        model, rows = self.model, self._rows
+        if model.head == "lm" and not rows.writes and "cloze" in rows.kinds:
             raise UserError(
-                f"The model has {self.model.positions} positions, "
-                f"too few for {self.settings.max_new_tokens} new tokens."
+                f"Generating needs a language model that predicts the next token; this {model.family} fills "
+                "in masks from both sides. If it was trained by masked diffusion, give --diffusion-steps."
             )
-
-    @property
-    def _adapter(self) -> type[DecodeAdapter]:
-        decoding = "causal" if self.model.causal else get_model_spec(self.model.family).decoding
-        if self.model.rows.has_query_stream:
-            decoding = "query_stream"
-        elif self.model.rows.learns_to_write_by_masks and not decoding:
-            decoding = "mask_token"
-        if self.model.head == "lm" and not self.model.causal and decoding in (None, "causal"):
-            if "cloze" in self.model.rows.kinds:
-                raise UserError(
-                    f"Generating needs a language model that predicts the next token; this {self.model.family} fills "
-                    "in masks from both sides. If it was trained by masked diffusion, give --diffusion-steps."
-                )
-            decoding = None
-        if decoding is None or self.model.head != "lm":
+        if model.head != "lm" or not rows.writes:
             raise UserError(
                 f"Generating needs a language model of {', '.join(families_where(lambda spec: spec.rows.writes))}; "
-                f"this is {self.model.family} with the head '{self.model.head}'."
+                f"this is {model.family} with the head '{model.head}'."
             )
-        return DECODE_ADAPTERS[decoding]
+        if self.max_prompt_len < 1:
+            raise UserError(
+                f"The model has {model.max_positions} positions, too few for {self.settings.max_new_tokens} new tokens."
+            )
+
+    @cached_property
+    def _rows(self) -> RowFormat:
+        return row_format(self.model, self.bundle.vocabulary)
 
     @property
     def max_prompt_len(self) -> int:
         """What the output leaves of the model's positions. A model without a table of them has no limit."""
-        adapter, vocabulary = self._adapter, self.bundle.vocabulary
-        added = num_special_tokens(self.model, vocabulary, 1) if adapter.templated else adapter.special_tokens
-        return (self.model.positions or sys.maxsize) - self.settings.max_new_tokens - added
+        return (self.model.max_positions or sys.maxsize) - self.settings.max_new_tokens - self._rows.special_tokens(1)
 
-    def generate(self, predictor: Predictor, prompts: Sequence[Integers]) -> list[str]:
-        return [text for text, _ in self.outputs(predictor, prompts)]
+    def generate(self, runner: Runner, prompts: Sequence[Integers]) -> list[str]:
+        return [text for text, _ in self.outputs(runner, prompts)]
 
-    def outputs(self, predictor: Predictor, prompts: Sequence[Integers]) -> list[tuple[str, bool]]:
+    def outputs(self, runner: Runner, prompts: Sequence[Integers]) -> list[tuple[str, bool]]:
         """Each prompt's text, and whether the model ended it within `max_new_tokens`."""
-        tokenizer, adapter, max_len = self.bundle.tokenizer, self._adapter, self.max_prompt_len
-        warn_of_cut_prompts(prompts, max_len, self.model, self.settings)
-        repeatable = set[int]()
-        for text in self.settings.repeatable:
-            repeatable.update(tokenizer.encode(text).ids[-1:], tokenizer.encode(f" {text}").ids[-1:])
-        keeps_end = adapter.keeps_prompt_end or self.bundle.keeps_end
-        prompts = [ids[-max_len:] if keeps_end else ids[:max_len] for ids in prompts]
-        vocabulary = self.bundle.vocabulary
-        if adapter.templated:
-            prompts = list(map(self._templated, prompts))
+        rows, settings, most = self._rows, self.settings, self.max_prompt_len
+        warn_of_cut_prompts(prompts, most, self.model.max_positions, settings)
+        spellings = [spelling for text in settings.repeatable for spelling in (text, f" {text}")]
+        repeatable = {token for ids in rows.encode(spellings) for token in ids[-1:].tolist()}
+        prompts = [
+            rows.prompt(ids[-most:] if rows.continues_prompt else rows.truncate([ids], most)[0]) for ids in prompts
+        ]
+        stops = self._stops()
+        hidden = stops & rows.vocabulary.special
 
-        def search_batch(indices: list[int]) -> list[tuple[str, bool]]:
-            model = adapter(predictor, vocabulary, [prompts[index] for index in indices], self.cached, self.stops)
-            outputs = search(model, [(self.seed, index) for index in indices], self.settings, repeatable)
-            hidden = model.stops & vocabulary.special
-            return [
-                (self.bundle.decode(ids[:-1] if ids[-1] in hidden else ids), ids[-1] in model.stops) for ids in outputs
-            ]
+        def write(runner: Runner, numbers: list[int]) -> dict[int, tuple[str, bool]]:
+            own = [prompts[number] for number in numbers]
+            if self.cached and rows.cacheable and runner.whole:
+                decoder: Decoder = CachedDecoder(runner, rows, own, settings.max_new_tokens)
+            else:
+                decoder = UncachedDecoder(runner, rows, own)
+            outputs = search(decoder, [(self.seed, number) for number in numbers], settings, stops, repeatable)
+            return {
+                number: (self.bundle.decode(ids[:-1] if ids[-1] in hidden else ids), ids[-1] in stops)
+                for number, ids in zip(numbers, outputs, strict=True)
+            }
 
-        return map_in_batches(
-            search_batch, range(len(prompts)), self.rows, lambda index: len(prompts[index]), predictor.activity
-        )
+        # Each rank must make the same batches, whatever memory its own device has free.
+        room = runner.collective.all_reduce(_cache_tokens(runner), min)
+        written = runner.share(self._batches(runner, list(map(len, prompts)), room), write)
+        return [written[number] for number in range(len(prompts))]
 
-    def _templated(self, prompt: Integers) -> Integers:
-        """The prompt with its marks. An encoder's template closes a text, which would leave nothing to continue."""
-        row = apply_template(self.model, self.bundle.vocabulary, prompt)
-        if get_model_spec(self.model.family).causal:
-            return row.tokens.ids
-        return row.tokens.ids[: max(1, row.starts[0] + len(prompt))]
+    def _stops(self) -> frozenset[int]:
+        role = self._rows.stop_role
+        if self.stops and role == "eos":
+            return frozenset(self.stops)
+        return frozenset([self._rows.need(role, "Generating with")] if role else [])
+
+    def _batches(self, runner: Runner, lengths: Sequence[int], room: int) -> list[list[int]]:
+        """Prompts of like length, as many together as `runner.rows` says or as have `room` in a cache."""
+        order, batches = sorted(range(len(lengths)), key=lambda number: -lengths[number]), list[list[int]]()
+        for_a_replica = -(-len(order) // runner.mesh.rows.size) if runner.whole else len(order)
+        start = 0
+        while start < len(order):
+            hypotheses = min(_MOST_HYPOTHESES, room // (lengths[order[start]] + self.settings.max_new_tokens))
+            left = len(order) - start
+            size = min(for_a_replica, runner.rows or max(1, hypotheses // self.settings.beams))
+            size = size if runner.rows else -(-left // -(-left // size))  # No last batch of a few prompts.
+            batches.append(order[start : start + size])
+            start += size
+        return batches
+
+
+def _cache_tokens(runner: Runner) -> int:
+    """For how many tokens decoding may keep keys and values: on a GPU, in a quarter of its free memory."""
+    model, device = runner.model.config, runner.device
+    free = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else _CACHE_ON_A_CPU
+    return free // (2 * model.layers * model.kv_head_count * model.head_dim * runner.engine.dtype.itemsize)
 
 
 def generator_for(
-    saved: SavedModel, settings: GenerationConfig, rows: int, seed: int, cached: bool
+    saved: SavedModel, settings: GenerationConfig, seed: int, cached: bool
 ) -> Generator | DiffusionGenerator:
     """Diffusion if the settings ask for it or it is the model's only way to write, and otherwise a search."""
     model, learned = saved.config, "masked_diffusion" in saved.training.objective_parts
-    if not settings.asks_for_diffusion and (model.causal or not learned):
-        return Generator(model, saved.bundle, settings, rows, seed, cached, saved.stop_ids)
-    if model.head != "lm" or "cloze" not in model.rows.kinds or (model.causal and not learned):
+    if not settings.asks_for_diffusion and (model.is_causal or not learned):
+        return Generator(model, saved.bundle, settings, seed, cached, saved.stop_ids)
+    if model.head != "lm" or "cloze" not in row_format(model).kinds or (model.is_causal and not learned):
         raise UserError(
             f"The diffusion options need a language model that fills in masks from both sides, which {saved.name} "
             "is not. Train it with objective.name=masked_diffusion first."
         )
-    return DiffusionGenerator(model, saved.bundle, settings, rows, seed, saved.stop_ids)
+    return DiffusionGenerator(model, saved.bundle, settings, seed, saved.stop_ids)

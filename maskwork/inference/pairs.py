@@ -10,14 +10,15 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
 from maskwork.batch import Example
 from maskwork.data_pipeline.readers import ReadOptions, Record, find_inputs
 from maskwork.data_pipeline.readers.formats import records_in
 from maskwork.errors import UserError
-from maskwork.inference.sentence_rows import SentenceRows
-from maskwork.inference.template import check_fits
+from maskwork.inference.passes import Examples
+from maskwork.inference.runner import Runner
+from maskwork.rows import RowFormat
 
 _FIELDS = (("sentence_good", "sentence_bad"), ("good_sentence", "bad_sentence"), ("good", "bad"))
 
@@ -60,46 +61,46 @@ def _short_names(files: Sequence[str]) -> list[str]:
 
 
 class PairRows:
-    """All the rows that some pairs take, from the shortest to the longest. A row is made when it is asked for.
+    """All the rows that some pairs take. A row is made when its pass is due.
 
     A sentence that occurs twice is scored once, so that equal sentences tie exactly however rows are batched.
     """
 
-    def __init__(self, pairs: Sequence[MinimalPair], rows: SentenceRows) -> None:
+    def __init__(self, pairs: Sequence[MinimalPair], rows: RowFormat) -> None:
         self.pairs, self.rows = pairs, rows
         encoded = rows.encode([text for pair in pairs for text in (pair.good, pair.bad)])
-        self.sentences = sorted(dict.fromkeys(encoded), key=len)
-        if not self.sentences[0]:
-            raise UserError(f"{pairs[encoded.index(()) // 2].place}: one of the two sentences is empty.")
-        longest = rows.row(self.sentences[-1], 0).inputs
-        check_fits(rows.model, longest, pairs[encoded.index(self.sentences[-1]) // 2].place)
-        self.longest = len(longest.ids)
-        numbers = {sentence: number for number, sentence in enumerate(self.sentences)}
-        self._good_and_bad = np.array([numbers[sentence] for sentence in encoded]).reshape(-1, 2).T
-        counts = list(map(rows.count, self.sentences))
+        lengths = list(map(len, encoded))
+        if 0 in lengths:
+            raise UserError(f"{pairs[lengths.index(0) // 2].place}: one of the two sentences is empty.")
+        longest = lengths.index(max(lengths))
+        row = rows.to_score(encoded[longest], 0).inputs
+        rows.check_fits(row, pairs[longest // 2].place)
+        first_copies = dict[tuple[Any, ...], int]()
+        numbers = [first_copies.setdefault(tuple(text.tolist()), number) for number, text in enumerate(encoded)]
+        counts = [rows.rows_to_score(text) if numbers[number] == number else 0 for number, text in enumerate(encoded)]
+        self._sentences, self._good_and_bad = encoded, np.reshape(numbers, (-1, 2)).T
         self._sentence_of_row = np.repeat(np.arange(len(counts)), counts)
         self._first_row = np.cumsum(counts) - counts
+        self._lengths = np.array(lengths)[self._sentence_of_row] + len(row.ids) - lengths[longest]
 
-    def __len__(self) -> int:
-        return len(self._sentence_of_row)
+    def log_probabilities(self, runner: Runner) -> NDArray[np.float64]:
+        """Of the good and of the bad sentences, [2, pairs]."""
+        losses = runner.losses(Examples(self._lengths.tolist(), self._example))
+        return -np.bincount(self._sentence_of_row, losses)[self._good_and_bad].astype(np.float64)
 
-    def example(self, row: int) -> Example:
-        sentence = self._sentence_of_row[row]
-        return self.rows.row(self.sentences[sentence], row - self._first_row[sentence])
-
-    def log_probabilities(self, losses: ArrayLike) -> Any:
-        """Of the good and of the bad sentences, [2, pairs], from each row's summed loss."""
-        return -np.bincount(self._sentence_of_row, losses)[self._good_and_bad]
-
-    def scores(self, losses: ArrayLike) -> dict[str, Any]:
+    def scores(self, log_probabilities: NDArray[np.float64]) -> dict[str, Any]:
         """A tie counts as wrong."""
-        good, bad = self.log_probabilities(losses)
+        good, bad = log_probabilities
         right = Counter(pair.file for pair, prefers_good in zip(self.pairs, good > bad, strict=True) if prefers_good)
         sizes = Counter(pair.file for pair in self.pairs)
         return {
             "accuracy": 100 * fmean(good > bad),
-            "method": self.rows.method,
+            "method": self.rows.scoring_method,
             "examples": len(self.pairs),
             "ties": int((good == bad).sum()),
             "accuracy_by_file": {file: 100 * right[file] / size for file, size in sizes.items()},
         }
+
+    def _example(self, row: int) -> Example:
+        sentence = self._sentence_of_row[row]
+        return self.rows.to_score(self._sentences[sentence], row - self._first_row[sentence])

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from maskwork.batch import PADDING
+
 
 class KeyValues(NamedTuple):
     """What attention attends to: keys and values [rows, length, heads, size], and what decides who sees them."""
@@ -18,27 +20,59 @@ class KeyValues(NamedTuple):
 
 
 class KeyValueCache:
-    """The KV cache of decoding, by layer."""
+    """The KV cache of decoding. Each layer has a slot for each of `capacity` tokens, and a pass writes in place.
 
-    def __init__(self) -> None:
-        self.length = 0
-        self.self_attention: dict[str, KeyValues] = {}
+    A pass can be repeated: it writes the same slots until `advance`.
+    """
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self.capacity, self.length = capacity, 0
+        self.start = torch.zeros((), dtype=torch.int32, device=device)
+        """`length` on the device: the slot of a pass's first token."""
+        self.fixed = False
+        """Whether attention is given all slots, unused ones as padding. Each pass then has the same shapes and
+        addresses, as a CUDA graph needs."""
         self.cross_attention: dict[str, KeyValues] = {}
         """Of the encoder's output, once per prompt: its beams share them."""
+        self._layers: dict[str, list[Tensor]] = {}
+        self._described: list[Tensor] = []
+        """Each slot's document, rank and position, which all layers share."""
 
     def extend(self, name: str, new: KeyValues) -> KeyValues:
-        """Append to a layer's keys and values, and return all of them."""
-        if name in self.self_attention:
-            new = KeyValues(*(torch.cat(pair, 1) for pair in zip(self.self_attention[name], new, strict=True)))
-        self.self_attention[name] = new
-        return new
+        """Add a pass's keys and values to a layer's, and return all of them."""
+        count = new.k.shape[1]
+        end = self.capacity if self.fixed else self.length + count
+        if name not in self._layers:
+            self._layers[name] = [self._slots(new.k), self._slots(new.v)]
+        if name == next(iter(self._layers)):
+            self._described = self._described or [self._slots(new.document, PADDING), *map(self._slots, new[3:])]
+            self._due = torch.arange(count, device=new.k.device) + self.start
+            for slots, values in zip(self._described, new[2:], strict=True):
+                slots.index_copy_(1, self._due, values)
+            self._seen = [slots[:, :end].contiguous() for slots in self._described]
+        k, v = self._layers[name]
+        k.index_copy_(1, self._due, new.k)
+        v.index_copy_(1, self._due, new.v)
+        return KeyValues(k[:, :end], v[:, :end], *self._seen)
 
-    def advance(self, tokens: int, rows: Tensor | None, prompts: Tensor | None) -> None:
-        """Keep that many of the last pass's tokens, and go on with the given rows and prompts."""
+    def advance(self, tokens: int) -> None:
+        """Keep that many of the last pass's tokens."""
         self.length += tokens
-        for name, keys in self.self_attention.items():
-            kept = (x[:, : self.length] for x in keys)
-            self.self_attention[name] = KeyValues(*(x if rows is None else x.index_select(0, rows) for x in kept))
-        if prompts is not None:
-            for name, keys in self.cross_attention.items():
-                self.cross_attention[name] = KeyValues(*(x[prompts] for x in keys))
+        self.start.add_(tokens)
+
+    def keep_rows(self, rows: Tensor) -> None:
+        """Go on with these rows. If they are as many as before, the tensors keep their addresses."""
+        for tensors in (self._described, *self._layers.values()):
+            for index, slots in enumerate(tensors):
+                if len(rows) == len(slots):
+                    slots[:, : self.length] = slots[:, : self.length].index_select(0, rows)
+                else:
+                    tensors[index] = slots.index_select(0, rows)
+
+    def keep_sources(self, prompts: Tensor) -> None:
+        """Go on with the encoder's output for these prompts."""
+        for name, keys in self.cross_attention.items():
+            self.cross_attention[name] = KeyValues(*(x.index_select(0, prompts) for x in keys))
+
+    def _slots(self, like: Tensor, fill: int = 0) -> Tensor:
+        return like.new_full((len(like), self.capacity, *like.shape[2:]), fill)

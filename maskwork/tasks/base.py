@@ -1,29 +1,29 @@
-"""What a task is."""
+"""What a task is, and what its limits on length take from an example."""
 
 import hashlib
 import logging
 import re
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from functools import cached_property
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
-from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import USUAL_ROW, SavedModel
 from maskwork.config import Config, TaskConfig
 from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.data_pipeline.readers import ReadOptions, Record, find_inputs, read_lines
 from maskwork.data_pipeline.readers.formats import open_file
 from maskwork.data_pipeline.readers.record import plain_name
-from maskwork.data_pipeline.tokenizer.encoding import encode
-from maskwork.distributed.collective import Collective
+from maskwork.distributed.context import DistContext
+from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
-from maskwork.inference.predictor import Predictor
-from maskwork.inference.template import TokensOrWords, truncate
-from maskwork.tasks.cuts import Cut, report_cuts
+from maskwork.inference.loading import load_runner, rows_of
+from maskwork.inference.runner import Runner
+from maskwork.rows import RowFormat
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,18 @@ class Files:
     path: str
     targets: str | None = None
     """For line-aligned files, the one with the targets."""
+
+
+class Cut(NamedTuple):
+    """A part of an example that is longer than a setting allows."""
+
+    key: str
+    limit: int
+    """That setting's value."""
+    lost: int
+    """In tokens."""
+    needed: int
+    """The value that would keep it whole."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,16 @@ class Task(ABC, Generic[Item]):
     def options(self) -> ReadOptions:
         return ReadOptions(self.settings.encoding)
 
+    @cached_property
+    def rows(self) -> RowFormat:
+        return rows_of(self.saved, self.config.model)
+
+    def runner(self, world: DistContext, activity: str | None = None) -> Runner:
+        """The saved model on each rank, with the head that the task needs."""
+        train, options = self.config.train, {"rows": self.settings.rows, "activity": activity}
+        dtype, head = compute_dtype(train.precision, world.device), self.config.model.head
+        return load_runner(self.saved, world.device, dtype, head, train.backend, collective=world.collective, **options)
+
     def load(self, files: Files) -> list[Item]:
         if files.targets and self.name != "seq2seq":
             raise UserError("Only seq2seq reads its targets from a second file.")
@@ -82,7 +104,7 @@ class Task(ABC, Generic[Item]):
         """A copy with the head and the labels that these examples need."""
         return replace(self, config=self.config.changed(model=self.head(items)))
 
-    def fitted(self, items: Sequence[Item]) -> Self:
+    def sized_for(self, items: Sequence[Item]) -> Self:
         """A copy whose rows are no longer than these examples need. Micro-batches and kernels are chosen for them."""
         if not self.free_length:
             return self
@@ -121,16 +143,12 @@ class Task(ABC, Generic[Item]):
         """How many rows they make for training, and the function that makes each."""
 
     @abstractmethod
-    def answers(self, predictor: Predictor, items: Sequence[Item]) -> list[dict[str, Any]]:
+    def answers(self, runner: Runner, items: Sequence[Item]) -> list[dict[str, Any]]:
         """Each item's `prediction`, with whatever the task can say of how sure the model is."""
 
-    def predict(self, predictor: Predictor, items: Sequence[Item], collective: Collective | None = None) -> list[Any]:
-        """A label, a text or a score for each item. The ranks of `collective` share the work."""
-        return [answer["prediction"] for answer in self.all_answers(predictor, items, collective or Collective())]
-
-    def all_answers(self, predictor: Predictor, items: Sequence[Item], collective: Collective) -> list[dict[str, Any]]:
-        """`answers` on every rank, with the work shared between them."""
-        return map_over_ranks(collective, items, lambda share: self.answers(predictor, share))
+    def predict(self, runner: Runner, items: Sequence[Item]) -> list[Any]:
+        """A label, a text or a score for each item."""
+        return [answer["prediction"] for answer in self.answers(runner, items)]
 
     @abstractmethod
     def scores(self, items: Sequence[Item], predictions: Sequence[Any]) -> dict[str, float]:
@@ -174,15 +192,25 @@ class Task(ABC, Generic[Item]):
                 "so the scores overstate what the model can do on new text."
             )
 
-    def cut(self, texts: Sequence[TokensOrWords], max_len: int) -> list[TokensOrWords]:
-        """Truncate one text or two, at the end that the model's tokenizer asks for."""
-        starts = truncate(texts, max_len)
-        if self.config.model.rows.predicts_words or not self.saved.bundle.keeps_end:
-            return starts
-        return [text[len(text) - len(start) :] for text, start in zip(texts, starts, strict=True)]
 
-    def encode(self, texts: Sequence[str]) -> list[Integers]:
-        return encode(self.saved.bundle.tokenizer, texts)
+def cut_by(key: str, limit: int, excess: int, per_token: int = 1) -> list[Cut]:
+    """None if there is no excess. To keep one more token, the limit must rise by `per_token`."""
+    return [Cut(key, limit, excess, limit + per_token * excess)] if excess > 0 else []
+
+
+def report_cuts(by_example: Sequence[Sequence[Cut]], path: str, positions: int | None) -> int:
+    """Warn of each limit that cuts, and count the examples that any does."""
+    by_limit = defaultdict[tuple[str, int], list[Cut]](list)
+    for cut in (cut for cuts in by_example for cut in cuts):
+        by_limit[cut.key, cut.limit].append(cut)
+    for (key, limit), cuts in by_limit.items():
+        lost, needed = [cut.lost for cut in cuts], max(cut.needed for cut in cuts)
+        beyond = f", but the model has only {positions:,} positions" if positions and positions < needed else ""
+        logger.warning(
+            f"{path}: {len(lost):,} of {len(by_example):,} examples are truncated. They lose {sum(lost):,} tokens to "
+            f"{key}={limit}. The longest needs {key}={needed}{beyond}."
+        )
+    return sum(map(bool, by_example))
 
 
 def fingerprint_of(items: Sequence[object]) -> str:
@@ -208,11 +236,3 @@ def leave_out(items: list[Item], is_empty: Callable[[Item], bool], path: str, wh
     if left_out := len(items) - len(kept):
         logger.warning("%s: leaving out %d of %d examples, whose %s is empty.", path, left_out, len(items), what)
     return kept
-
-
-def map_over_ranks(
-    collective: Collective, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Result]]
-) -> list[Result]:
-    """The result for each item, on every rank. Of n ranks, each works on every nth item."""
-    shares = collective.all_gather_result(lambda: work(items[collective.rank :: collective.size]))
-    return [shares[index % collective.size][index // collective.size] for index in range(len(items))]

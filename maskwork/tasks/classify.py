@@ -10,11 +10,17 @@ import numpy as np
 from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.data_pipeline.readers import BadRecord
 from maskwork.errors import UserError, did_you_mean
-from maskwork.inference.predictor import Predictor
-from maskwork.tasks.labels import check_classes, no_label_marks, plain_label
-from maskwork.tasks.prompts import GLUE_PROMPTS
+from maskwork.inference.runner import Runner
+from maskwork.tasks.labels import check_classes, unlabelled_values, plain_label
 from maskwork.tasks.scores import class_f1, pearson
-from maskwork.tasks.sequence_tasks import COLA_SENTENCE, Labelled, WholeTextTask, is_named_for
+from maskwork.tasks.sequence_tasks import (
+    COLA_SENTENCE,
+    GLUE_PROMPTS,
+    Labelled,
+    WholeTextTask,
+    is_named_for,
+    probabilities,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +41,8 @@ class ClassifyTask(WholeTextTask):
         """The items whose label is a class. The log names the classes, and counts the other items."""
         given, stored = self.config.model.labels, self.saved.config.labels
         counts = Counter(plain_label(item.label) for item in items)
-        marks = no_label_marks(set(counts), given, stored, path)
-        if left_out := [item for item in items if plain_label(item.label) in marks]:
+        unlabelled = unlabelled_values(set(counts), given, stored, path)
+        if left_out := [item for item in items if plain_label(item.label) in unlabelled]:
             first = f"the first is {left_out[0].label!r} at {left_out[0].place}"
             if len(left_out) == len(items):
                 raise UserError(f"No example of {path} has a label; {first}. Is task.target the right column?")
@@ -44,11 +50,11 @@ class ClassifyTask(WholeTextTask):
                 "Leaving out %d of %d examples, which have no label; %s. If that is a class, list it in model.labels.",
                 *(len(left_out), len(items), first),
             )
-        items = [item for item in items if plain_label(item.label) not in marks]
-        if not counts.keys() - marks <= set(map(plain_label, given or stored)):
+        items = [item for item in items if plain_label(item.label) not in unlabelled]
+        if not counts.keys() - unlabelled <= set(map(plain_label, given or stored)):
             labels = [plain_label(item.label) for item in items]
             check_classes(labels, [item.texts[0] for item in items], [item.place for item in items])
-        classes = {label: count for label, count in counts.most_common() if label not in marks}
+        classes = {label: count for label, count in counts.most_common() if label not in unlabelled}
         logger.info("%s: %d examples in %d classes: %.500r", path, len(items), len(classes), classes)
         return items
 
@@ -89,16 +95,14 @@ class ClassifyTask(WholeTextTask):
 
     def examples(self, items: Sequence[Labelled]) -> tuple[int, MakeExample]:
         self.check(items)
-        return len(items), lambda index, rng: self._row(items[index], self._class_of(items[index]))
+        encoded = self._encoded(items)
+        return len(items), lambda index, rng: self._row(encoded[index], self._class_of(items[index]))
 
-    def answers(self, predictor: Predictor, items: Sequence[Labelled]) -> list[dict[str, Any]]:
-        labels = self.config.model.labels
+    def answers(self, runner: Runner, items: Sequence[Labelled]) -> list[dict[str, Any]]:
+        labels, outputs = self.config.model.labels, self._outputs(runner, items)
         return [
-            {
-                "prediction": labels[int(outputs.argmax())],
-                "probabilities": dict(zip(labels, outputs.double().softmax(0).tolist(), strict=True)),
-            }
-            for outputs in self._outputs(predictor, items)
+            {"prediction": labels[best], "probabilities": dict(zip(labels, each, strict=True))}
+            for best, each in zip(outputs.argmax(1).tolist(), probabilities(outputs).tolist(), strict=True)
         ]
 
     def scores(self, items: Sequence[Labelled], predictions: Sequence[str]) -> dict[str, float]:

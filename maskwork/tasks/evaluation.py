@@ -1,6 +1,7 @@
-"""Scoring a saved model on a task's examples, or on minimal pairs."""
+"""A saved model's answers to a task's examples, their scores, and its accuracy on minimal pairs."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,11 @@ from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
 from maskwork.inference.pairs import PairRows, read_pairs
-from maskwork.inference.predictor import Predictor, load_predictor, map_in_batches
-from maskwork.inference.sentence_rows import sentence_rows
+from maskwork.inference.loading import load_runner, rows_of
+from maskwork.inference.runner import Runner
 from maskwork.io.files import write_result
 from maskwork.runs.models import open_model
-from maskwork.tasks.base import Files, map_over_ranks
-from maskwork.tasks.prediction import json_lines, predictor_for, write_predictions
+from maskwork.tasks.base import Files, Task, report_cuts
 from maskwork.tasks.registry import TASKS, open_task
 
 
@@ -34,10 +34,10 @@ def evaluate_task(
     items = task.load(files)
     task = task.for_scoring(items)
     items = items[:limit]
-    predictor = predictor_for(task, world, "Scoring")
+    runner = task.runner(world, "Scoring")
     task.check(items)
     truncated = task.report_truncation(items, files.path)
-    written = task.predict(predictor, items, world.collective)
+    written = task.predict(runner, items)
     if predictions:
         world.collective.run_on_rank0(lambda: write_predictions(predictions, items, written))
     return task.scores(items, written) | {"examples": len(items), "truncated": truncated}
@@ -55,7 +55,7 @@ def evaluate_pairs(
     values = read_settings({}, overrides)
     train, settings = train_settings(values), validate(TaskConfig, values.get("task") or {}, "task")
 
-    def prepare() -> tuple[Predictor, PairRows]:
+    def prepare() -> tuple[Runner, PairRows]:
         pairs = read_pairs(data, limit, settings.encoding)
         saved = open_model(model, family=named_family(values))
         if changed := set(values.get("model") or {}) - {"family", "dropout"}:
@@ -64,25 +64,55 @@ def evaluate_pairs(
             raise UserError(
                 f"Scoring sentences needs a language model, but {model} has the head '{saved.config.head}'."
             )
-        predictor = load_predictor(
-            saved, world.device, compute_dtype(train.precision, world.device), "lm", train.backend, "Scoring"
-        )
-        return predictor, PairRows(pairs, sentence_rows(saved.config, saved.bundle, saved.training))
+        dtype = compute_dtype(train.precision, world.device)
+        options = {"collective": world.collective, "rows": settings.rows, "activity": "Scoring"}
+        runner = load_runner(saved, world.device, dtype, "lm", train.backend, **options)
+        return runner, PairRows(pairs, rows_of(saved).trained_by(saved.training.objective_parts))
 
-    predictor, rows = world.collective.run_on_all(prepare)
-
-    def losses_of(batch: list[int]) -> list[float]:
-        return predictor.checked(predictor.losses(list(map(rows.example, batch))).sum(1)).tolist()
-
-    losses = map_over_ranks(
-        world.collective,
-        range(len(rows)),
-        lambda share: map_in_batches(losses_of, share, settings.rows, lambda row: row, predictor.activity),
-    )
+    runner, rows = world.collective.run_on_all(prepare)
+    log_probabilities = rows.log_probabilities(runner)
     if predictions:
         lines = [
             {"file": pair.file, "good": pair.good, "bad": pair.bad, "log_p_good": good, "log_p_bad": bad}
-            for pair, good, bad in zip(rows.pairs, *rows.log_probabilities(losses).tolist(), strict=True)
+            for pair, good, bad in zip(rows.pairs, *log_probabilities.tolist(), strict=True)
         ]
         world.collective.run_on_rank0(lambda: write_result(predictions, json_lines(lines)))
-    return rows.scores(losses)
+    return rows.scores(log_probabilities)
+
+
+def predict_file(
+    kind: str,
+    model: str,
+    path: str,
+    overrides: Iterable[str],
+    world: DistContext,
+    limit: int | None = None,
+    out: Path | None = None,
+) -> list[dict[str, Any]]:
+    """Each example's `id`, its answer, and any tokens that were cut. With `out`, they are also written there."""
+
+    def prepare() -> tuple[Task[Any], list[Any], Runner]:
+        task = open_task(TASKS[kind], model, overrides, path, Path(), inherit=True)
+        if not (items := task.read_inputs(path)[:limit]):
+            raise UserError(f"{path} holds no examples.")
+        task = task.for_predicting(items)
+        return task, items, task.runner(world, "Predicting")
+
+    task, items, runner = world.collective.run_on_all(prepare)
+    report_cuts(cuts := task.cuts(items), path, task.config.model.max_positions)
+    lines = [
+        {"id": item.id} | answer | ({"truncated": sum(cut.lost for cut in own)} if own else {})
+        for item, answer, own in zip(items, task.answers(runner, items), cuts, strict=True)
+    ]
+    if out:
+        world.collective.run_on_rank0(lambda: write_result(out, json_lines(lines)))
+    return lines
+
+
+def write_predictions(path: Path, items: Sequence[Any], predictions: Sequence[object]) -> None:
+    lines = ({"id": item.id, "prediction": each} for item, each in zip(items, predictions, strict=True))
+    write_result(path, json_lines(lines))
+
+
+def json_lines(lines: Iterable[Mapping[str, Any]]) -> str:
+    return "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)

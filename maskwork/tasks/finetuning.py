@@ -11,14 +11,13 @@ from maskwork.config.urls import redact_url
 from maskwork.data_pipeline.loader.build import DataLoaders
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.sources import ExampleSource
-from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
-from maskwork.errors import UserError
-from maskwork.inference.predictor import Predictor, load_predictor
+from maskwork.inference.loading import has_vocabulary, load_runner
+from maskwork.inference.runner import Runner
 from maskwork.runs.models import open_model
 from maskwork.tasks.base import Files, Task, fingerprint_of
-from maskwork.tasks.prediction import write_predictions
+from maskwork.tasks.evaluation import write_predictions
 from maskwork.tasks.registry import TASKS, open_task
 from maskwork.training.job import Job
 from maskwork.training.run import Summary, run_job
@@ -40,7 +39,7 @@ def finetune(
     def prepare() -> tuple[Task[Any], list[Any], Job]:
         task = open_task(TASKS[kind], model, overrides, train.path, out, inherit=False)
         items, held_out = task.load(train), task.load(valid)
-        task = task.for_training(items, held_out).fitted([*items, *held_out])
+        task = task.for_training(items, held_out).sized_for([*items, *held_out])
         task.report_overlap(items, held_out)
         digest = fingerprint_of(held_out)
         held_out = held_out[: task.settings.valid_limit]
@@ -52,19 +51,15 @@ def finetune(
     summary = run_job(job, world, stops)
     if predictions and not summary.stopped_by:
         best = open_model(task.config.checkpoint.remote or out, world.collective, task.config.model.family)
-        predictor = load_predictor(best, world.device, backend=task.config.train.backend)
-        written = task.predict(predictor, held_out, world.collective)
+        options = {"collective": world.collective, "rows": task.settings.rows}
+        runner = load_runner(best, world.device, backend=task.config.train.backend, **options)
+        written = task.predict(runner, held_out)
         world.collective.run_on_rank0(lambda: write_predictions(predictions, held_out, written))
     return summary
 
 
 def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any]) -> Job:
     """The job that trains on `items` and scores on `held_out`."""
-    if task.config.parallel.pipeline > 1 or task.config.parallel.zero == 3:
-        raise UserError(
-            "Fine-tuning scores whole models, so it runs under data and tensor parallelism with ZeRO-1 or 2. "
-            "Leave out parallel.pipeline and parallel.zero=3."
-        )
     task.check(held_out)
     count, make = task.examples(items)
     config = _with_schedule(task.config, count, task.settings.epochs)
@@ -79,10 +74,10 @@ def task_job(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any]) -> 
         held_out=False,
     )
 
-    def score(predictor: Predictor, collective: Collective) -> dict[str, float]:
-        return task.scores(held_out, task.predict(predictor, held_out, collective))
+    def score(runner: Runner) -> dict[str, float]:
+        return task.scores(held_out, task.predict(replace(runner, rows=task.settings.rows), held_out))
 
-    bundle = saved.bundle if saved.has_tokenizer or not config.model.rows.predicts_words else None
+    bundle = saved.bundle if has_vocabulary(saved) else None
     loaders = DataLoaders([Mixture([source], [1], config.seed)])
     return Job(config, bundle, loaders, saved, score, task.best_score)
 

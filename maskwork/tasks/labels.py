@@ -41,22 +41,22 @@ def label_of(record: Record, field: str) -> str:
     return "" if is_null(values[0]) else record.as_text(values[0], field).strip()
 
 
-def no_label_marks(labels: set[str], given: Sequence[str], stored: Sequence[str], path: str) -> set[str]:
+def unlabelled_values(labels: set[str], given: Sequence[str], stored: Sequence[str], path: str) -> set[str]:
     """Which of a file's plain labels mean "no label". A class that the user gave, or that the model has, never does."""
-    marks = (labels & _NO_LABEL) - set(map(plain_label, given or stored))
-    others = labels - marks
+    unlabelled = (labels & _NO_LABEL) - set(map(plain_label, given or stored))
+    others = labels - unlabelled
     if given:
-        return marks
-    if "-1" in marks and others == {"0", "1"}:
+        return unlabelled
+    if "-1" in unlabelled and others == {"0", "1"}:
         raise UserError(
             f"{path} has the labels -1, 0 and 1. If -1 is a class, give model.labels=[-1,0,1]. "
             "If it marks examples without a label, give model.labels=[0,1]."
         )
     if others == {"1"} or any(re.fullmatch(r"[-+]\d+", label) for label in others):
-        marks.discard("-1")
+        unlabelled.discard("-1")
     if "+" in others:
-        marks.discard("-")
-    return marks
+        unlabelled.discard("-")
+    return unlabelled
 
 
 def check_classes(labels: Sequence[str], texts: Sequence[str], places: Sequence[str]) -> None:

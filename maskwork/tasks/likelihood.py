@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from maskwork.config import Config, ObjectiveConfig, named_family, read_settings, set_defaults
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
@@ -22,13 +21,14 @@ from maskwork.data_pipeline.split import split_of, whole_text
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
-from maskwork.inference.predictor import load_predictor
+from maskwork.inference.loading import load_runner
 from maskwork.objectives import Objective, ObjectiveContext, build_objectives
 from maskwork.planning.resolve import resolve_settings, with_vocab_size
 from maskwork.rows import Vocabulary
 from maskwork.runs.models import open_model
-from maskwork.training.batch_runner import BatchRunner
-from maskwork.training.losses import LossAccumulator
+from maskwork.steps import Step
+from maskwork.steps.reporting import SummedLosses
+from maskwork.training.step_runner import StepRunner
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class BitsPerByte:
             self.bytes += sum(int(self.sizes[self.objective.scored_text(example)].sum()) for example in scored)
             yield batch
 
-    def of(self, losses: LossAccumulator, size: int | None) -> float:
+    def of(self, losses: SummedLosses, size: int | None) -> float:
         """From the losses of the batches that were counted. The ends of documents are no text, and cost nothing.
 
         `size` is the true number of bytes, if it is known. Some tokenizers add, drop or change characters.
@@ -87,7 +87,7 @@ def evaluate_lm(
             raise UserError(f"{model} has {saved.config.positions} positions, and only training adds more.")
         if config.model.next_sentence and not saved.config.next_sentence:
             logger.warning("%s has no next-sentence head, so that part of the objective's loss is left out.", model)
-        predictor = load_predictor(
+        runner = load_runner(
             replace(saved, config=saved.config.changed(memory=config.model.memory)),
             world.device,
             compute_dtype(config.train.precision, world.device),
@@ -103,33 +103,32 @@ def evaluate_lm(
         passages = whole_text(corpus) if is_raw else split_of(corpus, saved.training.held_out_by_position).held_out
         if not passages.tokens:
             raise UserError(f"{data} holds out no text, as it has too few distinct documents. Give --data raw text.")
-        remembers = bool(predictor.model.memory_shapes)
+        remembers = bool(runner.model.memory_shapes)
         rows = range(_lanes(config, objective, remembers))
         source = ScoredSource(data, corpus, passages, choices, len(rows))
         likelihood = objective.likelihood if len(choices) == 1 else None
         draws = draws or (_DRAWS_FOR_A_BOUND if likelihood == "bound" else 1)
         mixtures = [Mixture([source], [1], config.seed + draw) for draw in range(draws)]
-        runner = BatchRunner(
-            config, world, predictor.model, predictor.dtype, predictor.tp, rows, len(rows), mixtures[0].components
-        )
+        passes = StepRunner(Step(runner.model), runner.engine, world, rows, len(rows), mixtures[0].components)
         batches: Iterable[LocalBatch] = chain.from_iterable(
             _to_the_end(mixture, rows, limit, remembers) for mixture in mixtures
         )
         bits = BitsPerByte(objective, bundle.vocabulary)
         batches = bits.counting(batches) if likelihood else batches
-        losses = runner.validate(batches, lambda micro_batches: list(map(predictor.model, micro_batches)))
+        losses = passes.validate(batches)
     if losses is None:
         raise UserError(f"{data} has too little text for the objective {config.objective.name} to predict any.")
     size = (corpus.manifest.text_bytes or 0) * draws if is_raw and not limit else None
-    predictor.checked(torch.tensor(losses.loss))
+    if math.isnan(losses.loss):
+        runner.refuse_nan()
     return {
         "objective": config.objective.name,
         "objective_settings": config.objective.model_extra or {},
         "seq_len": config.data.seq_len,
         "loss": losses.loss,
-        "text_loss": losses.mean("hidden"),
+        "text_loss": losses.text_loss,
         "examples": losses.count("rows") // draws,
-        "targets": losses.count("target") // draws,
+        "targets": losses.count("targets") // draws,
         **({"draws": draws} if draws > 1 else {}),
         **({"bits_per_byte": bits.of(losses, size), "likelihood": likelihood} if likelihood else {}),
     }

@@ -16,11 +16,9 @@ from maskwork.batch import Example, Integers, Tokens
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.errors import UserError
-from maskwork.inference.predictor import Predictor, map_in_batches
-from maskwork.inference.template import apply_template, num_special_tokens
+from maskwork.inference.runner import Runner
 from maskwork.models import get_model_spec
-from maskwork.tasks.base import Files, Task
-from maskwork.tasks.cuts import Cut, cut_by
+from maskwork.tasks.base import Cut, Files, Task, cut_by
 from maskwork.tasks.scores import answer_scores, is_chinese
 from maskwork.tasks.squad import Question, read_questions
 
@@ -32,17 +30,17 @@ _WINDOW, _ANSWER = 384, 30
 
 @dataclass(frozen=True)
 class PassageWindow:
-    """A row with a question and a stretch of its passage."""
+    """A row with a question and a segment of its passage."""
 
     tokens: Tokens
     summary: int
     """The place of CLS, which stands for "no answer here"."""
     first: int
-    """The place of the stretch's first token."""
+    """The place of the segment's first token."""
     offsets: Integers
-    """Where each token of the stretch lies in the passage, [tokens, 2]."""
+    """Where each token of the segment lies in the passage, [tokens, 2]."""
     answer: tuple[int, int] | None
-    """The places of the first answer's first and last token, if the stretch holds it."""
+    """The places of the first answer's first and last token, if the segment holds it."""
 
     def example(self) -> Example:
         labels = np.array(self.answer or (self.summary, self.summary))
@@ -84,7 +82,7 @@ class QATask(Task[Question]):
         trained = self.saved.training.task
         return self._abstaining(items, bool(trained and trained.no_answer))
 
-    def fitted(self, items: Sequence[Question]) -> Self:
+    def sized_for(self, items: Sequence[Question]) -> Self:
         return self.with_settings(max_answer=self.settings.max_answer or max(_ANSWER, *map(self._answer_len, items)))
 
     def _abstaining(self, items: Sequence[Question], by_default: bool) -> Self:
@@ -122,41 +120,30 @@ class QATask(Task[Question]):
 
     def windows(self, question: Question, reserve: int = 0) -> list[PassageWindow]:
         """Overlapping rows that cover the passage, each leaving `reserve` tokens free."""
-        model, bundle = self.config.model, self.saved.bundle
         asked = self._question_ids(question)[: self._max_question_len()]
-        passage = bundle.tokenizer.encode(question.context, add_special_tokens=False)
+        passage = self.saved.bundle.tokenizer.encode(question.context, add_special_tokens=False)
         ids = np.array(passage.ids, np.int32)
         offsets = np.array(passage.offsets, np.int32).reshape(-1, 2)
-        size = self.config.data.seq_len - num_special_tokens(model, bundle.vocabulary, 2) - len(asked) - reserve
+        size = self.config.data.seq_len - self.rows.special_tokens(2) - len(asked) - reserve
         if size < 1:
             raise UserError(f"data.seq_len={self.config.data.seq_len} leaves no room for a passage.")
         overlap = min(self.settings.overlap, size // 2)
         gold = _answer_tokens(question, offsets)
         windows = []
         for start in range(0, max(1, len(ids) - overlap), size - overlap):
-            stretch = slice(start, start + size)
-            if get_model_spec(model.family).cls_last:
-                tokens, summary, (first, _) = apply_template(model, bundle.vocabulary, ids[stretch], asked)
-            else:
-                tokens, summary, (_, first) = apply_template(model, bundle.vocabulary, asked, ids[stretch])
+            segment = slice(start, start + size)
+            (tokens, summary, _), first = self.rows.to_answer(asked, ids[segment])
             answer = None
-            if gold and start <= gold[0] and gold[1] < stretch.stop:
+            if gold and start <= gold[0] and gold[1] < segment.stop:
                 answer = (first + gold[0] - start, first + gold[1] - start)
-            windows.append(PassageWindow(tokens, summary, first, offsets[stretch], answer))
+            windows.append(PassageWindow(tokens, summary, first, offsets[segment], answer))
         return windows
 
-    def answers(self, predictor: Predictor, items: Sequence[Question]) -> list[dict[str, Any]]:
-        def best_spans(batch: list[PassageWindow]) -> list[_Span]:
-            logits = predictor([window.example() for window in batch]).cpu()
-            return [self._best_span(row, window) for row, window in zip(logits, batch, strict=True)]
-
+    def answers(self, runner: Runner, items: Sequence[Question]) -> list[dict[str, Any]]:
         by_question = [self.windows(question) for question in items]
         windows = list(chain.from_iterable(by_question))
-        spans = iter(
-            map_in_batches(
-                best_spans, windows, self.settings.rows, lambda window: len(window.tokens.ids), predictor.activity
-            )
-        )
+        examples = [window.example() for window in windows]
+        spans = iter(runner.predictions(examples, lambda number, logits: self._best_span(logits, windows[number])))
         return [
             self._answer(question, [next(spans) for _ in own]) for question, own in zip(items, by_question, strict=True)
         ]
@@ -186,14 +173,14 @@ class QATask(Task[Question]):
     def _answer_len(self, question: Question) -> int:
         """Within its passage, an answer follows a space."""
         text = question.answers[0].text.strip() if question.answers else ""
-        return max(map(len, self.encode([text, f" {text}"]))) if text else 0
+        return max(map(len, self.rows.encode([text, f" {text}"]))) if text else 0
 
     @property
     def _max_answer_len(self) -> int:
         return self.settings.max_answer or _ANSWER
 
     def _question_ids(self, question: Question) -> Integers:
-        return self.encode([question.text.strip()])[0]
+        return self.rows.encode([question.text.strip()])[0]
 
     def _max_question_len(self) -> int:
         half = self.config.data.seq_len // 2
@@ -224,7 +211,7 @@ class QATask(Task[Question]):
         if self._conditional:
             no_answer, ends_by_start = logits[1, 0], logits[2:]
             scores = torch.full((length, length), -torch.inf)
-            scores[starts.topk(len(ends_by_start)).indices] = ends_by_start.log_softmax(1)
+            scores[starts.topk(min(length, len(ends_by_start))).indices] = ends_by_start[:length].log_softmax(1)
             scores += starts.log_softmax(0)[:, None]
             log_total = 0.0
         else:
@@ -234,8 +221,8 @@ class QATask(Task[Question]):
         if not size:
             return _Span(-np.inf, 0, 0, float(no_answer), 0.0)
         allowed = torch.ones(size, size, dtype=torch.bool).triu().tril(self._max_answer_len - 1)
-        stretch = slice(window.first, window.first + size)
-        scores = scores[stretch, stretch].masked_fill(~allowed, -torch.inf)
+        segment = slice(window.first, window.first + size)
+        scores = scores[segment, segment].masked_fill(~allowed, -torch.inf)
         first, last = divmod(int(scores.argmax()), size)
         start, end = window.offsets[first, 0], window.offsets[last, 1]
         score = float(scores[first, last])

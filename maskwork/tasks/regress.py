@@ -14,11 +14,11 @@ from maskwork.batch import Example
 from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.data_pipeline.readers import BadRecord
 from maskwork.errors import UserError
-from maskwork.inference.predictor import Predictor
+from maskwork.inference.runner import Runner
 from maskwork.models import build_model
 from maskwork.tasks.labels import NO_VALUE, plain_label
 from maskwork.tasks.scores import correlations
-from maskwork.tasks.sequence_tasks import Labelled, WholeTextTask, is_named_for
+from maskwork.tasks.sequence_tasks import Labelled, WholeTextTask, is_named_for, probabilities
 
 logger = logging.getLogger(__name__)
 
@@ -103,9 +103,9 @@ class RegressTask(WholeTextTask):
             raise UserError("For regress, model.labels must be two or more numbers: the scores that may be written.")
         return {"head": "lm", "labels": given or _round_numbers(min(map(_score, items)), max(map(_score, items)))}
 
-    def fitted(self, items: Sequence[Labelled]) -> Self:
+    def sized_for(self, items: Sequence[Labelled]) -> Self:
         """A head's weights move by about the learning rate in a step, and would never reach prices or years."""
-        task, scores = super().fitted(items), np.array(list(map(_score, items)))
+        task, scores = super().sized_for(items), np.array(list(map(_score, items)))
         if self._text_to_text or self.saved.config.regresses:
             if self.settings.score_units and not self.saved.is_resumed:
                 raise UserError(f"task.score_units is for a new head, and {self.saved.name} gets none. Leave it out.")
@@ -139,18 +139,18 @@ class RegressTask(WholeTextTask):
     def examples(self, items: Sequence[Labelled]) -> tuple[int, MakeExample]:
         zero, unit = self.settings.score_units or (0, 1)
         scores = [(_score(item) - zero) / unit for item in items]
+        encoded = self._encoded(items)
 
         def example(index: int, rng: np.random.Generator) -> Example:
             nearest = int(abs(self._written_scores - scores[index]).argmin()) if self._text_to_text else 0
-            return replace(self._row(items[index], nearest), score=scores[index])
+            return replace(self._row(encoded[index], nearest), score=scores[index])
 
         return len(items), example
 
-    def answers(self, predictor: Predictor, items: Sequence[Labelled]) -> list[dict[str, Any]]:
-        outputs = self._outputs(predictor, items)
-        if self._text_to_text:
-            outputs = [each.softmax(0).numpy() @ self._written_scores for each in outputs]
-        return [{"prediction": float(score)} for score in outputs]
+    def answers(self, runner: Runner, items: Sequence[Labelled]) -> list[dict[str, Any]]:
+        outputs = self._outputs(runner, items)
+        scores = probabilities(outputs) @ self._written_scores if self._text_to_text else outputs[:, 0]
+        return [{"prediction": score} for score in scores.tolist()]
 
     def scores(self, items: Sequence[Labelled], predictions: Sequence[float]) -> dict[str, float]:
         return correlations(list(map(_score, items)), predictions)

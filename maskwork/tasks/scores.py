@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from maskwork.errors import require
-from maskwork.inference.template import CJK
+from maskwork.rows.words import CJK
 
 logger = logging.getLogger(__name__)
 

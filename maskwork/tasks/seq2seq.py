@@ -7,21 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from maskwork.batch import Example, Integers, Tokens
+from maskwork.batch import Example, Integers
 from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.data_pipeline.readers import Record, fields_of, read_lines, read_records
 from maskwork.data_pipeline.readers.record import is_null
-from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
-from maskwork.inference.generation import Generator, warn_of_idle_options
-from maskwork.inference.predictor import Predictor
-from maskwork.inference.template import apply_template, num_special_tokens
-from maskwork.models import get_model_spec
+from maskwork.inference.generation import Generator, warn_of_unused_options
+from maskwork.inference.runner import Runner
 from maskwork.objectives.cloze import Masker
-from maskwork.rows.encoder_decoder import encoder_decoder
-from maskwork.rows.single_stack import source_then_target
-from maskwork.tasks.base import Files, Task, find_field, leave_out
-from maskwork.tasks.cuts import Cut, cut_by
+from maskwork.tasks.base import Cut, Files, Task, cut_by, find_field, leave_out
 from maskwork.tasks.scores import generation_scores
 from maskwork.tasks.squad import read_questions
 
@@ -123,8 +117,7 @@ class Seq2seqTask(Task[TextPair]):
         return [TextPair(source, (target,), number) for number, (source, target) in enumerate(lines, start=1)]
 
     def head(self, items: Sequence[TextPair]) -> dict[str, Any]:
-        model = self.config.model
-        if get_model_spec(model.family).decoding == "causal" and not model.causal:
+        if not self.rows.writes:
             raise UserError(
                 f"{self.saved.name} was trained to see both ways, so it cannot write from left to right. "
                 "Train it further under objective.name=causal_lm first."
@@ -143,61 +136,38 @@ class Seq2seqTask(Task[TextPair]):
         """Where sources and targets do not fit in one row together, either side is sure of half of it."""
         needed = 1 + max(map(len, self._first_targets(items))) if items[0].targets else _USUAL_TARGET
         wanted = max(needed, _USUAL_TARGET)
-        if self.config.model.rows.has_decoder:
+        if self.rows.has_decoder:
             return min(wanted, max(self.config.data.seq_len, self.default_length(self.saved)))
-        room = self.config.data.seq_len - self._marks
+        room = self.config.data.seq_len - self.rows.special_tokens(1)
         return max(1, min(wanted, max(room - max(map(len, self._sources(items))), min(needed, room // 2))))
 
     def longest_row(self, items: Sequence[TextPair]) -> int:
         return max(1, *map(len, self._sources(items))) + self.config.data.seq_len - self._max_source_len
 
     def check(self, items: Sequence[TextPair]) -> None:
-        warn_of_idle_options(self.settings.decoding)
+        warn_of_unused_options(self.settings.decoding)
 
     def examples(self, items: Sequence[TextPair]) -> tuple[int, MakeExample]:
-        vocabulary = self.saved.bundle.vocabulary
-        sources = self._cut_sources(items)
+        rows, sources = self.rows, self._cut_sources(items)
         targets = [ids[: self._max_target - 1] for ids in self._first_targets(items)]
-        if self.config.model.rows.has_decoder:
-            pad, eos = vocabulary.need("pad", "seq2seq"), vocabulary.need("eos", "seq2seq")
+        masker = Masker(rows.vocabulary) if rows.learns_to_write_by_masks else None
+        rows.to_write(sources[0], targets[0])  # A special token that is missing is refused before the run starts.
 
-            def with_decoder(index: int, rng: np.random.Generator) -> Example:
-                return encoder_decoder(np.append(sources[index], eos), np.append(targets[index], eos), pad)
+        def example(index: int, rng: np.random.Generator) -> Example:
+            row = rows.to_write(sources[index], targets[index])
+            if not masker:
+                return row
+            count = max(1, round(self.settings.mask_rate * len(row.targets)))
+            return masker(row.inputs, row.targets[np.sort(rng.permutation(len(row.targets))[:count])], rng)
 
-            return len(items), with_decoder
-        if self._continues:
-            eos = vocabulary.need("eos", "seq2seq")
+        return len(items), example
 
-            def continued(index: int, rng: np.random.Generator) -> Example:
-                prompt = apply_template(self.config.model, vocabulary, sources[index]).tokens.ids
-                ids = np.concatenate((prompt, targets[index]))
-                places = np.arange(len(ids))
-                return Example(Tokens(ids, rank=places), places[len(prompt) - 1 :], np.append(targets[index], eos))
-
-            return len(items), continued
-        cls, sep = vocabulary.need("cls", "seq2seq"), vocabulary.need("sep", "seq2seq")
-        masker = Masker(vocabulary)
-
-        def with_masks(index: int, rng: np.random.Generator) -> Example:
-            source, target = np.concatenate(([cls], sources[index], [sep])), np.append(targets[index], sep)
-            count = max(1, round(self.settings.mask_rate * len(target)))
-            masked = len(source) + np.sort(rng.permutation(len(target))[:count])
-            return masker(source_then_target(np.concatenate((source, target)), len(source)), masked, rng)
-
-        return len(items), with_masks
-
-    def answers(self, predictor: Predictor, items: Sequence[TextPair]) -> list[dict[str, Any]]:
-        config, settings = self.config, self.settings
-        bundle = self.saved.bundle
+    def answers(self, runner: Runner, items: Sequence[TextPair]) -> list[dict[str, Any]]:
+        config, bundle = self.config, self.saved.bundle
         stops = (bundle.vocabulary.need("eos", "seq2seq"), *bundle.stop_ids)
-        generator = Generator(config.model, bundle, settings.decoding, settings.rows, config.seed, stops=stops)
-        outputs = generator.outputs(predictor, self._cut_sources(items))
-        return [{"prediction": text.strip()} | ({} if ended else {"unfinished": True}) for text, ended in outputs]
-
-    def all_answers(
-        self, predictor: Predictor, items: Sequence[TextPair], collective: Collective
-    ) -> list[dict[str, Any]]:
-        answers = super().all_answers(predictor, items, collective)
+        generator = Generator(config.model, bundle, self.settings.decoding, config.seed, stops=stops)
+        outputs = generator.outputs(runner, self._cut_sources(items))
+        answers = [{"prediction": text.strip()} | ({} if ended else {"unfinished": True}) for text, ended in outputs]
         if unfinished := sum("unfinished" in answer for answer in answers):
             logger.warning(
                 f"{unfinished:,} of {len(answers):,} outputs had not ended when they were cut off by "
@@ -219,35 +189,26 @@ class Seq2seqTask(Task[TextPair]):
         ]
 
     def _sources(self, items: Sequence[TextPair]) -> list[Integers]:
-        end = "\n" if self._continues else ""
-        return self.encode([(self.settings.prefix or "") + item.source + end for item in items])
+        end = "\n" if self.rows.continues_prompt else ""
+        return self.rows.encode([(self.settings.prefix or "") + item.source + end for item in items])
 
     def _cut_sources(self, items: Sequence[TextPair]) -> list[Integers]:
         most, sources = self._max_source_len, self._sources(items)
-        if self._continues:  # The line break stays.
-            return [np.append(self.cut([ids[:-1]], most - 1)[0], ids[-1:]) for ids in sources]
-        return [self.cut([ids], most)[0] for ids in sources]
+        if self.rows.continues_prompt:  # The line break stays.
+            return [np.append(self.rows.truncate([ids[:-1]], most - 1)[0], ids[-1:]) for ids in sources]
+        return [self.rows.truncate([ids], most)[0] for ids in sources]
 
     def _first_targets(self, items: Sequence[TextPair]) -> list[Integers]:
-        return self.encode([item.targets[0] if item.targets else "" for item in items])
-
-    @property
-    def _continues(self) -> bool:
-        return self.config.model.causal
+        return self.rows.encode([item.targets[0] if item.targets else "" for item in items])
 
     @property
     def _max_target(self) -> int:
         return self.settings.max_target or _USUAL_TARGET
 
     @property
-    def _marks(self) -> int:
-        """The special tokens around a source that shares its row with the target."""
-        return num_special_tokens(self.config.model, self.saved.bundle.vocabulary, 1) if self._continues else 2
-
-    @property
     def _max_source_len(self) -> int:
-        """A row also holds EOS; or, without a decoder, the template's special tokens and the target."""
-        reserved = 1 if self.config.model.rows.has_decoder else self._marks + self._max_target
+        """A row also holds the template's special tokens and, without a decoder, the target."""
+        reserved = self.rows.special_tokens(1) + (0 if self.rows.has_decoder else self._max_target)
         if self.config.data.seq_len <= reserved:
             raise UserError(
                 f"data.seq_len={self.config.data.seq_len} leaves no room for a source beside "

@@ -5,22 +5,22 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from torch import Tensor
+import torch
+from numpy.typing import NDArray
 
 from maskwork.batch import Example
 from maskwork.data_pipeline.readers import Record, fields_of, read_records
-from maskwork.inference.predictor import Predictor, map_in_batches
-from maskwork.inference.template import apply_template, num_special_tokens, split_words, word_row
-from maskwork.rows.encoder_decoder import encoder_decoder
-from maskwork.tasks.base import Files, Task, find_field, leave_out
-from maskwork.tasks.cuts import Cut, cut_by
+from maskwork.inference.passes import Examples
+from maskwork.inference.runner import Runner
+from maskwork.rows import Encoded, row_format
+from maskwork.tasks.base import Cut, Files, Task, cut_by, find_field, leave_out
 from maskwork.tasks.labels import label_of, plain_label
-from maskwork.tasks.prompts import GLUE_PROMPTS, GluePrompt
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,22 @@ _PAIRS = (
 _TEXTS = ("sentence", "text", "text_a", "review", "content")
 _GLUE_BY_COLUMN = {"sentence": "sst2", "#1 String": "mrpc", "sentence1": "mrpc", "question": "qnli", "text_a": "qnli"}
 COLA_SENTENCE, _COLA_LABEL = "4", "2"
+
+
+class GluePrompt(NamedTuple):
+    """A GLUE task as T5 was trained on it: the prompt, and the word for each label that is not written as it is."""
+
+    template: str
+    words: dict[str, str]
+
+
+GLUE_PROMPTS = {
+    "sst2": GluePrompt("sst2 sentence: {}", {"0": "negative", "1": "positive"}),
+    "mrpc": GluePrompt("mrpc sentence1: {} sentence2: {}", {"0": "not_equivalent", "1": "equivalent"}),
+    "qnli": GluePrompt("qnli question: {} sentence: {}", {word: word for word in ("entailment", "not_entailment")}),
+    "stsb": GluePrompt("stsb sentence1: {} sentence2: {}", {}),
+}
+"""By `task.prompt`."""
 
 
 @dataclass(frozen=True)
@@ -127,11 +143,11 @@ class WholeTextTask(Task[Labelled]):
         return item.texts
 
     def longest_row(self, items: Sequence[Labelled]) -> int:
-        return max(map(self._row_length, items))
+        return max(map(self._row_length, self._encoded(items)))
 
     def cuts(self, items: Sequence[Labelled]) -> list[list[Cut]]:
         limit = self.config.data.seq_len
-        return [cut_by("data.seq_len", limit, self._row_length(item) - limit) for item in items]
+        return [cut_by("data.seq_len", limit, self._row_length(texts) - limit) for texts in self._encoded(items)]
 
     @property
     def _text_fields(self) -> list[str]:
@@ -162,56 +178,53 @@ class WholeTextTask(Task[Labelled]):
         pair = next((pair for pair in _PAIRS if all(record.first_of([name]) for name in pair)), None)
         return list(pair or [find_field(record, _TEXTS, "input")]), target
 
-    def _outputs(self, predictor: Predictor, items: Sequence[Labelled]) -> list[Tensor]:
-        """For each item a value for each label: the head's output, or the log-probability of the label's text."""
-        labels = self.config.model.labels
-
-        def by_head(batch: list[Labelled]) -> list[Tensor]:
-            return list(predictor([self._row(item, 0) for item in batch])[:, 0].cpu())
-
-        def by_text(batch: list[Labelled]) -> list[Tensor]:
-            """Every label is scored, instead of generating, so that the answer is always a label."""
-            losses = predictor.losses([self._row(item, index) for item in batch for index in range(len(labels))])
-            return list(-predictor.checked(losses).sum(1).view(len(batch), -1).cpu())
-
-        work, size = by_head, self.settings.rows
-        if self._text_to_text:
-            work, size = by_text, max(1, size // len(labels))
-        return map_in_batches(work, items, size, lambda item: sum(map(len, item.texts)), predictor.activity)
+    def _outputs(self, runner: Runner, items: Sequence[Labelled]) -> NDArray[np.float64]:
+        """[items, labels]: the head's outputs, or the log-probability of each label's text."""
+        encoded, choices = self._encoded(items), len(self.config.model.labels)
+        lengths = [min(self._row_length(texts), self.config.data.seq_len) for texts in encoded]
+        if not self._text_to_text:
+            examples = Examples(lengths, lambda item: self._row(encoded[item], 0))
+            return np.array(runner.predictions(examples, lambda _, outputs: outputs[0].tolist()))
+        # Every label is scored, instead of generating, so that the answer is always a label.
+        lengths = np.repeat(lengths, choices).tolist()
+        losses = runner.losses(Examples(lengths, lambda row: self._row(encoded[row // choices], row % choices)))
+        return -losses.reshape(-1, choices)
 
     @property
     def _text_to_text(self) -> bool:
-        return self.config.model.rows.has_decoder
+        return row_format(self.config.model).has_decoder
 
-    def _encoded(self, item: Labelled) -> list[Any]:
-        """The item's texts as tokens, or as words for a model that reads those. Text to text joins a pair."""
-        texts = list(item.texts)
-        if self.prompt and self.prompt.template.count("{}") == len(texts):
-            texts = [self.prompt.template.format(*texts)]
-        elif self._text_to_text and len(texts) == 2:
-            texts = ["sentence1: {} sentence2: {}".format(*texts)]
-        texts[0] = (self.settings.prefix or "") + texts[0]
-        return list(map(split_words, texts)) if self.config.model.rows.predicts_words else self.encode(texts)
+    def _encoded(self, items: Sequence[Labelled]) -> list[list[Encoded]]:
+        """Each item's texts. Text to text joins a pair."""
+        prefix, prompt, joins = self.settings.prefix or "", self.prompt, self._text_to_text
 
-    def _marks(self, texts: Sequence[Any]) -> int:
-        if self.config.model.rows.predicts_words:
-            return 2 * len(texts)  # Words go between an opening and a closing mark.
-        return num_special_tokens(self.config.model, self.saved.bundle.vocabulary, len(texts))
+        def spelled(texts: Sequence[str]) -> list[str]:
+            if prompt and prompt.template.count("{}") == len(texts):
+                texts = [prompt.template.format(*texts)]
+            elif joins and len(texts) == 2:
+                texts = ["sentence1: {} sentence2: {}".format(*texts)]
+            return [prefix + texts[0], *texts[1:]]
 
-    def _row_length(self, item: Labelled) -> int:
-        texts = self._encoded(item)
-        return sum(map(len, texts)) + self._marks(texts)
+        by_item = [spelled(item.texts) for item in items]
+        encoded = iter(self.rows.encode(list(chain.from_iterable(by_item))))
+        return [list(islice(encoded, len(texts))) for texts in by_item]
 
-    def _row(self, item: Labelled, label: int) -> Example:
-        model, texts = self.config.model, self._encoded(item)
-        texts = self.cut(texts, max(1, self.config.data.seq_len - self._marks(texts)))
-        if model.rows.predicts_words:
-            return Example(word_row(model, *texts), np.zeros(1, np.int64), np.array([label]), hidden=False)
-        vocabulary = self.saved.bundle.vocabulary
-        row = apply_template(model, vocabulary, *texts)
-        if not self._text_to_text:
-            return Example(row.tokens, np.array([row.summary]), np.array([label]), hidden=False)
-        name = model.labels[label]
-        (word,) = self.encode([self.prompt.words.get(plain_label(name), name) if self.prompt else name])
-        start, end = vocabulary.need("pad", "Text to text"), vocabulary.need("eos", "Text to text")
-        return encoder_decoder(row.tokens.ids, np.append(word, end), start, hidden=False)
+    def _row_length(self, texts: Sequence[Encoded]) -> int:
+        return sum(map(len, texts)) + self.rows.special_tokens(len(texts))
+
+    def _row(self, texts: Sequence[Encoded], label: int) -> Example:
+        rows = self.rows
+        texts = rows.truncate(texts, max(1, self.config.data.seq_len - rows.special_tokens(len(texts))))
+        if rows.has_decoder:
+            return replace(rows.to_write(texts[0], self._written_labels[label]), hidden=False)
+        return rows.to_classify(*texts, label=label)
+
+    @cached_property
+    def _written_labels(self) -> list[Encoded]:
+        words = self.prompt.words if self.prompt else {}
+        return self.rows.encode([words.get(plain_label(name), name) for name in self.config.model.labels])
+
+
+def probabilities(outputs: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Of each item's labels, from `_outputs`."""
+    return torch.from_numpy(outputs).softmax(1).numpy()

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +18,7 @@ from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.errors import UserError
 from maskwork.io.storage import redact_url
 from maskwork.objectives import ObjectiveContext
-from maskwork.rows.encoder_decoder import encoder_decoder
+from maskwork.rows import EncoderDecoderRows
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +40,10 @@ class SupervisedSet:
     def __init__(self, source: SourceConfig, tokenizer: Tokenizer, context: ObjectiveContext) -> None:
         assert source.input and source.target
         name = redact_url(source.path)
-        if not context.model.rows.has_decoder:
+        if not isinstance(context.rows, EncoderDecoderRows):
             raise UserError(f"{name}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`.")
-        self.start = context.vocabulary.need("pad", "A supervised source")
+        self.rows, self.length = context.rows, context.length
+        context.vocabulary.need("pad", "A supervised source")
         self.eos = context.vocabulary.need("eos", "A supervised source")
         fields = (source.input, source.target)
         records = list(read_records(source.path, ReadOptions(), fields_of(*fields)))
@@ -49,7 +51,7 @@ class SupervisedSet:
             raise UserError(f"{name} has {len(records)} records; one to train on and one to hold out are the least.")
         self.inputs = encode(tokenizer, [source.prefix + record.text(source.input) for record in records])
         self.targets = encode(tokenizer, [record.text(source.target) for record in records])
-        self.max_len = context.length - 1
+        self.max_len = context.length - self.rows.special_tokens(1)
         self.fingerprint = digest_of(self.inputs, self.targets)
         logger.info("%s: %d examples, from %s.", name, len(records), records[0].describe(fields))
         self._is_usable = np.array([all(record.text(field).strip() for field in fields) for record in records])
@@ -80,8 +82,5 @@ class SupervisedSet:
         return np.flatnonzero((np.isin(self.hashes, distinct[:count]) == held_out) & self._is_usable)
 
     def example(self, index: int, rng: np.random.Generator) -> Example:
-        inputs = np.append(self.inputs[index][: self.max_len], self.eos)
-        labels = np.append(self.targets[index], self.eos)[
-            : self.max_len + 1
-        ]  # One that is cut must not teach stopping.
-        return encoder_decoder(inputs, labels, self.start, labels != self.eos)
+        labels = np.append(self.targets[index], self.eos)[: self.length]  # One that is cut must not teach stopping.
+        return replace(self.rows.reading(self.inputs[index][: self.max_len], labels), hidden=labels != self.eos)

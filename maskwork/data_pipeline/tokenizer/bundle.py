@@ -45,7 +45,8 @@ class TokenizerBundle:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         template = self.conventions.template if self.conventions else None
-        return replace(vocabulary_of(self.tokenizer), words=self.words, template=template)
+        keeps_end = bool(self.conventions and self.conventions.tokenizer_config.get("truncation_side") == "left")
+        return replace(vocabulary_of(self.tokenizer), words=self.words, template=template, keeps_end=keeps_end)
 
     @cached_property
     def digest(self) -> str:
@@ -58,11 +59,6 @@ class TokenizerBundle:
         """The tokens at which an imported model stops writing, if it names any."""
         ids = self.conventions.generation_config.get("eos_token_id") if self.conventions else None
         return (ids,) if isinstance(ids, int) else tuple(ids or ())
-
-    @property
-    def keeps_end(self) -> bool:
-        """Whether an input that is too long loses its beginning, as an imported tokenizer may ask."""
-        return bool(self.conventions and self.conventions.tokenizer_config.get("truncation_side") == "left")
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a model's output, without special tokens."""

@@ -1,11 +1,12 @@
 """Describing a tokenizer to objectives: its special tokens, and the bytes that each token stands for."""
 
-from functools import cache
+from functools import cache, partial
 from itertools import count, takewhile
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
+from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.data_pipeline.tokenizer.roles import roles_of
 from maskwork.rows import Vocabulary
 
@@ -42,6 +43,8 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
         fim=group(FIM) or group(_QWEN_FIM),
         encode=lambda text: np.array(for_corpus().encode(text, add_special_tokens=False).ids, np.int64),
         decode=lambda tokens: tokenizer.decode(np.asarray(tokens).tolist(), skip_special_tokens=False),
+        encode_prompts=partial(encode, tokenizer),
+        name_of=tokenizer.id_to_token,
     )
 
 

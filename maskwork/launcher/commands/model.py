@@ -15,6 +15,12 @@ FamilyOption = Annotated[
 ]
 
 
+DeviceOption = Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="Where the model runs.")]
+PrecisionOption = Annotated[
+    str, typer.Option(metavar="fp32|bf16|fp16|auto", help="What it computes in. auto is bf16 on a GPU that has it.")
+]
+
+
 def export(
     model: ModelArgument,
     out: Annotated[str, typer.Option(metavar="DIR", parser=folder_or_url, help="The folder or URL to write.")],
@@ -93,8 +99,10 @@ def generate(
         ),
     ] = None,
     seed: Annotated[int, count_option(least=None, help="Decides what is sampled.")] = 0,
-    rows: Annotated[int, count_option(help="Inputs decoded together.")] = 32,
+    rows: Annotated[int | None, count_option(help="Inputs decoded together.", show_default="as many as fit")] = None,
     cache: Annotated[bool, typer.Option(help="Keep keys and values from step to step.")] = True,
+    device: DeviceOption = "auto",
+    precision: PrecisionOption = "fp32",
     encoding: EncodingOption = None,
     family: FamilyOption = None,
     as_json: JsonOption = False,
@@ -106,7 +114,7 @@ def generate(
     if not texts and not file:
         raise UserError("Give the inputs as arguments, or as lines of a file with --input.")
     inputs = [*(texts or ()), *(line.values for line in (read_lines(file, encoding) if file else ()))]
-    outputs = load(model, family=family).generate(
+    outputs = load(model, family=family, device=device, precision=precision).generate(
         inputs,
         seed=seed,
         rows=rows,
@@ -148,15 +156,16 @@ def embed(
     carry_state: Annotated[
         bool, typer.Option("--carry-state", help="ELMo: start each sentence from the state after the last.")
     ] = False,
+    device: DeviceOption = "auto",
+    precision: PrecisionOption = "fp32",
     encoding: EncodingOption = None,
     family: FamilyOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write every layer's vectors for each sentence, or with --pool one vector for each."""
     from maskwork.data_pipeline.readers import read_lines
-    from maskwork.distributed.devices import choose_device
     from maskwork.inference.embedding import Sentences, write_embeddings
-    from maskwork.inference.predictor import load_predictor
+    from maskwork.inference.loading import device_and_dtype, load_runner
     from maskwork.models import get_model_spec
     from maskwork.runs.models import open_model
 
@@ -167,7 +176,7 @@ def embed(
     if not lines:
         raise UserError(f"{file} is empty.")
     sentences = Sentences(saved, lines, pool)
-    predictor = load_predictor(saved, choose_device(), head="none", activity="Embedding")
-    write_embeddings(sentences, predictor, out, carry_state)
+    runner = load_runner(saved, *device_and_dtype(device, precision), head="none", activity="Embedding")
+    write_embeddings(sentences, runner, out, carry_state)
     text = f"Wrote the vectors of {counted(len(lines), 'sentence')} to {out}."
     print_result({"sentences": len(lines), "out": str(out)}, text, as_json)

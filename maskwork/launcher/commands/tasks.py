@@ -157,7 +157,7 @@ def predict(
     """Print a JSON line with the model's answer to each example of a file, which needs no labels."""
 
     def work(world: "DistContext", stops: StopRequests) -> list[dict[str, Any]]:
-        from maskwork.tasks.prediction import predict_file
+        from maskwork.tasks.evaluation import predict_file
 
         stops.release()
         return predict_file(task.value, model, data, overrides or (), world, limit, out)

@@ -13,13 +13,12 @@ from maskwork.data_pipeline.keyed_random import KeyedGenerator
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
-from maskwork.inference.predictor import Predictor
+from maskwork.inference.runner import Runner
 from maskwork.io.files import make_folder, refuse_to_overwrite, write_atomically, write_result
 from maskwork.monitoring.progress import ProgressDisplay
 from maskwork.tasks.adversarial.insertion import Insertion, InsertionPlanner
 from maskwork.tasks.adversarial.perturbation import Perturber
 from maskwork.tasks.base import Files, fingerprint_of
-from maskwork.tasks.prediction import predictor_for
 from maskwork.tasks.qa import QATask
 from maskwork.tasks.registry import open_task
 from maskwork.tasks.squad import Question, in_squad_layout
@@ -40,7 +39,7 @@ class Attacked:
 
 def attack_questions(
     task: QATask,
-    reader: Predictor,
+    reader: Runner,
     questions: Sequence[Question],
     journal: Path,
     collective: Collective,
@@ -120,7 +119,7 @@ def attack(
     task = task.for_scoring(questions)
     task.report_truncation(questions[:limit], data)
     questions = questions[:limit]
-    reader = collective.run_on_all(lambda: predictor_for(task, world))
+    reader = collective.run_on_all(lambda: task.runner(world))
     attacked = attack_questions(task, reader, questions, journal, collective, stops)
     if attacked is None:
         return None
@@ -130,7 +129,7 @@ def attack(
     collective.run_on_rank0(lambda: _remove_journal(journal))
 
     def score(items: list[Question]) -> dict[str, float]:
-        return task.scores(items, task.predict(reader, items, collective))
+        return task.scores(items, task.predict(reader, items))
 
     clean = {f"clean_{name}": value for name, value in score(questions).items()}
     return {"questions": len(questions), "attacked": sum(attacked.changed), **clean, **score(attacked.questions)}

@@ -16,13 +16,12 @@ from maskwork.config import HardenConfig
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
-from maskwork.inference.predictor import Predictor
+from maskwork.inference.runner import Runner
 from maskwork.io.files import lock_folder, refuse_to_overwrite, write_atomically
 from maskwork.runs.models import HARDENING
 from maskwork.tasks.adversarial.attacking import attack_questions
 from maskwork.tasks.base import Files, fingerprint_of
 from maskwork.tasks.finetuning import task_job
-from maskwork.tasks.prediction import predictor_for
 from maskwork.tasks.qa import QATask
 from maskwork.tasks.registry import open_task
 from maskwork.tasks.squad import Question
@@ -44,9 +43,9 @@ def harden(
     task.report_truncation(questions, train)
     held_out = all_held_out[: task.settings.valid_limit]
 
-    def open_round(start: str | Path, run: Path) -> tuple[QATask, Predictor]:
+    def open_round(start: str | Path, run: Path) -> tuple[QATask, Runner]:
         task = open_task(QATask, start, overrides, train, run, inherit=True).for_training(questions, all_held_out)
-        return task, predictor_for(task, world)
+        return task, task.runner(world)
 
     task, reader = collective.run_on_all(lambda: open_round(model, out / "round-1"))
     settings = task.config.harden or HardenConfig()

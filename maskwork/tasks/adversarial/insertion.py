@@ -88,7 +88,7 @@ class InsertionPlanner:
         place = window.first + int((offsets[:, 1] <= character).sum())
         opens, closes = next((a, b) for a, b in pairwise(sentence_bounds) if b > question.answers[0].start)
         passage = ids[window.first : window.first + len(offsets)]
-        (asked,) = self.task.encode([question.text])
+        (asked,) = self.task.rows.encode([question.text])
         answer_sentence = passage[(offsets[:, 1] > opens) & (offsets[:, 0] < closes)]
         decoy_length = int(rng.integers(1, max(2, min(5, size - 1))))
         decoy_start = place + (size - decoy_length) // 2

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskwork.config import AttackConfig
-from maskwork.inference.predictor import Predictor
+from maskwork.inference.runner import Runner
 from maskwork.tasks.adversarial.insertion import Insertion
 
 
 class Perturber:
     """Optimizes a soft choice among each insertion's candidate tokens, and tests the hard choice now and then."""
 
-    def __init__(self, reader: Predictor, embeddings: Tensor, settings: AttackConfig) -> None:
+    def __init__(self, reader: Runner, embeddings: Tensor, settings: AttackConfig) -> None:
         self.reader, self.embeddings, self.settings = reader, embeddings, settings
 
     def attack(self, insertions: Sequence[Insertion]) -> list[tuple[float, list[int]]]:
@@ -60,7 +60,7 @@ class Perturber:
 
     def _log_probabilities(self, insertions: Sequence[Insertion], inserted: Tensor) -> tuple[Tensor, Tensor]:
         """Of the true span and of the decoy, from one pass of the backbone."""
-        ctx = self.reader.forward_context([insertion.example for insertion in insertions])
+        ctx = self.reader.context([insertion.example for insertion in insertions])
         model = self.reader.model
         vectors = self.embeddings[ctx.batch.inputs.ids]
         for row, insertion in enumerate(insertions):
