@@ -20,9 +20,9 @@ from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
 from maskwork.inference.embedding import Sentences, in_order
-from maskwork.inference.generation import generator_for, warn_of_unused_options, warn_of_own_settings
-from maskwork.inference.logits import logits_of
+from maskwork.inference.generation import generator_for, warn_of_own_settings, warn_of_unused_options
 from maskwork.inference.loading import device_and_dtype, load_runner, rows_of
+from maskwork.inference.logits import logits_of
 from maskwork.inference.runner import Runner
 from maskwork.io.log import showing_log
 from maskwork.monitoring.sinks.callback import OnStep

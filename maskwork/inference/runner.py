@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Self, TypeVar
@@ -28,6 +28,7 @@ from maskwork.steps.step import Engine, LocalEngine
 
 logger = logging.getLogger(__name__)
 
+Job = TypeVar("Job", bound=Sized)
 Result = TypeVar("Result")
 Compute = Callable[[list[ForwardContext]], list[Tensor]]
 """Gives a tensor for each pass; or none, on a pipeline stage without the head."""
@@ -117,7 +118,7 @@ class Runner:
         own += [] if self.whole else passes[-1:] * (math.ceil(len(passes) / replicas.size) - len(own))
         at_once = _PASSES_PER_STAGE * stages if stages > 1 else 1
         running, overflowed = list[tuple[Tensor, list[Placement]]](), False
-        with self.progress(len(own)) as progress:
+        with self._progress([sum(map(len, rows)) for rows in own]) as progress:
             for start in range(0, len(own) + at_once, at_once):
                 due = [self._prepared(rows, examples) for rows in own[start : start + at_once]]
                 while running:
@@ -126,7 +127,7 @@ class Runner:
                     overflowed |= bool(values.isnan().any())
                     if not overflowed:
                         yield from ((values, placement) for placement in placements)
-                    progress.advance(1)
+                    progress.advance(len(placements))
                 if overflowed and self.whole and self.mesh.tensor.size == 1:  # Otherwise others wait for this rank.
                     break
                 if due:
@@ -136,17 +137,17 @@ class Runner:
         if overflowed:
             self.refuse_nan()
 
-    def share(self, jobs: Sequence[Any], work: Callable[["Runner", Any], dict[int, Result]]) -> dict[int, Result]:
+    def share(self, jobs: Sequence[Job], work: Callable[["Runner", Job], dict[int, Result]]) -> dict[int, Result]:
         """The results of jobs that take many passes each. Whole replicas share the jobs; others all do each one."""
         alone = replace(self, mesh=Mesh({"tensor": self.mesh.tensor.size}), collective=Collective(), activity=None)
         runner = alone if self.whole else replace(self, activity=None)
 
-        def results(own: Sequence[Any]) -> dict[int, Result]:
+        def results(own: Sequence[Job]) -> dict[int, Result]:
             found = dict[int, Result]()
-            with self.progress(len(own)) as progress:
+            with self._progress(list(map(len, own))) as progress:
                 for job in own:
                     found |= work(runner, job)
-                    progress.advance(1)
+                    progress.advance(len(job))
             return found
 
         if not self.whole:
@@ -169,10 +170,10 @@ class Runner:
             "Use a wider precision (train.precision, or --precision), or an earlier checkpoint."
         )
 
-    def progress(self, total: int) -> AbstractContextManager[ProgressDisplay]:
+    def _progress(self, parts: Sequence[int]) -> AbstractContextManager[ProgressDisplay]:
         """Work of one part has no progress to show, and neither has a process whose log is off."""
-        shown = bool(self.activity) and total > 1 and logger.isEnabledFor(logging.INFO)
-        return closing(ProgressDisplay(self.activity or "", total, shown=shown))
+        shown = bool(self.activity) and len(parts) > 1 and logger.isEnabledFor(logging.INFO)
+        return closing(ProgressDisplay(self.activity or "", sum(parts), shown=shown))
 
     def _prepared(self, rows: Pass, examples: Examples) -> tuple[ForwardContext, list[Placement]]:
         made, placements = assemble(rows, examples.make)

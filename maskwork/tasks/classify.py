@@ -11,7 +11,7 @@ from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.data_pipeline.readers import BadRecord
 from maskwork.errors import UserError, did_you_mean
 from maskwork.inference.runner import Runner
-from maskwork.tasks.labels import check_classes, unlabelled_values, plain_label
+from maskwork.tasks.labels import check_classes, plain_label, unlabelled_values
 from maskwork.tasks.scores import class_f1, pearson
 from maskwork.tasks.sequence_tasks import (
     COLA_SENTENCE,

@@ -9,8 +9,8 @@ from maskwork.config import TaskConfig, named_family, read_settings, train_setti
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
-from maskwork.inference.pairs import PairRows, read_pairs
 from maskwork.inference.loading import load_runner, rows_of
+from maskwork.inference.pairs import PairRows, read_pairs
 from maskwork.inference.runner import Runner
 from maskwork.io.files import write_result
 from maskwork.runs.models import open_model

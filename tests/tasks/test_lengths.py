@@ -16,7 +16,7 @@ from tests.tasks.support import finetune
 def for_training(kind, model, path, *overrides):
     task = open_task(TASKS[kind], model, overrides, str(path), Path("unused"), inherit=False)
     items = task.load(Files(str(path)))
-    return task.for_training(items).fitted(items), items
+    return task.for_training(items).sized_for(items), items
 
 
 @pytest.mark.parametrize(("architecture", "options"), [("T5", {}), ("Bert", {"type_vocab_size": 6})])
