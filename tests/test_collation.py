@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskwork.batch import PADDING, Example, Tokens
-from maskwork.collation import StackedRows, collate
+from maskwork.collation import StackedRows, collate, fixed_width
 
 
 def example(rng, decoder):
@@ -20,7 +20,9 @@ def example(rng, decoder):
 
 
 def tensors_of(batch):
-    return [x for x in torch.utils._pytree.tree_leaves(dataclasses.asdict(batch)) if isinstance(x, torch.Tensor)]
+    """Not the buffer itself, whose gaps hold anything."""
+    fields = dataclasses.asdict(batch) | {"buffer": None}
+    return [x for x in torch.utils._pytree.tree_leaves(fields) if isinstance(x, torch.Tensor)]
 
 
 @given(st.integers(0, 999), st.integers(2, 7), st.booleans())
@@ -48,3 +50,18 @@ def test_a_micro_batch_is_one_buffer_of_aligned_dense_tensors():
     tensors = [batch.rows, batch.hidden, batch.labels, batch.inputs.rank, batch.decoder.ids, batch.weights]
     assert len({x.untyped_storage().data_ptr() for x in tensors}) == 1
     assert all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in tensors)
+
+
+@given(st.integers(1, 5000))
+def test_fixed_widths_are_few_and_add_little(longest):
+    widths = {width: fixed_width(width, longest) for width in range(1, longest + 1)}
+    assert all(width <= fixed <= min(longest, max(width + 7, width * 9 / 8)) for width, fixed in widths.items())
+    assert len({fixed for width, fixed in widths.items() if width > longest / 2}) <= 10
+
+
+def test_fixed_shapes_add_only_padding_and_keep_no_documents_lengths():
+    rows = [Example(Tokens(np.arange(1, size + 1)), np.arange(size), np.arange(size)) for size in (11, 13)]
+    plain, fixed = (StackedRows.of(rows).pack(slice(None), 0, False, longest).to("cpu") for longest in (None, 64))
+    assert fixed.inputs.ids.shape == fixed.labels.shape == (2, 16) and plain.inputs.pattern and not fixed.inputs.pattern
+    assert torch.equal(fixed.inputs.ids[:, :13], plain.inputs.ids) and torch.equal(fixed.labels[:, :13], plain.labels)
+    assert (fixed.inputs.document[:, 13:] == PADDING).all() and (fixed.labels[:, 13:] == PADDING).all()
