@@ -28,7 +28,7 @@ def test_long_targets_are_whole_and_so_are_outputs(architecture, options, tmp_pa
     assert for_training("seq2seq", model, path, "task.max_target=128")[0].settings.decoding.max_new_tokens == 128
     task, items = for_training("seq2seq", model, path, "task.max_target=41")
     ((cut,),) = task.cuts(items)
-    assert cut.key == "task.max_target" and cut.lost == len(task.encode(["river " * 100])[0]) - 40
+    assert cut.key == "task.max_target" and cut.lost == len(task.rows.encode(["river " * 100])[0]) - 40
 
 
 def test_a_long_question_and_a_long_answer_fit(tmp_path, caplog):
