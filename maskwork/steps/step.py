@@ -9,10 +9,10 @@ import torch
 
 from maskwork.batch import Batch
 from maskwork.collation import Totals
-from maskwork.config import Config, Section
+from maskwork.config import Config, ModelConfig, Section
 from maskwork.errors import UserError
 from maskwork.model_parallel.tensor_parallel import TensorParallel
-from maskwork.models import ForwardContext, Model
+from maskwork.models import ForwardContext, Model, get_model_spec
 from maskwork.models.forward_context import MAIN, Probe
 from maskwork.models.layers.base import Layer
 from maskwork.models.layers.cost import Workload
@@ -86,7 +86,7 @@ class Step:
         self._values = StepValues()
 
     def declare_networks(self) -> dict[str, Network]:
-        """Build any other network on `model.params / NAME`, so that its tensors have names of their own."""
+        """The run's model, and any that `network` builds."""
         return {MAIN: Network(self.model, trained=True)}
 
     def declare_terms(self) -> list[LossTerm]:
@@ -99,6 +99,11 @@ class Step:
         What needs a pass beforehand takes it with `engine.forward`, on copies with another `network` or `readout`.
         """
         return engine.forward_backward(micro_batches) if learn else engine.forward(micro_batches)
+
+    def network(self, name: str, config: ModelConfig, trained: bool) -> Network:
+        """Another network, whose tensors are stored with the model's, under names that begin with `name`."""
+        params = self.model.params
+        return Network(Model(config, get_model_spec(config.family).layers(params / name, config), params), trained)
 
     def flops(self, counts: Totals, rows: int) -> float:
         """The useful arithmetic of a global batch of `rows`. Padding, and scores between documents, do not count."""

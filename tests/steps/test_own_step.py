@@ -1,11 +1,15 @@
 """A user's step with a second loss term: against transformers, and on every layout against one process."""
 
+import os
+
 import pytest
 import torch
 
 from maskwork.batch import Example, Tokens
 from maskwork.checkpoint.exporting import export_model
+from maskwork.checkpoint.format import Checkpoint
 from maskwork.collation import StackedRows, collate, count_rows
+from maskwork.model_parallel.param_spec import Box
 from maskwork.steps import LocalEngine
 from maskwork.steps.reporting import SummedLosses, sum_losses
 from tests.corpus import tiny
@@ -99,3 +103,23 @@ def test_every_layout_trains_it_as_one_process_does(family, layer, ranks, layout
 def test_a_mistake_in_the_steps_settings_is_named(setting, message, corpus, tmp_path):
     ended = launch(*tiny("gpt", corpus, tmp_path, *STEP, setting))
     assert ended.status == 2 and message in ended.err, ended.err
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel.pipeline=2",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("parallel.zero=3", "parallel.tensor=2")),
+    ],
+)
+def test_a_frozen_network_is_imitated_alike_and_survives_a_change_of_layout(layout, trained, corpus, tmp_path):
+    step = "step.name=tests.steps.imitating:Imitating"
+    launch(*tiny("gpt", corpus, tmp_path, step, layout, "batch.micro_size=3", "train.stop_at=4"), ranks=2).ok()
+    launch(*tiny("gpt", corpus, tmp_path, step)).ok()
+    assert_same_run(tmp_path, trained("gpt", step))
+    assert all(line["loss_terms"]["imitation"] > 0.1 for line in history(tmp_path))
+    halfway, last = (
+        Checkpoint(tmp_path / "checkpoints" / name) for name in sorted(os.listdir(tmp_path / "checkpoints"))
+    )
+    for name, frozen in (("weights/twin.embedding.tokens", True), ("weights/embedding.tokens", False)):
+        assert torch.equal(halfway.read(name, Box(0, 601, 0, 32)), last.read(name, Box(0, 601, 0, 32))) == frozen
