@@ -14,13 +14,11 @@ from maskwork.checkpoint.weights import Weights
 from maskwork.collation import Totals
 from maskwork.config.phases import in_force, phases_of
 from maskwork.data_pipeline.loader.prefetch import Prefetcher
-from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.section_clock import SectionClock
 from maskwork.distributed.stopping import StopRequests
 from maskwork.engine.engine import Engine, UpdateResult
 from maskwork.errors import RunFailed, UserError
-from maskwork.inference.predictor import Predictor
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import HeldOutLoss, StepRecord
 from maskwork.optim.lr_schedule import learning_rate
@@ -33,7 +31,7 @@ from maskwork.training.host_batches import DataWorkers, HostBatch
 from maskwork.training.job import Job
 from maskwork.training.kernel_choice import KernelChoice
 from maskwork.training.lane_state import LaneState
-from maskwork.training.pair_validation import pair_rows, pairs_accuracy
+from maskwork.training.scoring import pair_rows, runner_of
 from maskwork.training.step_runner import StepRunner
 from maskwork.training.validation import Validator
 
@@ -199,7 +197,7 @@ class Trainer:
         """
         state = self.state
         with self.clock.section("validation"):
-            scores = self._task_scores() | self._pair_scores()
+            scores = self._scores()
         if not scores:
             return {}
         state.first_scores = state.first_scores or scores
@@ -210,19 +208,12 @@ class Trainer:
             state.best_scores, state.best_step = scores, state.step
         return scores
 
-    def _task_scores(self) -> dict[str, float]:
-        """Replicas share the examples."""
-        if self.job.score is None:
-            return {}
-        mesh, gather = self.engine.mesh, self.world.collective.gather
-        replicas = Collective(mesh.dp_rank, mesh.dp_size, lambda value: gather(value)[:: mesh.tp_size])
-        return self.job.score(Predictor(self.engine.model, self.world.device, self.engine.tp), replicas)
-
-    def _pair_scores(self) -> dict[str, float]:
-        if not (self.job.pairs and self.job.bundle):
-            return {}
-        rows = pair_rows(self.job.pairs, self.job.config, self.state.step, self.job.bundle)
-        return {"pairs_accuracy": pairs_accuracy(rows, self.engine, self.world)}
+    def _scores(self) -> dict[str, float]:
+        job, runner = self.job, runner_of(self.engine, self.world)
+        if not (job.pairs and job.bundle):
+            return job.score(runner) if job.score else {}
+        rows = pair_rows(job.pairs, job.config, self.state.step, job.bundle)
+        return {"pairs_accuracy": rows.scores(rows.log_probabilities(runner))["accuracy"]}
 
     def _use(self, plan: PhasePlan) -> None:
         """Compute with this phase's settings from now on."""
