@@ -169,10 +169,9 @@ def launches_of_a_step(family, kernels, corpus, monkeypatch, *settings, recomput
     job = pretraining_job(*resolve_settings(read_settings(preset, overrides)), Collective(), None)
     model = build_model(job.config.model).to(meta, torch.bfloat16)
     batch = collate(next(job.loaders.train.batches(range(12))).examples, 0, meta)
+    model.head.z_loss = 1e-4
     memory = RecurrentMemory(model.memory_shapes, range(12), meta, torch.bfloat16)
-    model(
-        ForwardContext(batch, training=True, dropout=0.1, z_loss=1e-4, memory=memory), recompute=recompute
-    ).total.backward()
+    model(ForwardContext(batch, training=True, dropout=0.1, memory=memory), recompute=recompute).total.backward()
     memory.commit()
     assert all(parameter.grad is not None and parameter.grad.is_meta for parameter in model.parameters())
     return launched
