@@ -20,7 +20,7 @@ from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, parse_tokenizer, same_ids
 from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.errors import UserError
-from maskwork.inference.predictor import load_predictor
+from maskwork.inference.loading import load_runner
 from maskwork.io.files import read_json
 from maskwork.planning.resolve import resolve_settings
 from maskwork.rows import row_format
@@ -186,7 +186,7 @@ def test_a_pair_is_refused_by_a_model_with_one_token_type(tmp_path):
 def test_scores_that_are_not_a_choice_of_one_class_are_not_read_as_one(tmp_path):
     publish(tmp_path, "Bert", "ForSequenceClassification", problem_type="multi_label_classification")
     with pytest.raises(UserError, match="problem_type='multi_label_classification'"):
-        load_predictor(open_model(tmp_path), torch.device("cpu"))
+        load_runner(open_model(tmp_path), torch.device("cpu"))
 
 
 def test_tokenizers_of_one_vocabulary_may_give_other_ids():

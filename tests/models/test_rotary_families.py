@@ -10,7 +10,7 @@ from maskwork.batch import Example, Tokens
 from maskwork.config import DecodingConfig
 from maskwork.errors import UserError
 from maskwork.inference.generation import Generator
-from maskwork.inference.predictor import Predictor
+from maskwork.inference.runner import Runner
 from maskwork.models import build_model
 from maskwork.models.layers.cost import Workload
 from tests.models.support import loaded, random_model
@@ -20,7 +20,7 @@ PLACES = np.arange(14)
 
 
 def predictor(family, **settings):
-    return Predictor(loaded(random_model(family, vocab_size=4000, **settings)), torch.device("cpu"))
+    return Runner.of(loaded(random_model(family, vocab_size=4000, **settings)), torch.device("cpu"))
 
 
 def row(causal, targets=PLACES, **fields):
@@ -73,7 +73,7 @@ def test_padding_is_not_pooled(pooling):
 @pytest.mark.parametrize("beams", [1, 3])
 def test_neither_the_cache_nor_the_batch_changes_an_output_beyond_the_window(beams, corpus):
     saved = random_model("llama", corpus, window=5, global_layers=[1], kv_heads=2, qk_norm=True, tied=False)
-    predict = Predictor(loaded(saved), torch.device("cpu"))
+    predict = Runner.of(loaded(saved), torch.device("cpu"))
     generator = Generator(saved.config, saved.bundle, DecodingConfig(beams=beams, max_new_tokens=9))
     prompts = [np.arange(300, 300 + size) for size in (1, 4, 11)]
     together = generator.generate(predict, prompts)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from maskwork.batch import Example, Tokens
-from maskwork.inference.predictor import Predictor
+from maskwork.inference.runner import Runner
 from maskwork.rows.words import spell
 from tests.models.support import loaded, random_model
 from tests.objectives.support import SEP, choices, example_of
@@ -56,7 +56,7 @@ def moved(predict, example, variants):
     ],
 )
 def test_exactly_the_permitted_predictions_move(family, settings, lengths):
-    predict = Predictor(loaded(random_model(family, vocab_size=4000)), torch.device("cpu"))
+    predict = Runner.of(loaded(random_model(family, vocab_size=4000)), torch.device("cpu"))
     checked = 0
     for length in lengths:
         for choice in choices(family, length, **settings):
@@ -96,14 +96,14 @@ def test_elmo_sees_only_the_words_read_so_far(length, backward):
 
     words = [b"w%d" % index for index in range(length)]
     variants = [example([*words[:index], b"zzz", *words[index + 1 :]]) for index in range(length)]
-    assert moved(Predictor(model, torch.device("cpu")), example(words), variants) == [
+    assert moved(Runner.of(model, torch.device("cpu")), example(words), variants) == [
         [index <= target for target in range(length)] for index in range(length)
     ]
 
 
 @pytest.mark.parametrize("family", ["xlnet", "t5", "unilm", "gpt"])
 def test_padding_changes_nothing(family):
-    predict = Predictor(loaded(random_model(family, vocab_size=4000)), torch.device("cpu"))
+    predict = Runner.of(loaded(random_model(family, vocab_size=4000)), torch.device("cpu"))
     short, long = (example_of(choices(family, length)[-1].objective)[1] for length in (11, 30))
     torch.testing.assert_close(
         predict([short, long])[0, : len(short.targets)], predict([short])[0], atol=1e-4, rtol=1e-4

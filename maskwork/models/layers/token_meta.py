@@ -55,21 +55,22 @@ class TokenMeta:
         return ctx.tp.scatter(self.dropout_ids.flatten())
 
 
-def _describe(ctx: ForwardContext, tokens: TokenBatch, sequence: int, start: int) -> TokenMeta:
-    """`sequence` keeps the dropout ids of a row's sequences apart. The first token has the index `start`."""
+def _describe(ctx: ForwardContext, tokens: TokenBatch, sequence: int, start: Tensor | None = None) -> TokenMeta:
+    """`sequence` keeps the dropout ids of a row's sequences apart. The first index is `start`, or 0."""
     rows, length = tokens.ids.shape
-    index = torch.arange(start, start + length, dtype=torch.int32, device=tokens.ids.device).repeat(rows, 1)
+    index = torch.arange(length, dtype=torch.int32, device=tokens.ids.device)
+    index = (index if start is None else index + start).repeat(rows, 1)
     dropout_ids = ops.dropout_ids(ctx.batch.rows[:, None], index, sequence)
     return TokenMeta(dropout_ids, tokens.document, tokens.rank, tokens.segment, index, num_keys=length)
 
 
 def input_tokens(ctx: ForwardContext) -> TokenMeta:
-    return _describe(ctx, ctx.batch.inputs, sequence=0, start=0)
+    return _describe(ctx, ctx.batch.inputs, sequence=0)
 
 
 def decoder_tokens(ctx: ForwardContext) -> TokenMeta:
     assert ctx.batch.decoder is not None
-    return _describe(ctx, ctx.batch.decoder, sequence=1, start=ctx.cache.length if ctx.cache else 0)
+    return _describe(ctx, ctx.batch.decoder, sequence=1, start=ctx.cache.start if ctx.cache else None)
 
 
 def targets(ctx: ForwardContext) -> Tensor:
