@@ -1,7 +1,5 @@
 """A user's step with a second loss term: against transformers, and on every layout against one process."""
 
-import os
-
 import pytest
 import torch
 
@@ -118,8 +116,6 @@ def test_a_frozen_network_is_imitated_alike_and_survives_a_change_of_layout(layo
     launch(*tiny("gpt", corpus, tmp_path, step)).ok()
     assert_same_run(tmp_path, trained("gpt", step))
     assert all(line["loss_terms"]["imitation"] > 0.1 for line in history(tmp_path))
-    halfway, last = (
-        Checkpoint(tmp_path / "checkpoints" / name) for name in sorted(os.listdir(tmp_path / "checkpoints"))
-    )
+    halfway, last = map(Checkpoint, sorted((tmp_path / "checkpoints").iterdir()))
     for name, frozen in (("weights/twin.embedding.tokens", True), ("weights/embedding.tokens", False)):
         assert torch.equal(halfway.read(name, Box(0, 601, 0, 32)), last.read(name, Box(0, 601, 0, 32))) == frozen
