@@ -14,12 +14,15 @@ def uses_grad_buffer(config: Config) -> bool:  # OLD
 
 def deepspeed_config(config: Config, micro_size: int, mesh: Mesh, device_type: str) -> dict[str, Any]:
     parallel, precision = config.parallel, config.train.precision
-    on_gpu, buckets = device_type == "cuda", needs_buckets(config, mesh.gradients.size)
+    # On our own path DeepSpeed sees no gradient. Without buckets and sums in fp32, it sets no hooks on parameters.
+    on_gpu, sums = device_type == "cuda", gradient_path(config) == "zero"
+    buckets = sums and needs_buckets(config, mesh.gradients.size)
     zero: dict[str, Any] = {
         "stage": parallel.zero,
-        "contiguous_gradients": buckets,
+        # ZeRO-3 would copy each gradient to a bucket, which is then copied again for its reduce-scatter.
+        "contiguous_gradients": buckets and parallel.zero < 3,
         # Slices of one buffer cost no memory, and small ones can leave sooner.
-        "reduce_bucket_size": BUCKET[device_type] // (4 if gradient_path(config) == "buffer" else 1),
+        "reduce_bucket_size": BUCKET[device_type] // (1 if sums else 4),
         "allgather_bucket_size": BUCKET[device_type],
         "reduce_scatter": True,
         "overlap_comm": buckets and not parallel.reduces_after_backward,
@@ -28,8 +31,6 @@ def deepspeed_config(config: Config, micro_size: int, mesh: Mesh, device_type: s
         zero |= {
             "stage3_prefetch_bucket_size": BUCKET[device_type],
             "stage3_max_reuse_distance": 0,
-            # Each parameter straight into its place. A joint gather is taken apart by a slice for each replica.
-            "stage3_allgather_sequential": True,
             "stage3_param_persistence_threshold": 0,
             "sub_group_size": 2 * BUCKET[device_type],
         }
@@ -44,7 +45,7 @@ def deepspeed_config(config: Config, micro_size: int, mesh: Mesh, device_type: s
         "zero_force_ds_cpu_optimizer": False,
         "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
         "fp16": {"enabled": precision == "fp16", "hysteresis": 1},
-        "data_types": {"grad_accum_dtype": "fp32"} if accumulates_in_fp32(config) else {},
+        "data_types": {"grad_accum_dtype": "fp32"} if sums and accumulates_in_fp32(config) else {},
         "communication_data_type": "fp32" if parallel.reduce_in_fp32 else precision,
         "timers": {"throughput": {"enabled": False}},
     }

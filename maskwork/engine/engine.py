@@ -87,13 +87,14 @@ class Engine:
         """For the thread that makes batches alone."""
         self._pipeline = PipelineStage(mesh, groups, self._empty_input)
 
-        parameters = StageParameters(self.whole_model.params, stages, mesh)
+        parameters = StageParameters(self.whole_model.params, [stage.layers for stage in stages], mesh)
         settings = deepspeed_config(self.config, self.micro_size, mesh, self.device.type)
+        sync = _SYNCS[plan.gradient_path]
         with ExitStack() as undo, quietly():
             self._zero = Zero(self.config, parameters, groups, self.device, undo)
-            self._zero.initialize(self._stage, self._stage.layers, settings)
+            self._zero.initialize(self._stage, self._stage.layers, settings, sync.parameter_groups)
             self.optimizer = Optimizer(self._zero.partitions, self._setup(networks, parameters))
-            self.sync = _SYNCS[plan.gradient_path](self._zero, self.optimizer, self.tp)
+            self.sync = sync(self._zero, self.optimizer, self.tp)
             if mesh.tensor.size > 1 and self.device.type == "cpu":
                 undo.enter_context(host_as_current_device())
             self._undo = undo.pop_all()
@@ -112,7 +113,7 @@ class Engine:
     def forward_backward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
         """Gradient accumulation over all of a step's micro-batches, and the sums of the gradients over ranks."""
         self._set_training(True)
-        outputs = self._pipeline.run(micro_batches, self._forward, self.sync.backward)
+        outputs = self._pipeline.run(micro_batches, self._forward, self._backward)
         self.sync.finish()
         return outputs
 
@@ -172,8 +173,12 @@ class Engine:
     def _forward(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None) -> Output:
         self.clock.beat()
         with self.clock.timed_on_device():
-            output: Output = self._zero.engine(ctx, incoming, self.config.parallel.recompute)
+            output: Output = self.sync.forward(ctx, incoming, self.config.parallel.recompute)
         return output
+
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        self.clock.beat()
+        self.sync.backward(loss, last)
 
     def _empty_input(self, ctx: ForwardContext) -> dict[str, Tensor]:
         return self._stage.networks[ctx.network].empty_incoming(ctx, self.dtype)

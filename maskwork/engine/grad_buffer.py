@@ -1,15 +1,19 @@
-"""Our own gradient path: one flat fp32 buffer, summed over replicas during the last backward pass.
+"""Our own gradient path under ZeRO-1: one flat fp32 buffer, summed over replicas during the last backward pass.
 
-DeepSpeed only holds, partitions and gathers the weights. Left to itself, it adds each tensor's gradient to this buffer
-with three launches a micro-batch, sums the buffer in one blocking call after the last, and takes the norm and clips
-with a launch for each tensor. It has no setting for any of that.
+The buffer is cut into buckets, and each bucket is one of DeepSpeed's parameter groups. So every replica has an equal
+share of each, and a reduce-scatter gives it the sum of just that share, for half the traffic of an all-reduce.
+
+DeepSpeed holds, partitions and gathers the weights, and sees no gradient. It would take several launches for each
+tensor and micro-batch, and as many for the norm and the clip.
 """
 
 import functools
 import math
 from collections import deque
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -17,8 +21,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from maskwork.engine import patches
 from maskwork.engine.gradient_sync import GradientSync, UpdateResult, within_limit
+from maskwork.engine.parameters import StageParameters
 from maskwork.engine.zero import Zero
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.optim.norms import norms
@@ -26,47 +30,60 @@ from maskwork.optim.optimizer import Optimizer
 from maskwork.optim.segments import runs
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Bucket:
-    """Neighbouring gradients that are summed in one all-reduce."""
+    """Neighbouring gradients that are summed in one collective."""
 
-    start: int
-    stop: int
-    depth: int
-    """The place in the model of its first parameter. The backward pass reaches higher ones sooner."""
-    members: set[int] = field(default_factory=set)
+    gradients: Tensor
+    members: frozenset[int]
     """The ids of its parameters."""
+    layer: int
+    """The lowest that it has a parameter of. The backward pass reaches higher ones sooner."""
+    scatters: bool
+    """Whether a replica gets only the sum of its own share."""
 
 
 class BufferSync(GradientSync):
     """Gives each parameter its slice of the buffer as `main_grad`, to which the fast ops add directly."""
 
+    capturable = True
+
+    @staticmethod
+    def parameter_groups(ordered: Sequence[Tensor], stage: StageParameters, bucket_size: int) -> list[list[Tensor]]:
+        """The buckets. They end between layers, as a layer may multiply by several matrices that lie side by side."""
+        if stage.mesh.gradients.size == 1:
+            return [list(ordered)]
+        groups, size = [[ordered[0]]], ordered[0].numel()
+        for before, parameter in pairwise(ordered):
+            # The buffer goes through the layers once for each kind of parameter, and a bucket keeps to one kind.
+            climb = stage.layer(parameter) - stage.layer(before)
+            if climb < 0 or (climb and size >= bucket_size) or stage.is_tied(parameter) != stage.is_tied(before):
+                groups.append([])
+                size = 0
+            groups[-1].append(parameter)
+            size += parameter.numel()
+        return groups
+
     def __init__(self, zero: Zero, optimizer: Optimizer, tp: TensorParallel) -> None:
         super().__init__(zero, optimizer, tp)
-        zero.patch(patches.no_accumulation(zero.optimizer))
+        self._replicas = self._mesh.gradients
+        self._group, self._wire_dtype = zero.groups[self._replicas], zero.engine.communication_data_type
         self._tied = zero.parameters.tied_groups(zero.groups, self._mesh.along())
-        self._group, self._wire_dtype = zero.groups[self._mesh.gradients], zero.engine.communication_data_type
-        buffer, parameters, own = patches.flat_gradients(zero.optimizer)
-        self._buffer, (self._partition,) = buffer, optimizer.partitions
-        self._partition.master.grad, bucket_size = own, zero.engine.zero_reduce_bucket_size()
-        depths = {id(parameter): depth for depth, parameter in enumerate(zero.parameters.trainable)}
-        buckets: list[_Bucket] = []
-        start, previous_depth = 0, len(depths)
-        for parameter in parameters:
-            stop, depth = start + parameter.numel(), depths[id(parameter)]
-            vars(parameter)["main_grad"] = buffer[start:stop].view(parameter.shape)
-            # The buffer goes through the model once for each kind of parameter, and a bucket keeps to one kind.
-            if depth < previous_depth or start - buckets[-1].start >= bucket_size:
-                buckets.append(_Bucket(start, stop, depth))
-            buckets[-1].stop = stop
-            buckets[-1].members.add(id(parameter))
-            start, previous_depth = stop, depth
+        (self._partition,) = optimizer.partitions
+        self._buffer = torch.zeros(self._replicas.size * len(self._partition.master), device=zero.device)
+        groups = zero.flat_groups()
+        slices = self._buffer.split([size for size, _ in groups])
+        buckets = [self._bucket(gradients, members) for gradients, (_, members) in zip(slices, groups, strict=True)]
+        self._own_shares = [self._own_share(bucket.gradients) for bucket in buckets]
         # Every replica sends its buckets in this order. A lone one has nothing to send.
-        self._buckets = sorted(buckets, key=lambda bucket: -bucket.depth) if self._mesh.gradients.size > 1 else []
-        self._unsent: deque[_Bucket] = deque()
-        self._ready: set[int] = set()
-        self._transfers: list[tuple[Any, Tensor, Tensor]] = []
+        self._buckets = sorted(buckets, key=lambda bucket: -bucket.layer) if self._replicas.size > 1 else []
+        self._unsent = deque(self._buckets)
+        self._ready: set[int] | None = None
+        """During the step's last backward pass, the parameters whose gradients are complete."""
+        self._transfers: list[tuple[dist.Work, Tensor, Tensor]] = []
+        self._squares = torch.empty(0)
         # A parameter's node runs once in each backward pass, after all its uses. It lives only while it is held.
+        parameters = zero.parameters.trainable
         self._nodes = [torch.autograd.graph.get_gradient_edge(parameter).node for parameter in parameters]
         self._hooks = [
             node.register_hook(functools.partial(self._on_gradient, parameter))
@@ -78,34 +95,76 @@ class BufferSync(GradientSync):
         for hook in self._hooks:
             hook.remove()
 
+    def forward(self, *arguments: Any) -> Any:
+        return self._zero.engine.module(*arguments)
+
     def backward(self, loss: Tensor, last: bool) -> None:
-        if last:  # From now on, a bucket leaves as soon as its gradients are whole.
-            self._unsent, self._ready = deque(self._buckets), set()
-        self._zero.engine.set_gradient_accumulation_boundary(False)
-        self._zero.engine.backward(loss * 1, scale_wrt_gas=False)
+        """During the last, a bucket leaves as soon as its gradients are complete."""
+        self._ready = set() if last else None
+        loss.backward()
+        self._ready = None
 
     def finish(self) -> None:
+        """It starts the norms too. They are then ready when the host has waited for the losses."""
         while self._unsent:
             self._send(self._unsent.popleft())
-        for transfer, sent, gradients in self._transfers:
+        for transfer, summed, gradients in self._transfers:
             transfer.wait()
-            if sent is not gradients:
-                gradients.copy_(sent)
-        self._transfers.clear()
+            if summed.dtype != gradients.dtype:
+                gradients.copy_(summed)
+        self._transfers, self._unsent = [], deque(self._buckets)
         self._sum_within_replica(attrgetter("main_grad"))
+        shares = self._own_shares
+        self._partition.master.grad = torch.cat(shares) if len(shares) > 1 else shares[0]
+        self._squares = self._summed_squares([self._own_norm(), *self._optimizer.weight_norms()])
 
     def update(self, lr: float, number: int, skip_above: float) -> UpdateResult:
-        """The norms take one all-reduce, and the one wait for the device."""
         partition, optimizer = self._partition, self._optimizer
-        grad_square, *weight_squares = self._summed_squares([self._own_norm(), *optimizer.weight_norms()]).tolist()
+        grad_square, *weight_squares = self._squares.tolist()
         norm, clip = math.sqrt(grad_square), optimizer.settings.clip
         if applied := within_limit(norm, skip_above):
             if 0 < clip < norm:
                 partition.grad.mul_(clip / (norm + 1e-6))
             optimizer.step(partition, lr, number, weight_squares)
             self._zero.copy_master_to_model()
-        self._buffer.zero_()
+        self.discard()
         return UpdateResult(norm, applied)
+
+    def discard(self) -> None:
+        """Forget the gradients so far, such as those of passes that were run only to capture them."""
+        self._partition.master.grad = None
+        self._buffer.zero_()
+
+    def _bucket(self, gradients: Tensor, members: list[Tensor]) -> _Bucket:
+        stage = self._zero.parameters
+        for parameter, start in zip(members, accumulate(map(Tensor.numel, members), initial=0), strict=False):
+            vars(parameter)["main_grad"] = gradients[start : start + parameter.numel()].view(parameter.shape)
+        # Stages share out a tied weight differently, so each needs all of its sum. gloo's reduce-scatter is only an
+        # all-reduce of a copy.
+        scatters = gradients.is_cuda and not stage.is_tied(members[0])
+        return _Bucket(gradients, frozenset(map(id, members)), min(map(stage.layer, members)), scatters)
+
+    def _on_gradient(self, parameter: Any, *_: Any) -> None:
+        if parameter.grad is not None:  # It came from one of torch's own ops.
+            parameter.main_grad.add_(parameter.grad)
+            parameter.grad = None
+        if self._ready is not None:
+            self._ready.add(id(parameter))
+            while self._unsent and self._unsent[0].members <= self._ready:
+                self._send(self._unsent.popleft())
+
+    def _send(self, bucket: _Bucket) -> None:
+        sent = bucket.gradients.to(self._wire_dtype)
+        if bucket.scatters:
+            summed, gradients = self._own_share(sent), self._own_share(bucket.gradients)
+            transfer = dist.reduce_scatter_tensor(summed, sent, group=self._group, async_op=True)
+        else:
+            summed, gradients = sent, bucket.gradients
+            transfer = dist.all_reduce(sent, group=self._group, async_op=True)
+        self._transfers.append((transfer, summed, gradients))
+
+    def _own_share(self, flat: Tensor) -> Tensor:
+        return flat.view(self._replicas.size, -1)[self._replicas.index]
 
     def _own_norm(self) -> Tensor:
         """Of the gradients that this rank, and no other, counts."""
@@ -113,17 +172,3 @@ class BufferSync(GradientSync):
         parts = norms([grad[span] for owned, span in spans if owned]) or [grad.new_zeros(())]
         norm: Tensor = torch.linalg.vector_norm(torch.stack(parts)) if len(parts) > 1 else parts[0]
         return norm
-
-    def _on_gradient(self, parameter: Any, *_: Any) -> None:
-        if parameter.grad is not None:  # It came from one of torch's own ops.
-            parameter.main_grad.add_(parameter.grad)
-            parameter.grad = None
-        if self._unsent:
-            self._ready.add(id(parameter))
-            while self._unsent and self._unsent[0].members <= self._ready:
-                self._send(self._unsent.popleft())
-
-    def _send(self, bucket: _Bucket) -> None:
-        gradients = self._buffer[bucket.start : bucket.stop]
-        sent = gradients.to(self._wire_dtype)
-        self._transfers.append((dist.all_reduce(sent, group=self._group, async_op=True), sent, gradients))

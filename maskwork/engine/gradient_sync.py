@@ -6,14 +6,15 @@ A run takes one of two paths, which its plan chooses. `ZeroSync`, here, leaves t
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from maskwork.engine import patches
+from maskwork.engine.parameters import StageParameters
 from maskwork.engine.zero import Zero
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.optim.flat_partition import FlatPartition
@@ -28,12 +29,27 @@ class UpdateResult(NamedTuple):
 
 
 class GradientSync(ABC):
-    """A step calls `backward` for each micro-batch, then `finish`, then `update`. All ranks make theirs together."""
+    """A step calls `forward` and `backward` for each micro-batch, then `finish`, then `update`, on all ranks."""
 
+    capturable: ClassVar[bool] = False
+    """Whether a CUDA graph may hold a backward pass that is not `last`. Such a pass sends nothing to other replicas,
+    and adds its gradients at fixed addresses. If no pass is `last`, `finish` does all the sums."""
     _tied: list[tuple[Tensor, dist.ProcessGroup]]
+
+    @staticmethod
+    def parameter_groups(ordered: Sequence[Tensor], stage: StageParameters, bucket_size: int) -> list[list[Tensor]]:
+        """ZeRO flattens each group and shares it out. By default there is only one.
+
+        DeepSpeed's own step sums a norm for each group over all stages, and would hang if a stage had fewer.
+        """
+        return [list(ordered)]
 
     def __init__(self, zero: Zero, optimizer: Optimizer, tp: TensorParallel) -> None:
         self._zero, self._optimizer, self._tp, self._mesh = zero, optimizer, tp, zero.parameters.mesh
+
+    @abstractmethod
+    def forward(self, *arguments: Any) -> Any:
+        """Call the stage's module."""
 
     @abstractmethod
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -84,14 +100,18 @@ class ZeroSync(GradientSync):
         # So then a tied gradient's sum spans the replicas too, which leaves equal terms for that average.
         self._tied_over = replicas if replicas.size > 2 else self._mesh.along()
         self._tied = zero.parameters.tied_groups(zero.groups, self._tied_over)
+        zero.patch(patches.norms_at_once(zero.optimizer))
         if zero.stage == 3:
-            zero.patch(patches.scatter_by_views())
-            return
-        zero.patch(patches.norms_by_rows(zero.optimizer))
+            zero.patch(patches.scatter_at_once(zero.optimizer))
+        if zero.stage == 3 and not parallel.offload:
+            zero.patch(patches.accumulate_at_once(zero.optimizer))
         if zero.stage == 2 and zero.dtype == torch.float32 and not parallel.offload:
             zero.patch(patches.one_gradient_buffer(zero.optimizer))
         if not needs_buckets(zero.config, replicas.size):
             zero.patch(patches.no_reduction(zero.optimizer))
+
+    def forward(self, *arguments: Any) -> Any:
+        return self._zero.engine(*arguments)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         # At an "accumulation boundary", DeepSpeed ends the step's sums.

@@ -14,23 +14,34 @@ from maskwork.model_parallel.param_store import ParamStore
 class StageParameters:
     """A parameter is tied if several stages hold it, such as an embedding that is also the output layer."""
 
-    def __init__(self, store: ParamStore, stages: Sequence[nn.Module], mesh: Mesh) -> None:
+    def __init__(self, store: ParamStore, stages: Sequence[Sequence[nn.Module]], mesh: Mesh) -> None:
         """`stages` has, for each stage, the layers of all networks."""
         self.store, self.mesh = store, mesh
         self._specs = {id(parameter): store.specs[name] for name, parameter in store.by_name.items()}
-        own = list(stages[mesh.pipeline.index].parameters())
+        self._layers: dict[Tensor, int] = {}
+        for index, layer in enumerate(stages[mesh.pipeline.index]):
+            for parameter in layer.parameters():
+                self._layers.setdefault(parameter, index)
+        own = list(self._layers)
         self.trainable = [parameter for parameter in own if self.spec(parameter).trainable]
         """In the order of the layers."""
         self.frozen = [parameter for parameter in own if not self.spec(parameter).trainable]
         holders: dict[str, tuple[int, ...]] = {}
         for index, stage in enumerate(stages):
-            for name in store.used_by(stage):
+            for name in store.used_by(nn.ModuleList(stage)):
                 holders[name] = (*holders.get(name, ()), index)
         self.tied = {name: indices for name, indices in holders.items() if len(indices) > 1}
         """The stages that hold each tied parameter of the whole model."""
 
     def spec(self, parameter: Tensor) -> ParamSpec:
         return self._specs[id(parameter)]
+
+    def layer(self, parameter: Tensor) -> int:
+        """The index of the stage's first layer that uses it."""
+        return self._layers[parameter]
+
+    def is_tied(self, parameter: Tensor) -> bool:
+        return self.spec(parameter).name in self.tied
 
     def held_earlier(self, spec: ParamSpec) -> bool:
         """Whether an earlier stage holds this parameter too."""

@@ -5,18 +5,24 @@ A patch is a last resort. Each gives its reason, raises if its target has gone, 
 
 import importlib
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from maskwork.distributed.patches import patched
 from maskwork.optim.flat_partition import Cuts
-from maskwork.optim.norms import with_the_same_norm
+from maskwork.optim.norms import condensed
+from maskwork.optim.segments import VECTOR
+
+_ZERO3 = "_DeepSpeedZeroOptimizer_Stage3__"
+"""How Python spells the names that are private to that class."""
 
 
 @contextmanager
@@ -55,22 +61,97 @@ def reduce_leaves_by_parameter() -> AbstractContextManager[None]:
     return patched(importlib.import_module("deepspeed.runtime.zero.stage3"), "z3_leaf_parameter", lambda _: False)
 
 
-def scatter_by_views() -> AbstractContextManager[None]:
-    """ZeRO-3: lay a bucket out for its reduce-scatter in one copy.
+@contextmanager
+def gather_at_once(module: nn.Module, group: dist.ProcessGroup, device: torch.device) -> Iterator[None]:
+    """ZeRO-3: fetch any number of parameters with one all-gather and two copies.
 
-    It would slice every gradient once for each replica, in Python, which takes seconds a pass on 1,024 of them.
+    It would launch an all-gather for each; or one for all, which it takes apart with a slice for each parameter and
+    replica, in Python.
     """
+    with ExitStack() as undo:
+        for parameter in module.parameters():
+            undo.enter_context(patched(parameter, "all_gather_coalesced", partial(_Gather, group, device)))
+        yield
 
-    def reduce_scatter(gradients: list[Tensor], group: "dist.ProcessGroup") -> list[Tensor]:
-        replica, replicas = dist.get_rank(group), dist.get_world_size(group)
-        flat = [gradient.view(-1) for gradient in gradients]
+
+class _Gather:
+    """Parameters on their way from all replicas. DeepSpeed starts it, and waits for it, on its stream for gathers."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, parameters: Iterable[Any], **_: Any) -> None:
+        # A layer's matrices will lie side by side, as under ZeRO-1, so that it can multiply by several at once.
+        self._layers: dict[nn.Module, list[Any]] = defaultdict(list)
+        for parameter in sorted(parameters, key=lambda each: (len(each.ds_shape), each.ds_id)):
+            parameter.ds_status = type(parameter.ds_status).INFLIGHT
+            self._layers[parameter.ds_z3_leaf_module].append(parameter)
+        own = torch.cat([each.ds_tensor.data for layer in self._layers.values() for each in layer]).to(device)
+        self._by_replica = own.new_empty(dist.get_world_size(group), len(own))
+        self._transfer = dist.all_gather_into_tensor(self._by_replica.view(-1), own, group=group, async_op=True)
+
+    def wait(self, **_: Any) -> None:
+        """It is called for each of the parameters."""
+        if not self._layers:
+            return
+        self._transfer.wait()
+        replicas, places = len(self._by_replica), []
+        for layer in self._layers.values():
+            sizes = [replicas * parameter.partition_numel() for parameter in layer]
+            aligned = [size + -size % VECTOR for size in sizes]
+            rooms = self._by_replica.new_empty(sum(aligned)).split(aligned)
+            for parameter, size, room in zip(layer, sizes, rooms, strict=True):
+                places.append(room[:size].view(replicas, -1))
+                parameter.data = room[: parameter.ds_numel].view(parameter.ds_shape)
+                parameter.ds_status = type(parameter.ds_status).AVAILABLE
+        torch.split_with_sizes_copy(self._by_replica, [place.shape[1] for place in places], 1, out=places)
+        _used_on_this_stream([self._by_replica])
+        self._layers.clear()
+        del self._by_replica, self._transfer
+
+
+def scatter_at_once(zero: Any) -> AbstractContextManager[None]:
+    """ZeRO-3: lay a bucket out for its reduce-scatter in one copy, and convert it in another.
+
+    It would convert each gradient apart, and slice it for each replica, which takes seconds a pass on 1,024 of them.
+    """
+    group = zero.dp_process_group
+    replica, replicas = dist.get_rank(group), dist.get_world_size(group)
+
+    def scatter(parameters: list[Any], wire_dtype: torch.dtype) -> Sequence[Tensor]:
+        flat = [parameter.grad.view(-1) for parameter in parameters]
+        _used_on_this_stream(flat)
         shares = [(pad(x, (0, -len(x) % replicas)) if len(x) % replicas else x).view(replicas, -1) for x in flat]
-        by_replica = (torch.cat(shares, 1) if len(shares) > 1 else shares[0]).div_(replicas)
-        dist.reduce_scatter_tensor(by_replica[replica], by_replica.view(-1), group=group)
-        own = by_replica[replica].split([share.shape[1] for share in shares])
-        return [part[: max(0, len(x) - replica * len(part))] for x, part in zip(flat, own, strict=True)]
+        by_replica = (torch.cat(shares, 1) if len(shares) > 1 else shares[0]).to(wire_dtype)
+        if replicas > 1:
+            dist.reduce_scatter_tensor(by_replica[replica], by_replica.div_(replicas).view(-1), group=group)
+        own = by_replica[replica].to(zero.gradient_accumulation_dtype)
+        return own.split_with_sizes([share.shape[1] for share in shares])
 
-    return patched(importlib.import_module("deepspeed.runtime.zero.stage3"), "reduce_scatter_coalesced", reduce_scatter)
+    return patched(zero, f"{_ZERO3}avg_scatter_grads", scatter)
+
+
+@contextmanager
+def accumulate_at_once(zero: Any) -> Iterator[None]:
+    """ZeRO-3 without offload: add a bucket's shares to the step's sums in one launch, and not in one for each."""
+    totals, step = getattr(zero, f"{_ZERO3}param_id_to_grad_partition"), zero.step
+
+    def accumulate(parameters: list[Any], shares: Sequence[Tensor]) -> None:
+        torch._foreach_add_([totals[parameter.ds_id] for parameter in parameters], list(shares))
+        for parameter in parameters:
+            parameter.grad = None
+
+    def step_and_clear() -> None:
+        step()
+        zero.grad_partitions_flat_buffer.zero_()
+
+    with patched(zero, "partition_grads", accumulate), patched(zero, "step", step_and_clear):
+        yield
+
+
+def _used_on_this_stream(tensors: list[Tensor]) -> None:
+    """Keep the memory of tensors that another stream has made from being used again before this one has read them."""
+    if tensors[0].is_cuda:
+        stream = torch.cuda.current_stream()
+        for tensor in tensors:
+            tensor.record_stream(stream)
 
 
 def one_gradient_buffer(zero: Any) -> AbstractContextManager[None]:
@@ -83,20 +164,20 @@ def no_reduction(zero: Any) -> AbstractContextManager[None]:
     return patched(zero, "reduce_ready_partitions_and_remove_grads", lambda parameter, group: None)
 
 
-def no_accumulation(zero: Any) -> AbstractContextManager[None]:
-    """ZeRO-1 in bf16: `GradBuffer` has added the gradients up. It would visit every parameter after each pass."""
-    return patched(zero, "update_hp_grads", lambda clear_lp_grads: None)
-
-
-def norms_by_rows(zero: Any) -> AbstractContextManager[None]:
-    """ZeRO-1 and 2: take the gradient norm from the norms of short rows. It would copy each gradient to fp64."""
+def norms_at_once(zero: Any) -> AbstractContextManager[None]:
+    """Take the norm of all gradients that count alike in one launch. It would copy each to fp64, and take its norm."""
     norm_of = zero.get_grad_norm_direct
 
-    def by_rows(gradients: list[Tensor], *arguments: Any, **options: Any) -> Any:
-        shortened = [x if hasattr(x, "_zero_padding") else with_the_same_norm(x) for x in gradients]
-        return norm_of(shortened, *arguments, **options)
+    def at_once(gradients: list[Tensor], parameters: list[Any], **options: Any) -> Any:
+        alike, examples = defaultdict(list), {}
+        unpadded = (gradient for gradient in gradients if not hasattr(gradient, "_zero_padding"))
+        for gradient, parameter in zip(unpadded, parameters, strict=False):
+            counts_as = parameter.tensor_model_parallel, parameter.ds_pipe_replicated
+            alike[counts_as].append(gradient)
+            examples[counts_as] = parameter
+        return norm_of(list(map(condensed, alike.values())), list(examples.values()), **options)
 
-    return patched(zero, "get_grad_norm_direct", by_rows)
+    return patched(zero, "get_grad_norm_direct", at_once)
 
 
 # What follows changes nothing in DeepSpeed. It reaches state for which there is no public call.
@@ -124,19 +205,8 @@ def local_weights(parameter: Any, replica: int) -> tuple[Tensor, int]:
     return parameter.ds_tensor.data[: max(0, parameter.ds_numel - start)], start
 
 
-class FlatGradients(NamedTuple):
-    """The fp32 gradients of a bf16 model under ZeRO-1."""
-
-    whole: Tensor
-    parameters: list[Tensor]
-    """In the order in which they lie there."""
-    own: Tensor
-    """The slice that goes with this rank's master weights."""
-
-
-def flat_gradients(zero: Any) -> FlatGradients:
-    (whole,), (parameters,) = zero.fp32_groups_gradients_flat, zero.bf16_groups
-    return FlatGradients(whole, parameters, zero.fp32_groups_gradient_flat_partition[0])
+def flat_groups(zero: Any) -> list[tuple[int, list[Tensor]]]:
+    return list(zip(map(len, zero.bit16_groups_flat), zero.bit16_groups, strict=True))
 
 
 class HeldRange(NamedTuple):
@@ -153,7 +223,7 @@ class MasterPartition(NamedTuple):
     master: Tensor
     ranges: list[HeldRange]
     cuts: list[tuple[Tensor, Cuts]]
-    """For each parameter of the group."""
+    """For each parameter that the replicas' partitions hold between them."""
 
 
 def master_partitions(zero: Any, zero_stage: int) -> Iterator[MasterPartition]:
@@ -162,13 +232,22 @@ def master_partitions(zero: Any, zero_stage: int) -> Iterator[MasterPartition]:
             ranges = [_zero3_range(zero, parameter) for parameter in parameters]
             yield MasterPartition(master, ranges, [(p, Cuts(p.ds_numel, 0, p.partition_numel())) for p in parameters])
         return
-    if hasattr(zero, "bf16_groups"):
-        (master,), (parameters,) = zero.fp32_groups_flat_partition, zero.bf16_groups
-    else:
-        (master,), (parameters,) = zero.single_partition_of_fp32_groups, zero.bit16_groups
-    # The parameters are views of one flat buffer, which is cut into equal partitions.
-    all_cuts = [(p, Cuts(p.numel(), p.storage_offset(), len(master))) for p in parameters]
-    yield MasterPartition(master, _mapped_ranges(parameters), all_cuts)
+    # A group's parameters are views of one flat buffer, which is cut into equal shares. This rank's shares of all
+    # groups are moved into one tensor, which the optimizer updates in as few launches as a single group.
+    shares, replica = zero.single_partition_of_fp32_groups, dist.get_rank(zero.dp_process_group)
+    master = shares[0] if len(shares) == 1 else torch.cat(shares).detach()
+    ranges, all_cuts, offset = [], [], 0
+    for share, parameters in zip(shares, zero.bit16_groups, strict=True):
+        if share is not master:
+            share.data = master[offset : offset + len(share)]
+        for parameter in parameters:
+            cuts = Cuts(parameter.numel(), parameter.storage_offset(), len(share))
+            all_cuts.append((parameter, cuts))
+            if held := cuts.held_by(replica):
+                start = offset + cuts.first + held.start - replica * cuts.share
+                ranges.append(HeldRange(parameter, held.start, slice(start, start + len(held))))
+        offset += len(share)
+    yield MasterPartition(master, ranges, all_cuts)
 
 
 def _zero3_range(zero: Any, parameter: Any) -> HeldRange:
@@ -177,16 +256,6 @@ def _zero3_range(zero: Any, parameter: Any) -> HeldRange:
     start = dist.get_rank(zero.dp_process_group) * share
     length = max(0, min(share, parameter.ds_numel - start))
     return HeldRange(parameter, start, slice(offset, offset + length))
-
-
-def _mapped_ranges(parameters: list[Any]) -> list[HeldRange]:
-    ranges = []
-    for parameter in parameters:
-        if mapping := parameter._hp_mapping:
-            place = mapping.hp_fragment_address
-            span = slice(place.start, place.start + place.numel)
-            ranges.append(HeldRange(parameter, mapping.lp_fragment_address.start, span))
-    return ranges
 
 
 def copy_master_to_model(zero: Any, zero_stage: int) -> None:

@@ -24,6 +24,9 @@ from maskwork.optim.flat_partition import FlatPartition, ParamFragment
 from maskwork.optim.optimizer import UPDATE_RULES
 from maskwork.optim.segments import VECTOR
 
+Grouping = Callable[[list[Tensor], StageParameters, int], list[list[Tensor]]]
+"""`GradientSync.parameter_groups`."""
+
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
@@ -63,7 +66,9 @@ class Zero:
         if self.dtype == torch.float16 and not self._deepspeed.get_accelerator().is_fp16_supported():
             raise UserError("This device has no fp16. Set train.precision to bf16 or fp32.")
 
-    def initialize(self, module: nn.Module, layers: Iterable[nn.Module], settings: dict[str, Any]) -> None:
+    def initialize(
+        self, module: nn.Module, layers: Iterable[nn.Module], settings: dict[str, Any], group: Grouping
+    ) -> None:
         """`settings` are DeepSpeed's. `layers` are the parts of `module` that ZeRO-3 gathers one at a time."""
         self.patch(patches.no_compiled_ops())
         self.patch(patches.our_local_rank())
@@ -79,13 +84,20 @@ class Zero:
             spec = self.parameters.spec(parameter)
             copy = self.parameters.held_earlier(spec)
             vars(parameter).update(tensor_model_parallel="tensor" in spec.sharding, ds_pipe_replicated=copy)
-        # One group: DeepSpeed sums a norm per group over all stages, and hangs if a stage lacks one.
-        self._callback = _Callback(sorted(self.parameters.trainable, key=self._place_in_buffer))
+        ordered = sorted(self.parameters.trainable, key=self._place_in_buffer)
+        self._callback = _Callback(group(ordered, self.parameters, settings["zero_optimization"]["reduce_bucket_size"]))
         self.engine, self.optimizer, *_ = self._deepspeed.initialize(
             model=module, optimizer=self._callback, config=settings, mpu=self.groups, dist_init_required=False
         )
+        replicas = self.parameters.mesh.gradients
+        if self.stage == 3 and replicas.size > 1:
+            self.patch(patches.gather_at_once(module, self.groups[replicas], self.device))
         self.partitions = [self._partition(each) for each in patches.master_partitions(self.optimizer, self.stage)]
         """The master weights of the parameters that are trained."""
+
+    def flat_groups(self) -> list[tuple[int, list[Tensor]]]:
+        """ZeRO-1 and 2: for each group of parameters, its length with the padding at its end, and its members."""
+        return patches.flat_groups(self.optimizer)
 
     def frozen_partitions(self) -> list[FlatPartition]:
         """The other parameters, one each. They have no master copy, so these are the model's own weights."""
@@ -140,8 +152,8 @@ class _Callback(torch.optim.Optimizer):
 
     on_step: Callable[[Tensor], None]
 
-    def __init__(self, parameters: Iterable[Any]) -> None:
-        super().__init__(parameters, {"lr": 0.0})
+    def __init__(self, groups: Iterable[list[Tensor]]) -> None:
+        super().__init__([{"params": group} for group in groups], {"lr": 0.0})
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for master in self.param_groups[0]["params"]:

@@ -63,7 +63,7 @@ class ParamFragment:
 
 @dataclass(frozen=True)
 class FlatPartition:
-    """This rank's slice of the fp32 master weights of a group of parameters. Only ZeRO-3 makes several groups."""
+    """This rank's slice of the fp32 master weights of a group of parameters. Only ZeRO-3 makes several."""
 
     master: Tensor
     fragments: list[ParamFragment]

@@ -1,4 +1,4 @@
-"""Norms of large tensors: in one launch on a GPU, and without the error of a long fp32 sum on a processor."""
+"""Norms of large tensors: in one launch on a GPU, and without the error of a long fp32 sum on a CPU."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,10 +7,17 @@ from torch import Tensor
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
-    """The Euclidean norm of each."""
+    """The Euclidean norm of each, in fp32."""
     if tensors and tensors[0].is_cuda:
-        return list(torch._foreach_norm(tensors))
-    return [torch.linalg.vector_norm(with_the_same_norm(tensor)) for tensor in tensors]
+        return list(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+    return [torch.linalg.vector_norm(with_the_same_norm(tensor), dtype=torch.float32) for tensor in tensors]
+
+
+def condensed(tensors: list[Tensor]) -> Tensor:
+    """A short vector with the norm of all their elements together."""
+    if tensors[0].is_cuda:
+        return torch.stack(norms(tensors))
+    return torch.cat([with_the_same_norm(tensor).flatten().float() for tensor in tensors])
 
 
 def with_the_same_norm(tensor: Tensor, row: int = 256) -> Tensor:

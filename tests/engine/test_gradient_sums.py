@@ -32,6 +32,22 @@ def test_buckets_sum_every_gradient_once(family, ranks, layout, corpus, trained,
     assert_same_run(tmp_path, trained(family, *ONE_STEP), tolerance=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (3, ("optimizer.name=adamw_scaled",)),
+        pytest.param(4, ("parallel.pipeline=2", "optimizer.name=muon"), marks=pytest.mark.slow),
+        pytest.param(4, ("parallel.tensor=2", "parallel.sequence=true"), marks=pytest.mark.slow),
+    ],
+)
+def test_each_replica_updates_its_share_of_every_bucket(ranks, layout, corpus, trained, tmp_path):
+    """Only GPUs reduce-scatter, after which the rest of a bucket holds no sum. Three replicas pad their buckets."""
+    settings = ("train.steps=3", "train.valid_batches=1", *(each for each in layout if each.startswith("optimizer")))
+    command = tiny("gpt", corpus, tmp_path, *settings, *layout, "batch.micro_size=2")
+    launch(*command, ranks=ranks, before=scaled_down, gpu=SimulatedGpu(bf16=False)).ok()
+    assert_same_run(tmp_path, trained("gpt", *settings))
+
+
 def counted_step(family, corpus, tmp_path, *settings):
     gpu = SimulatedGpu(sections=TRAINING_SECTIONS, reports=tmp_path / "reports")
     launch(*tiny(family, corpus, tmp_path / "run", *ONE_STEP, *settings), ranks=2, before=scaled_down, gpu=gpu).ok()
@@ -43,7 +59,7 @@ def test_buckets_leave_during_the_last_backward_pass(wire, corpus, trained, tmp_
     sections = counted_step("gpt", corpus, tmp_path, f"parallel.reduce_in_fp32={wire == 'float32'}")
     *earlier, last = (counts["collectives"] for counts in sections["backward"])
     assert earlier == [{}, {}]
-    assert list(last) == [f"all_reduce {wire}"] and last[f"all_reduce {wire}"] > 3
+    assert list(last) == [f"reduce_scatter {wire}"] and last[f"reduce_scatter {wire}"] > 3
     assert sum(sections["step"][0]["host_waits"].values()) == 2
     assert_same_run(tmp_path / "run", trained("gpt", *ONE_STEP), tolerance=2e-2)
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import json
 import pkgutil
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -16,9 +14,9 @@ from maskwork.distributed.patches import patched
 from maskwork.optim.norms import with_the_same_norm
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, launch
+from tests.simulated_cuda import TRAINING_SECTIONS, SimulatedGpu
 
 ZERO = "deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer"
-BF16 = "deepspeed.runtime.bf16_optimizer.BF16_Optimizer"
 
 
 def switch_off(patch, rank):
@@ -30,43 +28,61 @@ def switch_off(patch, rank):
 
 
 def train_and_count_calls(path, rank):
-    """Print how often a function of a library is called, by the size of the tensors in its first argument."""
+    """Print how often a function of a library is called while a run trains."""
     from maskwork.launcher.cli import main
 
     owner_path, _, name = path.rpartition(".")
-    owner, calls = pkgutil.resolve_name(owner_path), Counter()
+    owner, calls = pkgutil.resolve_name(owner_path), []
     function = getattr(owner, name)
 
     def counted(*arguments, **options):
-        calls["calls"] += 1
-        if name == "get_grad_norm_direct":
-            calls["elements"] += sum(gradient.numel() for gradient in arguments[1])
+        calls.append(name)
         return {} if name == "_probe_compatible_ops" else function(*arguments, **options)
 
     setattr(owner, name, counted)
     with contextlib.suppress(SystemExit):
         main()
-    print(json.dumps(calls))
+    print(len(calls))
 
 
 @pytest.mark.parametrize(
-    ("patch", "avoided", "measure", "layout"),
+    ("patch", "avoided", "layout"),
     [
-        ("no_compiled_ops", "deepspeed.ops._probe_compatible_ops", "calls", ()),
-        ("scatter_by_views", "deepspeed.comm.reduce_scatter_fn", "calls", ("parallel.zero=3",)),
-        ("one_gradient_buffer", f"{ZERO}.get_all_grad_tensors", "calls", ("parallel.zero=2",)),
-        ("no_reduction", f"{ZERO}.reduce_independent_p_g_buckets_and_remove_grads", "calls", ()),
-        ("no_accumulation", f"{BF16}._update_hp_grad", "calls", ("train.precision=bf16",)),
-        ("norms_by_rows", f"{ZERO}.get_grad_norm_direct", "elements", ()),
+        ("no_compiled_ops", "deepspeed.ops._probe_compatible_ops", ()),
+        ("one_gradient_buffer", f"{ZERO}.get_all_grad_tensors", ("parallel.zero=2",)),
     ],
 )
-def test_a_patch_avoids_work(patch, avoided, measure, layout, corpus, tmp_path):
-    def work(name, before):
+def test_a_patch_avoids_calls(patch, avoided, layout, corpus, tmp_path):
+    def calls(name, before):
         command = tiny("gpt", corpus, tmp_path / name, "train.steps=1", "train.valid_every=0", *layout)
         ended = launch(*command, before=before, program=functools.partial(train_and_count_calls, avoided)).ok()
-        return json.loads(ended.out.splitlines()[-1]).get(measure, 0)
+        return int(ended.out.splitlines()[-1])
 
-    assert work("with", None) < work("without", functools.partial(switch_off, patch)) / 2
+    assert calls("with", None) < calls("without", functools.partial(switch_off, patch)) / 2
+    assert_same_run(tmp_path / "with", tmp_path / "without", tolerance=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("patch", "ranks", "layout"),
+    [
+        ("gather_at_once", 2, ("parallel.zero=3",)),
+        ("scatter_at_once", 2, ("parallel.zero=3", "train.precision=bf16")),
+        ("accumulate_at_once", 1, ("parallel.zero=3",)),
+        ("norms_at_once", 1, ("parallel.zero=2",)),
+        ("no_reduction", 1, ("train.precision=fp16", "parallel.deepspeed={fp16.initial_scale_power: 8}")),
+    ],
+)
+def test_a_patch_saves_a_launch_for_each_parameter(patch, ranks, layout, corpus, tmp_path):
+    def launches(name, before):
+        gpu = SimulatedGpu(bf16=False, sections=TRAINING_SECTIONS, reports=tmp_path / "reports")
+        settings = ("train.steps=2", "train.valid_batches=1", "batch.global_size=4", "batch.micro_size=2", *layout)
+        launch(*tiny("gpt", corpus, tmp_path / name, *settings), ranks=ranks, before=before, gpu=gpu).ok()
+        counts = gpu.report()["sections"]["step"][-1]
+        return sum(counts["launches"].values()) + sum(counts["collectives"].values())
+
+    parameters = 3 * 16  # In the blocks.
+    assert launches("with", None) <= launches("without", functools.partial(switch_off, patch)) - 0.9 * parameters
     assert_same_run(tmp_path / "with", tmp_path / "without", tolerance=1e-6)
 
 
