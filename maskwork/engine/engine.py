@@ -1,7 +1,7 @@
 """This rank's share of a step's networks: their forward and backward passes, the update, and their state."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace  # OLD
 from typing import Protocol
 
@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from maskwork.config import Config
 from maskwork.distributed.context import DistContext
+from maskwork.distributed.cuda_graphs import Capturer
 from maskwork.distributed.patches import host_as_current_device
 from maskwork.distributed.precision import DTYPES
 from maskwork.distributed.section_clock import SectionClock
 from maskwork.engine.config import deepspeed_config
 from maskwork.engine.grad_buffer import BufferSync
 from maskwork.engine.gradient_sync import GradientSync, UpdateResult, ZeroSync
+from maskwork.engine.graph import GraphedPasses
 from maskwork.engine.parameters import StageParameters, depths
 from maskwork.engine.pipeline import PipelineStage
 from maskwork.engine.process_groups import ProcessGroups
@@ -42,7 +44,7 @@ from maskwork.planning.layout import (
     stage_spans,  # OLD
     workload,
 )
-from maskwork.planning.run_plan import RunPlan
+from maskwork.planning.run_plan import PhasePlan, RunPlan
 
 
 _SYNCS: dict[GradientPath, type[GradientSync]] = {"buffer": BufferSync, "zero": ZeroSync}
@@ -90,7 +92,8 @@ class Engine:
         parameters = StageParameters(self.whole_model.params, [stage.layers for stage in stages], mesh)
         settings = deepspeed_config(self.config, self.micro_size, mesh, self.device.type)
         sync = _SYNCS[plan.gradient_path]
-        with ExitStack() as undo, quietly():
+        capturer = Capturer(self.device) if any(getattr(phase, "graphs", False) for phase in plan.phases) else None
+        with ExitStack() as undo, quietly(), capturer.on_stream() if capturer else nullcontext():
             self._zero = Zero(self.config, parameters, groups, self.device, undo)
             self._zero.initialize(self._stage, self._stage.layers, settings, sync.parameter_groups)
             self.optimizer = Optimizer(self._zero.partitions, self._setup(networks, parameters))
@@ -100,20 +103,37 @@ class Engine:
             self._undo = undo.pop_all()
         self.partitions = [*self._zero.partitions, *self._zero.frozen_partitions()]
         """This rank's share of every parameter."""
+        self._graphs: GraphedPasses | None = None
+        if capturer:
+            assert isinstance(self.sync, BufferSync)
+            self._graphs = GraphedPasses(capturer, self._run_stage, self.sync, clock)
+
+    @property
+    def fallbacks(self) -> dict[str, str]:
+        """The fast paths that this rank has given up, each with the reason."""
+        graphs = {"graphs": self._graphs.problem} if self._graphs and self._graphs.problem else {}
+        return graphs | self.optimizer.fallbacks
 
     def close(self) -> None:
         self._undo.close()
 
-    def begin_phase(self, config: Config, micro_size: int) -> None:
+    def begin_phase(self, phase: PhasePlan, micro_size: int = 0) -> None:
         """Continue with the settings of another phase. DeepSpeed is told where each step ends, and not its size."""
-        self.config, self.micro_size = config, micro_size
-        self.optimizer.settings = config.optimizer
-        self.model.reconfigure(config.model)
+        if micro_size:  # OLD
+            phase = SimpleNamespace(config=phase, micro_size=micro_size, graphs=False)  # OLD
+        self.config, self.micro_size = phase.config, phase.micro_size
+        self.optimizer.settings = phase.config.optimizer
+        self.model.reconfigure(phase.config.model)
+        if self._graphs:
+            self._graphs.begin_phase(phase.graphs)
 
     def forward_backward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
         """Gradient accumulation over all of a step's micro-batches, and the sums of the gradients over ranks."""
         self._set_training(True)
-        outputs = self._pipeline.run(micro_batches, self._forward, self._backward)
+        if self._graphs:
+            outputs = self._graphs.run(micro_batches)
+        else:
+            outputs = self._pipeline.run(micro_batches, self._forward, self._backward)
         self.sync.finish()
         return outputs
 
@@ -173,7 +193,10 @@ class Engine:
     def _forward(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None) -> Output:
         self.clock.beat()
         with self.clock.timed_on_device():
-            output: Output = self.sync.forward(ctx, incoming, self.config.parallel.recompute)
+            return self._run_stage(ctx, incoming)
+
+    def _run_stage(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None = None) -> Output:
+        output: Output = self.sync.forward(ctx, incoming, self.config.parallel.recompute)
         return output
 
     def _backward(self, loss: Tensor, last: bool) -> None:
@@ -203,6 +226,7 @@ class Engine:
             self.device,
             stage_group=lambda: self._groups[self.mesh.stage],
             tied=parameters.tied,
+            dtype=self.dtype,
         )
 
     def _state(self) -> Iterator[tuple[FlatPartition, str]]:

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from maskwork.distributed.cuda_graphs import between_graphs
 from maskwork.engine.gradient_sync import GradientSync, UpdateResult, within_limit
 from maskwork.engine.parameters import StageParameters
 from maskwork.engine.zero import Zero
@@ -44,9 +45,10 @@ class _Bucket:
 
 
 class BufferSync(GradientSync):
-    """Gives each parameter its slice of the buffer as `main_grad`, to which the fast ops add directly."""
+    """Gives each parameter its slice of the buffer as `main_grad`, to which the fast ops add directly.
 
-    capturable = True
+    So gradients land at fixed addresses, and a CUDA graph can hold a pass. It is cut wherever a bucket is complete.
+    """
 
     @staticmethod
     def parameter_groups(ordered: Sequence[Tensor], stage: StageParameters, bucket_size: int) -> list[list[Tensor]]:
@@ -78,12 +80,14 @@ class BufferSync(GradientSync):
         # Every replica sends its buckets in this order. A lone one has nothing to send.
         self._buckets = sorted(buckets, key=lambda bucket: -bucket.layer) if self._replicas.size > 1 else []
         self._unsent = deque(self._buckets)
-        self._ready: set[int] | None = None
-        """During the step's last backward pass, the parameters whose gradients are complete."""
+        self._sending = False
+        self._incomplete, self._ready = deque[_Bucket](), set[int]()
+        """In the current backward pass: the buckets that lack a gradient, and the parameters that have theirs."""
         self._transfers: list[tuple[dist.Work, Tensor, Tensor]] = []
         self._squares = torch.empty(0)
-        # A parameter's node runs once in each backward pass, after all its uses. It lives only while it is held.
         parameters = zero.parameters.trainable
+        self.gradients: list[Tensor] = list(map(attrgetter("main_grad"), parameters))
+        # A parameter's node runs once in each backward pass, after all its uses. It lives only while it is held.
         self._nodes = [torch.autograd.graph.get_gradient_edge(parameter).node for parameter in parameters]
         self._hooks = [
             node.register_hook(functools.partial(self._on_gradient, parameter))
@@ -98,11 +102,14 @@ class BufferSync(GradientSync):
     def forward(self, *arguments: Any) -> Any:
         return self._zero.engine.module(*arguments)
 
+    def begin_backward(self, last: bool) -> None:
+        """During the last pass, a bucket leaves as soon as it is complete. A graph's replay calls only this."""
+        self._sending = last
+
     def backward(self, loss: Tensor, last: bool) -> None:
-        """During the last, a bucket leaves as soon as its gradients are complete."""
-        self._ready = set() if last else None
+        self.begin_backward(last)
+        self._incomplete, self._ready = deque(self._buckets), set()
         loss.backward()
-        self._ready = None
 
     def finish(self) -> None:
         """It starts the norms too. They are then ready when the host has waited for the losses."""
@@ -127,13 +134,9 @@ class BufferSync(GradientSync):
                 partition.grad.mul_(clip / (norm + 1e-6))
             optimizer.step(partition, lr, number, weight_squares)
             self._zero.copy_master_to_model()
-        self.discard()
-        return UpdateResult(norm, applied)
-
-    def discard(self) -> None:
-        """Forget the gradients so far, such as those of passes that were run only to capture them."""
-        self._partition.master.grad = None
+        partition.master.grad = None
         self._buffer.zero_()
+        return UpdateResult(norm, applied)
 
     def _bucket(self, gradients: Tensor, members: list[Tensor]) -> _Bucket:
         stage = self._zero.parameters
@@ -148,10 +151,14 @@ class BufferSync(GradientSync):
         if parameter.grad is not None:  # It came from one of torch's own ops.
             parameter.main_grad.add_(parameter.grad)
             parameter.grad = None
-        if self._ready is not None:
-            self._ready.add(id(parameter))
-            while self._unsent and self._unsent[0].members <= self._ready:
-                self._send(self._unsent.popleft())
+        self._ready.add(id(parameter))
+        while self._incomplete and self._incomplete[0].members <= self._ready:
+            self._incomplete.popleft()
+            between_graphs(self._send_next)
+
+    def _send_next(self) -> None:
+        if self._sending:
+            self._send(self._unsent.popleft())
 
     def _send(self, bucket: _Bucket) -> None:
         sent = bucket.gradients.to(self._wire_dtype)

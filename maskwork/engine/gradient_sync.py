@@ -7,7 +7,7 @@ A run takes one of two paths, which its plan chooses. `ZeroSync`, here, leaves t
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -31,9 +31,6 @@ class UpdateResult(NamedTuple):
 class GradientSync(ABC):
     """A step calls `forward` and `backward` for each micro-batch, then `finish`, then `update`, on all ranks."""
 
-    capturable: ClassVar[bool] = False
-    """Whether a CUDA graph may hold a backward pass that is not `last`. Such a pass sends nothing to other replicas,
-    and adds its gradients at fixed addresses. If no pass is `last`, `finish` does all the sums."""
     _tied: list[tuple[Tensor, dist.ProcessGroup]]
 
     @staticmethod

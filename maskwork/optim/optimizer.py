@@ -37,6 +37,10 @@ class Optimizer:
         self.partitions = list(partitions)
         self._rules = {id(partition): self.rule(partition, setup) for partition in self.partitions}
 
+    @property
+    def fallbacks(self) -> dict[str, str]:
+        return {name: why for rule in self._rules.values() for name, why in rule.fallbacks(self.settings).items()}
+
     @torch.no_grad()
     def weight_norms(self) -> list[Tensor]:
         """If the rule needs them: for each parameter of the whole model, the norm of the part that this rank owns."""

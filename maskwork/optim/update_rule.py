@@ -28,6 +28,8 @@ class Setup(NamedTuple):
     """Gives the group of this pipeline stage's ranks. All ranks must ask for it together."""
     tied: Container[str] = ()
     """The parameters that several stages hold, whose copies must stay equal bit for bit."""
+    dtype: torch.dtype = torch.float32
+    """The type that the model computes its gradients in."""
 
 
 class Update(NamedTuple):
@@ -89,6 +91,10 @@ class UpdateRule(ABC):
     @abstractmethod
     def apply(self, update: Update) -> None:
         """Apply the clipped gradient in `partition.grad`. All ranks call it together."""
+
+    def fallbacks(self, settings: OptimizerConfig) -> dict[str, str]:
+        """The fast paths that these settings ask for and that this device has failed, each with the reason."""
+        return {}
 
     @staticmethod
     def keeps_apart(spec: ParamSpec) -> bool:
