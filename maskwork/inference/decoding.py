@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 
 from maskwork.batch import PADDING, Batch, Example, Integers, Tokens, to_device
+from maskwork.distributed.cuda_graphs import Captured, Capturer
 from maskwork.inference.runner import Runner
 from maskwork.models import ForwardContext
 from maskwork.models.cache import KeyValueCache
 from maskwork.rows import RowFormat
 
 _UNSEEN_ON_A_GPU = 16
+_WORTH_A_GRAPH = 8
+"""New tokens. A capture costs the host about as much as a few plain steps."""
+_TRIAL_STEPS = 4
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+"""Of a graph's logits against plain ones, as a share of their spread. Attention sums their keys in other tiles."""
 
 
 class Decoder(ABC):
@@ -80,11 +86,10 @@ class CachedDecoder(Decoder):
     def after(self, tokens: Tensor, parents: list[int] | None) -> Tensor:
         before = self._prompt_of_row
         self._cache.advance(_width(self._batch) - self.rows.provisional)
-        self._cache.fixed = self.steady
         self._written += 1
         if parents and parents != list(range(len(before))):
             self._reorder(parents)
-        if self._written == 1 or self._prompt_of_row != before:
+        if reshaped := self._written == 1 or self._prompt_of_row != before:
             output = (0,) * self._written
             examples = [self.rows.to_extend(self.prompts[prompt], output) for prompt in self._prompt_of_row]
             self._batch = self.runner.context(examples).batch
@@ -94,6 +99,9 @@ class CachedDecoder(Decoder):
             newest.rank.add_(1)
             newest.position.add_(1)
         newest.ids[:, :1].copy_(tokens)
+        return self._step(reshaped)
+
+    def _step(self, reshaped: bool) -> Tensor:
         return self._logits()
 
     def _reorder(self, parents: list[int]) -> None:
@@ -107,6 +115,58 @@ class CachedDecoder(Decoder):
     def _logits(self) -> Tensor:
         ctx = ForwardContext(self._batch, self.runner.engine.tp, cache=self._cache)
         return self.runner.model.predict(ctx)[:, 0].float()
+
+
+class GraphDecoder(CachedDecoder):
+    """Captures a step over all of the cache's slots, and replays it for each later token."""
+
+    _graph: Captured[Tensor] | None = None
+
+    def _step(self, reshaped: bool) -> Tensor:
+        if not reshaped:
+            return self._graph.replay() if self._graph else self._logits()
+        self._graph, self._cache.fixed = None, True
+        capturer = Capturer(self.runner.device)
+        with capturer.on_stream():
+            logits = self._logits()
+        try:
+            self._graph = capturer.capture(self._logits)
+        except RuntimeError as error:  # Such as a lack of memory. No kernel has run, so the cache is as it was.
+            self.runner.graphs.give_up(f"failed: {error}")
+        return logits
+
+
+def decoder_for(runner: Runner, rows: RowFormat, prompts: Sequence[Integers], new_tokens: int, cached: bool) -> Decoder:
+    """The fastest that this model, layout and device allow."""
+    if not (cached and rows.cacheable and runner.whole):
+        return UncachedDecoder(runner, rows, prompts)
+    graphs = runner.graphs
+    # Tensor peers communicate inside each layer.
+    possible = runner.device.type == "cuda" and runner.mesh.tensor.size == 1 and new_tokens >= _WORTH_A_GRAPH
+    if possible and graphs.setting != "off" and not graphs.tried:
+        graphs.tried = True
+        if problem := _try_graph(runner, rows, prompts[-2:]):
+            graphs.give_up(problem)
+    kind = GraphDecoder if possible and graphs.setting != "off" else CachedDecoder
+    return kind(runner, rows, prompts, new_tokens)
+
+
+def _try_graph(runner: Runner, rows: RowFormat, prompts: Sequence[Integers]) -> str | None:
+    """What goes wrong when a graph takes the same few steps as a plain decoder, if anything does."""
+    plain, graph = (kind(runner, rows, prompts, _WORTH_A_GRAPH) for kind in (CachedDecoder, GraphDecoder))
+    expected, errors = plain.first(), []
+    try:
+        graph.first()
+        for step in range(_TRIAL_STEPS):
+            tokens = expected.topk(_TRIAL_STEPS).indices[:, step : step + 1]  # Not the same token each time.
+            expected = plain.after(tokens, None)
+            errors.append((graph.after(tokens, None) - expected).std() / expected.std())
+        error = float(torch.stack(errors).max())
+    except RuntimeError as failure:
+        return f"failed: {failure}"
+    if error <= _TOLERANCE[runner.engine.dtype] or expected.isnan().any():  # The search refuses a model's own NaN.
+        return None
+    return f"gave logits that differ from the plain ones by {error:.1e} of their spread"
 
 
 def _width(batch: Batch) -> int:

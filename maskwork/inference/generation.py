@@ -14,7 +14,7 @@ from maskwork.config import DecodingConfig, GenerationConfig, ModelConfig
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.published import GENERATION_DEFAULTS, TOKEN_IDS
 from maskwork.errors import UserError
-from maskwork.inference.decoding import CachedDecoder, Decoder, UncachedDecoder
+from maskwork.inference.decoding import decoder_for
 from maskwork.inference.diffusion import DiffusionGenerator
 from maskwork.inference.runner import Runner
 from maskwork.inference.search import check_sampling, search, warn_of_cut_prompts
@@ -119,10 +119,7 @@ class Generator:
 
         def write(runner: Runner, numbers: list[int]) -> dict[int, tuple[str, bool]]:
             own = [prompts[number] for number in numbers]
-            if self.cached and rows.cacheable and runner.whole:
-                decoder: Decoder = CachedDecoder(runner, rows, own, settings.max_new_tokens)
-            else:
-                decoder = UncachedDecoder(runner, rows, own)
+            decoder = decoder_for(runner, rows, own, settings.max_new_tokens, self.cached)
             outputs = search(decoder, [(self.seed, number) for number in numbers], settings, stops, repeatable)
             return {
                 number: (self.bundle.decode(ids[:-1] if ids[-1] in hidden else ids), ids[-1] in stops)

@@ -11,7 +11,7 @@ from maskwork.checkpoint.weights import fill_model
 from maskwork.config import ModelConfig
 from maskwork.distributed.precision import DTYPES, compute_dtype
 from maskwork.errors import UserError
-from maskwork.inference.runner import Runner
+from maskwork.inference.runner import Runner, as_current
 from maskwork.models import build_model
 from maskwork.rows import RowFormat, row_format
 
@@ -48,7 +48,8 @@ def load_runner(
     usual = "regression" if model.config.regresses else "single_label_classification"
     if model.config.head == "classify" and problem not in (None, usual):
         raise UserError(f"{saved.name} has problem_type={problem!r}, so its outputs are not one class or one score.")
-    ops.select_backends(device, dtype, backend)
+    with as_current(device):
+        ops.select_backends(device, dtype, backend)
     return Runner.of(fill_model(model, saved, device, dtype).requires_grad_(False), device, **options)
 
 

@@ -2,10 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import numpy as np
 import torch
@@ -38,6 +38,23 @@ _PASSES_PER_STAGE = 4
 """In one filling of a pipeline."""
 
 
+@dataclass
+class DecodingGraphs:
+    """Whether decoding on a GPU replays its step as a CUDA graph. It does once a trial has agreed with plain steps."""
+
+    setting: Literal["auto", "on", "off"] = "auto"
+    record: Callable[[Mapping[str, str]], None] = lambda reasons: None
+    """Tells a run's status why they are not used."""
+    tried: bool = False
+
+    def give_up(self, reason: str) -> None:
+        if self.setting == "on":
+            raise UserError(f"train.graphs is on, but decoding under a CUDA graph {reason}. Set train.graphs=auto.")
+        logger.warning("Decoding under a CUDA graph %s. It runs without one, more slowly.", reason)
+        self.setting = "off"
+        self.record({"decoding graphs": reason})
+
+
 @dataclass(frozen=True)
 class Runner:
     """Runs examples through an engine: a whole model in plain torch, or a run's own under its layout.
@@ -60,6 +77,7 @@ class Runner:
     """Whether each replica has all of the weights at hand, and so can run without the others or the engine."""
     activity: str | None = None
     """The title under which long work shows its progress. Without one it shows none."""
+    graphs: DecodingGraphs = field(default_factory=DecodingGraphs)
 
     @classmethod
     def of(cls, model: Model, device: torch.device, collective: Collective | None = None, **options: Any) -> Self:
@@ -131,7 +149,7 @@ class Runner:
                 if overflowed and self.whole and self.mesh.tensor.size == 1:  # Otherwise others wait for this rank.
                     break
                 if due:
-                    with torch.no_grad():
+                    with torch.no_grad(), as_current(self.device):
                         outputs = compute([ctx for ctx, _ in due])
                     running = list(zip(outputs, (placements for _, placements in due), strict=False))
         if overflowed:
@@ -144,7 +162,7 @@ class Runner:
 
         def results(own: Sequence[Job]) -> dict[int, Result]:
             found = dict[int, Result]()
-            with self._progress(list(map(len, own))) as progress:
+            with self._progress(list(map(len, own))) as progress, as_current(self.device):
                 for job in own:
                     found |= work(runner, job)
                     progress.advance(len(job))
@@ -191,6 +209,11 @@ class Runner:
             return {} if self.mesh.tensor.index else results
 
         return {number: result for share in self.collective.all_gather_result(own) for number, result in share.items()}
+
+
+def as_current(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the current GPU, whichever its tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def can_pack(model: Model) -> bool:

@@ -20,7 +20,7 @@ from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
 from maskwork.inference.loading import load_runner, rows_of
-from maskwork.inference.runner import Runner
+from maskwork.inference.runner import DecodingGraphs, Runner
 from maskwork.rows import RowFormat
 
 Item = TypeVar("Item")
@@ -88,7 +88,8 @@ class Task(ABC, Generic[Item]):
 
     def runner(self, world: DistContext, activity: str | None = None) -> Runner:
         """The saved model on each rank, with the head that the task needs."""
-        train, options = self.config.train, {"rows": self.settings.rows, "activity": activity}
+        train = self.config.train
+        options = {"rows": self.settings.rows, "activity": activity, "graphs": DecodingGraphs(train.graphs)}
         dtype, head = compute_dtype(train.precision, world.device), self.config.model.head
         return load_runner(self.saved, world.device, dtype, head, train.backend, collective=world.collective, **options)
 

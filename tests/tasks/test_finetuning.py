@@ -79,6 +79,37 @@ def test_fine_tuning_is_the_same_on_any_layout_and_resumes(trained, tmp_path):
     assert whole["step"] == 7 and parts["last_scores"] == whole["last_scores"]
 
 
+@pytest.mark.parametrize(
+    ("task", "family", "ranks", "layout"),
+    [
+        ("classify", "bert", 2, "parallel.pipeline=2"),
+        ("seq2seq", "t5", 2, "parallel.zero=3"),
+        pytest.param("classify", "t5", 4, "parallel.pipeline=2 parallel.tensor=2", marks=pytest.mark.slow),
+        pytest.param("qa", "xlnet", 2, "parallel.zero=3", marks=pytest.mark.slow),
+        pytest.param("qa", "bert", 4, "parallel.pipeline=2", marks=pytest.mark.slow),
+        pytest.param("seq2seq", "unilm", 2, "parallel.pipeline=2", marks=pytest.mark.slow),
+        pytest.param("seq2seq", "t5", 4, "parallel.tensor=2", marks=pytest.mark.slow),
+    ],
+)
+def test_scores_on_a_layout_are_those_of_one_process(task, family, ranks, layout, trained, tmp_path):
+    settings = ["train.steps=12", "train.valid_every=6", "optimizer.eps=1e-4", "task.rows=3"]
+    if task == "classify":
+        examples = labelled(tmp_path / "a.csv", 19)
+    elif task == "qa":
+        examples, settings = questions(tmp_path / "a.json", 9), [*settings, "data.seq_len=32"]
+    else:
+        examples = tmp_path / "a.csv"
+        examples.write_text("source,target\n" + "".join(f"{'a ' * n}{x},the {x}\n" for n, x in enumerate(COLOURS * 2)))
+        settings += ["task.decoding.max_new_tokens=4", "task.decoding.beams=2"]
+    files = (task, trained(family), examples, examples)
+    one = finetune(*files, tmp_path / "one", *settings)
+    many = finetune(*files, tmp_path / "many", *settings, *layout.split(), ranks=ranks)
+    assert_same_run(tmp_path / "many", tmp_path / "one")
+    assert any(one["last_scores"].values())
+    for when in ("first_scores", "best_scores", "last_scores"):
+        assert many[when] == pytest.approx(one[when])
+
+
 @pytest.mark.parametrize(("family", "head"), [("xlnet", "qa"), ("xlnet", "qa_conditional"), ("unilm", "qa")])
 def test_answers_are_found_across_windows_and_the_export_agrees(family, head, trained, tmp_path, cli):
     train = questions(tmp_path / "train.json", 200, True)
