@@ -71,8 +71,8 @@ class TaskConfig(Section):
     """Passes over the examples, unless `train.steps` is set."""
     valid_limit: Annotated[PositiveInt | None, Key.FREE] = None
     """Score only the first so many examples during fine-tuning."""
-    rows: Annotated[PositiveInt, Key.FREE] = 32
-    """Examples in one forward pass when scoring."""
+    rows: Annotated[PositiveInt | None, Key.FREE] = None
+    """The most examples in one forward pass when scoring. By default a pass is filled by tokens."""
     score_units: tuple[float, PositiveFloat] | None = None
     """regress: the zero and the unit in which a new head learns scores. By default their mean and spread, if they are
     far from 1 in size. Predictions and exports are in the file's own units."""

@@ -20,17 +20,17 @@ from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.inference.pairs import MinimalPair, read_pairs
-from maskwork.inference.predictor import Predictor
+from maskwork.inference.runner import Runner
 from maskwork.models import get_model_spec
 from maskwork.objectives.custom import CustomObjective
 from maskwork.planning.amendment import StoredRun
 from maskwork.planning.resolve import run_with_weights, with_vocabulary
-from maskwork.training.pair_validation import pair_rows
+from maskwork.training.scoring import pair_rows
 
 logger = logging.getLogger(__name__)
 
-Score = Callable[[Predictor, Collective], dict[str, float]]
-"""Computes a task's scores, sharing the work over a group of ranks."""
+Score = Callable[[Runner], dict[str, float]]
+"""Computes a task's scores. All ranks call it together."""
 
 
 @dataclass(frozen=True)
