@@ -13,8 +13,8 @@ FAULTY = 70
 
 TRAINING_SECTIONS = {
     "step": "maskwork.training.trainer.Trainer.train_step",
-    "forward": "deepspeed.DeepSpeedEngine.forward",
-    "backward": "deepspeed.DeepSpeedEngine.backward",
+    "forward": "maskwork.engine.engine.Engine._forward",
+    "backward": "maskwork.engine.engine.Engine._backward",
     "optimizer": "maskwork.engine.engine.Engine.optimizer_step",
 }
 """A micro-batch is one forward and one backward."""

@@ -42,17 +42,18 @@ def slow(*values):
 
 def scaled_down(rank, first_scale_power=8):
     """Buckets that a tiny model fills several times, as a real model does, and a loss scale that does not overflow."""
-    import deepspeed
+    from maskwork.engine import engine
 
-    initialize = deepspeed.initialize
+    full_size = engine.deepspeed_config
 
-    def initialize_scaled_down(*, config, **arguments):
+    def scaled(*arguments):
+        config = full_size(*arguments)
         config["fp16"]["initial_scale_power"] = first_scale_power
         zero = config["zero_optimization"]
         zero |= {key: 5000 for key in zero if key.endswith("bucket_size") or key == "sub_group_size"}
-        return initialize(config=config, **arguments)
+        return config
 
-    deepspeed.initialize = initialize_scaled_down
+    engine.deepspeed_config = scaled
 
 
 def train(family, layout, corpus, out, *settings, before=scaled_down, gpu=GPU):
