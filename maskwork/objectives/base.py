@@ -22,7 +22,7 @@ It is None if there is not enough of that.
 
 @dataclass(frozen=True)
 class Window(Text):
-    """The stretch of a lane that becomes one example. It is in natural order even if read backwards."""
+    """The segment of a lane that becomes one example. It is in natural order even if read backwards."""
 
     ends: bool = False
     """Whether a document ends with its last token."""
@@ -65,7 +65,7 @@ class Objective(ABC):
     shortest_window: int | None = None
     """If it can also make an example of fewer tokens than `window`, such as a text's last: the fewest."""
     packing: Packing | None = None
-    """None if each row goes on from the one before, whatever its documents."""
+    """None if each row continues from the one before, whatever its documents."""
     next_sentence = False
     """Whether it sets `pair_label`."""
     likelihood: Literal["exact", "bound"] | None = None

@@ -121,8 +121,8 @@ class Masker:
         return Example(replace(tokens, ids=ids), targets, labels, hidden, pair_label=pair_label)
 
 
-class MarkedCloze(Objective):
-    """Predicts a share of the tokens of packed documents, each of which has its own marks and positions.
+class PackedCloze(Objective):
+    """Predicts a share of the tokens of packed documents, each of which has its own special tokens and positions.
 
     With `shifted`, a prediction is read one place to the left, where a causal model has learned to make it
     (BehnamGhader et al., 2024).
@@ -215,14 +215,14 @@ def masked_lm(context: ObjectiveContext, settings: MaskedSettings) -> Objective:
     """BERT's objective: packed documents, or pairs with next-sentence prediction."""
     if settings.next_sentence:
         return MaskedLM(context, "bidirectional", Masker(context.vocabulary, settings))
-    return MarkedCloze(context, settings)
+    return PackedCloze(context, settings)
 
 
 def masked_next_token(context: ObjectiveContext, settings: MaskedNextTokenSettings) -> Objective:
     """LLM2Vec's objective, which makes an encoder of a causal model."""
     if context.length < 2:
         raise UserError("masked_next_token needs data.seq_len of at least 2.")
-    return MarkedCloze(context, settings, shifted=True)
+    return PackedCloze(context, settings, shifted=True)
 
 
 def unilm(context: ObjectiveContext, settings: UnilmSettings) -> list[WeightedObjective]:

@@ -47,7 +47,7 @@ def noise_and_spans(raw: int, density: float, mean_span: float) -> tuple[int, in
 
 
 def raw_length(length: int, density: float, mean_span: float) -> int:
-    """The most tokens whose corrupted form, with its end mark, fits in `length`."""
+    """The most tokens whose corrupted form, with its end token, fits in `length`."""
 
     def input_length(raw: int) -> int:
         noise, spans = noise_and_spans(raw, density, mean_span)

@@ -1,6 +1,9 @@
 """Filling in the middle (Bavarian et al., 2022): next-token prediction on documents whose middle is moved last."""
 
+import re
+from bisect import bisect_left
 from dataclasses import replace
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -15,9 +18,17 @@ from maskwork.rows import Vocabulary
 from maskwork.rows.packing import DOCUMENT, Text
 from maskwork.rows.vocabulary import HOW_TO_ADD
 
-_MARKS = 3
+_FIM_TOKENS = 3
 _LONGEST_CHARACTER = 4
 """In bytes, and so in tokens."""
+_PROBE = "It's 12345, x = f(y);\n\n  \"So\"... don't\n \t(é 长，江。a！b？) 67 890!\n end ."
+_BEFORE_WORD = re.compile(r"(?<=[!-~])(?= [!-~])")
+_CROSSES_A_WORD_START = re.compile(rb"[!-~] ")
+# Preparation cuts a long document before a word, after one of these, or if it finds neither within 8,192 characters.
+_OTHER_CUTS = re.compile("[。，！？]")
+_LONGEST_WORD = 4096
+_LATER_BYTES = bytes(range(0x80, 0xC0))
+"""Those of UTF-8 that start no character."""
 
 
 class InfillingSettings(Section):
@@ -27,6 +38,65 @@ class InfillingSettings(Section):
     """Share of the documents whose middle is moved to the end."""
     spm_rate: Probability = 0.5
     """Share of those in which the suffix comes before the prefix."""
+
+
+class Retokenizer:
+    """Tokenises the parts of a stored text anew, but runs the tokenizer only on the words at each part's two ends.
+
+    That gives the same ids where tokens spell their text exactly, and none crosses from a word into the space before
+    the next, as in a byte-level BPE. For any other tokenizer or text, the parts are tokenised whole.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.decode, self.encode = vocabulary.decode, vocabulary.encode
+        self._encode_word = lru_cache(1 << 14)(vocabulary.encode)
+        ordinary, spellings = vocabulary.ordinary, vocabulary.spellings
+        self._spellings = np.array(spellings, object)
+        self._is_local = (
+            not any(map(_CROSSES_A_WORD_START.search, self._spellings[ordinary]))
+            and self.decode(ordinary) == b"".join(self._spellings[ordinary]).decode(errors="replace")
+            and self.decode(self.encode(_PROBE)) == _PROBE
+            and np.array_equal(self.encode(_PROBE), np.concatenate(list(map(self.encode, _BEFORE_WORD.split(_PROBE)))))
+        )
+        self._is_special = ~np.isin(np.arange(len(spellings)), ordinary)
+        self._sizes = np.array([len(spelling) for spelling in spellings])
+        self._characters = np.array([len(spelling.translate(None, _LATER_BYTES)) for spelling in spellings])
+
+    def __call__(self, tokens: Integers, shares: list[float]) -> list[Integers]:
+        """The ids of the tokens' text, cut where these rising shares of its characters end."""
+        text, firsts, offsets = self._words(tokens) or (self.decode(tokens), [], [])
+        parts = []
+        for start, stop in pairwise((0, *(int(share * (len(text) + 1)) for share in shares), len(text))):
+            first, last = bisect_left(offsets, start), bisect_left(offsets, stop - 1) - 1
+            if first < last:
+                head, tail = (
+                    self._encode_word(text[start : offsets[first]]),
+                    self._encode_word(text[offsets[last] : stop]),
+                )
+                parts.append(np.concatenate((head, tokens[firsts[first] : firsts[last]], tail)))
+            else:
+                parts.append(self.encode(text[start:stop]))
+        return parts
+
+    def _words(self, tokens: Integers) -> tuple[str, list[int], list[int]] | None:
+        """The text, and the token and the character at which each word starts; None if its tokens cannot be reused."""
+        if not self._is_local or not len(tokens) or self._is_special[tokens].any():
+            return None
+        spellings = self._spellings[tokens].tolist()
+        data = b"".join(spellings)
+        text = data.decode(errors="replace")
+        if "\ufffd" in text or _OTHER_CUTS.search(text):
+            return None
+        codes = np.frombuffer(data, np.uint8)
+        is_visible = (codes > ord(" ")) & (codes <= ord("~"))
+        starts_word = np.zeros(len(codes) + 1, np.bool_)
+        starts_word[1:-2] = is_visible[:-2] & (codes[1:-1] == ord(" ")) & is_visible[2:]
+        token_ends = self._sizes[tokens].cumsum()
+        (before,) = starts_word[token_ends].nonzero()
+        offsets = self._characters[tokens].cumsum()[before]
+        if len(text) > _LONGEST_WORD and np.diff(offsets).max(initial=0) > _LONGEST_WORD:
+            return None
+        return text, (before + 1).tolist(), offsets.tolist()
 
 
 class TextCutter:
@@ -39,16 +109,15 @@ class TextCutter:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         parts = ("inter", "esting, ", " and\n")
-        self.by_character = vocabulary.decode(np.concatenate(list(map(vocabulary.encode, parts)))) == "".join(parts)
+        by_character = vocabulary.decode(np.concatenate(list(map(vocabulary.encode, parts)))) == "".join(parts)
+        self._retokenized = Retokenizer(vocabulary) if by_character else None
 
     def __call__(self, tokens: Integers, shares: list[float]) -> list[Integers]:
         """The prefix, middle and suffix. The two `shares`, in rising order, say how far along the cuts are."""
-        if not self.by_character:
+        if not self._retokenized:
             return np.split(tokens, [int(share * (len(tokens) + 1)) for share in shares])
         start, stop = self._whole_characters(tokens)
-        text = self.vocabulary.decode(tokens[start:stop])
-        cuts = (0, *(int(share * (len(text) + 1)) for share in shares), len(text))
-        prefix, middle, suffix = (self.vocabulary.encode(text[first:last]) for first, last in pairwise(cuts))
+        prefix, middle, suffix = self._retokenized(tokens[start:stop], shares)
         return [np.concatenate((tokens[:start], prefix)), middle, np.concatenate((suffix, tokens[stop:]))]
 
     def _whole_characters(self, tokens: Integers) -> tuple[int, int]:
@@ -75,11 +144,9 @@ class FillInTheMiddle(Objective):
                 "fill_in_the_middle needs the tokens <fim_prefix>, <fim_suffix> and <fim_middle>, which this tokenizer "
                 f"lacks. {HOW_TO_ADD}"
             )
-        if context.length <= self.rows.packer.special_tokens + _MARKS:
-            raise UserError(
-                f"fill_in_the_middle needs data.seq_len of at least {self.rows.packer.special_tokens + _MARKS + 1}."
-            )
-        self.marks = np.array(context.vocabulary.fim)
+        if context.length < (shortest := self.rows.packer.special_tokens + _FIM_TOKENS + 1):
+            raise UserError(f"fill_in_the_middle needs data.seq_len of at least {shortest}.")
+        self.fim = np.array(context.vocabulary.fim)
         if not context.estimating:
             self.cut = TextCutter(context.vocabulary)
 
@@ -94,18 +161,18 @@ class FillInTheMiddle(Objective):
             ids, used = reordered or (text, len(text))
             pieces.append(_piece(ids, opening))
             read, room = read + used, room - len(ids) - packer.special_tokens
-            # A middle ends where its suffix begins, even if the document goes on.
+            # A middle ends where its suffix begins, even if the document continues.
             opening = DOCUMENT if reordered else window.starts[read]
         example = self.rows(Text.joined([*pieces, _piece(window.tokens[read : read + 1], opening)]))
-        return replace(example, hidden=example.hidden & ~np.isin(example.labels, self.marks), consumed=read)
+        return replace(example, hidden=example.hidden & (example.labels != self.fim[:, None]).all(0), consumed=read)
 
     def _reordered(self, text: Integers, room: int, rng: np.random.Generator) -> tuple[Integers, int] | None:
         """At most `room` ids for the beginning of the text, and how much of it they hold. None if it stays as it is."""
         coin, order, *shares = rng.random(4).tolist()
         if coin >= self.settings.fim_rate:
             return None
-        before_prefix, before_suffix, before_middle = self.marks[:, None]
-        used = min(len(text), room - _MARKS)
+        before_prefix, before_suffix, before_middle = self.fim[:, None]
+        used = min(len(text), room - _FIM_TOKENS)
         while used > 0:
             prefix, middle, suffix = self.cut(text[:used], sorted(shares))
             if order < self.settings.spm_rate:

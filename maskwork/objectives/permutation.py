@@ -15,7 +15,7 @@ from maskwork.rows.packing import DOCUMENT, SENTENCE, WORD, Text, separated, tex
 
 # Spans of 1 to 5 words, with probability proportional to 1 / words.
 SPAN_WORDS = [1] * 60 + [2] * 30 + [3] * 20 + [4] * 15 + [5] * 12
-_PAIR_MARKS = 3  # SEP, SEP and CLS
+_PAIR_TOKENS = 3  # SEP, SEP and CLS
 
 
 class PermutationSettings(Section):
@@ -24,7 +24,7 @@ class PermutationSettings(Section):
     reuse_len: PositiveInt | None = None
     """How many of a row's first tokens enter the memory. The next row starts after them. By default half the row."""
     perm_size: PositiveInt | None = None
-    """The order is shuffled within stretches of this length; by default within each part of the row."""
+    """The order is shuffled within blocks of this length; by default within each part of the row."""
     num_predict: PositiveInt | None = None
     """Targets in a row; by default a sixth of it."""
     mask_alpha: PositiveFloat = 6
@@ -56,13 +56,13 @@ class Permutation(Objective):
             raise UserError(f"objective.reuse_len and num_predict cannot exceed data.seq_len, {context.length}.")
         if settings.perm_size and (self.reuse % settings.perm_size or rest % settings.perm_size):
             raise UserError(f"objective.perm_size must divide both parts of a row, {self.reuse} and {rest} tokens.")
-        self.pairs = settings.pairs and rest >= _PAIR_MARKS + 2
-        self.window = context.length - _PAIR_MARKS if self.pairs else context.length
+        self.pairs = settings.pairs and rest >= _PAIR_TOKENS + 2
+        self.window = context.length - _PAIR_TOKENS if self.pairs else context.length
         vocabulary = context.vocabulary
         self.separator = vocabulary.need("eod" if "eod" in vocabulary.named else "eos", "The permutation objective")
         if self.pairs:
-            marks = [vocabulary.need(name, "The permutation objective") for name in ("sep", "cls")]
-            self.sep_and_cls = Text(np.array(marks), np.full(2, WORD, np.uint8))
+            special = [vocabulary.need(name, "The permutation objective") for name in ("sep", "cls")]
+            self.sep_and_cls = Text(np.array(special), np.full(2, WORD, np.uint8))
 
     def advance(self, window: Window) -> int:
         return self.reuse
@@ -86,17 +86,17 @@ class Permutation(Objective):
         """`text` is the window's, in reading order and with separators."""
         # A column for each span's length and place, and the last two for the pair.
         draws = rng.random((2, self.predictions + 4))
-        segment, marks = np.zeros(self.length, np.int32), []
+        segment, special = np.zeros(self.length, np.int32), []
         if self.pairs:
             text, first_sep = self._paired(window, text, draws[:, -2:].ravel().tolist())
-            marks = [first_sep, self.length - 2, self.length - 1]
+            special = [first_sep, self.length - 2, self.length - 1]
             segment[first_sep + 1 :] = 1
             segment[-1] = 2
         ordered = np.frombuffer(self._mark(text, draws, rng), np.bool_)
         # SEP and CLS are never predicted, but take a place in the order as targets do.
-        ordered[marks] = False
+        ordered[special] = False
         (targets,) = ordered.nonzero()
-        ordered[marks] = True
+        ordered[special] = True
         orders = [self._order(size, rng) for size in (self.reuse, self.length - self.reuse)]
         inputs = Tokens(text.tokens, rank=ranks(ordered, *orders), segment=segment)
         return Example(
@@ -126,7 +126,7 @@ class Permutation(Objective):
     def _mark(self, text: Text, draws: NDArray[np.float64], rng: np.random.Generator) -> bytearray:
         """Choose the targets, a byte for each token. Each part of the row gets half of them.
 
-        They are spans of whole words, each within its own stretch of context; single tokens make up the number.
+        They are spans of whole words, each within its own context; single tokens make up the number.
         The loop uses bytes and memory views, because numpy costs more than it saves on a few tokens.
         """
         words = self.span_words[(draws[0] * len(SPAN_WORDS)).astype(np.int64)]
@@ -158,10 +158,10 @@ class Permutation(Objective):
         return marked
 
     def _order(self, size: int, rng: np.random.Generator) -> Integers:
-        """Each token's place in a random order. Stretches of `perm_size` are all shuffled in the same way."""
-        stretch = self.settings.perm_size or size
-        shuffled = rng.permutation(stretch)
-        return shuffled if stretch == size else (np.arange(0, size, stretch)[:, None] + shuffled).ravel()
+        """Each token's place in a random order. Blocks of `perm_size` are all shuffled in the same way."""
+        block = self.settings.perm_size or size
+        shuffled = rng.permutation(block)
+        return shuffled if block == size else (np.arange(0, size, block)[:, None] + shuffled).ravel()
 
 
 def ranks(ordered: NDArray[np.bool_], reuse_order: Integers, rest_order: Integers) -> Integers:

@@ -1,28 +1,47 @@
 """ELMo's view of text: words spelled in bytes, and the prediction of the next one (Peters et al., 2018)."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import pairwise, repeat
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from maskwork.batch import PADDING, Example, Tokens
+from maskwork.batch import PADDING, Example, Integers, Tokens
 from maskwork.config import Section
 from maskwork.objectives.base import Objective, ObjectiveContext, Window
 from maskwork.rows.packing import SENTENCE, Text
 from maskwork.rows.words import CLOSE, OPEN, SPECIAL_WORDS, UNKNOWN, spell
 
 
-def split_words(text: Text, spellings: Sequence[bytes]) -> Iterator[tuple[bytes, range, bool]]:
-    """Each word, the tokens that it takes with the blanks before it, and whether it opens a sentence."""
-    pieces = [spellings[token] for token in text.tokens.tolist()]
-    starts = text.starts.tolist()
-    bounds = [0, *(index for index, start in enumerate(starts) if start and index), len(pieces)]
-    begin, opens = 0, False
-    for first, last in pairwise(bounds):
-        opens |= bool(starts[first] & SENTENCE)
-        if word := b"".join(b"".join(pieces[first:last]).split()):
-            yield word, range(begin, last), opens
-            begin, opens = last, False
+class Words(NamedTuple):
+    """The words of a text."""
+
+    spellings: list[bytes]
+    edges: Integers
+    """Word i takes the tokens from `edges[i]` up to `edges[i + 1]`, the blanks before it included."""
+    opens: NDArray[np.bool_]
+    """Whether each opens a sentence."""
+
+
+class WordSplitter:
+    """Joins tokens into words, which have no blanks."""
+
+    def __init__(self, spellings: Sequence[bytes]) -> None:
+        self._spellings = np.array([b"".join(spelling.split()) for spelling in spellings], object)
+        self._sizes = np.array([len(spelling) for spelling in self._spellings], np.int64)
+
+    def __call__(self, text: Text, most: int | None = None, from_the_end: bool = False) -> Words:
+        """All words, or at `most` so many of the first ones or of the last."""
+        stops = np.append(text.starts[1:].nonzero()[0] + 1, len(text))
+        bytes_before = np.append(0, self._sizes[text.tokens].cumsum())
+        edges = np.append(0, stops[np.diff(bytes_before[stops], prepend=0) > 0])
+        if most is not None:
+            edges = edges[-most - 1 :] if from_the_end else edges[: most + 1]
+        used = text.cut(edges[0], edges[-1])
+        joined, cuts = b"".join(self._spellings[used.tokens].tolist()), bytes_before[edges] - bytes_before[edges[0]]
+        opens = np.bitwise_or.reduceat(used.starts, edges[:-1] - edges[0]) & SENTENCE > 0
+        return Words([joined[start:stop] for start, stop in pairwise(cuts.tolist())], edges, opens)
 
 
 class BidirectionalLm(Objective):
@@ -35,7 +54,7 @@ class BidirectionalLm(Objective):
 
     def __init__(self, context: ObjectiveContext, settings: Section) -> None:
         self.predictions, self.window = context.length, 4 * context.length + 16
-        self.slots, self.spellings = context.model.characters_per_word or 0, context.vocabulary.spellings
+        self.slots, self.split = context.model.characters_per_word or 0, WordSplitter(context.vocabulary.spellings)
         self.ids = {word: index for index, word in enumerate(context.vocabulary.words)}
 
     def reads_backward(self, row: int) -> bool:
@@ -47,7 +66,7 @@ class BidirectionalLm(Objective):
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
         inputs, following, consumed = self._read(window)
-        labels = np.array([self.ids.get(word, SPECIAL_WORDS.index(UNKNOWN)) for word in following] or [PADDING])
+        labels = np.array(list(map(self.ids.get, following, repeat(SPECIAL_WORDS.index(UNKNOWN)))) or [PADDING])
         inputs = inputs or [OPEN]
         tokens = Tokens(np.zeros(len(inputs), np.int64), characters=spell(inputs, self.slots))
         steps, is_text = np.arange(len(inputs)), labels >= len(SPECIAL_WORDS)
@@ -64,17 +83,19 @@ class BidirectionalLm(Objective):
 
     def _read(self, window: Window) -> tuple[list[bytes], list[bytes], int]:
         """As many words as fit, the word after each, and the tokens that they take."""
-        words = list(split_words(window, self.spellings))
+        words, edges, opens = self.split(window, self.predictions + 1, window.backward)
+        if len(words) < 2:
+            return [], [], max(1, len(window) // 2)
+        if window.backward:
+            words, ends_sentence, tokens_through = words[::-1], opens[:0:-1], len(window) - edges[-2::-1]
+        else:
+            ends_sentence, tokens_through = opens[1:], edges[1:]
+        # A sentence's last word predicts the closing word, and is followed by the opening one, which predicts the next.
+        row_through = (1 + ends_sentence).cumsum()
+        count = max(1, int(row_through.searchsorted(self.predictions, "right")))
         opening, closing = (CLOSE, OPEN) if window.backward else (OPEN, CLOSE)
-        inputs: list[bytes] = []
-        following: list[bytes] = []
-        consumed = max(1, len(window) // 2)  # if the window holds no two words
-        for (word, span, opens), (after, _, after_opens) in pairwise(words[::-1] if window.backward else words):
-            ends_sentence = opens if window.backward else after_opens
-            read = (word, opening) if ends_sentence else (word,)
-            if inputs and len(inputs) + len(read) > self.predictions:
-                break
-            inputs += read
-            following += (closing, after) if ends_sentence else (after,)
-            consumed = len(window) - span.start if window.backward else span.stop
-        return inputs[: self.predictions], following[: self.predictions], consumed
+        inputs, following = words[:count], words[1 : count + 1]
+        for index in ends_sentence[:count].nonzero()[0][::-1].tolist():
+            inputs.insert(index + 1, opening)
+            following.insert(index, closing)
+        return inputs[: self.predictions], following[: self.predictions], int(tokens_through[count - 1])

@@ -51,19 +51,17 @@ class BatchPacker:
     components: int
     """How many the mixture has."""
     device: torch.device
+    fixed_up_to: int | None = None
+    """As for `StackedRows.pack`."""
 
     def pack(self, batch: LocalBatch) -> HostBatch:
         return self.pack_share(Share.of(batch), pinned=self.device.type == "cuda")
-
-    def shared_batches(self, mixture: Any, after: Any, cursors: Any, skip: Any, peers: Any) -> Any:  # OLD
-        request = RowRequest(self.rows, after, cursors, skip).divided(peers.size)[peers.rank]
-        return _made_here(request.shares(mixture), self, peers)
 
     def pack_share(self, share: Share, pinned: bool) -> HostBatch:
         """The share holds all of the replica's rows."""
         rows, size = share.rows, self.micro_size
         micro_batches = [
-            rows.pack(slice(start, start + size), self.rows.start + start, pinned)
+            rows.pack(slice(start, start + size), self.rows.start + start, pinned, self.fixed_up_to)
             for start in range(0, len(rows), size)
         ]
         counts = count_rows(rows, share.components, self.components)
@@ -126,9 +124,8 @@ class DataWorkers:
         request = RowRequest(packer.rows, after, cursors, skip).divided(peers.size)[peers.rank]
         if self._packing:
             deals = [source.deal for source in mixture.sources]
-            made = self._received(
-                self._packing, _Order(self._loaders.phases.index(mixture), deals, request, packer), peers
-            )
+            order = _Order(self._loaders.phases.index(mixture), deals, request, packer)
+            made = self._received(self._packing, order, peers)
         else:
             made = _made_here(request.shares(mixture), packer, peers)
         batches = Prefetcher(islice(made, steps))  # No exchange is then under way when the next phase begins its own.

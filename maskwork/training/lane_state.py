@@ -95,8 +95,7 @@ class LaneState:
         state = cls.at_start(config, checkpoint.manifest.fingerprints, engine)
         for (name, box), values in state._by_row().items():
             values.copy_(checkpoint.read(name, box))
-        # A task's examples are in the same order in every format.
-        is_earlier = checkpoint.manifest.format_version < 3 and not config.task
+        is_earlier = checkpoint.manifest.positions_in_blocks
         positions = {key: replace(position, in_blocks=is_earlier) for key, position in state.positions.items()}
         for key, record in checkpoint.manifest.places.items():
             stored = checkpoint.read(f"places/{key}", Box(0, 1, 0, record.size))[0].numpy()

@@ -1,18 +1,21 @@
 import functools
 import re
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.tokenizer.additions import with_tokens
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
+from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.objectives import Window
+from maskwork.objectives.infilling import Retokenizer
 from tests.corpus import documents
 from tests.objectives.support import choices
 
@@ -100,3 +103,35 @@ def test_a_tokenizer_that_adds_spaces_is_cut_between_tokens():
     for example, consumed in rows("pieces", "gpt", 20, 0, 10, fim_rate=1):
         assert sorted(token for token in example.inputs.ids if token not in vocabulary.special) == sorted(consumed)
         assert vocabulary.fim[0] in example.inputs.ids[:2]
+
+
+@functools.cache
+def byte_level(pattern):
+    tokenizer = Tokenizer(models.BPE())
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(vocab_size=600, initial_alphabet=as_bytes.alphabet(), show_progress=False)
+    tokenizer.train_from_iterator([*TEXTS, "。the" * 200], trainer)
+    return tokenizer, Retokenizer(vocabulary_of(tokenizer)), TextTokenizer(tokenizer)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+", r"[^\n]+"],
+    ids=["as Llama's", "tokens of several words"],
+)
+@given(
+    st.lists(
+        st.sampled_from([" the", " of the", " statement", "the", " ", "\n", ".", " 1234", " é", "。"]), max_size=60
+    ),
+    st.lists(st.floats(0, 1, exclude_max=True), min_size=2, max_size=2),
+)
+def test_reusing_stored_tokens_gives_what_the_tokenizer_gives(pattern, words, shares):
+    tokenizer, retokenized, encoder = byte_level(pattern)
+    text = "".join(words)
+    pieces = [Piece(part, not index) for index, part in enumerate(re.split(r"(?<=。)(?=\w)", text))]
+    tokens = encoder.assemble(pieces, encoder.tokenize(pieces)).tokens.astype(np.int64)
+    cuts = (0, *(int(share * (len(text) + 1)) for share in sorted(shares)), len(text))
+    expected = [tokenizer.encode(text[start:stop]).ids for start, stop in pairwise(cuts)]
+    assert [part.tolist() for part in retokenized(tokens, sorted(shares))] == expected

@@ -9,7 +9,7 @@ from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
 from maskwork.objectives import Window
-from maskwork.objectives.words import split_words
+from maskwork.objectives.words import WordSplitter
 from maskwork.rows.words import SPECIAL_WORDS, spell
 from tests.objectives.support import choices, example_of
 
@@ -33,7 +33,8 @@ def test_the_published_spelling():
 
 def test_words_and_sentences_in_any_script(corpus):
     vocabulary, text = encoded(corpus, "A naïve zebra, it ran.\nThen 滚滚长江 flows\n\nПривет мир")
-    words = [("|" if opens else "") + word.decode() for word, _, opens in split_words(text, vocabulary.spellings)]
+    found = WordSplitter(vocabulary.spellings)(text)
+    words = [("|" if opens else "") + word.decode() for word, opens in zip(found.spellings, found.opens, strict=True)]
     assert " ".join(words) == "|A naïve zebra , it ran . |Then 滚 滚 长 江 flows |Привет мир"
 
 

@@ -54,8 +54,10 @@ class Lanes(ABC):
         self._latest = {}
         self._reader.release()
 
-    def window(self, lane: int, cursor: int, size: int, backward: bool, history: int) -> Window:
-        """The lane's next `size` tokens from this cursor."""
+    def window(
+        self, lane: int, cursor: int, size: int, backward: bool, history: int, row: int = 0, quantile: float = 0.5
+    ) -> Window:
+        """The lane's next `size` tokens from this cursor. `row` and `quantile` are the window's."""
         opening = self._segment(lane, cursor, backward)
         at, ranges = cursor, []
         while at < cursor + size:
@@ -69,7 +71,7 @@ class Lanes(ABC):
             self._read_next_block(lane, at - 1, _WINDOWS_AHEAD * size, backward)
         history = min(history, cursor - opening.first)
         elsewhere = partial(self._elsewhere, lane, opening.offset_of(cursor), size, backward, history)
-        return Window(text.tokens, text.starts, ends, history, backward, elsewhere=elsewhere)
+        return Window(text.tokens, text.starts, ends, history, backward, row, quantile, elsewhere=elsewhere)
 
     def read_ahead(self, lane: int, cursor: int, backward: bool) -> None:
         """Begin to fetch the block at this cursor, if the corpus is remote."""

@@ -90,8 +90,8 @@ class LaneSource(Source):
     def lane_of(self, row: int) -> int: ...
 
     def window(self, at: LanePosition, objective: Objective, size: int) -> Window:
-        window = self.lanes.window(self.lane_of(at.row), at.cursor, size, objective.reads_backward(at.row), at.history)
-        return replace(window, row=at.row, quantile=at.quantile)
+        lane, backward = self.lane_of(at.row), objective.reads_backward(at.row)
+        return self.lanes.window(lane, at.cursor, size, backward, at.history, at.row, at.quantile)
 
     def read_ahead(self, row: int, cursor: int, objective: int) -> None:
         self.lanes.read_ahead(self.lane_of(row), cursor, self.choices[objective].objective.reads_backward(row))

@@ -6,7 +6,7 @@ import pytest
 
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.objectives.words import split_words
+from maskwork.objectives.words import WordSplitter
 from maskwork.rows.packing import Text
 from tests.checkpoint.published import make_tokenizer
 
@@ -26,7 +26,7 @@ def test_words_are_the_segmenters_and_the_tokens_stay(tokenizer, tmp_path, cli):
         blocks = -(-corpus.manifest.tokens // corpus.manifest.block_tokens)
         texts[name] = Text.joined([corpus.block(number) for number in range(blocks)])
     spellings = TokenizerBundle(corpus.tokenizer).vocabulary.spellings
-    words = {name: [word.decode() for word, _, _ in split_words(text, spellings)] for name, text in texts.items()}
+    words = {name: [word.decode() for word in WordSplitter(spellings)(text).spellings] for name, text in texts.items()}
     assert "".join(words["words"]) == WORDS.replace(" ", "") and words["characters"][:3] == ["我", "们", "在"]
     assert [word for word in words["words"] if not word.isascii()] == [w for w in WORDS.split() if not w.isascii()]
     assert np.array_equal(texts["words"].tokens, texts["characters"].tokens)
