@@ -12,7 +12,7 @@ _EVEN_BINS = 400
 _EARLY_SHARE = 25
 """A bin is also at most this part of the steps before it, so that a logarithmic axis shows the start in detail."""
 _FIGURES = ("loss", "valid_loss", "grad_norm", "lr", "speed")
-_BY_PART = ("scores", "valid_loss_by_set", "objective_loss", "source_loss")
+_BY_PART = ("scores", "valid_loss_by_set", "loss_terms", "objective_loss", "source_loss")
 
 Key = tuple[str, str]
 """A field of metrics.jsonl, and which of its parts, such as ("source_loss", "news") or ("loss", "")."""

@@ -27,6 +27,7 @@ _TITLES = {
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "speed": "Tokens a second",
+    "loss_terms": "Loss term",
     "objective_loss": "Loss of objective",
     "source_loss": "Loss on",
 }
