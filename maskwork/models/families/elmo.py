@@ -52,7 +52,7 @@ class WordEncoder(Layer):
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         assert ctx.batch.inputs.characters is not None
-        spelled = F.embedding(ctx.batch.inputs.characters.flatten(0, 1), self.characters).flatten(1)
+        spelled = F.embedding(ctx.batch.inputs.characters.flatten(0, 1).long(), self.characters).flatten(1)
         size = self.config.characters.size
         windows = (spelled.unfold(1, width * size, size) for width, _ in self.config.characters.filters)
         x = torch.cat(
