@@ -99,8 +99,10 @@ def test_scores_on_a_layout_are_those_of_one_process(task, family, ranks, layout
         examples, settings = questions(tmp_path / "a.json", 9), [*settings, "data.seq_len=32"]
     else:
         examples = tmp_path / "a.csv"
-        examples.write_text("source,target\n" + "".join(f"{'a ' * n}{x},the {x}\n" for n, x in enumerate(COLOURS * 2)))
-        settings += ["task.decoding.max_new_tokens=4", "task.decoding.beams=2"]
+        examples.write_text(
+            "source,target\n" + "".join(f"{'a ' * n}{x},the {x} the the\n" for n, x in enumerate(COLOURS * 2))
+        )
+        settings += ["task.decoding.max_new_tokens=6", "task.decoding.beams=2", "optimizer.lr=1e-2"]
     files = (task, trained(family), examples, examples)
     one = finetune(*files, tmp_path / "one", *settings)
     many = finetune(*files, tmp_path / "many", *settings, *layout.split(), ranks=ranks)

@@ -1,0 +1,1 @@
+"""The commands that use a model, beside a plain transformers script that does the same."""

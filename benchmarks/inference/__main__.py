@@ -1,0 +1,87 @@
+"""Time and memory of `embed`, `predict`, `generate`, `evaluate` and `finetune`, over a plain transformers script's.
+
+Each side is a process of its own, timed from its start to its end, in fp32. DATA is laid out as docs/contributing.md
+says. On a busy machine, read the ratio of CPU time, with OMP_NUM_THREADS=1.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from benchmarks.common import print_table
+from benchmarks.inference.cases import CASES, Inputs
+from maskwork.io.hub import locate
+
+_SMALL, _QUICK_SHARE = 2, 4
+
+
+class Measured(NamedTuple):
+    result: Any
+    wall: float
+    cpu: float
+    memory: float
+    """The process's peak resident bytes, and the most that its children held of their own."""
+
+
+def measure(command: list[object], folder: Path) -> Measured:
+    with (folder / "out").open("w+") as out, (folder / "err").open("w+") as err:
+        started, children = time.perf_counter(), 0
+        process = psutil.Popen([sys.executable, *map(str, command)], stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            with suppress(psutil.Error):
+                children = max(children, sum(child.memory_full_info().uss for child in process.children(True)))
+            time.sleep(0.05)
+        wall, (_, status, usage) = time.perf_counter() - started, ended
+    if status:
+        sys.exit(f"{command} failed:\n{(folder / 'err').read_text()}")
+    result = json.loads((folder / "out").read_text())
+    return Measured(result, wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 + children)
+
+
+def compare(name: str, count: int, options: argparse.Namespace) -> dict[str, object]:
+    case = CASES[name]
+    model = str(locate(case.model, weights=True))  # Neither side asks the hub.
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        sides = case.sides(model, Inputs(options.data, folder, count, options.seed))
+        ours = measure(["-m", "maskwork", *sides.ours, "--json"], folder)
+        job = sides.theirs | {"model": model, "sorted": options.sorted}
+        theirs = measure([Path(__file__).with_name("peer.py"), json.dumps(job)], folder)
+        agreement = sides.agreement(ours.result, theirs.result)
+
+    def beside(field: str, unit: float, digits: int) -> str:
+        a, b = getattr(ours, field), getattr(theirs, field)
+        return f"{a / b:.2f} ({a / unit:.{digits}f} / {b / unit:.{digits}f})"
+
+    row = {"Case": name, "Examples": count, "Wall s": beside("wall", 1, 1), "CPU s": beside("cpu", 1, 1)}
+    row |= {"Peak MiB": beside("memory", 2**20, 0), "Results": agreement}
+    print(*row.values(), sep=" | ", file=sys.stderr, flush=True)
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--sizes", nargs="+", choices=("small", "quick", "large"), default=("small", "large"))
+    parser.add_argument("--seed", type=int, default=0, help="Decides which examples are drawn.")
+    parser.add_argument("--sorted", action="store_true", help="The peer batches inputs of like length.")
+    options = parser.parse_args()
+    counts = {
+        name: {"small": _SMALL, "quick": case.large // _QUICK_SHARE, "large": case.large}
+        for name, case in CASES.items()
+    }
+    print_table([compare(name, counts[name][size], options) for name in options.cases for size in options.sizes])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""Each comparison: its input, our command, the peer's job, and how far their results agree."""
+
+import json
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maskwork.data_pipeline.readers import ReadOptions, read_lines, read_records
+from maskwork.tasks.squad import read_questions
+
+
+class Sides(NamedTuple):
+    ours: list[object]
+    theirs: dict[str, Any]
+    agreement: Callable[[Any, Any], str]
+    """Of what the two print."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A draw of `count` examples from the corpora in `data`, written to `folder`."""
+
+    data: Path
+    folder: Path
+    count: int
+    seed: int
+
+    def lines(self, name: str) -> list[str]:
+        return [line.values for line in read_lines(self.data / name) if line.values.strip()]
+
+    def reviews(self, name: str) -> list[dict[str, str]]:
+        records = read_records(str(self.data / "classification/sst2" / name), ReadOptions(), ["sentence", "label"])
+        return [{"text": record.text("sentence"), "label": record.text("label")} for record in records]
+
+    def drawn(self, items: Sequence[Any], name: str, count: int | None = None) -> str:
+        chosen = random.Random(self.seed).sample(items, min(len(items), count or self.count))
+        (self.folder / name).write_text("".join((x if isinstance(x, str) else json.dumps(x)) + "\n" for x in chosen))
+        return str(self.folder / name)
+
+
+class Case(NamedTuple):
+    sides: Callable[[str, Inputs], Sides]
+    model: str
+    large: int
+    """Examples of a large input."""
+
+
+def _same(ours: Sequence[str], theirs: Sequence[str]) -> str:
+    return f"{fmean(a.strip() == b.strip() for a, b in zip(ours, theirs, strict=True)):.1%} the same"
+
+
+def embed(model: str, inputs: Inputs) -> Sides:
+    path = inputs.drawn(inputs.lines("translation/ntrex/newstest2019-src.eng.txt"), "texts.txt")
+    ours, theirs = (str(inputs.folder / f"{side}.npy") for side in ("ours", "theirs"))
+    return Sides(
+        ["embed", model, "--input", path, "--out", ours, "--pool", "mean"],
+        {"work": "embed", "input": path, "out": theirs},
+        lambda *_: f"within {abs(np.load(ours) - np.load(theirs)).max():.0e}",
+    )
+
+
+def predict(model: str, inputs: Inputs) -> Sides:
+    path = inputs.drawn([review["text"] for review in inputs.reviews("dev.tsv")], "texts.txt")
+    return Sides(
+        ["predict", "classify", model, "--data", path],
+        {"work": "predict", "input": path},
+        lambda ours, theirs: _same([line["prediction"] for line in ours["predictions"]], theirs),
+    )
+
+
+def _writing(model: str, path: str, beams: int, new_tokens: int) -> Sides:
+    return Sides(
+        ["generate", model, "--input", path, "--beams", beams, "--max-new-tokens", new_tokens],
+        {"work": "generate", "input": path, "beams": beams, "new_tokens": new_tokens},
+        lambda ours, theirs: _same(ours["outputs"], theirs),
+    )
+
+
+def continue_texts(model: str, inputs: Inputs) -> Sides:
+    return _writing(model, inputs.drawn(inputs.lines("translation/ntrex/newstest2019-src.eng.txt"), "texts.txt"), 1, 32)
+
+
+def translate(model: str, inputs: Inputs) -> Sides:
+    prompts = [f"translate English to German: {line}" for line in inputs.lines("translation/multi30k/val.en.gz")]
+    return _writing(model, inputs.drawn(prompts, "texts.txt"), 4, 64)
+
+
+def answer(model: str, inputs: Inputs) -> Sides:
+    questions = read_questions(str(inputs.data / "qa/squad-dev-v1.1.json.gz"), ReadOptions())
+    records = [{"context": q.context, "question": q.text, "answers": [a.text for a in q.answers]} for q in questions]
+    path, said = inputs.drawn(records, "questions.jsonl"), inputs.folder / "said.jsonl"
+    return Sides(
+        ["evaluate", "qa", model, "--data", path, "--predictions", said],
+        {"work": "answer", "input": path},
+        lambda _, theirs: _same([json.loads(line)["prediction"] for line in said.read_text().splitlines()], theirs),
+    )
+
+
+def likelihood(model: str, inputs: Inputs) -> Sides:
+    lines, path = inputs.lines("translation/ntrex/newstest2019-src.eng.txt"), inputs.folder / "text.txt"
+    start = random.Random(inputs.seed).randrange(len(lines) - inputs.count)
+    path.write_text(" ".join(lines[start : start + inputs.count]))
+    return Sides(
+        ["evaluate", "lm", model, "--data", path, "data.seq_len=1024"],
+        {"work": "likelihood", "input": str(path), "seq_len": 1024},
+        lambda ours, theirs: f"loss {ours['text_loss']:.3f} and {theirs:.3f}",
+    )
+
+
+def finetune(model: str, inputs: Inputs) -> Sides:
+    train = inputs.drawn(inputs.reviews("train.tsv.gz"), "train.jsonl", max(32, inputs.count))
+    valid = inputs.drawn(inputs.reviews("dev.tsv"), "valid.jsonl", max(8, inputs.count // 10))
+    files = ["--train", train, "--valid", valid, "--out", inputs.folder / "ours"]
+    return Sides(
+        ["finetune", "classify", model, *files, "task.epochs=1", "train.precision=fp32"],
+        {"work": "finetune", "input": train, "valid": valid, "out": str(inputs.folder / "theirs")},
+        lambda ours, theirs: f"accuracy {ours['last_scores']['accuracy']:.1f} and {theirs:.1f}",
+    )
+
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+CASES = {
+    "embed": Case(embed, MINILM, 2000),
+    "embed-modernbert": Case(embed, "answerdotai/ModernBERT-base", 400),
+    "predict": Case(predict, "distilbert/distilbert-base-uncased-finetuned-sst-2-english", 872),
+    "generate": Case(continue_texts, "HuggingFaceTB/SmolLM2-135M", 128),
+    "generate-beams": Case(translate, "google-t5/t5-small", 200),
+    "evaluate-qa": Case(answer, "distilbert/distilbert-base-cased-distilled-squad", 160),
+    "evaluate-lm": Case(likelihood, "distilbert/distilgpt2", 500),
+    "finetune": Case(finetune, MINILM, 2000),
+}
