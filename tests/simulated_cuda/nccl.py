@@ -7,6 +7,7 @@ first exchange a description of the call, and a difference is a fault.
 
 import functools
 import json
+import os
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -85,7 +86,8 @@ def _start(kind, read, written, stream, channel, job):
 
 
 def _describe(call):
-    fields = {"call": call, "gpu": str(torch.cuda.get_device_properties().uuid), "site": report.call_site()}
+    gpu = f"{os.environ.get('NCCL_HOSTID')}/{torch.cuda.get_device_properties().uuid}"  # NCCL compares within a host.
+    fields = {"call": call, "gpu": gpu, "site": report.call_site()}
     return json.dumps(fields).encode().ljust(_DESCRIPTION_BYTES)
 
 
