@@ -57,7 +57,7 @@ class StackedRows:
         for name, dtype in _TARGET_FIELDS.items():
             arrays[name] = _stack(name, [getattr(example, name) for example in examples], lengths["targets"], dtype)
         for side, rows in sides.items():
-            spelled: dict[str, type] = {} if rows[0].characters is None else {"characters": np.int64}
+            spelled: dict[str, type] = {} if rows[0].characters is None else {"characters": np.int16}
             for field, kind in (_TOKEN_FIELDS | spelled).items():
                 name = f"{side}.{field}"
                 arrays[name] = _stack(name, [_field_of(row, field) for row in rows], lengths[side], kind)
