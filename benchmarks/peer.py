@@ -13,8 +13,9 @@ from maskwork.objectives.estimates import expected_targets
 from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary
 
 
-def config_of_run(run: Path, *overrides: str) -> Config:
-    settings, _ = resolve_settings(read_settings(run / "config.yaml", overrides))
+def config_of(source: str | Path, *overrides: str) -> Config:
+    """Of a preset or a settings file, whose data is not read."""
+    settings, _ = resolve_settings(read_settings(source, ["data.train=unused", "out=unused", *overrides]))
     return with_expected_vocabulary(settings)
 
 
@@ -24,7 +25,8 @@ def peer_step(
     """A function that takes one optimizer step over the global batch, by default in one pass, and returns the loss."""
     model = _build_model(config).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    forward = torch.compile(model) if compiled else model
+    if compiled:
+        _compile(model)
     rows = micro_size or config.batch.global_size
     micro_batches = config.batch.global_size // rows
     batch = {name: tensor.to(device) for name, tensor in _made_up_batch(config, rows).items()}
@@ -32,7 +34,7 @@ def peer_step(
     def step() -> float:
         for _ in range(micro_batches):
             with torch.autocast(device, torch.bfloat16, enabled=config.train.precision == "bf16"):
-                output = forward(**batch)
+                output = model(**batch)
             if config.model.family == "xlnet":
                 batch["mems"] = output.mems
             (output.loss / micro_batches).backward()
@@ -42,6 +44,15 @@ def peer_step(
         return output.loss.item()  # This waits for the device, so a caller can time the call.
 
     return step
+
+
+def _compile(model: torch.nn.Module) -> None:
+    """Each block by itself, so that one compilation serves all that are alike; and the loss, where it is a function."""
+    torch._dynamo.config.recompile_limit = 64  # Beyond the limit, a block would run eagerly.
+    for module in model.modules():
+        if type(module).__name__.endswith(("Block", "Layer")):
+            module.compile(dynamic=False)
+    model.loss_function = torch.compile(model.loss_function, dynamic=False)
 
 
 def _build_model(config: Config) -> torch.nn.Module:

@@ -1,4 +1,4 @@
-"""Check maskwork on a GPU: kernels, losses, layouts, the presets, NCCL, and speed beside transformers."""
+"""Check maskwork on a GPU: speed beside transformers, losses, kernels, fast paths, layouts, NCCL and inference."""
 
 import argparse
 import os
@@ -8,22 +8,23 @@ import time
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.gpu_check import kernels, layouts, losses, peers, presets
+from benchmarks.gpu_check import inference, kernels, layouts, losses, paths, presets, speed
 from benchmarks.gpu_check.checks import Results, run_checks
 from benchmarks.gpu_check.processes import Launcher
 from benchmarks.gpu_check.runs import Runs
-from benchmarks.gpu_check.simulate import SIMULATED_GPU
 from benchmarks.gpu_check.sizes import FULL, LONG_REHEARSAL, REHEARSAL
 
 # In order of value, which is the order in which they run.
 PARTS = {
+    "speed": speed.checks,
     "losses": losses.checks,
     "kernels": kernels.checks,
+    "paths": paths.checks,
     "presets": presets.checks,
     "layouts": layouts.checks_on_one_gpu,
-    "nccl": layouts.checks_on_two_gpus,
-    "eager": peers.eager_checks,
-    "compiled": peers.compiled_checks,
+    "nccl": layouts.checks_on_ranks,
+    "inference": inference.checks,
+    "eager": speed.eager_checks,
 }
 PACKAGES = ("torch", "triton", "deepspeed", "megatron-core", "transformers")
 GIB_PER_JOB = 13
@@ -34,6 +35,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
     parser.add_argument("--out", type=Path, help="a new folder for results.json and the logs; by default under runs/")
+    parser.add_argument("--text", type=Path, help="your documents; by default made-up ones, as long as web pages")
     parser.add_argument("--jobs", type=int, help="checks that share the GPU at a time; by default as many as fit")
     parser.add_argument("--timeout", type=float, default=600, help="seconds after which a process fails (600)")
     rehearsals = parser.add_argument_group("rehearsals", "Tiny sizes on simulated GPUs. They need the dev extra.")
@@ -47,6 +49,8 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
         parser.error(f"there is no part '{unknown[0]}'. Choose from: {', '.join(PARTS)}.")
     if options.out.exists():
         parser.error(f"{options.out} exists. Name a new folder, so that no earlier run is taken for this one's.")
+    if options.text and not options.text.exists():
+        parser.error(f"{options.text} does not exist.")
     if options.jobs is not None and options.jobs < 1:
         parser.error("--jobs must be at least 1.")
     return options
@@ -62,7 +66,7 @@ def find_gpus() -> list[dict]:
 def main(arguments: list[str] | None = None) -> int:
     options = parse_options(arguments)
     rehearse = options.rehearsal is not None
-    gpus = [{"name": "simulated", "gib": 80}] * SIMULATED_GPU["count"] if rehearse else find_gpus()
+    gpus = [{"name": "simulated", "gib": 80}] * options.rehearsal.simulated_gpus if rehearse else find_gpus()
     if not gpus:
         print("torch finds no GPU here, so nothing was checked. --rehearse runs without one.", file=sys.stderr)
         return 1
@@ -70,7 +74,7 @@ def main(arguments: list[str] | None = None) -> int:
     jobs = options.jobs or max(1, min(cores // 2, gpus[0]["gib"] // GIB_PER_JOB))
     options.out.mkdir(parents=True)
     launcher = Launcher(options.out, options.timeout, threads=max(1, cores // max(2, jobs)), simulated=rehearse)
-    runs = Runs(launcher, options.rehearsal or FULL, len(gpus))
+    runs = Runs(launcher, options.rehearsal or FULL, len(gpus), jobs, options.text and options.text.resolve())
 
     parts = [part for part in PARTS if part in options.parts or not options.parts]
     checks = [check for part in parts for check in PARTS[part](runs)]

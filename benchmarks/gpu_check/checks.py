@@ -12,17 +12,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-PASSED, FAILED, NOT_MEASURED, NOT_APPLICABLE = "passed", "failed", "not measured", "not applicable"
+PASSED, FAILED, NOT_MEASURED = "passed", "failed", "not measured"
 
 Figures = dict[str, Any]
 
 
 class CheckFailed(Exception):
     """A result is wrong, or could not be measured."""
-
-
-class NeedsTwoGpus(Exception):
-    """The only reason for which a check may be left out."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +42,11 @@ class Results:
 
     @property
     def passed(self) -> bool:
-        statuses = {entry["status"] for entry in self.entries.values()}
-        return statuses - {NOT_APPLICABLE} == {PASSED}
+        return {entry["status"] for entry in self.entries.values()} == {PASSED}
+
+    def announce(self, name: str) -> None:
+        with self._lock:
+            print(f"{round(time.monotonic() - self.started):>5} s  {'started':<15}{name}", flush=True)
 
     def record(self, name: str, status: str, figures: Figures, reason: str = "") -> None:
         seconds = round(time.monotonic() - self.started)
@@ -76,12 +75,11 @@ def run_checks(checks: list[Check], results: Results, jobs: int) -> None:
 
 
 def _run(check: Check, results: Results) -> None:
+    results.announce(check.name)
     try:
         figures = check.measure()
         if not figures:
             raise CheckFailed("It measured nothing.")
-    except NeedsTwoGpus:
-        results.record(check.name, NOT_APPLICABLE, {}, "It needs two GPUs, and there is one.")
     except CheckFailed as error:
         results.record(check.name, FAILED, {}, str(error))
     except Exception:  # A fault in one check must not end the rest.

@@ -2,6 +2,8 @@
 
 import json
 import math
+import statistics
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,12 @@ def read_history(run: Path) -> History:
     """The whole lines so far."""
     path = run / "metrics.jsonl"
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def tokens_per_second(history: History, steps: int) -> float:
+    """Over the last steps, by the median time from one step's end to the next."""
+    seconds = statistics.median(now["time"] - before["time"] for before, now in pairwise(history[-steps - 1 :]))
+    return statistics.mean(line["tokens"] for line in history[-steps:]) / seconds
 
 
 def require_sound(history: History, steps: int) -> None:

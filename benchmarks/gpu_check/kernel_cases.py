@@ -12,6 +12,7 @@ import torch
 
 from benchmarks.gpu_check.kernels import GROUPS
 from maskwork.batch import Pattern
+from maskwork.distributed.threads import backward_in_this_thread
 from maskwork.ops.cases import Case, Cases, disagreement
 from maskwork.ops.reference.activation import ACTIVATIONS
 from maskwork.ops.triton import Backend
@@ -122,4 +123,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with backward_in_this_thread():
+        main()

@@ -1,20 +1,33 @@
-"""ZeRO, offload, fp16, a resume, and NCCL on two GPUs each give the losses of the reference run."""
+"""ZeRO, offload, fp16, a resume, and several ranks over NCCL each give the losses of the reference run."""
 
 from functools import partial
 from itertools import takewhile
+from typing import NamedTuple
 
-from benchmarks.gpu_check.checks import Check, CheckFailed, Figures, NeedsTwoGpus
+from benchmarks.gpu_check.checks import Check, CheckFailed, Figures
 from benchmarks.gpu_check.history import compare, require_applied, require_learning
 from benchmarks.gpu_check.losses import compare_with_reference, reference_run, short_run
 from benchmarks.gpu_check.runs import Runs
 
 ONE_GPU = {"zero2": ["parallel.zero=2"], "zero3": ["parallel.zero=3"], "offload": ["parallel.offload=true"]}
-TWO_GPUS = {
-    "zero1": ["parallel.zero=1"],
-    "tensor": ["parallel.tensor=2", "parallel.sequence=true"],
-    "pipeline": ["parallel.pipeline=2"],
-    "zero2": ["parallel.zero=2"],
-    "zero3": ["parallel.zero=3"],
+
+
+class Layout(NamedTuple):
+    ranks: int
+    settings: tuple[str, ...]
+    variant: tuple[str, ...] = ()
+    """Settings that change the losses, and so are the reference run's too."""
+
+
+ON_RANKS = {
+    "zero1": Layout(2, ("parallel.zero=1",)),
+    "tensor": Layout(2, ("parallel.tensor=2", "parallel.sequence=true")),
+    "pipeline": Layout(2, ("parallel.pipeline=2",)),
+    "zero2": Layout(2, ("parallel.zero=2",)),
+    "zero3": Layout(2, ("parallel.zero=3",)),
+    "graphs": Layout(2, ("parallel.zero=1", "train.graphs=on")),
+    "muon": Layout(2, ("parallel.zero=1",), ("optimizer.name=muon",)),
+    "all": Layout(8, ("parallel.tensor=2", "parallel.pipeline=2")),
 }
 
 
@@ -23,10 +36,12 @@ def _layout(runs: Runs, preset: str, layout: str, *arguments: str) -> Figures:
     return compare_with_reference(runs, preset, history)
 
 
-def _on_two_gpus(runs: Runs, preset: str, layout: str) -> Figures:
-    if runs.gpus < 2:
-        raise NeedsTwoGpus
-    return _layout(runs, preset, f"nccl-{layout}", *TWO_GPUS[layout], "--ranks", "2")
+def _on_ranks(runs: Runs, preset: str, name: str) -> Figures:
+    ranks, settings, variant = ON_RANKS[name]
+    arguments = (*short_run(runs, preset), *settings, *variant)
+    history = runs.train_on_ranks(ranks, f"{preset}-nccl-{name}", preset, runs.sizes.layout_backend, *arguments)
+    figures = compare_with_reference(runs, preset, history, *variant)
+    return {"ranks": ranks, "gpus": ranks if ranks <= runs.gpus else 1} | figures
 
 
 def _resume(runs: Runs, preset: str) -> Figures:
@@ -37,7 +52,7 @@ def _resume(runs: Runs, preset: str) -> Figures:
     after = runs.train(name, preset, runs.sizes.layout_backend, *short_run(runs, preset))
     # A run that began again would have the same losses, but other step times.
     if len(before) != halfway or after[:halfway] != before:
-        raise CheckFailed(f"The second start did not go on from step {halfway}.")
+        raise CheckFailed(f"The second start did not resume from step {halfway}.")
     return compare_with_reference(runs, preset, after)
 
 
@@ -67,9 +82,9 @@ def checks_on_one_gpu(runs: Runs) -> list[Check]:
     return checks
 
 
-def checks_on_two_gpus(runs: Runs) -> list[Check]:
+def checks_on_ranks(runs: Runs) -> list[Check]:
     preset = runs.sizes.layout_presets[0]
     return [
-        Check(f"nccl/{preset}/{layout}", partial(_on_two_gpus, runs, preset, layout), shares_gpu=False)
-        for layout in runs.sizes.two_gpu_layouts
+        Check(f"nccl/{preset}/{layout}", partial(_on_ranks, runs, preset, layout), shares_gpu=False)
+        for layout in runs.sizes.nccl_layouts
     ]

@@ -6,6 +6,8 @@ from benchmarks.gpu_check.checks import Check, Figures
 from benchmarks.gpu_check.history import History, compare, require_learning, require_sound
 from benchmarks.gpu_check.runs import Runs
 
+PLAIN = ("train.graphs=off", "data.workers=0")
+"""Turns off the fast paths that do not belong to a back end."""
 _HIGH_RATE = 5e-4
 
 
@@ -25,23 +27,28 @@ def short_run(runs: Runs, preset: str) -> list[str]:
     ]
 
 
-def reference_run(runs: Runs, preset: str) -> History:
-    """The short run on one GPU and the reference ops, which all other short runs must match."""
-    name = f"{preset}-reference"
-    history = runs.once(name, lambda: runs.train(name, preset, "reference", *short_run(runs, preset)))
+def reference_run(runs: Runs, preset: str, *variant: str) -> History:
+    """The short run on one GPU and the plain paths, which all other short runs of this variant must match."""
+    name = "-".join([preset, *(setting.rpartition("=")[2] for setting in variant), "reference"])
+    history = runs.once(name, lambda: runs.train(name, preset, "reference", *short_run(runs, preset), *PLAIN, *variant))
     require_sound(history, runs.sizes.compared_steps)
     return history
 
 
-def compare_with_reference(runs: Runs, preset: str, history: History) -> Figures:
+def kernel_run(runs: Runs, preset: str) -> History:
+    """The short run on the kernels, with the default paths. Its checkpoint is kept if later checks use its model."""
+    name, backend, keep = f"{preset}-kernels", runs.sizes.preset_backend, preset in runs.sizes.inference
+    return runs.once(name, lambda: runs.train(name, preset, backend, *short_run(runs, preset), keep=keep))
+
+
+def compare_with_reference(runs: Runs, preset: str, history: History, *variant: str) -> Figures:
     require_sound(history, runs.sizes.compared_steps)
     require_learning(history)
-    return compare(history, reference_run(runs, preset))
+    return compare(history, reference_run(runs, preset, *variant))
 
 
 def _through_kernels(runs: Runs, preset: str) -> Figures:
-    history = runs.train(f"{preset}-kernels", preset, runs.sizes.preset_backend, *short_run(runs, preset))
-    return compare_with_reference(runs, preset, history)
+    return compare_with_reference(runs, preset, kernel_run(runs, preset))
 
 
 def checks(runs: Runs) -> list[Check]:

@@ -9,7 +9,8 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.gpu_check.checks import Check, Figures
-from benchmarks.gpu_check.history import History, compare, read_history, require_sound
+from benchmarks.gpu_check.history import History, compare, read_history, require_sound, tokens_per_second
+from benchmarks.gpu_check.losses import PLAIN
 from benchmarks.gpu_check.runs import Runs
 
 GPUS_IN_A_NODE = 8
@@ -19,11 +20,6 @@ def share_of_batch(runs: Runs, preset: str) -> int:
     """Rows for one GPU, when as many of a node's GPUs as divide the batch train together."""
     rows = runs.settings(preset).batch.global_size
     return rows // max(gpus for gpus in range(1, GPUS_IN_A_NODE + 1) if rows % gpus == 0)
-
-
-def timed_run(runs: Runs, preset: str) -> tuple[History, Figures]:
-    """The run in the folder of the preset's name, and its speed and memory."""
-    return runs.once(preset, partial(_time, runs, preset))
 
 
 def _time(runs: Runs, preset: str) -> tuple[History, Figures]:
@@ -43,7 +39,7 @@ def _time(runs: Runs, preset: str) -> tuple[History, Figures]:
     seconds_at_peak = metrics["maskwork_model_flops_utilization_ratio"] * metrics["maskwork_step_duration_seconds"]
     return history, {
         "step_seconds": seconds,
-        "tokens_per_second": statistics.mean(line["tokens"] for line in timed) / seconds,
+        "tokens_per_second": tokens_per_second(history[:steps], sizes.timed_steps),
         "share_of_peak_flops": seconds_at_peak / seconds,
         "peak_gib": metrics["maskwork_memory_bytes/device_peak"] / 2**30,
         "rows": rows,
@@ -64,14 +60,14 @@ def _first_reference_step(runs: Runs, preset: str) -> Figures:
     """The same batch on the reference ops, in micro-batches small enough to share the GPU."""
     name, rows = f"{preset}-first-step", share_of_batch(runs, preset)
     micro_size = max(size for size in range(1, 5) if rows % size == 0)
-    settings = (f"batch.global_size={rows}", f"batch.micro_size={micro_size}", "train.stop_at=1")
+    settings = (f"batch.global_size={rows}", f"batch.micro_size={micro_size}", "train.stop_at=1", *PLAIN)
     history = runs.once(name, lambda: runs.train(name, preset, "reference", *settings))
     require_sound(history, 1)
     return {"loss": history[0]["loss"], "grad_norm": history[0]["grad_norm"]}
 
 
 def _as_it_stands(runs: Runs, preset: str) -> Figures:
-    history, figures = timed_run(runs, preset)
+    history, figures = _time(runs, preset)
     return figures | compare(history[:1], [_first_reference_step(runs, preset)], fields=("loss", "grad_norm"))
 
 

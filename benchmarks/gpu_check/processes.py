@@ -5,15 +5,16 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import psutil
 
 from benchmarks.gpu_check.checks import CheckFailed
+from benchmarks.gpu_check.child import TURN
 from benchmarks.gpu_check.simulate import SimulatedChild
 
 CHECKOUT = Path(__file__).parents[2]
@@ -32,6 +33,37 @@ class Process:
     def wait(self) -> None:
         """Wait for a clean exit."""
         self.wait_until(lambda: self.child.poll() == 0)
+
+    def answer(self) -> Any:
+        """Wait for a clean exit, and return what it has written to its `Launcher.answer_file`."""
+        self.wait()
+        if not (file := self.log.with_suffix(".json")).exists():
+            raise CheckFailed(f"It ended without a result. See {self.log}.")
+        return json.loads(file.read_text())
+
+    def wait_until_ready(self) -> None:
+        """For one that was started `in_turn`."""
+        self.wait_until(self.log.with_suffix(".ready").exists)
+
+    @contextmanager
+    def turn(self) -> Iterator[Self]:
+        """Let it use the GPU, with a fresh time limit. Whatever is left of it at the end of the block is killed."""
+        try:
+            self.wait_until_ready()
+            self.log.with_suffix(".ready").unlink()
+            yield replace(self, started=time.monotonic())
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        """With its descendants: a supervisor's ranks have sessions of their own, so its process group lacks them."""
+        if self.child.poll() is None:
+            descendants = psutil.Process(self.child.pid).children(recursive=True)
+            self.child.kill()
+            self.child.wait()
+            for process in descendants:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         while True:
@@ -56,10 +88,18 @@ class Launcher:
     simulated: bool
 
     @contextmanager
-    def start(self, name: str, module: str, *arguments: object) -> Iterator[Process]:
-        """Run `python -m module arguments`. Whatever is left of it at the end of the block is killed."""
-        environment = os.environ | {"OMP_NUM_THREADS": str(self.threads), "PYTHONUNBUFFERED": "1"}
+    def start(
+        self, name: str, module: str, *arguments: object, in_turn: bool = False, rank: Mapping[str, str] | None = None
+    ) -> Iterator[Process]:
+        """Run `python -m module arguments`. Whatever is left of it at the end of the block is killed.
+
+        One that runs `in_turn` gets ready, and then waits for `Process.turn`. `rank` has a launcher's variables.
+        """
         log, words = self.out / f"{name}.log", list(map(str, arguments))
+        added = {**(rank or {}), **({TURN: str(log.with_suffix(".ready"))} if in_turn else {})}
+        environment = os.environ | {"OMP_NUM_THREADS": str(self.threads), "PYTHONUNBUFFERED": "1"} | added
+        if added and module == "maskwork":
+            module = "benchmarks.gpu_check.child"
         log.touch()
         if self.simulated:
             child = SimulatedChild(module, words, environment, log)
@@ -67,27 +107,16 @@ class Launcher:
             with log.open("a") as output:
                 command = [sys.executable, "-m", module, *words]
                 child = subprocess.Popen(command, cwd=CHECKOUT, env=environment, stdout=output, stderr=output)
+        process = Process(child, log, self.timeout, time.monotonic())
         try:
-            yield Process(child, log, self.timeout, time.monotonic())
+            yield process
         finally:
-            if child.poll() is None:
-                _kill_with_descendants(child)
+            process.kill()
+
+    def answer_file(self, name: str) -> Path:
+        return self.out / f"{name}.json"
 
     def ask(self, name: str, module: str, *arguments: object) -> Any:
         """Run a module whose first argument is the JSON file to write, and return what it wrote."""
-        answer = self.out / f"{name}.json"
-        with self.start(name, module, answer, *arguments) as process:
-            process.wait()
-        if not answer.exists():
-            raise CheckFailed(f"It ended without a result. See {process.log}.")
-        return json.loads(answer.read_text())
-
-
-def _kill_with_descendants(child: Child) -> None:
-    """A supervisor's ranks have sessions of their own, so they are not in its process group."""
-    descendants = psutil.Process(child.pid).children(recursive=True)
-    child.kill()
-    child.wait()
-    for process in descendants:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+        with self.start(name, module, self.answer_file(name), *arguments) as process:
+            return process.answer()

@@ -1,25 +1,29 @@
 """The GPU check passes only when it has measured everything, and its rehearsal runs every part."""
 
 import json
+import math
 import subprocess
 import sys
 import threading
+import time
+from dataclasses import replace
 
 import psutil
 import pytest
 
-from benchmarks.gpu_check import layouts
+from benchmarks.gpu_check import inference, layouts
 from benchmarks.gpu_check.__main__ import PARTS, main
 from benchmarks.gpu_check.checks import Check, CheckFailed, Results, run_checks
-from benchmarks.gpu_check.history import compare, require_learning, require_sound
+from benchmarks.gpu_check.history import compare, require_learning, require_sound, tokens_per_second
 from benchmarks.gpu_check.losses import short_run
 from benchmarks.gpu_check.presets import share_of_batch
 from benchmarks.gpu_check.processes import CHECKOUT, Launcher
-from benchmarks.gpu_check.runs import Runs, require_backend
+from benchmarks.gpu_check.runs import Runs, made_up_documents, require_backend, wait_for_all
 from benchmarks.gpu_check.sizes import FULL
 from maskwork.config import read_settings
 from maskwork.planning.layout import layout_problem
 from maskwork.planning.resolve import resolve_settings
+from maskwork.runs.status import Status
 from tests.ranks import wait_for
 
 SOUND = [
@@ -104,12 +108,60 @@ def test_checks_run_in_their_order_and_only_those_that_share_the_gpu_run_togethe
     assert ended.index("timed") == 2
 
 
-def test_on_one_gpu_nccl_is_not_applicable_which_alone_is_no_pass(tmp_path):
-    nccl = layouts.checks_on_two_gpus(Runs(None, FULL, gpus=1))
-    alone = written(nccl, tmp_path)
-    assert {entry["status"] for entry in alone["checks"].values()} == {"not applicable"}
-    assert alone["passed"] is False
-    assert written([FINE, *nccl], tmp_path)["passed"] is True
+def test_a_process_that_runs_in_turn_gets_ready_and_then_waits(script, tmp_path):
+    source = f"""
+import pathlib, sys
+sys.path.append({str(CHECKOUT)!r})
+from benchmarks.gpu_check.child import wait_for_turn
+wait_for_turn()
+pathlib.Path(sys.argv[1]).write_text("7")
+"""
+    launcher = script(source)
+    with launcher.start("planted", "planted", launcher.answer_file("planted"), in_turn=True) as process:
+        process.wait_until_ready()
+        with pytest.raises(CheckFailed, match="ran out of time"):
+            replace(process, timeout=0.3, started=time.monotonic()).wait()
+        with process.turn() as running:
+            assert running.answer() == 7
+
+
+def test_a_rank_that_fails_ends_the_wait_for_the_others(script):
+    launcher = script("import sys, time; time.sleep(600) if sys.argv[1] == '0' else sys.exit('no route')")
+    with (
+        launcher.start("first", "planted", 0) as first,
+        launcher.start("second", "planted", 1) as second,
+        pytest.raises(CheckFailed, match="no route"),
+    ):
+        wait_for_all([first, second])
+
+
+def test_speed_counts_the_time_between_steps_too():
+    history = [{"time": at, "tokens": 100, "step_seconds": 1} for at in (0, 50, 52, 54, 90)]
+    assert tokens_per_second(history, 3) == 50
+
+
+def test_made_up_documents_have_the_lengths_of_web_pages():
+    lengths = sorted(map(len, made_up_documents(1_000_000, 2500)))
+    assert lengths[len(lengths) // 2] == pytest.approx(2500, rel=0.2) and lengths[0] < 500 < 10_000 < lengths[-1]
+
+
+@pytest.mark.parametrize("figures", [{"pages_cosine": 0.99}, {"pages_cosine": math.nan}, {"same_texts": 0.5}])
+def test_inference_that_differs_from_transformers_fails(figures):
+    right = {"sentences_cosine": 1.0, "pages_speed_up": 0.1}
+    assert inference.judge(right, "fp32") == right
+    with pytest.raises(CheckFailed, match="differ from transformers"):
+        inference.judge(right | figures, "fp32")
+
+
+def test_a_fast_path_that_fell_back_fails(tmp_path):
+    runs = Runs(Launcher(tmp_path, 60, threads=1, simulated=False), FULL, gpus=1)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run.log").write_text("Ops on triton 3.6.0: norm.")
+    Status(state="finished", restarts=0).write(tmp_path / "run")
+    runs.require_fast_paths("run", "triton")
+    Status(state="finished", restarts=0, fallback_reasons={"graphs": "it differs"}).write(tmp_path / "run")
+    with pytest.raises(CheckFailed, match="graphs: it differs"):
+        runs.require_fast_paths("run", "triton")
 
 
 @pytest.mark.parametrize(
@@ -157,11 +209,13 @@ def test_a_share_of_the_batch_is_an_eighth_where_eight_divides_it():
 def test_the_real_presets_accept_the_layouts_that_no_rehearsal_gives_them():
     for preset in FULL.layout_presets:
         short = ["data.train=unused", "out=unused", *short_run(Runs(None, FULL, gpus=2), preset)]
-        for ranks, choices in ((1, layouts.ONE_GPU), (2, layouts.TWO_GPUS)):
-            for layout in choices.values():
-                settings, _ = resolve_settings(read_settings(preset, [*short, *layout]))
-                assert layout_problem(settings, ranks) is None
-    assert set(FULL.two_gpu_layouts) == set(layouts.TWO_GPUS)
+        for ranks, layout, variant in (
+            *((1, each, ()) for each in layouts.ONE_GPU.values()),
+            *layouts.ON_RANKS.values(),
+        ):
+            settings, _ = resolve_settings(read_settings(preset, [*short, *layout, *variant]))
+            assert layout_problem(settings, ranks) is None
+    assert set(FULL.nccl_layouts) == set(layouts.ON_RANKS)
 
 
 def test_without_a_gpu_it_fails(monkeypatch, tmp_path):
@@ -179,3 +233,4 @@ def test_the_rehearsal_measures_every_part(tmp_path):
     assert {name.partition("/")[0] for name in results["checks"]} == set(PARTS)
     assert {entry["status"] for entry in results["checks"].values()} == {"passed"}
     assert results["checks"]["presets/gpt-tiny"]["figures"]["tokens_per_second"] > 0
+    assert "| gpt-tiny | 2 x 8 |" in (tmp_path / "out" / "speed.md").read_text() in ended.stdout

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from benchmarks.peer import config_of_run, peer_step
+from benchmarks.peer import config_of, peer_step
 from tests.test_release import STORED
 
 
@@ -13,6 +13,6 @@ from tests.test_release import STORED
 def test_the_peer_of_a_run_learns_its_batch_in_micro_batches(family):
     """The stored BERT has the next-sentence head, without whose label transformers gives no loss."""
     torch.manual_seed(0)
-    step = peer_step(config_of_run(STORED / family, "model.dropout=0"), micro_size=2)
+    step = peer_step(config_of(STORED / family / "config.yaml", "model.dropout=0"), micro_size=2)
     _, second, third = step(), step(), step()  # XLNet's first step begins without memory.
     assert math.isfinite(second) and third < second

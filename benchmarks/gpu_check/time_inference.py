@@ -1,0 +1,103 @@
+"""The process that times one model's inference from Python, beside the script that a user of transformers would write."""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import maskwork
+from benchmarks.gpu_check.checks import Figures
+from benchmarks.gpu_check.kernel_cases import DTYPES
+from benchmarks.gpu_check.runs import made_up_documents
+
+PEER_ROWS = 32
+_SENTENCE, _PAGE = 100, 2500
+"""Their median lengths in characters."""
+
+
+class Peer:
+    """transformers on padded batches."""
+
+    def __init__(self, folder: Path, precision: str) -> None:
+        self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        model_class = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+        self.model = model_class.from_pretrained(folder, dtype=DTYPES[precision]).to("cuda").eval()
+
+    def inputs(self, texts: list[str], **options: Any) -> dict[str, torch.Tensor]:
+        encoded = self.tokenizer(texts, padding=True, return_tensors="pt", return_token_type_ids=False, **options)
+        return {name: values.to("cuda") for name, values in encoded.items()}
+
+    def texts(self, count: int, characters: int, most_tokens: int) -> list[str]:
+        """Made-up texts that both sides take whole."""
+        texts = made_up_documents(3 * count * characters, characters, spread=0.5)[:count]
+        cut = self.tokenizer(texts, add_special_tokens=False, truncation=True, max_length=most_tokens)
+        return self.tokenizer.batch_decode(cut["input_ids"])
+
+    @torch.inference_mode()
+    def embed(self, texts: list[str]) -> torch.Tensor:
+        vectors = []
+        for start in range(0, len(texts), PEER_ROWS):
+            inputs = self.inputs(texts[start : start + PEER_ROWS])
+            states, mask = self.model.base_model(**inputs).last_hidden_state, inputs["attention_mask"][..., None]
+            vectors.append((states.float() * mask).sum(1) / mask.sum(1))
+        return torch.cat(vectors).cpu()
+
+    def generate(self, prompts: list[str], new_tokens: int) -> list[str]:
+        continues = not self.model.config.is_encoder_decoder
+        inputs = self.inputs(prompts, padding_side="left" if continues else "right")
+        written = self.model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False).cpu()
+        return self.tokenizer.batch_decode(
+            written[:, inputs["input_ids"].shape[1] if continues else 0 :], skip_special_tokens=True
+        )
+
+
+def race(name: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[Figures, Any, Any]:
+    """Each side runs twice. The first time includes loading the weights and compiling; the second is compared."""
+    figures, results = {}, []
+    for side, work in (("", ours), ("peer_", theirs)):
+        for which in ("first_", ""):
+            started = time.perf_counter()
+            result = work()  # It is on the host, so the device has finished.
+            figures[f"{name}_{side}{which}seconds"] = time.perf_counter() - started
+        results.append(result)
+    figures[f"{name}_speed_up"] = figures[f"{name}_peer_seconds"] / figures[f"{name}_seconds"]
+    return figures, *results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, kind in (("answer", Path), ("model", Path), ("precision", str)):
+        parser.add_argument(name, type=kind)
+    for name in ("texts", "new_tokens", "length"):
+        parser.add_argument(name, type=int)
+    options = parser.parse_args()
+    model = maskwork.load(options.model, device="cuda", precision=options.precision)
+    peer, most_tokens = Peer(options.model, options.precision), options.length // 2
+
+    def embedding(name: str, count: int, characters: int) -> Figures:
+        texts = peer.texts(count, characters, most_tokens)
+        figures, ours, theirs = race(name, lambda: model.embed(texts).cpu(), lambda: peer.embed(texts))
+        return figures | {f"{name}_cosine": torch.cosine_similarity(ours.float(), theirs).min().item()}
+
+    def generation(count: int) -> Figures:
+        prompts = peer.texts(count, _SENTENCE, most_tokens)
+        figures, *texts = race(
+            "generate", lambda: model.generate(prompts, max_new_tokens=count), lambda: peer.generate(prompts, count)
+        )
+        same = sum(ours.strip() == theirs.strip() for ours, theirs in zip(*texts, strict=True))
+        return figures | {"same_texts": same / count, "characters": sum(map(len, texts[0]))}
+
+    if peer.model.can_generate():
+        figures = generation(options.new_tokens)
+    else:
+        figures = embedding("sentences", options.texts, _SENTENCE) | embedding("pages", options.texts // 4, _PAGE)
+    options.answer.write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()
