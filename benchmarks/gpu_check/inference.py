@@ -1,4 +1,4 @@
-"""`embed` and `generate` beside transformers, on the export of a short run. The results must agree; any ratio passes."""
+"""`embed` and `generate` beside transformers, on a short run's export. The results must agree; any ratio passes."""
 
 import shutil
 from functools import partial
@@ -8,7 +8,7 @@ from benchmarks.gpu_check.losses import kernel_run
 from benchmarks.gpu_check.runs import Runs
 
 LEAST_AGREEMENT = {"fp32": {"cosine": 0.9999, "same_texts": 0.9}, "bf16": {"cosine": 0.99, "same_texts": 0.5}}
-"""Of the worst vector with transformers', and the share of greedy texts that are equal. Rounding can turn a near tie."""
+"""Of the worst vector with transformers', and the share of equal greedy texts. Rounding can turn a near tie."""
 
 
 def judge(figures: Figures, precision: str) -> Figures:

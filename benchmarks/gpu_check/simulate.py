@@ -11,7 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
-SIMULATED_GPU = {"count": 2, "triton": True}
+SIMULATED_GPU = {"count": 2}
 
 # Starting a process polls all others, and multiprocessing cannot poll one from two threads at once.
 _polling = threading.Lock()
@@ -46,7 +46,9 @@ def _run(module: str, arguments: list[str], environment: dict[str, str], log: Pa
     from tests.simulated_cuda import SimulatedGpu
 
     torch.set_num_threads(1)
-    os.environ.update(environment, SIMULATED_GPU=json.dumps(SIMULATED_GPU))
+    # Inference cannot be told to take the reference ops, and in Triton's interpreter it would take minutes.
+    gpu = SIMULATED_GPU | {"triton": not module.endswith("time_inference")}
+    os.environ.update(environment, SIMULATED_GPU=json.dumps(gpu))
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
@@ -54,4 +56,4 @@ def _run(module: str, arguments: list[str], environment: dict[str, str], log: Pa
     if module == "maskwork":  # This entry also puts the ranks of `--ranks` on the simulated GPU.
         runpy.run_module("tests.simulated_cuda", run_name="__main__")
     else:
-        SimulatedGpu(**SIMULATED_GPU).run(lambda: runpy.run_module(module, run_name="__main__"))
+        SimulatedGpu(**gpu).run(lambda: runpy.run_module(module, run_name="__main__"))

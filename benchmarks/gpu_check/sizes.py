@@ -89,7 +89,7 @@ REHEARSAL = Sizes(
     inference=("gpt-tiny",),
     inference_precisions=("fp32",),
     inference_texts=8,
-    new_tokens=2,
+    new_tokens=4,
     overrides=("model.layers=1", "model.heads=2", "data.seq_len=8", "data.vocab_size=400", "train.precision=fp32"),
     preset_backend="triton",
     layout_backend="reference",

@@ -61,7 +61,7 @@ class SpeedTable:
     def _time(self, timed: Timed) -> Figures:
         runs, sizes, folder = self.runs, self.runs.sizes, self.runs.folder(f"{timed.preset}-speed")
         large = sizes.warm_up_steps + sizes.timed_steps
-        steps = large + _SMALL_STEPS * large
+        steps = large + sizes.warm_up_steps + _SMALL_STEPS * sizes.timed_steps
         with self._ours[timed].turn() as process:
             process.wait_until(lambda: len(read_history(folder)) >= steps)
             runs.require_fast_paths(folder.name, sizes.preset_backend)

@@ -1,4 +1,4 @@
-"""The process that times one model's inference from Python, beside the script that a user of transformers would write."""
+"""The process that times one model's inference from Python, beside a plain script with transformers."""
 
 import argparse
 import json
@@ -40,10 +40,11 @@ class Peer:
 
     @torch.inference_mode()
     def embed(self, texts: list[str]) -> torch.Tensor:
+        encoder = self.model.get_encoder() if self.model.config.is_encoder_decoder else self.model.base_model
         vectors = []
         for start in range(0, len(texts), PEER_ROWS):
             inputs = self.inputs(texts[start : start + PEER_ROWS])
-            states, mask = self.model.base_model(**inputs).last_hidden_state, inputs["attention_mask"][..., None]
+            states, mask = encoder(**inputs).last_hidden_state, inputs["attention_mask"][..., None]
             vectors.append((states.float() * mask).sum(1) / mask.sum(1))
         return torch.cat(vectors).cpu()
 
@@ -89,13 +90,13 @@ def main() -> None:
         figures, *texts = race(
             "generate", lambda: model.generate(prompts, max_new_tokens=count), lambda: peer.generate(prompts, count)
         )
-        same = sum(ours.strip() == theirs.strip() for ours, theirs in zip(*texts, strict=True))
-        return figures | {"same_texts": same / count, "characters": sum(map(len, texts[0]))}
+        # A model that has hardly learned may write only special tokens. Two empty texts prove nothing.
+        same = [ours.strip() == theirs.strip() for ours, theirs in zip(*texts, strict=True) if ours or theirs]
+        return figures | {"same_texts": sum(same) / max(1, len(same)), "compared_texts": len(same)}
 
+    figures = embedding("sentences", options.texts, _SENTENCE) | embedding("pages", options.texts // 4, _PAGE)
     if peer.model.can_generate():
-        figures = generation(options.new_tokens)
-    else:
-        figures = embedding("sentences", options.texts, _SENTENCE) | embedding("pages", options.texts // 4, _PAGE)
+        figures |= generation(options.new_tokens)
     options.answer.write_text(json.dumps(figures))
 
 
