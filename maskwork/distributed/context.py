@@ -1,4 +1,4 @@
-"""Joining the other ranks: with NCCL on GPUs, and with gloo on processors."""
+"""Joining the other ranks: with NCCL on GPUs, and with gloo on CPUs."""
 
 import os
 import warnings

@@ -31,11 +31,11 @@ def choose_device(wanted: str = "auto", local_rank: int = 0) -> torch.device:
 
 
 def refuse_unusable_gpus() -> None:
-    """Under a driver that is too old, torch counts the GPUs and cannot use them. `auto` would then take processors."""
+    """Under a driver that is too old, torch counts the GPUs and cannot use them. `auto` would then take CPUs."""
     if not torch.cuda.is_available() and (count := torch.cuda.device_count()):
         raise UserError(
             f"This machine has {count} GPU(s), but CUDA {torch.version.cuda} does not start on them. Check the driver "
-            "with `nvidia-smi`, or set train.device=cpu to run on processors."
+            "with `nvidia-smi`, or set train.device=cpu to run on CPUs."
         )
 
 
@@ -51,7 +51,7 @@ def check_one_rank_per_gpu(device: torch.device, collective: Collective) -> None
             if ranks > gpus_by_host[name]:
                 raise UserError(
                     f"{name} has {ranks} ranks on {gpus_by_host[name]} GPU(s), and NCCL needs a GPU for each rank. "
-                    f"Start {gpus_by_host[name]} there, or add train.device=cpu to try the layout on processors."
+                    f"Start {gpus_by_host[name]} there, or add train.device=cpu to try the layout on CPUs."
                 )
         if "SLURM_JOB_ID" in os.environ and ranks_by_host[host] > torch.cuda.device_count():
             logger.warning(
@@ -66,7 +66,7 @@ def check_one_rank_per_gpu(device: torch.device, collective: Collective) -> None
 def tf32_products(device: torch.device, allowed: bool) -> Iterator[None]:
     """Apply `train.tf32` to matrix products and to convolutions, for which torch would allow it unasked."""
     if allowed and device.type != "cuda":
-        raise UserError("train.tf32 is for GPUs, and this run is on processors. Set train.tf32=false.")
+        raise UserError("train.tf32 is for GPUs, and this run is on CPUs. Set train.tf32=false.")
     matmul = torch.backends.cuda.matmul
     cudnn: Any = torch.backends.cudnn
     # Reading `allow_tf32` raises once `fp32_precision` has been set, as transformers does. Writing it sets both.

@@ -15,7 +15,7 @@ from maskwork.optim.flat_partition import FlatPartition, ParamFragment
 Key = TypeVar("Key")
 
 VECTOR = 64
-"""Elements of which a multiple fills whole cache lines, and whole vectors of any processor."""
+"""Elements of which a multiple fills whole cache lines, and whole vectors of any CPU."""
 
 
 class Segment(NamedTuple):

@@ -120,7 +120,7 @@ def test_the_sum_of_an_inputs_gradient_runs_beside_the_weights_gradient():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["optimizer.name=adagrad", "optimizer.name=sgd", "optimizer.layer_decay=0.5"])
-def test_the_multi_tensor_update_is_the_processors(optimizer, corpus, trained, tmp_path):
+def test_the_multi_tensor_update_is_the_cpus(optimizer, corpus, trained, tmp_path):
     settings = (optimizer, "optimizer.lr=0.05", "train.steps=3", "train.valid_batches=1")
     gpu = SimulatedGpu(bf16=False, sections=TRAINING_SECTIONS, reports=tmp_path / "reports")
     launch(*tiny("gpt", corpus, tmp_path / "run", *settings), gpu=gpu).ok()

@@ -2,8 +2,10 @@
 
 import functools
 import json
+import functools
 import math
 import random
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.optim.flat_partition import Cuts, FlatPartition, ParamFragment
 from maskwork.optim.matrix_exchange import deal
+from maskwork.optim.muon import orthogonalised
 from maskwork.optim.optimizer import Optimizer
 from maskwork.optim.update_rule import Setup
 from tests.benchmarks.test_gpu_budget import print_counts
@@ -100,6 +103,67 @@ def test_muon_is_that_of_torch(precision, scale, monkeypatch):
         monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     moved = moved_by_both(references, name="muon", muon_precision=precision, muon_scale=scale, muon_momentum=0.9)
     assert_close(*moved, 1e-4 if precision == "fp32" else 2e-3)
+
+
+class InTf32(torch.overrides.TorchFunctionMode):
+    """Products as a GPU takes them in TF32, at the worst: the factors are cut off after 10 bits of mantissa."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if function.__name__ in ("matmul", "__matmul__", "baddbmm"):
+            cut = [(x.contiguous().view(torch.int32) & ~0x1FFF).view(torch.float32) for x in arguments[-2:]]
+            arguments = (*arguments[:-2], *cut)
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.5, 1.0, 2.0])
+def test_iterations_in_tf32_move_muons_step_less_than_bf16_activations_do(decay):
+    """Layouts round their activations differently. `decay` is how fast the singular values of those fall."""
+    generator = torch.Generator().manual_seed(0)
+
+    def activations(width):
+        rotation, _ = torch.linalg.qr(torch.randn(width, width, generator=generator))
+        return torch.randn(1024, width, generator=generator) * torch.arange(1.0, width + 1) ** -decay @ rotation
+
+    inputs, output_grads = activations(384), activations(128)
+    gradient = (output_grads.T @ inputs)[None]
+    exact = orthogonalised(gradient.clone())
+    with InTf32():
+        in_tf32 = orthogonalised(gradient.clone())
+    from_bf16 = orthogonalised((output_grads.bfloat16().float().T @ inputs.bfloat16().float())[None])
+    assert (
+        0 < (in_tf32 - exact).norm() < (from_bf16 - exact).norm() < (orthogonalised(gradient.bfloat16()) - exact).norm()
+    )
+
+
+def print_the_precision_of_the_iterations(broken, rank):
+    """`broken` makes this GPU's TF32 products wrong."""
+    from maskwork.optim import muon
+
+    def watched(x):
+        in_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        if x.shape[1:] == (32, 32):
+            print("iterations in", "tf32" if in_tf32 else "fp32")
+        return orthogonalised(x) * (1.1 if broken and in_tf32 else 1)
+
+    muon.orthogonalised = watched
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "broken", "expected"),
+    [
+        ("train.precision=bf16", False, "tf32"),
+        ("train.precision=bf16", True, "fp32"),
+        ("train.precision=bf16 optimizer.muon_precision=fp32", False, "fp32"),
+        ("train.precision=fp32", False, "fp32"),
+    ],
+)
+def test_only_a_16_bit_run_iterates_in_tf32_and_only_where_that_agrees(settings, broken, expected, corpus, tmp_path):
+    command = tiny("gpt", corpus, tmp_path, "optimizer.name=muon", "train.steps=1", "train.valid_every=0")
+    before = functools.partial(print_the_precision_of_the_iterations, broken)
+    ended = launch(*command, *settings.split(), before=before, gpu=SimulatedGpu()).ok()
+    assert set(re.findall(r"iterations in (\w+)", ended.out)) == {expected}
+    assert ("muon_tf32" in ended.err) == ("muon_tf32" in (tmp_path / "status.json").read_text()) == broken
 
 
 def test_each_matrix_is_dealt_once_and_no_rank_gathers_many():
