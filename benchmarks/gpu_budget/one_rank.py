@@ -40,7 +40,8 @@ def prepare_corpus(folder: Path) -> Path:
 @contextmanager
 def first_of_eight(device: torch.device) -> Iterator[DistContext]:
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed calls collectives by their old names.
-    with mock.patch.dict("os.environ", LOCAL_RANK="0"):
+    # The fake group writes nothing, so an object's length would be whatever lay in memory. Peers now send None.
+    with mock.patch.dict("os.environ", LOCAL_RANK="0"), mock.patch.object(dist, "recv_object_list"):
         dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
         yield DistContext(0, RANKS, 0, device, dist.new_group(backend="fake"))
         dist.destroy_process_group()
