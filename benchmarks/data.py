@@ -18,9 +18,7 @@ from maskwork.data_pipeline.ranges import cut_at
 from maskwork.data_pipeline.split import stored_split
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
-from maskwork.distributed.collective import Collective
-from maskwork.planning.resolve import resolve_settings
-from maskwork.training.job import pretraining_job
+from tests.recipes import prepared as prepared_inputs
 
 
 def prepare(folder: Path, text: str, megabytes: int) -> tuple[float, float]:
@@ -75,14 +73,10 @@ def resume_seconds(prepared: Path, rows: int = 1024) -> tuple[float, int]:
     huge = {"shards": [shard] * count, "tokens": tokens, "split_sha256": split.save(prepared)}
     (prepared / "manifest.json").write_text(json.dumps(manifest | huge))
     started = time.perf_counter()
-    job = pretraining_job(
-        *resolve_settings(
-            read_settings("gpt-mini", [f"data.train={prepared}", "out=unused", f"batch.global_size={rows}"])
-        ),
-        Collective(),
-        None,
+    _, inputs = prepared_inputs(
+        read_settings("gpt-mini", [f"data.train={prepared}", "out=unused", f"batch.global_size={rows}"])
     )
-    next(job.loaders.train.batches(range(128), 10**6, np.array([[0, 0, 512 * 10**6]] * 128)))
+    next(inputs.loaders.train.batches(range(128), 10**6, np.array([[0, 0, 512 * 10**6]] * 128)))
     return time.perf_counter() - started, count
 
 

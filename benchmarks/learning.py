@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import history, maskwork, print_table
-from maskwork.config import load_config
+from maskwork.config import read_settings
 from maskwork.data_pipeline.loader.build import SourceCatalog
 from maskwork.data_pipeline.loader.held_out import HeldOutSets
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.collective import Collective
-from maskwork.planning.resolve import with_vocabulary
 from maskwork.training.validation import most_batches
+from tests.recipes import config_of
 
 SHAPE = ("model.width=128", "model.layers=2", "model.ffn=512")
 START = (*SHAPE, "model.init_std=0.06", "optimizer.lr=2e-3")
@@ -45,7 +45,7 @@ def hidden_labels(mixture: Mixture, rows: int, batches: int) -> np.ndarray:
 def unigram_loss(run: Path, corpus: Path, tokens: int = 1_000_000) -> float:
     """Frequencies are counted on the training text's targets, with add-a-half smoothing."""
     bundle = TokenizerBundle.load(run)
-    config = with_vocabulary(load_config(run / "config.yaml"), bundle)
+    config = config_of(read_settings(run / "config.yaml"))
     catalog = SourceCatalog(bundle, {config.data.train[0].path: str(corpus)})
     (valid,) = HeldOutSets(catalog, config, config.data.train, Collective()).of(config)
     rows = config.batch.global_size

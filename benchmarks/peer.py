@@ -10,13 +10,12 @@ from torch import Tensor
 from maskwork.checkpoint.hf import adapter_for
 from maskwork.config import Config, read_settings
 from maskwork.objectives.estimates import expected_targets
-from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary
+from tests import recipes
 
 
 def config_of(source: str | Path, *overrides: str) -> Config:
     """Of a preset or a settings file, whose data is not read."""
-    settings, _ = resolve_settings(read_settings(source, ["data.train=unused", "out=unused", *overrides]))
-    return with_expected_vocabulary(settings)
+    return recipes.config_of(read_settings(source, ["data.train=unused", "out=unused", *overrides]))
 
 
 def peer_step(

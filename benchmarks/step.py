@@ -20,8 +20,8 @@ from maskwork.distributed.context import init_distributed
 from maskwork.distributed.stopping import StopRequests
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import StepRecord
-from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary
 from maskwork.training.run import pretrain
+from tests.recipes import config_of
 
 FAMILIES = ("xlnet", "t5", "bert", "gpt", "modernbert", "llama")
 WARM_UP = 3
@@ -46,7 +46,7 @@ def compare(preset: str, overrides: list[str], steps: int) -> tuple[float, float
     from benchmarks.peer import peer_step
 
     values = read_settings(preset, [*overrides, *QUIET, f"train.steps={WARM_UP + steps}"])
-    config = with_expected_vocabulary(resolve_settings(values)[0])
+    config = config_of(values)
     theirs, flops, record = [], [], Monitor.record
     peer = peer_step(config)
 
@@ -89,7 +89,7 @@ def measure_one(what: str, preset: str, steps: str, *overrides: str) -> None:
     else:
         from benchmarks.peer import peer_step
 
-        step = peer_step(with_expected_vocabulary(resolve_settings(values)[0]))
+        step = peer_step(config_of(values))
         for _ in range(int(steps)):
             step()
     print(peak_kib() / 1024)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from maskwork.checkpoint.exporting import export_model, row_tokenizer
 from maskwork.config import GenerationConfig, TaskConfig, train_settings, validate
-from maskwork.config.loading import Override, read_command
+from maskwork.config.loading import Override
 from maskwork.config.values import expand_path, folder_or_url
 from maskwork.data_pipeline.readers import Record
 from maskwork.distributed.context import init_distributed
@@ -29,6 +29,7 @@ from maskwork.monitoring.sinks.callback import OnStep
 from maskwork.runs.models import open_model
 from maskwork.tasks.sequence_tasks import GLUE_PROMPTS
 from maskwork.training.run import Summary, pretrain
+from maskwork.training.written import read_command
 
 
 @showing_log()

@@ -11,10 +11,10 @@ import transformers
 import maskwork
 from examples import fill_blanks, token_classification
 from maskwork.config import read_settings
-from maskwork.planning.phase_plan import check_layouts
-from maskwork.planning.resolve import resolve_settings
+from maskwork.planning.layout import check_layouts
 from tests.corpus import documents
 from tests.ranks import history, launch
+from tests.recipes import recipe_of
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 # tests/test_manual.py runs these, as their pages do.
@@ -47,7 +47,7 @@ def test_a_recipe_divides_among_eight_ranks(recipe):
     values = read_settings(EXAMPLES / recipe)
     if values["model"].pop("init_from", None):
         values["model"]["family"] = "gpt"
-    check_layouts(resolve_settings(values)[0], 8, 0)
+    check_layouts(recipe_of(values), 8)
 
 
 @pytest.fixture(scope="module")

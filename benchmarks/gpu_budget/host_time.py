@@ -24,8 +24,8 @@ from maskwork.objectives.estimates import expected_targets
 from maskwork.ops import backends
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
 from maskwork.optim.optimizer import Optimizer
-from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary, with_vocabulary
 from maskwork.training.host_batches import BatchPacker
+from tests.recipes import config_of
 
 _STEPS, _WARM_UP = 16, 4
 _ROWS = 2
@@ -55,7 +55,7 @@ def _data_ms(preset: str, figures: dict[str, Any], corpus: Path) -> float:
     rows = range(figures["micro_size"] * figures["micro_batches"])
     values = read_settings(preset, [f"data.train={corpus}", f"batch.global_size={len(rows)}", "out=unused"])
     bundle = TokenizerBundle.load(corpus)
-    loaders = build_data_loaders(with_vocabulary(resolve_settings(values)[0], bundle), bundle, [str(corpus)])
+    loaders = build_data_loaders(config_of(values), bundle, [str(corpus)])
     packer = BatchPacker(rows, figures["micro_size"], len(loaders.train.components), torch.device("cpu"))
     times = []
     for batch in islice(loaders.train.batches(rows), _STEPS):
@@ -75,7 +75,7 @@ def _step_ms(preset: str, figures: dict[str, Any], corpus: Path, world: DistCont
     settings = [*_TINY, f"data.train={corpus}", f"batch.global_size={RANKS * _ROWS * figures['micro_batches']}"]
     if "kv_heads" in read_settings(preset)["model"]:
         settings.append("model.kv_heads=1")
-    config = with_expected_vocabulary(resolve_settings(read_settings(preset, [*settings, "out=unused"]))[0])
+    config = config_of(read_settings(preset, [*settings, "out=unused"]))
     logits = _ROWS * expected_targets(config) * config.model.vocab_size
     chunks = figures["loss_chunks"]
     with mock.patch.dict(LOGITS_PER_CHUNK, cuda=2 * logits if chunks == 1 else logits // chunks + 1):

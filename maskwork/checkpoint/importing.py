@@ -163,7 +163,7 @@ class ImportedWeights:
             )
 
 
-def _choose_adapter(hf_config: HFConfig, path: Path) -> StateDictAdapter:
+def _choose_adapter(hf_config: HFConfig, path: Path) -> StateDictAdapter[Any]:
     model_type = hf_config.get("model_type")
     for adapter in ADAPTERS.values():
         if model_type == adapter.model_type or adapter.recognises(hf_config):

@@ -38,10 +38,10 @@ class PretrainedWeights:
             raise UserError(f"{saved.name} lacks {', '.join(lacking[:5])}.")
         if self.random:
             logger.warning("Not in %s, and so starting random: %s.", saved.name, ", ".join(self.random))
-        if config.positions > saved.config.positions:
+        if (config.max_positions or 0) > (saved.config.max_positions or 0):
             logger.warning(
                 "%s has %d positions, and this run %d. The new ones start as repeats of its own.",
-                *(saved.name, saved.config.positions, config.positions),
+                *(saved.name, saved.config.max_positions, config.max_positions),
             )
 
     def read(self, name: str, box: Box) -> Tensor:

@@ -15,14 +15,12 @@ from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.training_record import TrainingRecord
 from maskwork.checkpoint.weights import Weights
 from maskwork.config import ModelConfig, Settings
-from maskwork.config.phases import phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import has_tokenizer
 from maskwork.errors import UserError
 from maskwork.io.hub import locate
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import get_model_spec
-from maskwork.objectives.registry import run_objectives, trains_causally
 
 logger = logging.getLogger(__name__)
 
@@ -125,9 +123,6 @@ class SavedModel:
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.folder)
 
-    def is_of_run(self, run: Path | str) -> bool:  # TEMPORARY
-        return self.is_resumed
-
     def digest(self) -> str:
         """A hash of the first row of a few matrices, to tell models apart. Runs store it, so it must not change."""
         names = sorted(name for name, spec in self.specs.items() if len(spec.shape) == 2)
@@ -149,24 +144,3 @@ def _check_encoder_decoder(name: str, bundle: TokenizerBundle) -> None:
         raise UserError(
             f"The tokenizer of {name} has the template '{template}'; only a text and its end token will do."
         )
-
-
-def direction(settings: Settings, step: int) -> dict[str, bool]:
-    """`model.causal` as the last objective that is of one kind has left it by this step; empty if none has."""
-    if settings.task or "causal" not in get_model_spec(settings.model.family).settings:
-        return {}
-    begun = (phase for phase in reversed(phases_of(settings)) if phase.start < max(1, step))
-    kinds = (trains_causally(run_objectives(phase.config)) for phase in begun)
-    return next(({"causal": causal} for causal in kinds if causal is not None), {})
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if name not in ("open_model", "HARDENING", "open_start"):
-        raise AttributeError(name)
-    from maskwork.runs import models
-
-    def open_start(name: Any, run: Any, family: Any = None, remote: Any = None, collective: Any = None) -> Any:
-        out, branch = (Path("\n"), run) if isinstance(run, str) else (run, None)
-        return models.open_initial_model(name, out, branch, remote, family, collective)
-
-    return open_start if name == "open_start" else getattr(models, name)

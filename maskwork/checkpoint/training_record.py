@@ -68,8 +68,8 @@ class TrainingRecord(VersionedModel):
                 "objective_parts": objective_parts(run),
                 "seq_len": run.data.seq_len,
                 "held_out_by_position": progress.held_out_by_position,
-                "memory": model.memory,
-                "negatives": model.negatives if "negatives" in model.model_dump(exclude_defaults=True) else None,
+                "memory": model.get("memory"),
+                "negatives": model.get("negatives"),
             }
         )
 

@@ -1,5 +1,10 @@
 """The registry of built-in model families. It holds import paths, so that a name is checked without importing torch."""
 
+import pkgutil
+import sys
+from functools import cache
+from typing import Any
+
 FAMILIES = {
     "xlnet": "maskwork.models.families.xlnet:XLNET",
     "t5": "maskwork.models.families.t5:T5",
@@ -10,3 +15,17 @@ FAMILIES = {
     "modernbert": "maskwork.models.families.modernbert:MODERNBERT",
     "llama": "maskwork.models.families.llama:LLAMA",
 }
+
+
+@cache
+def load_family(family: str) -> Any:
+    """A family's `ModelSpec`. A built-in one is imported, and torch with it; a user's must have been already."""
+    if family in FAMILIES:
+        return pkgutil.resolve_name(FAMILIES[family])
+    module, _, name = family.partition(":")
+    return getattr(sys.modules[module], name)
+
+
+def config_class(family: str) -> Any:
+    """The family's subclass of `ModelConfig`."""
+    return load_family(family).config_class

@@ -3,34 +3,31 @@
 import copy
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from maskwork.config.model import RUN_CHOICES
+from maskwork.config.model import ORIGIN_KEYS
 from maskwork.config.phases import merged_objective
-from maskwork.config.run import Settings
-from maskwork.config.section import validate
+from maskwork.config.run import Settings, properties_of
+from maskwork.config.section import Key, validate
 from maskwork.config.training import TrainConfig
-from maskwork.config.urls import conceal, forget_secrets, redact_url
+from maskwork.config.urls import conceal, redact_url
 from maskwork.config.values import expand_path, local_path
-from maskwork.config.yaml_text import MAX_BYTES, MAX_DEPTH, TEXT_KEYS, dump_yaml, parse_yaml, usual_key
+from maskwork.config.yaml_text import MAX_BYTES, MAX_DEPTH, dump_yaml, is_text, parse_yaml, usual_key
 from maskwork.errors import UserError, did_you_mean
 
-_WRITTEN_PATHS = {"out", "data.storage.cache"}
-_READ_PATHS = {
-    *("data.train", "data.train.path", "data.tokenizer"),
-    *("model.init_from", "model.word_vectors", "data.pairs", "train.branch_from", "monitoring.mlflow"),
-}
-_PATHS = {*_WRITTEN_PATHS, *_READ_PATHS, "checkpoint.remote"}
 _LENGTHS = ("steps", "tokens")
 """A run's length is given in one of two ways, and the later word counts."""
-_FOR_RANDOM_WEIGHTS = {"model": ("dropout", "rope_base", "rope_scaling"), "optimizer": ("lr", "warmup")}
+NOT_A_SHAPE = ("family", *ORIGIN_KEYS, "head", "labels", "dropout", "memory", "negatives")
+"""The keys of a preset's `model` that it keeps when the run starts from a model."""
 
 Override = str | Mapping[str, Any]
 """KEY=VALUE, or keys with their values, nested or with dots."""
+Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
+"""Rewrites the content of a file that an earlier release has stored, and leaves any other as it is."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,11 @@ class Command:
     arguments: dict[str, Any] = field(default_factory=dict)
     preset: str | None = None
 
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "Command":
+        """The command that gives all these settings itself."""
+        return cls(values, values)
+
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Settings:
     """Read a YAML file or a preset, and apply KEY=VALUE overrides."""
@@ -52,8 +54,24 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Settings:
 
 def read_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[Override] = ()) -> dict[str, Any]:
     """The keys and values of a file, a preset or a mapping, with the overrides applied but nothing validated."""
-    overrides = list(overrides)
-    preset, own, _ = _all_layers(source)
+    return load_command(source, list(overrides)).values
+
+
+def load_command(
+    source: str | Path | Mapping[str, Any], overrides: Sequence[Override], upgrade: Upgrade = dict
+) -> Command:
+    """The same, with where each comes from."""
+    source = source if isinstance(source, Mapping) else _file_name(source, "CONFIG")
+    preset, own, name = _layers(source, Path(), (), upgrade)
+    values, arguments = _combined(preset, own, overrides), _overridden({}, overrides)
+    # A path that an argument replaces may name a variable that is not set.
+    for key in filter(_is_path, dotted(arguments).keys() & dotted(own).keys()):
+        del _parent(own, key)[key.rpartition(".")[2]]
+    return Command(values, _overridden(own, ()), arguments, name)
+
+
+def _combined(preset: dict[str, Any], own: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
+    """The overrides over the user's files, over what is left of a preset."""
 
     def with_overrides(values: dict[str, Any]) -> dict[str, Any]:
         return _overridden(copy.deepcopy(_without_other_length(values, _overridden({}, overrides))), overrides)
@@ -100,34 +118,17 @@ def _for_trained_weights(preset: dict[str, Any]) -> dict[str, Any]:
 
     One that has the key `model.init_from`, even as null, is a recipe for trained weights, and keeps its rates.
     """
-    model = {key: value for key, value in preset["model"].items() if key in ("family", *RUN_CHOICES)}
+    model = {key: value for key, value in preset["model"].items() if key in NOT_A_SHAPE}
     if "init_from" in model:
         return preset | {"model": model}
-    phases = {"phases": list(map(_without_rates, preset["phases"]))} if preset.get("phases") else {}
-    return _without_rates(preset | {"model": model}) | phases
+    model.pop("dropout", None)
+    phases = [_without_rates(phase) | {"model": {}} for phase in preset.get("phases", ())]
+    return _without_rates(preset) | {"model": model} | ({"phases": phases} if phases else {})
 
 
 def _without_rates(values: dict[str, Any]) -> dict[str, Any]:
-    return values | {
-        section: {key: value for key, value in values[section].items() if key not in keys}
-        for section, keys in _FOR_RANDOM_WEIGHTS.items()
-        if section in values
-    }
-
-
-def own_settings(source: str | Path | Mapping[str, Any], overrides: Iterable[Override]) -> dict[str, Any]:
-    """Those of `read_settings` that the user wrote, and no preset."""
-    return _overridden(_all_layers(source)[1], overrides)
-
-
-def read_inspected_settings(source: str, overrides: Sequence[str], allowed: Sequence[str] = ()) -> dict[str, Any]:
-    """`read_settings` for a command that only looks at a file. The file does not decide what code is imported."""
-    values = read_settings(source, overrides)
-    named = {*allowed, *code_named_in(_overridden({}, overrides))}
-    if unnamed := [code for code in code_named_in(values) if code not in named]:
-        options = " ".join(f"--import {code}" for code in dict.fromkeys(unnamed))
-        raise UserError(f"{source} names Python code of its own. To run that code, name it yourself: {options}.")
-    return values
+    optimizer = {key: value for key, value in values.get("optimizer", {}).items() if key not in ("lr", "warmup")}
+    return values | {"optimizer": optimizer}
 
 
 def code_named_in(value: Any, key: str = "") -> list[str]:
@@ -147,12 +148,8 @@ def _file_name(source: str | Path, key: str) -> str:
         raise UserError(f"{key}: {error}") from None
 
 
-def _all_layers(source: str | Path | Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any], str | None]:
-    return _layers(source if isinstance(source, Mapping) else _file_name(source, "CONFIG"), Path(), ())
-
-
 def _layers(
-    source: str | Mapping[str, Any], folder: Path, extending: tuple[str, ...]
+    source: str | Mapping[str, Any], folder: Path, extending: tuple[str, ...], upgrade: Upgrade
 ) -> tuple[dict[str, Any], dict[str, Any], str | None]:
     """What a source and all that it extends set: first by presets, then by the user; and the preset that is named.
 
@@ -167,38 +164,15 @@ def _layers(
         name = source if is_preset else str(file.resolve())
         if name in extending:
             raise UserError(f"{source} extends itself: {' -> '.join([*extending, name])}.")
-        values = _nested(_parsed(preset_text(source, extending) if is_preset else _file_text(file), source))
+        values = _nested(upgrade(_parsed(preset_text(source, extending) if is_preset else _file_text(file), source)))
         folder, extending = file.parent, (*extending, name)
     base = values.pop("extends", None)
     if not isinstance(base, str | Path | None):
         raise UserError(f"'extends' names one preset or file, not {redact_url(repr(base)):.80}.")
-    preset, own, named = ({}, {}, None) if base is None else _layers(_file_name(base, "extends"), folder, extending)
+    preset, own, named = (
+        _layers(_file_name(base, "extends"), folder, extending, upgrade) if base is not None else ({}, {}, None)
+    )
     return (extended(preset, values), own, str(source)) if is_preset else (preset, extended(own, values), named)
-
-
-def read_run_settings(source: str | Path | Mapping[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
-    """`read_settings` for training. In a run that was moved or copied, `config.yaml` still names the old folder."""
-    forget_secrets()
-    values = read_settings(source, overrides)
-    if isinstance(source, Mapping) or "out" in _overridden({}, overrides):
-        return values
-    file, out = Path(expand_path(source)), values.get("out")
-    is_of_run = file.name == "config.yaml" and file.with_name("status.json").is_file()
-    if is_of_run and out and Path(str(out)).resolve() != file.parent.resolve():
-        raise UserError(
-            f"{file} lies in a run, but its `out` is another folder, {out}. Add out={file.parent} to go on with this "
-            f"run, or out={out} to write there."
-        )
-    return values
-
-
-def read_command(source: str | Path | Mapping[str, Any], overrides: Sequence[Override]) -> Command:
-    values, (_, own, preset) = read_run_settings(source, overrides), _all_layers(source)
-    # A path that an argument replaces may name a variable that is not set.
-    replaced = dotted(arguments := _overridden({}, overrides))
-    for key in replaced.keys() & _PATHS & dotted(own).keys():
-        del _parent(own, key)[key.rpartition(".")[2]]
-    return Command(values, _overridden(own, ()), arguments, preset)
 
 
 def _overridden(values: dict[str, Any], overrides: Iterable[Override]) -> dict[str, Any]:
@@ -213,10 +187,10 @@ def _overridden(values: dict[str, Any], overrides: Iterable[Override]) -> dict[s
             raise UserError(f"'{redact_url(override)}' is not a setting. Write KEY=VALUE, such as train.steps=100.")
         if key == "extends":
             raise UserError("'extends' is a key of a file. On the command line, name that preset or file as CONFIG.")
-        if usual_key(key) in _PATHS and not text.strip():
+        if _is_path(key) and not text.strip():
             raise UserError(f"{key}: The path is empty. To leave the key unset, write {key}=null.")
         structured = text.startswith(("[", "{path")) or (key.startswith("data.valid") and re.match(r"\{[^{}]+: ", text))
-        literal = usual_key(key) in TEXT_KEYS and text not in ("", "null") and not structured
+        literal = is_text(key) and text not in ("", "null") and not structured
         _parent(values, key)[key.rpartition(".")[2]] = text if literal else parse_yaml(text, redact_url(override), key)
     if isinstance(phases := values.get("phases"), list | tuple):
         values["phases"] = [_nested(phase) if isinstance(phase, Mapping) else phase for phase in phases]
@@ -311,18 +285,23 @@ def _merge(values: dict[str, Any], key: str, value: Any, written: str) -> None:
         raise UserError(f"'{written}' is set twice. Keep one of them.")
 
 
+def _is_path(key: str) -> bool:
+    return bool(properties_of(usual_key(key)) & (Key.READS | Key.WRITES | Key.STORE))
+
+
 def _expand_paths(value: Any, key: str = "") -> Any:
     """The settings with `~` and variables replaced in their paths, and with no secrets in their URLs."""
     if isinstance(value, dict):
         return {name: _expand_paths(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-    if isinstance(value, list | tuple) and (key == "phases" or usual_key(key) in _READ_PATHS or "objective." in key):
+    properties = properties_of(usual_key(key))
+    if isinstance(value, list | tuple) and (key == "phases" or Key.READS in properties or "objective." in key):
         return [_expand_paths(item, key) for item in value]
     if not isinstance(value, str | Path):
         return value
     try:
-        if key in _WRITTEN_PATHS:
+        if Key.WRITES in properties:
             return str(local_path(value))
-        if usual_key(key) in _READ_PATHS:
+        if Key.READS in properties:
             return expand_path(value)
         return conceal(str(value)) if "objective." in key else value  # A user's objective may take a URL.
     except ValueError as error:

@@ -3,18 +3,18 @@
 A user writes only what each phase changes. `phases_of` spells those changes out, and `with_phases` folds them up again.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Generic, TypeVar
 
 from maskwork.config.data import ObjectiveConfig, SourceConfig
-from maskwork.config.model import ModelSettings
-from maskwork.config.run import PHASE_SECTIONS, PhaseSettings, Settings, phase_can_change
-from maskwork.config.section import validate
+from maskwork.config.run import PHASE_SECTIONS, PhaseSettings, Settings, properties_of
+from maskwork.config.section import Key, validate
 from maskwork.errors import UserError
 
 S = TypeVar("S", bound=Settings)
+T = TypeVar("T", bound=Settings)
 
 Changes = Mapping[str, Mapping[str, Any]]
 """By section, the keys that a phase sets."""
@@ -32,37 +32,56 @@ class Phase(Generic[S]):
         """Budgets count full rows, so that every step is known before the run starts."""
         return self.config.batch.global_size * self.config.data.seq_len
 
+    def map(self, change: Callable[[S], T]) -> "Phase[T]":
+        return Phase(self.start, change(self.config))
 
-def phases_of(settings: S) -> list[Phase[S]]:
-    """The phases of settings that give all their points in steps, as resolved and stored ones do."""
+
+def phases_of(settings: S, past: Sequence[Phase[Any]] = (), step: int = 0) -> list[Phase[S]]:
+    """Each phase spelled out, with every count of tokens turned into steps.
+
+    A run that resumes after `step` counts its tokens so far by the phases of its `past`.
+    """
+    for index, (first, second) in enumerate(pairwise(settings.phases)):
+        if (first.after_step, first.after_tokens) == (second.after_step, second.after_tokens):
+            raise UserError(
+                f"phases.{index} and phases.{index + 1} begin at the same point, so the first would have no steps. "
+                "Each point counts from the start of the run: move the second on, or join the two."
+            )
     phases = [Phase(0, settings.changed(phases=()))]
     for index, written in enumerate(settings.phases):
-        assert written.after_step is not None
-        phases.append(Phase(written.after_step, applied(phases[-1].config, written.changes, f"phases.{index}")))
-    return phases
+        before, start = phases[-1], written.after_step
+        if start is None:
+            start = step_reaching(written.after_tokens or 0, spliced(past, phases, step))
+        if before.start > max(start, step):
+            raise UserError(
+                f"phases.{index} begins after step {start:,}, but the phase before it only after step "
+                f"{before.start:,}. List the phases in their order; each point counts from the start of the run."
+            )
+        phases.append(Phase(max(start, before.start), applied(before.config, written.changes, f"phases.{index}")))
+    if budget := settings.train.tokens:
+        length = {"steps": step_reaching(budget, spliced(past, phases, step)), "tokens": None}
+        phases = [Phase(phase.start, phase.config.changed(train=length)) for phase in phases]
+    return list({phase.start: phase for phase in phases}.values())  # Of those at one step, the last counts.
 
 
 def with_phases(phases: Sequence[Phase[S]]) -> S:
     """The first phase's settings, with what each later one changes. A phase that changes nothing is left out."""
-    kept = list({phase.start: phase for phase in phases}.values())  # Of those at one step, the last counts.
     written = [
         PhaseSettings(after_step=phase.start, **changes)
-        for before, phase in pairwise(kept)
+        for before, phase in pairwise(phases)
         if (changes := changes_between(before.config, phase.config))
     ]
-    return kept[0].config.changed(phases=tuple(written))
+    return phases[0].config.changed(phases=tuple(written))
+
+
+def distinct(phases: Sequence[Phase[S]]) -> list[Phase[S]]:
+    """Without those that change nothing."""
+    return [phases[0], *(phase for before, phase in pairwise(phases) if changes_between(before.config, phase.config))]
 
 
 def in_force(phases: Sequence[Phase[S]], step: int) -> Phase[S]:
     """The phase that this step belongs to. Step 0 counts as the first phase's."""
     return next(phase for phase in reversed(phases) if phase.start < max(1, step))
-
-
-def phases_after(settings: S, step: int) -> list[Phase[S]]:
-    """The phases that a run has still to go through after this step. A finished run is left with its last."""
-    phases, steps = phases_of(settings), settings.train.steps
-    current = in_force(phases, min(step + 1, steps))
-    return [phase for phase in phases if current.start <= phase.start < steps]
 
 
 def tokens_by(phases: Sequence[Phase[Any]], step: int) -> int:
@@ -79,48 +98,17 @@ def steps_worth_left(phases: Sequence[Phase[Any]], step: int) -> float:
     return left / in_force(phases, step).tokens_per_step
 
 
-def all_sources(settings: Settings) -> list[SourceConfig]:
-    """The sources of `data.train` in every phase, the first phase's first."""
-    later = (source for phase in phases_of(settings)[1:] for source in phase.config.data.train)
-    return [*settings.data.train, *{repr(each): each for each in later if each not in settings.data.train}.values()]
+def sources_of(phases: Sequence[Phase[Any]]) -> list[SourceConfig]:
+    """The first phase's sources of `data.train`, and then each other that a later phase has."""
+    first = phases[0].config.data.train
+    later = {repr(source): source for phase in phases[1:] for source in phase.config.data.train if source not in first}
+    return [*first, *later.values()]
 
 
 def spliced(past: Sequence[Phase[Any]], wanted: Sequence[Phase[Any]], step: int) -> list[Phase[Any]]:
     """The phases of `past` up to this step, and those of `wanted` after it."""
     later = [phase for phase in wanted if phase.start > step]
     return [*(phase for phase in past if phase.start < step), Phase(step, in_force(wanted, step + 1).config), *later]
-
-
-def in_steps(settings: S, past: Sequence[Phase[Any]] = (), step: int = 0) -> S:
-    """The settings with every count of tokens turned into steps.
-
-    A run that resumes after `step` counts its tokens so far by the phases of its `past`.
-    """
-    phases = [Phase(0, settings.changed(phases=()))]
-
-    def start_of(written: PhaseSettings) -> int:
-        if written.after_step is not None:
-            return written.after_step
-        return step_reaching(written.after_tokens or 0, spliced(past, phases, step))
-
-    for index, (first, second) in enumerate(pairwise(settings.phases)):
-        if (first.after_step, first.after_tokens) == (second.after_step, second.after_tokens):
-            raise UserError(
-                f"phases.{index} and phases.{index + 1} begin at the same point, so the first would have no steps. "
-                "Each point counts from the start of the run: move the second on, or join the two."
-            )
-    for index, written in enumerate(settings.phases):
-        if phases[-1].start > max(start := start_of(written), step):
-            raise UserError(
-                f"phases.{index} begins after step {start:,}, but the phase before it only after step "
-                f"{phases[-1].start:,}. List the phases in their order; each point counts from the start of the run."
-            )
-        config = applied(phases[-1].config, written.changes, f"phases.{index}")
-        phases.append(Phase(max(start, phases[-1].start), config))
-    resolved = with_phases(phases)
-    if budget := settings.train.tokens:
-        return resolved.changed(train={"steps": step_reaching(budget, spliced(past, phases, step)), "tokens": None})
-    return resolved
 
 
 def step_reaching(tokens: int, phases: Sequence[Phase[Any]]) -> int:
@@ -139,9 +127,10 @@ def applied(settings: S, changes: Changes, key: str = "") -> S:
     sections: dict[str, Any] = {}
     for name, values in changes.items():
         section, prefix = getattr(settings, name), f"{key}.{name}".lstrip(".")
-        if name in ("model", "train"):
-            kind, needed = (ModelSettings, {"family": section.family}) if name == "model" else (type(section), {})
-            checked = validate(kind, needed | dict(values), prefix)
+        if name == "model":  # The keys that are not set must stay so, to take the family's defaults.
+            sections[name] = validate(type(section), section.model_dump(exclude_unset=True) | dict(values), prefix)
+        elif name == "train":
+            checked = validate(type(section), values, prefix)
             sections[name] = {each: getattr(checked, each) for each in values}
         elif name == "objective":
             sections[name] = validate(ObjectiveConfig, merged_objective(section.model_dump(), values), prefix)
@@ -164,6 +153,7 @@ def changes_between(before: Settings, after: Settings) -> dict[str, dict[str, An
         if name == "objective" and old["name"] != new["name"]:
             changes[name] = new
         else:
-            keys = [key for key in old | new if old.get(key) != new.get(key) and phase_can_change(f"{name}.{key}")]
+            differing = (key for key in old | new if old.get(key) != new.get(key))
+            keys = (key for key in differing if Key.PHASE in properties_of(f"{name}.{key}", type(after.model)))
             changes[name] = {key: new.get(key) for key in keys}
     return {name: values for name, values in changes.items() if values}

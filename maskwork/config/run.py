@@ -1,7 +1,6 @@
-"""All the settings of a run."""
+"""All the settings of a run, and the properties of each key."""
 
 import re
-from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -23,44 +22,6 @@ from maskwork.config.task import AttackConfig, HardenConfig, TaskConfig
 from maskwork.config.training import BatchConfig, CheckpointConfig, MonitoringConfig, ParallelConfig, TrainConfig
 
 PHASE_SECTIONS = ("data", "batch", "objective", "model", "optimizer", "train")
-_PHASE_KEYS = (
-    *("data.train*", "data.seq_len", "data.temperature", "data.size_cap", "batch.global_size", "batch.micro_size"),
-    *("objective.*", "model.dropout", "model.rope_base", "model.rope_scaling*", "optimizer.*"),
-    *("train.precision", "train.tf32", "train.spike_factor"),
-)
-_OPTIMIZER_STATE_KEYS = ("optimizer.name", "optimizer.initial_accumulator")
-_JOB_KEYS = (
-    *("out", "parallel.*", "batch.micro_size", "checkpoint.remote", "monitoring.profile"),
-    *("train.branch_from", "train.stop_at", "train.time_limit", "train.stopped_status", "train.hang_timeout"),
-    *("train.device", "train.backend", "train.attention", "train.allow_fallback"),
-)
-_READ_TO_BEGIN = ("model.init_from", "data.tokenizer")
-
-
-@lru_cache(maxsize=1024)
-def phase_can_change(key: str) -> bool:
-    """Whether a run can go on with another value of this dotted key, with its weights and its optimizer's state."""
-    return any(fnmatchcase(key, pattern) for pattern in _PHASE_KEYS) and key not in _OPTIMIZER_STATE_KEYS
-
-
-def is_of_the_job(key: str) -> bool:
-    """Whether this dotted key says where or for how long one job runs. The next job does not inherit it."""
-    return any(fnmatchcase(key, pattern) for pattern in _JOB_KEYS)
-
-
-def kept_values(settings: "Settings", begun: bool = True) -> dict[str, Any]:
-    """The values that a run keeps if a command leaves them out. One that has `begun` no longer reads its origins."""
-
-    def is_kept(key: str) -> bool:
-        return not is_of_the_job(key) and not (begun and key in _READ_TO_BEGIN)
-
-    return {
-        name: {key: each for key, each in value.items() if is_kept(f"{name}.{key}")}
-        if isinstance(value, dict)
-        else value
-        for name, value in settings.model_dump(mode="json").items()
-        if is_kept(name)
-    }
 
 
 class PhaseSettings(Section):
@@ -102,7 +63,7 @@ class PhaseSettings(Section):
         for name, values in self.changes.items():
             known = Settings.model_fields[name].annotation.model_fields  # type: ignore[union-attr]
             for key in values:
-                if (name == "model" or key in known) and not phase_can_change(f"{name}.{key}"):
+                if key in known and Key.PHASE not in properties_of(f"{name}.{key}"):
                     raise ValueError(f"A phase cannot change {name}.{key}, which holds for the whole run.")
         return self
 
@@ -145,7 +106,7 @@ class Settings(Section):
 
 
 class Config(Settings):
-    """The settings with every default filled in. `planning/resolve.py` makes them."""
+    """The settings of one phase, or of all, with every default filled in. `planning/resolve.py` makes them."""
 
     model: SerializeAsAny[ModelConfig]
     optimizer: OptimizerConfig
@@ -156,3 +117,19 @@ def properties_of(key: str, model: type[ModelSettings] = ModelSettings) -> Key:
     """Those of a dotted key, such as `data.train[0].path`. A family's own keys need its class as `model`."""
     section, *names = re.sub(r"\[\d+\]", "", key).split(".")
     return properties_in(model, names) if section == "model" else properties_in(Settings, [section, *names])
+
+
+def decides_the_run(key: str, model: type[ModelSettings] = ModelSettings) -> bool:
+    """Whether a run that continues with another value of this key would be another run."""
+    return not properties_of(key, model) & (Key.FREE | Key.JOB)
+
+
+def kept_values(settings: Settings, begun: bool = True) -> dict[str, Any]:
+    """The values that a run keeps if a command leaves them out. One that has `begun` no longer reads its origins."""
+    dropped = Key.JOB | Key.TO_BEGIN if begun else Key.JOB
+
+    def kept(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+        return {key: value for key, value in values.items() if not properties_of(prefix + key) & dropped}
+
+    sections = kept(settings.model_dump(mode="json"))
+    return {name: kept(each, f"{name}.") if isinstance(each, dict) else each for name, each in sections.items()}

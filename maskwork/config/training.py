@@ -37,13 +37,8 @@ class BatchConfig(Section):
     global_size: Annotated[PositiveInt, Key.PHASE] = 32
     """Rows in a step, over all ranks. Each row reads its own lane of the corpus."""
     micro_size: Annotated[PositiveInt | None, Key.PHASE | Key.JOB] = None
-    """Rows in one forward pass; by default all that fit a GPU. Processors take 8, or 32 of up to 128 tokens."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _as_stored(cls, values: object) -> object:
-        """The checkpoints and the config.yaml of an earlier release have `recut`, which `--amend` has replaced."""
-        return {key: each for key, each in values.items() if key != "recut"} if isinstance(values, dict) else values
+    """Rows in one forward pass; gradient accumulation makes up the step. By default all that fit a GPU. CPUs take 8,
+    or 32 of up to 128 tokens."""
 
 
 class TrainConfig(Section):
@@ -52,7 +47,7 @@ class TrainConfig(Section):
     tokens: Annotated[PositiveInt | None, Key.FREE] = None
     """In place of `steps`: the run ends once it has had this many. A step counts as `global_size` x `seq_len`."""
     branch_from: Annotated[str | None, Key.READS | Key.JOB] = None
-    """A checkpoint, or a run, that this new run goes on from: with its optimizer, its data and its counters."""
+    """A checkpoint, or a run, that this new run continues from: with its optimizer, its data and its counters."""
     stop_at: Annotated[PositiveInt | None, Key.JOB] = None
     """Save and stop at this step, leaving the schedule as it is."""
     valid_every: Annotated[NonNegativeInt, Key.FREE] = 100
@@ -111,7 +106,7 @@ class ParallelConfig(Section):
     sequence: bool = False
     """Shard norms and residuals by token over the tensor group."""
     recompute: bool = False
-    """Keep only each block's input, and run the block again in the backward pass."""
+    """Activation checkpointing: keep only each block's input, and run the block again in the backward pass."""
     reduce_in_fp32: bool = True
     """Sum 16-bit gradients over replicas in fp32. `false` halves that traffic, and rounds more as ranks are added."""
     deepspeed: dict[str, Any] = Field(default_factory=dict)
@@ -147,11 +142,11 @@ class CheckpointConfig(Section):
     keep_every: PositiveInt | None = None
     """Also save at each multiple of this step, and never remove those checkpoints."""
     background: bool = True
-    """Copy to host memory and go on training while a thread writes."""
+    """Copy to host memory and continue training while a thread writes."""
     remote: Annotated[Annotated[str, AfterValidator(store_url)] | None, Key.STORE | Key.JOB] = None
     """A URL, such as s3://bucket/run, that checkpoints go to as well. See [object stores](object_stores.md)."""
     remote_timeout: PositiveSeconds = 300
-    """How long the end of a job waits for a store that takes nothing in."""
+    """How long the end of a job waits for a store that accepts no data."""
 
 
 class MonitoringConfig(Section):

@@ -6,27 +6,13 @@ from typing import Any
 
 import yaml
 
+from maskwork.config.run import properties_of
+from maskwork.config.section import Key
 from maskwork.errors import UserError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
-
-# These values are paths or names even when YAML would read them as numbers or dates. So are the items of such a list.
-TEXT_KEYS = {
-    "out",
-    "data.train",
-    *(f"data.train.{key}" for key in ("path", "input", "target", "prefix")),
-    "data.pairs",
-    "data.tokenizer",
-    "train.branch_from",
-    "extends",
-    "data.storage.cache",
-    "model.init_from",
-    "model.word_vectors",
-    "model.labels",
-    *(f"task.{key}" for key in ("prefix", "input", "pair", "target", "encoding", "decoding.repeatable")),
-}
 
 _INT, _FLOAT, _NULL, _STR, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("int", "float", "null", "str", "merge"))
 # PyYAML reads 0010 as octal, 1:30 as 90, and 1e-3 as text. These patterns replace its own.
@@ -76,6 +62,11 @@ def usual_key(key: str) -> str:
     return key
 
 
+def is_text(key: str) -> bool:
+    """Whether this key's value is a path or a name even where YAML would read a number or a date."""
+    return key == "extends" or bool(properties_of(usual_key(key)) & (Key.TEXT | Key.READS | Key.WRITES))
+
+
 def dump_yaml(values: Mapping[str, Any]) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
@@ -100,7 +91,7 @@ def parse_yaml(content: str | bytes, origin: str, key: str = "") -> Any:
 
 
 def _with_text_kept(node: yaml.Node, key: str) -> yaml.Node:
-    """The node, with the values of `TEXT_KEYS` in it marked as text."""
+    """The node, with the values that are text marked as such."""
     if isinstance(node, yaml.SequenceNode):
         return yaml.SequenceNode(node.tag, [_with_text_kept(item, key) for item in node.value], node.start_mark)
     if isinstance(node, yaml.MappingNode):
@@ -109,7 +100,7 @@ def _with_text_kept(node: yaml.Node, key: str) -> yaml.Node:
             for name, value in node.value
         ]
         return yaml.MappingNode(node.tag, entries, node.start_mark)
-    return yaml.ScalarNode(_STR, node.value) if usual_key(key) in TEXT_KEYS and node.tag != _NULL else node
+    return yaml.ScalarNode(_STR, node.value) if is_text(key) and node.tag != _NULL else node
 
 
 def _check_size(content: str | bytes, origin: str) -> None:

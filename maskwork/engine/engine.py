@@ -46,7 +46,6 @@ from maskwork.planning.layout import (
 )
 from maskwork.planning.run_plan import PhasePlan, RunPlan
 
-
 _SYNCS: dict[GradientPath, type[GradientSync]] = {"buffer": BufferSync, "zero": ZeroSync}
 
 

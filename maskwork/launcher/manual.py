@@ -1,12 +1,13 @@
 """Prints docs/configuration.md, from the types of the settings."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic_core import to_jsonable_python
 
-from maskwork.config import Section, Settings, preset_names
+from maskwork.config import FAMILIES, ModelSettings, Section, Settings, preset_names
+from maskwork.models.registry import config_class
 from maskwork.objectives import OBJECTIVES
 
 _INTRODUCTION = """# Configuration
@@ -32,8 +33,11 @@ def _parts(annotation: Any) -> Iterator[Any]:
         yield from _parts(argument)
 
 
-def _rows(section: type[Section], prefix: str) -> Iterator[str]:
-    for name, field in section.model_fields.items():
+def _rows(section: type[Section], prefix: str, names: Sequence[str] = ()) -> Iterator[str]:
+    for name in names or section.model_fields:
+        field = section.model_fields[name]
+        # A family's class may narrow a common key, and say nothing new of it.
+        meaning = field.description or getattr(ModelSettings.model_fields.get(name), "description", None)
         parts = list(_parts(field.annotation))
         inner = next((part for part in parts if isinstance(part, type) and issubclass(part, Section)), None)
         listed = get_origin(field.annotation) in (tuple, dict)
@@ -44,7 +48,7 @@ def _rows(section: type[Section], prefix: str) -> Iterator[str]:
                 if field.is_required()
                 else f"`{json.dumps(to_jsonable_python(field.get_default(call_default_factory=True)))}`"
             )
-            yield _row(prefix + name, default, field.description, choices)
+            yield _row(prefix + name, default, meaning, choices)
         if inner and name not in ("objective", "parts", "valid"):
             yield from _rows(inner, f"{prefix}{name}[]." if listed else f"{prefix}{name}.")
 
@@ -62,6 +66,10 @@ def manual() -> str:
     for row in _rows(Settings, ""):
         key = row.split("`")[1]
         tables.setdefault(f"`{key.partition('.')[0]}`" if "." in key else "The run", []).append(row)
+    for family in FAMILIES:
+        fields = config_class(family).model_fields
+        own = [key for key in fields if key not in ModelSettings.model_fields or key in ("activation", "norm_eps")]
+        tables[f"Family `{family}`"] = list(_rows(config_class(family), "model.", own))
     tables |= {
         f"Objective `{name}`": rows
         for name, recipe in OBJECTIVES.items()

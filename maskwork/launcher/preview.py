@@ -2,38 +2,46 @@
 
 import logging
 import tempfile
-from functools import partial
+from collections.abc import Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from maskwork.batch import Example
-from maskwork.config.phases import phases_of
-from maskwork.data_pipeline.loader.build import build_data_loaders
-from maskwork.data_pipeline.prepare.run_sources import prepare_sources
-from maskwork.data_pipeline.tokenizer.additions import with_special_tokens
+from maskwork.config.loading import code_named_in
+from maskwork.data_pipeline.loader.build import SourceCatalog
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.errors import UserError
-from maskwork.models import get_model_spec
-from maskwork.planning.resolve import resolve_settings, with_vocabulary
+from maskwork.planning.facts import Facts
+from maskwork.training.facts import resolve_new_run
+from maskwork.training.inputs import prepare_text, with_tokenizer
+from maskwork.training.written import read_command
 
 logger = logging.getLogger(__name__)
 
 
-def first_examples(values: dict[str, Any], count: int, phase: int | None = None) -> list[dict[str, str]]:
-    """Those of a phase, counted from 1, as if it were the first to read its sources."""
-    with tempfile.TemporaryDirectory() as scratch:
-        config, start = resolve_settings(values | {"out": scratch})
-        phases, number = phases_of(config), phase or 1
-        if number > len(phases):
-            raise UserError(f"There is no phase {number}: this run has {len(phases)}, counted from 1.")
-        if len(phases) > 1 and not phase:
-            logger.info("Showing phase 1 of %d. For another, give --phase.", len(phases))
-        rows, known = get_model_spec(config.model.family).rows, start.bundle if start else None
-        complete = partial(with_special_tokens, settings=config, rows=rows)
-        bundle, locations = prepare_sources(config, Path(scratch), known, rows.predicts_words, complete)
-        mixture = build_data_loaders(with_vocabulary(config, bundle), bundle, locations, number).train
-        batches = mixture.batches(range(min(count, phases[number - 1].config.batch.global_size)))
+def first_examples(
+    source: str, overrides: Sequence[str], allowed: Sequence[str], count: int, phase: int | None = None
+) -> list[dict[str, str]]:
+    """Those of a phase, counted from 1, as if it were the first to read its sources.
+
+    The file does not decide what code is imported: the overrides or `allowed` must name it.
+    """
+    command = read_command(source, overrides, trains=False)
+    named = {*allowed, *code_named_in(command.arguments)}
+    if unnamed := [code for code in code_named_in(command.values) if code not in named]:
+        options = " ".join(f"--import {code}" for code in dict.fromkeys(unnamed))
+        raise UserError(f"{source} names Python code of its own. To run that code, name it yourself: {options}.")
+    recipe, initial_model = resolve_new_run(command)
+    phases, number = recipe.phases, phase or 1
+    if number > len(phases):
+        raise UserError(f"There is no phase {number}: this run has {len(phases)}, counted from 1.")
+    if len(phases) > 1 and not phase:
+        logger.info("Showing phase 1 of %d. For another, give --phase.", len(phases))
+    with tempfile.TemporaryDirectory() as cache:
+        bundle, locations = prepare_text(recipe, phases, initial_model, None, Path(cache))
+        config = with_tokenizer(recipe, bundle, Facts()).phases[number - 1].config
+        mixture = SourceCatalog(bundle, locations).mixture(config)
+        batches = mixture.batches(range(min(count, config.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.components, rows.examples, strict=True) for rows in batches), count)
         return [mixture.components[kind]._asdict() | _in_words(example, bundle) for kind, example in drawn]
 

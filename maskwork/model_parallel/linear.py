@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from maskwork import ops
+from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.tensor_parallel import GradSum, TensorParallel
 
@@ -39,6 +40,11 @@ class RowParallelLinear(Linear):
     """Each tensor rank holds a share of the inputs, and the group sums the products."""
 
     weight_tp_dim = 1
+
+    def __init__(self, params: ParamStore, inputs: int, outputs: int, std: float, bias: bool = True) -> None:
+        if inputs % params.tp_size:
+            raise UserError(f"parallel.tensor={params.tp_size} must divide the {inputs} inputs of {params.prefix}.")
+        super().__init__(params, inputs, outputs, std, bias)
 
     def forward(self, x: Tensor, tp: TensorParallel) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         """The sum, and the bias for a fused op to add: Megatron's `skip_bias_add`."""

@@ -1,25 +1,32 @@
 """From a family's name to its `ModelSpec`, from a user's settings to resolved ones, and from those to a model."""
 
-import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from maskwork.config import FAMILIES, ModelConfig, ModelSettings
-from maskwork.errors import UserError
+from maskwork.config import FAMILIES, ModelConfig, ModelSettings, Settings, validate
+from maskwork.config.families import load_family
+from maskwork.config.loading import extended
+from maskwork.config.model import OnStart
+from maskwork.errors import UserError, did_you_mean
 from maskwork.io.users_code import import_users_code
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.model import Model
-from maskwork.models.spec import COMMON_SETTINGS, ModelSpec
+from maskwork.models.settings import Resolve, RunFacts
+from maskwork.models.spec import ModelSpec
 
 
 @cache
 def get_model_spec(family: str) -> ModelSpec:
     """A built-in family by its name, or a user's by `module:name`, which imports the module."""
-    spec = pkgutil.resolve_name(FAMILIES[family]) if family in FAMILIES else import_users_code(family, "family")
+    spec = load_family(family) if family in FAMILIES else import_users_code(family, "family")
     if not isinstance(spec, ModelSpec):
         raise UserError(f"model.family={family} names a {type(spec).__name__}, not a maskwork.ModelSpec.")
     return spec
+
+
+def config_class(family: str) -> type[ModelConfig]:
+    return get_model_spec(family).config_class
 
 
 def families_where(test: Callable[[ModelSpec], object]) -> list[str]:
@@ -27,56 +34,76 @@ def families_where(test: Callable[[ModelSpec], object]) -> list[str]:
     return [family for family in FAMILIES if test(get_model_spec(family))]
 
 
-def check_keys(settings: ModelSettings) -> None:
-    """Refuse a key of `model` that is set although the family does not have it."""
-    own_keys = {*COMMON_SETTINGS, *get_model_spec(settings.family).settings}
-    foreign_keys = [key for key in settings.model_dump(exclude_defaults=True) if key not in own_keys]
-    if foreign_keys:
-        key = foreign_keys[0]
-        owners = " and ".join(families_where(lambda spec: key in spec.settings))
-        raise UserError(f"model: '{key}' applies to {owners}, not to {settings.family}.")
+def resolve_model(
+    settings: ModelSettings,
+    seq_len: int,
+    *,
+    longest_row: int = 0,
+    longest_before: int = 0,
+    earlier: Sequence[ModelConfig] = (),
+    grows: bool = False,
+) -> ModelConfig:
+    """The settings as their family's class: checked, and with every default filled in. See `RunFacts` for the rest."""
+    spec, given = get_model_spec(settings.family), settings.model_dump(exclude_unset=True)
+    draft = _validated(given)
+    if not spec.recurrent and draft.get("head_size") is None and draft.width % draft.heads:
+        raise UserError(f"model: {draft.heads} heads do not divide a width of {draft.width}.")
+    if defaults := {key: value for key, value in spec.defaults(draft, seq_len).items() if given.get(key) is None}:
+        draft = _validated(given | defaults)
+    run = RunFacts(seq_len, max(seq_len, longest_row), longest_before, earlier, grows)
+    for key, field in type(draft).model_fields.items():
+        for mark in field.metadata:
+            if isinstance(mark, Resolve):
+                draft = draft.changed(**{key: mark.settle(draft.get(key), draft, run)})
+    draft.check()
+    return draft
 
 
-def with_family_defaults(settings: ModelSettings, seq_len: int) -> ModelSettings:
-    """Check the settings against their family, and fill in its defaults for rows of this length."""
-    spec = get_model_spec(settings.family)
-    check_keys(settings)
-    if settings.activation and settings.activation not in spec.activations:
-        raise UserError(f"model: The activation of {settings.family} is one of: {', '.join(spec.activations)}.")
-    if not spec.recurrent and settings.head_size is None and settings.width % settings.heads:
-        raise UserError(f"model: {settings.heads} heads do not divide a width of {settings.width}.")
-    if settings.positions and settings.positions < seq_len:
-        raise UserError(f"data.seq_len is {seq_len}, but the model has only {settings.positions} positions.")
-    if settings.kv_heads and settings.heads % settings.kv_heads:
-        raise UserError(
-            f"model: {settings.heads} heads cannot share {settings.kv_heads} key-value heads evenly. "
-            "Set model.kv_heads to a divisor of model.heads."
-        )
-    if (last := max(settings.global_layers or (), default=0)) >= settings.layers:
-        raise UserError(f"model: global_layers names layer {last}, but the layers are 0 to {settings.layers - 1}.")
-    spec.check(settings)
-    if settings.causal == spec.causal:
-        settings = settings.changed(causal=None)  # Only a departure from the family is stored.
-    if settings.rope_scaling and not settings.rope_scaling.original_length:
-        settings = settings.changed(rope_scaling={"original_length": seq_len})
-    usual = {
-        "positions": max(512, seq_len),
-        "decoder_layers": settings.layers,
-        "head_size": settings.width // settings.heads,
-        "kv_heads": settings.heads,
-    }
-    defaults: dict[str, Any] = {key: value for key, value in usual.items() if key in spec.settings}
-    defaults |= {"activation": spec.activations[0], **spec.defaults(settings, seq_len)}
-    return settings.changed(**{key: value for key, value in defaults.items() if getattr(settings, key) is None})
+def _validated(values: Mapping[str, Any]) -> ModelConfig:
+    """The family's class, still without the values that are to be resolved. Null takes back another family's key."""
+    family = values["family"]
+    known = config_class(family).model_fields
+    for key in values:
+        if key not in known:
+            owners = [other for other in FAMILIES if key in config_class(other).model_fields]
+            if not owners:
+                raise UserError(f"Unknown key 'model.{key}'. {_suggest_key(key, list(known))}")
+            if values[key] is not None:
+                raise UserError(f"model: '{key}' applies to {' and '.join(owners)}, not to {family}.")
+    return validate(config_class(family), {key: value for key, value in values.items() if key in known}, "model")
 
 
-def resolve_model(settings: ModelSettings, seq_len: int) -> ModelConfig:
-    """The settings as model code reads them. They must give `vocab_size`."""
-    spec, settings = get_model_spec(settings.family), with_family_defaults(settings, seq_len)
-    if "next_sentence" in spec.settings:
-        settings = settings.changed(next_sentence=bool(settings.next_sentence))
-    config = ModelConfig.from_settings(settings, spec.rows)
-    return config.changed(causal=spec.causal) if settings.causal is None else config
+def _suggest_key(key: str, known: list[str]) -> str:
+    sections = {name: getattr(field.annotation, "model_fields", ()) for name, field in Settings.model_fields.items()}
+    elsewhere = [f"{name}.{key}" for name, keys in sections.items() if key in keys] + [key] * (key in sections)
+    return f"Did you mean '{elsewhere[0]}'?" if len(elsewhere) == 1 else did_you_mean(key, known, prefix="model.")
+
+
+def starting_from(stored: ModelConfig, wanted: dict[str, Any], name: str, pretrains: bool) -> dict[str, Any]:
+    """The keys of `model` in a run that starts from the model `name`: its shape, and the user's free choices."""
+    family = validate(ModelSettings, wanted | {"family": wanted.get("family") or stored.family}, "model").family
+    asked, shape = _validated(wanted | {"family": family}), stored.shape()
+    if family != stored.family:
+        if (changes := asked.converting(stored)) is None:
+            raise UserError(f"{name} is a {stored.family} model, but model.family is {family}.")
+        shape = {key: value for key, value in shape.items() if asked.has(key)} | {"family": family, **changes}
+    given = {key for key, value in wanted.items() if value is not None}
+    free = asked.run_choices() | (asked.keys_marked(OnStart.DEFAULT) & given)
+    for key in asked.keys_marked(OnStart.GROWS):
+        # Only pretraining adds tokens, and a list of words is as the corpus made it.
+        fixed = key == "vocab_size" and not (pretrains and stored.characters_per_word is None)
+        if not shape[key]:  # The model lacks that part, and the run may add it.
+            shape[key] = None
+            free.add(key)
+        elif not fixed and (asked.get(key) or 0) > shape[key]:
+            free.add(key)
+    for key, value in asked.model_dump(include=given - free).items():
+        if value != shape[key]:
+            raise UserError(
+                f"model.{key} is {value}, but {name} has {shape[key]}. The model that a run starts from decides its "
+                f"shape: leave out model.{key}."
+            )
+    return extended(shape, {key: wanted[key] for key in free if key in wanted}, "model")
 
 
 def build_model(config: ModelConfig, tp_size: int = 1, padded: bool = False) -> Model:

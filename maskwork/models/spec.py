@@ -5,16 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal
 
-from maskwork.config import ModelConfig, ModelSettings
+from maskwork.config import ModelConfig
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.layers.base import Layer
+from maskwork.models.settings import class_with_keys
 from maskwork.rows import CausalRows, EncoderDecoderRows, MaskedRows, RowFormat
-
-# The keys of `model` that every family accepts.
-COMMON_SETTINGS = (
-    *("family", "init_from", "base_model", "trained_length", "head", "labels"),
-    *("layers", "width", "heads", "ffn", "vocab_size", "activation", "norm_eps", "dropout"),
-)
 
 Decoding = Literal["causal", "encoder_decoder"]
 
@@ -23,7 +18,7 @@ Decoding = Literal["causal", "encoder_decoder"]
 class ModelSpec:
     """A model family. Its file ends in one of these, and shared code asks it instead of comparing names."""
 
-    layers: Callable[[ParamStore, ModelConfig], list[Layer]]
+    layers: Callable[[ParamStore, Any], list[Layer]]
     """Builds the model: the embedding first, and last the head that `config.head` names."""
     row_kinds: tuple[str, ...]
     """The kinds of row that it trains on. Each objective names the kind that it makes."""
@@ -32,16 +27,10 @@ class ModelSpec:
     optimizer: str = "adamw"
     """The default of `optimizer.name`."""
 
-    settings: tuple[str, ...] = ()
-    """The keys of `model` that it has beyond `COMMON_SETTINGS`."""
-    defaults: Callable[[ModelSettings, int], Mapping[str, Any]] = lambda settings, seq_len: {}
-    """Values for the keys of `model` that the user left unset, given the others and `data.seq_len`."""
-    activations: tuple[str, ...] = ("gelu", "relu", "gelu_tanh")
-    """The values of `model.activation` that it allows. The first is the default."""
-    check: Callable[[ModelSettings], None] = lambda settings: None
-    """Raises `UserError` for settings that it cannot be built from."""
-    convert: Callable[[ModelConfig], Mapping[str, Any] | None] = lambda stored: None
-    """The settings to change so that it starts from a model of another family, or None if it cannot."""
+    settings: type[ModelConfig] | tuple[str, ...] = ()
+    """Its settings class; or for short, the names of the built-in families' keys that it has too."""
+    defaults: Callable[[Any, int], Mapping[str, Any]] = lambda settings, seq_len: {}
+    """With names as `settings`: values for the keys that the user left unset, given the others and `data.seq_len`."""
 
     encoder_decoder: bool = False
     """Whether a row has a second side, `Example.decoder`, on which the targets lie."""
@@ -62,8 +51,12 @@ class ModelSpec:
     """The tasks that it can be fine-tuned on, each with the dotted settings whose defaults it changes."""
     qa_heads: tuple[str, ...] = ("qa",)
     """The values of `model.head` that it has for the task `qa`."""
-    adapter: Callable[[ModelConfig], str] | None = None
+    adapter: Callable[[Any], str] | None = None
     """Names the state-dict adapter in `checkpoint/hf/` that imports and exports it."""
+
+    @cached_property
+    def config_class(self) -> type[ModelConfig]:
+        return self.settings if isinstance(self.settings, type) else class_with_keys(self.settings, self.causal)
 
     @cached_property
     def rows(self) -> RowFormat:

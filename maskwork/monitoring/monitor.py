@@ -56,7 +56,7 @@ class Monitor:
             with self._tolerating(HISTORY):
                 self.sinks[HISTORY] = self.history = JsonlSink(config.out, run.step)
             with self._tolerating("the terminal"):
-                self.sinks["the terminal"] = TerminalSink(config)
+                self.sinks["the terminal"] = TerminalSink(run.phases)
             if config.monitoring.tensorboard and importlib.util.find_spec("tensorboard"):
                 with self._tolerating("TensorBoard's events"):
                     self.sinks["TensorBoard's events"] = TensorBoardSink(config.out, run.step)

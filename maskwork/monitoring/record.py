@@ -1,8 +1,11 @@
 """What the loop reports."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from maskwork.config import Config
+from maskwork.config.phases import Phase
 from maskwork.model_parallel.mesh import Mesh
 
 
@@ -21,6 +24,7 @@ class RunInfo:
     fallback_ranks: dict[str, int]
     """By op, the ranks on which the reference stands in for a kernel."""
     restarts: int
+    phases: Sequence[Phase[Config]]
     step: int
     """The step that it starts after."""
     tokens: int

@@ -1,15 +1,17 @@
 """Which layouts can work, and how one cuts the batch and the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import log2
 
-from maskwork.config import Config, Settings
+from maskwork.config import Config
 from maskwork.errors import UserError
+from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.stages import balanced_stages, named_stages
 from maskwork.models import Model, get_model_spec
 from maskwork.models.layers.cost import Workload
 from maskwork.objectives.estimates import expected_targets
+from maskwork.planning.recipe import Recipe
 
 
 def divisors(number: int) -> list[int]:
@@ -20,6 +22,19 @@ def workload(config: Config) -> Workload:
     return Workload(config.data.seq_len, expected_targets(config))
 
 
+def largest_phase(phases: Sequence[Config]) -> Config:
+    """The one whose micro-batch of a given number of rows takes the most memory."""
+    return max(phases, key=lambda config: (config.data.seq_len, expected_targets(config), config.batch.global_size))
+
+
+def with_micro_batch(phase: Config, recipe: Recipe, ranks: int) -> Config:
+    """In a run with phases, `batch.micro_size` is a bound: each takes the most rows that divide a replica's."""
+    rows, most = phase.batch.global_size // Mesh.of(phase.parallel, ranks).rows.size, phase.batch.micro_size
+    if len(recipe.phases) == 1 or not (rows and most):
+        return phase
+    return phase.changed(batch={"micro_size": max(size for size in divisors(rows) if size <= most)})
+
+
 def stage_spans(model: Model, config: Config) -> list[range]:
     """For each pipeline stage, its range of `model.parts()`."""
     parts, work = model.parts(), workload(config)
@@ -28,11 +43,12 @@ def stage_spans(model: Model, config: Config) -> list[range]:
     return balanced_stages([part.cost(work).flops for part in parts], config.parallel.pipeline)
 
 
-def layout_problem(config: Settings, ranks: int) -> str | None:
+def layout_problem(config: Config, ranks: int) -> str | None:
     """Why these settings cannot run on this many ranks, if they cannot."""
     model, parallel, batch = config.model, config.parallel, config.batch
-    group = parallel.tensor * parallel.pipeline
-    blocks = model.layers + (model.decoder_layers or 0)
+    mesh = Mesh.of(parallel, ranks)
+    group, replicas = mesh.replica.size, mesh.rows.size
+    blocks = model.block_count
     if group > 1 and not get_model_spec(model.family).splittable:
         return f"The family {model.family} runs under data parallelism and ZeRO only."
     if model.heads % parallel.tensor or model.ffn % parallel.tensor:
@@ -43,24 +59,33 @@ def layout_problem(config: Settings, ranks: int) -> str | None:
         return f"A pipeline works with ZeRO-1 only, not with parallel.zero={parallel.zero}."
     if parallel.sequence and parallel.tensor == 1:
         return "parallel.sequence shares tokens over a tensor group, so it needs parallel.tensor above 1."
-    if ranks % group:
+    if mesh.size != ranks:
         return (
             f"Tensor {parallel.tensor} x pipeline {parallel.pipeline} needs a multiple of {group} ranks, not {ranks}."
         )
-    if batch.global_size % (ranks // group):
-        return f"{ranks // group} data-parallel ranks do not divide batch.global_size={batch.global_size}."
-    if (rows := batch.global_size // (ranks // group)) % (batch.micro_size or 1):
+    if batch.global_size % replicas:
+        return f"{replicas} data-parallel ranks do not divide batch.global_size={batch.global_size}."
+    if (rows := batch.global_size // replicas) % (batch.micro_size or 1):
         return f"batch.micro_size={batch.micro_size} does not divide a rank's {rows} rows."
     return None
 
 
-def check_layout(config: Settings, ranks: int) -> None:
+def check_layout(config: Config, ranks: int) -> None:
     if problem := layout_problem(config, ranks):
         _, advice = min(_alternatives(config, ranks))
         raise UserError(f"{problem} The nearest layout that works: {advice}.")
 
 
-def _alternatives(config: Settings, ranks: int) -> Iterator[tuple[float, str]]:
+def check_layouts(recipe: Recipe, ranks: int) -> None:
+    """Refuse a layout on which some phase that is still to come cannot run."""
+    for phase in recipe.to_come:
+        try:
+            check_layout(with_micro_batch(phase.config, recipe, ranks), ranks)
+        except UserError as error:
+            raise UserError(f"In the phase after step {phase.start:,}: {error}") if phase.start else error from None
+
+
+def _alternatives(config: Config, ranks: int) -> Iterator[tuple[float, str]]:
     """Working layouts, each with its distance from the one asked for."""
     asked, rows, wanted = config.parallel, config.batch.global_size, config.batch.micro_size
     pipelines = range(1, min(asked.pipeline * 2, 256) + 1)

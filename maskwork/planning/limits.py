@@ -1,20 +1,21 @@
 """Settings that are valid by their type, but that would exhaust the machine or cannot be what was meant."""
 
 import logging
+import math
 from collections import defaultdict
 from operator import attrgetter
 
-import psutil
-import torch
-
-from maskwork.checkpoint.saved_model import direction
 from maskwork.config import Config, Settings
-from maskwork.config.phases import phases_of
-from maskwork.distributed.context import DistContext
+from maskwork.config.phases import Phase
+from maskwork.config.urls import is_url
 from maskwork.errors import UserError
-from maskwork.io.storage import is_url
-from maskwork.models import build_model
+from maskwork.model_parallel.mesh import Mesh
+from maskwork.models import Model, build_model, get_model_spec
 from maskwork.optim.lr_schedule import decay_steps, warmup_steps
+from maskwork.planning.facts import Devices
+from maskwork.planning.layout import divisors, largest_phase, stage_spans
+from maskwork.planning.memory_model import PLANNED_SHARE, Replica
+from maskwork.planning.recipe import Recipe, is_causal_at
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +25,9 @@ _LARGEST = {
     "data.vocab_size": 2**24,
     "batch.global_size": 2**20,
     "train.valid_batches": 10_000,
-    **{f"model.{key}": 2**24 for key in ("vocab_size", "positions", "memory", "negatives")},
-    **{f"model.{key}": 2**20 for key in ("width", "ffn", "segments", "buckets")},
-    **{f"model.{key}": 2**12 for key in ("layers", "decoder_layers", "heads", "head_size")},
+    "model.vocab_size": 2**24,
+    **dict.fromkeys(("model.width", "model.ffn"), 2**20),
+    **dict.fromkeys(("model.layers", "model.heads"), 2**12),
 }
 _MOST_PHASES = 1000
 _MOST_SKIPPED_IN_A_SHORT_RUN = 10_000
@@ -47,14 +48,29 @@ def check_limits(settings: Settings) -> None:
         )
 
 
-def check_weights_fit(config: Config, world: DistContext) -> None:
-    """Refuse a model whose weights and gradients alone, shared evenly by all ranks, are more than a rank's memory."""
-    parameters = sum(spec.size for spec in build_model(config.model).params.specs.values())
-    needed = 2 * torch.float32.itemsize * parameters / world.size
-    on_gpu = world.device.type == "cuda"
-    memory = torch.cuda.get_device_properties(world.device).total_memory if on_gpu else 0
-    if not on_gpu or config.parallel.offload:
-        memory += psutil.virtual_memory().total
+def check_pretrains(settings: Settings) -> None:
+    """Refuse the keys of other commands than `train`."""
+    if settings.task or settings.attack or settings.harden:
+        raise UserError("The keys task, attack and harden are not for `train`, which pretrains.")
+    if settings.model.head != "lm":
+        raise UserError(f"model.head is {settings.model.head}, but `train` pretrains. Use `maskwork finetune`.")
+
+
+def check_memory(recipe: Recipe, devices: Devices) -> None:
+    """Refuse a run that cannot fit, before any text is prepared or any memory taken."""
+    config = recipe.first
+    model = build_model(config.model, config.parallel.tensor, padded=True)
+    _check_weights_fit(model, config, devices)
+    # It is an estimate, so a micro-batch that the user has set is left to be tried.
+    if devices.type == "cuda" and not config.batch.micro_size:
+        _check_a_row_fits(model, [phase.config for phase in recipe.to_come], devices)
+
+
+def _check_weights_fit(model: Model, config: Config, devices: Devices) -> None:
+    """The weights and gradients alone, in fp32 and shared evenly by all ranks, must be less than a rank's memory."""
+    parameters = sum(spec.size for spec in model.params.specs.values())
+    needed = 2 * 4 * parameters / devices.ranks
+    memory = devices.gpu_memory + (devices.host_memory if devices.type == "cpu" or config.parallel.offload else 0)
     if needed > memory:
         raise UserError(
             f"The model has {parameters:,} parameters. Their weights and gradients alone take {needed / 2**30:,.0f} "
@@ -63,9 +79,29 @@ def check_weights_fit(config: Config, world: DistContext) -> None:
         )
 
 
-def check_schedule(config: Config) -> None:
+def _check_a_row_fits(model: Model, phases: list[Config], devices: Devices) -> None:
+    spans, mesh = stage_spans(model, largest_phase(phases)), Mesh.of(phases[0].parallel, devices.ranks)
+    by_shape = {(phase.data.seq_len, phase.batch.global_size): phase for phase in phases}
+    estimates, memory = [Replica.of(phase, model, spans) for phase in by_shape.values()], devices.gpu_memory
+
+    def needed(replicas: int) -> int:
+        return max(estimate.peak_bytes(replicas, 1) for estimate in estimates)
+
+    if (asked := needed(mesh.rows.size)) <= memory:
+        return
+    counts = divisors(math.gcd(*(phase.batch.global_size for phase in phases)))
+    enough = next((count * mesh.replica.size for count in counts if needed(count) <= PLANNED_SHARE * memory), None)
+    raise UserError(
+        f"With one row at a time, this layout needs an estimated {asked / 2**30:.1f} GiB on each GPU, which has "
+        f"{memory / 2**30:.1f}. {f'It fits on {enough} such GPUs' if enough else 'More GPUs will not do'}. "
+        f"For other layouts, give the same settings to `maskwork plan --devices {devices.ranks} --memory "
+        f"{memory >> 20}MiB`. To try this one all the same, add batch.micro_size=1."
+    )
+
+
+def check_schedule(recipe: Recipe) -> None:
     """Refuse a schedule that leaves steps without a rate. A short trial of a preset is fair, and gets only warnings."""
-    steps, phases = config.train.steps, phases_of(config)
+    steps, phases = recipe.first.train.steps, recipe.phases
     for before, phase in zip([None, *phases], phases, strict=False):
         optimizer = phase.config.optimizer
         if phase.start >= steps:
@@ -100,30 +136,33 @@ def check_schedule(config: Config) -> None:
             )
 
 
-def warn_of_past_stop(config: Config, step: int) -> None:
+def warn_of_past_stop(recipe: Recipe) -> None:
     """The config.yaml of a stopped run still has its `train.stop_at`, and so has a branch that is made from it."""
-    if (stop := config.train.stop_at) and stop <= step < config.train.steps:
-        logger.warning(f"The run is at step {step:,}, and train.stop_at is {stop:,}. To go on, add train.stop_at=null.")
+    train, step = recipe.first.train, recipe.step
+    if (stop := train.stop_at) and stop <= step < train.steps:
+        logger.warning(
+            f"The run is at step {step:,}, and train.stop_at is {stop:,}. To continue, add train.stop_at=null."
+        )
 
 
-def warn_of_idle_settings(config: Config) -> None:
+def warn_of_unused_settings(recipe: Recipe) -> None:
     """Name the settings that have no effect in any phase. They may come from a preset, so this is no refusal."""
-    first, *later = (_idle_settings(phase.config) for phase in phases_of(config))
+    first, *later = (_unused_settings(phase.config) for phase in recipe.phases)
     for cause, keys in first.items():
-        idle_throughout = [key for key in keys if all(any(key in each for each in other.values()) for other in later)]
-        if idle_throughout:
-            logger.warning("These settings have no effect with %s: %s.", cause, ", ".join(idle_throughout))
+        throughout = [key for key in keys if all(any(key in each for each in other.values()) for other in later)]
+        if throughout:
+            logger.warning("These settings have no effect with %s: %s.", cause, ", ".join(throughout))
 
 
-def _idle_settings(config: Config) -> dict[str, list[str]]:
-    """By cause, the keys that are set but that another leaves without effect."""
+def _unused_settings(config: Config) -> dict[str, list[str]]:
+    """By cause, the keys of one phase that are set but that another leaves without effect."""
     name, schedule, sources = config.optimizer.name, config.optimizer.schedule, config.data.train
     mixing = ("data.temperature", "data.size_cap")
     muon = ("optimizer.muon_momentum", "optimizer.muon_scale", "optimizer.muon_precision")
     cache = ("data.storage.cache", "data.storage.cache_size")
     local = not any(is_url(source.path) for source in (*sources, *config.data.valid.values()))
-    idle = defaultdict[str, list[str]](list)
-    for is_idle, keys, cause in (
+    unused = defaultdict[str, list[str]](list)
+    for is_unused, keys, cause in (
         (name in ("sgd", "adagrad", "adafactor"), ("optimizer.betas", "optimizer.eps"), f"optimizer.name={name}"),
         (name != "muon", muon, f"optimizer.name={name}"),
         (name != "adagrad", ("optimizer.initial_accumulator",), f"optimizer.name={name}"),
@@ -134,12 +173,13 @@ def _idle_settings(config: Config) -> dict[str, list[str]]:
         (local, cache, "data that is not read from a URL"),
         (not local and not config.data.storage.cache, cache, "no data.storage.cache"),
     ):
-        idle[cause] += [key for key in keys if is_idle and not _is_default(config, key)]
+        unused[cause] += [key for key in keys if is_unused and not _is_default(config, key)]
     # A model that the run starts from brings its own direction, which is no setting of the user's.
-    model = config.model
-    if not model.init_from and "causal" not in model.unset and model.changed(**direction(config, 0)) != model:
-        idle["objectives that are all causal or all bidirectional"].append("model.causal")
-    return idle
+    model, by_objective = config.model, is_causal_at([Phase(0, config)], 0)
+    departs = model.is_causal != get_model_spec(model.family).causal
+    if departs and not model.init_from and by_objective not in (None, model.is_causal):
+        unused["objectives that are all causal or all bidirectional"].append("model.causal")
+    return unused
 
 
 def _is_default(config: Config, key: str) -> bool:

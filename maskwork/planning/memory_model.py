@@ -1,18 +1,28 @@
-"""The memory and the traffic that a layout costs each rank, estimated from the model's description alone."""
+"""The memory and the traffic that a layout costs each rank, and the micro-batch that fits.
+
+All are estimated from the model's description alone. The gradients' share is in `gradient_path.py`.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from maskwork.config import Config
-from maskwork.engine.config import BUCKET, accumulates_in_fp32, needs_buckets, uses_grad_buffer
+from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import Model
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
 from maskwork.optim.optimizer import UPDATE_RULES
 from maskwork.optim.update_rule import Footprint
+from maskwork.planning.gradient_path import GRADIENT_MEMORY, GradientMemory, gradient_path, itemsize, wire_itemsize
+from maskwork.planning.layout import divisors, workload
 
 PLANNED_SHARE = 0.9
 """Of a device's memory, what a layout may be planned to use. The rest is for its context, NCCL and fragmentation."""
+_USABLE_SHARE = 0.8
+"""Of a GPU's free memory, what a micro-batch is sized to. The rest also covers the error of the estimate."""
+_SMALL = 8
+"""Rows of over 128 tokens that keep a CPU busy. More only cost memory."""
 
 
 @dataclass(frozen=True)
@@ -43,31 +53,34 @@ class StageSize:
             sum(map(math.prod, stage.memory_shapes.values())),
             len(stage.parts()),
             [layer.cost(work) for layer in stage.layers],
-            {name: rule.footprint(held, everything, params.tp_size) for name, rule in UPDATE_RULES.items()},
+            {
+                name: rule.footprint(held, everything, Mesh({"tensor": params.tp_size}))
+                for name, rule in UPDATE_RULES.items()
+            },
         )
 
 
 @dataclass(frozen=True)
 class RankEstimate:
-    """Estimates for one rank of pipeline stage `pp_rank`."""
+    """Estimates for one rank of the pipeline stage with this `index`."""
 
     config: Config
     stage: StageSize
-    pp_rank: int
-    dp_size: int
+    index: int
+    replicas: int
     micro_size: int
     work: Workload
     device_type: str = "cuda"
 
     @property
     def micro_batches(self) -> int:
-        return self.config.batch.global_size // (self.dp_size * self.micro_size)
+        return self.config.batch.global_size // (self.replicas * self.micro_size)
 
     def memory(self) -> dict[str, int]:
         """Bytes by kind, at whichever moment needs more: the backward pass or the update."""
         parallel, stage = self.config.parallel, self.stage
         masters = (2 if parallel.offload else 1) * self._partition  # Under offload, fp32 gradients lie beside them.
-        state = self._optimizer.state(self.dp_size, parallel.zero)
+        state = self._optimizer.state(self.replicas, parallel.zero)
         lasting = {
             "weights": self.itemsize * (self._partition if parallel.zero == 3 else stage.parameters),
             "optimizer": 0 if self._offloaded else 4 * (masters + state),
@@ -83,14 +96,14 @@ class RankEstimate:
         rows = self.micro_size * self.micro_batches
         reductions = 1 if parallel.zero == 1 else self.micro_batches
         gathers = 2 * self.micro_batches if parallel.zero == 3 else 1
-        by_parameter = 2 * reductions * self._wire_itemsize + gathers * self.itemsize
+        by_parameter = 2 * reductions * wire_itemsize(self.config) + gathers * self.itemsize
         exchanged = sum(cost.exchanged for cost in costs) * (1.5 if parallel.recompute else 1)
         boundary = max(cost.output for cost in costs) / self._sequence_shards
         neighbours = min(2, parallel.pipeline - 1)
         traffic = {
             "tensor": 2 * (1 - 1 / parallel.tensor) * exchanged * rows * self.itemsize,
             "pipeline": neighbours * boundary * rows * self.itemsize,
-            "data": (1 - 1 / self.dp_size) * self.stage.parameters * by_parameter,
+            "data": (1 - 1 / self.replicas) * self.stage.parameters * by_parameter,
         }
         return {group: round(size) for group, size in traffic.items()}
 
@@ -107,12 +120,7 @@ class RankEstimate:
     def _during_backward(self) -> dict[str, float]:
         parallel, stage = self.config.parallel, self.stage
         accumulates = self.micro_batches > 1
-        gradients = self._gradients()
-        if not (accumulates or parallel.zero == 3 or self._one_gradient_buffer or uses_grad_buffer(self.config)):
-            gradients = 0  # They appear as the activations go.
-        elif parallel.zero == 2 and not self._one_gradient_buffer:
-            gradients *= 2  # A micro-batch's share lies beside the sum so far.
-        buffers = self._buckets()
+        gradients, buffers = self._gradients.during_backward(self.micro_batches)
         if stage.output_table:
             buffers += self.itemsize * min(self.micro_size * self.logits(), LOGITS_PER_CHUNK[self.device_type])
         if not (self.device_type == "cpu" and self.itemsize == 4 and parallel.zero == 1 and accumulates):
@@ -122,33 +130,13 @@ class RankEstimate:
         return {"gradients": gradients, "activations": self._activations(), "buffers": buffers}
 
     def _during_update(self) -> dict[str, float]:
-        parallel, gradients = self.config.parallel, self._gradients()
-        flat_already = self._one_gradient_buffer or (parallel.zero == 1 and accumulates_in_fp32(self.config))
-        flattened = 0 if parallel.offload or flat_already else self._partition
-        if parallel.zero == 3:  # It updates a sub-group at a time.
-            flattened = min(flattened, 2 * BUCKET[self.device_type] + self.stage.largest_layer / self.dp_size)
-        if parallel.zero == 1 and not accumulates_in_fp32(self.config):
-            gradients /= self.dp_size  # By now it has dropped the gradients of other ranks' partitions.
-        buffers = 4 * (flattened + self._optimizer.workspace) + self._buckets()
-        return {"gradients": gradients, "activations": 0, "buffers": buffers}
-
-    def _gradients(self) -> float:
-        if self.config.parallel.zero > 1:
-            return 0 if self._offloaded else self._grad_itemsize * self._partition
-        if uses_grad_buffer(self.config):
-            return 4 * self.stage.parameters
-        return self.stage.parameters * (self.itemsize + (4 if accumulates_in_fp32(self.config) else 0))
-
-    def _buckets(self) -> float:
-        """One bucket fills while the other is on its way. Those of a `GradBuffer` are copied only to be rounded."""
-        if uses_grad_buffer(self.config):
-            return 0 if self.config.parallel.reduce_in_fp32 else self.itemsize * self.stage.parameters
-        return 2 * BUCKET[self.device_type] * self._wire_itemsize if needs_buckets(self.config, self.dp_size) else 0
+        gradients, buffers = self._gradients.during_update()
+        return {"gradients": gradients, "activations": 0, "buffers": buffers + 4 * self._optimizer.workspace}
 
     def _activations(self) -> float:
         parallel, costs = self.config.parallel, self.stage.costs
         # Under 1F1B, a stage holds a micro-batch for itself and one for each stage after it.
-        in_flight = min(parallel.pipeline - self.pp_rank, self.micro_batches)
+        in_flight = min(parallel.pipeline - self.index, self.micro_batches)
         kept = self.kept()
         # The layer that is going backward has gradients of about half its activations' size.
         per_row = in_flight * sum(kept) + 0.5 * max(kept)
@@ -162,15 +150,12 @@ class RankEstimate:
 
     @property
     def itemsize(self) -> int:
-        return 4 if self.config.train.precision == "fp32" else 2
+        return itemsize(self.config)
 
     @property
-    def _grad_itemsize(self) -> int:
-        return 4 if accumulates_in_fp32(self.config) else self.itemsize
-
-    @property
-    def _wire_itemsize(self) -> int:
-        return 4 if self.config.parallel.reduce_in_fp32 else self.itemsize
+    def _gradients(self) -> GradientMemory:
+        stage, kind = self.stage, GRADIENT_MEMORY[gradient_path(self.config)]
+        return kind(self.config, stage.parameters, stage.largest_layer, self.replicas, self.device_type)
 
     @property
     def _optimizer(self) -> Footprint:
@@ -178,7 +163,7 @@ class RankEstimate:
 
     @property
     def _partition(self) -> float:
-        return self.stage.parameters / self.dp_size
+        return self.stage.parameters / self.replicas
 
     @property
     def _sequence_shards(self) -> int:
@@ -187,10 +172,6 @@ class RankEstimate:
     @property
     def _offloaded(self) -> bool:
         return self.config.parallel.offload and self.device_type == "cuda"
-
-    @property
-    def _one_gradient_buffer(self) -> bool:
-        return self.config.parallel.zero == 2 and self._grad_itemsize == 4
 
 
 @dataclass(frozen=True)
@@ -202,16 +183,40 @@ class Replica:
     work: Workload
     device_type: str = "cuda"
 
-    def ranks(self, dp_size: int, micro_size: int) -> list[RankEstimate]:
+    @classmethod
+    def of(cls, config: Config, model: Model, spans: Sequence[range]) -> "Replica":
+        """On GPUs, with the whole `model` cut into these stages."""
+        work = workload(config)
+        return cls(config, [StageSize.of(model.stage(span), work) for span in spans], work)
+
+    def ranks(self, replicas: int, micro_size: int) -> list[RankEstimate]:
         """One of each stage."""
         return [
-            RankEstimate(self.config, stage, index, dp_size, micro_size, self.work, self.device_type)
+            RankEstimate(self.config, stage, index, replicas, micro_size, self.work, self.device_type)
             for index, stage in enumerate(self.stages)
         ]
 
-    def memory(self, dp_size: int, micro_size: int) -> dict[str, int]:
+    def memory(self, replicas: int, micro_size: int) -> dict[str, int]:
         """That of the fullest rank."""
-        return max((rank.memory() for rank in self.ranks(dp_size, micro_size)), key=lambda kinds: sum(kinds.values()))
+        return max((rank.memory() for rank in self.ranks(replicas, micro_size)), key=lambda kinds: sum(kinds.values()))
 
-    def peak_bytes(self, dp_size: int, micro_size: int) -> int:
-        return sum(self.memory(dp_size, micro_size).values())
+    def peak_bytes(self, replicas: int, micro_size: int) -> int:
+        return sum(self.memory(replicas, micro_size).values())
+
+    def micro_size(self, replicas: int, free_bytes: int) -> int:
+        """The most rows of a micro-batch that fit into a GPU's free memory, unless the user has chosen."""
+        sizes = _micro_sizes(self.config, replicas)
+        fitting = (size for size in sizes if self.peak_bytes(replicas, size) <= _USABLE_SHARE * free_bytes)
+        return self.config.batch.micro_size or max(fitting, default=1)
+
+
+def small_micro_size(config: Config, replicas: int) -> int:
+    """The rows of a micro-batch where memory is not modelled, as on CPUs, unless the user has chosen."""
+    most = _SMALL if config.data.seq_len > 128 else 4 * _SMALL
+    return config.batch.micro_size or max(size for size in _micro_sizes(config, replicas) if size <= most)
+
+
+def _micro_sizes(config: Config, replicas: int) -> list[int]:
+    """Those that divide a replica's rows, and leave a pipeline enough micro-batches to keep its stages busy."""
+    rows, stages = config.batch.global_size // replicas, config.parallel.pipeline
+    return [size for size in divisors(rows) if stages == 1 or size <= max(1, rows // (4 * stages))]

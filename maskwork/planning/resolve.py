@@ -1,209 +1,123 @@
-"""From what a user wrote to the `Config` of a run.
+"""From a command to the `Recipe` of its run.
 
-It takes two steps, because the model's vocabulary comes from the data, and preparing the data needs the settings:
-`resolve_settings` checks everything and fills in the defaults, and `with_vocabulary` then gives the `Config`.
+`resolve` checks all the settings and decides all that does not depend on the data. The model's vocabulary does, and
+preparing the data needs the settings, so `with_vocabulary` then fills that in.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from maskwork.checkpoint.saved_model import SavedModel, open_start
-from maskwork.config import (
-    Config,
-    ModelSettings,
-    ObjectiveConfig,
-    OptimizerConfig,
-    Section,
-    Settings,
-    SourceConfig,
-    train_settings,
-    validate,
-)
-from maskwork.config.loading import extended
-from maskwork.config.model import RUN_CHOICES
-from maskwork.config.phases import Phase, in_steps, phases_of, with_phases
-from maskwork.config.training import CheckpointConfig
-from maskwork.data_pipeline.corpus import Corpus, is_prepared
-from maskwork.data_pipeline.tokenizer.additions import size_without_additions
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.distributed.collective import Collective
+from maskwork.config import Config, Key, ModelConfig, Settings, set_defaults, validate
+from maskwork.config.loading import Command, extended
+from maskwork.config.phases import Phase, distinct, in_force, phases_of
+from maskwork.config.run import properties_of
+from maskwork.config.training import settled_precision
 from maskwork.errors import UserError
-from maskwork.io.storage import is_url
-from maskwork.models.registry import check_keys, get_model_spec, resolve_model, with_family_defaults
-from maskwork.objectives import resolve_objective
 from maskwork.objectives.estimates import expected_choices
-from maskwork.planning.inheritance import (
-    as_begun,
-    inherited,
-    with_gentle_rates,
-    with_original_length,
-    with_warmup_that_ends,
+from maskwork.planning.amendment import amended
+from maskwork.planning.defaults import (
+    with_default_rates,
+    with_defaults,
+    with_family_choices,
+    with_initial_model,
+    with_kept_values,
 )
+from maskwork.planning.facts import Facts, InitialModel
 from maskwork.planning.limits import check_limits
-from maskwork.runs.directory import CheckpointDir
+from maskwork.planning.recipe import Recipe
+from maskwork.planning.resuming import resumed_values
+from maskwork.steps.registry import checked_step
+
+NO_RUN = Path("<no run>")
+"""The `out` of a command that only looks at settings or at a model. Nothing is read or written there."""
 
 
-class Resumed(NamedTuple):
-    """The phases that a run has stored, and the step that it goes on after."""
+def resolve(command: Command, facts: Facts, defaults: Mapping[str, Any] | None = None) -> Recipe:
+    """The run that a command asks for, or a refusal. `defaults` are the command's own, by dotted key.
 
-    phases: Sequence[Phase[Settings]]
-    step: int
-
-
-def resolve_settings(
-    values: dict[str, Any],
-    start: SavedModel | None = None,
-    resumed: Resumed | None = None,
-    collective: Collective | None = None,
-) -> tuple[Settings, SavedModel | None]:
-    """The settings as far as they do not depend on the data, and the model that the run starts from."""
-    wanted = values["model"] if isinstance(values.get("model"), dict) else {}
-    if wanted.get("init_from") or start:
-        out = validate(_Out, {"out": values["out"]} if "out" in values else {}).out
-        run = run_with_weights(out, train_settings(values).branch_from)
-        start = start or open_start(str(wanted["init_from"]), run, wanted.get("family"), remote_of(values), collective)
-        resumes = start.is_of_run(run)
-        if not resumed:  # Its `values` have all of the run's.
-            values = as_begun(values, start) if resumes else inherited(values, start)
-        values = values | {"model": _model_starting_from(start, values["model"], resumes, not values.get("task"))}
+    A key's value is the first of these that has one: the user's, the resumed run's, the preset's or `defaults`', the
+    initial model's, the family's, the field's.
+    """
+    initial, stored = facts.initial_model, facts.stored
+    values = resumed_values(command, stored) if stored else with_kept_values(command.values, initial)
+    values = extended(set_defaults({}, {"out": str(NO_RUN), **(defaults or {})}), values)
+    if initial:
+        values = with_initial_model(values, initial, is_new_run=not (stored or initial.resumed))
     settings = validate(Settings, values)
     check_limits(settings)
-    if start and not settings.task:
-        settings = with_gentle_rates(settings)
-    elif not start:
-        settings = with_warmup_that_ends(settings)
-    settings = with_original_length(settings, start, *(resumed or ((), 0)))
-    settings = in_steps(_with_objectives(settings), *(resumed or ((), 0)))
-    for phase in phases_of(settings):
+    settings = settings.changed(step=checked_step(settings.step))
+
+    past, step = (stored.phases, stored.step) if stored else ((), 0)
+    written = phases_of(with_family_choices(with_default_rates(settings, initial)), past, step)
+    for phase in written:
         check_limits(phase.config)
-    if start and settings.model.positions and not settings.task:
-        positions = max(settings.model.positions, longest_row(settings))  # Pretraining extends the table.
-        settings = settings.changed(model={"positions": positions})
-    return with_defaults(settings), start
+    phases = with_defaults(written, initial, stored)
+    _check_family_keys_vary(settings, type(phases[0].config.model))
+    return _for_this_job(_with_heads(phases, step), facts)
 
 
-def remote_of(values: dict[str, Any]) -> str | None:
-    """`checkpoint.remote` of settings that are not yet validated."""
-    return validate(CheckpointConfig, values.get("checkpoint") or {}, "checkpoint").remote
+def resolve_task(config: Config, examples: int, facts: Facts) -> Recipe:
+    """The run that fine-tunes on so many examples. Its length, validation and warm-up follow them, unless given."""
+    assert config.task
+    steps_per_epoch = examples / config.batch.global_size
+    train, optimizer = config.train, config.optimizer
+    if "steps" not in train.model_fields_set:
+        train = train.changed(steps=math.ceil(config.task.epochs * steps_per_epoch))
+    if "valid_every" not in train.model_fields_set:
+        train = train.changed(valid_every=math.ceil(min(steps_per_epoch, max(100, train.steps / 5))))
+    if "warmup" not in optimizer.model_fields_set:
+        optimizer = optimizer.changed(warmup=train.steps // 10)
+    return _for_this_job([Phase(0, config.changed(train=train, optimizer=optimizer))], facts)
 
 
-def run_with_weights(out: Path, branch_from: str | None) -> Path | str:
-    """The run whose checkpoints this one goes on from: itself, unless it is a branch that has not saved yet."""
-    if not branch_from or CheckpointDir(out).steps():
-        return out
-    if is_url(branch_from):
-        return branch_from
-    origin = Path(branch_from).absolute()
-    return origin if CheckpointDir(origin).steps() else origin.parent.parent
+def _check_family_keys_vary(settings: Settings, model: type[ModelConfig]) -> None:
+    """`PhaseSettings` has checked the keys that all families have."""
+    for index, phase in enumerate(settings.phases):
+        if fixed := [key for key in phase.model if Key.PHASE not in properties_of(f"model.{key}", model)]:
+            raise UserError(f"phases.{index}: A phase cannot change model.{fixed[0]}, which holds for the whole run.")
 
 
-def longest_row(settings: Settings) -> int:
-    return max(phase.config.data.seq_len for phase in phases_of(settings))
+def _with_heads(phases: Sequence[Phase[Config]], step: int) -> list[Phase[Config]]:
+    """With the heads that the objectives after this step need. A resumed run already has those of its past."""
+    fine_tunes, current = bool(phases[0].config.task), in_force(phases, step + 1)
+    pretraining = (phase.config for phase in phases if phase.start >= current.start and not fine_tunes)
+    pair_head = any(choice.objective.next_sentence for phase in pretraining for choice in expected_choices(phase))
+    return [
+        Phase(phase.start, phase.config.changed(model=phase.config.model.for_objectives(pair_head, fine_tunes)))
+        for phase in phases
+    ]
 
 
-class _Out(Section):
-    """The one setting that is needed before the others can be checked."""
+def _for_this_job(phases: Sequence[Phase[Config]], facts: Facts) -> Recipe:
+    """With the precision that `auto` stands for, and after the stored run's past."""
+    auto = "auto" if facts.has_bf16 is None else settled_precision("auto", facts.has_bf16)
+    if facts.stored:
+        auto = facts.stored.planned.train.precision
 
-    out: Path
+    def with_precision(phase: Config) -> Config:
+        return phase.changed(train={"precision": auto}) if phase.train.precision == "auto" else phase
 
-
-def with_defaults(settings: Settings) -> Settings:
-    """Fill in the defaults that depend on the family or the objective, in every phase."""
-    # A table of positions serves the longest rows. Other sizes follow the first, whatever phases are added later.
-    positions = with_family_defaults(settings.model, longest_row(settings)).positions
-    settings = _with_objectives(settings).changed(
-        model=with_family_defaults(settings.model.changed(positions=positions), settings.data.seq_len),
-        optimizer={"name": settings.optimizer.name or get_model_spec(settings.model.family).optimizer},
-    )
-    phases = phases_of(settings)
-    for phase in phases[1:]:
-        check_keys(phase.config.model)
-    return with_phases([Phase(phase.start, _with_objectives(phase.config)) for phase in phases])
+    phases = distinct([phase.map(with_precision) for phase in phases])
+    return amended(facts.stored, phases) if facts.stored else Recipe(phases)
 
 
-def _with_objectives(settings: Settings) -> Settings:
-    """The settings with the first phase's objectives spelled out."""
-    family = settings.model.family
-
-    def resolved(objective: ObjectiveConfig | None) -> ObjectiveConfig | None:
-        return objective and resolve_objective(family, get_model_spec(family).rows, objective)
-
-    def of_source(source: SourceConfig) -> SourceConfig:
-        return source.changed(objective=resolved(source.objective))
-
-    valid = {name: of_source(source) for name, source in settings.data.valid.items()}
-    data = settings.data.model_copy(update={"train": tuple(map(of_source, settings.data.train)), "valid": valid})
-    return settings.changed(objective=resolved(settings.objective), data=data)
-
-
-def _model_starting_from(start: SavedModel, wanted: dict[str, Any], resumes: bool, pretrains: bool) -> dict[str, Any]:
-    """The keys of `model`: the saved model's shape, and the user's free choices."""
-    stored = start.config
-    asked = validate(ModelSettings, wanted | {"family": wanted.get("family") or stored.family}, "model")
-    check_keys(asked)
-    shape = stored.model_dump(exclude=set(RUN_CHOICES))
-    if resumes and asked.family == stored.family:
-        assert start.run_config
-        shape["causal"] = start.run_config.model.causal  # As the run began, whatever its objectives have made of it.
-        # The run folder compares these with what it holds.
-        return extended(shape, {key: value for key, value in wanted.items() if value is not None}, "model")
-    if asked.family != stored.family:
-        changes = get_model_spec(asked.family).convert(stored)
-        if changes is None:
-            raise UserError(f"{start.name} is a {stored.family} model, but model.family is {asked.family}.")
-        shape |= {"family": asked.family, **changes}
-    free = {*RUN_CHOICES, "init_std"}  # That of any new head.
-    free |= {key for key in ("rope_base", "rope_scaling", "pooling", "causal") if wanted.get(key) is not None}
-    if not stored.next_sentence:
-        shape["next_sentence"] = None  # An objective may add that head.
-        free.add("next_sentence")
-    if not stored.vocab_size:
-        free.add("vocab_size")  # A published ELMo has no softmax yet.
-    if pretrains and not stored.rows.predicts_words and (asked.vocab_size or 0) > stored.vocab_size:
-        free.add("vocab_size")  # A run's config.yaml counts the tokens that it added. The job checks the number.
-    if stored.positions and (asked.positions or 0) > stored.positions:
-        free.add("positions")
-    for key, value in asked.model_dump(include=set(wanted) - free, exclude_none=True).items():
-        if value != (own := shape[key] if shape[key] is not None else getattr(stored, key)):
-            raise UserError(
-                f"model.{key} is {value}, but {start.name} has {own}. The model that a run starts from decides its "
-                f"shape: leave out model.{key}."
-            )
-    return extended(shape, {key: wanted[key] for key in free if key in wanted}, "model")
-
-
-def with_vocabulary(settings: Settings, bundle: TokenizerBundle) -> Config:
-    """The `Config` of a run that reads its data with this tokenizer."""
-    if get_model_spec(settings.model.family).rows.predicts_words:
-        return with_vocab_size(settings, len(bundle.words))
-    wanted, needed = settings.model.vocab_size, bundle.vocabulary.size
-    if wanted and wanted < size_without_additions(bundle):
+def with_vocabulary(recipe: Recipe, tokens: int, without_additions: int, initial: InitialModel | None = None) -> Recipe:
+    """For a tokenizer of so many `tokens`. The last of them may be special ones that this run has added."""
+    wanted = recipe.first.model.vocab_size
+    if wanted and wanted < without_additions:
         raise UserError(
-            f"model.vocab_size is {wanted}, but the tokenizer has {needed} entries. Set model.vocab_size=null."
+            f"model.vocab_size is {wanted}, but the tokenizer has {tokens} entries. Set model.vocab_size=null."
         )
-    return with_vocab_size(settings, max(wanted or 0, needed))
+    if wanted and initial and wanted > (most := max(initial.config.vocab_size, tokens)):
+        raise UserError(
+            f"model.vocab_size is {wanted}, but {initial.name} has {most} in this run. The model that a run starts "
+            "from decides its shape: leave out model.vocab_size."
+        )
+    return with_vocab_size(recipe, max(wanted or 0, tokens))
 
 
-def with_expected_vocabulary(settings: Settings) -> Config:
-    """The `Config` that a run will probably have, for planning before its data is prepared."""
-    path, size = settings.data.train[0].path, settings.model.vocab_size
-    if size is None and "://" not in path and is_prepared(path):
-        size = Corpus(path).manifest.vocab_size
-    return with_vocab_size(settings, size or settings.data.vocab_size)
-
-
-def with_vocab_size(settings: Settings, vocab_size: int) -> Config:
-    """The `Config` of a model with this many rows of embedding, and the heads that its objectives need."""
-    model = resolve_model(settings.model.changed(vocab_size=vocab_size), settings.data.seq_len)
-    optimizer = OptimizerConfig(**settings.optimizer.model_dump(exclude_unset=True))
-    config = Config(**dict(settings) | {"model": model, "optimizer": optimizer})
-    if "next_sentence" not in get_model_spec(model.family).settings:
-        return config
-    if config.task:
-        return config.changed(model={"next_sentence": False})
-    choices = [choice for phase in phases_of(config) for choice in expected_choices(phase.config)]
-    needed = any(choice.objective.next_sentence for choice in choices)
-    if needed and settings.model.next_sentence is False:
-        raise UserError("The objective predicts the next sentence, but model.next_sentence is false.")
-    return config.changed(model={"next_sentence": needed or model.next_sentence})
+def with_vocab_size(recipe: Recipe, vocab_size: int) -> Recipe:
+    """For a model with this many rows of embedding."""
+    return recipe.map(lambda phase: phase.changed(model={"vocab_size": vocab_size}))

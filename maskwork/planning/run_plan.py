@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from maskwork.config import Config
+from maskwork.config.phases import changes_between
 from maskwork.model_parallel.mesh import Mesh
-from maskwork.models import Model
-from maskwork.planning.gradient_path import GradientPath
+from maskwork.models import Model, build_model
+from maskwork.planning.facts import Devices
+from maskwork.planning.gradient_path import GradientPath, gradient_path
+from maskwork.planning.layout import largest_phase, stage_spans, with_micro_batch
+from maskwork.planning.memory_model import Replica, small_micro_size
 from maskwork.planning.recipe import Recipe
 
 
@@ -28,7 +33,7 @@ class PhasePlan:
 class RunPlan:
     """All that the trainer and the engine are told. Nothing changes a setting after it is made."""
 
-    recipe: Recipe[Config]
+    recipe: Recipe
     model: Model
     """All stages, with no memory for their parameters. The engine gives that to its own."""
     mesh: Mesh
@@ -47,3 +52,37 @@ class RunPlan:
     def config(self) -> Config:
         """The whole run's settings, as it stores them."""
         return self.recipe.settings
+
+
+def plan_run(recipe: Recipe, devices: Devices) -> RunPlan:
+    """For a recipe that `layout.check_layouts` has accepted. Every rank makes the same plan from the same arguments."""
+    to_come, starts = recipe.to_come, [phase.start for phase in recipe.phases]
+    # The direction chooses the kernels that are tuned, and whether the last block may drop tokens.
+    configs = [phase.config.changed(model=recipe.model_at(phase.start + 1)) for phase in to_come]
+    mesh = Mesh.of(recipe.first.parallel, devices.ranks)
+    model = build_model(configs[0].model, mesh.tensor.size, padded=True)
+    stages, replicas = stage_spans(model, largest_phase(configs)), mesh.rows.size
+
+    def planned(index: int, config: Config) -> PhasePlan:
+        config = with_micro_batch(config, recipe, devices.ranks)
+        if devices.free_gpu_memory is None:
+            micro_size = small_micro_size(config, replicas)
+        else:
+            micro_size = Replica.of(config, model, stages).micro_size(replicas, devices.free_gpu_memory)
+        stop = min([config.train.steps, *starts[index + 1 :]])
+        changed = changes_between(recipe.phases[max(0, index - 1)].config, recipe.phases[index].config)
+        return PhasePlan(
+            index + 1, starts[index], stop, config, micro_size, not changed.keys() <= {"optimizer", "train"}
+        )
+
+    plans = [planned(starts.index(phase.start), config) for phase, config in zip(to_come, configs, strict=True)]
+    phases = list(takewhile(lambda each: _arithmetic(each.config) == _arithmetic(configs[0]), plans))
+    # The layout may no longer divide the first phase's batch. The rows that are added for it carry no loss.
+    padded = -(-recipe.first.batch.global_size // replicas) * replicas
+    validation = planned(0, recipe.first.changed(batch={"global_size": padded}))
+    return RunPlan(recipe, model, mesh, stages, gradient_path(configs[0]), phases, plans[len(phases) :], validation)
+
+
+def _arithmetic(config: Config) -> tuple[str, bool]:
+    """What holds for as long as an engine does."""
+    return config.train.precision, config.train.tf32

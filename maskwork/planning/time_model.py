@@ -6,8 +6,8 @@ are assumed. docs/scaling.md says how near the estimates come.
 
 from dataclasses import dataclass
 
-from maskwork.engine.config import uses_grad_buffer
 from maskwork.ops import OpShapes
+from maskwork.planning.gradient_path import gradient_path
 from maskwork.planning.memory_model import RankEstimate
 
 # FLOPs a second, in 16 bits.
@@ -55,10 +55,10 @@ class StepTime:
         device = computing + traffic["tensor"] / _IN_NODE + (halves * _ZERO_3_STALL if parallel.zero == 3 else 0)
         # The host launches ahead of the device, so the slower of the two sets the pace.
         seconds = max(_BETWEEN_STEPS + device, again * halves * _LAUNCHING) / (1 - self.bubble)
-        devices = parallel.tensor * parallel.pipeline * rank.dp_size
+        devices = parallel.tensor * parallel.pipeline * rank.replicas
         seconds += traffic["pipeline"] / (_BETWEEN_NODES if devices > self.per_node else _IN_NODE)
         updates = _HOST_UPDATES if parallel.offload else _BYTES_A_SECOND / _UPDATE_BYTES
-        seconds += rank.stage.parameters / rank.dp_size / updates
+        seconds += rank.stage.parameters / rank.replicas / updates
         return seconds + self._waiting_for_replicas(traffic["data"], computing)
 
     def _micro_batch(self) -> float:
@@ -84,10 +84,10 @@ class StepTime:
         rank, parallel = self.rank, self.rank.config.parallel
         # Each device has a link out of its node, and the replicas that share a node use all of theirs together.
         in_node = max(1, self.per_node // parallel.tensor)
-        bandwidth = _IN_NODE if rank.dp_size <= in_node else min(_IN_NODE, in_node * _BETWEEN_NODES)
+        bandwidth = _IN_NODE if rank.replicas <= in_node else min(_IN_NODE, in_node * _BETWEEN_NODES)
         sending, backward = sent / bandwidth, 2 / 3 * computing
         # ZeRO-1 sends during the last backward pass, ZeRO-2 during each, and ZeRO-3 during the forward passes too.
         cover = {1: backward / rank.micro_batches, 2: backward, 3: computing}[parallel.zero]
-        if parallel.reduces_after_backward and not uses_grad_buffer(rank.config):
+        if parallel.reduces_after_backward and gradient_path(rank.config) == "zero":
             cover = 0
         return sending - min(cover, _MOST_HIDDEN * sending)

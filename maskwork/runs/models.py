@@ -24,7 +24,7 @@ from maskwork.io.files import read_json
 from maskwork.io.hub import locate
 from maskwork.io.object_store import ObjectStore
 from maskwork.io.storage import StorageError
-from maskwork.models import build_model, get_model_spec, resolve_model
+from maskwork.models import build_model, resolve_model
 from maskwork.planning.recipe import is_causal_at
 from maskwork.runs.directory import CheckpointDir, open_checkpoint, verified
 from maskwork.runs.layout import CHECKPOINTS, MANIFEST, split_checkpoint_url
@@ -196,9 +196,8 @@ def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> S
             f"model.family={stored}, or --family {stored} on a command that takes no settings."
         )
     model, causal = run_config.model.changed(**dict.fromkeys(ORIGIN_KEYS)), is_causal_at(phases, progress.step)
-    if causal is not None and "causal" in get_model_spec(stored).settings:
-        model = model.changed(causal=causal)
     config = resolve_model(model, run_config.data.seq_len)
+    config = config if causal is None else config.directed(causal)
     weights: Weights = PrefixedReader(checkpoint, "weights")
     if config.regresses and run_config.task and run_config.task.score_units:
         weights = InScoreUnits(weights, *run_config.task.score_units)

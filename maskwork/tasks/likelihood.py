@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from maskwork.config import Config, ObjectiveConfig, named_family, read_settings, set_defaults
+from maskwork.config import Config, ObjectiveConfig, named_family, read_settings
+from maskwork.config.loading import Command
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.data_pipeline.loader.scoring import ScoredSource
@@ -23,11 +24,13 @@ from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
 from maskwork.inference.loading import load_runner
 from maskwork.objectives import Objective, ObjectiveContext, build_objectives
-from maskwork.planning.resolve import resolve_settings, with_vocab_size
+from maskwork.planning.facts import Facts
+from maskwork.planning.resolve import resolve, with_vocab_size
 from maskwork.rows import Vocabulary
 from maskwork.runs.models import open_model
 from maskwork.steps import Step
 from maskwork.steps.reporting import SummedLosses
+from maskwork.training.facts import facts_of
 from maskwork.training.step_runner import StepRunner
 
 logger = logging.getLogger(__name__)
@@ -80,15 +83,15 @@ def evaluate_lm(
         values["objective"] = _objective(own, values.get("objective") or {}, model)
     # A score is compared to the third digit, so it takes no 16-bit type unasked.
     defaults = {"data.train": data, "data.seq_len": saved.row_length, "train.precision": "fp32"}
+    recipe = resolve(Command.of(values), Facts(initial_model=facts_of(saved)), defaults)
+    config = with_vocab_size(recipe, saved.config.vocab_size).first
     with tempfile.TemporaryDirectory() as scratch:
-        settings, _ = resolve_settings(set_defaults(values, defaults | {"out": scratch}), start=saved)
-        config = with_vocab_size(settings, saved.config.vocab_size)
         if config.model.positions > saved.config.positions:
             raise UserError(f"{model} has {saved.config.positions} positions, and only training adds more.")
         if config.model.next_sentence and not saved.config.next_sentence:
             logger.warning("%s has no next-sentence head, so that part of the objective's loss is left out.", model)
         runner = load_runner(
-            replace(saved, config=saved.config.changed(memory=config.model.memory)),
+            replace(saved, config=saved.config.changed(**config.model.model_dump(include={"memory"}))),
             world.device,
             compute_dtype(config.train.precision, world.device),
             "lm",

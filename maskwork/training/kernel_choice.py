@@ -1,4 +1,4 @@
-"""What a run chooses for its device: each op's back end, the micro-batch, and attention's kernels."""
+"""What a run chooses for its device: each op's back end, and attention's kernels."""
 
 import logging
 import operator
@@ -12,7 +12,6 @@ from maskwork.config import Config
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import DTYPES
 from maskwork.models import op_shapes
-from maskwork.planning.micro_size import choose_micro_size
 
 logger = logging.getLogger(__name__)
 
@@ -23,25 +22,19 @@ class KernelChoice:
     def __init__(self, config: Config, world: DistContext) -> None:
         """Make it before the model takes any memory."""
         self.world, self.dtype = world, DTYPES[config.train.precision]
-        self._dp_size = world.size // (config.parallel.tensor * config.parallel.pipeline)
         self._shapes: ops.OpShapes | None = None
         self._tuned_rows: int | None = None
         self._backends: dict[str, str] = {}
         self._fallbacks: set[str] = set()
         self._select_backends(config)
-        self._free_bytes = None
         # The memory model does not count the whole matrices of scores and logits that the reference ops keep.
         slow = self._fallbacks | {op for op, backend in self._backends.items() if backend == "reference"}
-        fused = slow.isdisjoint(("attention", "linear_cross_entropy"))
+        fused = not world.collective.any(not slow.isdisjoint(("attention", "linear_cross_entropy")))
+        self.free_bytes: int | None = None
+        """The least that any rank's GPU has free, if the memory model describes the ops that were chosen."""
         if world.device.type == "cuda" and fused:
             torch.cuda.empty_cache()
-            self._free_bytes, _ = torch.cuda.mem_get_info(world.device)
-
-    def micro_size(self, config: Config) -> int:
-        """The rows of a micro-batch."""
-        collective = self.world.collective
-        own = collective.run_on_all(lambda: choose_micro_size(config, self._dp_size, self._free_bytes))
-        return collective.all_reduce(own, min)
+            self.free_bytes = world.collective.all_reduce(torch.cuda.mem_get_info(world.device)[0], min)
 
     def use_for(self, config: Config, micro_size: int) -> None:
         """Check the ops on a phase's shapes, and take the fastest attention for them."""

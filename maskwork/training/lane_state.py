@@ -12,7 +12,6 @@ from torch import Tensor
 
 from maskwork.checkpoint.format import Checkpoint, PositionRecord
 from maskwork.config import Config
-from maskwork.data_pipeline.loader.build import origin_of
 from maskwork.data_pipeline.loader.mixture import Mixture, source_cursors, starting_cursors
 from maskwork.data_pipeline.loader.positions import DataPosition
 from maskwork.distributed.context import DistContext
@@ -51,7 +50,7 @@ class LaneCut:
                 directions = tuple(map(choices[0].objective.reads_backward, range(rows)))
                 known[kind] = tuple(choice.name for choice in choices), directions
         objectives, backward = zip(*(known[kind] for kind in kinds), strict=True)
-        return cls(rows, tuple(fingerprints), objectives, backward, tuple(map(origin_of, sources)))
+        return cls(rows, tuple(fingerprints), objectives, backward, tuple(source.origin for source in sources))
 
     @property
     def keys(self) -> list[str]:
@@ -62,11 +61,6 @@ class LaneCut:
             keys.append(f"{fingerprint}-{seen[fingerprint]}")
             seen[fingerprint] += 1
         return keys
-
-
-def stored_fingerprints(checkpoint: Checkpoint) -> dict[str, str]:
-    """By origin, the fingerprint of each source that has a position in a checkpoint."""
-    return {record.origin: key.rpartition("-")[0] for key, record in checkpoint.manifest.places.items()}
 
 
 @dataclass

@@ -4,26 +4,27 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from maskwork.config import Config
-from maskwork.config.phases import phases_of, tokens_by
+from maskwork.config.phases import tokens_by
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.optim.lr_schedule import learning_rate
-from maskwork.planning.phase_plan import PhasePlan
+from maskwork.planning.run_plan import PhasePlan, RunPlan
 
 logger = logging.getLogger(__name__)
 
 _SOURCES_SHOWN = 20
 
 
-def log_recipe(config: Config, plans: Sequence[PhasePlan], step: int) -> None:
-    """`plans` are the phases after `step`, which the run starts from."""
-    steps, phases = config.train.steps, [phase for phase in phases_of(config) if phase.start < config.train.steps]
-    logger.info(f"The run has {steps:,} steps and {tokens_by(phases, steps):,} tokens.")
-    several_sources = len({source.name for plan in plans for source in plan.mixture.sources}) > 1
-    for plan in plans if len(phases) > 1 else ():
-        logger.info(_describe(plan) + (f" Rows from {_shares(plan.mixture)}." if several_sources else ""))
+def log_recipe(plan: RunPlan, mixtures: Sequence[Mixture]) -> None:
+    """`mixtures` has the data of each phase that is still to come."""
+    step, steps = plan.recipe.step, plan.config.train.steps
+    reached = [phase for phase in plan.recipe.phases if phase.start < steps]
+    to_come = list(zip([*plan.phases, *plan.later], mixtures, strict=True))
+    logger.info(f"The run has {steps:,} steps and {tokens_by(reached, steps):,} tokens.")
+    several_sources = len({source.name for mixture in mixtures for source in mixture.sources}) > 1
+    for phase, mixture in to_come if len(reached) > 1 else ():
+        logger.info(_describe(phase) + (f" Rows from {_shares(mixture)}." if several_sources else ""))
     if step < steps:
-        logger.info("Passes over each source%s: %s.", f" after step {step:,}" if step else "", _passes(plans, step))
+        logger.info("Passes over each source%s: %s.", f" after step {step:,}" if step else "", _passes(to_come, step))
 
 
 def _describe(plan: PhasePlan) -> str:
@@ -41,11 +42,11 @@ def _shares(mixture: Mixture) -> str:
     return _largest_first({source.name: 100 * share for source, share in pairs}, "%")
 
 
-def _passes(plans: Sequence[PhasePlan], step: int) -> str:
+def _passes(phases: Sequence[tuple[PhasePlan, Mixture]], step: int) -> str:
     passes = defaultdict[str, float](float)
-    for plan in plans:
+    for plan, mixture in phases:
         rows = (plan.stop - max(step, plan.start)) * plan.config.batch.global_size
-        for source, share in zip(plan.mixture.sources, plan.mixture.shares, strict=True):
+        for source, share in zip(mixture.sources, mixture.shares, strict=True):
             passes[source.name] += rows * share / source.rows_per_epoch()
     return _largest_first(passes)
 

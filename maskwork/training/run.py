@@ -1,54 +1,58 @@
-"""From settings to a finished run: resolve the settings, build the trainer, and train."""
+"""Start-up, from a command to a finished run. `_pretrain` reads top to bottom, and does each part once."""
 
 import logging
 import math
 import secrets
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+import torch
 
 from maskwork.checkpoint.init import PretrainedWeights, WordVectorWeights
 from maskwork.checkpoint.weights import InitialWeights, Weights
-from maskwork.config import Settings
+from maskwork.config import Config
 from maskwork.config.loading import Command
-from maskwork.config.phases import Phase, in_force, phases_after, phases_of, with_phases
-from maskwork.config.training import TrainConfig, settled_precision
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.devices import tf32_products
 from maskwork.distributed.patches import timed_waits
-from maskwork.distributed.precision import has_bf16
 from maskwork.distributed.section_clock import SectionClock
 from maskwork.distributed.stopping import StopRequests
 from maskwork.distributed.watchdog import Watchdog
 from maskwork.engine.engine import Engine
-from maskwork.models import Model
 from maskwork.monitoring.hardware import peak_flops
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import RunInfo
 from maskwork.monitoring.sinks.callback import OnStep
 from maskwork.monitoring.sinks.trackers import trackers_of
-from maskwork.optim.flat_partition import WEIGHTS
-from maskwork.planning.amendment import StoredRun
-from maskwork.planning.limits import check_schedule, check_weights_fit, warn_of_idle_settings, warn_of_past_stop
-from maskwork.planning.micro_size import check_a_row_fits
-from maskwork.planning.phase_plan import check_layouts, check_some_layout, plan_phases
-from maskwork.planning.resolve import resolve_settings
-from maskwork.planning.resuming import log_kept, record_of, resumed_values, values_for_any_run
-from maskwork.runs.claiming import claim_run_folder
-from maskwork.runs.run_folder import RunFolder
+from maskwork.planning.amendment import with_places
+from maskwork.planning.defaults import log_inheritance
+from maskwork.planning.layout import check_layouts
+from maskwork.planning.limits import (
+    check_memory,
+    check_pretrains,
+    check_schedule,
+    warn_of_past_stop,
+    warn_of_unused_settings,
+)
+from maskwork.planning.recipe import Recipe
+from maskwork.planning.resolve import resolve, resolve_task
+from maskwork.planning.resuming import log_kept, record_of
+from maskwork.planning.run_plan import RunPlan, plan_run
+from maskwork.runs.writer import RunWriter
+from maskwork.steps.registry import build_step
 from maskwork.training.checkpointer import CheckpointManager
+from maskwork.training.facts import devices_of, facts_of, open_facts, run_facts, with_expected_vocabulary
 from maskwork.training.host_batches import DataWorkers
-from maskwork.training.job import Job, pretraining_job, try_own_objectives
+from maskwork.training.inputs import TrainingInputs, fingerprints_of, prepare_inputs, try_own_objectives
 from maskwork.training.kernel_choice import KernelChoice
 from maskwork.training.recipe_log import log_recipe
-from maskwork.training.torch_defaults import torch_defaults
 from maskwork.training.trainer import NEW_PRECISION, Trainer
+from maskwork.training.written import Places, check_written
 
 logger = logging.getLogger(__name__)
-
-S = TypeVar("S", bound=Settings)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,20 @@ class Summary:
     """Of the model that the run started from."""
 
 
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Gradients on, no autocast, and new tensors in fp32. The calling program's choices come back afterwards."""
+    with ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        for device in ("cpu", "cuda"):
+            undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            torch.set_autocast_enabled(device, False)
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        yield
+
+
 @torch_defaults()
 def pretrain(
     command: Command | dict[str, Any],
@@ -78,7 +96,7 @@ def pretrain(
     on_step: OnStep | None = None,
 ) -> Summary:
     """Start or resume pretraining. A phase with another precision resumes from the checkpoint of the one before."""
-    command = command if isinstance(command, Command) else Command(command, command)
+    command = command if isinstance(command, Command) else Command.of(command)
     while (summary := _pretrain(command, world, stops, amend, on_step)).stopped_by == NEW_PRECISION:
         logger.info("The next phase has another precision, so the run resumes from step %d.", summary.step)
     return summary
@@ -87,149 +105,156 @@ def pretrain(
 def _pretrain(
     command: Command, world: DistContext, stops: StopRequests, amend: bool, on_step: OnStep | None
 ) -> Summary:
-    """Raw text is prepared inside the run folder, so the folder is claimed first."""
-    collective, run_on_all = world.collective, world.collective.run_on_all
-    values = run_on_all(lambda: values_for_any_run(command))
-    fresh, start = run_on_all(lambda: resolve_settings(values, collective=collective))
-    run_on_all(lambda: check_some_layout(fresh, world.size))
-    with claim_run_folder(fresh, collective) as folder:
-        settings, stored = fresh, run_on_all(lambda: folder.stored_run(fresh.model.family, amend))
-        if stored:
-            values = run_on_all(lambda: resumed_values(command, stored))
-            settings, start = run_on_all(lambda: resolve_settings(values, start, stored.resumed, collective))
-        elif values != command.values:
-            settings, _ = run_on_all(lambda: resolve_settings(command.values, start))
-        settings = _with_precision(settings, stored, world)
-        bundle, step = folder.resumed_bundle(settings, stored), stored.step if stored else 0
-        run_on_all(lambda: check_layouts(settings, world.size, step))
-        run_on_all(lambda: check_a_row_fits(settings, world, step))
-        job = pretraining_job(settings, start, collective, bundle, stored)
-        if stored:
-            log_kept(command, fresh, settings, step)
-        return _train(replace(job, command=record_of(command, stored, job.config)), folder, world, stops, on_step)
+    collective, on_all = world.collective, world.collective.run_on_all
+    # 1. Validate what the user wrote.
+    places = on_all(lambda: check_written(command.values))
+    # 2. Open the run and the initial model, and take plain facts from them.
+    with _hold(places, world) as writer:
+        facts, initial_model = open_facts(places, writer, world, amend)
+        # 3. Resolve the settings, and refuse what can be refused before any text is prepared.
+        recipe = on_all(lambda: resolve(command, facts))
+        on_all(lambda: check_pretrains(recipe.first))
+        _check_can_run(on_all(lambda: with_expected_vocabulary(recipe)), writer, world, amend)
+        if facts.stored:
+            log_kept(command, facts.stored, recipe)
+        # 4. Prepare the data, which gives the vocabulary.
+        final, inputs = prepare_inputs(recipe, facts, initial_model, writer.tokenizer(), writer.files.data, collective)
+        inputs = replace(inputs, digests={**inputs.digests, **record_of(command, facts.stored, final)})
+        # 5. Plan the run for the devices, and train.
+        return _train(final, inputs, writer, world, stops, on_step)
 
 
-def run_job(job: Job, world: DistContext, stops: StopRequests) -> Summary:
-    """Start or resume a job that has its data already, as a fine-tuning task does."""
-    run_on_all = world.collective.run_on_all
-    run_on_all(lambda: check_layouts(job.config, world.size, 0))
-    with claim_run_folder(job.config, world.collective) as folder:
-        stored = run_on_all(lambda: folder.stored_run(job.config.model.family))
-        job = replace(job, config=_with_precision(job.config, stored, world))
-        return _train(run_on_all(lambda: job.continuing(stored)) if stored else job, folder, world, stops)
+def run_task(config: Config, examples: int, inputs: TrainingInputs, world: DistContext, stops: StopRequests) -> Summary:
+    """Start or resume fine-tuning on so many examples. A task has read them already: they decide its head."""
+    on_all, model = world.collective.run_on_all, config.model
+    places = Places(config.out, config.checkpoint, config.data.storage, None, model.init_from, model.family)
+    with _hold(places, world) as writer:
+        facts = run_facts(writer, model.family, world)
+        recipe = on_all(lambda: resolve_task(config, examples, facts))
+        _check_can_run(recipe, writer, world)
+        if stored := facts.stored:
+            recipe = on_all(lambda: with_places(recipe, stored, fingerprints_of(recipe, inputs.loaders)))
+        return _train(recipe, inputs, writer, world, stops)
 
 
-def _with_precision(settings: S, stored: StoredRun | None, world: DistContext) -> S:
-    """`auto` becomes the stored run's precision, or for a new run the one that suits every rank's device."""
-    auto = settled_precision("auto", on_bf16_gpu=not world.collective.any(not has_bf16(world.device)))
-    if stored:
-        auto = in_force(stored.phases, stored.step + 1).config.train.precision
-    return with_phases(
-        [
-            Phase(each.start, each.config.changed(train={"precision": auto}))
-            if each.config.train.precision == "auto"
-            else each
-            for each in phases_of(settings)
-        ]
-    )
+def _hold(places: Places, world: DistContext) -> AbstractContextManager[RunWriter]:
+    out, checkpoint, storage, branch_from, _, family = places
+    return RunWriter.open(out, checkpoint, storage, world.collective, branch_from, family)
+
+
+def _check_can_run(recipe: Recipe, writer: RunWriter, world: DistContext, amend: bool = False) -> None:
+    writer.check(recipe.to_come, amend)
+    world.collective.run_on_all(lambda: check_layouts(recipe, world.size))
+    world.collective.run_on_all(lambda: check_memory(recipe, devices_of(world)))
 
 
 def _train(
-    job: Job, folder: RunFolder, world: DistContext, stops: StopRequests, on_step: OnStep | None = None
+    recipe: Recipe,
+    inputs: TrainingInputs,
+    writer: RunWriter,
+    world: DistContext,
+    stops: StopRequests,
+    on_step: OnStep | None = None,
 ) -> Summary:
-    config, clock = job.config, SectionClock(world.device)
-    step = folder.checkpoint.manifest.progress.step if folder.checkpoint else 0
+    """Record the run, plan it, build its engine and trainer, and train."""
+    config, clock, collective = recipe.settings, SectionClock(world.device), world.collective
     with ExitStack() as running:
-        running.callback(job.loaders.close)
-        world.collective.run_on_all(lambda: check_weights_fit(config, world))
-        world.collective.run_on_all(lambda: check_schedule(config))
-        trackers = world.collective.run_on_all(lambda: {} if world.rank else trackers_of(config))
-        folder.begin(job)
-        warn_of_idle_settings(config)
-        warn_of_past_stop(config, step)
+        running.callback(inputs.loaders.close)
+        collective.run_on_all(lambda: check_schedule(recipe))
+        trackers = collective.run_on_all(lambda: {} if world.rank else trackers_of(config))
+        writer.begin(config, inputs.tokenizer, inputs.initial_model, inputs.digests, inputs.locations)
         running.enter_context(timed_waits(clock))
-        name, timeout = world.collective.broadcast(secrets.token_hex(8)), config.train.hang_timeout
+        name, timeout = collective.broadcast(secrets.token_hex(8)), config.train.hang_timeout
         running.enter_context(
-            closing(Watchdog(folder.files.hangs, name, world.rank, folder.disk.ranks, clock, timeout))
+            closing(Watchdog(writer.files.hangs, name, world.rank, writer.disk.ranks, clock, timeout))
         )
-        if not folder.checkpoint:
-            world.collective.run_on_rank0(lambda: try_own_objectives(job.loaders.phases))
-        kernels = KernelChoice(phases_after(config, step)[0].config, world)
-        plans = plan_phases(job, step, world.size, kernels)
-        log_recipe(config, plans, step)
-        for plan in reversed(plans):  # A phase that no kernel can serve is refused now, and not weeks later.
-            kernels.use_for(plan.config, plan.micro_size)
-        train = plans[0].config.train
-        plans = list(takewhile(lambda plan: _arithmetic(plan.config.train) == _arithmetic(train), plans))
-        running.enter_context(tf32_products(world.device, train.tf32))
-        data = running.enter_context(closing(DataWorkers(job.loaders, config.data.workers)))
-        engine = running.enter_context(closing(Engine(plans[0].config, world, clock, plans[0].micro_size)))
-        trainer = Trainer(job, plans, engine, kernels, world, clock, data)
-        _load_weights(trainer, folder)
-        monitor = Monitor(config, _describe(trainer, folder), clock, world.collective, data.retries)
+        if not writer.checkpoint:
+            collective.run_on_rank0(lambda: try_own_objectives(inputs.loaders.phases))
+
+        plan, kernels = _plan(recipe, inputs, world)
+        first = plan.phases[0].config
+        running.enter_context(tf32_products(world.device, first.train.tf32))
+        step = collective.run_on_all(lambda: build_step(first, plan.model))
+        data = running.enter_context(closing(DataWorkers(inputs.loaders, config.data.workers)))
+        engine = running.enter_context(closing(Engine(step.networks, plan, world, clock)))
+        trainer = Trainer(inputs, plan, step, engine, kernels, world, clock, data)
+        _load_weights(trainer, plan, inputs, writer)
+
+        monitor = Monitor(config, _describe(trainer, plan, writer), clock, collective, data.retries)
         running.callback(monitor.close)
         monitor.add_users_sinks(trackers, on_step)
-        checkpointer = CheckpointManager(job, world, clock, monitor, folder)
+        checkpointer = CheckpointManager(config, world, clock, monitor, writer)
         clock.enter("other")
         try:
             with stops.interruptible():
                 stopped_by = trainer.train(monitor, checkpointer, stops)
         except Exception as error:
-            folder.mark("failed", step=trainer.state.step, error=str(error))
+            writer.mark("failed", step=trainer.state.step, error=str(error))
             raise
         stops.stopped = stopped_by not in (None, NEW_PRECISION)
         monitor.finish()
-        folder.mark("stopped" if stopped_by else "finished", step=trainer.state.step, stopped_by=stopped_by)
+        writer.mark("stopped" if stopped_by else "finished", step=trainer.state.step, stopped_by=stopped_by)
     return _summary(trainer, stopped_by)
 
 
-def _arithmetic(train: TrainConfig) -> tuple[str, bool]:
-    """What holds for as long as an engine does."""
-    return train.precision, train.tf32
+def _plan(recipe: Recipe, inputs: TrainingInputs, world: DistContext) -> tuple[RunPlan, KernelChoice]:
+    """The plan and its kernels. Those come first, as they decide whether the memory model holds."""
+    warn_of_unused_settings(recipe)
+    warn_of_past_stop(recipe)
+    kernels = KernelChoice(recipe.to_come[0].config, world)
+    devices = replace(devices_of(world), free_gpu_memory=kernels.free_bytes)
+    plan = world.collective.run_on_all(lambda: plan_run(recipe, devices))
+    log_recipe(plan, inputs.loaders.phases)
+    if inputs.initial_model and not recipe.step:
+        log_inheritance(recipe.first, facts_of(inputs.initial_model))
+    for phase in reversed([*plan.phases, *plan.later]):  # One that no kernel can serve is refused now, not weeks later.
+        kernels.use_for(phase.config, phase.micro_size)
+    return plan, kernels
 
 
-def _load_weights(trainer: Trainer, folder: RunFolder) -> None:
-    """Resume from the folder's checkpoint, or else take the run's first weights."""
+def _load_weights(trainer: Trainer, plan: RunPlan, inputs: TrainingInputs, writer: RunWriter) -> None:
+    """Resume from the run's checkpoint, or else take its first weights."""
     run_on_all = trainer.world.collective.run_on_all
-    if checkpoint := folder.checkpoint:
+    if checkpoint := writer.checkpoint:
         run_on_all(lambda: trainer.load_state_dict(checkpoint))
-        folder.loaded(trainer.job.config.train.branch_from)
+        writer.loaded()
     else:
-        run_on_all(lambda: trainer.load(WEIGHTS, _first_weights(trainer.job, trainer.engine.whole_model)))
+        run_on_all(lambda: trainer.engine.load_weights(_first_weights(plan, inputs)))
     trainer.engine.copy_master_to_model()
 
 
-def _first_weights(job: Job, model: Model) -> Weights:
-    config, specs = job.config, model.params.specs
-    if job.start:
-        return PretrainedWeights(job.start, config.model, specs, config.seed)
-    if config.model.word_vectors and job.bundle:
-        return WordVectorWeights(config.model.word_vectors, job.bundle, specs, config.seed)
+def _first_weights(plan: RunPlan, inputs: TrainingInputs) -> Weights:
+    config, specs = plan.config, plan.model.params.specs
+    if inputs.initial_model:
+        return PretrainedWeights(inputs.initial_model, config.model, specs, config.seed)
+    if config.model.word_vectors and inputs.tokenizer:
+        return WordVectorWeights(config.model.word_vectors, inputs.tokenizer, specs, config.seed)
     return InitialWeights(specs, config.seed)
 
 
-def _describe(trainer: Trainer, folder: RunFolder) -> RunInfo:
-    config, world, engine, state = trainer.config, trainer.world, trainer.engine, trainer.state
-    parameters = sum(spec.size for spec in engine.whole_model.params.specs.values())
+def _describe(trainer: Trainer, plan: RunPlan, writer: RunWriter) -> RunInfo:
+    (phase, *_), world, mesh, state = plan.phases, trainer.world, trainer.engine.mesh, trainer.state
+    config, parameters = phase.config, sum(spec.size for spec in plan.model.params.specs.values())
     logger.info(
         f"Training {config.model.family}, {parameters:,} parameters, on {world.device.type}: "
-        f"tensor {engine.mesh.tp_size} x pipeline {engine.mesh.pp_size} x data {engine.mesh.dp_size}, "
-        f"ZeRO-{config.parallel.zero}, {config.train.precision}, micro-batches of {engine.micro_size}."
+        f"tensor {mesh.tensor.size} x pipeline {mesh.pipeline.size} x data {mesh.rows.size}, "
+        f"ZeRO-{config.parallel.zero}, {config.train.precision}, micro-batches of {phase.micro_size}."
     )
     return RunInfo(
         rank=world.rank,
         local_rank=world.local_rank,
         ranks=world.size,
-        mesh=engine.mesh,
+        mesh=mesh,
         device=str(world.device),
         parameters=parameters,
-        peak_flops=peak_flops(world.device, engine.dtype),
+        peak_flops=peak_flops(world.device, trainer.engine.dtype),
         fallback_ranks=trainer.kernels.fallback_ranks(),
-        restarts=folder.restarts,
+        restarts=writer.restarts,
+        phases=plan.recipe.phases,
         step=state.step,
         tokens=state.tokens,
         skipped=state.skipped,
-        saved_at=folder.checkpoint.manifest.saved_at if folder.checkpoint and not folder.parent else None,
+        saved_at=writer.saved_at,
     )
 
 

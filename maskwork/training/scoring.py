@@ -3,14 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from maskwork.checkpoint.training_record import objective_parts
-from maskwork.config import Config
-from maskwork.config.phases import in_force, phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.context import DistContext
 from maskwork.engine.engine import Engine
 from maskwork.inference.pairs import MinimalPair, PairRows
 from maskwork.inference.runner import DecodingGraphs, Runner, can_pack
-from maskwork.planning.recipe import is_causal_at
+from maskwork.planning.recipe import Recipe
 from maskwork.rows import row_format
 
 
@@ -27,9 +25,7 @@ def runner_of(
     )
 
 
-def pair_rows(pairs: Sequence[MinimalPair], config: Config, step: int, bundle: TokenizerBundle) -> PairRows:
+def pair_rows(pairs: Sequence[MinimalPair], recipe: Recipe, step: int, bundle: TokenizerBundle) -> PairRows:
     """The rows by which `evaluate pairs` would score the run's checkpoint of this step."""
-    phases = phases_of(config)
-    phase, causal = in_force(phases, max(1, step)).config, is_causal_at(phases, step)
-    model = phase.model if causal is None else phase.model.changed(causal=causal)
-    return PairRows(pairs, row_format(model, bundle.vocabulary).trained_by(objective_parts(phase)))
+    rows = row_format(recipe.model_at(step), bundle.vocabulary)
+    return PairRows(pairs, rows.trained_by(objective_parts(recipe.at(step))))

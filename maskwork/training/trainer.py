@@ -3,16 +3,14 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from maskwork.checkpoint.format import Checkpoint, TrainState
-from maskwork.checkpoint.weights import Weights
 from maskwork.collation import Totals
-from maskwork.config.phases import in_force, phases_of
+from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.prefetch import Prefetcher
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.section_clock import SectionClock
@@ -22,13 +20,12 @@ from maskwork.errors import RunFailed, UserError
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import HeldOutLoss, StepRecord
 from maskwork.optim.lr_schedule import learning_rate
-from maskwork.planning.inheritance import log_inheritance
-from maskwork.planning.phase_plan import PhasePlan
+from maskwork.planning.run_plan import PhasePlan, RunPlan
 from maskwork.runs.layout import RunFiles
-from maskwork.steps.registry import build_step
+from maskwork.steps import Step
 from maskwork.training.checkpointer import CheckpointManager, Snapshot
 from maskwork.training.host_batches import DataWorkers, HostBatch
-from maskwork.training.job import Job
+from maskwork.training.inputs import TrainingInputs
 from maskwork.training.kernel_choice import KernelChoice
 from maskwork.training.lane_state import LaneState
 from maskwork.training.scoring import pair_rows, runner_of
@@ -61,41 +58,41 @@ class Trainer:
 
     def __init__(
         self,
-        job: Job,
-        plans: Sequence[PhasePlan],
+        inputs: TrainingInputs,
+        run: RunPlan,
+        step: Step,
         engine: Engine,
         kernels: KernelChoice,
         world: DistContext,
         clock: SectionClock,
         data: DataWorkers,
     ) -> None:
-        """`plans` are the phases that are still to come."""
-        self.job, self.plans, self.engine, self.kernels = job, plans, engine, kernels
+        self.inputs, self.run, self.step, self.engine, self.kernels = inputs, run, step, engine, kernels
         self.world, self.clock, self.data = world, clock, data
-        self.step = build_step(job.config, engine.whole_model)
-        self.validator = Validator(job.config, job.loaders, self.step, engine, world, kernels)
+        self.validator = Validator(run, inputs.loaders, step, engine, world)
         self.state = TrainState()
-        fingerprints = [source.fingerprint for source in plans[0].mixture.sources]
-        self.lanes = LaneState.at_start(plans[0].config, fingerprints, engine)
+        fingerprints = [source.fingerprint for source in inputs.loaders.train.sources]
+        self.lanes = LaneState.at_start(run.phases[0].config, fingerprints, engine)
         self.last_record: StepRecord | None = None
         self._before_training: dict[str, Any] = {}
-        self._use(plans[0])
+        self._use(run.phases[0], inputs.loaders.train)
 
     def train(self, monitor: Monitor, checkpointer: CheckpointManager, stops: StopRequests) -> str | None:
         """Train to the end, or return why it stopped before. Either way the last step is saved."""
         train, state = self.config.train, self.state
         last_step = min(train.steps, train.stop_at or train.steps)
         stopped_by = None if last_step == train.steps else "train.stop_at"
-        if (planned := self.plans[-1].stop) < last_step:
+        if (planned := self.run.phases[-1].stop) < last_step:
             last_step, stopped_by = planned, NEW_PRECISION
         if state.step == 0:
             self._measure_start(monitor)
         if state.step and checkpointer.saved_step is None:
             checkpointer.save(state, self.snapshot)  # A new branch then no longer needs the run that it came from.
         try:
-            for plan in self.plans:
+            for plan, mixture in zip(self.run.phases, self.inputs.loaders.phases, strict=False):
                 if state.step < min(plan.stop, last_step):
-                    self._train_phase(plan, min(plan.stop, last_step), monitor, checkpointer, stops)
+                    self._use(plan, mixture)
+                    self._train_phase(min(plan.stop, last_step), monitor, checkpointer, stops)
         except _Stop as stop:
             stopped_by = str(stop)
         except _BadData as problem:
@@ -105,11 +102,10 @@ class Trainer:
         return stopped_by
 
     def _train_phase(
-        self, plan: PhasePlan, last_step: int, monitor: Monitor, checkpointer: CheckpointManager, stops: StopRequests
+        self, last_step: int, monitor: Monitor, checkpointer: CheckpointManager, stops: StopRequests
     ) -> None:
-        state = self.state
-        self._use(plan)
-        lanes = self.lanes.for_phase(plan.config, plan.mixture, self.engine, self.world)
+        state, plan = self.state, self.plan
+        lanes = self.lanes.for_phase(plan.config, self.mixture, self.engine, self.world)
         monitor.begin_phase(plan.number, plan.config)
         with self._prefetching(lanes, last_step - state.step) as prefetched:
             while state.step < last_step:
@@ -131,7 +127,7 @@ class Trainer:
                     checkpointer.save(state, self.snapshot)
                 else:
                     checkpointer.poll()
-        plan.mixture.release()
+        self.mixture.release()
 
     def train_step(self, batch: HostBatch, counts: Totals, started: float) -> StepRecord:
         """One optimizer step on this rank's rows. `counts` are of the whole global batch."""
@@ -184,11 +180,7 @@ class Trainer:
         self.state = checkpoint.manifest.progress.model_copy()
         self.engine.set_loss_scale(self.state.loss_scale, self.state.steps_at_scale)
         if self.state.step:
-            saved_in = in_force(phases_of(self.job.config), self.state.step)
-            self.lanes = LaneState.from_checkpoint(checkpoint, saved_in.config, self.engine)
-
-    def load(self, kind: str, source: Weights) -> None:  # TEMPORARY
-        self.engine.load_weights(source)
+            self.lanes = LaneState.from_checkpoint(checkpoint, self.run.recipe.at(self.state.step), self.engine)
 
     def score(self) -> dict[str, float]:
         """Compute the task's scores, or the accuracy on minimal pairs, and note the best.
@@ -202,33 +194,34 @@ class Trainer:
             return {}
         state.first_scores = state.first_scores or scores
         state.last_scores = scores
-        name = self.job.best_score
+        name = self.inputs.best_score
         best = state.best_scores if state.best_step else None
         if name and state.step and (not best or scores[name] >= best[name]):
             state.best_scores, state.best_step = scores, state.step
         return scores
 
     def _scores(self) -> dict[str, float]:
-        job, runner = self.job, runner_of(self.engine, self.world)
-        if not (job.pairs and job.bundle):
-            return job.score(runner) if job.score else {}
-        rows = pair_rows(job.pairs, job.config, self.state.step, job.bundle)
+        inputs, runner = self.inputs, runner_of(self.engine, self.world)
+        if not (inputs.pairs and inputs.tokenizer):
+            return inputs.score(runner) if inputs.score else {}
+        rows = pair_rows(inputs.pairs, self.run.recipe, self.state.step, inputs.tokenizer)
         return {"pairs_accuracy": rows.scores(rows.log_probabilities(runner))["accuracy"]}
 
-    def _use(self, plan: PhasePlan) -> None:
+    def _use(self, plan: PhasePlan, mixture: Mixture) -> None:
         """Compute with this phase's settings from now on."""
         engine = self.engine
         self.plan, self.config, self.rows = plan, plan.config, engine.mesh.rows.share(plan.config.batch.global_size)
+        self.mixture = mixture
         self.kernels.use_for(plan.config, plan.micro_size)
         engine.begin_phase(plan.config, plan.micro_size)
         self.step.begin_phase(plan.config)
-        self.runner = StepRunner(self.step, engine, self.world, self.rows, plan.micro_size, plan.mixture.components)
+        self.runner = StepRunner(self.step, engine, self.world, self.rows, plan.micro_size, self.mixture.components)
 
     def _prefetching(self, lanes: LaneState, steps: int) -> AbstractContextManager[Prefetcher[HostBatch]]:
         """Batches from where the lanes stand, which are made together with the replica's other ranks."""
         peers = self.engine.replica_peers
         peers = replace(peers, gather=self.clock.waiting_in_background()(peers.gather))
-        mixture, skip = self.plan.mixture, self.config.train.skip_batches
+        mixture, skip = self.mixture, self.config.train.skip_batches
         return self.data.batches(mixture, self.runner.packer, self.state.batches, lanes.cursors, skip, steps, peers)
 
     def _next_batch(self, batches: Prefetcher[HostBatch], stops: StopRequests) -> tuple[HostBatch, Totals, float]:
@@ -260,8 +253,6 @@ class Trainer:
 
     def _measure_start(self, monitor: Monitor) -> None:
         """How good the model is that the run starts from. The first step's record carries the figures."""
-        if self.job.start:
-            log_inheritance(self.config, self.job.start)
         held_out = self._validate() if self.config.model.init_from else None
         scores = self.state.first_scores or self.score()
         self._before_training = {"first_scores": scores}
@@ -290,7 +281,7 @@ class Trainer:
 
     def _warn_if_worse(self, record: StepRecord) -> None:
         """Compare the run with the model that it started from."""
-        state, name, at_end = self.state, self.job.best_score, record.step == self.config.train.steps
+        state, name, at_end = self.state, self.inputs.best_score, record.step == self.config.train.steps
         first, loss = state.first_valid_loss, record.valid_loss
         if first is not None and loss is not None and loss > first * (1 if at_end else _FAR_WORSE):
             logger.warning(

@@ -13,10 +13,9 @@ from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.distributed.context import DistContext
 from maskwork.engine.engine import Engine
 from maskwork.monitoring.record import HeldOutLoss
-from maskwork.planning.phase_plan import PhasePlan, fitted
+from maskwork.planning.run_plan import PhasePlan, RunPlan
 from maskwork.steps import Step
 from maskwork.steps.reporting import SummedLosses
-from maskwork.training.kernel_choice import KernelChoice
 from maskwork.training.step_runner import StepRunner
 
 logger = logging.getLogger(__name__)
@@ -36,22 +35,10 @@ def most_batches(config: Config) -> int | None:
 class Validator:
     """Scores the same batches of each set every time. All ranks call it together."""
 
-    def __init__(
-        self,
-        config: Config,
-        loaders: DataLoaders,
-        step: Step,
-        engine: Engine,
-        world: DistContext,
-        kernels: KernelChoice,
-    ) -> None:
+    def __init__(self, run: RunPlan, loaders: DataLoaders, step: Step, engine: Engine, world: DistContext) -> None:
         self.loaders, self.step, self.engine, self.world = loaders, step, engine, world
-        # The layout may no longer divide the first phase's batch. The rows that are added for it carry no loss.
-        replicas = engine.mesh.rows.size
-        padded = config.changed(phases=(), batch={"global_size": -(-config.batch.global_size // replicas) * replicas})
-        self.config = fitted(padded, config, world.size)
-        self.micro_size = kernels.micro_size(self.config) if loaders.valid else 0
-        self._most_batches = most_batches(config)
+        self.config, self.micro_size = run.validation.config, run.validation.micro_size
+        self._most_batches = most_batches(run.recipe.first)
         self._sampled: set[str] = set()
         """The sets of which the log has said that they are not read to the end."""
 

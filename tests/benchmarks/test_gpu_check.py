@@ -22,9 +22,9 @@ from benchmarks.gpu_check.runs import Runs, made_up_documents, require_backend, 
 from benchmarks.gpu_check.sizes import FULL
 from maskwork.config import read_settings
 from maskwork.planning.layout import layout_problem
-from maskwork.planning.resolve import resolve_settings
 from maskwork.runs.status import Status
 from tests.ranks import wait_for
+from tests.recipes import settings_of
 
 SOUND = [
     {"step": 1, "loss": 9.0, "grad_norm": 2.0, "valid_loss": 8.5, "valid_text_loss": 8.0},
@@ -213,7 +213,7 @@ def test_the_real_presets_accept_the_layouts_that_no_rehearsal_gives_them():
             *((1, each, ()) for each in layouts.ONE_GPU.values()),
             *layouts.ON_RANKS.values(),
         ):
-            settings, _ = resolve_settings(read_settings(preset, [*short, *layout, *variant]))
+            settings = settings_of(read_settings(preset, [*short, *layout, *variant]))
             assert layout_problem(settings, ranks) is None
     assert set(FULL.nccl_layouts) == set(layouts.ON_RANKS)
 

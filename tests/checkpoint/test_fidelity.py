@@ -22,12 +22,12 @@ from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.errors import UserError
 from maskwork.inference.loading import load_runner
 from maskwork.io.files import read_json
-from maskwork.planning.resolve import resolve_settings
 from maskwork.rows import row_format
 from maskwork.runs.models import open_model
 from tests.checkpoint.published import DECODERS, make_tokenizer, publish
 from tests.checkpoint.support import edit_config, edit_weights, weights_of
 from tests.ranks import launch
+from tests.recipes import settings_of
 
 ONE_STEP = ("train.steps=1", "batch.global_size=2", "data.seq_len=16", "monitoring.port=0")
 
@@ -245,7 +245,7 @@ def test_only_a_presets_shape_gives_way(tmp_path):
     start = (f"model.init_from={publish(tmp_path / 'model', 'GPT2', 'LMHeadModel')}", "data.train=text", "out=run")
 
     def resolved(source, *overrides):
-        return resolve_settings(read_settings(source, [*start, "data.seq_len=64", *overrides]))[0].model
+        return settings_of(read_settings(source, [*start, "data.seq_len=64", *overrides])).model
 
     assert (resolved("gpt-tiny").layers, resolved("gpt-tiny").width) == (2, 16)
     agreeing = resolved("gpt-tiny", "model.layers=2", "model.positions=256", "model.init_std=0.5", "model.dropout=0")

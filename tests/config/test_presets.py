@@ -8,23 +8,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from maskwork.config import Settings, dotted, preset_names, preset_text, read_settings, set_defaults, validate
-from maskwork.config.loading import read_command
-from maskwork.config.phases import in_force, in_steps, phases_of, tokens_by
+from maskwork.config import dotted, preset_names, preset_text, read_settings, set_defaults
+from maskwork.config.phases import in_force, phases_of, tokens_by
 from maskwork.launcher.planner import make_plans
 from maskwork.models import build_model
 from maskwork.objectives.estimates import expected_targets
 from maskwork.optim.lr_schedule import learning_rate
-from maskwork.planning.amendment import StoredRun
-from maskwork.planning.comparison import changed_settings
-from maskwork.planning.layout import workload
+from maskwork.planning.amendment import changed_settings, stored_phases
+from maskwork.planning.facts import Facts, StoredRun
+from maskwork.planning.layout import check_layouts, workload
 from maskwork.planning.memory_model import Replica, StageSize
-from maskwork.planning.micro_size import choose_micro_size
-from maskwork.planning.phase_plan import check_layouts
-from maskwork.planning.resolve import resolve_settings, with_defaults, with_expected_vocabulary
-from maskwork.planning.resuming import resumed_values
+from maskwork.planning.recipe import Recipe
+from maskwork.planning.resolve import resolve
+from maskwork.training.written import read_command
 from tests.config.preset_sources import RECIPES, SHAPES
 from tests.ranks import assert_same_run, launch
+from tests.recipes import config_of
 
 OUR_OWN = [name for name in preset_names() if name.endswith(("-tiny", "-tiny-phased", "-mini", "quickstart"))]
 PUBLISHED = [name for name in preset_names() if name not in OUR_OWN]
@@ -42,8 +41,7 @@ DEPARTURES = {
 
 
 def resolved(name, *overrides):
-    settings, _ = resolve_settings(read_settings(name, ["data.train=x", "out=y", *overrides]))
-    return with_expected_vocabulary(settings)
+    return config_of(read_settings(name, ["data.train=x", "out=y", *overrides]))
 
 
 def first_line(name):
@@ -155,8 +153,8 @@ def test_a_published_preset_starts_on_cards_of_80_gb(name):
         replicas.append(Replica(phase.config.changed(train={"precision": "bf16"}), [StageSize.of(model, work)], work))
 
     def fits(cards):
-        check_layouts(config, cards, 0)
-        sizes = ((each, choose_micro_size(each.config, cards, CARD, each.peak_bytes)) for each in replicas)
+        check_layouts(Recipe(phases_of(config)), cards)
+        sizes = ((each, each.micro_size(cards, CARD)) for each in replicas)
         return all(each.peak_bytes(cards, size) <= 0.9 * CARD for each, size in sizes)
 
     stated = re.search(r"Needs (\d+) GPUs of 80 GB", first_line(name))
@@ -198,9 +196,9 @@ def test_every_preset_builds_at_another_length(name):
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_run_of_a_released_preset_keeps_its_values(name):
     own = {"data.train": "x", "out": "y"}
-    stored = with_defaults(in_steps(validate(Settings, set_defaults({}, RELEASED[name] | own))))
-    run = StoredRun(Path("y"), phases_of(stored), step=1, amend=False)
-    changes = changed_settings(stored, resolve_settings(resumed_values(read_command(name, [own]), run))[0])
+    values = set_defaults({}, RELEASED[name] | own)
+    run = StoredRun(Path("y"), stored_phases(values, values["model"]["family"], Path("y")), step=1, amend=False)
+    changes = changed_settings(run.first, resolve(read_command(name, [own]), Facts(stored=run)).at(2))
     assert [key for key in changes if not key.startswith(("parallel.", "checkpoint."))] == []
 
 

@@ -10,11 +10,11 @@ import maskwork
 from maskwork.config import dump_config, load_config, preset_names, read_settings
 from maskwork.config.phases import phases_of
 from maskwork.errors import UserError
-from maskwork.planning.resolve import resolve_settings
+from tests.recipes import settings_of
 
 
 def resolved(source, *overrides):
-    return resolve_settings(read_settings(source, ["data.train=a", "out=run", *overrides]))[0]
+    return settings_of(read_settings(source, ["data.train=a", "out=run", *overrides]))
 
 
 def test_a_file_extends_a_file_that_extends_a_preset(tmp_path):

@@ -6,9 +6,8 @@ import sys
 import pytest
 
 from maskwork.config import read_settings
-from maskwork.config.deepspeed_file import DeepSpeedFile
-from maskwork.config.loading import own_settings
 from maskwork.errors import UserError
+from maskwork.launcher.deepspeed_file import DeepSpeedFile
 from tests.corpus import tiny
 from tests.launcher.test_launchers import prefix, started, succeeds
 from tests.ranks import assert_same_run, launch
@@ -71,7 +70,7 @@ def written(folder, content):
 
 
 def translated(folder, content, *overrides, ranks=8):
-    own, merged = own_settings("bert-base", overrides), read_settings("bert-base", overrides)
+    own, merged = read_settings({}, overrides), read_settings("bert-base", overrides)
     return DeepSpeedFile(written(folder, content), own, merged, ranks).settings
 
 

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 from maskwork.config import read_settings
-from maskwork.distributed.collective import Collective
-from maskwork.planning.resolve import resolve_settings
-from maskwork.training.job import pretraining_job
 from tests.journeys.support import sentences
+from tests.recipes import prepared
 
 ROW = 2048
 BOOKS = sentences(6, 30_000)
@@ -59,8 +57,8 @@ def test_the_share_of_tokens_that_see_over_half_a_long_row(recipe, books, tmp_pa
     sizes = ("data.seq_len=32", "batch.global_size=4", f"phases=[{{after_step: 1, data: {{seq_len: {ROW}}}}}]")
     values = read_settings(recipe[0], [f"data.train={books}", f"out={tmp_path}", *sizes, *recipe[1:]])
     with caplog.at_level("INFO", "maskwork"):
-        job = pretraining_job(*resolve_settings(values), Collective(), None)
-    vocabulary, batches = job.bundle.vocabulary, islice(job.loaders.phases[1].batches(range(4)), 16)
+        inputs = prepared(values)[1]
+    vocabulary, batches = inputs.tokenizer.vocabulary, islice(inputs.loaders.phases[1].batches(range(4)), 16)
     ours = [size for batch in batches for example in batch.examples for size in pieces_of(example, vocabulary)]
     plain = [min(ROW, left) for book in BOOKS for left in range(len(vocabulary.encode(book)), 0, -ROW)]
     assert share_in_long_pieces(ours) == pytest.approx(share_in_long_pieces(plain), abs=0.03)

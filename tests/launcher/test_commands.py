@@ -6,9 +6,9 @@ import pytest
 
 from maskwork.config import read_settings
 from maskwork.errors import UserError
-from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary
 from tests.corpus import FAMILIES, tiny
 from tests.ranks import history, launch
+from tests.recipes import recipe_of, settings_of
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ from tests.ranks import history, launch
 def test_a_bad_configuration_is_refused_quickly(text, message, tmp_path):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
-        resolve_settings(read_settings(tmp_path / "run.yaml", ["data.train=x", "out=y"]))
+        settings_of(read_settings(tmp_path / "run.yaml", ["data.train=x", "out=y"]))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -97,15 +97,15 @@ def build_one_rank_of_512(rank):
     from maskwork.distributed.context import DistContext
     from maskwork.distributed.section_clock import SectionClock
     from maskwork.engine.engine import Engine
+    from maskwork.planning.facts import Devices
+    from maskwork.planning.run_plan import plan_run
+    from maskwork.steps import Step
 
     dist.init_process_group("fake", rank=200, world_size=512, store=FakeStore())
     layout = ["parallel.tensor=8", "parallel.pipeline=8", "data.train=x", "out=y", "model.vocab_size=32128"]
-    engine = Engine(
-        with_expected_vocabulary(resolve_settings(read_settings("t5-11b", layout))[0]),
-        DistContext(200, 512, 0, torch.device("cpu"), None),
-        SectionClock(),
-        micro_size=1,
-    )
+    recipe = recipe_of(read_settings("t5-11b", [*layout, "batch.micro_size=1", "train.precision=fp32"]))
+    plan, world = plan_run(recipe, Devices(ranks=512, type="cpu")), DistContext(200, 512, 0, torch.device("cpu"), None)
+    engine = Engine(Step(plan.model).networks, plan, world, SectionClock())
     weights = InitialWeights(engine.whole_model.params.specs, 0)
     for name, box, values in engine.partitions[0].pieces("weights"):
         values.copy_(weights.read(name, box))

@@ -1,4 +1,4 @@
-"""The manual's own example of a family: one file outside the package."""
+"""The manual's own examples of a family: one file outside the package."""
 
 import ast
 import json
@@ -9,14 +9,19 @@ import pytest
 
 import maskwork
 from maskwork import layers
-from maskwork.config import FAMILIES
+from maskwork.config import FAMILIES, ModelSettings
+from maskwork.errors import UserError
+from maskwork.launcher.manual import manual
+from maskwork.models import resolve_model
+from maskwork.runs.models import open_model
 from tests.corpus import tiny
+from tests.models import macaron
 from tests.ranks import assert_same_run, history, launch
 from tests.tasks.support import finetune, labelled
 
 PACKAGE = Path(maskwork.__file__).parent
 PAGE = (PACKAGE.parent / "docs" / "own_family.md").read_text()
-FAMILY = "gated:GATED"
+FAMILY, MACARON = "gated:GATED", "tests.models.macaron:MACARON"
 
 
 def test_a_gated_encoder_decoder_in_one_file_trains_on_a_mesh_generates_and_fine_tunes(corpus, tmp_path, monkeypatch):
@@ -42,8 +47,31 @@ def test_a_gated_encoder_decoder_in_one_file_trains_on_a_mesh_generates_and_fine
     assert tuned["best_scores"]["accuracy"] > 90
 
 
+def test_a_family_with_a_key_and_a_sublayer_of_its_own_matches_one_process_and_resumes(corpus, tmp_path, monkeypatch):
+    assert Path(macaron.__file__).read_text() in PAGE
+    monkeypatch.chdir(tmp_path)
+    own = (f"model.family={MACARON}", "model.adapter_size=10")
+    mesh = ("parallel.tensor=2", "parallel.pipeline=2", "parallel.sequence=true")
+    launch(*tiny("gpt", corpus, "one", *own)).ok()
+    launch(*tiny("gpt", corpus, "four", *own, *mesh, "train.stop_at=3"), ranks=4).ok()
+    refused = launch(*tiny("gpt", corpus, "four", own[0], "model.adapter_size=12"))
+    assert refused.status == 2 and "model.adapter_size was 10, now 12" in refused.err
+    launch(*tiny("gpt", corpus, "four", *own)).ok()
+    assert_same_run("four", "one")
+    assert open_model("four", family=MACARON).specs["blocks.2.adapter.up.weight"].shape == (10, 32)
+
+
+def test_one_line_makes_a_family_built_in_and_puts_its_keys_in_the_manual(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "macaron", MACARON)
+    assert resolve_model(ModelSettings(family="macaron", width=48), 8).adapter_size == 24
+    assert "| `model.adapter_size` | `null` | Inner size of the network before attention;" in manual()
+    with pytest.raises(UserError, match="'adapter_size' applies to macaron, not to gpt"):
+        resolve_model(ModelSettings(family="gpt", adapter_size=8), 8)
+
+
 def test_the_manual_describes_every_public_layer():
-    assert [name for name in layers.__all__ if f"`{name}" not in PAGE] == []
+    described = set(re.findall(r"`(\w+)[`(]", PAGE))
+    assert set(layers.__all__) - described == set()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

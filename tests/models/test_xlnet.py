@@ -16,4 +16,4 @@ def test_position_vectors_that_were_made_in_inference_mode_serve_for_training():
         model.predict(ForwardContext(collate(examples, 0)))
     model.requires_grad_()(ForwardContext(collate(examples, 0), training=True)).total.backward()
     assert xlnet._plain_sinusoids.cache_info().hits == 1
-    assert model.layers[1].first.positions.position_proj.weight.grad.any()
+    assert model.layers[1].sublayers[0].branch.schemes[0].position_proj.weight.grad.any()

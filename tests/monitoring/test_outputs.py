@@ -6,6 +6,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from maskwork.config import load_config
+from maskwork.config.phases import phases_of
 from maskwork.monitoring.record import StepRecord
 from maskwork.monitoring.sinks.prometheus_endpoint import Target, write_targets
 from maskwork.monitoring.sinks.terminal import TerminalSink
@@ -31,7 +32,7 @@ def test_tensorboard_forgets_steps_that_were_done_again(corpus, tmp_path):
 
 def test_a_slow_first_step_does_not_linger_in_the_rate(caplog):
     caplog.set_level("INFO", "maskwork")
-    terminal = TerminalSink(load_config("quickstart", ["train.steps=62", "monitoring.log_every=1e-9"]))
+    terminal = TerminalSink(phases_of(load_config("quickstart", ["train.steps=62", "monitoring.log_every=1e-9"])))
     for step, seconds in enumerate([30.0, 2.0], 1):
         terminal.record(StepRecord(step, 1.0, 1.0, 1e-3, 1000, 1000 * step, seconds))
     assert caplog.messages[-1].endswith("500 tokens/s  0:02:00 left")

@@ -9,8 +9,8 @@ from maskwork.batch import Example, Tokens
 from maskwork.collation import StackedRows, count_rows
 from maskwork.config import read_settings
 from maskwork.models import build_model
-from maskwork.planning.resolve import resolve_settings, with_vocab_size
 from maskwork.steps import Step
+from tests.recipes import settings_of
 
 SHAPE = ("model.layers=2", "model.width=32", "model.heads=2", "model.ffn=64", "data.seq_len=256")
 
@@ -24,9 +24,9 @@ def packed(lengths):
 def test_only_real_tokens_and_the_scores_within_documents_count(rows):
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    settings, _ = resolve_settings(read_settings("gpt-tiny", ["data.train=x", "out=y", *SHAPE]))
+    settings = settings_of(read_settings("gpt-tiny", ["data.train=x", "out=y", *SHAPE]))
     counts = count_rows(StackedRows.of(list(map(packed, rows))), [0, 0], 1)
-    ours = Step(build_model(with_vocab_size(settings, 64).model)).flops(counts, len(rows))
+    ours = Step(build_model(settings.model.changed(vocab_size=64))).flops(counts, len(rows))
 
     shape = {"n_layer": 2, "n_embd": 32, "n_head": 2, "n_inner": 64, "bos_token_id": 0, "eos_token_id": 0}
     peer = GPT2LMHeadModel(GPT2Config(vocab_size=64, attn_implementation="eager", **shape))

@@ -11,11 +11,10 @@ import torch
 from maskwork import Example, Tokens, UserError
 from maskwork.collation import collate
 from maskwork.config import read_settings
-from maskwork.distributed.collective import Collective
-from maskwork.planning.resolve import resolve_settings
-from maskwork.training.job import pretraining_job, try_own_objectives
+from maskwork.training.inputs import try_own_objectives
 from tests.corpus import tiny
 from tests.ranks import launch
+from tests.recipes import prepared
 
 LENGTH = 12
 STEPS = np.arange(LENGTH)
@@ -63,7 +62,7 @@ def every_token(window, rng, vocabulary):
 def loaders(family, corpus, name, *overrides):
     settings = (f"data.train={corpus}", "out=unused", f"data.seq_len={LENGTH}", f"objective.name={__name__}:{name}")
     values = read_settings(f"{family}-tiny", [*settings, *overrides])
-    return pretraining_job(*resolve_settings(values), Collective(), None).loaders
+    return prepared(values)[1].loaders
 
 
 def mixture(*arguments):

@@ -12,7 +12,6 @@ from triton.runtime.jit import create_function_from_signature
 from maskwork import ops
 from maskwork.collation import collate
 from maskwork.config import read_settings
-from maskwork.distributed.collective import Collective
 from maskwork.distributed.devices import tf32_products
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext, build_model, op_shapes
@@ -23,10 +22,9 @@ from maskwork.ops.fused.attention import FusedAttention
 from maskwork.ops.row_column_statistics import RowColumnStatistics
 from maskwork.ops.selfcheck import self_check_cases
 from maskwork.ops.triton import Backend, launching
-from maskwork.planning.resolve import resolve_settings
-from maskwork.training.job import pretraining_job
 from tests.corpus import FAMILIES, tiny
 from tests.ranks import assert_same_run, history, launch
+from tests.recipes import prepared
 
 CPU = torch.device("cpu")
 
@@ -134,8 +132,8 @@ def test_no_op_is_trusted_without_a_case():
 def test_the_check_compiles_every_kernel_that_trains(family, overrides, corpus, monkeypatch):
     """Nothing is launched; Triton's own binder says which compiled variant each launch would take."""
     _, preset, *settings = tiny(family, corpus, "unused", *overrides)
-    job = pretraining_job(*resolve_settings(read_settings(preset, settings)), Collective(), None)
-    config, host, dtype, variants = job.config, torch.device("cpu"), torch.bfloat16, set()
+    config, inputs = prepared(read_settings(preset, settings))
+    host, dtype, variants = torch.device("cpu"), torch.bfloat16, set()
     compiler, backend = make_backend(GPUTarget("cuda", 90, 32)), Backend(torch.device("cuda"))
     binder = functools.cache(lambda kernel: create_function_from_signature(kernel.signature, kernel.params, compiler))
 
@@ -153,8 +151,8 @@ def test_the_check_compiles_every_kernel_that_trains(family, overrides, corpus, 
 
     model = build_model(config.model, padded=True)
     model.params.allocate(model, host, dtype)
-    batch = collate(next(job.loaders.train.batches(range(12))).examples, 0, host)
-    job.loaders.close()
+    batch = collate(next(inputs.loaders.train.batches(range(12))).examples, 0, host)
+    inputs.loaders.close()
     memory = RecurrentMemory(model.memory_shapes, range(12), host, dtype)
     model(ForwardContext(batch, training=True, dropout=config.model.dropout, memory=memory)).total.backward()
     assert variants

@@ -155,10 +155,8 @@ def test_a_time_step_of_the_lstm_takes_four_launches_each_way(monkeypatch):
 def launches_of_a_step(family, kernels, corpus, monkeypatch, *settings, recompute):
     """Runs a micro-batch on meta tensors. Returns the Triton kernels that it launched, each with its arguments."""
     from maskwork.config import read_settings
-    from maskwork.distributed.collective import Collective
     from maskwork.ops.triton import Backend, launching
-    from maskwork.planning.resolve import resolve_settings
-    from maskwork.training.job import pretraining_job
+    from tests.recipes import prepared
 
     meta, launched = torch.device("meta"), []
     if kernels == "triton":
@@ -166,9 +164,9 @@ def launches_of_a_step(family, kernels, corpus, monkeypatch, *settings, recomput
         for op in set(ops.reference.__all__) - {"embedding"}:
             monkeypatch.setattr(ops, op, getattr(Backend(meta), op))
     _, preset, *overrides = tiny(family, corpus, "unused", *settings)
-    job = pretraining_job(*resolve_settings(read_settings(preset, overrides)), Collective(), None)
-    model = build_model(job.config.model).to(meta, torch.bfloat16)
-    batch = collate(next(job.loaders.train.batches(range(12))).examples, 0, meta)
+    config, inputs = prepared(read_settings(preset, overrides))
+    model = build_model(config.model).to(meta, torch.bfloat16)
+    batch = collate(next(inputs.loaders.train.batches(range(12))).examples, 0, meta)
     model.head.z_loss = 1e-4
     memory = RecurrentMemory(model.memory_shapes, range(12), meta, torch.bfloat16)
     model(ForwardContext(batch, training=True, dropout=0.1, memory=memory), recompute=recompute).total.backward()

@@ -7,16 +7,16 @@ import torch
 
 from maskwork.checkpoint.weights import InitialWeights, fill_model
 from maskwork.collation import collate
-from maskwork.config import load_config
+from maskwork.config import read_settings
 from maskwork.data_pipeline.loader.build import build_data_loaders
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.models import ForwardContext, build_model
 from maskwork.models.families.elmo_heads import sampling_chance
 from maskwork.models.step_values import StepValues
-from maskwork.planning.resolve import with_vocabulary
 from tests.checkpoint.support import weights_of
 from tests.corpus import tiny
 from tests.ranks import history, launch
+from tests.recipes import config_of
 
 OPTIMIZERS = {
     "adamw": lambda groups: torch.optim.AdamW(groups, eps=1e-4),
@@ -44,7 +44,7 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
         ),
         ranks=3,
     ).ok()
-    config = with_vocabulary(load_config(tmp_path / "config.yaml"), TokenizerBundle.load(tmp_path))
+    config = config_of(read_settings(tmp_path / "config.yaml"))
     model = build_model(config.model)
     fill_model(model, InitialWeights(model.params.specs, 0), torch.device("cpu"))
     named = model.params.by_name

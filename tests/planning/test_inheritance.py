@@ -9,12 +9,13 @@ import yaml
 from huggingface_hub import ModelCard
 
 import maskwork
-from maskwork.checkpoint import saved_model
-from maskwork.config.loading import read_command
 from maskwork.config.phases import phases_of
-from maskwork.planning.amendment import StoredRun
-from maskwork.planning.resolve import Resumed, resolve_settings
-from maskwork.planning.resuming import resumed_values
+from maskwork.planning.facts import Facts, StoredRun
+from maskwork.planning.resolve import resolve
+from maskwork.runs import models
+from maskwork.runs.models import open_model
+from maskwork.training.facts import facts_of
+from maskwork.training.written import read_command
 from tests.checkpoint.published import LLAMA_3
 from tests.journeys.support import json_lines, language_model, sentences
 from tests.ranks import history, launch
@@ -24,8 +25,10 @@ MASKED_LLAMA = ("objective.name=masked_next_token", "objective.mask_rate=0.3", "
 
 def resolved(*overrides, source=None, resumed=None):
     command = read_command(source or {}, ["data.train=x", "out=y", *overrides])
-    values = resumed_values(command, StoredRun(Path("y"), *resumed, amend=True)) if resumed else command.values
-    return resolve_settings(values, resumed=resumed)[0]
+    start = command.values["model"].get("init_from")
+    stored = StoredRun(Path("y"), *resumed, amend=True) if resumed else None
+    recipe = resolve(command, Facts(initial_model=start and facts_of(open_model(start)), stored=stored))
+    return recipe.settings
 
 
 @pytest.mark.parametrize(
@@ -63,14 +66,14 @@ def test_a_stored_run_keeps_the_defaults_that_it_began_with(tmp_path):
     start = f"model.init_from={language_model(tmp_path, 'Llama')}"
     earlier = ("model.dropout=0.1", "optimizer.lr=1e-3", "optimizer.warmup=100", "data.seq_len=512")
     stored = resolved(start, *earlier, "model.rope_scaling={factor: 2, original_length: 8192}")
-    again = resolved(start, "model.rope_scaling.factor=2", resumed=Resumed(phases_of(stored), 5))
+    again = resolved(start, "model.rope_scaling.factor=2", resumed=(phases_of(stored), 5))
     assert again.model_dump() == stored.model_dump()
 
 
 def test_a_short_run_from_random_weights_ends_its_warm_up():
     short = resolved("model.family=gpt", "train.steps=50")
     assert (short.optimizer.warmup, resolved("model.family=gpt").optimizer.warmup) == (5, 100)
-    assert resolved("model.family=gpt", resumed=Resumed(phases_of(short), 50)).optimizer.warmup == 5
+    assert resolved("model.family=gpt", resumed=(phases_of(short), 50)).optimizer.warmup == 5
 
 
 def test_scaling_starts_from_the_length_that_was_trained(tmp_path):
@@ -83,8 +86,8 @@ def test_scaling_starts_from_the_length_that_was_trained(tmp_path):
     ]
     assert lengths(resolved(f"phases={json.dumps(phases)}", source="llama-tiny")) == [None, 64, 64]
     longer = ("data.seq_len=256", "model.rope_scaling.factor=8")
-    past = Resumed(phases_of(resolved(source="llama-tiny")), 5)
-    assert lengths(resolved(*longer, source="llama-tiny", resumed=past)) == [64]
+    past = (phases_of(resolved(source="llama-tiny")), 5)
+    assert lengths(resolved(*longer, source="llama-tiny", resumed=past)) == [None, 64]
     plain = language_model(tmp_path / "plain", "Llama", max_position_embeddings=48)
     assert lengths(resolved(f"model.init_from={plain}", *longer)) == [48]
     scaled = language_model(tmp_path / "scaled", "Llama", rope_scaling=LLAMA_3 | {"high_freq_factor": 3.0})
@@ -104,7 +107,7 @@ def test_a_run_and_its_export_hand_on_the_same(family, overrides, trained, cli, 
         settings = resolved(f"model.init_from={start}").model_dump(mode="json")
         assert (settings["objective"], settings["data"]["seq_len"]) == (began["objective"], 21)
         for key in ("dropout", "memory", "negatives"):
-            assert settings["model"][key] == began["model"][key]
+            assert settings["model"].get(key) == began["model"].get(key)
         out = tmp_path / f"{start.name}.jsonl"
         assert cli("evaluate", "pairs", start, "--data", pairs, "--predictions", out).status == 0
         scored.append(json.loads(out.read_text())["log_p_good"])
@@ -125,8 +128,8 @@ def test_a_continued_run_resumes_and_says_when_it_is_worse(corpus, trained, tmp_
 
 
 def serve_as_the_hub(rank):
-    locate = saved_model.locate
-    saved_model.locate = lambda name, weights: locate("hub" if name == "someone/tiny" else name, weights=weights)
+    locate = models.locate
+    models.locate = lambda name, weights: locate("hub" if name == "someone/tiny" else name, weights=weights)
 
 
 def test_the_hub_s_name_is_handed_down_to_the_card(tmp_path, monkeypatch):

@@ -7,13 +7,14 @@ import pytest
 
 import maskwork
 from maskwork.config import read_settings
-from maskwork.config.loading import preset_names, read_run_settings
+from maskwork.config.loading import preset_names
 from maskwork.errors import UserError
 from maskwork.launcher.unused_settings import check_all_used
-from maskwork.planning.limits import check_schedule, warn_of_idle_settings
-from maskwork.planning.resolve import resolve_settings, with_expected_vocabulary
+from maskwork.planning.limits import check_schedule, warn_of_unused_settings
+from maskwork.training.written import read_command
 from tests.corpus import tiny
 from tests.ranks import launch
+from tests.recipes import recipe_of, settings_of
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ from tests.ranks import launch
 )
 def test_absurd_sizes_are_refused_by_name(override):
     with pytest.raises(UserError, match=f"{override.partition('=')[0]} .* at most"):
-        resolve_settings(read_settings("gpt-tiny", ["data.train=x", "out=y", override]))
+        settings_of(read_settings("gpt-tiny", ["data.train=x", "out=y", override]))
 
 
 def test_a_model_beyond_the_memory_is_refused(corpus, tmp_path):
@@ -71,8 +72,8 @@ def test_a_setting_without_effect_is_named(caplog):
 def test_a_setting_that_another_leaves_without_effect_is_named(caplog):
     def warned(preset, *overrides):
         caplog.clear()
-        settings, _ = resolve_settings(read_settings(preset, ["data.train=x", "out=y", *overrides]))
-        warn_of_idle_settings(with_expected_vocabulary(settings))
+        recipe = recipe_of(read_settings(preset, ["data.train=x", "out=y", *overrides]))
+        warn_of_unused_settings(recipe)
         return [message.rpartition(": ")[2] for message in caplog.messages]
 
     given = ("optimizer.betas=[0.5, 0.6]", "optimizer.final_lr_ratio=0.1", "data.temperature=3")
@@ -89,7 +90,7 @@ def test_a_setting_that_another_leaves_without_effect_is_named(caplog):
 def test_two_phases_at_one_point_are_refused(point):
     phases = f"phases=[{{{point}: 9, optimizer: {{lr: 1}}}}, {{{point}: 9, optimizer: {{lr: 2}}}}]"
     with pytest.raises(UserError, match=r"phases\.0 and phases\.1 begin at the same point"):
-        resolve_settings(read_settings("gpt-tiny", ["data.train=x", "out=y", phases]))
+        settings_of(read_settings("gpt-tiny", ["data.train=x", "out=y", phases]))
     with pytest.raises(UserError, match="'phases' is a list"):
         read_settings("gpt-tiny", [phases, "phases.1.optimizer.lr=3"])
 
@@ -97,8 +98,8 @@ def test_two_phases_at_one_point_are_refused(point):
 def test_a_warm_up_that_cuts_the_decay_short_is_named(caplog):
     for warmup in (42, 50):
         schedule = f"optimizer={{schedule: wsd, warmup: {warmup}, decay: 12}}"
-        settings, _ = resolve_settings(read_settings("gpt-tiny", ["data.train=x", "out=y", "train.steps=54", schedule]))
-        check_schedule(with_expected_vocabulary(settings))
+        recipe = recipe_of(read_settings("gpt-tiny", ["data.train=x", "out=y", "train.steps=54", schedule]))
+        check_schedule(recipe)
     assert len(caplog.messages) == 1 and "50 steps leaves only 4 for the decay of 12" in caplog.text
 
 
@@ -118,9 +119,9 @@ def test_a_run_that_has_reached_its_stop_says_how_to_go_on(corpus, tmp_path):
 def test_the_settings_in_a_copy_of_a_run_never_go_on_with_the_original(trained, tmp_path, cli):
     file = shutil.copytree(trained("gpt"), tmp_path / "copy") / "config.yaml"
     ended = cli("train", file)
-    assert ended.status == 2 and f"Add out={file.parent} to go on with this run" in ended.err
-    assert read_run_settings(file, [f"out={file.parent}"])["out"] == str(file.parent)
-    assert read_run_settings(trained("gpt") / "config.yaml", [])["out"] == str(trained("gpt"))
+    assert ended.status == 2 and f"Add out={file.parent} to resume this run" in ended.err
+    assert read_command(file, [f"out={file.parent}"]).values["out"] == str(file.parent)
+    assert read_command(trained("gpt") / "config.yaml", []).values["out"] == str(trained("gpt"))
 
 
 def test_evaluate_lm_keeps_the_runs_objective_and_names_it(trained, corpus):

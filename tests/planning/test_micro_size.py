@@ -1,14 +1,22 @@
 import pytest
 import torch
 
+from maskwork.config.phases import phases_of
 from maskwork.distributed.devices import tf32_products
 from maskwork.errors import UserError
-from maskwork.planning.micro_size import choose_micro_size
+from maskwork.planning.facts import Devices
+from maskwork.planning.recipe import Recipe
+from maskwork.planning.run_plan import plan_run
 from tests.config.test_presets import resolved
 from tests.ranks import launch
 from tests.simulated_cuda import SimulatedGpu
 
 GIB = 2**30
+
+
+def choose_micro_size(config, replicas, free=None):
+    devices = Devices(ranks=replicas * config.parallel.pipeline, type="cuda" if free else "cpu", free_gpu_memory=free)
+    return plan_run(Recipe(phases_of(config)), devices).phases[0].micro_size
 
 
 def test_a_gpu_takes_as_many_rows_as_fit():
@@ -22,7 +30,7 @@ def test_a_pipeline_keeps_four_micro_batches_a_stage():
     assert choose_micro_size(resolved("t5-base", "parallel.pipeline=4"), 8, 80 * GIB) == 256 // 16
 
 
-def test_a_processor_takes_few_rows_and_a_given_size_is_kept():
+def test_a_cpu_takes_few_rows_and_a_given_size_is_kept():
     assert choose_micro_size(resolved("bert-base"), 2) == 8
     assert choose_micro_size(resolved("bert-base", "batch.micro_size=2"), 2, 80 * GIB) == 2
 

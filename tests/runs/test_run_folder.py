@@ -12,17 +12,17 @@ import pytest
 import maskwork
 from maskwork.checkpoint import format as checkpoint_format
 from maskwork.config import read_settings
+from maskwork.config.run import decides_the_run
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.errors import UserError
-from maskwork.planning.amendment import StoredRun
-from maskwork.planning.comparison import changed_settings, decides_the_run
-from maskwork.planning.resolve import resolve_settings
+from maskwork.planning.amendment import changed_settings, stored_phases
 from maskwork.runs.directory import CheckpointDir
 from maskwork.runs.models import open_model
 from maskwork.tasks.classify import ClassifyTask
 from maskwork.training import checkpointer
 from tests.corpus import documents, tiny
 from tests.ranks import Job, assert_same_run, history, launch, wait_for
+from tests.recipes import settings_of
 from tests.tasks.support import QUICK, labelled
 
 
@@ -43,7 +43,7 @@ def run(trained, tmp_path):
 
 
 def resolved(*overrides):
-    return resolve_settings(read_settings("t5-tiny", ["data.train=a", "out=run", *overrides]))[0]
+    return settings_of(read_settings("t5-tiny", ["data.train=a", "out=run", *overrides]))
 
 
 def test_stored_settings_get_todays_defaults_before_they_are_compared():
@@ -51,7 +51,7 @@ def test_stored_settings_get_todays_defaults_before_they_are_compared():
     stored = now.model_dump(mode="json")
     del stored["model"]["head_size"], stored["optimizer"]["name"], stored["optimizer"]["eps"]
     del stored["objective"]["parts"][0]["mean_span"]
-    stored = StoredRun.of(Path("run"), stored, "t5", amend=False).phases[0].config
+    stored = stored_phases(stored, "t5", Path("run"))[0].config
     assert changed_settings(stored, now) == {}
     assert changed_settings(stored, now.changed(optimizer={"eps": 1e-3})) == {"optimizer.eps": (1e-8, 1e-3)}
 
@@ -69,7 +69,7 @@ def test_changes_are_listed_by_dotted_key():
     assert changed_settings(stored, resolved("data.train=[a, b]")) == {"data.train": (["a"], ["a", "b"])}
     foreign = stored.changed(model={"family": "never_imported:FAMILY"}).model_dump(mode="json")
     with pytest.raises(UserError, match=r'model\.family was "never_imported:FAMILY", now "t5"'):
-        StoredRun.of(Path("run"), foreign, "t5", amend=True)
+        stored_phases(foreign, "t5", Path("run"))
 
 
 def test_a_refusal_touches_nothing(run, corpus, tmp_path):

@@ -10,13 +10,13 @@ import transformers
 
 import maskwork
 from maskwork.config import read_settings
-from maskwork.planning.limits import warn_of_idle_settings
-from maskwork.planning.resolve import resolve_settings, with_vocab_size
+from maskwork.planning.limits import warn_of_unused_settings
 from maskwork.runs.models import open_model
 from tests.checkpoint.published import make_tokenizer, publish
 from tests.checkpoint.support import weights_of
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, history, launch
+from tests.recipes import recipe_of
 from tests.simulated_cuda import TRAINING_SECTIONS, SimulatedGpu
 from tests.training.test_learning import LETTERS, QUICK
 
@@ -156,6 +156,6 @@ def test_an_encoder_trained_causally_writes_and_gives_a_likelihood(trained, text
     ],
 )
 def test_a_setting_that_the_objective_or_the_optimizer_overrules_is_named(settings, idle, caplog):
-    resolved, _ = resolve_settings(read_settings("llama-tiny", ["data.train=x", "out=y", *settings]))
-    warn_of_idle_settings(with_vocab_size(resolved, 100))
+    recipe = recipe_of(read_settings("llama-tiny", ["data.train=x", "out=y", *settings]))
+    warn_of_unused_settings(recipe)
     assert [message.rpartition(": ")[2] for message in caplog.messages] == [f"{idle}."] * bool(idle)

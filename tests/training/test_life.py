@@ -11,16 +11,17 @@ import yaml
 
 import maskwork
 from maskwork.config import dotted, dump_config
-from maskwork.config.loading import read_command
-from maskwork.config.phases import in_force, phases_after, phases_of
-from maskwork.data_pipeline.loader.build import origin_of
+from maskwork.config.phases import in_force, sources_of
 from maskwork.errors import UserError
-from maskwork.planning.amendment import StoredRun
-from maskwork.planning.resolve import resolve_settings, with_vocab_size
-from maskwork.planning.resuming import record_of, resumed_values, values_for_any_run
+from maskwork.planning.amendment import stored_phases, with_places
+from maskwork.planning.facts import Facts, StoredRun
+from maskwork.planning.resolve import resolve, with_vocab_size
+from maskwork.planning.resuming import record_of
 from maskwork.runs.directory import CheckpointDir
+from maskwork.training.written import read_command
 from tests.corpus import documents, tiny
 from tests.ranks import assert_same_run, history, launch
+from tests.recipes import recipe_of
 from tests.runs.test_run_folder import assert_refused, finetuning
 
 STEPS = 60
@@ -45,28 +46,28 @@ def typed(settings):
 
 def start(run, source, *arguments, amend=False, until):
     """What `maskwork train` makes of the settings, without data or a model: the run as it is saved at step `until`."""
-    command = read_command(source, arguments)
-    settings, _ = resolve_settings(values_for_any_run(command))
-    run = run and replace(run, amend=amend)
-    settings, _ = resolve_settings(resumed_values(command, run) if run else command.values, None, run and run.resumed)
-    config = with_vocab_size(settings, 100)
-    read = (source for phase in phases_after(config, run.step if run else 0) for source in phase.config.data.train)
-    texts = {origin_of(source): Path(source.path).name for source in read}
-    config = run.continued(config, texts) if run else config
+    command, run = read_command(source, arguments), run and replace(run, amend=amend)
+    recipe = with_vocab_size(resolve(command, Facts(stored=run)), 100)
+    texts = {source.origin: Path(source.path).name for source in sources_of(recipe.to_come)}
+    recipe = with_places(recipe, run, texts) if run else recipe
+    config = recipe.settings
     config.out.mkdir(exist_ok=True)
     (config.out / "config.yaml").write_text(dump_config(config))
-    return replace(
-        StoredRun.of(config.out, config.model_dump(mode="json"), config.model.family, amend=False),
+    return StoredRun(
+        config.out,
+        stored_phases(config.model_dump(mode="json"), config.model.family, config.out),
         step=until,
+        amend=False,
         batches=until,
         fingerprints=texts | dict(run.fingerprints if run else {}),
-        digests=dict(run.digests if run else {}) | record_of(command, run, config),
+        digests=dict(run.digests if run else {}) | record_of(command, run, recipe),
+        missing=frozenset(source.path for source in config.data.train),
     )
 
 
 def settings_by_step(folder):
     """Those of the run's config.yaml, started afresh."""
-    phases = phases_of(resolve_settings(yaml.load((folder / "config.yaml").read_text(), yaml.CSafeLoader))[0])
+    phases = recipe_of(yaml.load((folder / "config.yaml").read_text(), yaml.CSafeLoader)).phases
     flat = {phase.start: dotted(phase.config.model_dump(mode="json")) for phase in phases}
     for values in flat.values():
         values["data.train"] = values["data.train"][0]["path"]

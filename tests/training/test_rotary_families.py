@@ -9,10 +9,10 @@ import torch
 from maskwork.config import read_settings
 from maskwork.errors import UserError
 from maskwork.planning.layout import check_layout
-from maskwork.planning.resolve import resolve_settings
 from tests.corpus import tiny
 from tests.engine.test_layouts import record_weights_at_the_end
 from tests.ranks import assert_same_run, launch
+from tests.recipes import settings_of
 from tests.simulated_cuda import SimulatedGpu
 from tests.tasks.support import COLOURS, finetune, labelled, predictions, questions
 from tests.training.test_resume import final_state
@@ -74,7 +74,7 @@ def test_on_the_simulated_gpu_the_run_is_the_same_and_copies_stay_equal(family, 
 
 
 def test_heads_that_two_ranks_do_not_divide_get_a_layout_that_does():
-    settings, _ = resolve_settings(read_settings("smollm2-135m", ["data.train=x", "out=y", "parallel.tensor=2"]))
+    settings = settings_of(read_settings("smollm2-135m", ["data.train=x", "out=y", "parallel.tensor=2"]))
     with pytest.raises(UserError, match=r"the 9 heads.*nearest layout that works: parallel.tensor=1 on 2 ranks"):
         check_layout(settings, 2)
 

@@ -1,5 +1,7 @@
 """A state-dict adapter for each architecture that can be imported and exported. `adapter.py` says what one is."""
 
+from typing import Any
+
 from maskwork.checkpoint.hf.adapter import StateDictAdapter
 from maskwork.checkpoint.hf.bert import BertAdapter, DistilBertAdapter
 from maskwork.checkpoint.hf.elmo import ElmoAdapter
@@ -18,10 +20,10 @@ _CLASSES = (
     *(BertAdapter, DistilBertAdapter, RobertaAdapter, XlmRobertaAdapter, ModernBertAdapter),
     *(LlamaAdapter, MistralAdapter, Qwen2Adapter, Qwen3Adapter),
 )
-ADAPTERS: dict[str, StateDictAdapter] = {adapter.model_type: adapter() for adapter in _CLASSES}
+ADAPTERS: dict[str, StateDictAdapter[Any]] = {adapter.model_type: adapter() for adapter in _CLASSES}
 
 
-def adapter_for(config: ModelConfig) -> StateDictAdapter:
+def adapter_for(config: ModelConfig) -> StateDictAdapter[Any]:
     """The adapter that the family's `ModelSpec` names."""
     name_adapter = get_model_spec(config.family).adapter
     if name_adapter is None or name_adapter(config) not in ADAPTERS:

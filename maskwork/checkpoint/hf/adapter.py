@@ -12,7 +12,7 @@ Throughout, `hf_name` is a tensor's name in the other program, and `name` that o
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -54,7 +54,10 @@ def modules(names: Mapping[str, str], hf_scope: str = "", scope: str = "", trans
         yield Entry(f"{hf_scope}{hf_name}.bias", f"{scope}{name}.bias")
 
 
-class StateDictAdapter(ABC):
+Family = TypeVar("Family", bound=ModelConfig)
+
+
+class StateDictAdapter(ABC, Generic[Family]):
     """All that import, export and `align` know of one architecture of another program."""
 
     model_type: ClassVar[str]
@@ -94,7 +97,7 @@ class StateDictAdapter(ABC):
     """Its options of which only one value is supported, beyond those of every architecture."""
 
     @abstractmethod
-    def entries(self, config: ModelConfig) -> Iterator[Entry]:
+    def entries(self, config: Family) -> Iterator[Entry]:
         """Every tensor that it may have, with any head. Callers skip those that a given model lacks."""
 
     @abstractmethod
@@ -102,7 +105,7 @@ class StateDictAdapter(ABC):
         """The `model` settings of these files. It may put `tensors` into the form that `entries` describes."""
 
     @abstractmethod
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: Family) -> dict[str, Any]:
         """The options in its configuration file that are particular to this architecture."""
 
     def recognises(self, hf_config: HFConfig) -> bool:
@@ -125,10 +128,10 @@ class StateDictAdapter(ABC):
             raise UserError(f"Its id2label does not number its {count} classes from 0: it has {', '.join(names)}.")
         return {"head": head, "labels": tuple(str(names.get(str(n), f"LABEL_{n}")) for n in range(count))}
 
-    def class_name(self, config: ModelConfig) -> str:
+    def class_name(self, config: Family) -> str:
         return self.hf_classes[config.head]
 
-    def default_tokenizer(self, config: ModelConfig) -> str | None:
+    def default_tokenizer(self, config: Family) -> str | None:
         """The hub model whose tokenizer this model is known to use, if it is published without one."""
         return None
 
@@ -137,7 +140,7 @@ class StateDictAdapter(ABC):
         start = named.get("bos", named.get("eos"))
         return {"pad_token_id": named.get("pad"), "eos_token_id": named.get("eos"), "bos_token_id": start}
 
-    def hf_inputs(self, config: ModelConfig, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
+    def hf_inputs(self, config: Family, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
         """Its arguments for our batch, besides ids and token types. `visible` is [rows, queries, keys]."""
         if self.rotary:
             # It makes its own causal and windowed masks, so that `align` checks ours.

@@ -8,8 +8,8 @@ from typing import Any
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
 from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
 from maskwork.checkpoint.hf.weight_files import WeightFiles
-from maskwork.config import ModelConfig
 from maskwork.errors import UserError
+from maskwork.models.families.bert import BertBaseConfig
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _UNILM_SEGMENTS = 6
 _CASED_BERT, _CASED_BERT_SIZE = "google-bert/bert-base-cased", 28996
 
 
-class BertAdapter(StateDictAdapter):
+class BertAdapter(StateDictAdapter[BertBaseConfig]):
     """BERT, and UniLM v1, which is told from it by having six token types."""
 
     model_type = "bert"
@@ -79,7 +79,7 @@ class BertAdapter(StateDictAdapter):
         "qa_outputs": "task.span",
     }
 
-    def entries(self, config: ModelConfig) -> Iterator[Entry]:
+    def entries(self, config: BertBaseConfig) -> Iterator[Entry]:
         yield Entry(f"{self.prefix}embeddings.word_embeddings.weight", "embedding.tokens")
         yield Entry(f"{self.prefix}embeddings.position_embeddings.weight", *self.position_table)
         yield Entry(f"{self.prefix}embeddings.token_type_embeddings.weight", "embedding.segments")
@@ -118,7 +118,7 @@ class BertAdapter(StateDictAdapter):
         if tall:
             logger.warning("%s has an output transform per objective; taking that of seq2seq.", tensors.path)
 
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: BertBaseConfig) -> dict[str, Any]:
         return {key: getattr(config, name) for key, name in self.sizes.items()} | {
             "hidden_act": activation_to_hf(config.activation),
             "layer_norm_eps": config.norm_eps,
@@ -131,12 +131,12 @@ class BertAdapter(StateDictAdapter):
             return not hf_config.values or "hidden_size" in hf_config.values
         return bool(hf_config["model_type"] == "unilm")
 
-    def class_name(self, config: ModelConfig) -> str:
+    def class_name(self, config: BertBaseConfig) -> str:
         if config.head == "lm" and config.next_sentence:
             return "BertForPreTraining"
         return self.causal_class if config.head == "lm" and config.causal else super().class_name(config)
 
-    def default_tokenizer(self, config: ModelConfig) -> str | None:
+    def default_tokenizer(self, config: BertBaseConfig) -> str | None:
         is_published_unilm = config.segments == _UNILM_SEGMENTS and config.vocab_size == _CASED_BERT_SIZE
         return _CASED_BERT if is_published_unilm else None
 
@@ -206,7 +206,7 @@ class DistilBertAdapter(BertAdapter):
             "activation": hf_config.activation("activation", "gelu", "bert"),
         }
 
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: BertBaseConfig) -> dict[str, Any]:
         if config.norm_eps != _EPS or config.next_sentence:
             raise UserError(
                 "A BERT without token types is exported as DistilBERT, which has no next-sentence head and "

@@ -1,7 +1,7 @@
 """Another program's configuration file, and the options that several architectures share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from maskwork.data_pipeline.tokenizer.published import GENERATION_DEFAULTS, TOKEN_IDS
 from maskwork.errors import UserError
@@ -63,7 +63,8 @@ class HFConfig:
     def activation(self, key: str, default: str, family: str) -> str:
         """Our name for the activation that an option names, which must be one that the family has."""
         hf_name = self.get(key, default)
-        supported = [other for other, name in _ACTIVATIONS.items() if name in get_model_spec(family).activations]
+        ours = get_args(get_model_spec(family).config_class.model_fields["activation"].annotation)
+        supported = [other for other, name in _ACTIVATIONS.items() if name in ours]
         if hf_name not in supported:
             raise UserError(f"Its configuration has {key}={hf_name!r}; these are supported: {', '.join(supported)}.")
         return _ACTIVATIONS[hf_name]

@@ -6,7 +6,7 @@ from typing import Any
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
 from maskwork.checkpoint.hf.config import HFConfig
 from maskwork.checkpoint.hf.weight_files import WeightFiles
-from maskwork.config import ModelConfig
+from maskwork.models.families.elmo import ElmoConfig
 
 _LSTM = {
     "n_layers": "layers",
@@ -18,7 +18,7 @@ _LSTM = {
 }
 
 
-class ElmoAdapter(StateDictAdapter):
+class ElmoAdapter(StateDictAdapter[ElmoConfig]):
     """ELMo. Its files hold no softmax or task head, so ours go under `maskwork/`, which other readers ignore."""
 
     model_type = "elmo"
@@ -32,7 +32,7 @@ class ElmoAdapter(StateDictAdapter):
         "n_tokens_vocab", "n_negative_samples_batch", "sample_softmax", "share_embedding_softmax",
     })  # fmt: skip
 
-    def entries(self, config: ModelConfig) -> Iterator[Entry]:
+    def entries(self, config: ElmoConfig) -> Iterator[Entry]:
         def affine(hf_scope: str, suffix: str, name: str, hf_shape: tuple[int, ...] = ()) -> Iterator[Entry]:
             yield Entry(f"{hf_scope}/W_{suffix}", f"embedding.{name}.weight", transposed=True, hf_shape=hf_shape)
             yield Entry(f"{hf_scope}/b_{suffix}", f"embedding.{name}.bias")
@@ -76,7 +76,7 @@ class ElmoAdapter(StateDictAdapter):
             "labels": labels,
         }
 
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: ElmoConfig) -> dict[str, Any]:
         shape = config.characters
         encoder = {
             "activation": config.activation,

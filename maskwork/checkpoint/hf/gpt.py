@@ -6,7 +6,7 @@ from typing import Any
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
 from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
 from maskwork.checkpoint.hf.weight_files import WeightFiles
-from maskwork.config import ModelConfig
+from maskwork.models.families.gpt import GptConfig
 
 _SHAPE = {
     "n_layer": "layers",
@@ -20,7 +20,7 @@ _NORMS = {"ln_1": "attention.norm", "ln_2": "feed_forward.norm"}
 _LINEARS = {"attn.c_proj": "attention.output", "mlp.c_fc": "feed_forward.expand", "mlp.c_proj": "feed_forward.contract"}
 
 
-class GptAdapter(StateDictAdapter):
+class GptAdapter(StateDictAdapter[GptConfig]):
     """GPT-2. Its matrices are [in, out], with query, key and value side by side in one."""
 
     model_type = "gpt2"
@@ -41,7 +41,7 @@ class GptAdapter(StateDictAdapter):
         "summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels", "summary_first_dropout",
     })  # fmt: skip
 
-    def entries(self, config: ModelConfig) -> Iterator[Entry]:
+    def entries(self, config: GptConfig) -> Iterator[Entry]:
         yield Entry("transformer.wte.weight", "embedding.tokens")
         yield Entry("transformer.wpe.weight", "embedding.positions")
         for index in range(config.layers):
@@ -62,7 +62,7 @@ class GptAdapter(StateDictAdapter):
             "activation": hf_config.activation("activation_function", "gelu_new", "gpt"),
         }
 
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: GptConfig) -> dict[str, Any]:
         return {hf_key: getattr(config, key) for hf_key, key in _SHAPE.items()} | {
             "n_inner": config.ffn,
             "activation_function": activation_to_hf(config.activation),

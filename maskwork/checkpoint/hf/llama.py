@@ -8,8 +8,8 @@ from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
 from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
 from maskwork.checkpoint.hf.rotary import SIZES, SLIDING, global_layers, layer_types, rope_base, rope_type
 from maskwork.checkpoint.hf.weight_files import WeightFiles
-from maskwork.config import ModelConfig
 from maskwork.errors import UserError
+from maskwork.models.families.llama import LlamaConfig
 
 _TABLE, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _BLOCK = {
@@ -36,7 +36,7 @@ def _classes(name: str) -> dict[str, str]:
     return {"lm": f"{name}ForCausalLM", "classify": f"{name}ForSequenceClassification", "none": f"{name}Model"}
 
 
-class LlamaAdapter(StateDictAdapter):
+class LlamaAdapter(StateDictAdapter[LlamaConfig]):
     """Llama. An export spells the rotation as older files do, which every version of transformers reads."""
 
     model_type = "llama"
@@ -51,7 +51,7 @@ class LlamaAdapter(StateDictAdapter):
     fixed = {"attention_bias": False, "mlp_bias": False, "partial_rotary_factor": 1, "rope_interleaved": False}
     inert = frozenset({"attention_dropout", "max_position_embeddings", "pretraining_tp", "is_llama_config"})
 
-    def entries(self, config: ModelConfig) -> Iterator[Entry]:
+    def entries(self, config: LlamaConfig) -> Iterator[Entry]:
         yield Entry(_TABLE, "embedding.tokens")
         for index in range(config.layers):
             yield from modules(_BLOCK, f"model.layers.{index}.", f"blocks.{index}.")
@@ -80,7 +80,7 @@ class LlamaAdapter(StateDictAdapter):
             "causal": hf_config.is_causal(),
         }
 
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: LlamaConfig) -> dict[str, Any]:
         if self.model_type == "llama" and config.width % config.heads:
             raise UserError(f"In transformers a Llama's heads must divide its width; {config.heads} do not.")
         scaling = config.rope_scaling and {
@@ -116,7 +116,7 @@ def _window_from_hf(hf_config: HFConfig) -> int:
     return 0 if window is None else int(window + (not hf_config.is_causal()))
 
 
-def _window_to_hf(config: ModelConfig) -> int | None:
+def _window_to_hf(config: LlamaConfig) -> int | None:
     return config.window - (not config.causal) if config.window else None
 
 
@@ -130,7 +130,7 @@ class MistralAdapter(LlamaAdapter):
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
         return super().from_hf_config(hf_config, tensors) | {"window": _window_from_hf(hf_config)}
 
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: LlamaConfig) -> dict[str, Any]:
         if config.global_layers:
             raise UserError(
                 "A Llama with a window is exported as Mistral, which has it in every layer. Only one with "
@@ -154,7 +154,7 @@ class _QwenAdapter(LlamaAdapter):
             raise UserError(f"Its layer_types has {SLIDING}, but use_sliding_window or sliding_window is not set.")
         return settings | {"window": window, "global_layers": unwindowed}
 
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: LlamaConfig) -> dict[str, Any]:
         if config.qk_norm and config.qkv_bias:
             raise UserError("transformers has model.qk_norm in Qwen3 and model.qkv_bias in Qwen2, but not both in one.")
         kinds = layer_types(config)

@@ -7,8 +7,8 @@ from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
 from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
 from maskwork.checkpoint.hf.rotary import FULL, SIZES, SLIDING, global_layers, layer_types, rope_base, rope_type
 from maskwork.checkpoint.hf.weight_files import WeightFiles
-from maskwork.config import ModelConfig
 from maskwork.errors import UserError
+from maskwork.models.families.modernbert import ModernBertConfig
 
 _TABLE = "model.embeddings.tok_embeddings.weight"
 _BLOCK = {
@@ -21,7 +21,7 @@ _POOLING = {"cls": "first", "mean": "mean"}
 _EVERY = "global_attn_every_n_layers"
 
 
-class ModernBertAdapter(StateDictAdapter):
+class ModernBertAdapter(StateDictAdapter[ModernBertConfig]):
     """ModernBERT. Query, key and value are one matrix, and so are the two halves of the gated layer."""
 
     model_type = "modernbert"
@@ -51,7 +51,7 @@ class ModernBertAdapter(StateDictAdapter):
         "layer_norm_eps", "position_embedding_type",
     })  # fmt: skip
 
-    def entries(self, config: ModelConfig) -> Iterator[Entry]:
+    def entries(self, config: ModernBertConfig) -> Iterator[Entry]:
         yield Entry(_TABLE, "embedding.tokens")
         for index in range(config.layers):
             hf_scope, scope = f"model.layers.{index}.", f"blocks.{index}."
@@ -84,7 +84,7 @@ class ModernBertAdapter(StateDictAdapter):
             "global_layers": global_layers(hf_config, range(0, settings["layers"], hf_config.get(_EVERY, 3) or 1)),
         }
 
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: ModernBertConfig) -> dict[str, Any]:
         if config.kv_heads != config.heads:
             raise UserError("In transformers a ModernBERT has a key-value head for each head, and no model.kv_heads.")
         kinds, activation = layer_types(config), activation_to_hf(config.activation)

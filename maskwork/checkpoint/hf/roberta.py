@@ -10,8 +10,8 @@ from maskwork.checkpoint.hf.adapter import Entry, modules
 from maskwork.checkpoint.hf.bert import BertAdapter
 from maskwork.checkpoint.hf.config import HFConfig
 from maskwork.checkpoint.hf.weight_files import WeightFiles
-from maskwork.config import ModelConfig
 from maskwork.errors import UserError
+from maskwork.models.families.bert import BertBaseConfig, BertConfig
 
 
 class RobertaAdapter(BertAdapter):
@@ -37,7 +37,7 @@ class RobertaAdapter(BertAdapter):
         "qa_outputs": "task.span",
     }
 
-    def entries(self, config: ModelConfig) -> Iterator[Entry]:
+    def entries(self, config: BertBaseConfig) -> Iterator[Entry]:
         yield from super().entries(config)
         # Its classifier has a pooling layer of its own, and does not use the backbone's.
         yield from modules({"classifier.dense" if config.head == "classify" else "roberta.pooler.dense": "pooler"})
@@ -58,14 +58,14 @@ class RobertaAdapter(BertAdapter):
             "next_sentence": False,
         }
 
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
-        assert config.padding_id is not None
+    def to_hf_config(self, config: BertBaseConfig) -> dict[str, Any]:
+        assert isinstance(config, BertConfig) and config.padding_id is not None
         if config.next_sentence:
             raise UserError("A BERT with model.padding_id is exported as RoBERTa, which has no next-sentence head.")
         rows = config.positions + config.padding_id + 1
         return super().to_hf_config(config) | {"max_position_embeddings": rows, "pad_token_id": config.padding_id}
 
-    def hf_inputs(self, config: ModelConfig, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
+    def hf_inputs(self, config: BertBaseConfig, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
         # It counts its own positions, so that `align` checks ours.
         return {"attention_mask": super().hf_inputs(config, batch, visible)["attention_mask"]}
 

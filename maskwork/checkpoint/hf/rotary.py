@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from maskwork.checkpoint.hf.config import HFConfig
-from maskwork.config import ModelConfig
 from maskwork.errors import UserError
+from maskwork.models.families.llama import LlamaConfig
+from maskwork.models.families.modernbert import ModernBertConfig
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 """Its two kinds of layer."""
@@ -49,5 +50,5 @@ def global_layers(hf_config: HFConfig, otherwise: Sequence[int]) -> tuple[int, .
     return tuple(index for index, kind in enumerate(kinds) if kind == FULL)
 
 
-def layer_types(config: ModelConfig) -> list[str]:
+def layer_types(config: LlamaConfig | ModernBertConfig) -> list[str]:
     return [SLIDING if config.window and index not in config.global_layers else FULL for index in range(config.layers)]

@@ -9,8 +9,8 @@ from maskwork.batch import Batch
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
 from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
 from maskwork.checkpoint.hf.weight_files import WeightFiles
-from maskwork.config import ModelConfig
 from maskwork.errors import UserError
+from maskwork.models.families.t5 import T5Config
 
 _SHAPE = {
     "num_layers": "layers",
@@ -32,7 +32,7 @@ _FEED_FORWARD = {"1.0": {"wi": "expand", "wo": "contract"}, "1.1": {"wi_0": "exp
 _GATED = {"gelu_tanh": "gated-gelu", "gelu": "gated-gelu_python", "relu": "gated-relu"}
 
 
-class T5Adapter(StateDictAdapter):
+class T5Adapter(StateDictAdapter[T5Config]):
     """T5 v1.0 and v1.1. It numbers a block's sublayers, and keeps a stack's position bias in its first block."""
 
     model_type = "t5"
@@ -46,7 +46,7 @@ class T5Adapter(StateDictAdapter):
     dropouts = {"dropout_rate": 0.1}
     inert = frozenset({"initializer_factor", "n_positions"})
 
-    def entries(self, config: ModelConfig) -> Iterator[Entry]:
+    def entries(self, config: T5Config) -> Iterator[Entry]:
         attention = ("SelfAttention", "attention", _ATTENTION)
         cross_attention = ("EncDecAttention", "cross_attention", _ATTENTION)
         feed_forward = ("DenseReluDense", "feed_forward", _FEED_FORWARD[config.version])
@@ -85,7 +85,7 @@ class T5Adapter(StateDictAdapter):
             "activation": hf_config.activation("dense_act_fn", activation, "t5"),
         }
 
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: T5Config) -> dict[str, Any]:
         gated = config.version == "1.1"
         return {hf_key: getattr(config, key) for hf_key, key in (_SHAPE | _OPTIONAL).items()} | {
             "feed_forward_proj": _GATED[config.activation] if gated else activation_to_hf(config.activation),
@@ -97,7 +97,7 @@ class T5Adapter(StateDictAdapter):
     def token_ids(self, named: Mapping[str, int]) -> dict[str, int | None]:
         return super().token_ids(named) | {"bos_token_id": None, "decoder_start_token_id": named.get("pad")}
 
-    def hf_inputs(self, config: ModelConfig, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
+    def hf_inputs(self, config: T5Config, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
         assert batch.decoder
         return {"attention_mask": batch.inputs.document >= 0, "decoder_input_ids": batch.decoder.ids}
 

@@ -11,7 +11,7 @@ from maskwork.batch import Batch
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
 from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
 from maskwork.checkpoint.hf.weight_files import WeightFiles
-from maskwork.config import ModelConfig
+from maskwork.models.families.xlnet import XLNetConfig
 
 _SHAPE = {
     "n_layer": "layers",
@@ -48,7 +48,7 @@ _RELATIVE_BIASES = {
 }
 
 
-class XlnetAdapter(StateDictAdapter):
+class XlnetAdapter(StateDictAdapter[XLNetConfig]):
     """XLNet. All five projections of its attention are [width, heads, head size]."""
 
     model_type = "xlnet"
@@ -79,10 +79,10 @@ class XlnetAdapter(StateDictAdapter):
         "none": "XLNetModel",
     }
 
-    def entries(self, config: ModelConfig) -> Iterator[Entry]:
+    def entries(self, config: XLNetConfig) -> Iterator[Entry]:
         yield Entry("transformer.word_embedding.weight", "embedding.tokens")
         yield Entry("transformer.mask_emb", "embedding.query", hf_shape=(1, 1, config.width))
-        by_head = (config.width, config.heads, config.head_size)
+        by_head = (config.width, config.heads, config.head_dim)
         for index in range(config.layers):
             hf_scope, scope = f"transformer.layer.{index}.", f"blocks.{index}."
             for letter, name in _PROJECTIONS.items():
@@ -105,9 +105,9 @@ class XlnetAdapter(StateDictAdapter):
             "clamp_distance": hf_config["clamp_len"] if hf_config.get("clamp_len", -1) > 0 else None,
         }
 
-    def to_hf_config(self, config: ModelConfig) -> dict[str, Any]:
+    def to_hf_config(self, config: XLNetConfig) -> dict[str, Any]:
         return {hf_key: getattr(config, key) for hf_key, key in _SHAPE.items()} | {
-            "d_head": config.head_size,
+            "d_head": config.head_dim,
             "ff_activation": activation_to_hf(config.activation),
             "clamp_len": config.clamp_distance or -1,
             "mem_len": config.memory or 512,
@@ -116,7 +116,7 @@ class XlnetAdapter(StateDictAdapter):
             "bi_data": False,
         }
 
-    def hf_inputs(self, config: ModelConfig, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
+    def hf_inputs(self, config: XLNetConfig, batch: Batch, visible: Tensor) -> dict[str, Tensor]:
         inputs = {"perm_mask": (~visible).float()}
         if config.head == "lm":
             targets = F.one_hot(batch.targets, batch.inputs.ids.shape[1]).float()

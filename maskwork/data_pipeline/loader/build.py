@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from maskwork.config import Config, SourceConfig
-from maskwork.config.phases import all_sources, phases_of
 from maskwork.data_pipeline.caches import ReadCaches
 from maskwork.data_pipeline.corpus import Corpus, for_each_location
 from maskwork.data_pipeline.loader.mixture import Mixture, mixing_rates
@@ -47,12 +46,6 @@ class DataLoaders:
     def close(self) -> None:
         for mixture in chain(self.phases, self.valid, *self.valid_by_phase.values()):
             mixture.close()
-
-
-def origin_of(source: SourceConfig) -> str:
-    """What a source is read from, without any secret in its URL."""
-    fields = f" ({source.prefix}{source.input} -> {source.target})" if source.input else ""
-    return redact_url(source.path) + fields
 
 
 def names_of(config: Config) -> list[str]:
@@ -168,9 +161,7 @@ class SourceCatalog:
         return ObjectiveContext(config.data.seq_len, self.bundle.vocabulary, config.model)
 
 
-def build_data_loaders(
-    config: Config, bundle: TokenizerBundle, locations: Sequence[str], phase: int = 1
-) -> DataLoaders:
-    """The training batches of one phase alone, counted from 1. `locations` are as `prepare_sources` returned them."""
-    catalog = SourceCatalog(bundle, {each.path: at for each, at in zip(all_sources(config), locations, strict=True)})
-    return DataLoaders([catalog.mixture(phases_of(config)[phase - 1].config)])
+def build_data_loaders(config: Config, bundle: TokenizerBundle, locations: Sequence[str]) -> DataLoaders:
+    """The training batches of one phase alone. `locations` are as `prepare_sources` returned them."""
+    catalog = SourceCatalog(bundle, {each.path: at for each, at in zip(config.data.train, locations, strict=True)})
+    return DataLoaders([catalog.mixture(config)])

@@ -3,7 +3,7 @@
 import json
 import logging
 import pydoc_data.topics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -12,7 +12,6 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from maskwork.config import DataConfig, Settings, SourceConfig
-from maskwork.config.phases import all_sources, phases_of
 from maskwork.data_pipeline.caches import ReadCaches
 from maskwork.data_pipeline.corpus import Corpus, for_each_location, is_prepared
 from maskwork.data_pipeline.prepare.run_cache import PreparedCopies
@@ -37,14 +36,16 @@ def prepare_sources(
     predicts_words: bool,
     complete: Callable[[TokenizerBundle], TokenizerBundle] = lambda bundle: bundle,
     trains: bool = True,
+    later: Sequence[SourceConfig] = (),
 ) -> tuple[TokenizerBundle, list[str]]:
-    """The run's tokenizer, and where each of `all_sources` now is. Raw text is prepared into `cache`, once.
+    """The run's tokenizer, and where each source of `config`, and then each of `later` phases, now is.
 
-    A new tokenizer learns from the first phase's sources alone, so that a phase that is added later changes nothing.
+    Raw text is prepared into `cache`, once. A new tokenizer learns from the first phase's sources alone, so that a
+    phase that is added later changes nothing.
     `known` is the tokenizer of the model that the run starts from, or of the run that it resumes. `complete` adds
     to the tokenizer what a new run needs. Without `trains`, the sources are only to be scored.
     """
-    sources, storage = all_sources(config), config.data.storage
+    sources, storage = [*config.data.train, *later], config.data.storage
     first_paths = dict.fromkeys(source.path for source in config.data.train)
     texts = [source.path for source in sources if not source.input]
     caches = ReadCaches()
@@ -58,9 +59,8 @@ def prepare_sources(
     )
     locations = {source.path: source.path for source in sources}
     copies = PreparedCopies(cache, bundle.tokenizer)
-    trained = {source.path for phase in phases_of(config) for source in phase.config.data.train if trains}
     for path, files in raw.items():
-        locations[path] = str(copies.of(files, path in trained))
+        locations[path] = str(copies.of(files, trains))
     if predicts_words and not bundle.words:
         corpora = [Corpus(locations[path], storage, caches) for path in first_paths]
         bundle = replace(bundle, words=count_words(corpora, bundle.vocabulary.spellings, config.model.vocab_size))

@@ -1,14 +1,13 @@
 """Completing the tokenizer of a new run: the template that it came with, and the special tokens that it lacks."""
 
 import logging
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import chain
 
 from tokenizers import Tokenizer
 
 from maskwork.config import Settings
-from maskwork.config.phases import phases_of
 from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import tokenizer_folder
 from maskwork.data_pipeline.tokenizer.published import Conventions
@@ -24,12 +23,14 @@ _GROUPS = {"modes": MODES, "fim": FIM}
 """By their field of `Vocabulary`."""
 
 
-def with_special_tokens(bundle: TokenizerBundle, settings: Settings, rows: RowFormat) -> TokenizerBundle:
-    """The bundle with all that the objectives of a new run need, in any of its phases and in validation."""
+def with_special_tokens(
+    bundle: TokenizerBundle, settings: Settings, rows: RowFormat, later: Sequence[Settings] = ()
+) -> TokenizerBundle:
+    """The bundle with all that the objectives of a new run need, in validation and in `later` phases too."""
     is_bare = "causal" in rows.kinds and rows.template[0] == "$A" and not rows.plain_stream
     if is_bare and settings.data.tokenizer and not settings.model.init_from:
         bundle = replace(bundle, conventions=_published_conventions(settings.data.tokenizer))
-    return with_tokens(bundle, _needed(bundle, settings, rows))
+    return with_tokens(bundle, _needed(bundle, settings, rows, later))
 
 
 def lacking_tokens(bundle: TokenizerBundle, settings: Settings, rows: RowFormat) -> list[str]:
@@ -45,9 +46,9 @@ def size_without_additions(bundle: TokenizerBundle) -> int:
     return size
 
 
-def _needed(bundle: TokenizerBundle, settings: Settings, rows: RowFormat) -> set[str]:
+def _needed(bundle: TokenizerBundle, settings: Settings, rows: RowFormat, later: Sequence[Settings] = ()) -> set[str]:
     validation = settings.changed(data={"train": tuple(settings.data.valid.values())})
-    readers = [validation, *(phase.config for phase in phases_of(settings))]
+    readers = [validation, settings, *later]
     return needed_tokens(chain(*map(run_objectives, readers)), "" if bundle.conventions else rows.template[0])
 
 

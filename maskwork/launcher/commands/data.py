@@ -128,11 +128,8 @@ def preview(
     as_json: JsonOption = False,
 ) -> None:
     """Show examples as the objective makes them."""
-    from maskwork.config import set_defaults
-    from maskwork.config.loading import read_inspected_settings
     from maskwork.launcher.preview import first_examples
 
-    values = read_inspected_settings(config, overrides or (), allowed or ())
-    examples = first_examples(set_defaults(values, {"out": "."}), count, phase)
+    examples = first_examples(config, overrides or (), allowed or (), count, phase)
     text = "\n\n".join("\n".join(f"{key + ':':<11}{value}" for key, value in example.items()) for example in examples)
     print_result({"examples": examples}, text, as_json)

@@ -42,36 +42,36 @@ def train(
     as_json: JsonOption = False,
 ) -> None:
     """Pretrain a model. The same command again resumes it."""
-    from maskwork.config import Settings, validate
-    from maskwork.config.loading import own_settings, read_command
+    from maskwork.config.loading import extended
+    from maskwork.training.written import check_written, read_command
 
     given = overrides or []
     command = read_command(config, given)
     if deepspeed_config:
-        translated = _translated(deepspeed_config, own_settings(config, given), command.values, job_size(ranks))
-        command = read_command(config, [*given, translated])
-    values = command.values
-    if not (isinstance(values["model"], dict) and values["model"].get("init_from")):
-        validate(Settings, values)
+        own = extended(command.file, command.arguments)
+        command = read_command(config, [*given, _translated(deepspeed_config, own, command.values, job_size(ranks))])
+    places = check_written(command.values)
 
     def check(count: int) -> None:
-        from maskwork.planning.phase_plan import check_some_layout
-        from maskwork.planning.resolve import resolve_settings
-        from maskwork.planning.resuming import values_for_any_run
+        """No ranks are started for a new run that they would refuse. Only they can tell for one that has begun."""
+        from maskwork.planning.layout import check_layouts
+        from maskwork.runs.run import Run
+        from maskwork.training.facts import resolve_new_run
 
-        check_some_layout(resolve_settings(values_for_any_run(command))[0], count)
+        if not (places.branch_from or places.checkpoint.remote or Run(places.out).exists()):
+            check_layouts(resolve_new_run(command)[0], count)
 
     def work(world: "DistContext", stops: StopRequests) -> "Summary":
         from maskwork.training.run import pretrain
 
         return pretrain(command, world, stops, amend)
 
-    on_ranks(work, values, ranks, max_restarts, check, show=lambda summary: print_summary(summary, as_json))
+    on_ranks(work, command.values, ranks, max_restarts, check, show=lambda summary: print_summary(summary, as_json))
 
 
 def _translated(path: Path, own: dict[str, Any], merged: dict[str, Any], ranks: int) -> dict[str, Any]:
     """The settings that a DeepSpeed configuration stands for. The job's first process says what they are."""
-    from maskwork.config.deepspeed_file import DeepSpeedFile
+    from maskwork.launcher.deepspeed_file import DeepSpeedFile
 
     file = DeepSpeedFile(path, own, merged, ranks)
     if os.environ.get("RANK", "0") == "0" and SUPERVISED not in os.environ:

@@ -1,31 +1,89 @@
 """BERT, DistilBERT, RoBERTa and UniLM, which differ in their embeddings and in what the objective lets tokens see."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from maskwork.batch import TokenBatch
-from maskwork.config import ModelConfig, ModelSettings
+from maskwork.config import ModelConfig
+from maskwork.config.model import OnStart
 from maskwork.errors import UserError
 from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
-from maskwork.models.layers.block import stack_of_blocks
+from maskwork.models.layers.block import BlockConfig, stack_of_blocks
 from maskwork.models.layers.embeddings import Embedding
 from maskwork.models.layers.heads import ClassifierHead, Head, HeadTransform, LanguageHead, SpanHead, cross_entropy
-from maskwork.models.layers.sublayers import BlockConfig
 from maskwork.models.layers.token_meta import targets
 from maskwork.models.losses import TARGET, Loss, LossTerm
+from maskwork.models.settings import Causal, InitStd, Positions
 from maskwork.models.spec import ModelSpec
 from maskwork.rows import UnilmRows
 
 PAIR = LossTerm("pair", per="pairs")
 """Next-sentence prediction."""
+Segments = Annotated[NonNegativeInt, Field(le=2**20)]
+
+
+class BertBaseConfig(ModelConfig):
+    """The keys that BERT and UniLM have in common."""
+
+    unsmoothed: ClassVar[int | None] = None
+    """A token id to which label smoothing gives nothing."""
+
+    activation: Literal["gelu", "relu", "gelu_tanh"] = "gelu"
+    init_std: InitStd = 0.02
+    positions: Positions
+    segments: Segments = 2
+    """The number of token types. With 0 it is exported as a DistilBERT."""
+    next_sentence: Annotated[bool | None, OnStart.GROWS] = None
+    """Have the next-sentence head; by default if an objective uses it."""
+    causal: Causal = False
+
+    @property
+    def has_pair_head(self) -> bool:
+        return bool(self.next_sentence)
+
+    def for_objectives(self, needs_pair_head: bool, fine_tunes: bool) -> Self:
+        if needs_pair_head and self.next_sentence is False and not fine_tunes:
+            raise UserError("The objective predicts the next sentence, but model.next_sentence is false.")
+        return self.changed(next_sentence=not fine_tunes and (needs_pair_head or self.has_pair_head))
+
+
+class BertConfig(BertBaseConfig):
+    norm_eps: PositiveFloat = 1e-12
+    padding_id: NonNegativeInt | None = None
+    """Set it to the id of the padding token to get a RoBERTa, whose positions start after that number."""
+    multilingual: bool = False
+    """Export a RoBERTa as an XLM-R, which computes the same."""
+
+    def check(self) -> None:
+        if self.padding_id is None and self.multilingual:
+            raise UserError(
+                "model: 'multilingual' makes a RoBERTa an XLM-R. Set model.padding_id too, or leave it out."
+            )
+        if self.padding_id is not None and self.segments == 0:
+            raise UserError(
+                "model: With 'padding_id' it is a RoBERTa, which has at least one token type in 'segments'."
+            )
+
+
+class UnilmConfig(BertBaseConfig):
+    unsmoothed: ClassVar[int | None] = 0  # Padding, in BERT's vocabularies and in ours.
+
+    segments: Segments = 6
+    """The number of token types."""
+
+    @classmethod
+    def converting(cls, stored: ModelConfig) -> dict[str, Any] | None:
+        """It starts from a BERT, with more token types. A DistilBERT or a RoBERTa has none to start them from."""
+        return {"segments": 6} if isinstance(stored, BertConfig) and _adapter(stored) == "bert" else None
 
 
 def _cls_and_targets(ctx: ForwardContext) -> Tensor:
@@ -35,7 +93,7 @@ def _cls_and_targets(ctx: ForwardContext) -> Tensor:
 class RobertaEmbedding(Embedding):
     """Positions count on from the padding token's id. That token takes the row of its id, and is not counted."""
 
-    def __init__(self, params: ParamStore, config: ModelConfig, padding_id: int) -> None:
+    def __init__(self, params: ParamStore, config: BertBaseConfig, padding_id: int) -> None:
         super().__init__(params, config, normed=True)
         self.padding_id = padding_id
         # The rows before the first position. They are held apart, so that `positions` can grow as BERT's table does.
@@ -51,18 +109,18 @@ class RobertaEmbedding(Embedding):
 class MaskedHead(LanguageHead):
     """The masked-LM head and, with `model.next_sentence`, next-sentence prediction from the CLS token."""
 
-    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
+    def __init__(self, params: ParamStore, config: BertBaseConfig) -> None:
         width, std = config.width, config.init_std
         output = VocabParallelOutput(params, config, std, bias=True)
         positions = _cls_and_targets if config.next_sentence else targets
         super().__init__(config, output, output_positions=positions, pre_gathered=True)
         # RoBERTa's head has GELU whatever its blocks have.
-        self.hidden = HeadTransform(params, config if config.padding_id is None else config.changed(activation="gelu"))
+        is_roberta = config.get("padding_id") is not None
+        self.hidden = HeadTransform(params, config.changed(activation="gelu") if is_roberta else config)
         self.pooler = Linear(params / "pooler", width, width, std) if config.next_sentence else None
         self.pair = Linear(params / "head.pair", width, 2, std) if config.next_sentence else None
         self.loss_terms = (TARGET, PAIR) if self.pair else (TARGET,)
-        # UniLM's smoothing spares padding, which is id 0 in BERT's vocabularies and in ours.
-        self.unsmoothed = 0 if config.family == "unilm" else None
+        self.unsmoothed = config.unsmoothed
 
     def transform(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         transformed: Tensor = self.hidden(x, ctx)
@@ -78,17 +136,17 @@ class MaskedHead(LanguageHead):
         return words.plus(ctx.loss(PAIR, by_pair[:, None]))
 
 
-def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
-    if config.padding_id is None:
+def layers(params: ParamStore, config: BertBaseConfig) -> list[Layer]:
+    if (padding_id := config.get("padding_id")) is None:
         embedding = Embedding(params, config, normed=True)
     else:
-        embedding = RobertaEmbedding(params, config, config.padding_id)
+        embedding = RobertaEmbedding(params, config, padding_id)
     head = _head(params, config)
     blocks = [BlockConfig(causal=config.causal)] * config.layers
     return [embedding, *stack_of_blocks(params, config, blocks, head), head]
 
 
-def _head(params: ParamStore, config: ModelConfig) -> Head:
+def _head(params: ParamStore, config: BertBaseConfig) -> Head:
     match config.head:
         case "lm":
             return MaskedHead(params, config)
@@ -99,46 +157,28 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
     return Head(config)
 
 
-def check(settings: ModelSettings) -> None:
-    if settings.padding_id is None and settings.multilingual:
-        raise UserError("model: 'multilingual' makes a RoBERTa an XLM-R. Set model.padding_id too, or leave it out.")
-    if settings.padding_id is not None and settings.segments == 0:
-        raise UserError("model: With 'padding_id' it is a RoBERTa, which has at least one token type in 'segments'.")
-
-
-def _adapter(config: ModelConfig) -> str:
-    if config.padding_id is not None:
+def _adapter(config: BertBaseConfig) -> str:
+    if isinstance(config, BertConfig) and config.padding_id is not None:
         return "xlm-roberta" if config.multilingual else "roberta"
     return "bert" if config.segments else "distilbert"
 
-
-_SETTINGS = ("init_std", "word_vectors", "positions", "segments", "next_sentence", "causal")
 
 BERT = ModelSpec(
     layers=layers,
     row_kinds=("cloze", "causal", "mixed"),
     objective="masked_lm",
-    settings=(*_SETTINGS, "padding_id", "multilingual"),
-    check=check,
-    defaults=lambda settings, seq_len: {"norm_eps": 1e-12, "segments": 2},
+    settings=BertConfig,
     template=("{cls} $A {sep}", "{cls} $A {sep} $B:1 {sep}:1"),
     tasks={"classify": {}, "qa": {}},
     adapter=_adapter,
 )
 
 
-def _unilm_from_bert(stored: ModelConfig) -> dict[str, Any] | None:
-    """UniLM starts from a BERT, with more token types. A DistilBERT or a RoBERTa has none to start them from."""
-    return {"segments": 6} if stored.family == "bert" and _adapter(stored) == "bert" else None
-
-
 UNILM = replace(
     BERT,
     row_kinds=("directed_cloze", "cloze", "causal", "mixed"),
     objective="unilm",
-    settings=_SETTINGS,
-    defaults=lambda settings, seq_len: {"norm_eps": 1e-5, "segments": 6},
-    convert=_unilm_from_bert,
+    settings=UnilmConfig,
     row_format=UnilmRows,
     tasks={"classify": {}, "qa": {}, "seq2seq": {"optimizer.label_smoothing": 0.1}},
 )

@@ -4,13 +4,19 @@ In pretraining a row belongs to one direction. Under any other head both directi
 layer's output holds the two side by side.
 """
 
+from typing import Annotated, Literal
+
 import torch
 import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from maskwork import ops
 from maskwork.batch import CHARACTERS
 from maskwork.config import ModelConfig
+from maskwork.config.model import OnStart
+from maskwork.config.section import Section
+from maskwork.errors import UserError
 from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.families.elmo_heads import LayersHead, MixHead, WordHead, rows_by_direction
@@ -20,6 +26,50 @@ from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.token_meta import input_tokens
 from maskwork.models.spec import ModelSpec
 from maskwork.rows import WordRows
+
+
+class CharacterConfig(Section):
+    """A word encoder: convolutions over characters, then highway layers."""
+
+    size: PositiveInt = 16
+    """Size of a character's vector."""
+    per_word: Annotated[int, Field(ge=3)] = 50
+    """The most characters of a word that are read, counting a start and an end symbol."""
+    filters: tuple[tuple[PositiveInt, PositiveInt], ...] = (
+        (1, 32), (2, 32), (3, 64), (4, 128), (5, 256), (6, 512), (7, 1024),
+    )  # fmt: skip
+    """The convolutions over characters, each as its width and its number of filters."""
+    highways: NonNegativeInt = 2
+    """Highway layers after the convolutions."""
+
+    @model_validator(mode="after")
+    def _check_filters(self) -> "CharacterConfig":
+        if not self.filters or max(width for width, _ in self.filters) > self.per_word:
+            raise ValueError(f"There must be a filter, and none wider than a word's {self.per_word} slots.")
+        return self
+
+
+class ElmoConfig(ModelConfig):
+    activation: Literal["relu", "tanh"] = "relu"  # type: ignore[assignment]
+    """The activation after the convolutions."""
+    characters: CharacterConfig = Field(default_factory=CharacterConfig)
+    """The word encoder."""
+    cell_clip: PositiveFloat | None = 3.0
+    """Bound on the LSTM's cell."""
+    projection_clip: PositiveFloat | None = 3.0
+    """Bound on the LSTM's output."""
+    skip_connections: bool = True
+    """Add the input of each LSTM but the first to its output."""
+    negatives: Annotated[NonNegativeInt, Field(le=2**24), OnStart.FREE] = 8192
+    """Words sampled for the softmax in training. 0, or as many as there are words, takes all."""
+
+    @property
+    def characters_per_word(self) -> int:
+        return self.characters.per_word
+
+    def check(self) -> None:
+        if self.word_vectors:
+            raise UserError("model: 'word_vectors' applies to an embedding of tokens, not to elmo, which has none.")
 
 
 class Highway(nn.Module):
@@ -34,7 +84,7 @@ class Highway(nn.Module):
 
 
 class WordEncoder(Layer):
-    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
+    def __init__(self, params: ParamStore, config: ElmoConfig) -> None:
         super().__init__("embedding")
         self.config, shape, params = config, config.characters, params / self.name
         self.characters = params.random("characters", CHARACTERS, shape.size, std=0.58)
@@ -72,7 +122,7 @@ class WordEncoder(Layer):
 
 
 class Lstm(nn.Module):
-    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
+    def __init__(self, params: ParamStore, config: ElmoConfig) -> None:
         super().__init__()
         self.config, (width, cell) = config, (config.width, config.ffn)
         self.input = Linear(params / "input", width, 4 * cell, (2 * width) ** -0.5)
@@ -88,7 +138,7 @@ class Lstm(nn.Module):
 
 
 class LstmLayer(Layer):
-    def __init__(self, params: ParamStore, config: ModelConfig, index: int) -> None:
+    def __init__(self, params: ParamStore, config: ElmoConfig, index: int) -> None:
         super().__init__(f"blocks.{index}")
         self.config = config
         self.skip = config.skip_connections and index > 0
@@ -137,7 +187,7 @@ class LstmLayer(Layer):
         )
 
 
-def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
+def layers(params: ParamStore, config: ElmoConfig) -> list[Layer]:
     head = {"lm": WordHead, "classify": MixHead}.get(config.head, LayersHead)
     return [
         WordEncoder(params, config),
@@ -151,8 +201,7 @@ ELMO = ModelSpec(
     row_kinds=("words",),
     objective="bidirectional_lm",
     optimizer="adagrad",
-    settings=("characters", "cell_clip", "projection_clip", "skip_connections", "negatives"),
-    activations=("relu", "tanh"),
+    settings=ElmoConfig,
     row_format=WordRows,
     recurrent=True,
     splittable=False,

@@ -1,32 +1,35 @@
 """GPT-2."""
 
-from typing import Any
+from typing import Literal
 
-from maskwork.config import ModelConfig, ModelSettings
+from maskwork.config import ModelConfig
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.layers.base import Layer
-from maskwork.models.layers.block import stack_of_blocks
+from maskwork.models.layers.block import BlockConfig, InitStds, stack_of_blocks
 from maskwork.models.layers.embeddings import Embedding
 from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead
 from maskwork.models.layers.norm import Norm
-from maskwork.models.layers.sublayers import BlockConfig, InitStds
+from maskwork.models.settings import Causal, InitStd, Positions
 from maskwork.models.spec import ModelSpec
 from maskwork.rows import gpt2_rows
 
 
-def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
-    return {"activation": "gelu_tanh", "norm_eps": 1e-5}
+class GptConfig(ModelConfig):
+    activation: Literal["gelu_tanh", "gelu", "relu"] = "gelu_tanh"
+    init_std: InitStd = 0.02
+    positions: Positions
+    causal: Causal = True
 
 
-def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
+def layers(params: ParamStore, config: GptConfig) -> list[Layer]:
     block = BlockConfig(pre_norm=True, causal=config.causal, stds=InitStds.scaled_by_depth(config))
     embedding = Embedding(params, config, normed=False)
     head = _head(params, config)
     return [embedding, *stack_of_blocks(params, config, [block] * config.layers, head), head]
 
 
-def _head(params: ParamStore, config: ModelConfig) -> Head:
+def _head(params: ParamStore, config: GptConfig) -> Head:
     norm = Norm(params / "norm", config)
     match config.head:
         case "lm":
@@ -40,8 +43,7 @@ GPT = ModelSpec(
     layers=layers,
     row_kinds=("causal", "cloze", "mixed"),
     objective="causal_lm",
-    settings=("init_std", "word_vectors", "positions", "causal"),
-    defaults=defaults,
+    settings=GptConfig,
     causal=True,
     row_format=gpt2_rows,
     decoding="causal",

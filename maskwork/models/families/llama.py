@@ -1,26 +1,46 @@
 """Llama, and the models that share its block: SmolLM2, Qwen2 and Qwen3."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Literal
 
-from maskwork.config import ModelConfig, ModelSettings
+from pydantic import NonNegativeInt
+
+from maskwork.config import ModelConfig
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import TOKEN_EMBEDDING, VocabParallelOutput
 from maskwork.models.layers.base import Layer
-from maskwork.models.layers.block import stack_of_blocks
+from maskwork.models.layers.block import BlockConfig, InitStds, stack_of_blocks
 from maskwork.models.layers.embeddings import PlainEmbedding
 from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead
 from maskwork.models.layers.norm import Norm
-from maskwork.models.layers.rotary import check_rotary
-from maskwork.models.layers.sublayers import BlockConfig, InitStds
+from maskwork.models.settings import Causal, GlobalLayers, HeadSize, InitStd, KvHeads, RopeBase, Scaling, check_rotary
 from maskwork.models.spec import ModelSpec
 
 
-def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
-    return {"norm_eps": 1e-5, "rope_base": 10_000.0, "window": 0, "global_layers": ()}
+class LlamaConfig(ModelConfig):
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
+    init_std: InitStd = 0.02
+    head_size: HeadSize
+    kv_heads: KvHeads
+    rope_base: RopeBase = 10_000.0
+    rope_scaling: Scaling
+    window: NonNegativeInt = 0
+    """The sliding window of attention: a token sees this many, itself included. 0 turns it off."""
+    global_layers: GlobalLayers = ()
+    """The layers without the sliding window, counted from 0."""
+    qk_norm: bool = False
+    """An RMSNorm on each head's queries and keys, as in Qwen3."""
+    qkv_bias: bool = False
+    """Biases on queries, keys and values, as in Qwen2."""
+    tied: bool = True
+    """Use the embedding as the output layer."""
+    causal: Causal = True
+
+    def check(self) -> None:
+        check_rotary(self)
 
 
-def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
+def layers(params: ParamStore, config: LlamaConfig) -> list[Layer]:
     full = BlockConfig(
         pre_norm=True,
         rms_norm=True,
@@ -41,7 +61,7 @@ def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
     return [embedding, *stack_of_blocks(params, config, blocks, head), head]
 
 
-def _head(params: ParamStore, config: ModelConfig) -> Head:
+def _head(params: ParamStore, config: LlamaConfig) -> Head:
     norm = Norm(params / "norm", config, rms=True)
     match config.head:
         case "lm":
@@ -54,7 +74,7 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
     return Head(config, norm=norm)
 
 
-def _adapter(config: ModelConfig) -> str:
+def _adapter(config: LlamaConfig) -> str:
     if config.qk_norm:
         return "qwen3"
     if config.qkv_bias:
@@ -66,13 +86,7 @@ LLAMA = ModelSpec(
     layers=layers,
     row_kinds=("causal", "cloze", "mixed"),
     objective="causal_lm",
-    settings=(
-        *("init_std", "word_vectors", "head_size", "kv_heads", "rope_base", "rope_scaling", "window", "global_layers"),
-        *("qk_norm", "qkv_bias", "tied", "causal"),
-    ),
-    defaults=defaults,
-    activations=("silu", "gelu", "gelu_tanh", "relu"),
-    check=check_rotary,
+    settings=LlamaConfig,
     causal=True,
     decoding="causal",
     tasks={"classify": {}, "seq2seq": {}},

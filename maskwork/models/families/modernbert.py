@@ -1,31 +1,51 @@
 """ModernBERT: a pre-norm encoder with rotary positions, GeGLU and no biases, most of whose layers see a window."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Literal
 
+from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from maskwork.config import ModelConfig, ModelSettings
+from maskwork.config import ModelConfig
+from maskwork.config.model import OnStart
 from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
-from maskwork.models.layers.block import stack_of_blocks
+from maskwork.models.layers.block import BlockConfig, InitStds, stack_of_blocks
 from maskwork.models.layers.embeddings import PlainEmbedding
 from maskwork.models.layers.heads import Head, HeadTransform, LanguageHead, SpanHead, row_loss
 from maskwork.models.layers.norm import Norm
-from maskwork.models.layers.rotary import check_rotary
-from maskwork.models.layers.sublayers import BlockConfig, InitStds
 from maskwork.models.layers.token_meta import targets
 from maskwork.models.losses import Loss
+from maskwork.models.settings import Causal, GlobalLayers, InitStd, KvHeads, RopeBase, check_rotary, derived
 from maskwork.models.spec import ModelSpec
+
+
+class ModernBertConfig(ModelConfig):
+    activation: Literal["gelu", "silu", "gelu_tanh", "relu"] = "gelu"
+    init_std: InitStd = 0.02
+    kv_heads: KvHeads
+    rope_base: RopeBase = 160_000.0
+    local_rope_base: Annotated[float, Field(gt=1)] = 10_000.0
+    """The base in layers with a window."""
+    window: NonNegativeInt = 128
+    """The sliding window of attention, in tokens: a token sees half of it to each side. 0 turns it off."""
+    global_layers: GlobalLayers = derived(lambda model, run: tuple(range(0, model.layers, 3)))
+    """The layers without the sliding window, counted from 0; by default every third."""
+    pooling: Annotated[Literal["mean", "first"], OnStart.DEFAULT] = "mean"
+    """Whether a classifier reads the mean of a row's tokens, or the first."""
+    causal: Causal = False
+
+    def check(self) -> None:
+        check_rotary(self)
 
 
 class MaskedHead(LanguageHead):
     """The masked-LM head: the transform, then the tied table with a bias."""
 
-    def __init__(self, params: ParamStore, config: ModelConfig, norm: Norm) -> None:
+    def __init__(self, params: ParamStore, config: ModernBertConfig, norm: Norm) -> None:
         output = VocabParallelOutput(params, config, config.init_std, bias=True)
         super().__init__(config, output, pre_gathered=True, norm=norm)
         self.hidden = HeadTransform(params, config, bias=False)
@@ -38,7 +58,7 @@ class MaskedHead(LanguageHead):
 class PooledHead(Head):
     """Classifies a row by its first token or by the mean of all, through the transform that pretraining has taught."""
 
-    def __init__(self, params: ParamStore, config: ModelConfig, norm: Norm) -> None:
+    def __init__(self, params: ParamStore, config: ModernBertConfig, norm: Norm) -> None:
         first = config.pooling == "first"
         super().__init__(config, output_positions=targets if first else None, pre_gathered=first, norm=norm)
         self.hidden = HeadTransform(params, config, bias=False)
@@ -56,18 +76,7 @@ class PooledHead(Head):
         return logits[:, None]
 
 
-def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
-    return {
-        "norm_eps": 1e-5,
-        "rope_base": 160_000.0,
-        "local_rope_base": 10_000.0,
-        "window": 128,
-        "global_layers": tuple(range(0, settings.layers, 3)),
-        "pooling": "mean",
-    }
-
-
-def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
+def layers(params: ParamStore, config: ModernBertConfig) -> list[Layer]:
     full = BlockConfig(
         pre_norm=True,
         norm_bias=False,
@@ -89,7 +98,7 @@ def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
     return [embedding, *stack_of_blocks(params, config, blocks, head), head]
 
 
-def _head(params: ParamStore, config: ModelConfig) -> Head:
+def _head(params: ParamStore, config: ModernBertConfig) -> Head:
     norm = Norm(params / "norm", config, bias=False)
     match config.head:
         case "lm":
@@ -105,13 +114,7 @@ MODERNBERT = ModelSpec(
     layers=layers,
     row_kinds=("causal", "cloze", "mixed"),
     objective="masked_lm",
-    settings=(
-        *("init_std", "word_vectors", "kv_heads", "rope_base", "local_rope_base", "window", "global_layers"),
-        *("pooling", "causal"),
-    ),
-    defaults=defaults,
-    activations=("gelu", "silu", "gelu_tanh", "relu"),
-    check=check_rotary,
+    settings=ModernBertConfig,
     template=("{cls} $A {sep}", "{cls} $A {sep} $B {sep}"),
     tasks={"classify": {}, "qa": {}},
     adapter=lambda config: "modernbert",

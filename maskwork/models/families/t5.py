@@ -2,30 +2,55 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Literal
 
 import torch
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from maskwork import ops
-from maskwork.config import ModelConfig, ModelSettings
+from maskwork.config import ModelConfig
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer
-from maskwork.models.layers.block import Block, RelativePositions
+from maskwork.models.layers.block import Block, BlockConfig, InitStds
 from maskwork.models.layers.encoder_decoder import EncoderDecoderEmbedding, EncoderOutput
 from maskwork.models.layers.heads import Head, LanguageHead
 from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.positions import Operands, PositionScheme
 from maskwork.models.layers.stack import DECODER, ENCODER
-from maskwork.models.layers.sublayers import BlockConfig, InitStds
-from maskwork.models.layers.token_meta import TokenMeta
+from maskwork.models.settings import HeadSize, derived
 from maskwork.models.spec import ModelSpec
 
+_BUCKETS, _MAX_DISTANCE = 32, 128
+_as_text = BeforeValidator(lambda value: str(value) if isinstance(value, float) else value)
 
-def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
-    return {"activation": "relu" if settings.version == "1.0" else "gelu_tanh", "norm_eps": 1e-6}
+
+class T5Config(ModelConfig):
+    activation: Literal["gelu", "relu", "gelu_tanh"] = derived(
+        lambda model, run: "relu" if model.version == "1.0" else "gelu_tanh"
+    )
+    """By default ReLU in version 1.0, and `gelu_tanh` in 1.1."""
+    norm_eps: PositiveFloat = 1e-6
+    head_size: HeadSize
+    version: Annotated[Literal["1.0", "1.1"], _as_text] = "1.0"
+    """1.1 has a gated GELU and an output layer of its own."""
+    decoder_layers: Annotated[PositiveInt, Field(le=2**12)] = derived(lambda model, run: model.layers)
+    """By default as many as the encoder has."""
+    buckets: Annotated[int, Field(ge=4, le=2**20)] = _BUCKETS
+    """Rows of the relative bias table."""
+    max_distance: PositiveInt = _MAX_DISTANCE
+    """Distances beyond this share one bucket."""
+    multilingual: bool = False
+    """Export version 1.1 as an mT5, which computes the same."""
+
+    def check(self) -> None:
+        if self.max_distance <= self.buckets // 2:
+            raise UserError(f"model: max_distance must exceed half the buckets, {self.buckets // 2}.")
+        if self.multilingual and self.version != "1.1":
+            raise UserError("model: 'multilingual' makes a T5 v1.1 an mT5. Set model.version=1.1 too, or leave it out.")
 
 
 def buckets_of(offsets: Tensor, count: int, max_distance: int, bidirectional: bool) -> Tensor:
@@ -43,7 +68,7 @@ def buckets_of(offsets: Tensor, count: int, max_distance: int, bidirectional: bo
     return first + torch.where(distance < exact, distance, far)
 
 
-class BucketBias(RelativePositions):
+class BucketBias(PositionScheme):
     """T5's relative position bias. The blocks of a stack share one table."""
 
     terms = "offset"
@@ -51,19 +76,18 @@ class BucketBias(RelativePositions):
 
     def __init__(self, params: ParamStore, config: ModelConfig, bidirectional: bool) -> None:
         super().__init__()
-        self.table = params.random("position_bias", config.buckets, config.heads, std=config.width**-0.5, tp_dim=1)
-        self.max_distance = config.max_distance
+        count, self.max_distance = config.get("buckets") or _BUCKETS, config.get("max_distance") or _MAX_DISTANCE
+        self.table = params.random("position_bias", count, config.heads, std=config.width**-0.5, tp_dim=1)
         offsets = torch.arange(-self.max_distance, self.max_distance + 1)
-        buckets = buckets_of(offsets, config.buckets, self.max_distance, bidirectional)
+        buckets = buckets_of(offsets, count, self.max_distance, bidirectional)
         self.register_buffer("buckets", buckets, persistent=False)
 
-    def forward(
-        self, queries: TokenMeta, key_segment: Tensor, memory_length: int, ctx: ForwardContext
-    ) -> ops.T5RelativeBias:
-        return ops.T5RelativeBias(self.table, self.buckets, self.max_distance, queries.index)
+    def forward(self, operands: Operands, ctx: ForwardContext) -> Operands:
+        index = operands.queries.tokens(ctx).index
+        return operands._replace(terms=ops.T5RelativeBias(self.table, self.buckets, self.max_distance, index))
 
 
-def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
+def layers(params: ParamStore, config: T5Config) -> list[Layer]:
     width, head_size = config.width, config.head_size
     block = BlockConfig(
         pre_norm=True,
@@ -98,7 +122,7 @@ def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
     ]
 
 
-def _head(params: ParamStore, config: ModelConfig) -> Head:
+def _head(params: ParamStore, config: T5Config) -> Head:
     norm = Norm(params / "decoder.norm", config, rms=True)
     if config.head == "none":
         return Head(config, DECODER, norm=norm)
@@ -110,21 +134,12 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
     return head
 
 
-def check(settings: ModelSettings) -> None:
-    if settings.max_distance <= settings.buckets // 2:
-        raise UserError(f"model: max_distance must exceed half the buckets, {settings.buckets // 2}.")
-    if settings.multilingual and settings.version != "1.1":
-        raise UserError("model: 'multilingual' makes a T5 v1.1 an mT5. Set model.version=1.1 too, or leave it out.")
-
-
 T5 = ModelSpec(
     layers=layers,
     row_kinds=("text_to_text", "mixed"),
     objective="span_corruption",
     optimizer="adamw_scaled",
-    settings=("word_vectors", "head_size", "version", "decoder_layers", "buckets", "max_distance", "multilingual"),
-    defaults=defaults,
-    check=check,
+    settings=T5Config,
     encoder_decoder=True,
     template=("$A {eos}", "$A {eos} $B {eos}"),
     decoding="encoder_decoder",

@@ -2,35 +2,48 @@
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from maskwork import ops
-from maskwork.config import ModelConfig, ModelSettings
+from maskwork.config import ModelConfig
+from maskwork.config.model import OnStart
 from maskwork.errors import UserError
 from maskwork.model_parallel.linear import ColumnParallelLinear, Linear
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
-from maskwork.models.layers.block import Block, RelativePositions
+from maskwork.models.layers.block import Block, BlockConfig
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.embeddings import TokenEmbedding
 from maskwork.models.layers.heads import EXCLUDED, ClassifierHead, Head, LanguageHead, SpanHead, cross_entropy
 from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.positions import Operands, PositionScheme
 from maskwork.models.layers.stack import SINGLE_STACK, Lengths, Stack
-from maskwork.models.layers.sublayers import BlockConfig
 from maskwork.models.layers.token_meta import TokenMeta, input_tokens
 from maskwork.models.losses import TARGET, Loss, LossTerm
+from maskwork.models.settings import InitStd, derived
 from maskwork.models.spec import ModelSpec
 from maskwork.rows import PermutedRows
 
 
-def defaults(settings: ModelSettings, seq_len: int) -> dict[str, Any]:
-    return {"norm_eps": 1e-12, "memory": seq_len * 3 // 4}
+class XLNetConfig(ModelConfig):
+    activation: Literal["gelu", "relu", "gelu_tanh"] = "gelu"
+    norm_eps: PositiveFloat = 1e-12
+    init_std: InitStd = 0.02
+    memory: Annotated[NonNegativeInt, Field(le=2**24), OnStart.FREE] = derived(lambda model, run: run.seq_len * 3 // 4)
+    """Tokens remembered from earlier windows; by default three quarters of `data.seq_len`."""
+    clamp_distance: PositiveInt | None = None
+    """Distances beyond this share one position vector."""
+
+    def check(self) -> None:
+        if self.width % 2:
+            raise UserError(f"model: XLNet's position vectors need an even width, not {self.width}.")
 
 
 class TwoStreams(Stack):
@@ -79,7 +92,7 @@ def _query_stream_positions(ctx: ForwardContext) -> Tensor:
 class Embedding(TokenEmbedding):
     """The content stream starts from the tokens, and all of the query stream from one learned vector."""
 
-    def __init__(self, params: ParamStore, config: ModelConfig, stack: Stack) -> None:
+    def __init__(self, params: ParamStore, config: XLNetConfig, stack: Stack) -> None:
         super().__init__(params, config, config.init_std)
         self.stack = stack
         self.query = params.random("embedding.query", 1, config.width, std=config.init_std)
@@ -95,42 +108,42 @@ class Embedding(TokenEmbedding):
         return Cost(output=(work.length + work.targets) * self.width, exchanged=work.length * self.width)
 
 
-class PositionAndSegmentTerms(RelativePositions):
+class PositionAndSegmentTerms(PositionScheme):
     """The relative position and segment terms of the scores. `ops.XLNetRelativeBias` has the formula."""
 
     terms = "segments"
 
-    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
+    def __init__(self, params: ParamStore, config: XLNetConfig) -> None:
         super().__init__()
         self.width, self.heads, self.clamp = config.width, config.heads, config.clamp_distance
-        per_head, std = (config.heads, config.head_size), config.init_std
+        per_head, std = (config.heads, config.head_dim), config.init_std
         self.position_proj = ColumnParallelLinear(params / "position", config.width, config.width, std, bias=False)
         self.content_bias = params.random("content_bias", *per_head, std=std, tp_dim=0)
         self.position_bias = params.random("position_bias", *per_head, std=std, tp_dim=0)
         self.segment_bias = params.random("segment_bias", *per_head, std=std, tp_dim=0)
         self.segment_keys = params.random("segment_keys", 2, *per_head, std=std, tp_dim=1)
 
-    def forward(
-        self, queries: TokenMeta, key_segment: Tensor, memory_length: int, ctx: ForwardContext
-    ) -> ops.XLNetRelativeBias:
+    def forward(self, operands: Operands, ctx: ForwardContext) -> Operands:
+        queries, key_segment, memory_length = operands.queries.tokens(ctx), operands.key_segment, operands.memory_length
         keys = key_segment.shape[1]
         vectors, table_of_row = ctx.cached(
             _sinusoids, keys, keys - memory_length, self.width, self.clamp, self.content_bias.dtype
         )
-        return ops.XLNetRelativeBias(
+        terms = ops.XLNetRelativeBias(
             self.content_bias,
             self.position_bias,
             self.position_proj(vectors).unflatten(2, self.content_bias.shape),
             table_of_row,
             keys - 1,
-            queries.index + memory_length,
+            ctx.cached(_after_memory, queries.index, memory_length),
             self.segment_bias,
             self.segment_keys,
             queries.segment,
             key_segment,
         )
+        return operands._replace(terms=terms)
 
-    def cost(self, keys: int, memory_length: int, scores: float) -> Cost:
+    def cost(self, queries: int, keys: int, memory_length: int, scores: float) -> Cost:
         # A vector is projected for each distance: back over all keys, and ahead over the row's own.
         distances = keys + (keys - memory_length)
         # Each score takes one more product, of its query with a position's key.
@@ -147,6 +160,10 @@ class PositionAndSegmentTerms(RelativePositions):
             workspace=workspace,
             by_micro_batch=tables,
         )
+
+
+def _after_memory(ctx: ForwardContext, index: Tensor, memory_length: int) -> Tensor:
+    return index + memory_length
 
 
 def _sinusoids(
@@ -194,7 +211,7 @@ class ConditionalSpanHead(Head):
     STARTS = 5
     loss_terms = (TARGET, NO_ANSWER)
 
-    def __init__(self, params: ParamStore, config: ModelConfig) -> None:
+    def __init__(self, params: ParamStore, config: XLNetConfig) -> None:
         super().__init__(config, final_dropout=True)
         params, width = params / "task", config.width
         self.start, self.end = (Linear(params / name, width, 1, config.init_std) for name in ("start", "end"))
@@ -245,7 +262,7 @@ def _at(x: Tensor, columns: Tensor) -> Tensor:
     return x[torch.arange(len(x), device=x.device), columns]
 
 
-def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
+def layers(params: ParamStore, config: XLNetConfig) -> list[Layer]:
     # Only pretraining and generation have a query stream.
     stack = TWO_STREAMS if config.head == "lm" else SINGLE_STACK
     block = BlockConfig(attention_bias=False, inner_dropout=True)
@@ -260,7 +277,7 @@ def layers(params: ParamStore, config: ModelConfig) -> list[Layer]:
     return [embedding, *blocks, head]
 
 
-def _head(params: ParamStore, config: ModelConfig) -> Head:
+def _head(params: ParamStore, config: XLNetConfig) -> Head:
     match config.head:
         case "lm":
             output = VocabParallelOutput(params, config, config.init_std, bias=True)
@@ -276,18 +293,11 @@ def _head(params: ParamStore, config: ModelConfig) -> Head:
     return Head(config)
 
 
-def check(settings: ModelSettings) -> None:
-    if settings.width % 2:
-        raise UserError(f"model: XLNet's position vectors need an even width, not {settings.width}.")
-
-
 XLNET = ModelSpec(
     layers=layers,
     row_kinds=("permuted", "mixed"),
     objective="permutation",
-    settings=("init_std", "word_vectors", "memory", "clamp_distance"),
-    defaults=defaults,
-    check=check,
+    settings=XLNetConfig,
     template=("$A {sep} {cls}:2", "$A {sep} $B:1 {sep}:1 {cls}:2"),
     row_format=PermutedRows,
     tasks={task: {"model.memory": 0} for task in ("classify", "qa")},

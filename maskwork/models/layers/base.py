@@ -4,10 +4,21 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from maskwork import ops
 from maskwork.config import ModelConfig
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.token_meta import TokenMeta, input_tokens
+
+
+class Update(NamedTuple):
+    """A sublayer's result that is still to be added to the hidden states, as `dropout(values + bias)`."""
+
+    field: str
+    """The field of `States` that it belongs to."""
+    values: Tensor
+    bias: Tensor | None
+    drop: ops.Dropout | None
 
 
 class States(NamedTuple):
@@ -19,6 +30,15 @@ class States(NamedTuple):
     """Of `batch.decoder`, in an encoder-decoder model."""
     earlier: tuple[Tensor, ...] = ()
     """The outputs of earlier layers, for a head that mixes them. They do not cross pipeline stages."""
+    pending: Update | None = None
+    """The last sublayer's update. It waits for the next norm, which adds it in the same pass."""
+
+    def settled(self) -> "States":
+        """The states with nothing pending."""
+        if self.pending is None:
+            return self
+        field, values, bias, drop = self.pending
+        return self._replace(**{field: ops.dropout_add(values, bias, getattr(self, field), drop)}, pending=None)
 
 
 class Layer(nn.Module):
@@ -49,3 +69,7 @@ class Layer(nn.Module):
 
     def cost(self, work: Workload) -> Cost:
         raise NotImplementedError
+
+    def op_shapes(self, shapes: ops.OpShapes) -> ops.OpShapes | None:
+        """The model's common shapes with what this layer asks of the ops, if it is a kind of block."""
+        return None

@@ -1,46 +1,182 @@
-"""The one transformer block. Norm placement, activation, positions, memory and cross-attention are settings."""
+"""The transformer block, which is a list of sublayers, and `BlockConfig`, which builds the usual ones."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from maskwork import ops
 from maskwork.config import ModelConfig
 from maskwork.errors import UserError
-from maskwork.model_parallel.linear import project_into_tp_region
 from maskwork.model_parallel.param_store import ParamStore
-from maskwork.models.cache import KeyValues
 from maskwork.models.forward_context import ForwardContext
+from maskwork.models.layers.attention import Attention, EncoderKeys, OwnKeys, Projections, RememberedKeys
 from maskwork.models.layers.base import Layer, States
-from maskwork.models.layers.block_cost import attention_cost, feed_forward_cost, keys_seen, qk_norm_cost
 from maskwork.models.layers.cost import Cost, Workload
+from maskwork.models.layers.feed_forward import FeedForward
 from maskwork.models.layers.heads import Head
-from maskwork.models.layers.keys import key_meta, key_states
-from maskwork.models.layers.stack import SINGLE_STACK, Stack, output_tokens
-from maskwork.models.layers.sublayers import Attention, BlockConfig, FeedForward, Sublayer
-from maskwork.models.layers.token_meta import OutputPositions, TokenMeta, input_tokens
+from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.positions import PositionScheme, Rotary
+from maskwork.models.layers.stack import SINGLE_STACK, Stack
+from maskwork.models.layers.sublayer import Branch, Sublayer
+from maskwork.models.layers.token_meta import OutputPositions, TokenMeta
 
 
-class RelativePositions(nn.Module):
-    """A position scheme that adds terms to the scores of self-attention. T5 and XLNet have one each."""
+class InitStds(NamedTuple):
+    """The initial standard deviations of a block's weights, where they are not `model.init_std`."""
 
-    terms = "none"
-    """The kind of its terms, as `ops.OpShapes` names them."""
+    query: float | None = None
+    key_value: float | None = None
+    output: float | None = None
+    up: float | None = None
+    down: float | None = None
 
-    def forward(
-        self, queries: TokenMeta, key_segment: Tensor, memory_length: int, ctx: ForwardContext
-    ) -> ops.PositionBias:
-        raise NotImplementedError
-
-    def cost(self, keys: int, memory_length: int, scores: float) -> Cost:
-        """What it adds to attention's cost, with that many keys (memory included) and scores per head."""
-        return Cost()
+    @classmethod
+    def scaled_by_depth(cls, config: ModelConfig) -> "InitStds":
+        """As in GPT-2: what writes to the residual starts smaller, so that the sum of all keeps its size."""
+        std = config.weight_std / (2 * config.layers) ** 0.5
+        return cls(output=std, down=std)
 
 
-class Block(Layer):
-    """Self-attention, cross-attention if it is in a decoder, and the feed-forward network.
+@dataclass(frozen=True)
+class BlockConfig:
+    """How a family's block differs from BERT's. For other parts than these options give, override a method."""
+
+    pre_norm: bool = False
+    """Normalise each sublayer's input, and not the sum after it."""
+    rms_norm: bool = False
+    attention_bias: bool = True
+    feed_forward_bias: bool = True
+    scaled: bool = True
+    """Divide scores by the root of the head's size."""
+    gated: bool = False
+    """Multiply the feed-forward network's activation by a second projection, as in GEGLU and SwiGLU."""
+    inner_dropout: bool = False
+    """Dropout after that activation too."""
+    causal: bool = False
+    """Only for counting useful work; the objective decides who sees what."""
+    stds: InitStds = field(default_factory=InitStds)
+    norm_bias: bool = True
+    attention_norm: bool = True
+    """Without it, a pre-norm block's attention reads the residual as it is."""
+    qkv_bias: bool = False
+    """Biases on queries, keys and values, even without `attention_bias`."""
+    rotary: bool = False
+    """Rotary positions, with `model.rope_base` and `model.rope_scaling`."""
+    rope_base: float | None = None
+    """A base of this block's own, in place of the model's."""
+    qk_norm: bool = False
+    """An RMSNorm on each head's queries and keys, before the rotation."""
+    reach: int | None = None
+    """The radius of the sliding window."""
+    score_dropout: bool = True
+    """Dropout on attention's probabilities. torch's flash attention cannot draw our masks."""
+    feed_forward_dropout: bool = True
+    """Dropout on the feed-forward network's output."""
+
+    def sublayers(
+        self, params: ParamStore, config: ModelConfig, stack: Stack, kept: Stack, positions: PositionScheme | None
+    ) -> list[Sublayer]:
+        """Self-attention, cross-attention in a decoder, and the feed-forward network.
+
+        After self-attention only the tokens of `kept` are left, which are fewer than the stack's in a last block.
+        """
+        norm = self.norm(params / "attention", config) if self.attention_norm else None
+        sublayers = [Sublayer(norm, self.self_attention(params, config, stack, kept, positions), self.pre_norm)]
+        if stack.cross_attends:
+            own = params / "cross_attention"
+            sublayers.append(Sublayer(self.norm(own, config), self.cross_attention(own, config, kept), self.pre_norm))
+        own = params / "feed_forward"
+        norm, branch = self.norm(own, config), self.feed_forward(own, config, kept)
+        return [*sublayers, Sublayer(norm, branch, self.pre_norm, self.feed_forward_dropout)]
+
+    def norm(self, params: ParamStore, config: ModelConfig) -> Norm:
+        return Norm(params / "norm", config, self.rms_norm, self.norm_bias)
+
+    def self_attention(
+        self, block: ParamStore, config: ModelConfig, stack: Stack, kept: Stack, positions: PositionScheme | None
+    ) -> Branch:
+        if config.memory_length and (self.rotary or self.reach is not None):
+            raise UserError("model.memory keeps no positions, so it cannot go with rotary positions or a window.")
+        if self.qk_norm and not self.rotary:
+            raise UserError("A block's qk_norm is part of its rotation, so it needs rotary positions.")
+        params = block / "attention"
+        projections = self._projections(params, config)
+        keys = RememberedKeys(block.prefix, config.memory_length) if config.memory_length else OwnKeys(block.prefix)
+        rotary = Rotary(params, config, self.rope_base, self.qk_norm) if self.rotary else None
+        return Attention(
+            *(params, stack, projections, keys, [scheme for scheme in (rotary, positions) if scheme]),
+            kept=kept,
+            window_radius=self.reach,
+            scaled=self.scaled,
+            score_dropout=self.score_dropout,
+            causal=self.causal,
+        )
+
+    def cross_attention(self, params: ParamStore, config: ModelConfig, stack: Stack) -> Branch:
+        projections, keys = self._projections(params, config), EncoderKeys(params.prefix)
+        return Attention(params, stack, projections, keys, scaled=self.scaled, score_dropout=self.score_dropout)
+
+    def feed_forward(self, params: ParamStore, config: ModelConfig, stack: Stack) -> Branch:
+        return FeedForward(
+            params,
+            config,
+            stack,
+            gated=self.gated,
+            bias=self.feed_forward_bias,
+            inner_dropout=self.inner_dropout,
+            up_std=self.stds.up,
+            down_std=self.stds.down,
+        )
+
+    def _projections(self, params: ParamStore, config: ModelConfig) -> Projections:
+        return Projections(
+            params,
+            config,
+            qkv_bias=self.attention_bias or self.qkv_bias,
+            output_bias=self.attention_bias,
+            query_std=self.stds.query,
+            key_value_std=self.stds.key_value,
+            output_std=self.stds.output,
+        )
+
+
+class Sublayers(Layer):
+    """Sublayers that run one after another: a block, or the part of one that a pipeline stage holds."""
+
+    def __init__(self, name: str, width: int, sublayers: Sequence[Sublayer]) -> None:
+        super().__init__(name)
+        self.width, self.sublayers, self.registered = width, list(sublayers), nn.ModuleList(sublayers)
+        self.stack = sublayers[0].branch.stack
+        self.encoder_only = self.stack.encoder_only
+        for sublayer in sublayers:
+            self.memory_shapes |= sublayer.branch.memory_shapes
+
+    def reconfigure(self, config: ModelConfig) -> None:
+        for sublayer in self.sublayers:
+            sublayer.branch.reconfigure(config)
+
+    def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
+        return self.stack.tokens(ctx)
+
+    def forward(self, states: States, ctx: ForwardContext) -> States:
+        for sublayer in self.sublayers:
+            states = sublayer(states, ctx)
+        return states.settled()
+
+    def cost(self, work: Workload) -> Cost:
+        return reduce(Cost.then, (sublayer.cost(work, self.width) for sublayer in self.sublayers))
+
+    def op_shapes(self, shapes: ops.OpShapes) -> ops.OpShapes:
+        for sublayer in self.sublayers:
+            shapes = sublayer.op_shapes(shapes)
+        return shapes
+
+
+class Block(Sublayers):
+    """The sublayers that `block` builds. A pipeline may be cut before the last of them.
 
     A last block may be given the head's `output_positions`. It then computes only those tokens.
     """
@@ -51,29 +187,17 @@ class Block(Layer):
         config: ModelConfig,
         block: BlockConfig,
         stack: Stack = SINGLE_STACK,
-        positions: RelativePositions | None = None,
+        positions: PositionScheme | None = None,
         output_positions: OutputPositions | None = None,
     ) -> None:
-        super().__init__(params.prefix)
-        self.first = _AttentionHalf(params, config, block, stack, output_positions, positions)
-        self.second = _FeedForwardHalf(params / "feed_forward", config, block, stack, output_positions)
-        self.stack, self.encoder_only, self.memory_shapes = stack, stack.encoder_only, self.first.memory_shapes
+        *earlier, last = block.sublayers(params, config, stack, stack.only(output_positions), positions)
+        super().__init__(params.prefix, config.width, [*earlier, last])
+        self._parts: list[Layer] = [self]
+        if earlier:
+            self._parts = [Sublayers(self.name, self.width, earlier), Sublayers(last.branch.name, self.width, [last])]
 
     def parts(self) -> list[Layer]:
-        return [self.first, self.second]
-
-    def reconfigure(self, config: ModelConfig) -> None:
-        self.first.reconfigure(config)
-
-    def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
-        return self.stack.tokens(ctx)
-
-    def forward(self, states: States, ctx: ForwardContext) -> States:
-        residual, x = self.first.attend(states, self.second.feed_forward, ctx)
-        return self.stack.write(states, self.second.feed(residual, x, ctx))
-
-    def cost(self, work: Workload) -> Cost:
-        return self.first.cost(work).then(self.second.cost(work))
+        return self._parts
 
 
 def stack_of_blocks(params: ParamStore, config: ModelConfig, blocks: Sequence[BlockConfig], head: Head) -> list[Layer]:
@@ -83,175 +207,3 @@ def stack_of_blocks(params: ParamStore, config: ModelConfig, blocks: Sequence[Bl
         Block(params / f"blocks.{index}", config, block, output_positions=gathers.get(index))
         for index, block in enumerate(blocks)
     ]
-
-
-class _Half(Layer):
-    """Half a block. It runs as a layer of its own only where a pipeline is split between the halves."""
-
-    def __init__(
-        self, name: str, config: ModelConfig, block: BlockConfig, stack: Stack, output_positions: OutputPositions | None
-    ) -> None:
-        super().__init__(name)
-        self.config, self.block, self.stack, self.output_positions = config, block, stack, output_positions
-        self.encoder_only = stack.encoder_only
-
-    def _computed_length(self, work: Workload) -> int:
-        """How many tokens of a typical row the block computes."""
-        return work.targets if self.output_positions else self.stack.lengths(work).tokens
-
-    def _output_size(self, work: Workload) -> int:
-        return (self._computed_length(work) + self.stack.lengths(work).other_stack) * self.config.width
-
-
-class _AttentionHalf(_Half):
-    def __init__(
-        self,
-        params: ParamStore,
-        config: ModelConfig,
-        block: BlockConfig,
-        stack: Stack,
-        output_positions: OutputPositions | None,
-        positions: RelativePositions | None,
-    ) -> None:
-        super().__init__(params.prefix, config, block, stack, output_positions)
-        self.positions = positions
-        self.attention = Attention(params / "attention", config, block)
-        self.cross_attention = None
-        if stack.cross_attends:
-            self.cross_attention = Attention(params / "cross_attention", config, replace(block, qk_norm=False))
-        self.memory_length = config.memory
-        if self.memory_length and (block.rotary or block.reach is not None):
-            raise UserError("model.memory keeps no positions, so it cannot go with rotary positions or a window.")
-        if block.qk_norm and not block.rotary:
-            raise UserError("A block's qk_norm is part of its rotation, so it needs rotary positions.")
-        if block.rotary and not (block.rope_base or config.rope_base):
-            raise UserError("Rotary positions need a base. Give the family the setting rope_base, with a default.")
-        if self.memory_length:
-            self.memory_shapes[self.name] = (self.memory_length, config.width)
-
-    def reconfigure(self, config: ModelConfig) -> None:
-        self.attention.reconfigure(config)
-
-    def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
-        return self.stack.tokens(ctx)
-
-    def forward(self, states: States, ctx: ForwardContext) -> States:
-        residual, _ = self.attend(states, None, ctx)
-        return self.stack.write(states, residual)
-
-    def attend(self, states: States, following: Sublayer | None, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
-        """The residual after attention, and the input of the sublayer that follows."""
-        attention, cross = self.attention, self.cross_attention
-        tokens = self.stack.tokens(ctx)
-        residual, x = attention.begin(self.stack.read(states), ctx)
-        memory_length = self.memory_length if ctx.memory else 0
-        key_document, key_rank, key_segment = ctx.cached(key_meta, self.stack, memory_length)
-
-        has_query_stream = tokens.num_keys < tokens.shape[1]  # XLNet's: tokens that attend, but are no keys.
-        if not (memory_length or self.output_positions or has_query_stream):
-            q, k, v = attention.qkv(x, tokens, ctx)
-        else:
-            # Keys and values come from the lane's memory, if there is one, and from the row's own tokens.
-            x = ctx.tp.copy_to_tp_region(x, tokens.count)
-            k, v = attention.keys_and_values(key_states(self.name, x, tokens, memory_length, ctx), ctx)
-            # A last block goes on with only the tokens that the head reads.
-            if self.output_positions:
-                residual = ctx.tp.gather(residual, tokens.count)
-                tokens, kept = ctx.cached(output_tokens, self.stack, self.output_positions)
-                x, residual = x.index_select(0, kept), ctx.tp.scatter(residual.index_select(0, kept))
-            q = attention.q_proj(x)
-
-        keys = KeyValues(k, v, key_document, key_rank, self.stack.positions(ctx))
-        if self.block.rotary:
-            q, keys = attention.rotate(q, self._query_positions(ctx), keys, ctx)
-        # In decoding, the new keys and values follow the cached ones.
-        if ctx.cache and not self.encoder_only:
-            keys = ctx.cache.extend(self.name, keys)
-
-        # Self-attention. With pre-norm, adding the residual also applies the next sublayer's norm.
-        position_bias = self.positions(tokens, key_segment, memory_length, ctx) if self.positions else None
-        window = None
-        if self.block.reach is not None:
-            window = ctx.cached(_window, self.block.reach, self._query_positions(ctx), keys.position)
-        update = attention(q, tokens, keys, ctx, position_bias, window)
-        residual, x = attention.add_residual(update, residual, tokens, cross or following, ctx)
-        if not cross:
-            return residual, x
-
-        # Cross-attention to the encoder's output.
-        (q,) = project_into_tp_region(x, tokens.count, ctx.tp, cross.q_proj)
-        update = cross(q, tokens, self._encoder_keys(cross, states.hidden, ctx), ctx)
-        return cross.add_residual(update, residual, tokens, following, ctx)
-
-    def _query_positions(self, ctx: ForwardContext) -> Tensor:
-        return ctx.cached(_positions_at, self.stack, self.output_positions)
-
-    def _encoder_keys(self, attention: Attention, encoded: Tensor, ctx: ForwardContext) -> KeyValues:
-        if ctx.cache and self.name in ctx.cache.cross_attention:
-            return ctx.cache.cross_attention[self.name]
-        k, v = attention.keys_and_values(encoded, ctx)
-        keys = KeyValues(k, v, ctx.cached(input_tokens).document, ctx.cached(_source_ranks), ctx.batch.inputs.position)
-        if ctx.cache:
-            ctx.cache.cross_attention[self.name] = keys
-        return keys
-
-    def cost(self, work: Workload) -> Cost:
-        lengths, queries = self.stack.lengths(work), self._computed_length(work)
-        keys = lengths.keys + self.memory_length
-        scores = queries * keys_seen(self.block, keys * work.visible_share)
-        cost = attention_cost(self.config, lengths.tokens, queries, keys, scores)
-        if self.block.qk_norm:
-            cost = cost.then(qk_norm_cost(self.config, queries, keys))
-        if self.positions:
-            cost = cost.then(self.positions.cost(keys, self.memory_length, scores))
-        if self.cross_attention:
-            scores = queries * work.length * work.visible_share
-            cost = cost.then(attention_cost(self.config, queries, queries, work.length, scores))
-        return cost._replace(output=self._output_size(work))
-
-
-class _FeedForwardHalf(_Half):
-    def __init__(
-        self,
-        params: ParamStore,
-        config: ModelConfig,
-        block: BlockConfig,
-        stack: Stack,
-        output_positions: OutputPositions | None,
-    ) -> None:
-        super().__init__(params.prefix, config, block, stack, output_positions)
-        self.feed_forward = FeedForward(params, config, block)
-
-    def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
-        if not self.output_positions:
-            return self.stack.tokens(ctx)
-        tokens, _ = ctx.cached(output_tokens, self.stack, self.output_positions)
-        return tokens
-
-    def forward(self, states: States, ctx: ForwardContext) -> States:
-        residual, x = self.feed_forward.begin(self.stack.read(states), ctx)
-        return self.stack.write(states, self.feed(residual, x, ctx))
-
-    def feed(self, residual: Tensor, x: Tensor, ctx: ForwardContext) -> Tensor:
-        """The residual after the feed-forward network, whose input is `x`."""
-        tokens = self.incoming_tokens(ctx)
-        residual, _ = self.feed_forward.add_residual(self.feed_forward(x, tokens, ctx), residual, tokens, None, ctx)
-        return residual
-
-    def cost(self, work: Workload) -> Cost:
-        cost = feed_forward_cost(self.config, self.block, self._computed_length(work))
-        return cost._replace(output=self._output_size(work))
-
-
-def _positions_at(ctx: ForwardContext, stack: Stack, columns: OutputPositions | None) -> Tensor:
-    """The positions of a stack's tokens, or of those that the head reads."""
-    return stack.positions(ctx).gather(1, columns(ctx)) if columns else stack.positions(ctx)
-
-
-def _window(ctx: ForwardContext, reach: int, query_position: Tensor, key_position: Tensor) -> ops.Window:
-    return ops.Window(reach, query_position, key_position)
-
-
-def _source_ranks(ctx: ForwardContext) -> Tensor:
-    """The lowest rank, with which cross-attention sees every token of the source."""
-    return torch.zeros_like(ctx.cached(input_tokens).rank)

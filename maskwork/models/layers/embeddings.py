@@ -6,6 +6,7 @@ from torch import Tensor
 from maskwork import ops
 from maskwork.batch import TokenBatch
 from maskwork.config import ModelConfig
+from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import VocabParallelEmbedding
 from maskwork.models.forward_context import ForwardContext
@@ -35,7 +36,7 @@ class PlainEmbedding(TokenEmbedding):
     """Tokens alone, without dropout, for a model whose attention knows the positions."""
 
     def __init__(self, params: ParamStore, config: ModelConfig, norm: Norm | None = None) -> None:
-        super().__init__(params, config, config.init_std)
+        super().__init__(params, config, config.weight_std)
         self.norm = norm
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
@@ -51,10 +52,12 @@ class Embedding(TokenEmbedding):
     """The sum of token, learned position and segment embeddings, as in BERT and GPT-2."""
 
     def __init__(self, params: ParamStore, config: ModelConfig, normed: bool) -> None:
-        super().__init__(params, config, config.init_std)
-        params, width, std = params / self.name, config.width, config.init_std
-        self.positions = params.random("positions", config.positions, width, std=std)
-        self.segments = params.random("segments", config.segments, width, std=std) if config.segments else None
+        super().__init__(params, config, config.weight_std)
+        params, width, std = params / self.name, config.width, config.weight_std
+        if config.max_positions is None:
+            raise UserError("Learned positions need a table. Give the family the setting positions.")
+        self.positions = params.random("positions", config.max_positions, width, std=std)
+        self.segments = params.random("segments", config.token_types, width, std=std) if config.token_types else None
         self.norm = Norm(params / "norm", config) if normed else None
 
     def embed_positions(self, inputs: TokenBatch) -> Tensor:

@@ -6,6 +6,7 @@ from maskwork import ops
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.tensor_parallel import TensorParallel
+from maskwork.models.layers.base import Update
 
 
 class Norm(nn.Module):
@@ -25,6 +26,12 @@ class Norm(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """`residual + dropout(x + bias)`, and its norm."""
         return ops.dropout_add_norm(x, bias, residual, drop, *self._weight_and_bias(tp), self.eps, rms=self.rms)
+
+    def after(self, residual: Tensor, update: Update | None, tp: TensorParallel) -> tuple[Tensor, Tensor]:
+        """The hidden states with a pending update added, and their norm."""
+        if update is None:
+            return self.fused_add_norm(residual, None, None, None, tp)
+        return self.fused_add_norm(update.values, update.bias, residual, update.drop, tp)
 
     def _weight_and_bias(self, tp: TensorParallel) -> tuple[Tensor, Tensor | None]:
         return tp.sync_grad_in_sp(self.weight), None if self.bias is None else tp.sync_grad_in_sp(self.bias)

@@ -23,6 +23,8 @@ class Lengths(NamedTuple):
 class Stack:
     """Says which tokens, and which of the states, a run of blocks works on. This one is a model's only stack."""
 
+    field = "hidden"
+    """The field of `States` that holds its tokens."""
     encoder_only = False
     cross_attends = False
 
@@ -33,10 +35,20 @@ class Stack:
         return ctx.batch.inputs.position
 
     def read(self, states: States) -> Tensor:
-        return states.hidden
+        hidden: Tensor = getattr(states, self.field)
+        return hidden
 
     def write(self, states: States, hidden: Tensor) -> States:
-        return states._replace(hidden=hidden)
+        """The states with these in place of its own, and so with nothing pending."""
+        return states._replace(**{self.field: hidden}, pending=None)
+
+    def select(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        """Its tokens' rows of a matrix that has all of the row's."""
+        return x
+
+    def only(self, columns: OutputPositions | None) -> "Stack":
+        """The tokens that a head reads, which are all that a last block need compute."""
+        return _Selection(self, columns) if columns else self
 
     def lengths(self, work: Workload) -> Lengths:
         return Lengths(work.length, work.length)
@@ -50,6 +62,7 @@ class _Encoder(Stack):
 
 
 class _Decoder(Stack):
+    field = "decoder"
     cross_attends = True
 
     def tokens(self, ctx: ForwardContext) -> TokenMeta:
@@ -59,15 +72,28 @@ class _Decoder(Stack):
         assert ctx.batch.decoder is not None
         return ctx.batch.decoder.position
 
-    def read(self, states: States) -> Tensor:
-        assert states.decoder is not None
-        return states.decoder
-
-    def write(self, states: States, hidden: Tensor) -> States:
-        return states._replace(decoder=hidden)
-
     def lengths(self, work: Workload) -> Lengths:
         return Lengths(work.targets, work.targets, other_stack=work.length)
+
+
+class _Selection(Stack):
+    def __init__(self, whole: Stack, columns: OutputPositions) -> None:
+        self.whole, self.columns = whole, columns
+        self.field, self.encoder_only = whole.field, whole.encoder_only
+
+    def tokens(self, ctx: ForwardContext) -> TokenMeta:
+        tokens, _ = ctx.cached(output_tokens, self.whole, self.columns)
+        return tokens
+
+    def positions(self, ctx: ForwardContext) -> Tensor:
+        return ctx.cached(_positions_at, self.whole, self.columns)
+
+    def select(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        _, rows = ctx.cached(output_tokens, self.whole, self.columns)
+        return x.index_select(0, rows)
+
+    def lengths(self, work: Workload) -> Lengths:
+        return self.whole.lengths(work)._replace(tokens=work.targets)
 
 
 SINGLE_STACK, ENCODER, DECODER = Stack(), _Encoder(), _Decoder()
@@ -77,3 +103,7 @@ def output_tokens(ctx: ForwardContext, stack: Stack, positions: OutputPositions)
     """The tokens that a head reads, and their rows in the stack's hidden states."""
     tokens, columns = stack.tokens(ctx), positions(ctx)
     return tokens.pick(columns), tokens.matrix_rows(columns)
+
+
+def _positions_at(ctx: ForwardContext, stack: Stack, columns: OutputPositions) -> Tensor:
+    return stack.positions(ctx).gather(1, columns(ctx))

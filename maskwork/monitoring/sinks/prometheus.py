@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from maskwork.config import Config
-from maskwork.config.phases import phases_of, steps_worth_left
+from maskwork.config.phases import steps_worth_left
 from maskwork.distributed.section_clock import SECTIONS, SectionClock
 from maskwork.monitoring.hardware import memory_in_use
 from maskwork.monitoring.record import RunInfo, StepRecord
@@ -55,7 +55,7 @@ class PrometheusMetrics(Collector):
         self.objective_loss: dict[str, float] = {}
         self.source_loss: dict[str, float] = {}
         self.recent_losses = deque[float](maxlen=50)
-        self.phases, self.recent_seconds = phases_of(config), deque[float](maxlen=20)
+        self.phases, self.recent_seconds = run.phases, deque[float](maxlen=20)
         self.seconds_left: float | None = None
         self.skipped, self.spikes, self.productive_seconds = run.skipped, 0, 0.0
         self.data_wait_seconds = 0.0

@@ -2,11 +2,12 @@
 
 import logging
 from collections import deque
+from collections.abc import Sequence
 from datetime import timedelta
 from statistics import median_low
 
 from maskwork.config import Config
-from maskwork.config.phases import phases_of, steps_worth_left
+from maskwork.config.phases import Phase, steps_worth_left
 from maskwork.monitoring.progress import ProgressDisplay
 from maskwork.monitoring.record import StepRecord
 
@@ -22,8 +23,9 @@ def results_line(loss: float | None, by_set: dict[str, float], scores: dict[str,
 class TerminalSink:
     """Shows the loss, the speed and the time left, and logs each validation and each skipped step."""
 
-    def __init__(self, config: Config) -> None:
-        self.steps, self.phases = config.train.steps, phases_of(config)
+    def __init__(self, phases: Sequence[Phase[Config]]) -> None:
+        config = phases[0].config
+        self.steps, self.phases = config.train.steps, phases
         self.display = ProgressDisplay("step", self.steps, config.monitoring.log_every)
         self.recent_seconds = deque[float](maxlen=20)
         self.phase = 0

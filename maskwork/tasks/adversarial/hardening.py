@@ -21,11 +21,11 @@ from maskwork.io.files import lock_folder, refuse_to_overwrite, write_atomically
 from maskwork.runs.models import HARDENING
 from maskwork.tasks.adversarial.attacking import attack_questions
 from maskwork.tasks.base import Files, fingerprint_of
-from maskwork.tasks.finetuning import task_job
+from maskwork.tasks.finetuning import task_inputs
 from maskwork.tasks.qa import QATask
 from maskwork.tasks.registry import open_task
 from maskwork.tasks.squad import Question
-from maskwork.training.run import run_job
+from maskwork.training.run import run_task
 
 logger = logging.getLogger(__name__)
 
@@ -65,9 +65,9 @@ def harden(
                 logger.info("The reader's loss on fresh attacks is %.3f, below the threshold.", attacked.reader_loss)
                 break
             gathered += [*subset, *compress(attacked.questions, attacked.changed)]
-            job = task_job(task, gathered, held_out)
+            count, inputs = task_inputs(task, gathered, held_out)
             # The clean score need not rise, so the round's model is its last, not its best.
-            summary = run_job(replace(job, best_score=None), world, stops)
+            summary = run_task(task.config, count, replace(inputs, best_score=None), world, stops)
             if summary.stopped_by:
                 return {"stopped_by": summary.stopped_by, "rounds": rounds}
             rounds.append(

@@ -13,11 +13,9 @@ from maskwork.data_pipeline.keyed_random import Shuffle
 from maskwork.data_pipeline.loader.epochs import EpochLanes
 from maskwork.data_pipeline.loader.mixture import mixing_rates
 from maskwork.data_pipeline.split import split_by_content, stored_split
-from maskwork.distributed.collective import Collective
-from maskwork.planning.resolve import resolve_settings
 from maskwork.rows.packing import BREAK, DOCUMENT
-from maskwork.training.job import pretraining_job
 from tests.data_pipeline.support import numbered_corpus, offsets_in
+from tests.recipes import prepared
 
 
 @given(st.integers(1, 3000), st.integers())
@@ -94,11 +92,9 @@ def test_text_from_elsewhere_is_neither_held_out_nor_in_sight(cursor, size, reme
 
 
 def loaders(preset, *overrides):
-    return pretraining_job(
-        *resolve_settings(read_settings(preset, ["out=unused", "data.seq_len=24", "batch.global_size=6", *overrides])),
-        Collective(),
-        None,
-    ).loaders
+    return prepared(read_settings(preset, ["out=unused", "data.seq_len=24", "batch.global_size=6", *overrides]))[
+        1
+    ].loaders
 
 
 def plain(batches, count):

@@ -17,6 +17,7 @@ from maskwork.config.optimizer import OptimizerSettings
 from maskwork.config.section import Section, validate
 from maskwork.config.training import BatchConfig, ParallelConfig, TrainConfig, settled_precision
 from maskwork.errors import UserError, did_you_mean
+from maskwork.model_parallel.mesh import Mesh
 
 _SECTIONS: dict[str, type[Section]] = {
     "batch": BatchConfig,
@@ -175,7 +176,8 @@ class DeepSpeedFile:
         if type(steps) is not int or steps < 1:
             self._problems.append(f'{_ACCUMULATION} must be a positive whole number or "auto", not {steps!r:.80}.')
             return
-        replicas = max(1, ranks // (self._in_force("parallel.tensor") * self._in_force("parallel.pipeline")))
+        layout = ParallelConfig(tensor=self._in_force("parallel.tensor"), pipeline=self._in_force("parallel.pipeline"))
+        replicas = Mesh.of(layout, ranks).rows.size
         rows, micro = self._wanted("batch.global_size"), self._wanted("batch.micro_size")
         rows = rows or (micro * steps * replicas if micro else self._in_force("batch.global_size"))
         micro = micro or rows // (steps * replicas)

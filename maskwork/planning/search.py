@@ -1,0 +1,218 @@
+"""The search of `maskwork plan`: the layouts of a run that fit a cluster, with their memory and time."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+from maskwork.config import Config, dotted
+from maskwork.errors import UserError
+from maskwork.model_parallel.mesh import Mesh
+from maskwork.models import build_model, op_shapes
+from maskwork.models.layers.cost import Workload
+from maskwork.ops import OpShapes
+from maskwork.planning.layout import divisors, largest_phase, layout_problem, stage_spans, with_micro_batch, workload
+from maskwork.planning.memory_model import PLANNED_SHARE, Replica, StageSize
+from maskwork.planning.recipe import Recipe
+from maskwork.planning.time_model import StepTime
+
+SWITCHES = ("sequence", "recompute", "offload")
+DAY = 24 * 3600
+
+
+@dataclass(frozen=True)
+class PhaseTime:
+    """The steps of a run that have one shape of batch, and the estimated time of each."""
+
+    steps: int
+    global_size: int
+    seq_len: int
+    micro_size: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LayoutEstimate:
+    """One layout, with its estimates and the command that runs it.
+
+    The micro-batch, the memory, the bubble and the traffic are those of the phase that takes the most memory.
+    """
+
+    tensor: int
+    pipeline: int
+    data: int
+    zero: int
+    sequence: bool
+    recompute: bool
+    offload: bool
+    micro_size: int
+    parameters: int
+    memory_bytes: dict[str, int]
+    """Of the fullest rank."""
+    total_memory_bytes: int
+    bubble: float
+    traffic_bytes: dict[str, int]
+    nominal_seconds: float
+    """Of a step on H100s: the mean over the run."""
+    run_days: float
+    phases: list[PhaseTime]
+    command: str
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The devices to plan for."""
+
+    nodes: list[int]
+    """How many each node has."""
+    memory: int
+    """The bytes of each."""
+    device_type: str = "cuda"
+
+
+def search_layouts(recipe: Recipe, cluster: Cluster, fixed: set[str], command: str) -> list[LayoutEstimate]:
+    """For each mesh and ZeRO stage the best layout that fits, best first.
+
+    Of `parallel.*` and `batch.micro_size`, the `fixed` keys keep the recipe's values. Each plan adds those that were
+    searched to `command`.
+    """
+    search = _Search(recipe, cluster, fixed, command)
+    variants = list(search.variants())
+    if not any(variants):
+        raise UserError(
+            f"No layout of {sum(cluster.nodes)} devices divides this model and batch.global_size="
+            f"{' and '.join(dict.fromkeys(str(shape.config.batch.global_size) for shape in search.shapes))}. "
+            "Change one of them."
+        )
+    most = PLANNED_SHARE * cluster.memory
+    fitting = ([plan for plan in group if plan.total_memory_bytes <= most] for group in variants)
+    if plans := sorted((min(group, key=_merit) for group in fitting if group), key=_merit):
+        return plans
+    least = min(plan.total_memory_bytes for group in variants for plan in group) / PLANNED_SHARE
+    raise UserError(
+        f"No layout fits in {in_binary_units(cluster.memory)}; the smallest needs an estimated "
+        f"{in_binary_units(least)} a device. Use more devices, or shorter rows."
+    )
+
+
+def in_binary_units(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def _merit(plan: LayoutEstimate) -> tuple[bool, float]:
+    """Offload is a last resort: its speed depends on the host, which is not known."""
+    return plan.offload, plan.nominal_seconds
+
+
+@dataclass
+class _Shape:
+    """The phases whose steps cost the same."""
+
+    config: Config
+    work: Workload
+    ops: OpShapes
+    steps: int = 0
+
+
+@dataclass(frozen=True)
+class _Search:
+    """The layouts of one run on one cluster."""
+
+    recipe: Recipe
+    cluster: Cluster
+    fixed: set[str]
+    command: str
+
+    @cached_property
+    def shapes(self) -> list[_Shape]:
+        phases, found = self.recipe.to_come, dict[Any, _Shape]()
+        for phase, stop in zip(
+            phases, [*(each.start for each in phases[1:]), self.recipe.first.train.steps], strict=True
+        ):
+            config, work = phase.config, workload(phase.config)
+            if (key := (work, config.batch.global_size, config.batch.micro_size, config.model.dropout)) not in found:
+                found[key] = _Shape(config, work, op_shapes(config.model, work.length))
+            found[key].steps += stop - phase.start
+        return list(found.values())
+
+    def variants(self) -> Iterator[list[LayoutEstimate]]:
+        """For each mesh and ZeRO stage, its plans."""
+        switches = [self._options(f"parallel.{name}", [False, True]) for name in SWITCHES]
+        for mesh, stages in self._meshes():
+            replicas = Mesh.of(self.recipe.first.parallel.changed(**mesh), sum(self.cluster.nodes)).rows.size
+            for zero in self._options("parallel.zero", [1, 2, 3] if replicas > 1 else [1]):
+                plans = []
+                for batch, *on in itertools.product(self._batches(replicas), *switches):
+                    parallel = mesh | {"zero": zero, **dict(zip(SWITCHES, on, strict=True))}
+                    if configs := self._laid_out(parallel, batch):
+                        by_shape = [
+                            Replica(config, sizes, shape.work, self.cluster.device_type)
+                            for config, sizes, shape in zip(configs, stages, self.shapes, strict=True)
+                        ]
+                        plans.append(self._plan(by_shape, replicas, batch))
+                yield plans
+
+    def _meshes(self) -> Iterator[tuple[dict[str, Any], list[list[StageSize]]]]:
+        """Each tensor and pipeline size that can work, with the sizes of its stages for each shape."""
+        largest = largest_phase([shape.config for shape in self.shapes])
+        for tensor in self._options("parallel.tensor", divisors(math.gcd(*self.cluster.nodes))):
+            model = build_model(self.recipe.first.model, tensor, padded=True)
+            for pipeline in self._options("parallel.pipeline", divisors(sum(self.cluster.nodes) // tensor)):
+                mesh = {"tensor": tensor, "pipeline": pipeline, "split": self._options("parallel.split", [None])[0]}
+                if self._laid_out(mesh | {"zero": 1, "sequence": False}, {"micro_size": None}):
+                    stages = [model.stage(span) for span in stage_spans(model, largest.changed(parallel=mesh))]
+                    yield mesh, [[StageSize.of(stage, shape.work) for stage in stages] for shape in self.shapes]
+
+    def _batches(self, replicas: int) -> list[dict[str, int]]:
+        """What the command may set of `batch`. With several shapes it sets nothing, and the run chooses for each."""
+        if len(self.shapes) > 1 or "batch.micro_size" in self.fixed:
+            return [{}]
+        return [{"micro_size": size} for size in divisors(self.recipe.first.batch.global_size // replicas)]
+
+    def _laid_out(self, parallel: dict[str, Any], batch: dict[str, Any]) -> list[Config]:
+        """Each shape's settings on this layout; none, if it cannot run them all."""
+        devices = sum(self.cluster.nodes)
+        changed = (shape.config.changed(parallel=parallel, batch=batch) for shape in self.shapes)
+        configs = [with_micro_batch(config, self.recipe, devices) for config in changed]
+        return [] if any(layout_problem(config, devices) for config in configs) else configs
+
+    def _options(self, key: str, choices: list[Any]) -> list[Any]:
+        return [attrgetter(key)(self.recipe.first)] if key in self.fixed else choices
+
+    def _plan(self, by_shape: list[Replica], replicas: int, batch: dict[str, int]) -> LayoutEstimate:
+        phases, memories, slowest = [], [], []
+        for shape, replica in zip(self.shapes, by_shape, strict=True):
+            micro_size = replica.micro_size(replicas, self.cluster.memory)
+            ranks = replica.ranks(replicas, micro_size)
+            step = max((StepTime(rank, shape.ops, self.cluster.nodes[0]) for rank in ranks), key=StepTime.seconds)
+            rows = shape.config.batch.global_size
+            phases.append(PhaseTime(shape.steps, rows, shape.work.length, micro_size, step.seconds()))
+            memories.append(replica.memory(replicas, micro_size))
+            slowest.append(step)
+        memory, step = max(zip(memories, slowest, strict=True), key=lambda pair: sum(pair[0].values()))
+        seconds = sum(phase.steps * phase.seconds for phase in phases)
+        parallel = step.rank.config.parallel
+        layout = {name: getattr(parallel, name) for name in ("tensor", "pipeline", "zero", *SWITCHES)}
+        settings = dotted({"parallel": layout, "batch": batch})
+        overrides = (f"{key}={str(value).lower()}" for key, value in settings.items() if key not in self.fixed)
+        return LayoutEstimate(
+            **layout,
+            data=replicas,
+            micro_size=step.rank.micro_size,
+            parameters=self._parameters,
+            memory_bytes=memory,
+            total_memory_bytes=sum(memory.values()),
+            bubble=step.bubble,
+            traffic_bytes=step.rank.traffic(),
+            nominal_seconds=seconds / self.recipe.first.train.steps,
+            run_days=seconds / DAY,
+            phases=phases,
+            command=" ".join([self.command, *overrides]),
+        )
+
+    @cached_property
+    def _parameters(self) -> int:
+        return sum(spec.size for spec in build_model(self.recipe.first.model).params.specs.values())

@@ -1,0 +1,117 @@
+"""Opening a run, its initial model and its devices, and taking from them the plain facts that planning needs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from maskwork.checkpoint.importing import ImportedWeights
+from maskwork.checkpoint.saved_model import SavedModel
+from maskwork.config import dotted
+from maskwork.config.loading import Command
+from maskwork.data_pipeline.corpus import Corpus, is_prepared
+from maskwork.distributed.collective import Collective
+from maskwork.distributed.context import DistContext
+from maskwork.distributed.precision import has_bf16
+from maskwork.planning.amendment import stored_phases
+from maskwork.planning.facts import Devices, Facts, InitialModel, StoredRun
+from maskwork.planning.recipe import Recipe
+from maskwork.planning.resolve import resolve, with_vocab_size
+from maskwork.runs.models import open_initial_model, open_model
+from maskwork.runs.writer import RunWriter
+from maskwork.training.written import Places, places_in
+
+
+def open_facts(places: Places, writer: RunWriter, world: DistContext, amend: bool) -> tuple[Facts, SavedModel | None]:
+    """For the run that this job holds: the facts, and its initial model. It is a collective."""
+    saved = _initial_model(places, world.collective)
+    family = places.family or (saved.config.family if saved else "")
+    facts = run_facts(writer, family, world, amend)
+    if not saved and facts.stored and not facts.stored.step:  # It begins again, from what it began from.
+        saved = _initial_model(places._replace(init_from=facts.stored.first.model.init_from), world.collective)
+    return replace(facts, initial_model=facts_of(saved) if saved else None), saved
+
+
+def run_facts(writer: RunWriter, family: str, world: DistContext, amend: bool = False) -> Facts:
+    """All but those of an initial model. It is a collective."""
+    stored = world.collective.run_on_all(lambda: _stored_run(writer, family, amend))
+    return Facts(stored=stored, has_bf16=not world.collective.any(not has_bf16(world.device)))
+
+
+def facts_of(saved: SavedModel) -> InitialModel:
+    record = saved.training
+    return InitialModel(
+        name=saved.name,
+        config=saved.config,
+        longest_row=saved.longest_row,
+        base_model=record.base_model,
+        objective=record.objective,
+        seq_len=record.seq_len,
+        memory=record.memory,
+        negatives=record.negatives,
+        dropouts=saved.weights.dropouts if isinstance(saved.weights, ImportedWeights) else {},
+        resumed=saved.run_config if saved.is_resumed else None,
+    )
+
+
+def devices_of(world: DistContext) -> Devices:
+    """As this rank sees them. What is free for micro-batches is known only once the kernels are chosen."""
+    on_gpu = world.device.type == "cuda"
+    gpu_memory = torch.cuda.get_device_properties(world.device).total_memory if on_gpu else 0
+    host_memory = psutil.virtual_memory().total
+    return Devices(ranks=world.size, type=world.device.type, gpu_memory=gpu_memory, host_memory=host_memory)
+
+
+def resolve_new_run(
+    command: Command, defaults: Mapping[str, Any] | None = None, has_bf16: bool | None = None
+) -> tuple[Recipe, SavedModel | None]:
+    """The recipe that the command would begin, and its initial model, for those who only look. It needs no `out`."""
+    given = dotted(command.values)
+    if "out" in given:
+        saved = _initial_model(places_in(command.values), Collective())
+    else:
+        name = given.get("model.init_from")
+        saved = open_model(str(name), family=given.get("model.family")) if name else None
+    facts = Facts(initial_model=facts_of(saved) if saved else None, has_bf16=has_bf16)
+    return resolve(command, facts, defaults), saved
+
+
+def with_expected_vocabulary(recipe: Recipe) -> Recipe:
+    """With the vocabulary that the run will probably have, for planning before its data is prepared."""
+    first = recipe.first
+    path, size = first.data.train[0].path, first.model.vocab_size
+    if not size and "://" not in path and is_prepared(path):
+        size = Corpus(path).manifest.vocab_size
+    return with_vocab_size(recipe, size or first.data.vocab_size)
+
+
+def _initial_model(places: Places, collective: Collective) -> SavedModel | None:
+    if not places.init_from:
+        return None
+    remote = places.checkpoint.remote
+    return open_initial_model(places.init_from, places.out, places.branch_from, remote, places.family, collective)
+
+
+def _stored_run(writer: RunWriter, family: str, amend: bool) -> StoredRun | None:
+    """The run that the command would continue. Making a branch is an amendment too."""
+    if not writer.stored_settings:
+        return None
+    folder = writer.parent or writer.files.folder
+    run = StoredRun(folder, stored_phases(writer.stored_settings, family, folder), 0, amend or bool(writer.parent))
+    if not writer.checkpoint:
+        return run
+    manifest = writer.checkpoint.manifest
+    run = replace(run, step=manifest.progress.step)
+    begun = {place.origin: key.rpartition("-")[0] for key, place in manifest.places.items()}
+    current = {source.origin: each for source, each in zip(run.last.data.train, manifest.fingerprints, strict=True)}
+    return replace(
+        run,
+        batches=manifest.progress.batches,
+        fingerprints=begun | current,
+        digests=manifest.digests,
+        missing=frozenset(source.path for source in run.first.data.train if not Path(source.path).exists()),
+        held_out_by_position=manifest.progress.held_out_by_position,
+    )

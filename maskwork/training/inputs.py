@@ -1,0 +1,225 @@
+"""What the loop is given to train on: the tokenizer, the data and the initial model."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from maskwork.batch import Example
+from maskwork.checkpoint.saved_model import SavedModel
+from maskwork.config import Config, Settings
+from maskwork.config.phases import Phase, sources_of
+from maskwork.data_pipeline.loader.build import DataLoaders, SourceCatalog
+from maskwork.data_pipeline.loader.held_out import HeldOutSets
+from maskwork.data_pipeline.loader.mixture import Mixture
+from maskwork.data_pipeline.loader.sources import CorpusSource, LanePosition
+from maskwork.data_pipeline.prepare.run_sources import prepare_sources
+from maskwork.data_pipeline.tokenizer.additions import lacking_tokens, size_without_additions, with_special_tokens
+from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.distributed.collective import Collective
+from maskwork.errors import AnotherRun, UserError
+from maskwork.inference.pairs import MinimalPair, read_pairs
+from maskwork.inference.runner import Runner
+from maskwork.objectives.custom import CustomObjective
+from maskwork.planning.amendment import check_content, with_places
+from maskwork.planning.facts import Facts, StoredRun
+from maskwork.planning.recipe import Recipe
+from maskwork.planning.resolve import with_vocab_size, with_vocabulary
+from maskwork.training.scoring import pair_rows
+
+logger = logging.getLogger(__name__)
+
+Score = Callable[[Runner], dict[str, float]]
+"""Computes a task's scores. All ranks call it together."""
+
+
+@dataclass(frozen=True)
+class TrainingInputs:
+    """Those of pretraining, or of a fine-tuning task. They hold no settings: those are the `RunPlan`'s."""
+
+    tokenizer: TokenizerBundle | None
+    loaders: DataLoaders
+    initial_model: SavedModel | None = None
+    score: Score | None = None
+    best_score: str | None = None
+    """The name of the score whose highest value marks the checkpoint to keep."""
+    pairs: Sequence[MinimalPair] = ()
+    """Those of `data.pairs` that each validation scores."""
+    locations: Sequence[str] = ()
+    """Where each source of a pretraining run is, once it is prepared."""
+    digests: Mapping[str, str] = field(default_factory=dict)
+    """What checkpoints record of the data, such as a hash of the examples that `score` is computed on."""
+
+
+def prepare_inputs(
+    recipe: Recipe,
+    facts: Facts,
+    initial_model: SavedModel | None,
+    resumed: TokenizerBundle | None,
+    cache: Path,
+    collective: Collective,
+) -> tuple[Recipe, TrainingInputs]:
+    """The inputs of pretraining, and the recipe with what only they can tell: its vocabulary, and where sources lie.
+
+    Rank 0 prepares raw text into `cache` while the others wait. Only it has the `resumed` run's tokenizer. Of the
+    phases that have ended, only validation needs any text.
+    """
+    stored, on_all, on_rank0 = facts.stored, collective.run_on_all, collective.run_on_rank0
+    pairs = on_rank0(lambda: _pairs(recipe.first))
+    tokenizer, locations = on_rank0(lambda: prepare_text(recipe, recipe.to_come, initial_model, resumed, cache))
+    completed = on_all(lambda: with_tokenizer(recipe, tokenizer, facts))
+
+    catalog = SourceCatalog(tokenizer, locations, by_position=bool(stored and stored.held_out_by_position))
+    phases, sources = completed.to_come, sources_of(completed.to_come)
+    catalog.open(completed.first, sources, collective, split=sources)
+    loaders = DataLoaders(on_all(lambda: [_mixture(catalog, phase.config, stored) for phase in phases]))
+    if pairs:  # What a later phase could not score is refused now.
+        on_all(lambda: [pair_rows(pairs, completed, max(phase.start, recipe.step) + 1, tokenizer) for phase in phases])
+    final = on_all(lambda: with_places(completed, stored, fingerprints_of(completed, loaders)) if stored else completed)
+
+    inputs = TrainingInputs(tokenizer, loaders, initial_model, pairs=pairs)
+    if final.first.train.valid_every:
+        inputs = _with_validation(inputs, final, stored, catalog, cache, collective)
+    _log_contexts([phase.config for phase in phases], loaders.phases)
+    return final, replace(inputs, locations=list(catalog.locations.values()))
+
+
+def prepare_text(
+    recipe: Recipe,
+    phases: Sequence[Phase[Config]],
+    initial_model: SavedModel | None,
+    resumed: TokenizerBundle | None,
+    cache: Path,
+) -> tuple[TokenizerBundle, dict[str, str]]:
+    """The run's tokenizer, and by its path where each source of these phases is, once raw text is prepared."""
+    config, sources, known = phases[0].config, sources_of(phases), resumed
+    rows = config.model.rows
+    if not resumed and initial_model and (initial_model.has_tokenizer or not rows.predicts_words):
+        known = initial_model.bundle
+
+    def complete(tokenizer: TokenizerBundle) -> TokenizerBundle:
+        later = [phase.config for phase in recipe.phases[1:]]
+        return tokenizer if resumed else with_special_tokens(tokenizer, recipe.first, rows, later)
+
+    later_sources = sources[len(config.data.train) :]
+    tokenizer, locations = prepare_sources(config, cache, known, rows.predicts_words, complete, later=later_sources)
+    return tokenizer, dict(zip((source.path for source in sources), locations, strict=True))
+
+
+def with_tokenizer(recipe: Recipe, tokenizer: TokenizerBundle, facts: Facts) -> Recipe:
+    """The recipe of a run that reads its data with this tokenizer."""
+    if recipe.first.model.rows.predicts_words:
+        return with_vocab_size(recipe, len(tokenizer.words))
+    return with_vocabulary(recipe, tokenizer.vocabulary.size, size_without_additions(tokenizer), facts.initial_model)
+
+
+def fingerprints_of(recipe: Recipe, loaders: DataLoaders) -> dict[str, str]:
+    """By origin, a hash of each source that is still to be read."""
+    return {
+        listed.origin: source.fingerprint
+        for phase, mixture in zip(recipe.to_come, loaders.phases, strict=True)
+        for listed, source in zip(phase.config.data.train, mixture.sources, strict=True)
+    }
+
+
+def _with_validation(
+    inputs: TrainingInputs,
+    recipe: Recipe,
+    stored: StoredRun | None,
+    catalog: SourceCatalog,
+    cache: Path,
+    collective: Collective,
+) -> TrainingInputs:
+    """Validation has the first phase's settings, and by default its sources."""
+    first = recipe.first
+    catalog.locations |= collective.run_on_rank0(lambda: _prepare_for_validation(first, catalog, cache))
+    if stored and not first.data.valid:
+        collective.run_on_all(
+            lambda: check_content(
+                stored, first, {each.origin: catalog.fingerprint(first, each) for each in first.data.train}
+            )
+        )
+    trained = [source for source in sources_of(recipe.phases) if source.path in catalog.locations]
+    sets = HeldOutSets(catalog, first, trained, collective, stored.digests.get("copies", "") if stored else "")
+
+    def rows_of(phase: Config) -> tuple[object, ...]:
+        return phase.data.seq_len, phase.objective, () if phase.data.valid else phase.data.train
+
+    def loaders() -> DataLoaders:
+        others = (phase for phase in recipe.to_come if rows_of(phase.config) != rows_of(first))
+        by_phase = {phase.start: sets.of(phase.config) for phase in others}
+        return replace(inputs.loaders, valid=sets.of(first), valid_by_phase=by_phase)
+
+    return replace(inputs, loaders=collective.run_on_all(loaders), digests={"copies": sets.copies})
+
+
+def _prepare_for_validation(first: Config, catalog: SourceCatalog, cache: Path) -> dict[str, str]:
+    """By its path, where each set is that training does not read."""
+    sets = tuple(first.data.valid.values()) or first.data.train
+    missing = tuple(source for source in sets if source.path not in catalog.locations)
+    if not missing:
+        return {}
+    only_those, words = first.changed(data={"train": missing, "tokenizer": None}), first.model.rows.predicts_words
+    try:
+        _, locations = prepare_sources(only_those, cache, catalog.bundle, words, trains=False)
+    except UserError as error:
+        if first.data.valid:
+            raise UserError(f"data.valid: {error}") from error
+        raise UserError(
+            f"{error} Validation reads what is held out of the first phase's sources: restore them, or set data.valid."
+        ) from error
+    return dict(zip((source.path for source in missing), locations, strict=True))
+
+
+def _log_contexts(phases: Sequence[Config], mixtures: Sequence[Mixture]) -> None:
+    """Long rows train long context only if the documents are long too."""
+    lines = []
+    for phase, mixture in zip(phases, mixtures, strict=True):
+        length, shared = phase.data.seq_len, zip(mixture.sources, mixture.shares, strict=True)
+        contexts = [
+            (each.split.mean_context(length), share) for each, share in shared if isinstance(each, CorpusSource)
+        ]
+        if contexts and not phase.model.rows.predicts_words:
+            mean = sum(context * share for context, share in contexts) / sum(share for _, share in contexts)
+            lines.append(f"In rows of {length:,}, the mean context within a document is {mean:,.0f} tokens.")
+    for line in dict.fromkeys(lines):
+        logger.info(line)
+
+
+def _mixture(catalog: SourceCatalog, phase: Config, stored: StoredRun | None) -> Mixture:
+    """A phase's data. An amendment or a branch may name an objective for which the run has no tokens."""
+    try:
+        return catalog.mixture(phase)
+    except UserError:
+        if stored and (lacking := lacking_tokens(catalog.bundle, phase, phase.model.rows)):
+            raise AnotherRun(
+                f"The new objective needs {', '.join(lacking)}, which the tokenizer of {stored.folder} lacks. An "
+                "amendment or a branch cannot add tokens, as it keeps the embedding and its optimizer's state. A new "
+                f"run does: choose another `out`, with model.init_from={stored.folder}."
+            ) from None
+        raise
+
+
+def _pairs(settings: Settings) -> list[MinimalPair]:
+    try:
+        return read_pairs(settings.data.pairs, settings.train.valid_pairs) if settings.data.pairs else []
+    except UserError as error:
+        raise UserError(f"data.pairs: {error}") from error
+
+
+def try_own_objectives(mixtures: Sequence[Mixture]) -> None:
+    """Before a run starts, refuse a user's objective from which the model could learn nothing."""
+
+    def examples(source: CorpusSource, objective: int) -> Iterator[Example]:
+        rng, cursor = np.random.default_rng(0), 0
+        while True:
+            example, cursor = source.read(LanePosition(0, cursor, 0, rng.random()), objective, rng)
+            yield example
+
+    for source in (source for mixture in mixtures for source in mixture.sources):
+        if isinstance(source, CorpusSource):
+            for index, choice in enumerate(source.choices):
+                if isinstance(choice.objective, CustomObjective):
+                    choice.objective.check_teaches(examples(source, index))
