@@ -17,7 +17,7 @@ _WORD = re.compile(rf"[{CJK}]|[^\W_{CJK}]+|[^\w\s]+|_+")
 # No word contains a space, so text cannot spell these.
 OPEN, CLOSE, UNKNOWN = b"<S> ", b"</S> ", b"<UNK> "
 SPECIAL_WORDS = (OPEN, CLOSE, UNKNOWN)
-_SPECIAL_CHARACTERS = {OPEN: (256,), CLOSE: (257,)}
+_SPECIAL_CHARACTERS = {OPEN: 256, CLOSE: 257}
 _BEGIN_WORD, _END_WORD, _FILLER = 258, 259, 260
 
 
@@ -71,10 +71,14 @@ class WordRows(RowFormat):
 
 def spell(words: Sequence[bytes], slots: int) -> Integers:
     """Character ids, [words, slots]."""
-    characters = np.full((len(words), slots), _FILLER, np.int64)
-    for row, word in zip(characters, words, strict=True):
-        spelled = [_BEGIN_WORD, *_SPECIAL_CHARACTERS.get(word, word[: slots - 2]), _END_WORD]
-        row[: len(spelled)] = spelled
+    room = slots - 2
+    sizes = np.fromiter(map(len, words), np.int64, len(words)).clip(max=room)
+    characters = np.full((len(words), slots), _FILLER, np.int16)
+    spelled = np.array(words, f"S{slots}").view(np.uint8).reshape(-1, slots)[:, :room]
+    np.copyto(characters[:, 1:-1], spelled, where=np.arange(room) < sizes[:, None])
+    for row in [row for row, word in enumerate(words) if word in _SPECIAL_CHARACTERS]:
+        characters[row, 1], characters[row, 2:], sizes[row] = _SPECIAL_CHARACTERS[words[row]], _FILLER, 1
+    characters[:, 0], characters[np.arange(len(words)), 1 + sizes] = _BEGIN_WORD, _END_WORD
     return characters
 
 
