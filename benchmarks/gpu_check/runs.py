@@ -19,7 +19,7 @@ from benchmarks.gpu_check.child import HOST_ID
 from benchmarks.gpu_check.history import History, read_history
 from benchmarks.gpu_check.processes import Launcher, Process
 from benchmarks.gpu_check.sizes import Sizes
-from maskwork.config import Settings, load_config
+from maskwork.config import Settings, dotted, load_config
 from maskwork.runs.run import Run
 
 Result = TypeVar("Result")
@@ -110,8 +110,12 @@ class Runs:
 
     def require_fast_paths(self, name: str, backend: str) -> None:
         """A run that fell back to a plain path would look right."""
-        require_backend(self.folder(f"{name}.log"), backend)
-        status = Run(self.folder(name)).status()
+        run, log = Run(self.folder(name)), self.folder(f"{name}.log")
+        require_backend(log, backend)
+        forces_graphs = dotted(run.settings() or {}).get("train.graphs") == "on"
+        if forces_graphs and "CUDA graphs agree" not in log.read_text(errors="replace"):
+            raise CheckFailed(f"{log} does not say that any step ran as a CUDA graph.")
+        status = run.status()
         if fallbacks := [f"{path}: {status.fallback_reasons.get(path, 'a slow op')}" for path in status.fallbacks]:
             raise CheckFailed("\n".join(["A fast path fell back.", *fallbacks]))
 

@@ -12,10 +12,10 @@ import transformers
 
 import maskwork
 from benchmarks.gpu_check.checks import Figures
-from benchmarks.gpu_check.kernel_cases import DTYPES
 from benchmarks.gpu_check.runs import made_up_documents
 
 PEER_ROWS = 32
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _SENTENCE, _PAGE = 100, 2500
 """Their median lengths in characters."""
 
@@ -26,7 +26,7 @@ class Peer:
     def __init__(self, folder: Path, precision: str) -> None:
         self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         model_class = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
-        self.model = model_class.from_pretrained(folder, dtype=DTYPES[precision]).to("cuda").eval()
+        self.model = model_class.from_pretrained(folder, dtype=_DTYPES[precision]).to("cuda").eval()
 
     def inputs(self, texts: list[str], **options: Any) -> dict[str, torch.Tensor]:
         encoded = self.tokenizer(texts, padding=True, return_tensors="pt", return_token_type_ids=False, **options)

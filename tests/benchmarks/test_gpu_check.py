@@ -159,6 +159,10 @@ def test_a_fast_path_that_fell_back_fails(tmp_path):
     (tmp_path / "run.log").write_text("Ops on triton 3.6.0: norm.")
     Status(state="finished", restarts=0).write(tmp_path / "run")
     runs.require_fast_paths("run", "triton")
+    (tmp_path / "run/config.yaml").write_text("train: {graphs: 'on'}")
+    with pytest.raises(CheckFailed, match="any step ran as a CUDA graph"):
+        runs.require_fast_paths("run", "triton")
+    (tmp_path / "run/config.yaml").unlink()
     Status(state="finished", restarts=0, fallback_reasons={"graphs": "it differs"}).write(tmp_path / "run")
     with pytest.raises(CheckFailed, match="graphs: it differs"):
         runs.require_fast_paths("run", "triton")
