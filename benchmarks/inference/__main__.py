@@ -43,7 +43,7 @@ def measure(command: list[object], folder: Path) -> Measured:
         wall, (_, status, usage) = time.perf_counter() - started, ended
     if status:
         sys.exit(f"{command} failed:\n{(folder / 'err').read_text()}")
-    result = json.loads((folder / "out").read_text())
+    result = json.loads((folder / "out").read_text().splitlines()[-1])
     return Measured(result, wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 + children)
 
 
