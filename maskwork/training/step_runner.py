@@ -35,10 +35,12 @@ class StepRunner:
     """This rank's rows of the global batch."""
     micro_size: int
     components: Sequence[MixtureComponent]
+    fixed_up_to: int | None = None
+    """As for `StackedRows.pack`."""
 
     @property
     def packer(self) -> BatchPacker:
-        return BatchPacker(self.rows, self.micro_size, len(self.components), self.world.device)
+        return BatchPacker(self.rows, self.micro_size, len(self.components), self.world.device, self.fixed_up_to)
 
     def count(self, batch: HostBatch | None) -> Totals:
         """This rank's part of the global batch's counts. Of the ranks that read the same rows, one counts them."""

@@ -75,7 +75,7 @@ def test_no_layers_term_sees_the_padding_of_a_micro_batch(family):
         pytest.param(
             "bert", "blocks.1", 4, "parallel.pipeline=2 parallel.split=[blocks.1.feed_forward]", marks=pytest.mark.slow
         ),
-        pytest.param("t5", "encoder.blocks.0", 3, "parallel.pipeline=3", marks=pytest.mark.slow),
+        pytest.param("t5", "encoder.0", 3, "parallel.pipeline=3", marks=pytest.mark.slow),
     ],
 )
 def test_every_layout_trains_it_as_one_process_does(family, layer, ranks, layout, trained, corpus, tmp_path):
