@@ -47,6 +47,11 @@ class StepTime:
         stages = self.rank.config.parallel.pipeline
         return (stages - 1) / (self.rank.micro_batches + stages - 1)
 
+    @property
+    def host_share(self) -> float:
+        """The host's time to launch a micro-batch's kernels one by one, over the device's to run them."""
+        return self.rank.stage.parts * _LAUNCHING / self._micro_batch()
+
     def seconds(self) -> float:
         rank, parallel = self.rank, self.rank.config.parallel
         traffic, halves = rank.traffic(), rank.stage.parts * rank.micro_batches

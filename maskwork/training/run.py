@@ -45,6 +45,7 @@ from maskwork.runs.writer import RunWriter
 from maskwork.steps.registry import build_step
 from maskwork.training.checkpointer import CheckpointManager
 from maskwork.training.facts import devices_of, facts_of, open_facts, run_facts, with_expected_vocabulary
+from maskwork.training.fallbacks import Fallbacks
 from maskwork.training.host_batches import DataWorkers
 from maskwork.training.inputs import TrainingInputs, fingerprints_of, prepare_inputs, try_own_objectives
 from maskwork.training.kernel_choice import KernelChoice
@@ -177,7 +178,8 @@ def _train(
         step = collective.run_on_all(lambda: build_step(first, plan.model))
         data = running.enter_context(closing(DataWorkers(inputs.loaders, config.data.workers)))
         engine = running.enter_context(closing(Engine(step.networks, plan, world, clock)))
-        trainer = Trainer(inputs, plan, step, engine, kernels, world, clock, data)
+        fallbacks = Fallbacks(collective, writer.fell_back)
+        trainer = Trainer(inputs, plan, step, engine, kernels, world, clock, data, fallbacks)
         _load_weights(trainer, plan, inputs, writer)
 
         monitor = Monitor(config, _describe(trainer, plan, writer), clock, collective, data.retries)

@@ -24,6 +24,7 @@ from maskwork.planning.run_plan import PhasePlan, RunPlan
 from maskwork.runs.layout import RunFiles
 from maskwork.steps import Step
 from maskwork.training.checkpointer import CheckpointManager, Snapshot
+from maskwork.training.fallbacks import Fallbacks
 from maskwork.training.host_batches import DataWorkers, HostBatch
 from maskwork.training.inputs import TrainingInputs
 from maskwork.training.kernel_choice import KernelChoice
@@ -46,8 +47,8 @@ class _Stop(Exception):
     """All ranks have agreed to stop before the next step. The message is the reason."""
 
 
-class _BadData(Exception):
-    """Some rank could not read its rows. All ranks are between two steps, so the run can still be saved."""
+class _CannotContinue(Exception):
+    """A problem that all ranks know of, such as unreadable rows. They are between two steps, so they can still save."""
 
     def __init__(self, error: UserError) -> None:
         self.error = error
@@ -66,9 +67,10 @@ class Trainer:
         world: DistContext,
         clock: SectionClock,
         data: DataWorkers,
+        fallbacks: Fallbacks,
     ) -> None:
         self.inputs, self.run, self.step, self.engine, self.kernels = inputs, run, step, engine, kernels
-        self.world, self.clock, self.data = world, clock, data
+        self.world, self.clock, self.data, self.fallbacks = world, clock, data, fallbacks
         self.validator = Validator(run, inputs.loaders, step, engine, world)
         self.state = TrainState()
         fingerprints = [source.fingerprint for source in inputs.loaders.train.sources]
@@ -95,10 +97,11 @@ class Trainer:
                     self._train_phase(min(plan.stop, last_step), monitor, checkpointer, stops)
         except _Stop as stop:
             stopped_by = str(stop)
-        except _BadData as problem:
+        except _CannotContinue as problem:
             checkpointer.save_last(state, self.snapshot)
             raise problem.error from None
         checkpointer.save_last(state, self.snapshot)
+        self.fallbacks.report(self.engine.fallbacks, train)  # Those of the last step.
         return stopped_by
 
     def _train_phase(
@@ -201,7 +204,7 @@ class Trainer:
         return scores
 
     def _scores(self) -> dict[str, float]:
-        inputs, runner = self.inputs, runner_of(self.engine, self.world)
+        inputs, runner = self.inputs, runner_of(self.engine, self.world, self.fallbacks.record)
         if not (inputs.pairs and inputs.tokenizer):
             return inputs.score(runner) if inputs.score else {}
         rows = pair_rows(inputs.pairs, self.run.recipe, self.state.step, inputs.tokenizer)
@@ -209,13 +212,14 @@ class Trainer:
 
     def _use(self, plan: PhasePlan, mixture: Mixture) -> None:
         """Compute with this phase's settings from now on."""
+        self.plan, self.config, self.mixture = plan, plan.config, mixture
         engine = self.engine
-        self.plan, self.config, self.rows = plan, plan.config, engine.mesh.rows.share(plan.config.batch.global_size)
-        self.mixture = mixture
+        self.rows = rows = engine.mesh.rows.share(plan.config.batch.global_size)
         self.kernels.use_for(plan.config, plan.micro_size)
-        engine.begin_phase(plan.config, plan.micro_size)
+        engine.begin_phase(plan)
         self.step.begin_phase(plan.config)
-        self.runner = StepRunner(self.step, engine, self.world, self.rows, plan.micro_size, self.mixture.components)
+        fixed_up_to = plan.config.data.seq_len if plan.graphs else None
+        self.runner = StepRunner(self.step, engine, self.world, rows, plan.micro_size, mixture.components, fixed_up_to)
 
     def _prefetching(self, lanes: LaneState, steps: int) -> AbstractContextManager[Prefetcher[HostBatch]]:
         """Batches from where the lanes stand, which are made together with the replica's other ranks."""
@@ -227,7 +231,7 @@ class Trainer:
     def _next_batch(self, batches: Prefetcher[HostBatch], stops: StopRequests) -> tuple[HostBatch, Totals, float]:
         """This rank's rows, the global batch's counts, and the seconds that this rank waited for its rows.
 
-        The all-reduce of the counts also carries any rank's reason to stop.
+        The all-reduce of the counts also carries any rank's reason to stop, and its fallbacks.
         """
         batch, problem, started = None, None, time.perf_counter()
         with self.clock.section("data"):
@@ -240,12 +244,17 @@ class Trainer:
         reason = stops.due(
             RunFiles(self.config.out).stop if self.world.rank == 0 else None, self.config.train.time_limit
         )
-        counts = self.world.sum({**own_counts, "stopping": bool(reason), "failing": bool(problem)})
-        if counts.pop("failing").any():
-            try:
+        news = self.fallbacks.has_news(self.engine.fallbacks)
+        counts = self.world.sum(
+            {**own_counts, "stopping": bool(reason), "failing": bool(problem), "falling back": news}
+        )
+        try:
+            if counts.pop("failing").any():
                 self.world.collective.raise_on_all(problem)
-            except UserError as error:
-                raise _BadData(error) from None
+            if counts.pop("falling back").any():
+                self.fallbacks.report(self.engine.fallbacks, self.config.train)
+        except UserError as error:
+            raise _CannotContinue(error) from None
         if counts.pop("stopping").any():
             raise _Stop(self.world.collective.first_given(reason))
         assert batch
