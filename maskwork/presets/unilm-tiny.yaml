@@ -1,5 +1,10 @@
-# For trying things. In minutes it learns only word frequencies; unilm-tiny-phased learns to use context.
-model: {family: unilm, layers: 4, width: 64, heads: 4, ffn: 256, dropout: 0.1, init_std: 0.08}
-data: {seq_len: 64, vocab_size: 2048}
-batch: {global_size: 16}
-optimizer: {lr: 3.0e-3, warmup: 50}
+# For trying things. It learns to use context on short rows with many masks, and then continues with longer ones.
+model: {family: unilm, layers: 2, width: 128, heads: 4, ffn: 512, dropout: 0.1, init_std: 0.06}
+data: {seq_len: 16, vocab_size: 2048}
+batch: {global_size: 64}
+objective: {name: unilm, mask_rate: 0.3}
+optimizer: {lr: 2.0e-3, warmup: 300, schedule: wsd, decay: 0.2}
+train: {steps: 3600}
+phases:
+  - {after_step: 2800, data: {seq_len: 32}, batch: {global_size: 32}}
+  - {after_step: 3100, data: {seq_len: 64}, batch: {global_size: 16}}

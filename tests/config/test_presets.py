@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,12 +21,13 @@ from maskwork.planning.layout import check_layouts, workload
 from maskwork.planning.memory_model import Replica, StageSize
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.resolve import resolve
+from maskwork.runs.upgrade import upgraded_manifest
 from maskwork.training.written import read_command
 from tests.config.preset_sources import RECIPES, SHAPES
 from tests.ranks import assert_same_run, launch
 from tests.recipes import config_of
 
-OUR_OWN = [name for name in preset_names() if name.endswith(("-tiny", "-tiny-phased", "-mini", "quickstart"))]
+OUR_OWN = [name for name in preset_names() if name.endswith(("-tiny", "-mini", "quickstart"))]
 PUBLISHED = [name for name in preset_names() if name not in OUR_OWN]
 RELEASED = json.loads((Path(__file__).parents[1] / "stored/0.1.0/release.json").read_text())["presets"]
 CARD = 80 * 10**9
@@ -196,10 +198,25 @@ def test_every_preset_builds_at_another_length(name):
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_run_of_a_released_preset_keeps_its_values(name):
     own = {"data.train": "x", "out": "y"}
-    values = set_defaults({}, RELEASED[name] | own)
+    values = config_of(set_defaults({}, RELEASED[name] | own)).model_dump(mode="json")
     run = StoredRun(Path("y"), stored_phases(values, values["model"]["family"], Path("y")), step=1, amend=False)
+    manifest = {"config": run.first.model_dump(mode="json"), "format_version": 3}
+    run = replace(run, digests=upgraded_manifest(manifest)["digests"])
     changes = changed_settings(run.first, resolve(read_command(name, [own]), Facts(stored=run)).at(2))
     assert [key for key in changes if not key.startswith(("parallel.", "checkpoint."))] == []
+
+
+@pytest.mark.parametrize("family", ["bert", "unilm"])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_run_of_a_tiny_phased_preset_resumes_under_the_plain_name(family, recorded):
+    command = read_command(f"{family}-tiny", ["data.train=x", "out=y"])
+    began = resolve(command, Facts())
+    manifest = {"config": began.settings.model_dump(mode="json"), "format_version": 3}
+    manifest["digests"] = {"preset": f"{family}-tiny-phased"} if recorded else {}
+    run = StoredRun(
+        Path("y"), began.phases, began.phases[1].start + 1, False, digests=upgraded_manifest(manifest)["digests"]
+    )
+    assert resolve(command, Facts(stored=run)).settings.model_dump() == began.settings.model_dump()
 
 
 def test_the_same_command_resumes_a_run_whose_preset_has_changed(corpus, tmp_path):

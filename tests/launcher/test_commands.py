@@ -57,16 +57,20 @@ def test_preview_shows_any_phase(corpus, cli, tmp_path):
     assert "There is no phase 3" in cli(*command, "--phase", 3).err
 
 
-def test_the_planner_lists_only_what_fits_best_first(cli):
-    plans = json.loads(cli("plan", "t5-11b", "--devices", 512, "--memory", "16GiB", "--top", 99, "--json").out)[
-        "layouts"
-    ]
-    assert all(
-        plan["tensor"] * plan["pipeline"] * plan["data"] == 512 and plan["total_memory_bytes"] < 16 * 2**30
-        for plan in plans
-    )
-    times = [plan["nominal_seconds"] for plan in plans if not plan["offload"]]
-    assert len(times) > 5 and times == sorted(times)
+def test_the_planner_lists_the_layouts_that_fit_and_no_others(cli):
+    """With Adam in bf16, a parameter takes 2 bytes, its gradient 4, and its master weight and moments 12."""
+
+    def listed(preset, devices, memory):
+        options = ("--devices", devices, "--memory", memory, "--top", 99, "--json", "parallel.offload=false")
+        plans = json.loads(cli("plan", preset, *options).out)["layouts"]
+        return [(plan["tensor"] * plan["pipeline"], plan["zero"]) for plan in plans]
+
+    # Llama 8B has 48 GB of weights and gradients, and 96 GB of the optimizer's, which 8 ranks share in any layout.
+    on_40_gb = listed("llama-8b", 8, "40GB")
+    assert {(1, 3), (8, 1)} <= set(on_40_gb)  # 18 GB and the activations.
+    assert not {(1, 1), (2, 1)} & set(on_40_gb)  # 60 GB, and 36 GB and the activations.
+    # Llama 1B takes 9 GB under plain ZeRO-1, which sends least and so comes first.
+    assert listed("llama-1b", 8, "80GB")[0] == (1, 1)
     refusal = cli("plan", "t5-11b", "--devices", 1, "--memory", "1GiB")
     assert refusal.status == 2 and "smallest needs an estimated" in refusal.err
 
