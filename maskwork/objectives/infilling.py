@@ -17,13 +17,11 @@ from maskwork.objectives.cloze import Probability
 from maskwork.rows import Vocabulary
 from maskwork.rows.packing import DOCUMENT, Text
 from maskwork.rows.vocabulary import HOW_TO_ADD
+from maskwork.rows.word_starts import PROBE, splits_between_words
 
 _FIM_TOKENS = 3
 _LONGEST_CHARACTER = 4
 """In bytes, and so in tokens."""
-_PROBE = "It's 12345, x = f(y);\n\n  \"So\"... don't\n \t(é 长，江。a！b？) 67 890!\n end ."
-_BEFORE_WORD = re.compile(r"(?<=[!-~])(?= [!-~])")
-_CROSSES_A_WORD_START = re.compile(rb"[!-~] ")
 # Preparation cuts a long document before a word, after one of these, or if it finds neither within 8,192 characters.
 _OTHER_CUTS = re.compile("[。，！？]")
 _LONGEST_WORD = 4096
@@ -43,8 +41,8 @@ class InfillingSettings(Section):
 class Retokenizer:
     """Tokenises the parts of a stored text anew, but runs the tokenizer only on the words at each part's two ends.
 
-    That gives the same ids where tokens spell their text exactly, and none crosses from a word into the space before
-    the next, as in a byte-level BPE. For any other tokenizer or text, the parts are tokenised whole.
+    That gives the same ids where tokens spell their text exactly and split between words, as a byte-level BPE's do.
+    For any other tokenizer or text, the parts are tokenised whole.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -53,10 +51,9 @@ class Retokenizer:
         ordinary, spellings = vocabulary.ordinary, vocabulary.spellings
         self._spellings = np.array(spellings, object)
         self._is_local = (
-            not any(map(_CROSSES_A_WORD_START.search, self._spellings[ordinary]))
+            splits_between_words(vocabulary)
             and self.decode(ordinary) == b"".join(self._spellings[ordinary]).decode(errors="replace")
-            and self.decode(self.encode(_PROBE)) == _PROBE
-            and np.array_equal(self.encode(_PROBE), np.concatenate(list(map(self.encode, _BEFORE_WORD.split(_PROBE)))))
+            and self.decode(self.encode(PROBE)) == PROBE
         )
         self._is_special = ~np.isin(np.arange(len(spellings)), ordinary)
         self._sizes = np.array([len(spelling) for spelling in spellings])

@@ -72,7 +72,9 @@ class Worker:
     Its log records, its retries and its error arrive in `receive`, among its messages.
     """
 
-    def __init__(self, work: Callable[[Parent], None], on_retry: Callable[[], None], has_workers: bool = False) -> None:
+    def __init__(
+        self, work: Callable[[Parent], None], on_retry: Callable[[], None] = lambda: None, has_workers: bool = False
+    ) -> None:
         self._on_retry, self._has_workers, self._lock = on_retry, has_workers, threading.Lock()
         self._connection, theirs = Pipe()
         with theirs:

@@ -10,9 +10,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenizers import Encoding
-
-from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
+from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer, Tokenized
 from maskwork.data_pipeline.readers import BadRecord, InputFile, Piece, ReadOptions, read_pieces
 from maskwork.data_pipeline.shard_format import ShardWriter, index_name
 from maskwork.distributed.collective import Collective
@@ -116,14 +114,14 @@ class PartWriter:
 
     def _write_shard(self, name: str, batches: Iterator[_Batch]) -> None:
         writer = ShardWriter(self.folder / name, self.block_tokens, self.tokenizer.unknown)
-        running: deque[tuple[_Batch, Future[list[Encoding]]]] = deque()
+        running: deque[tuple[_Batch, Future[Tokenized]]] = deque()
         before: list[int] = []
 
         def collect(leave: int) -> None:
             while len(running) > leave:
-                batch, encodings = running.popleft()
+                batch, tokenized = running.popleft()
                 context = before[-1:] if batch.is_rest else []
-                text = self.tokenizer.assemble(batch.pieces, encodings.result(), context)
+                text = self.tokenizer.assemble(batch.pieces, tokenized.result(), context)
                 before[:] = text.tokens[-1:].tolist() or context
                 writer.add(text)
 

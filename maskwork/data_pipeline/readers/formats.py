@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
-from xml.sax.saxutils import unescape
 
 from maskwork.data_pipeline.readers.inputs import InputFile, find_inputs
 from maskwork.data_pipeline.readers.json_records import read_json
@@ -111,6 +110,8 @@ def _read_wet(content: io.BufferedReader, name: str, options: ReadOptions) -> It
 
 def _read_wiki(content: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Record]:
     """WikiExtractor's output: an article between each `<doc ...>` line and `</doc>`."""
+    from xml.sax.saxutils import unescape  # Late, because it imports urllib.
+
     article, opened_at, size = list[str](), 0, 0
     for number, line in lines_of(content, name):
         opens = line.startswith("<doc ")

@@ -18,6 +18,7 @@ MAX_NESTING = 100
 
 _WRAPPERS = ("data", "records", "rows", "items", "examples", "documents", "results")
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep."
+_CONTAINERS = frozenset({dict, list})
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -31,7 +32,8 @@ def read_json(utf8: io.BufferedReader, name: str, options: ReadOptions) -> Itera
     else:
         records = (Record(item, name, n, "record") for n, item in enumerate(_read_whole(utf8, name, options), start=1))
     for record in records:
-        if _is_too_deep([record.values]):
+        is_flat = isinstance(record.values, dict) and _CONTAINERS.isdisjoint(map(type, record.values.values()))
+        if not is_flat and _is_too_deep([record.values]):
             options.skip(record.bad(_TOO_DEEP))
         else:
             yield record

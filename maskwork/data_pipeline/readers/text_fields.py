@@ -45,6 +45,8 @@ def field_documents(records: Iterator[Record], kind: str, options: ReadOptions) 
 
 def _documents_at(path: str, record: Record, options: ReadOptions) -> list[str]:
     """A conversation is one document. So is a list of strings, a line each."""
+    if isinstance(record.values, dict) and type(text := record.values.get(path)) is str:  # as nearly always
+        return [record.as_text(text, path)]
     texts = []
     for value in map(as_list, record.all(path)):
         if is_chat(value):

@@ -1,17 +1,21 @@
 """`maskwork data`."""
 
 import json
+import os
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from maskwork.errors import UserError
 from maskwork.launcher.arguments import count_option, input_path, local_path
 from maskwork.launcher.console import ConfigArgument, EncodingOption, JsonOption, Overrides, counted, print_result
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 app = typer.Typer(no_args_is_help=True, help="Prepare, check and look at corpora.")
 
@@ -59,7 +63,6 @@ def prepare(
     from maskwork.data_pipeline.prepare.preparation import Preparation
     from maskwork.data_pipeline.prepare.text_tokenizer import ChineseSegmenter
     from maskwork.data_pipeline.readers import ReadOptions, find_inputs
-    from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
     from maskwork.distributed.launcher_env import mpi_collective
     from maskwork.monitoring.progress import ProgressDisplay
 
@@ -67,7 +70,7 @@ def prepare(
         raise UserError("Give --tokenizer or --vocab-size, not both.")
     collective = mpi_collective()
     files = collective.run_on_rank0(lambda: find_inputs(inputs, exclude=out))
-    given = collective.run_on_rank0(lambda: load_tokenizer(tokenizer) if tokenizer else None)
+    given = collective.run_on_rank0(lambda: _load_tokenizer(tokenizer) if tokenizer else None)
     options = ReadOptions(encoding, file_format.value, documents.value, text_field)
     segmenter = collective.run_on_all(ChineseSegmenter) if chinese_words else None
     size = 32000 if vocab_size is None else vocab_size
@@ -81,6 +84,23 @@ def prepare(
         text = f"{', '.join(counted(size, noun) for noun, size in sizes.items())} in {out}"
         counts = manifest.model_dump(exclude={"shards"}) | {"shards": len(manifest.shards), "out": str(out)}
         print_result(counts, text, as_json)
+
+
+def _load_tokenizer(name: str) -> "Tokenizer":
+    """transformers spends half of its start on torch, if it finds that. So it runs in a process that has none."""
+    from maskwork.data_pipeline.loader.worker import Parent, Worker
+    from maskwork.data_pipeline.tokenizer.loading import is_published, load_tokenizer, tokenizer_folder
+
+    def without_torch(parent: Parent) -> None:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+        parent.send(load_tokenizer(str(folder)))
+
+    if "torch" not in sys.modules and (folder := tokenizer_folder(name)) and is_published(folder):
+        with suppress(UserError), closing(Worker(without_torch)) as worker:  # Some model's settings may need torch.
+            tokenizer: Tokenizer = worker.receive()
+            return tokenizer
+    return load_tokenizer(name)
 
 
 @app.command()

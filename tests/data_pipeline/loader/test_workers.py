@@ -98,7 +98,7 @@ def test_a_worker_holds_none_of_its_parents_locks_sockets_offsets_or_garbage(tmp
         with lock_folder(tmp_path), far:
             cycle = Garbage()
             cycle.itself, cycle = cycle, None
-            worker = Worker(work, lambda: None)
+            worker = Worker(work)
             first = worker.receive()
         with closing(worker), lock_folder(tmp_path):
             near.settimeout(30)
@@ -113,7 +113,7 @@ def test_closing_ends_a_stuck_worker_and_wakes_whoever_waits_for_it():
             worker.receive()
         errors.append(raised.value)
 
-    worker, errors = Worker(lambda parent: time.sleep(600), lambda: None), []
+    worker, errors = Worker(lambda parent: time.sleep(600)), []
     (waiting := threading.Thread(target=receive)).start()
     worker.close()
     waiting.join(30)
