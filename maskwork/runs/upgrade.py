@@ -77,6 +77,9 @@ def upgraded_manifest(stored: Values) -> Values:
         digests.setdefault("start", digest_of_name(name))
     if preset := _RENAMED_PRESETS.get(digests.get("preset", "")):
         digests["preset"] = preset
+    # Where a run has not recorded its preset, the shape stands for it. But these two now have another shape.
+    if (model := stored["config"]["model"]).get("family") in ("bert", "unilm") and model.get("init_std") == 0.08:
+        digests.setdefault("preset", f"{model['family']}-tiny")
     return values
 
 
