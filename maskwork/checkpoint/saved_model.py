@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -72,7 +73,7 @@ class SavedModel:
     def read(self, name: str, box: Box) -> Tensor:
         """As `weights.read`, for those who will compute with the values: one that is not finite is refused."""
         values = self.weights.read(name, box)
-        if not values.isfinite().all():
+        if values.numel() and not all(map(math.isfinite, values.aminmax())):
             raise UserError(
                 f"The weight {name} of {self.name} holds NaN or infinity, so no result would mean anything. "
                 "Use an earlier checkpoint, or another copy of the model."

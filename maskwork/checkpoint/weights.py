@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import Model
 
@@ -19,7 +18,7 @@ class Weights(Protocol):
     """A source of parameters: a seed, a checkpoint, or another program's files."""
 
     def read(self, name: str, box: Box) -> Tensor:
-        """One box of the unsharded parameter `name`, as a matrix [box.rows, box.columns] on the host."""
+        """One box of the unsharded parameter `name`, as a matrix [box.rows, box.columns] on the host, to keep."""
 
 
 class InScoreUnits(NamedTuple):
@@ -69,8 +68,12 @@ def read_whole(weights: Weights, spec: ParamSpec) -> Tensor:
 
 
 def fill_model(model: Model, weights: Weights, device: torch.device, dtype: torch.dtype = torch.float32) -> Model:
-    """Give an unsharded model its memory and values, for use outside the engine."""
-    model.params.allocate(model, device, dtype)
-    for name, parameter in model.params.by_name.items():
-        parameter.data.copy_(weights.read(name, model.params.specs[name].shard(Mesh())).view(parameter.shape))
+    """Give an unsharded model its memory and values, for use outside the engine.
+
+    What is read becomes the parameter. The largest come first, so that their passing copies add nothing to the peak.
+    """
+    for name, parameter in sorted(model.params.by_name.items(), key=lambda named: -named[1].numel()):
+        values = read_whole(weights, model.params.specs[name]).to(device, dtype).contiguous()
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, parameter.requires_grad))
+    model.params.allocate(model, device, dtype)  # It moves the buffers.
     return model

@@ -1,6 +1,7 @@
 """The `maskwork` command. Commands import what they need when they run, so that `--help` is quick."""
 
 import atexit
+import gc
 import os
 import sys
 import time
@@ -82,6 +83,7 @@ def _exit_without_teardown(statuses: list[int]) -> None:
 def main() -> None:
     of_failed_rank: list[int] = []
     atexit.register(_exit_without_teardown, of_failed_rank)  # Handlers that are registered later run before it.
+    atexit.register(gc.freeze)  # The teardown would spend half a second on searching torch's modules for cycles.
     try:
         app(prog_name="maskwork")
     except (UserError, RunFailed) as error:
