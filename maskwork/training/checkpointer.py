@@ -53,7 +53,7 @@ class CheckpointManager:
         self, config: Config, world: DistContext, clock: SectionClock, monitor: Monitor, writer: RunWriter
     ) -> None:
         self.world, self.clock, self.monitor, self.writer = world, clock, monitor, writer
-        self.settings = getattr(config, "config", config).checkpoint  # TEMPORARY
+        self.settings = config.checkpoint
         monitor.watch_uploads(writer.uploads)
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: _PendingSave | None = None
