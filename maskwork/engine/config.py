@@ -8,11 +8,9 @@ from maskwork.model_parallel.mesh import Mesh
 from maskwork.planning.gradient_path import BUCKET, accumulates_in_fp32, gradient_path, needs_buckets
 
 
-def uses_grad_buffer(config: Config) -> bool:  # OLD
-    return gradient_path(config) == "buffer"  # OLD
-
-
-def deepspeed_config(config: Config, micro_size: int, mesh: Mesh, device_type: str) -> dict[str, Any]:
+def deepspeed_config(
+    config: Config, micro_size: int, mesh: Mesh, device_type: str, largest_layer: int
+) -> dict[str, Any]:
     parallel, precision = config.parallel, config.train.precision
     # On our own path DeepSpeed sees no gradient. Without buckets and sums in fp32, it sets no hooks on parameters.
     on_gpu, sums = device_type == "cuda", gradient_path(config) == "zero"
@@ -30,6 +28,8 @@ def deepspeed_config(config: Config, micro_size: int, mesh: Mesh, device_type: s
     if parallel.zero == 3:
         zero |= {
             "stage3_prefetch_bucket_size": BUCKET[device_type],
+            # It fetches ahead until it holds so many weights. By default that is a billion.
+            "stage3_max_live_parameters": 2 * largest_layer,
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": 0,
             "sub_group_size": 2 * BUCKET[device_type],

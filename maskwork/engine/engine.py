@@ -8,7 +8,6 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from maskwork.config import Config
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.cuda_graphs import Capturer
 from maskwork.distributed.patches import host_as_current_device
@@ -22,28 +21,17 @@ from maskwork.engine.parameters import StageParameters, depths
 from maskwork.engine.pipeline import PipelineStage
 from maskwork.engine.process_groups import ProcessGroups
 from maskwork.engine.zero import Zero, quietly
-from maskwork.model_parallel.mesh import Mesh  # OLD
 from maskwork.model_parallel.param_spec import Box
 from maskwork.model_parallel.stages import balanced_stages
 from maskwork.model_parallel.tensor_parallel import TensorParallel
-from maskwork.models import (
-    ForwardContext,
-    Model,
-    build_model,  # OLD
-)
+from maskwork.models import ForwardContext, Model
 from maskwork.models.forward_context import MAIN
 from maskwork.models.model import Network, Output
 from maskwork.optim.flat_partition import WEIGHTS, FlatPartition
 from maskwork.optim.optimizer import Optimizer
 from maskwork.optim.update_rule import Setup
-from maskwork.planning.gradient_path import (
-    GradientPath,
-    gradient_path,  # OLD
-)
-from maskwork.planning.layout import (
-    stage_spans,  # OLD
-    workload,
-)
+from maskwork.planning.gradient_path import GradientPath
+from maskwork.planning.layout import workload
 from maskwork.planning.run_plan import PhasePlan, RunPlan
 
 _SYNCS: dict[GradientPath, type[GradientSync]] = {"buffer": BufferSync, "zero": ZeroSync}
@@ -61,17 +49,8 @@ class Engine:
     The weights start as zeros. Load them, then call `copy_master_to_model` on all ranks. `close` undoes the patches.
     """
 
-    def __init__(
-        self,
-        networks: Mapping[str, Network],
-        plan: RunPlan,
-        world: DistContext,
-        clock: SectionClock,
-        micro_size: int = 0,
-    ) -> None:
+    def __init__(self, networks: Mapping[str, Network], plan: RunPlan, world: DistContext, clock: SectionClock) -> None:
         """The networks are whole, share one `ParamStore`, and have no memory yet. All ranks call this together."""
-        if isinstance(networks, Config):  # OLD
-            networks, plan, world, clock = _old(networks, plan, world, micro_size or clock)  # OLD
         self.config, self.micro_size = plan.phases[0].config, plan.phases[0].micro_size
         self.device, self.dtype, self.clock = world.device, DTYPES[self.config.train.precision], clock
         self.mesh = mesh = plan.mesh.at(world.rank)
@@ -89,7 +68,8 @@ class Engine:
         self._pipeline = PipelineStage(mesh, groups, self._empty_input)
 
         parameters = StageParameters(self.whole_model.params, [stage.layers for stage in stages], mesh)
-        settings = deepspeed_config(self.config, self.micro_size, mesh, self.device.type)
+        largest_layer = max(sum(map(Tensor.numel, layer.parameters())) for layer in self._stage.layers)
+        settings = deepspeed_config(self.config, self.micro_size, mesh, self.device.type, largest_layer)
         sync = _SYNCS[plan.gradient_path]
         capturer = Capturer(self.device) if any(getattr(phase, "graphs", False) for phase in plan.phases) else None
         with ExitStack() as undo, quietly(), capturer.on_stream() if capturer else nullcontext():
@@ -266,14 +246,3 @@ def _freeze_untrained(networks: Mapping[str, Network]) -> None:
     store = networks[MAIN].model.params
     trained = {name for model, is_trained in networks.values() if is_trained for name in store.used_by(model)}
     store.freeze([name for name in store.specs if name not in trained])
-
-
-def _old(config, world, clock, micro_size):  # OLD
-    from collections import namedtuple  # OLD
-
-    mesh = Mesh.of(config.parallel, world.size)  # OLD
-    model = build_model(config.model, mesh.tensor.size, padded=True)  # OLD
-    phases = [SimpleNamespace(config=config, micro_size=micro_size)]  # OLD
-    plan = SimpleNamespace(phases=phases, mesh=mesh, stages=stage_spans(model, config))  # OLD
-    plan.gradient_path = gradient_path(config)  # OLD
-    return {MAIN: namedtuple("N", "model trained")(model, True)}, plan, world, clock  # OLD

@@ -247,6 +247,8 @@ def master_partitions(zero: Any, zero_stage: int) -> Iterator[MasterPartition]:
                 start = offset + cuts.first + held.start - replica * cuts.share
                 ranges.append(HeldRange(parameter, held.start, slice(start, start + len(held))))
         offset += len(share)
+    if len(shares) > 1:
+        zero._link_all_hp_params()  # Its views of the old shares would keep their memory.
     yield MasterPartition(master, ranges, all_cuts)
 
 

@@ -84,14 +84,7 @@ class Mesh:
         """The ranks that hold the same weights and sum their gradients. ZeRO shares its partitions out over them."""
         return self.along("data")
 
-    # OLD
-    tp_rank = property(lambda self: self.tensor.index)
-    tp_size = property(lambda self: self.tensor.size)
-    dp_rank = property(lambda self: self.rows.index)
-    dp_size = property(lambda self: self.rows.size)
-    pp_rank = property(lambda self: self.pipeline.index)
-    pp_size = property(lambda self: self.pipeline.size)
-    # END
+    pp_rank = property(lambda self: self.pipeline.index)  # OLD
 
 
 @dataclass(frozen=True)
@@ -131,8 +124,6 @@ class Group:
     def share(self, count: int) -> range:
         """This rank's part of so many things, such as the rows of a batch. Parts differ by at most one."""
         return range(count * self.index // self.size, count * (self.index + 1) // self.size)
-
-    __call__ = share  # OLD
 
     def _stride(self, axis: Axis) -> int:
         return math.prod(self.mesh.sizes[inner] for inner in AXES[AXES.index(axis) + 1 :])

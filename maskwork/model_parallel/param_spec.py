@@ -77,11 +77,8 @@ class ParamSpec:
         """How many values the whole parameter has."""
         return math.prod(self.shape)
 
-    tp_dim = property(lambda self: self.sharding.get("tensor"))  # OLD
-
     def local_shape(self, mesh: Mesh) -> tuple[int, ...]:
         """The shape of one rank's shard, padding included."""
-        mesh = Mesh({"tensor": mesh}) if isinstance(mesh, int) else mesh  # OLD
         shape = list(self.shape)
         for axis, dim in self.sharding.items():
             shape[dim] = math.ceil(shape[dim] / mesh.sizes[axis])

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import functools
 import math
 import random
 import re

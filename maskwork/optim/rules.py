@@ -1,1 +1,0 @@
-from maskwork.optim.optimizer import UPDATE_RULES as UPDATE_RULES  # OLD
