@@ -1,11 +1,16 @@
 """Linear layers: replicated, column-parallel and row-parallel. Weights are [outputs, inputs], as in torch."""
 
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
 from torch import Tensor, nn
 
 from maskwork import ops
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.recomputation import cheap_from
 from maskwork.model_parallel.tensor_parallel import GradSum, TensorParallel
+from maskwork.ops.fp8 import Fp8Matmul
 
 
 class Linear(nn.Module):
@@ -16,15 +21,18 @@ class Linear(nn.Module):
 
     def __init__(self, params: ParamStore, inputs: int, outputs: int, std: float, bias: bool = True) -> None:
         super().__init__()
+        self.name = params.prefix
+        self.matmul: Fp8Matmul | None = None
+        """Its products, where they are not the back end's."""
         self.weight = params.matrix("weight", outputs, inputs, std=std, tp_dim=self.weight_tp_dim)
         self.bias = params.constant("bias", outputs, tp_dim=self.bias_tp_dim) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias)
+        return (self.matmul or ops).linear(x, self.weight, self.bias)
 
     def forward_no_bias(self, x: Tensor) -> Tensor:
         """The product alone, for a fused op that adds the bias."""
-        return ops.linear(x, self.weight, None)
+        return (self.matmul or ops).linear(x, self.weight, None)
 
 
 class ColumnParallelLinear(Linear):
@@ -54,7 +62,7 @@ class RowParallelLinear(Linear):
 
 def project(x: Tensor, *layers: Linear) -> tuple[Tensor, ...]:
     """The outputs of several layers on one input."""
-    return ops.linears(x, [layer.weight for layer in layers], [layer.bias for layer in layers])
+    return (layers[0].matmul or ops).linears(x, [layer.weight for layer in layers], [layer.bias for layer in layers])
 
 
 def project_into_tp_region(
@@ -62,7 +70,20 @@ def project_into_tp_region(
 ) -> tuple[Tensor, ...]:
     """`copy_to_tp_region`, then `project`. The group sums the input's gradient while the weights' are computed."""
     weights, biases = [layer.weight for layer in layers], [layer.bias if bias else None for layer in layers]
+    linears = (layers[0].matmul or ops).linears
     if tp.size == 1:
-        return ops.linears(x, weights, biases)
+        return linears(x, weights, biases)
     grad_sum = GradSum(tp)
-    return ops.linears(tp.copy_to_tp_region(x, num_tokens, grad_sum), weights, biases, grad_sum.start)
+    copied = cheap_from(x, tp.copy_to_tp_region(x, num_tokens, grad_sum), lambda again: tp.gather(again, num_tokens))
+    return linears(copied, weights, biases, grad_sum.start)
+
+
+FP8_LAYERS = ("*attention.query", "*attention.key", "*attention.value", "*attention.output", "*.feed_forward.*")
+"""The layers that `train.fp8` applies to. Embeddings and heads keep the run's precision."""
+
+
+def give_matmul(model: nn.Module, matmul: Fp8Matmul | None, names: Sequence[str] = FP8_LAYERS) -> None:
+    """Set the products of the linear layers whose names match one of these patterns."""
+    for layer in model.modules():
+        if isinstance(layer, Linear) and any(fnmatchcase(layer.name, pattern) for pattern in names):
+            layer.matmul = matmul

@@ -69,7 +69,10 @@ def _validated(values: Mapping[str, Any]) -> ModelConfig:
             if not owners:
                 raise UserError(f"Unknown key 'model.{key}'. {_suggest_key(key, list(known))}")
             if values[key] is not None:
-                raise UserError(f"model: '{key}' applies to {' and '.join(owners)}, not to {family}.")
+                listed = " and ".join(filter(None, (", ".join(owners[:-1]), owners[-1])))
+                raise UserError(
+                    f"model: '{key}' applies to {listed}, not to {family}. Leave it out, or set model.{key}=null."
+                )
     return validate(config_class(family), {key: value for key, value in values.items() if key in known}, "model")
 
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from maskwork import layers
 from maskwork.config import FAMILIES, ModelSettings
 from maskwork.errors import UserError
 from maskwork.launcher.manual import manual
-from maskwork.models import resolve_model
+from maskwork.models import config_class, get_model_spec, resolve_model
 from maskwork.runs.models import open_model
 from tests.corpus import tiny
 from tests.models import macaron
@@ -74,17 +75,61 @@ def test_the_manual_describes_every_public_layer():
     assert set(layers.__all__) - described == set()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_shared_code_compares_no_familys_name(family):
-    def names_it(node):
-        return any(isinstance(part, ast.Constant) and part.value == family for part in ast.walk(node))
+def shared_code():
+    """Every node of the package outside the families' own files, with its file."""
+    for path in PACKAGE.rglob("*.py"):
+        if path.parent.name not in ("families", "hf"):
+            yield from ((str(path.relative_to(PACKAGE)), node) for node in ast.walk(ast.parse(path.read_text())))
 
-    shared = [path for path in PACKAGE.rglob("*.py") if path.parent.name not in ("families", "hf")]
-    comparisons = [
-        f"{path}:{node.lineno}"
-        for path in shared
-        if f'"{family}"' in path.read_text()
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Compare | ast.MatchValue) and names_it(node)
+
+def test_shared_code_compares_no_familys_name():
+    def names_one(node):
+        return any(isinstance(part, ast.Constant) and part.value in FAMILIES for part in ast.walk(node))
+
+    chooses = ast.Compare | ast.MatchValue | ast.Subscript
+    assert [(file, node.lineno) for file, node in shared_code() if isinstance(node, chooses) and names_one(node)] == []
+
+
+@pytest.mark.skip("until the last readers have moved")
+def test_shared_code_reads_no_familys_key_as_an_attribute():
+    """A model of another family would not have it."""
+    keys = {key for family in FAMILIES for key in config_class(family).model_fields} - ModelSettings.model_fields.keys()
+    reads = [
+        (file, node.lineno)
+        for file, node in shared_code()
+        if isinstance(node, ast.Attribute)
+        and node.attr in keys
+        and re.search(r"\b(model|config)$", ast.unparse(node.value))
     ]
-    assert comparisons == []
+    assert reads == []
+
+
+MAY_READ = {
+    "cacheable": ("inference",),
+    "encoder_decoder": ("checkpoint",),
+    "has_decoder": ("inference", "objectives", "tasks"),
+    "has_query_stream": ("parity",),
+    "learns_to_write_by_masks": ("tasks",),
+    "plain_stream": ("data_pipeline", "objectives"),
+    "predicts_words": ("api.py", "checkpoint", "data_pipeline", "inference", "objectives", "tasks", "training"),
+    "recurrent": ("inference", "launcher"),
+    "splittable": ("planning",),
+}
+
+
+def test_a_flag_that_one_family_sets_is_read_only_where_its_subject_lies():
+    """Such a flag is the family's name under another word, so each folder that branches on one is listed here."""
+    specs = [get_model_spec(family) for family in FAMILIES]
+    flags = {
+        name
+        for owners in (specs, [spec.rows for spec in specs])
+        for name in dir(type(owners[0]))
+        if isinstance(getattr(type(owners[0]), name), bool)
+        and sum(getattr(owner, name) for owner in owners) in (1, len(owners) - 1)
+    }
+    readers = defaultdict(set)
+    for file, node in shared_code():
+        if isinstance(node, ast.Attribute) and node.attr in flags and not file.startswith(("rows/", "models/")):
+            readers[node.attr].add(file.partition("/")[0])
+    assert "predicts_words" in flags
+    assert {name: extra for name, folders in readers.items() if (extra := folders - set(MAY_READ.get(name, ())))} == {}

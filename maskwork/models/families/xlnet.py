@@ -1,6 +1,5 @@
 """XLNet: two-stream attention with relative positions, and Transformer-XL's memory."""
 
-import functools
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from maskwork import ops
 from maskwork.config import ModelConfig
 from maskwork.config.model import OnStart
+from maskwork.distributed.cuda_graphs import device_cache
 from maskwork.errors import UserError
 from maskwork.model_parallel.linear import ColumnParallelLinear, Linear
 from maskwork.model_parallel.param_store import ParamStore
@@ -177,7 +177,7 @@ def _sinusoids(
     return tables, ctx.batch.backward.int() * (len(directions) - 1)
 
 
-@functools.lru_cache(3)
+@device_cache(3)
 @torch.inference_mode(False)  # Training may come to use a table that was made for a prediction.
 def _plain_sinusoids(
     directions: tuple[bool, ...],

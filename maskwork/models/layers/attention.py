@@ -258,11 +258,23 @@ class Attention(Branch):
             first_head = ctx.tp.rank * self.projections.local_heads
             drop = ctx.drop(f"{self.name}.scores", self.kept.tokens(ctx).dropout_ids, first_head)
         visibility = self._visibility(keys, operands.terms is None, ctx)
-        out = ops.attention(operands.q, keys.k, keys.v, visibility, scale=self.scale, terms=operands.terms, drop=drop)
+        out = ops.attention(
+            operands.q,
+            keys.k,
+            keys.v,
+            visibility,
+            scale=self.scale,
+            terms=operands.terms,
+            drop=drop,
+            rotations=operands.rotations,
+        )
         update: tuple[Tensor, Tensor | None] = self.projections.out_proj(
             out.view(-1, out.shape[2] * out.shape[3]), ctx.tp
         )
         return update
+
+    def last_weight(self) -> Tensor:
+        return self.projections.out_proj.weight
 
     def _visibility(self, keys: KeyValues, without_terms: bool, ctx: ForwardContext) -> ops.Visibility:
         queries, window = self.kept.tokens(ctx), None

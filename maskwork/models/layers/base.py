@@ -32,11 +32,13 @@ class States(NamedTuple):
     """The outputs of earlier layers, for a head that mixes them. They do not cross pipeline stages."""
     pending: Update | None = None
     """The last sublayer's update. It waits for the next norm, which adds it in the same pass."""
+    next_input: Tensor | None = None
+    """After a post-norm sublayer, the hidden states once more. Apart, their two gradients meet in the norm's kernel."""
 
     def settled(self) -> "States":
-        """The states with nothing pending."""
+        """The plain hidden states, which any layer and any stage can take."""
         if self.pending is None:
-            return self
+            return self if self.next_input is None else self._replace(next_input=None)
         field, values, bias, drop = self.pending
         return self._replace(**{field: ops.dropout_add(values, bias, getattr(self, field), drop)}, pending=None)
 
@@ -46,6 +48,10 @@ class Layer(nn.Module):
 
     encoder_only = False
     """Whether it is part of an encoder, which decoding with a cache runs only once."""
+    takes_pending = False
+    """Whether it can be given states that are not settled."""
+    self_contained = True
+    """Set under ZeRO-3, which frees a layer's parameters when it ends: it must then leave nothing pending."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -56,6 +62,10 @@ class Layer(nn.Module):
     def parts(self) -> list["Layer"]:
         """Layers that do its work one after another, between which a pipeline may split too."""
         return [self]
+
+    def last_weight(self) -> Tensor | None:
+        """The weight of a last product whose result no gradient needs, and which recomputation so leaves out."""
+        return None
 
     def reconfigure(self, config: ModelConfig) -> None:
         """Take up the settings that a phase of a run may change. None of them shapes a parameter."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from maskwork import ops
 from maskwork.config import ModelConfig
@@ -146,6 +146,8 @@ class BlockConfig:
 class Sublayers(Layer):
     """Sublayers that run one after another: a block, or the part of one that a pipeline stage holds."""
 
+    takes_pending = True
+
     def __init__(self, name: str, width: int, sublayers: Sequence[Sublayer]) -> None:
         super().__init__(name)
         self.width, self.sublayers, self.registered = width, list(sublayers), nn.ModuleList(sublayers)
@@ -164,7 +166,11 @@ class Sublayers(Layer):
     def forward(self, states: States, ctx: ForwardContext) -> States:
         for sublayer in self.sublayers:
             states = sublayer(states, ctx)
-        return states.settled()
+        return states.settled() if self.self_contained else states
+
+    def last_weight(self) -> Tensor | None:
+        last = self.sublayers[-1]
+        return last.branch.last_weight() if last.pre_norm else None
 
     def cost(self, work: Workload) -> Cost:
         return reduce(Cost.then, (sublayer.cost(work, self.width) for sublayer in self.sublayers))

@@ -36,6 +36,14 @@ class Cost(NamedTuple):
     """Activations that all rows of a micro-batch have in common. Tensor parallelism shares them out."""
     attention_flops: float = 0
     """The part of `flops` that is attention's scores and their use, and no product with weights."""
+    cheap_by_channel: float = 0
+    cheap_gathered: float = 0
+    """The parts of `by_channel` and `gathered` that light recomputation does not keep."""
+
+    def lightened(self) -> "Cost":
+        """The cost under light recomputation."""
+        kept = {"by_channel": self.by_channel - self.cheap_by_channel, "gathered": self.gathered - self.cheap_gathered}
+        return self._replace(**kept, cheap_by_channel=0, cheap_gathered=0)
 
     def then(self, following: "Cost") -> "Cost":
         """The cost of both, one after the other: the sums, but only the later one's output."""

@@ -30,7 +30,7 @@ class EncoderDecoderEmbedding(TokenEmbedding):
 class EncoderOutput(Layer):
     """The encoder's final norm and dropout. After it, every tensor peer holds all of the encoder's states."""
 
-    encoder_only = True
+    encoder_only = takes_pending = True
 
     def __init__(self, params: ParamStore, config: ModelConfig, rms: bool = False) -> None:
         super().__init__("encoder.output")
@@ -39,9 +39,10 @@ class EncoderOutput(Layer):
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         tokens = ENCODER.tokens(ctx)
-        encoded = ops.dropout(self.norm(states.hidden, ctx.tp), ctx.drop(self.name, tokens.local_dropout_ids(ctx)))
+        _, normed = self.norm.after(states.hidden, states.pending, ctx.tp)
+        encoded = ops.dropout(normed, ctx.drop(self.name, tokens.local_dropout_ids(ctx)))
         # Once for all decoder blocks, so that the tensor group sums their gradients only once.
-        return states._replace(hidden=ctx.tp.copy_to_tp_region(encoded, tokens.count))
+        return ENCODER.write(states, ctx.tp.copy_to_tp_region(encoded, tokens.count))
 
     def cost(self, work: Workload) -> Cost:
         size = work.length * self.width

@@ -1,6 +1,7 @@
 """The feed-forward network of a transformer block."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from maskwork import ops
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.linear import ColumnParallelLinear, RowParallelLinear, project_into_tp_region
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.recomputation import cheap
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import States
 from maskwork.models.layers.cost import Cost, Workload
@@ -50,9 +52,13 @@ class FeedForward(Branch):
         drop = None
         if self.inner_dropout:
             drop = ctx.drop(f"{self.name}.inner", tokens.dropout_ids.flatten(), ctx.tp.rank * up.shape[1])
-        inner = ops.activation(up, self.up_proj.bias, self.activation, gate=gate[0] if gate else None, drop=drop)
-        update: tuple[Tensor, Tensor | None] = self.down_proj(inner, ctx.tp)
+        op = self.down_proj.matmul.activation if self.down_proj.matmul else ops.activation
+        activated = partial(op, up, self.up_proj.bias, self.activation, gate=gate[0] if gate else None, drop=drop)
+        update: tuple[Tensor, Tensor | None] = self.down_proj(cheap(activated(), activated), ctx.tp)
         return update
+
+    def last_weight(self) -> Tensor:
+        return self.down_proj.weight
 
     def cost(self, work: Workload) -> Cost:
         tokens = self.stack.lengths(work).tokens
@@ -61,6 +67,7 @@ class FeedForward(Branch):
         return Cost(
             flops=2 * wide * self.width,
             by_channel=wide,
+            cheap_by_channel=tokens * self.inner,  # the activation's output
             gathered=tokens * self.width,  # the up projection's input
             exchanged=2 * tokens * self.width,  # the input's gradient, and the output
         )

@@ -1,6 +1,5 @@
 """How attention learns where tokens stand: the interface of a position scheme, and rotary positions."""
 
-import functools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from maskwork import ops
 from maskwork.batch import to_device
 from maskwork.config import ModelConfig
+from maskwork.distributed.cuda_graphs import device_cache
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models.cache import KeyValues
@@ -33,6 +33,8 @@ class Operands(NamedTuple):
     """How many of the keys come before the row's own."""
     terms: ops.PositionBias = None
     """What is added to the scores."""
+    rotations: tuple[ops.Rotation, ops.Rotation] | None = None
+    """By which attention's own op is to turn the queries and the keys."""
 
 
 class PositionScheme(nn.Module):
@@ -81,13 +83,15 @@ class Rotary(PositionScheme):
 
     def forward(self, operands: Operands, ctx: ForwardContext) -> Operands:
         keys = operands.keys
-        rotations = (
+        of_queries, of_keys = (
             ctx.cached(_rotation_at, position, self.frequencies)
             for position in (operands.queries.positions(ctx), keys.position)
         )
+        if self.q_norm is None and not ctx.cache:
+            return operands._replace(rotations=(of_queries, of_keys))
         q_weight, k_weight = (None if gain is None else ctx.tp.sync_grad(gain) for gain in (self.q_norm, self.k_norm))
         q, k, v = ops.rotary(
-            operands.q, keys.k, keys.v, *rotations, q_weight=q_weight, k_weight=k_weight, eps=self.norm_eps
+            operands.q, keys.k, keys.v, of_queries, of_keys, q_weight=q_weight, k_weight=k_weight, eps=self.norm_eps
         )
         return operands._replace(q=q, keys=keys._replace(k=k, v=v))
 
@@ -126,7 +130,7 @@ def _rotation_at(ctx: ForwardContext, position: Tensor, frequencies: Frequencies
     return ops.Rotation(position, _frequencies_on(position.device, frequencies))
 
 
-@functools.lru_cache(maxsize=16)
+@device_cache(16)
 def _frequencies_on(device: torch.device, frequencies: Frequencies) -> Tensor:
     """Not a module's buffer, which DeepSpeed would round to 16 bits."""
     return to_device(frequencies.values().numpy(), device)

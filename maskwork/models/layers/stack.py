@@ -35,12 +35,16 @@ class Stack:
         return ctx.batch.inputs.position
 
     def read(self, states: States) -> Tensor:
+        return self.residual(states.settled())
+
+    def residual(self, states: States) -> Tensor:
+        """Its hidden states, less a pending update."""
         hidden: Tensor = getattr(states, self.field)
         return hidden
 
     def write(self, states: States, hidden: Tensor) -> States:
         """The states with these in place of its own, and so with nothing pending."""
-        return states._replace(**{self.field: hidden}, pending=None)
+        return states._replace(**{self.field: hidden}, pending=None, next_input=None)
 
     def select(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """Its tokens' rows of a matrix that has all of the row's."""

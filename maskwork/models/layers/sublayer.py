@@ -37,6 +37,10 @@ class Branch(nn.Module):
         """Its block's shapes so far, with what this branch asks of the ops."""
         return shapes
 
+    def last_weight(self) -> Tensor | None:
+        """The weight of the product that gives the update, if nothing but the sum reads that."""
+        return None
+
     def reconfigure(self, config: ModelConfig) -> None:
         """Take up the settings that a phase of a run may change."""
 
@@ -59,22 +63,24 @@ class Sublayer(nn.Module):
             residual = ctx.tp.scatter(kept.select(ctx.tp.gather(residual, stack.tokens(ctx).count), ctx))
         drop = ctx.drop(branch.name, kept.tokens(ctx).local_dropout_ids(ctx)) if self.drops else None
         if self.norm and not self.pre_norm:
-            _, normed = self.norm.fused_add_norm(values, bias, residual, drop, ctx.tp)
-            return stack.write(states, normed)
+            residual, x = self.norm.fused_add_norm(values, bias, residual, drop, ctx.tp, post_norm=True)
+            return stack.write(states, residual)._replace(next_input=x)
         return stack.write(states, residual)._replace(pending=Update(stack.field, values, bias, drop))
 
     def _residual_and_input(self, states: States, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
         """Coming from one op, their gradients are summed in its kernel."""
         stack = self.branch.stack
         if self.norm and self.pre_norm:
-            return self.norm.after(stack.read(states), states.pending, ctx.tp)
-        residual = stack.read(states.settled())
-        return residual, residual
+            return self.norm.after(stack.residual(states), states.pending, ctx.tp)
+        residual = stack.read(states)
+        return residual, residual if states.next_input is None else states.next_input
 
     def cost(self, work: Workload, width: int) -> Cost:
         lengths = self.branch.kept.lengths(work)
         # The norm keeps its input.
         own = Cost(by_token=lengths.tokens * width, output=(lengths.tokens + lengths.other_stack) * width)
+        if self.norm and self.pre_norm and self.branch.kept is self.branch.stack:
+            own = own._replace(cheap_gathered=lengths.tokens * width)
         return self.branch.cost(work).then(own)
 
     def op_shapes(self, shapes: ops.OpShapes) -> ops.OpShapes:
