@@ -8,14 +8,16 @@ import transformers
 from torch import Tensor
 
 from maskwork.checkpoint.hf import adapter_for
-from maskwork.config import Config, read_settings
+from maskwork.config import Config
 from maskwork.objectives.estimates import expected_targets
-from tests import recipes
+from maskwork.training.facts import resolve_new_run, with_expected_vocabulary
+from maskwork.training.written import read_command
 
 
 def config_of(source: str | Path, *overrides: str) -> Config:
     """Of a preset or a settings file, whose data is not read."""
-    return recipes.config_of(read_settings(source, ["data.train=unused", "out=unused", *overrides]))
+    recipe, _ = resolve_new_run(read_command(source, ["data.train=unused", "out=unused", *overrides]))
+    return with_expected_vocabulary(recipe).settings
 
 
 def peer_step(

@@ -8,7 +8,7 @@ from typing import Any
 
 from maskwork.checkpoint.format import Checkpoint
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.config import Settings
+from maskwork.config import Settings, TrainConfig, validate
 from maskwork.config.urls import is_url, redact_url
 from maskwork.data_pipeline.corpus import is_prepared
 from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER, TokenizerBundle
@@ -52,12 +52,18 @@ class ResumePoint:
         self.checkpoint.check_tokenizer(tokenizer := Run(self.folder).tokenizer(), self.folder)
         return tokenizer
 
-    def check_has_moved(self, settings: Settings) -> None:
-        """A run that moves comes with its command. Another `out` with another length is a new experiment."""
+    def check_has_moved(self, settings: Settings, given: Mapping[str, Any]) -> None:
+        """A run that moves comes with its command. Another `out` with another length is a new experiment.
+
+        The steps that the user has `given` count, as a length that the run has passed is no longer in `settings`.
+        """
         if not (self.url and (stored := self.settings)):
             return
-        unit = "tokens" if settings.train.tokens and stored["train"].get("tokens") else "steps"
-        then, now = stored["train"][unit], getattr(settings.train, unit)
+        train = settings.train
+        if given.get("train.steps") and not given.get("train.tokens"):
+            train = validate(TrainConfig, {"steps": given["train.steps"]}, "train")
+        unit = "tokens" if train.tokens and stored["train"].get("tokens") else "steps"
+        then, now = stored["train"][unit], getattr(train, unit)
         if then != now and Path(stored["out"]).resolve() != self.out.resolve():
             raise UserError(
                 f"{self.url} holds the run of out={stored['out']} with train.{unit}={then}, and this command "

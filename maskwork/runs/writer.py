@@ -15,7 +15,8 @@ from typing import Any, Self
 
 from maskwork.checkpoint.format import CheckpointManifest, Contents, PositionRecord, TrainState, rewrite_manifest
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.config import Settings, StorageConfig, dump_config
+from maskwork.config import Settings, StorageConfig, dotted, dump_config
+from maskwork.config.loading import Command
 from maskwork.config.phases import Phase
 from maskwork.config.training import CheckpointConfig
 from maskwork.config.urls import had_secrets
@@ -122,13 +123,14 @@ class RunWriter:
         """On rank 0, the tokenizer of the checkpoint to resume from."""
         return self._collective.run_on_all(lambda: None if self._collective.rank else self._point.tokenizer())
 
-    def check(self, phases: Sequence[Phase[Any]], amend: bool = False) -> None:
+    def check(self, phases: Sequence[Phase[Any]], amend: bool = False, command: Command | None = None) -> None:
         """Refuse phases to come that do not suit where the run lies. Call it before any text is prepared."""
         settings = phases[0].config
+        given = dotted(command.file) | dotted(command.arguments) if command else {}
 
         def check() -> None:
             if not amend:
-                self._point.check_has_moved(settings)
+                self._point.check_has_moved(settings, given)
             if not (self.disk.shared or settings.task):
                 self._point.check_is_prepared([phase.config for phase in phases])
 
