@@ -1,68 +1,97 @@
-"""Examples a second on one core at length 512, keying of the generator included."""
+"""What it costs to feed a rank rows of 512 tokens under each objective, in the CPU time of each process.
 
+A worker's time covers reading the shards, the objective, stacking and sending. Workers add up, to the packing process's
+limit. The last column is wall-clock time with `data.workers=auto`, so it needs idle CPUs.
+"""
+
+import argparse
+import json
+import tempfile
 import time
-from dataclasses import replace
+from contextlib import closing
+from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
+import psutil
+import torch
 
 from benchmarks.common import made_up_text, print_table
-from maskwork.config import FAMILIES, ModelSettings, ObjectiveConfig
-from maskwork.data_pipeline.keyed_random import KeyedGenerator
-from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
-from maskwork.data_pipeline.readers import Piece
-from maskwork.data_pipeline.tokenizer.additions import with_tokens
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
-from maskwork.data_pipeline.tokenizer.training import train_tokenizer
-from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
-from maskwork.models import get_model_spec, resolve_model
-from maskwork.objectives import OBJECTIVES, ObjectiveContext, Window, build_objectives
-from maskwork.rows.packing import Text
+from maskwork.config import read_settings
+from maskwork.data_pipeline.loader.build import DataLoaders
+from maskwork.data_pipeline.loader.mixture import starting_cursors
+from maskwork.data_pipeline.prepare.preparation import Preparation
+from maskwork.data_pipeline.readers import find_inputs
+from maskwork.distributed.collective import Collective
+from maskwork.training.host_batches import BatchPacker, DataWorkers
+from tests.recipes import prepared
 
-EXAMPLES = 3000
+LENGTH, WANTED = 512, 2e6
 VARIANTS = [
-    *({"name": name} for name in OBJECTIVES if name not in ("mixture", "bidirectional_lm")),
-    {"name": "masked_lm", "whole_word": True, "next_sentence": True},
+    ("xlnet", "permutation"),
+    *(("t5", name) for name in ("span_corruption", "iid_denoising", "prefix_lm", "ul2")),
+    ("unilm", "unilm"),
+    *(("bert", name) for name in ("masked_lm", "masked_lm, whole_word: true, next_sentence: true", "masked_diffusion")),
+    *(("llama", name) for name in ("masked_next_token", "causal_lm", "fill_in_the_middle")),
+    ("elmo", "bidirectional_lm"),
 ]
 
 
+def made_up_pages(folder: Path) -> Path:
+    """A prepared corpus of documents as long as web pages."""
+    text = made_up_text(8_000_000)
+    cuts = np.random.default_rng(0).lognormal(7.7, 1.1, 10_000).astype(int).cumsum()
+    pages = (text[start:stop] for start, stop in pairwise(cuts) if stop < len(text))
+    (folder / "pages.jsonl").write_text("".join(json.dumps({"text": page}) + "\n" for page in pages))
+    Preparation(find_inputs([folder / "pages.jsonl"]), folder / "corpus", vocab_size=16000).run()
+    return folder / "corpus"
+
+
+def seconds_per_batch(loaders: DataLoaders, workers: int | str, rows: int, steps: int) -> list[float]:
+    """Wall-clock time, and the CPU time of the rank, of the packing process and of each worker, once they are warm."""
+    mixture = loaders.train
+    packer = BatchPacker(range(rows), rows, len(mixture.components), torch.device("cpu"))
+    cursors = starting_cursors(rows, 1)
+    with (
+        closing(DataWorkers(loaders, workers)) as data,
+        data.batches(mixture, packer, 0, cursors, (), 3 * steps, Collective()) as batches,
+    ):
+        clocks = []
+        for _ in range(2):
+            for _ in range(steps):
+                next(batches)
+            children = psutil.Process().children(recursive=True)[: 2 if workers == 1 else 0]
+            clocks.append([time.perf_counter(), time.process_time(), *(sum(each.cpu_times()[:2]) for each in children)])
+    return (np.diff(clocks, axis=0)[0] / steps).tolist()
+
+
 def main() -> None:
-    pieces = [Piece(made_up_text(300_000), True)]
-    tokenizer = train_tokenizer([pieces[0].text], 8000)
-    tokenizer = with_tokens(TokenizerBundle(tokenizer), ["fim"]).tokenizer
-    encoder = TextTokenizer(tokenizer)
-    generator = KeyedGenerator()
-    rows = []
-    text = encoder.assemble(pieces, encoder.tokenize(pieces))
-    text = replace(text, tokens=text.tokens.astype(np.int64))
-
-    def elsewhere(length: int, remembered: int, draw: float) -> Text:
-        return text.cut(len(text) - length, len(text))
-
-    for settings in VARIANTS:
-        kind = OBJECTIVES[str(settings["name"])].makes
-        family = next(name for name in FAMILIES if kind in get_model_spec(name).row_kinds)
-        model = resolve_model(ModelSettings(family=family, vocab_size=tokenizer.get_vocab_size()), 512)
-        rates = []
-        for choice in build_objectives(
-            ObjectiveContext(512, vocabulary_of(tokenizer), model), ObjectiveConfig(**settings)
-        ):
-            started = time.process_time()
-            for index in range(EXAMPLES):
-                part = text.cut(9 * index, 9 * index + choice.objective.window)
-                choice.objective(
-                    Window(
-                        part.tokens, part.starts, backward=choice.objective.reads_backward(index), elsewhere=elsewhere
-                    ),
-                    generator(index),
-                )
-            rates.append(EXAMPLES / (time.process_time() - started))
-        rows.append(
-            {
-                "Objective": ", ".join(value if key == "name" else key for key, value in settings.items()),
-                "Examples a second (slowest part)": f"{min(rates):,.0f}",
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--corpus", type=Path, help="a prepared folder; by default made-up text")
+    parser.add_argument("--rows", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--cpu-only", action="store_true", help="leave out the last column")
+    options, table = parser.parse_args(), []
+    tokens = options.rows * LENGTH
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus = options.corpus or made_up_pages(Path(scratch))
+        run = [f"data.train={corpus}", f"out={scratch}", f"data.seq_len={LENGTH}", f"batch.global_size={options.rows}"]
+        for family, objective in VARIANTS:
+            values = read_settings(f"{family}-mini", [*run, f"objective={{name: {objective}}}", "train.valid_every=0"])
+            loaders = prepared(values)[1].loaders
+            _, rank, packing, worker = seconds_per_batch(loaders, 1, options.rows, options.steps)
+            line = {
+                "Objective": objective,
+                "A worker, M tokens/s": f"{tokens / worker / 1e6:.1f}",
+                "Workers for 2 M": int(np.ceil(WANTED * worker / tokens)),
+                "Packing, M tokens/s": f"{tokens / packing / 1e6:.0f}",
+                "The rank, ms a batch": f"{rank * 1e3:.2f}",
             }
-        )
-    print_table(rows)
+            if not options.cpu_only:
+                wall, _ = seconds_per_batch(loaders, "auto", options.rows, options.steps)
+                line["Delivered, M tokens/s"] = f"{tokens / wall / 1e6:.1f}"
+            table.append(line)
+    print_table(table)
 
 
 if __name__ == "__main__":
