@@ -46,7 +46,7 @@ class Endpoint:
                 host = socket.gethostname() if settings.host in ("0.0.0.0", "::") else settings.host
                 self.address = f"{f'[{host}]' if ':' in host else host}:{self.server.server_port}"
                 break
-        self.target = Target(self.address, socket.gethostname(), run.rank, run.mesh.pp_rank)
+        self.target = Target(self.address, socket.gethostname(), run.rank, run.mesh.pipeline.index)
 
     def close(self) -> None:
         if server := self.server:
