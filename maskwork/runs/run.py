@@ -97,7 +97,7 @@ class Run:
             raise UserError(f"{self.name} is not a run: it {problem}. Give the folder that was `out`.")
         settings = None
         with suppress(UserError):  # A config.yaml that was cut at a line's end may be valid, but lacks a section.
-            settings = validate(Settings, values) if is_stored(values := self.settings()) else None
+            settings = validate(Settings, values) if is_stored(values := self.settings() or {}) else None
         return status_of_folder(self.folder, settings).or_dead()
 
     def history(self) -> Iterator[dict[str, Any]]:

@@ -63,8 +63,9 @@ class RunWriter:
         self.parent = point.folder if point.parent else None
         """While a branch has only the checkpoint of another run: that run's folder."""
         own = point.checkpoint.manifest if point.checkpoint and not point.parent else None
-        self.saved, self.saved_at = (own.progress, own.saved_at) if own else (None, None)
-        """The counters and the time of the run's newest committed checkpoint."""
+        self.saved: TrainState | None = own.progress if own else None
+        """The counters in the run's newest committed checkpoint."""
+        self.saved_at: float | None = own.saved_at if own else None
         self._point, self._collective, self._remote, self._uploader = point, collective, remote, uploader
         self._has_old_stop = has_old_stop
         """Whether a STOP file was there before this job, and so is not meant for it."""
