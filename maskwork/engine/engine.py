@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from types import SimpleNamespace  # OLD
 from typing import Protocol
 
 import torch
@@ -71,7 +70,7 @@ class Engine:
         largest_layer = max(sum(map(Tensor.numel, layer.parameters())) for layer in self._stage.layers)
         settings = deepspeed_config(self.config, self.micro_size, mesh, self.device.type, largest_layer)
         sync = _SYNCS[plan.gradient_path]
-        capturer = Capturer(self.device) if any(getattr(phase, "graphs", False) for phase in plan.phases) else None
+        capturer = Capturer(self.device) if any(phase.graphs for phase in plan.phases) else None
         with ExitStack() as undo, quietly(), capturer.on_stream() if capturer else nullcontext():
             self._zero = Zero(self.config, parameters, groups, self.device, undo)
             self._zero.initialize(self._stage, self._stage.layers, settings, sync.parameter_groups)
@@ -96,10 +95,8 @@ class Engine:
     def close(self) -> None:
         self._undo.close()
 
-    def begin_phase(self, phase: PhasePlan, micro_size: int = 0) -> None:
+    def begin_phase(self, phase: PhasePlan) -> None:
         """Continue with the settings of another phase. DeepSpeed is told where each step ends, and not its size."""
-        if micro_size:  # OLD
-            phase = SimpleNamespace(config=phase, micro_size=micro_size, graphs=False)  # OLD
         self.config, self.micro_size = phase.config, phase.micro_size
         self.optimizer.settings = phase.config.optimizer
         self.model.reconfigure(phase.config.model)

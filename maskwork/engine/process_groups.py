@@ -58,7 +58,8 @@ class ProcessGroups:
 
     def _new(self, members: list[list[int]], **options: Any) -> dist.ProcessGroup:
         made = [dist.new_group(ranks, **{"timeout": self._world.timeout} | options) for ranks in members]
-        return next(group for group, ranks in zip(made, members, strict=True) if self._world.rank in ranks)
+        own = (group for group, ranks in zip(made, members, strict=True) if self._world.rank in ranks)
+        return next(own, made[0])  # A rank that is in none gets torch's mark for a non-member.
 
     def get_data_parallel_group(self) -> dist.ProcessGroup:
         return self[self._mesh.gradients]
