@@ -37,8 +37,8 @@ class OptimizerSettings(Section):
     """The decay rate of Muon's Nesterov momentum."""
     muon_scale: Annotated[Literal["match_rms_adamw", "original"], Key.PHASE] = "match_rms_adamw"
     """How Muon's step grows with a matrix's shape. With `match_rms_adamw`, AdamW's rate and weight decay carry over."""
-    muon_precision: Annotated[Literal["fp32", "bf16"], Key.PHASE] = "fp32"
-    """The type of Muon's Newton-Schulz iterations. `bf16` is faster on a GPU, but layouts then differ by more."""
+    muon_precision: Annotated[Literal["auto", "fp32", "bf16"], Key.PHASE] = "auto"
+    """Of Muon's iterations. `auto` is TF32 in a 16-bit run on a GPU, else fp32. With `bf16`, layouts differ by more."""
     weight_decay: Annotated[NonNegativeFloat, Key.PHASE] = 0.01
     """Not applied to biases and norms."""
     clip: Annotated[NonNegativeFloat, Key.PHASE] = 1.0

@@ -13,8 +13,8 @@ BUCKET = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 
 def gradient_path(config: Config) -> GradientPath:
-    """ZeRO-2 and 3, fp16's loss scale and offload are DeepSpeed's. The published presets take the buffer."""
-    ours = accumulates_in_fp32(config) and config.parallel.zero == 1 and not config.parallel.offload
+    """ZeRO-2 and 3, fp16's loss scale and offload are DeepSpeed's. Every other run takes the buffer."""
+    ours = config.train.precision != "fp16" and config.parallel.zero == 1 and not config.parallel.offload
     return "buffer" if ours else "zero"
 
 
@@ -65,11 +65,12 @@ class BufferMemory(GradientMemory):
     """The buffer is always there. Its buckets are slices of it, which are copied only to be rounded."""
 
     def during_backward(self, micro_batches: int) -> GradientBytes:
-        return self.during_update()
+        wire = wire_itemsize(self.config)
+        return GradientBytes(4 * self.parameters, wire * self.parameters if wire < 4 and self.replicas > 1 else 0)
 
     def during_update(self) -> GradientBytes:
-        wire = wire_itemsize(self.config)
-        return GradientBytes(4 * self.parameters, wire * self.parameters if wire < 4 else 0)
+        """A replica's shares of the buckets are then joined."""
+        return GradientBytes(4 * self.parameters, 4 * self.parameters / self.replicas if self.replicas > 1 else 0)
 
 
 class ZeroMemory(GradientMemory):

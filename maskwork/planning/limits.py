@@ -158,7 +158,9 @@ def _unused_settings(config: Config) -> dict[str, list[str]]:
     """By cause, the keys of one phase that are set but that another leaves without effect."""
     name, schedule, sources = config.optimizer.name, config.optimizer.schedule, config.data.train
     mixing = ("data.temperature", "data.size_cap")
-    muon = ("optimizer.muon_momentum", "optimizer.muon_scale", "optimizer.muon_precision")
+    muon: tuple[str, ...] = ("optimizer.muon_momentum", "optimizer.muon_scale")
+    if config.optimizer.muon_precision != "fp32":  # Older runs have stored that, whatever their optimizer.
+        muon += ("optimizer.muon_precision",)
     cache = ("data.storage.cache", "data.storage.cache_size")
     local = not any(is_url(source.path) for source in (*sources, *config.data.valid.values()))
     unused = defaultdict[str, list[str]](list)

@@ -96,7 +96,9 @@ class RankEstimate:
         rows = self.micro_size * self.micro_batches
         reductions = 1 if parallel.zero == 1 else self.micro_batches
         gathers = 2 * self.micro_batches if parallel.zero == 3 else 1
-        by_parameter = 2 * reductions * wire_itemsize(self.config) + gathers * self.itemsize
+        # A reduce-scatter sends half as much. ZeRO-3 and the buffer use it; gloo has none.
+        scatters = self.device_type == "cuda" and (parallel.zero == 3 or gradient_path(self.config) == "buffer")
+        by_parameter = (1 if scatters else 2) * reductions * wire_itemsize(self.config) + gathers * self.itemsize
         exchanged = sum(cost.exchanged for cost in costs) * (1.5 if parallel.recompute else 1)
         boundary = max(cost.output for cost in costs) / self._sequence_shards
         neighbours = min(2, parallel.pipeline - 1)
@@ -124,8 +126,9 @@ class RankEstimate:
         if stage.output_table:
             buffers += self.itemsize * min(self.micro_size * self.logits(), LOGITS_PER_CHUNK[self.device_type])
         if not (self.device_type == "cpu" and self.itemsize == 4 and parallel.zero == 1 and accumulates):
-            # A layer's fresh gradient, unless it is summed in place. ZeRO-3 on a GPU also fetches the next layer.
-            layers = 2 if parallel.zero == 3 and self.device_type == "cuda" else 1
+            # A layer's fresh gradient, unless it is summed in place. ZeRO-3 also holds the next layer's weights,
+            # and for a moment their gathered shares.
+            layers = 3 if parallel.zero == 3 else 1
             buffers += 4 * stage.output_table + self.itemsize * stage.largest_layer * layers
         return {"gradients": gradients, "activations": self._activations(), "buffers": buffers}
 
