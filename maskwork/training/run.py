@@ -115,7 +115,8 @@ def _pretrain(
         # 3. Resolve the settings, and refuse what can be refused before any text is prepared.
         recipe = on_all(lambda: resolve(command, facts))
         on_all(lambda: check_pretrains(recipe.first))
-        _check_can_run(on_all(lambda: with_expected_vocabulary(recipe)), writer, world, amend)
+        writer.check(recipe.to_come, amend, command)
+        _check_can_run(on_all(lambda: with_expected_vocabulary(recipe)), world)
         if facts.stored:
             log_kept(command, facts.stored, recipe)
         # 4. Prepare the data, which gives the vocabulary.
@@ -132,7 +133,8 @@ def run_task(config: Config, examples: int, inputs: TrainingInputs, world: DistC
     with _hold(places, world) as writer:
         facts = run_facts(writer, model.family, world)
         recipe = on_all(lambda: resolve_task(config, examples, facts))
-        _check_can_run(recipe, writer, world)
+        writer.check(recipe.to_come)
+        _check_can_run(recipe, world)
         if stored := facts.stored:
             recipe = on_all(lambda: with_places(recipe, stored, fingerprints_of(recipe, inputs.loaders)))
         return _train(recipe, inputs, writer, world, stops)
@@ -143,8 +145,7 @@ def _hold(places: Places, world: DistContext) -> AbstractContextManager[RunWrite
     return RunWriter.open(out, checkpoint, storage, world.collective, branch_from, family)
 
 
-def _check_can_run(recipe: Recipe, writer: RunWriter, world: DistContext, amend: bool = False) -> None:
-    writer.check(recipe.to_come, amend)
+def _check_can_run(recipe: Recipe, world: DistContext) -> None:
     world.collective.run_on_all(lambda: check_layouts(recipe, world.size))
     world.collective.run_on_all(lambda: check_memory(recipe, devices_of(world)))
 
