@@ -20,6 +20,7 @@ from maskwork.engine.parameters import StageParameters
 from maskwork.engine.process_groups import ProcessGroups
 from maskwork.errors import UserError
 from maskwork.io.imports import without_trackers
+from maskwork.models.layers.base import Layer
 from maskwork.optim.flat_partition import FlatPartition, ParamFragment
 from maskwork.optim.optimizer import UPDATE_RULES
 from maskwork.optim.segments import VECTOR
@@ -119,7 +120,7 @@ class Zero:
     def copy_master_to_model(self) -> None:
         patches.copy_master_to_model(self.optimizer, self.stage)
 
-    def _allocate(self, layer: nn.Module, settings: dict[str, Any]) -> None:
+    def _allocate(self, layer: Layer, settings: dict[str, Any]) -> None:
         """ZeRO-3 shards each layer before the next one gets any memory."""
         self.parameters.store.allocate(layer, self.device, self.dtype)
         if self.stage == 3:
@@ -132,6 +133,7 @@ class Zero:
             )
             # A layer hands its children's parameters to fused ops, so it is gathered as a whole.
             self._deepspeed.utils.set_z3_leaf_module(layer, True)
+            layer.self_contained = True
 
     def _place_in_buffer(self, parameter: Tensor) -> tuple[int, bool, bool]:
         """Parameters that are updated alike lie side by side, so that one launch serves them all.
