@@ -16,6 +16,7 @@ from maskwork.config.deepspeed_tuning import OFFLOAD_WEIGHTS, dotted_tuning
 from maskwork.config.section import Key, Name, Section
 from maskwork.config.values import PositiveSeconds, Seconds, store_url
 
+Recompute = Literal[False, "light", True]
 BackendName = Literal["auto", "reference", "cpu", "triton", "apex"]
 AttentionName = Literal["auto", "triton", "triton_wide", "triton_deep", "flash", "cudnn", "varlen"]
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
@@ -62,6 +63,8 @@ class TrainConfig(Section):
     """`auto` is bf16 on a GPU that has it, and otherwise fp32. A run keeps what it got. fp16 scales the loss."""
     tf32: Annotated[bool, Key.PHASE | Key.FREE] = False
     """On a GPU, let fp32 matrix products round their inputs to 10 bits of mantissa, to run on tensor cores."""
+    fp8: Annotated[bool, Key.PHASE] = False
+    """Round the factors of the blocks' matrix products to [FP8](fp8.md). A GPU must be a Hopper; a CPU only rounds."""
     backend: Annotated[BackendName, Key.JOB] = "auto"
     """Force the back end of the fused ops. `apex` is `triton` with apex's norms."""
     allow_fallback: Annotated[bool, Key.JOB] = False
@@ -105,8 +108,9 @@ class ParallelConfig(Section):
     """Keep the optimizer in host memory, and step it on the CPU."""
     sequence: bool = False
     """Shard norms and residuals by token over the tensor group."""
-    recompute: bool = False
-    """Activation checkpointing: keep only each block's input, and run the block again in the backward pass."""
+    recompute: Recompute = False
+    """Activation checkpointing: keep only each block's input, and run the block again in the backward pass. `light`
+    computes again only the outputs of norms and activations, and no product."""
     reduce_in_fp32: bool = True
     """Sum 16-bit gradients over replicas in fp32. `false` halves that traffic, and rounds more as ranks are added."""
     deepspeed: dict[str, Any] = Field(default_factory=dict)

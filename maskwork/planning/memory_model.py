@@ -99,7 +99,7 @@ class RankEstimate:
         # A reduce-scatter sends half as much. ZeRO-3 and the buffer use it; gloo has none.
         scatters = self.device_type == "cuda" and (parallel.zero == 3 or gradient_path(self.config) == "buffer")
         by_parameter = (1 if scatters else 2) * reductions * wire_itemsize(self.config) + gathers * self.itemsize
-        exchanged = sum(cost.exchanged for cost in costs) * (1.5 if parallel.recompute else 1)
+        exchanged = sum(cost.exchanged for cost in costs) * (1.5 if parallel.recompute is True else 1)
         boundary = max(cost.output for cost in costs) / self._sequence_shards
         neighbours = min(2, parallel.pipeline - 1)
         traffic = {
@@ -109,10 +109,10 @@ class RankEstimate:
         }
         return {group: round(size) for group, size in traffic.items()}
 
-    def kept(self) -> list[float]:
+    def kept(self, light: bool = False) -> list[float]:
         """For each layer, the elements of a row that it keeps for the backward pass."""
-        tensor = self.config.parallel.tensor
-        return [c.by_token / self._sequence_shards + c.by_channel / tensor + c.gathered for c in self.stage.costs]
+        tensor, costs = self.config.parallel.tensor, [c.lightened() if light else c for c in self.stage.costs]
+        return [c.by_token / self._sequence_shards + c.by_channel / tensor + c.gathered for c in costs]
 
     def logits(self) -> float:
         """How many of a row's logits the rank computes."""
@@ -142,13 +142,13 @@ class RankEstimate:
         in_flight = min(parallel.pipeline - self.index, self.micro_batches)
         kept = self.kept()
         # The layer that is going backward has gradients of about half its activations' size.
-        per_row = in_flight * sum(kept) + 0.5 * max(kept)
-        if parallel.recompute:
+        per_row = in_flight * sum(self.kept(light=parallel.recompute == "light")) + 0.5 * max(kept)
+        if parallel.recompute is True:
             per_row = in_flight * sum(cost.output for cost in costs) / self._sequence_shards + 1.5 * max(kept)
         if self.device_type == "cuda":
             per_row += max(cost.workspace for cost in costs) / parallel.tensor
         common = [cost.by_micro_batch / parallel.tensor for cost in costs]
-        per_micro_batch = max(common) if parallel.recompute else in_flight * sum(common)
+        per_micro_batch = max(common) if parallel.recompute is True else in_flight * sum(common)
         return self.itemsize * (self.micro_size * per_row + per_micro_batch)
 
     @property

@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from maskwork.config import Config, dotted
+from maskwork.config.training import Recompute
 from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import build_model, op_shapes
@@ -46,7 +47,7 @@ class LayoutEstimate:
     data: int
     zero: int
     sequence: bool
-    recompute: bool
+    recompute: Recompute
     offload: bool
     micro_size: int
     parameters: int

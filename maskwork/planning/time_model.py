@@ -55,7 +55,7 @@ class StepTime:
     def seconds(self) -> float:
         rank, parallel = self.rank, self.rank.config.parallel
         traffic, halves = rank.traffic(), rank.stage.parts * rank.micro_batches
-        again = 4 / 3 if parallel.recompute else 1  # A backward pass costs two forward passes.
+        again = 4 / 3 if parallel.recompute is True else 1  # A backward pass costs two forward passes.
         computing = again * rank.micro_batches * self._micro_batch()
         device = computing + traffic["tensor"] / _IN_NODE + (halves * _ZERO_3_STALL if parallel.zero == 3 else 0)
         # The host launches ahead of the device, so the slower of the two sets the pace.
