@@ -137,7 +137,7 @@ def _fork(work: Callable[[Parent], None], connection: Connection) -> int:
             _run(work, connection, parent)
         return pid
     except OSError as error:
-        raise Unavailable(f"Cannot start a data worker: {error.strerror}. Lower data.workers.") from error
+        raise Unavailable(f"Cannot start a data worker: {error.strerror}. data.workers=0 needs none.") from error
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if collects:

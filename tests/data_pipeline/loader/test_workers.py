@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from contextlib import closing, suppress
-from itertools import islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 import psutil
@@ -29,6 +29,7 @@ from maskwork.training import host_batches
 from maskwork.training.host_batches import BatchPacker, DataWorkers
 from tests.corpus import tiny
 from tests.data_pipeline.loader.test_lanes import loaders
+from tests.io.test_remote import server  # noqa: F401
 from tests.ranks import Job, history, wait_for
 
 ENDLESS = ("train.steps=1000000", "train.valid_every=0")
@@ -79,6 +80,29 @@ def test_workers_that_are_behind_get_help_and_the_rows_stay(corpus, monkeypatch,
     with caplog.at_level(logging.INFO, "maskwork"), closing(DataWorkers(made, "auto")) as data:
         assert_gives_the_mixtures_rows(data, made.train, 20)
     assert re.findall(r"(\d) workers now", caplog.text) == ["2", "3"]
+
+
+def test_the_rank_hears_of_its_workers_retries(server, caplog):  # noqa: F811
+    made = loaders("gpt-tiny", f"data.train={server.url}")
+    packer, cursors = BatchPacker(range(6), 6, 1, torch.device("cpu")), starting_cursors(6, 1)
+    server.faults = chain(["busy"] * 3, repeat(None))
+    with (
+        closing(DataWorkers(made, 2)) as data,
+        data.batches(made.train, packer, 0, cursors, (), 1, Collective()) as batches,
+    ):
+        next(batches)
+        assert (data.retries(), made.retries(), caplog.text.count("trying again")) == (3, 0, 3)
+
+
+def test_a_stuck_worker_prints_its_stack_for_the_watchdog(capfd):
+    def stuck_here(parent):
+        parent.send(os.getpid())
+        time.sleep(600)
+
+    with closing(Worker(stuck_here)) as worker:
+        os.kill(worker.receive(), signal.SIGURG)
+        printed = []
+        wait_for(lambda: printed.append(capfd.readouterr().err) or "stuck_here" in "".join(printed), timeout=30)
 
 
 def test_a_worker_holds_none_of_its_parents_locks_sockets_offsets_or_garbage(tmp_path):
