@@ -24,10 +24,16 @@ from maskwork.ops.fused.attention import FusedAttention
 from maskwork.ops.row_column_statistics import Block
 from maskwork.ops.triton import Backend, launching
 from maskwork.ops.triton.attention.launches import TILINGS
+from maskwork.ops.triton.fp8 import TritonFp8Matmul
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_POINTERS = {**{dtype: f"*{name}" for name, dtype in TYPES.items()}, torch.int32: "*i32", torch.int64: "*i64"}
+_POINTERS = {
+    **{dtype: f"*{name}" for name, dtype in TYPES.items()},
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+    torch.uint8: "*u8",
+}
 
 
 TERMS = ("none", "offset", "segments")
@@ -149,6 +155,11 @@ def compile_variant(variant: Variant) -> list[dict[str, Any]]:
         else:
             for case in calls(cases, sizes=[]):
                 case.results(getattr(backend, case.op))
+            fp8, matrix = TritonFp8Matmul(), cases.floats(256, 256)
+            fp8.cast(matrix)
+            for transposed in (False, True):
+                fp8.cast_weight(matrix, transposed)
+            cases.activation(channels=256, kind="silu", bias=False, gate=True).results(fp8.activation)
             if variant.type == "fp32":
                 lines = backend.row_column_statistics([Block(0, 8, 8, 0, 8)], torch.device("cpu"))
                 for operation in (lines.add_squares, lines.scale):

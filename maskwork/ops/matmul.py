@@ -1,6 +1,7 @@
 """The three matrix products of a linear layer, and the ops `linear` and `linears` that are built from them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +14,19 @@ from maskwork.ops.slices import joined, side_by_side
 def as_rows(x: Tensor) -> Tensor:
     """[..., channels] as a matrix. Even a reshape that changes nothing shows in a small micro-batch's time."""
     return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+
+
+@dataclass(frozen=True)
+class UnreadProduct:
+    """Within it, the product with this weight is not computed. Recomputation wants only what that saves."""
+
+    weight: Tensor
+
+    def __enter__(self) -> None:
+        vars(self.weight)["product_unread"] = True
+
+    def __exit__(self, *error: object) -> None:
+        del vars(self.weight)["product_unread"]
 
 
 class Matmul:
@@ -43,6 +57,14 @@ class Matmul:
         if total.is_cuda:
             return torch.addmm(total, grad.T, x, out_dtype=total.dtype, out=total)
         return total.add_(grad.T @ x)
+
+    def keep(self, x: Tensor) -> tuple[Tensor, ...]:
+        """What the backward pass needs of a layer's input."""
+        return (x,)
+
+    def kept_rows(self, kept: Sequence[Tensor], shape: torch.Size) -> Any:
+        """From that, and the input's shape, the `x` of `weight_gradient`."""
+        return as_rows(kept[0])
 
     def summed_grad(self, weight: Tensor) -> Tensor | None:
         """A gradient that an earlier micro-batch has left in `weight.grad`, if this back end adds to it in place."""
@@ -83,7 +105,10 @@ class _Linears(torch.autograd.Function):
         weights, biases = parameters[:layers], parameters[layers:]
         ctx.matmul, ctx.on_input_grad, ctx.main_grads = matmul, on_input_grad, main_grads(*parameters)
         ctx.joins = matmul.joins_layers and layers > 1 and len({bias is None for bias in biases}) == 1
-        ctx.save_for_backward(x, *weights)
+        ctx.shape = x.shape
+        ctx.save_for_backward(*weights, *matmul.keep(x))
+        if hasattr(weights[0], "product_unread"):
+            return tuple(x.new_empty(*x.shape[:-1], len(weight)) for weight in weights)
         if not ctx.joins:
             return tuple(matmul.output(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
         out = matmul.output(x, joined(weights, 0), None if biases[0] is None else joined(biases, 0))
@@ -91,9 +116,9 @@ class _Linears(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, *weights = ctx.saved_tensors
+        saved, matmul, layers = ctx.saved_tensors, ctx.matmul, len(grads)
+        weights, rows = saved[:layers], matmul.kept_rows(saved[layers:], ctx.shape)
         _, _, x_needed, *needed = ctx.needs_input_grad
-        matmul, layers, rows = ctx.matmul, len(weights), as_rows(x)
         by_product = list(zip(map(as_rows, grads), weights, strict=True))
         if ctx.joins:
             by_product = [(joined([grad for grad, _ in by_product], 1), joined(weights, 0))]
@@ -103,7 +128,7 @@ class _Linears(torch.autograd.Function):
             for grad, weight in by_product:
                 grad_x = matmul.input_gradient(grad, weight, grad_x)
             assert grad_x is not None
-            grad_x = grad_x if x.dim() == 2 else grad_x.view(x.shape)
+            grad_x = grad_x if len(ctx.shape) == 2 else grad_x.view(ctx.shape)
             if ctx.on_input_grad:
                 ctx.on_input_grad(grad_x)
 

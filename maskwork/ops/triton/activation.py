@@ -1,5 +1,6 @@
 """Bias, activation, gate and dropout: the kernel and its launches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -10,6 +11,7 @@ from triton.language import tensor as T
 from maskwork.ops.fused.activation import ActivationInputs
 from maskwork.ops.main_grad import VectorGradients
 from maskwork.ops.slices import side_by_side
+from maskwork.ops.triton.fp8_casts import store_casts
 from maskwork.ops.triton.hashing import column_words
 from maskwork.ops.triton.launching import UNSPECIALISED
 from maskwork.ops.triton.rows import apply_dropout, finish_sums, launch_with_dropout, load_fp32, partial_sums
@@ -59,6 +61,7 @@ ACTIVATIONS = {"relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _s
 """Each gives the value and the slope."""
 _TILE = 2048
 """The elements that a program takes at once."""
+_NO_CASTS = dict.fromkeys(("by_token", "token_scales", "by_channel", "channel_scales"))
 _SUMMING_PROGRAMS = 256
 """The most programs that share a block of columns, where each keeps a sum for the bias."""
 
@@ -68,47 +71,63 @@ def activation(
     x: T, bias: T, gate: T, out: T, grad_out: T, grad_gate: T, sums: T,
     rows: T, channels: T, stride: T, out_stride: T,
     drop_ids: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
+    by_token: T, token_scales: T, by_channel: T, channel_scales: T,
     KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Forward; or, given `grad_out`, backward, with the gradient of x in `out` and the bias's in `sums`.
 
-    The rows of `x` and `gate` are `stride` apart, and those of `out` and `grad_gate` `out_stride`.
+    The rows of `x` and `gate` are `stride` apart, and those of `out` and `grad_gate` `out_stride`. With `by_token`,
+    BLOCK is 128, and it also writes the FP8 casts of `out`, or of `out` and `grad_gate` side by side.
     """
     # Programs that run together lie side by side in memory.
     blocks = tl.cdiv(channels, BLOCK)
     program, programs = tl.program_id(0) // blocks, tl.num_programs(0) // blocks
-    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    first_column = tl.program_id(0) % blocks * BLOCK
+    column = first_column + tl.arange(0, BLOCK)[None, :]
     shift = 0.0 if bias is None else load_fp32(bias, column, column < channels)
     key = tl.load(drop_key)
     words = column_words(key, drop_offset + column)
     grad_bias = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in range(program * ROWS, rows, programs * ROWS):
-        row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        mask = (row < rows) & (column < channels)
-        offsets, out_offsets = row * stride + column, row * out_stride + column
-        # All loads come before the first store, so that they are under way together.
-        z = load_fp32(x, offsets, mask)
-        factor = 1.0 if gate is None else load_fp32(gate, offsets, mask)
-        upstream = 1.0 if grad_out is None else load_fp32(grad_out, row * channels + column, mask)
-        value, slope = KIND(z + shift)
-        result = value if grad_out is None else upstream
-        result = apply_dropout(result, tl.minimum(row, rows - 1), words, drop_ids, key, drop_threshold, drop_scale)
-        if grad_gate is not None:
-            tl.store(grad_gate + out_offsets, result * value, mask)
-        result *= factor
-        if grad_out is not None:
-            result *= slope
-            grad_bias += result
-        tl.store(out + out_offsets, result, mask)
+    band: tl.constexpr = ROWS if by_token is None else 128
+    for top in range(program * band, rows, programs * band):
+        for first in range(top, top + band, ROWS):
+            row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+            mask = (row < rows) & (column < channels)
+            offsets, out_offsets = row * stride + column, row * out_stride + column
+            # All loads come before the first store, so that they are under way together.
+            z = load_fp32(x, offsets, mask)
+            factor = 1.0 if gate is None else load_fp32(gate, offsets, mask)
+            upstream = 1.0 if grad_out is None else load_fp32(grad_out, row * channels + column, mask)
+            value, slope = KIND(z + shift)
+            result = value if grad_out is None else upstream
+            result = apply_dropout(result, tl.minimum(row, rows - 1), words, drop_ids, key, drop_threshold, drop_scale)
+            if grad_gate is not None:
+                tl.store(grad_gate + out_offsets, result * value, mask)
+            result *= factor
+            if grad_out is not None:
+                result *= slope
+                grad_bias += result
+            tl.store(out + out_offsets, result, mask)
+        if by_token is not None:
+            # The registers cannot hold a whole tile's inputs, so its results are read back from the cache.
+            tl.debug_barrier()
+            for half in range(1 if grad_gate is None else 2):
+                store_casts(
+                    out, top, half * channels + first_column, rows, out_stride, out_stride,
+                    by_token, token_scales, by_channel, channel_scales,
+                )  # fmt: skip
     if sums is not None:
         tl.store(sums + program * channels + column, tl.sum(grad_bias, 0)[None, :], column < channels)
 
 
 class TritonActivation:
-    """The `ActivationKernels` of this back end."""
+    """The `ActivationKernels` of this back end. `room_for_casts` gives, for a result, the tensors for its FP8 casts."""
+
+    def __init__(self, room_for_casts: Callable[[Tensor], dict[str, Tensor]] | None = None) -> None:
+        self.room_for_casts = room_for_casts
 
     def activation_forward(self, inputs: ActivationInputs, out: Tensor) -> None:
-        _launch(inputs, out, None, grad_out=None, sums=None)
+        _launch(inputs, out, None, self._casts(out, None), grad_out=None, sums=None)
 
     def activation_backward(
         self,
@@ -118,9 +137,17 @@ class TritonActivation:
         grad_gate: Tensor | None,
         bias: VectorGradients,
     ) -> Tensor | None:
-        sums = None if inputs.bias is None else partial_sums(grad_out[:: _tile(grad_out)[0]][:_SUMMING_PROGRAMS], 1)
-        _launch(inputs, grad_x, grad_gate, grad_out=grad_out, sums=sums)
+        casts, sums = self._casts(grad_x, grad_gate), None
+        if inputs.bias is not None:
+            sums = partial_sums(grad_out[:: 128 if casts else _tile(grad_out)[0]][:_SUMMING_PROGRAMS], 1)
+        _launch(inputs, grad_x, grad_gate, casts, grad_out=grad_out, sums=sums)
         return None if sums is None else finish_sums(sums, bias)[0]
+
+    def _casts(self, out: Tensor, grad_gate: Tensor | None) -> dict[str, Tensor]:
+        if not self.room_for_casts or out.shape[1] % 128:
+            return {}
+        result = out if grad_gate is None else side_by_side((out, grad_gate), 1)
+        return {} if result is None else self.room_for_casts(result)
 
 
 def _tile(like: Tensor) -> tuple[int, int]:
@@ -130,16 +157,18 @@ def _tile(like: Tensor) -> tuple[int, int]:
     return _TILE // columns, columns
 
 
-def _launch(inputs: ActivationInputs, out: Tensor, grad_gate: Tensor | None, **tensors: Tensor | None) -> None:
-    (rows, channels), (tile_rows, block) = out.shape, _tile(out)
+def _launch(
+    inputs: ActivationInputs, out: Tensor, grad_gate: Tensor | None, casts: dict[str, Tensor], **tensors: Tensor | None
+) -> None:
+    (rows, channels), (tile_rows, block) = out.shape, (32, 128) if casts else _tile(out)
     arguments = dict(zip(("x", "gate", "stride"), _with_stride(inputs.x, inputs.gate), strict=True))
     arguments |= zip(("out", "grad_gate", "out_stride"), _with_stride(out, grad_gate), strict=True)
-    arguments |= tensors | {"bias": inputs.bias}
-    programs = -(-rows // tile_rows) if tensors["sums"] is None else len(tensors["sums"])
+    arguments |= tensors | {"bias": inputs.bias} | (casts or _NO_CASTS)
+    programs = -(-rows // (128 if casts else tile_rows)) if tensors["sums"] is None else len(tensors["sums"])
     kind = _gelu_for_16_bits if inputs.kind == "gelu" and out.itemsize == 2 else ACTIVATIONS[inputs.kind]
     launch_with_dropout(
         activation, (programs * -(-channels // block),), out, inputs.drop,
-        KIND=kind, ROWS=tile_rows, BLOCK=block, num_warps=4, **arguments,
+        KIND=kind, ROWS=tile_rows, BLOCK=block, num_warps=8 if casts else 4, **arguments,
     )  # fmt: skip
 
 
