@@ -23,10 +23,13 @@ SCHEMES: dict[str, dict[str, Any]] = {
     "plain": {},
     "t5": {"terms": "offset"},
     "xlnet": {"terms": "segments"},
-    "grouped": {"group": 3, "p": 0},
-    "window": {"radius": 64, "p": 0},
+    "bert": {"bias": True},
+    "gpt": {"p": 0, "bias": True},
+    "global": {"p": 0, "rotary": True},
+    "window": {"radius": 64, "p": 0, "rotary": True},
+    "grouped": {"group": 3, "p": 0, "rotary": True},
 }
-"""The first three have dropout. The others are as in Llama and in ModernBERT's local layers, and have none."""
+"""The first four have dropout. The last three are as in ModernBERT's two kinds of layer, and in Llama."""
 LENGTH = 512
 """The number of keys over which work that is not per score is spread."""
 T5_TURNS = (6, 3)
@@ -67,26 +70,26 @@ def disassemble(compiled: Any) -> tuple[list[str], list[range]]:
 def count_launch(phase: str, kernel: Any, arguments: dict[str, Any]) -> Count:
     compiled = compile_launch(kernel, arguments, 90)
     opcodes, loops = disassemble(compiled)
-    block_m, block_n = arguments["BLOCK_M"], arguments["BLOCK_N"]
-    threads = 32 * arguments["num_warps"]
-    owned = block_n if kernel.__name__.endswith("keys") else block_m
-    if kernel.__name__ == "backward_keys":
+    name, threads = kernel.__name__, 32 * arguments["num_warps"]
+    block_m, block_n = arguments["BLOCK_M"], arguments.get("BAND") or arguments.get("BLOCK_N", 1)
+    owned = block_n if name.endswith("keys") else block_m
+    # A loop for each kind of tile, where the kernel tells them apart.
+    kinds = 2 - arguments.get("FIRST_KIND", 1)
+    per_score = [len(loop) * threads / (block_m * block_n) for loop in loops[:kinds]] or [0.0]
+    if name.startswith(("relative", "sorted")):
+        # A block of queries needs about its own length in offsets more than there are keys.
+        per_score = [count * (LENGTH + block_m) / LENGTH for count in per_score]
+    once = len(opcodes) - sum(map(len, loops))
+    if name == "backward_queries" and loops[kinds:]:
+        sums_of_t5 = sum(len(loop) * turns for loop, turns in zip(loops[kinds:], T5_TURNS, strict=True))
+        per_score = [count + sums_of_t5 * threads / (owned * LENGTH) for count in per_score]
+    if name == "backward_keys":
         # Only one program a head runs its later loops. They count as run once by all, which comes to more.
-        loops = loops[:2]
-    per_element = [len(loop) * threads / (block_m * block_n) for loop in loops]
-    if kernel.__name__.startswith("relative"):
-        # A block of consecutive queries needs its own length in offsets more than there are keys.
-        [loop] = per_element
-        full = masked = loop * (LENGTH + block_m) / LENGTH
-    else:
-        sums_of_t5 = sum(len(loop) * turns for loop, turns in zip(loops[2:], T5_TURNS, strict=len(loops) > 2))
-        full, masked = (count + sums_of_t5 * threads / (owned * LENGTH) for count in per_element[:2])
-    outside = (len(opcodes) - sum(map(len, loops))) * threads / (owned * LENGTH)
-    if kernel.__name__ == "backward_keys":
-        outside /= arguments["GROUP"]  # One program serves that many heads.
-    if kernel.__name__ == "relative_backward_keys":
-        outside *= 2  # There are twice as many offsets as keys.
-    return Count(phase, kernel.__name__, full, masked, outside, Counter(opcodes), resources(compiled))
+        once = (len(opcodes) - sum(map(len, loops[:kinds]))) / arguments["GROUP"]  # A program serves that many heads.
+    if name in ("relative_backward_keys", "sorted_backward_keys"):
+        once *= 2  # There are twice as many offsets as keys.
+    full, masked, outside = per_score[0], per_score[-1], once * threads / (owned * LENGTH)
+    return Count(phase, name, full, masked, outside, Counter(opcodes), resources(compiled))
 
 
 def count_instructions(scheme: str, kernels: TritonAttention | None = None) -> list[Count]:
@@ -98,7 +101,9 @@ def count_instructions(scheme: str, kernels: TritonAttention | None = None) -> l
         if "BLOCK_M" in arguments:
             counts.append(count_launch(phase, kernel, arguments))
 
-    case = Cases(dtype=torch.bfloat16).attention(1, 64, 64, 12, 64, **SCHEMES[scheme])
+    cases, options = Cases(dtype=torch.bfloat16), dict(SCHEMES[scheme])
+    projection = {name: options.pop(name, False) for name in ("rotary", "bias")}
+    case = cases.projected(cases.attention(1, 128, 128, 6, 64, **options), **projection)
     with mock.patch.object(launching, "launch", instead):
         [out] = case.call(FusedAttention(kernels or TritonAttention()).attention)
         phase = "backward"
@@ -115,9 +120,11 @@ def totals(counts: list[Count], phase: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
+    parser.add_argument("--plain", action="store_true", help="the kernels that take over if the fast ones fail")
+    arguments = parser.parse_args()
     print(f"{'':<44}{'full':>6}{'masked':>8}{'outside':>9}{'registers':>11}{'spilled':>9}{'shared':>8}")
-    for scheme in parser.parse_args().schemes:
-        counts = count_instructions(scheme)
+    for scheme in arguments.schemes:
+        counts = count_instructions(scheme, TritonAttention(plain=arguments.plain))
         for count in counts:
             print(
                 f"{scheme:<8}{count.phase:<10}{count.kernel:<26}{count.full:6.1f}{count.masked:8.1f}{count.outside:9.1f}",

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -37,6 +38,7 @@ _POINTERS = {
 
 
 TERMS = ("none", "offset", "segments")
+SIZES = (16, 32, 64, 128, 256)
 
 
 class Variant(NamedTuple):
@@ -50,16 +52,21 @@ class Variant(NamedTuple):
     tiling: str = "triton"
     group: int = 1
     window: bool = False
+    projected: bool = False
+    """With rotations and the sums for a bias."""
+    plain: bool = False
 
 
 def every_variant() -> Iterator[Variant]:
-    for choices in itertools.product(TYPES, SHARED_MEMORY, TERMS, (16, 32, 64, 128), (True, False), TILINGS):
+    for choices in itertools.product(TYPES, SHARED_MEMORY, TERMS, SIZES, (True, False), TILINGS):
         variant = Variant(*choices)
-        if variant.type != "fp32" or variant.tiling == "triton":
+        if variant.tiling == "triton" or (variant.type != "fp32" and variant.size <= 128):
             yield variant
+            if variant.tiling == "triton":
+                yield variant._replace(plain=True)
             if variant.terms == "none":  # No family has position terms as well as grouped heads or a window.
-                yield from (variant._replace(group=3), variant._replace(window=True))
-                yield variant._replace(group=3, window=True)
+                for group, window, projected in list(itertools.product((1, 3), (False, True), (False, True)))[1:]:
+                    yield variant._replace(group=group, window=window, projected=projected)
 
 
 def sample_variants() -> Iterator[Variant]:
@@ -70,8 +77,11 @@ def sample_variants() -> Iterator[Variant]:
         yield from (Variant("fp16", 80, terms, 32), Variant("fp16", 90, terms, 16, dropout=False))
         yield from (Variant("fp32", 80, terms, 128), Variant("fp32", 90, terms, 32, dropout=False))
         yield from (Variant("bf16", 90, terms, tiling=tiling) for tiling in TILINGS if tiling != "triton")
-    yield Variant("bf16", 90, "none", 64, dropout=False, window=True)
-    yield Variant("bf16", 80, "none", 128, dropout=False, group=3, window=True)
+    yield Variant("bf16", 90, "none", 64, dropout=False, window=True, projected=True)
+    yield Variant("bf16", 80, "none", 128, dropout=False, group=3, window=True, projected=True)
+    yield from (Variant("bf16", sm, "none", 256, dropout=False, group=2, projected=True) for sm in SHARED_MEMORY)
+    yield from (Variant("bf16", 80, "segments", 256), Variant("fp32", 80, "none", 256))
+    yield from (Variant("bf16", 90, terms, plain=True) for terms in TERMS)
 
 
 def calls(cases: Cases, sizes: list[int]) -> Iterator[Case]:
@@ -82,21 +92,21 @@ def calls(cases: Cases, sizes: list[int]) -> Iterator[Case]:
         yield cases.norm(channels=1024, rms=rms, bias=not rms)
         yield cases.dropout_add_norm(channels=1024, rms=rms, bias=not rms, norm_bias=not rms)
         yield cases.dropout_add(channels=1024, bias=not rms)
-    yield cases.dropout(channels=1024)
+    yield from (cases.dropout(channels=1024), cases.dropout_add_norm(channels=1024, post_norm=True))
     for kind, (bias, gate) in itertools.product(
         ("relu", "gelu", "gelu_tanh"), ((True, False), (False, False), (False, True))
     ):
         yield cases.activation(channels=4096, kind=kind, bias=bias, gate=gate)
     yield cases.activation(channels=4096, kind="silu", bias=False, gate=True)
     yield from (cases.rotary(size=64), cases.rotary(size=128, norm=True).with_main_grads())
-    yield cases.linear_cross_entropy()
+    yield from (cases.linear_cross_entropy(), cases.linear_cross_entropy(bias=False))
     yield cases.lstm(steps=1, cell=64, projection=32)
 
 
 def compile_launch(kernel: Any, arguments: dict[str, Any], architecture: int) -> Any:
     """The binary that a launch would run, specialised on its arguments as Triton does."""
     arguments = dict(arguments)
-    options = {name: arguments.pop(name) for name in ("num_warps", "num_stages") if name in arguments}
+    options = {name: arguments.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in arguments}
     signature, constants, aligned = {}, {}, {}
     for index, parameter in enumerate(kernel.params):
         name, value = parameter.name, arguments[parameter.name]
@@ -148,10 +158,12 @@ def compile_variant(variant: Variant) -> list[dict[str, Any]]:
     with mock.patch.object(launching, "launch", instead):
         if variant.terms:
             case = cases.attention(
-                heads=2 * variant.group, size=variant.size, terms=variant.terms, p=0.1 if variant.dropout else 0,
+                2, 71, 71, 2 * variant.group, variant.size, terms=variant.terms, p=0.1 if variant.dropout else 0,
                 group=variant.group, radius=9 if variant.window else None,
             )  # fmt: skip
-            case.results(FusedAttention(TILINGS[variant.tiling]).attention)
+            if variant.projected:
+                case = cases.projected(case, rotary=True, bias=True)
+            case.results(FusedAttention(replace(TILINGS[variant.tiling], plain=variant.plain)).attention)
         else:
             for case in calls(cases, sizes=[]):
                 case.results(getattr(backend, case.op))
@@ -178,7 +190,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--all", action="store_true", help="every variant of attention, which takes hours of CPU time")
     parser.add_argument("--types", nargs="+", default=list(TYPES))
-    parser.add_argument("--sizes", nargs="+", type=int, default=[16, 32, 64, 128])
+    parser.add_argument("--sizes", nargs="+", type=int, default=SIZES)
     options = parser.parse_args()
     attention = [one for one in (every_variant() if options.all else sample_variants()) if one.size in options.sizes]
     others = itertools.starmap(Variant, itertools.product(TYPES, SHARED_MEMORY))

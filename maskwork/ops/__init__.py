@@ -19,7 +19,6 @@ linears = dispatched(reference.linears)
 lstm = dispatched(reference.lstm)
 norm = dispatched(reference.norm)
 rotary = dispatched(reference.rotary)
-places = dropout_ids
 
 __all__ = [
     "Dropout", "OpShapes", "PositionBias", "Rotation", "T5RelativeBias", "Visibility", "VocabShard", "Window",

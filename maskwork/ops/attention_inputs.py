@@ -9,6 +9,9 @@ from torch import Tensor
 
 from maskwork.batch import Pattern
 
+NARROW_RADIUS = 64
+"""A window up to this radius leaves a GPU's block one full tile, which costs less to mask than to give a loop."""
+
 
 @dataclass(frozen=True)
 class Window:

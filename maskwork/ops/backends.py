@@ -2,7 +2,8 @@
 
 A back end is a package beside `reference/`, imported on first use. Its `Backend(device)` offers any of the
 reference's functions under the same names, and a `description` such as "cpu (avx2)"; or it raises
-`UserError` to say why it cannot run there.
+`UserError` to say why it cannot run there. Under `plain` it may offer, by op, simpler kernels that take over if those
+that it prefers fail the self-check.
 """
 
 import functools
@@ -76,8 +77,21 @@ def select_backends(
     backend, description = _load(device, force, allow_fallback)
     trusted = _offered(backend)
     statistics = getattr(backend, _STATISTICS, None) if any(block.factored for block in blocks) else None
-    cases = (case for block in blocks for case in self_check_cases(block, device, dtype))
-    problems = find_problems(trusted, cases) if trusted else {}
+
+    def check(ops: dict[str, Callable[..., Any]]) -> dict[str, str]:
+        if not ops:
+            return {}
+        cases = [case for block in blocks for case in self_check_cases(block, device, dtype) if case.op in ops]
+        if device.type == "cuda" and (compile_ahead := getattr(backend, "compile_ahead", None)):
+            compile_ahead(functools.partial(case.results, ops[case.op]) for case in cases)
+        return find_problems(ops, cases)
+
+    problems = check(trusted)
+    plain = {op: path for op, path in getattr(backend, "plain", {}).items() if op in problems and force == "auto"}
+    on_plain_path = sorted(plain.keys() - check(plain).keys())
+    for op in on_plain_path:
+        trusted[op], problem = plain[op], problems.pop(op).rstrip(".")
+        logger.warning("SELF-CHECK FAILED: the fast path of %s: %s. Using its plain kernels, which pass.", op, problem)
     if statistics and (problem := find_problem(statistics, device)):
         problems[_STATISTICS], statistics = problem, None
     for op, problem in problems.items():
@@ -85,9 +99,9 @@ def select_backends(
         _fall_back(f"SELF-CHECK FAILED: {where}: {problem.rstrip('.')}.", force, allow_fallback)
         trusted.pop(op, None)
     slow = set(problems) if description != _MISSING else set(reference.__all__)
+    slow.update(f"{op}_fast_path" for op in on_plain_path)
     head_size = max(block.head_size * block.attends for block in blocks)
     if head_size > (largest := getattr(backend, "largest_head", head_size)):
-        # Only the calls that one of torch's kernels takes are then fast.
         problem = f"The attention of {description} takes heads of at most {largest}, not {head_size}."
         _fall_back(problem, "auto", allow_fallback)
         slow.add("attention")
@@ -97,7 +111,7 @@ def select_backends(
 
 
 def fallbacks(device: torch.device) -> frozenset[str]:
-    """The ops that run on the reference because their kernels cannot, since the latest `select_backends`."""
+    """The ops that the latest `select_backends` left to the reference, and as OP_fast_path those on plain kernels."""
     return _fallbacks.get(device.type, frozenset())
 
 
@@ -157,6 +171,3 @@ def _fall_back(problem: str, force: str, allowed: bool) -> None:
 
 def _offered(backend: object) -> dict[str, Callable[..., Any]]:
     return {op: getattr(backend, op) for op in reference.__all__ if callable(getattr(backend, op, None))}
-
-
-matrix_lines = row_column_statistics

@@ -1,5 +1,6 @@
 """Seeded calls of each op, and their comparison with the reference: for the self-check and for tests."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +12,13 @@ from maskwork.distributed.patches import patched
 from maskwork.distributed.threads import backward_in_this_thread
 from maskwork.ops import reference
 from maskwork.ops.attention_inputs import PositionBias, Rotation, T5RelativeBias, Visibility, Window, XLNetRelativeBias
+from maskwork.ops.matmul import Matmul
 from maskwork.ops.randomness import Dropout, dropout_ids, dropout_key
 
 # The largest error allowed, as a share of the largest value in the reference's tensor (or of 1).
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+_MOST_DRAWN = 4_194_301
+"""A prime. Larger tensors repeat these values, as the host takes seconds to draw those of a real micro-batch."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,28 @@ class Case:
         return replace(self, main_grads=tuple(names))
 
 
+@dataclass(frozen=True)
+class ProjectedCase(Case):
+    """Attention on q, k and v that come from a linear layer, as in a model. Its weight is the identity.
+
+    So each call has a q and a k of its own to rotate in place, and the layer's bias gets attention's column sums.
+    """
+
+    bias: Tensor | None = None
+    """Of q, k and v together."""
+
+    def learned(self) -> dict[str, Tensor]:
+        return super().learned() | ({} if self.bias is None else {"projection_bias": self.bias})
+
+    def call(self, function: Callable[..., Any]) -> tuple[Tensor, ...]:
+        inputs = [self.arguments[name] for name in "qkv"]
+        x, widths = torch.cat(inputs, 2).flatten(2), [part[0, 0].numel() for part in inputs]
+        weights = torch.eye(sum(widths), dtype=x.dtype, device=x.device).split(widths)
+        outputs = Matmul().linears(x, weights, [None] * 3 if self.bias is None else self.bias.split(widths))
+        projected = {name: out.view(like.shape) for name, out, like in zip("qkv", outputs, inputs, strict=True)}
+        return Case(self.op, self.arguments | projected).call(function)
+
+
 def disagreement(function: Callable[..., Any], case: Case, oracle: Callable[..., Any] | None = None) -> str | None:
     """How `function` differs from the oracle (by default the reference) on this case, or None."""
     tolerance = TOLERANCE[next(iter(case.arguments.values())).dtype]
@@ -98,8 +124,12 @@ class Cases:
         self.generator = torch.Generator().manual_seed(seed)
 
     def floats(self, *shape: int, std: float = 1.0) -> Tensor:
-        values = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu") * std
-        return values.to(self.device, self.dtype).requires_grad_()
+        count = math.prod(shape)
+        values = torch.randn(min(count, _MOST_DRAWN), generator=self.generator, dtype=torch.float32, device="cpu") * std
+        values = values.to(self.device, self.dtype)
+        if count > _MOST_DRAWN:
+            values = values.repeat(-(-count // _MOST_DRAWN))[:count]
+        return values.view(shape).clone().requires_grad_()
 
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
         values = torch.randint(low, high, shape, generator=self.generator, dtype=torch.int32, device="cpu")
@@ -138,12 +168,13 @@ class Cases:
         return Case("norm", {"x": x, "weight": weight, "bias": shift if bias else None, "eps": 1e-5, "rms": rms})
 
     def dropout_add_norm(
-        self, rows: int = 19, channels: int = 75, *, rms: bool = False, norm_bias: bool = True, **adding: Any
-    ) -> Case:
+        self, rows: int = 19, channels: int = 75, *,
+        rms: bool = False, norm_bias: bool = True, post_norm: bool = False, **adding: Any,
+    ) -> Case:  # fmt: skip
         """`adding` goes to `dropout_add`."""
         added = self.dropout_add(rows, channels, **adding).arguments
         norm = {"weight": self.floats(channels), "norm_bias": self.floats(channels) if norm_bias else None}
-        return Case("dropout_add_norm", added | norm | {"eps": 1e-5, "rms": rms})
+        return Case("dropout_add_norm", added | norm | {"eps": 1e-5, "rms": rms, "post_norm": post_norm})
 
     def activation(
         self, rows: int = 19, channels: int = 75, *,
@@ -189,6 +220,17 @@ class Cases:
         }
         return Case("attention", {"q": q, "k": k, "v": v} | scoring)
 
+    def projected(self, case: Case, *, rotary: bool, bias: bool) -> Case:
+        """A case of attention with as many queries as keys, as a `ProjectedCase`."""
+        q, k = case.arguments["q"], case.arguments["k"]
+        rotations = {"rotations": 2 * (self.rotation(*q.shape[:2], q.shape[3]),)} if rotary else {}
+        shift = self.floats((q.shape[2] + 2 * k.shape[2]) * q.shape[3], std=0.5) if bias else None
+        return ProjectedCase(case.op, case.arguments | rotations, bias=shift)
+
+    def rotation(self, batch: int, length: int, size: int) -> Rotation:
+        frequencies = torch.logspace(0, -4, size // 2, dtype=torch.float32, device="cpu").to(self.device)
+        return Rotation(self.integers(0, 8192, batch, length), frequencies)
+
     def _visibility(self, pattern: str, position: Tensor, keys: int, radius: int | None) -> Visibility:
         index = torch.arange(keys, dtype=torch.int32, device=self.device).repeat(len(position), 1)
         fields: list[Tensor] = []
@@ -232,11 +274,10 @@ class Cases:
         counts = [heads, heads // group, heads // group]
         product = self.floats(batch, length, sum(counts), size).detach()
         q, k, v = (x.requires_grad_() for x in product.split_with_sizes(counts, 2))
-        frequencies = torch.logspace(0, -4, size // 2, dtype=torch.float32, device="cpu").to(self.device)
-        query_rotation = key_rotation = Rotation(self.integers(0, 8192, batch, length), frequencies)
+        query_rotation = key_rotation = self.rotation(batch, length, size)
         if queries is not None:
             q = self.floats(batch, queries, heads, size)
-            query_rotation = Rotation(self.integers(0, 8192, batch, queries), frequencies)
+            query_rotation = self.rotation(batch, queries, size)
         norms = {"q_weight": self.floats(size), "k_weight": self.floats(size), "eps": 1e-2} if norm else {}
         rotations = {"query_rotation": query_rotation, "key_rotation": key_rotation}
         return Case("rotary", {"q": q, "k": k, "v": v} | rotations | norms)

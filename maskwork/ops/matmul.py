@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from maskwork.ops import column_sums
 from maskwork.ops.main_grad import add_to_main_grads, main_grads
 from maskwork.ops.slices import joined, side_by_side
 
@@ -92,6 +93,11 @@ class Matmul:
         return outputs
 
 
+def _output(matmul: Matmul, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = matmul.output(x, weight, bias)
+    return out if bias is None else column_sums.ask_for(out)
+
+
 class _Linears(torch.autograd.Function):
     """Several linear layers on one input, in one product or in one each.
 
@@ -110,8 +116,8 @@ class _Linears(torch.autograd.Function):
         if hasattr(weights[0], "product_unread"):
             return tuple(x.new_empty(*x.shape[:-1], len(weight)) for weight in weights)
         if not ctx.joins:
-            return tuple(matmul.output(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
-        out = matmul.output(x, joined(weights, 0), None if biases[0] is None else joined(biases, 0))
+            return tuple(_output(matmul, x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+        out = _output(matmul, x, joined(weights, 0), None if biases[0] is None else joined(biases, 0))
         return tuple(out.split_with_sizes([weight.shape[0] for weight in weights], -1))
 
     @staticmethod
@@ -143,14 +149,14 @@ class _Linears(torch.autograd.Function):
             elif any(needed[:layers]):
                 grad_weights = matmul.weight_gradient(grad, rows).split_with_sizes(sizes)
             if any(needed[layers:]):
-                grad_biases = grad.sum(0, dtype=torch.float32).split_with_sizes(sizes)
+                grad_biases = column_sums.of(grad).split_with_sizes(sizes)
         else:
             grad_weights = [
                 matmul.weight_backward(weight, grad, rows, total) if wanted else None
                 for (grad, weight), total, wanted in zip(by_product, totals, needed[:layers], strict=True)
             ]
             grad_biases = [
-                grad.sum(0, dtype=torch.float32) if wanted else None
+                column_sums.of(grad) if wanted else None
                 for (grad, _), wanted in zip(by_product, needed[layers:], strict=True)
             ]
         return None, None, grad_x, *grad_weights, *add_to_main_grads(ctx.main_grads[layers:], grad_biases)

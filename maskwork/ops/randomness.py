@@ -54,8 +54,6 @@ class Dropout:
     def __post_init__(self) -> None:
         if not 0 <= self.p < 1:
             raise ValueError(f"The dropout probability must lie in [0, 1), not {self.p}.")
-        if isinstance(self.key, int):
-            object.__setattr__(self, "key", torch.tensor(self.key).to(self.ids.device))
 
     @property
     def threshold(self) -> int:

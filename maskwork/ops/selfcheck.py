@@ -4,13 +4,14 @@ Triton compiles a kernel again for each block size, each absent tensor and each 
 cases take these from the model, and the kernels that are checked are those that train. Only the rows are few.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 import torch
 
+from maskwork.ops.attention_inputs import NARROW_RADIUS
 from maskwork.ops.cases import Case, Cases, disagreement
 from maskwork.ops.vocab_shard import VocabShard
 
@@ -37,6 +38,8 @@ class OpShapes:
     activation: str = "gelu"
     gated: bool = False
     attention_bias: bool = True
+    qkv_bias: bool = False
+    """Biases on q, k and v, even without `attention_bias`."""
     feed_forward_bias: bool = True
     rms_norm: bool = False
     pre_norm: bool = False
@@ -60,6 +63,16 @@ class OpShapes:
         return self.dropout if self.score_dropout else 0
 
     @property
+    def rotates_in_attention(self) -> bool:
+        """With query-key norms, the op `rotary` comes in between."""
+        return self.rotary and not self.qk_norm
+
+    @property
+    def biased_attention(self) -> bool:
+        """Whether attention takes q, k and v straight from a product with a bias."""
+        return (self.attention_bias or self.qkv_bias) and not self.qk_norm
+
+    @property
     def radii(self) -> list[int]:
         return [radius for radius in self.windows if radius is not None]
 
@@ -69,7 +82,7 @@ class OpShapes:
         return min(self.heads, 2 * self.group)
 
 
-def find_problems(ops: dict[str, Callable[..., Any]], cases: Iterator[Case]) -> dict[str, str]:
+def find_problems(ops: dict[str, Callable[..., Any]], cases: Iterable[Case]) -> dict[str, str]:
     """For each op that differs from the reference on one of the cases, or fails to run, what went wrong."""
     problems: dict[str, str] = {}
     for case in cases:
@@ -111,28 +124,37 @@ def _plain_cases(shapes: OpShapes, cases: Cases) -> Iterator[Case]:
     for bias in {shapes.attention_bias, shapes.feed_forward_bias}:
         yield cases.dropout_add(channels=width, p=p, bias=bias)
         case = cases.dropout_add_norm(channels=width, p=p, rms=rms, bias=bias, norm_bias=norm_bias)
-        yield case if shapes.pre_norm else replace(case, unused_output=0)
+        case = replace(case, arguments=case.arguments | {"post_norm": not shapes.pre_norm})
+        yield from (case, replace(case, unused_output=0))  # The last norm has no next residual.
     inner_p, bias = p if shapes.inner_dropout else 0, shapes.feed_forward_bias
     for channels, gate in ((shapes.ffn, shapes.gated), (width, False)):  # A head may have an activation too.
         yield cases.activation(channels=channels, kind=shapes.activation, p=inner_p, bias=bias, gate=gate)
     vocab = VocabShard(0, min(shapes.vocab_size, shapes.vocab_rows), None)
-    yield cases.linear_cross_entropy(7, 8, shapes.vocab_rows, vocab=vocab, label_smoothing=0.1, z_loss=0.01)
+    for bias in (True, False):
+        options = {"vocab": vocab, "label_smoothing": 0.1, "z_loss": 0.01}
+        yield cases.linear_cross_entropy(39, 8, shapes.vocab_rows, bias=bias, **options)
     yield cases.lstm(cell=_shortened(shapes.ffn), projection=_shortened(width))
 
 
 def attention_cases(cases: Cases, shapes: OpShapes) -> Iterator[Case]:
     """Irregular rows, and a causal one that is long enough for tiles to be skipped and to need no mask."""
-    sizes = [(2, _shortened(shapes.seq_len), "mixed")]
-    if shapes.seq_len > _shortened(shapes.seq_len):
-        sizes.append((1, min(shapes.seq_len, 272), "causal"))
-    windowed = sorted({radius is not None for radius in shapes.windows})
-    for terms, has_window, (rows, length, pattern) in product(shapes.position_terms, windowed, sizes):
-        # One kernel serves every radius, and the model's own might hide nothing in so short a row.
-        radius = length // 2 if has_window else None
-        yield cases.attention(
+    keys = shapes.seq_len + shapes.memory
+    sizes = [(2, _shortened(keys), "mixed")]
+    if keys > _shortened(keys):
+        sizes.append((1, min(keys, 272), "causal"))
+    for terms, window, (rows, length, pattern) in product(shapes.position_terms, shapes.windows, sizes):
+        # The model's own window might hide nothing in so short a row. One kernel serves all that are not narrow.
+        radius = None if window is None else min(window, max(length // 2, NARROW_RADIUS + 1))
+        case = cases.attention(
             rows, length, length, shapes.few_heads, shapes.head_size,
             terms=terms, pattern=pattern, p=shapes.attention_dropout, group=shapes.group, radius=radius,
         )  # fmt: skip
+        yield as_in_the_model(case, cases, shapes)
+
+
+def as_in_the_model(case: Case, cases: Cases, shapes: OpShapes) -> Case:
+    """A case of attention with the rotations and the biases that the model's calls have."""
+    return cases.projected(case, rotary=shapes.rotates_in_attention, bias=shapes.biased_attention)
 
 
 def _shortened(size: int) -> int:

@@ -1,13 +1,15 @@
 """Triton's kernels against the reference. `test_triton.py` runs this file under the interpreter.
 
-The interpreter's bf16 products are wrong, so that type is only compiled.
+`assembly.py` teaches the interpreter our inline assembly and bf16, so that it runs the code that a GPU does.
 """
 
 import itertools
+from dataclasses import replace
 
 import numpy
 import pytest
 import torch
+import triton.language as tl
 
 from maskwork.ops import OpShapes, T5RelativeBias, VocabShard, reference
 from maskwork.ops.cases import Case, Cases, disagreement
@@ -16,12 +18,24 @@ from maskwork.ops.reference.activation import ACTIVATIONS
 from maskwork.ops.row_column_statistics import find_problem
 from maskwork.ops.slices import side_by_side
 from maskwork.ops.triton import Backend, launching
+from maskwork.ops.triton.attention import launches, xlnet_sorted
 from maskwork.ops.triton.attention.launches import TILINGS, Tiling, TritonAttention, find_spans
 from maskwork.ops.triton.attention.trials import checks
 from maskwork.ops.triton.row_column_statistics import TritonRowColumnStatistics
 from maskwork.ops.triton.rows import add_partial_sums
+from tests.ops import assembly
 
-TYPES = [torch.float32, torch.float16]
+TYPES = [torch.float32, torch.float16, torch.bfloat16]
+assembly.add_assembly()
+assembly.add_bf16()
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    """Fewer groups of XLNet's queries, in shorter runs, spare the interpreter hundreds of nearly empty programs."""
+    monkeypatch.setattr(launching, "runs_assembly", lambda: True)
+    monkeypatch.setattr(xlnet_sorted, "RUN", 128)
+    monkeypatch.setattr(xlnet_sorted, "ALIGN", tl.constexpr(2))
 
 
 def agree(case):
@@ -38,16 +52,17 @@ def nan_in_empty_tensors():
 
 
 @pytest.mark.usefixtures("nan_in_empty_tensors")
-@pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("terms", ["none", "offset", "relative", "segments"])
 @pytest.mark.parametrize(
-    ("queries", "keys", "size", "pattern", "p"),
+    ("queries", "keys", "size", "pattern", "p", "dtype"),
     [
-        (1, 1, 16, "full", 0.2),
-        (37, 71, 24, "mixed", 0.2),
-        (67, 99, 64, "causal", 0.0),
-        (70, 70, 32, "packed", 0.2),
-        (9, 67, 128, "mixed", 0.2),
+        (1, 1, 16, "full", 0.2, torch.float32),
+        (37, 71, 24, "mixed", 0.2, torch.float32),
+        (37, 71, 24, "mixed", 0.2, torch.bfloat16),
+        (67, 99, 64, "causal", 0.0, torch.float16),
+        (70, 70, 32, "packed", 0.2, torch.float32),
+        (9, 67, 128, "mixed", 0.2, torch.float16),
+        (9, 67, 256, "mixed", 0.2, torch.float16),
     ],
 )
 def test_attention(queries, keys, size, pattern, p, terms, dtype):
@@ -73,7 +88,8 @@ def test_grouped_heads_and_windows(queries, keys, group, radius, terms, pattern,
 
 
 @pytest.mark.usefixtures("nan_in_empty_tensors")
-def test_a_window_with_skipped_full_and_masked_tiles():
+def test_a_window_with_skipped_full_and_masked_tiles(monkeypatch):
+    monkeypatch.setattr(launches, "NARROW_RADIUS", 8)
     case = Cases().attention(1, 90, 90, 2, pattern="full", p=0, group=2, radius=20)
     tiling = Tiling(16, 16, 4, 1)
     assert find_spans(case.arguments["visibility"], "key", tiling)["spans"][0, 3].tolist() == [1, 3, 4, 6]
@@ -95,6 +111,72 @@ def test_rotary(length, size, norm, queries, dtype, monkeypatch):
     monkeypatch.setattr("maskwork.ops.triton.rotary.PROGRAMS", 16)
     case = Cases(dtype=dtype).rotary(2, length, 4, size, group=2, norm=norm, queries=queries)
     agree(case.with_main_grads() if dtype == torch.float16 else case)
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+@pytest.mark.parametrize(
+    ("terms", "dtype"), [("none", torch.bfloat16), ("offset", torch.float16), ("segments", torch.float32)]
+)
+def test_the_plain_path(terms, dtype):
+    cases = Cases(dtype=dtype)
+    case = cases.projected(cases.attention(1, 67, 67, 1, terms=terms, radius=30), rotary=True, bias=True)
+    assert disagreement(Backend(torch.device("cpu")).plain["attention"], case) is None
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+@pytest.mark.parametrize(
+    ("size", "group", "pattern", "dtype"),
+    [(16, 2, "full", torch.float32), (24, 1, "mixed", torch.float32), (256, 1, "causal", torch.bfloat16)],
+)
+def test_attention_rotates_and_sums_for_its_projection(size, group, pattern, dtype):
+    """Full tiles give the keys past a row's end a gradient, which must not reach the bias."""
+    cases = Cases(dtype=dtype)
+    agree(cases.projected(cases.attention(2, 37, 37, 2, size, pattern=pattern, group=group), rotary=True, bias=True))
+
+
+def test_attention_rotates_queries_that_are_other_tokens_than_the_keys():
+    cases = Cases()
+    rotations = (cases.rotation(2, 5, 16), cases.rotation(2, 37, 16))
+    case = Case("attention", cases.attention(2, 5, 37).arguments | {"rotations": rotations})
+
+    def on_copies(q, k, **others):
+        return Backend(torch.device("cpu")).attention(q.clone(), k.clone(), **others)
+
+    assert disagreement(on_copies, case) is None
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+def test_xlnets_queries_in_all_their_groups(monkeypatch):
+    monkeypatch.setattr(xlnet_sorted, "ALIGN", tl.constexpr(16))
+    monkeypatch.setattr(xlnet_sorted, "RUN", 64)
+    agree(Cases(dtype=torch.float16).attention(1, 20, 70, 1, terms="segments"))
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+def test_xlnets_gradient_is_zero_in_a_hidden_tile_between_visible_ones(monkeypatch):
+    """No query sees the second block of keys, so only the queries' spans hold it. A group fills several runs."""
+    monkeypatch.setattr(xlnet_sorted, "RUN", 32)
+    case = Cases().attention(1, 70, 90, 1, terms="segments", pattern="full")
+    case.arguments["visibility"].key_document[:, 32:64] = -1
+    tiling = Tiling(32, 16, 4, 1)
+    assert disagreement(FusedAttention(TritonAttention(tiling, tiling)).attention, case) is None
+
+
+def test_a_new_key_in_the_same_memory_draws_new_masks():
+    cases = Cases()
+    for case in (cases.dropout(3, 33), cases.activation(3, 33), cases.attention(1, 5, 9, 1)):
+        op = getattr(Backend(torch.device("cpu")), case.op)
+        [before] = case.call(op)
+        case.arguments["drop"].key.fill_(7)
+        assert not torch.equal(case.call(op)[0], before)
+        agree(case)
+
+
+@pytest.mark.parametrize("unused", [None, 0, 1])
+def test_a_post_norm_adds_its_two_gradients(unused):
+    case = replace(Cases().dropout_add_norm(7, 33, post_norm=True), unused_output=unused)
+    agree(case)
+    assert disagreement(Backend(torch.device("cpu")).plain["dropout_add_norm"], case) is None
 
 
 def test_a_rotation_leaves_its_gradients_as_the_product_takes_them():
@@ -254,12 +336,13 @@ def test_a_gate_is_read_in_place_if_it_follows_in_the_same_product(layout):
 @pytest.mark.parametrize("vocabulary", [5, 2500])
 def test_loss(vocabulary, dtype):
     agree(Cases(dtype=dtype).linear_cross_entropy(7, 16, vocabulary, label_smoothing=0.1, z_loss=0.01))
+    agree(Cases(dtype=dtype).linear_cross_entropy(7, 16, vocabulary, bias=False))
     padded = VocabShard(0, vocabulary - 1, None)
     agree(Cases(dtype=dtype).linear_cross_entropy(7, 16, vocabulary, vocab=padded, label_smoothing=0.1, unsmoothed=2))
 
 
 @pytest.mark.usefixtures("nan_in_empty_tensors")
-@pytest.mark.parametrize("dtype", [*TYPES, torch.bfloat16])
+@pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(
     ("batch", "steps", "cell", "projection", "clip"), [(3, 4, 21, 10, 0.7), (2, 1, 515, 513, None), (0, 2, 4, 4, 0.7)]
 )
@@ -275,5 +358,11 @@ def test_the_lstms_clipping_lets_nan_through():
     assert all(out.isnan().all() for out in case.call(Backend(torch.device("cpu")).lstm))
 
 
-def test_the_lines_of_matrices():
+def test_the_loss_sums_its_biass_gradient_over_several_programs():
+    case = Cases().linear_cross_entropy(70, 8, 21)
+    agree(case)
+    assert disagreement(Backend(torch.device("cpu")).plain["linear_cross_entropy"], case) is None
+
+
+def test_the_row_and_column_statistics():
     assert find_problem(TritonRowColumnStatistics, torch.device("cpu")) is None

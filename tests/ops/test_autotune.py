@@ -29,7 +29,7 @@ from maskwork.ops.triton.attention.candidates import CANDIDATES, KINDS, RoutedAt
 CPU = torch.device("cpu")
 PLAIN = OpShapes(heads=3, head_size=16, seq_len=24, position_terms=("none",), dropout=0)
 WITH_DROPOUT = replace(PLAIN, dropout=0.1)
-MODERN = replace(WITH_DROPOUT, score_dropout=False, group=3, windows=(None, 2), rotary=True)
+MODERN = replace(WITH_DROPOUT, score_dropout=False, group=3, windows=(None, 2), rotary=True, qk_norm=True)
 OURS = ["triton", "triton_wide", "triton_deep"]
 TIMES = {"triton": 6, "triton_wide": 4, "triton_deep": 5, "flash": 2, "cudnn": 1, "varlen": 3}
 
@@ -220,9 +220,10 @@ def test_on_hopper_what_never_wins_is_not_even_compiled(gpus):
     assert gpus.start(names=["NVIDIA H100 80GB HBM3", "A100"])["packed"] == "varlen"
 
 
-def test_heads_too_wide_for_our_kernels_take_any_of_torchs(gpus):
-    choice = gpus.start(replace(PLAIN, head_size=192), names=["NVIDIA H100 80GB HBM3"])
+def test_for_wide_heads_all_of_torchs_kernels_are_timed_even_on_hopper(gpus):
+    choice = gpus.start(replace(PLAIN, head_size=256), names=["NVIDIA H100 80GB HBM3"])
     assert choice == {"whole": "cudnn", "packed": "varlen"}
+    assert set(gpus.ran) == {"triton", "flash", "cudnn", "varlen"}
 
 
 def test_a_tie_goes_to_the_default(gpus):
@@ -345,7 +346,7 @@ def test_a_forced_candidate_gets_the_calls_that_it_computes(force, routes, choos
         ("varlen", {"shapes": replace(PLAIN, position_terms=("segments",))}, "without relative positions"),
         ("flash", {"shapes": replace(PLAIN, windows=(2,))}, "takes no sliding window"),
         ("triton_wide", {"dtype": torch.float32}, "needs train.precision=bf16 or fp16"),
-        ("triton", {"shapes": replace(PLAIN, head_size=192)}, "heads of at most 128, not 192"),
+        ("triton", {"shapes": replace(PLAIN, head_size=288)}, "heads of at most 256, not 288"),
         ("triton", {"shapes": replace(PLAIN, attends=False)}, "needs a model with attention"),
         ("cudnn", {}, "fails its self-check: on rank 0, output 0 is off"),
     ],

@@ -49,6 +49,20 @@ def test_an_op_that_fails_its_self_check_is_replaced_only_with_consent(broken, s
     assert disagreement(ops.dropout, Cases().dropout()) is None
 
 
+def test_a_fast_path_that_fails_gives_way_to_the_plain_kernels_unless_forced(selecting, monkeypatch, caplog):
+    sound = cpu.Backend(CPU).dropout
+    monkeypatch.setattr(cpu.Backend, "dropout", lambda self, x, drop: x * 1)
+    monkeypatch.setattr(cpu.Backend, "plain", {"dropout": sound}, raising=False)
+    assert selecting(allow_fallback=False)["dropout"].startswith("cpu")
+    assert "the fast path of dropout: output 0 is off" in caplog.text and ops.fallbacks(CPU) == {"dropout_fast_path"}
+    assert disagreement(ops.dropout, Cases().dropout()) is None
+    with pytest.raises(UserError, match=r"train.backend=cpu rules out"):
+        selecting("cpu")
+    monkeypatch.setattr(cpu.Backend, "plain", {"dropout": lambda x, drop: x * 1})
+    with pytest.raises(UserError, match=r"set train.allow_fallback=true"):
+        selecting(allow_fallback=False)
+
+
 def test_without_the_kernels_the_reference_runs_only_with_consent(selecting, monkeypatch, caplog):
     monkeypatch.setattr(cpu.library, "usable_builds", tuple)
     assert set(selecting().values()) == {"reference"} and "were not built" in caplog.text

@@ -18,7 +18,7 @@ from maskwork.models import ForwardContext, build_model, resolve_model
 from maskwork.models.layers.cost import Workload
 from maskwork.models.memory import RecurrentMemory
 from maskwork.ops import apex
-from maskwork.ops.cases import Cases
+from maskwork.ops.cases import Case, Cases
 from tests.corpus import FAMILIES, tiny
 from tests.marks import exhaustive
 from tests.ranks import assert_same_run
@@ -64,9 +64,9 @@ def test_the_variants_compile_within_shared_memory():
     print(report)
     rows = list(csv.DictReader(report.splitlines(), delimiter="\t"))
     attention = [row for row in rows if row["variant"].startswith("terms=")]
-    assert len({(row["type"], row["sm"], row["variant"]) for row in attention}) == 32
+    assert len({(row["type"], row["sm"], row["variant"]) for row in attention}) == 39
     for row in attention:
-        if row["kernel"] not in ("find_spans", "tabulate_columns", "shift_copies"):
+        if row["kernel"] not in ("find_spans", "tabulate_columns", "shift_copies", "prepare_backward"):
             # In fp32, most tiles are too small for Hopper's products.
             expected = ["mma"] if row["sm"] == "80" else ["mma", "mma+wgmma"] if row["type"] == "fp32" else ["wgmma"]
             assert row["products"] in expected, row
@@ -76,10 +76,10 @@ def test_the_variants_compile_within_shared_memory():
 @pytest.mark.parametrize(
     ("scheme", "forward", "backward"),
     [
-        ("plain", (20, 28), (50, 50)),
-        ("window", (20, 28), (50, 50)),
-        ("t5", (30, 30), (65, 65)),
-        ("xlnet", (50, 50), (130, 130)),
+        ("plain", (15, 19), (28, 37)),
+        ("window", (18, 18), (34, 34)),
+        ("t5", (19, 23), (44, 53)),
+        ("xlnet", (27, 31), (52, 57)),
     ],
 )
 def test_instructions_per_score(scheme, forward, backward):
@@ -89,8 +89,8 @@ def test_instructions_per_score(scheme, forward, backward):
     counts = count_instructions(scheme)
     for phase, (full_limit, masked_limit) in {"forward": forward, "backward": backward}.items():
         full, masked = totals(counts, phase)
-        assert 9 < full <= full_limit and full < masked <= masked_limit
-    assert all(count.opcodes["HGMMA"] and not count.opcodes["HMMA"] for count in counts)
+        assert 9 < full <= full_limit and full <= masked <= masked_limit
+    assert all(count.opcodes["HGMMA"] and not count.opcodes["HMMA"] for count in counts if count.full)
 
 
 def launches_of(case, monkeypatch):
@@ -114,25 +114,51 @@ def launches_of(case, monkeypatch):
     return launched[:forward], launched[forward:]
 
 
-@pytest.mark.parametrize(
-    ("terms", "first", "later"), [("none", (3, 3), (2, 2)), ("offset", (4, 4), (2, 3)), ("segments", (4, 9), (3, 8))]
-)
-def test_the_launches_of_attention_in_a_first_layer_and_in_later_ones(terms, first, later, monkeypatch):
-    """The first makes the spans and T5's copies."""
+@pytest.mark.parametrize(("terms", "launches"), [("none", (2, 2)), ("offset", (2, 3)), ("segments", (3, 9))])
+def test_the_launches_of_attention_in_layers_after_the_first(terms, launches, monkeypatch):
+    """The first makes the tables: the spans, T5's copies and the order of XLNet's queries."""
     case = Cases("meta", torch.bfloat16).attention(terms=terms)
     for name, x in case.learned().items():
         if name not in ("q", "k", "v", "position_keys"):  # The others are parameters.
             x.main_grad = x.detach().float()
-    for expected in (first, later, later):
-        launched = launches_of(case, monkeypatch)
-        assert tuple(map(len, launched)) == expected, launched
+    launches_of(case, monkeypatch)
+    launched = launches_of(case, monkeypatch)
+    assert tuple(map(len, launched)) == launches, launched
+
+
+@pytest.mark.parametrize("op", ["attention", "linear_cross_entropy"])
+def test_a_biass_gradient_is_summed_from_what_the_kernels_leave(op, monkeypatch):
+    """The sum that torch takes has a row for each block of tokens, not for each token."""
+    from maskwork.ops.triton import Backend, launching
+
+    class Sums(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.overloadpacket.__name__ == "sum" and args[0].dim() == 2:
+                rows.append(len(args[0]))
+            return op(*args, **kwargs or {})
+
+    rows, cases = [], Cases("meta", torch.bfloat16)
+    case = cases.linear_cross_entropy(128)
+    if op == "attention":
+        case = cases.projected(cases.attention(2, 128, 128), rotary=False, bias=True)
+    monkeypatch.setattr(launching, "launch", lambda *given, **named: None)
+    with Sums():
+        case.results(getattr(Backend(torch.device("meta")), op))
+    assert rows == [4]
+
+
+def test_attention_rotates_in_one_launch_and_turns_back_in_none(monkeypatch):
+    cases = Cases("meta", torch.bfloat16)
+    case = Case("attention", cases.attention(2, 9, 9, p=0).arguments | {"rotations": 2 * (cases.rotation(2, 9, 16),)})
+    launches_of(case, monkeypatch)
+    assert launches_of(case, monkeypatch) == (["rotary", "forward"], ["backward_queries", "backward_keys"])
 
 
 def test_grouped_heads_and_a_window_add_no_launch(monkeypatch):
     case = Cases("meta", torch.bfloat16).attention(heads=6, group=3, radius=9, p=0)
     assert launches_of(case, monkeypatch) == (
         ["find_spans", "forward"],
-        ["backward_queries", "find_spans", "backward_keys"],
+        ["find_spans", "backward_queries", "backward_keys"],
     )
     assert launches_of(case, monkeypatch) == (["forward"], ["backward_queries", "backward_keys"])
 
@@ -185,7 +211,11 @@ def test_a_step_needs_no_values_from_the_device(family, kernels, corpus, monkeyp
 
 
 def test_the_memory_model_counts_the_matrices_of_xlnets_position_term(corpus, monkeypatch):
-    """The lengths are multiples of the kernels' padding, which the model leaves out."""
+    """The lengths are multiples of the kernels' padding, which the model leaves out.
+
+    It counts the plain path, which keeps the bias beside its gradient.
+    """
+    monkeypatch.setattr("maskwork.ops.triton.attention.launches._MOST_KEYS_UNSORTED", 384)
     settings = ("model.memory=128", "model.layers=2", "data.seq_len=256", "objective.num_predict=128")
     launched = launches_of_a_step("xlnet", "triton", corpus, monkeypatch, *settings, recompute=False)
     *_, first_layer = (given for kernel, given in launched if kernel.__name__ == "backward_queries")

@@ -43,6 +43,9 @@ class _Gradients(ctypes.Structure):
 class CpuAttention(Kernels):
     """The `AttentionKernels` of this back end."""
 
+    def rotate_in_place(self, *arguments: object) -> bool:
+        return False
+
     def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Kept]:
         scoring.check_shapes(q, k, v)
         held = Arguments()

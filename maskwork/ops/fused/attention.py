@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from maskwork.ops import reference
+from maskwork.ops import column_sums, reference
 from maskwork.ops.attention_inputs import PositionBias, Rotation, Visibility
 from maskwork.ops.main_grad import add_to_main_grads, main_grads
 from maskwork.ops.randomness import Dropout
@@ -24,6 +24,10 @@ class Scoring:
     scale: float
     terms: PositionBias
     drop: Dropout | None
+    rotations: tuple[Rotation, Rotation] | None = None
+    """Those that q and k have had in place. The backward kernels are to turn their gradients back."""
+    biased: bool = False
+    """Whether the gradients of q, k and v will be summed over the tokens, for their projections' biases."""
 
     def with_learned(self, tensors: dict[str, Any]) -> "Scoring":
         return replace(self, terms=self.terms and replace(self.terms, **tensors))
@@ -42,6 +46,11 @@ class Scoring:
 
 
 class AttentionKernels(Protocol):
+    def rotate_in_place(
+        self, q: Tensor, k: Tensor, v: Tensor, rotations: tuple[Rotation, Rotation], terms: PositionBias
+    ) -> bool:
+        """Rotates q and k unseen by autograd, if the backward kernels can turn their gradients back; and says so."""
+
     def attention_forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Kept]: ...
 
     def attention_backward(
@@ -68,10 +77,11 @@ class FusedAttention:
         drop: Dropout | None = None,
         rotations: tuple[Rotation, Rotation] | None = None,
     ) -> Tensor:
-        if rotations:
-            q, k, v = self.rotary(q, k, v, *rotations)
+        if rotations and not self.kernels.rotate_in_place(q, k, v, rotations, terms):
+            (q, k, v), rotations = self.rotary(q, k, v, *rotations), None
+        scoring = Scoring(visibility, scale, terms, drop, rotations, column_sums.are_wanted(q))
         learned = terms.learned().values() if terms else ()
-        out: Tensor = _Attention.apply(self.kernels, Scoring(visibility, scale, terms, drop), q, k, v, *learned)
+        out: Tensor = _Attention.apply(self.kernels, scoring, q, k, v, *learned)
         return out
 
 

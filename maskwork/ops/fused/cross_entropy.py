@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from maskwork.ops import column_sums
 from maskwork.ops.main_grad import add_to_main_grads, main_grads
 from maskwork.ops.matmul import Matmul
 from maskwork.ops.vocab_shard import VocabShard
@@ -115,6 +116,8 @@ class _Call:
     def chunk(self, rows: slice, x: Tensor, weight: Tensor, bias: Tensor | None) -> Chunk:
         """The logits of these rows, with their statistics over the whole vocabulary."""
         chunk = Chunk(self.matmul.output(x[rows], weight, bias), self.labels[rows], self.statistics[rows])
+        if bias is not None:
+            column_sums.ask_for(chunk.logits)
         self.kernels.statistics(chunk, self.settings)
         if self.shards > 1:
             # One all-gather, after which every rank merges the same numbers in the same order. The label's logit and
@@ -136,7 +139,7 @@ class _Call:
             self.matmul.input_gradient(chunk.logits, weight, grad_x[rows])
             self.matmul.weight_gradient(chunk.logits, x[rows], grad_weight)
             if grad_bias is not None:
-                grad_bias += chunk.logits.sum(0, dtype=torch.float32)
+                grad_bias += column_sums.of(chunk.logits)
             del chunk  # Frees these logits before the next are made.
         return [grad_x, grad_weight, grad_bias]
 
@@ -183,7 +186,7 @@ class _Loss(torch.autograd.Function):
         ctx.kept = ctx.grads = None
         if kept:
             call.kernels.gradient(kept, call.settings, call.loss_weights * scale)
-            grad_bias = None if bias is None else kept.logits.sum(0, dtype=torch.float32)
+            grad_bias = None if bias is None else column_sums.of(kept.logits)
             grad_x, grad_weight = call.matmul.input_gradient(kept.logits, weight), None
             if weight.requires_grad:
                 grad_weight = call.matmul.weight_backward(weight, kept.logits, x, ctx.main_grads[0])

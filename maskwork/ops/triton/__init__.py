@@ -1,9 +1,11 @@
 """The Triton back end. Matrix products are torch's."""
 
 import os
+from typing import Any
 
 import torch
 import triton
+from torch import Tensor
 
 from maskwork.errors import UserError
 from maskwork.ops.fused.activation import FusedActivation
@@ -11,6 +13,7 @@ from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK, VocabParallelCros
 from maskwork.ops.fused.norm import FusedNorm
 from maskwork.ops.fused.rotary import FusedRotary
 from maskwork.ops.matmul import Matmul
+from maskwork.ops.triton import launching
 from maskwork.ops.triton.activation import TritonActivation
 from maskwork.ops.triton.attention.candidates import RoutedAttention
 from maskwork.ops.triton.attention.launches import LARGEST_HEAD
@@ -25,6 +28,7 @@ class Backend(FusedNorm):
     """The ops of a GPU; or of a CPU, in Triton's interpreter."""
 
     largest_head = LARGEST_HEAD
+    compile_ahead = staticmethod(launching.compile_ahead)
 
     def __init__(self, device: torch.device) -> None:
         interpreted = bool(triton.knobs.runtime.interpret)
@@ -43,3 +47,14 @@ class Backend(FusedNorm):
         self.linear, self.linears = matmul.linear, matmul.linears
         loss = VocabParallelCrossEntropy(TritonCrossEntropy(), matmul, LOGITS_PER_CHUNK["cuda"])
         self.linear_cross_entropy = loss.linear_cross_entropy
+        plain_loss = VocabParallelCrossEntropy(TritonCrossEntropy(plain=True), matmul, LOGITS_PER_CHUNK["cuda"])
+        self.plain = {
+            "attention": RoutedAttention(plain=True),
+            "dropout_add_norm": self._with_one_gradient,
+            "linear_cross_entropy": plain_loss.linear_cross_entropy,
+        }
+
+    def _with_one_gradient(self, *given: Any, post_norm: bool = False, **named: Any) -> tuple[Tensor, Tensor]:
+        """`dropout_add_norm`, with the two gradients of a post-norm left to autograd to add."""
+        total, normed = self.dropout_add_norm(*given, **named)
+        return normed if post_norm else total, normed

@@ -1,7 +1,7 @@
 """Query-key norms and rotary positions: the kernel and its launches. Each pass is one launch over q, k and v.
 
-The values are only copied. In the forward pass that frees the product of which the three were slices. In the backward
-pass it puts their gradients in one buffer, wherever attention left them.
+The op only copies the values. In the forward pass that frees the product of which the three were slices. In the
+backward pass it puts their gradients in one buffer, wherever attention left them.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as T
 
+from maskwork.ops.attention_inputs import Rotation
 from maskwork.ops.fused.rotary import Turning
 from maskwork.ops.main_grad import VectorGradients
 from maskwork.ops.slices import room_side_by_side
@@ -121,13 +122,25 @@ class TritonRotary:
         return *of_inputs, *((None, None) if sums is None else finish_sums(sums, weights))
 
 
+def rotate_in_place(q: Tensor, k: Tensor, v: Tensor, rotations: tuple[Rotation, Rotation]) -> bool:
+    """For attention, which turns the gradients back itself. It does nothing, and says so, if it would have to copy."""
+    turning = Turning(rotations, (None, None), 0.0)
+    turning.check_shapes(q, k, v)
+    if None in map(_token_stride, (q, k, v)):
+        return False
+    _launch((q, k, v), (None, None), turning, backward=False, in_place=True)
+    return True
+
+
 def _launch(
-    given: Sequence[Tensor], saved: Sequence[Tensor | None], turning: Turning, *, backward: bool
+    given: Sequence[Tensor], saved: Sequence[Tensor | None], turning: Turning, *, backward: bool, in_place: bool = False
 ) -> tuple[Sequence[Tensor], Tensor | None]:
     """The three results, and the partial sums if there are any."""
     q, k, v = given
     (rows, length, heads, size), (key_rows, key_length, kv_heads, _) = q.shape, k.shape
-    if turning.rotations[0] is turning.rotations[1]:
+    if in_place:
+        outputs = tuple(given)
+    elif turning.rotations[0] is turning.rotations[1]:
         outputs = room_side_by_side(q, k, v)
     else:  # The queries are other tokens than the keys, and so come from another product.
         outputs = (q.new_empty(q.shape), *room_side_by_side(k, v))
@@ -141,7 +154,7 @@ def _launch(
         call |= _by_token(f"{name}_saved", kept)
 
     block_h = launching.power_of_two(size // 2)
-    block_t, all_heads = max(1, _PAIRS // block_h), heads + 2 * kv_heads
+    block_t, all_heads = max(1, _PAIRS // block_h), heads + (1 if in_place else 2) * kv_heads
     blocks = (max(call["queries"], call["keys"]) + block_t - 1) // block_t
     programs = min(blocks, max(1, PROGRAMS // all_heads))
     sums = None
@@ -158,9 +171,16 @@ def _by_token(name: str, x: Tensor | None) -> dict[str, Any]:
     """An activation, and the distance of its tokens. It is copied only if no one distance describes it."""
     if x is None:
         return {name: None, f"{name}_stride": None}
+    stride = _token_stride(x)
+    if stride is None:
+        x, stride = x.contiguous(), x.shape[2] * x.shape[3]
+    return {name: x, f"{name}_stride": stride}
+
+
+def _token_stride(x: Tensor) -> int | None:
     (rows, length, heads, size), (by_row, by_token, by_head, by_channel) = x.shape, x.stride()
     # torch may give a dimension of one element any stride.
     stride = by_token if length > 1 else by_row
     if by_channel != 1 or (heads > 1 and by_head != size) or (rows > 1 and by_row != length * stride):
-        x, stride = x.contiguous(), heads * size
-    return {name: x, f"{name}_stride": stride}
+        return None
+    return stride

@@ -31,6 +31,8 @@ Times = dict[str, PositiveFloat]
 """Milliseconds, by candidate."""
 _SLOWER_ON_HOPPER = ("triton_wide", "flash", "varlen")
 """They won no timing on an H100, where compiling and timing them only lengthens a first start."""
+_TIMED_HEADS = 128
+"""That is known for heads up to this size."""
 _MARGIN = 0.03
 """A candidate must beat the default by this share. Less may be noise, and the choice is cached."""
 
@@ -65,7 +67,7 @@ class AttentionTuner:
         on_hopper = all(self.collective.gather(any(name in gpu_name for name in ("H100", "H200"))))
         for kind in trials.kinds_in_training(self.shapes):
             names = self._offered(kind)
-            if on_hopper and DEFAULT in names:
+            if on_hopper and self.shapes.head_size <= _TIMED_HEADS:
                 names = [name for name in names if name not in _SLOWER_ON_HOPPER]
             if set(names) - {DEFAULT}:
                 path = self._cache_file(kind, gpu_name)

@@ -6,7 +6,7 @@ with a sliding window "banded". What is left is "window" if it has one, or else 
 """
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from maskwork.ops.fused.attention import FusedAttention
 from maskwork.ops.fused.rotary import FusedRotary
 from maskwork.ops.randomness import Dropout
 from maskwork.ops.triton.attention import torch_kernels
-from maskwork.ops.triton.attention.launches import LARGEST_HEAD, TILINGS
+from maskwork.ops.triton.attention.launches import LARGEST_HEAD, TILINGS, TritonAttention
 from maskwork.ops.triton.rotary import TritonRotary
 
 KINDS = {
@@ -40,10 +40,38 @@ class Candidate(NamedTuple):
     largest_head: int = LARGEST_HEAD
 
 
-CANDIDATES = {name: Candidate(FusedAttention(kernels).attention) for name, kernels in TILINGS.items()} | {
-    "flash": Candidate(torch_kernels.flash, ("whole",), 256),
-    "cudnn": Candidate(torch_kernels.cudnn, ("whole",), 256),
-    "varlen": Candidate(torch_kernels.varlen, ("whole", "packed", "banded"), 256),
+_ROTARY = FusedRotary(TritonRotary()).rotary
+_PLAIN = FusedAttention(TritonAttention(plain=True), _ROTARY).attention
+
+
+def _after_rotary(attention: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The whole op, from a kernel that takes no rotations."""
+
+    def op(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        visibility: Visibility,
+        rotations: tuple[Rotation, Rotation] | None = None,
+        **scoring: Any,
+    ) -> Tensor:
+        if rotations:
+            q, k, v = _ROTARY(q, k, v, *rotations)
+        return attention(q, k, v, visibility, **scoring)
+
+    return op
+
+
+def _ours(name: str) -> Candidate:
+    """Only the default's tiles shrink with the head, so that the widest fit shared memory."""
+    largest_head = LARGEST_HEAD if name == DEFAULT else 128
+    return Candidate(FusedAttention(TILINGS[name], _ROTARY).attention, largest_head=largest_head)
+
+
+CANDIDATES = {name: _ours(name) for name in TILINGS} | {
+    "flash": Candidate(_after_rotary(torch_kernels.flash), ("whole",)),
+    "cudnn": Candidate(_after_rotary(torch_kernels.cudnn), ("whole",)),
+    "varlen": Candidate(_after_rotary(torch_kernels.varlen), ("whole", "packed", "banded")),
 }
 
 
@@ -68,9 +96,13 @@ def offered(kind: str, dtype: torch.dtype, head_size: int) -> list[str]:
 
 
 class RoutedAttention:
-    """The op `attention`, which hands each call to the candidate that was chosen for its kind."""
+    """The op `attention`, which hands each call to the candidate that was chosen for its kind.
 
-    def __init__(self) -> None:
+    If `plain`, the default candidate does without its fast paths.
+    """
+
+    def __init__(self, plain: bool = False) -> None:
+        self.plain = plain
         self.choice: Mapping[str, str] = {}
 
     def use(self, choice: Mapping[str, str]) -> None:
@@ -88,18 +120,19 @@ class RoutedAttention:
         drop: Dropout | None = None,
         rotations: tuple[Rotation, Rotation] | None = None,
     ) -> Tensor:
-        if rotations:
-            q, k, v = FusedRotary(TritonRotary()).rotary(q, k, v, *rotations)
         attention = self._route(kind_of(visibility, terms, drop), q, k)
-        return attention(q, k, v, visibility, scale=scale, terms=terms, drop=drop)
+        return attention(q, k, v, visibility, scale=scale, terms=terms, drop=drop, rotations=rotations)
 
     def _route(self, kind: str, q: Tensor, k: Tensor) -> Callable[..., Tensor]:
         # A choice outlives its run, and the process may go on to a model of another type or size.
         chosen = self.choice.get(kind)
         # cuDNN refuses rows of one token, such as a text's last may be.
         if chosen and chosen in offered(kind, q.dtype, q.shape[3]) and (chosen != "cudnn" or k.shape[1] > 1):
-            return CANDIDATES[chosen].attention
+            return self._candidate(chosen)
         # For grouped heads in fp32, torch would copy the keys and write all scores out.
         if kind == "whole" and (q.dtype.itemsize == 2 or k.shape[2] == q.shape[2]):
-            return torch_kernels.sdpa
-        return CANDIDATES[DEFAULT].attention if q.shape[3] <= LARGEST_HEAD else reference.attention
+            return _after_rotary(torch_kernels.sdpa)
+        return self._candidate(DEFAULT) if q.shape[3] <= LARGEST_HEAD else reference.attention
+
+    def _candidate(self, name: str) -> Callable[..., Tensor]:
+        return _PLAIN if self.plain and name == DEFAULT else CANDIDATES[name].attention

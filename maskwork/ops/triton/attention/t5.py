@@ -20,7 +20,7 @@ from triton.language import tensor as T
 from maskwork.ops.triton.attention.tiles import PADDING, dot, padded, within
 
 COPIES = tl.constexpr(8)
-MARGIN = PADDING
+MARGIN = tl.constexpr(2 * PADDING.value)
 _CHUNK = tl.constexpr(16)
 _BAND = tl.constexpr(64)
 """The fewest rows of a product on Hopper. No block of keys is longer."""
@@ -37,11 +37,12 @@ def shift_copies(copies: T, table: T, buckets: T, offsets: T, heads: T) -> None:
 
 
 @triton.jit
-def window_start(copies: T, head: T, entry: T, offsets: T) -> T:
-    """Where to read the table from `entry` on."""
-    start = tl.minimum(tl.maximum(entry, -MARGIN), offsets - 1) + MARGIN
-    copy = head * COPIES + start % COPIES
-    return copies + (copy * (padded(offsets) + 2 * MARGIN) + start // COPIES * COPIES)
+def load_bias(copies: T, head: T, shift: T, start_n: T, offsets: T, BLOCK_N: tl.constexpr) -> T:
+    """A tile [queries, keys]. A query reads the same copy for every block of keys, so a loop only moves along it."""
+    residue = shift & (COPIES - 1)
+    rows = copies + ((head * COPIES + residue) * (padded(offsets) + 2 * MARGIN) + MARGIN)
+    start = tl.multiple_of(tl.minimum(tl.maximum(shift - residue + start_n, -MARGIN), padded(offsets)), COPIES)
+    return tl.load(rows[:, None] + (start[:, None] + tl.arange(0, BLOCK_N)[None, :]))
 
 
 @triton.jit
@@ -51,11 +52,12 @@ def scratch_width(offsets: T, BLOCK_N: tl.constexpr) -> T:
 
 @triton.jit
 def set_aside(
-    scratch: T, ds: T, entry: T, offsets: T, dfirst: T, dlast: T, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-) -> tuple[T, T]:
-    """Takes in a tile whose rows start at `entry`. Returns each query's sums for the table's two ends so far."""
+    scratch: T, ds: T, shift: T, start_n: T, offsets: T, dfirst: T, dlast: T,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tuple[T, T]:  # fmt: skip
+    """Takes in a tile. Returns each query's sums for the table's two ends so far."""
     width = scratch_width(offsets, BLOCK_N)
-    column = tl.multiple_of(entry + (-entry & (BLOCK_N - 1)), BLOCK_N)
+    column = tl.multiple_of(shift + (-shift & (BLOCK_N - 1)) + start_n, BLOCK_N)
     pointers = scratch + (tl.arange(0, BLOCK_M) * width + column)[:, None] + tl.arange(0, BLOCK_N)[None, :]
     tl.store(pointers, ds, within(column, 0, width)[:, None])
     total = tl.sum(ds, 1)
@@ -64,8 +66,8 @@ def set_aside(
 
 @triton.jit
 def _residue_rows(residues: T, residue: T, width: T) -> T:
-    """Column 0 of this program's rows in `residues` [programs, COPIES, MARGIN + padded(width)]."""
-    return residues + (tl.program_id(0).to(tl.int64) * COPIES + residue) * (MARGIN + padded(width)) + MARGIN
+    """Column 0 of this program's rows in `residues` [programs, COPIES, PADDING + padded(width)]."""
+    return residues + (tl.program_id(0).to(tl.int64) * COPIES + residue) * (PADDING + padded(width)) + PADDING
 
 
 @triton.jit

@@ -74,9 +74,23 @@ def store_block(head: T, stride: T, start: T, length: T, block: T, HEAD_DIM: tl.
 
 
 @triton.jit
-def load_span(spans: T, row: T, block: T, length: T, BLOCK: tl.constexpr) -> tuple[T, T, T, T]:
+def dense_tile(matrices: T, row_and_head: T, start_m: T, start_n: T, m: T, n: T, queries: T, keys: T) -> T:
+    """Pointers [m, n] into a padded [batch, heads, queries, keys]. `m` and `n` count within the tile."""
+    corner = matrices + (row_and_head * padded(queries) + start_m) * padded(keys) + start_n
+    return corner + (m[:, None] * padded(keys) + n[None, :])
+
+
+@triton.jit
+def load_span(
+    spans: T, row: T, block: T, length: T, BLOCK: tl.constexpr, FIRST_KIND: tl.constexpr = FULL
+) -> tuple[T, T, T, T]:
+    """If FIRST_KIND is MASKED, the full tiles count as masked too."""
     span = spans + (row * tl.cdiv(length, BLOCK) + block) * 4
-    return tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    first, end = tl.load(span), tl.load(span + 3)
+    first_full, end_full = end, end
+    if FIRST_KIND == FULL:
+        first_full, end_full = tl.load(span + 1), tl.load(span + 2)
+    return first, first_full, end_full, end
 
 
 @triton.jit
@@ -120,14 +134,21 @@ def load_other_fields(other_fields: T, row: T, index: T, length: T) -> tuple[T, 
 
 
 @triton.jit
-def load_positions(positions: T, row: T, index: T, length: T) -> T:
-    """Some tokens' positions in a sliding window."""
-    return tl.load(positions + row * length + index, index < length, 0)
+def load_per_token(values: T, row: T, index: T, length: T) -> T:
+    """Some tokens' entries of [batch, length], and zeros past the row's end."""
+    return tl.load(values + row * length + index, index < length, 0)
 
 
 @triton.jit
-def load_other_positions(other_positions: T, row: T, index: T, length: T) -> T:
-    return tl.load(other_positions + row * padded(length) + index)
+def load_shift(query_position: T, zero: T, row: T, offs_m: T, queries: T) -> T:
+    """What each query adds to a key's index to get their entry in a table by offset."""
+    return zero - tl.load(query_position + row * queries + tl.minimum(offs_m, queries - 1))
+
+
+@triton.jit
+def load_padded(values: T, row: T, index: T, length: T) -> T:
+    """Some tokens' entries of [batch, padded length]. Inside a loop, a mask would cost more than the load."""
+    return tl.load(values + row * padded(length) + index)
 
 
 @triton.jit(do_not_specialize=["own_length", "other_length", "radius"])
@@ -153,7 +174,7 @@ def find_spans(
     one_document = (lowest_document == highest_document) & ~has_padding
     if radius is not None:
         # The window cuts off the start of the block's lowest document and the end of its highest.
-        position = load_positions(own_in_window, row, index, own_length)
+        position = load_per_token(own_in_window, row, index, own_length)
         earliest = tl.min(tl.where(document == lowest_document, position, _FAR))
         latest = tl.max(tl.where(document == highest_document, position, -_FAR))
 
@@ -169,7 +190,7 @@ def find_spans(
         near = (documents >= lowest_document) & (documents <= highest_document)
         near_some, near_all = near, near
         if radius is not None:
-            positions = load_positions(other_in_window, row, others, other_length)
+            positions = load_per_token(other_in_window, row, others, other_length)
             if block == 0:
                 padded_copy = other_positions + row * padded(other_length) + others
                 tl.store(padded_copy, positions, others < padded(other_length))

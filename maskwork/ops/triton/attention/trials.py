@@ -8,10 +8,11 @@ import torch
 
 from maskwork.batch import PADDING
 from maskwork.collation import find_pattern
-from maskwork.ops.attention_inputs import Visibility, Window
+from maskwork.ops import column_sums
+from maskwork.ops.attention_inputs import NARROW_RADIUS, Visibility, Window
 from maskwork.ops.cases import Case, Cases
-from maskwork.ops.selfcheck import OpShapes, attention_cases
-from maskwork.ops.slices import are_side_by_side
+from maskwork.ops.selfcheck import OpShapes, as_in_the_model, attention_cases
+from maskwork.ops.slices import are_side_by_side, joined
 
 _PATTERNED = ("whole", "packed", "banded")
 _WINDOWED = ("banded", "window")
@@ -33,18 +34,27 @@ def checks(kind: str, cases: Cases, shapes: OpShapes) -> Iterator[Case]:
     """Calls that are small enough to compare with the reference."""
     if kind in _PATTERNED:
         few = replace(shapes, heads=shapes.few_heads, seq_len=min(shapes.seq_len, _LONGEST_CHECK))
-        radius = few.seq_len // 8 if kind == "banded" else None
+        radius = min(*shapes.radii, max(few.seq_len // 4, NARROW_RADIUS + 1)) if kind == "banded" else None
         for causal in (False, True):
-            yield _patterned(
+            case = _patterned(
                 cases, replace(few, causal=causal), 2, radius, packed=kind != "whole", padded=kind != "whole"
             )
+            yield as_in_the_model(case, cases, shapes)
     else:
         windows = shapes.windows if kind in ("offset", "segments") else (_radius(kind, shapes),)
         yield from attention_cases(cases, replace(shapes, position_terms=(_terms(kind),), windows=windows))
 
 
 def layer(kind: str, cases: Cases, shapes: OpShapes, rows: int) -> Case:
-    """One layer's call on a micro-batch of the model's real size."""
+    """One layer's call on a micro-batch of the model's real size. It may rotate its own q and k again and again."""
+    case = _unrotated_layer(kind, cases, shapes, rows)
+    if shapes.rotates_in_attention:
+        rotations = 2 * (cases.rotation(rows, shapes.seq_len, shapes.head_size),)
+        return Case(case.op, case.arguments | {"rotations": rotations})
+    return case
+
+
+def _unrotated_layer(kind: str, cases: Cases, shapes: OpShapes, rows: int) -> Case:
     radius = _radius(kind, shapes)
     if kind in _PATTERNED:
         return _patterned(cases, shapes, rows, radius, packed=kind != "whole", padded=False)
@@ -60,16 +70,20 @@ def layer(kind: str, cases: Cases, shapes: OpShapes, rows: int) -> Case:
 def both_passes(attention: Callable[..., torch.Tensor], case: Case, shapes: OpShapes) -> Callable[[], None]:
     """What is timed. Where q, k and v are slices of one product, their gradients must end up in one buffer too.
 
-    A rotation puts them there at no cost.
+    The op `rotary` puts them there at no cost. Where the product has a bias, they must also be summed.
     """
     learned = list(case.learned().values())
-    fused, grad = are_side_by_side(*learned[:3]) and not shapes.rotary, torch.ones_like(learned[0])
+    fused, grad = are_side_by_side(*learned[:3]) and not shapes.qk_norm, torch.ones_like(learned[0])
+    if shapes.biased_attention:
+        column_sums.ask_for(learned[0])
 
     @torch.enable_grad()
     def run() -> None:
         gradients = torch.autograd.grad(case.call(attention), learned, grad)[:3]
-        if fused and not are_side_by_side(*gradients):
-            torch.cat(gradients, 2)
+        if fused:
+            of_product = joined([x.flatten(0, 1).flatten(1) for x in gradients], 1)
+            if shapes.biased_attention:
+                column_sums.of(of_product)
 
     return run
 
