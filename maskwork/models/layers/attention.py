@@ -311,6 +311,7 @@ class Attention(Branch):
             heads=projections.local_heads,
             head_size=projections.head_size,
             group=projections.local_group,
+            qkv_bias=projections.q_proj.bias is not None,
             attention_bias=projections.out_proj.bias is not None,
             score_dropout=self.score_dropout,
             causal=shapes.causal or self.causal,
