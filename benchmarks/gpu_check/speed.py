@@ -17,7 +17,7 @@ from benchmarks.gpu_check.history import read_history, require_sound, tokens_per
 from benchmarks.gpu_check.losses import kernel_run
 from benchmarks.gpu_check.processes import Process
 from benchmarks.gpu_check.runs import Runs
-from benchmarks.gpu_check.sizes import Timed
+from benchmarks.gpu_check.sizes import Sizes, Timed
 
 PEER_MICRO_TOKENS = 32_768
 """The peer's micro-batch, unless that does not fit."""
@@ -48,8 +48,7 @@ class SpeedTable:
         for timed in sizes.timed:
             self._peers[timed] = hold(runs.launcher.start(*_peer_command(runs, timed, "compiled"), in_turn=True))
         for timed in sizes.timed:
-            phase = {"after_step": sizes.warm_up_steps + sizes.timed_steps, "batch": {"global_size": timed.small_rows}}
-            settings = (*timed.settings, f"phases={json.dumps([phase])}")
+            settings = large_then_small(sizes, timed)
             command = runs.command(f"{timed.preset}-speed", timed.preset, sizes.preset_backend, *settings)
             self._ours[timed] = hold(runs.launcher.start(f"{timed.preset}-speed", "maskwork", *command, in_turn=True))
         with ThreadPoolExecutor(runs.jobs) as pool:
@@ -91,6 +90,12 @@ class SpeedTable:
         self.runs.folder("speed.md").write_text(table := "\n".join(lines) + "\n")
         print(f"\n{table}", flush=True)
         return {"seconds": time.monotonic() - self._started}
+
+
+def large_then_small(sizes: Sizes, timed: Timed) -> list[str]:
+    """One run times both batches, as two phases, which spares a start."""
+    phase = {"after_step": sizes.warm_up_steps + sizes.timed_steps, "batch": {"global_size": timed.small_rows}}
+    return [*timed.settings, f"phases={json.dumps([phase])}"]
 
 
 def _peer_command(runs: Runs, timed: Timed, mode: str) -> tuple[object, ...]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from benchmarks.gpu_check import inference, layouts
+from benchmarks.gpu_check import inference, layouts, speed
 from benchmarks.gpu_check.__main__ import PARTS, main
 from benchmarks.gpu_check.checks import Check, CheckFailed, Results, run_checks
 from benchmarks.gpu_check.history import compare, require_learning, require_sound, tokens_per_second
@@ -20,7 +20,9 @@ from benchmarks.gpu_check.presets import share_of_batch
 from benchmarks.gpu_check.processes import CHECKOUT, Launcher
 from benchmarks.gpu_check.runs import Runs, made_up_documents, require_backend, wait_for_all
 from benchmarks.gpu_check.sizes import FULL
+from benchmarks.peer import config_of
 from maskwork.config import read_settings
+from maskwork.config.phases import phases_of
 from maskwork.planning.layout import layout_problem
 from maskwork.runs.status import Status
 from tests.ranks import wait_for
@@ -220,6 +222,12 @@ def test_the_real_presets_accept_the_layouts_that_no_rehearsal_gives_them():
             settings = settings_of(read_settings(preset, [*short, *layout, *variant]))
             assert layout_problem(settings, ranks) is None
     assert set(FULL.nccl_layouts) == set(layouts.ON_RANKS)
+
+
+@pytest.mark.parametrize("timed", FULL.timed, ids=lambda timed: timed.preset)
+def test_the_real_presets_accept_the_speed_tables_batches(timed):
+    phases = phases_of(config_of(timed.preset, *speed.large_then_small(FULL, timed)))
+    assert [phase.config.batch.global_size for phase in phases] == [timed.rows, timed.small_rows]
 
 
 def test_without_a_gpu_it_fails(monkeypatch, tmp_path):
