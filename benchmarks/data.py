@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,33 @@ from maskwork.data_pipeline.split import stored_split
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from tests.recipes import prepared as prepared_inputs
+
+BARE = """
+import itertools, json, sys
+from tokenizers import Tokenizer
+
+tokenizer, file = Tokenizer.from_file(sys.argv[1]), open(sys.argv[2], errors="replace")
+records = (json.loads(line)["text"] for line in file)
+texts = records if file.name.endswith(".jsonl") else iter(lambda: file.read(8192), "")
+while batch := list(itertools.islice(texts, 1000)):
+    ids = [encoding.ids for encoding in tokenizer.encode_batch_fast(batch, add_special_tokens=False)]
+"""
+
+
+def cpu_seconds(*arguments: object) -> float:
+    """Of a whole Python process."""
+    before = sum(os.times()[2:4])
+    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
+    return sum(os.times()[2:4]) - before
+
+
+def beside_bare(file: Path, tokenizer: str) -> dict[str, object]:
+    """The command, and a script that only tokenises the file."""
+    with tempfile.TemporaryDirectory() as out:
+        ours = cpu_seconds("-m", "maskwork", "data", "prepare", file, "--out", out, "--tokenizer", tokenizer)
+        bare = cpu_seconds("-c", BARE, Path(out, "tokenizer.json"), file)
+    figures = {"MB": file.stat().st_size / 1e6, "CPU seconds": ours, "Bare": bare, "Ratio": ours / bare}
+    return {"File": file.name} | {name: f"{value:.2f}" for name, value in figures.items()}
 
 
 def prepare(folder: Path, text: str, megabytes: int) -> tuple[float, float]:
@@ -84,7 +112,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", type=int, default=[50, 500], help="megabytes")
     parser.add_argument("--lines", nargs="+", type=int, default=[20_000, 200_000, 2_000_000])
+    parser.add_argument("--files", nargs="+", type=Path, help="only compare CPU times, on these .txt or .jsonl files")
+    parser.add_argument("--tokenizer", default="gpt2", help="for --files")
     options = parser.parse_args()
+    if options.files:
+        print_table([beside_bare(file, options.tokenizer) for file in options.files])
+        return
     sizes = options.sizes
     text = made_up_text(10_100_000)[: 10**7]
     with tempfile.TemporaryDirectory() as scratch:
