@@ -22,6 +22,8 @@ def result_of(op, args, kwargs, written):
     """What `op` would return, without its values. `written` are the arguments that it writes."""
     if written:
         return written[0] if op._schema.returns else None
+    if kwargs.get("device") == torch.device("meta"):  # It was asked to have no memory.
+        return op(*args, **kwargs)
     args, kwargs = tree_map_only(torch.Tensor, lambda tensor: _like(tensor, "meta"), (args, kwargs))
     if "device" in kwargs:
         kwargs["device"] = "meta"
