@@ -25,7 +25,7 @@ def sample_rows(saved: SavedModel) -> Iterator[list[Example]]:
     """The family's own objective on the Python reference, without end. Rows are longer than any window."""
     config, spec = saved.config, get_model_spec(saved.config.family)
     tokenizer = TextTokenizer(saved.bundle.tokenizer)
-    length = min(_LENGTH, config.max_positions) if config.max_positions else _LENGTH + config.window
+    length = min(_LENGTH, config.max_positions) if config.max_positions else _LENGTH + (config.get("window") or 0)
     words = " ".join(sorted(pydoc_data.topics.topics.values())).split()
     pieces = [Piece(" ".join(words[:_WORDS]), True)]
     text = tokenizer.assemble(pieces, tokenizer.tokenize(pieces))

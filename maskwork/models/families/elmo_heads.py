@@ -46,7 +46,8 @@ class WordHead(LanguageHead):
         output = VocabParallelOutput(params, config, config.width**-0.5, "head.tokens", bias=True)
         super().__init__(config, output, final_dropout=True)
         self.size = config.vocab_size
-        self.negatives = config.negatives if config.negatives < self.size else 0
+        negatives: int = config.get("negatives")
+        self.negatives = negatives if negatives < self.size else 0
 
     def loss(self, x: Tensor, ctx: ForwardContext) -> Loss:
         if not (ctx.training and self.negatives):

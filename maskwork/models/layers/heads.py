@@ -44,7 +44,7 @@ class HeadTransform(nn.Module):
     def __init__(self, params: ParamStore, config: ModelConfig, bias: bool = True) -> None:
         super().__init__()
         self.activation = config.activation
-        self.dense = Linear(params / "head.dense", config.width, config.width, config.init_std, bias)
+        self.dense = Linear(params / "head.dense", config.width, config.width, config.weight_std, bias)
         self.norm = Norm(params / "head.norm", config, bias=bias)
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
@@ -75,6 +75,7 @@ class Head(Layer):
         self.config, self.stack = config, stack
         self.output_positions, self.pre_gathered = output_positions, pre_gathered
         self.final_norm, self.final_dropout = norm, final_dropout
+        self.takes_pending = norm is not None
 
     def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
         if not self.pre_gathered:
@@ -95,12 +96,14 @@ class Head(Layer):
     def read(self, states: States, ctx: ForwardContext) -> tuple[Tensor, TokenMeta]:
         """The stack's output at this head's tokens, [rows, count, width], on every rank; and those tokens."""
         tokens = self.incoming_tokens(ctx)
-        x = ctx.tp.gather(self.stack.read(states), tokens.count)
+        if self.final_norm:
+            _, x = self.final_norm.after(self.stack.residual(states), states.pending, ctx.tp)
+        else:
+            x = self.stack.read(states)
+        x = ctx.tp.gather(x, tokens.count)
         if self.output_positions and not self.pre_gathered:
             tokens, kept = ctx.cached(output_tokens, self.stack, self.output_positions)
             x = x.index_select(0, kept)
-        if self.final_norm:
-            x = self.final_norm(x, ctx.tp.without_sp())
         if self.final_dropout:
             x = ops.dropout(x, ctx.drop("head.input", tokens.dropout_ids.flatten()))
         return x.view(*tokens.shape, -1), tokens
@@ -183,7 +186,7 @@ class ClassifierHead(Head):
         final_dropout: bool = False,
     ) -> None:
         super().__init__(config, output_positions=targets, pre_gathered=True, norm=norm, final_dropout=final_dropout)
-        width, std, pools = config.width, config.init_std, pooler_activation is not None
+        width, std, pools = config.width, config.weight_std, pooler_activation is not None
         self.pooler_activation = pooler_activation
         self.pooler = Linear(params / "pooler", width, width, std) if pools else None
         self.output = Linear(params / "task.classes", width, len(config.labels), std, bias=pools)
@@ -214,7 +217,7 @@ class SpanHead(Head):
     ) -> None:
         super().__init__(config, norm=norm, final_dropout=final_dropout)
         self.transform = transform
-        self.output = Linear(params / "task.span", config.width, 2, config.init_std)
+        self.output = Linear(params / "task.span", config.width, 2, config.weight_std)
 
     def losses(self, states: States, ctx: ForwardContext) -> Loss:
         return ctx.loss(TARGET, self.span_losses(states, ctx, ctx.batch.labels))
