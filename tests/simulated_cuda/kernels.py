@@ -18,9 +18,15 @@ def install(enabled, dry):
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
+    from tests.ops import assembly
+
+    assembly.add_assembly()
+    assembly.add_bf16()
     interpret = InterpretedFunction.run
 
     def run(kernel, *args, grid, warmup, **named):
+        if warmup:  # It would only be compiled.
+            return
         tensors = ops.tensors_in([*args, *named.values()])
         ops.require_current_gpu(tensors, f"the kernel {kernel.__name__}")
         name, launch, written = f"triton {kernel.__name__}", functools.partial(interpret, kernel, warmup=warmup), []
