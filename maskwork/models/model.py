@@ -3,6 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -10,11 +11,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from maskwork.config import ModelConfig
+from maskwork.config.training import Recompute
 from maskwork.model_parallel.param_store import ParamStore
+from maskwork.model_parallel.recomputation import dropping_cheap_tensors
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.heads import Head
 from maskwork.models.losses import Loss, LossTerm
+from maskwork.ops.matmul import UnreadProduct
 
 READOUT = "readout"
 """The name of a `Readout`'s result among the last stage's tensors."""
@@ -87,38 +91,38 @@ class Model(nn.Module):
         return {name: batch.rows.new_empty(count, self.config.width, dtype=dtype) for name, count in tokens.items()}
 
     def forward(
-        self, ctx: ForwardContext, incoming: dict[str, Tensor] | None = None, recompute: bool = False
+        self, ctx: ForwardContext, incoming: dict[str, Tensor] | None = None, recompute: Recompute = False
     ) -> Output:
-        """`recompute` is activation checkpointing: a layer keeps its input, and runs again in the backward pass."""
+        """`recompute` is `parallel.recompute`, or activation checkpointing."""
         ctx = ctx.for_one_pass()
         states = States(incoming["hidden"], incoming.get("decoder")) if incoming else _token_ids(ctx)
         for layer in self.layers[:-1] if self.head else self.layers:
-            is_embedding = not states.hidden.is_floating_point()
-            if recompute and torch.is_grad_enabled() and not is_embedding:
-                states = checkpoint(layer, states, ctx, use_reentrant=False, preserve_rng_state=False)
-            else:
-                states = layer(states, ctx)
+            states = _run(layer, states, ctx, recompute)
             for probe in ctx.probes.get(layer.parts()[-1], ()):
-                probe(states, ctx)
+                probe(states.settled(), ctx)
 
         if not self.head:
+            states = states.settled()
             return _output(ctx, {"hidden": states.hidden, "decoder": states.decoder})
-        result = self.head(states, ctx)
+        result = self.head(_given_to(self.head, states), ctx)
         return _output(ctx, {}, result) if isinstance(result, Loss) else _output(ctx, {READOUT: result})
 
     def trace(self, ctx: ForwardContext) -> Iterator[tuple[Layer, States]]:
         """Runs the layers below the head, and yields each with its output. An encoder that is cached is skipped."""
+        return ((layer, states.settled()) for layer, states in self._outputs(ctx))
+
+    def _outputs(self, ctx: ForwardContext) -> Iterator[tuple[Layer, States]]:
         states = _token_ids(ctx)
         encoded = bool(ctx.cache and ctx.cache.cross_attention)
         for layer in self.layers[:-1]:
             if not (encoded and layer.encoder_only):
-                states = layer(states, ctx)
+                states = _run(layer, states, ctx)
                 yield layer, states
 
     def backbone(self, ctx: ForwardContext) -> States:
         """The states that the head is given."""
-        _, states = deque(self.trace(ctx), maxlen=1).pop()
-        return states
+        _, states = deque(self._outputs(ctx), maxlen=1).pop()
+        return _given_to(self.layers[-1], states)
 
     def predict(self, ctx: ForwardContext) -> Tensor:
         assert self.head
@@ -130,6 +134,26 @@ class Network(NamedTuple):
 
     model: Model
     trained: bool
+
+
+def _given_to(layer: Layer, states: States) -> States:
+    return states if layer.takes_pending else states.settled()
+
+
+def _run(layer: Layer, states: States, ctx: ForwardContext, recompute: Recompute = False) -> States:
+    states, is_embedding = _given_to(layer, states), not states.hidden.is_floating_point()
+    if not recompute or not torch.is_grad_enabled() or is_embedding:
+        states = layer(states, ctx)
+    elif recompute == "light":
+        with dropping_cheap_tensors():
+            states = layer(states, ctx)
+    else:
+        weight = layer.last_weight()
+        passes = nullcontext(), nullcontext() if weight is None else UnreadProduct(weight)
+        states = checkpoint(
+            layer, states, ctx, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: passes
+        ).settled()  # The next layer then keeps one tensor, and not two.
+    return states
 
 
 def _token_ids(ctx: ForwardContext) -> States:
