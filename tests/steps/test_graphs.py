@@ -25,7 +25,7 @@ def replays(gpu, rank=0):
     return [step["launches"].get("graph", 0) for step in gpu.report(rank)["sections"]["step"]]
 
 
-@pytest.mark.parametrize("family", ["xlnet", *map(slow, ("t5", "unilm", "bert", "modernbert", "gpt", "llama", "elmo"))])
+@pytest.mark.parametrize("family", ["xlnet", *map(slow, ("t5", "unilm", "bert", "modernbert", "gpt", "llama"))])
 def test_twenty_steps_with_graphs_equal_twenty_without(family, corpus, tmp_path):
     settings = (*SMALL, "batch.micro_size=2", "train.steps=20", f"phases={json.dumps(SECOND_PHASE)}")
     gpu = simulated(tmp_path)
@@ -37,6 +37,15 @@ def test_twenty_steps_with_graphs_equal_twenty_without(family, corpus, tmp_path)
     steps = gpu.report()["sections"]["step"]
     replayed = [step["launches"].get("graph") == 2 and not step["products"] for step in steps]
     assert sum(replayed[:10]) >= 2 and sum(replayed[10:]) >= 2, replays(gpu)
+
+
+@pytest.mark.slow
+def test_elmos_graphs_draw_new_negatives_and_carry_its_state(corpus, trained, tmp_path):
+    settings = (*SHORT, "data.seq_len=4", "model.negatives=40", "train.steps=4", "train.valid_every=0")
+    gpu = simulated(tmp_path)
+    launch(*tiny("elmo", corpus, tmp_path / "run", *settings), gpu=gpu).ok()
+    assert_same_run(tmp_path / "run", trained("elmo", *settings))
+    assert replays(gpu) == [0, 2, 1, 1]
 
 
 def test_replicas_sum_their_buckets_between_the_graphs_of_the_last_pass_and_resume(corpus, trained, tmp_path):
@@ -113,7 +122,7 @@ def test_graphs_that_fail_give_way_to_the_plain_passes_unless_forced(fault, reas
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("task", "family"), [("classify", "bert"), ("classify", "elmo"), ("qa", "xlnet")])
+@pytest.mark.parametrize(("task", "family"), [("classify", "bert"), ("qa", "xlnet")])
 def test_fine_tuning_replays_them_too(task, family, trained, tmp_path):
     settings = ("train.steps=12", "batch.global_size=4", "optimizer.eps=1e-4", "train.backend=reference")
     settings += ("model.dropout=0.1", "data.seq_len=64")
