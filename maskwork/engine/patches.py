@@ -83,8 +83,13 @@ class _Gather:
         for parameter in sorted(parameters, key=lambda each: (len(each.ds_shape), each.ds_id)):
             parameter.ds_status = type(parameter.ds_status).INFLIGHT
             self._layers[parameter.ds_z3_leaf_module].append(parameter)
-        own = torch.cat([each.ds_tensor.data for layer in self._layers.values() for each in layer]).to(device)
-        self._by_replica = own.new_empty(dist.get_world_size(group), len(own))
+        shares = [parameter.ds_tensor.data for layer in self._layers.values() for parameter in layer]
+        self._by_replica = shares[0].new_empty(dist.get_world_size(group), sum(map(len, shares)), device=device)
+        own = self._by_replica[dist.get_rank(group)]
+        if shares[0].device == own.device:
+            torch.cat(shares, out=own)
+        else:  # The weights are offloaded.
+            own.copy_(torch.cat(shares))
         self._transfer = dist.all_gather_into_tensor(self._by_replica.view(-1), own, group=group, async_op=True)
 
     def wait(self, **_: Any) -> None:

@@ -57,7 +57,8 @@ class ProcessGroups:
         return self._new(by_stage[:, list(stages)].reshape(len(spanning), -1).tolist())
 
     def _new(self, members: list[list[int]], **options: Any) -> dist.ProcessGroup:
-        made = [dist.new_group(ranks, **{"timeout": self._world.timeout} | options) for ranks in members]
+        options.setdefault("timeout", self._world.timeout)
+        made: list[dist.ProcessGroup] = [dist.new_group(ranks, **options) for ranks in members]
         own = (group for group, ranks in zip(made, members, strict=True) if self._world.rank in ranks)
         return next(own, made[0])  # A rank that is in none gets torch's mark for a non-member.
 

@@ -67,9 +67,7 @@ class Zero:
         if self.dtype == torch.float16 and not self._deepspeed.get_accelerator().is_fp16_supported():
             raise UserError("This device has no fp16. Set train.precision to bf16 or fp32.")
 
-    def initialize(
-        self, module: nn.Module, layers: Iterable[nn.Module], settings: dict[str, Any], group: Grouping
-    ) -> None:
+    def initialize(self, module: nn.Module, layers: Iterable[Layer], settings: dict[str, Any], group: Grouping) -> None:
         """`settings` are DeepSpeed's. `layers` are the parts of `module` that ZeRO-3 gathers one at a time."""
         self.patch(patches.no_compiled_ops())
         self.patch(patches.our_local_rank())

@@ -84,8 +84,6 @@ class Mesh:
         """The ranks that hold the same weights and sum their gradients. ZeRO shares its partitions out over them."""
         return self.along("data")
 
-    pp_rank = property(lambda self: self.pipeline.index)  # OLD
-
 
 @dataclass(frozen=True)
 class Group:
