@@ -3,18 +3,23 @@
 import copy
 import gc
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
-from benchmarks.gpu_budget.one_rank import RANKS, first_of_eight, train
+from benchmarks.gpu_budget.one_rank import RANKS, first_of, train
+from benchmarks.gpu_budget.recorder import Event, Recorder, RowsMade
 from maskwork import ops
 from maskwork.config import read_settings
 from maskwork.config.data import DataConfig
 from maskwork.distributed.context import DistContext
+from maskwork.engine import graph
 from maskwork.ops import backends
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
 from maskwork.planning.layout import workload
@@ -25,61 +30,101 @@ from tests.simulated_cuda import SimulatedGpu, memory, report
 _FLOPS_AT_45_PERCENT = 0.45 * 989e12
 
 
-def count(presets: Sequence[str], corpus: Path) -> dict[str, dict[str, Any]]:
-    """Installs the simulated device in this process."""
+@dataclass(frozen=True)
+class CountedStep:
+    """All that the loop does from the start of one step to that of the next."""
+
+    counts: dict[str, Counter[str]]
+    """The fields of `report.Counts`."""
+    events: list[Event]
+    tokens: int
+    figures: dict[str, Any]
+
+
+def install_device() -> None:
+    """In this process, for good."""
     optimizer_step = "maskwork.engine.engine.Engine.optimizer_step"
     SimulatedGpu(triton=True, dry=True, sections={"optimizer": optimizer_step}).install()
+
+
+@contextmanager
+def counting(ranks: int) -> Iterator[DistContext]:
+    """The first of so many ranks. Made-up values would fail every comparison, so the default paths are trusted."""
     with (
-        first_of_eight(torch.device("cuda", 0)) as world,
-        # Made-up values would fail the self-check, and there is no time to choose kernels by: the default ones run.
+        first_of(ranks, torch.device("cuda", 0)) as world,
         mock.patch.object(backends, "find_problems", lambda *_: {}),
         mock.patch.object(backends, "find_problem", lambda *_: None),
         mock.patch.object(ops, "choose_attention"),
+        mock.patch.object(graph, "agree", lambda *_: True),
     ):
-        results = {preset: _count_second_step(preset, corpus, world) for preset in presets}
+        yield world
     if report.faults:
         raise RuntimeError(f"The simulated device found faults: {list(report.faults)}")
-    return results
 
 
-def _count_second_step(preset: str, corpus: Path, world: DistContext) -> dict[str, Any]:
-    """All that the loop does from the start of the second step to that of the third."""
-    totals, figures = [], {}
+def count(presets: Sequence[str], corpus: Path) -> dict[str, dict[str, Any]]:
+    """Each preset's figures as the first of eight ranks. Installs the simulated device in this process."""
+    install_device()
+    with counting(RANKS) as world:
+        return {preset: _figures(count_step(preset, [], corpus, world)) for preset in presets}
+
+
+def count_step(preset: str, settings: Sequence[str], corpus: Path, world: DistContext) -> CountedStep:
+    """The first step after the run's first in which no graph is captured or compared."""
+    recorder, steps, before = Recorder(), [], {}
     gc.collect()  # Or the last preset's tensors would be freed during this one's steps, and hide part of its peak.
-    held_before = memory.usage.now
+    held = memory.usage.now
 
-    def before_step(trainer: Trainer) -> None:
-        totals.append(copy.deepcopy(report.total))
-        if trainer.state.step == 1:
+    def has_enough(trainer: Trainer) -> bool:
+        state, config = trainer.state, trainer.config
+        if trainer.engine.fallbacks:
+            raise RuntimeError(f"{preset} has given up a fast path: {trainer.engine.fallbacks}")
+        if state.step > 1 and not trials.called:
+            counts = {name: counter - getattr(before["total"], name) for name, counter in vars(report.total).items()}
+            tokens = len(trainer.rows) * config.data.seq_len
+            rows = [] if config.data.workers else [RowsMade(tokens)]
+            figures = _describe(trainer) | {"peak_mib": (memory.usage.peak - held) >> 20}
+            steps.append(CountedStep(counts, [*rows, *recorder.events], tokens, figures))
+        before["total"] = copy.deepcopy(report.total)
+        recorder.events.clear()
+        trials.reset_mock()
+        if state.step == 1:
             memory.usage.peak = memory.usage.now
-        if trainer.state.step == 2:
-            figures.update(_describe(trainer), peak_mib=(memory.usage.peak - held_before) >> 20)
+        return bool(steps)
 
     # The tokenizer is small, so the model gets the preset's vocabulary by name.
     vocab_size = read_settings(preset)["data"].get("vocab_size", DataConfig.model_fields["vocab_size"].default)
-    train(preset, [f"data.train={corpus}", f"model.vocab_size={vocab_size}"], world, 2, before_step)
-    step = {name: counter - getattr(totals[1], name) for name, counter in vars(totals[2]).items()}
-    optimizer = report.sections["optimizer"][-1].launches
-    others = step["launches"] - optimizer
+    passes = graph.GraphedPasses
+    with recorder.recording(), mock.patch.object(passes, "_trial", autospec=True, side_effect=passes._trial) as trials:
+        train(preset, [f"data.train={corpus}", f"model.vocab_size={vocab_size}", *settings], world, has_enough)
+    return steps[0]
+
+
+def _figures(step: CountedStep) -> dict[str, Any]:
+    counts, optimizer = step.counts, report.sections["optimizer"][-1].launches
+    kernels = counts["launches"] + counts["replayed"]
+    del kernels["graph"]
     return {
-        "launches_per_micro_batch": math.ceil(others.total() / figures["micro_batches"]),
+        "launches_per_micro_batch": math.ceil((kernels - optimizer).total() / step.figures["micro_batches"]),
         "optimizer_launches": optimizer.total(),
-        "syncs_per_step": step["host_waits"].total(),
-        "misaligned_products": step["large_misaligned"].total(),
-        **figures,
-        "launches_per_step": dict(step["launches"].most_common()),
-        "collectives_per_step": dict(step["collectives"]),
+        "launches_by_the_host": counts["launches"].total() + counts["collectives"].total(),
+        "syncs_per_step": counts["host_waits"].total(),
+        "misaligned_products": counts["large_misaligned"].total(),
+        **step.figures,
+        "launches_per_step": dict(kernels.most_common()),
+        "collectives_per_step": dict(counts["collectives"]),
     }
 
 
 def _describe(trainer: Trainer) -> dict[str, Any]:
-    config, model, micro_size = trainer.config, trainer.engine.model, trainer.engine.micro_size
+    config, model, micro_size = trainer.config, trainer.engine.model, trainer.plan.micro_size
     work, rows = workload(config), len(trainer.rows)
     flops = 3 * rows * sum(layer.cost(work).flops for layer in model.layers)
-    estimate = RankEstimate(config, StageSize.of(model, work), 0, RANKS, micro_size, work)
+    estimate = RankEstimate(config, StageSize.of(model, work), 0, trainer.world.size, micro_size, work)
     return {
         "device_ms": round(1000 * flops / _FLOPS_AT_45_PERCENT, 1),
         "layers": config.model.block_count,
+        "graphs": trainer.plan.graphs,
         "micro_size": micro_size,
         "micro_batches": rows // micro_size,
         "loss_chunks": math.ceil(micro_size * work.targets * config.model.vocab_size / LOGITS_PER_CHUNK["cuda"]),

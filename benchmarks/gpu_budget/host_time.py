@@ -1,12 +1,12 @@
-"""The host's time for a step: the presets' layers and micro-batches on tiny tensors, with kernels that do nothing.
+"""The host's time for a step: its Python, the taking of its batch, and 70 microseconds for each launch outside a graph.
 
-Python, autograd, DeepSpeed and Triton's launch path are the real ones. torch's ops run on the processor, where one on a
-tiny tensor costs about what a launch does. The driver's part of a Triton launch is left out.
+The Python is timed on the presets' layers and micro-batches, with tiny tensors and kernels that do nothing. Autograd,
+DeepSpeed and Triton's launch path are the real ones. Where graphs replace the passes, the passes' time is left out.
 """
 
 import statistics
 import time
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,21 +14,22 @@ from unittest import mock
 
 import torch
 
-from benchmarks.gpu_budget.one_rank import RANKS, first_of_eight, train
+from benchmarks.gpu_budget.one_rank import RANKS, first_of, train
+from benchmarks.objectives import seconds_per_batch
 from maskwork import ops
 from maskwork.config import read_settings
-from maskwork.data_pipeline.loader.build import build_data_loaders
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.distributed.context import DistContext
+from maskwork.engine.engine import Engine
+from maskwork.engine.grad_buffer import BufferSync
 from maskwork.objectives.estimates import expected_targets
 from maskwork.ops import backends
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
-from maskwork.optim.optimizer import Optimizer
-from maskwork.training.host_batches import BatchPacker
-from tests.recipes import config_of
+from maskwork.training.trainer import Trainer
+from tests.recipes import config_of, prepared
 
 _STEPS, _WARM_UP = 16, 4
 _ROWS = 2
+_LAUNCH_MS = 0.07
 _TINY = ("data.seq_len=16", "model.width=16", "model.heads=1", "model.ffn=16", f"batch.micro_size={_ROWS}")
 
 
@@ -38,30 +39,21 @@ def time_host(counted: dict[str, dict[str, Any]], corpus: Path) -> dict[str, dic
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # The kernels leave their outputs unwritten.
     torch.backends.mkldnn.enabled = False  # Its set-up for each product would dwarf a tiny one.
-    with first_of_eight(torch.device("cpu")) as world:
+    with first_of(RANKS, torch.device("cpu")) as world:
         times = {}
         for preset, figures in counted.items():
             data_ms, step_ms = _data_ms(preset, figures, corpus), _step_ms(preset, figures, corpus, world)
-            times[preset] = {"data_ms": round(data_ms, 1), "host_ms": round(data_ms + step_ms, 1)}
+            host_ms = data_ms + step_ms + _LAUNCH_MS * figures["launches_by_the_host"]
+            times[preset] = {"data_ms": round(data_ms, 1), "host_ms": round(host_ms, 1)}
         return times
 
 
 def _data_ms(preset: str, figures: dict[str, Any], corpus: Path) -> float:
-    """What making and packing a step's rows costs the thread that does it. It holds Python's lock meanwhile.
-
-    The batch is this rank's rows alone. The whole batch would cut the small corpus into lanes of a few rows, which
-    would read a block at almost every step.
-    """
-    rows = range(figures["micro_size"] * figures["micro_batches"])
-    values = read_settings(preset, [f"data.train={corpus}", f"batch.global_size={len(rows)}", "out=unused"])
-    bundle = TokenizerBundle.load(corpus)
-    loaders = build_data_loaders(config_of(values), bundle, [str(corpus)])
-    packer = BatchPacker(rows, figures["micro_size"], len(loaders.train.components), torch.device("cpu"))
-    times = []
-    for batch in islice(loaders.train.batches(rows), _STEPS):
-        packer.pack(batch)
-        times.append(time.thread_time())
-    return _median_ms(times)
+    """The CPU time that the rank's own process spends on a batch of its full size."""
+    rows = figures["micro_size"] * figures["micro_batches"]
+    values = read_settings(preset, [f"data.train={corpus}", f"batch.global_size={rows}", f"out={corpus}-unused"])
+    _, in_the_rank, *_ = seconds_per_batch(prepared(values)[1].loaders, 1, rows, _WARM_UP)
+    return 1000 * in_the_rank
 
 
 def _median_ms(times: list[float]) -> float:
@@ -80,15 +72,27 @@ def _step_ms(preset: str, figures: dict[str, Any], corpus: Path, world: DistCont
     chunks = figures["loss_chunks"]
     with mock.patch.dict(LOGITS_PER_CHUNK, cuda=2 * logits if chunks == 1 else logits // chunks + 1):
         backends._selected["cpu"] = backends._offered(Backend(torch.device("cuda")))
-    sum_over_ranks = Optimizer._sum_over_ranks
     times: list[float] = []
+    forward_backward, in_passes = Engine.forward_backward, [0.0]
+
+    def timed_passes(*given: Any) -> Any:
+        started = time.thread_time()
+        outputs = forward_backward(*given)
+        in_passes[0] += time.thread_time() - started
+        return outputs
+
+    def has_enough(trainer: Trainer) -> bool:
+        times.append(time.thread_time() - (in_passes[0] if figures["graphs"] else 0))
+        return trainer.state.step == _STEPS
+
     with (
         mock.patch.object(ops, "select_backends", lambda *_: {"attention": "triton", "linear_cross_entropy": "triton"}),
         mock.patch.object(ops, "choose_attention"),
+        mock.patch.object(Engine, "forward_backward", timed_passes),
         # The gradients are garbage, and the update must not be skipped for that.
-        mock.patch.object(Optimizer, "_sum_over_ranks", lambda *given: [4.0] * len(sum_over_ranks(*given))),
+        mock.patch.object(BufferSync, "_own_norm", lambda _: torch.tensor(2.0)),
     ):
-        train(preset, settings, world, _STEPS, lambda trainer: times.append(time.thread_time()))
+        train(preset, settings, world, has_enough)
     return _median_ms(times)
 
 

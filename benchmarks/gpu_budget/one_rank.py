@@ -1,7 +1,6 @@
-"""The real trainer as rank 0 of 8, whose peers are torch's fake process group."""
+"""The real trainer as rank 0, whose peers are torch's fake process group."""
 
 import json
-import pydoc_data.topics
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -22,8 +22,8 @@ from maskwork.training.run import pretrain
 from maskwork.training.trainer import Trainer
 
 RANKS = 8
-_COPIES = 20
-"""Of Python's reference, to fill a batch of ModernBERT's 4,608 rows."""
+_WORDS = "the of and to in that was he it his is with as for had on".split()
+"""Each becomes one token."""
 
 
 class _Enough(Exception):
@@ -31,31 +31,30 @@ class _Enough(Exception):
 
 
 def prepare_corpus(folder: Path) -> Path:
-    texts = sorted(set(pydoc_data.topics.topics.values())) * _COPIES
+    """Documents as long as web pages, with a median of 620 tokens: enough to fill ModernBERT's 4,608 rows."""
+    rng = np.random.default_rng(0)
+    texts = [" ".join(rng.choice(_WORDS, 20 + int(length))) for length in rng.lognormal(np.log(600), 1, 6000)]
     (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     Preparation(find_inputs([folder / "text.jsonl"]), folder / "corpus", vocab_size=512).run()
     return folder / "corpus"
 
 
 @contextmanager
-def first_of_eight(device: torch.device) -> Iterator[DistContext]:
+def first_of(ranks: int, device: torch.device) -> Iterator[DistContext]:
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed calls collectives by their old names.
     # The fake group writes nothing, so an object's length would be whatever lay in memory. Peers now send None.
     with mock.patch.dict("os.environ", LOCAL_RANK="0"), mock.patch.object(dist, "recv_object_list"):
-        dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
-        yield DistContext(0, RANKS, 0, device, dist.new_group(backend="fake"))
+        dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+        yield DistContext(0, ranks, 0, device, dist.new_group(backend="fake"))
         dist.destroy_process_group()
 
 
-def train(
-    preset: str, settings: Sequence[str], world: DistContext, steps: int, before_step: Callable[[Trainer], None]
-) -> None:
-    """Take that many whole turns of the loop. `before_step` is called before each step, and after the last turn."""
+def train(preset: str, settings: Sequence[str], world: DistContext, has_enough: Callable[[Trainer], bool]) -> None:
+    """Take whole turns of the loop until `has_enough`, which is asked before each step."""
     train_step = Trainer.train_step
 
     def watched_step(trainer: Trainer, *arguments: object) -> object:
-        before_step(trainer)
-        if trainer.state.step == steps:
+        if has_enough(trainer):
             raise _Enough
         return train_step(trainer, *arguments)
 
