@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from maskwork.config.training import Recompute
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.cuda_graphs import Capturer
 from maskwork.distributed.patches import host_as_current_device
@@ -224,7 +225,7 @@ class _Stage(nn.Module):
         self.networks, self.registered = networks, nn.ModuleList(networks.values())
         self.layers = list(dict.fromkeys(layer for network in networks.values() for layer in network.layers))
 
-    def forward(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None, recompute: bool) -> Output:
+    def forward(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None, recompute: Recompute) -> Output:
         output: Output = self.networks[ctx.network](ctx, incoming, recompute)
         return output
 
