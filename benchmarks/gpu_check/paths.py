@@ -10,7 +10,7 @@ from benchmarks.gpu_check.losses import PLAIN, compare_with_reference, kernel_ru
 from benchmarks.gpu_check.runs import Runs, made_up_documents, on_the_gpu
 
 GRAPHS = "train.graphs=on"
-PATHS = {"workers": ["data.workers=2"], "recompute": ["parallel.recompute=true"]}
+PATHS = {"workers": ["data.workers=2"], "recompute": ["parallel.recompute=true"], "light": ["parallel.recompute=light"]}
 """For the presets that also train under every layout. Graphs are tried on all."""
 
 
