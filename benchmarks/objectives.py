@@ -47,10 +47,12 @@ def made_up_pages(folder: Path) -> Path:
     return folder / "corpus"
 
 
-def seconds_per_batch(loaders: DataLoaders, workers: int | str, rows: int, steps: int) -> list[float]:
+def seconds_per_batch(
+    loaders: DataLoaders, workers: int | str, rows: int, steps: int, micro_size: int = 0
+) -> list[float]:
     """Wall-clock time, and the CPU time of the rank, of the packing process and of each worker, once they are warm."""
     mixture = loaders.train
-    packer = BatchPacker(range(rows), rows, len(mixture.components), torch.device("cpu"))
+    packer = BatchPacker(range(rows), micro_size or rows, len(mixture.components), torch.device("cpu"))
     cursors = starting_cursors(rows, 1)
     with (
         closing(DataWorkers(loaders, workers)) as data,

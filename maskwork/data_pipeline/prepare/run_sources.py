@@ -34,7 +34,7 @@ def prepare_sources(
     cache: Path,
     known: TokenizerBundle | None,
     predicts_words: bool,
-    complete: Callable[[TokenizerBundle], TokenizerBundle] = lambda bundle: bundle,
+    complete: Callable[[TokenizerBundle], TokenizerBundle] = lambda given: given,
     trains: bool = True,
     later: Sequence[SourceConfig] = (),
 ) -> tuple[TokenizerBundle, list[str]]:
@@ -53,18 +53,18 @@ def prepare_sources(
     prepared = {path: corpus for path, corpus in found.items() if corpus}
     raw = {path: _raw_files(path, cache, config.out) for path in texts if path not in prepared}
     first_raw = [files for path, files in raw.items() if path in first_paths]
-    tokenizer = _choose_tokenizer(config, known, list(prepared.values()), first_raw, predicts_words)
-    bundle = complete(
-        TokenizerBundle(tokenizer, known.words, known.conventions) if known else TokenizerBundle(tokenizer)
-    )
+    chosen = _choose_tokenizer(config, known, list(prepared.values()), first_raw, predicts_words)
+    tokenizer = complete(TokenizerBundle(chosen, known.words, known.conventions) if known else TokenizerBundle(chosen))
     locations = {source.path: source.path for source in sources}
-    copies = PreparedCopies(cache, bundle.tokenizer)
+    copies = PreparedCopies(cache, tokenizer.tokenizer)
     for path, files in raw.items():
         locations[path] = str(copies.of(files, trains))
-    if predicts_words and not bundle.words:
+    if predicts_words and not tokenizer.words:
         corpora = [Corpus(locations[path], storage, caches) for path in first_paths]
-        bundle = replace(bundle, words=count_words(corpora, bundle.vocabulary.spellings, config.model.vocab_size))
-    return bundle, [locations[source.path] for source in sources]
+        tokenizer = replace(
+            tokenizer, words=count_words(corpora, tokenizer.vocabulary.spellings, config.model.vocab_size)
+        )
+    return tokenizer, [locations[source.path] for source in sources]
 
 
 def _raw_files(path: str, cache: Path, out: Path) -> list[InputFile]:
