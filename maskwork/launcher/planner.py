@@ -99,7 +99,8 @@ def describe_plans(plans: list[LayoutEstimate], top: int) -> tuple[dict[str, Any
         "All figures are estimates; times are for H100s."
     ]
     for number, plan in enumerate(plans[:top], start=1):
-        extras = "".join(f", {name}" for name in SWITCHES if getattr(plan, name))
+        switches = {name: getattr(plan, name) for name in SWITCHES}
+        extras = "".join(f", {name}" if on is True else f", {on} {name}" for name, on in switches.items() if on)
         lines += [
             f"\n{number}. tensor {plan.tensor} x pipeline {plan.pipeline} x data {plan.data}, "
             f"ZeRO-{plan.zero}{extras}, micro-batches of {plan.micro_size}",

@@ -90,6 +90,10 @@ class RankEstimate:
         peak = max(self._during_backward(), self._during_update(), key=lambda kinds: sum(kinds.values()))
         return {kind: round(size) for kind, size in (lasting | peak).items()}
 
+    def graph_bytes(self) -> int:
+        """What CUDA graphs add: their activations are their own, beside those of the passes that run without them."""
+        return round(self._activations())
+
     def traffic(self) -> dict[str, int]:
         """Bytes that the rank sends in a step, by group. A ring all-reduce sends 2 * (1 - 1 / ranks) of its tensor."""
         parallel, costs = self.config.parallel, self.stage.costs

@@ -8,16 +8,13 @@ from maskwork.config import Config
 from maskwork.config.phases import changes_between
 from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Mesh
-from maskwork.models import Model, build_model, get_model_spec, op_shapes
+from maskwork.models import Model, build_model, op_shapes
 from maskwork.planning.facts import Devices
 from maskwork.planning.gradient_path import GradientPath, gradient_path
 from maskwork.planning.layout import largest_phase, stage_spans, with_micro_batch
-from maskwork.planning.memory_model import RankEstimate, Replica, small_micro_size
+from maskwork.planning.memory_model import Replica, small_micro_size
 from maskwork.planning.recipe import Recipe
-from maskwork.planning.time_model import StepTime
-
-_HOST_SHARE_FOR_GRAPHS = 0.5
-"""Below 1, as a busy host takes twice as long as the modelled one."""
+from maskwork.planning.time_model import graphs_problem, uses_graphs
 
 
 @dataclass(frozen=True)
@@ -72,42 +69,31 @@ def plan_run(recipe: Recipe, devices: Devices) -> RunPlan:
 
     def planned(index: int, config: Config) -> PhasePlan:
         config = with_micro_batch(config, recipe, devices.ranks)
-        replica = Replica.of(config, model, stages)
-        if devices.free_gpu_memory is None:
-            micro_size = small_micro_size(config, replicas)
-        else:
-            micro_size = replica.micro_size(replicas, devices.free_gpu_memory)
         stop = min([config.train.steps, *starts[index + 1 :]])
         changed = changes_between(recipe.phases[max(0, index - 1)].config, recipe.phases[index].config)
         new_gradients = not changed.keys() <= {"optimizer", "train"}
-        graphs = _uses_graphs(replica.ranks(replicas, micro_size)[0], devices)
+        micro_size, graphs = _passes(config, model, stages, devices)
         return PhasePlan(index + 1, starts[index], stop, config, micro_size, new_gradients, graphs)
 
     plans = [planned(starts.index(phase.start), config) for phase, config in zip(to_come, configs, strict=True)]
     phases = list(takewhile(lambda each: _arithmetic(each.config) == _arithmetic(configs[0]), plans))
     # The layout may no longer divide the first phase's batch. The rows that are added for it carry no loss.
     padded = -(-recipe.first.batch.global_size // replicas) * replicas
-    validation = planned(0, recipe.first.changed(batch={"global_size": padded}))
+    validation = planned(0, recipe.first.changed(batch={"global_size": padded}, train={"graphs": "off"}))
     return RunPlan(recipe, model, mesh, stages, gradient_path(configs[0]), phases, plans[len(phases) :], validation)
 
 
-def _uses_graphs(rank: RankEstimate, devices: Devices) -> bool:
-    config, parallel, train = rank.config, rank.config.parallel, rank.config.train
-    needs = {
-        "a GPU": devices.type == "cuda",
-        "a layout without tensor or pipeline parallelism": parallel.tensor == parallel.pipeline == 1,
-        "ZeRO-1 without offload, in bf16 or fp32": gradient_path(config) == "buffer",
-        "another train.attention than varlen": train.attention != "varlen",
-    }
-    lacking = [need for need, is_met in needs.items() if not is_met]
-    if lacking and train.graphs == "on":
-        raise UserError(f"train.graphs=on needs {', and '.join(lacking)}. Change that, or set train.graphs=auto.")
-    if lacking or train.graphs != "auto":
-        return train.graphs == "on"
-    if get_model_spec(config.model.family).recurrent:  # It launches kernels for every position.
-        return True
-    shapes = op_shapes(config.model, config.data.seq_len, parallel.tensor)
-    return StepTime(rank, shapes, per_node=1).host_share >= _HOST_SHARE_FOR_GRAPHS
+def _passes(config: Config, model: Model, stages: Sequence[range], devices: Devices) -> tuple[int, bool]:
+    """The rows of a phase's micro-batches, and whether they are replayed as CUDA graphs."""
+    if config.train.graphs == "on" and (lacking := graphs_problem(config, devices.type)):
+        raise UserError(f"train.graphs=on needs {lacking}. Change that, or set train.graphs=auto.")
+    mesh, free = Mesh.of(config.parallel, devices.ranks), devices.free_gpu_memory
+    small = small_micro_size(config, mesh.rows.size)
+    if devices.type == "cpu":
+        return small, False
+    replica, shapes = Replica.of(config, model, stages), op_shapes(config.model, config.data.seq_len, mesh.tensor.size)
+    micro_size = small if free is None else replica.micro_size(mesh.rows.size, free)
+    return micro_size, uses_graphs(replica.ranks(mesh.rows.size, micro_size)[0], shapes, free)
 
 
 def _arithmetic(config: Config) -> tuple[str, bool]:

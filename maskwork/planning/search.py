@@ -18,9 +18,13 @@ from maskwork.ops import OpShapes
 from maskwork.planning.layout import divisors, largest_phase, layout_problem, stage_spans, with_micro_batch, workload
 from maskwork.planning.memory_model import PLANNED_SHARE, Replica, StageSize
 from maskwork.planning.recipe import Recipe
-from maskwork.planning.time_model import StepTime
+from maskwork.planning.time_model import StepTime, graphs_problem, uses_graphs
 
-SWITCHES = ("sequence", "recompute", "offload")
+SWITCHES: dict[str, list[Any]] = {
+    "sequence": [False, True],
+    "recompute": [False, "light", True],
+    "offload": [False, True],
+}
 DAY = 24 * 3600
 
 
@@ -134,14 +138,15 @@ class _Search:
             phases, [*(each.start for each in phases[1:]), self.recipe.first.train.steps], strict=True
         ):
             config, work = phase.config, workload(phase.config)
-            if (key := (work, config.batch.global_size, config.batch.micro_size, config.model.dropout)) not in found:
+            key = work, config.batch, config.model.dropout, config.train.fp8
+            if key not in found:
                 found[key] = _Shape(config, work, op_shapes(config.model, work.length))
             found[key].steps += stop - phase.start
         return list(found.values())
 
     def variants(self) -> Iterator[list[LayoutEstimate]]:
         """For each mesh and ZeRO stage, its plans."""
-        switches = [self._options(f"parallel.{name}", [False, True]) for name in SWITCHES]
+        switches = [self._options(f"parallel.{name}", choices) for name, choices in SWITCHES.items()]
         for mesh, stages in self._meshes():
             replicas = Mesh.of(self.recipe.first.parallel.changed(**mesh), sum(self.cluster.nodes)).rows.size
             for zero in self._options("parallel.zero", [1, 2, 3] if replicas > 1 else [1]):
@@ -163,7 +168,7 @@ class _Search:
             model = build_model(self.recipe.first.model, tensor, padded=True)
             for pipeline in self._options("parallel.pipeline", divisors(sum(self.cluster.nodes) // tensor)):
                 mesh = {"tensor": tensor, "pipeline": pipeline, "split": self._options("parallel.split", [None])[0]}
-                if self._laid_out(mesh | {"zero": 1, "sequence": False}, {"micro_size": None}):
+                if self._laid_out(mesh | {"zero": 1, "sequence": False, "offload": False}, {"micro_size": None}):
                     stages = [model.stage(span) for span in stage_spans(model, largest.changed(parallel=mesh))]
                     yield mesh, [[StageSize.of(stage, shape.work) for stage in stages] for shape in self.shapes]
 
@@ -178,7 +183,8 @@ class _Search:
         devices = sum(self.cluster.nodes)
         changed = (shape.config.changed(parallel=parallel, batch=batch) for shape in self.shapes)
         configs = [with_micro_batch(config, self.recipe, devices) for config in changed]
-        return [] if any(layout_problem(config, devices) for config in configs) else configs
+        lacks_graphs = any(graphs_problem(config, "cuda") for config in configs if config.train.graphs == "on")
+        return [] if lacks_graphs or any(layout_problem(config, devices) for config in configs) else configs
 
     def _options(self, key: str, choices: list[Any]) -> list[Any]:
         return [attrgetter(key)(self.recipe.first)] if key in self.fixed else choices
@@ -188,10 +194,13 @@ class _Search:
         for shape, replica in zip(self.shapes, by_shape, strict=True):
             micro_size = replica.micro_size(replicas, self.cluster.memory)
             ranks = replica.ranks(replicas, micro_size)
-            step = max((StepTime(rank, shape.ops, self.cluster.nodes[0]) for rank in ranks), key=StepTime.seconds)
+            graphs = uses_graphs(ranks[0], shape.ops, self.cluster.memory)
+            step = max(
+                (StepTime(rank, shape.ops, self.cluster.nodes[0], graphs) for rank in ranks), key=StepTime.seconds
+            )
             rows = shape.config.batch.global_size
             phases.append(PhaseTime(shape.steps, rows, shape.work.length, micro_size, step.seconds()))
-            memories.append(replica.memory(replicas, micro_size))
+            memories.append(replica.memory(replicas, micro_size) | {"graphs": graphs * ranks[0].graph_bytes()})
             slowest.append(step)
         memory, step = max(zip(memories, slowest, strict=True), key=lambda pair: sum(pair[0].values()))
         seconds = sum(phase.steps * phase.seconds for phase in phases)

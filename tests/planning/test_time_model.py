@@ -8,7 +8,7 @@ from deepspeed.launcher import runner
 
 from maskwork.launcher.planner import make_plans
 
-PLAIN = [f"parallel.{each}" for each in ("zero=1", "recompute=false", "offload=false")]
+PLAIN = [f"parallel.{each}" for each in ("zero=1", "recompute=false", "offload=false")] + ["train.graphs=off"]
 NO_DROPOUT = "model.dropout=0"
 # Settings, rows, rows in a micro-batch, milliseconds, and the peak in GiB. The rates were fitted to these steps.
 MEASURED = [
@@ -49,6 +49,38 @@ def test_the_estimates_are_near_the_measured_steps(settings, rows, micro_size, m
 )
 def test_a_small_batch_is_as_slow_as_some_host_made_it(preset, rows, fast, slow):
     assert fast <= 1000 * on_one_card(preset, rows, rows).nominal_seconds <= slow
+
+
+@pytest.mark.parametrize(("preset", "rows", "milliseconds"), [("bert-base", 32, 28), ("modernbert-base", 8, 24)])
+def test_a_small_batch_is_near_a_measured_replay_of_its_graph(preset, rows, milliseconds):
+    """No rate was fitted to these two."""
+    plan = on_one_card(f"{preset} train.graphs=auto", rows, rows)
+    assert 1000 * plan.nominal_seconds == pytest.approx(milliseconds, rel=0.15)
+    assert plan.memory_bytes["graphs"] > 0 == on_one_card(preset, rows, rows).memory_bytes["graphs"]
+
+
+def test_light_recomputation_lies_between_none_and_all():
+    none, light, full = (
+        on_one_card(f"llama-1b parallel.recompute={each}", 8, 2) for each in ("false", "light", "true")
+    )
+    assert none.nominal_seconds < light.nominal_seconds < full.nominal_seconds
+    assert none.total_memory_bytes > light.total_memory_bytes > full.total_memory_bytes
+
+
+def test_the_search_takes_light_recomputation_where_that_is_enough():
+    fixed = ["batch.global_size=8", "batch.micro_size=8", "data.seq_len=4096", "parallel.offload=false"]
+    chosen = [make_plans("llama-1b", fixed, 1, f"{gib}GiB", 8)[0].recompute for gib in (80, 60, 40)]
+    assert chosen == [False, "light", True]
+
+
+def test_fp8_gains_less_than_its_products_do():
+    plain, fp8 = (on_one_card(f"llama-1b data.seq_len=4096 train.fp8={on}", 16, 8) for on in ("false", "true"))
+    assert 1.1 < plain.nominal_seconds / fp8.nominal_seconds < 1.4
+
+
+def test_forced_graphs_leave_only_the_layouts_that_can_have_them():
+    plans = make_plans("gpt-mini", ["train.graphs=on"], 4, "80GiB", 8)
+    assert [(plan.tensor, plan.pipeline, plan.zero, plan.offload) for plan in plans] == [(1, 1, 1, False)]
 
 
 def test_the_days_of_a_run_count_every_phase_at_its_own_length(cli):

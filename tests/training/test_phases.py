@@ -135,7 +135,7 @@ def test_amended_replayed_and_branched_runs_equal_it(corpus, recipe, whole, tmp_
     amended, (second, third) = tmp_path / "amended", recipe("xlnet").values()
     launch(*tiny("xlnet", corpus, amended, *COMMON, "train.stop_at=3")).ok()
     changed = tiny("xlnet", corpus, amended, *COMMON, *overrides(second))
-    assert_refused(changed, amended, "optimizer.lr was 0.003, now 0.01\nAdd --amend to go on with them after step 3")
+    assert_refused(changed, amended, "optimizer.lr was 0.003, now 0.01\nAdd --amend to continue with them after step 3")
     launch(*changed, "train.stop_at=5", "--amend").ok()
     launch(*changed, "train.stop_at=6").ok()  # It now agrees with the run.
     # The top-level keys of this command count, although the phase in config.yaml sets them too.
@@ -198,6 +198,7 @@ def test_a_source_that_returns_goes_on_where_it_was(corpus, tmp_path):
     (other := tmp_path / "other.txt").write_text("\n\n".join(documents()[40:60]))
     phases = {2: {"data.train": str(other), "batch.global_size": 5}, 4: {"data.train": str(corpus), "data.seq_len": 9}}
     arguments = tiny("gpt", corpus, tmp_path / "run", written(phases), "checkpoint.every=1")
+    arguments.append("data.workers=0")  # Workers read ahead, and drop what no step has taken.
     read = launch(*arguments, "train.stop_at=4", before=log_the_text).ok().out.splitlines()[:-1]
     other.unlink()  # Its phase is over.
     read += launch(*arguments, before=log_the_text).ok().out.splitlines()[:-1]
