@@ -5,6 +5,7 @@ says. On a busy machine, read the ratio of CPU time, with OMP_NUM_THREADS=1.
 """
 
 import argparse
+import compileall
 import json
 import os
 import subprocess
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+import maskwork
 from benchmarks.common import print_table
 from benchmarks.inference.cases import CASES, Inputs
 from maskwork.io.hub import locate
@@ -76,6 +78,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="Decides which examples are drawn.")
     parser.add_argument("--sorted", action="store_true", help="The peer batches inputs of like length.")
     options = parser.parse_args()
+    compileall.compile_dir(Path(maskwork.__file__).parent, quiet=1)  # As pip does, and as it did for transformers.
     counts = {
         name: {"small": _SMALL, "quick": case.large // _QUICK_SHARE, "large": case.large}
         for name, case in CASES.items()
