@@ -118,7 +118,7 @@ class Pretrained:
         warn_of_unused_options(settings)
         warn_of_own_settings(saved, settings)
         texts = [self._prefixed(_checked(text, index)) for index, text in enumerate(_listed(texts))]
-        if task and saved.config.causal:  # In `seq2seq` it learned to answer after a line break.
+        if task and saved.config.is_causal:  # In `seq2seq` it learned to answer after a line break.
             texts = [text.removesuffix("\n") + "\n" for text in texts]
         prompts = rows_of(saved).encode(texts)
         return generator.generate(replace(self._runner, rows=rows, activity="Generating"), prompts)

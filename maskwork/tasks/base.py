@@ -72,7 +72,7 @@ class Task(ABC, Generic[Item]):
     @classmethod
     def default_length(cls, saved: SavedModel) -> int:
         """Of `task.max_length`. Only a table of positions is a hard limit, and worth cutting a short text for."""
-        return saved.config.positions or max(saved.longest_row, USUAL_ROW)
+        return saved.config.max_positions or max(saved.longest_row, USUAL_ROW)
 
     @property
     def settings(self) -> TaskConfig:
@@ -178,7 +178,7 @@ class Task(ABC, Generic[Item]):
 
     def report_truncation(self, items: Sequence[Item], path: str) -> int:
         """Log the cuts, and count the items that have any."""
-        return report_cuts(self.cuts(items), path, self.config.model.positions)
+        return report_cuts(self.cuts(items), path, self.config.model.max_positions)
 
     @abstractmethod
     def texts_of(self, item: Item) -> tuple[str, ...]:

@@ -86,9 +86,9 @@ def evaluate_lm(
     recipe = resolve(Command.of(values), Facts(initial_model=facts_of(saved)), defaults)
     config = with_vocab_size(recipe, saved.config.vocab_size).first
     with tempfile.TemporaryDirectory() as scratch:
-        if config.model.positions > saved.config.positions:
-            raise UserError(f"{model} has {saved.config.positions} positions, and only training adds more.")
-        if config.model.next_sentence and not saved.config.next_sentence:
+        if (config.model.max_positions or 0) > (saved.config.max_positions or 0):
+            raise UserError(f"{model} has {saved.config.max_positions} positions, and only training adds more.")
+        if config.model.has_pair_head and not saved.config.has_pair_head:
             logger.warning("%s has no next-sentence head, so that part of the objective's loss is left out.", model)
         runner = load_runner(
             replace(saved, config=saved.config.changed(**config.model.model_dump(include={"memory"}))),
