@@ -11,7 +11,8 @@ from maskwork import ops
 from maskwork.config import Config
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import DTYPES
-from maskwork.models import op_shapes
+from maskwork.models import all_op_shapes
+from maskwork.ops.fp8 import Fp8Matmul, checked_fp8_matmul
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +23,12 @@ class KernelChoice:
     def __init__(self, config: Config, world: DistContext) -> None:
         """Make it before the model takes any memory."""
         self.world, self.dtype = world, DTYPES[config.train.precision]
-        self._shapes: ops.OpShapes | None = None
+        self._shapes: list[ops.OpShapes] = []
         self._tuned_rows: int | None = None
         self._backends: dict[str, str] = {}
         self._fallbacks: set[str] = set()
+        self.matmul: Fp8Matmul | None = None
+        """The products for the blocks' layers, under `train.fp8`."""
         self._select_backends(config)
         # The memory model does not count the whole matrices of scores and logits that the reference ops keep.
         slow = self._fallbacks | {op for op, backend in self._backends.items() if backend == "reference"}
@@ -39,6 +42,7 @@ class KernelChoice:
     def use_for(self, config: Config, micro_size: int) -> None:
         """Check the ops on a phase's shapes, and take the fastest attention for them."""
         shapes = self._select_backends(config)
+        self.matmul = (self.matmul or self._fp8_matmul(shapes)) if config.train.fp8 else None
         if micro_size != self._tuned_rows:
             self._tuned_rows, world = micro_size, self.world
             ops.choose_attention(world.device, self.dtype, config.train.attention, shapes, micro_size, world.collective)
@@ -47,10 +51,19 @@ class KernelChoice:
         """For each op that has had to fall back to the reference in some phase, on how many ranks."""
         return dict(sorted(self.world.collective.all_reduce(Counter(self._fallbacks), operator.add).items()))
 
+    def _fp8_matmul(self, shapes: ops.OpShapes) -> Fp8Matmul:
+        triton = self._backends["activation"].startswith(("triton", "apex"))
+        matmul = self.world.collective.run_on_all(
+            lambda: checked_fp8_matmul(self.world.device, self.dtype, shapes, triton)
+        )
+        logger.info("The blocks' products are in FP8, with casts by %s.", "Triton" if triton else "torch")
+        return matmul
+
     def _select_backends(self, config: Config) -> ops.OpShapes:
-        shapes = op_shapes(config.model, config.data.seq_len, config.parallel.tensor)
+        """Returns the shapes of the first kind of block, for which attention is tuned."""
+        kinds = all_op_shapes(config.model, config.data.seq_len, config.parallel.tensor)
         factored = config.optimizer.name == "adafactor" and not config.parallel.offload
-        shapes, device, train = replace(shapes, factored=factored), self.world.device, config.train
+        shapes, device, train = [replace(kind, factored=factored) for kind in kinds], self.world.device, config.train
         if shapes != self._shapes:
             backends = self.world.collective.run_on_all(
                 lambda: ops.select_backends(device, self.dtype, train.backend, shapes, train.allow_fallback)
@@ -59,4 +72,4 @@ class KernelChoice:
             for backend in dict.fromkeys(backends.values()) if backends != self._backends else ():
                 logger.info("Ops on %s: %s.", backend, ", ".join(op for op in backends if backends[op] == backend))
             self._shapes, self._backends, self._tuned_rows = shapes, backends, None
-        return shapes
+        return shapes[0]
