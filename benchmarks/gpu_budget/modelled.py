@@ -50,9 +50,7 @@ def model_speeds(presets: Sequence[str], corpus: Path, instructions: Instruction
         gain, parts = then.modelled_ms / 1000 / seconds, {"step": seconds, **by_kind}
         return {
             f"modelled_tokens_per_second{suffix}": round(gain * step.tokens / then.measured_ms * 1000),
-            f"modelled_ms{suffix}": {
-                kind: round(1000 * each, 1) for kind, each in {"step": seconds, **by_kind}.items()
-            },
+            f"modelled_ms{suffix}": {kind: round(1000 * each, 1) for kind, each in parts.items()},
         }
 
     install_device()
