@@ -26,6 +26,7 @@ from maskwork.inference.logits import logits_of
 from maskwork.inference.runner import Runner
 from maskwork.io.log import showing_log
 from maskwork.monitoring.sinks.callback import OnStep
+from maskwork.rows import row_format
 from maskwork.runs.models import open_model
 from maskwork.tasks.sequence_tasks import GLUE_PROMPTS
 from maskwork.training.run import Summary, pretrain
@@ -76,7 +77,7 @@ class Pretrained:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Its `encode` gives the tokens that `logits` and `embed` answer for, special tokens included."""
-        if self._saved.config.rows.predicts_words:
+        if row_format(self._saved.config).predicts_words:
             raise UserError(f"{self._saved.name} reads whole words, and so has no tokenizer.")
         return row_tokenizer(self._saved)
 

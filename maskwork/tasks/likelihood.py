@@ -26,7 +26,7 @@ from maskwork.inference.loading import load_runner
 from maskwork.objectives import Objective, ObjectiveContext, build_objectives
 from maskwork.planning.facts import Facts
 from maskwork.planning.resolve import resolve, with_vocab_size
-from maskwork.rows import Vocabulary
+from maskwork.rows import Vocabulary, row_format
 from maskwork.runs.models import open_model
 from maskwork.steps import Step
 from maskwork.steps.reporting import SummedLosses
@@ -97,7 +97,7 @@ def evaluate_lm(
             "lm",
             config.train.backend,
         )
-        predicts_words, is_raw = config.model.rows.predicts_words, not is_prepared(data)
+        predicts_words, is_raw = row_format(config.model).predicts_words, not is_prepared(data)
         bundle, (location,) = prepare_sources(config, Path(scratch), saved.bundle, predicts_words, trains=False)
         choices = build_objectives(
             ObjectiveContext(config.data.seq_len, bundle.vocabulary, config.model), config.objective

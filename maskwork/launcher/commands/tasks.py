@@ -194,7 +194,7 @@ def attack(
         if scores:
             _print_scores(scores, as_json)
         else:
-            print_result({"stopped": True}, "Stopped. The same command goes on from here.", as_json)
+            print_result({"stopped": True}, "Stopped. The same command resumes from here.", as_json)
 
     on_ranks(work, _values("attack", overrides), ranks, show=show)
 

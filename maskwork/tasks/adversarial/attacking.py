@@ -1,4 +1,4 @@
-"""Attacking many questions: in batches, over ranks, and so that a stopped job goes on."""
+"""Attacking many questions: in batches, over ranks, and so that a stopped job resumes."""
 
 import json
 import logging
