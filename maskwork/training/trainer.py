@@ -17,6 +17,7 @@ from maskwork.distributed.section_clock import SectionClock
 from maskwork.distributed.stopping import StopRequests
 from maskwork.engine.engine import Engine, UpdateResult
 from maskwork.errors import RunFailed, UserError
+from maskwork.model_parallel.linear import give_matmul
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import HeldOutLoss, StepRecord
 from maskwork.optim.lr_schedule import learning_rate
@@ -216,6 +217,7 @@ class Trainer:
         engine = self.engine
         self.rows = rows = engine.mesh.rows.share(plan.config.batch.global_size)
         self.kernels.use_for(plan.config, plan.micro_size)
+        give_matmul(engine.model, self.kernels.matmul)
         engine.begin_phase(plan)
         self.step.begin_phase(plan.config)
         fixed_up_to = plan.config.data.seq_len if plan.graphs else None
