@@ -75,8 +75,7 @@ class Model(nn.Module):
     @property
     def loss_terms(self) -> list[LossTerm]:
         """Those that its modules declare."""
-        declared = (getattr(module, "loss_terms", ()) for module in self.registered.modules())
-        return list(dict.fromkeys(term for terms in declared for term in terms))
+        return _terms_of(self.registered)
 
     def empty_incoming(self, ctx: ForwardContext, dtype: torch.dtype) -> dict[str, Tensor]:
         """Room for the tensors that the stage before sends. Every stage has the batch, and so knows their shapes."""
@@ -136,6 +135,10 @@ class Network(NamedTuple):
     trained: bool
 
 
+def _terms_of(module: nn.Module) -> list[LossTerm]:
+    return list(dict.fromkeys(term for each in module.modules() for term in getattr(each, "loss_terms", ())))
+
+
 def _given_to(layer: Layer, states: States) -> States:
     return states if layer.takes_pending else states.settled()
 
@@ -148,7 +151,7 @@ def _run(layer: Layer, states: States, ctx: ForwardContext, recompute: Recompute
         with dropping_cheap_tensors():
             states = layer(states, ctx)
     else:
-        weight = layer.last_weight()
+        weight = None if _terms_of(layer) else layer.last_weight()  # A loss term may read the last product.
         passes = nullcontext(), nullcontext() if weight is None else UnreadProduct(weight)
         states = checkpoint(
             layer, states, ctx, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: passes

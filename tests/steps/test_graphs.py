@@ -5,8 +5,14 @@ import json
 
 import pytest
 
+from maskwork.config import read_settings
+from maskwork.errors import UserError
+from maskwork.planning.facts import Devices
+from maskwork.planning.run_plan import plan_run
+from maskwork.training.facts import with_expected_vocabulary
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, history, launch
+from tests.recipes import recipe_of
 from tests.simulated_cuda import TRAINING_SECTIONS, SimulatedGpu
 from tests.tasks.support import finetune, labelled, questions
 from tests.training.test_simulated_gpu import scaled_down, slow
@@ -142,3 +148,28 @@ def test_the_triton_kernels_are_captured(corpus, trained, tmp_path):
     launch(*tiny("llama", corpus, tmp_path / "run", *settings, "train.graphs=on"), gpu=gpu).ok()
     assert_same_run(tmp_path / "run", trained("llama", *settings))
     assert any(name.startswith("triton ") for name in gpu.report()["sections"]["step"][-1]["replayed"])
+
+
+def planned(preset, *settings, ranks=8, device="cuda"):
+    values = read_settings(preset, ["data.train=x", "out=y", "train.precision=bf16", *settings])
+    devices = Devices(ranks=ranks, type=device, free_gpu_memory=78 * 2**30)
+    return plan_run(with_expected_vocabulary(recipe_of(values)), devices).phases[0].graphs
+
+
+def test_auto_takes_graphs_where_an_h100_was_seen_to_wait_for_its_host():
+    assert planned("bert-base") and planned("modernbert-base", "batch.global_size=64", "data.seq_len=1024")
+    assert not planned("bert-base", ranks=1) and not planned("llama-1b")
+
+
+@pytest.mark.parametrize(
+    ("setting", "device", "need"),
+    [
+        ("seed=1", "cpu", "a GPU"),
+        ("parallel.tensor=2", "cuda", "without tensor"),
+        ("parallel.zero=3", "cuda", "ZeRO-1"),
+    ],
+)
+def test_graphs_that_cannot_be_had_are_left_out_or_refused(setting, device, need):
+    assert not planned("bert-base", setting, device=device)
+    with pytest.raises(UserError, match=f"train.graphs=on needs .*{need}"):
+        planned("bert-base", setting, "train.graphs=on", device=device)
