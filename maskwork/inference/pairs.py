@@ -86,7 +86,7 @@ class PairRows:
     def log_probabilities(self, runner: Runner) -> NDArray[np.float64]:
         """Of the good and of the bad sentences, [2, pairs]."""
         losses = runner.losses(Examples(self._lengths.tolist(), self._example))
-        return -np.bincount(self._sentence_of_row, losses)[self._good_and_bad].astype(np.float64)
+        return np.asarray(-np.bincount(self._sentence_of_row, losses)[self._good_and_bad], np.float64)
 
     def scores(self, log_probabilities: NDArray[np.float64]) -> dict[str, Any]:
         """A tie counts as wrong."""

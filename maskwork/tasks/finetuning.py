@@ -50,8 +50,8 @@ def finetune(
     summary = run_task(task.config, count, inputs, world, stops)
     if predictions and not summary.stopped_by:
         best = open_model(task.config.checkpoint.remote or out, world.collective, task.config.model.family)
-        options = {"collective": world.collective, "rows": task.settings.rows}
-        runner = load_runner(best, world.device, backend=task.config.train.backend, **options)
+        backend, rows = task.config.train.backend, task.settings.rows
+        runner = load_runner(best, world.device, backend=backend, collective=world.collective, rows=rows)
         written = task.predict(runner, held_out)
         world.collective.run_on_rank0(lambda: write_predictions(predictions, held_out, written))
     return summary
