@@ -13,7 +13,7 @@ from maskwork.config import read_settings
 from maskwork.data_pipeline.loader.build import SourceCatalog
 from maskwork.data_pipeline.loader.held_out import HeldOutSets
 from maskwork.data_pipeline.loader.mixture import Mixture
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.training.validation import most_batches
 from tests.recipes import config_of
@@ -44,9 +44,9 @@ def hidden_labels(mixture: Mixture, rows: int, batches: int) -> np.ndarray:
 
 def unigram_loss(run: Path, corpus: Path, tokens: int = 1_000_000) -> float:
     """Frequencies are counted on the training text's targets, with add-a-half smoothing."""
-    bundle = TokenizerBundle.load(run)
+    tokenizer = ModelTokenizer.load(run)
     config = config_of(read_settings(run / "config.yaml"))
-    catalog = SourceCatalog(bundle, {config.data.train[0].path: str(corpus)})
+    catalog = SourceCatalog(tokenizer, {config.data.train[0].path: str(corpus)})
     (valid,) = HeldOutSets(catalog, config, config.data.train, Collective()).of(config)
     rows = config.batch.global_size
     seen = hidden_labels(catalog.mixture(config), rows, tokens // (rows * config.data.seq_len))

@@ -95,11 +95,11 @@ def _write_hdf5(saved: SavedModel, out: Path) -> None:
     _write_json(out / "options.json", _with_record(adapter_for(saved.config).to_hf_config(saved.config), saved))
     write_hdf5(out / "weights.hdf5", ((name, tensor.numpy(), {}) for name, tensor in _hf_state_dict(saved)))
     if saved.has_tokenizer:
-        saved.bundle.save(out)
+        saved.tokenizer.save(out)
 
 
 def _write_transformers(saved: SavedModel, out: Path) -> None:
-    config, adapter, conventions = saved.config, adapter_for(saved.config), saved.bundle.conventions
+    config, adapter, conventions = saved.config, adapter_for(saved.config), saved.tokenizer.conventions
     # A model that was only imported leaves as it came. One that was trained here has learned our end token.
     untouched = conventions is not None and saved.run_config is None
     named = {} if untouched else _roles(saved)
@@ -119,7 +119,7 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
     if config.head == "lm" and config.rows.writes and (generation := saved.generation_config):
         _write_json(out / "generation_config.json", generation)
     _write_tokenizer(saved, named, out)
-    if adapter.imposes_tokenizer and _splitting(load_tokenizer(out)) != _splitting(saved.bundle.tokenizer):
+    if adapter.imposes_tokenizer and _splitting(load_tokenizer(out)) != _splitting(saved.tokenizer.backend):
         logger.warning(
             "For a %s model, AutoTokenizer splits text by that architecture's rules, and may give other ids than "
             "this model was trained on. Load the export's tokenizer with PreTrainedTokenizerFast.",
@@ -149,9 +149,9 @@ def _direction(config: ModelConfig) -> dict[str, bool]:
 
 def _roles(saved: SavedModel) -> dict[str, int]:
     """The ids of special tokens by role, with the stand-ins that a model which writes text was trained with."""
-    named = roles_of(saved.bundle.tokenizer)
+    named = roles_of(saved.tokenizer.backend)
     if (rows := saved.config.rows).writes and rows.stop_role == "eos":
-        named |= saved.bundle.vocabulary.named
+        named |= saved.tokenizer.vocabulary.named
     if "eos" in named:
         named.setdefault("pad", named["eos"])  # GPT-2 has none, and could not make batches.
     return named
@@ -159,9 +159,9 @@ def _roles(saved: SavedModel) -> dict[str, int]:
 
 def row_tokenizer(saved: SavedModel) -> Tokenizer:
     """A copy of the model's tokenizer that lays texts out in the model's rows, with their special tokens."""
-    config, spec, conventions = saved.config, get_model_spec(saved.config.family), saved.bundle.conventions
-    tokenizer = Tokenizer.from_str(saved.bundle.tokenizer.to_str())
-    vocabulary, used = saved.bundle.vocabulary, dict[str, int]()
+    config, spec, conventions = saved.config, get_model_spec(saved.config.family), saved.tokenizer.conventions
+    tokenizer = Tokenizer.from_str(saved.tokenizer.backend.to_str())
+    vocabulary, used = saved.tokenizer.vocabulary, dict[str, int]()
 
     def spell(name: re.Match[str]) -> str:
         index = vocabulary.need(name[1], f"A row of {config.family}")
@@ -172,13 +172,13 @@ def row_tokenizer(saved: SavedModel) -> Tokenizer:
     tokenizer.post_processor = template = processors.TemplateProcessing(single, pair, list(used.items()))
     if conventions and conventions.trimming:
         tokenizer.post_processor = processors.Sequence([processors.ByteLevel(**conventions.trimming), template])
-    tokenizer.encode_special_tokens = saved.bundle.tokenizer.encode_special_tokens
+    tokenizer.encode_special_tokens = saved.tokenizer.backend.encode_special_tokens
     return tokenizer
 
 
 def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> None:
     """`named` has the special tokens' ids by role."""
-    config, spec, conventions = saved.config, get_model_spec(saved.config.family), saved.bundle.conventions
+    config, spec, conventions = saved.config, get_model_spec(saved.config.family), saved.tokenizer.conventions
     tokenizer = row_tokenizer(saved)
     (out / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), "utf-8")  # `save` raises no OSError.
     token_types = ["token_type_ids"] if adapter_for(config).token_types else []

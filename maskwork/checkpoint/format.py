@@ -22,7 +22,7 @@ from torch import Tensor
 
 from maskwork.checkpoint.index import Index, index_of_file, joined
 from maskwork.config.urls import redact_url, without_secrets
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.io.files import make_durable, write_atomically
 from maskwork.io.manifest import Digest, VersionedModel, parse
@@ -204,7 +204,7 @@ class Checkpoint:
                 if file_hash(path) != file.sha256:
                     raise UserError(f"{path} is damaged: its hash is not the one recorded.")
 
-    def check_tokenizer(self, tokenizer: TokenizerBundle, folder: Path) -> None:
+    def check_tokenizer(self, tokenizer: ModelTokenizer, folder: Path) -> None:
         """Refuse another tokenizer than the one that the weights were trained with, if the checkpoint records it."""
         if self.manifest.digests.get("tokenizer", tokenizer.digest) != tokenizer.digest:
             raise UserError(

@@ -11,7 +11,7 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import InitialWeights, read_whole
 from maskwork.config import ModelConfig
 from maskwork.data_pipeline.readers import read_lines
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 
@@ -75,13 +75,13 @@ class PretrainedWeights:
 class WordVectorWeights:
     """Random weights, but a token that spells a listed word starts as its vector, scaled to the embedding's spread."""
 
-    def __init__(self, path: str, bundle: TokenizerBundle, specs: Mapping[str, ParamSpec], seed: int) -> None:
+    def __init__(self, path: str, tokenizer: ModelTokenizer, specs: Mapping[str, ParamSpec], seed: int) -> None:
         self.initial = InitialWeights(specs, seed)
         vocab_size, width = specs[_TOKENS].shape
         words = {
             token: spelling.decode(errors="replace").strip()
-            for token, spelling in enumerate(bundle.vocabulary.spellings)
-            if token not in bundle.vocabulary.special
+            for token, spelling in enumerate(tokenizer.vocabulary.spellings)
+            if token not in tokenizer.vocabulary.special
         }
         by_word = _read_vectors(path, width, {*words.values(), *map(str.lower, words.values())})
         found = {token: by_word.get(word, by_word.get(word.lower())) for token, word in words.items()}

@@ -16,8 +16,8 @@ from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.training_record import TrainingRecord
 from maskwork.checkpoint.weights import Weights
 from maskwork.config import ModelConfig, Settings
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import has_tokenizer
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.io.hub import locate
 from maskwork.model_parallel.param_spec import Box, ParamSpec
@@ -61,8 +61,8 @@ class SavedModel:
             return self.config.max_positions
         stated = self.hf_options.get("max_position_embeddings")
         began = self.run_config.model if self.run_config else None
-        if began and began.init_from and not began.trained_length and self.has_tokenizer and self.bundle.conventions:
-            stated = self.bundle.conventions.longest_row  # An earlier release kept it only with the tokenizer.
+        if began and began.init_from and not began.trained_length and self.has_tokenizer and self.tokenizer.conventions:
+            stated = self.tokenizer.conventions.longest_row  # An earlier release kept it only with the tokenizer.
         return max(self.training.longest_row or 0, stated if isinstance(stated, int) else 0) or USUAL_ROW
 
     @property
@@ -81,7 +81,7 @@ class SavedModel:
         return values
 
     @cached_property
-    def bundle(self) -> TokenizerBundle:
+    def tokenizer(self) -> ModelTokenizer:
         spec = get_model_spec(self.config.family)
         if (
             not self.has_tokenizer
@@ -89,34 +89,34 @@ class SavedModel:
             and (name := adapter_for(self.config).default_tokenizer(self.config))
         ):
             logger.info("%s has no tokenizer; using that of %s, as the published model does.", self.name, name)
-            return TokenizerBundle.load(locate(name, weights=False))
+            return ModelTokenizer.load(locate(name, weights=False))
         if self.run_config and not self.has_tokenizer:
             raise UserError(
                 f"{self.name} has no tokenizer. Copy tokenizer.json into {self.folder} from the run that wrote it, "
                 "with words.txt and conventions.json if the run has them."
             )
-        bundle = TokenizerBundle.load(self.folder)
+        tokenizer = ModelTokenizer.load(self.folder)
         if self.checkpoint:
-            self.checkpoint.check_tokenizer(bundle, self.folder)
+            self.checkpoint.check_tokenizer(tokenizer, self.folder)
         if spec.encoder_decoder and not self.run_config:
-            _check_encoder_decoder(self.name, bundle)
-        size, rows = bundle.vocabulary.size, self.config.vocab_size
+            _check_encoder_decoder(self.name, tokenizer)
+        size, rows = tokenizer.vocabulary.size, self.config.vocab_size
         if size > rows and not spec.rows.predicts_words:
             raise UserError(f"The tokenizer of {self.name} has {size} entries, but the model only {rows}.")
-        return bundle
+        return tokenizer
 
     @property
     def generation_config(self) -> dict[str, Any]:
         """The generation settings of the published model that this one is, or began as, in transformers' words."""
-        settings = self.bundle.conventions.generation_config if self.bundle.conventions else {}
-        if settings and self.run_config and self.stop_ids != self.bundle.stop_ids:
+        settings = self.tokenizer.conventions.generation_config if self.tokenizer.conventions else {}
+        if settings and self.run_config and self.stop_ids != self.tokenizer.stop_ids:
             return settings | {"eos_token_id": list(self.stop_ids)}
         return settings
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens that end its output. Training here teaches the tokenizer's, whichever it was published with."""
-        stops, eos = self.bundle.stop_ids, self.bundle.vocabulary.named.get("eos")
+        stops, eos = self.tokenizer.stop_ids, self.tokenizer.vocabulary.named.get("eos")
         trained_here = self.training.longest_row is not None
         return (*stops, eos) if trained_here and eos is not None and eos not in stops else stops
 
@@ -133,15 +133,15 @@ class SavedModel:
         return hashlib.sha256(b"".join(row.float().numpy().tobytes() for row in rows)).hexdigest()
 
 
-def _check_encoder_decoder(name: str, bundle: TokenizerBundle) -> None:
+def _check_encoder_decoder(name: str, tokenizer: ModelTokenizer) -> None:
     """Every objective and task ends an input with the end token, and starts the decoder from padding."""
-    if not bundle.conventions:
+    if not tokenizer.conventions:
         return
-    pad, eos = (bundle.vocabulary.need(role, name) for role in ("pad", "eos"))
-    for options in (bundle.conventions.token_ids, bundle.conventions.generation_config):
+    pad, eos = (tokenizer.vocabulary.need(role, name) for role in ("pad", "eos"))
+    for options in (tokenizer.conventions.token_ids, tokenizer.conventions.generation_config):
         if (start := options.get("decoder_start_token_id")) not in (None, pad):
             raise UserError(f"{name} has decoder_start_token_id={start}; only its padding token, {pad}, is supported.")
-    if (template := bundle.conventions.template[0]) != f"$A:0 {{{eos}}}:0":
+    if (template := tokenizer.conventions.template[0]) != f"$A:0 {{{eos}}}:0":
         raise UserError(
             f"The tokenizer of {name} has the template '{template}'; only a text and its end token will do."
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 from maskwork.batch import Example, Integers
 from maskwork.config import GenerationConfig, ModelConfig
 from maskwork.data_pipeline.keyed_random import uniform
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.inference.passes import fill_passes
 from maskwork.inference.runner import Runner
@@ -38,7 +38,7 @@ class DiffusionGenerator:
     """Writes `max_new_tokens` tokens after each prompt. Nothing that has been filled in is changed again."""
 
     model: ModelConfig
-    bundle: TokenizerBundle
+    tokenizer: ModelTokenizer
     settings: GenerationConfig
     seed: int = 0
     stops: tuple[int, ...] = ()
@@ -66,7 +66,7 @@ class DiffusionGenerator:
 
     @cached_property
     def _rows(self) -> RowFormat:
-        return row_format(self.model, self.bundle.vocabulary)
+        return row_format(self.model, self.tokenizer.vocabulary)
 
     @property
     def max_prompt_len(self) -> int:
@@ -83,11 +83,11 @@ class DiffusionGenerator:
         lengths = [len(ids) + self.settings.max_new_tokens for ids in kept]
         written = runner.share(fill_passes(lengths, runner.tokens, runner.rows, packed=False), write)
         outputs = (takewhile(lambda token: token not in self.stops, written[number]) for number in range(len(kept)))
-        return [self.bundle.decode(list(ids)) for ids in outputs]
+        return [self.tokenizer.decode(list(ids)) for ids in outputs]
 
     def fill(self, runner: Runner, prompts: dict[int, Integers]) -> Integers:
         """The tokens after each prompt, [prompts, max_new_tokens]. A prompt's key seeds its sampling."""
-        settings, mask = self.settings, self.bundle.vocabulary.need("mask", "Writing by diffusion")
+        settings, mask = self.settings, self.tokenizer.vocabulary.need("mask", "Writing by diffusion")
         outputs = np.full((len(prompts), settings.max_new_tokens), mask)
         for step, (block, count) in enumerate(schedule(settings.max_new_tokens, self._block_size, self._steps)):
             # Each row has as many masks left as any other, though in other places.
@@ -114,7 +114,7 @@ class DiffusionGenerator:
 
     def _choose(self, logits: Tensor, keys: Sequence[object]) -> tuple[Tensor, Tensor]:
         """For each place, the log-probability of the token that it would get, and that token: text, or a stop."""
-        vocabulary = self.bundle.vocabulary
+        vocabulary = self.tokenizer.vocabulary
         scores = logits.flatten(0, 1).log_softmax(1)[:, : vocabulary.size]
         scores[:, sorted(vocabulary.special - set(self.stops))] = -torch.inf
         if self.settings.temperature:

@@ -11,7 +11,7 @@ import torch
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import DecodingConfig, GenerationConfig, ModelConfig
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.published import GENERATION_DEFAULTS, TOKEN_IDS
 from maskwork.errors import UserError
 from maskwork.inference.decoding import decoder_for
@@ -68,7 +68,7 @@ class Generator:
     """Decoding settings that have been checked against a model, and the search that they describe."""
 
     model: ModelConfig
-    bundle: TokenizerBundle
+    tokenizer: ModelTokenizer
     settings: DecodingConfig
     seed: int = 0
     cached: bool = True
@@ -95,7 +95,7 @@ class Generator:
 
     @cached_property
     def _rows(self) -> RowFormat:
-        return row_format(self.model, self.bundle.vocabulary)
+        return row_format(self.model, self.tokenizer.vocabulary)
 
     @property
     def max_prompt_len(self) -> int:
@@ -122,7 +122,7 @@ class Generator:
             decoder = decoder_for(runner, rows, own, settings.max_new_tokens, self.cached)
             outputs = search(decoder, [(self.seed, number) for number in numbers], settings, stops, repeatable)
             return {
-                number: (self.bundle.decode(ids[:-1] if ids[-1] in hidden else ids), ids[-1] in stops)
+                number: (self.tokenizer.decode(ids[:-1] if ids[-1] in hidden else ids), ids[-1] in stops)
                 for number, ids in zip(numbers, outputs, strict=True)
             }
 
@@ -165,10 +165,10 @@ def generator_for(
     """Diffusion if the settings ask for it or it is the model's only way to write, and otherwise a search."""
     model, learned = saved.config, "masked_diffusion" in saved.training.objective_parts
     if not settings.asks_for_diffusion and (model.is_causal or not learned):
-        return Generator(model, saved.bundle, settings, seed, cached, saved.stop_ids)
+        return Generator(model, saved.tokenizer, settings, seed, cached, saved.stop_ids)
     if model.head != "lm" or "cloze" not in row_format(model).kinds or (model.is_causal and not learned):
         raise UserError(
             f"The diffusion options need a language model that fills in masks from both sides, which {saved.name} "
             "is not. Train it with objective.name=masked_diffusion first."
         )
-    return DiffusionGenerator(model, saved.bundle, settings, seed, saved.stop_ids)
+    return DiffusionGenerator(model, saved.tokenizer, settings, seed, saved.stop_ids)

@@ -60,4 +60,4 @@ def has_vocabulary(saved: SavedModel) -> bool:
 
 def rows_of(saved: SavedModel, model: ModelConfig | None = None) -> RowFormat:
     """The rows of a saved model, or of the `model` that starts from it."""
-    return row_format(model or saved.config, saved.bundle.vocabulary if has_vocabulary(saved) else None)
+    return row_format(model or saved.config, saved.tokenizer.vocabulary if has_vocabulary(saved) else None)

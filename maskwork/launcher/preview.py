@@ -9,7 +9,7 @@ from pathlib import Path
 from maskwork.batch import Example
 from maskwork.config.loading import code_named_in
 from maskwork.data_pipeline.loader.build import SourceCatalog
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.planning.facts import Facts
 from maskwork.training.facts import resolve_new_run
@@ -38,16 +38,16 @@ def first_examples(
     if len(phases) > 1 and not phase:
         logger.info("Showing phase 1 of %d. For another, give --phase.", len(phases))
     with tempfile.TemporaryDirectory() as cache:
-        bundle, locations = prepare_text(recipe, phases, initial_model, None, Path(cache))
-        config = with_tokenizer(recipe, bundle, Facts()).phases[number - 1].config
-        mixture = SourceCatalog(bundle, locations).mixture(config)
+        tokenizer, locations = prepare_text(recipe, phases, initial_model, None, Path(cache))
+        config = with_tokenizer(recipe, tokenizer, Facts()).phases[number - 1].config
+        mixture = SourceCatalog(tokenizer, locations).mixture(config)
         batches = mixture.batches(range(min(count, config.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.components, rows.examples, strict=True) for rows in batches), count)
-        return [mixture.components[kind]._asdict() | _in_words(example, bundle) for kind, example in drawn]
+        return [mixture.components[kind]._asdict() | _in_words(example, tokenizer) for kind, example in drawn]
 
 
-def _in_words(example: Example, bundle: TokenizerBundle) -> dict[str, str]:
-    spellings, characters = bundle.vocabulary.spellings, example.inputs.characters
+def _in_words(example: Example, tokenizer: ModelTokenizer) -> dict[str, str]:
+    spellings, characters = tokenizer.vocabulary.spellings, example.inputs.characters
     if characters is not None:
         marks = {256: b"<S>", 257: b"</S>"}
         words = [
@@ -56,7 +56,7 @@ def _in_words(example: Example, bundle: TokenizerBundle) -> dict[str, str]:
         ]
         shown = {
             "input": b" ".join(words),
-            "predicts": b" ".join(bundle.words[label].strip() for label in example.labels),
+            "predicts": b" ".join(tokenizer.words[label].strip() for label in example.labels),
         }
     else:
         tokens = [spellings[token] for token in example.inputs.ids]

@@ -89,7 +89,8 @@ def align(saved: SavedModel, steps: int = 100) -> Iterator[Check]:
 def _tokens(saved: SavedModel, folder: Path) -> Check:
     hf_tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     rows = [
-        row_format(saved.config, saved.bundle.vocabulary).lay_out(ids) for ids in encode(saved.bundle.tokenizer, TEXTS)
+        row_format(saved.config, saved.tokenizer.vocabulary).lay_out(ids)
+        for ids in encode(saved.tokenizer.backend, TEXTS)
     ]
     differing = [
         text for text, row in zip(TEXTS, rows, strict=True) if row.tokens.ids.tolist() != hf_tokenizer.encode(text)

@@ -24,7 +24,7 @@ _ROWS, _LENGTH, _WORDS = 2, 32, 20_000
 def sample_rows(saved: SavedModel) -> Iterator[list[Example]]:
     """The family's own objective on the Python reference, without end. Rows are longer than any window."""
     config, spec = saved.config, get_model_spec(saved.config.family)
-    tokenizer = TextTokenizer(saved.bundle.tokenizer)
+    tokenizer = TextTokenizer(saved.tokenizer.backend)
     length = min(_LENGTH, config.max_positions) if config.max_positions else _LENGTH + (config.get("window") or 0)
     words = " ".join(sorted(pydoc_data.topics.topics.values())).split()
     pieces = [Piece(" ".join(words[:_WORDS]), True)]
@@ -32,7 +32,9 @@ def sample_rows(saved: SavedModel) -> Iterator[list[Example]]:
     rng = np.random.default_rng(0)
     has_switch = "next_sentence" in OBJECTIVES[spec.objective].settings.model_fields
     settings = {"next_sentence": config.has_pair_head} if has_switch else {}
-    choices = build_objectives(ObjectiveContext(length, saved.bundle.vocabulary, config), ObjectiveConfig(**settings))
+    choices = build_objectives(
+        ObjectiveContext(length, saved.tokenizer.vocabulary, config), ObjectiveConfig(**settings)
+    )
 
     def example(number: int) -> Example:
         objective = choices[number % len(choices)].objective

@@ -13,7 +13,7 @@ DROPPED_HISTORY = "metrics.dropped.jsonl"
 TRACKER_ID = "tracker-id"
 """The name under which trackers keep the history. It goes wherever the history goes."""
 TOKENIZER_FILES = ("tokenizer.json", "words.txt", "conventions.json")
-"""What `TokenizerBundle.save` writes. Only the first is always there."""
+"""What `ModelTokenizer.save` writes. Only the first is always there."""
 CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 """In a checkpoint's folder."""

@@ -15,8 +15,8 @@ from maskwork.config import Settings, validate
 from maskwork.config.model import ORIGIN_KEYS
 from maskwork.config.phases import in_force, phases_of
 from maskwork.config.urls import is_url
-from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER
 from maskwork.data_pipeline.tokenizer.loading import has_tokenizer
+from maskwork.data_pipeline.tokenizer.model_tokenizer import TOKENIZER
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.downloads import cached_folder

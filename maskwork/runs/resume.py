@@ -11,7 +11,7 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Settings, TrainConfig, validate
 from maskwork.config.urls import is_url, redact_url
 from maskwork.data_pipeline.corpus import is_prepared
-from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER, TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import TOKENIZER, ModelTokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import AnotherRun, UserError
 from maskwork.runs.directory import CheckpointDir
@@ -45,7 +45,7 @@ class ResumePoint:
     def step(self) -> int:
         return self.checkpoint.manifest.progress.step if self.checkpoint else 0
 
-    def tokenizer(self) -> TokenizerBundle | None:
+    def tokenizer(self) -> ModelTokenizer | None:
         """The checkpoint's, if it is still there."""
         if not (self.checkpoint and (self.folder / TOKENIZER).is_file()):
             return None
@@ -83,7 +83,7 @@ class ResumePoint:
                 )
 
     def accepted_digests(
-        self, settings: Settings, tokenizer: TokenizerBundle | None, initial: SavedModel | None, more: Mapping[str, str]
+        self, settings: Settings, tokenizer: ModelTokenizer | None, initial: SavedModel | None, more: Mapping[str, str]
     ) -> dict[str, str]:
         """Refuse another tokenizer, initial model or held-out set. Returns what the checkpoints will record."""
         start = initial.digest() if initial and not initial.is_resumed else None

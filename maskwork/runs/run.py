@@ -33,7 +33,7 @@ from maskwork.runs.upgrade import is_stored, upgraded_settings
 
 if TYPE_CHECKING:
     from maskwork.checkpoint.format import Checkpoint
-    from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+    from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
     from maskwork.runs.directory import CheckpointDir
 
 READING = StorageConfig(retries=5)
@@ -105,10 +105,10 @@ class Run:
         path = self._local_copy([HISTORY], self._version()) / HISTORY
         return (line for line, _ in (read_history(path) if path.is_file() else ()))
 
-    def tokenizer(self) -> "TokenizerBundle":
-        from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+    def tokenizer(self) -> "ModelTokenizer":
+        from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 
-        return TokenizerBundle.load(self._local_copy(DESCRIPTION, self._version()))
+        return ModelTokenizer.load(self._local_copy(DESCRIPTION, self._version()))
 
     def steps(self) -> list[int]:
         """The steps that have a committed checkpoint, oldest first. In a store, those are the ones with a manifest."""

@@ -21,7 +21,7 @@ from maskwork.config.phases import Phase
 from maskwork.config.training import CheckpointConfig
 from maskwork.config.urls import had_secrets
 from maskwork.data_pipeline.prepare.run_cache import remove_unused_copies
-from maskwork.data_pipeline.tokenizer.bundle import TOKENIZER, TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import TOKENIZER, ModelTokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import AnotherRun, RunFailed, Unavailable, UserError
 from maskwork.io.files import LOCK, lock_folder, visible_entries, write_atomically
@@ -120,7 +120,7 @@ class RunWriter:
             finally:
                 writer._deleting.shutdown()
 
-    def tokenizer(self) -> TokenizerBundle | None:
+    def tokenizer(self) -> ModelTokenizer | None:
         """On rank 0, the tokenizer of the checkpoint to resume from."""
         return self._collective.run_on_all(lambda: None if self._collective.rank else self._point.tokenizer())
 
@@ -140,7 +140,7 @@ class RunWriter:
     def begin(
         self,
         settings: Settings,
-        tokenizer: TokenizerBundle | None,
+        tokenizer: ModelTokenizer | None,
         initial_model: SavedModel | None,
         digests: Mapping[str, str],
         sources: Sequence[str] = (),
@@ -282,7 +282,7 @@ class RunWriter:
             self._checkpoints.keep_last(self._settings.checkpoint.keep, {self.saved.best_step, *waiting})
             self._deleting.submit(self._checkpoints.delete_stale, ".old")
 
-    def _record(self, tokenizer: TokenizerBundle | None, sources: Sequence[str]) -> None:
+    def _record(self, tokenizer: ModelTokenizer | None, sources: Sequence[str]) -> None:
         """On each folder's first rank."""
         out, point, checkpoints = self.files.folder, self._point, self._checkpoints
         try:

@@ -75,6 +75,6 @@ def task_inputs(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any]) 
     def score(runner: Runner) -> dict[str, float]:
         return task.scores(held_out, task.predict(replace(runner, rows=task.settings.rows), held_out))
 
-    bundle = saved.bundle if has_vocabulary(saved) else None
+    tokenizer = saved.tokenizer if has_vocabulary(saved) else None
     loaders = DataLoaders([Mixture([source], [1], config.seed)])
-    return count, TrainingInputs(bundle, loaders, saved, score, task.best_score)
+    return count, TrainingInputs(tokenizer, loaders, saved, score, task.best_score)

@@ -98,9 +98,9 @@ def evaluate_lm(
             config.train.backend,
         )
         predicts_words, is_raw = row_format(config.model).predicts_words, not is_prepared(data)
-        bundle, (location,) = prepare_sources(config, Path(scratch), saved.bundle, predicts_words, trains=False)
+        tokenizer, (location,) = prepare_sources(config, Path(scratch), saved.tokenizer, predicts_words, trains=False)
         choices = build_objectives(
-            ObjectiveContext(config.data.seq_len, bundle.vocabulary, config.model), config.objective
+            ObjectiveContext(config.data.seq_len, tokenizer.vocabulary, config.model), config.objective
         )
         corpus, objective = Corpus(location, config.data.storage), choices[0].objective
         passages = whole_text(corpus) if is_raw else split_of(corpus, saved.training.held_out_by_position).held_out
@@ -116,7 +116,7 @@ def evaluate_lm(
         batches: Iterable[LocalBatch] = chain.from_iterable(
             _to_the_end(mixture, rows, limit, remembers) for mixture in mixtures
         )
-        bits = BitsPerByte(objective, bundle.vocabulary)
+        bits = BitsPerByte(objective, tokenizer.vocabulary)
         batches = bits.counting(batches) if likelihood else batches
         losses = passes.validate(batches)
     if losses is None:

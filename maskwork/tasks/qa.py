@@ -121,7 +121,7 @@ class QATask(Task[Question]):
     def windows(self, question: Question, reserve: int = 0) -> list[PassageWindow]:
         """Overlapping rows that cover the passage, each leaving `reserve` tokens free."""
         asked = self._question_ids(question)[: self._max_question_len()]
-        passage = self.saved.bundle.tokenizer.encode(question.context, add_special_tokens=False)
+        passage = self.saved.tokenizer.backend.encode(question.context, add_special_tokens=False)
         ids = np.array(passage.ids, np.int32)
         offsets = np.array(passage.offsets, np.int32).reshape(-1, 2)
         size = self.config.data.seq_len - self.rows.special_tokens(2) - len(asked) - reserve

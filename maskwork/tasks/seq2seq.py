@@ -163,9 +163,9 @@ class Seq2seqTask(Task[TextPair]):
         return len(items), example
 
     def answers(self, runner: Runner, items: Sequence[TextPair]) -> list[dict[str, Any]]:
-        config, bundle = self.config, self.saved.bundle
-        stops = (bundle.vocabulary.need("eos", "seq2seq"), *bundle.stop_ids)
-        generator = Generator(config.model, bundle, self.settings.decoding, config.seed, stops=stops)
+        config, tokenizer = self.config, self.saved.tokenizer
+        stops = (tokenizer.vocabulary.need("eos", "seq2seq"), *tokenizer.stop_ids)
+        generator = Generator(config.model, tokenizer, self.settings.decoding, config.seed, stops=stops)
         outputs = generator.outputs(runner, self._cut_sources(items))
         answers = [{"prediction": text.strip()} | ({} if ended else {"unfinished": True}) for text, ended in outputs]
         if unfinished := sum("unfinished" in answer for answer in answers):

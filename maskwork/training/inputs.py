@@ -17,7 +17,7 @@ from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.sources import CorpusSource, LanePosition
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.data_pipeline.tokenizer.additions import lacking_tokens, size_without_additions, with_special_tokens
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import AnotherRun, UserError
 from maskwork.inference.pairs import MinimalPair, read_pairs
@@ -39,7 +39,7 @@ Score = Callable[[Runner], dict[str, float]]
 class TrainingInputs:
     """Those of pretraining, or of a fine-tuning task. They hold no settings: those are the `RunPlan`'s."""
 
-    tokenizer: TokenizerBundle | None
+    tokenizer: ModelTokenizer | None
     loaders: DataLoaders
     initial_model: SavedModel | None = None
     score: Score | None = None
@@ -57,7 +57,7 @@ def prepare_inputs(
     recipe: Recipe,
     facts: Facts,
     initial_model: SavedModel | None,
-    resumed: TokenizerBundle | None,
+    resumed: ModelTokenizer | None,
     cache: Path,
     collective: Collective,
 ) -> tuple[Recipe, TrainingInputs]:
@@ -90,16 +90,16 @@ def prepare_text(
     recipe: Recipe,
     phases: Sequence[Phase[Config]],
     initial_model: SavedModel | None,
-    resumed: TokenizerBundle | None,
+    resumed: ModelTokenizer | None,
     cache: Path,
-) -> tuple[TokenizerBundle, dict[str, str]]:
+) -> tuple[ModelTokenizer, dict[str, str]]:
     """The run's tokenizer, and by its path where each source of these phases is, once raw text is prepared."""
     config, sources, known = phases[0].config, sources_of(phases), resumed
     rows = config.model.rows
     if not resumed and initial_model and (initial_model.has_tokenizer or not rows.predicts_words):
-        known = initial_model.bundle
+        known = initial_model.tokenizer
 
-    def complete(tokenizer: TokenizerBundle) -> TokenizerBundle:
+    def complete(tokenizer: ModelTokenizer) -> ModelTokenizer:
         later = [phase.config for phase in recipe.phases[1:]]
         return tokenizer if resumed else with_special_tokens(tokenizer, recipe.first, rows, later)
 
@@ -108,7 +108,7 @@ def prepare_text(
     return tokenizer, dict(zip((source.path for source in sources), locations, strict=True))
 
 
-def with_tokenizer(recipe: Recipe, tokenizer: TokenizerBundle, facts: Facts) -> Recipe:
+def with_tokenizer(recipe: Recipe, tokenizer: ModelTokenizer, facts: Facts) -> Recipe:
     """The recipe of a run that reads its data with this tokenizer."""
     if recipe.first.model.rows.predicts_words:
         return with_vocab_size(recipe, len(tokenizer.words))
@@ -163,7 +163,7 @@ def _prepare_for_validation(first: Config, catalog: SourceCatalog, cache: Path) 
         return {}
     only_those, words = first.changed(data={"train": missing, "tokenizer": None}), first.model.rows.predicts_words
     try:
-        _, locations = prepare_sources(only_those, cache, catalog.bundle, words, trains=False)
+        _, locations = prepare_sources(only_those, cache, catalog.tokenizer, words, trains=False)
     except UserError as error:
         if first.data.valid:
             raise UserError(f"data.valid: {error}") from error
@@ -193,7 +193,7 @@ def _mixture(catalog: SourceCatalog, phase: Config, stored: StoredRun | None) ->
     try:
         return catalog.mixture(phase)
     except UserError:
-        if stored and (lacking := lacking_tokens(catalog.bundle, phase, phase.model.rows)):
+        if stored and (lacking := lacking_tokens(catalog.tokenizer, phase, phase.model.rows)):
             raise AnotherRun(
                 f"The new objective needs {', '.join(lacking)}, which the tokenizer of {stored.folder} lacks. An "
                 "amendment or a branch cannot add tokens, as it keeps the embedding and its optimizer's state. A new "

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from maskwork.checkpoint.training_record import objective_parts
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.distributed.context import DistContext
 from maskwork.engine.engine import Engine
 from maskwork.inference.pairs import MinimalPair, PairRows
@@ -25,7 +25,7 @@ def runner_of(
     )
 
 
-def pair_rows(pairs: Sequence[MinimalPair], recipe: Recipe, step: int, bundle: TokenizerBundle) -> PairRows:
+def pair_rows(pairs: Sequence[MinimalPair], recipe: Recipe, step: int, tokenizer: ModelTokenizer) -> PairRows:
     """The rows by which `evaluate pairs` would score the run's checkpoint of this step."""
-    rows = row_format(recipe.model_at(step), bundle.vocabulary)
+    rows = row_format(recipe.model_at(step), tokenizer.vocabulary)
     return PairRows(pairs, rows.trained_by(objective_parts(recipe.at(step))))

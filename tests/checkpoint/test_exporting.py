@@ -45,7 +45,7 @@ def test_an_export_opens_with_the_auto_classes(family, trained, tmp_path, cli, m
     assert cli("export", trained(family), "--out", tmp_path).status == 2
 
     pairs = [("A short one.", "Naïve 长江"), ("A much longer first text, to force padding.", "B")]
-    ours = saved.bundle.tokenizer
+    ours = saved.tokenizer.backend
     encoded = transformers.AutoTokenizer.from_pretrained(tmp_path)(
         *map(list, zip(*pairs, strict=True)), padding=True, return_tensors="np"
     )
@@ -55,7 +55,7 @@ def test_an_export_opens_with_the_auto_classes(family, trained, tmp_path, cli, m
         if family == "t5":
             assert encoded["input_ids"][row][real].tolist() == [*first, 1, *second, 1]
             continue
-        tokens = row_format(saved.config, saved.bundle.vocabulary).lay_out(first, second).tokens
+        tokens = row_format(saved.config, saved.tokenizer.vocabulary).lay_out(first, second).tokens
         assert encoded["input_ids"][row][real].tolist() == tokens.ids.tolist()
         assert family == "gpt" or encoded["token_type_ids"][row][real].tolist() == tokens.segment.tolist()
     assert encoded["attention_mask"][0][0 if family == "xlnet" else -1] == 0
@@ -95,7 +95,7 @@ def test_a_tokenizer_that_transformers_would_replace_is_warned_of(corpus, tmp_pa
     exporting.export_model(saved := random_model("llama", corpus, qkv_bias=True), tmp_path)
     text, loaded_as_told = "In 1984, it's so.", transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     assert "with PreTrainedTokenizerFast" in caplog.text
-    assert loaded_as_told.encode(text) == saved.bundle.tokenizer.encode(text).ids
+    assert loaded_as_told.encode(text) == saved.tokenizer.backend.encode(text).ids
 
 
 GPT_WITHOUT_ADAPTER = replace(get_model_spec("gpt"), adapter=None)

@@ -15,9 +15,9 @@ import maskwork
 from maskwork.config import read_settings
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.encoding import encode
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, parse_tokenizer, same_ids
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.errors import UserError
 from maskwork.inference.loading import load_runner
@@ -129,11 +129,11 @@ def test_markers_are_tokens_in_a_prompt_and_text_in_a_corpus(tmp_path, cli):
     _, expected = written_by_transformers(model, transformers.AutoModelForSeq2SeqLM, text)
     assert maskwork.load(model).generate([text], max_new_tokens=8) == [expected]
 
-    bundle, pieces = TokenizerBundle.load(model), [Piece(text + "</s>", True)]
-    corpus = TextTokenizer(bundle.tokenizer)
+    ours, pieces = ModelTokenizer.load(model), [Piece(text + "</s>", True)]
+    corpus = TextTokenizer(ours.backend)
     tokens = corpus.assemble(pieces, corpus.tokenize(pieces)).tokens
-    assert set(tokens.tolist()) & bundle.vocabulary.special <= {tokenizer.unk_token_id}
-    assert bundle.tokenizer.encode(text).ids == tokenizer.encode(text, add_special_tokens=False)
+    assert set(tokens.tolist()) & ours.vocabulary.special <= {tokenizer.unk_token_id}
+    assert ours.backend.encode(text).ids == tokenizer.encode(text, add_special_tokens=False)
 
 
 def test_a_models_own_tokens_and_generation_settings_survive_a_run_and_its_export(text_file, tmp_path, caplog):
@@ -150,7 +150,7 @@ def test_a_models_own_tokens_and_generation_settings_survive_a_run_and_its_expor
     start = (f"model.init_from={source}", f"data.train={text_file}", f"out={tmp_path / 'run'}")
     launch("train", "gpt-tiny", *start, *ONE_STEP).ok()
     moved = source.rename(tmp_path / "moved")
-    assert open_model(tmp_path / "run").bundle.vocabulary.named["eos"] == tokenizer.eos_token_id
+    assert open_model(tmp_path / "run").tokenizer.vocabulary.named["eos"] == tokenizer.eos_token_id
     for model in (moved, tmp_path / "run"):
         maskwork.load(model).export(out := tmp_path / f"{model.name}-export")
         exported, config = transformers.AutoTokenizer.from_pretrained(out), read_json(out / "config.json")
@@ -180,7 +180,9 @@ def test_a_tokenizer_that_names_no_end_is_told_it_by_either_configuration(tmp_pa
 def test_a_pair_is_refused_by_a_model_with_one_token_type(tmp_path):
     saved = open_model(publish(tmp_path, "Bert", "Model", type_vocab_size=1))
     with pytest.raises(UserError, match="needs 2 token types, but the model has 1"):
-        row_format(saved.config, saved.bundle.vocabulary).lay_out(*encode(saved.bundle.tokenizer, ["a ship", "a crew"]))
+        row_format(saved.config, saved.tokenizer.vocabulary).lay_out(
+            *encode(saved.tokenizer.backend, ["a ship", "a crew"])
+        )
 
 
 def test_scores_that_are_not_a_choice_of_one_class_are_not_read_as_one(tmp_path):
@@ -194,19 +196,19 @@ def test_tokenizers_of_one_vocabulary_may_give_other_ids():
     assert same_ids(plain, Tokenizer.from_str(plain.to_str())) and not same_ids(plain, spaced)
 
 
-def test_another_rank_gets_the_whole_bundle(tmp_path):
+def test_another_rank_gets_the_whole_tokenizer(tmp_path):
     tokenizer = make_tokenizer("GPT2", eos_token="<halt>", split_special_tokens=True)
     tokenizer.save_pretrained(tmp_path)
-    bundle = pickle.loads(pickle.dumps(TokenizerBundle.load(tmp_path)))
-    assert bundle.vocabulary.named["eos"] == tokenizer.eos_token_id
-    assert bundle.tokenizer.encode("<halt>").ids == tokenizer.encode("<halt>") != [tokenizer.eos_token_id]
+    ours = pickle.loads(pickle.dumps(ModelTokenizer.load(tmp_path)))
+    assert ours.vocabulary.named["eos"] == tokenizer.eos_token_id
+    assert ours.backend.encode("<halt>").ids == tokenizer.encode("<halt>") != [tokenizer.eos_token_id]
 
 
 def test_spaces_are_cleaned_up_as_in_transformers(tmp_path):
     tokenizer = make_tokenizer("T5", clean_up_tokenization_spaces=True)
     tokenizer.save_pretrained(tmp_path)
     ids = tokenizer.encode("the ship . a crew")
-    assert TokenizerBundle.load(tmp_path).decode(ids) == tokenizer.decode(ids, skip_special_tokens=True)
+    assert ModelTokenizer.load(tmp_path).decode(ids) == tokenizer.decode(ids, skip_special_tokens=True)
     assert "ship." in tokenizer.decode(ids)
 
 

@@ -173,7 +173,7 @@ def test_equal_logits_and_ids_or_a_refusal_by_name(architecture, tmp_path, caplo
         accepted += 1
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
         for texts in (TEXTS[:1], TEXTS):
-            row = row_format(saved.config, saved.bundle.vocabulary).lay_out(*encode(saved.bundle.tokenizer, texts))
+            row = row_format(saved.config, saved.tokenizer.vocabulary).lay_out(*encode(saved.tokenizer.backend, texts))
             expected = tokenizer(*texts)
             assert row.tokens.ids.tolist() == expected["input_ids"]
             assert row.tokens.segment.tolist() == expected.get("token_type_ids", [0] * len(row.tokens.ids))

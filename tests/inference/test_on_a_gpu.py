@@ -22,7 +22,7 @@ SHAPES = {"llama": {"window": 4, "kv_heads": 2}}
 
 def writer(family, corpus, search):
     saved = random_model(family, corpus, layers=2, **SHAPES.get(family, {}))
-    generator = Generator(saved.config, saved.bundle, DecodingConfig(max_new_tokens=20, **search))
+    generator = Generator(saved.config, saved.tokenizer, DecodingConfig(max_new_tokens=20, **search))
 
     def write(device, graphs=None, cached=True):
         runner = load_runner(saved, torch.device(device), backend="reference", graphs=graphs or DecodingGraphs())

@@ -74,7 +74,7 @@ def test_padding_is_not_pooled(pooling):
 def test_neither_the_cache_nor_the_batch_changes_an_output_beyond_the_window(beams, corpus):
     saved = random_model("llama", corpus, window=5, global_layers=[1], kv_heads=2, qk_norm=True, tied=False)
     predict = Runner.of(loaded(saved), torch.device("cpu"))
-    generator = Generator(saved.config, saved.bundle, DecodingConfig(beams=beams, max_new_tokens=9))
+    generator = Generator(saved.config, saved.tokenizer, DecodingConfig(beams=beams, max_new_tokens=9))
     prompts = [np.arange(300, 300 + size) for size in (1, 4, 11)]
     together = generator.generate(predict, prompts)
     assert len(set(together)) == 3 and together == replace(generator, cached=False, rows=1).generate(predict, prompts)

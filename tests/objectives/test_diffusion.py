@@ -58,9 +58,9 @@ def enumerated(stock):
 
 def test_the_bound_equals_enumeration(folder, enumerated):
     saved = open_model(folder)
-    context = ObjectiveContext(8, saved.bundle.vocabulary, saved.config)
+    context = ObjectiveContext(8, saved.tokenizer.vocabulary, saved.config)
     objective = build_objectives(context, ObjectiveConfig(name="masked_diffusion"))[0].objective
-    text = Text(saved.bundle.vocabulary.encode(TEXT), np.zeros(6, np.uint8))
+    text = Text(saved.tokenizer.vocabulary.encode(TEXT), np.zeros(6, np.uint8))
     window, rng = Window(text.tokens, text.starts, held_out=True), np.random.default_rng(0)
     # A batch that has each number of masks equally often, and each choice of that many places.
     batch = []

@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.tokenizer.additions import with_tokens
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.objectives import Window
@@ -25,14 +25,14 @@ TEXTS = [text[: 30 + 7 * index] + " 滚滚长江🙂 <fim_middle>" for index, te
 @functools.cache
 def prepared(kind):
     if kind == "bytes":
-        tokenizer = train_tokenizer([text[:-18] for text in TEXTS], 700)
+        backend = train_tokenizer([text[:-18] for text in TEXTS], 700)
     else:
-        tokenizer = Tokenizer(models.BPE())
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-        tokenizer.train_from_iterator(TEXTS, trainers.BpeTrainer(vocab_size=400, show_progress=False))
-    bundle = with_tokens(TokenizerBundle(tokenizer), ["fim", "eos"])
-    pieces, encoder = [Piece(text, True) for text in TEXTS], TextTokenizer(bundle.tokenizer)
-    return bundle.vocabulary, encoder.assemble(pieces, encoder.tokenize(pieces))
+        backend = Tokenizer(models.BPE())
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        backend.train_from_iterator(TEXTS, trainers.BpeTrainer(vocab_size=400, show_progress=False))
+    tokenizer = with_tokens(ModelTokenizer(backend), ["fim", "eos"])
+    pieces, encoder = [Piece(text, True) for text in TEXTS], TextTokenizer(tokenizer.backend)
+    return tokenizer.vocabulary, encoder.assemble(pieces, encoder.tokenize(pieces))
 
 
 def rows(kind, family, length, start, count, **settings):

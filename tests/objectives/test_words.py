@@ -6,7 +6,7 @@ import pytest
 from maskwork.batch import Example, Tokens
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.objectives import Window
 from maskwork.objectives.words import WordSplitter
@@ -15,10 +15,10 @@ from tests.objectives.support import choices, example_of
 
 
 def encoded(corpus, text):
-    bundle = TokenizerBundle.load(corpus)
+    tokenizer = ModelTokenizer.load(corpus)
     pieces = [Piece(text, True)]
-    encoder = TextTokenizer(bundle.tokenizer)
-    return bundle.vocabulary, encoder.assemble(pieces, encoder.tokenize(pieces))
+    encoder = TextTokenizer(tokenizer.backend)
+    return tokenizer.vocabulary, encoder.assemble(pieces, encoder.tokenize(pieces))
 
 
 def test_the_published_spelling():

@@ -9,7 +9,7 @@ from maskwork.checkpoint.weights import InitialWeights, fill_model
 from maskwork.collation import collate
 from maskwork.config import read_settings
 from maskwork.data_pipeline.loader.build import build_data_loaders
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.models import ForwardContext, build_model
 from maskwork.models.families.elmo_heads import sampling_chance
 from maskwork.models.step_values import StepValues
@@ -54,7 +54,7 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
             for key, p in named.items()
         ]
     )
-    batches = build_data_loaders(config, TokenizerBundle.load(tmp_path), [str(corpus)]).train.batches(range(12))
+    batches = build_data_loaders(config, ModelTokenizer.load(tmp_path), [str(corpus)]).train.batches(range(12))
     for line, rows in zip(history(tmp_path), islice(batches, 6), strict=True):
         for group in optimizer.param_groups:
             (p,) = group["params"]

@@ -127,7 +127,7 @@ def test_a_glue_prompt_is_for_that_task_alone(name, header, overrides, prompt, w
     items, task = load("classify", path, *overrides), task_of("classify", path, *overrides, "data.seq_len=64")
     for ready in (task.for_training(items), task.for_scoring(items)):
         row = ready.examples(items)[1](1, None)
-        decode = task.saved.bundle.tokenizer.decode
+        decode = task.saved.tokenizer.backend.decode
         assert (decode(row.inputs.ids.tolist()), decode(row.labels.tolist())) == (prompt, word)
 
 

@@ -12,7 +12,7 @@ from maskwork.data_pipeline.loader.mixture import Mixture, mixing_rates
 from maskwork.data_pipeline.loader.sources import CorpusSource, ExampleSource, Source
 from maskwork.data_pipeline.loader.supervised import SupervisedSet
 from maskwork.data_pipeline.split import Split, split_of
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.storage import redact_url
@@ -58,12 +58,12 @@ def names_of(config: Config) -> list[str]:
 class SourceCatalog:
     """Opens each of a run's sources once, and makes mixtures of them."""
 
-    def __init__(self, bundle: TokenizerBundle, locations: Mapping[str, str], by_position: bool = False) -> None:
+    def __init__(self, tokenizer: ModelTokenizer, locations: Mapping[str, str], by_position: bool = False) -> None:
         """`locations` says where the source with each path is, once it is prepared.
 
         `by_position` is for a run that began before checkpoint format 3, and keeps the text that it held out.
         """
-        self.bundle, self.locations, self.by_position = bundle, dict(locations), by_position
+        self.tokenizer, self.locations, self.by_position = tokenizer, dict(locations), by_position
         self._corpora: dict[str, Corpus] = {}
         self._splits: dict[str, Split] = {}
         """By fingerprint."""
@@ -154,14 +154,14 @@ class SourceCatalog:
     def examples(self, config: Config, source: SourceConfig) -> SupervisedSet:
         key = source.path, source.prefix, source.input, source.target, config.data.seq_len
         if key not in self._supervised:
-            self._supervised[key] = SupervisedSet(source, self.bundle.tokenizer, self._context(config))
+            self._supervised[key] = SupervisedSet(source, self.tokenizer.backend, self._context(config))
         return self._supervised[key]
 
     def _context(self, config: Config) -> ObjectiveContext:
-        return ObjectiveContext(config.data.seq_len, self.bundle.vocabulary, config.model)
+        return ObjectiveContext(config.data.seq_len, self.tokenizer.vocabulary, config.model)
 
 
-def build_data_loaders(config: Config, bundle: TokenizerBundle, locations: Sequence[str]) -> DataLoaders:
+def build_data_loaders(config: Config, tokenizer: ModelTokenizer, locations: Sequence[str]) -> DataLoaders:
     """The training batches of one phase alone. `locations` are as `prepare_sources` returned them."""
-    catalog = SourceCatalog(bundle, {each.path: at for each, at in zip(config.data.train, locations, strict=True)})
+    catalog = SourceCatalog(tokenizer, {each.path: at for each, at in zip(config.data.train, locations, strict=True)})
     return DataLoaders([catalog.mixture(config)])

@@ -18,8 +18,8 @@ from maskwork.data_pipeline.prepare.run_cache import PreparedCopies
 from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, sample_text, with_bounded_words
 from maskwork.data_pipeline.prepare.word_list import count_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions, fields_of, find_inputs, read_records
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, same_ids
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.errors import UserError
 from maskwork.io.files import make_folder, needing_room, write_atomically
@@ -32,12 +32,12 @@ PYTHON_REFERENCE = "builtin:python-reference"
 def prepare_sources(
     config: Settings,
     cache: Path,
-    known: TokenizerBundle | None,
+    known: ModelTokenizer | None,
     predicts_words: bool,
-    complete: Callable[[TokenizerBundle], TokenizerBundle] = lambda given: given,
+    complete: Callable[[ModelTokenizer], ModelTokenizer] = lambda given: given,
     trains: bool = True,
     later: Sequence[SourceConfig] = (),
-) -> tuple[TokenizerBundle, list[str]]:
+) -> tuple[ModelTokenizer, list[str]]:
     """The run's tokenizer, and where each source of `config`, and then each of `later` phases, now is.
 
     Raw text is prepared into `cache`, once. A new tokenizer learns from the first phase's sources alone, so that a
@@ -54,9 +54,9 @@ def prepare_sources(
     raw = {path: _raw_files(path, cache, config.out) for path in texts if path not in prepared}
     first_raw = [files for path, files in raw.items() if path in first_paths]
     chosen = _choose_tokenizer(config, known, list(prepared.values()), first_raw, predicts_words)
-    tokenizer = complete(TokenizerBundle(chosen, known.words, known.conventions) if known else TokenizerBundle(chosen))
+    tokenizer = complete(ModelTokenizer(chosen, known.words, known.conventions) if known else ModelTokenizer(chosen))
     locations = {source.path: source.path for source in sources}
-    copies = PreparedCopies(cache, tokenizer.tokenizer)
+    copies = PreparedCopies(cache, tokenizer.backend)
     for path, files in raw.items():
         locations[path] = str(copies.of(files, trains))
     if predicts_words and not tokenizer.words:
@@ -81,7 +81,7 @@ def _raw_files(path: str, cache: Path, out: Path) -> list[InputFile]:
 
 def _choose_tokenizer(
     config: Settings,
-    known: TokenizerBundle | None,
+    known: ModelTokenizer | None,
     prepared: list[Corpus],
     raw: list[list[InputFile]],
     predicts_words: bool,
@@ -89,7 +89,7 @@ def _choose_tokenizer(
     """The tokenizer that the model, the settings and the prepared corpora agree on; if none has one, a new one."""
     owners: dict[str, Callable[[], Tokenizer]] = {}
     if known:
-        owners[f"the model {config.model.init_from or config.out}"] = lambda: known.tokenizer
+        owners[f"the model {config.model.init_from or config.out}"] = lambda: known.backend
     if config.data.tokenizer:
         owners[f"data.tokenizer={config.data.tokenizer}"] = partial(load_tokenizer, config.data.tokenizer)
     # Corpora that were prepared with one tokenizer have the same file, which is read once.

@@ -8,8 +8,8 @@ from itertools import chain
 from tokenizers import Tokenizer
 
 from maskwork.config import Settings
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
 from maskwork.data_pipeline.tokenizer.loading import tokenizer_folder
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.published import Conventions
 from maskwork.data_pipeline.tokenizer.roles import declare_roles, roles_of
 from maskwork.data_pipeline.tokenizer.vocabulary import FIM, MODES
@@ -24,36 +24,36 @@ _GROUPS = {"modes": MODES, "fim": FIM}
 
 
 def with_special_tokens(
-    bundle: TokenizerBundle, settings: Settings, rows: RowFormat, later: Sequence[Settings] = ()
-) -> TokenizerBundle:
-    """The bundle with all that the objectives of a new run need, in validation and in `later` phases too."""
+    tokenizer: ModelTokenizer, settings: Settings, rows: RowFormat, later: Sequence[Settings] = ()
+) -> ModelTokenizer:
+    """The tokenizer with all that the objectives of a new run need, in validation and in `later` phases too."""
     is_bare = "causal" in rows.kinds and rows.template[0] == "$A" and not rows.plain_stream
     if is_bare and settings.data.tokenizer and not settings.model.init_from:
-        bundle = replace(bundle, conventions=_published_conventions(settings.data.tokenizer))
-    return with_tokens(bundle, _needed(bundle, settings, rows, later))
+        tokenizer = replace(tokenizer, conventions=_published_conventions(settings.data.tokenizer))
+    return with_tokens(tokenizer, _needed(tokenizer, settings, rows, later))
 
 
-def lacking_tokens(bundle: TokenizerBundle, settings: Settings, rows: RowFormat) -> list[str]:
+def lacking_tokens(tokenizer: ModelTokenizer, settings: Settings, rows: RowFormat) -> list[str]:
     """The tokens that `with_special_tokens` would add."""
-    return _additions(bundle, _needed(bundle, settings, rows))
+    return _additions(tokenizer, _needed(tokenizer, settings, rows))
 
 
-def size_without_additions(bundle: TokenizerBundle) -> int:
+def size_without_additions(tokenizer: ModelTokenizer) -> int:
     """The tokenizer's entries, less those at its end that `with_special_tokens` may have put there."""
-    addable, size = {*_ROLES.values(), *chain(*_GROUPS.values())}, bundle.vocabulary.size
-    while size and bundle.tokenizer.id_to_token(size - 1) in addable:
+    addable, size = {*_ROLES.values(), *chain(*_GROUPS.values())}, tokenizer.vocabulary.size
+    while size and tokenizer.backend.id_to_token(size - 1) in addable:
         size -= 1
     return size
 
 
-def _needed(bundle: TokenizerBundle, settings: Settings, rows: RowFormat, later: Sequence[Settings] = ()) -> set[str]:
+def _needed(tokenizer: ModelTokenizer, settings: Settings, rows: RowFormat, later: Sequence[Settings] = ()) -> set[str]:
     validation = settings.changed(data={"train": tuple(settings.data.valid.values())})
     readers = [validation, settings, *later]
-    return needed_tokens(chain(*map(run_objectives, readers)), "" if bundle.conventions else rows.template[0])
+    return needed_tokens(chain(*map(run_objectives, readers)), "" if tokenizer.conventions else rows.template[0])
 
 
-def _additions(bundle: TokenizerBundle, needed: Container[str]) -> list[str]:
-    vocabulary = bundle.vocabulary
+def _additions(tokenizer: ModelTokenizer, needed: Container[str]) -> list[str]:
+    vocabulary = tokenizer.vocabulary
     roles = [token for role, token in _ROLES.items() if role in needed and role not in vocabulary.named]
     groups = [tokens for name, tokens in _GROUPS.items() if name in needed and not getattr(vocabulary, name)]
     return [*roles, *chain(*groups)]
@@ -62,21 +62,21 @@ def _additions(bundle: TokenizerBundle, needed: Container[str]) -> list[str]:
 def _published_conventions(name: str) -> Conventions | None:
     """Those of `data.tokenizer`, which say whether it puts a start token before a text."""
     folder = tokenizer_folder(name)
-    return TokenizerBundle.load(folder).conventions if folder else None
+    return ModelTokenizer.load(folder).conventions if folder else None
 
 
-def with_tokens(bundle: TokenizerBundle, needed: Container[str]) -> TokenizerBundle:
-    """The bundle with these roles and groups of tokens. New ones take the next ids, so text keeps its ids."""
-    added = _additions(bundle, needed)
+def with_tokens(tokenizer: ModelTokenizer, needed: Container[str]) -> ModelTokenizer:
+    """The tokenizer with these roles and groups of tokens. New ones take the next ids, so text keeps its ids."""
+    added = _additions(tokenizer, needed)
     if not added:
-        return bundle
-    tokenizer = Tokenizer.from_str(bundle.tokenizer.to_str())
-    tokenizer.add_special_tokens(added)
-    ids: dict[str, int] = tokenizer.get_vocab()
+        return tokenizer
+    backend = Tokenizer.from_str(tokenizer.backend.to_str())
+    backend.add_special_tokens(added)
+    ids: dict[str, int] = backend.get_vocab()
     new_roles = {role: ids[token] for role, token in _ROLES.items() if token in added}
-    declare_roles(tokenizer, roles_of(bundle.tokenizer) | new_roles)
+    declare_roles(backend, roles_of(tokenizer.backend) | new_roles)
     logger.warning(
         "The tokenizer lacks special tokens that this run needs. Added to it and to the embedding: %s.",
         ", ".join(f"{token} as id {ids[token]}" for token in added),
     )
-    return replace(bundle, tokenizer=tokenizer)
+    return replace(tokenizer, backend=backend)

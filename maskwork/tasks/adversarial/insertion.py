@@ -57,7 +57,7 @@ class InsertionPlanner:
         self.task = task
         self.embeddings = embeddings.float()
         self.settings = settings
-        tokenizer, vocabulary = task.saved.bundle.tokenizer, task.saved.bundle.vocabulary
+        tokenizer, vocabulary = task.saved.tokenizer.backend, task.saved.tokenizer.vocabulary
         self.words = [spelling.decode(errors="replace").strip() for spelling in vocabulary.spellings]
         # Only whole words, or the written passage would be tokenised differently from the one attacked.
         again = tokenizer.encode_batch_fast([f" {word}" for word in self.words], add_special_tokens=False)

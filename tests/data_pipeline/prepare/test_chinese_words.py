@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from maskwork.data_pipeline.corpus import Corpus
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.objectives.words import WordSplitter
 from maskwork.rows.packing import Text
 from tests.checkpoint.published import make_tokenizer
@@ -25,7 +25,7 @@ def test_words_are_the_segmenters_and_the_tokens_stay(tokenizer, tmp_path, cli):
         corpus = Corpus(str(tmp_path / name))
         blocks = -(-corpus.manifest.tokens // corpus.manifest.block_tokens)
         texts[name] = Text.joined([corpus.block(number) for number in range(blocks)])
-    spellings = TokenizerBundle(corpus.tokenizer).vocabulary.spellings
+    spellings = ModelTokenizer(corpus.tokenizer).vocabulary.spellings
     words = {name: [word.decode() for word in WordSplitter(spellings)(text).spellings] for name, text in texts.items()}
     assert "".join(words["words"]) == WORDS.replace(" ", "") and words["characters"][:3] == ["我", "们", "在"]
     assert [word for word in words["words"] if not word.isascii()] == [w for w in WORDS.split() if not w.isascii()]

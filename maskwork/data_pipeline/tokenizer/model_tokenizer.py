@@ -25,19 +25,19 @@ _CLITICS = re.compile(r" (?:(') |([.?!,]|n't|'m|'s|'ve|'re))")
 
 
 @dataclass(frozen=True)
-class TokenizerBundle:
+class ModelTokenizer:
     """A tokenizer, the words that a family which reads whole words predicts, and an imported model's conventions."""
 
-    tokenizer: Tokenizer
+    backend: Tokenizer
     words: tuple[bytes, ...] = ()
     conventions: Conventions | None = None
 
     def __post_init__(self) -> None:
-        self.tokenizer.encode_special_tokens = self._is_set("split_special_tokens")
+        self.backend.encode_special_tokens = self._is_set("split_special_tokens")
 
     def __reduce__(self) -> tuple[object, ...]:
         """Another rank builds it anew: the setting above does not travel with a tokenizer."""
-        return type(self), (self.tokenizer, self.words, self.conventions)
+        return type(self), (self.backend, self.words, self.conventions)
 
     def _is_set(self, key: str) -> bool:
         return bool(self.conventions and self.conventions.tokenizer_config.get(key))
@@ -46,12 +46,12 @@ class TokenizerBundle:
     def vocabulary(self) -> Vocabulary:
         template = self.conventions.template if self.conventions else None
         keeps_end = bool(self.conventions and self.conventions.tokenizer_config.get("truncation_side") == "left")
-        return replace(vocabulary_of(self.tokenizer), words=self.words, template=template, keeps_end=keeps_end)
+        return replace(vocabulary_of(self.backend), words=self.words, template=template, keeps_end=keeps_end)
 
     @cached_property
     def digest(self) -> str:
         """A hash of the tokens and words. Checkpoints store it, so it must not change."""
-        parts = [fingerprint(self.tokenizer).encode(), *(word.strip() for word in self.words)]
+        parts = [fingerprint(self.backend).encode(), *(word.strip() for word in self.words)]
         return hashlib.sha256(b"\n".join(parts)).hexdigest()
 
     @property
@@ -62,13 +62,13 @@ class TokenizerBundle:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a model's output, without special tokens."""
-        text: str = self.tokenizer.decode(list(ids))
-        if self._is_set("clean_up_tokenization_spaces") and not isinstance(self.tokenizer.model, models.BPE):
+        text: str = self.backend.decode(list(ids))
+        if self._is_set("clean_up_tokenization_spaces") and not isinstance(self.backend.model, models.BPE):
             return _CLITICS.sub(r"\1\2", text)
         return text
 
     @classmethod
-    def load(cls, folder: Path) -> "TokenizerBundle":
+    def load(cls, folder: Path) -> "ModelTokenizer":
         require_tokenizer(folder, folder)
         words = _parse_words((folder / WORDS).read_bytes()) if (folder / WORDS).is_file() else ()
         if is_published(folder):
@@ -77,7 +77,7 @@ class TokenizerBundle:
         return cls(load_tokenizer(folder), words, _read_conventions(folder / CONVENTIONS))
 
     def save(self, folder: Path) -> None:
-        write_atomically(folder / TOKENIZER, self.tokenizer.to_str())
+        write_atomically(folder / TOKENIZER, self.backend.to_str())
         if self.words:
             write_atomically(folder / WORDS, b"".join(word.strip() + b"\n" for word in self.words))
         if self.conventions:
