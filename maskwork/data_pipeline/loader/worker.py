@@ -23,6 +23,7 @@ from contextlib import suppress
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import psutil
@@ -58,9 +59,6 @@ class Parent:
     def send(self, message: object) -> None:
         with self._lock:
             self._connection.send(message)
-
-    put_nowait = send
-    """As `QueueHandler` calls it."""
 
     def note_retry(self) -> None:
         self.send(_Retry())
@@ -184,7 +182,8 @@ def _detach(parent: Parent, parent_id: int, own_socket: int) -> None:
     with suppress(OSError):
         sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, errors="backslashreplace", closefd=False) for fd in (1, 2))
     log = logging.getLogger("maskwork")
-    log.handlers, log.propagate = [QueueHandler(parent)], False
+    queue: Any = SimpleNamespace(put_nowait=parent.send)
+    log.handlers, log.propagate = [QueueHandler(queue)], False
 
     # The pools of threads that these libraries had are gone, and work that is given to one would wait for ever.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -37,9 +37,10 @@ SKIPPED = [(3, 4)]
 
 
 def tensors(batch):
+    """Every field. The buffer that they lie in also has gaps between them, which nothing fills."""
     sides = [side for side in (batch.inputs, batch.decoder) if side]
     fields = (value for holder in (batch, *sides) for value in vars(holder).values())
-    return [value.tolist() for value in fields if isinstance(value, torch.Tensor)]
+    return [value.tolist() for value in fields if isinstance(value, torch.Tensor) and value is not batch.buffer]
 
 
 def assert_gives_the_mixtures_rows(data, mixture, steps):
