@@ -221,7 +221,8 @@ def test_a_run_goes_on_across_layouts_on_the_simulated_gpu(name, corpus, trained
 def test_launches_and_waits_on_one_gpu_of_eight(tmp_path):
     recipes = {str(tmp_path / f"{name}.yaml"): name for name in TOLERANCE}
     for path, name in recipes.items():
-        values = read_settings("bert-base", [f"optimizer.name={name}", "batch.global_size=8", "data.seq_len=16"])
+        settings = [f"optimizer.name={name}", "batch.global_size=8", "data.seq_len=16", "train.graphs=off"]
+        values = read_settings("bert-base", settings)
         Path(path).write_text(json.dumps(values))
     ended = launch(program=functools.partial(print_counts, list(recipes), prepare_corpus(tmp_path))).ok()
     for path, figures in json.loads(ended.out.splitlines()[-1]).items():
