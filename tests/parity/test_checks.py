@@ -10,7 +10,7 @@ from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.hf import bert
 from maskwork.collation import collate
 from maskwork.config import load_config
-from maskwork.data_pipeline.loader.build import build_data_loaders
+from maskwork.data_pipeline.loader.build import SourceCatalog
 from maskwork.models.families.t5 import buckets_of
 from maskwork.models.memory import RecurrentMemory
 from maskwork.parity.checks import Comparison, align
@@ -83,7 +83,11 @@ def test_xlnet_with_memory_and_both_directions(corpus, tmp_path):
     ).changed(model=saved.config)
     memory = RecurrentMemory(comparison.model.memory_shapes, range(4), torch.device("cpu"), torch.float32)
     for step, rows in enumerate(
+<<<<<<< Updated upstream
         islice(build_data_loaders(config, saved.tokenizer, [str(corpus)]).train.batches(range(4)), 4)
+=======
+        islice(SourceCatalog(saved.bundle, {str(corpus): str(corpus)}).mixture(config).batches(range(4)), 4)
+>>>>>>> Stashed changes
     ):
         batch = collate(rows.examples, 0)
         assert batch.directions == (False, True) * 2 and batch.history.tolist() == [8 * step] * 4
