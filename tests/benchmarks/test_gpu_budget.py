@@ -32,4 +32,4 @@ def test_the_base_presets_keep_to_their_budgets(tmp_path):
         assert figures["misaligned_products"] == 0, preset
         assert figures["micro_size"] >= 32, preset
         assert figures["peak_mib"] <= figures["planned_mib"] <= 1.5 * figures["peak_mib"], preset
-        assert figures["collectives_per_step"]["all_reduce float32"] > 4, "gradients leave by buckets, in fp32"
+        assert figures["collectives_per_step"]["reduce_scatter float32"] > 4, "gradients leave by buckets, in fp32"
