@@ -46,6 +46,10 @@ def _run(module: str, arguments: list[str], environment: dict[str, str], log: Pa
     from tests.simulated_cuda import SimulatedGpu
 
     torch.set_num_threads(1)
+    if module.endswith("time_inference"):
+        # `from_pretrained` needs `with torch.device("meta")`, which must list torch's factories before they are wrapped.
+        with torch.device("meta"):
+            torch.tensor([])
     # Inference cannot be told to take the reference ops, and in Triton's interpreter it would take minutes.
     gpu = SIMULATED_GPU | {"triton": not module.endswith("time_inference")}
     os.environ.update(environment, SIMULATED_GPU=json.dumps(gpu))

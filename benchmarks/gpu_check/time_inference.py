@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -25,8 +27,7 @@ class Peer:
 
     def __init__(self, folder: Path, precision: str) -> None:
         self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-        model_class = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
-        self.model = model_class.from_pretrained(folder, dtype=_DTYPES[precision]).to("cuda").eval()
+        self.model = load_model(folder, _DTYPES[precision]).to("cuda")
 
     def inputs(self, texts: list[str], **options: Any) -> dict[str, torch.Tensor]:
         encoded = self.tokenizer(texts, padding=True, return_tensors="pt", return_token_type_ids=False, **options)
@@ -57,6 +58,20 @@ class Peer:
         )
 
 
+def load_model(folder: Path, dtype: torch.dtype) -> Any:
+    model_class = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    return model_class.from_pretrained(folder, dtype=dtype).eval()
+
+
+def writing_only_text(export: Path, copy: Path) -> Path:
+    """A model that has hardly learned may write nothing but special tokens, or end at once. This copy does neither."""
+    model, tokenizer = load_model(export, torch.float32), transformers.PreTrainedTokenizerFast.from_pretrained(export)
+    rows = model.get_output_embeddings().weight.data
+    rows[[*tokenizer.added_tokens_decoder, *range(len(tokenizer), len(rows))]] = 0
+    model.save_pretrained(shutil.copytree(export, copy, ignore=shutil.ignore_patterns("model*")))
+    return copy
+
+
 def race(name: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[Figures, Any, Any]:
     """Each side runs twice. The first time includes loading the weights and compiling; the second is compared."""
     figures, results = {}, []
@@ -70,15 +85,9 @@ def race(name: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple
     return figures, *results
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, kind in (("answer", Path), ("model", Path), ("precision", str)):
-        parser.add_argument(name, type=kind)
-    for name in ("texts", "new_tokens", "length"):
-        parser.add_argument(name, type=int)
-    options = parser.parse_args()
-    model = maskwork.load(options.model, device="cuda", precision=options.precision)
-    peer, most_tokens = Peer(options.model, options.precision), options.length // 2
+def measure(folder: Path, options: argparse.Namespace) -> Figures:
+    model = maskwork.load(folder, device="cuda", precision=options.precision)
+    peer, most_tokens = Peer(folder, options.precision), options.length // 2
 
     def embedding(name: str, count: int, characters: int) -> Figures:
         texts = peer.texts(count, characters, most_tokens)
@@ -90,13 +99,25 @@ def main() -> None:
         figures, *texts = race(
             "generate", lambda: model.generate(prompts, max_new_tokens=count), lambda: peer.generate(prompts, count)
         )
-        # A model that has hardly learned may write only special tokens. Two empty texts prove nothing.
+        # Two empty texts prove nothing.
         same = [ours.strip() == theirs.strip() for ours, theirs in zip(*texts, strict=True) if ours or theirs]
         return figures | {"same_texts": sum(same) / max(1, len(same)), "compared_texts": len(same)}
 
     figures = embedding("sentences", options.texts, _SENTENCE) | embedding("pages", options.texts // 4, _PAGE)
     if peer.model.can_generate():
         figures |= generation(options.new_tokens)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, kind in (("answer", Path), ("model", Path), ("precision", str)):
+        parser.add_argument(name, type=kind)
+    for name in ("texts", "new_tokens", "length"):
+        parser.add_argument(name, type=int)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.answer.parent) as scratch:
+        figures = measure(writing_only_text(options.model, Path(scratch, "model")), options)
     options.answer.write_text(json.dumps(figures))
 
 
