@@ -52,7 +52,7 @@ def _data_ms(preset: str, figures: dict[str, Any], corpus: Path) -> float:
     """The CPU time that the rank's own process spends on a batch of its full size."""
     rows = figures["micro_size"] * figures["micro_batches"]
     values = read_settings(preset, [f"data.train={corpus}", f"batch.global_size={rows}", f"out={corpus}-unused"])
-    _, in_the_rank, *_ = seconds_per_batch(prepared(values)[1].loaders, 1, rows, _WARM_UP)
+    _, in_the_rank, *_ = seconds_per_batch(prepared(values)[1].loaders, 1, rows, _STEPS, figures["micro_size"])
     return 1000 * in_the_rank
 
 

@@ -8,13 +8,8 @@ import torch
 from maskwork.checkpoint.weights import InitialWeights, fill_model
 from maskwork.collation import collate
 from maskwork.config import read_settings
-<<<<<<< Updated upstream
-from maskwork.data_pipeline.loader.build import build_data_loaders
-from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
-=======
 from maskwork.data_pipeline.loader.build import SourceCatalog
-from maskwork.data_pipeline.tokenizer.bundle import TokenizerBundle
->>>>>>> Stashed changes
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.models import ForwardContext, build_model
 from maskwork.models.families.elmo_heads import sampling_chance
 from maskwork.models.step_values import StepValues
@@ -59,12 +54,8 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
             for key, p in named.items()
         ]
     )
-<<<<<<< Updated upstream
-    batches = build_data_loaders(config, ModelTokenizer.load(tmp_path), [str(corpus)]).train.batches(range(12))
-=======
-    catalog = SourceCatalog(TokenizerBundle.load(tmp_path), {str(corpus): str(corpus)})
+    catalog = SourceCatalog(ModelTokenizer.load(tmp_path), {str(corpus): str(corpus)})
     batches = catalog.mixture(config).batches(range(12))
->>>>>>> Stashed changes
     for line, rows in zip(history(tmp_path), islice(batches, 6), strict=True):
         for group in optimizer.param_groups:
             (p,) = group["params"]

@@ -83,11 +83,7 @@ def test_xlnet_with_memory_and_both_directions(corpus, tmp_path):
     ).changed(model=saved.config)
     memory = RecurrentMemory(comparison.model.memory_shapes, range(4), torch.device("cpu"), torch.float32)
     for step, rows in enumerate(
-<<<<<<< Updated upstream
-        islice(build_data_loaders(config, saved.tokenizer, [str(corpus)]).train.batches(range(4)), 4)
-=======
-        islice(SourceCatalog(saved.bundle, {str(corpus): str(corpus)}).mixture(config).batches(range(4)), 4)
->>>>>>> Stashed changes
+        islice(SourceCatalog(saved.tokenizer, {str(corpus): str(corpus)}).mixture(config).batches(range(4)), 4)
     ):
         batch = collate(rows.examples, 0)
         assert batch.directions == (False, True) * 2 and batch.history.tolist() == [8 * step] * 4

@@ -58,11 +58,7 @@ def names_of(config: Config) -> list[str]:
 class SourceCatalog:
     """Opens each of a run's sources once, and makes mixtures of them."""
 
-<<<<<<< Updated upstream
     def __init__(self, tokenizer: ModelTokenizer, locations: Mapping[str, str], by_position: bool = False) -> None:
-=======
-    def __init__(self, tokenizer: TokenizerBundle, locations: Mapping[str, str], by_position: bool = False) -> None:
->>>>>>> Stashed changes
         """`locations` says where the source with each path is, once it is prepared.
 
         `by_position` is for a run that began before checkpoint format 3, and keeps the text that it held out.
@@ -158,21 +154,8 @@ class SourceCatalog:
     def examples(self, config: Config, source: SourceConfig) -> SupervisedSet:
         key = source.path, source.prefix, source.input, source.target, config.data.seq_len
         if key not in self._supervised:
-<<<<<<< Updated upstream
             self._supervised[key] = SupervisedSet(source, self.tokenizer.backend, self._context(config))
-=======
-            self._supervised[key] = SupervisedSet(source, self.tokenizer.tokenizer, self._context(config))
->>>>>>> Stashed changes
         return self._supervised[key]
 
     def _context(self, config: Config) -> ObjectiveContext:
         return ObjectiveContext(config.data.seq_len, self.tokenizer.vocabulary, config.model)
-<<<<<<< Updated upstream
-
-
-def build_data_loaders(config: Config, tokenizer: ModelTokenizer, locations: Sequence[str]) -> DataLoaders:
-    """The training batches of one phase alone. `locations` are as `prepare_sources` returned them."""
-    catalog = SourceCatalog(tokenizer, {each.path: at for each, at in zip(config.data.train, locations, strict=True)})
-    return DataLoaders([catalog.mixture(config)])
-=======
->>>>>>> Stashed changes
