@@ -55,10 +55,13 @@ def train(
     def check(count: int) -> None:
         """No ranks are started for a new run that they would refuse. Only they can tell for one that has begun."""
         from maskwork.planning.layout import check_layouts
+        from maskwork.runs.models import may_be_checkpoint
         from maskwork.runs.run import Run
         from maskwork.training.facts import resolve_new_run
 
-        if not (places.branch_from or places.checkpoint.remote or Run(places.out).exists()):
+        may_have_begun = places.branch_from or places.checkpoint.remote or Run(places.out).exists()
+        # To open a checkpoint is to hash it, which the ranks do once, and together.
+        if not (may_have_begun or (places.init_from and may_be_checkpoint(places.init_from))):
             check_layouts(resolve_new_run(command)[0], count)
 
     def work(world: "DistContext", stops: StopRequests) -> "Summary":
