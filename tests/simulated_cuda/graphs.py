@@ -17,9 +17,6 @@ from tests.simulated_cuda import ops, report
 from tests.simulated_cuda.memory import memory_of, touch
 from tests.simulated_cuda.streams import current, default_stream
 
-_leaf_streams = set()
-"""Those on which nodes that accumulate a parameter's gradient were made, and so will always run."""
-
 
 class Pool:
     def __init__(self):
@@ -114,8 +111,6 @@ class CUDAGraph:
     def add(self, name, run, args, kwargs, written, results=(), made=()):
         """After a captured kernel has run."""
         site = report.call_site()
-        if torch._C._current_graph_task_id() != -1 and _leaf_streams - {current.stream}:
-            raise report.fault(f"a captured backward pass would accumulate gradients on another stream, at {site}")
 
         def frozen(tensor):
             if memory_of(tensor):
@@ -159,8 +154,16 @@ def install(is_dry):
     get_gradient_edge = torch.autograd.graph.get_gradient_edge
 
     def noting_the_stream(tensor):
-        _leaf_streams.add(current.stream)
-        return get_gradient_edge(tensor)
+        """The node that accumulates a parameter's gradient always runs on the stream on which it was made."""
+        edge, made_on = get_gradient_edge(tensor), current.stream
+
+        def check(_):
+            if current.stream.capture and current.stream is not made_on:
+                site = report.call_site()
+                raise report.fault(f"a captured backward pass would accumulate gradients on another stream, at {site}")
+
+        edge.node.register_prehook(check)
+        return edge
 
     torch.autograd.graph.get_gradient_edge = noting_the_stream
     vars(torch.cuda).update(
