@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 from types import NoneType
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     ConfigDict,
@@ -173,13 +173,6 @@ class ModelConfig(ModelSettings):
     def characters_per_word(self) -> int | None:
         """The slots of a word's spelling, if it reads words by their characters."""
         return None
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, key):  # TEMPORARY, until every reader asks the properties above.
-            old = {"positions": 0, "segments": 0, "memory": 0, "decoder_layers": 0, "window": 0, "negatives": 8192}
-            old |= {"next_sentence": False, "init_std": DEFAULT_STD}
-            return self.is_causal if key == "causal" else old[key] if key in old else super().__getattr__(key)
 
     def check(self) -> None:
         """Raise `UserError` if no model can be built from these settings."""

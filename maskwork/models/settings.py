@@ -161,7 +161,7 @@ def _blank(family: str) -> Any:
 
 def class_with_keys(keys: Sequence[str], causal: bool) -> type[ModelConfig]:
     """The settings class for `ModelSpec(settings=(...))`. Each key is as the first built-in family with it has it."""
-    classes = [spec.settings for spec in map(load_family, FAMILIES) if isinstance(spec.settings, type)]
+    classes: list[Any] = [spec.settings for spec in map(load_family, FAMILIES) if isinstance(spec.settings, type)]
     known = {key: field for each in reversed(classes) for key, field in each.model_fields.items()}
     defaults, fields = _OFF | {"causal": causal}, dict[str, Any]()
     for key in keys:

@@ -76,9 +76,9 @@ def test_the_manual_describes_every_public_layer():
 
 
 def shared_code():
-    """Every node of the package outside the families' own files, with its file."""
+    """Every node of the package outside the families' own files and the upgrades of stored runs, with its file."""
     for path in PACKAGE.rglob("*.py"):
-        if path.parent.name not in ("families", "hf"):
+        if path.parent.name not in ("families", "hf") and path.name != "upgrade.py":
             yield from ((str(path.relative_to(PACKAGE)), node) for node in ast.walk(ast.parse(path.read_text())))
 
 
@@ -90,7 +90,6 @@ def test_shared_code_compares_no_familys_name():
     assert [(file, node.lineno) for file, node in shared_code() if isinstance(node, chooses) and names_one(node)] == []
 
 
-@pytest.mark.skip("until the last readers have moved")
 def test_shared_code_reads_no_familys_key_as_an_attribute():
     """A model of another family would not have it."""
     keys = {key for family in FAMILIES for key in config_class(family).model_fields} - ModelSettings.model_fields.keys()
@@ -112,7 +111,7 @@ MAY_READ = {
     "learns_to_write_by_masks": ("tasks",),
     "plain_stream": ("data_pipeline", "objectives"),
     "predicts_words": ("api.py", "checkpoint", "data_pipeline", "inference", "objectives", "tasks", "training"),
-    "recurrent": ("inference", "launcher"),
+    "recurrent": ("inference", "launcher", "planning"),
     "splittable": ("planning",),
 }
 

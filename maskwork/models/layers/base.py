@@ -40,7 +40,11 @@ class States(NamedTuple):
         if self.pending is None:
             return self if self.next_input is None else self._replace(next_input=None)
         field, values, bias, drop = self.pending
-        return self._replace(**{field: ops.dropout_add(values, bias, getattr(self, field), drop)}, pending=None)
+        return self.having(field, ops.dropout_add(values, bias, getattr(self, field), drop))
+
+    def having(self, field: str, x: Tensor) -> "States":
+        """Settled states, in which this is `hidden` or `decoder`."""
+        return States(x, self.decoder, self.earlier) if field == "hidden" else States(self.hidden, x, self.earlier)
 
 
 class Layer(nn.Module):
@@ -50,7 +54,7 @@ class Layer(nn.Module):
     """Whether it is part of an encoder, which decoding with a cache runs only once."""
     takes_pending = False
     """Whether it can be given states that are not settled."""
-    self_contained = True
+    self_contained = False
     """Set under ZeRO-3, which frees a layer's parameters when it ends: it must then leave nothing pending."""
 
     def __init__(self, name: str) -> None:

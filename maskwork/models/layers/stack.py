@@ -44,7 +44,7 @@ class Stack:
 
     def write(self, states: States, hidden: Tensor) -> States:
         """The states with these in place of its own, and so with nothing pending."""
-        return states._replace(**{self.field: hidden}, pending=None, next_input=None)
+        return states.having(self.field, hidden)
 
     def select(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """Its tokens' rows of a matrix that has all of the row's."""
