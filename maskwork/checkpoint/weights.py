@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -39,7 +40,7 @@ class InitialWeights:
     """Random first weights that are the same under every layout.
 
     Each band of rows has a generator of its own, seeded by the run's seed, the parameter's name and the band's first
-    row. A rank draws only the bands that its box touches.
+    row. A rank draws only the bands that its box touches, on all its CPUs.
     """
 
     def __init__(self, specs: Mapping[str, ParamSpec], seed: int) -> None:
@@ -47,18 +48,26 @@ class InitialWeights:
 
     def read(self, name: str, box: Box) -> Tensor:
         spec = self.specs[name]
-        out = torch.empty(box.rows, box.columns)
+        out = torch.empty(box.rows, box.columns, dtype=torch.float32, device="cpu")
         if not spec.std:
             return out.fill_(spec.mean)
         whole = Box.whole(spec.shape)
         key = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
         band_rows = min(whole.rows, max(1, _ELEMENTS_PER_SEED // whole.columns))
-        for first in range(box.row - box.row % band_rows, box.row + box.rows, band_rows):
-            band = Box(first, band_rows, 0, whole.columns)
-            rng = np.random.default_rng([self.seed, key, first])
-            values = rng.standard_normal((band.rows, band.columns), np.float32)
+        stop = box.row + box.rows
+
+        def draw(first: int) -> None:
+            band = Box(first, min(band_rows, stop - first), 0, whole.columns)  # Its later rows would be drawn last.
+            values = np.random.default_rng([self.seed, key, first]).standard_normal(
+                (band.rows, band.columns), np.float32
+            )
             overlap = band.overlap(box)
-            out[overlap.slices(within=box)] = torch.from_numpy(values[overlap.slices(within=band)])
+            drawn[overlap.slices(within=box)] = values[overlap.slices(within=band)]
+
+        drawn, firsts = out.numpy(), range(box.row - box.row % band_rows, stop, band_rows)
+        # numpy draws without Python's lock. One thread takes 10 seconds for a billion weights.
+        with ThreadPoolExecutor(torch.get_num_threads(), "initial weights") as threads:
+            list(threads.map(draw, firsts) if len(firsts) > 1 else map(draw, firsts))
         return out.mul_(spec.std).add_(spec.mean)
 
 

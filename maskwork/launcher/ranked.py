@@ -12,6 +12,7 @@ import typer
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import SUPERVISED, StopRequests
 from maskwork.errors import UserError, may_pass
+from maskwork.io.imports import without_collecting
 from maskwork.launcher.arguments import count_option
 
 if TYPE_CHECKING:
@@ -55,7 +56,8 @@ def on_ranks(
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     supervised = SUPERVISED in os.environ
     if ((ranks or 1) > 1 or max_restarts) and not supervised:
-        from maskwork.launcher.supervisor import supervise
+        with without_collecting():
+            from maskwork.launcher.supervisor import supervise
 
         try:
             if check:
@@ -64,7 +66,8 @@ def on_ranks(
             if not may_pass(error):  # The ranks meet an outage again, and are then restarted.
                 raise
         raise typer.Exit(supervise(sys.argv[1:], ranks or 1, max_restarts, stops, settings.stopped_status))
-    from maskwork.distributed.context import init_distributed
+    with without_collecting():
+        from maskwork.distributed.context import init_distributed
 
     if int(os.environ.get("RANK", 0)):
         # The ops and the endpoint can fail on one rank alone; all else is said by rank 0.
