@@ -8,7 +8,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,19 @@ def no_compiled_ops() -> Iterator[None]:
             yield
         finally:
             vars(ops).pop("__compatible_ops__", None)
+
+
+def no_early_compiler() -> AbstractContextManager[None]:
+    """Let DeepSpeed's own Muon, which we never call, compile when it is called and not when it is imported.
+
+    DeepSpeed imports it to ask whether our optimizer is one. That would import torch's compiler, which takes seconds.
+    """
+
+    def when_called(function: Any) -> Any:
+        compiled = cache(partial(torch.compile, function))
+        return wraps(function)(lambda *arguments, **options: compiled()(*arguments, **options))
+
+    return patched(importlib.import_module("deepspeed.runtime.compiler"), "compile", lambda: when_called)
 
 
 @contextmanager

@@ -70,6 +70,7 @@ class Zero:
     def initialize(self, module: nn.Module, layers: Iterable[Layer], settings: dict[str, Any], group: Grouping) -> None:
         """`settings` are DeepSpeed's. `layers` are the parts of `module` that ZeRO-3 gathers one at a time."""
         self.patch(patches.no_compiled_ops())
+        self.patch(patches.no_early_compiler())
         self.patch(patches.our_local_rank())
         self._deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
         if self.stage == 3:
@@ -154,6 +155,10 @@ class _Callback(torch.optim.Optimizer):
 
     def __init__(self, groups: Iterable[list[Tensor]]) -> None:
         super().__init__([{"params": group} for group in groups], {"lr": 0.0})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """torch's own imports its compiler, which takes every rank seconds and which a run has no use for."""
+        self.param_groups.append(self.defaults | param_group)
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for master in self.param_groups[0]["params"]:
