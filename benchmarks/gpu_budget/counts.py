@@ -22,6 +22,7 @@ from maskwork.distributed.context import DistContext
 from maskwork.engine import graph
 from maskwork.ops import backends
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
+from maskwork.optim import muon
 from maskwork.planning.layout import workload
 from maskwork.planning.memory_model import RankEstimate, StageSize
 from maskwork.training.trainer import Trainer
@@ -56,6 +57,7 @@ def counting(ranks: int) -> Iterator[DistContext]:
         mock.patch.object(backends, "find_problem", lambda *_: None),
         mock.patch.object(ops, "choose_attention"),
         mock.patch.object(graph, "agree", lambda *_: True),
+        mock.patch.object(muon, "tf32_problem", lambda _: None),
     ):
         yield world
     if report.faults:
