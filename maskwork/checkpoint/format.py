@@ -91,7 +91,7 @@ class PositionRecord(VersionedModel):
     size: int
     """The length of that tensor."""
     in_blocks: bool = False
-    """Whether it still counts in the order of version 2: see `loader/block_order.py`."""
+    """Whether it still counts in the order of version 2: see `loader/epochs.py`."""
 
 
 class CheckpointManifest(VersionedModel):
