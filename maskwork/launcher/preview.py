@@ -49,9 +49,9 @@ def first_examples(
 def _in_words(example: Example, tokenizer: ModelTokenizer) -> dict[str, str]:
     spellings, characters = tokenizer.vocabulary.spellings, example.inputs.characters
     if characters is not None:
-        marks = {256: b"<S>", 257: b"</S>"}
+        special = {256: b"<S>", 257: b"</S>"}
         words = [
-            b"".join(marks.get(code, bytes([code]) if code < 256 else b"") for code in word)
+            b"".join(special.get(code, bytes([code]) if code < 256 else b"") for code in word)
             for word in characters.tolist()
         ]
         shown = {

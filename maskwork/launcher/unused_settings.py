@@ -53,11 +53,11 @@ def check_all_used(command: str, values: Mapping[str, Any]) -> None:
     )
     if command == "harden":
         refused["checkpoint.remote"] = "each round is a run, and a URL holds only one"
-    idle = []
+    unused = []
     for key in dotted(values):
         if reason := next((why for pattern, why in refused.items() if fnmatchcase(key, pattern)), None):
             raise UserError(f"`{command}` does not use {key}: {reason}. Leave it out.")
         if command not in next((users for pattern, users in _USED_BY.items() if fnmatchcase(key, pattern)), [command]):
-            idle.append(key)
-    if idle and os.environ.get("RANK", "0") == "0":
-        logger.warning("These settings have no effect on `%s`: %s.", command, ", ".join(idle))
+            unused.append(key)
+    if unused and os.environ.get("RANK", "0") == "0":
+        logger.warning("These settings have no effect on `%s`: %s.", command, ", ".join(unused))

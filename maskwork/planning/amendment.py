@@ -86,7 +86,7 @@ def with_places(recipe: Recipe, run: StoredRun, fingerprints: Fingerprints) -> R
         "data": {"tokenizer": now.data.tokenizer or began.data.tokenizer},
         "train": {"branch_from": now.train.branch_from or began.train.branch_from},
     }
-    # The phase in force may have begun in the past, and go on. Its sources are the command's from here on.
+    # The phase in force may have begun in the past, and continue. Its sources are the command's from here on.
     past = [_with_paths(phase, paths) for phase in recipe.phases]
     recipe = Recipe(distinct(spliced(past, recipe.commanded, run.step)), run.step)
     recipe = recipe.map(lambda phase: phase.changed(**origins))
@@ -261,7 +261,7 @@ def _without_a_jump(run: StoredRun, future: list[Phase[Config]]) -> list[Phase[C
         logger.info(f"The learning rate has decayed to {before:.3g}, so it warms up again, for {rewarm.steps:,} steps.")
     if rewarm == now.optimizer.rewarm:
         return future
-    return [Phase(phase.start, phase.config.changed(optimizer={"rewarm": rewarm})) for phase in future]
+    return distinct([Phase(phase.start, phase.config.changed(optimizer={"rewarm": rewarm})) for phase in future])
 
 
 def _announce(run: StoredRun, stored: Sequence[Phase[Config]], now: Config) -> None:

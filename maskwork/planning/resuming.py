@@ -56,21 +56,23 @@ def record_of(command: Command, run: StoredRun | None, recipe: Recipe) -> dict[s
 
 def log_kept(command: Command, run: StoredRun, recipe: Recipe) -> None:
     """Name the keys that the command leaves out, and for which the run's value is not the preset's or the usual one."""
-    now, own = recipe.at(run.step + 1), dotted(extended(command.file, command.arguments))
-    # These defaults follow from other settings, the initial model or the device, and so have no usual value.
-    worked_out = ["train.precision", "optimizer.rewarm", "optimizer.end_step"]
-    worked_out += ["train.steps", "train.tokens"] if "train.tokens" in dotted(command.values) else []
-    if dotted(command.values).get("model.init_from"):
-        worked_out += ["model.", "objective.", "optimizer.lr", "data.seq_len"]
-    base = {"model": now.model.model_dump(exclude={"dropout"}), "optimizer": {"warmup": now.optimizer.warmup}}
+    now, given = recipe.at(run.step + 1), tuple(dotted(extended(command.file, command.arguments)))
     begun = (phase.written.changes for phase in _written_phases(command.values, run) if phase.start <= run.step)
-    values = reduce(extended, (command.values, *begun), base) | {"phases": ()}
-    if command.arguments.get("objective"):  # Its keys may be for the objective that the run has come to.
-        values["objective"] = now.objective
-    usual = with_family_choices(validate(Settings, values))
-    changes = changed_settings(usual.changed(model=resolve_model(usual.model, now.data.seq_len)), now)
-    kept = [key for key in changes if Key.JOB not in properties_of(key) and not key.startswith((*own, *worked_out))]
-    if kept:
+    said = {key: value for key, value in dotted(reduce(extended, begun, command.values)).items() if value is not None}
+    # Some defaults follow from other settings, the initial model or the device, and so have no usual value.
+    following = ["train.precision", "optimizer.rewarm", "optimizer.end_step"]
+    following += ["optimizer.warmup"] * ("optimizer.warmup" not in said)
+    following += ["train.steps", "train.tokens"] * ("train.tokens" in said)
+    following += ["model.", "objective.", "optimizer.lr", "data.seq_len"] * ("model.init_from" in said)
+    following += ["objective."] * any(key.startswith("objective.") for key in given)
+    following += ["data.valid."] * any(key.startswith("data.valid") for key in given)
+    usual = {key: value for key, value in said.items() if not key.startswith(("phases", *following))}
+    needed = {"model": now.model.model_dump(exclude={"dropout"}), "data": {"train": now.data.train}}
+    settings = with_family_choices(validate(Settings, extended(needed, _nested(usual))))
+    changes = changed_settings(settings.changed(model=resolve_model(settings.model, now.data.seq_len)), now)
+    if kept := [
+        key for key in changes if Key.JOB not in properties_of(key) and not key.startswith((*given, *following))
+    ]:
         logger.info("The run keeps its own %s.", ", ".join(kept))
 
 

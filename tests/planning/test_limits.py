@@ -79,8 +79,8 @@ def test_a_setting_that_another_leaves_without_effect_is_named(caplog):
     given = ("optimizer.betas=[0.5, 0.6]", "optimizer.final_lr_ratio=0.1", "data.temperature=3")
     assert not warned("gpt-tiny", *given, "data.train=[a, b]")
     weighted = "data.train=[{path: a, weight: 1}, {path: b, weight: 2}]"
-    idle = warned("gpt-tiny", *given, "optimizer.name=sgd", "optimizer.schedule=constant", weighted)
-    assert idle == ["optimizer.betas.", "optimizer.final_lr_ratio.", "data.temperature."]
+    unused = warned("gpt-tiny", *given, "optimizer.name=sgd", "optimizer.schedule=constant", weighted)
+    assert unused == ["optimizer.betas.", "optimizer.final_lr_ratio.", "data.temperature."]
     assert warned("gpt-tiny", "data.storage.cache=blocks") == ["data.storage.cache."]
     assert not warned("gpt-tiny", "data.storage.cache=blocks", "data.train=s3://bucket/corpus")
     assert not any(map(warned, preset_names()))

@@ -16,7 +16,7 @@ from maskwork.errors import UserError
 from maskwork.planning.amendment import stored_phases, with_places
 from maskwork.planning.facts import Facts, StoredRun
 from maskwork.planning.resolve import resolve, with_vocab_size
-from maskwork.planning.resuming import record_of
+from maskwork.planning.resuming import log_kept, record_of
 from maskwork.runs.directory import CheckpointDir
 from maskwork.training.written import read_command
 from tests.corpus import documents, tiny
@@ -176,6 +176,27 @@ def test_another_objective_through_the_run_s_own_file(family, tmp_path):
         run = start(run, out / "config.yaml", setting, amend=True, until=run.step + 2)
     assert [phase.start for phase in run.phases] == [0, 2, 4, 6]
     assert (run.phases[-1].config.objective.name, run.phases[-1].config.objective.cut_rate) == ("masked_diffusion", 0.5)
+
+
+@pytest.mark.parametrize(
+    ("preset", "first", "again", "kept"),
+    [
+        ("bert-tiny", ["train.tokens=3M", "data.valid={a.b: v}"], ["train.tokens=3M", "data.valid={a.b: v}"], None),
+        ("xlnet-tiny", ["train.steps=20"], ["train.steps=20"], None),
+        ("gpt-tiny", ["model.layers=1", "data.valid=v"], [], "model.layers, data.valid.v.path"),
+        ("gpt-tiny", ["objective.name=fill_in_the_middle"], [], "objective.name"),
+        ("bert-tiny", ["objective.name=masked_diffusion"], ["objective.cut_rate=0.5"], None),
+    ],
+)
+def test_the_log_names_what_a_run_keeps(preset, first, again, kept, tmp_path, caplog):
+    place = [f"out={tmp_path}/run", "data.train=a"]
+    run, command = (
+        replace(start(None, preset, *place, *first, until=2), amend=True),
+        read_command(preset, place + again),
+    )
+    with caplog.at_level("INFO", "maskwork"):
+        log_kept(command, run, resolve(command, Facts(stored=run)))
+    assert f"keeps its own {kept}" in caplog.text if kept else "keeps its own" not in caplog.text
 
 
 def test_a_stored_run_does_not_decide_what_code_runs(tmp_path):

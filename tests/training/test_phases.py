@@ -26,7 +26,7 @@ OBJECTIVES = {"xlnet": ({"bi_data": False}, {"num_predict": 3}), "t5": ({"name":
 
 @pytest.fixture(scope="module")
 def recipe(corpus, tmp_path_factory):
-    """`recipe(family)` is the second and the third phase, as dotted keys. The third's lanes go on from the second's."""
+    """`recipe(family)` is the second and the third phase, as dotted keys. The third's lanes resume at the second's."""
     other = tmp_path_factory.mktemp("other") / "other.txt"
     other.write_text("\n\n".join(documents()[40:60]))
 

@@ -1,4 +1,4 @@
-"""A run that stops and goes on, under any layout, is the unbroken run."""
+"""A run that stops and resumes, under any layout, is the unbroken run."""
 
 import json
 import shutil
