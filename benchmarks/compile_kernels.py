@@ -144,6 +144,14 @@ def resources(compiled: Any) -> dict[str, int]:
     return {"shared": compiled.metadata.shared, "registers": registers, "spilled": spilled}
 
 
+def is_serialised(compiled: Any) -> bool:
+    """Whether ptxas has given up on overlapping Hopper's products, and waits after each of their instructions."""
+    if "wgmma" not in compiled.asm["ptx"]:
+        return False
+    code = inspect_binary(compiled, triton.knobs.nvidia.nvdisasm.path, "-c")
+    return code.count("WARPGROUP.ARRIVE") >= code.count("HGMMA") > 2
+
+
 def compile_variant(variant: Variant) -> list[dict[str, Any]]:
     """A row of the report for each launch."""
     rows: list[dict[str, Any]] = []
@@ -152,7 +160,8 @@ def compile_variant(variant: Variant) -> list[dict[str, Any]]:
         compiled = compile_launch(kernel, arguments, variant.sm)
         products = set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", compiled.asm["ptx"]))
         row = {"type": variant.type, "sm": variant.sm, "kernel": kernel.__name__, "variant": _label(variant, arguments)}
-        rows.append(row | resources(compiled) | {"products": "+".join(sorted(products)) or "none"})
+        row |= resources(compiled) | {"products": "+".join(sorted(products)) or "none"}
+        rows.append(row | {"serialised": is_serialised(compiled)})
 
     cases, backend = Cases(dtype=TYPES[variant.type]), Backend(torch.device("cuda"))
     with mock.patch.object(launching, "launch", instead):

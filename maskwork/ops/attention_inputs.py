@@ -11,6 +11,8 @@ from maskwork.batch import Pattern
 
 NARROW_RADIUS = 64
 """A window up to this radius leaves a GPU's block one full tile, which costs less to mask than to give a loop."""
+MOST_KEYS_TABULATED = 8192
+"""Up to this many keys a GPU keeps a bit for each query and key: 2 KiB a token for all layers, at most."""
 
 
 @dataclass(frozen=True)

@@ -91,11 +91,15 @@ class ProjectedCase(Case):
         return super().learned() | ({} if self.bias is None else {"projection_bias": self.bias})
 
     def call(self, function: Callable[..., Any]) -> tuple[Tensor, ...]:
-        inputs = [self.arguments[name] for name in "qkv"]
-        x, widths = torch.cat(inputs, 2).flatten(2), [part[0, 0].numel() for part in inputs]
-        weights = torch.eye(sum(widths), dtype=x.dtype, device=x.device).split(widths)
-        outputs = Matmul().linears(x, weights, [None] * 3 if self.bias is None else self.bias.split(widths))
-        projected = {name: out.view(like.shape) for name, out, like in zip("qkv", outputs, inputs, strict=True)}
+        projected = {name: self.arguments[name] for name in "qkv"}
+        widths = {name: x[0, 0].numel() for name, x in projected.items()}
+        parts = [None] * 3 if self.bias is None else self.bias.split(list(widths.values()))
+        biases = dict(zip("qkv", parts, strict=True))
+        for names in ("qkv",) if projected["q"].shape[1] == projected["k"].shape[1] else ("q", "kv"):
+            x = torch.cat([projected[name] for name in names], 2).flatten(2)
+            weights = torch.eye(x.shape[2], dtype=x.dtype, device=x.device).split([widths[name] for name in names])
+            for name, out in zip(names, Matmul().linears(x, weights, [biases[name] for name in names]), strict=True):
+                projected[name] = out.view(projected[name].shape)
         return Case(self.op, self.arguments | projected).call(function)
 
 
@@ -221,9 +225,10 @@ class Cases:
         return Case("attention", {"q": q, "k": k, "v": v} | scoring)
 
     def projected(self, case: Case, *, rotary: bool, bias: bool) -> Case:
-        """A case of attention with as many queries as keys, as a `ProjectedCase`."""
+        """A case of attention, as a `ProjectedCase`."""
         q, k = case.arguments["q"], case.arguments["k"]
-        rotations = {"rotations": 2 * (self.rotation(*q.shape[:2], q.shape[3]),)} if rotary else {}
+        by_length = {x.shape[1]: self.rotation(len(x), x.shape[1], x.shape[3]) for x in (q, k) if rotary}
+        rotations = {"rotations": (by_length[q.shape[1]], by_length[k.shape[1]])} if rotary else {}
         shift = self.floats((q.shape[2] + 2 * k.shape[2]) * q.shape[3], std=0.5) if bias else None
         return ProjectedCase(case.op, case.arguments | rotations, bias=shift)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from maskwork.ops.attention_inputs import NARROW_RADIUS
+from maskwork.ops.attention_inputs import MOST_KEYS_TABULATED, NARROW_RADIUS
 from maskwork.ops.cases import Case, Cases, disagreement
 from maskwork.ops.vocab_shard import VocabShard
 
@@ -142,11 +142,13 @@ def attention_cases(cases: Cases, shapes: OpShapes) -> Iterator[Case]:
     sizes = [(2, _shortened(keys), "mixed")]
     if keys > _shortened(keys):
         sizes.append((1, min(keys, 272), "causal"))
+    if keys > MOST_KEYS_TABULATED:
+        sizes.append((1, MOST_KEYS_TABULATED + 1, "mixed"))
     for terms, window, (rows, length, pattern) in product(shapes.position_terms, shapes.windows, sizes):
         # The model's own window might hide nothing in so short a row. One kernel serves all that are not narrow.
         radius = None if window is None else min(window, max(length // 2, NARROW_RADIUS + 1))
         case = cases.attention(
-            rows, length, length, shapes.few_heads, shapes.head_size,
+            rows, min(length, 272), length, shapes.few_heads, shapes.head_size,
             terms=terms, pattern=pattern, p=shapes.attention_dropout, group=shapes.group, radius=radius,
         )  # fmt: skip
         yield as_in_the_model(case, cases, shapes)

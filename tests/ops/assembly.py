@@ -8,15 +8,14 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-_TYPES = {"f32": np.float32, "s32": np.int32, "u32": np.uint32}
+_TYPES = {"f32": np.float32, "s32": np.int32, "b32": np.int32}
 _OPERATIONS = {
     "mov": lambda a: a,
     "add": operator.add,
-    "sub": operator.sub,
+    "and": operator.and_,
     "mad.lo": lambda a, b, c: a * b + c,
     "selp": lambda a, b, p: np.where(p, a, b),
-    **{f"setp.{name}": getattr(operator, name) for name in ("eq", "ge", "le", "lt")},
-    **{f"setp.{name}.and": lambda a, b, p, name=name: getattr(operator, name)(a, b) & p for name in ("eq", "le")},
+    **{f"setp.{name}": getattr(operator, name) for name in ("eq", "ne", "ge")},
 }
 
 
@@ -26,7 +25,7 @@ def run_ptx(text, constraints, operands):
     registers = {f"${index}": np.ascontiguousarray(x) for index, x in enumerate(operands, 1)}
 
     def read(name, kind):
-        value = np.array([int(name[2:], 16)], np.uint32) if name.startswith("0f") else registers[name]
+        value = np.array([int(name.removeprefix("0f"), 16)], np.uint32) if name[0] == "0" else registers[name]
         return value if value.dtype == bool else value.view(_TYPES[kind])
 
     for statement in text.strip("{ }").split(";")[:-1]:

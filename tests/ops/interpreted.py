@@ -136,13 +136,14 @@ def test_attention_rotates_and_sums_for_its_projection(size, group, pattern, dty
 
 def test_attention_rotates_queries_that_are_other_tokens_than_the_keys():
     cases = Cases()
-    rotations = (cases.rotation(2, 5, 16), cases.rotation(2, 37, 16))
-    case = Case("attention", cases.attention(2, 5, 37).arguments | {"rotations": rotations})
+    agree(cases.projected(cases.attention(2, 5, 37), rotary=True, bias=True))
 
-    def on_copies(q, k, **others):
-        return Backend(torch.device("cpu")).attention(q.clone(), k.clone(), **others)
 
-    assert disagreement(on_copies, case) is None
+def test_rows_too_long_for_a_table_of_their_masks(monkeypatch):
+    monkeypatch.setattr(launches, "MOST_KEYS_TABULATED", 70)
+    case = Cases().attention(1, 37, 71, 1, radius=9)
+    agree(case)
+    assert not any(name[0] == "visible" for name in case.arguments["visibility"].derived)
 
 
 @pytest.mark.usefixtures("nan_in_empty_tensors")

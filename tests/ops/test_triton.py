@@ -65,21 +65,23 @@ def test_the_variants_compile_within_shared_memory():
     rows = list(csv.DictReader(report.splitlines(), delimiter="\t"))
     attention = [row for row in rows if row["variant"].startswith("terms=")]
     assert len({(row["type"], row["sm"], row["variant"]) for row in attention}) == 39
+    without_products = ("find_spans", "tabulate_visible", "tabulate_columns", "shift_copies", "prepare_backward")
     for row in attention:
-        if row["kernel"] not in ("find_spans", "tabulate_columns", "shift_copies", "prepare_backward"):
+        if row["kernel"] not in without_products:
             # In fp32, most tiles are too small for Hopper's products.
             expected = ["mma"] if row["sm"] == "80" else ["mma", "mma+wgmma"] if row["type"] == "fp32" else ["wgmma"]
             assert row["products"] in expected, row
+            assert row["serialised"] == "False" or "size=64" not in row["variant"], row
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "forward", "backward"),
     [
-        ("plain", (15, 19), (28, 37)),
-        ("window", (18, 18), (34, 34)),
-        ("t5", (19, 23), (44, 53)),
-        ("xlnet", (27, 31), (52, 57)),
+        ("plain", (15, 18), (28, 35)),
+        ("window", (14, 14), (27, 27)),
+        ("t5", (19, 22), (44, 51)),
+        ("xlnet", (27, 30), (52, 56)),
     ],
 )
 def test_instructions_per_score(scheme, forward, backward):
@@ -157,8 +159,8 @@ def test_attention_rotates_in_one_launch_and_turns_back_in_none(monkeypatch):
 def test_grouped_heads_and_a_window_add_no_launch(monkeypatch):
     case = Cases("meta", torch.bfloat16).attention(heads=6, group=3, radius=9, p=0)
     assert launches_of(case, monkeypatch) == (
-        ["find_spans", "forward"],
-        ["find_spans", "backward_queries", "backward_keys"],
+        ["find_spans", "tabulate_visible", "forward"],
+        ["find_spans", "tabulate_visible", "backward_queries", "backward_keys"],
     )
     assert launches_of(case, monkeypatch) == (["forward"], ["backward_queries", "backward_keys"])
 
@@ -229,6 +231,7 @@ def test_a_models_tables_are_made_once_for_all_its_layers(family, spans, copies,
     """Spans are found by query and by key: for each stack, for cross-attention, and for a last block's few queries."""
     launched = launches_of_a_step(family, "triton", corpus, monkeypatch, "model.layers=3", recompute=False)
     names = [kernel.__name__ for kernel, _ in launched]
+    assert names.count("tabulate_visible") == spans
     assert (names.count("find_spans"), names.count("shift_copies")) == (spans, copies)
 
 

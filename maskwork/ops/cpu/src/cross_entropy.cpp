@@ -1,4 +1,4 @@
-// The two passes over a chunk of logits that vocab_parallel_cross_entropy.py describes.
+// The two passes over a chunk of logits that fused/cross_entropy.py describes.
 #include "vectors.h"
 
 // Mirrored by cross_entropy.py. The fields from `first_id` on are those of `LossSettings`.

@@ -18,14 +18,13 @@ import triton.language as tl
 from triton.language import tensor as T
 
 from maskwork.ops.triton.attention import t5
-from maskwork.ops.triton.attention.selects import add_where_equal, drop, hide, hide_in_window
+from maskwork.ops.triton.attention.masks import mask, own_fields
+from maskwork.ops.triton.attention.selects import add_where_equal, drop
 from maskwork.ops.triton.attention.tiles import (
     MASKED,
     dense_tile,
     dot,
     load_block,
-    load_other_fields,
-    load_own_fields,
     load_padded,
     load_per_token,
     load_shift,
@@ -56,22 +55,6 @@ def _hash_rows(drop_ids: T, drop_key: T, head: T, row: T, offs_m: T, queries: T)
 
 
 @triton.jit
-def _hide_keys(
-    qk: T, document_i: T, rank_i: T, position_i: T, other_fields: T, other_positions: T, radius: T,
-    row: T, offs_n: T, keys: T, PTX: tl.constexpr,
-) -> T:  # fmt: skip
-    """Masks a tile [queries, keys]."""
-    document_j, rank_j = load_other_fields(other_fields, row, offs_n, keys)
-    fields = document_i[:, None], rank_i[:, None], document_j[None, :], rank_j[None, :]
-    if radius is None:
-        qk = hide(qk, *fields, PTX)
-    else:
-        position_j = load_padded(other_positions, row, offs_n, keys)
-        qk = hide_in_window(qk, *fields, position_i[:, None], position_j[None, :], radius, PTX)
-    return qk
-
-
-@triton.jit
 def _store_gradient(
     head: T, stride: T, row: T, start: T, length: T, block: T, cos: T, sin: T, sums: T, sums_stride: T, nth_head: T,
     HEAD_DIM: tl.constexpr,
@@ -96,7 +79,8 @@ def _store_gradient(
 def forward(
     q: T, k: T, v: T, out: T, lse: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
-    spans: T, other_fields: T, query_document: T, query_rank: T, other_positions: T, query_in_window: T, radius: T,
+    spans: T, visible: T, other_fields: T,
+    query_document: T, query_rank: T, other_positions: T, query_in_window: T, radius: T,
     bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
     columns: T, drop_ids: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
     scale: T, queries: T, keys: T, heads: T, GROUP: tl.constexpr, FIRST_KIND: tl.constexpr, PTX: tl.constexpr,
@@ -117,8 +101,7 @@ def forward(
     to_base_2 = _to_base_2(scale, BIAS)
     span = load_span(spans, row, block, queries, BLOCK_M, FIRST_KIND)
     q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
-    document_i, rank_i = load_own_fields(query_document, query_rank, row, offs_m, queries)
-    position_i = None if radius is None else load_per_token(query_in_window, row, offs_m, queries)
+    own = own_fields(query_document, query_rank, query_in_window, row, offs_m, queries)
     if BIAS == OFFSET_BIAS:
         shift = load_shift(query_position, zero, row, offs_m, queries)
     if contrast is not None:
@@ -131,8 +114,9 @@ def forward(
     l_i = tl.zeros((BLOCK_M,), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for kind in tl.static_range(FIRST_KIND, 2):
-        for tile in range(tile_count(span, kind)):
-            start_n = nth_tile(span, tile, kind) * BLOCK_N
+        for visit in range(tile_count(span, kind)):
+            tile = nth_tile(span, visit, kind)
+            start_n = tile * BLOCK_N
             offs_n = start_n + n
             k_j = load_block(k, stride_kn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D, kind)
             qk = dot(q_i, tl.trans(k_j))
@@ -144,8 +128,8 @@ def forward(
                 segment_j = load_padded(key_segment, row, offs_n, keys)
                 qk = add_where_equal(qk, contrast_i[:, None], segment_i[:, None], segment_j[None, :], PTX)
             if kind == MASKED:
-                qk = _hide_keys(
-                    qk, document_i, rank_i, position_i, other_fields, other_positions, radius, row, offs_n, keys, PTX
+                qk = mask(
+                    qk, own, visible, other_fields, other_positions, radius, row, block, tile, queries, keys, 1, PTX
                 )
             m_ij = tl.maximum(m_i, tl.max(qk, 1) * to_base_2)
             p = tl.exp2(qk * to_base_2 - m_ij[:, None])
@@ -198,7 +182,8 @@ def backward_queries(
     q: T, k: T, v: T, out: T, dout: T, lse: T, delta: T, dq: T, q_cos: T, q_sin: T, dq_sums: T, stride_dq_sums: T,
     dbias: T, dcontrast: T, scratch: T, residues: T, share_count: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T, stride_dqb: T, stride_dqm: T,
-    spans: T, other_fields: T, query_document: T, query_rank: T, other_positions: T, query_in_window: T, radius: T,
+    spans: T, visible: T, other_fields: T,
+    query_document: T, query_rank: T, other_positions: T, query_in_window: T, radius: T,
     bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
     columns: T, multipliers: T, addends: T, drop_ids: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
     scale: T, queries: T, keys: T, heads: T, GROUP: tl.constexpr, FIRST_KIND: tl.constexpr, PTX: tl.constexpr,
@@ -227,8 +212,7 @@ def backward_queries(
         out, dout, delta, drop_scale, row, head, start_m, queries, heads, HEAD_DIM, BLOCK_D, BLOCK_M
     )
     lse_i = tl.load(lse + per_query, offs_m < queries, float("inf"))
-    document_i, rank_i = load_own_fields(query_document, query_rank, row, offs_m, queries)
-    position_i = None if radius is None else load_per_token(query_in_window, row, offs_m, queries)
+    own = own_fields(query_document, query_rank, query_in_window, row, offs_m, queries)
     if BIAS == OFFSET_BIAS:
         shift = load_shift(query_position, zero, row, offs_m, queries)
         scratch += (row_and_head * padded(queries) + start_m) * t5.scratch_width(offsets, BLOCK_N)
@@ -243,8 +227,9 @@ def backward_queries(
 
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for kind in tl.static_range(FIRST_KIND, 2):
-        for tile in range(tile_count(span, kind)):
-            start_n = nth_tile(span, tile, kind) * BLOCK_N
+        for visit in range(tile_count(span, kind)):
+            tile = nth_tile(span, visit, kind)
+            start_n = tile * BLOCK_N
             offs_n = start_n + n
             v_j = load_block(v, stride_vn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D, kind)
             dp = dot(do, tl.trans(v_j))
@@ -262,8 +247,8 @@ def backward_queries(
                 qk = add_where_equal(qk, contrast_i[:, None], segment_i[:, None], segment_j[None, :], PTX)
             qk = qk * to_base_2 - lse_i[:, None]
             if kind == MASKED:
-                qk = _hide_keys(
-                    qk, document_i, rank_i, position_i, other_fields, other_positions, radius, row, offs_n, keys, PTX
+                qk = mask(
+                    qk, own, visible, other_fields, other_positions, radius, row, block, tile, queries, keys, 1, PTX
                 )
             ds = tl.exp2(qk) * (dp - delta_i[:, None])
             acc = dot(ds, k_j, acc)
@@ -296,7 +281,8 @@ def backward_keys(
     dtable: T, dbias: T, buckets: T, share_count: T, bucket_count: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
     stride_dkb: T, stride_dkn: T, stride_dvb: T, stride_dvn: T,
-    spans: T, other_fields: T, key_document: T, key_rank: T, other_positions: T, key_in_window: T, radius: T,
+    spans: T, visible: T, other_fields: T,
+    key_document: T, key_rank: T, other_positions: T, key_in_window: T, radius: T,
     bias: T, padded_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
     columns: T, multipliers: T, addends: T, drop_threshold: T,
     scale: T, queries: T, keys: T, heads: T, GROUP: tl.constexpr, FIRST_KIND: tl.constexpr, PTX: tl.constexpr,
@@ -327,9 +313,7 @@ def backward_keys(
     span = load_span(spans, row, block, keys, BLOCK_N, FIRST_KIND)
     k_j = load_block(k, stride_kn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D)
     v_j = load_block(v, stride_vn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D)
-    document_j, rank_j = load_own_fields(key_document, key_rank, row, offs_n, keys)
-    if radius is not None:
-        position_j = load_per_token(key_in_window, row, offs_n, keys)
+    own = own_fields(key_document, key_rank, key_in_window, row, offs_n, keys)
     if contrast is not None:
         segment_j = load_padded(key_segment, row, offs_n, keys)
     if columns is not None:
@@ -340,9 +324,9 @@ def backward_keys(
     dv_acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
     for kind in tl.static_range(FIRST_KIND, 2):
         for visit in range(tile_count(span, kind) * GROUP):
-            tile, member = visit // GROUP, visit % GROUP
+            tile, member = nth_tile(span, visit // GROUP, kind), visit % GROUP
             head, row_and_head, to_head = first_head + member, row_and_first_head + member, member * HEAD_DIM
-            start_m = nth_tile(span, tile, kind) * BLOCK_M
+            start_m = tile * BLOCK_M
             offs_m = start_m + m
             per_query = row_and_head * padded(queries) + offs_m
             q_i = load_block(q + to_head, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D, kind)
@@ -360,13 +344,9 @@ def backward_keys(
                 qk = add_where_equal(qk, contrast_i[None, :], segment_i[None, :], segment_j[:, None], PTX)
             qk = qk * to_base_2 - tl.load(lse + per_query)[None, :]
             if kind == MASKED:
-                document_i, rank_i = load_other_fields(other_fields, row, offs_m, queries)
-                fields = document_i[None, :], rank_i[None, :], document_j[:, None], rank_j[:, None]
-                if radius is None:
-                    qk = hide(qk, *fields, PTX)
-                else:
-                    position_i = load_padded(other_positions, row, offs_m, queries)
-                    qk = hide_in_window(qk, *fields, position_j[:, None], position_i[None, :], radius, PTX)
+                qk = mask(
+                    qk, own, visible, other_fields, other_positions, radius, row, block, tile, keys, queries, -1, PTX
+                )
             p = tl.exp2(qk)
             p_kept = p
             if columns is not None:

@@ -1,5 +1,6 @@
 """The launches of the attention kernels."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from maskwork.ops import column_sums
 from maskwork.ops.attention_inputs import (
+    MOST_KEYS_TABULATED,
     NARROW_RADIUS,
     PositionBias,
     Rotation,
@@ -20,7 +22,7 @@ from maskwork.ops.attention_inputs import (
 from maskwork.ops.fused.attention import Kept, Scoring
 from maskwork.ops.slices import are_side_by_side, room_side_by_side
 from maskwork.ops.triton import hashing, launching, rotary
-from maskwork.ops.triton.attention import kernels, t5, tiles, xlnet, xlnet_sorted
+from maskwork.ops.triton.attention import kernels, masks, t5, tiles, xlnet, xlnet_sorted
 
 LARGEST_HEAD = 256
 _LARGEST_HEAD_IN_ONE_LAUNCH = 128
@@ -31,6 +33,7 @@ _REGISTERS_FOR_THREE_PROGRAMS = 168
 _PADDING: int = tiles.PADDING.value
 
 Arguments = dict[str, Any]
+Side = Literal["query", "key"]
 R = TypeVar("R")
 
 
@@ -61,7 +64,7 @@ class TritonAttention:
     forward_tiling: Tiling | None = None
     backward_tiling: Tiling | None = None
     plain: bool = False
-    """Do without inline assembly and XLNet's sorted queries, and leave rotations and column sums to other ops."""
+    """Do without inline assembly, tabulated masks and sorted queries; leave rotations and column sums to others."""
 
     def rotate_in_place(
         self, q: Tensor, k: Tensor, v: Tensor, rotations: tuple[Rotation, Rotation], terms: PositionBias
@@ -98,7 +101,7 @@ class TritonAttention:
             call["multipliers"], call["addends"] = lse.new_empty(2, *lse.shape, dtype=torch.int32)
         for name, rotation in zip("qk", scoring.rotations or (), strict=False):
             call[f"{name}_cos"], call[f"{name}_sin"] = rotation.cos_sin
-        by_keys = _by_keys(scoring.visibility, tiling)
+        by_keys = self._blocks_of("key", scoring.visibility, tiling, covering="order" in call)
 
         if isinstance(terms, XLNetRelativeBias):
             # The gradients of the terms share a buffer, so that one launch zeroes them.
@@ -107,7 +110,7 @@ class TritonAttention:
             for name, part in zip(learned, lse.new_zeros(sum(counts)).split(counts), strict=True):
                 call[f"d{name}"] = gradients[name] = part.view(learned[name].shape)
             if "order" in call:
-                _sorted_backward(q, call, by_keys | {"spans": _covering_spans(scoring.visibility, tiling)})
+                _sorted_backward(q, call, by_keys)
             else:
                 _relative_backward(q, call, by_keys)
             return gradients
@@ -119,15 +122,27 @@ class TritonAttention:
         _launch_backward_keys(call | by_keys)
         return gradients
 
+    def _blocks_of(self, owner: Side, visibility: Visibility, tiling: Tiling, covering: bool = False) -> Arguments:
+        """The arguments that make each program own a block of queries, or of keys."""
+        found, window = find_spans(visibility, owner, tiling), visibility.window
+        if covering:
+            found = found | {"spans": _covering_spans(visibility, tiling)}
+        if not self.plain and visibility.key_rank.shape[1] <= MOST_KEYS_TABULATED:
+            make = functools.partial(_tabulate_visible, visibility, owner, tiling, found)
+            found = found | {"visible": _once(visibility, ("visible",), [found["spans"]], make)}
+        narrow = not self.plain and window is not None and window.radius <= NARROW_RADIUS
+        blocks = ("BLOCK_M", "BLOCK_N") if owner == "query" else ("BLOCK_N", "BLOCK_M")
+        first_kind = tiles.MASKED if narrow else tiles.FULL
+        return found | {blocks[0]: tiling.own, blocks[1]: tiling.step, "FIRST_KIND": first_kind.value}
+
     def _finishes_gradients(self, terms: PositionBias) -> bool:
         """Whether the backward kernels may turn gradients back and sum them. XLNet's dq is completed after them."""
         return not self.plain and not isinstance(terms, XLNetRelativeBias)
 
     def _arguments(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, tiling: Tiling) -> Arguments:
         visibility, terms = scoring.visibility, scoring.terms
-        call = _inputs(q, k, v, scoring) | _by_queries(visibility, tiling)
-        narrow = not self.plain and visibility.window is not None and visibility.window.radius <= NARROW_RADIUS
-        call["FIRST_KIND"] = (tiles.MASKED if narrow else tiles.FULL).value
+        call = _inputs(q, k, v, scoring) | self._blocks_of("query", visibility, tiling)
+        call |= {"warps": tiling.warps, "stages": tiling.stages}
         call["PTX"] = not self.plain and launching.runs_assembly()
         small_tiles = q.itemsize == 2 and tiling.own <= 64
         call["few_registers"] = not self.plain and terms is None and small_tiles and q.shape[3] <= 64
@@ -275,39 +290,42 @@ def _room_for_table_gradient(terms: T5RelativeBias, lse: Tensor, blocks: int, ti
     }
 
 
-def _by_queries(visibility: Visibility, tiling: Tiling) -> Arguments:
-    """The arguments that make each program own a block of queries."""
-    blocks = {"BLOCK_M": tiling.own, "BLOCK_N": tiling.step, "warps": tiling.warps, "stages": tiling.stages}
-    return blocks | find_spans(visibility, "query", tiling)
+def find_spans(visibility: Visibility, owner: Side, tiling: Tiling) -> Arguments:
+    """The `spans` [rows, blocks, 4] of one side's blocks, and the other side's fields."""
 
-
-def _by_keys(visibility: Visibility, tiling: Tiling) -> Arguments:
-    return {"BLOCK_N": tiling.own, "BLOCK_M": tiling.step} | find_spans(visibility, "key", tiling)
-
-
-def find_spans(visibility: Visibility, owner: Literal["query", "key"], tiling: Tiling) -> Arguments:
-    """The `spans` [rows, blocks, 4] of one side's blocks, and the other side's fields. The visibility keeps them."""
-    name = ("spans", owner, tiling.own, tiling.step)
-    if name not in visibility.derived:
-        fields: Arguments = {"own_in_window": None, "other_in_window": None}
-        for field, x in visibility.tensors().items():
-            side, _, part = field.partition("_")
-            fields[f"{'own' if side == owner else 'other'}_{part}"] = x.contiguous()
-        (rows, own_length), other_length = fields["own_rank"].shape, fields["other_rank"].shape[1]
-        blocks, window = _blocks(own_length, tiling.own), visibility.window
+    def find() -> Arguments:
+        sides = _sides(visibility, owner, tiling)
+        like, other_length = sides["own_rank"], _padded(sides["other_length"])
         made = {
-            "spans": fields["own_rank"].new_empty(rows, blocks, 4),
-            "other_fields": fields["own_rank"].new_empty(rows, 2, _padded(other_length)),
-            "other_positions": window and fields["own_rank"].new_empty(rows, _padded(other_length)),
+            "spans": like.new_empty(len(like), _blocks(sides["own_length"], tiling.own), 4),
+            "other_fields": like.new_empty(len(like), 2, other_length),
+            "other_positions": visibility.window and like.new_empty(len(like), other_length),
         }
-        launching.launch(
-            tiles.find_spans, (rows * blocks,), **made, **fields, own_length=own_length,
-            other_length=other_length, radius=window and window.radius, SIGN=1 if owner == "query" else -1,
-            BLOCK_OWN=tiling.own, BLOCK_OTHER=tiling.step,
-        )  # fmt: skip
-        visibility.derived[name] = made
-    found: Arguments = visibility.derived[name]
-    return found
+        launching.launch(tiles.find_spans, (made["spans"].numel() // 4,), **made, **sides)
+        return made
+
+    return _once(visibility, ("spans", owner, tiling.own, tiling.step), [], find)
+
+
+def _tabulate_visible(visibility: Visibility, owner: Side, tiling: Tiling, found: Arguments) -> Tensor:
+    sides, (rows, blocks, _) = _sides(visibility, owner, tiling), found["spans"].shape
+    words = _blocks(sides["other_length"], tiling.step) * _blocks(tiling.step, masks.WORD.value)
+    visible: Tensor = found["spans"].new_empty(rows, blocks, words, tiling.own)
+    given = sides | found | {"visible": visible}
+    arguments = {name: given[name] for name in masks.tabulate_visible.arg_names}
+    launching.launch(masks.tabulate_visible, (rows * blocks,), **arguments)
+    return visible
+
+
+def _sides(visibility: Visibility, owner: Side, tiling: Tiling) -> Arguments:
+    """The visibility, as a kernel takes it whose programs own blocks of one side."""
+    sides: Arguments = {"own_in_window": None, "other_in_window": None}
+    for field, x in visibility.tensors().items():
+        side, _, part = field.partition("_")
+        sides[f"{'own' if side == owner else 'other'}_{part}"] = x.contiguous()
+    sides |= {"own_length": sides["own_rank"].shape[1], "other_length": sides["other_rank"].shape[1]}
+    sides |= {"radius": visibility.window and visibility.window.radius, "SIGN": 1 if owner == "query" else -1}
+    return sides | {"BLOCK_OWN": tiling.own, "BLOCK_OTHER": tiling.step}
 
 
 def _sorted_queries(terms: XLNetRelativeBias, visibility: Visibility, call: Arguments, tiling: Tiling) -> Arguments:
