@@ -61,8 +61,10 @@ class Case:
         live = [out for index, out in enumerate(outputs) if out.requires_grad and index != self.unused_output]
         generator = torch.Generator().manual_seed(1)
         upstream = [torch.randn(out.shape, generator=generator, device="cpu").to(out) for out in live]
+        # Given `upstream` itself, torch would import sympy to compare shapes. These sums have the same gradients.
+        sums = [(out * each).sum() for out, each in zip(live, upstream, strict=True)]
         with backward_in_this_thread():
-            found = torch.autograd.grad(live, list(learned.values()), upstream, allow_unused=bool(self.main_grads))
+            found = torch.autograd.grad(sums, list(learned.values()), allow_unused=bool(self.main_grads))
         gradients = dict(zip(learned, found, strict=True))
         for name in self.main_grads:
             total = vars(learned[name])["main_grad"]
