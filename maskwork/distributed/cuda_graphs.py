@@ -119,7 +119,7 @@ class _Recording:
 
     def begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()
-        # Other threads go on pinning batches, writing checkpoints and polling NCCL.
+        # Other threads still pin batches, write checkpoints and poll NCCL.
         self._graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
 
     def end(self) -> None:

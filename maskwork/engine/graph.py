@@ -2,7 +2,7 @@
 
 Each shape of micro-batch goes through three stages. When it first comes, it is captured. When it comes again in a
 later step, with other rows and other dropout, its graph is compared with the plain passes. From then on it is
-replayed. If a capture fails or a comparison differs, all graphs are dropped, and the plain passes go on.
+replayed. If a capture fails or a comparison differs, all graphs are dropped, and the plain passes continue.
 
 No collective is captured. A graph is cut wherever a bucket of gradients is complete, so the sums over replicas overlap
 the last backward pass as they do without graphs. Captures and comparisons send nothing, so each rank makes its own.

@@ -93,7 +93,7 @@ class PipelineStage:
             transfer.wait()
 
     def _send(self, tensors: Iterable[Tensor], stage: int) -> None:
-        """Start a send. Nothing waits for it until the next one to that stage, so compute goes on meanwhile."""
+        """Start a send. Nothing waits for it until the next one to that stage, so compute continues meanwhile."""
         self._finish_send(stage)
         sent = [tensor.detach().contiguous() for tensor in tensors]
         self._sends[stage] = (self._start(dist.isend, sent, stage), sent)

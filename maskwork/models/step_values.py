@@ -47,8 +47,8 @@ class StepValues:
         for (compute, arguments), (_, page, start) in self._slots.items():
             values = compute(self, *arguments)
             arrays[page][start : start + values.nbytes] = _bytes_of(values)
-        for page, source in zip(self._pages, staged, strict=True):
-            page.copy_(source, non_blocking=True)
+        for target, source in zip(self._pages, staged, strict=True):
+            target.copy_(source, non_blocking=True)
 
     def _add(self, values: NDArray[Any], device: torch.device) -> _Slot:
         size = values.nbytes + -values.nbytes % _ALIGNMENT

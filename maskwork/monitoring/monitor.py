@@ -76,7 +76,7 @@ class Monitor:
         except (Exception, SystemExit) as error:  # rich exits when a pipe breaks
             if output not in self._failed:
                 self._failed.add(output)
-                logger.warning("Cannot write to %s (%s: %s). Training goes on.", output, type(error).__name__, error)
+                logger.warning("Cannot write to %s (%s: %s). Training continues.", output, type(error).__name__, error)
 
     def before_training(self, held_out: HeldOutLoss | None, scores: dict[str, float]) -> None:
         loss, by_set = (held_out.loss, held_out.by_set) if held_out else (None, {})

@@ -20,7 +20,7 @@ Passes = tuple[list[ForwardContext], list[Output]]
 
 
 def empty_memory(model: Model, rows: range, device: torch.device, dtype: torch.dtype) -> RecurrentMemory | None:
-    """Only in pretraining does a row go on from the one before it."""
+    """Only in pretraining does a row continue the one before it."""
     return RecurrentMemory(model.memory_shapes, rows, device, dtype) if model.config.head == "lm" else None
 
 

@@ -29,7 +29,7 @@ class SimulatedGpu:
     name: str = "NVIDIA H100 80GB HBM3"
     total_memory: int = 80 * 2**30
     bf16: bool = True
-    """Without it, `train.precision=auto` is fp32, as on processors."""
+    """Without it, `train.precision=auto` is fp32, as on CPUs."""
     triton: bool = False
     """Whether Triton's kernels run, through its slow interpreter. If not, `auto` means the reference."""
     dry: bool = False

@@ -218,12 +218,29 @@ def _blocks_the_host(traits, named):
 
 
 def _run(op, /, *args, **kwargs):
-    """A product of 16-bit matrices with a wider result is the one op in use that only CUDA implements."""
+    """Only CUDA implements FP8 products with scales by block, and 16-bit products with a wider result."""
+    if op is torch.ops.aten._scaled_mm.default:
+        return _block_scaled_product(
+            **dict(zip(("a", "b", *_traits(op).argument_names[2:]), args, strict=False)) | kwargs
+        )
     if op.overloadpacket.__name__ not in _PRODUCTS or "out_dtype" not in _traits(op).argument_names:
         return op(*args, **kwargs)
     named = dict(zip(_traits(op).argument_names, args, strict=False)) | kwargs
     wide = [x.to(named["out_dtype"]) for x in args if isinstance(x, torch.Tensor)]
     return op.overloadpacket(*wide, **{key: value for key, value in kwargs.items() if key != "out_dtype"})
+
+
+def _block_scaled_product(a, b, scale_a, scale_b, out_dtype, bias=None, scale_result=None, use_fast_accum=False):
+    """Each scale serves 128 elements along the sum, of one row or column or of 128."""
+    assert bias is None and scale_result is None
+    if a.stride(1) != 1 or b.stride(0) != 1 or a.shape[1] % 16 or b.shape[1] % 16:
+        raise report.fault(f"an FP8 product of matrices that cuBLAS refuses, at {report.call_site()}")
+
+    def scaled(matrix, scales):
+        by_row = scales.repeat_interleave(len(matrix) // len(scales), 0)
+        return matrix.float() * by_row.repeat_interleave(128, 1)[:, : matrix.shape[1]]
+
+    return (scaled(a, scale_a) @ scaled(b.T, scale_b.T).T).to(out_dtype)
 
 
 def _count_product(matrices):

@@ -173,3 +173,13 @@ def test_graphs_that_cannot_be_had_are_left_out_or_refused(setting, device, need
     assert not planned("bert-base", setting, device=device)
     with pytest.raises(UserError, match=f"train.graphs=on needs .*{need}"):
         planned("bert-base", setting, "train.graphs=on", device=device)
+
+
+@pytest.mark.slow
+def test_fp8_products_and_recomputation_are_captured(corpus, tmp_path):
+    settings = (*SHORT, "train.fp8=true", "parallel.recompute=true", "train.steps=4", "train.valid_every=0")
+    gpu = simulated(tmp_path, bf16=True)
+    for graphs in ("off", "on"):
+        launch(*tiny("bert", corpus, tmp_path / graphs, *settings, f"train.graphs={graphs}"), gpu=gpu).ok()
+    assert_same_run(tmp_path / "on", tmp_path / "off", tolerance=2e-2)
+    assert gpu.report()["total"]["replayed"]["_scaled_mm"]
