@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -93,6 +94,26 @@ def test_instructions_per_score(scheme, forward, backward):
         full, masked = totals(counts, phase)
         assert 9 < full <= full_limit and full <= masked <= masked_limit
     assert all(count.opcodes["HGMMA"] and not count.opcodes["HMMA"] for count in counts if count.full)
+
+
+def test_kernels_compile_ahead_in_threads_without_running(monkeypatch):
+    """The stand-in driver can launch nothing. A call that fails does not stop the others."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import jit
+
+    from maskwork.ops.triton import Backend, norm
+
+    active = SimpleNamespace(
+        get_current_device=lambda: "stand-in",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    monkeypatch.setattr(jit, "driver", SimpleNamespace(active=active))
+    backend = Backend(torch.device("cuda"))
+    backend.compile_ahead([lambda: 1 / 0, lambda: Cases().norm().results(backend.norm)])
+    for kernel in (norm.add_norm_forward, norm.add_norm_backward):
+        [compiled] = kernel.device_caches.pop("stand-in")[0].values()
+        assert compiled.asm["cubin"]
 
 
 def launches_of(case, monkeypatch):
