@@ -34,9 +34,8 @@ def test_what_transformers_saves_comes_in(family, settings, corpus, tmp_path):
     saved = random_model(family, corpus, **settings)
     exporting.export_model(saved, tmp_path / "ours")
     HFReference(tmp_path / "ours", saved.config).model.save_pretrained(tmp_path / "theirs", max_shard_size="100KB")
-    assert open_model(tmp_path / "theirs").config.changed(memory=None, next_sentence=None) == saved.config.changed(
-        memory=None, next_sentence=None
-    )
+    imported, unstated = open_model(tmp_path / "theirs").config, {"memory", "next_sentence"}
+    assert imported.model_dump(exclude=unstated) == saved.config.model_dump(exclude=unstated)
     torch.testing.assert_close(weights_of(tmp_path / "theirs"), weights_of(tmp_path / "ours"), atol=0, rtol=0)
 
 

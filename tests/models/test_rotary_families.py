@@ -77,7 +77,8 @@ def test_neither_the_cache_nor_the_batch_changes_an_output_beyond_the_window(bea
     generator = Generator(saved.config, saved.tokenizer, DecodingConfig(beams=beams, max_new_tokens=9))
     prompts = [np.arange(300, 300 + size) for size in (1, 4, 11)]
     together = generator.generate(predict, prompts)
-    assert len(set(together)) == 3 and together == replace(generator, cached=False, rows=1).generate(predict, prompts)
+    alone = [replace(generator, cached=False).generate(predict, [prompt])[0] for prompt in prompts]
+    assert len(set(together)) == 3 and together == alone
 
 
 def test_the_cost_counts_the_weights_and_the_scores_within_the_window():
