@@ -219,7 +219,7 @@ class Replica:
 
 def small_micro_size(config: Config, replicas: int) -> int:
     """The rows of a micro-batch where memory is not modelled, as on CPUs, unless the user has chosen."""
-    most = _SMALL if config.data.seq_len > 128 else 4 * _SMALL
+    most = _SMALL if config.data.seq_len > 128 or config.task else 4 * _SMALL  # A task sorts its rows by length.
     return config.batch.micro_size or max(size for size in _micro_sizes(config, replicas) if size <= most)
 
 
