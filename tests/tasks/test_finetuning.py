@@ -54,7 +54,8 @@ def test_every_family_learns_to_classify_and_its_export_agrees(family, trained, 
 def test_fine_tuning_is_the_same_on_any_layout_and_resumes(trained, tmp_path):
     files = (labelled(tmp_path / "train.csv", 50), labelled(tmp_path / "valid.csv", 9))
     settings = ("model.dropout=0.1", "task.epochs=2", "optimizer.eps=1e-4")
-    whole = finetune("classify", trained("xlnet"), *files, tmp_path / "whole", *settings)
+    # In one micro-batch the rows keep their order. The other runs sort theirs by length.
+    whole = finetune("classify", trained("xlnet"), *files, tmp_path / "whole", *settings, "batch.micro_size=16")
     finetune(
         "classify",
         trained("xlnet"),
@@ -63,6 +64,7 @@ def test_fine_tuning_is_the_same_on_any_layout_and_resumes(trained, tmp_path):
         *settings,
         "train.stop_at=3",
         "parallel.zero=2",
+        "batch.micro_size=2",
         ranks=2,
     )
     parts = finetune(
@@ -73,6 +75,7 @@ def test_fine_tuning_is_the_same_on_any_layout_and_resumes(trained, tmp_path):
         *settings,
         "parallel.tensor=2",
         "parallel.sequence=true",
+        "batch.micro_size=4",
         ranks=4,
     )
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
