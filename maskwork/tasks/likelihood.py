@@ -35,7 +35,7 @@ from maskwork.training.step_runner import StepRunner
 
 logger = logging.getLogger(__name__)
 
-_ROWS_IN_A_PASS, _TOKENS_IN_A_PASS = 32, 16384
+_LANES, _TOKENS_AT_ONCE = 32, 16384
 _DRAWS_FOR_A_BOUND = 8
 _ONE_BYTE = re.compile(rb"<0x[0-9A-F]{2}>")
 """How SentencePiece spells a byte that is no piece."""
@@ -112,7 +112,8 @@ def evaluate_lm(
         likelihood = objective.likelihood if len(choices) == 1 else None
         draws = draws or (_DRAWS_FOR_A_BOUND if likelihood == "bound" else 1)
         mixtures = [Mixture([source], [1], config.seed + draw) for draw in range(draws)]
-        passes = StepRunner(Step(runner.model), runner.engine, world, rows, len(rows), mixtures[0].components)
+        micro_size = max(1, runner.tokens // config.data.seq_len)
+        passes = StepRunner(Step(runner.model), runner.engine, world, rows, micro_size, mixtures[0].components)
         batches: Iterable[LocalBatch] = chain.from_iterable(
             _to_the_end(mixture, rows, limit, remembers) for mixture in mixtures
         )
@@ -141,7 +142,7 @@ def _lanes(config: Config, objective: Objective, remembers: bool) -> int:
     """A model with a memory reads the text from end to end, once in each of its directions."""
     if remembers:
         return 2 if objective.reads_backward(1) else 1
-    return max(1, min(_ROWS_IN_A_PASS, _TOKENS_IN_A_PASS // config.data.seq_len))
+    return max(1, min(_LANES, _TOKENS_AT_ONCE // config.data.seq_len))
 
 
 def _to_the_end(mixture: Mixture, rows: range, limit: int | None, remembers: bool) -> Iterator[LocalBatch]:
