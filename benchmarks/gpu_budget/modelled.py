@@ -19,7 +19,7 @@ class Measurement(NamedTuple):
 
 MEASUREMENTS = {
     "xlnet-base": Measurement("batch.global_size=128", 248.4, 236.0),
-    "t5-base": Measurement("batch.global_size=256", 336.2, 327.0),
+    "t5-base": Measurement("batch.global_size=256", 336.2, 327.5),
     "bert-base": Measurement("batch.global_size=256", 200.9, 209.8),
     "modernbert-base": Measurement("batch.global_size=128 model.dropout=0", 319.0, 321.1),
     "smollm2-135m": Measurement("batch.global_size=64", 399.3, 376.7),

@@ -20,6 +20,7 @@ from tests.simulated_cuda.graphs import CUDAGraph
 from tests.simulated_cuda.streams import current
 
 _SAMPLED_ROWS = 32
+_SKIP_UNSEEN_TILES = ("forward", "backward_queries", "backward_keys")
 
 
 @dataclass
@@ -72,7 +73,7 @@ Event = Kernel | Replay | HostWait | RowsMade
 class Recorder:
     events: list[Event] = field(default_factory=list)
     _graphs: dict[CUDAGraph, list[Kernel]] = field(default_factory=lambda: defaultdict(list))
-    _attending: tuple[str, Tensor, Any] | None = None
+    _attending: tuple[str, Tensor, Tensor, Any] | None = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -80,8 +81,8 @@ class Recorder:
             (device, "launch", self._torch_op),
             (launching, "launch", self._triton_kernel),
             (report, "count", self._count),
-            (TritonAttention, "attention_forward", lambda _, q, k, v, scoring: self._attend("forward", q, scoring)),
-            (TritonAttention, "attention_backward", lambda *given: self._attend("backward", given[-4], given[-1])),
+            (TritonAttention, "attention_forward", lambda _, q, k, v, scoring: self._attend("forward", q, k, scoring)),
+            (TritonAttention, "attention_backward", lambda *given: self._attend("backward", *given[-4:-2], given[-1])),
             (CUDAGraph, "add", self._captured_op),
             (CUDAGraph, "replay", lambda graph: self.events.append(Replay(self._graphs[graph]))),
         ]
@@ -113,14 +114,15 @@ class Recorder:
             channels, block = arguments["channels"], arguments["BLOCK"]
             kernel.lanes = channels / (math.ceil(channels / block) * block)
         if "BLOCK_M" in arguments:
-            kernel.attention = _tiles(*self._attending, arguments["BLOCK_M"], arguments["BLOCK_N"])
+            block = (arguments["BLOCK_M"], arguments["BLOCK_N"]) if kernel.name in _SKIP_UNSEEN_TILES else None
+            kernel.attention = _tiles(*self._attending, block)
         self._add(kernel)
 
     def _add(self, kernel: Kernel) -> None:
         (self._graphs[graph] if (graph := current.stream.capture) else self.events).append(kernel)
 
-    def _attend(self, phase: str, q: Tensor, scoring: Any) -> None:
-        self._attending = phase, q, scoring
+    def _attend(self, phase: str, q: Tensor, k: Tensor, scoring: Any) -> None:
+        self._attending = phase, q, k, scoring
 
     def _count(self, what: str, *_: object) -> None:
         if what == "host_waits":
@@ -152,15 +154,25 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(min(sum(sizes), max(stops) - min(starts)) for starts, stops, sizes in spans)
 
 
-def _tiles(phase: str, q: Tensor, scoring: Any, queries: int, keys: int) -> Tiles:
-    visibility, (rows, _, heads, size) = scoring.visibility, q.shape
-    scheme = {T5RelativeBias: "t5", XLNetRelativeBias: "xlnet"}.get(type(scoring.terms))
-    scheme = scheme or ("plain" if scoring.drop else "window" if visibility.window else "grouped")
-    if (name := ("tiles", queries, keys)) not in visibility.derived:
+def _tiles(phase: str, q: Tensor, k: Tensor, scoring: Any, block: tuple[int, int] | None) -> Tiles:
+    """Without the queries and keys of a `block`, all scores count."""
+    visibility, (rows, queries, heads, size), scheme = scoring.visibility, q.shape, _scheme(q, k, scoring)
+    if block is None:
+        return Tiles(scheme, phase, size, full=0, masked=rows * heads * queries * k.shape[1])
+    if (name := ("tiles", block)) not in visibility.derived:
         with device.unobserved():
-            visibility.derived[name] = _tiles_in_a_row(visibility, queries, keys)
-    full, masked = (tiles * queries * keys * rows * heads for tiles in visibility.derived[name])
-    return Tiles(scheme, phase, size, full, masked)
+            visibility.derived[name] = _tiles_in_a_row(visibility, *block)
+    return Tiles(scheme, phase, size, *(tiles * math.prod(block) * rows * heads for tiles in visibility.derived[name]))
+
+
+def _scheme(q: Tensor, k: Tensor, scoring: Any) -> str:
+    if scoring.terms:
+        return {T5RelativeBias: "t5", XLNetRelativeBias: "xlnet"}[type(scoring.terms)]
+    if scoring.drop:
+        return "bert" if scoring.biased else "plain"
+    if scoring.visibility.window:
+        return "window"
+    return "grouped" if k.shape[2] < q.shape[2] else "global" if scoring.rotations else "gpt"
 
 
 def _tiles_in_a_row(visibility: Visibility, queries: int, keys: int) -> tuple[float, float]:

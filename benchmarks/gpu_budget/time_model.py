@@ -67,7 +67,8 @@ def kernel_seconds(kernel: Kernel, instructions: Instructions) -> float:
         full, masked = instructions[tiles.scheme, tiles.phase, kernel.name]
         issuing = (full * tiles.full + masked * tiles.masked) * _INSTRUCTION_SECONDS
         flops = 2 * tiles.head_size * _ATTENTION_PRODUCTS.get(kernel.name, 1) * (tiles.full + tiles.masked)
-        return max(issuing, flops / _ATTENTION_FLOPS) + kernel.bytes / _ATTENTION_BYTES
+        computing = max(issuing, flops / _ATTENTION_FLOPS) + kernel.bytes / _ATTENTION_BYTES
+        return max(computing, kernel.bytes / _OTHER_BYTES)
     if kernel.flops:
         multiplying = kernel.flops / _PRODUCT_FLOPS / _FP8_SPEED_UP[kernel.fp8_scales]
         return _KERNEL_SECONDS + max(multiplying, kernel.bytes / _PRODUCT_BYTES)
