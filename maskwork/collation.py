@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from maskwork.batch import PADDING, Batch, Example, Integers, Pattern, TokenBatch, Tokens
 
@@ -194,7 +194,7 @@ def count_rows(rows: StackedRows, components: Sequence[int], size: int) -> Total
     """Every `Count` of these rows. `components` gives each row's component, of the mixture's `size`."""
     labelled, document = rows.arrays["labels"] >= 0, rows.arrays["inputs.document"]
     text, has_targets = (document >= 0).sum(1), labelled.any(1)
-    by_row: dict[Count, NDArray[Any]] = {
+    by_row: dict[Count, ArrayLike] = {
         "targets": rows.divisors,
         "pairs": rows.arrays["pair_label"] >= 0,
         "hidden": (labelled & rows.arrays["hidden"]).sum(1),  # targets that are hidden text

@@ -39,7 +39,7 @@ class Capturer:
     """Captures work into graphs that share one pool of memory, and so must be replayed one at a time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._device, self._stream = device, torch.cuda.Stream(device)
         self.start_afresh()
 
     def start_afresh(self) -> None:
