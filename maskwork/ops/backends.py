@@ -9,7 +9,7 @@ that it prefers fail the self-check.
 import functools
 import importlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
 
 import torch
@@ -20,6 +20,7 @@ from maskwork.config.training import BackendName
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError, did_you_mean
 from maskwork.ops import reference
+from maskwork.ops.cases import Case
 from maskwork.ops.row_column_statistics import RowColumnStatistics, find_problem
 from maskwork.ops.selfcheck import OpShapes, find_problems, self_check_cases
 
@@ -78,13 +79,16 @@ def select_backends(
     trusted = _offered(backend)
     statistics = getattr(backend, _STATISTICS, None) if any(block.factored for block in blocks) else None
 
+    def cases() -> Iterator[Case]:
+        return (case for block in blocks for case in self_check_cases(block, device, dtype))
+
     def check(ops: dict[str, Callable[..., Any]]) -> dict[str, str]:
         if not ops:
             return {}
-        cases = [case for block in blocks for case in self_check_cases(block, device, dtype) if case.op in ops]
         if device.type == "cuda" and (compile_ahead := getattr(backend, "compile_ahead", None)):
-            compile_ahead(functools.partial(case.results, ops[case.op]) for case in cases)
-        return find_problems(ops, cases)
+            # On cases of its own: a case keeps tables that its kernels should have written.
+            compile_ahead(functools.partial(case.results, ops[case.op]) for case in cases() if case.op in ops)
+        return find_problems(ops, cases())
 
     problems = check(trusted)
     plain = {op: path for op, path in getattr(backend, "plain", {}).items() if op in problems and force == "auto"}

@@ -129,10 +129,12 @@ def _plain_cases(shapes: OpShapes, cases: Cases) -> Iterator[Case]:
     inner_p, bias = p if shapes.inner_dropout else 0, shapes.feed_forward_bias
     for channels, gate in ((shapes.ffn, shapes.gated), (width, False)):  # A head may have an activation too.
         yield cases.activation(channels=channels, kind=shapes.activation, p=inner_p, bias=bias, gate=gate)
-    vocab = VocabShard(0, min(shapes.vocab_size, shapes.vocab_rows), None)
+    vocab_rows = _shortened(shapes.vocab_rows, 2304)  # Over two of a kernel's blocks.
+    padding = max(0, shapes.vocab_rows - shapes.vocab_size)
+    vocab = VocabShard(0, vocab_rows - min(padding, vocab_rows // 2), None)
     for bias in (True, False):
         options = {"vocab": vocab, "label_smoothing": 0.1, "z_loss": 0.01}
-        yield cases.linear_cross_entropy(39, 8, shapes.vocab_rows, bias=bias, **options)
+        yield cases.linear_cross_entropy(39, 8, vocab_rows, bias=bias, **options)
     yield cases.lstm(cell=_shortened(shapes.ffn), projection=_shortened(width))
 
 
@@ -159,6 +161,6 @@ def as_in_the_model(case: Case, cases: Cases, shapes: OpShapes) -> Case:
     return cases.projected(case, rotary=shapes.rotates_in_attention, bias=shapes.biased_attention)
 
 
-def _shortened(size: int) -> int:
-    """At most 95, with the same remainder by 16."""
-    return min(size, 80 + size % 16)
+def _shortened(size: int, about: int = 80) -> int:
+    """At most 15 more than `about`, which 16 divides, and with the same remainder by 16."""
+    return min(size, about + size % 16)

@@ -26,6 +26,7 @@ def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
 def compile_ahead(calls: Iterable[Callable[[], object]]) -> None:
     """Compile the kernels that these calls launch, in several threads, and run none of them.
 
+    Their tensors are left unwritten, even those that an input keeps, so the inputs are of no further use.
     Whatever goes wrong here will go wrong again, and be reported, when the call is made in earnest.
     """
     token = _only_compiles.set(True)
