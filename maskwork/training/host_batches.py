@@ -53,19 +53,24 @@ class BatchPacker:
     device: torch.device
     fixed_up_to: int | None = None
     """As for `StackedRows.pack`."""
+    by_length: bool = False
+    """Whether rows of like length share a micro-batch, so that little is padding. A task's examples differ widely."""
 
     def pack(self, batch: LocalBatch) -> HostBatch:
         return self.pack_share(Share.of(batch), pinned=self.device.type == "cuda")
 
     def pack_share(self, share: Share, pinned: bool) -> HostBatch:
         """The share holds all of the replica's rows."""
-        rows, size = share.rows, self.micro_size
+        rows, components, size = share.rows, share.components, self.micro_size
+        if self.by_length and size < len(rows):
+            rows, order = rows.longest_first(self.rows.start)
+            components = [components[row] for row in order]
         micro_batches = [
             rows.pack(slice(start, start + size), self.rows.start + start, pinned, self.fixed_up_to)
             for start in range(0, len(rows), size)
         ]
-        counts = count_rows(rows, share.components, self.components)
-        return HostBatch(share.number, share.components, share.cursors, counts, micro_batches)
+        counts = count_rows(rows, components, self.components)
+        return HostBatch(share.number, components, share.cursors, counts, micro_batches)
 
 
 class _Order(NamedTuple):
