@@ -14,13 +14,14 @@ from maskwork.checkpoint.exporting import export_model, row_tokenizer
 from maskwork.config import GenerationConfig, TaskConfig, train_settings, validate
 from maskwork.config.loading import Override
 from maskwork.config.values import expand_path, folder_or_url
+from maskwork.data_pipeline.chat_template import ChatTemplate, Message
 from maskwork.data_pipeline.readers import Record
 from maskwork.distributed.context import init_distributed
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
 from maskwork.inference.embedding import Sentences, in_order
-from maskwork.inference.generation import generator_for, warn_of_own_settings, warn_of_unused_options
+from maskwork.inference.generation import Generator, generator_for, warn_of_own_settings, warn_of_unused_options
 from maskwork.inference.loading import device_and_dtype, load_runner, rows_of
 from maskwork.inference.logits import logits_of
 from maskwork.inference.runner import Runner
@@ -105,9 +106,21 @@ class Pretrained:
 
     @showing_log()
     def generate(
-        self, texts: Sequence[str], *, seed: int = 0, rows: int | None = None, cache: bool = True, **decoding: Any
+        self,
+        texts: Sequence[str | Sequence[Message]],
+        *,
+        chat: bool = False,
+        system: str | None = None,
+        seed: int = 0,
+        rows: int | None = None,
+        cache: bool = True,
+        **decoding: Any,
     ) -> list[str]:
-        """What the model writes after each text. `decoding` takes the options of the command, such as `beams`."""
+        """What the model writes after each text. `decoding` takes the options of the command, such as `beams`.
+
+        With `chat`, each text is a user's message, and the model replies in its chat template. A `system` message
+        implies that, and so does a list of messages in the place of a text.
+        """
         _check_rows(rows)
         saved = self._saved
         task = saved.training.task
@@ -118,11 +131,20 @@ class Pretrained:
         generator = generator_for(saved, settings, seed, cache)
         warn_of_unused_options(settings)
         warn_of_own_settings(saved, settings)
-        texts = [self._prefixed(_checked(text, index)) for index, text in enumerate(_listed(texts))]
+        inputs = _listed(texts)
+        if inputs and isinstance(inputs[0], Mapping):  # One conversation stands for a list of one.
+            inputs = [inputs]
+        runner = replace(self._runner, rows=rows, activity="Generating")
+        if chat or system is not None or any(isinstance(each, list) for each in inputs):
+            if not (template := ChatTemplate.of(saved.tokenizer)):
+                raise UserError(f"The tokenizer of {saved.name} has no chat template. Give it plain text to continue.")
+            if not (isinstance(generator, Generator) and saved.config.is_causal):
+                raise UserError(f"Only a causal model replies in a chat template, and {saved.name} is not one.")
+            return generator.replies(runner, template, [_chat(each, n, system) for n, each in enumerate(inputs)])
+        prompts = [self._prefixed(_checked(text, index)) for index, text in enumerate(inputs)]
         if task and saved.config.is_causal:  # In `seq2seq` it learned to answer after a line break.
-            texts = [text.removesuffix("\n") + "\n" for text in texts]
-        prompts = rows_of(saved).encode(texts)
-        return generator.generate(replace(self._runner, rows=rows, activity="Generating"), prompts)
+            prompts = [text.removesuffix("\n") + "\n" for text in prompts]
+        return generator.generate(runner, rows_of(saved).encode(prompts))
 
     def export(self, out: str | Path) -> None:
         """Write a folder that stock transformers opens. A string may be the URL of an object store."""
@@ -167,6 +189,18 @@ def _checked(text: object, index: int) -> str:
     if not isinstance(text, str):
         raise UserError(f"`texts[{index}]` is {text!r:.80}, not a string.")
     return text
+
+
+def _chat(given: object, index: int, system: str | None) -> list[Message]:
+    """A conversation that waits for a reply. A system message of its own takes the place of `system`."""
+    messages = given if isinstance(given, list) else [{"role": "user", "content": _checked(given, index)}]
+    if not (messages and all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages)):
+        raise UserError(f"`texts[{index}]` is {given!r:.80}, not a list of messages with a 'role' and a 'content'.")
+    if messages[-1]["role"] == "assistant":
+        raise UserError(f"`texts[{index}]` ends in the assistant's message, so there is nothing to reply to.")
+    if system is None or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": system}, *messages]
 
 
 def load(

@@ -11,6 +11,7 @@ import torch
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import DecodingConfig, GenerationConfig, ModelConfig
+from maskwork.data_pipeline.chat_template import ChatTemplate, Message
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.published import GENERATION_DEFAULTS, TOKEN_IDS
 from maskwork.errors import UserError
@@ -107,15 +108,31 @@ class Generator:
 
     def outputs(self, runner: Runner, prompts: Sequence[Integers]) -> list[tuple[str, bool]]:
         """Each prompt's text, and whether the model ended it within `max_new_tokens`."""
-        rows, settings, most = self._rows, self.settings, self.max_prompt_len
-        warn_of_cut_prompts(prompts, most, self.model.max_positions, settings)
+        rows, most = self._rows, self.max_prompt_len
+        warn_of_cut_prompts(prompts, most, self.model.max_positions, self.settings)
+        kept = (ids[-most:] if rows.continues_prompt else rows.truncate([ids], most)[0] for ids in prompts)
+        return self._search(runner, list(map(rows.prompt, kept)))
+
+    def replies(self, runner: Runner, template: ChatTemplate, chats: Sequence[Sequence[Message]]) -> list[str]:
+        """The next turn of each conversation. The template writes all of a prompt, and a cut would break it."""
+        prompts = list(map(template.prompt, chats))
+        most = (self.model.max_positions or sys.maxsize) - self.settings.max_new_tokens
+        for index, prompt in enumerate(prompts):
+            if len(prompt) > most:
+                raise UserError(
+                    f"texts[{index}] has {len(prompt):,} tokens in the chat template, but the model's positions leave "
+                    f"{most:,} beside max_new_tokens={self.settings.max_new_tokens}. Shorten one of the two."
+                )
+        return [text for text, _ in self._search(runner, prompts, frozenset(template.stop_ids))]
+
+    def _search(
+        self, runner: Runner, prompts: Sequence[Integers], turn_ends: frozenset[int] = frozenset()
+    ) -> list[tuple[str, bool]]:
+        rows, settings = self._rows, self.settings
         spellings = [spelling for text in settings.repeatable for spelling in (text, f" {text}")]
         repeatable = {token for ids in rows.encode(spellings) for token in ids[-1:].tolist()}
-        prompts = [
-            rows.prompt(ids[-most:] if rows.continues_prompt else rows.truncate([ids], most)[0]) for ids in prompts
-        ]
-        stops = self._stops()
-        hidden = stops & rows.vocabulary.special
+        stops = self._stops() | turn_ends
+        hidden = stops & rows.vocabulary.special | turn_ends
 
         def write(runner: Runner, numbers: list[int]) -> dict[int, tuple[str, bool]]:
             own = [prompts[number] for number in numbers]

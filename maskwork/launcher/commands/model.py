@@ -1,8 +1,10 @@
 """Commands on a saved model."""
 
+import json
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -68,6 +70,10 @@ def generate(
         str | None,
         typer.Option("--input", metavar="FILE", parser=input_path, help="A file with an input on each line."),
     ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Reply in the model's chat template. An input may be JSON with `messages`.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message. It implies --chat.")] = None,
     beams: Annotated[int, count_option(least=None, help="Hypotheses to keep; 1 is greedy.")] = 1,
     max_new_tokens: Annotated[
         int | None,
@@ -114,8 +120,11 @@ def generate(
     if not texts and not file:
         raise UserError("Give the inputs as arguments, or as lines of a file with --input.")
     inputs = [*(texts or ()), *(line.values for line in (read_lines(file, encoding) if file else ()))]
+    chat = chat or system is not None
     outputs = load(model, family=family, device=device, precision=precision).generate(
-        inputs,
+        list(map(_conversation, inputs)) if chat else inputs,
+        chat=chat,
+        system=system,
         seed=seed,
         rows=rows,
         cache=cache,
@@ -134,6 +143,15 @@ def generate(
         diffusion_order=diffusion_order,
     )
     print_result({"outputs": outputs}, "\n".join("\\n".join(text.strip().splitlines()) for text in outputs), as_json)
+
+
+def _conversation(line: str) -> Any:
+    """The messages that a line of JSON holds, or else the line, as a user's message."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(line):
+            case {"messages": list(messages)} | ([{"role": _}, *_] as messages):
+                return messages
+    return line
 
 
 def embed(
