@@ -22,25 +22,27 @@ _SWITCHES = (
 _LEAST = {
     "zero_optimization.reduce_bucket_size": 1,
     "zero_optimization.allgather_bucket_size": 1,
-    "zero_optimization.sub_group_size": 1,
+    "zero_optimization.sub_group_size": 0,
     "zero_optimization.stage3_prefetch_bucket_size": 0,
     "zero_optimization.stage3_param_persistence_threshold": 0,
     "zero_optimization.stage3_max_live_parameters": 0,
     "zero_optimization.stage3_max_reuse_distance": 0,
-    "fp16.initial_scale_power": 1,
+    "fp16.initial_scale_power": 0,
     "fp16.loss_scale_window": 1,
     "fp16.hysteresis": 1,
     "fp16.min_loss_scale": 1,
 }
 OFFLOAD_WEIGHTS = "zero_optimization.offload_param.device"
 TUNING_KEYS = (*_SWITCHES, *_LEAST, OFFLOAD_WEIGHTS)
+SHORT_NAMES = {key.replace("stage3_", ""): key for key in TUNING_KEYS if "stage3_" in key}
+"""DeepSpeed takes these keys with and without their prefix."""
 
 
 def dotted_tuning(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The keys with dots, and their values as DeepSpeed wants them. Raises `ValueError` for a wrong one."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        key = f"{prefix}{name}"
+        key = SHORT_NAMES.get(f"{prefix}{name}", f"{prefix}{name}")
         flat |= dotted_tuning(value, f"{key}.") if isinstance(value, Mapping) else {key: tuning_value(key, value)}
     return flat
 

@@ -96,6 +96,136 @@ def test_keys_become_settings_and_override_a_preset(content, overrides, expected
     assert translated(tmp_path, content, *overrides) == expected
 
 
+TUNED = "parallel.deepspeed.zero_optimization."
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides", "expected", "logged"),
+    [
+        ({"zero_optimization": {"stage": 2, "round_robin_gradients": True}}, [], {"parallel.zero": 2}, "round_robin"),
+        (
+            {
+                "zero_optimization": {
+                    "max_reuse_distance": 0,
+                    "sub_group_size": 0,
+                    "gather_16bit_weights_on_model_save": 1,
+                }
+            },
+            [],
+            {f"{TUNED}stage3_max_reuse_distance": 0, f"{TUNED}sub_group_size": 0},
+            "gather_16bit",
+        ),
+        (
+            {"zero_optimization": {"stage": 0, "offload_optimizer": {"device": "cpu"}}},
+            [],
+            {"parallel.zero": 1},
+            "stage 0",
+        ),
+        ({"zero_optimization": True, "_comment": {"enabled": True}}, [], {"parallel.zero": 1}, "_comment"),
+        (
+            {"zero_optimization": {"stage": "2", "offload_param": {"device": "cpu"}}},
+            [],
+            {"parallel.zero": 2},
+            "offload_param",
+        ),
+        (
+            {"zero_optimization": {"cpu_offload": True, "contigious_gradients": True}},
+            [],
+            {"parallel.offload": True},
+            "contig",
+        ),
+        (
+            {"zero_optimization": {"offload_optimizer": {"device": "nvme"}}},
+            [],
+            {"parallel.offload": True},
+            "host memory",
+        ),
+        ({"zero_optimization": {"overlap_comm": True}}, ["parallel.pipeline=2"], {}, "overlap_comm"),
+        ({"tensor_parallel": {"autotp_size": 2, "tp_overlap_comm": True}}, [], {"parallel.tensor": 2}, "tp_overlap"),
+        ({"tensor_parallel": {"autotp_size": 0}}, [], {}, "autotp_size"),
+        ({"compile": {"deepcompile": True}, "prescale_gradients": True, "our_team": "nlp"}, [], {}, "our_team"),
+        (
+            {"comms_config": {"enabled": True}, "monitor_config": {"wandb": {"enabled": True}}},
+            [],
+            {},
+            "monitoring.wandb",
+        ),
+        ({"activation_checkpointing": {"partition_activations": True}}, [], {}, "parallel.recompute"),
+        ({"fp16": {"enabled": "auto", "loss_scale": 128}, "communication_data_type": "fp16"}, [], {}, "loss_scale"),
+        (
+            {"bf16": {"enabled": "true"}, "data_types": {"grad_accum_dtype": "bf16"}},
+            [],
+            {"train.precision": "bf16"},
+            "accum",
+        ),
+        (
+            {
+                "torch_autocast": {"enabled": True, "dtype": "torch.bfloat16"},
+                "bf16": {"enabled": False},
+                "dump_state": 1,
+            },
+            [],
+            {"train.precision": "bf16"},
+            "dump_state",
+        ),
+        (
+            {"optimizer": {"type": "ADAMW", "params": {"lr": 1e-3}}, "scheduler": {"params": {"warmup_max_lr": 3e-5}}},
+            [],
+            {"optimizer.name": "adamw", "optimizer.lr": 3e-5},
+            "optimizer.params.lr",
+        ),
+        (
+            {"data_efficiency": {"enabled": False, "data_sampling": {"enabled": True}}, "steps_per_print": 1},
+            [],
+            {},
+            "print",
+        ),
+    ],
+)
+def test_what_does_not_change_the_training_is_followed_or_logged(content, overrides, expected, logged, tmp_path):
+    file = DeepSpeedFile(
+        written(tmp_path, content), read_settings({}, overrides), read_settings("bert-base", overrides), 8
+    )
+    assert file.settings == expected and logged in " ".join([*file.without_effect, *file.warnings])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_may_have_comments_and_come_from_windows(encoding, tmp_path):
+    text = '{\r\n  // Größe\r\n  "train_batch_size": 8,  # rows\r\n  "gradient_clipping": 5e-1,\r\n}\r\n'
+    (tmp_path / "ds.json").write_bytes(text.encode(encoding))
+    assert DeepSpeedFile(tmp_path / "ds.json", {}, {}, 1).settings == {"batch.global_size": 8, "optimizer.clip": 0.5}
+
+
+def test_every_key_of_deepspeeds_schema_is_taken_under_each_of_its_names(tmp_path):
+    """With its default, and for a switch with the other value too. Only those that change the training are refused."""
+    from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
+    from deepspeed.runtime.zero import config, offload_config
+
+    sections = {
+        "zero_optimization": config.DeepSpeedZeroConfig,
+        "zero_optimization.offload_param": offload_config.DeepSpeedZeroOffloadParamConfig,
+        "zero_optimization.offload_optimizer": offload_config.DeepSpeedZeroOffloadOptimizerConfig,
+        "bf16": DeepSpeedBF16Config,
+        "fp16": DeepSpeedFP16Config,
+    }
+    refused = set()
+    for section, schema in sections.items():
+        for name, field in schema.model_fields.items():
+            default = field.default if isinstance(field.default, bool | int | float | str) else None
+            for value in (True, False) if isinstance(default, bool) else (default,):
+                try:
+                    by_name = [
+                        translated(tmp_path, {f"{section}.{each}": value}) for each in (name, field.alias or name)
+                    ]
+                    assert by_name[0] == by_name[1], name
+                except UserError:
+                    refused.add(name)
+    assert refused == {
+        *(f"zero_quantized_{what}" for what in ("weights", "nontrainable_weights", "gradients")),
+        *("fp16_master_weights_and_grads", "bf16_master_weights_and_grads", "bf16_optimizer_states"),
+    }
+
+
 @pytest.mark.parametrize("left_out", [None, "train_batch_size", "train_micro_batch_size_per_gpu"])
 def test_batch_sizes_are_those_that_deepspeed_would_take(left_out, tmp_path):
     from deepspeed.runtime.config import DeepSpeedConfig
@@ -117,19 +247,28 @@ def test_batch_sizes_are_those_that_deepspeed_would_take(left_out, tmp_path):
         ({"zero_optimization": {"stage": 3}}, ["parallel.zero=2"], "stage sets parallel.zero=3, against 2 from your"),
         ({"bf16": {"enabled": False}}, ["train.precision=bf16"], "bf16.enabled sets train.precision"),
         ({"bf16": {"enabled": True}, "fp16": {"enabled": True}}, [], "from fp16.enabled"),
-        ({"zero_optimization": {"stage": 0}}, [], "zero_optimization.stage sets parallel.zero: input should be 1"),
-        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, [], 'offload_optimizer.device is "nvme"'),
-        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, [], "offload_param.device must be cpu or none"),
         ({"zero_optimization": {"reduce_bucket_size": "big"}}, [], "reduce_bucket_size must be a whole number"),
         ({"zero_optimisation": {"stage": 2}}, [], "Did you mean 'zero_optimization.stage'"),
         ({"optimizer": {"type": "OneBitAdam"}, "amp": {"enabled": True}}, [], "OneBitAdam.*\n.*amp.enabled is true"),
-        ({"zero_optimization": {"round_robin_gradients": True}}, [], "round_robin_gradients is true"),
         ({"fp16": {"enabled": True, "loss_scale": 128}}, [], "fp16.loss_scale is 128"),
-        ({"activation_checkpointing": {"partition_activations": True}}, [], "parallel.recompute"),
         ({"train_batch_size": 64, "gradient_accumulation_steps": 3}, [], "gradient_accumulation_steps is 3"),
+        ({"gradient_cliping": 1, "fp16": {"enabled": True}}, [], "Did you mean 'gradient_clipping'"),
+        ({"optimizer": {"type": "Lamb"}}, [], 'optimizer.type is "Lamb"'),
+        ({"optimizer": {"type": "Adam", "params": {"bias_correction": False}}}, [], "bias_correction is false"),
+        ({"optimizer": {"type": "Adam", "params": {"max_grad_norm": 1.0}}}, [], "max_grad_norm .* gradient_clipping"),
+        ({"optimizer": {"params": {"adam_w_mode": False, "weight_decay": 0.1}}}, [], "always decoupled"),
+        ({"optimizer": {"params": {"momentum": 0.9}}}, [], "optimizer.params.momentum is 0.9"),
+        ({"scheduler": {"type": "OneCycle"}}, [], 'scheduler.type is "OneCycle"'),
+        ({"sparse_attention": {"mode": "fixed"}}, [], "sparse_attention.mode"),
+        ({"progressive_layer_drop": {"enabled": True}}, [], "would change the training"),
+        ({"zero_optimization": {"zero_quantized_gradients": True}}, [], "would change the losses"),
+        ({"fp16": {"enabled": True, "min_loss_scale": 1e-10}}, [], "min_loss_scale must be a whole number"),
+        ({"zero_optimization": {"max_reuse_distance": 1, "stage3_max_reuse_distance": 2}}, [], "under two names"),
+        ({"tensor_parallel": {"autotp_size": 4}}, ["parallel.tensor=2"], "sets parallel.tensor=4, against 2"),
+        ({"hidden_size": 768, "model_type": "bert"}, [], "None of its keys is DeepSpeed's"),
+        ('{"train_batch_size": 8', [], "Cannot read the DeepSpeed configuration"),
         ({"train_batch_size": [1]}, [], "train_batch_size sets batch.global_size"),
         ('{"gradient_clipping": 1, "gradient_clipping": 2}', [], "'gradient_clipping' is set twice"),
-        ('{"train_batch_size": 8,}', [], "Cannot read the DeepSpeed configuration"),
     ],
 )
 def test_a_conflict_or_a_key_that_cannot_work_is_refused_by_name(content, overrides, message, tmp_path):
@@ -138,8 +277,8 @@ def test_a_conflict_or_a_key_that_cannot_work_is_refused_by_name(content, overri
 
 
 def test_tuning_that_the_layout_rules_out_is_refused_before_the_start(corpus, tmp_path, cli):
-    file = written(tmp_path, {"zero_optimization": {"stage": 1, "overlap_comm": True}})
-    ended = cli(*tiny("gpt", corpus, tmp_path / "run", "parallel.pipeline=2"), "--deepspeed_config", file)
+    tuning = "parallel.deepspeed={zero_optimization.overlap_comm: true}"
+    ended = cli(*tiny("gpt", corpus, tmp_path / "run", "parallel.pipeline=2", tuning))
     assert ended.status == 2 and "overlap_comm cannot work" in ended.err and not (tmp_path / "run").exists()
 
 
@@ -189,6 +328,8 @@ TURNED = SMALL | dict.fromkeys((*SWITCHES, "contiguous_gradients"), False)
         (TURNED | {"stage": 1}, None),
         (TURNED | {"stage": 2}, None),
         (TURNED | {"stage": 3, "stage3_param_persistence_threshold": 1000, "stage3_max_live_parameters": 0}, None),
+        ({"stage": 0, "round_robin_gradients": True}, None),
+        ({"stage": 3, "sub_group_size": 0, "max_live_parameters": 0, "max_reuse_distance": 0}, None),
         (ZERO[3] | SMALL, SimulatedGpu(bf16=False)),
     ],
 )
