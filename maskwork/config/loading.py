@@ -122,7 +122,7 @@ def _for_trained_weights(preset: dict[str, Any]) -> dict[str, Any]:
     if "init_from" in model:
         return preset | {"model": model}
     model.pop("dropout", None)
-    phases = [_without_rates(phase) | {"model": {}} for phase in preset.get("phases", ())]
+    phases: list[dict[str, Any]] = [_without_rates(phase) | {"model": {}} for phase in preset.get("phases", ())]
     return _without_rates(preset) | {"model": model} | ({"phases": phases} if phases else {})
 
 
