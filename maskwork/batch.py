@@ -102,6 +102,7 @@ class Batch:
 
     first_row: int
     rows: torch.Tensor
+    """Each row's number. These rise by one from `first_row`, unless a replica has sorted its rows by length."""
     inputs: TokenBatch
     decoder: TokenBatch | None
     targets: torch.Tensor

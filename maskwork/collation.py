@@ -83,6 +83,13 @@ class StackedRows:
     def __len__(self) -> int:
         return len(self.lengths["inputs"])
 
+    def longest_first(self, first_row: int) -> tuple["StackedRows", list[int]]:
+        """The rows sorted by length, and where each was. Each keeps its number, and so its dropout masks."""
+        order = np.argsort(-sum(self.lengths.values()), kind="stable")
+        arrays = {name: array[order] for name, array in self.arrays.items()} | {"rows": first_row + order}
+        lengths = {name: values[order] for name, values in self.lengths.items()}
+        return StackedRows(arrays, lengths, self.divisors[order]), order.tolist()
+
     def pack(self, rows: slice, first_row: int, pinned: bool, fixed_up_to: int | None = None) -> "PackedBatch":
         """These rows, padded to the longest among them. `first_row` is their place in the global batch.
 

@@ -37,10 +37,14 @@ class StepRunner:
     components: Sequence[MixtureComponent]
     fixed_up_to: int | None = None
     """As for `StackedRows.pack`."""
+    by_length: bool = False
+    """As for `BatchPacker`."""
 
     @property
     def packer(self) -> BatchPacker:
-        return BatchPacker(self.rows, self.micro_size, len(self.components), self.world.device, self.fixed_up_to)
+        return BatchPacker(
+            self.rows, self.micro_size, len(self.components), self.world.device, self.fixed_up_to, self.by_length
+        )
 
     def count(self, batch: HostBatch | None) -> Totals:
         """This rank's part of the global batch's counts. Of the ranks that read the same rows, one counts them."""

@@ -221,7 +221,16 @@ class Trainer:
         engine.begin_phase(plan)
         self.step.begin_phase(plan.config)
         fixed_up_to = plan.config.data.seq_len if plan.graphs else None
-        self.runner = StepRunner(self.step, engine, self.world, rows, plan.micro_size, mixture.components, fixed_up_to)
+        self.runner = StepRunner(
+            self.step,
+            engine,
+            self.world,
+            rows,
+            plan.micro_size,
+            mixture.components,
+            fixed_up_to,
+            bool(plan.config.task),
+        )
 
     def _prefetching(self, lanes: LaneState, steps: int) -> AbstractContextManager[Prefetcher[HostBatch]]:
         """Batches from where the lanes stand, which are made together with the replica's other ranks."""
