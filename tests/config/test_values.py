@@ -11,6 +11,7 @@ from maskwork.config import dump_config, load_config, read_settings
 from maskwork.errors import UserError
 from maskwork.io.log import print_log
 from maskwork.launcher.console import print_result
+from tests.recipes import settings_of
 
 BASE = ("data.train=corpus", "out=run")
 
@@ -55,7 +56,6 @@ def from_file(text):
         ("optimizer.lr", "3e-4", 3e-4),
         ("objective.rate", "1e-3", 1e-3),
         ("data.storage.cache_size", "2GiB", 2**31),
-        ("model.version", "1.1", "1.1"),
         ("model.labels", "[yes, no, 007, 1.10]", ("yes", "no", "007", "1.10")),
         ("out", "2024-01-01", Path("2024-01-01")),
         ("out", "001", Path("001")),
@@ -71,6 +71,13 @@ def test_a_value_reads_alike_as_an_override_in_a_file_and_once_stored(key, text,
     Path("stored.yaml").write_text(dump_config(settings))
     assert load_config("stored.yaml") == settings
     assert yaml.safe_load(dump_config(settings)) == settings.model_dump(mode="json")
+
+
+def test_a_familys_key_is_read_by_its_own_type_and_stored_so():
+    """YAML takes T5's version for a number."""
+    settings = settings_of(read_settings("t5-tiny", [*BASE, "model.version=1.1"]))
+    Path("stored.yaml").write_text(dump_config(settings))
+    assert settings.model.version == load_config("stored.yaml").model.version == "1.1"
 
 
 @pytest.mark.parametrize(
