@@ -229,7 +229,7 @@ class Trainer:
             plan.micro_size,
             mixture.components,
             fixed_up_to,
-            bool(plan.config.task),
+            by_length=bool(plan.config.task),
         )
 
     def _prefetching(self, lanes: LaneState, steps: int) -> AbstractContextManager[Prefetcher[HostBatch]]:
