@@ -1,6 +1,6 @@
 """This rank's share of a step's networks: their forward and backward passes, the update, and their state."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Protocol
 
@@ -14,6 +14,7 @@ from maskwork.distributed.patches import host_as_current_device
 from maskwork.distributed.precision import DTYPES
 from maskwork.distributed.section_clock import SectionClock
 from maskwork.engine.config import deepspeed_config
+from maskwork.engine.frozen import frozen_weights, resting_state
 from maskwork.engine.grad_buffer import BufferSync
 from maskwork.engine.gradient_sync import GradientSync, UpdateResult, ZeroSync
 from maskwork.engine.graph import GraphedPasses
@@ -80,8 +81,11 @@ class Engine:
             if mesh.tensor.size > 1 and self.device.type == "cpu":
                 undo.enter_context(host_as_current_device())
             self._undo = undo.pop_all()
-        self.partitions = [*self._zero.partitions, *self._zero.frozen_partitions()]
+        self.partitions = [*self._zero.partitions, *frozen_weights(parameters)]
         """This rank's share of every parameter."""
+        self.frozen = {name: spec for name, spec in parameters.store.specs.items() if not spec.trainable}
+        """Of all stages. To freeze other parameters, a run saves, and resumes with another engine."""
+        self._resting: list[FlatPartition] = []
         self._graphs: GraphedPasses | None = None
         if capturer:
             assert isinstance(self.sync, BufferSync)
@@ -124,12 +128,9 @@ class Engine:
         return self.sync.update(lr, update, skip_above)
 
     def state_dict(self) -> dict[tuple[str, Box], Tensor]:
-        """The boxes that this rank, and no other, saves, by KIND/NAME: the weights, and the optimizer's state.
-
-        They are views, except that frozen 16-bit weights are copied to fp32 on the host.
-        """
+        """Views of the boxes that this rank, and no other, saves, by KIND/NAME: weights and the optimizer's state."""
         return {
-            (f"{kind}/{name}", box): values if values.dtype == torch.float32 else values.cpu().float()
+            (f"{kind}/{name}", box): values
             for partition, kind in self._state()
             for name, box, values in partition.pieces(kind, owned_only=True)
         }
@@ -142,10 +143,19 @@ class Engine:
             for fragment in partition.fragments
         }
 
-    def load_state_dict(self, source: BoxReader) -> None:
-        """Resume from what any layout has saved: each rank reads the boxes that it now holds."""
+    def load_state_dict(self, source: BoxReader, updates: int = 1, missed: Mapping[str, int] = {}) -> None:
+        """Resume from what any layout has saved: each rank reads the boxes that it now holds.
+
+        The run has made so many `updates`, of which some tensors have `missed` a number while they were frozen. One
+        that has missed them all has no state yet.
+        """
+        self.optimizer.missed = missed
+        untrained = {name for name, count in missed.items() if count == updates}
+        if updates and (resting := {name: spec for name, spec in self.frozen.items() if name not in untrained}):
+            self._resting = [resting_state(self._zero.parameters, resting, self.optimizer.setup)]
         for partition, kind in self._state():
-            self._load(partition, kind, source, prefix=f"{kind}/")
+            if kind == WEIGHTS or updates:
+                self._load(partition, kind, source, f"{kind}/", but=() if kind == WEIGHTS else untrained)
 
     def load_weights(self, source: BoxReader) -> None:
         """Take the weights alone, by the parameters' names."""
@@ -178,6 +188,8 @@ class Engine:
 
     def _backward(self, loss: Tensor, last: bool) -> None:
         self.clock.beat()
+        if (placeholder := self._zero.parameters.placeholder) is not None:
+            loss = loss + 0 * placeholder.sum()
         self.sync.backward(loss, last)
 
     def _empty_input(self, ctx: ForwardContext) -> dict[str, Tensor]:
@@ -208,13 +220,17 @@ class Engine:
 
     def _state(self) -> Iterator[tuple[FlatPartition, str]]:
         """Each partition with each kind of tensor that it has. A kind at a time, as a checkpoint's files list them."""
-        for kind in (WEIGHTS, *self.optimizer.rule.state):
-            yield from ((each, kind) for each in self.partitions if kind == WEIGHTS or kind in each.state)
+        yield from ((partition, WEIGHTS) for partition in self.partitions)
+        for kind in self.optimizer.rule.state:
+            yield from ((each, kind) for each in (*self.partitions, *self._resting) if kind in each.state)
 
-    def _load(self, partition: FlatPartition, kind: str, source: BoxReader, prefix: str = "") -> None:
+    def _load(
+        self, partition: FlatPartition, kind: str, source: BoxReader, prefix: str = "", but: Container[str] = ()
+    ) -> None:
         for name, box, values in partition.pieces(kind):
-            values.copy_(source.read(prefix + name, box))
-            self.clock.beat()
+            if name not in but:
+                values.copy_(source.read(prefix + name, box))
+                self.clock.beat()
 
 
 class _Stage(nn.Module):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -26,6 +27,12 @@ class StageParameters:
         self.trainable = [parameter for parameter in own if self.spec(parameter).trainable]
         """In the order of the layers."""
         self.frozen = [parameter for parameter in own if not self.spec(parameter).trainable]
+        self.placeholder = None if self.trainable else nn.Parameter(torch.zeros(2))
+        """A stage with nothing to train still takes part in the update's collectives, and DeepSpeed needs a parameter
+        for that. This one has a gradient of zero, and is never updated or saved."""
+        if self.placeholder is not None:
+            self.trainable, self._layers[self.placeholder] = [self.placeholder], 0
+            self._specs[id(self.placeholder)] = ParamSpec("", (2,), {}, 0.0, 0.0, decays=False)
         holders: dict[str, tuple[int, ...]] = {}
         for index, stage in enumerate(stages):
             for name in store.used_by(nn.ModuleList(stage)):

@@ -79,6 +79,9 @@ class Zero:
             dist.all_reduce(torch.zeros(1, device=self.device))
         for layer in layers:
             self._allocate(layer, settings)
+        if (placeholder := self.parameters.placeholder) is not None:
+            placeholder.data = placeholder.data.to(self.device, self.dtype)
+            module.register_parameter("placeholder", placeholder)
         for parameter in self.parameters.trainable:
             # By these two marks, DeepSpeed's gradient norm counts each element once.
             spec = self.parameters.spec(parameter)
@@ -98,17 +101,6 @@ class Zero:
     def flat_groups(self) -> list[tuple[int, list[Tensor]]]:
         """ZeRO-1 and 2: for each group of parameters, its length with the padding at its end, and its members."""
         return patches.flat_groups(self.optimizer)
-
-    def frozen_partitions(self) -> list[FlatPartition]:
-        """The other parameters, one each. They have no master copy, so these are the model's own weights."""
-        replica, found = self.parameters.mesh.gradients.index, []
-        for parameter in self.parameters.frozen:
-            spec = self.parameters.spec(parameter)
-            values, start = patches.local_weights(parameter, replica)
-            saves = self.parameters.owns(spec) and (self.stage == 3 or replica == 0)
-            fragment = ParamFragment(spec, start, slice(0, len(values)), owned=saves)
-            found.append(FlatPartition(values, [fragment], self.parameters.mesh))
-        return found
 
     def step(self, update: Callable[[FlatPartition], None]) -> None:
         """DeepSpeed's own step. Unless the gradients overflow, it clips them and calls `update` for each partition."""
@@ -144,6 +136,8 @@ class Zero:
 
     def _partition(self, held: patches.MasterPartition) -> FlatPartition:
         spec, owns = self.parameters.spec, self.parameters.owns
+        if self.parameters.placeholder is not None:
+            return FlatPartition(held.master, [], self.parameters.mesh)
         fragments = [ParamFragment(spec(p), start, span, owns(spec(p))) for p, start, span in held.ranges]
         return FlatPartition(held.master, fragments, self.parameters.mesh, {spec(p).name: at for p, at in held.cuts})
 

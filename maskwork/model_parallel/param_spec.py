@@ -69,6 +69,8 @@ class ParamSpec:
     """Each shard's rows are padded to a multiple of this."""
     is_linear_map: bool = False
     """Whether it is a matrix that multiplies activations, and not a table of vectors."""
+    is_by_token: bool = False
+    """Whether it has a row for each token id."""
     trainable: bool = True
     """A frozen parameter has no gradient, no master copy and no optimizer state."""
 

@@ -43,8 +43,8 @@ class ParamStore:
 
     def by_token(self, name: str, *shape: int, std: float | None = None) -> nn.Parameter:
         """A table with a row for each token id, shared out by rows and padded. Without `std` it is a bias."""
-        decays = std is not None
-        return self._make(ParamSpec(self.name(name), shape, _sharding(0), std or 0.0, 0.0, decays, self.vocab_multiple))
+        spec = ParamSpec(self.name(name), shape, _sharding(0), std or 0.0, 0.0, std is not None, self.vocab_multiple)
+        return self._make(replace(spec, is_by_token=True))
 
     def used_by(self, module: nn.Module) -> list[str]:
         """The names of a module's parameters."""

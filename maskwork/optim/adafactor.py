@@ -8,7 +8,7 @@ small that every rank keeps all of it.
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -70,6 +70,7 @@ class Adafactor(UpdateRule):
         counts, rows, columns = torch.tensor(stacks).T
         self._tensor_sizes = (counts * rows * columns).float().to(device)
         self._tensor_of_line = _repeated(torch.arange(len(stacks)).repeat(2), torch.tensor(sizes)).to(device)
+        self._missed_by_line: Tensor | None = None
         rows, columns = rows.repeat_interleave(counts), columns.repeat_interleave(counts)  # now by matrix
         # A side is all of a matrix's rows, or all of its columns. Both have the same mean, which is the matrix's.
         side_sizes = torch.cat((rows, columns))
@@ -86,7 +87,7 @@ class Adafactor(UpdateRule):
         grad, moments = self._partition.grad, self._moments
         sums = torch.zeros_like(moments)
         self._owned.add_squares(grad, sums)
-        moments.lerp_(self._sum_over_ranks(sums).div_(self._line_lengths).add_(_EPS), update.number**_DECAY_POWER)
+        moments.lerp_(self._sum_over_ranks(sums).div_(self._line_lengths).add_(_EPS), self._share_of_new(update))
 
         # A weight's second moment is its row's times its column's, over the mean of its matrix.
         means = torch.segment_reduce(moments, "mean", lengths=self._side_sizes, unsafe=True)
@@ -104,6 +105,15 @@ class Adafactor(UpdateRule):
     def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], mesh: Mesh) -> Footprint:
         lines = sum(stack.matrices * (stack.rows + stack.columns) for stack in map(_Stack.of, everything))
         return Footprint({}, replicated=4 * lines, workspace=4 * lines)  # The moments, and three tables by line.
+
+    def _share_of_new(self, update: Update) -> Any:
+        """How far the moments move to this step's squares: one number, or one for each line if tensors were frozen."""
+        if not update.missed:
+            return update.number**_DECAY_POWER
+        if self._missed_by_line is None:
+            missed = torch.tensor([float(update.missed.get(name, 0)) for name in self._names])
+            self._missed_by_line = missed.to(self._moments.device).index_select(0, self._tensor_of_line)
+        return (update.number - self._missed_by_line).pow_(_DECAY_POWER)
 
     def _sum_over_ranks(self, values: Tensor) -> Tensor:
         summed = values.to(self._device)

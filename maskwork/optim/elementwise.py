@@ -34,9 +34,10 @@ class ElementwiseRule(UpdateRule):
         """Move the state on, and overwrite the gradient with the direction."""
 
     def apply(self, update: Update) -> None:
-        with in_whole_vectors(self.selection.segments()) as segments:
-            for segment in segments:
-                self.direction(segment, update)
+        for number, whole in self.selection.segments_by(update.number_of):
+            with in_whole_vectors([whole]) as segments:
+                for segment in segments:
+                    self.direction(segment, update._replace(number=number))
         self.selection.descend(update.rates)
 
     @classmethod
@@ -76,15 +77,17 @@ class AdamW(ElementwiseRule):
 
     def apply(self, update: Update) -> None:
         by_setting = defaultdict(list)
-        for setting, segment in self.selection.segments_by(update.lr_and_weight_decay):
+        for setting, segment in self.selection.segments_by(
+            lambda spec: (update.lr_and_weight_decay(spec), update.number_of(spec))
+        ):
             by_setting[setting].append(segment)
         # The fused kernel takes one rate. A GPU would spend longer on a launch for each of many than on the update.
-        if len(by_setting) > 2 and not self.on_cpu:
+        if len({rates for rates, _ in by_setting}) > 2 and not self.on_cpu:
             super().apply(update)
             return
-        for (lr, weight_decay), segments in by_setting.items():
+        for ((lr, weight_decay), number), segments in by_setting.items():
             with in_whole_vectors(segments) as padded:
-                _fused_adamw(padded, lr, weight_decay, update)
+                _fused_adamw(padded, lr, weight_decay, update._replace(number=number))
 
 
 class ScaledAdamW(AdamW):

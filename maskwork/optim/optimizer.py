@@ -1,7 +1,7 @@
 """The optimizer: an update rule on each of this rank's flat partitions."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -33,7 +33,9 @@ class Optimizer:
     """
 
     def __init__(self, partitions: Iterable[FlatPartition], setup: Setup) -> None:
-        self.settings, self.rule, self._setup = setup.settings, UPDATE_RULES[setup.settings.name], setup
+        self.settings, self.rule, self.setup = setup.settings, UPDATE_RULES[setup.settings.name], setup
+        self.missed: Mapping[str, int] = {}
+        """For the tensors that were frozen earlier in the run, how many of its updates they have not had."""
         self.partitions = list(partitions)
         self._rules = {id(partition): self.rule(partition, setup) for partition in self.partitions}
 
@@ -47,7 +49,7 @@ class Optimizer:
         if not self.rule.scales_by_rms:
             return []
         owned = {name: part for each in self.partitions for name, part in each.owned_parts(each.master).items()}
-        return norms_by_name(owned, self._setup.specs, self.partitions[0].master)
+        return norms_by_name(owned, self.setup.specs, self.partitions[0].master)
 
     @torch.no_grad()
     def step(self, partition: FlatPartition, lr: float, number: int, weight_squares: Sequence[float] = ()) -> None:
@@ -55,9 +57,9 @@ class Optimizer:
 
         `weight_squares` are the squares of `weight_norms`, summed over all ranks.
         """
-        specs, depths = self._setup.specs, self._setup.depths
+        specs, depths = self.setup.specs, self.setup.depths
         rates = {name: lr * self.settings.layer_decay ** depths.get(name, 0) for name in specs}
         if self.rule.scales_by_rms:
             for spec, square in zip(specs.values(), weight_squares, strict=True):
                 rates[spec.name] *= max(_SMALLEST_RMS, math.sqrt(square / spec.size))
-        self._rules[id(partition)].apply(Update(self.settings, number, rates))
+        self._rules[id(partition)].apply(Update(self.settings, number, rates, self.missed))

@@ -40,6 +40,12 @@ class Update(NamedTuple):
     number: int
     """Updates count from 1."""
     lr_by_name: Mapping[str, float]
+    missed: Mapping[str, int]
+    """By name, the updates that a tensor has not had."""
+
+    def number_of(self, spec: ParamSpec) -> int:
+        """A tensor counts only its own updates, as in torch. Or Adam's first after a freeze would be too large."""
+        return self.number - self.missed.get(spec.name, 0)
 
     def lr_and_weight_decay(self, spec: ParamSpec) -> tuple[float, float]:
         return self.lr_by_name[spec.name], self.settings.weight_decay if spec.decays else 0.0

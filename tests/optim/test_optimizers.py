@@ -4,6 +4,7 @@ from itertools import islice
 
 import pytest
 import torch
+from transformers.optimization import Adafactor
 
 from maskwork.checkpoint.weights import InitialWeights, fill_model
 from maskwork.collation import collate
@@ -21,14 +22,31 @@ from tests.recipes import config_of
 OPTIMIZERS = {
     "adamw": lambda groups: torch.optim.AdamW(groups, eps=1e-4),
     "adamw_scaled": lambda groups: torch.optim.AdamW(groups, eps=1e-4),
+    "adafactor": lambda groups: Adafactor(groups, lr=1, relative_step=False),
     "sgd": torch.optim.SGD,
     "adagrad": lambda groups: torch.optim.Adagrad(groups, initial_accumulator_value=0.0025),
 }
 
 
-@pytest.mark.parametrize(("name", "layer_decay"), [*((name, 1) for name in OPTIMIZERS), ("adamw", 0.5)])
-def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
+FREEZING = (
+    "train.only=embedding",
+    "phases=[{after_step: 2, train: {only: [matrices, vectors]}}, {after_step: 4, train: {only: null}}]",
+)
+"""T5's one table is trained, rests, and is trained again. All else begins late."""
+
+
+@pytest.mark.parametrize(
+    ("name", "layer_decay", "freezing"),
+    [
+        *((name, 1, ()) for name in OPTIMIZERS if name != "adafactor"),
+        ("adamw", 0.5, ()),
+        ("adamw", 1, FREEZING),
+        *(pytest.param(name, 1, FREEZING, marks=pytest.mark.slow) for name in ("adamw_scaled", "adagrad", "adafactor")),
+    ],
+)
+def test_a_run_is_that_of_a_bare_loop(name, layer_decay, freezing, corpus, tmp_path):
     settings = (
+        *freezing,
         f"optimizer.name={name}",
         f"optimizer.weight_decay={0 if name == 'adagrad' else 0.1}",
         f"optimizer.layer_decay={layer_decay}",
@@ -71,6 +89,9 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, corpus, tmp_path):
         )
         optimizer.zero_grad()
         loss.backward()
+        for key, p in named.items():
+            if freezing and line["step"] <= 4 and (key == "embedding.tokens") != (line["step"] <= 2):
+                p.grad = None
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
         optimizer.step()
         assert [loss.item(), norm.item()] == pytest.approx([line["loss"], line["grad_norm"]], rel=1e-5)
