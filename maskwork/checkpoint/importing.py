@@ -13,6 +13,7 @@ from torch import Tensor
 from maskwork.checkpoint.hf import ADAPTERS
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter
 from maskwork.checkpoint.hf.config import BOOKKEEPING, INERT, LABELS, HFConfig
+from maskwork.checkpoint.hf.options_read import changing_options
 from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.checkpoint.training_record import RECORD_KEY, TrainingRecord
 from maskwork.config import ModelSettings, validate
@@ -50,8 +51,9 @@ class ImportedWeights:
         """`path` is a folder, or a weight file with the other files beside it."""
         self.folder = path.parent if path.is_file() else path
         found = [file for pattern in _CONFIG_FILES for file in sorted(self.folder.glob(pattern))]
-        hf_config = HFConfig(read_json(found[0]) if found else {})
-        self.adapter = _choose_adapter(hf_config, path)
+        options = read_json(found[0]) if found else {}
+        self.adapter = _choose_adapter(HFConfig(options), path)
+        hf_config = HFConfig(self.adapter.own_options(options))
         self.tensors = WeightFiles(path)
         self.tensors.rename(self._standard_name)
         if not found and not any(name.startswith(self.adapter.prefix) for name in self.tensors.shapes):
@@ -103,15 +105,27 @@ class ImportedWeights:
         return settings | {"dropout": lowest if self.training.dropout is None else self.training.dropout}
 
     def _inert_options(self, hf_config: HFConfig) -> dict[str, Any]:
-        """The options that the adapter did not read. Any that is not known to change nothing is refused."""
+        """The options that the adapter did not read. Any that would change the model in its own program is refused."""
         unread = {key: value for key, value in hf_config.unread().items() if key[:1] != "_" and key not in BOOKKEEPING}
         known = {*INERT, *LABELS, *self.adapter.inert, *self.adapter.dropouts}
-        if unknown := [key for key in unread if key not in known]:
-            raise UserError(
-                f"Its configuration has options that are unknown here: {', '.join(unknown)}. "
-                "If they do not change what the model computes, remove them in a copy of its folder."
+        if unread.get("is_causal") == self.config.is_causal:
+            known.add("is_causal")
+        if unknown := {key: value for key, value in unread.items() if key not in known}:
+            for_transformers = self.adapter.file_format == "transformers"
+            if refused := changing_options(self.adapter.model_type, unknown) if for_transformers else list(unknown):
+                listed = ", ".join(f"{key}={unknown[key]!r:.60}" for key in refused)
+                raise UserError(
+                    f"Its configuration has options that are not supported here: {listed}. "
+                    "If they do not change what the model computes, remove them in a copy of its folder."
+                )
+            logger.warning(
+                "Ignoring options of %s that change nothing in transformers: %s.", self.folder, ", ".join(unknown)
             )
-        return {key: value for key, value in unread.items() if self.config.labels or key not in LABELS}
+        return {
+            key: value
+            for key, value in unread.items()
+            if key in hf_config.values and (self.config.labels or key not in LABELS)
+        }
 
     def _standard_name(self, hf_name: str) -> str:
         """The name that the adapter uses. Older files call a norm's tensors gamma and beta."""

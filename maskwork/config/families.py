@@ -14,6 +14,8 @@ FAMILIES = {
     "elmo": "maskwork.models.families.elmo:ELMO",
     "modernbert": "maskwork.models.families.modernbert:MODERNBERT",
     "llama": "maskwork.models.families.llama:LLAMA",
+    "gemma": "maskwork.models.families.gemma:GEMMA",
+    "eurobert": "maskwork.models.families.eurobert:EUROBERT",
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, create_model, model_validator
 
@@ -45,23 +45,51 @@ def derived(default: Callable[[Any, RunFacts], Any]) -> Any:
     return field
 
 
-class RopeScaling(Section):
-    """Llama 3's way to a longer context: slow rotations are slowed further, and fast ones are left alone."""
+_SCALING_KEYS = {
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "yarn": ("beta_fast", "beta_slow", "truncate", "attention_factor"),
+    "linear": (),
+}
 
+
+class RopeScaling(Section):
+    """A way to a longer context: the rotary positions turn more slowly."""
+
+    type: Literal["llama3", "yarn", "linear"] = "llama3"
+    """`linear` slows every frequency. `llama3` and `yarn` slow only the low ones, and `yarn` also sharpens attention.
+    There is no scaling unless you set one of these keys."""
     factor: Annotated[float, Field(ge=1)] = 8.0
-    """Divides the low frequencies of the rotary positions, for longer rows, as in Llama 3. There is no scaling
-    unless you set `rope_scaling` or one of its keys."""
-    low_freq_factor: PositiveFloat = 1.0
-    """A frequency with fewer cycles than this in `original_length` tokens is divided by the whole `factor`."""
-    high_freq_factor: PositiveFloat = 4.0
-    """A frequency with more cycles than this in `original_length` tokens is left as it is."""
+    """Divides the frequencies that are slowed: about the new row length over the old."""
     original_length: NonNegativeInt = 0
     """The row length that the model was trained at before any scaling. With 0 it is read from the model or the run."""
+    low_freq_factor: PositiveFloat = 1.0
+    """`llama3`: a frequency with fewer cycles than this in `original_length` tokens is divided by all of `factor`."""
+    high_freq_factor: PositiveFloat = 4.0
+    """`llama3`: a frequency with more cycles than this is left as it is."""
+    beta_slow: PositiveFloat = 1.0
+    """`yarn`: the same as `low_freq_factor`."""
+    beta_fast: PositiveFloat = 32.0
+    """`yarn`: the same as `high_freq_factor`."""
+    truncate: bool = True
+    """`yarn`: round those two bounds outwards, to whole pairs of channels."""
+    attention_factor: PositiveFloat | None = None
+    """`yarn`: multiplies queries and keys; by default 1 + 0.1 ln `factor`."""
+
+    @property
+    def own_keys(self) -> tuple[str, ...]:
+        """Those that only its type has."""
+        return _SCALING_KEYS[self.type]
 
     @model_validator(mode="after")
-    def _check_order(self) -> Self:
+    def _check(self) -> Self:
+        for kind, keys in _SCALING_KEYS.items():
+            for key in keys:
+                if kind != self.type and getattr(self, key) != (usual := RopeScaling.model_fields[key].default):
+                    raise ValueError(f"'{key}' applies to the type {kind}, not to {self.type}. Its default is {usual}.")
         if self.low_freq_factor >= self.high_freq_factor:
             raise ValueError("'low_freq_factor' must be below 'high_freq_factor'.")
+        if self.beta_slow > self.beta_fast:
+            raise ValueError("'beta_slow' must not be above 'beta_fast'.")
         return self
 
 
@@ -126,6 +154,9 @@ KvHeads = Annotated[
 ]
 RopeBase = Annotated[float, Field(gt=1, description="Base of the rotary positions."), Key.PHASE, OnStart.DEFAULT]
 Scaling = Annotated[RopeScaling | None, Field(None), Resolve(_original_length), Key.PHASE, OnStart.DEFAULT]
+LocalScaling = Annotated[
+    Scaling, Field(description="As `rope_scaling`, which acts only on the layers without a window, for the others.")
+]
 GlobalLayers = Annotated[tuple[NonNegativeInt, ...], Resolve(_layer_numbers)]
 
 

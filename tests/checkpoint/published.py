@@ -6,6 +6,7 @@ import string
 import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers.processors import TemplateProcessing
 
 WORDS = "a the ship Ship sails north south slowly river crew".split()
 SIZES = {
@@ -19,13 +20,23 @@ SIZES |= {"Roberta": SIZES["Bert"], "XLMRoberta": SIZES["Bert"], "MT5": SIZES["T
 SIZES |= {"ModernBert": SIZES["Bert"] | {"local_attention": 8}}
 DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3")
 SIZES |= dict.fromkeys(DECODERS, SIZES["Bert"] | {"num_attention_heads": 4, "num_key_value_heads": 2})
+SIZES |= {"EuroBert": SIZES["Llama"], "Gemma3": SIZES["Llama"] | {"head_dim": 8, "query_pre_attn_scalar": 12}}
+SIZES["Gemma3"] |= {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 LLAMA_3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3 |= {"rope_theta": 50.0, "original_max_position_embeddings": 64}
 """A scaled rotation that leaves some of a small head's frequencies alone, slows some, and blends the others."""
 
 
 def make_tokenizer(architecture, **options):
-    if architecture in ("GPT2", *DECODERS):
+    if architecture == "EuroBert":  # It has no CLS or SEP, and ends each text with its end token.
+        tokens = ["<|endoftext|>", "<|begin|>", "<|mask|>", *sorted(ByteLevel.alphabet())]
+        roles = {"bos_token": "<|begin|>", "mask_token": "<|mask|>", "pad_token": "<|endoftext|>"}
+        backend = transformers.GPT2Tokenizer(vocab={token: n for n, token in enumerate(tokens)}, merges=[])._tokenizer
+        backend.post_processor = TemplateProcessing(
+            "$A <|endoftext|>", "$A <|endoftext|> $B <|endoftext|>", [(tokens[0], 0)]
+        )
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=tokens[0], **roles, **options)
+    if architecture in ("GPT2", "Gemma3", *DECODERS):
         tokens = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
         kind = transformers.Qwen2Tokenizer if architecture.startswith("Qwen") else transformers.GPT2Tokenizer
         return kind(vocab={token: n for n, token in enumerate(tokens)}, merges=[], **options)
@@ -59,7 +70,8 @@ def publish(folder, architecture, kind, tokenizer=None, **options):
     tokenizer = tokenizer or make_tokenizer(architecture)
     ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
     options = copy.deepcopy(SIZES[architecture] | ids | {"vocab_size": len(tokenizer)} | options)
-    model = getattr(transformers, architecture + kind)(getattr(transformers, f"{architecture}Config")(**options))
+    model_class = getattr(transformers, architecture + kind)
+    model = model_class(model_class.config_class(**options))
     for parameter in model.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
     model.save_pretrained(folder)

@@ -47,7 +47,7 @@ def test_a_model_has_only_its_own_familys_keys():
 @pytest.mark.parametrize(
     ("family", "keys", "message"),
     [
-        ("gpt", {"window": 8}, "model: 'window' applies to modernbert and llama, not to gpt."),
+        ("gpt", {"window": 8}, "model: 'window' applies to modernbert, llama and gemma, not to gpt."),
         ("llama", {"windw": 8}, "Unknown key 'model.windw'. Did you mean 'model.window'?"),
         ("llama", {"windw": None}, "Unknown key 'model.windw'."),
         ("llama", {"lr": 1}, "Did you mean 'optimizer.lr'?"),

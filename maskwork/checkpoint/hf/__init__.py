@@ -5,6 +5,8 @@ from typing import Any
 from maskwork.checkpoint.hf.adapter import StateDictAdapter
 from maskwork.checkpoint.hf.bert import BertAdapter, DistilBertAdapter
 from maskwork.checkpoint.hf.elmo import ElmoAdapter
+from maskwork.checkpoint.hf.eurobert import EuroBertAdapter
+from maskwork.checkpoint.hf.gemma import GemmaAdapter
 from maskwork.checkpoint.hf.gpt import GptAdapter
 from maskwork.checkpoint.hf.llama import LlamaAdapter, MistralAdapter, Qwen2Adapter, Qwen3Adapter
 from maskwork.checkpoint.hf.modernbert import ModernBertAdapter
@@ -18,7 +20,7 @@ from maskwork.models import get_model_spec
 _CLASSES = (
     *(XlnetAdapter, T5Adapter, Mt5Adapter, GptAdapter, ElmoAdapter),
     *(BertAdapter, DistilBertAdapter, RobertaAdapter, XlmRobertaAdapter, ModernBertAdapter),
-    *(LlamaAdapter, MistralAdapter, Qwen2Adapter, Qwen3Adapter),
+    *(LlamaAdapter, MistralAdapter, Qwen2Adapter, Qwen3Adapter, GemmaAdapter, EuroBertAdapter),
 )
 ADAPTERS: dict[str, StateDictAdapter[Any]] = {adapter.model_type: adapter() for adapter in _CLASSES}
 

@@ -112,6 +112,10 @@ class StateDictAdapter(ABC, Generic[Family]):
         """Whether a configuration is of this architecture, although it does not name `model_type`."""
         return False
 
+    def own_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Of a configuration file's options, those of the model that is imported."""
+        return options
+
     def head_settings(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
         """`model.head` and `model.labels`.
 

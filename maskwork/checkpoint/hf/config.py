@@ -50,6 +50,9 @@ class HFConfig:
         """The options nested under a key."""
         return self._sections.setdefault(key, HFConfig(self[key]))
 
+    def update(self, values: Mapping[str, Any]) -> None:
+        self.values = {**self.values, **values}
+
     def renamed(self, names: Mapping[str, str]) -> dict[str, Any]:
         """These options, which must be there, under our names for them."""
         return {name: self[key] for key, name in names.items()}

@@ -1,18 +1,20 @@
 """Llama in transformers, which SmolLM2 is too, and those that add to its block: Mistral, Qwen2 and Qwen3."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
 from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
-from maskwork.checkpoint.hf.rotary import SIZES, SLIDING, global_layers, layer_types, rope_base, rope_type
+from maskwork.checkpoint.hf.rotary import SIZES, SLIDING, global_layers, layer_types, rotation, scaling_to_hf
 from maskwork.checkpoint.hf.weight_files import WeightFiles
+from maskwork.config import ModelConfig
 from maskwork.errors import UserError
+from maskwork.models.families.eurobert import EuroBertConfig
 from maskwork.models.families.llama import LlamaConfig
 
-_TABLE, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
-_BLOCK = {
+_TABLE, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+BLOCK = {
     "input_layernorm": "attention.norm",
     "self_attn.q_proj": "attention.query",
     "self_attn.k_proj": "attention.key",
@@ -28,8 +30,6 @@ _BLOCK = {
 }
 _QUESTION_PREFIX = re.compile(r"^transformer\.")
 """What its class for questions has in place of the usual prefix."""
-_SCALING = {key: key for key in ("factor", "low_freq_factor", "high_freq_factor")}
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def _classes(name: str) -> dict[str, str]:
@@ -42,7 +42,7 @@ class LlamaAdapter(StateDictAdapter[LlamaConfig]):
     model_type = "llama"
     hf_classes = _classes("Llama")
     hf_block = "LlamaDecoderLayer"
-    head_tensors = {"classify": "score.weight", "lm": _OUTPUT}
+    head_tensors = {"classify": "score.weight", "lm": OUTPUT}
     other_heads = ("qa_outputs",)
     prefix = "model."
     rotary = True
@@ -52,62 +52,62 @@ class LlamaAdapter(StateDictAdapter[LlamaConfig]):
     inert = frozenset({"attention_dropout", "max_position_embeddings", "pretraining_tp", "is_llama_config"})
 
     def entries(self, config: LlamaConfig) -> Iterator[Entry]:
-        yield Entry(_TABLE, "embedding.tokens")
-        for index in range(config.layers):
-            yield from modules(_BLOCK, f"model.layers.{index}.", f"blocks.{index}.")
-        yield from modules({"model.norm": "norm", "score": "task.classes"})
-        yield Entry(_OUTPUT, "head.tokens")
+        return decoder_entries(config, BLOCK)
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
         tensors.rename(lambda name: _QUESTION_PREFIX.sub(self.prefix, name))
-        head = self.head_settings(hf_config, tensors)
-        if tied := bool(hf_config.get("tie_word_embeddings")):
-            tensors.tie(_OUTPUT, _TABLE)
-        elif head["head"] == "none" and self.hf_classes["lm"] in (hf_config.get("architectures") or ()):
-            raise UserError(f"Its configuration does not set tie_word_embeddings, but its files lack {_OUTPUT}.")
-        if tied and head["head"] == "none":
-            head = {"head": "lm"}
-        return {
-            **hf_config.renamed(SIZES),
-            **head,
-            **_rotation(hf_config),
-            "family": "llama",
-            "kv_heads": hf_config.get("num_key_value_heads"),
-            "head_size": hf_config.get("head_dim"),
-            "activation": hf_config.activation("hidden_act", "silu", "llama"),
-            "norm_eps": hf_config.get("rms_norm_eps", 1e-6),
-            "tied": tied,
-            "causal": hf_config.is_causal(),
-        }
+        head = decoder_head_settings(self, hf_config, tensors, tied=False)
+        return block_from_hf(hf_config, "llama", norm_eps=1e-6) | head | {"causal": hf_config.is_causal()}
 
     def to_hf_config(self, config: LlamaConfig) -> dict[str, Any]:
         if self.model_type == "llama" and config.width % config.heads:
             raise UserError(f"In transformers a Llama's heads must divide its width; {config.heads} do not.")
-        scaling = config.rope_scaling and {
-            "rope_type": "llama3",
-            **{key: getattr(config.rope_scaling, name) for key, name in _SCALING.items()},
-            _ORIGINAL_LENGTH: config.rope_scaling.original_length,
-        }
-        return {key: getattr(config, name) for key, name in SIZES.items()} | {
-            "num_key_value_heads": config.kv_heads,
-            "head_dim": config.head_size,
-            "hidden_act": activation_to_hf(config.activation),
-            "rms_norm_eps": config.norm_eps,
-            "rope_theta": config.rope_base,
-            "rope_scaling": scaling,
-            "tie_word_embeddings": config.tied,
-        }
+        return block_to_hf(config)
 
 
-def _rotation(hf_config: HFConfig) -> dict[str, Any]:
-    """`model.rope_base` and `model.rope_scaling`. As in transformers, the older section hides the newer one."""
-    sections = [key for key in ("rope_scaling", "rope_parameters") if hf_config.get(key)]
-    rope = hf_config.section(sections[0]) if sections else HFConfig({})
-    settings = {"rope_base": rope_base(rope, hf_config, "rope_theta", 10_000)}
-    if rope_type(rope, "default", "llama3") == "default":
-        return settings
-    length = rope.get(_ORIGINAL_LENGTH) or hf_config.values["max_position_embeddings"]
-    return settings | {"rope_scaling": rope.renamed(_SCALING) | {"original_length": length}}
+def decoder_entries(config: ModelConfig, block: Mapping[str, str], classes: str = "score") -> Iterator[Entry]:
+    """The tensors of any architecture that is laid out as Llama is."""
+    yield Entry(_TABLE, "embedding.tokens")
+    for index in range(config.layers):
+        yield from modules(block, f"model.layers.{index}.", f"blocks.{index}.")
+    yield from modules({"model.norm": "norm", classes: "task.classes"})
+    yield Entry(OUTPUT, "head.tokens")
+
+
+def decoder_head_settings(
+    adapter: StateDictAdapter[Any], hf_config: HFConfig, tensors: WeightFiles, tied: bool
+) -> dict[str, Any]:
+    """`model.head`, `model.labels` and `model.tied`, whose default for the architecture is given."""
+    head = adapter.head_settings(hf_config, tensors)
+    if tied := bool(hf_config.get("tie_word_embeddings", tied)):
+        tensors.tie(OUTPUT, _TABLE)
+    elif head["head"] == "none" and adapter.hf_classes["lm"] in (hf_config.get("architectures") or ()):
+        raise UserError(f"Its configuration does not set tie_word_embeddings, but its files lack {OUTPUT}.")
+    return ({"head": "lm"} if tied and head["head"] == "none" else head) | {"tied": tied}
+
+
+def block_from_hf(hf_config: HFConfig, family: str, norm_eps: float) -> dict[str, Any]:
+    return {
+        **hf_config.renamed(SIZES),
+        **rotation(hf_config),
+        "family": family,
+        "kv_heads": hf_config.get("num_key_value_heads"),
+        "head_size": hf_config.get("head_dim"),
+        "activation": hf_config.activation("hidden_act", "silu", family),
+        "norm_eps": hf_config.get("rms_norm_eps", norm_eps),
+    }
+
+
+def block_to_hf(config: LlamaConfig | EuroBertConfig) -> dict[str, Any]:
+    return {key: getattr(config, name) for key, name in SIZES.items()} | {
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "hidden_act": activation_to_hf(config.activation),
+        "rms_norm_eps": config.norm_eps,
+        "rope_theta": config.rope_base,
+        "rope_scaling": scaling_to_hf(config.rope_scaling),
+        "tie_word_embeddings": config.tied,
+    }
 
 
 def _window_from_hf(hf_config: HFConfig) -> int:

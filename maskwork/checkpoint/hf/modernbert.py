@@ -5,7 +5,15 @@ from typing import Any
 
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter, modules
 from maskwork.checkpoint.hf.config import HFConfig, activation_to_hf
-from maskwork.checkpoint.hf.rotary import FULL, SIZES, SLIDING, global_layers, layer_types, rope_base, rope_type
+from maskwork.checkpoint.hf.rotary import (
+    FULL,
+    SIZES,
+    SLIDING,
+    global_layers,
+    layer_types,
+    rotations_by_kind,
+    scalings_by_kind_to_hf,
+)
 from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.errors import UserError
 from maskwork.models.families.modernbert import ModernBertConfig
@@ -18,6 +26,7 @@ _BLOCK = {
     "mlp.Wo": "feed_forward.contract",
 }
 _POOLING = {"cls": "first", "mean": "mean"}
+_OLDER_BASES = {FULL: ("global_rope_theta", 160_000), SLIDING: ("local_rope_theta", 10_000)}
 _EVERY = "global_attn_every_n_layers"
 
 
@@ -39,11 +48,11 @@ class ModernBertAdapter(StateDictAdapter[ModernBertConfig]):
     fixed = {
         **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), False),
         "decoder_bias": True,
-        "rope_scaling": None,
+        "causal_mask": False,  # Ettin's files have it.
     }
     dropouts = {"attention_dropout": 0.0}  # There it acts on attention's output too.
     inert = frozenset({
-        "embedding_dropout", "mlp_dropout", "initializer_cutoff_factor", "cls_token_id",
+        "embedding_dropout", "mlp_dropout", "initializer_cutoff_factor", "cls_token_id", "mask_token_id",
         "max_position_embeddings", "sparse_prediction", "sparse_pred_ignore_index",
         # How it schedules the same computation.
         "deterministic_flash_attn", "reference_compile", "repad_logits_with_grad",
@@ -78,8 +87,7 @@ class ModernBertAdapter(StateDictAdapter[ModernBertConfig]):
             "activation": activation,
             "norm_eps": hf_config.get("norm_eps"),
             "pooling": _POOLING[pooling],
-            "rope_base": _base(hf_config, FULL, "global_rope_theta", 160_000),
-            "local_rope_base": _base(hf_config, SLIDING, "local_rope_theta", 10_000),
+            **rotations_by_kind(hf_config, _OLDER_BASES, scaled=(FULL, SLIDING)),
             "window": hf_config.get("local_attention", 128) or 1,  # With 0 there, a token sees only itself.
             "global_layers": global_layers(hf_config, range(0, settings["layers"], hf_config.get(_EVERY, 3) or 1)),
         }
@@ -98,6 +106,7 @@ class ModernBertAdapter(StateDictAdapter[ModernBertConfig]):
             "classifier_pooling": next(key for key, name in _POOLING.items() if name == config.pooling),
             "global_rope_theta": config.rope_base,
             "local_rope_theta": config.local_rope_base,
+            **scalings_by_kind_to_hf(config, older=config.rope_scaling == config.local_rope_scaling),
             "layer_types": kinds,
             **({_EVERY: periods[0]} if periods else {}),
             **({"local_attention": config.window} if config.window else {}),
@@ -107,11 +116,3 @@ class ModernBertAdapter(StateDictAdapter[ModernBertConfig]):
         # Any that is left out would default to an id of the published tokenizer.
         marks = {"cls_token_id": named.get("cls"), "sep_token_id": named.get("sep")}
         return super().token_ids(named) | marks | {"bos_token_id": named.get("bos", named.get("cls"))}
-
-
-def _base(hf_config: HFConfig, kind: str, older_key: str, default: float) -> Any:
-    """The base of the rotation in one kind of layer."""
-    by_kind = hf_config.section("rope_parameters") if hf_config.get("rope_parameters") else HFConfig({})
-    rope = by_kind.section(kind) if by_kind.get(kind) else HFConfig({})
-    rope_type(rope, "default")
-    return rope_base(rope, hf_config, older_key, default)

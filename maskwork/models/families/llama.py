@@ -40,35 +40,35 @@ class LlamaConfig(ModelConfig):
         check_rotary(self)
 
 
-def layers(params: ParamStore, config: LlamaConfig) -> list[Layer]:
-    full = BlockConfig(
+def llama_block(config: ModelConfig) -> BlockConfig:
+    return BlockConfig(
         pre_norm=True,
         rms_norm=True,
         attention_bias=False,
-        qkv_bias=config.qkv_bias,
         feed_forward_bias=False,
         gated=True,
-        qk_norm=config.qk_norm,
         rotary=True,
         score_dropout=False,
-        causal=config.causal,
+        causal=config.is_causal,
         stds=InitStds.scaled_by_depth(config),
     )
+
+
+def layers(params: ParamStore, config: LlamaConfig) -> list[Layer]:
+    full = replace(llama_block(config), qkv_bias=config.qkv_bias, qk_norm=config.qk_norm)
     windowed = replace(full, reach=config.window - 1) if config.window else full
     embedding = PlainEmbedding(params, config)
-    head = _head(params, config)
+    head = decoder_head(params, config, Norm(params / "norm", config, rms=True), config.tied)
     blocks = [full if index in config.global_layers else windowed for index in range(config.layers)]
     return [embedding, *stack_of_blocks(params, config, blocks, head), head]
 
 
-def _head(params: ParamStore, config: LlamaConfig) -> Head:
-    norm = Norm(params / "norm", config, rms=True)
+def decoder_head(params: ParamStore, config: ModelConfig, norm: Norm, tied: bool) -> Head:
     match config.head:
         case "lm":
-            name = TOKEN_EMBEDDING if config.tied else "head.tokens"
-            output = VocabParallelOutput(params, config, config.init_std, name)
+            output = VocabParallelOutput(params, config, config.weight_std, TOKEN_EMBEDDING if tied else "head.tokens")
             # A causal objective predicts at every token, which leaves the last block none to drop.
-            return LanguageHead(config, output, pre_gathered=not config.causal, norm=norm)
+            return LanguageHead(config, output, pre_gathered=not config.is_causal, norm=norm)
         case "classify":
             return ClassifierHead(params, config, None, norm)
     return Head(config, norm=norm)

@@ -19,7 +19,17 @@ from maskwork.models.layers.heads import Head, HeadTransform, LanguageHead, Span
 from maskwork.models.layers.norm import Norm
 from maskwork.models.layers.token_meta import targets
 from maskwork.models.losses import Loss
-from maskwork.models.settings import Causal, GlobalLayers, InitStd, KvHeads, RopeBase, check_rotary, derived
+from maskwork.models.settings import (
+    Causal,
+    GlobalLayers,
+    InitStd,
+    KvHeads,
+    LocalScaling,
+    RopeBase,
+    Scaling,
+    check_rotary,
+    derived,
+)
 from maskwork.models.spec import ModelSpec
 
 
@@ -28,8 +38,10 @@ class ModernBertConfig(ModelConfig):
     init_std: InitStd = 0.02
     kv_heads: KvHeads
     rope_base: RopeBase = 160_000.0
+    rope_scaling: Scaling
     local_rope_base: Annotated[float, Field(gt=1)] = 10_000.0
     """The base in layers with a window."""
+    local_rope_scaling: LocalScaling
     window: NonNegativeInt = 128
     """The sliding window of attention, in tokens: a token sees half of it to each side. 0 turns it off."""
     global_layers: GlobalLayers = derived(lambda model, run: tuple(range(0, model.layers, 3)))
@@ -70,9 +82,7 @@ class PooledHead(Head):
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, 1, classes]."""
         x, tokens = self.read(states, ctx)
-        real = tokens.document[:, :, None] >= 0
-        pooled = x.float().where(real, 0).sum(1) / real.sum(1).clamp(min=1)
-        logits: Tensor = self.output(self.hidden(pooled.to(x.dtype), ctx))
+        logits: Tensor = self.output(self.hidden(tokens.mean(x), ctx))
         return logits[:, None]
 
 
@@ -89,7 +99,7 @@ def layers(params: ParamStore, config: ModernBertConfig) -> list[Layer]:
         causal=config.causal,
         stds=InitStds.scaled_by_depth(config),
     )
-    windowed = replace(full, rope_base=config.local_rope_base, reach=config.window // 2) if config.window else full
+    windowed = replace(full, local_rope=True, reach=config.window // 2) if config.window else full
     embedding = PlainEmbedding(params, config, Norm(params / "embedding.norm", config, bias=False))
     head = _head(params, config)
     first, *others = (full if index in config.global_layers else windowed for index in range(config.layers))

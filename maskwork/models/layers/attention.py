@@ -232,7 +232,7 @@ class Attention(Branch):
         *,
         kept: Stack | None = None,
         window_radius: int | None = None,
-        scaled: bool = True,
+        scale: float,
         score_dropout: bool = True,
         causal: bool = False,
     ) -> None:
@@ -240,7 +240,7 @@ class Attention(Branch):
         self.positions, self.projections, self.keys = nn.ModuleList(positions), projections, keys
         self.schemes = tuple(positions)
         self.window_radius, self.score_dropout, self.causal = window_radius, score_dropout, causal
-        self.scale = projections.head_size**-0.5 if scaled else 1.0
+        self.scale = scale
         if keys.memory_length:
             self.memory_shapes[keys.name] = (keys.memory_length, projections.width)
 
@@ -263,7 +263,7 @@ class Attention(Branch):
             keys.k,
             keys.v,
             visibility,
-            scale=self.scale,
+            scale=self.scale * operands.sharpness,
             terms=operands.terms,
             drop=drop,
             rotations=operands.rotations,

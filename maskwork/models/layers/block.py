@@ -1,5 +1,6 @@
 """The transformer block, which is a list of sublayers, and `BlockConfig`, which builds the usual ones."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -65,12 +66,18 @@ class BlockConfig:
     """Biases on queries, keys and values, even without `attention_bias`."""
     rotary: bool = False
     """Rotary positions, with `model.rope_base` and `model.rope_scaling`."""
-    rope_base: float | None = None
-    """A base of this block's own, in place of the model's."""
+    local_rope: bool = False
+    """Take `model.local_rope_base` and `model.local_rope_scaling` instead."""
     qk_norm: bool = False
     """An RMSNorm on each head's queries and keys, before the rotation."""
     reach: int | None = None
     """The radius of the sliding window."""
+    score_divisor: float | None = None
+    """With `scaled`, in place of the head's size."""
+    output_norms: bool = False
+    """A norm after each branch too, before the sum."""
+    centred_gains: bool = False
+    """Every norm's gain is 1 + its weight."""
     score_dropout: bool = True
     """Dropout on attention's probabilities. torch's flash attention cannot draw our masks."""
     feed_forward_dropout: bool = True
@@ -83,17 +90,29 @@ class BlockConfig:
 
         After self-attention only the tokens of `kept` are left, which are fewer than the stack's in a last block.
         """
-        norm = self.norm(params / "attention", config) if self.attention_norm else None
-        sublayers = [Sublayer(norm, self.self_attention(params, config, stack, kept, positions), self.pre_norm)]
+        own = params / "attention"
+        norm = self.norm(own, config) if self.attention_norm else None
+        sublayers = [self._sublayer(own, config, norm, self.self_attention(params, config, stack, kept, positions))]
         if stack.cross_attends:
             own = params / "cross_attention"
-            sublayers.append(Sublayer(self.norm(own, config), self.cross_attention(own, config, kept), self.pre_norm))
+            sublayers.append(
+                self._sublayer(own, config, self.norm(own, config), self.cross_attention(own, config, kept))
+            )
         own = params / "feed_forward"
         norm, branch = self.norm(own, config), self.feed_forward(own, config, kept)
-        return [*sublayers, Sublayer(norm, branch, self.pre_norm, self.feed_forward_dropout)]
+        return [*sublayers, self._sublayer(own, config, norm, branch, self.feed_forward_dropout)]
+
+    def _sublayer(
+        self, params: ParamStore, config: ModelConfig, norm: Norm | None, branch: Branch, drops: bool = True
+    ) -> Sublayer:
+        output_norm = self._norm(params / "output_norm", config) if self.output_norms else None
+        return Sublayer(norm, branch, self.pre_norm, drops, output_norm)
 
     def norm(self, params: ParamStore, config: ModelConfig) -> Norm:
-        return Norm(params / "norm", config, self.rms_norm, self.norm_bias)
+        return self._norm(params / "norm", config)
+
+    def _norm(self, params: ParamStore, config: ModelConfig) -> Norm:
+        return Norm(params, config, self.rms_norm, self.norm_bias, self.centred_gains)
 
     def self_attention(
         self, block: ParamStore, config: ModelConfig, stack: Stack, kept: Stack, positions: PositionScheme | None
@@ -105,19 +124,19 @@ class BlockConfig:
         params = block / "attention"
         projections = self._projections(params, config)
         keys = RememberedKeys(block.prefix, config.memory_length) if config.memory_length else OwnKeys(block.prefix)
-        rotary = Rotary(params, config, self.rope_base, self.qk_norm) if self.rotary else None
+        rotary = Rotary(params, config, self.local_rope, self.qk_norm, self.centred_gains) if self.rotary else None
         return Attention(
             *(params, stack, projections, keys, [scheme for scheme in (rotary, positions) if scheme]),
             kept=kept,
             window_radius=self.reach,
-            scaled=self.scaled,
+            scale=self._scale(config),
             score_dropout=self.score_dropout,
             causal=self.causal,
         )
 
     def cross_attention(self, params: ParamStore, config: ModelConfig, stack: Stack) -> Branch:
         projections, keys = self._projections(params, config), EncoderKeys(params.prefix)
-        return Attention(params, stack, projections, keys, scaled=self.scaled, score_dropout=self.score_dropout)
+        return Attention(params, stack, projections, keys, scale=self._scale(config), score_dropout=self.score_dropout)
 
     def feed_forward(self, params: ParamStore, config: ModelConfig, stack: Stack) -> Branch:
         return FeedForward(
@@ -130,6 +149,9 @@ class BlockConfig:
             up_std=self.stds.up,
             down_std=self.stds.down,
         )
+
+    def _scale(self, config: ModelConfig) -> float:
+        return math.pow(self.score_divisor or config.head_dim, -0.5) if self.scaled else 1.0
 
     def _projections(self, params: ParamStore, config: ModelConfig) -> Projections:
         return Projections(
@@ -170,7 +192,7 @@ class Sublayers(Layer):
 
     def last_weight(self) -> Tensor | None:
         last = self.sublayers[-1]
-        return last.branch.last_weight() if last.pre_norm else None
+        return last.branch.last_weight() if last.pre_norm and not last.output_norm else None
 
     def cost(self, work: Workload) -> Cost:
         return reduce(Cost.then, (sublayer.cost(work, self.width) for sublayer in self.sublayers))

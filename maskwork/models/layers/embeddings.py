@@ -1,5 +1,8 @@
 """The first layer of a model: from token ids to vectors."""
 
+import functools
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -35,17 +38,25 @@ class TokenEmbedding(Layer):
 class PlainEmbedding(TokenEmbedding):
     """Tokens alone, without dropout, for a model whose attention knows the positions."""
 
-    def __init__(self, params: ParamStore, config: ModelConfig, norm: Norm | None = None) -> None:
+    def __init__(self, params: ParamStore, config: ModelConfig, norm: Norm | None = None, scale: float = 1.0) -> None:
         super().__init__(params, config, config.weight_std)
-        self.norm = norm
+        self.norm, self.scale = norm, scale
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         x = ctx.tp.scatter(self.embed_inputs(states.hidden, ctx))
+        if self.scale != 1:
+            x = x * _rounded(self.scale, x.dtype)
         return States(self.norm(x, ctx.tp) if self.norm else x)
 
     def cost(self, work: Workload) -> Cost:
         size = work.length * self.width
         return Cost(by_token=size if self.norm else 0, output=size, exchanged=size)
+
+
+@functools.cache
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    """Gemma was trained with its embedding's scale in the weights' type: 55.5 for the root of 3,072 in bf16."""
+    return float(torch.tensor(number, dtype=dtype, device="cpu"))
 
 
 class Embedding(TokenEmbedding):

@@ -11,12 +11,14 @@ from maskwork.models.layers.base import Update
 
 
 class Norm(nn.Module):
-    """LayerNorm or, with `rms`, RMSNorm, which never has a bias."""
+    """LayerNorm or, with `rms`, RMSNorm, which never has a bias. A `centred` one's gain is 1 + its weight."""
 
-    def __init__(self, params: ParamStore, config: ModelConfig, rms: bool = False, bias: bool = True) -> None:
+    def __init__(
+        self, params: ParamStore, config: ModelConfig, rms: bool = False, bias: bool = True, centred: bool = False
+    ) -> None:
         super().__init__()
-        self.eps, self.rms = config.norm_eps, rms
-        self.weight = params.constant("weight", config.width, value=1)
+        self.eps, self.rms, self.centred = config.norm_eps, rms, centred
+        self.weight = params.constant("weight", config.width, value=0 if centred else 1)
         self.bias = params.constant("bias", config.width) if bias and not rms else None
 
     def forward(self, x: Tensor, tp: TensorParallel) -> Tensor:
@@ -45,4 +47,5 @@ class Norm(nn.Module):
         return total, cheap(normed, lambda: self.forward(total, tp))
 
     def _weight_and_bias(self, tp: TensorParallel) -> tuple[Tensor, Tensor | None]:
-        return tp.sync_grad_in_sp(self.weight), None if self.bias is None else tp.sync_grad_in_sp(self.bias)
+        weight = tp.sync_grad_in_sp(self.weight)
+        return 1 + weight if self.centred else weight, None if self.bias is None else tp.sync_grad_in_sp(self.bias)

@@ -33,6 +33,8 @@ class Operands(NamedTuple):
     """How many of the keys come before the row's own."""
     terms: ops.PositionBias = None
     """What is added to the scores."""
+    sharpness: float = 1.0
+    """Multiplies the scores."""
     rotations: tuple[ops.Rotation, ops.Rotation] | None = None
     """By which attention's own op is to turn the queries and the keys."""
 
@@ -59,41 +61,48 @@ class PositionScheme(nn.Module):
 
 
 class Rotary(PositionScheme):
-    """Rotary positions, by `model.rope_base` or a `base` of its own, and `model.rope_scaling`.
+    """Rotary positions, by `model.rope_base` and `model.rope_scaling`; or if `local`, by their `local_` namesakes.
 
-    With `qk_norm`, each head's queries and keys pass an RMSNorm first, in the same op.
+    With `qk_norm`, each head's queries and keys pass an RMSNorm first, in the same op. `centred` is as in `Norm`.
     """
 
     def __init__(
-        self, params: ParamStore, config: ModelConfig, base: float | None = None, qk_norm: bool = False
+        self, params: ParamStore, config: ModelConfig, local: bool = False, qk_norm: bool = False, centred: bool = False
     ) -> None:
         super().__init__()
-        if not (base or config.has("rope_base")):
-            raise UserError("Rotary positions need a base. Give the family the setting rope_base.")
-        self.base, self.head_size, self.norm_eps = base, config.head_dim, config.norm_eps
+        self.prefix, self.centred = "local_" if local else "", centred
+        if not config.has(f"{self.prefix}rope_base"):
+            raise UserError(f"Rotary positions need a base. Give the family the setting {self.prefix}rope_base.")
+        self.head_size, self.norm_eps = config.head_dim, config.norm_eps
         self.heads, self.kv_heads = config.heads, config.kv_head_count
         self.q_norm, self.k_norm = (
-            params.constant(f"{name}_norm.weight", self.head_size, value=1) if qk_norm else None
+            params.constant(f"{name}_norm.weight", self.head_size, value=0 if centred else 1) if qk_norm else None
             for name in ("query", "key")
         )
         self.reconfigure(config)
 
     def reconfigure(self, config: ModelConfig) -> None:
-        self.frequencies = Frequencies(self.head_size, self.base or config.get("rope_base"), config.get("rope_scaling"))
+        base, scaling = (config.get(self.prefix + key) for key in ("rope_base", "rope_scaling"))
+        self.frequencies = Frequencies(self.head_size, base, scaling)
 
     def forward(self, operands: Operands, ctx: ForwardContext) -> Operands:
-        keys = operands.keys
+        keys, operands = operands.keys, operands._replace(sharpness=self.frequencies.magnitude**2)
         of_queries, of_keys = (
             ctx.cached(_rotation_at, position, self.frequencies)
             for position in (operands.queries.positions(ctx), keys.position)
         )
         if self.q_norm is None and not ctx.cache:
             return operands._replace(rotations=(of_queries, of_keys))
-        q_weight, k_weight = (None if gain is None else ctx.tp.sync_grad(gain) for gain in (self.q_norm, self.k_norm))
+        q_weight, k_weight = (self._gain(weight, ctx) for weight in (self.q_norm, self.k_norm))
         q, k, v = ops.rotary(
             operands.q, keys.k, keys.v, of_queries, of_keys, q_weight=q_weight, k_weight=k_weight, eps=self.norm_eps
         )
         return operands._replace(q=q, keys=keys._replace(k=k, v=v))
+
+    def _gain(self, weight: Tensor | None, ctx: ForwardContext) -> Tensor | None:
+        if weight is None:
+            return None
+        return 1 + ctx.tp.sync_grad(weight) if self.centred else ctx.tp.sync_grad(weight)
 
     def cost(self, queries: int, keys: int, memory_length: int, scores: float) -> Cost:
         if self.q_norm is None:
@@ -119,10 +128,33 @@ class Frequencies:
         frequencies: Tensor = 1 / self.base ** (pairs / self.head_size)
         if not (scaling := self.scaling):
             return frequencies
-        turns = frequencies * scaling.original_length / (2 * math.pi)
-        # From 0 for a pair that is slowed by the whole factor, to 1 for one that is left alone.
-        kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-        return torch.lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1))
+        return torch.lerp(frequencies / scaling.factor, frequencies, self._unscaled_share(frequencies, scaling))
+
+    def _unscaled_share(self, frequencies: Tensor, scaling: RopeScaling) -> Tensor:
+        """From 0 for a pair that is slowed by the whole factor, to 1 for one that is left alone."""
+        if scaling.type == "linear":
+            return torch.zeros_like(frequencies)
+        if scaling.type == "llama3":
+            turns = frequencies * scaling.original_length / (2 * math.pi)
+            return ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(
+                0, 1
+            )
+        # YaRN's ramp is straight over the pairs, between those that make so many turns in the original length.
+        fast, slow = (
+            self.head_size / 2 * math.log(scaling.original_length / (2 * math.pi * turns), self.base)
+            for turns in (scaling.beta_fast, scaling.beta_slow)
+        )
+        if scaling.truncate:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        fast, slow = max(fast, 0), min(slow, self.head_size - 1)
+        return 1 - ((torch.arange(len(frequencies), device="cpu") - fast) / (slow - fast or 1e-3)).clamp(0, 1)
+
+    @property
+    def magnitude(self) -> float:
+        """What YaRN multiplies queries and keys by."""
+        if not self.scaling or self.scaling.type != "yarn":
+            return 1.0
+        return self.scaling.attention_factor or 1 + 0.1 * math.log(self.scaling.factor)
 
 
 def _rotation_at(ctx: ForwardContext, position: Tensor, frequencies: Frequencies) -> ops.Rotation:

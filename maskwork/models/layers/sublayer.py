@@ -49,16 +49,27 @@ class Sublayer(nn.Module):
     """`x + dropout(branch(norm(x)))`; or without `pre_norm`, `norm(x + dropout(branch(x)))`.
 
     Bias, dropout, sum and norm are one op. So a pre-norm sublayer leaves its update pending, for the next norm to add.
+    An `output_norm` acts on the branch's result, before dropout.
     """
 
-    def __init__(self, norm: Norm | None, branch: Branch, pre_norm: bool = True, drops: bool = True) -> None:
+    def __init__(
+        self,
+        norm: Norm | None,
+        branch: Branch,
+        pre_norm: bool = True,
+        drops: bool = True,
+        output_norm: Norm | None = None,
+    ) -> None:
         super().__init__()
         self.norm, self.branch, self.pre_norm, self.drops = norm, branch, pre_norm, drops
+        self.output_norm = output_norm
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         branch, stack, kept = self.branch, self.branch.stack, self.branch.kept
         residual, x = self._residual_and_input(states, ctx)
         values, bias = branch(x, states, ctx)
+        if self.output_norm:
+            values, bias = self.output_norm(values if bias is None else values + bias, ctx.tp), None
         if kept is not stack:
             residual = ctx.tp.scatter(kept.select(ctx.tp.gather(residual, stack.tokens(ctx).count), ctx))
         drop = ctx.drop(branch.name, kept.tokens(ctx).local_dropout_ids(ctx)) if self.drops else None
@@ -77,8 +88,8 @@ class Sublayer(nn.Module):
 
     def cost(self, work: Workload, width: int) -> Cost:
         lengths = self.branch.kept.lengths(work)
-        # The norm keeps its input.
-        own = Cost(by_token=lengths.tokens * width, output=(lengths.tokens + lengths.other_stack) * width)
+        norms = 2 if self.output_norm else 1  # Each keeps its input.
+        own = Cost(by_token=norms * lengths.tokens * width, output=(lengths.tokens + lengths.other_stack) * width)
         if self.norm and self.pre_norm and self.branch.kept is self.branch.stack:
             own = own._replace(cheap_gathered=lengths.tokens * width)
         return self.branch.cost(work).then(own)

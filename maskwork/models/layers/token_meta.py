@@ -50,6 +50,11 @@ class TokenMeta:
         rows, length = self.shape
         return (columns + torch.arange(0, rows * length, length, device=columns.device)[:, None]).flatten()
 
+    def mean(self, x: Tensor) -> Tensor:
+        """The mean of [rows, length, channels] over each row's tokens, without its padding."""
+        real = self.document[:, :, None] >= 0
+        return (x.float().where(real, 0).sum(1) / real.sum(1).clamp(min=1)).to(x.dtype)
+
     def local_dropout_ids(self, ctx: ForwardContext) -> Tensor:
         """The dropout ids of the tokens that this rank holds between tensor-parallel regions."""
         return ctx.tp.scatter(self.dropout_ids.flatten())

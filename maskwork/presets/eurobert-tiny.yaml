@@ -1,0 +1,3 @@
+# For trying things.
+extends: modernbert-tiny
+model: {family: eurobert, window: null}
