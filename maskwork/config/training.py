@@ -1,6 +1,6 @@
 """How the model is trained, on which layout, and how the run is saved and shown."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -8,6 +8,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
@@ -20,6 +21,7 @@ Recompute = Literal[False, "light", True]
 BackendName = Literal["auto", "reference", "cpu", "triton", "apex"]
 AttentionName = Literal["auto", "triton", "triton_wide", "triton_deep", "flash", "cudnn", "varlen"]
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+TensorKind = Literal["embedding", "output", "matrices", "vectors"]
 Switch = Annotated[
     Literal["auto", "on", "off"],
     BeforeValidator(lambda value: ("on" if value else "off") if isinstance(value, bool) else value),
@@ -65,6 +67,8 @@ class TrainConfig(Section):
     """On a GPU, let fp32 matrix products round their inputs to 10 bits of mantissa, to run on tensor cores."""
     fp8: Annotated[bool, Key.PHASE] = False
     """Round the factors of the blocks' matrix products to [FP8](fp8.md). A GPU must be a Hopper; a CPU only rounds."""
+    only: Annotated[tuple[TensorKind, ...] | None, Key.PHASE] = None
+    """Train only these [kinds of tensor](optimizers.md#freezing), such as [embedding], and freeze the rest."""
     backend: Annotated[BackendName, Key.JOB] = "auto"
     """Force the back end of the fused ops. `apex` is `triton` with apex's norms."""
     allow_fallback: Annotated[bool, Key.JOB] = False
@@ -85,6 +89,15 @@ class TrainConfig(Section):
     """Skip a step whose gradient norm is this many times the recent mean."""
     skip_batches: Annotated[tuple[tuple[PositiveInt, PositiveInt], ...], Key.FREE] = ()
     """Ranges of batches to leave out, such as [[101, 120]]. Step 101 then trains on batch 121."""
+
+    @field_validator("only", mode="wrap")
+    @classmethod
+    def _as_a_set(cls, value: object, check: ValidatorFunctionWrapHandler) -> tuple[TensorKind, ...] | None:
+        """One kind needs no list, and the order of several makes no other run."""
+        kinds = check([value] if isinstance(value, str) else value)
+        if kinds == ():
+            raise ValueError("An empty list would train nothing. To train everything, give null.")
+        return kinds and tuple(kind for kind in get_args(TensorKind) if kind in kinds)
 
     @model_validator(mode="after")
     def _check_ranges(self) -> "TrainConfig":

@@ -13,6 +13,7 @@ from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import Model, build_model, get_model_spec
 from maskwork.optim.lr_schedule import decay_steps, warmup_steps
 from maskwork.planning.facts import Devices
+from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.layout import divisors, largest_phase, stage_spans
 from maskwork.planning.memory_model import PLANNED_SHARE, Replica
 from maskwork.planning.recipe import Recipe, is_causal_at
@@ -69,7 +70,8 @@ def check_memory(recipe: Recipe, devices: Devices) -> None:
 def _check_weights_fit(model: Model, config: Config, devices: Devices) -> None:
     """The weights and gradients alone, in fp32 and shared evenly by all ranks, must be less than a rank's memory."""
     parameters = sum(spec.size for spec in model.params.specs.values())
-    needed = 2 * 4 * parameters / devices.ranks
+    frozen = sum(model.params.specs[name].size for name in frozen_tensors(model, config.train.only))
+    needed = 4 * (2 * parameters - frozen) / devices.ranks
     memory = devices.gpu_memory + (devices.host_memory if devices.type == "cpu" or config.parallel.offload else 0)
     if needed > memory:
         raise UserError(

@@ -4,7 +4,7 @@ All are estimated from the model's description alone. The gradients' share is in
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from maskwork.config import Config
@@ -14,6 +14,7 @@ from maskwork.models.layers.cost import Cost, Workload
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
 from maskwork.optim.optimizer import UPDATE_RULES
 from maskwork.optim.update_rule import Footprint
+from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.gradient_path import GRADIENT_MEMORY, GradientMemory, gradient_path, itemsize, wire_itemsize
 from maskwork.planning.layout import divisors, workload
 
@@ -30,6 +31,8 @@ class StageSize:
     """One pipeline stage on one tensor rank, in elements."""
 
     parameters: int
+    trainable: int
+    """Those of them that have a gradient, a master copy and the optimizer's state."""
     largest_layer: int
     output_table: int
     """The head's parameters; 0 on a stage without the head."""
@@ -42,12 +45,14 @@ class StageSize:
     """What each would need, by name."""
 
     @classmethod
-    def of(cls, stage: Model, work: Workload) -> "StageSize":
+    def of(cls, stage: Model, work: Workload, frozen: Container[str] = ()) -> "StageSize":
         sizes = [sum(parameter.numel() for parameter in layer.parameters()) for layer in stage.layers]
         params = stage.params
-        held, everything = [params.specs[name] for name in params.used_by(stage)], list(params.specs.values())
+        held = [params.specs[name] for name in params.used_by(stage) if name not in frozen]
+        everything = [spec for spec in params.specs.values() if spec.name not in frozen]
         return cls(
             sum(parameter.numel() for parameter in stage.parameters()),
+            sum(params.by_name[spec.name].numel() for spec in held),
             max(sizes),
             sizes[-1] if stage.head else 0,
             sum(map(math.prod, stage.memory_shapes.values())),
@@ -82,7 +87,7 @@ class RankEstimate:
         masters = (2 if parallel.offload else 1) * self._partition  # Under offload, fp32 gradients lie beside them.
         state = self._optimizer.state(self.replicas, parallel.zero)
         lasting = {
-            "weights": self.itemsize * (self._partition if parallel.zero == 3 else stage.parameters),
+            "weights": self.itemsize * stage.parameters / (self.replicas if parallel.zero == 3 else 1),
             "optimizer": 0 if self._offloaded else 4 * (masters + state),
             # The lanes' memory, and their next memory while it waits for the end of the step.
             "lanes": 2 * self.itemsize * stage.memory * self.micro_size * self.micro_batches,
@@ -102,14 +107,15 @@ class RankEstimate:
         gathers = 2 * self.micro_batches if parallel.zero == 3 else 1
         # A reduce-scatter sends half as much. ZeRO-3 and the buffer use it; gloo has none.
         scatters = self.device_type == "cuda" and (parallel.zero == 3 or gradient_path(self.config) == "buffer")
-        by_parameter = (1 if scatters else 2) * reductions * wire_itemsize(self.config) + gathers * self.itemsize
+        gradients = (1 if scatters else 2) * reductions * wire_itemsize(self.config) * self.stage.trainable
+        weights = gathers * self.itemsize * (self.stage.parameters if parallel.zero == 3 else self.stage.trainable)
         exchanged = sum(cost.exchanged for cost in costs) * (1.5 if parallel.recompute is True else 1)
         boundary = max(cost.output for cost in costs) / self._sequence_shards
         neighbours = min(2, parallel.pipeline - 1)
         traffic = {
             "tensor": 2 * (1 - 1 / parallel.tensor) * exchanged * rows * self.itemsize,
             "pipeline": neighbours * boundary * rows * self.itemsize,
-            "data": (1 - 1 / self.replicas) * self.stage.parameters * by_parameter,
+            "data": (1 - 1 / self.replicas) * (gradients + weights),
         }
         return {group: round(size) for group, size in traffic.items()}
 
@@ -162,7 +168,7 @@ class RankEstimate:
     @property
     def _gradients(self) -> GradientMemory:
         stage, kind = self.stage, GRADIENT_MEMORY[gradient_path(self.config)]
-        return kind(self.config, stage.parameters, stage.largest_layer, self.replicas, self.device_type)
+        return kind(self.config, stage.trainable, stage.largest_layer, self.replicas, self.device_type)
 
     @property
     def _optimizer(self) -> Footprint:
@@ -170,7 +176,7 @@ class RankEstimate:
 
     @property
     def _partition(self) -> float:
-        return self.stage.parameters / self.replicas
+        return self.stage.trainable / self.replicas
 
     @property
     def _sequence_shards(self) -> int:
@@ -193,8 +199,8 @@ class Replica:
     @classmethod
     def of(cls, config: Config, model: Model, spans: Sequence[range]) -> "Replica":
         """On GPUs, with the whole `model` cut into these stages."""
-        work = workload(config)
-        return cls(config, [StageSize.of(model.stage(span), work) for span in spans], work)
+        work, frozen = workload(config), frozen_tensors(model, config.train.only)
+        return cls(config, [StageSize.of(model.stage(span), work, frozen) for span in spans], work)
 
     def ranks(self, replicas: int, micro_size: int) -> list[RankEstimate]:
         """One of each stage."""

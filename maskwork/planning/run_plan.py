@@ -10,6 +10,7 @@ from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import Model, build_model, op_shapes
 from maskwork.planning.facts import Devices
+from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.gradient_path import GradientPath, gradient_path
 from maskwork.planning.layout import largest_phase, stage_spans, with_micro_batch
 from maskwork.planning.memory_model import Replica, small_micro_size
@@ -46,7 +47,7 @@ class RunPlan:
     """For each pipeline stage, its range of `model.parts()`. They suit the phase that takes the most memory."""
     gradient_path: GradientPath
     phases: Sequence[PhasePlan]
-    """Those that are still to come, as far as they have the precision of the next one: one engine trains them."""
+    """Those to come, as far as they keep the precision and the frozen tensors of the next: one engine has them."""
     later: Sequence[PhasePlan]
     """The others. The job resumes for them, with a new plan."""
     validation: PhasePlan
@@ -71,7 +72,7 @@ def plan_run(recipe: Recipe, devices: Devices) -> RunPlan:
         config = with_micro_batch(config, recipe, devices.ranks)
         stop = min([config.train.steps, *starts[index + 1 :]])
         changed = changes_between(recipe.phases[max(0, index - 1)].config, recipe.phases[index].config)
-        new_gradients = not changed.keys() <= {"optimizer", "train"}
+        new_gradients = not changed.keys() <= {"optimizer", "train"} or "only" in changed.get("train", ())
         micro_size, graphs = _passes(config, model, stages, devices)
         return PhasePlan(index + 1, starts[index], stop, config, micro_size, new_gradients, graphs)
 
@@ -80,6 +81,9 @@ def plan_run(recipe: Recipe, devices: Devices) -> RunPlan:
     # The layout may no longer divide the first phase's batch. The rows that are added for it carry no loss.
     padded = -(-recipe.first.batch.global_size // replicas) * replicas
     validation = planned(0, recipe.first.changed(batch={"global_size": padded}, train={"graphs": "off"}))
+    for config in configs:  # A later phase with nothing to train is refused now.
+        frozen_tensors(model, config.train.only)
+    model.params.freeze(frozen_tensors(model, configs[0].train.only))
     return RunPlan(recipe, model, mesh, stages, gradient_path(configs[0]), phases, plans[len(phases) :], validation)
 
 
@@ -96,6 +100,6 @@ def _passes(config: Config, model: Model, stages: Sequence[range], devices: Devi
     return micro_size, uses_graphs(replica.ranks(mesh.rows.size, micro_size)[0], shapes, free)
 
 
-def _arithmetic(config: Config) -> tuple[str, bool]:
+def _arithmetic(config: Config) -> tuple[object, ...]:
     """What holds for as long as an engine does."""
-    return config.train.precision, config.train.tf32
+    return config.train.precision, config.train.tf32, config.train.only

@@ -15,6 +15,7 @@ from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import build_model, op_shapes
 from maskwork.models.layers.cost import Workload
 from maskwork.ops import OpShapes
+from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.layout import divisors, largest_phase, layout_problem, stage_spans, with_micro_batch, workload
 from maskwork.planning.memory_model import PLANNED_SHARE, Replica, StageSize
 from maskwork.planning.recipe import Recipe
@@ -166,11 +167,12 @@ class _Search:
         largest = largest_phase([shape.config for shape in self.shapes])
         for tensor in self._options("parallel.tensor", divisors(math.gcd(*self.cluster.nodes))):
             model = build_model(self.recipe.first.model, tensor, padded=True)
+            frozen = set.intersection(*(frozen_tensors(model, each.config.train.only) for each in self.recipe.phases))
             for pipeline in self._options("parallel.pipeline", divisors(sum(self.cluster.nodes) // tensor)):
                 mesh = {"tensor": tensor, "pipeline": pipeline, "split": self._options("parallel.split", [None])[0]}
                 if self._laid_out(mesh | {"zero": 1, "sequence": False, "offload": False}, {"micro_size": None}):
                     stages = [model.stage(span) for span in stage_spans(model, largest.changed(parallel=mesh))]
-                    yield mesh, [[StageSize.of(stage, shape.work) for stage in stages] for shape in self.shapes]
+                    yield mesh, [[StageSize.of(stage, shape.work, frozen) for stage in stages] for shape in self.shapes]
 
     def _batches(self, replicas: int) -> list[dict[str, int]]:
         """What the command may set of `batch`. With several shapes it sets nothing, and the run chooses for each."""

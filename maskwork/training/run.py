@@ -96,10 +96,10 @@ def pretrain(
     amend: bool = False,
     on_step: OnStep | None = None,
 ) -> Summary:
-    """Start or resume pretraining. A phase with another precision resumes from the checkpoint of the one before."""
+    """Start or resume pretraining. A phase that needs another engine resumes from the checkpoint of the one before."""
     command = command if isinstance(command, Command) else Command.of(command)
     while (summary := _pretrain(command, world, stops, amend, on_step)).stopped_by == NEW_PRECISION:
-        logger.info("The next phase has another precision, so the run resumes from step %d.", summary.step)
+        logger.info("For %s, the run resumes from step %d.", NEW_PRECISION, summary.step)
     return summary
 
 
@@ -243,6 +243,9 @@ def _describe(trainer: Trainer, plan: RunPlan, writer: RunWriter) -> RunInfo:
         f"tensor {mesh.tensor.size} x pipeline {mesh.pipeline.size} x data {mesh.rows.size}, "
         f"ZeRO-{config.parallel.zero}, {config.train.precision}, micro-batches of {phase.micro_size}."
     )
+    if only := config.train.only:
+        trained = sum(spec.size for spec in plan.model.params.specs.values() if spec.trainable)
+        logger.info(f"Only {trained:,} of them are trained: {', '.join(only)}. The rest are frozen.")
     return RunInfo(
         rank=world.rank,
         local_rank=world.local_rank,
