@@ -16,6 +16,10 @@ SENTENCE = 2
 DOCUMENT = 4
 BREAK = 8
 """The token before this one comes from elsewhere in the corpus. Such a token also starts a document."""
+REPLY = 16
+PROMPT = 32
+"""Each token of a chat has one of these two. Only an objective that asks for them sees them."""
+CHAT = REPLY | PROMPT
 
 
 @dataclass(frozen=True)
