@@ -8,7 +8,7 @@ import numpy as np
 
 from maskwork.data_pipeline.caches import MemoryCache
 from maskwork.data_pipeline.corpus import Corpus
-from maskwork.rows.packing import BREAK, DOCUMENT, SENTENCE, WORD, Text
+from maskwork.rows.packing import BREAK, CHAT, DOCUMENT, SENTENCE, WORD, Text
 
 _SMALL_CORPUS_BYTES = 16 << 20
 """Such a corpus has small blocks, which cost more to parse than to keep. Its lanes share them all."""
@@ -41,19 +41,21 @@ class BlockReader:
             for number in list(numbers):
                 self._held.drop((self, lane, number))
 
-    def read(self, ranges: Sequence[Sequence[int]], lane: Hashable = None) -> tuple[Text, bool]:
-        """The text, and whether a document ends with it.
+    def read(self, ranges: Sequence[Sequence[int]], lane: Hashable = None, chats: bool = False) -> tuple[Text, bool]:
+        """The text, and whether a document ends with it. Only with `chats` do its tokens keep their `CHAT` bits.
 
         A jump opens a document. Unless it leads from one's real end to another's real start, it is a `BREAK`.
         """
         texts = [self._read_range(start, stop, lane) for start, stop in ranges]
+        if self.corpus.manifest.chats and not chats:
+            texts = [(Text(text.tokens, text.starts & ~np.uint8(CHAT)), ends) for text, ends in texts]
         if len(texts) == 1:
             return texts[0][0].widened(), texts[0][1]
         whole, at = Text.joined([text for text, _ in texts]), 0
         for ((before, ended), (after, _)), (left, right) in zip(pairwise(texts), pairwise(ranges), strict=True):
             at += len(before)
             if left[1] != right[0] and not (ended and after.starts[0] & DOCUMENT):
-                whole.starts[at] = WORD | SENTENCE | DOCUMENT | BREAK
+                whole.starts[at] |= WORD | SENTENCE | DOCUMENT | BREAK
         return whole.widened(), texts[-1][1]
 
     def fetch_ahead(self, offset: int, lane: Hashable) -> None:

@@ -146,8 +146,10 @@ class ChatTemplate:
         """What the model itself writes before a reply, such as an empty thought, and after it, to the turn's end."""
         before, _, after = self._write([_QUESTION, _ANY_REPLY])[0].partition(_ANY_REPLY["content"])
         prompt, end = self._write([_QUESTION], asks=True)[0], self._markers.search(after)
-        has_header = prompt != self._write([_QUESTION])[0] and before.startswith(prompt)
-        return before[len(prompt) :] if has_header else "", after[: end.end()] if end else after
+        opening = before[len(prompt) :] if before.startswith(prompt) else ""
+        # Where a template cannot ask for a reply, that text is the role's header.
+        is_written = opening.isspace() or prompt != self._write([_QUESTION])[0]
+        return opening if is_written else "", after[: end.end()] if end else after
 
     def _between_frames(self, text: str, messages: Sequence[Message], tools: Sequence[Any] | None) -> Spans:
         """The replies, as what is left of the text when all that stays the same for any replies is taken away.

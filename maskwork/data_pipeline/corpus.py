@@ -31,11 +31,13 @@ from maskwork.data_pipeline.shard_format import (
 )
 from maskwork.data_pipeline.survey import Survey
 from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
+from maskwork.data_pipeline.tokenizer.model_tokenizer import CONVENTIONS
+from maskwork.data_pipeline.tokenizer.published import Conventions
 from maskwork.errors import UserError, may_pass
 from maskwork.io.files import user_cache, write_atomically
 from maskwork.io.manifest import parse
 from maskwork.io.storage import Storage, is_url, redact_url
-from maskwork.rows.packing import DOCUMENT, Text
+from maskwork.rows.packing import DOCUMENT, REPLY, WORD, Text
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +77,7 @@ def _hashes_to(digest: str, what: str) -> Callable[[bytes], None]:
 
 
 def _last_word_start(text: Text) -> int:
-    return int(np.flatnonzero(text.starts).max(initial=0))
+    return int(np.flatnonzero(text.starts & WORD).max(initial=0))
 
 
 class Corpus:
@@ -116,6 +118,11 @@ class Corpus:
 
     def read_tokenizer(self) -> Tokenizer:
         return parse_tokenizer(self._read_tokenizer_file(), self.name)
+
+    def read_conventions(self) -> Conventions | None:
+        """A corpus with chats keeps those of its tokenizer, which hold the template."""
+        digest = self.manifest.conventions_sha256
+        return Conventions.model_validate_json(self.read_file(CONVENTIONS, digest)) if digest else None
 
     def _read_tokenizer_file(self) -> bytes:
         return self.storage.read("tokenizer.json", check=_hashes_to(self.manifest.tokenizer_sha256, "it"))
@@ -185,6 +192,10 @@ class Corpus:
 
     def documents(self) -> Iterator[Iterator[str]]:
         """Each document's text, in parts."""
+        return ((text for text, _ in parts) for parts in self.marked_documents())
+
+    def marked_documents(self) -> Iterator[Iterator[tuple[str, bool]]]:
+        """Each document's text in parts, each with whether it belongs to a reply."""
         for _, segments in groupby(self._segments(), key=itemgetter(0)):
             yield self._decode(segment for _, segment in segments)
 
@@ -197,18 +208,20 @@ class Corpus:
             # A block's last word may continue in the next block.
             end = len(text) if number == self.blocks - 1 else _last_word_start(text)
             openings = np.flatnonzero(text.starts[:end] & DOCUMENT).tolist()
-            for start, stop in pairwise(sorted({0, *openings, end})):
+            turns = (np.flatnonzero(np.diff(text.starts[:end] & REPLY)) + 1).tolist()
+            for start, stop in pairwise(sorted({0, *openings, *turns, end})):
                 if text.starts[start] & DOCUMENT:
                     document += 1
                 yield document, text.cut(start, stop)
             pending = text.cut(end, len(text))
 
-    def _decode(self, segments: Iterator[Text]) -> Iterator[str]:
+    def _decode(self, segments: Iterator[Text]) -> Iterator[tuple[str, bool]]:
         """The text of each segment. Some decoders treat a first token specially, so each follows the word before it."""
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=False)
         previous_word: list[int] = []
         for segment in segments:
-            yield decode(previous_word + segment.tokens.tolist())[len(decode(previous_word)) :]
+            text = decode(previous_word + segment.tokens.tolist())[len(decode(previous_word)) :]
+            yield text, bool(segment.starts[0] & REPLY)
             previous_word = segment.tokens[_last_word_start(segment) :].tolist()
 
     def check_size(self, shard: int) -> None:
@@ -226,6 +239,7 @@ class Corpus:
         A shard whose name `is_trusted` is not read through: only its size, index and survey are checked.
         """
         self._read_tokenizer_file()
+        self.read_conventions()
         if self.manifest.split_sha256:
             self.read_file(SPLIT, self.manifest.split_sha256)
         problems = []

@@ -13,13 +13,49 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from maskwork.data_pipeline.survey import Survey
 from maskwork.io.files import write_atomically
 from maskwork.io.manifest import Digest, VersionedModel
-from maskwork.rows.packing import DOCUMENT, Text
+from maskwork.rows.packing import CHAT, DOCUMENT, REPLY, Text
 
-FORMAT_VERSION = 2
-"""Version 1 has the same shards and indices, but no surveys and no split."""
+FORMAT_VERSION = 3
+"""Only a corpus with chats has it; others have version 2. Version 1 has no surveys and no split."""
 MANIFEST, SPLIT = "manifest.json", "split.safetensors"
 UNFINISHED = "unfinished.json"
 """Holds a preparation's settings until its manifest is written."""
+
+
+class Chats(VersionedModel):
+    """Counts of the conversations that a chat template wrote. Lengths are in tokens."""
+
+    count: PositiveInt
+    reply_tokens: NonNegativeInt
+    longest: PositiveInt
+    shortest_prompt: NonNegativeInt
+    """The fewest tokens that any has before its first reply."""
+
+    @classmethod
+    def of(cls, text: Text) -> "Chats | None":
+        """Those in a text that cuts none."""
+        firsts = np.flatnonzero(text.starts & DOCUMENT)
+        is_chat = text.starts[firsts] & CHAT > 0
+        if not is_chat.any():
+            return None
+        replies = np.append(np.flatnonzero(text.starts & REPLY), len(text))
+        return cls(
+            count=int(is_chat.sum()),
+            reply_tokens=len(replies) - 1,
+            longest=int(np.diff(firsts, append=len(text))[is_chat].max()),
+            shortest_prompt=int((replies[replies.searchsorted(firsts)] - firsts)[is_chat].min()),
+        )
+
+    @classmethod
+    def joined(cls, *parts: "Chats | None") -> "Chats | None":
+        if not (found := list(filter(None, parts))):
+            return None
+        return cls(
+            count=sum(each.count for each in found),
+            reply_tokens=sum(each.reply_tokens for each in found),
+            longest=max(each.longest for each in found),
+            shortest_prompt=min(each.shortest_prompt for each in found),
+        )
 
 
 class ShardIndex(VersionedModel):
@@ -30,6 +66,7 @@ class ShardIndex(VersionedModel):
     unknown_tokens: NonNegativeInt
     offsets: list[NonNegativeInt]
     sha256: list[Digest]
+    chats: Chats | None = None
 
 
 class Shard(VersionedModel):
@@ -45,20 +82,26 @@ class Shard(VersionedModel):
 class CorpusManifest(VersionedModel):
     """A prepared folder's manifest.json."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 2
     documents: NonNegativeInt
     tokens: PositiveInt
     text_bytes: NonNegativeInt | None = None
-    """The size of the text in UTF-8."""
+    """The size of the text in UTF-8. A corpus with chats has none, as only a part of it is ever scored."""
     empty_documents: NonNegativeInt = 0
     bad_records: NonNegativeInt = 0
     unknown_tokens: NonNegativeInt = 0
+    spelled_special_tokens: dict[str, PositiveInt] = Field(default_factory=dict)
+    """How often the text spells each special token."""
+    keeps_special_tokens: bool = False
+    """Whether those became the tokens, but for any in a chat's messages."""
+    chats: Chats | None = None
     block_tokens: PositiveInt
     """The size of every block but a shard's last."""
     valid_blocks: PositiveInt
     """How much text to hold out, in blocks."""
     vocab_size: PositiveInt
     tokenizer_sha256: Digest
+    conventions_sha256: Digest | None = None
     split_sha256: Digest | None = None
     shards: Annotated[list[Shard], Field(min_length=1)]
 
@@ -82,11 +125,13 @@ class ShardWriter:
         self.digests: list[hashlib._Hash] = []
         self.surveys: list[Survey] = []
         self.tokens = self.documents = self.unknown_tokens = 0
+        self.chats: Chats | None = None
 
     def add(self, text: Text) -> None:
         self.tokens += len(text)
         self.documents += int(np.count_nonzero(text.starts & DOCUMENT))
         self.unknown_tokens += int(np.count_nonzero(text.tokens == self.unknown))
+        self.chats = Chats.joined(self.chats, Chats.of(text))
         if self.pending:
             text = Text.joined([self.pending, text])
         whole = len(text) // self.block_tokens * self.block_tokens
@@ -116,8 +161,10 @@ class ShardWriter:
             unknown_tokens=self.unknown_tokens,
             offsets=self.offsets,
             sha256=[digest.hexdigest() for digest in self.digests],
+            chats=self.chats,
         )
-        write_atomically(self.path.with_name(index_name(self.path.name)), index.model_dump_json())
+        # A corpus's fingerprint is a hash of these files, so one without chats does not mention them.
+        write_atomically(self.path.with_name(index_name(self.path.name)), index.model_dump_json(exclude_none=True))
 
     def _write(self, block: Text) -> None:
         self.surveys.append(Survey.of(block))

@@ -89,7 +89,9 @@ class Split:
 
 def split_of(corpus: Corpus, by_position: bool = False) -> Split:
     """The split that a run reads this corpus by."""
-    return split_by_position(corpus) if by_position else stored_split(corpus) or split_by_content(corpus)
+    if by_position and not corpus.manifest.chats:
+        return split_by_position(corpus)
+    return stored_split(corpus) or split_by_content(corpus)
 
 
 def stored_split(corpus: Corpus) -> Split | None:
@@ -162,7 +164,7 @@ def _choose(corpus: Corpus, budget: int) -> Documents:
         least = large[costs[large].argmin()]
         if costs[least] <= min(_LARGEST_SHARE * corpus.manifest.tokens, most - budget + lacking):
             sizes[least] = lengths[least]
-        else:
+        elif not corpus.manifest.chats:  # A chat is never parted.
             share = np.ceil(lengths[large] * (lacking / costs[large].sum()))
             parts = np.maximum(share, np.minimum(lengths[large] // 8, _SHORTEST_TO_CUT))
             sizes[large] = np.where(lengths[large] < _SHORTEST_TO_CUT, 0, parts)

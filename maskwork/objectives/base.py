@@ -1,17 +1,18 @@
 """What an objective is given, and what it promises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from maskwork.batch import Example, Integers
+from maskwork.batch import PADDING, Example, Integers, Tokens
 from maskwork.config import ModelConfig
 from maskwork.rows import RowFormat, Vocabulary, row_format
-from maskwork.rows.packing import Packing, Text
+from maskwork.rows.packing import REPLY, Packing, Text
 
 Elsewhere = Callable[[int, int, float], Text | None]
 """Given a length, how many tokens the model remembers, and a draw from [0, 1): text that the model does not see.
@@ -55,6 +56,29 @@ class ObjectiveContext:
         return row_format(self.model, self.vocabulary)
 
 
+@dataclass(frozen=True)
+class ChatRows:
+    """Rows of whole chats that do not see each other. Only replies are predicted, and no token is added."""
+
+    length: int
+    vocabulary: Vocabulary
+
+    def __call__(self, chats: Sequence[Text]) -> Example:
+        """Without any, the row has one token and no loss."""
+        chats = chats or [Text(np.zeros(1, np.int64), np.zeros(1, np.uint8))]
+        text, sizes = Text.joined(chats), list(map(len, chats))
+        steps, document = np.arange(len(text)), np.arange(len(chats)).repeat(sizes)
+        position = steps - np.cumsum([0, *sizes])[document]
+        is_predicted = (text.starts & REPLY > 0) & (position > 0)
+        labels = np.roll(np.where(is_predicted, text.tokens, PADDING), -1)
+        hidden = (labels >= 0) & self._is_text[labels]
+        return Example(Tokens(text.tokens, rank=steps, document=document, position=position), steps, labels, hidden)
+
+    @cached_property
+    def _is_text(self) -> NDArray[np.bool_]:
+        return np.isin(np.arange(self.vocabulary.size), self.vocabulary.ordinary)
+
+
 class Objective(ABC):
     """A pure function from a window of text to an example. It knows no device or layout."""
 
@@ -66,6 +90,8 @@ class Objective(ABC):
     """If it can also make an example of fewer tokens than `window`, such as a text's last: the fewest."""
     packing: Packing | None = None
     """None if each row continues from the one before, whatever its documents."""
+    chat_rows: ChatRows | None = None
+    """None if it reads a corpus's chats as any other text."""
     next_sentence = False
     """Whether it sets `pair_label`."""
     likelihood: Literal["exact", "bound"] | None = None

@@ -6,7 +6,7 @@ import numpy as np
 
 from maskwork.batch import PADDING, Example
 from maskwork.config import Section
-from maskwork.objectives.base import Objective, ObjectiveContext, Window
+from maskwork.objectives.base import ChatRows, Objective, ObjectiveContext, Window
 from maskwork.rows.packing import BREAK, DOCUMENT, DocumentPacker, Text
 
 
@@ -42,7 +42,7 @@ class NextTokenRows:
 
 
 class CausalLm(Objective):
-    """Next-token prediction on the text as it is."""
+    """Next-token prediction on the text as it is. Of a chat, only the replies are predicted."""
 
     likelihood = "exact"
     shortest_window = 2
@@ -51,6 +51,7 @@ class CausalLm(Objective):
         self.rows = NextTokenRows(context, "causal_lm")
         self.window, self.predictions = self.rows.packer.room + 1, context.length
         self.packing = self.rows.packer.packing
+        self.chat_rows = ChatRows(context.length, context.vocabulary)
 
     def advance(self, window: Window) -> int:
         return self.window - 1

@@ -2,17 +2,22 @@
 
 from abc import ABC, abstractmethod
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
+
+import numpy as np
 
 from maskwork.data_pipeline.block_reader import BlockReader
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.keyed_random import uniform
 from maskwork.data_pipeline.ranges import Located, Ranges
 from maskwork.objectives.base import Window
-from maskwork.rows.packing import Text
+from maskwork.rows.packing import CHAT, DOCUMENT, REPLY, Text
 
 _WINDOWS_AHEAD = 8
 """A remote lane's next block is fetched when the lane has only this many windows left in its present one."""
+_MOST_READS_FOR_A_ROW = 256
+"""Where chats have no reply within a row's length, the search for one stops after so many rows' worth of text."""
 
 
 class _Segment(NamedTuple):
@@ -55,9 +60,20 @@ class Lanes(ABC):
         self._reader.release()
 
     def window(
-        self, lane: int, cursor: int, size: int, backward: bool, history: int, row: int = 0, quantile: float = 0.5
+        self,
+        lane: int,
+        cursor: int,
+        size: int,
+        backward: bool,
+        history: int,
+        row: int = 0,
+        quantile: float = 0.5,
+        until_chat: bool = False,
     ) -> Window:
-        """The lane's next `size` tokens from this cursor. `row` and `quantile` are the window's."""
+        """The lane's next `size` tokens from this cursor. `row` and `quantile` are the window's.
+
+        With `until_chat` it ends early, at the first token of a chat.
+        """
         opening = self._segment(lane, cursor, backward)
         at, ranges = cursor, []
         while at < cursor + size:
@@ -66,12 +82,44 @@ class Lanes(ABC):
             start = segment.offset_of(at, count)
             ranges.append((start, start + count))
             at += count
-        text, ends = self._reader.read(ranges[::-1] if backward else ranges, (lane, backward))
+        text, ends = self._reader.read(ranges[::-1] if backward else ranges, (lane, backward), until_chat)
+        if until_chat and (in_chats := np.flatnonzero(text.starts & CHAT)).size:
+            text, ends = text.cut(0, in_chats[0] + 1), False
         if self.corpus.storage.remote:
             self._read_next_block(lane, at - 1, _WINDOWS_AHEAD * size, backward)
         history = min(history, cursor - opening.first)
         elsewhere = partial(self._elsewhere, lane, opening.offset_of(cursor), size, backward, history)
         return Window(text.tokens, text.starts, ends, history, backward, row, quantile, elsewhere=elsewhere)
+
+    def chats(self, lane: int, cursor: int, length: int, stop: float) -> tuple[list[Text], int]:
+        """The lane's next chats that fit `length` tokens, up to plain text or the cursor `stop`; and the new cursor.
+
+        A chat belongs whole to the lane that has its first token, wherever that lane's text ends. One that is longer
+        than a row loses its end, and is passed over if that leaves it no reply.
+        """
+        chats, room = list[Text](), length
+        for _ in range(_MOST_READS_FOR_A_ROW):
+            if cursor >= stop:
+                break
+            segment = self._segment(lane, cursor, False)
+            offset, own = segment.offset_of(cursor), int(min(segment.end, stop)) - cursor
+            reach = min(offset + length, self.corpus.manifest.tokens)
+            text, ends = self._reader.read([(offset, reach)], (lane, False), chats=True)
+            if self.corpus.storage.remote:
+                self._read_next_block(lane, cursor, _WINDOWS_AHEAD * length, False)
+            firsts = np.flatnonzero(text.starts[1:] & DOCUMENT) + 1
+            for start, end in pairwise((0, *firsts.tolist(), len(text))):
+                if start >= own or (start and end == len(text) and not ends):
+                    break
+                chat = text.cut(start, end)
+                is_wanted = chat.starts[0] & DOCUMENT and (chat.starts[1:] & REPLY).any()
+                if not chat.starts[0] & CHAT or (is_wanted and len(chat) > room):
+                    return chats, cursor
+                if is_wanted:
+                    chats.append(chat)
+                    room -= len(chat)
+                cursor += min(end, own) - start
+        return chats, cursor
 
     def read_ahead(self, lane: int, cursor: int, backward: bool) -> None:
         """Begin to fetch the block at this cursor, if the corpus is remote."""

@@ -84,8 +84,12 @@ class ScoredSource(LaneSource):
         chosen = self.choices[objective].objective
         shortest = chosen.shortest_window or chosen.window
         if not self.unread(lane.row, lane.cursor):
-            filler = self.window(lane._replace(cursor=0, history=0), chosen, shortest)
+            filler = self.lanes.window(
+                self.lane_of(lane.row), 0, shortest, chosen.reads_backward(lane.row), 0, lane.row, lane.quantile
+            )
             return without_loss(chosen(replace(filler, held_out=True), rng)), lane.cursor
+        if of_chats := self.read_chats(lane, chosen, stop=self.lanes.length(self.lane_of(lane.row))):
+            return of_chats
         window = self.window(lane, chosen, max(shortest, self._window_size(lane, chosen)))
         to_the_end = len(self.lanes.text) - self._index(lane.row, lane.cursor)
         if to_the_end < len(window) and not window.backward:

@@ -1,9 +1,10 @@
 """Where a row of the batch can come from: a corpus under an objective, or a set of ready examples."""
 
 import functools
+import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from maskwork.data_pipeline.ranges import Ranges
 from maskwork.data_pipeline.split import Split
 from maskwork.errors import UserError
 from maskwork.objectives import Objective, WeightedObjective
-from maskwork.objectives.base import Window
+from maskwork.objectives.base import ChatRows, Window
 from maskwork.rows.packing import WORD
 
 
@@ -85,13 +86,32 @@ class LaneSource(Source):
         self.name, self.choices, self.lanes, self.corpus = name, choices, lanes, lanes.corpus
         self.fingerprint = lanes.corpus.fingerprint
         self.objectives = {choice.name: choice.weight for choice in choices}
+        manifest = lanes.corpus.manifest
+        if (chats := manifest.chats) and chats.count == manifest.documents:
+            for rows in filter(None, (choice.objective.chat_rows for choice in choices)):
+                if chats.shortest_prompt >= rows.length:
+                    raise UserError(
+                        f"No chat of {name} has a reply within its first {rows.length:,} tokens. Raise data.seq_len: "
+                        f"the longest chat has {chats.longest:,}."
+                    )
 
     @abstractmethod
     def lane_of(self, row: int) -> int: ...
 
     def window(self, at: LanePosition, objective: Objective, size: int) -> Window:
         lane, backward = self.lane_of(at.row), objective.reads_backward(at.row)
-        return self.lanes.window(lane, at.cursor, size, backward, at.history, at.row, at.quantile)
+        until_chat = bool(self._chat_rows(objective))
+        return self.lanes.window(lane, at.cursor, size, backward, at.history, at.row, at.quantile, until_chat)
+
+    def _chat_rows(self, objective: Objective) -> ChatRows | None:
+        return objective.chat_rows if self.lanes.corpus.manifest.chats else None
+
+    def read_chats(self, at: LanePosition, objective: Objective, stop: float = math.inf) -> tuple[Example, int] | None:
+        """As `read`, if the lane stands at a chat and the objective learns replies alone."""
+        if not (rows := self._chat_rows(objective)):
+            return None
+        chats, cursor = self.lanes.chats(self.lane_of(at.row), at.cursor, rows.length, stop)
+        return (rows(chats), cursor) if cursor > at.cursor else None
 
     def read_ahead(self, row: int, cursor: int, objective: int) -> None:
         self.lanes.read_ahead(self.lane_of(row), cursor, self.choices[objective].objective.reads_backward(row))
@@ -125,6 +145,8 @@ class CorpusSource(LaneSource):
 
     def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         chosen = self.choices[objective].objective
+        if of_chats := self.read_chats(lane, chosen):
+            return of_chats
         window = self.window(lane, chosen, chosen.window)
         example = chosen(window, rng)
         return example, lane.cursor + (example.consumed or chosen.advance(window))
@@ -133,6 +155,19 @@ class CorpusSource(LaneSource):
         self.lanes.resume_from(position)
         self.deal = self.lanes.deal
         return self.deal
+
+    def remarks_on_chats(self) -> Iterator[tuple[int, str]]:
+        """For the log, each with its level: what the objectives make of the corpus's chats."""
+        if not (chats := self.lanes.corpus.manifest.chats):
+            return
+        for choice in self.choices:
+            rows = choice.objective.chat_rows
+            learned = "only the replies" if rows else "prompts and replies alike, as plain text,"
+            yield logging.INFO, f"{choice.name} learns {learned} of the {chats.count:,} chats of {self.name}."
+            if rows and chats.longest > rows.length:
+                lost = np.mean(np.maximum(0, 1 - rows.length / np.minimum(self.split.lengths, chats.longest)))
+                cut = f"Rows of {rows.length:,} cut the longer chats of {self.name}, and lose about {lost:.1%} of it."
+                yield logging.WARNING, f"{cut} The longest has {chats.longest:,} tokens: raise data.seq_len for more."
 
     def rows_per_epoch(self) -> float:
         """An objective may move on by less than it reads. How far is estimated on words of one token each."""

@@ -1,10 +1,11 @@
 """Turning files into shards, the same bytes however the work is shared out."""
 
 import os
-from collections import deque
+import re
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -58,9 +59,12 @@ class Tally:
     empty_documents: int = 0
     bad_records: int = 0
     text_bytes: int = 0
+    spelled: Counter[str] = field(default_factory=Counter)
+    """Special tokens that plain text spells."""
+    spelled_in_chats: Counter[str] = field(default_factory=Counter)
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
 def bad_records_of(folder: Path, part: int) -> Path:
@@ -107,7 +111,8 @@ class PartWriter:
         self, assignment: Assignment, files: Sequence[InputFile], options: ReadOptions, tally: Tally
     ) -> None:
         pieces = (piece for file in files for piece in read_pieces(file, options, self.on_progress))
-        for number, batches in groupby(_batches(pieces, tally), key=attrgetter("shard")):
+        all_batches = _batches(self.tokenizer.recut(pieces), tally, self.tokenizer.special)
+        for number, batches in groupby(all_batches, key=attrgetter("shard")):
             name = f"{assignment.part:05d}-{number:05d}.tar"
             if number % assignment.workers == assignment.worker and not (self.folder / index_name(name)).exists():
                 self._write_shard(name, batches)
@@ -134,7 +139,7 @@ class PartWriter:
             writer.finish()
 
 
-def _batches(pieces: Iterator[Piece], tally: Tally) -> Iterator[_Batch]:
+def _batches(pieces: Iterator[Piece], tally: Tally, special: re.Pattern[str]) -> Iterator[_Batch]:
     batch: list[Piece] = []
     shard = in_shard = in_batch = 0
     is_rest = False
@@ -146,8 +151,11 @@ def _batches(pieces: Iterator[Piece], tally: Tally) -> Iterator[_Batch]:
             yield _Batch(shard, batch, is_rest)
             batch, is_rest = [], True
         batch.append(piece)
-        tally.text_bytes += len(piece.text.encode())
-        in_batch += len(piece.text)
+        text = piece.text[piece.context :]
+        tally.text_bytes += len(text.encode())
+        if spelled := special.findall(text):
+            (tally.spelled_in_chats if piece.replies else tally.spelled).update(spelled)
+        in_batch += len(text)
         if in_batch >= _BATCH_CHARACTERS or in_shard + in_batch >= SHARD_CHARACTERS:
             yield _Batch(shard, batch, is_rest)
             in_shard += in_batch

@@ -6,6 +6,7 @@ import logging
 import math
 import operator
 import shutil
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -20,10 +21,20 @@ from maskwork.data_pipeline.prepare.parts import PartWriter, Tally, assignments_
 from maskwork.data_pipeline.prepare.text_tokenizer import ChineseSegmenter, StoredTokenizer, TextTokenizer
 from maskwork.data_pipeline.prepare.tokenizer_sample import sample_text, with_bounded_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions
-from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED, CorpusManifest, Shard, ShardIndex, survey_name
+from maskwork.data_pipeline.shard_format import (
+    FORMAT_VERSION,
+    MANIFEST,
+    UNFINISHED,
+    Chats,
+    CorpusManifest,
+    Shard,
+    ShardIndex,
+    survey_name,
+)
 from maskwork.data_pipeline.split import Split, split_by_content
 from maskwork.data_pipeline.survey import PHRASE_TOKENS
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
+from maskwork.data_pipeline.tokenizer.model_tokenizer import CONVENTIONS, ModelTokenizer
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
@@ -32,6 +43,7 @@ from maskwork.io.manifest import parse
 
 BAD_RECORDS = "bad-records.txt"
 _FILES_TO_GLIMPSE = 64
+_END_OF_A_TRAINED_TOKENIZER = "</s>"
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +54,7 @@ class Preparation:
 
     files: Sequence[InputFile]
     out: Path
-    tokenizer: Tokenizer | StoredTokenizer | None = None
+    tokenizer: Tokenizer | ModelTokenizer | StoredTokenizer | None = None
     """By default one of `vocab_size` entries is trained."""
     vocab_size: int = 32000
     options: ReadOptions = field(default_factory=ReadOptions)
@@ -51,6 +63,9 @@ class Preparation:
     segmenter: ChineseSegmenter | None = None
     is_for_training: bool = True
     """If not, all of it is scored, and the log says nothing of its split."""
+    applies_chat_template: bool = True
+    keeps_special: bool = False
+    """Whether the special tokens that plain text spells are meant."""
 
     def run(
         self, collective: Collective | None = None, on_progress: Callable[[int], None] = lambda size: None
@@ -61,7 +76,7 @@ class Preparation:
         with ExitStack() as held:
             block_tokens = collective.run_on_rank0(needing_room(self.out)(lambda: self._begin(held)))
             tokenizer = collective.run_on_all(lambda: self._text_tokenizer(collective.rank))
-            writer = PartWriter(self.out, tokenizer, block_tokens, self.options, self.skip_bad, on_progress)
+            writer = PartWriter(self.out, tokenizer, block_tokens, self._options, self.skip_bad, on_progress)
             tally = collective.all_reduce(
                 collective.run_on_all(lambda: self._write_share(collective, writer)), operator.add
             )
@@ -69,14 +84,23 @@ class Preparation:
 
     @cached_property
     def _given(self) -> StoredTokenizer | None:
-        return StoredTokenizer(self.tokenizer) if isinstance(self.tokenizer, Tokenizer) else self.tokenizer
+        given = self.tokenizer
+        return StoredTokenizer(given) if isinstance(given, Tokenizer | ModelTokenizer) else given
+
+    @cached_property
+    def _options(self) -> ReadOptions:
+        """With what readers need of the tokenizer."""
+        if not self._given:
+            return replace(self.options, end_token=_END_OF_A_TRAINED_TOKENIZER)
+        template = self._given.chat_template if self.applies_chat_template else None
+        return replace(self.options, end_token=self._given.end_token, chat_template=template)
 
     def _begin(self, held: ExitStack) -> int:
         """Claim the folder and leave the tokenizer in it. Returns the size of a block."""
         plan, unfinished = self._plan(), self.out / UNFINISHED
         if not unfinished.is_file() or (self.out / MANIFEST).exists():
             refuse_to_overwrite(self.out)
-        options = replace(self.options, on_bad=lambda bad: None) if self.skip_bad else self.options
+        options = replace(self._options, on_bad=lambda bad: None) if self.skip_bad else self._options
         glimpse = sum(len(text.encode()) for text in sample_text(self.files[:_FILES_TO_GLIMPSE], options, 4 << 20))
         glimpsed_all_files = len(self.files) <= _FILES_TO_GLIMPSE
         if not glimpse and glimpsed_all_files:
@@ -106,7 +130,9 @@ class Preparation:
         options = {key: getattr(self.options, key) for key in ("encoding", "format", "documents", "text_field")}
         tokenizer = self._given.fingerprint if self._given else self.vocab_size
         files = hashlib.sha256(repr(list(self.files)).encode(errors="replace")).hexdigest()
-        options |= {"chinese_words": True} if self.segmenter else {}
+        template = self._given.chat_template if self._given and self.applies_chat_template else None
+        options |= {"chinese_words": bool(self.segmenter), "special": self.keeps_special}
+        options |= {"separators": self._options.separators, "chats": template and template.description}
         return json.dumps({"files": files, "tokenizer": tokenizer, **options, "on_bad": self.skip_bad})
 
     def _names(self) -> str:
@@ -117,9 +143,11 @@ class Preparation:
         if not (self.out / UNFINISHED).is_file():
             raise UserError(f"Worker {rank} does not see {self.out}. All machines must share that folder.")
         stored = (self.out / "tokenizer.json").read_bytes()
-        if self._given and not self.segmenter and stored == self._given.description.encode():
-            return self._given.for_text
-        return TextTokenizer(load_tokenizer(self.out), self.segmenter)
+        given = self._given
+        if given and not (self.segmenter or self.keeps_special) and stored == given.description.encode():
+            return given.for_text
+        template = given.chat_template if given else None
+        return TextTokenizer(load_tokenizer(self.out), self.segmenter, template, self.keeps_special)
 
     def _write_share(self, collective: Collective, writer: PartWriter) -> Tally:
         """Write this rank's shards."""
@@ -133,7 +161,7 @@ class Preparation:
 
     def _finish(self, writer: PartWriter, tally: Tally) -> CorpusManifest:
         """Write the split and the manifest, from the indices of all the shards."""
-        shards, blocks, documents, unknown = [], 0, 0, 0
+        shards, blocks, documents, unknown, chats = [], 0, 0, 0, None
         for path in sorted(self.out.glob("*.index.json")):
             data = path.read_bytes()
             index = parse(ShardIndex, data, str(path))
@@ -151,6 +179,7 @@ class Preparation:
             blocks += len(index.sha256)
             documents += index.documents
             unknown += index.unknown_tokens
+            chats = Chats.joined(chats, index.chats)
         if not shards:
             raise UserError(f"There is no text in {self._names()}.")
         lists = [bad_records_of(self.out, part) for part in range(len(split_into_parts(self.files)))]
@@ -164,16 +193,23 @@ class Preparation:
         manifest = CorpusManifest(
             documents=documents,
             tokens=sum(shard.tokens for shard in shards),
-            text_bytes=tally.text_bytes,
+            text_bytes=None if chats else tally.text_bytes,
             empty_documents=tally.empty_documents,
             bad_records=tally.bad_records,
             unknown_tokens=unknown,
+            spelled_special_tokens=dict(sorted((tally.spelled + tally.spelled_in_chats).items())),
+            keeps_special_tokens=self.keeps_special,
+            chats=chats,
             block_tokens=writer.block_tokens,
             valid_blocks=max(1, min(round(blocks * self.valid_fraction), blocks // 2)),
             vocab_size=writer.tokenizer.tokenizer.get_vocab_size(),
             tokenizer_sha256=_sha256((self.out / "tokenizer.json").read_bytes()),
             shards=shards,
         )
+        if chats and self._given and (conventions := self._given.whole.conventions):
+            manifest.format_version = FORMAT_VERSION
+            write_atomically(self.out / CONVENTIONS, stored := conventions.model_dump_json(indent=2).encode())
+            manifest.conventions_sha256 = _sha256(stored)
         corpus = Corpus(self.out, manifest=manifest)
         split = split_by_content(corpus)
         manifest.split_sha256 = split.save(self.out)
@@ -182,6 +218,7 @@ class Preparation:
         write_atomically(self.out / MANIFEST, manifest.model_dump_json(indent=1))
         (self.out / UNFINISHED).unlink()
         self._warn(manifest)
+        self._report_spellings(tally)
         return manifest
 
     def _describe(self, corpus: Corpus, split: Split) -> None:
@@ -206,6 +243,22 @@ class Preparation:
             logger.warning("Left out %d documents without text.", manifest.empty_documents)
         if manifest.unknown_tokens:
             logger.warning("The tokenizer cannot spell some of the text: %d unknown tokens.", manifest.unknown_tokens)
+
+    def _report_spellings(self, tally: Tally) -> None:
+        if tally.spelled and self.keeps_special:
+            logger.info(f"Kept these special tokens of the text: {_listed(tally.spelled)}.")
+        elif tally.spelled:
+            logger.warning(
+                f"The text spells special tokens, which were tokenised as ordinary text: {_listed(tally.spelled)}. If "
+                "they are meant, as in text that a chat template wrote, give --keep-special-tokens to `data prepare`."
+            )
+        if tally.spelled_in_chats:
+            logger.warning(f"Messages spell special tokens, which stay text: {_listed(tally.spelled_in_chats)}.")
+
+
+def _listed(counts: Counter[str], most: int = 5) -> str:
+    listed = ", ".join(f"{spelling} ({count:,})" for spelling, count in counts.most_common(most))
+    return listed + f" and {len(counts) - most:,} more" * (len(counts) > most)
 
 
 def _sha256(data: bytes) -> str:

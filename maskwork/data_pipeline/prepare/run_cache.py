@@ -16,6 +16,7 @@ from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.prepare.text_tokenizer import StoredTokenizer
 from maskwork.data_pipeline.readers import InputFile
 from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.io.files import visible_entries, write_atomically
 from maskwork.io.manifest import NewerFormat
@@ -30,7 +31,7 @@ _STAMP = ".stamp"
 class PreparedCopies:
     """Those in the folder `cache` that have this tokenizer."""
 
-    def __init__(self, cache: Path, tokenizer: Tokenizer) -> None:
+    def __init__(self, cache: Path, tokenizer: Tokenizer | ModelTokenizer) -> None:
         self.cache, self._tokenizer = cache, StoredTokenizer(tokenizer)
         self._stamped = {path.read_text(): path.parent for path in cache.glob(f"*/{_STAMP}")}
 
@@ -41,14 +42,18 @@ class PreparedCopies:
             return folder
         files = [file if is_url(file.url) else replace(file, version=_content_hash(file)) for file in files]
         folder = self.cache / self._key(files)
+        if _is_of_an_earlier_release(earlier := self.cache / self._key(files, with_template=False)):
+            folder = earlier  # Its run goes on with the text that it began on.
         if not _is_usable(folder):
             Preparation(files, folder, self._tokenizer, is_for_training=is_for_training).run()
         with suppress(OSError):  # Without it, the next start reads the files.
             write_atomically(folder / _STAMP, stamp)
         return folder
 
-    def _key(self, files: list[InputFile]) -> str:
-        return hashlib.sha256(f"{files}{self._tokenizer.fingerprint}".encode(errors="replace")).hexdigest()[:16]
+    def _key(self, files: list[InputFile], with_template: bool = True) -> str:
+        template = self._tokenizer.chat_template if with_template else None
+        described = f"{files}{self._tokenizer.fingerprint}{template.description if template else ''}"
+        return hashlib.sha256(described.encode(errors="replace")).hexdigest()[:16]
 
 
 def remove_unused_copies(cache: Path, locations: Sequence[str]) -> None:
@@ -60,6 +65,11 @@ def remove_unused_copies(cache: Path, locations: Sequence[str]) -> None:
         )
         if is_copy and folder.resolve() not in used:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_of_an_earlier_release(folder: Path) -> bool:
+    """Whether this is a copy from before chat templates were applied."""
+    return _is_usable(folder) and "chats" not in Corpus(folder).manifest.model_fields_set
 
 
 def _is_usable(folder: Path) -> bool:

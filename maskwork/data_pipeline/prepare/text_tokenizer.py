@@ -1,12 +1,13 @@
 """From pieces of text to tokens, with the starts of words, sentences and documents."""
 
+import json
 import re
 import unicodedata
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,14 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from maskwork.batch import Integers
+from maskwork.data_pipeline.chat_template import ChatTemplate, Rendered
 from maskwork.data_pipeline.readers import Piece
+from maskwork.data_pipeline.special_tokens import OrdinaryIds, any_of, special_spellings
 from maskwork.data_pipeline.tokenizer.loading import fingerprint
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.vocabulary import corpus_tokenizer, vocabulary_of
 from maskwork.errors import require
-from maskwork.rows.packing import DOCUMENT, SENTENCE, WORD, Text
+from maskwork.rows.packing import DOCUMENT, PROMPT, REPLY, SENTENCE, WORD, Text
 from maskwork.rows.word_starts import SPACE_BETWEEN_WORDS, splits_between_words
 
 # What a character is. One that stands ALONE is a word in itself. NONE stands for the later bytes of one,
@@ -34,6 +38,13 @@ _CHARACTER = re.compile(rb"[^\x80-\xbf][\x80-\xbf]{0,3}")
 _MOST_CACHED_WORDS, _MOST_CACHED_CHARACTERS = 1 << 18, 1 << 22
 _CHARACTERS_PER_NEW_WORD = 16
 """A new word, tokenised by itself, costs about twice as much as so many characters of running text."""
+_LONGEST_UNCUT = 1 << 18
+"""Characters that are tokenised at once, where the tokenizer does not split between words or no word ends."""
+_LONGEST_PIECE = 1 << 20
+"""From here on a text is cut even through a token, so that memory stays bounded."""
+_CONTEXT = 128
+"""Characters on each side of a cut that the tokenizer sees, to tell whether a token ends there."""
+_ONLY_BLANKS = re.compile(r"(\s|\\[snrt]|[\[\]|+?]|\{[\d,]+\})*")
 _HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 _HAN_RUN = re.compile(f"[{_HAN}]{{2,}}")
 
@@ -84,6 +95,26 @@ class Tokenized(NamedTuple):
     """Of each piece."""
     inside_word: NDArray[np.bool_] | None = None
     """With a segmenter: whether each token begins inside a Chinese word."""
+    turns: NDArray[np.uint8] | None = None
+    """With chats: each token's PROMPT or REPLY bit."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tokenized"]) -> "Tokenized":
+        def column(name: str, dtype: Any) -> Any:
+            arrays = [
+                np.zeros(len(part.tokens), dtype) if getattr(part, name) is None else getattr(part, name)
+                for part in parts
+            ]
+            return np.concatenate(arrays)
+
+        sizes = [size for part in parts for size in part.sizes]
+        return cls(column("tokens", np.uint32), sizes, column("inside_word", np.bool_), column("turns", np.uint8))
+
+    def repeated(self, times: Integers) -> "Tokenized":
+        """With each token of plain text so many times, or with 0 not at all."""
+        sizes = np.diff(np.append(0, np.cumsum(times))[np.cumsum([0, *self.sizes])]).tolist()
+        inside_word = None if self.inside_word is None else self.inside_word.repeat(times)
+        return Tokenized(self.tokens.repeat(times), sizes, inside_word)
 
 
 class WordCache:
@@ -114,6 +145,26 @@ class WordCache:
         return Tokenized(np.frombuffer(b"".join(ids), np.uint32), [len(row) // 4 for row in ids])
 
 
+def _looks_across_words(tokenizer: Tokenizer) -> bool:
+    """Whether its settings let one word's tokens depend on another word, which a probe could miss."""
+    added = [
+        token
+        for token in tokenizer.get_added_tokens_decoder().values()
+        if not (token.special and tokenizer.encode_special_tokens)
+    ]
+    normalizer = json.loads(tokenizer.normalizer.__getstate__()) if tokenizer.normalizer else {}
+    for step in normalizer.get("normalizers", [normalizer]):
+        pattern = step.get("pattern", {})
+        if step.get("type") == "Sequence" or (step.get("strip_left") and added):
+            return True
+        if not _ONLY_BLANKS.fullmatch(pattern.get("Regex", "")) or re.search(r"\S | \S", pattern.get("String", "")):
+            return True
+    # Merges are local. Any other model weighs all that the pre-tokenizer leaves together.
+    is_split = tokenizer.pre_tokenizer and len(tokenizer.pre_tokenizer.pre_tokenize_str("a b")) > 1
+    is_local = is_split or not getattr(tokenizer.model, "ignore_merges", True)
+    return not is_local or any(token.rstrip for token in added)
+
+
 class TextTokenizer:
     """Tokenises corpus text, and marks where words, sentences and documents start.
 
@@ -122,28 +173,88 @@ class TextTokenizer:
     character is then a word, unless a `segmenter` joins them, which does take offsets.
     """
 
-    def __init__(self, tokenizer: Tokenizer, segmenter: ChineseSegmenter | None = None) -> None:
-        self.tokenizer, self.segmenter = corpus_tokenizer(tokenizer), segmenter
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        segmenter: ChineseSegmenter | None = None,
+        chat_template: ChatTemplate | None = None,
+        keeps_special: bool = False,
+    ) -> None:
+        """With `keeps_special`, a special token's spelling in plain text is that token."""
+        self.tokenizer, self.segmenter, self.chat_template = corpus_tokenizer(tokenizer), segmenter, chat_template
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
+        self.tokenizer.encode_special_tokens = not keeps_special
         vocabulary = replace(vocabulary_of(tokenizer), encode=self._encode)
         self.dtype: Any = np.uint16 if vocabulary.size <= 1 << 16 else np.uint32
         self.unknown = vocabulary.named.get("unk", -1)
-        self.forbidden = np.zeros(vocabulary.size, np.bool_)
-        self.forbidden[list(vocabulary.special - {self.unknown})] = True
+        self.special = any_of(special_spellings(tokenizer))
+        """Finds the spellings of special tokens."""
+        self._ordinary = None if keeps_special else OrdinaryIds(self.tokenizer, vocabulary)
         self._spellings, self._is_described = vocabulary.spellings, np.zeros(vocabulary.size, np.bool_)
         self._tables = np.zeros((4, vocabulary.size), np.uint8)
         self.first, self.last, self.ending, self.newlines = self._tables
-        # An added token with `rstrip` takes the space after it.
-        strips = any(token.rstrip and not token.special for token in tokenizer.get_added_tokens_decoder().values())
-        is_by_word = not segmenter and not strips and splits_between_words(vocabulary)
-        self._by_word = WordCache(self.tokenizer) if is_by_word else None
+        self._splits_words = not _looks_across_words(self.tokenizer) and splits_between_words(vocabulary)
+        self._by_word = WordCache(self.tokenizer) if self._splits_words and not segmenter else None
+
+    def recut(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """The same text in pieces whose ids, end to end, are those of tokenising each document whole."""
+        held: Piece | None = None
+        for piece in pieces:
+            if held and not piece.opens and piece.text:
+                context = self._context_at_cut(held.text, piece)
+                if context is None:
+                    held = held._replace(text=held.text + piece.text)
+                    continue
+                piece = piece._replace(text=context + piece.text, context=len(context)) if context else piece
+            if held:
+                yield held
+            held = piece
+        if held:
+            yield held
+
+    def _context_at_cut(self, before: str, piece: Piece) -> str | None:
+        """What the tokenizer must see again before the piece, or None if the two texts must stay together.
+
+        It needs some if it treats a text's beginning specially, as when it puts a space there.
+        """
+        left, right = before[-_CONTEXT:], piece.text[:_CONTEXT]
+        if self._splits_words and SPACE_BETWEEN_WORDS.match(left + right, len(left)):
+            return ""
+        if len(before) < _LONGEST_UNCUT and (piece.is_inside_word or not self._splits_words):
+            return None
+        first, second, both = (self._encode(text).tolist() for text in (left, right, left + right))
+        if both[: len(first)] == first:
+            return "" if both[len(first) :] == second else left
+        return None if len(before) < _LONGEST_PIECE else ""
 
     def tokenize(self, pieces: Sequence[Piece]) -> Tokenized:
         """The costly half of the work. The tokenizer uses all cores, and releases the GIL."""
+        runs = groupby(pieces, key=lambda piece: bool(piece.replies))
+        parts = [(self._tokenize_chats if are_chats else self._tokenize_text)(list(run)) for are_chats, run in runs]
+        return parts[0] if len(parts) == 1 else Tokenized.joined(parts)
+
+    def _tokenize_chats(self, pieces: Sequence[Piece]) -> Tokenized:
+        assert self.chat_template
+        ids, is_reply = zip(
+            *self.chat_template.encode([Rendered(each.text, list(each.replies)) for each in pieces]), strict=True
+        )
+        turns = np.where(np.concatenate(is_reply), np.uint8(REPLY), np.uint8(PROMPT))
+        return Tokenized(np.concatenate(ids), list(map(len, ids)), turns=turns)
+
+    def _tokenize_text(self, pieces: Sequence[Piece]) -> Tokenized:
         texts = [piece.text for piece in pieces]
-        if self._by_word and (tokenized := self._by_word(texts)):
-            return tokenized
+        tokenized = (self._by_word and self._by_word(texts)) or self._tokenize_whole(texts)
+        if any(piece.context for piece in pieces):
+            is_own = np.ones(len(tokenized.tokens), np.int64)
+            for piece, first in zip(pieces, np.cumsum([0, *tokenized.sizes[:-1]]), strict=True):
+                is_own[first : first + len(self._encode(piece.text[: piece.context]))] = 0
+            tokenized = tokenized.repeated(is_own)
+        if self._ordinary and (spelled := self._ordinary(tokenized.tokens)):
+            tokenized = tokenized.repeated(np.array(spelled[1]))._replace(tokens=spelled[0])
+        return tokenized
+
+    def _tokenize_whole(self, texts: list[str]) -> Tokenized:
         encode = self.tokenizer.encode_batch if self.segmenter else self.tokenizer.encode_batch_fast
         encodings = encode(texts, add_special_tokens=False)
         rows: list[list[int]] = [encoding.ids for encoding in encodings]
@@ -158,29 +269,16 @@ class TextTokenizer:
 
         Each piece must have tokens, or be followed by a piece of another document.
         """
-        tokens, inside_word = tokenized.tokens.astype(self.dtype, copy=False), tokenized.inside_word
-        offsets = np.cumsum([0, *tokenized.sizes])[:-1]
-        if self.forbidden[tokens].any():
-            parts = list(map(self._as_text, tokens.tolist()))
-            tokens, sizes = np.fromiter(chain.from_iterable(parts), self.dtype), list(map(len, parts))
-            offsets = np.cumsum([0, *sizes])[offsets]
-            inside_word = None if inside_word is None else inside_word.repeat(sizes)
+        tokens = tokenized.tokens.astype(self.dtype, copy=False)
         starts = self._starts(np.concatenate((np.array(before, self.dtype), tokens)))[len(before) :]
-        if inside_word is not None:
-            starts[inside_word] = 0
-        openings = offsets[[piece.opens for piece in pieces]]
+        if tokenized.inside_word is not None:
+            starts[tokenized.inside_word] = 0
+        openings = np.cumsum([0, *tokenized.sizes])[:-1][[piece.opens for piece in pieces]]
         starts[openings[openings < len(tokens)]] = WORD | SENTENCE | DOCUMENT
-        return Text(tokens, starts)
+        return Text(tokens, starts if tokenized.turns is None else starts | tokenized.turns)
 
     def _encode(self, text: str) -> Integers:
         return np.array(self.tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
-
-    def _as_text(self, token: int) -> list[int]:
-        """The token, or the ids of its characters if it is special: some models hold those among ordinary pieces."""
-        if not self.forbidden[token]:
-            return [token]
-        spelled = (self.tokenizer.token_to_id(character) for character in self.tokenizer.id_to_token(token) or "")
-        return [index for index in (self.unknown if index is None else index for index in spelled) if index >= 0]
 
     def _starts(self, tokens: Integers) -> NDArray[np.uint8]:
         """The WORD and SENTENCE bits of each token."""
@@ -207,18 +305,24 @@ class TextTokenizer:
 class StoredTokenizer:
     """A tokenizer in the forms that preparation needs. Each is slow to make, so a run's raw sources share them."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer | ModelTokenizer) -> None:
+        self.whole = tokenizer if isinstance(tokenizer, ModelTokenizer) else ModelTokenizer(tokenizer)
+        self.chat_template = ChatTemplate.of(self.whole)
 
     @cached_property
     def description(self) -> str:
         """The text of tokenizer.json."""
-        return str(self._tokenizer.to_str())
+        return str(self.whole.backend.to_str())
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self._tokenizer)
+        return fingerprint(self.whole.backend)
+
+    @cached_property
+    def end_token(self) -> str | None:
+        named = self.whole.vocabulary.named
+        return self.whole.backend.id_to_token(named["eos"]) if "eos" in named else None
 
     @cached_property
     def for_text(self) -> TextTokenizer:
-        return TextTokenizer(self._tokenizer)
+        return TextTokenizer(self.whole.backend, chat_template=self.chat_template)

@@ -4,27 +4,25 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
-from typing import NamedTuple
 
 from maskwork.data_pipeline.readers.formats import open_file, records_of
 from maskwork.data_pipeline.readers.inputs import InputFile
-from maskwork.data_pipeline.readers.record import TEXT_FIELDS, UNDECODED, BadRecord, ReadOptions, Record, fields_of
+from maskwork.data_pipeline.readers.record import (
+    TEXT_FIELDS,
+    UNDECODED,
+    BadRecord,
+    Piece,
+    ReadOptions,
+    Record,
+    fields_of,
+)
 from maskwork.data_pipeline.readers.streams import CHUNK, lines_of, text_of
 from maskwork.data_pipeline.readers.text_fields import field_documents
 
 PIECE = 1 << 13
 
-# No tokenizer's word spans the point before a space that follows a word, or the point after Chinese punctuation.
-_LAST_SAFE_CUT = re.compile(r".*(?:\S(?= \S)|[。，！？](?=\w))", re.DOTALL)
-
-
-class Piece(NamedTuple):
-    """A part of a document, short enough to tokenise at once."""
-
-    text: str
-    """Empty only for a document without text."""
-    opens: bool
-    """Whether it is the first of its document."""
+# Words end before a space that follows one, and after Chinese punctuation. Failing those, they end with a line.
+_LAST_WORD_END = re.compile(r".*(?:\S(?= \S)|[。，！？](?=\w))|.*\n(?=\S)", re.DOTALL)
 
 
 def read_pieces(
@@ -32,13 +30,14 @@ def read_pieces(
 ) -> Iterator[Piece]:
     """`on_progress` is told how many more of the file's bytes have been read."""
     with open_file(file, options) as (kind, content, raw):
+        documents: Iterator[Iterable[str] | Piece]
         if kind == "text":
             documents = _plain_documents(content, file.name, options)
         else:
             records = records_of(kind, content, file.name, options, fields_of(options.text_field) or TEXT_FIELDS)
             documents = field_documents(records, kind, options)
         reported = 0
-        for count, piece in enumerate(piece for document in documents for piece in _cut(document)):
+        for count, piece in enumerate(_pieces(documents, file.name, options)):
             yield piece
             if count % 64 == 63:
                 on_progress(raw.tell() - reported)
@@ -46,17 +45,40 @@ def read_pieces(
     on_progress(file.size - reported)
 
 
-def _cut(chunks: Iterable[str]) -> Iterator[Piece]:
-    text, opens = "", True
+def _pieces(documents: Iterator[Iterable[str] | Piece], name: str, options: ReadOptions) -> Iterator[Piece]:
+    separators = options.separators
+    line = re.compile(rf"^[ \t\ufeff]*({'|'.join(map(re.escape, separators))})[^\S\n]*$\n?", re.MULTILINE)
+
+    def separated(chunks: Iterable[str]) -> Iterator[str | None]:
+        for chunk in chunks:
+            first, *later = line.split(chunk) if any(map(chunk.__contains__, separators)) else [chunk]
+            yield first
+            for separator, text in zip(later[::2], later[1::2], strict=True):
+                options.say(f"{name}: a line that holds only {separator} ends a document.", about=separator)
+                yield from (None, text)
+
+    for document in documents:
+        yield from [document] if isinstance(document, Piece) else _cut(separated(document))
+
+
+def _cut(chunks: Iterable[str | None]) -> Iterator[Piece]:
+    """None stands for a separator. Blanks alone before or after one are no document."""
+    text, opens, is_inside_word, is_separated = "", True, False, False
     for chunk in chunks:
+        if chunk is None:
+            if text.strip() or not opens:
+                yield Piece(text, opens, is_inside_word)
+            text, opens, is_inside_word, is_separated = "", True, False, True
+            continue
         text, at = text + chunk, 0
         while len(text) - at > PIECE:
-            safe = _LAST_SAFE_CUT.match(text, at, at + PIECE)
-            stop = safe.end() if safe else at + PIECE
-            yield Piece(text[at:stop], opens)
-            at, opens = stop, False
+            word_end = _LAST_WORD_END.match(text, at, at + PIECE)
+            stop = word_end.end() if word_end else at + PIECE
+            yield Piece(text[at:stop], opens, is_inside_word)
+            at, opens, is_inside_word = stop, False, not word_end
         text = text[at:]
-    yield Piece(text, opens)
+    if text.strip() or not (opens and is_separated):
+        yield Piece(text, opens, is_inside_word)
 
 
 def _plain_documents(utf8: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Iterable[str]]:
@@ -81,5 +103,6 @@ def _plain_documents(utf8: io.BufferedReader, name: str, options: ReadOptions) -
     elif options.documents == "line":
         yield from ([line] for line in good(lines_of(utf8, name)) if line.strip())
     else:
-        blocks = (block for filled, block in groupby(good(lines_of(utf8, name)), lambda x: bool(x.strip())) if filled)
+        gaps = {"", *options.separators}
+        blocks = (block for gap, block in groupby(good(lines_of(utf8, name)), lambda x: x.strip() in gaps) if not gap)
         yield from ((f"\n{line}" if index else line for index, line in enumerate(block)) for block in blocks)

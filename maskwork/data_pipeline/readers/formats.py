@@ -19,6 +19,7 @@ from maskwork.io.storage import Storage, is_url
 
 _REFUSED = {
     rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV",
+    rb"\x93NUMPY|MMIDIDX\0|\x89HDF\r\n": "an array, and looks like token ids. Give the text that they were made from",
     rb"%PDF-": "a PDF. Save it as text",
     rb"version \S+/git-lfs\S+\s+oid ": "a Git LFS pointer. Run `git lfs pull`",
 }

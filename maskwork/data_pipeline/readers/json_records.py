@@ -55,12 +55,17 @@ def _read_whole(utf8: io.BufferedReader, name: str, options: ReadOptions) -> Ite
         yield from _stream_list(data, utf8, name)
         return
     text, at = data.decode("utf-8", "surrogatepass"), 0
+    first = len(text) - len(text.lstrip())
     while start := _NEXT_VALUE.search(text, at):
         try:
             value, at = _DECODER.raw_decode(text, start.start())
         except (ValueError, RecursionError) as error:
             raise UserError(f"{name}, line {getattr(error, 'lineno', 1)}: {_problem(error)}") from None
-        yield from _unwrap(value, name, options) if isinstance(value, dict) else as_list(value)
+        if isinstance(value, dict):
+            yield from _unwrap(value, name, options)
+        else:  # Of several lists of messages in a row, each is a conversation.
+            is_one_of_several = start.start() > first or _NEXT_VALUE.search(text, at)
+            yield from [value] if is_one_of_several and is_chat(value) else as_list(value)
 
 
 def _stream_list(start: bytes, rest: io.BufferedReader, name: str) -> Iterator[Any]:

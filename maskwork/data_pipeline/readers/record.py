@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from maskwork.errors import UserError, did_you_mean
 
@@ -21,14 +21,45 @@ class BadRecord(UserError):
     """A fault that spoils one record and leaves the rest of the file readable."""
 
 
+class Piece(NamedTuple):
+    """A part of a document, short enough to tokenise at once."""
+
+    text: str
+    """Empty only for a document without text."""
+    opens: bool
+    """Whether it is the first of its document."""
+    is_inside_word: bool = False
+    """Whether it was cut from the piece before where no word ends."""
+    replies: Sequence[tuple[int, int]] = ()
+    """For a conversation in a chat template, which is never cut: the characters of each reply."""
+    context: int = 0
+    """How many of its first characters only repeat the end of the piece before, for the tokenizer to see."""
+
+
+class ChatWriter(Protocol):
+    """What readers need of a tokenizer's chat template."""
+
+    @property
+    def writes_tool_calls(self) -> bool: ...
+
+    def render(
+        self, messages: Sequence[dict[str, Any]], tools: Sequence[Any] | None
+    ) -> tuple[str, Sequence[tuple[int, int]]]: ...
+
+
 @dataclass(frozen=True)
 class ReadOptions:
-    """How one job reads its files. The first four are options of `data prepare`."""
+    """How one job reads its files. The first five are options of `data prepare`."""
 
     encoding: str | None = None
     format: str = "auto"
     documents: str = "file"
     text_field: str | None = None
+    separator: str | None = None
+    """A line that ends a document. By default `<|endoftext|>` and `end_token` do; if it is empty, none does."""
+    end_token: str | None = None
+    chat_template: ChatWriter | None = None
+    """Without one, a conversation is read as a transcript."""
     on_bad: Callable[[BadRecord], None] | None = None
     """Without one, a bad record stops the job."""
     said: set[str] = field(default_factory=set)
@@ -38,6 +69,13 @@ class ReadOptions:
             b"a ".decode(self.encoding or "utf-8", "ignore")
         except (LookupError, UnicodeError):
             raise UserError(f"'{self.encoding}' is not an encoding. Examples: gbk, big5, cp1252, latin-1.") from None
+        if "\n" in (self.separator or "").strip():
+            raise UserError("--separator names one line. For blank lines between documents, give --documents block.")
+
+    @property
+    def separators(self) -> list[str]:
+        lines = [self.separator] if self.separator is not None else ["<|endoftext|>", self.end_token or ""]
+        return [line.strip() for line in lines if line.strip()]
 
     def skip(self, bad: BadRecord) -> None:
         if not self.on_bad:

@@ -4,6 +4,8 @@ import codecs
 import io
 import logging
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -22,6 +24,7 @@ COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
 
 # Up to the first of these, a file is ASCII in any encoding. NUL is of UTF-16, and the escape of ISO-2022.
 _BEYOND_ASCII = re.compile(rb"[\0\x80-\xff]|\x1b\$")
+_CONTROL = re.compile("[\0-\x08\x0e-\x1a\x1c-\x1f\x7f-\x9f]")
 
 
 class _Chunks(io.RawIOBase):
@@ -84,12 +87,15 @@ def as_utf8(stream: IO[bytes], name: str, options: ReadOptions) -> io.BufferedRe
 def _encoding_of(sample: bytes, name: str, options: ReadOptions) -> str:
     """What chardet says. The user's encoding is for the files that are not Unicode."""
     found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, compat_names=False)["encoding"] or ""
+    if found and not _is_plausible(sample, found):
+        found = ""
     if found.startswith("utf") or (found == "ascii" and not options.encoding):
         return found.replace("ascii", "utf-8")
     if options.encoding and (found or b"\0" not in sample or b"\0" in "a".encode(options.encoding)):
         return options.encoding
     if not found:
-        raise UserError(f"{name} is not text. Leave it out, or name its encoding, such as --encoding utf-16-le.")
+        hint = "It looks like token ids: give the text that they were made from. " * _looks_like_ids(sample)
+        raise UserError(f"{name} is not text. {hint}Leave it out, or name its encoding, such as --encoding utf-16-le.")
     # Any other encoding would garble all of a UTF-8 file that has a few stray bytes.
     intact = sample.decode("utf-8", "ignore")
     if sum(not character.isascii() for character in intact) >= 2 * (len(sample) - len(intact.encode())) > 0:
@@ -97,6 +103,25 @@ def _encoding_of(sample: bytes, name: str, options: ReadOptions) -> str:
     example = "".join(re.findall(r"\w{0,9}[^\0-\x7f].{0,20}", sample.decode(found, "ignore"))[:1])
     options.say(f"Reading {name} as {found}: {example!r}. If that is wrong, name its --encoding.", logging.WARNING)
     return found
+
+
+def _is_plausible(sample: bytes, encoding: str) -> bool:
+    """Whether this reads as text. Any array of small numbers is valid UTF-16 or UTF-32, so those need a closer look."""
+    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return True
+    text = sample.decode(encoding, "replace")
+    if not encoding.startswith(("utf-16", "utf-32")):
+        return len(_CONTROL.findall(text)) <= 2 + len(text) / 10
+    odd = len(_CONTROL.findall(text)) + sum(unicodedata.category(character) in ("Cn", "Co") for character in text)
+    scripts = Counter(unicodedata.name(character, "").partition(" ")[0] for character in text if character.isalpha())
+    # Text has few control characters, and nearly all its letters are of a few scripts.
+    return odd <= len(text) / 100 and sum(count for _, count in scripts.most_common(6)) >= 0.95 * scripts.total()
+
+
+def _looks_like_ids(sample: bytes) -> bool:
+    """Whether it is an array of small numbers, whose high bytes are often zero."""
+    low, high = sorted(sample[start::2].count(0) for start in (0, 1))
+    return high > 4 * low or high > len(sample) / 5
 
 
 def text_of(utf8: IO[bytes], newline: str | None = None) -> io.TextIOWrapper:

@@ -1,12 +1,13 @@
 """Which fields of a file's records hold the text, and the documents that they give."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from maskwork.data_pipeline.readers.chats import chat_fields, is_chat, transcript
+from maskwork.data_pipeline.readers.chats import chat_fields, conversation, is_chat
 from maskwork.data_pipeline.readers.record import (
     TEXT_FIELDS,
     BadRecord,
+    Piece,
     ReadOptions,
     Record,
     as_list,
@@ -20,11 +21,14 @@ _MAX_NAMED = 100
 _ALPACA = ("instruction", "input", "context", "output", "response")
 
 
-def field_documents(records: Iterator[Record], kind: str, options: ReadOptions) -> Iterator[Iterable[str]]:
+def field_documents(records: Iterator[Record], kind: str, options: ReadOptions) -> Iterator[Iterable[str] | Piece]:
     """A document for each value of the text field, which is chosen at the first record."""
     fields: list[str] = []
     seen: set[str] = set()
+    texts: Sequence[str | Piece]
     for record in records:
+        if isinstance(record.values, list) and is_chat(record.values) and not options.text_field:
+            record = record._replace(values={"messages": record.values})
         try:
             if isinstance(record.values, str):
                 options.say(f"Reading {record.file} and any like it as {kind}, one document a string.", about="strings")
@@ -40,18 +44,21 @@ def field_documents(records: Iterator[Record], kind: str, options: ReadOptions) 
         else:
             if isinstance(record.values, dict) and not record.values.keys() <= seen and len(seen) < _MAX_NAMED:
                 _name_later_fields(record, fields, seen, options)
-            yield from ([text] for text in texts)
+            yield from (text if isinstance(text, Piece) else [text] for text in texts)
 
 
-def _documents_at(path: str, record: Record, options: ReadOptions) -> list[str]:
+def _documents_at(path: str, record: Record, options: ReadOptions) -> list[str | Piece]:
     """A conversation is one document. So is a list of strings, a line each."""
     if isinstance(record.values, dict) and type(text := record.values.get(path)) is str:  # as nearly always
         return [record.as_text(text, path)]
-    texts = []
+    texts: list[str | Piece] = []
     for value in map(as_list, record.all(path)):
         if is_chat(value):
-            options.say(f"{record.place}: the conversation in '{path}' is one document.", about="chat")
-            texts.append(transcript(value, record, path, options))
+            form = "in the tokenizer's chat template" if options.chat_template else "as a transcript, with no template"
+            options.say(f"{record.place}: the conversation in '{path}' is one document, {form}.", about="chat")
+            texts.append(conversation(value, record, path, options))
+        elif _are_ids(value):
+            raise record.bad(f"'{path}' looks like token ids. Give the text that they were made from.")
         else:
             if len(value) > 1:
                 options.say(f"{record.place}: joining the list '{path}' into one document.", about="list")
@@ -59,6 +66,10 @@ def _documents_at(path: str, record: Record, options: ReadOptions) -> list[str]:
     if len(texts) > 1:
         options.say(f"{record.place}: each of the {len(texts)} values of '{path}' is a document.", about="values")
     return texts
+
+
+def _are_ids(value: object) -> bool:
+    return isinstance(value, list) and len(value) > 1 and all(type(item) is int for item in value)
 
 
 def _name_later_fields(record: Record, fields: list[str], seen: set[str], options: ReadOptions) -> None:
@@ -78,9 +89,13 @@ def _text_fields(record: Record, kind: str, options: ReadOptions) -> list[str]:
     names = {path: plain_name(path.rpartition(".")[2]) for path in record.fields()}
     # The shallowest wins: SQuAD's `context`, not the `text` of an answer within it.
     ranks = {path: (path.count("."), TEXT_FIELDS.index(name)) for path, name in names.items() if name in TEXT_FIELDS}
-    for chat in chat_fields(record):  # It takes the place of its messages' fields, at the rank of their `content`.
+    chats = chat_fields(record)
+    for chat in chats:  # It takes the place of its messages' fields, and with a template that of any other text.
         ranks = {path: rank for path, rank in ranks.items() if not path.startswith(f"{chat}.")}
-        ranks[chat] = (chat.count(".") + 1, TEXT_FIELDS.index("content"))
+        ranks[chat] = (
+            -1 if options.chat_template and len(chats) == 1 else chat.count(".") + 1,
+            TEXT_FIELDS.index("content"),
+        )
     if is_chat([record.values]):
         options.say(
             f"{record.place}: the record is one message of a chat, so each message becomes a document. To keep a "
@@ -95,6 +110,9 @@ def _text_fields(record: Record, kind: str, options: ReadOptions) -> list[str]:
     else:
         # A table's only column could lack a header, and its first row would be lost.
         chosen = [path for path in ranks if ranks[path] == min(ranks.values())] or strings * (kind != "table")
+        values = record.values.values() if isinstance(record.values, dict) else [record.values]
+        if not ranks and any(map(_are_ids, values)):
+            raise record.bad("it looks like token ids. Give the text that they were made from, or name a --text-field.")
         if len(chosen) != 1:
             raise record.bad(f"which field holds the text is not plain. Name it with --text-field: {strings!s:.300}.")
     options.say(

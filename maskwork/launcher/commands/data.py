@@ -5,6 +5,8 @@ import os
 import sys
 from contextlib import closing, suppress
 from enum import StrEnum
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +17,7 @@ from maskwork.launcher.arguments import count_option, input_path, local_path
 from maskwork.launcher.console import ConfigArgument, EncodingOption, JsonOption, Overrides, counted, print_result
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
+    from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 
 app = typer.Typer(no_args_is_help=True, help="Prepare, check and look at corpora.")
 
@@ -44,6 +46,20 @@ def prepare(
     documents: Annotated[
         Documents, typer.Option(help="In plain text, a document is a file, a line, or a block between blank lines.")
     ] = Documents.file,
+    separator: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT",
+            help="A line that ends a document; '' for none.",
+            show_default="the tokenizer's end token, or <|endoftext|>",
+        ),
+    ] = None,
+    no_chat_template: Annotated[
+        bool, typer.Option("--no-chat-template", help="Read conversations as transcripts, with no replies marked.")
+    ] = False,
+    keep_special_tokens: Annotated[
+        bool, typer.Option("--keep-special-tokens", help="Special tokens that the text spells are meant: keep them.")
+    ] = False,
     file_format: Annotated[
         Format, typer.Option("--format", help="By default found from each file's name and content.")
     ] = Format.auto,
@@ -71,10 +87,21 @@ def prepare(
     collective = mpi_collective()
     files = collective.run_on_rank0(lambda: find_inputs(inputs, exclude=out))
     given = collective.run_on_rank0(lambda: _load_tokenizer(tokenizer) if tokenizer else None)
-    options = ReadOptions(encoding, file_format.value, documents.value, text_field)
+    options = ReadOptions(encoding, file_format.value, documents.value, text_field, separator)
     segmenter = collective.run_on_all(ChineseSegmenter) if chinese_words else None
     size = 32000 if vocab_size is None else vocab_size
-    job = Preparation(files, out, given, size, options, valid_fraction, skip_bad, segmenter)
+    job = Preparation(
+        files,
+        out,
+        given,
+        size,
+        options,
+        valid_fraction,
+        skip_bad,
+        segmenter,
+        applies_chat_template=not no_chat_template,
+        keeps_special=keep_special_tokens,
+    )
     parts = split_into_parts(files)
     total = sum(file.size for own in assignments_of(collective, len(parts)) for file in parts[own.part])
     with closing(ProgressDisplay("Tokenising", total, shown=collective.rank == 0)) as progress:
@@ -82,25 +109,37 @@ def prepare(
     if collective.rank == 0:
         sizes = {"document": manifest.documents, "token": manifest.tokens, "shard": len(manifest.shards)}
         text = f"{', '.join(counted(size, noun) for noun, size in sizes.items())} in {out}"
+        if chats := manifest.chats:
+            text += f", with {counted(chats.reply_tokens, 'token')} in the replies of {counted(chats.count, 'chat')}"
         counts = manifest.model_dump(exclude={"shards"}) | {"shards": len(manifest.shards), "out": str(out)}
         print_result(counts, text, as_json)
 
 
-def _load_tokenizer(name: str) -> "Tokenizer":
+def _load_tokenizer(name: str) -> "ModelTokenizer":
     """transformers spends half of its start on torch, if it finds that. So it runs in a process that has none."""
     from maskwork.data_pipeline.loader.worker import Parent, Worker
-    from maskwork.data_pipeline.tokenizer.loading import is_published, load_tokenizer, tokenizer_folder
+    from maskwork.data_pipeline.tokenizer.loading import (
+        is_published,
+        load_tokenizer,
+        require_tokenizer,
+        tokenizer_folder,
+    )
+    from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
+
+    if not (folder := tokenizer_folder(name)):
+        return ModelTokenizer(load_tokenizer(name))
+    require_tokenizer(folder, name)
 
     def without_torch(parent: Parent) -> None:
         sys.modules["torch"] = None  # type: ignore[assignment]
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-        parent.send(load_tokenizer(str(folder)))
+        parent.send(ModelTokenizer.load(folder))
 
-    if "torch" not in sys.modules and (folder := tokenizer_folder(name)) and is_published(folder):
+    if "torch" not in sys.modules and is_published(folder):
         with suppress(UserError), closing(Worker(without_torch)) as worker:  # Some model's settings may need torch.
-            tokenizer: Tokenizer = worker.receive()
+            tokenizer: ModelTokenizer = worker.receive()
             return tokenizer
-    return load_tokenizer(name)
+    return ModelTokenizer.load(folder)
 
 
 @app.command()
@@ -122,15 +161,20 @@ def verify(folder: Folder, as_json: JsonOption = False) -> None:
 
 @app.command()
 def dump(folder: Folder) -> None:
-    """Print all documents back, as JSON lines."""
+    """Print all documents back, as JSON lines. A chat also lists its replies."""
     from maskwork.data_pipeline.corpus import Corpus
 
     write = sys.stdout.write
-    for parts in Corpus(folder).documents():
+    for parts in Corpus(folder).marked_documents():
+        replies = []
         write('{"text": "')
-        for part in parts:
-            write(json.dumps(part)[1:-1])
-        write('"}\n')
+        for is_reply, run in groupby(parts, key=itemgetter(1)):
+            texts = (text for text, _ in run)
+            if is_reply:
+                replies.append("".join(texts))
+            for text in replies[-1:] if is_reply else texts:
+                write(json.dumps(text)[1:-1])
+        write(f'", "replies": {json.dumps(replies)}}}\n' if replies else '"}\n')
 
 
 @app.command()
