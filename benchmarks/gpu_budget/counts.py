@@ -56,7 +56,7 @@ def counting(ranks: int) -> Iterator[DistContext]:
         mock.patch.object(backends, "find_problems", lambda *_: {}),
         mock.patch.object(backends, "find_problem", lambda *_: None),
         mock.patch.object(ops, "choose_attention"),
-        mock.patch.object(graph, "agree", lambda *_: True),
+        mock.patch.object(graph.GraphedPasses, "_compare", lambda _, captured, ctx: setattr(captured, "trusted", True)),
         mock.patch.object(muon, "tf32_problem", lambda _: None),
     ):
         yield world
@@ -72,16 +72,22 @@ def count(presets: Sequence[str], corpus: Path) -> dict[str, dict[str, Any]]:
 
 
 def count_step(preset: str, settings: Sequence[str], corpus: Path, world: DistContext) -> CountedStep:
-    """The first step after the run's first in which no graph is captured or compared."""
+    """The first step after the run's first in which no graph is captured."""
     recorder, steps, before = Recorder(), [], {}
     gc.collect()  # Or the last preset's tensors would be freed during this one's steps, and hide part of its peak.
     held = memory.usage.now
+
+    capture = graph.GraphedPasses._capture
+
+    def noting_a_capture(*given: Any) -> Any:
+        before["captured"] = True
+        return capture(*given)
 
     def has_enough(trainer: Trainer) -> bool:
         state, config = trainer.state, trainer.config
         if trainer.engine.fallbacks:
             raise RuntimeError(f"{preset} has given up a fast path: {trainer.engine.fallbacks}")
-        if state.step > 1 and not trials.called:
+        if state.step > 1 and not before["captured"]:
             counts = {name: counter - getattr(before["total"], name) for name, counter in vars(report.total).items()}
             tokens = len(trainer.rows) * config.data.seq_len
             rows = [] if config.data.workers else [RowsMade(tokens)]
@@ -89,15 +95,14 @@ def count_step(preset: str, settings: Sequence[str], corpus: Path, world: DistCo
             steps.append(CountedStep(counts, [*rows, *recorder.events], tokens, figures))
         before["total"] = copy.deepcopy(report.total)
         recorder.events.clear()
-        trials.reset_mock()
+        before["captured"] = False
         if state.step == 1:
             memory.usage.peak = memory.usage.now
         return bool(steps)
 
     # The tokenizer is small, so the model gets the preset's vocabulary by name.
     vocab_size = read_settings(preset)["data"].get("vocab_size", DataConfig.model_fields["vocab_size"].default)
-    passes = graph.GraphedPasses
-    with recorder.recording(), mock.patch.object(passes, "_trial", autospec=True, side_effect=passes._trial) as trials:
+    with recorder.recording(), mock.patch.object(graph.GraphedPasses, "_capture", noting_a_capture):
         train(preset, [f"data.train={corpus}", f"model.vocab_size={vocab_size}", *settings], world, has_enough)
     return steps[0]
 

@@ -31,9 +31,12 @@ class _Enough(Exception):
 
 
 def prepare_corpus(folder: Path) -> Path:
-    """Documents as long as web pages, with a median of 620 tokens: enough to fill ModernBERT's 4,608 rows."""
+    """Enough to fill ModernBERT's 4,608 rows.
+
+    Documents of about 1,300 tokens give attention as much work as web pages do, and nearly the same in every batch.
+    """
     rng = np.random.default_rng(0)
-    texts = [" ".join(rng.choice(_WORDS, 20 + int(length))) for length in rng.lognormal(np.log(600), 1, 6000)]
+    texts = [" ".join(rng.choice(_WORDS, length)) for length in rng.integers(1200, 1400, 4000)]
     (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     Preparation(find_inputs([folder / "text.jsonl"]), folder / "corpus", vocab_size=512).run()
     return folder / "corpus"

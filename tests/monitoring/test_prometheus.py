@@ -22,7 +22,7 @@ from tests.corpus import tiny
 from tests.ranks import Job, history, wait_for
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-ENDLESS = ("train.steps=1000000", "train.valid_every=20", "checkpoint.every=20")
+ENDLESS = ("train.steps=1000000", "phases=[]", "train.valid_every=20", "checkpoint.every=20")
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
 
 
