@@ -83,6 +83,7 @@ def prepare_inputs(
     if final.first.train.valid_every:
         inputs = _with_validation(inputs, final, stored, catalog, cache, collective)
     _log_contexts([phase.config for phase in phases], loaders.phases)
+    _log_chats(loaders.phases)
     return final, replace(inputs, locations=list(catalog.locations.values()))
 
 
@@ -171,6 +172,12 @@ def _prepare_for_validation(first: Config, catalog: SourceCatalog, cache: Path) 
             f"{error} Validation reads what is held out of the first phase's sources: restore them, or set data.valid."
         ) from error
     return dict(zip((source.path for source in missing), locations, strict=True))
+
+
+def _log_chats(mixtures: Sequence[Mixture]) -> None:
+    corpora = (source for mixture in mixtures for source in mixture.sources if isinstance(source, CorpusSource))
+    for level, remark in dict.fromkeys(remark for source in corpora for remark in source.remarks_on_chats()):
+        logger.log(level, remark)
 
 
 def _log_contexts(phases: Sequence[Config], mixtures: Sequence[Mixture]) -> None:

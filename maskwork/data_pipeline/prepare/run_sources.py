@@ -15,6 +15,7 @@ from maskwork.config import DataConfig, Settings, SourceConfig
 from maskwork.data_pipeline.caches import ReadCaches
 from maskwork.data_pipeline.corpus import Corpus, for_each_location, is_prepared
 from maskwork.data_pipeline.prepare.run_cache import PreparedCopies
+from maskwork.data_pipeline.prepare.run_chats import with_chat_template_of_data
 from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, sample_text, with_bounded_words
 from maskwork.data_pipeline.prepare.word_list import count_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions, fields_of, find_inputs, read_records
@@ -54,9 +55,12 @@ def prepare_sources(
     raw = {path: _raw_files(path, cache, config.out) for path in texts if path not in prepared}
     first_raw = [files for path, files in raw.items() if path in first_paths]
     chosen = _choose_tokenizer(config, known, list(prepared.values()), first_raw, predicts_words)
-    tokenizer = complete(ModelTokenizer(chosen, known.words, known.conventions) if known else ModelTokenizer(chosen))
+    tokenizer = ModelTokenizer(chosen, known.words, known.conventions) if known else ModelTokenizer(chosen)
+    if trains and (config.model.init_from or not known):
+        tokenizer = with_chat_template_of_data(tokenizer, config, prepared.values())
+    tokenizer = complete(tokenizer)
     locations = {source.path: source.path for source in sources}
-    copies = PreparedCopies(cache, tokenizer.backend)
+    copies = PreparedCopies(cache, tokenizer)
     for path, files in raw.items():
         locations[path] = str(copies.of(files, trains))
     if predicts_words and not tokenizer.words:
