@@ -48,6 +48,8 @@ class TrainState(VersionedModel):
     step: int = 0
     batches: int = 0
     updates: int = 0
+    missed_updates: dict[str, int] = Field(default_factory=dict)
+    """By name, how many of them a tensor has been frozen for."""
     tokens: int = 0
     skipped: int = 0
     skipped_in_a_row: int = 0
