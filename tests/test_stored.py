@@ -6,6 +6,7 @@ its remaining steps. Documents have been read whole since, so only those rows gi
 
 import functools
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -85,6 +86,17 @@ def test_format_3(tmp_path, monkeypatch, cli):
     assert "after step 2" in log and NOTICE not in log
     assert [line["loss"] for line in history("run")] == pytest.approx([6.04966, 6.02505, 6.02842, 6.01821], abs=1e-4)
     assert history("run")[-1]["valid_loss"] == pytest.approx(6.02909, abs=1e-4)
+
+
+def test_a_corpus_of_chats(tmp_path, monkeypatch, cli):
+    """It is of format 3."""
+    work_in_a_copy("chats", tmp_path, monkeypatch)
+    first, *others = map(json.loads, cli("data", "dump", "corpus").out.splitlines())
+    assert cli("data", "verify", "corpus").status == 0 and len(others) == 19
+    text = "<|start|>user\nTwice 0?<|end|>\n<|start|>assistant\nIt is 0.<|end|>\n"
+    assert first == {"text": text, "replies": ["It is 0.<|end|>"]}
+    shown = cli("data", "preview", "gpt-tiny", "data.train=corpus", "data.seq_len=64", "batch.global_size=2", "--json")
+    assert all(re.fullmatch(r"(It is \d+\.<\|end\|>)+", row["predicts"]) for row in json.loads(shown.out)["examples"])
 
 
 def test_a_stored_run_and_its_export_are_scored_on_the_text_that_it_held_out(tmp_path, monkeypatch, cli):

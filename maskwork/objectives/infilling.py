@@ -100,7 +100,8 @@ class TextCutter:
     """Cuts a text's tokens in three.
 
     Where the tokenizer spells any piece of a text exactly, the cuts are between characters and the parts are tokenised
-    anew, which teaches finishing half a token. Others would put a space at a cut, so theirs are between tokens.
+    anew, which teaches finishing half a token. Others would put a space at a cut, so theirs are between tokens. So
+    are those of a text with special tokens, such as a chat, which tokenising anew would spell out.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -108,10 +109,12 @@ class TextCutter:
         parts = ("inter", "esting, ", " and\n")
         by_character = vocabulary.decode(np.concatenate(list(map(vocabulary.encode, parts)))) == "".join(parts)
         self._retokenized = Retokenizer(vocabulary) if by_character else None
+        self._is_marker = np.zeros(vocabulary.size, np.bool_)
+        self._is_marker[list(vocabulary.special - {vocabulary.named.get("unk", -1)})] = True
 
     def __call__(self, tokens: Integers, shares: list[float]) -> list[Integers]:
         """The prefix, middle and suffix. The two `shares`, in rising order, say how far along the cuts are."""
-        if not self._retokenized:
+        if not self._retokenized or self._is_marker[tokens].any():
             return np.split(tokens, [int(share * (len(tokens) + 1)) for share in shares])
         start, stop = self._whole_characters(tokens)
         prefix, middle, suffix = self._retokenized(tokens[start:stop], shares)

@@ -137,6 +137,13 @@ def test_replies_of_weight_0_and_chats_without_any_are_not_learned(prepare):
     assert [each["replies"] for each in ended.dump] == [["yes<|end|>"]] and "without a reply" in ended.err
 
 
+def test_roles_are_read_as_people_type_them_and_an_unknown_one_is_named(prepare):
+    typed = [{"role": role, "content": "a"} for role in ("User:", " ASSISTANT ", "user", "narrator")]
+    ended = prepare([{"messages": typed}, {"messages": [TWO_TURNS[0], {"role": "assistant"}]}], "--skip-bad")
+    assert [each["replies"] for each in ended.dump] == [["a<|end|>"]] and ended.corpus.manifest.bad_records == 1
+    assert "the role 'narrator' is unknown" in ended.err
+
+
 def test_a_chat_that_the_template_refuses_is_a_bad_record(prepare):
     records = [{"messages": TWO_TURNS}, {"messages": WITH_TOOL}]
     ended = prepare(records, template="brackets")
@@ -271,7 +278,13 @@ def test_preview_shows_replies_as_what_is_predicted_and_short_rows_are_refused(m
 def test_a_run_on_a_file_of_chats_validates_on_replies_and_resumes_on_another_layout(model, tmp_path):
     held = [chat(f"Half of {2 * n}?", f"{n}") for n in range(9)]
     valid = saved(tmp_path / "valid.jsonl", [{"messages": each} for each in held])
-    run = ["train", f"model.init_from={model}", f"data.train={model.parent}/chats.jsonl", f"data.valid={valid}"]
+    run = [
+        "train",
+        "llama-tiny",
+        f"model.init_from={model}",
+        f"data.train={model.parent}/chats.jsonl",
+        f"data.valid={valid}",
+    ]
     run += ["data.seq_len=64", "batch.global_size=4", "train.steps=4", "optimizer.eps=1e-4", "monitoring.port=0"]
     log = launch(*run, f"out={tmp_path}/whole").ok().err
     assert "causal_lm learns only the replies of the 60 chats" in log and "cut the longer chats" in log

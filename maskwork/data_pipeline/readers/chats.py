@@ -2,6 +2,7 @@
 
 import json
 import logging
+import unicodedata
 from contextlib import suppress
 from typing import Any
 
@@ -13,18 +14,24 @@ _KEYS = {"role": "content", "from": "value"}
 _SPEAKERS = ("system", "user", "assistant", "human", "gpt")
 """A conversation has one of these. A list of job advertisements, with a role and a content each, has none."""
 _ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
-"""Other names of the roles that templates know."""
+"""The roles that templates know, by all their names."""
 _WEIGHTS = ("weight", "loss_weight", "train")
 """With any of these at 0 or false, a reply is not learned: as in OpenAI's, LLaMA-Factory's and axolotl's files."""
 
 
 def is_chat(value: object) -> bool:
     messages = (item for item in value if isinstance(item, dict)) if isinstance(value, list) else ()
-    return any(str(each.get(who)).lower() in _SPEAKERS and _KEYS[who] in each for each in messages for who in _KEYS)
+    return any(_plain(each.get(who)) in _SPEAKERS and _KEYS[who] in each for each in messages for who in _KEYS)
+
+
+def _plain(role: object) -> str:
+    """A speaker's name, without the differences that people do not mean."""
+    return unicodedata.normalize("NFKC", str(role)).lower().strip(" \t.:")
 
 
 def chat_fields(record: Record) -> list[str]:
@@ -44,6 +51,9 @@ def conversation(messages: list[Any], record: Record, path: str, options: ReadOp
     if not template:
         return "\n\n".join(f"{each['role']}: {each['content']}" for each in read if each["content"])
     read = list(map(_for_template, read))
+    if unknown := [each["role"] for each in read if each["role"] not in _ROLES]:
+        problem = f"{record.place}: the role {unknown[0]!r:.80} is unknown, so its messages are not learned as replies."
+        options.say(problem, logging.WARNING, about="unknown role")
     beside = record.values if isinstance(record.values, dict) else {}
     if isinstance(system := beside.get("system"), str) and system and read[0]["role"] != "system":
         read.insert(0, {"role": "system", "content": record.as_text(system, "system")})
@@ -67,6 +77,10 @@ def _message(message: Any, record: Record, path: str, options: ReadOptions) -> d
         raise record.bad(f"a message in '{path}' has no `role` or `from`.")
     read = {key: value for key, value in message.items() if not is_null(value) and value != []}
     texts, field = [], f"{path}.{_KEYS[who]}"
+    if not read.keys() & {_KEYS[who], "tool_calls", "function_call"}:
+        if options.chat_template:
+            raise record.bad(f"a message in '{path}' has no `{_KEYS[who]}`.")
+        options.say(f"{record.place}: leaving out any message without `{_KEYS[who]}`.", logging.WARNING, about=field)
     # Its content may be a list of parts, such as {"type": "text", "text": ...} and an image.
     for part in as_list(read.pop(_KEYS[who], [])):
         kind = str(part.get("type") or "") if isinstance(part, dict) else "text"
@@ -93,8 +107,8 @@ def _text_of(part: Any) -> Any:
 
 def _for_template(message: dict[str, Any]) -> dict[str, Any]:
     """With the names of roles, and the form of tool calls, that transformers documents."""
-    role = message["role"].lower()
-    written = message | {"role": _ROLES.get(role, role)}
+    role = _plain(message["role"])
+    written = message | {"role": _ROLES.get(role, message["role"])}
     if role == "function_call":  # ShareGPT's
         written |= {"content": "", "tool_calls": message["content"]}
     elif "function_call" in message:  # OpenAI's older form

@@ -31,7 +31,7 @@ _BINARY = {
 }
 _BY_SUFFIX = {"json": "json|jsonl|ndjson", "table": "csv|tsv|tab|psv", "parquet": "parquet", "tar": "tar|tgz"}
 _BY_TEXT = {
-    "wiki": rb'\s*<doc id="[^\n]*>\s*\n',
+    "wiki": rb'\s*<doc id="[^\r\n]*>[ \t]*[\r\n]',
     # One line of JSON, or a line that the next object follows.
     "json": rb'\s*(\[ *)?\{ *"[^"\n]*" *:[^\r\n]*+(\s*\Z|\s*\{)',
 }
@@ -120,7 +120,7 @@ def _read_wiki(content: io.BufferedReader, name: str, options: ReadOptions) -> I
             article, opened_at, size = [], number, 0
         elif opens or size > MAX_RECORD or (line.strip() and not opened_at):
             raise UserError(f"{name}, line {number}: a <doc> or </doc> is missing. For plain text, use --format text.")
-        elif line == "</doc>":
+        elif line.rstrip() == "</doc>":
             yield Record({"text": unescape("\n".join(article).strip("\n"))}, name, opened_at)
             opened_at = 0
         else:

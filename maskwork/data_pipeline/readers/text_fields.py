@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 
 from maskwork.data_pipeline.readers.chats import chat_fields, conversation, is_chat
 from maskwork.data_pipeline.readers.record import (
@@ -18,22 +19,28 @@ from maskwork.data_pipeline.readers.record import (
 
 _MAX_NAMED = 100
 """Fields of a file that the log names. Records with keys of their own would flood it."""
+_LOOK_AHEAD = 16
+"""Records among which a field of a usual name is looked for, if the first has none."""
 _ALPACA = ("instruction", "input", "context", "output", "response")
 
 
 def field_documents(records: Iterator[Record], kind: str, options: ReadOptions) -> Iterator[Iterable[str] | Piece]:
-    """A document for each value of the text field, which is chosen at the first record."""
+    """A document for each value of the text field, which is chosen at the first record that shows it."""
+    head = list(islice(records, 1))
+    if head and not options.text_field and not head[0].first_of(TEXT_FIELDS) and not chat_fields(head[0]):
+        head += islice(records, _LOOK_AHEAD)
+    typical = next((record for record in head[1:] if record.first_of(TEXT_FIELDS) and not is_chat(record.values)), None)
     fields: list[str] = []
     seen: set[str] = set()
     texts: Sequence[str | Piece]
-    for record in records:
+    for record in chain(head, records):
         if isinstance(record.values, list) and is_chat(record.values) and not options.text_field:
             record = record._replace(values={"messages": record.values})
         try:
             if isinstance(record.values, str):
                 options.say(f"Reading {record.file} and any like it as {kind}, one document a string.", about="strings")
                 texts = [record.as_text(record.values, "the record")]
-            elif len(fields := fields or _text_fields(record, kind, options)) > 1:
+            elif len(fields := fields or _text_fields(typical or record, kind, options)) > 1:
                 texts = [record.paragraphs(_ALPACA)]
             elif "{" in fields[0]:
                 texts = [record.text(fields[0])]

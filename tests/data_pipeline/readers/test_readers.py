@@ -384,6 +384,23 @@ def test_an_instruction_stays_with_its_answer(tmp_path):
     assert read(saved(tmp_path, "a.json", json.dumps(records))) == ["Add.\n\n1, 2\n\n3", "Greet.\n\nHi"]
 
 
+def test_a_first_record_without_its_text_does_not_choose_the_field(tmp_path):
+    path = saved(tmp_path, "a.jsonl", '{"date": "2024-01-13"}\n{"date": "2024-01-14", "text": "A river."}\n')
+    with pytest.raises(UserError, match="line 1: there is no field 'text'"):
+        read(path)
+    assert read(path, on_bad=lambda bad: None) == ["A river."]
+
+
+@pytest.mark.parametrize("line_end", ["\r", " \r\n"])
+def test_articles_may_have_any_line_end(line_end, tmp_path):
+    text = line_end.join(['<doc id="1">', "A river.", "</doc>", ""]) * 2
+    assert [each.strip() for each in read(saved(tmp_path, "wiki_00", text))] == ["A river."] * 2
+
+
+def test_lines_that_are_lists_of_messages_are_conversations(tmp_path):
+    assert read(saved(tmp_path, "a.jsonl", f"{json.dumps(CHAT)}\n" * 2)) == ["user: Add 1, 2.\n\nassistant: 3"] * 2
+
+
 CHAT = [{"role": "user", "content": "Add 1, 2."}, {"role": "assistant", "content": "3"}]
 SHARE_GPT = [{"from": message["role"], "value": message["content"]} for message in CHAT]
 CHATS = {
