@@ -36,7 +36,7 @@ from maskwork.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
-NEW_PRECISION = "a phase with another precision"
+NEW_PRECISION = "a phase with another precision, or other frozen tensors"
 """Why a trainer stops whose plans end before the run does. The next phase needs another engine."""
 
 _UPDATES_BEFORE_SPIKES_COUNT = 10
@@ -180,8 +180,8 @@ class Trainer:
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         """Resume from a checkpoint of any layout. `Engine.copy_master_to_model` must follow on all ranks."""
-        self.engine.load_state_dict(checkpoint)
         self.state = checkpoint.manifest.progress.model_copy()
+        self.engine.load_state_dict(checkpoint, self.state.updates, self.state.missed_updates)
         self.engine.set_loss_scale(self.state.loss_scale, self.state.steps_at_scale)
         if self.state.step:
             self.lanes = LaneState.from_checkpoint(checkpoint, self.run.recipe.at(self.state.step), self.engine)
@@ -328,6 +328,8 @@ class Trainer:
         state.loss_scale, state.steps_at_scale = self.engine.loss_scale()
         if update.applied:
             state.updates += 1
+            missed = state.missed_updates  # A checkpoint that is being written holds this one.
+            state.missed_updates = missed | {name: missed.get(name, 0) + 1 for name in self.engine.frozen}
             state.skipped_in_a_row = 0
             state.mean_grad_norm = 0.9 * (state.mean_grad_norm or update.grad_norm) + 0.1 * update.grad_norm
         else:
