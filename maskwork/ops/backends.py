@@ -94,8 +94,8 @@ def select_backends(
     plain = {op: path for op, path in getattr(backend, "plain", {}).items() if op in problems and force == "auto"}
     on_plain_path = sorted(plain.keys() - check(plain).keys())
     for op in on_plain_path:
-        trusted[op], problem = plain[op], problems.pop(op).rstrip(".")
-        logger.warning("SELF-CHECK FAILED: the fast path of %s: %s. Using its plain kernels, which pass.", op, problem)
+        trusted[op], reason = plain[op], problems.pop(op).rstrip(".")
+        logger.warning("SELF-CHECK FAILED: the fast path of %s: %s. Using its plain kernels, which pass.", op, reason)
     if statistics and (problem := find_problem(statistics, device)):
         problems[_STATISTICS], statistics = problem, None
     for op, problem in problems.items():

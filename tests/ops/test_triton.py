@@ -42,7 +42,7 @@ def test_every_kernel_matches_the_reference_in_the_interpreter():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["xlnet", "gpt", *map(exhaustive, ["t5", "unilm", "bert"])])
+@pytest.mark.parametrize("family", ["xlnet", "gpt", *map(exhaustive, ["t5", "unilm", "bert", "modernbert"])])
 def test_a_tiny_model_trains_through_the_kernels(family, corpus, trained, tmp_path):
     small = (
         "model.layers=1" if family == "t5" else "model.layers=2",

@@ -26,7 +26,9 @@ class CpuNorm(Kernels):
         held = Arguments()
         rows, channels = tensors.grad_x.shape
         sums = tensors.grad_x.new_empty(3, channels, dtype=torch.float32)
-        grad_normed = tensors.grad_normed if tensors.grad_twin is None else tensors.grad_twin + tensors.grad_normed
+        grad_normed = tensors.grad_normed
+        if grad_normed is not None and tensors.grad_twin is not None:
+            grad_normed = grad_normed + tensors.grad_twin
         grads = (held.values(tensors.grad_total), held.values(grad_normed))
         saved = (held.values(tensors.total), tensors.moments, held.values(tensors.weight), held.dropout(drop), rms)
         outputs = (held.output(tensors.grad_x), held.output(tensors.grad_residual), sums)
