@@ -12,8 +12,7 @@ from torch import Tensor
 
 from maskwork.checkpoint.hf import ADAPTERS
 from maskwork.checkpoint.hf.adapter import Entry, StateDictAdapter
-from maskwork.checkpoint.hf.config import BOOKKEEPING, INERT, LABELS, HFConfig
-from maskwork.checkpoint.hf.options_read import changing_options
+from maskwork.checkpoint.hf.config import BOOKKEEPING, INERT, LABELS, HFConfig, changing_options
 from maskwork.checkpoint.hf.weight_files import WeightFiles
 from maskwork.checkpoint.training_record import RECORD_KEY, TrainingRecord
 from maskwork.config import ModelSettings, validate

@@ -44,7 +44,7 @@ def rotations_by_kind(
     `older` has the key and the default of each kind's base in older files, whose `rope_scaling` acts on the `scaled`.
     """
     by_kind = hf_config.section("rope_parameters") if hf_config.get("rope_parameters") else HFConfig({})
-    settings = {}
+    settings: dict[str, Any] = {}
     for kind, (base_key, scaling_key) in _OUR_KEYS.items():
         rope = by_kind.section(kind) if by_kind.get(kind) else HFConfig({})
         if hf_config.get("rope_scaling") and kind in scaled:
