@@ -30,6 +30,8 @@ class HFReference:
         self.missing = sorted(report["missing_keys"])
         self.memory: Any = None
         self.model.eval()
+        # transformers never trains the padding token's row. We do where it is text too, as EuroBERT's end token is.
+        self.model.get_input_embeddings().padding_idx = None
         self.blocks = [module for module in self.model.modules() if type(module).__name__ == self.adapter.hf_block]
         if self.adapter.rotary:
             for block in self.blocks:
