@@ -8,6 +8,8 @@ import time
 from importlib import metadata
 from pathlib import Path
 
+from packaging.version import Version
+
 from benchmarks.gpu_check import inference, kernels, layouts, losses, paths, presets, speed
 from benchmarks.gpu_check.checks import Results, run_checks
 from benchmarks.gpu_check.processes import Launcher
@@ -24,6 +26,7 @@ PARTS = {
     "layouts": layouts.checks_on_one_gpu,
     "nccl": layouts.checks_on_ranks,
     "inference": inference.checks,
+    "large": speed.large_checks,
     "eager": speed.eager_checks,
 }
 PACKAGES = ("torch", "triton", "deepspeed", "megatron-core", "transformers")
@@ -60,13 +63,18 @@ def find_gpus() -> list[dict]:
     import torch
 
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    return [{"name": gpu.name, "gib": round(gpu.total_memory / 2**30)} for gpu in gpus]
+    is_recent = Version(torch.version.cuda or "0") >= Version("12.9")  # FP8's block scales need that, and a Hopper.
+    return [
+        {"name": gpu.name, "gib": round(gpu.total_memory / 2**30), "fp8": is_recent and gpu.major == 9} for gpu in gpus
+    ]
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = parse_options(arguments)
     rehearse = options.rehearsal is not None
-    gpus = [{"name": "simulated", "gib": 80}] * options.rehearsal.simulated_gpus if rehearse else find_gpus()
+    gpus = (
+        [{"name": "simulated", "gib": 80, "fp8": True}] * options.rehearsal.simulated_gpus if rehearse else find_gpus()
+    )
     if not gpus:
         print("torch finds no GPU here, so nothing was checked. --rehearse runs without one.", file=sys.stderr)
         return 1
@@ -74,7 +82,8 @@ def main(arguments: list[str] | None = None) -> int:
     jobs = options.jobs or max(1, min(cores // 2, gpus[0]["gib"] // GIB_PER_JOB))
     options.out.mkdir(parents=True)
     launcher = Launcher(options.out, options.timeout, threads=max(1, cores // max(2, jobs)), simulated=rehearse)
-    runs = Runs(launcher, options.rehearsal or FULL, len(gpus), jobs, options.text and options.text.resolve())
+    text = options.text and options.text.resolve()
+    runs = Runs(launcher, options.rehearsal or FULL, len(gpus), jobs, text, gpus[0]["fp8"])
 
     parts = [part for part in PARTS if part in options.parts or not options.parts]
     checks = [check for part in parts for check in PARTS[part](runs)]
@@ -83,6 +92,8 @@ def main(arguments: list[str] | None = None) -> int:
     setting = {"rehearsal": rehearse, "parts": parts, "gpus": gpus, "cores": cores, "versions": versions}
     results = Results(options.out / "results.json", checks, setting)
     print(f"{len(checks)} checks on {len(gpus)} x {gpus[0]['name']}. Results and logs: {options.out}", flush=True)
+    if {"paths", "large"} & set(parts) and not runs.has_fp8:
+        print("FP8 is not checked: it needs a Hopper GPU and CUDA 12.9 or later.", flush=True)
     run_checks(checks, results, jobs)
     print(results.summary())
     if rehearse:

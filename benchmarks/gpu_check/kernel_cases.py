@@ -73,6 +73,13 @@ def grouped_attention_cases(cases: Cases, shapes: Shapes) -> NamedCases:
         yield f"rotation, norm={norm}, queries={queries}", case
 
 
+def projected_attention_cases(cases: Cases, shapes: Shapes, head_sizes: tuple[int, ...]) -> NamedCases:
+    """Attention that also rotates q and k, and sums the gradient of their bias."""
+    for size, radius in product(head_sizes, (None, min(64, shapes.keys // 3))):
+        case = cases.attention(shapes.batch, shapes.keys, shapes.keys, shapes.heads, size, radius=radius)
+        yield f"heads of {size}, radius {radius}", cases.projected(case, rotary=True, bias=True)
+
+
 def row_cases(cases: Cases, shapes: Shapes) -> NamedCases:
     rows, width = shapes.rows, shapes.width
     yield "dropout", cases.dropout(rows, width)
@@ -80,6 +87,7 @@ def row_cases(cases: Cases, shapes: Shapes) -> NamedCases:
         yield norm, cases.norm(rows, width, **options)
         for p in DROPOUT_RATES:
             yield f"dropout {p}, add, {norm}", cases.dropout_add_norm(rows, width, p=p, **options)
+        yield f"add, {norm} after it", cases.dropout_add_norm(rows, width, post_norm=True, **options)
     yield "add, LayerNorm without biases", cases.dropout_add_norm(rows, width, p=0, bias=False, norm_bias=False)
     for p, bias in product(DROPOUT_RATES, (True, False)):
         yield f"dropout {p}, add, bias={bias}", cases.dropout_add(rows, width, p=p, bias=bias)
@@ -107,6 +115,8 @@ def main() -> None:
         named_cases = row_cases(cases, shapes)
     elif options.group == "grouped-attention":
         named_cases = grouped_attention_cases(cases, shapes)
+    elif options.group == "projected-attention":
+        named_cases = projected_attention_cases(cases, shapes, (64, 256) if options.precision == "bf16" else (64,))
     else:
         # Only the largest T5 presets have heads of 128, and they train in bf16.
         head_sizes = (64, 128) if options.precision == "bf16" else (64,)

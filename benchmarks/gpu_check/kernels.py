@@ -5,7 +5,7 @@ from functools import partial
 from benchmarks.gpu_check.checks import Check, CheckFailed, Figures
 from benchmarks.gpu_check.runs import Runs
 
-GROUPS = ("xlnet-attention", "t5-attention", "plain-attention", "grouped-attention", "rows")
+GROUPS = ("xlnet-attention", "t5-attention", "plain-attention", "grouped-attention", "projected-attention", "rows")
 
 
 def _compare(runs: Runs, precision: str, group: str) -> Figures:

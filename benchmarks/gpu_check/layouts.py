@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.gpu_check.checks import Check, CheckFailed, Figures
 from benchmarks.gpu_check.history import compare, require_applied, require_learning
-from benchmarks.gpu_check.losses import compare_with_reference, reference_run, short_run
+from benchmarks.gpu_check.losses import MUON, compare_with_reference, reference_run, short_run
 from benchmarks.gpu_check.runs import Runs
 
 ONE_GPU = {"zero2": ["parallel.zero=2"], "zero3": ["parallel.zero=3"], "offload": ["parallel.offload=true"]}
@@ -26,7 +26,7 @@ ON_RANKS = {
     "zero2": Layout(2, ("parallel.zero=2",)),
     "zero3": Layout(2, ("parallel.zero=3",)),
     "graphs": Layout(2, ("parallel.zero=1", "train.graphs=on")),
-    "muon": Layout(2, ("parallel.zero=1",), ("optimizer.name=muon",)),
+    "muon": Layout(2, ("parallel.zero=1",), (MUON,)),
     "all": Layout(8, ("parallel.tensor=2", "parallel.pipeline=2")),
 }
 

@@ -8,6 +8,7 @@ from benchmarks.gpu_check.runs import Runs
 
 PLAIN = ("train.graphs=off", "data.workers=0")
 """Turns off the fast paths that do not belong to a back end."""
+MUON = "optimizer.name=muon"
 _HIGH_RATE = 5e-4
 
 
@@ -30,7 +31,8 @@ def short_run(runs: Runs, preset: str) -> list[str]:
 def reference_run(runs: Runs, preset: str, *variant: str) -> History:
     """The short run on one GPU and the plain paths, which all other short runs of this variant must match."""
     name = "-".join([preset, *(setting.rpartition("=")[2] for setting in variant), "reference"])
-    history = runs.once(name, lambda: runs.train(name, preset, "reference", *short_run(runs, preset), *PLAIN, *variant))
+    plain = (*PLAIN, *(["optimizer.muon_precision=fp32"] if MUON in variant else []))
+    history = runs.once(name, lambda: runs.train(name, preset, "reference", *short_run(runs, preset), *plain, *variant))
     require_sound(history, runs.sizes.compared_steps)
     return history
 

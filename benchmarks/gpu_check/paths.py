@@ -19,6 +19,13 @@ def _forced(runs: Runs, preset: str, path: str, *settings: str) -> Figures:
     return compare_with_reference(runs, preset, history)
 
 
+def _fp8(runs: Runs, preset: str) -> Figures:
+    """So few steps stay as close to bf16's as the other paths do."""
+    settings = (*short_run(runs, preset), "train.precision=bf16", "train.fp8=true")
+    history = runs.train(f"{preset}-fp8", preset, runs.sizes.layout_backend, *settings)
+    return compare_with_reference(runs, preset, history)
+
+
 def _examples(runs: Runs) -> Path:
     """Sentences of varying lengths, so that batches have several shapes."""
     with (path := runs.folder("examples.csv")).open("w", newline="") as file:
@@ -53,4 +60,6 @@ def checks(runs: Runs) -> list[Check]:
     measures[f"{sizes.inference[0]}/graphs-fine-tuning"] = partial(_fine_tuning, runs, sizes.inference[0])
     for preset in sizes.layout_presets:
         measures |= {f"{preset}/{path}": partial(_forced, runs, preset, path, *each) for path, each in PATHS.items()}
+        if runs.has_fp8:
+            measures[f"{preset}/fp8"] = partial(_fp8, runs, preset)
     return [Check(f"paths/{name}", measure, shares_gpu=True) for name, measure in measures.items()]

@@ -31,9 +31,12 @@ _MEDIAN_DOCUMENT = 2500
 class Runs:
     """Starts runs on one shared corpus, and keeps the results that several checks need."""
 
-    def __init__(self, launcher: Launcher, sizes: Sizes, gpus: int, jobs: int = 1, text: Path | None = None) -> None:
+    def __init__(
+        self, launcher: Launcher, sizes: Sizes, gpus: int, jobs: int = 1, text: Path | None = None, has_fp8: bool = True
+    ) -> None:
         """`jobs` processes may share a GPU. Without a `text`, the runs read made-up documents."""
-        self.launcher, self.sizes, self.gpus, self.jobs, self._text = launcher, sizes, gpus, jobs, text
+        self.launcher, self.sizes, self.gpus, self.jobs, self.has_fp8 = launcher, sizes, gpus, jobs, has_fp8
+        self._text = text
         self._shared: dict[str, Future] = {}
         self._lock = threading.Lock()
 

@@ -25,6 +25,8 @@ class Sizes:
     """Each also trains under every layout of one GPU, and the first on several ranks."""
     nccl_layouts: tuple[str, ...]
     timed: tuple[Timed, ...]
+    large: tuple[str, ...]
+    """A preset and its settings, to time with and without FP8."""
     inference: tuple[str, ...]
     """Presets whose model embeds or generates, here and in transformers. The first is also fine-tuned."""
     inference_precisions: tuple[str, ...]
@@ -63,6 +65,7 @@ FULL = Sizes(
         Timed("smollm2-135m", 64, 8),
         Timed("gpt-small", 64, 8, ("model.dropout=0",)),
     ),
+    large=("llama-1b", "batch.global_size=16", "data.seq_len=4096"),
     inference=("modernbert-base", "smollm2-135m", "t5-base"),
     inference_precisions=("fp32", "bf16"),
     inference_texts=4000,
@@ -86,6 +89,7 @@ REHEARSAL = Sizes(
     layout_presets=("gpt-tiny",),
     nccl_layouts=("zero3",),
     timed=(Timed("gpt-tiny", 2, 1),),
+    large=("gpt-tiny", "batch.global_size=2"),
     inference=("gpt-tiny",),
     inference_precisions=("fp32",),
     inference_texts=8,
@@ -110,6 +114,7 @@ LONG_REHEARSAL = replace(
     presets=(*_TINY_PRESETS, "unilm-tiny", "elmo-tiny"),
     layout_presets=("t5-tiny", "xlnet-tiny"),
     timed=tuple(Timed(preset, 4, 2) for preset in _TINY_PRESETS),
+    large=("llama-tiny", "batch.global_size=2"),
     inference=("modernbert-tiny", "llama-tiny", "t5-tiny"),
     inference_texts=8,
     new_tokens=4,

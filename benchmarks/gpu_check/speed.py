@@ -118,8 +118,26 @@ def _eager(runs: Runs, timed: Timed) -> Figures:
         return _sound(process.answer())
 
 
+def _large(runs: Runs, products: str) -> Figures:
+    sizes, name = runs.sizes, f"large-{products}"
+    steps, (preset, *settings) = sizes.warm_up_steps + sizes.timed_steps, sizes.large
+    settings += ["train.precision=bf16", f"train.fp8={str(products == 'fp8').lower()}"]
+    with runs.start(name, preset, sizes.layout_backend, *settings) as process:
+        process.wait_until(lambda: len(read_history(runs.folder(name))) >= steps)
+    require_sound(history := read_history(runs.folder(name))[:steps], steps)
+    return {"tokens_per_second": tokens_per_second(history, sizes.timed_steps), "last_loss": history[-1]["loss"]}
+
+
 def checks(runs: Runs) -> list[Check]:
     return SpeedTable(runs).checks()
+
+
+def large_checks(runs: Runs) -> list[Check]:
+    """A model whose products are most of its step, in bf16 and in FP8."""
+    return [
+        Check(f"large/{runs.sizes.large[0]}/{products}", partial(_large, runs, products), shares_gpu=False)
+        for products in (("bf16", "fp8") if runs.has_fp8 else ("bf16",))
+    ]
 
 
 def eager_checks(runs: Runs) -> list[Check]:
