@@ -9,7 +9,7 @@ for just the rectangles that it holds, so initialising, resuming, resharding and
 - `weights.py`, `init.py`: what a new run starts from: a seed, a saved model or word vectors.
 - `saved_model.py`, `training_record.py`: a trained model of any origin, and how it was trained.
 - `importing.py`, `exporting.py`, `hf/`: other programs' files, through a state-dict adapter per architecture.
-- `model_card.py`: an export's README.md.
+- `model_card.py`, `source_files.py`: an export's README.md, and the files that it keeps of a published model.
 
 This package knows no run. `runs/` finds a run's checkpoints, and upgrades the manifests of earlier formats.
 """

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from tokenizers import Tokenizer, processors
 from torch import Tensor
@@ -22,9 +23,9 @@ from maskwork.checkpoint.weights import read_whole
 from maskwork.config import ModelConfig, StorageConfig
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
 from maskwork.data_pipeline.tokenizer.roles import roles_of
-from maskwork.errors import UserError
+from maskwork.errors import UserError, did_you_mean
 from maskwork.io.downloads import cache_root
-from maskwork.io.files import make_folder, refuse_to_overwrite
+from maskwork.io.files import make_folder, read_json, refuse_to_overwrite
 from maskwork.io.hdf5 import write_hdf5
 from maskwork.io.object_store import ObjectStore
 from maskwork.io.storage import StorageError
@@ -34,12 +35,17 @@ logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 1 << 30
 """The size of a weight file, and so about the most that an export holds in memory."""
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_MOST_NAMED = 20
+_STANDARD_TOKENS = {f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
 
-def export_model(saved: SavedModel, out: Path | str) -> None:
+def export_model(saved: SavedModel, out: Path | str, dtype: str = "fp32") -> None:
     """Write the folder `out`, which is a path or the URL of a store. It opens only once it is complete."""
+    if dtype not in DTYPES:
+        raise UserError(f"There is no dtype '{dtype}'. {did_you_mean(str(dtype), DTYPES)}")
     if isinstance(out, str):
-        _export_to_store(saved, ObjectStore(out, StorageConfig(retries=5)))
+        _export_to_store(saved, ObjectStore(out, StorageConfig(retries=5)), dtype)
         return
     write = {"transformers": _write_transformers, "hdf5": _write_hdf5}[adapter_for(saved.config).file_format]
     refuse_to_overwrite(out)
@@ -47,8 +53,9 @@ def export_model(saved: SavedModel, out: Path | str) -> None:
     shutil.rmtree(partial, ignore_errors=True)
     make_folder(partial)
     try:
-        write(saved, partial)
-        (partial / "README.md").write_text(model_card(saved), "utf-8")
+        notes = write(saved, partial, DTYPES[dtype])
+        (partial / "README.md").write_text(model_card(saved, notes), "utf-8")
+        _carry_source_files(saved, partial)
         partial.replace(out)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {out}: {error}") from error
@@ -56,27 +63,60 @@ def export_model(saved: SavedModel, out: Path | str) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _export_to_store(saved: SavedModel, store: ObjectStore) -> None:
+def _export_to_store(saved: SavedModel, store: ObjectStore, dtype: str) -> None:
     """By way of the local disk. The configuration goes last, because without it no program opens the folder."""
     if store.entries() or store.has(""):
         raise UserError(
             f"{store.name_of('')} already exists, and nothing is overwritten. Remove it, or choose another name."
         )
     with tempfile.TemporaryDirectory(dir=cache_root()) as scratch:
-        export_model(saved, folder := Path(scratch, "export"))
-        files = sorted(folder.iterdir(), key=lambda file: file.name in ("config.json", "options.json"))
+        export_model(saved, folder := Path(scratch, "export"), dtype)
+        names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
         try:
-            for file in files:
-                store.upload(file, file.name)
+            for name in sorted(names, key=lambda name: name in ("config.json", "options.json")):
+                store.upload(folder / name, name)
         except StorageError as error:
             raise UserError(f"{error} Delete what has arrived there, and export again.") from error
 
 
-def _hf_state_dict(saved: SavedModel) -> Iterator[tuple[str, Tensor]]:
+def _carry_source_files(saved: SavedModel, out: Path) -> None:
+    """So that the export works wherever the published model did."""
+    tokenizer = saved.tokenizer.backend if saved.has_tokenizer else None
+    is_trained = saved.run_config is not None
+    source = saved.source_files().still_true(tokenizer, is_trained, saved.config.head not in ("lm", "none"))
+    for name, content in source.files.items():
+        if not (out / name).exists():
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            (out / name).write_bytes(content)
+    if tokenizer and source.has_vocabulary:
+        _list_added_tokens(tokenizer, out / "added_tokens.json")
+    if left_out := [name for name in source.others if not (out / name).exists()]:
+        more = f", and {len(left_out) - _MOST_NAMED:,} more" if len(left_out) > _MOST_NAMED else ""
+        logger.info(
+            "Left out of the first model's files, as unknown or no longer true: %s%s.",
+            ", ".join(left_out[:_MOST_NAMED]),
+            more,
+        )
+
+
+def _list_added_tokens(tokenizer: Tokenizer, path: Path) -> None:
+    """Programs that read the older forms of a vocabulary look here for the tokens that those lack."""
+    own = tokenizer.get_vocab(with_added_tokens=False)
+    added = {token: index for token, index in tokenizer.get_vocab().items() if token not in own}
+    listed = read_json(path) if path.is_file() else {}
+    if not added.items() <= listed.items():
+        _write_json(path, dict(sorted((listed | added).items(), key=lambda entry: entry[1])))
+
+
+def _hf_state_dict(saved: SavedModel, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """The model's tensors under the other program's names, each read when it is asked for."""
     for entry in adapter_for(saved.config).entries(saved.config):
         if entry.names[0] in saved.specs:
-            yield entry.hf_name, entry.to_hf([read_whole(saved.weights, saved.specs[name]) for name in entry.names])
+            exact = entry.to_hf([read_whole(saved.weights, saved.specs[name]) for name in entry.names])
+            rounded = exact.to(dtype)
+            if dtype == torch.float16 and (rounded.isinf() & exact.isfinite()).any():
+                raise UserError(f"{entry.hf_name} of {saved.name} is too large for fp16. Export it in bf16 or fp32.")
+            yield entry.hf_name, rounded
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:
@@ -91,14 +131,20 @@ def _with_record(options: dict[str, Any], saved: SavedModel) -> dict[str, Any]:
     return options | ({RECORD_KEY: stored} if (stored := record.as_stored()) else {})
 
 
-def _write_hdf5(saved: SavedModel, out: Path) -> None:
+def _write_hdf5(saved: SavedModel, out: Path, dtype: torch.dtype) -> list[str]:
+    if dtype != torch.float32:
+        raise UserError(
+            f"The programs that read an export of {saved.config.family} take only fp32. Leave the dtype out."
+        )
     _write_json(out / "options.json", _with_record(adapter_for(saved.config).to_hf_config(saved.config), saved))
-    write_hdf5(out / "weights.hdf5", ((name, tensor.numpy(), {}) for name, tensor in _hf_state_dict(saved)))
+    write_hdf5(out / "weights.hdf5", ((name, tensor.numpy(), {}) for name, tensor in _hf_state_dict(saved, dtype)))
     if saved.has_tokenizer:
         saved.tokenizer.save(out)
+    return []
 
 
-def _write_transformers(saved: SavedModel, out: Path) -> None:
+def _write_transformers(saved: SavedModel, out: Path, dtype: torch.dtype) -> list[str]:
+    """Returns what its user must know."""
     config, adapter, conventions = saved.config, adapter_for(saved.config), saved.tokenizer.conventions
     # A model that was only imported leaves as it came. One that was trained here has learned our end token.
     untouched = conventions is not None and saved.run_config is None
@@ -107,7 +153,12 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
     if not untouched:
         own = conventions.token_ids if conventions else {}
         hf_config |= adapter.token_ids(named) | {key: ids for key, ids in own.items() if ids is not None}
-    hf_config |= {"dtype": "float32"} | adapter.to_hf_config(config) | _direction(config) | saved.hf_options
+    hf_config |= (
+        dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+        | adapter.to_hf_config(config)
+        | _direction(config)
+        | saved.hf_options
+    )
     if adapter.rotary and saved.run_config:
         hf_config["max_position_embeddings"] = saved.longest_row
     if config.labels:
@@ -125,7 +176,19 @@ def _write_transformers(saved: SavedModel, out: Path) -> None:
             "this model was trained on. Load the export's tokenizer with PreTrainedTokenizerFast.",
             adapter.model_type,
         )
-    _write_shards(_hf_state_dict(saved), out)
+    _write_shards(_hf_state_dict(saved, dtype), out)
+    notes = list(_versions_needed(hf_config))
+    for note in notes:
+        logger.warning(note)
+    return notes
+
+
+def _versions_needed(hf_config: dict[str, Any]) -> Iterator[str]:
+    """Any other export gives the same results in transformers 4.57. These would open there too, without a warning."""
+    if hf_config.get("is_causal") is False and hf_config["model_type"] != "modernbert":
+        yield "This model needs transformers 5.2 or later: earlier versions ignore `is_causal`, and run it causally."
+    if hf_config["model_type"] == "modernbert" and "global_attn_every_n_layers" not in hf_config:
+        yield "This model needs transformers 5.1 or later: earlier versions give other layers its sliding window."
 
 
 def _splitting(tokenizer: Tokenizer) -> tuple[object, object]:
@@ -199,7 +262,23 @@ def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> Non
         settings["model_max_length"] = config.max_positions
     elif adapter_for(config).rotary and saved.run_config:
         settings["model_max_length"] = saved.longest_row
-    _write_json(out / "tokenizer_config.json", settings)
+    _write_json(out / "tokenizer_config.json", _for_every_version(settings))
+
+
+def _for_every_version(settings: dict[str, Any]) -> dict[str, Any]:
+    """A tokenizer's settings under the names that transformers 4 and 5 both read.
+
+    `extra_special_tokens` is a list in 5. In 4 it names tokens with roles of their own, such as `image_token`.
+    """
+    settings = dict(settings)
+    if listed := settings.pop("extra_special_tokens", None):
+        settings["additional_special_tokens"] = listed
+    named = {key: token for key, token in settings.items() if key.endswith("_token") and isinstance(token, str)}
+    if own_roles := {key: token for key, token in named.items() if key not in _STANDARD_TOKENS}:
+        settings["extra_special_tokens"] = own_roles
+    if isinstance(templates := settings.get("chat_template"), dict):
+        settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    return settings
 
 
 def _write_shards(tensors: Iterator[tuple[str, Tensor]], out: Path) -> None:

@@ -19,8 +19,8 @@ _PLACES = ("path", "train", "init_from", "branch_from", "tokenizer")
 _ROWS_OF_LOSSES = 5
 
 
-def model_card(saved: SavedModel) -> str:
-    """The card as Markdown, under the metadata that the Hugging Face hub reads."""
+def model_card(saved: SavedModel, notes: Iterable[str] = ()) -> str:
+    """The card as Markdown, under the metadata that the Hugging Face hub reads. `notes` are on how to load it."""
     config, adapter = saved.config, adapter_for(saved.config)
     in_transformers = adapter.file_format == "transformers"
     origin = saved.training.base_model
@@ -40,6 +40,7 @@ def model_card(saved: SavedModel) -> str:
         paragraphs.append("It predicts one score for a text or a pair.")
     elif config.labels:
         paragraphs.append(f"Its classes are {', '.join(f'`{label}`' for label in config.labels)}.")
+    paragraphs += notes
     if in_transformers:
         paragraphs.append(
             f"```python\nfrom transformers import AutoTokenizer, {adapter.class_name(config)}\n\n"
@@ -51,6 +52,11 @@ def model_card(saved: SavedModel) -> str:
         manifest = saved.checkpoint.manifest
         step, tokens = manifest.progress.step, manifest.progress.tokens
         paragraphs += ["## Recipe", f"These are the weights after step {step:,}, and {tokens:,} tokens."]
+        if steps := saved.averaged_steps:
+            paragraphs[-1] = f"These are the mean of the weights after steps {'; '.join(f'{n:,}' for n in steps)}. "
+            paragraphs[-1] += (
+                f"The run had then seen {tokens:,} tokens. The losses below are the run's, not the mean's."
+            )
         paragraphs += [_table(("Part", "Settings"), [*_recipe(manifest.config), *_phases(manifest.config, step)])]
         paragraphs += ["## Losses", _losses(saved.history(), step)]
     else:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from maskwork.checkpoint.format import Checkpoint
 from maskwork.checkpoint.hf import adapter_for
+from maskwork.checkpoint.source_files import SourceFiles
 from maskwork.checkpoint.training_record import TrainingRecord
 from maskwork.checkpoint.weights import Weights
 from maskwork.config import ModelConfig, Settings
@@ -53,6 +54,10 @@ class SavedModel:
     """The same for a run and for its export."""
     history: Callable[[], Iterable[dict[str, Any]]] = tuple
     """Reads the record of each step of its run."""
+    source_archive: Path | None = None
+    """Where its run keeps its `source_files`."""
+    averaged_steps: tuple[int, ...] = ()
+    """Of the checkpoints whose mean its weights are, if they are one."""
 
     @property
     def longest_row(self) -> int:
@@ -123,6 +128,12 @@ class SavedModel:
     @property
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.folder)
+
+    def source_files(self) -> SourceFiles:
+        """The other files of the published model that this one is, or descends from."""
+        if self.run_config:
+            return SourceFiles.of_archive(self.source_archive) if self.source_archive else SourceFiles()
+        return SourceFiles.of_folder(self.folder, self.tokenizer.backend if self.has_tokenizer else None)
 
     def digest(self) -> str:
         """A hash of the first row of a few matrices, to tell models apart. Runs store it, so it must not change."""

@@ -1,7 +1,7 @@
 """Where weights come from. Every source is read by name and box, so no rank needs a whole model."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
@@ -34,6 +34,18 @@ class InScoreUnits(NamedTuple):
         if not name.startswith("task.classes."):
             return values
         return values * self.unit + (self.zero if name.endswith(".bias") else 0)
+
+
+class AveragedWeights(NamedTuple):
+    """The mean of several models of one shape."""
+
+    parts: Sequence[Weights]
+
+    def read(self, name: str, box: Box) -> Tensor:
+        total = torch.zeros(box.rows, box.columns, dtype=torch.float64)
+        for part in self.parts:
+            total += part.read(name, box)
+        return total.div_(len(self.parts)).float()
 
 
 class InitialWeights:

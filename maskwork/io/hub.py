@@ -7,10 +7,13 @@ from pathlib import Path
 from maskwork.errors import Unavailable, UserError
 from maskwork.io.storage import is_outage, redact_url
 
+LEGAL_FILES = ("LICENSE*", "LICENCE*", "COPYING*", "NOTICE*", "USE_POLICY*")
+SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+"""Those of sentence-transformers. Its steps, such as pooling, have numbered folders."""
 _DESCRIPTIONS = [
     *("config.json", "generation_config.json", "adapter_config.json", "options.json"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
-    *("vocab.*", "merges.txt", "*.model"),
+    *("vocab.*", "merges.txt", "*.model", "tekken.json", *LEGAL_FILES, *SENTENCE_FILES),
 ]
 # In order of preference.
 _WEIGHTS = (
@@ -47,7 +50,8 @@ def locate(name: str, *, weights: bool) -> Path:
     alternatives = _WEIGHTS if weights else ([],)
     try:
         for patterns in alternatives:
-            folder = Path(snapshot_download(name, allow_patterns=_DESCRIPTIONS + patterns, ignore_patterns=["*/*"]))
+            wanted = _DESCRIPTIONS + patterns + ["[0-9]_*/*"] * weights
+            folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["[!0-9]*/*"]))
             if patterns and any(folder.glob(patterns[0])):
                 break
     except Exception as error:  # the hub's client and its HTTP library each have their own kinds

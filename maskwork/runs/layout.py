@@ -14,6 +14,8 @@ TRACKER_ID = "tracker-id"
 """The name under which trackers keep the history. It goes wherever the history goes."""
 TOKENIZER_FILES = ("tokenizer.json", "words.txt", "conventions.json")
 """What `ModelTokenizer.save` writes. Only the first is always there."""
+SOURCE_FILES = "source-files.zip"
+"""The licence and other files of the published model that the run descends from, for its exports."""
 CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 """In a checkpoint's folder."""
@@ -38,7 +40,7 @@ DOWNLOAD = ".download"
 LEASE = "claim.json"
 """Only in a store, which has no locks."""
 
-DESCRIPTION = (CONFIG, *TOKENIZER_FILES)
+DESCRIPTION = (CONFIG, *TOKENIZER_FILES, SOURCE_FILES)
 """What makes a model of a checkpoint."""
 RECORDS = (HISTORY, TRACKER_ID)
 """What rank 0 keeps of a run's course."""

@@ -10,7 +10,7 @@ from maskwork.checkpoint.format import Checkpoint, PrefixedReader
 from maskwork.checkpoint.importing import ImportedWeights
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.training_record import TrainingRecord
-from maskwork.checkpoint.weights import InScoreUnits, Weights
+from maskwork.checkpoint.weights import AveragedWeights, InScoreUnits, Weights
 from maskwork.config import Settings, validate
 from maskwork.config.model import ORIGIN_KEYS
 from maskwork.config.phases import in_force, phases_of
@@ -21,13 +21,13 @@ from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.downloads import cached_folder
 from maskwork.io.files import read_json
-from maskwork.io.hub import locate
+from maskwork.io.hub import LEGAL_FILES, locate
 from maskwork.io.object_store import ObjectStore
 from maskwork.io.storage import StorageError
 from maskwork.models import build_model, resolve_model
 from maskwork.planning.recipe import is_causal_at
 from maskwork.runs.directory import CheckpointDir, open_checkpoint, verified
-from maskwork.runs.layout import CHECKPOINTS, MANIFEST, split_checkpoint_url
+from maskwork.runs.layout import CHECKPOINTS, MANIFEST, SOURCE_FILES, split_checkpoint_url
 from maskwork.runs.remote import FetchedCheckpoint
 from maskwork.runs.run import READING, Run, fetch
 
@@ -78,6 +78,34 @@ def open_initial_model(
     lies_in = saved.checkpoint.folder.parent.resolve() if saved.checkpoint else None
     is_own = own is not None or (run.folder is not None and lies_in == CheckpointDir(run.folder).folder.resolve())
     return replace(saved, is_resumed=is_own)
+
+
+def averaged(saved: SavedModel, count: int) -> SavedModel:
+    """The mean of this model's checkpoint and those that its run has kept before it, `count` in all."""
+    if count < 1:
+        raise UserError(f"An average takes at least 1 checkpoint, not {count}.")
+    if count == 1:
+        return saved
+    run = Run(split_checkpoint_url(saved.name)[0] if is_url(saved.name) else saved.folder)
+    if not (saved.checkpoint and run.exists()):
+        raise UserError(f"{saved.name} is no run, and lies in none, so it has no checkpoints to average.")
+    last = saved.checkpoint.manifest.progress.step
+    steps = [*[step for step in run.steps() if step < last][1 - count :], last]
+    if len(steps) < count:
+        raise UserError(
+            f"{run.name} has only the checkpoints of steps {', '.join(map(str, steps))} to average, and not {count}. "
+            "checkpoint.keep says how many a run keeps."
+        )
+    earlier = [_from_checkpoint(saved.name, run.checkpoint(step), saved.config.family) for step in steps[:-1]]
+    for step, other in zip(steps, earlier, strict=False):
+        if other.config.changed(dropout=saved.config.dropout) != saved.config:
+            raise UserError(
+                f"A phase has changed what the model computes between steps {step} and {last} of {run.name}, "
+                "so the mean of their weights would suit neither. Average fewer checkpoints."
+            )
+    logger.info("Averaging the weights of steps %s.", ", ".join(map(str, steps)))
+    weights = AveragedWeights([each.weights for each in (*earlier, saved)])
+    return replace(saved, weights=weights, averaged_steps=tuple(steps))
 
 
 def may_be_checkpoint(name: str) -> bool:
@@ -165,7 +193,8 @@ def _list(url: str) -> _Listing:
     files = [file for file, entry in sorted(entries.items()) if entry["type"] != "directory"]
     if MANIFEST in files and not any(file.startswith("rank-") for file in files):
         raise UserError(f"{name} is a prepared corpus, not a model.")
-    wanted = [file for file in files if file.endswith(_SMALL_FILES)]
+    legal = tuple(pattern.rstrip("*") for pattern in LEGAL_FILES)
+    wanted = [file for file in files if file.endswith(_SMALL_FILES) or file.upper().startswith(legal)]
     if weights:
         wanted.append(weights)
     elif MANIFEST not in files:
@@ -205,7 +234,16 @@ def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> S
     folder, training = _tokenizer_folder(checkpoint), TrainingRecord.of_run(phases, progress)
     history = Run(folder).history
     return SavedModel(
-        name, config, specs, weights, folder, run_config, checkpoint=checkpoint, training=training, history=history
+        name,
+        config,
+        specs,
+        weights,
+        folder,
+        run_config,
+        checkpoint=checkpoint,
+        training=training,
+        history=history,
+        source_archive=folder / SOURCE_FILES,
     )
 
 

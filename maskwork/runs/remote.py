@@ -23,6 +23,7 @@ from maskwork.runs.layout import (
     KEEP,
     MANIFEST,
     RECORDS,
+    SOURCE_FILES,
     TOKENIZER_FILES,
     checkpoint_name,
     steps_among,
@@ -95,7 +96,7 @@ class RemoteCheckpoints:
         for name in (*DESCRIPTION, *RECORDS) if newest else ():
             if (run / name).is_file():
                 self.store.upload(run / name, name, moved)
-            elif name in TOKENIZER_FILES[1:]:
+            elif name in (*TOKENIZER_FILES[1:], SOURCE_FILES):
                 self.store.delete(name)
         if (checkpoint.folder / KEEP).exists():
             self.keep(step)

@@ -28,7 +28,7 @@ from maskwork.io.files import LOCK, lock_folder, visible_entries, write_atomical
 from maskwork.runs import history
 from maskwork.runs.directory import CheckpointDir
 from maskwork.runs.disks import Disk, find_disk
-from maskwork.runs.layout import DATA, HISTORY, MANIFEST, RunFiles
+from maskwork.runs.layout import DATA, HISTORY, MANIFEST, SOURCE_FILES, RunFiles
 from maskwork.runs.remote_resume import RemoteResume, connect
 from maskwork.runs.resume import ResumePoint, branched, check_same_on_all_ranks, own_resume_point
 from maskwork.runs.run import Run
@@ -156,7 +156,7 @@ class RunWriter:
         self._digests = collective.run_on_rank0(
             lambda: point.accepted_digests(settings, tokenizer, initial_model, digests)
         )
-        collective.run_on_all(lambda: self._record(tokenizer, sources) if self.disk.is_leader else None)
+        collective.run_on_all(lambda: self._record(tokenizer, initial_model, sources) if self.disk.is_leader else None)
         self.mark("running")
 
     def loaded(self) -> None:
@@ -282,7 +282,7 @@ class RunWriter:
             self._checkpoints.keep_last(self._settings.checkpoint.keep, {self.saved.best_step, *waiting})
             self._deleting.submit(self._checkpoints.delete_stale, ".old")
 
-    def _record(self, tokenizer: ModelTokenizer | None, sources: Sequence[str]) -> None:
+    def _record(self, tokenizer: ModelTokenizer | None, initial: SavedModel | None, sources: Sequence[str]) -> None:
         """On each folder's first rank."""
         out, point, checkpoints = self.files.folder, self._point, self._checkpoints
         try:
@@ -298,6 +298,7 @@ class RunWriter:
             write_atomically(self.files.config, dump_config(self._settings))
             if tokenizer and not (point.checkpoint and point.folder == out and (out / TOKENIZER).is_file()):
                 tokenizer.save(out)
+            self._keep_source_files(initial)
             if point.parent and self._collective.rank == 0 and (point.folder / HISTORY).is_file():
                 history.copy_history(point.folder / HISTORY, self.files.history, point.step)
             if point.checkpoint and had_secrets(point.settings):
@@ -306,6 +307,17 @@ class RunWriter:
             raise UserError(f"Cannot write to {out}: {error.strerror}.") from error
         if sources:
             remove_unused_copies(self.files.data, sources)
+
+    def _keep_source_files(self, initial: SavedModel | None) -> None:
+        """The initial model may be gone by the time of an export."""
+        path, point = self.files.folder / SOURCE_FILES, self._point
+        if point.checkpoint:
+            if point.folder != point.out and (point.folder / SOURCE_FILES).is_file():
+                write_atomically(path, (point.folder / SOURCE_FILES).read_bytes())
+        elif initial and ((source := initial.source_files()).files or source.others):
+            write_atomically(path, source.archive())
+        else:
+            path.unlink(missing_ok=True)
 
     def _drop_old_secrets(self) -> None:
         """Release 0.1.0 stored them, in files that are copied to stores and branches."""
