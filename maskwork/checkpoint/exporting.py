@@ -186,9 +186,10 @@ def _write_transformers(saved: SavedModel, out: Path, dtype: torch.dtype) -> lis
 def _versions_needed(hf_config: dict[str, Any]) -> Iterator[str]:
     """Any other export gives the same results in transformers 4.57. These would open there too, without a warning."""
     if hf_config.get("is_causal") is False and hf_config["model_type"] != "modernbert":
-        yield "This model needs transformers 5.2 or later: earlier versions ignore `is_causal`, and run it causally."
+        version = "5.3" if hf_config["model_type"] == "gpt2" else "5.2"
+        yield f"This model needs transformers {version} or later: earlier ones ignore `is_causal`, and run it causally."
     if hf_config["model_type"] == "modernbert" and "global_attn_every_n_layers" not in hf_config:
-        yield "This model needs transformers 5.1 or later: earlier versions give other layers its sliding window."
+        yield "This model needs transformers 5.1 or later: earlier ones give other layers its sliding window."
 
 
 def _splitting(tokenizer: Tokenizer) -> tuple[object, object]:

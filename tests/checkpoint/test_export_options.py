@@ -81,6 +81,14 @@ def test_checkpoints_that_compute_differently_are_not_averaged(trained, tmp_path
         maskwork.load(run).export(tmp_path / "out", average=2)
 
 
+def test_a_bidirectional_gpt_is_imported_as_one_and_names_its_version(tmp_path, cli):
+    source = publish(tmp_path / "source", "GPT2", "LMHeadModel", is_causal=False)
+    assert "needs transformers 5.3" in cli("export", source, "--out", tmp_path / "out").err
+    model = maskwork.load(tmp_path / "out")
+    expected = in_transformers(source)(torch.tensor([model.tokenizer.encode("the ship").ids])).logits[0]
+    torch.testing.assert_close(model.logits(["the ship"])[0], expected, atol=1e-4, rtol=1e-4)
+
+
 @pytest.fixture
 def t5_source(text_file, tmp_path):
     """A T5 with its SentencePiece model, a licence, and files that must not be published."""

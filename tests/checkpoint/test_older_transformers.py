@@ -34,11 +34,11 @@ PUBLISHED = {
     "T5-1.1": ("T5", "ForConditionalGeneration", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "classifier": ("Bert", "ForSequenceClassification", {}),
     "bidirectional-Llama": ("Llama", "ForCausalLM", {"is_causal": False}),
-    "bidirectional-GPT": ("GPT2", "LMHeadModel", {"is_causal": False}),
     "aperiodic-ModernBert": ("ModernBert", "ForMaskedLM", {"layer_types": [SLIDING, FULL]}),
 }
-TOO_NEW = {"bidirectional-Llama", "bidirectional-GPT", "aperiodic-ModernBert"}
-OURS = (*TRANSFORMERS, "llama", "modernbert")
+TOO_NEW = {"bidirectional-GPT", "bidirectional-Llama", "aperiodic-ModernBert"}
+OURS = {family: (family, {}) for family in (*TRANSFORMERS, "llama", "modernbert")}
+OURS["bidirectional-GPT"] = ("gpt", {"causal": False})
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +51,8 @@ def exports(tmp_path_factory, corpus):
         export_model(
             open_model(publish(folder / f"{name}-source", architecture, kind, tokenizer, **options)), folder / name
         )
-    for family in OURS:
-        export_model(random_model(family, corpus), folder / family)
+    for name, (family, settings) in OURS.items():
+        export_model(random_model(family, corpus, **settings), folder / name)
     command = [sys.executable, "-P", opened.__file__, "results.pt", *PUBLISHED, *OURS]
     subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(OLDER)}, check=True)
     results = torch.load(folder / "results.pt")
