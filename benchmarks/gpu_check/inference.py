@@ -32,7 +32,11 @@ def _measure(runs: Runs, preset: str, precision: str) -> Figures:
     sizes, export = runs.sizes, runs.once(f"{preset}-export", partial(_export, runs, preset))
     arguments = (export, precision, sizes.inference_texts, sizes.new_tokens, runs.settings(preset).data.seq_len)
     name = f"{preset}-inference-{precision}"
-    return judge(runs.launcher.ask(name, "benchmarks.gpu_check.time_inference", *arguments), precision)
+    figures = runs.launcher.ask(name, "benchmarks.gpu_check.time_inference", *arguments)
+    lines = runs.folder(f"{name}.log").read_text(errors="replace").splitlines()
+    if fallbacks := [line for line in lines if "SELF-CHECK FAILED" in line or "Decoding under a CUDA graph" in line]:
+        raise CheckFailed("\n".join(fallbacks))
+    return judge(figures, precision)
 
 
 def checks(runs: Runs) -> list[Check]:

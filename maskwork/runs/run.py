@@ -92,7 +92,7 @@ class Run:
             if not (status and status.alive_at):
                 raise UserError(f"{self.name} is not a run's checkpoint.remote: its {STATUS} is of another kind.")
             return status.or_dead()
-        if not (has_heartbeat(self.folder) or self.exists()):
+        if not (has_heartbeat(self.folder) or Status.read(self.folder) or self.exists()):
             problem = f"has no {STATUS} of maskwork's" if self.folder.exists() else "does not exist"
             raise UserError(f"{self.name} is not a run: it {problem}. Give the folder that was `out`.")
         settings = None
