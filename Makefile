@@ -23,7 +23,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST) -m "not slow"
 
-test-slow: .venv/installed-dev
+test-slow: .venv/installed-dev .tools/transformers-4
 	$(PYTEST) -m "slow and not exhaustive"
 
 test-exhaustive: .venv/installed-dev
@@ -52,6 +52,10 @@ gpu-check:
 	@if lack=$$($(PYTHON) -c '$(HAS_PACKAGES)' 2>&1); then $(PYTHON) -m benchmarks.gpu_check $(ARGS); \
 	else echo "Using .venv, as $(PYTHON) will not do: $$(echo "$$lack" | tail -n 1)"; \
 	    $(MAKE) .venv/installed && $(BIN)/python -m benchmarks.gpu_check $(ARGS); fi
+
+# Exports are also opened in the last transformers 4, which takes torch and the rest from .venv.
+.tools/transformers-4: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
