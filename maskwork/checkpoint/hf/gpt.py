@@ -58,6 +58,7 @@ class GptAdapter(StateDictAdapter[GptConfig]):
             **hf_config.renamed(_SHAPE),
             **self.head_settings(hf_config, tensors),
             "family": "gpt",
+            "causal": hf_config.is_causal(),
             "ffn": hf_config.get("n_inner") or 4 * hf_config["n_embd"],
             "activation": hf_config.activation("activation_function", "gelu_new", "gpt"),
         }
