@@ -20,7 +20,7 @@ from maskwork.config import read_settings
 from maskwork.config.data import DataConfig
 from maskwork.distributed.context import DistContext
 from maskwork.engine import graph
-from maskwork.ops import backends
+from maskwork.ops import backends, fp8
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
 from maskwork.optim import muon
 from maskwork.planning.layout import workload
@@ -57,6 +57,7 @@ def counting(ranks: int) -> Iterator[DistContext]:
         mock.patch.object(backends, "find_problem", lambda *_: None),
         mock.patch.object(ops, "choose_attention"),
         mock.patch.object(graph.GraphedPasses, "_compare", lambda _, captured, ctx: setattr(captured, "trusted", True)),
+        mock.patch.object(fp8, "disagreement", lambda *_: None),
         mock.patch.object(muon, "tf32_problem", lambda _: None),
     ):
         yield world

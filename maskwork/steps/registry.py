@@ -1,5 +1,7 @@
 """Steps by name."""
 
+import pkgutil
+
 from maskwork.config import Config, Section, validate
 from maskwork.config.data import StepConfig
 from maskwork.errors import UserError, did_you_mean
@@ -7,7 +9,7 @@ from maskwork.io.users_code import import_users_code
 from maskwork.models import Model
 from maskwork.steps.step import Step
 
-STEPS: dict[str, type[Step]] = {"plain": Step}
+STEPS = {"plain": "maskwork.steps.step:Step"}
 
 
 def checked_step(config: StepConfig) -> StepConfig:
@@ -29,7 +31,7 @@ def _named(config: StepConfig) -> tuple[type[Step], Section]:
     name = config.name
     if name not in STEPS and ":" not in name:
         raise UserError(f"Unknown step '{name}'. {did_you_mean(name, list(STEPS))} Name your own as module:Class.")
-    kind = STEPS.get(name) or import_users_code(name, "step")
+    kind = pkgutil.resolve_name(STEPS[name]) if name in STEPS else import_users_code(name, "step")
     if not (isinstance(kind, type) and issubclass(kind, Step)):
         raise UserError(f"step.name={name} is no subclass of maskwork.steps.Step.")
     return kind, validate(kind.Settings, config.model_extra or {}, "step")
