@@ -33,6 +33,8 @@ KINDS = {
 KINDS |= {"Roberta": KINDS["DistilBert"], "XLMRoberta": KINDS["DistilBert"], "MT5": KINDS["T5"]}
 KINDS |= {"ModernBert": KINDS["DistilBert"]}
 KINDS |= dict.fromkeys(DECODERS, ("Model", "ForCausalLM", "ForCausalLM", "ForSequenceClassification"))
+KINDS |= {"EuroBert": ("Model", "ForMaskedLM", "ForSequenceClassification")}
+KINDS |= {"Gemma3": ("TextModel", "ForCausalLM", "TextForSequenceClassification")}
 # Values to try. Every other switch and rate of transformers' class is found by its type.
 VALUES = {
     **dict.fromkeys(("hidden_act", "activation", "activation_function", "ff_activation"), ACTIVATIONS),
@@ -74,6 +76,9 @@ GROUPS = {
     },
 }
 GROUPS["Mistral"] += [[{"sliding_window": 5}, {"sliding_window": None}]]
+GROUPS["EuroBert"] = GROUPS["Llama"][1:]
+GROUPS["Gemma3"] = [[{"rope_theta": 30.0, "rope_local_base_freq": 7.0}, {"rope_scaling": LINEAR}]]
+GROUPS["Gemma3"] += [[{"layer_types": None, "sliding_window_pattern": 2}]]
 for qwen in ("Qwen2", "Qwen3"):
     GROUPS[qwen] += [[WINDOW | {"max_window_layers": 0}, WINDOW | {"max_window_layers": 1}, {"sliding_window": 5}]]
 TOKENIZER_VALUES = {
@@ -86,7 +91,7 @@ TOKENIZER_VALUES = {
 
 def draw_options(rng, architecture):
     choices = {}
-    for field in dataclasses.fields(getattr(transformers, f"{architecture}Config")):
+    for field in dataclasses.fields(getattr(transformers, architecture + KINDS[architecture][0]).config_class):
         if field.name in VALUES:
             choices[field.name] = VALUES[field.name]
         elif isinstance(field.default, bool) and field.name != "return_dict":
@@ -97,8 +102,10 @@ def draw_options(rng, architecture):
     options = {key: rng.choice(values) for key, values in choices.items() if rng.random() < rate}
     for group in GROUPS.get(architecture, ()):
         options |= rng.choice(group) if rng.random() < 0.5 else {}
-    if architecture in DECODERS and options.get("num_attention_heads") == 1:
+    if "num_key_value_heads" in SIZES[architecture] and options.get("num_attention_heads") == 1:
         options["num_key_value_heads"] = 1
+    if architecture == "Gemma3" and "num_hidden_layers" in options:
+        options["layer_types"] = None
     if options.get("feed_forward_proj", "").startswith("gated") and rng.random() < 0.8:
         options["tie_word_embeddings"] = False
     if options.get("add_cross_attention"):
