@@ -8,9 +8,7 @@ from itertools import chain
 from tokenizers import Tokenizer
 
 from maskwork.config import Settings
-from maskwork.data_pipeline.tokenizer.loading import tokenizer_folder
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
-from maskwork.data_pipeline.tokenizer.published import Conventions
 from maskwork.data_pipeline.tokenizer.roles import declare_roles, roles_of
 from maskwork.data_pipeline.tokenizer.vocabulary import FIM, MODES
 from maskwork.objectives.registry import needed_tokens, run_objectives
@@ -29,7 +27,7 @@ def with_special_tokens(
     """The tokenizer with all that the objectives of a new run need, in validation and in `later` phases too."""
     is_bare = "causal" in rows.kinds and rows.template[0] == "$A" and not rows.plain_stream
     if is_bare and settings.data.tokenizer and not settings.model.init_from:
-        tokenizer = replace(tokenizer, conventions=_published_conventions(settings.data.tokenizer))
+        tokenizer = replace(tokenizer, conventions=ModelTokenizer.named(settings.data.tokenizer).conventions)
     return with_tokens(tokenizer, _needed(tokenizer, settings, rows, later))
 
 
@@ -57,12 +55,6 @@ def _additions(tokenizer: ModelTokenizer, needed: Container[str]) -> list[str]:
     roles = [token for role, token in _ROLES.items() if role in needed and role not in vocabulary.named]
     groups = [tokens for name, tokens in _GROUPS.items() if name in needed and not getattr(vocabulary, name)]
     return [*roles, *chain(*groups)]
-
-
-def _published_conventions(name: str) -> Conventions | None:
-    """Those of `data.tokenizer`, which say whether it puts a start token before a text."""
-    folder = tokenizer_folder(name)
-    return ModelTokenizer.load(folder).conventions if folder else None
 
 
 def with_tokens(tokenizer: ModelTokenizer, needed: Container[str]) -> ModelTokenizer:

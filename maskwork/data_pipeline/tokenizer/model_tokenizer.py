@@ -1,6 +1,7 @@
 """All that is stored with a model so that it can read text."""
 
 import hashlib
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +9,15 @@ from functools import cached_property
 from pathlib import Path
 
 from pydantic import ValidationError
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, processors
 
-from maskwork.data_pipeline.tokenizer.loading import fingerprint, is_published, load_tokenizer, require_tokenizer
+from maskwork.data_pipeline.tokenizer.loading import (
+    fingerprint,
+    is_published,
+    load_tokenizer,
+    require_tokenizer,
+    tokenizer_folder,
+)
 from maskwork.data_pipeline.tokenizer.published import Conventions, load_published
 from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.errors import UserError
@@ -75,6 +82,41 @@ class ModelTokenizer:
             tokenizer, conventions = load_published(folder)
             return cls(tokenizer, words, conventions)
         return cls(load_tokenizer(folder), words, _read_conventions(folder / CONVENTIONS))
+
+    @classmethod
+    def named(cls, name: str | Path) -> "ModelTokenizer":
+        """By any name that `load_tokenizer` takes."""
+        folder = tokenizer_folder(name)
+        if folder:
+            require_tokenizer(folder, name)
+        return cls.load(folder) if folder else cls(load_tokenizer(name))
+
+    def laying_out(self, templates: Sequence[str], purpose: str) -> Tokenizer:
+        """A copy of `backend` that puts the special tokens of these templates around one text, and around two."""
+        tokenizer, used = Tokenizer.from_str(self.backend.to_str()), dict[str, int]()
+
+        def spell(name: re.Match[str]) -> str:
+            index = self.vocabulary.need(name[1], purpose)
+            used[token := str(tokenizer.id_to_token(index))] = index
+            return token
+
+        single, pair = (re.sub(r"{(\w+)}", spell, template) for template in templates)
+        tokenizer.post_processor = template = processors.TemplateProcessing(single, pair, list(used.items()))
+        if self.conventions and (trimming := self.conventions.trimming):
+            tokenizer.post_processor = processors.Sequence([processors.ByteLevel(**trimming), template])
+        tokenizer.encode_special_tokens = self.backend.encode_special_tokens
+        return tokenizer
+
+    def publish(self, folder: Path) -> None:
+        """Write it without a model. One that came from transformers opens there again, with its template."""
+        if not self.conventions:
+            self.save(folder)
+            return
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self.conventions.tokenizer_config}
+        if "extra_special_tokens" in settings:  # By this name, transformers 4 takes a list too.
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        write_atomically(folder / "tokenizer_config.json", json.dumps(settings, indent=2) + "\n")
+        write_atomically(folder / TOKENIZER, self.laying_out(self.conventions.template, "Its template").to_str())
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / TOKENIZER, self.backend.to_str())

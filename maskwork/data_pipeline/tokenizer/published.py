@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from maskwork.data_pipeline.tokenizer.roles import ROLES, declare_roles
 from maskwork.errors import UserError
@@ -99,6 +99,48 @@ def load_published(folder: Path) -> tuple[Tokenizer, Conventions]:
         )
     except Exception as error:  # each tokenizer class has its own kinds
         raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+
+
+def converted_sentencepiece(path: Path) -> Tokenizer:
+    """A SentencePiece model that stands alone, with the ids that SentencePiece itself gives."""
+    import sentencepiece
+    from sentencepiece import sentencepiece_model_pb2
+
+    try:
+        processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        proto = sentencepiece_model_pb2.ModelProto.FromString(processor.serialized_model_proto())
+        if proto.trainer_spec.model_type not in (proto.trainer_spec.UNIGRAM, proto.trainer_spec.BPE):
+            raise ValueError("it is neither a Unigram nor a BPE")
+    except Exception as error:  # sentencepiece and protobuf each have their own kinds
+        raise UserError(f"{path} is not a SentencePiece model that can be used: {error}.") from error
+    pieces, rules = [(each.piece, each.score) for each in proto.pieces], proto.normalizer_spec
+    unknown, byte_fallback = processor.unk_id(), proto.trainer_spec.byte_fallback
+    if proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
+        tokenizer = Tokenizer(models.Unigram(pieces, unknown, byte_fallback))
+    else:
+        ids = {piece: index for index, (piece, _) in enumerate(pieces)}
+        ordinary = sorted((each for each in proto.pieces if each.type == each.NORMAL), key=lambda each: -each.score)
+        cuts = ((each.piece[:at], each.piece[at:]) for each in ordinary for at in range(1, len(each.piece)))
+        merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+        options = {"unk_token": pieces[unknown][0], "fuse_unk": True, "byte_fallback": byte_fallback}
+        tokenizer = Tokenizer(models.BPE(ids, merges, **options))
+    cleaning = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    if rules.remove_extra_whitespaces:
+        leading = "" if rules.add_dummy_prefix else r"\A +|"
+        cleaning.append(normalizers.Replace(Regex(leading + r" +\z|(?<= ) +"), ""))
+    elif rules.add_dummy_prefix:  # Metaspace puts no space before a space
+        cleaning.append(normalizers.Replace(Regex(r"\A "), "  "))
+    tokenizer.normalizer = normalizers.Sequence(cleaning)
+    spaces = {"prepend_scheme": "first" if rules.add_dummy_prefix else "never", "split": False}
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(**spaces)
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace(**spaces)])
+    tokenizer.add_special_tokens([each.piece for each in proto.pieces if each.type in (each.CONTROL, each.UNKNOWN)])
+    tokenizer.add_tokens([each.piece for each in proto.pieces if each.type == each.USER_DEFINED])
+    roles = {"unk": unknown, "bos": processor.bos_id(), "eos": processor.eos_id(), "pad": processor.pad_id()}
+    declare_roles(tokenizer, {role: index for role, index in roles.items() if index >= 0})
+    if any(tokenizer.encode(text).ids != processor.encode(text) for text in PROBES):
+        raise UserError(f"{path} has rules that cannot be followed. Load it with transformers, and save it from there.")
+    return tokenizer
 
 
 def _load_with_transformers(folder: Path, config: Mapping[str, Any]) -> Any:
