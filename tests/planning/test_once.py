@@ -108,7 +108,7 @@ def test_what_a_phase_can_change_is_what_the_manual_lists():
 
     assert phased("data") == {"train", "seq_len", "temperature", "size_cap"}
     assert phased("batch") == {"global_size", "micro_size"}
-    assert phased("train") == {"spike_factor", "precision", "tf32"}
+    assert phased("train") == {"spike_factor", "precision", "tf32", "fp8", "only"}
     assert Settings.model_fields["optimizer"].annotation.model_fields.keys() - phased("optimizer") == {
         "name",
         "initial_accumulator",
