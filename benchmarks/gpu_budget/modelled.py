@@ -21,10 +21,10 @@ MEASUREMENTS = {
     "xlnet-base": Measurement("batch.global_size=128", 248.4, 236.0),
     "t5-base": Measurement("batch.global_size=256", 336.2, 327.5),
     "bert-base": Measurement("batch.global_size=256", 200.9, 209.8),
-    "modernbert-base": Measurement("batch.global_size=128 model.dropout=0", 319.0, 321.1),
-    "smollm2-135m": Measurement("batch.global_size=64", 399.3, 376.7),
-    "gpt-small": Measurement("batch.global_size=64 model.dropout=0 model.vocab_size=50304", 140.8, 133.3),
-    "llama-1b": Measurement("batch.global_size=16 data.seq_len=4096", 936.1, 960.5),
+    "modernbert-base": Measurement("batch.global_size=128 model.dropout=0", 319.0, 320.6),
+    "smollm2-135m": Measurement("batch.global_size=64", 399.3, 379.2),
+    "gpt-small": Measurement("batch.global_size=64 model.dropout=0 model.vocab_size=50304", 140.8, 133.1),
+    "llama-1b": Measurement("batch.global_size=16 data.seq_len=4096", 936.1, 934.5),
 }
 _ALSO_IN_FP8 = ("llama-1b",)
 
