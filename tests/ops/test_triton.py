@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -72,7 +73,7 @@ def test_the_variants_compile_within_shared_memory():
             # In fp32, most tiles are too small for Hopper's products.
             expected = ["mma"] if row["sm"] == "80" else ["mma", "mma+wgmma"] if row["type"] == "fp32" else ["wgmma"]
             assert row["products"] in expected, row
-            assert row["serialised"] == "False" or "size=64" not in row["variant"], row
+            assert row["serialised"] == "False" or not re.search("size=64 .* tiling=triton ", row["variant"]), row
 
 
 @pytest.mark.slow

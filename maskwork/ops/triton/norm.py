@@ -1,5 +1,7 @@
 """Bias, dropout, residual and norm: the kernels and their launches. A block holds a whole row."""
 
+from itertools import compress
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -50,8 +52,9 @@ def add_norm_backward(
     grad_total: T, grad_normed: T, grad_twin: T, total: T, moments: T, weight: T, grad_x: T, grad_residual: T,
     sums: T, rows: T, channels: T,
     drop_ids: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T, RMS: tl.constexpr, BLOCK: tl.constexpr,
+    OF_BIAS: tl.constexpr, OF_WEIGHT: tl.constexpr, OF_NORM_BIAS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`sums` is [programs, 3, channels], for the bias, the weight and the norm's bias."""
+    """`sums` is [programs, kinds, channels], for those of the bias, the weight and the norm's bias whose flag is 1."""
     column = tl.arange(0, BLOCK)
     mask = column < channels
     key = tl.load(drop_key)
@@ -81,10 +84,14 @@ def add_norm_backward(
         grad = apply_dropout(grad, row, words, drop_ids, key, drop_threshold, drop_scale)
         tl.store(grad_x + offsets, grad, mask)
         grad_bias += grad
-    own_sums = sums + tl.program_id(0) * 3 * channels + column
-    tl.store(own_sums, grad_bias, mask)
-    tl.store(own_sums + channels, grad_weight, mask)
-    tl.store(own_sums + 2 * channels, grad_norm_bias, mask)
+    # A sum that is not stored is not computed, and so leaves its registers free.
+    own_sums = sums + tl.program_id(0) * (OF_BIAS + OF_WEIGHT + OF_NORM_BIAS) * channels + column
+    if OF_BIAS:
+        tl.store(own_sums, grad_bias, mask)
+    if OF_WEIGHT:
+        tl.store(own_sums + OF_BIAS * channels, grad_weight, mask)
+    if OF_NORM_BIAS:
+        tl.store(own_sums + (OF_BIAS + OF_WEIGHT) * channels, grad_norm_bias, mask)
 
 
 class TritonNorm:
@@ -96,6 +103,9 @@ class TritonNorm:
     def add_norm_backward(
         self, tensors: NormBackward, drop: Dropout | None, rms: bool, vectors: VectorGradients
     ) -> list[Tensor | None]:
-        sums = partial_sums(tensors.grad_x, 3)
-        launch_over_rows(add_norm_backward, tensors.grad_x, drop, sums=sums, RMS=rms, **tensors._asdict())
-        return finish_sums(sums, vectors)
+        totals = list(compress(vectors.totals, vectors.wanted))
+        flags = dict(zip(("OF_BIAS", "OF_WEIGHT", "OF_NORM_BIAS"), map(int, vectors.wanted), strict=True))
+        sums = partial_sums(tensors.grad_x, max(1, len(totals)))
+        launch_over_rows(add_norm_backward, tensors.grad_x, drop, sums=sums, RMS=rms, **flags, **tensors._asdict())
+        left = iter(finish_sums(sums, VectorGradients([True] * len(totals), totals)))
+        return [next(left) if wanted else None for wanted in vectors.wanted]
