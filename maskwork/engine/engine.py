@@ -143,7 +143,7 @@ class Engine:
             for fragment in partition.fragments
         }
 
-    def load_state_dict(self, source: BoxReader, updates: int = 1, missed: Mapping[str, int] = {}) -> None:
+    def load_state_dict(self, source: BoxReader, updates: int, missed: Mapping[str, int]) -> None:
         """Resume from what any layout has saved: each rank reads the boxes that it now holds.
 
         The run has made so many `updates`, of which some tensors have `missed` a number while they were frozen. One

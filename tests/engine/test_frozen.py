@@ -16,10 +16,12 @@ from maskwork.planning.freezing import tensor_kinds
 from maskwork.planning.memory_model import Replica
 from maskwork.runs.models import open_model
 from maskwork.steps import Step
+from tests.checkpoint.support import weights_of
 from tests.corpus import tiny
 from tests.ranks import assert_same_run, history, launch
 from tests.recipes import config_of
 from tests.simulated_cuda import SimulatedGpu
+from tests.tasks.support import finetune, labelled
 from tests.training.test_resume import final_state
 
 SETTINGS = ("step.name=tests.engine.test_frozen:WithTeacher", "train.steps=4", "batch.micro_size=2")
@@ -117,6 +119,15 @@ def test_a_16_bit_run_saves_frozen_weights_unchanged_and_without_state_until_it_
     tables = ("embedding.tokens", "embedding.positions")
     assert changed == {f"{kind}/{name}" for kind in ("weights", "exp_avg", "exp_avg_sq") for name in tables}
     assert all(name in later for name in state if name.startswith("exp_avg")), "the matrices' moments rest"
+
+
+def test_fine_tuning_can_train_the_tasks_layer_alone(trained, tmp_path):
+    examples = labelled(tmp_path / "examples.csv", 24)
+    finetune("classify", trained("bert"), examples, examples, tmp_path / "run", "train.only=output")
+    before, after = weights_of(trained("bert")), weights_of(tmp_path / "run")
+    assert len(shared := before.keys() & after.keys()) > 40
+    assert [name for name in shared if not torch.equal(before[name], after[name])] == []
+    assert after["task.classes.bias"].any(), "it starts as zeros"
 
 
 def config_with(preset, *settings):

@@ -50,7 +50,8 @@ def test_each_replica_updates_its_share_of_every_bucket(ranks, layout, corpus, t
 
 def counted_step(family, corpus, tmp_path, *settings):
     gpu = SimulatedGpu(sections=TRAINING_SECTIONS, reports=tmp_path / "reports")
-    launch(*tiny(family, corpus, tmp_path / "run", *ONE_STEP, *settings), ranks=2, before=scaled_down, gpu=gpu).ok()
+    command = tiny(family, corpus, tmp_path / "run", *ONE_STEP, "train.graphs=off", *settings)
+    launch(*command, ranks=2, before=scaled_down, gpu=gpu).ok()
     return gpu.report()["sections"]
 
 
