@@ -184,7 +184,11 @@ def _write_transformers(saved: SavedModel, out: Path, dtype: torch.dtype) -> lis
 
 
 def _versions_needed(hf_config: dict[str, Any]) -> Iterator[str]:
-    """Any other export gives the same results in transformers 4.57. These would open there too, without a warning."""
+    """Any other export gives the same results in transformers 4.57. Most of these would open there, and say nothing."""
+    if hf_config["model_type"] == "eurobert":
+        yield "This model needs transformers 5.3 or later: earlier ones lack its architecture."
+    elif "rope_parameters" in hf_config:
+        yield "This model needs transformers 5.1 or later: version 4 cannot scale its rotary positions in this way."
     if hf_config.get("is_causal") is False and hf_config["model_type"] != "modernbert":
         version = "5.3" if hf_config["model_type"] == "gpt2" else "5.2"
         yield f"This model needs transformers {version} or later: earlier ones ignore `is_causal`, and run it causally."

@@ -18,7 +18,8 @@ def opened(folder):
     row = torch.tensor(ids[:1])
     with torch.no_grad():
         outputs = model.eval()(input_ids=row, **({"decoder_input_ids": row} if config.is_encoder_decoder else {}))
-    return {"ids": ids, "special": sorted(tokenizer.all_special_tokens), "logits": outputs[0]}
+    special = sorted(tokenizer.all_special_tokens), getattr(tokenizer, "image_token", None)
+    return {"ids": ids, "special": special, "logits": outputs[0]}
 
 
 if __name__ == "__main__":

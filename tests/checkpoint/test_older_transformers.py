@@ -24,19 +24,39 @@ pytestmark = [
 ]
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+PLAIN = {"rope_type": "default", "rope_theta": 50.0}
+LINEAR = PLAIN | {"rope_type": "linear", "factor": 4.0}
+YARN = LINEAR | {"rope_type": "yarn", "original_max_position_embeddings": 64}
 PUBLISHED = {
-    **{name: (name, "ForMaskedLM", {}) for name in ("Bert", "DistilBert", "Roberta", "XLMRoberta", "ModernBert")},
+    **{
+        name: (name, "ForMaskedLM", {})
+        for name in ("Bert", "DistilBert", "Roberta", "XLMRoberta", "ModernBert", "EuroBert")
+    },
     **{name: (name, "LMHeadModel", {}) for name in ("GPT2", "XLNet")},
     **{name: (name, "ForConditionalGeneration", {}) for name in ("T5", "MT5")},
-    **{name: (name, "ForCausalLM", {}) for name in ("Llama", "Qwen2", "Qwen3")},
+    **{name: (name, "ForCausalLM", {}) for name in ("Llama", "Qwen2", "Qwen3", "Gemma3")},
     "Mistral": ("Mistral", "ForCausalLM", {"sliding_window": 4}),
     "Llama-3": ("Llama", "ForCausalLM", {"rope_parameters": LLAMA_3}),
+    "yarn-Llama": ("Llama", "ForCausalLM", {"rope_parameters": YARN}),
+    "linear-Qwen3": ("Qwen3", "ForCausalLM", {"rope_parameters": LINEAR}),
+    "linear-Gemma3": ("Gemma3", "ForCausalLM", {"rope_parameters": {FULL: LINEAR, SLIDING: PLAIN}}),
+    "all-scaled-Gemma3": ("Gemma3", "ForCausalLM", {"rope_parameters": {FULL: LINEAR, SLIDING: LINEAR}}),
+    "bidirectional-Gemma3": ("Gemma3", "ForCausalLM", {"use_bidirectional_attention": True}),
+    "yarn-ModernBert": ("ModernBert", "ForMaskedLM", {"rope_parameters": {FULL: YARN, SLIDING: PLAIN}}),
+    "all-scaled-ModernBert": ("ModernBert", "ForMaskedLM", {"rope_parameters": {FULL: LINEAR, SLIDING: LINEAR}}),
     "T5-1.1": ("T5", "ForConditionalGeneration", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "classifier": ("Bert", "ForSequenceClassification", {}),
     "bidirectional-Llama": ("Llama", "ForCausalLM", {"is_causal": False}),
     "aperiodic-ModernBert": ("ModernBert", "ForMaskedLM", {"layer_types": [SLIDING, FULL]}),
 }
-TOO_NEW = {"bidirectional-GPT", "bidirectional-Llama", "aperiodic-ModernBert"}
+TOO_NEW = {
+    "EuroBert",
+    "all-scaled-Gemma3",
+    "yarn-ModernBert",
+    "bidirectional-GPT",
+    "bidirectional-Llama",
+    "aperiodic-ModernBert",
+}
 OURS = {family: (family, {}) for family in (*TRANSFORMERS, "llama", "modernbert")}
 OURS["bidirectional-GPT"] = ("gpt", {"causal": False})
 
@@ -46,7 +66,8 @@ def exports(tmp_path_factory, corpus):
     """The folder that has each model's export and perhaps its source, and what transformers 4 made of each export."""
     folder = tmp_path_factory.mktemp("exports")
     for name, (architecture, kind, options) in PUBLISHED.items():
-        tokenizer = make_tokenizer(architecture)
+        own_roles = {"extra_special_tokens": {"image_token": "<image>"}} if architecture == "Gemma3" else {}
+        tokenizer = make_tokenizer(architecture, **own_roles)
         tokenizer.add_special_tokens({"extra_special_tokens": ["<hl>"]}, replace_extra_special_tokens=False)
         export_model(
             open_model(publish(folder / f"{name}-source", architecture, kind, tokenizer, **options)), folder / name
