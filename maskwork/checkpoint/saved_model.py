@@ -87,6 +87,17 @@ class SavedModel:
 
     @cached_property
     def tokenizer(self) -> ModelTokenizer:
+        tokenizer, rows = self.tokenizer_as_found, self.config.vocab_size
+        if (size := tokenizer.vocabulary.size) > rows and not self.config.rows.predicts_words:
+            raise UserError(
+                f"The tokenizer of {self.name} has {size} entries, but the model only {rows}. To give it rows for the "
+                f"others, train with model.init_from={self.name}."
+            )
+        return tokenizer
+
+    @cached_property
+    def tokenizer_as_found(self) -> ModelTokenizer:
+        """It may have been given tokens for which the model has no rows yet."""
         spec = get_model_spec(self.config.family)
         if (
             not self.has_tokenizer
@@ -105,9 +116,6 @@ class SavedModel:
             self.checkpoint.check_tokenizer(tokenizer, self.folder)
         if spec.encoder_decoder and not self.run_config:
             _check_encoder_decoder(self.name, tokenizer)
-        size, rows = tokenizer.vocabulary.size, self.config.vocab_size
-        if size > rows and not spec.rows.predicts_words:
-            raise UserError(f"The tokenizer of {self.name} has {size} entries, but the model only {rows}.")
         return tokenizer
 
     @property

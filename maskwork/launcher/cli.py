@@ -14,7 +14,7 @@ from typer.core import TyperGroup
 from maskwork.distributed.collective import ReportedElsewhere
 from maskwork.errors import RunFailed, UserError, exit_status
 from maskwork.io.log import print_log
-from maskwork.launcher.commands import data, inspect, model, tasks, train
+from maskwork.launcher.commands import data, inspect, model, tasks, tokenizer, train
 from maskwork.launcher.console import flush_log, start_logging
 from maskwork.version import __version__
 
@@ -32,6 +32,7 @@ class _Commands(TyperGroup):
 
 
 app = typer.Typer(cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+data.app.command()(tokenizer.extend_tokenizer)
 app.add_typer(data.app, name="data")
 for command in (
     train.train,
