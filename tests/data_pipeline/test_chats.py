@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.scoring import ScoredSource
 from maskwork.data_pipeline.loader.sources import CorpusSource
+from maskwork.data_pipeline.prepare.run_chats import with_chat_template_of_data
 from maskwork.data_pipeline.split import split_of, whole_text
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.objectives import ObjectiveContext, build_objectives
@@ -273,6 +275,17 @@ def test_preview_shows_replies_as_what_is_predicted_and_short_rows_are_refused(m
     )
     ended = cli(*given, "data.seq_len=8")
     assert ended.status == 2 and "has a reply within its first 8 tokens" in ended.err
+
+
+def test_a_base_model_takes_the_template_of_its_corpus_and_stops_after_a_reply(model, prepare, tmp_path):
+    corpus, base = prepare([{"messages": each} for each in CHATS]).corpus, ModelTokenizer.load(model)
+    del base.conventions.tokenizer_config["chat_template"]
+    config = SimpleNamespace(data=SimpleNamespace(tokenizer=None))
+    taken, tokenizer = with_chat_template_of_data(base, config, [corpus]), chat_tokenizer()
+    assert ChatTemplate.of(taken).prompt(TWO_TURNS[:1]).tolist() == ids_of(
+        tokenizer, TWO_TURNS[:1], add_generation_prompt=True
+    )
+    assert taken.stop_ids == (*base.stop_ids, tokenizer.convert_tokens_to_ids("<|end|>"))
 
 
 def test_a_run_on_a_file_of_chats_validates_on_replies_and_resumes_on_another_layout(model, tmp_path):

@@ -20,6 +20,7 @@ from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.special_tokens import OrdinaryIds, any_of, special_spellings
 from maskwork.data_pipeline.tokenizer.loading import fingerprint
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
+from maskwork.data_pipeline.tokenizer.roles import roles_of
 from maskwork.data_pipeline.tokenizer.vocabulary import corpus_tokenizer, vocabulary_of
 from maskwork.errors import require
 from maskwork.rows.packing import DOCUMENT, PROMPT, REPLY, SENTENCE, WORD, Text
@@ -320,8 +321,9 @@ class StoredTokenizer:
 
     @cached_property
     def end_token(self) -> str | None:
-        named = self.whole.vocabulary.named
-        return self.whole.backend.id_to_token(named["eos"]) if "eos" in named else None
+        roles = roles_of(self.whole.backend)
+        end = roles.get("eos", roles.get("sep"))
+        return None if end is None else self.whole.backend.id_to_token(end)
 
     @cached_property
     def for_text(self) -> TextTokenizer:
