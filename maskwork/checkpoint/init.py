@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import InitialWeights, read_whole
 from maskwork.config import ModelConfig
 from maskwork.data_pipeline.readers import read_lines
+from maskwork.data_pipeline.tokenizer.adopting import TokenSources
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_spec import Box, ParamSpec
@@ -26,12 +28,13 @@ _BAND = 4096
 
 
 class PretrainedWeights:
-    """The weights of a saved model, fitted to a new run: a new head starts random, and small embeddings grow."""
+    """The weights of a saved model, fitted to a new run: a new head starts random, and embeddings follow its tokens."""
 
-    def __init__(self, saved: SavedModel, config: ModelConfig, specs: Mapping[str, ParamSpec], seed: int) -> None:
-        self.saved, self.specs = saved, specs
+    def __init__(
+        self, saved: SavedModel, config: ModelConfig, specs: Mapping[str, ParamSpec], seed: int, tokens: TokenSources
+    ) -> None:
+        self.saved, self.specs, self.tokens = saved, specs, tokens
         self.initial = InitialWeights(specs, seed)
-        self.vocab_sizes = saved.config.vocab_size, config.vocab_size
         new_classes = config.labels != saved.config.labels
         self.random = [name for name in specs if name not in saved.specs or (new_classes and "task.classes" in name)]
         if lacking := [name for name in self.random if not name.startswith(HEAD_PARAMETERS)]:
@@ -48,11 +51,11 @@ class PretrainedWeights:
         if name in self.random:
             return self.initial.read(name, box)
         stored, wanted = self.saved.specs[name], self.specs[name]
+        has_other_tokens = self.tokens.pieces or stored.shape[0] != wanted.shape[0]
+        if wanted.is_by_token and has_other_tokens and stored.shape[1:] == wanted.shape[1:]:
+            return self._by_token(stored, box)
         if stored.shape == wanted.shape:
             return self.saved.read(name, box)
-        grown = wanted.shape[1:] == stored.shape[1:] and wanted.shape[0] > stored.shape[0]
-        if grown and name not in (_SEGMENTS, _POSITIONS) and (stored.shape[0], wanted.shape[0]) == self.vocab_sizes:
-            return self._with_new_tokens(stored, box)
         if name not in (_SEGMENTS, _POSITIONS):
             raise UserError(f"{name} is {stored.shape} in {self.saved.name}, not {wanted.shape}.")
         sources = _SEGMENT_SOURCES if name == _SEGMENTS else range(wanted.shape[0])
@@ -60,16 +63,24 @@ class PretrainedWeights:
         # Rows past the stored ones start again from its first, so that positions are tiled.
         return values[[row % len(values) for row in sources]][box.slices()]
 
-    def _with_new_tokens(self, stored: ParamSpec, box: Box) -> Tensor:
-        """A table with a row for each token. A new row is the mean of the old ones, which makes its token unlikely."""
-        count = stored.shape[0]
-        old = box.overlap(Box.whole(stored.shape))
-        parts = [self.saved.read(stored.name, old)] if old.rows else []
-        if old.rows < box.rows:
-            bands = (box._replace(row=row, rows=min(_BAND, count - row)) for row in range(0, count, _BAND))
-            total = torch.stack([self.saved.read(stored.name, band).double().sum(0) for band in bands]).sum(0)
-            parts.append((total / count).expand(box.rows - old.rows, -1))
-        return torch.cat([part.float() for part in parts])
+    def _by_token(self, stored: ParamSpec, box: Box) -> Tensor:
+        """Part of a table with a row for each token: the mean of its `TokenSources`, on whichever rank they lay."""
+        count, ids = stored.shape[0], range(box.row, box.row + box.rows)
+        sources = [self.tokens.pieces.get(index, (index,) if index < count else ()) for index in ids]
+        sizes = torch.tensor(list(map(len, sources)))
+        old_ids = torch.tensor(list(chain.from_iterable(sources)), dtype=torch.long)
+        rows = torch.arange(box.rows).repeat_interleave(sizes)
+        sums, of_all = torch.zeros(box.rows, box.columns), torch.zeros(box.columns, dtype=torch.float64)
+        needs_all = not sizes.all()
+        for first in range(0, count, _BAND):
+            inside = (first <= old_ids) & (old_ids < first + _BAND)
+            if needs_all or inside.any():
+                band = self.saved.read(stored.name, box._replace(row=first, rows=min(_BAND, count - first)))
+                sums.index_add_(0, rows[inside], band[old_ids[inside] - first].float())
+                of_all += band.double().sum(0) if needs_all else 0
+        sums /= sizes.clamp(min=1)[:, None]
+        sums[sizes == 0] = (of_all / count).float()  # That makes such a token unlikely.
+        return sums
 
 
 class WordVectorWeights:

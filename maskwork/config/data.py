@@ -92,7 +92,8 @@ class DataConfig(Section):
     size_cap: Annotated[PositiveInt | None, Key.PHASE] = None
     """For `temperature`, a source with more examples than this counts as having this many."""
     tokenizer: Annotated[str | None, Key.READS | Key.FREE | Key.TO_BEGIN] = None
-    """For raw text: a tokenizer's folder or Hugging Face name. By default one is trained."""
+    """A tokenizer's folder, file or Hugging Face name. By default one is trained on raw text. Beside
+    `model.init_from`, it [gives the model a new vocabulary](new_vocabulary.md)."""
     vocab_size: PositiveInt = 32000
     """For raw text: the size of the tokenizer to train."""
     workers: Annotated[NonNegativeInt | Literal["auto"], Key.JOB] = "auto"

@@ -42,7 +42,7 @@ class PhaseSettings(Section):
     optimizer: dict[str, Any] = Field(default_factory=dict)
     """Any key but `name` and `initial_accumulator`."""
     train: dict[str, Any] = Field(default_factory=dict)
-    """`precision`, `tf32`, `fp8` or `spike_factor`."""
+    """`precision`, `tf32`, `fp8`, `only` or `spike_factor`."""
 
     @property
     def changes(self) -> dict[str, dict[str, Any]]:

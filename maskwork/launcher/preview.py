@@ -12,7 +12,7 @@ from maskwork.data_pipeline.loader.build import SourceCatalog
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.planning.facts import Facts
-from maskwork.training.facts import resolve_new_run
+from maskwork.training.facts import facts_of, resolve_new_run
 from maskwork.training.inputs import prepare_text, with_tokenizer
 from maskwork.training.written import read_command
 
@@ -38,8 +38,9 @@ def first_examples(
     if len(phases) > 1 and not phase:
         logger.info("Showing phase 1 of %d. For another, give --phase.", len(phases))
     with tempfile.TemporaryDirectory() as cache:
-        tokenizer, locations = prepare_text(recipe, phases, initial_model, None, Path(cache))
-        config = with_tokenizer(recipe, tokenizer, Facts()).phases[number - 1].config
+        text = tokenizer, locations, _ = prepare_text(recipe, phases, initial_model, None, Path(cache))
+        facts = Facts(initial_model=facts_of(initial_model) if initial_model else None)
+        config = with_tokenizer(recipe, text, facts).phases[number - 1].config
         mixture = SourceCatalog(tokenizer, locations).mixture(config)
         batches = mixture.batches(range(min(count, config.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.components, rows.examples, strict=True) for rows in batches), count)
@@ -47,7 +48,10 @@ def first_examples(
 
 
 def _in_words(example: Example, tokenizer: ModelTokenizer) -> dict[str, str]:
-    spellings, characters = tokenizer.vocabulary.spellings, example.inputs.characters
+    vocabulary, characters = tokenizer.vocabulary, example.inputs.characters
+    spellings = list(vocabulary.spellings)
+    if (unknown := vocabulary.named.get("unk")) is not None:
+        spellings[unknown] = spellings[unknown][:-1] + str(vocabulary.name_of(unknown)).encode()
     if characters is not None:
         special = {256: b"<S>", 257: b"</S>"}
         words = [

@@ -125,7 +125,12 @@ def with_initial_model(values: Values, initial: InitialModel, is_new_run: bool) 
     """A command's keys with the model's shape. A new run also takes from the model what the command leaves out."""
     if is_new_run:
         values = _inherited(values, initial)
-    return values | {"model": _model_starting_from(initial, values["model"], pretrains=not values.get("task"))}
+    wanted, pretrains = values["model"], not values.get("task")
+    # Under another tokenizer, the vocabulary may be smaller too. Its size is checked once that has been read.
+    may_differ = pretrains and (dotted(values).get("data.tokenizer") or not is_new_run)
+    size = {"vocab_size": wanted["vocab_size"]} if may_differ and wanted.get("vocab_size") else {}
+    others = {key: value for key, value in wanted.items() if key not in size}
+    return values | {"model": _model_starting_from(initial, others, pretrains) | size}
 
 
 def _inherited(values: Values, initial: InitialModel) -> Values:

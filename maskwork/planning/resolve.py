@@ -103,19 +103,26 @@ def _for_this_job(phases: Sequence[Phase[Config]], facts: Facts) -> Recipe:
     return amended(facts.stored, phases) if facts.stored else Recipe(phases)
 
 
-def with_vocabulary(recipe: Recipe, tokens: int, without_additions: int, initial: InitialModel | None = None) -> Recipe:
+def with_vocabulary(recipe: Recipe, tokens: int, without_additions: int) -> Recipe:
     """For a tokenizer of so many `tokens`. The last of them may be special ones that this run has added."""
     wanted = recipe.first.model.vocab_size
     if wanted and wanted < without_additions:
         raise UserError(
             f"model.vocab_size is {wanted}, but the tokenizer has {tokens} entries. Set model.vocab_size=null."
         )
-    if wanted and initial and wanted > (most := max(initial.config.vocab_size, tokens)):
+    return with_vocab_size(recipe, max(wanted or 0, tokens))
+
+
+def with_tokens_of_model(recipe: Recipe, tokens: int, initial: InitialModel, keeps_ids: bool) -> Recipe:
+    """For a new run from a model. Under a tokenizer that `keeps_ids`, it also keeps any rows that it has to spare."""
+    rows, wanted = initial.config.vocab_size, recipe.first.model.vocab_size
+    size = max(rows, tokens) if keeps_ids else tokens
+    if wanted and not min(rows, size) <= wanted <= max(rows, size):
         raise UserError(
-            f"model.vocab_size is {wanted}, but {initial.name} has {most} in this run. The model that a run starts "
+            f"model.vocab_size is {wanted}, but {initial.name} has {size} in this run. The model that a run starts "
             "from decides its shape: leave out model.vocab_size."
         )
-    return with_vocab_size(recipe, max(wanted or 0, tokens))
+    return with_vocab_size(recipe, size)
 
 
 def with_vocab_size(recipe: Recipe, vocab_size: int) -> Recipe:

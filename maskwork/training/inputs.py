@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.sources import CorpusSource, LanePosition
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.data_pipeline.tokenizer.additions import lacking_tokens, size_without_additions, with_special_tokens
+from maskwork.data_pipeline.tokenizer.adopting import TokenSources, adopted, token_sources, within
+from maskwork.data_pipeline.tokenizer.loading import same_ids
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import AnotherRun, UserError
@@ -26,7 +29,7 @@ from maskwork.objectives.custom import CustomObjective
 from maskwork.planning.amendment import check_content, with_places
 from maskwork.planning.facts import Facts, StoredRun
 from maskwork.planning.recipe import Recipe
-from maskwork.planning.resolve import with_vocab_size, with_vocabulary
+from maskwork.planning.resolve import with_tokens_of_model, with_vocab_size, with_vocabulary
 from maskwork.training.scoring import pair_rows
 
 logger = logging.getLogger(__name__)
@@ -51,6 +54,8 @@ class TrainingInputs:
     """Where each source of a pretraining run is, once it is prepared."""
     digests: Mapping[str, str] = field(default_factory=dict)
     """What checkpoints record of the data, such as a hash of the examples that `score` is computed on."""
+    token_sources: TokenSources = field(default_factory=TokenSources)
+    """How `tokenizer`'s ids follow from those of the initial model."""
 
 
 def prepare_inputs(
@@ -68,10 +73,10 @@ def prepare_inputs(
     """
     stored, on_all, on_rank0 = facts.stored, collective.run_on_all, collective.run_on_rank0
     pairs = on_rank0(lambda: _pairs(recipe.first))
-    tokenizer, locations = on_rank0(lambda: prepare_text(recipe, recipe.to_come, initial_model, resumed, cache))
-    completed = on_all(lambda: with_tokenizer(recipe, tokenizer, facts))
+    text = on_rank0(lambda: prepare_text(recipe, recipe.to_come, initial_model, resumed, cache))
+    tokenizer, completed = text.tokenizer, on_all(lambda: with_tokenizer(recipe, text, facts))
 
-    catalog = SourceCatalog(tokenizer, locations, by_position=bool(stored and stored.held_out_by_position))
+    catalog = SourceCatalog(tokenizer, text.locations, by_position=bool(stored and stored.held_out_by_position))
     phases, sources = completed.to_come, sources_of(completed.to_come)
     catalog.open(completed.first, sources, collective, split=sources)
     loaders = DataLoaders(on_all(lambda: [_mixture(catalog, phase.config, stored) for phase in phases]))
@@ -79,12 +84,19 @@ def prepare_inputs(
         on_all(lambda: [pair_rows(pairs, completed, max(phase.start, recipe.step) + 1, tokenizer) for phase in phases])
     final = on_all(lambda: with_places(completed, stored, fingerprints_of(completed, loaders)) if stored else completed)
 
-    inputs = TrainingInputs(tokenizer, loaders, initial_model, pairs=pairs)
+    inputs = TrainingInputs(tokenizer, loaders, initial_model, pairs=pairs, token_sources=text.token_sources)
     if final.first.train.valid_every:
         inputs = _with_validation(inputs, final, stored, catalog, cache, collective)
     _log_contexts([phase.config for phase in phases], loaders.phases)
     _log_chats(loaders.phases)
     return final, replace(inputs, locations=list(catalog.locations.values()))
+
+
+class PreparedText(NamedTuple):
+    tokenizer: ModelTokenizer
+    locations: dict[str, str]
+    """By its path, where each source is, once raw text is prepared."""
+    token_sources: TokenSources
 
 
 def prepare_text(
@@ -93,11 +105,13 @@ def prepare_text(
     initial_model: SavedModel | None,
     resumed: ModelTokenizer | None,
     cache: Path,
-) -> tuple[ModelTokenizer, dict[str, str]]:
-    """The run's tokenizer, and by its path where each source of these phases is, once raw text is prepared."""
-    config, sources, known = phases[0].config, sources_of(phases), resumed
+) -> PreparedText:
+    """Choose the run's tokenizer, and prepare the raw sources of these phases."""
+    config, sources, known, trained_with = phases[0].config, sources_of(phases), resumed, None
     rows = config.model.rows
-    if not resumed and initial_model and (initial_model.has_tokenizer or not rows.predicts_words):
+    if initial_model and not resumed and not rows.predicts_words:
+        trained_with, known = _tokenizers_of(initial_model, config)
+    elif initial_model and not resumed and initial_model.has_tokenizer:
         known = initial_model.tokenizer
 
     def complete(tokenizer: ModelTokenizer) -> ModelTokenizer:
@@ -106,14 +120,37 @@ def prepare_text(
 
     later_sources = sources[len(config.data.train) :]
     tokenizer, locations = prepare_sources(config, cache, known, rows.predicts_words, complete, later=later_sources)
-    return tokenizer, dict(zip((source.path for source in sources), locations, strict=True))
+    by_path = dict(zip((source.path for source in sources), locations, strict=True))
+    if trained_with is None or trained_with is known:
+        return PreparedText(tokenizer, by_path, TokenSources())
+    return PreparedText(tokenizer, by_path, token_sources(trained_with, tokenizer))
 
 
-def with_tokenizer(recipe: Recipe, tokenizer: ModelTokenizer, facts: Facts) -> Recipe:
-    """The recipe of a run that reads its data with this tokenizer."""
+def _tokenizers_of(model: SavedModel, config: Config) -> tuple[ModelTokenizer, ModelTokenizer]:
+    """The one that the model was trained with, and the one that it continues with: by default that in its folder."""
+    tokenizer = model.tokenizer_as_found
+    trained_with = within(tokenizer, model.config.vocab_size)
+    if name := config.data.tokenizer:
+        given = ModelTokenizer.named(name)
+        if given.vocabulary.size > tokenizer.vocabulary.size or not same_ids(given.backend, tokenizer.backend):
+            tokenizer = adopted(tokenizer, given)
+    padding, old, new = model.config.get("padding_id"), *(each.vocabulary.named for each in (trained_with, tokenizer))
+    if padding is not None and padding == old.get("pad") != new.get("pad"):
+        raise UserError(
+            f"{model.name} counts positions from its padding token, which has the id {padding}. "
+            f"Give data.tokenizer={name} a padding token with that id."
+        )
+    return trained_with, tokenizer
+
+
+def with_tokenizer(recipe: Recipe, text: PreparedText, facts: Facts) -> Recipe:
+    """The recipe of a run that reads this text."""
+    tokenizer, initial = text.tokenizer, facts.initial_model
     if recipe.first.model.rows.predicts_words:
         return with_vocab_size(recipe, len(tokenizer.words))
-    return with_vocabulary(recipe, tokenizer.vocabulary.size, size_without_additions(tokenizer), facts.initial_model)
+    if initial and not (initial.resumed or recipe.step):
+        return with_tokens_of_model(recipe, tokenizer.vocabulary.size, initial, text.token_sources.keeps_ids)
+    return with_vocabulary(recipe, tokenizer.vocabulary.size, size_without_additions(tokenizer))
 
 
 def fingerprints_of(recipe: Recipe, loaders: DataLoaders) -> dict[str, str]:

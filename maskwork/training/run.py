@@ -229,7 +229,7 @@ def _load_weights(trainer: Trainer, plan: RunPlan, inputs: TrainingInputs, write
 def _first_weights(plan: RunPlan, inputs: TrainingInputs) -> Weights:
     config, specs = plan.config, plan.model.params.specs
     if inputs.initial_model:
-        return PretrainedWeights(inputs.initial_model, config.model, specs, config.seed)
+        return PretrainedWeights(inputs.initial_model, config.model, specs, config.seed, inputs.token_sources)
     if config.model.word_vectors and inputs.tokenizer:
         return WordVectorWeights(config.model.word_vectors, inputs.tokenizer, specs, config.seed)
     return InitialWeights(specs, config.seed)

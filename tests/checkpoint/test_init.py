@@ -39,7 +39,13 @@ def test_unilm_starts_from_bert(corpus, tmp_path):
     exporting.export_model(random_model("bert", corpus, ffn=48, positions=16, length=16), tmp_path / "bert")
     ended = launch(
         *tiny(
-            "unilm", corpus, tmp_path / "run", f"model.init_from={tmp_path / 'bert'}", "optimizer.lr=0", "train.steps=1"
+            "unilm",
+            corpus,
+            tmp_path / "run",
+            f"model.init_from={tmp_path / 'bert'}",
+            "optimizer.lr=0",
+            "train.steps=1",
+            "phases=[]",
         )
     ).ok()
     assert "starting random: pooler.weight, pooler.bias, head.pair.weight, head.pair.bias." in ended.err

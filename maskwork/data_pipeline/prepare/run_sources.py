@@ -54,7 +54,7 @@ def prepare_sources(
     prepared = {path: corpus for path, corpus in found.items() if corpus}
     raw = {path: _raw_files(path, cache, config.out) for path in texts if path not in prepared}
     first_raw = [files for path, files in raw.items() if path in first_paths]
-    chosen = _choose_tokenizer(config, known, list(prepared.values()), first_raw, predicts_words)
+    chosen = _choose_tokenizer(config, known, list(prepared.values()), first_raw, predicts_words, trains)
     tokenizer = ModelTokenizer(chosen, known.words, known.conventions) if known else ModelTokenizer(chosen)
     if trains and (config.model.init_from or not known):
         tokenizer = with_chat_template_of_data(tokenizer, config, prepared.values())
@@ -89,13 +89,21 @@ def _choose_tokenizer(
     prepared: list[Corpus],
     raw: list[list[InputFile]],
     predicts_words: bool,
+    trains: bool,
 ) -> Tokenizer:
     """The tokenizer that the model, the settings and the prepared corpora agree on; if none has one, a new one."""
     owners: dict[str, Callable[[], Tokenizer]] = {}
+    given = f"data.tokenizer={config.data.tokenizer}"
+    if known and config.data.tokenizer and not same_ids(load_tokenizer(config.data.tokenizer), known.backend):
+        remedy = f"To give its model another, start a run in another `out`, with model.init_from={config.out}"
+        if predicts_words:
+            remedy = "Its model reads words, which it finds with that one: leave data.tokenizer out"
+        raise UserError(f"{given} is another tokenizer than this run has. {remedy}.")
     if known:
-        owners[f"the model {config.model.init_from or config.out}"] = lambda: known.backend
-    if config.data.tokenizer:
-        owners[f"data.tokenizer={config.data.tokenizer}"] = partial(load_tokenizer, config.data.tokenizer)
+        owner = given if config.data.tokenizer else f"the model {config.model.init_from or config.out}"
+        owners[owner] = lambda: known.backend
+    elif config.data.tokenizer:
+        owners[given] = partial(load_tokenizer, config.data.tokenizer)
     # Corpora that were prepared with one tokenizer have the same file, which is read once.
     by_file: dict[str, Corpus] = {}
     for corpus in prepared:
@@ -104,11 +112,14 @@ def _choose_tokenizer(
     if owners:
         first, *others = owners
         tokenizer = owners[first]()
+        may_adopt = bool(trains and config.model.init_from and not config.data.tokenizer and not predicts_words)
         for other in others:
             if not same_ids(owners[other](), tokenizer):
                 raise UserError(
                     f"This run cannot use {other}: it has another tokenizer than {first}. "
                     "Prepare the text again with `--tokenizer` naming that one, or give the raw text."
+                    + " To give the model that tokenizer, name the corpus as data.tokenizer."
+                    * may_adopt
                 )
         size = tokenizer.get_vocab_size()
         is_the_runs_own = known and not config.model.init_from
