@@ -246,6 +246,9 @@ def _describe(trainer: Trainer, plan: RunPlan, writer: RunWriter) -> RunInfo:
     if only := config.train.only:
         trained = sum(spec.size for spec in plan.model.params.specs.values() if spec.trainable)
         logger.info(f"Only {trained:,} of them are trained: {', '.join(only)}. The rest are frozen.")
+    if len(plan.stages) > 1:
+        parts = plan.model.parts()
+        logger.info("The pipeline's stages begin with %s.", ", ".join(parts[span.start].name for span in plan.stages))
     return RunInfo(
         rank=world.rank,
         local_rank=world.local_rank,
