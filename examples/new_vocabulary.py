@@ -1,0 +1,67 @@
+"""Teach a model another language, once with new tokens and once without, and compare the two.
+
+python examples/new_vocabulary.py HuggingFaceTB/SmolLM2-135M TEXT HELD_OUT runs/vocabulary [KEY=VALUE]...
+
+Both runs take the same number of steps, on rows of the same number of tokens, and so about the same time. The first
+half trains only the token tables. They are compared in bits per byte, since their tokens differ.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+RECIPE = """\
+data: {seq_len: 128}
+batch: {global_size: 8}
+optimizer: {lr: 3.0e-4, warmup: 2, schedule: constant}
+train: {only: [embedding, output]}
+checkpoint: {keep: 1}
+"""
+
+
+def maskwork(*arguments):
+    """Run a command, and return what it prints."""
+    print("$ maskwork", *arguments, file=sys.stderr, flush=True)
+    done = subprocess.run([sys.executable, "-m", "maskwork", *arguments], stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        sys.exit(done.returncode)
+    return done.stdout
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name in ("model", "text", "held_out", "out"):
+        parser.add_argument(name)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for both runs")
+    parser.add_argument("--add", default="2000", help="how many tokens to add")
+    parser.add_argument("--steps", type=int, default=200)
+    given = parser.parse_intermixed_args()
+
+    tokenizer = f"{given.out}/tokenizer"
+    print(maskwork("data", "extend-tokenizer", given.model, given.text, "--add", given.add, "--out", tokenizer))
+
+    (recipe := Path(given.out, "recipe.yaml")).write_text(RECIPE)
+
+    def train(name, *settings):
+        places = f"model.init_from={given.model}", f"data.train={given.text}", f"out={given.out}/{name}"
+        maskwork("train", str(recipe), *places, *given.overrides, *settings)
+        return f"{given.out}/{name}"
+
+    steps = f"train.steps={given.steps}", f"phases=[{{after_step: {given.steps // 2}, train: {{only: null}}}}]"
+    models = {
+        "old tokens, untrained": given.model,
+        "old tokens, trained": train("old-tokens", *steps),
+        "new tokens, untrained": train(
+            "untrained", f"data.tokenizer={tokenizer}", "train.steps=1", "optimizer.lr=0", "optimizer.warmup=0"
+        ),
+        "new tokens, trained": train("new-tokens", f"data.tokenizer={tokenizer}", *steps),
+    }
+    for name, model in models.items():
+        scores = json.loads(maskwork("evaluate", "lm", model, "--data", given.held_out, "--json"))
+        print(f"{name}: {scores['bits_per_byte']:.3f} bits per byte")
+
+
+if __name__ == "__main__":
+    main()
