@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -37,8 +36,6 @@ logger = logging.getLogger(__name__)
 
 _LANES, _TOKENS_AT_ONCE = 32, 16384
 _DRAWS_FOR_A_BOUND = 8
-_ONE_BYTE = re.compile(rb"<0x[0-9A-F]{2}>")
-"""How SentencePiece spells a byte that is no piece."""
 
 
 class BitsPerByte:
@@ -46,7 +43,7 @@ class BitsPerByte:
 
     def __init__(self, objective: Objective, vocabulary: Vocabulary) -> None:
         self.objective, self.bytes = objective, 0
-        self.sizes = np.array([1 if _ONE_BYTE.fullmatch(text) else len(text) for text in vocabulary.spellings])
+        self.sizes = np.array([len(text) for text in vocabulary.spellings])
 
     def counting(self, batches: Iterable[LocalBatch]) -> Iterator[LocalBatch]:
         for batch in batches:
