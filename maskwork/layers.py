@@ -9,6 +9,7 @@ from maskwork.models.layers.block import Block, BlockConfig
 from maskwork.models.layers.cost import Cost
 from maskwork.models.layers.embeddings import Embedding, PlainEmbedding
 from maskwork.models.layers.encoder_decoder import EncoderDecoderEmbedding, EncoderOutput
+from maskwork.models.layers.feed_forward import FeedForward
 from maskwork.models.layers.heads import Head, LanguageHead
 from maskwork.models.layers.norm import Norm
 from maskwork.models.layers.stack import DECODER, ENCODER
@@ -28,6 +29,7 @@ __all__ = [
     "Embedding",
     "EncoderDecoderEmbedding",
     "EncoderOutput",
+    "FeedForward",
     "Head",
     "HeadSize",
     "InitStd",

@@ -1,8 +1,5 @@
 """Linear layers: replicated, column-parallel and row-parallel. Weights are [outputs, inputs], as in torch."""
 
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
-
 from torch import Tensor, nn
 
 from maskwork import ops
@@ -18,10 +15,11 @@ class Linear(nn.Module):
 
     weight_tp_dim: int | None = None
     bias_tp_dim: int | None = None
+    takes_fp8 = False
+    """Whether `train.fp8` applies to it. It does to the parallel layers, of which blocks are made."""
 
     def __init__(self, params: ParamStore, inputs: int, outputs: int, std: float, bias: bool = True) -> None:
         super().__init__()
-        self.name = params.prefix
         self.matmul: Fp8Matmul | None = None
         """Its products, where they are not the back end's."""
         self.weight = params.matrix("weight", outputs, inputs, std=std, tp_dim=self.weight_tp_dim)
@@ -42,12 +40,14 @@ class ColumnParallelLinear(Linear):
     """
 
     weight_tp_dim = bias_tp_dim = 0
+    takes_fp8 = True
 
 
 class RowParallelLinear(Linear):
     """Each tensor rank holds a share of the inputs, and the group sums the products."""
 
     weight_tp_dim = 1
+    takes_fp8 = True
 
     def __init__(self, params: ParamStore, inputs: int, outputs: int, std: float, bias: bool = True) -> None:
         if inputs % params.tp_size:
@@ -78,12 +78,8 @@ def project_into_tp_region(
     return linears(copied, weights, biases, grad_sum.start)
 
 
-FP8_LAYERS = ("*attention.query", "*attention.key", "*attention.value", "*attention.output", "*.feed_forward.*")
-"""The layers that `train.fp8` applies to. Embeddings and heads keep the run's precision."""
-
-
-def give_matmul(model: nn.Module, matmul: Fp8Matmul | None, names: Sequence[str] = FP8_LAYERS) -> None:
-    """Set the products of the linear layers whose names match one of these patterns."""
+def give_matmul(model: nn.Module, matmul: Fp8Matmul | None) -> None:
+    """Set the products of all the linear layers that take FP8."""
     for layer in model.modules():
-        if isinstance(layer, Linear) and any(fnmatchcase(layer.name, pattern) for pattern in names):
+        if isinstance(layer, Linear) and layer.takes_fp8:
             layer.matmul = matmul

@@ -1,7 +1,7 @@
 """From a family's name to its `ModelSpec`, from a user's settings to resolved ones, and from those to a model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from maskwork.config import FAMILIES, ModelConfig, ModelSettings, Settings, validate
@@ -107,6 +107,17 @@ def starting_from(stored: ModelConfig, wanted: dict[str, Any], name: str, pretra
                 f"shape: leave out model.{key}."
             )
     return extended(shape, {key: wanted[key] for key in free if key in wanted}, "model")
+
+
+@lru_cache(maxsize=64)
+def tensor_problem(config: ModelConfig, tp_size: int) -> str | None:
+    """Why a tensor group of this size cannot share the model's layers, if it cannot."""
+    build_model(config)  # What no layout would mend is raised as it is.
+    try:
+        build_model(config, tp_size)
+    except UserError as error:
+        return str(error)
+    return None
 
 
 def build_model(config: ModelConfig, tp_size: int = 1, padded: bool = False) -> Model:

@@ -4,16 +4,22 @@ import ast
 import json
 import re
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import maskwork
 from maskwork import layers
+from maskwork.checkpoint.hf import adapter_for
 from maskwork.config import FAMILIES, ModelSettings
 from maskwork.errors import UserError
 from maskwork.launcher.manual import manual
-from maskwork.models import config_class, get_model_spec, resolve_model
+from maskwork.model_parallel.linear import give_matmul
+from maskwork.models import build_model, config_class, get_model_spec, resolve_model
+from maskwork.models.families.llama import LLAMA
+from maskwork.models.registry import tensor_problem
+from maskwork.ops.fp8 import Fp8Matmul
 from maskwork.runs.models import open_model
 from tests.corpus import tiny
 from tests.models import macaron
@@ -68,6 +74,28 @@ def test_one_line_makes_a_family_built_in_and_puts_its_keys_in_the_manual(monkey
     assert "| `model.adapter_size` | `null` | Inner size of the network before attention;" in manual()
     with pytest.raises(UserError, match="'adapter_size' applies to macaron, not to gpt"):
         resolve_model(ModelSettings(family="gpt", adapter_size=8), 8)
+
+
+def _longer_llama(params, config):
+    *layers, head = LLAMA.layers(params, config)
+    return [*layers, maskwork.layers.Block(params / "extra", config, maskwork.layers.BlockConfig()), head]
+
+
+INHERITING = replace(LLAMA, layers=_longer_llama)
+NAMING = replace(INHERITING, adapter=lambda config: "llama")
+
+
+@pytest.mark.parametrize(("name", "message"), [("INHERITING", "no state-dict adapter of its own"), ("NAMING", "extra")])
+def test_an_adapter_that_would_lose_a_part_of_the_model_is_refused(name, message):
+    with pytest.raises(UserError, match=message):
+        adapter_for(resolve_model(ModelSettings(family=f"{__name__}:{name}", vocab_size=9), 8))
+
+
+def test_a_familys_own_layers_take_fp8_and_decide_which_tensor_groups_fit():
+    config = resolve_model(ModelSettings(family=MACARON, vocab_size=9, adapter_size=6), 8)
+    give_matmul(model := build_model(config), matmul := Fp8Matmul())
+    assert model.layers[1].sublayers[0].branch.up.matmul is matmul
+    assert tensor_problem(config, 2) is None and "the 6 inputs of blocks.0.adapter.down" in tensor_problem(config, 4)
 
 
 def test_the_manual_describes_every_public_layer():

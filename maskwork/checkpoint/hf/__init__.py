@@ -1,5 +1,6 @@
 """A state-dict adapter for each architecture that can be imported and exported. `adapter.py` says what one is."""
 
+from functools import lru_cache
 from typing import Any
 
 from maskwork.checkpoint.hf.adapter import StateDictAdapter
@@ -13,9 +14,9 @@ from maskwork.checkpoint.hf.modernbert import ModernBertAdapter
 from maskwork.checkpoint.hf.roberta import RobertaAdapter, XlmRobertaAdapter
 from maskwork.checkpoint.hf.t5 import Mt5Adapter, T5Adapter
 from maskwork.checkpoint.hf.xlnet import XlnetAdapter
-from maskwork.config import ModelConfig
+from maskwork.config import FAMILIES, ModelConfig
 from maskwork.errors import UserError
-from maskwork.models import get_model_spec
+from maskwork.models import build_model, get_model_spec
 
 _CLASSES = (
     *(XlnetAdapter, T5Adapter, Mt5Adapter, GptAdapter, ElmoAdapter),
@@ -27,10 +28,24 @@ ADAPTERS: dict[str, StateDictAdapter[Any]] = {adapter.model_type: adapter() for 
 
 def adapter_for(config: ModelConfig) -> StateDictAdapter[Any]:
     """The adapter that the family's `ModelSpec` names."""
-    name_adapter = get_model_spec(config.family).adapter
-    if name_adapter is None or name_adapter(config) not in ADAPTERS:
+    spec = get_model_spec(config.family)
+    # A spec that was made by `replace` still has the adapter of the family that it was made from.
+    owner = next((other for other in map(get_model_spec, FAMILIES) if other.adapter is spec.adapter), spec)
+    if spec.adapter is None or owner.layers is not spec.layers or spec.adapter(config) not in ADAPTERS:
         raise UserError(
-            f"The family {config.family} has no state-dict adapter, so it cannot be exported or aligned. "
+            f"The family {config.family} has no state-dict adapter of its own, so it cannot be exported or aligned. "
             f"If it computes what one of these does, name that as its ModelSpec's `adapter`: {', '.join(ADAPTERS)}."
         )
-    return ADAPTERS[name_adapter(config)]
+    adapter = ADAPTERS[spec.adapter(config)]
+    covered = {name for entry in adapter.entries(config) for name in entry.names}
+    if lost := [name for name in _backbone(config) if name not in covered]:
+        raise UserError(
+            f"The family {config.family} cannot be exported or aligned as {adapter.model_type}, which has no place "
+            f"for {len(lost)} of its parameters: {', '.join(lost[:3])}."
+        )
+    return adapter
+
+
+@lru_cache(maxsize=4)
+def _backbone(config: ModelConfig) -> list[str]:
+    return list(build_model(config.changed(head="none")).params.specs)

@@ -118,6 +118,7 @@ class PositionAndSegmentTerms(PositionScheme):
         self.width, self.heads, self.clamp = config.width, config.heads, config.clamp_distance
         per_head, std = (config.heads, config.head_dim), config.init_std
         self.position_proj = ColumnParallelLinear(params / "position", config.width, config.width, std, bias=False)
+        self.position_proj.takes_fp8 = False  # Its rows are a few distances, and not tokens.
         self.content_bias = params.random("content_bias", *per_head, std=std, tp_dim=0)
         self.position_bias = params.random("position_bias", *per_head, std=std, tp_dim=0)
         self.segment_bias = params.random("segment_bias", *per_head, std=std, tp_dim=0)

@@ -88,7 +88,8 @@ class BlockConfig:
     ) -> list[Sublayer]:
         """Self-attention, cross-attention in a decoder, and the feed-forward network.
 
-        After self-attention only the tokens of `kept` are left, which are fewer than the stack's in a last block.
+        Give `stack` to a branch that comes before self-attention, and `kept` to one that comes after it. In a last
+        block, self-attention goes on with only the tokens that the head reads, and those are `kept`.
         """
         own = params / "attention"
         norm = self.norm(own, config) if self.attention_norm else None

@@ -18,7 +18,10 @@ from maskwork.models.layers.sublayer import Branch
 
 
 class FeedForward(Branch):
-    """The MLP: `down_proj(activation(up_proj(x)))`, where a gated one multiplies the activation by `gate(x)`."""
+    """The MLP: `down_proj(activation(up_proj(x)))`, where a gated one multiplies the activation by `gate(x)`.
+
+    Its `inner` size is by default `model.ffn`.
+    """
 
     def __init__(
         self,
@@ -26,6 +29,7 @@ class FeedForward(Branch):
         config: ModelConfig,
         stack: Stack,
         *,
+        inner: int | None = None,
         gated: bool = False,
         bias: bool = True,
         inner_dropout: bool = False,
@@ -34,13 +38,9 @@ class FeedForward(Branch):
     ) -> None:
         super().__init__(params, stack)
         self.activation, self.inner_dropout = config.activation, inner_dropout
-        self.width, self.inner, self.local_inner = config.width, config.ffn, config.ffn // params.tp_size
-        width, inner, up_std, down_std = (
-            self.width,
-            self.inner,
-            up_std or config.weight_std,
-            down_std or config.weight_std,
-        )
+        width, inner = config.width, inner or config.ffn
+        self.width, self.inner, self.local_inner = width, inner, inner // params.tp_size
+        up_std, down_std = up_std or config.weight_std, down_std or config.weight_std
         self.up_proj = ColumnParallelLinear(params / "expand", width, inner, up_std, bias)
         self.gate = ColumnParallelLinear(params / "gate", width, inner, up_std, bias=False) if gated else None
         self.down_proj = RowParallelLinear(params / "contract", inner, width, down_std, bias)
