@@ -188,7 +188,9 @@ def _versions_needed(hf_config: dict[str, Any]) -> Iterator[str]:
     if hf_config["model_type"] == "eurobert":
         yield "This model needs transformers 5.3 or later: earlier ones lack its architecture."
     elif "rope_parameters" in hf_config:
-        yield "This model needs transformers 5.1 or later: version 4 cannot scale its rotary positions in this way."
+        has_yarn = any(each["rope_type"] == "yarn" for each in hf_config["rope_parameters"].values())
+        version = "5, in a release after 5.3, such as 5.27" if has_yarn else "5.3 or later"
+        yield f"This model needs transformers {version}, to scale the positions of each kind of layer by itself."
     if hf_config.get("is_causal") is False and hf_config["model_type"] != "modernbert":
         version = "5.3" if hf_config["model_type"] == "gpt2" else "5.2"
         yield f"This model needs transformers {version} or later: earlier ones ignore `is_causal`, and run it causally."

@@ -141,7 +141,7 @@ class SavedModel:
         """The other files of the published model that this one is, or descends from."""
         if self.run_config:
             return SourceFiles.of_archive(self.source_archive) if self.source_archive else SourceFiles()
-        return SourceFiles.of_folder(self.folder, self.tokenizer.backend if self.has_tokenizer else None)
+        return SourceFiles.of_folder(self.folder, self.tokenizer_as_found.backend if self.has_tokenizer else None)
 
     def digest(self) -> str:
         """A hash of the first row of a few matrices, to tell models apart. Runs store it, so it must not change."""
