@@ -78,7 +78,7 @@ class ChatTemplate:
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         """The token that ends a reply, if the template has one. It need not be the tokenizer's end token."""
-        return tuple(map(self._tokenizer.backend.token_to_id, self._markers.findall(self._around_reply[1])))
+        return tuple(self._marker_ids[marker] for marker in self._markers.findall(self._around_reply[1]))
 
     def prompt(self, messages: Sequence[Message]) -> Integers:
         """The ids after which the model writes its next reply. The date is today's."""
@@ -107,9 +107,8 @@ class ChatTemplate:
             ids, (starts, stops) = np.array(encoding.ids, np.int64), np.array(encoding.offsets).reshape(-1, 2).T
             firsts, ends = np.array(chat.replies).reshape(-1, 2).T
             is_reply = firsts.searchsorted(stops, "left") > ends.searchsorted(starts, "right")
-            if spelled := ordinary(ids):
-                ids, is_reply = spelled[0], is_reply.repeat(spelled[1])
-            encoded.append((true_ids[ids], is_reply))
+            spelled, times = ordinary(ids) or (ids, 1)
+            encoded.append((true_ids[spelled], is_reply.repeat(times)))
         return encoded
 
     def _write(
@@ -206,8 +205,12 @@ class ChatTemplate:
         return {i: token for i, token in backend.get_added_tokens_decoder().items() if token.content in spellings}
 
     @cached_property
+    def _marker_ids(self) -> dict[str, int]:
+        return {token.content: index for index, token in self._marker_tokens.items()}
+
+    @cached_property
     def _markers(self) -> re.Pattern[str]:
-        return any_of(token.content for token in self._marker_tokens.values())
+        return any_of(self._marker_ids)
 
     def _disguised(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -218,7 +221,7 @@ class ChatTemplate:
 
     def _aliased(self, text: str) -> str:
         """With the template's tokens under their aliases, and the messages' text as it was."""
-        text = self._markers.sub(lambda marker: _alias(self._tokenizer.backend.token_to_id(marker[0])), text)
+        text = self._markers.sub(lambda marker: _alias(self._marker_ids[marker[0]]), text)
         return _DISGUISED.sub(lambda spelled: bytes.fromhex(spelled[1]).decode(), text)
 
     @cached_property
@@ -237,7 +240,8 @@ class ChatTemplate:
             ]
         )
         true_ids = np.arange(self._tokenizer.vocabulary.size + len(self._marker_tokens))
-        true_ids[[tokenizer.token_to_id(_alias(index)) for index in self._marker_tokens]] = list(self._marker_tokens)
+        for index in self._marker_tokens:
+            true_ids[tokenizer.token_to_id(_alias(index))] = index
         return tokenizer, true_ids, OrdinaryIds(tokenizer, self._tokenizer.vocabulary)
 
 

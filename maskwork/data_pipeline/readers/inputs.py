@@ -1,8 +1,10 @@
 """From what a user names (files, folders, globs, brace ranges, URLs) to a list of files."""
 
 import hashlib
+import json
 import logging
 import os
+import platform
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,9 +17,11 @@ from braceexpand import braceexpand
 
 from maskwork.config.urls import conceal, reveal
 from maskwork.errors import UserError
+from maskwork.io.files import make_folder, needing_room, user_cache, write_atomically
 from maskwork.io.storage import Storage, is_missing, is_url, redact_url
 
 MAX_NAMES = 1_000_000
+PYTHON_REFERENCE = "builtin:python-reference"
 
 _NEVER_DATA = re.compile(r"\..*|__MACOSX|_SUCCESS|dataset_infos?\.json|cache-[0-9a-f]{16}\w*\.arrow")
 # These describe a data set if they lie at its top. Further down, as in a tree of source code, they are text.
@@ -40,8 +44,14 @@ class InputFile:
         return redact_url(self.url)
 
 
-def find_inputs(patterns: Iterable[str | Path], exclude: Path | None = None) -> list[InputFile]:
-    """Files in a fixed order, each once. Nothing under `exclude` is taken from a folder."""
+def find_inputs(
+    patterns: Iterable[str | Path], exclude: Path | None = None, cache: Path | None = None
+) -> list[InputFile]:
+    """Files in a fixed order, each once. Nothing under `exclude` is taken from a folder.
+
+    Built-in text is written into `cache`, by default the user's.
+    """
+    patterns = [_python_reference(cache) if pattern == PYTHON_REFERENCE else pattern for pattern in patterns]
     found: dict[str, InputFile] = {}
     for name in (name for pattern in patterns for name in _expand_braces(reveal(str(pattern)))):
         if not name.strip():
@@ -52,6 +62,18 @@ def find_inputs(patterns: Iterable[str | Path], exclude: Path | None = None) -> 
         for file in files:
             found.setdefault(file.url if is_url(name) else os.path.realpath(file.url), file)
     return list(found.values())
+
+
+def _python_reference(cache: Path | None) -> Path:
+    from pydoc_data.topics import topics
+
+    file = (cache or user_cache(f"python-{platform.python_version()}")) / "python-reference.jsonl"
+    if not file.is_file():
+        make_folder(file.parent)
+        texts = dict.fromkeys(text for _, text in sorted(topics.items()))
+        with needing_room(file.parent):
+            write_atomically(file, "".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return file
 
 
 def _expand_braces(pattern: str) -> list[str]:

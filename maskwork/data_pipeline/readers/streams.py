@@ -94,8 +94,9 @@ def _encoding_of(sample: bytes, name: str, options: ReadOptions) -> str:
     if options.encoding and (found or b"\0" not in sample or b"\0" in "a".encode(options.encoding)):
         return options.encoding
     if not found:
-        hint = "It looks like token ids: give the text that they were made from. " * _looks_like_ids(sample)
-        raise UserError(f"{name} is not text. {hint}Leave it out, or name its encoding, such as --encoding utf-16-le.")
+        is_ids = _looks_like_ids(sample) or re.search(r"(?i)\.(bin|ds|tokens)\b", name)
+        advice = "It looks like token ids: give the text that they were made from" if is_ids else "Leave it out"
+        raise UserError(f"{name} is not text. {advice}, or name its encoding, such as --encoding utf-16-le.")
     # Any other encoding would garble all of a UTF-8 file that has a few stray bytes.
     intact = sample.decode("utf-8", "ignore")
     if sum(not character.isascii() for character in intact) >= 2 * (len(sample) - len(intact.encode())) > 0:
@@ -114,8 +115,10 @@ def _is_plausible(sample: bytes, encoding: str) -> bool:
         return len(_CONTROL.findall(text)) <= 2 + len(text) / 10
     odd = len(_CONTROL.findall(text)) + sum(unicodedata.category(character) in ("Cn", "Co") for character in text)
     scripts = Counter(unicodedata.name(character, "").partition(" ")[0] for character in text if character.isalpha())
-    # Text has few control characters, and nearly all its letters are of a few scripts.
-    return odd <= len(text) / 100 and sum(count for _, count in scripts.most_common(6)) >= 0.95 * scripts.total()
+    # Text has few control characters. Nearly all its letters are of a few scripts, and it has blanks unless it is CJK.
+    is_coherent = sum(count for _, count in scripts.most_common(6)) >= 0.95 * scripts.total()
+    has_words = sum(map(str.isspace, text)) >= len(text) // 300 or scripts["CJK"] > len(text) / 5
+    return odd <= len(text) / 100 and is_coherent and has_words
 
 
 def _looks_like_ids(sample: bytes) -> bool:

@@ -57,7 +57,9 @@ def test_spelled_special_tokens_are_counted_and_may_be_meant(are_meant, corpus, 
 
 
 @pytest.mark.parametrize("dtype", ["<u2", ">u2", "<i4", "<i8"])
-@pytest.mark.parametrize("ids_of", ["characters", "a small vocabulary", "a large one", "one without low ids"])
+@pytest.mark.parametrize(
+    "ids_of", ["characters", "a small vocabulary", "a large one", "one without low ids", "mostly unknown"]
+)
 def test_token_ids_are_not_taken_for_text(ids_of, dtype, corpus, tmp_path):
     text, ranks = "".join(documents()[:9]), np.random.default_rng(0).zipf(1.2, 9000) % 30000
     ids = {
@@ -65,9 +67,10 @@ def test_token_ids_are_not_taken_for_text(ids_of, dtype, corpus, tmp_path):
         "a small vocabulary": load_tokenizer(corpus).encode(text).ids,
         "a large one": ranks * 11 % 50257,
         "one without low ids": 1000 + ranks * 7 % 29000,
+        "mostly unknown": np.where(ranks % 3, 100, 1610 + ranks % 90),
     }[ids_of]
     with pytest.raises(UserError, match="token ids"):
-        read(saved(tmp_path, "train.bin", np.array(ids, dtype).tobytes()))
+        read(saved(tmp_path, "train", np.array(ids, dtype).tobytes()))
 
 
 def test_nor_are_arrays_or_records_of_them(tmp_path):

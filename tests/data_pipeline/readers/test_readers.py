@@ -384,6 +384,10 @@ def test_an_instruction_stays_with_its_answer(tmp_path):
     assert read(saved(tmp_path, "a.json", json.dumps(records))) == ["Add.\n\n1, 2\n\n3", "Greet.\n\nHi"]
 
 
+def test_the_built_in_text_can_be_named_as_any_input(model_cache):
+    assert any(text.startswith("Class definitions") for text in read("builtin:python-reference"))
+
+
 def test_a_first_record_without_its_text_does_not_choose_the_field(tmp_path):
     path = saved(tmp_path, "a.jsonl", '{"date": "2024-01-13"}\n{"date": "2024-01-14", "text": "A river."}\n')
     with pytest.raises(UserError, match="line 1: there is no field 'text'"):
