@@ -281,7 +281,13 @@ def _zero3_range(zero: Any, parameter: Any) -> HeldRange:
 def copy_master_to_model(zero: Any, zero_stage: int) -> None:
     """Bring the weights that the model computes with up to date with the master weights."""
     if zero_stage < 3:
-        zero.update_lp_params()
+        # Its `update_lp_params`, with one launch for the copies of all groups.
+        replica, shares = dist.get_rank(zero.dp_process_group), zero.parallel_partitioned_bit16_groups
+        masters = [master.data for master in zero.single_partition_of_fp32_groups]
+        torch._foreach_copy_([by_replica[replica].data for by_replica in shares], masters)
+        gather = importlib.import_module("deepspeed.runtime.utils").all_gather_into_tensor_dp_groups
+        with torch.no_grad():
+            gather(zero.bit16_groups_flat, shares, zero.real_dp_process_group)
         return
     zero._partition_all_parameters()
     for index in range(len(zero.fp16_groups)):
