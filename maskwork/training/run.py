@@ -50,7 +50,7 @@ from maskwork.training.host_batches import DataWorkers
 from maskwork.training.inputs import TrainingInputs, fingerprints_of, prepare_inputs, try_own_objectives
 from maskwork.training.kernel_choice import KernelChoice
 from maskwork.training.recipe_log import log_recipe
-from maskwork.training.trainer import NEW_PRECISION, Trainer
+from maskwork.training.trainer import NEW_ENGINE, Trainer
 from maskwork.training.written import Places, check_written
 
 logger = logging.getLogger(__name__)
@@ -98,8 +98,8 @@ def pretrain(
 ) -> Summary:
     """Start or resume pretraining. A phase that needs another engine resumes from the checkpoint of the one before."""
     command = command if isinstance(command, Command) else Command.of(command)
-    while (summary := _pretrain(command, world, stops, amend, on_step)).stopped_by == NEW_PRECISION:
-        logger.info("For %s, the run resumes from step %d.", NEW_PRECISION, summary.step)
+    while (summary := _pretrain(command, world, stops, amend, on_step)).stopped_by == NEW_ENGINE:
+        logger.info("For %s, the run resumes from step %d.", NEW_ENGINE, summary.step)
     return summary
 
 
@@ -194,7 +194,7 @@ def _train(
         except Exception as error:
             writer.mark("failed", step=trainer.state.step, error=str(error))
             raise
-        stops.stopped = stopped_by not in (None, NEW_PRECISION)
+        stops.stopped = stopped_by not in (None, NEW_ENGINE)
         monitor.finish()
         writer.mark("stopped" if stopped_by else "finished", step=trainer.state.step, stopped_by=stopped_by)
     return _summary(trainer, stopped_by)

@@ -36,7 +36,7 @@ from maskwork.training.validation import Validator
 
 logger = logging.getLogger(__name__)
 
-NEW_PRECISION = "a phase with another precision, or other frozen tensors"
+NEW_ENGINE = "a phase with another precision, or other frozen tensors"
 """Why a trainer stops whose plans end before the run does. The next phase needs another engine."""
 
 _UPDATES_BEFORE_SPIKES_COUNT = 10
@@ -86,7 +86,7 @@ class Trainer:
         last_step = min(train.steps, train.stop_at or train.steps)
         stopped_by = None if last_step == train.steps else "train.stop_at"
         if (planned := self.run.phases[-1].stop) < last_step:
-            last_step, stopped_by = planned, NEW_PRECISION
+            last_step, stopped_by = planned, NEW_ENGINE
         if state.step == 0:
             self._measure_start(monitor)
         if state.step and checkpointer.saved_step is None:
