@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from maskwork.config import Settings
+from maskwork.config.families import load_family
 from maskwork.data_pipeline.chat_template import ChatTemplate, TemplateRefusal
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.tokenizer.loading import tokenizer_folder
@@ -38,7 +39,8 @@ def with_chat_template_of_data(
         own = own.model_copy(update={"tokenizer_config": own.tokenizer_config | taken})
         return _stopping_after_replies(replace(tokenizer, conventions=own))
     # Conventions also lay out a model's rows, which they may do only for a decoder.
-    is_decoder = "causal" in config.model.rows.kinds and config.model.rows.template[0] == "$A"
+    rows = load_family(config.model.family).rows
+    is_decoder = "causal" in rows.kinds and rows.template[0] == "$A"
     return _stopping_after_replies(replace(tokenizer, conventions=other)) if other and is_decoder else tokenizer
 
 
