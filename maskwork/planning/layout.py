@@ -10,6 +10,7 @@ from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.stages import balanced_stages, named_stages
 from maskwork.models import Model, get_model_spec
 from maskwork.models.layers.cost import Workload
+from maskwork.models.registry import tensor_problem
 from maskwork.objectives.estimates import expected_targets
 from maskwork.planning.recipe import Recipe
 
@@ -53,6 +54,8 @@ def layout_problem(config: Config, ranks: int) -> str | None:
         return f"The family {model.family} runs under data parallelism and ZeRO only."
     if model.heads % parallel.tensor or model.ffn % parallel.tensor:
         return f"parallel.tensor={parallel.tensor} must divide both the {model.heads} heads and the FFN's {model.ffn}."
+    if parallel.tensor > 1 and (problem := tensor_problem(model, parallel.tensor)):
+        return problem
     if parallel.pipeline > blocks:
         return f"parallel.pipeline={parallel.pipeline} is more stages than the model's {blocks} layers."
     if parallel.pipeline > 1 and parallel.zero > 1:
