@@ -1,8 +1,6 @@
 """At the start of a run: choosing its tokenizer, and preparing those of its sources that are raw text."""
 
-import json
 import logging
-import pydoc_data.topics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -23,11 +21,8 @@ from maskwork.data_pipeline.tokenizer.loading import load_tokenizer, same_ids
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
 from maskwork.errors import UserError
-from maskwork.io.files import make_folder, needing_room, write_atomically
 
 logger = logging.getLogger(__name__)
-
-PYTHON_REFERENCE = "builtin:python-reference"
 
 
 def prepare_sources(
@@ -52,7 +47,7 @@ def prepare_sources(
     caches = ReadCaches()
     found = for_each_location(lambda path: Corpus(path, storage, caches) if is_prepared(path, storage) else None, texts)
     prepared = {path: corpus for path, corpus in found.items() if corpus}
-    raw = {path: _raw_files(path, cache, config.out) for path in texts if path not in prepared}
+    raw = {path: find_inputs([path], config.out, cache) for path in texts if path not in prepared}
     first_raw = [files for path, files in raw.items() if path in first_paths]
     chosen = _choose_tokenizer(config, known, list(prepared.values()), first_raw, predicts_words, trains)
     tokenizer = ModelTokenizer(chosen, known.words, known.conventions) if known else ModelTokenizer(chosen)
@@ -69,18 +64,6 @@ def prepare_sources(
             tokenizer, words=count_words(corpora, tokenizer.vocabulary.spellings, config.model.vocab_size)
         )
     return tokenizer, [locations[source.path] for source in sources]
-
-
-def _raw_files(path: str, cache: Path, out: Path) -> list[InputFile]:
-    if path != PYTHON_REFERENCE:
-        return find_inputs([path], exclude=out)
-    file = cache / "python-reference.jsonl"
-    if not file.is_file():
-        make_folder(cache)
-        topics = dict.fromkeys(text for _, text in sorted(pydoc_data.topics.topics.items()))
-        with needing_room(cache):
-            write_atomically(file, "".join(json.dumps({"text": text}) + "\n" for text in topics))
-    return find_inputs([file])
 
 
 def _choose_tokenizer(
