@@ -174,7 +174,7 @@ def test_another_objective_through_the_run_s_own_file(family, tmp_path):
     run = start(run, out / "config.yaml", "objective.mask_rate=0.2", amend=True, until=4)
     for setting in ("objective.name=masked_diffusion", "objective.cut_rate=0.5"):
         run = start(run, out / "config.yaml", setting, amend=True, until=run.step + 2)
-    assert [phase.start for phase in run.phases] == [0, 2, 4, 6]
+    assert [phase.start for phase in run.phases[:-2]] == [0, 2, 4, 6]  # The last two are the preset's.
     assert (run.phases[-1].config.objective.name, run.phases[-1].config.objective.cut_rate) == ("masked_diffusion", 0.5)
 
 

@@ -48,9 +48,7 @@ def test_a_sentencepiece_file_gives_sentencepieces_ids_and_whole_words(model_typ
     for text in (TEXT, f"  {TEXT} ", *documents()[20:23]):
         assert ours.encode(text).ids == theirs.encode(text)
     marker, pieces = TextTokenizer(ours), [Piece("le général préfère книги", opens=True)]
-    marked = marker.assemble(pieces, marker.tokenize(pieces))
-    words = np.split(marked.tokens, np.flatnonzero(marked.starts & WORD)[1:])
-    assert sum(word.tolist() != [ours.token_to_id("▁")] for word in words) == 4  # A lone space counts as a word.
+    assert np.count_nonzero(marker.assemble(pieces, marker.tokenize(pieces)).starts & WORD) == 4
 
 
 @pytest.mark.parametrize("kind", KINDS)
