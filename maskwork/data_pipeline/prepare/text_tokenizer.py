@@ -83,6 +83,8 @@ def _describe(spelling: bytes) -> tuple[int, int, int, int]:
     first = last = _NONE
     if characters := _CHARACTER.findall(spelling):
         first, last = _NONE if 0x80 <= spelling[0] < 0xC0 else _kind(characters[0]), _kind(characters[-1])
+    if spelling == b" ":  # It opens the word that follows, as it would as a part of that word's first token.
+        last = _LETTER
     text = spelling.decode(errors="ignore")
     ending = _ALWAYS if _ENDS_CHINESE_SENTENCE.search(text) else _BEFORE_SPACE if _ENDS_SENTENCE.search(text) else 0
     return first, last, ending, min(2, text.count("\n"))
