@@ -97,7 +97,7 @@ def count_step(preset: str, settings: Sequence[str], corpus: Path, world: DistCo
         before["total"] = copy.deepcopy(report.total)
         recorder.events.clear()
         before["captured"] = False
-        if state.step == 1:
+        if state.step == 0:  # The peak is that of the steps, and of the graphs' capture.
             memory.usage.peak = memory.usage.now
         return bool(steps)
 
