@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from tokenizers import Tokenizer, processors
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from maskwork.checkpoint.format import save_tensors
@@ -229,21 +228,9 @@ def _roles(saved: SavedModel) -> dict[str, int]:
 
 def row_tokenizer(saved: SavedModel) -> Tokenizer:
     """A copy of the model's tokenizer that lays texts out in the model's rows, with their special tokens."""
-    config, spec, conventions = saved.config, get_model_spec(saved.config.family), saved.tokenizer.conventions
-    tokenizer = Tokenizer.from_str(saved.tokenizer.backend.to_str())
-    vocabulary, used = saved.tokenizer.vocabulary, dict[str, int]()
-
-    def spell(name: re.Match[str]) -> str:
-        index = vocabulary.need(name[1], f"A row of {config.family}")
-        used[token := str(tokenizer.id_to_token(index))] = index
-        return token
-
-    single, pair = (re.sub(r"{(\w+)}", spell, template) for template in vocabulary.template or spec.template)
-    tokenizer.post_processor = template = processors.TemplateProcessing(single, pair, list(used.items()))
-    if conventions and conventions.trimming:
-        tokenizer.post_processor = processors.Sequence([processors.ByteLevel(**conventions.trimming), template])
-    tokenizer.encode_special_tokens = saved.tokenizer.backend.encode_special_tokens
-    return tokenizer
+    family = saved.config.family
+    templates = saved.tokenizer.vocabulary.template or get_model_spec(family).template
+    return saved.tokenizer.laying_out(templates, f"A row of {family}")
 
 
 def _write_tokenizer(saved: SavedModel, named: dict[str, int], out: Path) -> None:
