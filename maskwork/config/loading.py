@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.resources import files
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -230,16 +230,20 @@ def dump_config(config: Settings) -> str:
     return dump_yaml(config.model_dump(mode="json"))
 
 
+@cache
+def _preset_files() -> dict[str, Path]:
+    return {path.stem: path for path in (Path(__file__).parents[1] / "presets").rglob("*.yaml")}
+
+
 def preset_names() -> list[str]:
-    entries = files("maskwork").joinpath("presets").iterdir()
-    return sorted(entry.name.removesuffix(".yaml") for entry in entries if entry.name.endswith(".yaml"))
+    return sorted(_preset_files())
 
 
 def preset_text(name: str, extending: tuple[str, ...] = ()) -> str:
     if name not in preset_names():
         named = f"{extending[-1]} extends '{name}', which" if extending else f"'{name}'"
         raise UserError(f"{named} is neither a file nor a preset. {did_you_mean(name, preset_names())}")
-    return files("maskwork").joinpath("presets", f"{name}.yaml").read_text("utf-8")
+    return _preset_files()[name].read_text("utf-8")
 
 
 def _file_text(path: Path) -> bytes:
