@@ -1,4 +1,4 @@
-# Go on pretraining a model from the hub, on the text in texts/. docs/tutorial.md goes through it step by step.
+# Continue pretraining a model from the hub, on the text in texts/. docs/tutorial.md goes through it step by step.
 model: {init_from: distilbert/distilgpt2}                # The model decides the shape, the tokenizer and the dropout.
 data: {train: texts/, seq_len: 128}                      # Each row has 128 tokens.
 batch: {global_size: 8}                                  # Each step has 8 rows.

@@ -112,7 +112,7 @@ def starting_from(stored: ModelConfig, wanted: dict[str, Any], name: str, pretra
 @lru_cache(maxsize=64)
 def tensor_problem(config: ModelConfig, tp_size: int) -> str | None:
     """Why a tensor group of this size cannot share the model's layers, if it cannot."""
-    build_model(config)  # What no layout would mend is raised as it is.
+    build_model(config)  # What no layout would fix is raised as it is.
     try:
         build_model(config, tp_size)
     except UserError as error:

@@ -25,7 +25,7 @@ class RunFacts(NamedTuple):
     earlier: Sequence[ModelConfig]
     """The model as it was before this phase. The first counts most."""
     grows: bool
-    """Whether the run goes on pretraining a model, whose tables then grow as far as it needs."""
+    """Whether the run continues pretraining a model, whose tables then grow as far as it needs."""
 
 
 @dataclass(frozen=True)

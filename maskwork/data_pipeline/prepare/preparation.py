@@ -112,7 +112,7 @@ class Preparation:
                     f"{self.out} holds an unfinished job with other files or settings. Remove it, "
                     "or choose another folder."
                 )
-            logger.info("Going on with the unfinished job in %s.", self.out)
+            logger.info("Resuming the unfinished job in %s.", self.out)
         else:
             write_atomically(unfinished, plan)
             if not self.tokenizer:

@@ -43,7 +43,7 @@ class PreparedCopies:
         files = [file if is_url(file.url) else replace(file, version=_content_hash(file)) for file in files]
         folder = self.cache / self._key(files)
         if _is_of_an_earlier_release(earlier := self.cache / self._key(files, with_template=False)):
-            folder = earlier  # Its run goes on with the text that it began on.
+            folder = earlier  # Its run continues with the text that it began on.
         if not _is_usable(folder):
             Preparation(files, folder, self._tokenizer, is_for_training=is_for_training).run()
         with suppress(OSError):  # Without it, the next start reads the files.

@@ -40,7 +40,7 @@ class Endpoint:
             try:
                 self.server, _ = start_http_server(port, settings.host, registry)
             except (OSError, OverflowError) as error:
-                remedy = "taking a free port" if port else "going on without"
+                remedy = "taking a free port" if port else "continuing without"
                 logger.warning(f"Rank {run.rank} cannot serve metrics on {settings.host}:{port} ({error}); {remedy}.")
             else:
                 host = socket.gethostname() if settings.host in ("0.0.0.0", "::") else settings.host

@@ -104,7 +104,7 @@ class TrackerSink:
             except Exception as error:
                 if pause == _PAUSE_SECONDS:  # Once for each outage.
                     problem = redact_url(str(error)) or type(error).__name__
-                    logger.warning("Cannot write to %s (%s). Training goes on.", self.name, problem)
+                    logger.warning("Cannot write to %s (%s). Training continues.", self.name, problem)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             self._closing.wait(pause)
 
