@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from maskwork.checkpoint.hf import ADAPTERS
@@ -151,8 +150,8 @@ class ImportedWeights:
 
     def _check_shapes(self) -> None:
         for entry in self._entries.values():
-            parts = [torch.empty(self.specs[name].shape, device="meta") for name in entry.names]
-            found, implied = self.tensors.shape(entry.hf_name), tuple(entry.to_hf(parts).shape)
+            found = self.tensors.shape(entry.hf_name)
+            implied = entry.shape_in_hf([self.specs[name].shape for name in entry.names])
             if found != implied:
                 raise UserError(
                     f"{self.tensors.path}: {entry.hf_name} is {found}, but the configuration implies {implied}."

@@ -39,12 +39,21 @@ class Entry:
             joined = joined.T
         return joined.reshape(self.hf_shape or joined.shape).contiguous()
 
+    def shape_in_hf(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+        """That of `to_hf`. Joining meta tensors to find it would import torch's compiler, which takes seconds."""
+        joined = self._joined_shape(shapes)
+        return self.hf_shape or (joined[::-1] if self.transposed else joined)
+
     def from_hf(self, tensor: Tensor, shapes: Sequence[tuple[int, ...]]) -> dict[str, Tensor]:
         """The inverse of `to_hf`: our parameters by name, given the shape of each."""
-        shape, sizes = list(shapes[0]), [part[self.dim] for part in shapes]
-        shape[self.dim] = sum(sizes)
+        shape, sizes = self._joined_shape(shapes), [part[self.dim] for part in shapes]
         joined = tensor.reshape(shape[::-1]).T if self.transposed else tensor.reshape(shape)
         return dict(zip(self.names, joined.split(sizes, self.dim), strict=True))
+
+    def _joined_shape(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+        shape = list(shapes[0])
+        shape[self.dim] = sum(part[self.dim] for part in shapes)
+        return tuple(shape)
 
 
 def modules(names: Mapping[str, str], hf_scope: str = "", scope: str = "", transposed: bool = False) -> Iterator[Entry]:
