@@ -10,8 +10,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from benchmarks.gpu_check import inference, kernels, layouts, losses, paths, presets, speed
 from benchmarks.gpu_check.checks import Results, run_checks
+from benchmarks.gpu_check.parts import inference, kernels, layouts, losses, paths, presets, speed
 from benchmarks.gpu_check.processes import Launcher
 from benchmarks.gpu_check.runs import Runs
 from benchmarks.gpu_check.sizes import FULL, LONG_REHEARSAL, REHEARSAL

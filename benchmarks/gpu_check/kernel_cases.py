@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check.kernels import GROUPS
+from benchmarks.gpu_check.parts.kernels import GROUPS
 from maskwork.batch import Pattern
 from maskwork.distributed.threads import backward_in_this_thread
 from maskwork.ops.cases import Case, Cases, disagreement

@@ -47,7 +47,7 @@ def _run(module: str, arguments: list[str], environment: dict[str, str], log: Pa
 
     torch.set_num_threads(1)
     if module.endswith("time_inference"):
-        # `from_pretrained` needs `with torch.device("meta")`, which must list torch's factories before they are wrapped.
+        # `from_pretrained` needs the meta device's context, which must list the factories before they are wrapped.
         with torch.device("meta"):
             torch.tensor([])
     # Inference cannot be told to take the reference ops, and in Triton's interpreter it would take minutes.

@@ -11,12 +11,12 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from benchmarks.gpu_check import inference, layouts, speed
 from benchmarks.gpu_check.__main__ import PARTS, main
 from benchmarks.gpu_check.checks import Check, CheckFailed, Results, run_checks
 from benchmarks.gpu_check.history import compare, require_learning, require_sound, tokens_per_second
-from benchmarks.gpu_check.losses import short_run
-from benchmarks.gpu_check.presets import share_of_batch
+from benchmarks.gpu_check.parts import inference, layouts, speed
+from benchmarks.gpu_check.parts.losses import short_run
+from benchmarks.gpu_check.parts.presets import share_of_batch
 from benchmarks.gpu_check.processes import CHECKOUT, Launcher
 from benchmarks.gpu_check.runs import Runs, made_up_documents, require_backend, wait_for_all
 from benchmarks.gpu_check.sizes import FULL

@@ -12,12 +12,12 @@ import torch
 from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.hf import ADAPTERS
 from maskwork.runs.models import open_model
-from tests.checkpoint import opened
+from tests.checkpoint.exports import opened
 from tests.checkpoint.published import LLAMA_3, make_tokenizer, publish
 from tests.corpus import TRANSFORMERS
 from tests.models.support import random_model
 
-OLDER = Path(os.environ.get("MASKWORK_TEST_TRANSFORMERS_4") or Path(__file__).parents[2] / ".tools/transformers-4")
+OLDER = Path(os.environ.get("MASKWORK_TEST_TRANSFORMERS_4") or Path(__file__).parents[3] / ".tools/transformers-4")
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not (OLDER / "transformers").is_dir(), reason="`make test-slow` installs transformers 4"),

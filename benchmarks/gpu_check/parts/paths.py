@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.gpu_check.checks import Check, Figures
 from benchmarks.gpu_check.history import History, compare, read_history, require_sound
-from benchmarks.gpu_check.losses import PLAIN, compare_with_reference, kernel_run, short_run
+from benchmarks.gpu_check.parts.losses import PLAIN, compare_with_reference, kernel_run, short_run
 from benchmarks.gpu_check.runs import Runs, made_up_documents, on_the_gpu
 
 GRAPHS = "train.graphs=on"
@@ -27,7 +27,7 @@ def _fp8(runs: Runs, preset: str) -> Figures:
 
 
 def _examples(runs: Runs) -> Path:
-    """Sentences of varying lengths, so that batches have several shapes."""
+    """Sentences of varying lengths, in two classes."""
     with (path := runs.folder("examples.csv")).open("w", newline="") as file:
         texts = made_up_documents(20_000, 100, spread=0.5)
         csv.writer(file).writerows([("text", "label"), *((text, "ab"[len(text) % 2]) for text in texts)])
@@ -45,6 +45,7 @@ def _fine_tuning(runs: Runs, preset: str) -> Figures:
             *("finetune", "classify", runs.folder(f"{preset}-kernels"), "--train", examples, "--valid", examples),
             *("--out", runs.folder(name), *on_the_gpu(sizes.layout_backend), *settings),
             *(f"train.steps={steps}", f"batch.global_size={sizes.compared_rows}", "optimizer.lr=1e-5"),
+            "task.max_length=24",  # Most batches then have one shape, and only a shape that recurs is replayed.
         ]
         with runs.judged(name, sizes.layout_backend), runs.launcher.start(name, "maskwork", *command) as process:
             process.wait()

@@ -14,7 +14,7 @@ from functools import partial
 
 from benchmarks.gpu_check.checks import Check, CheckFailed, Figures
 from benchmarks.gpu_check.history import read_history, require_sound, tokens_per_second
-from benchmarks.gpu_check.losses import kernel_run
+from benchmarks.gpu_check.parts.losses import kernel_run
 from benchmarks.gpu_check.processes import Process
 from benchmarks.gpu_check.runs import Runs
 from benchmarks.gpu_check.sizes import Sizes, Timed
@@ -49,7 +49,7 @@ class SpeedTable:
             self._peers[timed] = hold(runs.launcher.start(*_peer_command(runs, timed, "compiled"), in_turn=True))
         for timed in sizes.timed:
             settings = large_then_small(sizes, timed)
-            command = runs.command(f"{timed.preset}-speed", timed.preset, sizes.preset_backend, *settings)
+            command = runs.command(f"{timed.preset}-speed", timed.preset, sizes.layout_backend, *settings)
             self._ours[timed] = hold(runs.launcher.start(f"{timed.preset}-speed", "maskwork", *command, in_turn=True))
         with ThreadPoolExecutor(runs.jobs) as pool:
             # The short runs fill Triton's cache. The part `losses` then judges them.
@@ -63,7 +63,7 @@ class SpeedTable:
         steps = large + sizes.warm_up_steps + _SMALL_STEPS * sizes.timed_steps
         with self._ours[timed].turn() as process:
             process.wait_until(lambda: len(read_history(folder)) >= steps)
-            runs.require_fast_paths(folder.name, sizes.preset_backend)
+            runs.require_fast_paths(folder.name, sizes.layout_backend)
         require_sound(history := read_history(folder)[:steps], steps)
         self._rows[timed] = row = {
             "tokens_per_second": tokens_per_second(history[:large], sizes.timed_steps),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.gpu_check.checks import Check, CheckFailed, Figures
 from benchmarks.gpu_check.history import compare, require_applied, require_learning
-from benchmarks.gpu_check.losses import MUON, compare_with_reference, reference_run, short_run
+from benchmarks.gpu_check.parts.losses import MUON, compare_with_reference, reference_run, short_run
 from benchmarks.gpu_check.runs import Runs
 
 ONE_GPU = {"zero2": ["parallel.zero=2"], "zero3": ["parallel.zero=3"], "offload": ["parallel.offload=true"]}

@@ -4,7 +4,7 @@ import shutil
 from functools import partial
 
 from benchmarks.gpu_check.checks import Check, CheckFailed, Figures
-from benchmarks.gpu_check.losses import kernel_run
+from benchmarks.gpu_check.parts.losses import kernel_run
 from benchmarks.gpu_check.runs import Runs
 
 LEAST_AGREEMENT = {"fp32": {"cosine": 0.9999, "same_texts": 0.9}, "bf16": {"cosine": 0.99, "same_texts": 0.5}}

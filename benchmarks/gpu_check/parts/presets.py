@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.gpu_check.checks import Check, Figures
 from benchmarks.gpu_check.history import History, compare, read_history, require_sound, tokens_per_second
-from benchmarks.gpu_check.losses import PLAIN
+from benchmarks.gpu_check.parts.losses import PLAIN
 from benchmarks.gpu_check.runs import Runs
 
 GPUS_IN_A_NODE = 8
