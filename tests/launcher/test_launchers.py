@@ -76,7 +76,13 @@ def succeeds(process):
 
 
 def ranks_under(process):
-    return [child for child in process.children(recursive=True) if not child.children() and "train" in child.cmdline()]
+    """The innermost processes with the command. A rank's data workers are forks of it, and do not count."""
+
+    def is_fork(child):
+        return (child.cmdline(), child.environ()) == (child.parent().cmdline(), child.parent().environ())
+
+    started = [child for child in process.children(recursive=True) if "train" in child.cmdline() and not is_fork(child)]
+    return [child for child in started if not set(child.children(recursive=True)) & set(started)]
 
 
 def listening(process):
