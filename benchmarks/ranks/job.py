@@ -23,6 +23,7 @@ from maskwork.checkpoint.format import Checkpoint
 from maskwork.config import read_settings
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
+from maskwork.engine.engine import Engine
 from maskwork.runs.directory import CheckpointDir
 from maskwork.training.checkpointer import CheckpointManager
 from maskwork.training.run import pretrain
@@ -70,7 +71,8 @@ def _run_rank(
         costs.setdefault(part, {"seconds": seconds - marks[-1][0], "bytes": moved - marks[-1][1]})
         marks.append((seconds, moved))
 
-    _before(Trainer, "load", lambda trainer: files.learn_layout(trainer.engine))
+    for loading in ("load_weights", "load_state_dict"):
+        _before(Engine, loading, files.learn_layout)
     _before(Trainer, "train", lambda _: end_of("start"))
     _before(CheckpointManager, "save_last", lambda _: end_of("step"))
     summary = pretrain(read_settings("t5-11b", [*settings, *_ONE_STEP, f"out={scratch}/run"]), world, StopRequests())
