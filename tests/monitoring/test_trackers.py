@@ -40,7 +40,7 @@ def test_both_trackers_go_on_with_the_same_run_after_a_move(corpus, tmp_path, mo
     for name, value in (QUIET | homes).items():
         monkeypatch.setenv(name, value)
     store, run = tmp_path / "store", tmp_path / "moved"
-    tracked = ("monitoring.wandb=trial", f"monitoring.mlflow={store}", "checkpoint.every=2", "--json")
+    tracked = ("monitoring.wandb=trial", f"monitoring.mlflow={store}", "checkpoint.every=2", "phases=[]", "--json")
     first = launch(*tiny("unilm", corpus, tmp_path / "run", *tracked, "train.stop_at=4")).ok()
     (tmp_path / "run").rename(run)
     shutil.rmtree(run / "checkpoints" / "step-00000004")  # Steps 3 and 4 are done twice.
