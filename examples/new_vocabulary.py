@@ -15,7 +15,6 @@ from pathlib import Path
 RECIPE = """\
 data: {seq_len: 128}
 batch: {global_size: 8}
-optimizer: {lr: 3.0e-4, warmup: 2, schedule: constant}
 train: {only: [embedding, output]}
 checkpoint: {keep: 1}
 """

@@ -280,6 +280,9 @@ def _zero3_range(zero: Any, parameter: Any) -> HeldRange:
 
 def copy_master_to_model(zero: Any, zero_stage: int) -> None:
     """Bring the weights that the model computes with up to date with the master weights."""
+    if zero_stage < 3 and zero.cpu_offload:
+        zero.update_lp_params()
+        return
     if zero_stage < 3:
         # Its `update_lp_params`, with one launch for the copies of all groups.
         replica, shares = dist.get_rank(zero.dp_process_group), zero.parallel_partitioned_bit16_groups
