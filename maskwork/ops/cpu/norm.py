@@ -23,6 +23,18 @@ class CpuNorm(Kernels):
     def add_norm_backward(
         self, tensors: NormBackward, drop: Dropout | None, rms: bool, vectors: VectorGradients
     ) -> list[Tensor | None]:
+        if tensors.grad_x.dtype == torch.float32 or tensors.grad_normed is None:
+            return vectors.deposit(self._backward(tensors, drop, rms).unbind())
+        # The kernel works in fp32. Dropout must get the rounded gradient, as it would at a pipeline's cut.
+        rounded = tensors.grad_x if tensors.grad_residual is None else tensors.grad_residual
+        _, *of_norm = self._backward(tensors._replace(grad_x=rounded, grad_residual=None), None, rms)
+        of_bias, *_ = self._backward(
+            NormBackward(rounded, None, None, None, None, None, tensors.grad_x, None), drop, rms
+        )
+        return vectors.deposit([of_bias, *of_norm])
+
+    def _backward(self, tensors: NormBackward, drop: Dropout | None, rms: bool) -> Tensor:
+        """Returns the gradients of the bias, the weight and the norm's bias."""
         held = Arguments()
         rows, channels = tensors.grad_x.shape
         sums = tensors.grad_x.new_empty(3, channels, dtype=torch.float32)
@@ -34,4 +46,4 @@ class CpuNorm(Kernels):
         outputs = (held.output(tensors.grad_x), held.output(tensors.grad_residual), sums)
         self.library("add_norm_backward", rows, channels, *grads, *saved, *outputs)
         held.write_back()
-        return vectors.deposit(sums.unbind())
+        return sums

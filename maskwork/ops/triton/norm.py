@@ -79,6 +79,8 @@ def add_norm_backward(
             grad = (wdy - (sum_wdy + x_hat * tl.sum(wdy * x_hat)) / channels) * rstd
         if grad_total is not None:
             grad += load_fp32(grad_total, offsets, mask)
+        # Continue from what is stored, as a separate pass would at a pipeline's cut or under recomputation.
+        grad = grad.to(grad_x.dtype.element_ty).to(tl.float32)
         if grad_residual is not None:
             tl.store(grad_residual + offsets, grad, mask)
         grad = apply_dropout(grad, row, words, drop_ids, key, drop_threshold, drop_scale)
