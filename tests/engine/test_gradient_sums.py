@@ -80,8 +80,9 @@ def test_zero_2_and_3_sum_in_the_type_asked_for(zero_stage, collective, wire, co
 def test_sequence_parallelism_sums_its_norms_gradients_once_a_step(corpus, tmp_path):
     sections = counted_step("t5", corpus, tmp_path, "parallel.tensor=2", "parallel.sequence=true", "batch.micro_size=6")
     assert [key for counts in sections["backward"] for key in counts["collectives"] if "float32" in key] == []
-    others = sum(counts["collectives"]["all_reduce float32"] for counts in sections["forward"] + sections["optimizer"])
-    assert sections["step"][0]["collectives"]["all_reduce float32"] == others + 1
+    of_the_loss = sum(counts["collectives"]["all_reduce float32"] for counts in sections["forward"])
+    # The other one is of the gradients' norm.
+    assert sections["step"][0]["collectives"]["all_reduce float32"] == of_the_loss + 2
 
 
 def print_the_order_of_a_backward_pass(rank):
