@@ -55,9 +55,12 @@ def adopted(own: ModelTokenizer, given: ModelTokenizer) -> ModelTokenizer:
 def _special_ids(old: ModelTokenizer, new: ModelTokenizer) -> dict[int, int]:
     """By its old id, each special token's new one: the same if it has stayed, or else by role, or else by name."""
     old_roles, new_roles = roles_of(old.backend), roles_of(new.backend)
-    names = {index: old.backend.id_to_token(index) for index in old.vocabulary.special}
-    by_name = {index: new.backend.token_to_id(name) for index, name in names.items()}
-    by_name = {index: found for index, found in by_name.items() if found in new.vocabulary.special}
+    namesakes = {
+        index: new.backend.token_to_id(old.backend.id_to_token(index) or "") for index in old.vocabulary.special
+    }
+    by_name = {
+        index: found for index, found in namesakes.items() if found is not None and found in new.vocabulary.special
+    }
     # One token may have several roles, as GPT-2's has. The end of a text then counts.
     shared = (role for role in ROLES if role in old_roles and role in new_roles)
     by_role = {old_roles[role]: new_roles[role] for role in sorted(shared, key=lambda role: role == "eos")}
@@ -87,11 +90,8 @@ def _translated(
         kept = {key: value for key, value in values.items() if key not in _OF_ORDINARY_TOKENS}
         return kept | {key: moved(key, value) for key, value in kept.items() if key.endswith("_token_id")}
 
-    renamed = {
-        old.backend.id_to_token(a)
-        for a, b in special.items()
-        if old.backend.id_to_token(a) != new.backend.id_to_token(b)
-    }
+    names = ((old.backend.id_to_token(a), new.backend.id_to_token(b)) for a, b in special.items())
+    renamed = {before for before, after in names if before and before != after}
     if any(name in str(settings.get("chat_template")) for name in renamed):
         logger.warning("The model's chat template is dropped: the new tokenizer has other names for its tokens.")
         del settings["chat_template"]
@@ -159,7 +159,7 @@ def token_sources(old: ModelTokenizer, new: ModelTokenizer) -> TokenSources:
     by_spelling = {before.spellings[index]: index for index in before.ordinary.tolist()}
     cut, pieces = _cutter(old.backend), dict[int, tuple[int, ...]]()
     for index in changed:
-        spelling, namesake = after.spellings[index], old_ids.get(new.backend.id_to_token(index))
+        spelling, namesake = after.spellings[index], old_ids.get(new.backend.id_to_token(index) or "")
         if index in special:
             pieces[index] = (special[index],)
         elif index in after.special:

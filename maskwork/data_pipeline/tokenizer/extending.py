@@ -138,7 +138,12 @@ class _Draft:
 
     def _as_symbols(self, words: Counter[str]) -> Counter[str]:
         """Each run of tokens that could be merged, with a character for each token."""
-        bare = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor")) | {"added_tokens": []}
+        bare: dict[str, object] = {
+            "normalizer": None,
+            "pre_tokenizer": None,
+            "post_processor": None,
+            "added_tokens": [],
+        }
         model, runs = Tokenizer.from_str(json.dumps(self.description | bare)), Counter[str]()
         for batch in _in_batches(list(words)):
             for word, encoding in zip(batch, model.encode_batch_fast(batch), strict=True):

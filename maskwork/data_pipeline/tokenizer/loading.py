@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from tokenizers import Tokenizer, implementations, models, pre_tokenizers
@@ -78,7 +79,7 @@ def _from_merges(vocabulary: Path, merges: Path) -> Tokenizer:
     try:
         ids, pairs = models.BPE.read_file(str(vocabulary), str(merges))
         if ids.keys() >= set(pre_tokenizers.ByteLevel.alphabet()):
-            kind = implementations.ByteLevelBPETokenizer
+            kind: Callable[..., implementations.BaseTokenizer] = implementations.ByteLevelBPETokenizer
         elif any(token.endswith("</w>") for token in ids):
             kind = implementations.CharBPETokenizer
         elif any(token.startswith("▁") for token in ids):

@@ -108,7 +108,7 @@ def converted_sentencepiece(path: Path) -> Tokenizer:
 
     try:
         processor = sentencepiece.SentencePieceProcessor(model_file=str(path))
-        proto = sentencepiece_model_pb2.ModelProto.FromString(processor.serialized_model_proto())
+        proto = sentencepiece_model_pb2.ModelProto.FromString(processor.serialized_model_proto())  # type: ignore[attr-defined]
         if proto.trainer_spec.model_type not in (proto.trainer_spec.UNIGRAM, proto.trainer_spec.BPE):
             raise ValueError("it is neither a Unigram nor a BPE")
     except Exception as error:  # sentencepiece and protobuf each have their own kinds
@@ -124,14 +124,16 @@ def converted_sentencepiece(path: Path) -> Tokenizer:
         merges = [(left, right) for left, right in cuts if left in ids and right in ids]
         options = {"unk_token": pieces[unknown][0], "fuse_unk": True, "byte_fallback": byte_fallback}
         tokenizer = Tokenizer(models.BPE(ids, merges, **options))
-    cleaning = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    cleaning: list[normalizers.Normalizer] = []
+    if rules.precompiled_charsmap:
+        cleaning.append(normalizers.Precompiled(rules.precompiled_charsmap))
     if rules.remove_extra_whitespaces:
         leading = "" if rules.add_dummy_prefix else r"\A +|"
         cleaning.append(normalizers.Replace(Regex(leading + r" +\z|(?<= ) +"), ""))
     elif rules.add_dummy_prefix:  # Metaspace puts no space before a space
         cleaning.append(normalizers.Replace(Regex(r"\A "), "  "))
     tokenizer.normalizer = normalizers.Sequence(cleaning)
-    spaces = {"prepend_scheme": "first" if rules.add_dummy_prefix else "never", "split": False}
+    spaces: dict[str, Any] = {"prepend_scheme": "first" if rules.add_dummy_prefix else "never", "split": False}
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(**spaces)
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace(**spaces)])
     tokenizer.add_special_tokens([each.piece for each in proto.pieces if each.type in (each.CONTROL, each.UNKNOWN)])

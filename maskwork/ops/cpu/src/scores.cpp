@@ -83,7 +83,8 @@ Range Scores::visible(Index first_query, Index count) const {
   int32_t earliest = INT32_MAX, latest = INT32_MIN;
   if (call.key_in_window)
     for (Index at = query_index(first_query); at < query_index(first_query + count); ++at) {
-      if (call.query_document[at] == low) earliest = std::min<int32_t>(earliest, call.query_in_window[at] - call.radius);
+      if (call.query_document[at] == low)
+        earliest = std::min<int32_t>(earliest, call.query_in_window[at] - call.radius);
       if (call.query_document[at] == high) latest = std::max<int32_t>(latest, call.query_in_window[at] + call.radius);
     }
   const auto needed = [&](Index key) {
