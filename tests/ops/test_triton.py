@@ -67,7 +67,14 @@ def test_the_variants_compile_within_shared_memory():
     rows = list(csv.DictReader(report.splitlines(), delimiter="\t"))
     attention = [row for row in rows if row["variant"].startswith("terms=")]
     assert len({(row["type"], row["sm"], row["variant"]) for row in attention}) == 39
-    without_products = ("find_spans", "tabulate_visible", "tabulate_columns", "shift_copies", "prepare_backward")
+    without_products = (
+        "rotary",
+        "find_spans",
+        "tabulate_visible",
+        "tabulate_columns",
+        "shift_copies",
+        "prepare_backward",
+    )
     for row in attention:
         if row["kernel"] not in without_products:
             # In fp32, most tiles are too small for Hopper's products.
