@@ -144,7 +144,7 @@ def test_the_loss_scale_falls_until_steps_apply_and_survives_a_resume(layout, co
 def test_the_triton_kernels_train_there(corpus, trained, tmp_path):
     small = ("model.layers=1", "model.heads=2", "batch.global_size=2", "data.seq_len=12", *SHORT, "train.steps=2")
     gpu = SimulatedGpu(bf16=False, triton=True, sections=TRAINING_SECTIONS, reports=tmp_path / "reports")
-    assert "warning" not in launch(*tiny("t5", corpus, tmp_path / "run", *small), gpu=gpu).ok().err
+    assert "warning" not in launch(*tiny("t5", corpus, tmp_path / "run", *small, "train.graphs=off"), gpu=gpu).ok().err
     assert_same_run(tmp_path / "run", trained("t5", *small))
     sections = gpu.report()["sections"]
     assert len(sections["step"]) == len(sections["optimizer"]) == 2
