@@ -47,7 +47,7 @@ def test_on_a_gpu_they_take_no_more_launches_or_waits_than_their_kin(corpus, tra
         # Two steps of each, of which the second is counted.
         phases = [{"after_step": 2 * index, "objective": {"name": name}} for index, name in enumerate(names)]
         settings = (f"objective.name={names[0]}", f"phases={json.dumps(phases[1:])}", f"train.steps={2 * len(names)}")
-        settings += ("model.layers=1", "train.valid_every=0", "batch.global_size=4")
+        settings += ("model.layers=1", "train.valid_every=0", "batch.global_size=4", "train.graphs=off")
         run, gpu = (
             tmp_path / names[-1],
             SimulatedGpu(bf16=False, sections=TRAINING_SECTIONS, reports=tmp_path / names[0]),
