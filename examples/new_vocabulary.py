@@ -13,7 +13,6 @@ import sys
 from pathlib import Path
 
 RECIPE = """\
-data: {seq_len: 128}
 batch: {global_size: 8}
 train: {only: [embedding, output]}
 checkpoint: {keep: 1}
@@ -36,16 +35,17 @@ def main():
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for both runs")
     parser.add_argument("--add", default="2000", help="how many tokens to add")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--length", type=int, default=128, help="tokens in a row, in training and in scoring")
     given = parser.parse_intermixed_args()
 
-    tokenizer = f"{given.out}/tokenizer"
+    tokenizer, rows = f"{given.out}/tokenizer", f"data.seq_len={given.length}"
     print(maskwork("data", "extend-tokenizer", given.model, given.text, "--add", given.add, "--out", tokenizer))
 
     (recipe := Path(given.out, "recipe.yaml")).write_text(RECIPE)
 
     def train(name, *settings):
         places = f"model.init_from={given.model}", f"data.train={given.text}", f"out={given.out}/{name}"
-        maskwork("train", str(recipe), *places, *given.overrides, *settings)
+        maskwork("train", str(recipe), *places, rows, *given.overrides, *settings)
         return f"{given.out}/{name}"
 
     steps = f"train.steps={given.steps}", f"phases=[{{after_step: {given.steps // 2}, train: {{only: null}}}}]"
@@ -58,7 +58,7 @@ def main():
         "new tokens, trained": train("new-tokens", f"data.tokenizer={tokenizer}", *steps),
     }
     for name, model in models.items():
-        scores = json.loads(maskwork("evaluate", "lm", model, "--data", given.held_out, "--json"))
+        scores = json.loads(maskwork("evaluate", "lm", model, "--data", given.held_out, rows, "--json"))
         print(f"{name}: {scores['bits_per_byte']:.3f} bits per byte")
 
 
