@@ -71,13 +71,13 @@ def _sha256(path: Path) -> str:
 
 
 def measure(folder: Path, pattern: str, count: int) -> None:
-    """In a fresh process. The seconds are those of the processor, imports included."""
+    """In a fresh process. The seconds are CPU time, imports included."""
     import maskwork
     from maskwork.training.trainer import Trainer
 
     def read_on(trainer: Trainer, *arguments: object) -> None:
         started = time.process_time()
-        deque(islice(trainer.plan.mixture.batches(trainer.rows), _BATCHES), maxlen=0)
+        deque(islice(trainer.mixture.batches(trainer.rows), _BATCHES), maxlen=0)
         batch_ms = 1000 * (time.process_time() - started) / _BATCHES
         figures = {"Start, s": f"{started:.1f}", "A batch, ms": f"{batch_ms:.1f}", "Peak MiB": peak_kib() >> 10}
         print(json.dumps(figures), flush=True)
