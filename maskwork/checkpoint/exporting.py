@@ -15,6 +15,7 @@ from torch import Tensor
 
 from maskwork.checkpoint.format import save_tensors
 from maskwork.checkpoint.hf import adapter_for
+from maskwork.checkpoint.hf.config import versions_needed
 from maskwork.checkpoint.model_card import model_card
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.training_record import RECORD_KEY
@@ -176,25 +177,10 @@ def _write_transformers(saved: SavedModel, out: Path, dtype: torch.dtype) -> lis
             adapter.model_type,
         )
     _write_shards(_hf_state_dict(saved, dtype), out)
-    notes = list(_versions_needed(hf_config))
+    notes = list(versions_needed(hf_config))
     for note in notes:
         logger.warning(note)
     return notes
-
-
-def _versions_needed(hf_config: dict[str, Any]) -> Iterator[str]:
-    """Any other export gives the same results in transformers 4.57. Most of these would open there, and say nothing."""
-    if hf_config["model_type"] == "eurobert":
-        yield "This model needs transformers 5.3 or later: earlier ones lack its architecture."
-    elif "rope_parameters" in hf_config:
-        has_yarn = any(each["rope_type"] == "yarn" for each in hf_config["rope_parameters"].values())
-        version = "5, in a release after 5.3, such as 5.27" if has_yarn else "5.3 or later"
-        yield f"This model needs transformers {version}, to scale the positions of each kind of layer by itself."
-    if hf_config.get("is_causal") is False and hf_config["model_type"] != "modernbert":
-        version = "5.3" if hf_config["model_type"] == "gpt2" else "5.2"
-        yield f"This model needs transformers {version} or later: earlier ones ignore `is_causal`, and run it causally."
-    if hf_config["model_type"] == "modernbert" and "global_attn_every_n_layers" not in hf_config:
-        yield "This model needs transformers 5.1 or later: earlier ones give other layers its sliding window."
 
 
 def _splitting(tokenizer: Tokenizer) -> tuple[object, object]:

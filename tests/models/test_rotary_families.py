@@ -95,7 +95,7 @@ def test_the_cost_counts_the_weights_and_the_scores_within_the_window():
         ({"kv_heads": 3}, "4 heads cannot share 3 key-value heads"),
         ({"head_size": 7}, "must be even, not 7"),
         ({"global_layers": [3]}, "names layer 3, but the layers are 0 to 2"),
-        ({"pooling": "mean"}, "applies to modernbert, not to llama"),
+        ({"pooling": "mean"}, "applies to modernbert and eurobert, not to llama"),
     ],
 )
 def test_a_shape_that_cannot_be_built_is_refused(settings, message):

@@ -47,6 +47,7 @@ FREEZING = (
 def test_a_run_is_that_of_a_bare_loop(name, layer_decay, freezing, corpus, tmp_path):
     settings = (
         *freezing,
+        "model.activation=gelu",  # Rounding can flip a ReLU, and with it a part of the gradient.
         f"optimizer.name={name}",
         f"optimizer.weight_decay={0 if name == 'adagrad' else 0.1}",
         f"optimizer.layer_decay={layer_decay}",

@@ -89,13 +89,17 @@ def test_a_skipped_step_leaves_nothing_behind(step, corpus, tmp_path):
 
 
 def with_a_number_in_the_graph(rank):
-    """On the last rank, the loss is divided by a Python number that changes with the step."""
-    import torch
+    """On the last rank, the loss is multiplied by the step as a Python number, and divided by it on the device."""
+    import numpy as np
 
     from maskwork.models import ForwardContext
 
+    def step_of(values):
+        return np.array([values.step], np.float32)
+
     if rank == 1:
-        ForwardContext.loss_weights = lambda ctx, term: torch.div(ctx.batch.weights, ctx.values.divisors[term.name])
+        weights = ForwardContext.loss_weights
+        ForwardContext.loss_weights = lambda ctx, term: weights(ctx, term) * ctx.values.step / ctx.step_value(step_of)
 
 
 def with_a_failing_capture(rank):

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -113,3 +113,18 @@ def changing_options(model_type: str, options: Mapping[str, Any]) -> list[str]:
     )
     read = {*_ANYWHERE, *usual.attribute_map, *("".join(groups) for groups in _READ.findall(code))}
     return [key for key, value in options.items() if key in read and value != getattr(usual, key, None)]
+
+
+def versions_needed(hf_config: dict[str, Any]) -> Iterator[str]:
+    """Any other export gives the same results in transformers 4.57. Most of these would open there, and say nothing."""
+    if hf_config["model_type"] == "eurobert":
+        yield "This model needs transformers 5.3 or later: earlier ones lack its architecture."
+    elif "rope_parameters" in hf_config:
+        has_yarn = any(each["rope_type"] == "yarn" for each in hf_config["rope_parameters"].values())
+        version = "5, in a release after 5.3, such as 5.27" if has_yarn else "5.3 or later"
+        yield f"This model needs transformers {version}, to scale the positions of each kind of layer by itself."
+    if hf_config.get("is_causal") is False and hf_config["model_type"] != "modernbert":
+        version = "5.3" if hf_config["model_type"] == "gpt2" else "5.2"
+        yield f"This model needs transformers {version} or later: earlier ones ignore `is_causal`, and run it causally."
+    if hf_config["model_type"] == "modernbert" and "global_attn_every_n_layers" not in hf_config:
+        yield "This model needs transformers 5.1 or later: earlier ones give other layers its sliding window."

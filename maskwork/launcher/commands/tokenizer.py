@@ -70,8 +70,9 @@ def _tokenizer_of(name: str) -> "ModelTokenizer":
     from maskwork.config.urls import is_url
     from maskwork.data_pipeline.tokenizer.loading import has_tokenizer
     from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
+    from maskwork.runs import layout
 
-    if is_url(name) or (Path(name).parent.name == "checkpoints" and not has_tokenizer(Path(name))):
+    if is_url(name) or (Path(name).parent.name == layout.CHECKPOINTS and not has_tokenizer(Path(name))):
         from maskwork.runs.models import open_model
 
         return open_model(name).tokenizer
