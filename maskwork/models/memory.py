@@ -1,5 +1,6 @@
 """What each lane carries from one step to the next."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -18,10 +19,16 @@ class RecurrentMemory:
         self, shapes: Mapping[str, tuple[int, ...]], rows: range, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.rows = rows
-        self.tensors = {
-            name: torch.zeros(len(rows), *shape, device=device, dtype=dtype) for name, shape in shapes.items()
-        }
-        self._pending = {name: torch.zeros_like(tensor) for name, tensor in self.tensors.items()}
+        sizes = [len(rows) * math.prod(shape) for shape in shapes.values()]
+
+        def by_name(flat: Tensor) -> dict[str, Tensor]:
+            return {
+                name: part.view(len(rows), *shapes[name]) for name, part in zip(shapes, flat.split(sizes), strict=True)
+            }
+
+        # All layers share a buffer, so that one launch commits them.
+        self._all, self._all_pending = (torch.zeros(sum(sizes), device=device, dtype=dtype) for _ in range(2))
+        self.tensors, self._pending = by_name(self._all), by_name(self._all_pending)
 
     def recall(self, name: str, batch: Batch) -> Tensor:
         memory = self.tensors[name]
@@ -35,9 +42,8 @@ class RecurrentMemory:
             pending.index_copy_(0, self._lanes(batch), memory.detach())
 
     def commit(self) -> None:
-        for name, pending in self._pending.items():
-            # Even hidden, a NaN from a skipped step would spoil every later one.
-            torch.nan_to_num(pending, 0.0, 0.0, 0.0, out=self.tensors[name])
+        if self.tensors:  # Even hidden, a NaN from a skipped step would spoil every later one.
+            torch.nan_to_num(self._all_pending, 0.0, 0.0, 0.0, out=self._all)
 
     def _lanes(self, batch: Batch) -> Tensor:
         """From the device, so that one CUDA graph serves every micro-batch."""

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as T
 
+from maskwork.distributed.cuda_graphs import device_cache
 from maskwork.ops.attention_inputs import XLNetRelativeBias
 from maskwork.ops.triton.attention.selects import add_where_equal
 from maskwork.ops.triton.attention.tiles import (
@@ -44,34 +45,51 @@ def sort_queries(terms: XLNetRelativeBias, spans: Tensor, heads: int, own: int, 
     """The `order`, int32 [7, slots], with -1 in the slots that pad a group. Its size depends on no device value."""
     (rows, queries), align = terms.query_position.shape, ALIGN.value
     count, groups = rows * queries, len(terms.position_keys) * align
-    token = torch.arange(count, dtype=torch.int32, device=spans.device)
-    row, index = token.view(rows, queries) // queries, token.view(rows, queries) % queries
+    token, row, index, line, each_group, round_up = _query_indices(rows, queries, heads, groups, own, spans.device)
     shift = terms.zero - terms.query_position
-    group, shift = terms.table_of_row[:, None] * align + shift % align, shift // align
-    first, _, _, end = (spans.repeat_interleave(own, 1)[:, :queries] * step).unbind(2)
-    first, end = first // own * (own // align), -(-end // own) * (own // align)  # Whole tiles of `backward_keys`.
-    line = row * (heads * triton.cdiv(queries, PADDING.value) * PADDING.value) + index
-    fields = torch.stack((group, row, index, line, shift, first + shift, end + shift)).flatten(1).int()
-    fields = fields.index_select(1, torch.add(shift.long(), group.long(), alpha=2**32).flatten().argsort(stable=True))
+    group, shift = torch.add(shift % align, terms.table_of_row[:, None], alpha=align), shift // align
+    tiles = torch.add(round_up, spans[:, :, ::3], alpha=step) // own  # The first and the end, in `backward_keys`.
+    first, end = torch.add(shift[:, :, None], tiles.repeat_interleave(own, 1)[:, :queries], alpha=own // align).unbind(
+        2
+    )
+    fields = torch.stack((group, row, index, line, shift, first, end)).flatten(1).int()
+    fields = fields.index_select(1, torch.add(shift, group.long(), alpha=2**32).flatten().argsort(stable=True))
 
-    ends = torch.searchsorted(fields[0], torch.arange(groups + 1, dtype=torch.int32, device=spans.device))
-    padding = -ends.diff() % RUN
+    ends = torch.searchsorted(fields[0], each_group)
+    padding = (ends[:-1] - ends[1:]) % RUN
     slot = token + (padding.cumsum(0) - padding).index_select(0, fields[0])
     return fields.new_full((len(fields), (count // RUN + min(groups, count)) * RUN), -1).index_copy_(1, slot, fields)
 
 
+@device_cache(16)
+def _query_indices(rows: int, queries: int, heads: int, groups: int, own: int, device: torch.device) -> list[Tensor]:
+    """What `sort_queries` takes from the shapes alone."""
+    token = torch.arange(rows * queries, dtype=torch.int32, device=device)
+    row, index = token.view(rows, queries) // queries, token.view(rows, queries) % queries
+    line = row * (heads * triton.cdiv(queries, PADDING.value) * PADDING.value) + index
+    each_group, round_up = (torch.arange(count, dtype=torch.int32, device=device) for count in (groups + 1, 2))
+    return [token, row, index, line, each_group, round_up * (own - 1)]
+
+
 def widen_key_spans(key_spans: Tensor, query_spans: Tensor, queries: int, keys: int, own: int, step: int) -> Tensor:
     """Spans of keys that also hold every tile of the queries' spans, so that `backward_keys` leaves no bias there."""
-    key_block = torch.arange(key_spans.shape[1], dtype=torch.int32, device=key_spans.device)[:, None] * (own // step)
-    tile = torch.arange(triton.cdiv(queries, step), dtype=torch.int32, device=key_spans.device)
-    low, _, _, high = query_spans.index_select(1, tile // (own // step))[:, None].unbind(3)
-    read = (low < key_block + own // step) & (high > key_block)
-    first, end = torch.where(read, tile, len(tile)).amin(2), torch.where(read, tile + 1, 0).amax(2)
+    start, stop, block, tile, next_tile = _tile_indices(key_spans.shape[1], queries, own, step, key_spans.device)
+    low, _, _, high = query_spans.index_select(1, block)[:, None].unbind(3)
+    read = (low < stop) & (high > start)
+    first, end = torch.where(read, tile, next_tile[-1]).amin(2), torch.where(read, next_tile, tile[0]).amax(2)
     first = first.minimum(end)
     full = key_spans[:, :, 1:3].clamp(first[:, :, None], end[:, :, None])
     if keys % own:  # The gradient past the last key must be zero too, so that block is masked.
         full[:, -1] = end[:, -1:]
     return torch.cat((first[:, :, None], full, end[:, :, None]), 2)
+
+
+@device_cache(16)
+def _tile_indices(key_blocks: int, queries: int, own: int, step: int, device: torch.device) -> list[Tensor]:
+    """Where each block of keys starts and stops, in tiles; and each tile of queries' block, number and next one."""
+    start = torch.arange(key_blocks, dtype=torch.int32, device=device)[:, None] * (own // step)
+    tile = torch.arange(triton.cdiv(queries, step), dtype=torch.int32, device=device)
+    return [start, start + own // step, tile // (own // step), tile, tile + 1]
 
 
 @triton.jit
