@@ -132,7 +132,8 @@ class TritonAttention:
             found = found | {"visible": _once(visibility, ("visible",), [found["spans"]], make)}
         narrow = not self.plain and window is not None and window.radius <= NARROW_RADIUS
         blocks = ("BLOCK_M", "BLOCK_N") if owner == "query" else ("BLOCK_N", "BLOCK_M")
-        first_kind = tiles.MASKED if narrow else tiles.FULL
+        # With one loop in `backward_keys`, ptxas would wait after each of Hopper's products.
+        first_kind = tiles.MASKED if narrow and owner == "query" else tiles.FULL
         return found | {blocks[0]: tiling.own, blocks[1]: tiling.step, "FIRST_KIND": first_kind.value}
 
     def _finishes_gradients(self, terms: PositionBias) -> bool:
