@@ -1,6 +1,7 @@
 """Tokenising each distinct word once, and a long document in pieces, gives the tokenizer's own ids."""
 
 import functools
+import json
 from unittest import mock
 
 import pytest
@@ -48,6 +49,11 @@ def encoder(kind):
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
         tokenizer.train_from_iterator(
             texts, trainers.UnigramTrainer(special_tokens=["<unk>"], unk_token="<unk>", **quiet)
+        )
+        # Sums of these scores are exact. Otherwise rounding would choose between equally good cuts of "*****".
+        trained = json.loads(tokenizer.to_str())["model"]
+        tokenizer.model = models.Unigram(
+            [(x, round(64 * score) / 64) for x, score in trained["vocab"]], trained["unk_id"]
         )
     elif kind == "tokens of several words":
         tokenizer = Tokenizer(models.BPE())
