@@ -112,7 +112,13 @@ class ParallelConfig(Section):
     tensor: PositiveInt = 1
     """Ranks that share each layer."""
     pipeline: PositiveInt = 1
-    """Pipeline stages. Data parallelism takes the ranks that remain."""
+    """Ranks that share out the layers. Data parallelism takes the ranks that remain."""
+    interleave: PositiveInt = 1
+    """Pipeline stages on each rank. The pipeline's idle time falls by this factor, and its messages grow by it."""
+    context: PositiveInt = 1
+    """Ranks that share each row's tokens."""
+    expert: PositiveInt = 1
+    """Data-parallel ranks that share out each layer's experts."""
     split: tuple[str, ...] | None = None
     """Where each later stage starts: a layer's name, or `BLOCK.feed_forward`. By default costs are balanced."""
     zero: Literal[1, 2, 3] = 1
