@@ -1,7 +1,7 @@
 """The ranks of a job as a grid of named axes, and the groups of ranks that work together for each purpose.
 
 Code asks for a group by its purpose, such as `mesh.rows` or `mesh.gradients`, and not by its axes. Several purposes
-have the same ranks today. A new axis is added to `Axis` and to the purposes that span it, and nowhere else.
+may have the same ranks. A new axis is added to `Axis` and to the purposes that span it, and nowhere else.
 """
 
 import math
@@ -11,9 +11,12 @@ from typing import Literal, get_args
 
 from maskwork.config.training import ParallelConfig
 
-Axis = Literal["pipeline", "data", "tensor"]
+Axis = Literal["pipeline", "data", "expert", "context", "tensor"]
 AXES: tuple[Axis, ...] = get_args(Axis)
-"""The order of ranks. Pipeline stages are furthest apart. Tensor peers are neighbours, so that they share a node."""
+"""The order of ranks. Pipeline stages are furthest apart. Tensor peers are neighbours, so that they share a node.
+
+The replicas lie along `data` and `expert`. Those along `expert` hold different experts.
+"""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,12 @@ class Mesh:
     @classmethod
     def of(cls, parallel: ParallelConfig, ranks: int, rank: int = 0) -> "Mesh":
         """Data parallelism takes the ranks that remain. If the settings do not fit them, `size` is not `ranks`."""
-        sizes: dict[Axis, int] = {"pipeline": parallel.pipeline, "tensor": parallel.tensor}
+        sizes: dict[Axis, int] = {
+            "pipeline": parallel.pipeline,
+            "expert": parallel.expert,
+            "context": parallel.context,
+            "tensor": parallel.tensor,
+        }
         return cls(sizes | {"data": max(1, ranks // math.prod(sizes.values()))}, rank)
 
     @property
@@ -55,6 +63,16 @@ class Mesh:
         return self.along("tensor")
 
     @property
+    def context(self) -> "Group":
+        """The ranks that share out each row's tokens. They read the same rows, and hold the same weights."""
+        return self.along("context")
+
+    @property
+    def experts(self) -> "Group":
+        """The ranks that share out each layer's experts. They have different rows, and send each other tokens."""
+        return self.along("expert")
+
+    @property
     def pipeline(self) -> "Group":
         """One rank of each pipeline stage. `index` is this rank's stage."""
         return self.along("pipeline")
@@ -62,11 +80,11 @@ class Mesh:
     @property
     def rows(self) -> "Group":
         """The ranks that share out the rows of the global batch: one of each replica."""
-        return self.along("data")
+        return self.along("data", "expert")
 
     @property
     def replica(self) -> "Group":
-        """The ranks that work on the same rows, and together hold one copy of the model."""
+        """The ranks that work on the same rows: all stages, with their context and tensor ranks."""
         return self.across(self.rows)
 
     @property
@@ -77,12 +95,15 @@ class Mesh:
     @property
     def loss(self) -> "Group":
         """The ranks whose parts of the loss add up to the step's. Tensor peers compute the same part."""
-        return self.along("pipeline", "data")
+        return self.along("pipeline", "data", "expert", "context")
 
     @property
     def gradients(self) -> "Group":
-        """The ranks that hold the same weights and sum their gradients. ZeRO shares its partitions out over them."""
-        return self.along("data")
+        """The ranks that hold the same weights and sum their gradients. ZeRO shares its partitions out over them.
+
+        For experts that are shared out it is a part of these: see `ParamSpec.gradient_group`.
+        """
+        return self.along("data", "expert", "context")
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,13 @@ class ParamSpec:
     """Whether it has a row for each token id."""
     trainable: bool = True
     """A frozen parameter has no gradient, no master copy and no optimizer state."""
+    is_transposed: bool = False
+    """Whether a linear map is stored as [inputs, outputs]."""
+
+    @property
+    def is_by_expert(self) -> bool:
+        """Whether it is a stack of linear maps, one for each expert."""
+        return "expert" in self.sharding
 
     @property
     def size(self) -> int:

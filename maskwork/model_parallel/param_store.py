@@ -37,6 +37,18 @@ class ParamStore:
         shape, sharding = (outputs, inputs), _sharding(tp_dim)
         return self._make(ParamSpec(self.name(name), shape, sharding, std, 0.0, decays=True, is_linear_map=True))
 
+    def experts(
+        self, name: str, count: int, width: int, hidden: int, std: float, transposed: bool = False
+    ) -> nn.Parameter:
+        """A linear map from `hidden` to `width` for each expert, or with `transposed` one from `width` to `hidden`.
+
+        Both are stored as [count, width, hidden]. So a rank's experts are rows of a box, and its part of their width
+        is a run of columns.
+        """
+        shape, sharding = (count, width, hidden), _sharding(1) | {"expert": 0}
+        spec = ParamSpec(self.name(name), shape, sharding, std, 0.0, decays=True, is_linear_map=True)
+        return self._make(replace(spec, is_transposed=transposed))
+
     def constant(self, name: str, *shape: int, value: float = 0.0, tp_dim: int | None = None) -> nn.Parameter:
         """A bias or a norm's gain, which weight decay leaves alone."""
         return self._make(ParamSpec(self.name(name), shape, _sharding(tp_dim), 0.0, value, decays=False))
@@ -56,6 +68,13 @@ class ParamStore:
         for name in names:
             self.specs[name] = replace(self.specs[name], trainable=False)
             self.by_name[name].requires_grad_(False)
+
+    def share_out_experts(self, mesh: Mesh) -> None:
+        """Cut each stack of experts down to one rank's. A model is built with all. Call it before they have memory."""
+        for name, spec in self.specs.items():
+            if spec.is_by_expert:
+                share = torch.empty(spec.local_shape(mesh), device="meta")
+                torch.utils.swap_tensors(self.by_name[name], nn.Parameter(share, spec.trainable))
 
     def allocate(self, module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         """Give zeroed memory to a module's parameters, keeping ties."""

@@ -12,7 +12,7 @@ from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.model_parallel.stages import balanced_stages
 
 
-@given(st.tuples(*[st.integers(1, 4)] * len(AXES)), st.sets(st.sampled_from(AXES)), st.data())
+@given(st.tuples(*[st.integers(1, 3)] * len(AXES)), st.sets(st.sampled_from(AXES)), st.data())
 def test_a_group_is_a_slice_of_the_grid_of_ranks(sizes, axes, data):
     grid = np.arange(math.prod(sizes)).reshape(sizes)
     mesh = Mesh(dict(zip(AXES, sizes, strict=True)), data.draw(st.integers(0, grid.size - 1)))
