@@ -5,6 +5,7 @@ from contextlib import ExitStack, nullcontext
 from typing import Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from maskwork.config.training import Recompute
@@ -66,6 +67,7 @@ class Engine:
         self.tp = self._tensor_parallel()
         self.replica_peers = groups.on_host(mesh.replica)
         """For the thread that makes batches alone."""
+        self._replicas = groups[mesh.rows]
         self._pipeline = PipelineStage(mesh, groups, self._empty_input)
 
         parameters = StageParameters(self.whole_model.params, [stage.layers for stage in stages], mesh)
@@ -112,7 +114,7 @@ class Engine:
         """Gradient accumulation over all of a step's micro-batches, and the sums of the gradients over ranks."""
         self._set_training(True)
         if self._graphs:
-            outputs = self._graphs.run(micro_batches)
+            outputs = self._graphs.run(micro_batches, learn=True)
         else:
             outputs = self._pipeline.run(micro_batches, self._forward, self._backward)
         self.sync.finish()
@@ -121,7 +123,27 @@ class Engine:
     @torch.no_grad()
     def forward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
         self._set_training(False)
+        if self._graphs and all(ctx.training for ctx in micro_batches):  # Only those have fixed shapes.
+            return self._graphs.run(micro_batches, learn=False)
         return self._pipeline.run(micro_batches, self._forward, backward=None)
+
+    def gather_rows(self, tensor: Tensor) -> Tensor:
+        """Every replica's tensor of this shape, joined in the order of their rows."""
+        if self.mesh.rows.size == 1:
+            return tensor
+        joined = tensor.new_empty(self.mesh.rows.size * len(tensor), *tensor.shape[1:])
+        dist.all_gather_into_tensor(joined, tensor.contiguous(), group=self._replicas)
+        return joined
+
+    def sum_over_replicas(self, tensor: Tensor) -> Tensor:
+        if self.mesh.rows.size > 1:
+            dist.all_reduce(tensor, group=self._replicas)
+        return tensor
+
+    def from_last_stage(self, tensor: Tensor) -> Tensor:
+        if (pipeline := self.mesh.pipeline).size > 1:
+            dist.broadcast(tensor, pipeline.member(pipeline.size - 1).rank, group=self._groups[pipeline])
+        return tensor
 
     def optimizer_step(self, lr: float, update: int, skip_above: float) -> UpdateResult:
         """Clip the gradients and apply update number `update`, unless their norm is not finite or over `skip_above`."""

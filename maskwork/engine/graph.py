@@ -1,4 +1,4 @@
-"""CUDA graphs of a micro-batch's forward and backward pass, for steps in which the host would be the slower side.
+"""CUDA graphs of a micro-batch's passes, for steps in which the host would be the slower side.
 
 Each shape of micro-batch goes through three stages. When it first comes, it is captured. When it comes again in a
 later step, with other rows and other dropout, its graph is compared with the plain passes. From then on it is
@@ -8,9 +8,10 @@ No collective is captured. A graph is cut wherever a bucket of gradients is comp
 the last backward pass as they do without graphs. Captures and comparisons send nothing, so each rank makes its own.
 """
 
+import inspect
 import logging
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ class _Unusable(Exception):
 @dataclass
 class _Graph:
     ctx: ForwardContext
-    """The micro-batch that was captured. A replay reads the next one from its buffer."""
+    """The micro-batch that was captured. A replay reads the next one from its buffer, and from its `given`."""
     captured: Captured[Output]
     made_in: int
     """The number of the step."""
@@ -46,9 +47,10 @@ class _Graph:
 
     def replay(self, ctx: ForwardContext) -> Output:
         self.ctx.batch.buffer.copy_(ctx.batch.buffer)
-        total, terms, _ = self.captured.replay()
-        assert total is not None
-        return Output(total.clone(), {name: losses.clone() for name, losses in terms.items()}, {})
+        for name, tensor in self.ctx.given.items():
+            tensor.copy_(ctx.given[name])
+        total, terms, tensors = self.captured.replay()
+        return Output(None if total is None else total.clone(), _cloned(terms), _cloned(tensors))
 
 
 class GraphedPasses:
@@ -60,7 +62,7 @@ class GraphedPasses:
         """`sync` must have been made on the capturer's stream: autograd keeps to that for a parameter's gradient."""
         self._capturer, self._forward, self._sync, self._clock = capturer, forward, sync, clock
         self._graphs: dict[Hashable, _Graph] = {}
-        self._pool_bytes = 0
+        self._pool_bytes, self._learn = 0, True
         self.enabled = False
         self.problem: str | None = None
         """Why this rank has given up graphs for the rest of the job."""
@@ -71,9 +73,9 @@ class GraphedPasses:
         self._capturer.start_afresh()
         self._pool_bytes, self.enabled = 0, enabled and not self.problem
 
-    def run(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
-        """The gradients must be zero, as they are when a step begins."""
-        keys = list(map(_key_of, micro_batches))
+    def run(self, micro_batches: Sequence[ForwardContext], learn: bool) -> list[Output]:
+        """Forward passes, and to `learn` backward ones. Then the gradients must be zero, as when a step begins."""
+        self._learn, keys = learn, [_key_of(ctx, learn) for ctx in micro_batches]
         with self._capturer.on_stream():
             if self.enabled:
                 self._prepare(dict(zip(keys, micro_batches, strict=True)))
@@ -89,12 +91,13 @@ class GraphedPasses:
 
     def _plain(self, ctx: ForwardContext, last: bool = False) -> Output:
         output = self._forward(ctx)
-        assert output.total is not None
-        self._sync.backward(output.total, last)
+        if self._learn:
+            assert output.total is not None
+            self._sync.backward(output.total, last)
         return output.detached()
 
     def _replay(self, graph: _Graph, ctx: ForwardContext, last: bool = False) -> Output:
-        self._sync.begin_backward(last)
+        self._sync.begin_backward(last and self._learn)
         return graph.replay(ctx)
 
     def _prepare(self, micro_batches: dict[Hashable, ForwardContext]) -> None:
@@ -113,10 +116,12 @@ class GraphedPasses:
             return
         graph = None
         self.begin_phase(enabled=False)
-        torch._foreach_zero_(self._sync.gradients)
+        if self._learn:
+            torch._foreach_zero_(self._sync.gradients)
         torch.cuda.empty_cache()
 
     def _capture(self, ctx: ForwardContext) -> _Graph:
+        ctx = replace(ctx, given=_cloned(ctx.given))
         self._trial(self._plain(ctx))  # The warm-up.
         torch.cuda.empty_cache()
         reserved = torch.cuda.memory_reserved()
@@ -139,13 +144,15 @@ class GraphedPasses:
         graph.trusted = True
 
     def _trial(self, output: Output) -> dict[str, Tensor]:
-        """The losses of a pass that is not to count, and the norm of each gradient. It sets the gradients to zero."""
-        assert output.total is not None
-        norms = torch.stack(torch._foreach_norm(self._sync.gradients))
-        torch._foreach_zero_(self._sync.gradients)
+        """The results of a pass that is not to count, and the norm of each gradient, which it sets to zero."""
+        found = {f"losses of the term '{name}'": losses for name, losses in output.terms.items()}
+        found |= {name: tensor.float() for name, tensor in output.tensors.items()}
+        if self._learn:
+            assert output.total is not None
+            found |= {"loss": output.total, "gradients": torch.stack(torch._foreach_norm(self._sync.gradients))}
+            torch._foreach_zero_(self._sync.gradients)
         self._clock.beat()
-        terms = {f"losses of the term '{name}'": losses for name, losses in output.terms.items()}
-        return {**terms, "loss": output.total, "gradients": norms}
+        return found
 
 
 def agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
@@ -154,11 +161,20 @@ def agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool(((found - expected).abs() <= tolerance * (expected.abs() + floor)).all())
 
 
-def _key_of(ctx: ForwardContext) -> Hashable:
-    """All that a graph freezes of a micro-batch. None if it brings tensors or code of its own, and so has no graph."""
-    if ctx.readout or ctx.inputs_embeds is not None:
+def _cloned(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def _key_of(ctx: ForwardContext, learn: bool) -> Hashable:
+    """All that a graph freezes of a micro-batch. None if it brings tensors or code of its own, and so has no graph.
+
+    A readout that is a method is the same code in every step. A closure may hold other tensors each time.
+    """
+    if (ctx.readout and not inspect.ismethod(ctx.readout)) or ctx.inputs_embeds is not None:
         return None
     batch = ctx.batch
     sides = [(side.ids.shape, side.pattern) for side in (batch.inputs, batch.decoder) if side]
-    shapes = (len(batch.buffer), batch.targets.shape, *sides)
-    return shapes, batch.directions, ctx.network, ctx.training, ctx.dropout, ctx.values, ctx.memory, id(ctx.probes)
+    given = [(name, tensor.shape, tensor.dtype) for name, tensor in ctx.given.items()]
+    shapes = (len(batch.buffer), batch.targets.shape, *sides, *given)
+    code = (learn, ctx.network, ctx.readout, id(ctx.probes))
+    return shapes, code, batch.directions, ctx.training, ctx.dropout, ctx.values, ctx.memory

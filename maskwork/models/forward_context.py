@@ -51,6 +51,8 @@ class ForwardContext:
     probes: Mapping[Layer, Sequence[Probe]] = field(default_factory=dict)
     """By the last of a layer's `parts`."""
     readout: Readout | None = None
+    given: Mapping[str, Tensor] = field(default_factory=dict)
+    """What an earlier pass of the step has made for this micro-batch. A CUDA graph takes it as an input."""
     added_losses: list[Loss] = field(default_factory=list, init=False)
     _cached: dict[Hashable, Any] = field(default_factory=dict, init=False)
 

@@ -1,11 +1,12 @@
 """`Step`: the networks and loss terms of a run, and the passes that one global batch takes through them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
 import torch
+from torch import Tensor
 
 from maskwork.batch import Batch
 from maskwork.collation import Totals
@@ -13,15 +14,17 @@ from maskwork.config import Config, ModelConfig, Section
 from maskwork.errors import UserError
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models import ForwardContext, Model, get_model_spec
-from maskwork.models.forward_context import MAIN, Probe
+from maskwork.models.forward_context import MAIN, Probe, Readout
 from maskwork.models.layers.base import Layer
 from maskwork.models.layers.cost import Workload
 from maskwork.models.layers.heads import LanguageHead
 from maskwork.models.losses import LossTerm
 from maskwork.models.memory import RecurrentMemory
-from maskwork.models.model import Network, Output
+from maskwork.models.model import READOUT, Network, Output
 from maskwork.models.step_values import StepValues
 from maskwork.steps.hidden_states import HiddenStateLoss
+
+_NO_PROBES: dict[Layer, list[Probe]] = {}
 
 
 class Engine(Protocol):
@@ -29,7 +32,7 @@ class Engine(Protocol):
 
     @property
     def model(self) -> Model:
-        """This rank's pipeline stage of the main network."""
+        """This rank's layers of the main network."""
 
     @property
     def device(self) -> torch.device: ...
@@ -45,6 +48,15 @@ class Engine(Protocol):
 
     def forward_backward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
         """Gradient accumulation over all of a step's micro-batches. A step calls it once."""
+
+    def gather_rows(self, tensor: Tensor) -> Tensor:
+        """Every replica's tensor of this shape, joined in the order of their rows. All ranks of a stage call it."""
+
+    def sum_over_replicas(self, tensor: Tensor) -> Tensor:
+        """The sum of every replica's tensor, in place. All ranks of a stage call it."""
+
+    def from_last_stage(self, tensor: Tensor) -> Tensor:
+        """Overwrites the tensor with the last stage's. All ranks call it."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,11 @@ class LocalEngine:
             output.total.backward()
             outputs.append(output.detached())
         return outputs
+
+    def gather_rows(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    sum_over_replicas = from_last_stage = gather_rows
 
 
 class Step:
@@ -96,9 +113,32 @@ class Step:
     def run(self, engine: Engine, micro_batches: Sequence[ForwardContext], learn: bool) -> list[Output]:
         """The passes of this rank's rows. The outputs are those of the micro-batches in turn, once or several times.
 
-        What needs a pass beforehand takes it with `engine.forward`, on copies with another `network` or `readout`.
+        What needs a pass beforehand takes it with `read_ahead`, and hands the results on in the contexts' `given`.
         """
         return engine.forward_backward(micro_batches) if learn else engine.forward(micro_batches)
+
+    def read_ahead(
+        self,
+        engine: Engine,
+        micro_batches: Sequence[ForwardContext],
+        readout: Readout,
+        network: str = MAIN,
+        empty: Callable[[ForwardContext], Tensor] | None = None,
+    ) -> list[Tensor]:
+        """A pass without gradients before the step's own: what `readout` gives for each micro-batch.
+
+        A trained network has the dropout that its later pass will have, and a frozen one none. Only the last stage
+        gets the results, and the others an empty list. With `empty`, which makes room for a result, all stages do.
+        """
+        changes: dict[str, Any] = {} if self.networks[network].trained else {"dropout": 0.0}
+        ahead = [replace(ctx, network=network, readout=readout, probes=_NO_PROBES, **changes) for ctx in micro_batches]
+        results = [output.tensors[READOUT] for output in engine.forward(ahead) if output.tensors]
+        if empty is None:
+            return results
+        results = results or list(map(empty, micro_batches))
+        joined = engine.from_last_stage(torch.cat([result.flatten() for result in results]))
+        parts = joined.split([result.numel() for result in results])
+        return [part.view(result.shape) for part, result in zip(parts, results, strict=True)]
 
     def network(self, name: str, config: ModelConfig, trained: bool) -> Network:
         """Another network, whose tensors are stored with the model's, under names that begin with `name`."""

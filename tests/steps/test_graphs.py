@@ -64,6 +64,14 @@ def test_replicas_sum_their_buckets_between_the_graphs_of_the_last_pass_and_resu
     assert last["launches"]["graph"] > 4 and last["collectives"] == first["collectives"] and not last["products"]
 
 
+def test_a_pass_before_the_step_is_replayed_and_its_results_reach_the_main_graph(corpus, trained, tmp_path):
+    settings = (*SHORT, "step.name=tests.steps.imitating:Imitating")
+    gpu = simulated(tmp_path)
+    launch(*tiny("gpt", corpus, tmp_path / "run", *settings, "batch.micro_size=2", "train.graphs=on"), gpu=gpu).ok()
+    assert_same_run(tmp_path / "run", trained("gpt", *settings))
+    assert any(step["launches"].get("graph") == 4 and not step["products"] for step in gpu.report()["sections"]["step"])
+
+
 def with_a_nan_in_step(step, rank):
     """Through a step value, which a graph reads too."""
     from maskwork.models.step_values import StepValues
