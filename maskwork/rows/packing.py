@@ -20,6 +20,8 @@ REPLY = 16
 PROMPT = 32
 """Each token of a chat has one of these two. Only an objective that asks for them sees them."""
 CHAT = REPLY | PROMPT
+FIELD = 64
+"""In a corpus of pairs, whose documents each hold a query and further texts: such a further text starts here."""
 
 
 @dataclass(frozen=True)
