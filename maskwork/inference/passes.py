@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maskwork.batch import Example, Integers, Tokens
+from maskwork.batch import Example
+from maskwork.rows.packing import joined_documents
 
 Pass = list[list[int]]
 """The numbers of the examples in each of its rows."""
@@ -92,27 +93,8 @@ def _packed(examples: Sequence[Example]) -> Example:
     decoders = [example.decoder for example in examples if example.decoder]
     read = _spans([len((example.decoder or example.inputs).ids) for example in examples])
     return Example(
-        _documents([example.inputs for example in examples]),
+        joined_documents([example.inputs for example in examples]),
         np.concatenate([example.targets + span.start for example, span in zip(examples, read, strict=True)]),
         np.concatenate([example.labels for example in examples]),
-        decoder=_documents(decoders) if decoders else None,
-    )
-
-
-def _documents(parts: Sequence[Tokens]) -> Tokens:
-    lengths = np.array([len(part.ids) for part in parts])
-    document = np.arange(len(parts)).repeat(lengths)
-
-    def each_token(values: Sequence[Integers | int]) -> Integers:
-        joined = np.empty(len(document), np.int64)
-        for value, span in zip(values, _spans(lengths.tolist()), strict=True):
-            joined[span] = value
-        return joined
-
-    return Tokens(
-        np.concatenate([part.ids for part in parts]),
-        rank=each_token([part.rank for part in parts]),
-        document=document,
-        segment=each_token([part.segment for part in parts]),
-        position=np.arange(len(document)) - (lengths.cumsum() - lengths)[document],
+        decoder=joined_documents(decoders) if decoders else None,
     )

@@ -157,3 +157,15 @@ def separated(text: Text, separator: int, size: int, leading: bool = False) -> T
 def text_tokens(tokens: Integers, separator: int) -> int:
     """How far a lane moves on for these tokens of a `separated` text. A corpus holds no special tokens."""
     return max(1, int(np.count_nonzero(tokens != separator)))
+
+
+def joined_documents(parts: Sequence[Tokens]) -> Tokens:
+    """One sequence in which each part is a document, so that none sees another."""
+    ids = np.concatenate([part.ids for part in parts])
+    rank, document, segment, position = np.empty((4, len(ids)), np.int64)
+    start = 0
+    for number, part in enumerate(parts):
+        span = slice(start, start := start + len(part.ids))
+        rank[span], document[span], segment[span] = part.rank, number, part.segment
+        position[span] = np.arange(len(part.ids))
+    return Tokens(ids, rank=rank, document=document, segment=segment, position=position)
