@@ -7,7 +7,10 @@ from maskwork.config import Settings
 from maskwork.errors import UserError
 from maskwork.objectives.registry import parts_of
 
-_BY_OBJECTIVE: dict[str, str] = {}
+_BY_OBJECTIVE = {
+    "contrastive": "maskwork.steps.contrastive:ContrastiveStep",
+    "replaced_tokens": "maskwork.steps.replaced_tokens:ReplacedTokens",
+}
 """The objectives whose loss is not the model's own on each row."""
 _WITH_TEACHER = "maskwork.steps.distillation:Distillation"
 
