@@ -80,6 +80,9 @@ def _combined(preset: dict[str, Any], own: dict[str, Any], overrides: Sequence[O
     if isinstance(layout, dict) and layout.keys() & {"tensor", "pipeline", "zero"}:
         preset.pop("parallel", None)  # A preset's layout gives way to the user's as a whole.
     values = with_overrides(extended(preset, own))
+    if (given := dotted(values)).get("teacher.layers") and not given.get("model.init_from"):
+        _parent(own, "model.init_from")["init_from"] = given.get("teacher.model")  # The layers are the teacher's.
+        values = with_overrides(extended(preset, own))
     if preset and isinstance(values["model"], dict) and values["model"].get("init_from"):
         # A preset's shape and rates give way to the saved model's. A shape that the user wrote must agree with it.
         preset = _for_trained_weights(preset)
@@ -100,7 +103,8 @@ def extended(base: dict[str, Any], own: dict[str, Any], key: str = "") -> dict[s
         inner, before = f"{key}.{name}".lstrip("."), values.get(name)
         if isinstance(before, dict) and isinstance(value, dict) and inner != "data.valid":
             values[name] = extended(before, value, inner)
-        elif not (isinstance(before, dict) and value is None and key == ""):  # A section may be left empty.
+        # A section may be left empty. Only `teacher` is taken back by that.
+        elif not (isinstance(before, dict) and value is None and key == "" and name != "teacher"):
             values[name] = value
     return values
 

@@ -127,6 +127,8 @@ def applied(settings: S, changes: Changes, key: str = "") -> S:
     sections: dict[str, Any] = {}
     for name, values in changes.items():
         section, prefix = getattr(settings, name), f"{key}.{name}".lstrip(".")
+        if section is None:
+            raise UserError(f"{prefix}: The run has no {name}. Give it one from its start.")
         if name == "model":  # The keys that are not set must stay so, to take the family's defaults.
             sections[name] = validate(type(section), section.model_dump(exclude_unset=True) | dict(values), prefix)
         elif name == "train":
@@ -149,6 +151,8 @@ def changes_between(before: Settings, after: Settings) -> dict[str, dict[str, An
     """What a phase must set to get from one to the other, as far as a phase can."""
     changes = {}
     for name in PHASE_SECTIONS:
+        if None in (getattr(before, name), getattr(after, name)):
+            continue
         old, new = (getattr(settings, name).model_dump(mode="json") for settings in (before, after))
         if name == "objective" and old["name"] != new["name"]:
             changes[name] = new

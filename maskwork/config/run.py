@@ -19,9 +19,10 @@ from maskwork.config.model import ModelConfig, ModelSettings
 from maskwork.config.optimizer import OptimizerConfig, OptimizerSettings
 from maskwork.config.section import Key, Section, properties_in
 from maskwork.config.task import AttackConfig, HardenConfig, TaskConfig
+from maskwork.config.teacher import TeacherSettings
 from maskwork.config.training import BatchConfig, CheckpointConfig, MonitoringConfig, ParallelConfig, TrainConfig
 
-PHASE_SECTIONS = ("data", "batch", "objective", "model", "optimizer", "train")
+PHASE_SECTIONS = ("data", "batch", "objective", "model", "optimizer", "train", "teacher")
 
 
 class PhaseSettings(Section):
@@ -43,6 +44,8 @@ class PhaseSettings(Section):
     """Any key but `name` and `initial_accumulator`."""
     train: dict[str, Any] = Field(default_factory=dict)
     """`precision`, `tf32`, `fp8`, `only` or `spike_factor`."""
+    teacher: dict[str, Any] = Field(default_factory=dict)
+    """`weight` or `temperature`."""
 
     @property
     def changes(self) -> dict[str, dict[str, Any]]:
@@ -61,7 +64,8 @@ class PhaseSettings(Section):
         if (self.after_step is None) == (self.after_tokens is None):
             raise ValueError("A phase begins either 'after_step' or 'after_tokens'. Give one of the two.")
         for name, values in self.changes.items():
-            known = Settings.model_fields[name].annotation.model_fields  # type: ignore[union-attr]
+            section = TeacherSettings if name == "teacher" else Settings.model_fields[name].annotation
+            known = section.model_fields  # type: ignore[union-attr]
             for key in values:
                 if key in known and Key.PHASE not in properties_of(f"{name}.{key}"):
                     raise ValueError(f"A phase cannot change {name}.{key}, which holds for the whole run.")
@@ -82,6 +86,8 @@ class Settings(Section):
     model: SerializeAsAny[ModelSettings]
     objective: Annotated[ObjectiveConfig, Key.PHASE] = Field(default_factory=ObjectiveConfig)
     """The [objective](objectives.md): its `name`, by default the family's, and its settings, as listed below."""
+    teacher: TeacherSettings | None = None
+    """A frozen model to [distil](distillation.md) from."""
     step: StepConfig = Field(default_factory=StepConfig)
     data: DataConfig
     batch: BatchConfig = Field(default_factory=BatchConfig)

@@ -19,6 +19,7 @@ _REFUSED = {
     "data.pairs": "only `train` scores pairs as it goes; `evaluate pairs` takes --data",
     "train.valid_pairs": "only `train` scores pairs as it goes; `evaluate pairs` takes --limit",
     "phases": "only `train` has phases",
+    "teacher*": "only `train` distils",
     "train.branch_from": "only `train` makes branches",
     "train.tokens": "only `train` has a budget in tokens",
     "model.init_from": "the model is the argument MODEL",

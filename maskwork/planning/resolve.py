@@ -28,7 +28,7 @@ from maskwork.planning.facts import Facts, InitialModel
 from maskwork.planning.limits import check_limits
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.resuming import resumed_values
-from maskwork.steps.registry import checked_step
+from maskwork.steps.registry import check_step, checked_step
 
 NO_RUN = Path("<no run>")
 """The `out` of a command that only looks at settings or at a model. Nothing is read or written there."""
@@ -55,7 +55,9 @@ def resolve(command: Command, facts: Facts, defaults: Mapping[str, Any] | None =
         check_limits(phase.config)
     phases = with_defaults(written, initial, stored)
     _check_family_keys_vary(settings, type(phases[0].config.model))
-    return _for_this_job(_with_heads(phases, step), facts)
+    recipe = _for_this_job(_with_heads(phases, step), facts)
+    check_step([phase.config for phase in recipe.phases])
+    return recipe
 
 
 def resolve_task(config: Config, examples: int, facts: Facts) -> Recipe:

@@ -1,12 +1,14 @@
 """Steps by name."""
 
 import pkgutil
+from collections.abc import Sequence
 
 from maskwork.config import Config, Section, validate
 from maskwork.config.data import StepConfig
 from maskwork.errors import UserError, did_you_mean
 from maskwork.io.users_code import import_users_code
 from maskwork.models import Model
+from maskwork.steps.implied import check_one_step, implied_step
 from maskwork.steps.step import Step
 
 STEPS = {"plain": "maskwork.steps.step:Step"}
@@ -18,13 +20,34 @@ def checked_step(config: StepConfig) -> StepConfig:
     return StepConfig(name=config.name, **settings.model_dump(mode="json"))
 
 
+def check_step(phases: Sequence[Config]) -> None:
+    """Refuse a run whose phases its step cannot train."""
+    check_one_step(phases)
+    kind, _ = _step_of(phases[0])
+    kind.check(phases)
+
+
 def build_step(config: Config, model: Model) -> Step:
     """The run's step around its whole model. What the step declares is checked now, before anything trains."""
-    kind, settings = _named(config.step)
+    kind, settings = _step_of(config)
     step = kind(model, settings)
     step.begin_phase(config)
     _ = step.probes
     return step
+
+
+def _step_of(config: Config) -> tuple[type[Step], Section]:
+    """The one that the settings imply, if they do. A user's step may then be a subclass of it."""
+    kind, settings = _named(config.step)
+    if (implied := implied_step(config)) is None:
+        return kind, settings
+    needed = pkgutil.resolve_name(implied.path)
+    if kind is not Step and not issubclass(kind, needed):
+        raise UserError(
+            f"{implied.cause} needs the step {implied.path}. Leave step.name out, or make {config.step.name} a "
+            "subclass of that."
+        )
+    return needed if kind is Step else kind, settings
 
 
 def _named(config: StepConfig) -> tuple[type[Step], Section]:

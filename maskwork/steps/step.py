@@ -102,6 +102,10 @@ class Step:
         self._seed, self._dropout = 0, 0.0
         self._values = StepValues()
 
+    @classmethod
+    def check(cls, phases: Sequence[Config]) -> None:
+        """Raise `UserError` if it cannot train a run with these phases. Nothing has been read or built yet."""
+
     def declare_networks(self) -> dict[str, Network]:
         """The run's model, and any that `network` builds."""
         return {MAIN: Network(self.model, trained=True)}
@@ -144,6 +148,10 @@ class Step:
         """Another network, whose tensors are stored with the model's, under names that begin with `name`."""
         params = self.model.params
         return Network(Model(config, get_model_spec(config.family).layers(params / name, config), params), trained)
+
+    def waiting(self, work: Workload) -> float:
+        """The elements that `read_ahead` leaves on the last stage for each row, for the estimate of memory."""
+        return 0
 
     def flops(self, counts: Totals, rows: int) -> float:
         """The useful arithmetic of a global batch of `rows`. Padding, and scores between documents, do not count."""
