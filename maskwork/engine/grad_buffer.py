@@ -80,7 +80,7 @@ class BufferSync(GradientSync):
         # Every replica sends its buckets in this order. A lone one has nothing to send.
         self._buckets = sorted(buckets, key=lambda bucket: -bucket.layer) if self._replicas.size > 1 else []
         self._unsent = deque(self._buckets)
-        self._sending = False
+        self._sending, self._complete = False, frozenset[int]()
         self._incomplete, self._ready = deque[_Bucket](), set[int]()
         """In the current backward pass: the buckets that lack a gradient, and the parameters that have theirs."""
         self._transfers: list[tuple[dist.Work, Tensor, Tensor]] = []
@@ -108,8 +108,13 @@ class BufferSync(GradientSync):
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self.begin_backward(last)
-        self._incomplete, self._ready = deque(self._buckets), set()
+        self._incomplete, self._ready = deque(self._unsent), set(self._complete)
         loss.backward()
+
+    def complete(self, parameters: frozenset[int]) -> None:
+        self._complete = parameters
+        while self._unsent and self._unsent[0].members <= parameters:
+            self._send(self._unsent.popleft())
 
     def finish(self) -> None:
         """It starts the norms too. They are then ready when the host has waited for the losses."""
@@ -119,7 +124,7 @@ class BufferSync(GradientSync):
             transfer.wait()
             if summed.dtype != gradients.dtype:
                 gradients.copy_(summed)
-        self._transfers, self._unsent = [], deque(self._buckets)
+        self._transfers, self._unsent, self._complete = [], deque(self._buckets), frozenset()
         self._sum_within_replica(attrgetter("main_grad"))
         shares = self._own_shares
         self._partition.master.grad = torch.cat(shares) if len(shares) > 1 else shares[0]

@@ -52,6 +52,9 @@ class GradientSync(ABC):
     def backward(self, loss: Tensor, last: bool) -> None:
         """One micro-batch's backward pass. The losses of all micro-batches and replicas are parts of one sum."""
 
+    def complete(self, parameters: frozenset[int]) -> None:  # noqa: B027
+        """No later pass of this step adds to the gradients of the parameters with these ids. Their sums may begin."""
+
     @abstractmethod
     def finish(self) -> None:
         """The sums that the backward passes have left."""
