@@ -26,7 +26,7 @@ def frozen_weights(stage: StageParameters) -> list[FlatPartition]:
         spec = stage.spec(parameter)
         values, start = patches.local_weights(parameter, mesh.gradients.index)
         found.append(FlatPartition(values, [ParamFragment(spec, start, slice(0, len(values)), owned=False)], mesh))
-        if stage.owns(spec) and (share := _cuts(spec, mesh).held_by(mesh.gradients.index)):
+        if stage.owns(spec) and (share := _cuts(spec, mesh).held_by(spec.gradient_group(mesh).index)):
             is_exact = values.dtype == torch.float32
             exact = values[share.start - start : share.stop - start] if is_exact else torch.zeros(len(share))
             found.append(FlatPartition(exact, [ParamFragment(spec, share.start, slice(0, len(share)), True)], mesh))
@@ -39,7 +39,7 @@ def resting_state(stage: StageParameters, specs: Mapping[str, ParamSpec], setup:
     for spec in map(stage.spec, stage.frozen):
         if spec.name in specs:
             cuts[spec.name] = _cuts(spec, mesh)
-            if share := cuts[spec.name].held_by(mesh.gradients.index):
+            if share := cuts[spec.name].held_by(spec.gradient_group(mesh).index):
                 fragments.append(ParamFragment(spec, share.start, slice(length, length + len(share)), stage.owns(spec)))
                 length += len(share)
     partition = FlatPartition(torch.zeros(1).expand(length), fragments, mesh, cuts)
@@ -50,4 +50,4 @@ def resting_state(stage: StageParameters, specs: Mapping[str, ParamSpec], setup:
 def _cuts(spec: ParamSpec, mesh: Mesh) -> Cuts:
     """Equal shares, as ZeRO-3 cuts the model's own weights."""
     size = math.prod(spec.local_shape(mesh))
-    return Cuts(size, 0, math.ceil(size / mesh.gradients.size))
+    return Cuts(size, 0, math.ceil(size / spec.gradient_group(mesh).size))

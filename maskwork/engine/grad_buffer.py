@@ -2,6 +2,7 @@
 
 The buffer is cut into buckets, and each bucket is one of DeepSpeed's parameter groups. So every replica has an equal
 share of each, and a reduce-scatter gives it the sum of just that share, for half the traffic of an all-reduce.
+Experts that are spread over ranks have buckets of their own, whose replicas are the ranks that hold the same experts.
 
 DeepSpeed holds, partitions and gathers the weights, and sees no gradient. It would take several launches for each
 tensor and micro-batch, and as many for the norm and the clip.
@@ -25,6 +26,7 @@ from maskwork.distributed.cuda_graphs import between_graphs
 from maskwork.engine.gradient_sync import GradientSync, UpdateResult, within_limit
 from maskwork.engine.parameters import StageParameters
 from maskwork.engine.zero import Zero
+from maskwork.model_parallel.mesh import Group
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.optim.norms import norms
 from maskwork.optim.optimizer import Optimizer
@@ -42,6 +44,10 @@ class _Bucket:
     """The lowest that it has a parameter of. The backward pass reaches higher ones sooner."""
     scatters: bool
     """Whether a replica gets only the sum of its own share."""
+    replicas: Group
+
+    def own_share(self, flat: Tensor) -> Tensor:
+        return flat.view(self.replicas.size, -1)[self.replicas.index]
 
 
 class BufferSync(GradientSync):
@@ -59,7 +65,8 @@ class BufferSync(GradientSync):
         for before, parameter in pairwise(ordered):
             # The buffer goes through the layers once for each kind of parameter, and a bucket keeps to one kind.
             climb = stage.layer(parameter) - stage.layer(before)
-            if climb < 0 or (climb and size >= bucket_size) or stage.is_tied(parameter) != stage.is_tied(before):
+            differs = any(kind(parameter) != kind(before) for kind in (stage.is_tied, stage.is_spread))
+            if climb < 0 or (climb and size >= bucket_size) or differs:
                 groups.append([])
                 size = 0
             groups[-1].append(parameter)
@@ -68,17 +75,16 @@ class BufferSync(GradientSync):
 
     def __init__(self, zero: Zero, optimizer: Optimizer, tp: TensorParallel) -> None:
         super().__init__(zero, optimizer, tp)
-        self._replicas = self._mesh.gradients
-        self._group, self._wire_dtype = zero.groups[self._replicas], zero.engine.communication_data_type
+        self._wire_dtype = zero.engine.communication_data_type
         self._tied = zero.parameters.tied_groups(zero.groups, self._mesh.along())
         (self._partition,) = optimizer.partitions
-        self._buffer = torch.zeros(self._replicas.size * len(self._partition.master), device=zero.device)
         groups = zero.flat_groups()
+        self._buffer = torch.zeros(sum(size for size, _ in groups), device=zero.device)
         slices = self._buffer.split([size for size, _ in groups])
         buckets = [self._bucket(gradients, members) for gradients, (_, members) in zip(slices, groups, strict=True)]
-        self._own_shares = [self._own_share(bucket.gradients) for bucket in buckets]
+        self._own_shares = [bucket.own_share(bucket.gradients) for bucket in buckets]
         # Every replica sends its buckets in this order. A lone one has nothing to send.
-        self._buckets = sorted(buckets, key=lambda bucket: -bucket.layer) if self._replicas.size > 1 else []
+        self._buckets = sorted((each for each in buckets if each.replicas.size > 1), key=lambda each: -each.layer)
         self._unsent = deque(self._buckets)
         self._sending, self._complete = False, frozenset[int]()
         self._incomplete, self._ready = deque[_Bucket](), set[int]()
@@ -150,7 +156,8 @@ class BufferSync(GradientSync):
         # Stages share out a tied weight differently, so each needs all of its sum. gloo's reduce-scatter is only an
         # all-reduce of a copy.
         scatters = gradients.is_cuda and not stage.is_tied(members[0])
-        return _Bucket(gradients, frozenset(map(id, members)), min(map(stage.layer, members)), scatters)
+        layer = min(map(stage.layer, members))
+        return _Bucket(gradients, frozenset(map(id, members)), layer, scatters, stage.replicas(members[0]))
 
     def _on_gradient(self, parameter: Any, *_: Any) -> None:
         if parameter.grad is not None:  # It came from one of torch's own ops.
@@ -166,17 +173,14 @@ class BufferSync(GradientSync):
             self._send(self._unsent.popleft())
 
     def _send(self, bucket: _Bucket) -> None:
-        sent = bucket.gradients.to(self._wire_dtype)
+        sent, group = bucket.gradients.to(self._wire_dtype), self._zero.groups[bucket.replicas]
         if bucket.scatters:
-            summed, gradients = self._own_share(sent), self._own_share(bucket.gradients)
-            transfer = dist.reduce_scatter_tensor(summed, sent, group=self._group, async_op=True)
+            summed, gradients = bucket.own_share(sent), bucket.own_share(bucket.gradients)
+            transfer = dist.reduce_scatter_tensor(summed, sent, group=group, async_op=True)
         else:
             summed, gradients = sent, bucket.gradients
-            transfer = dist.all_reduce(sent, group=self._group, async_op=True)
+            transfer = dist.all_reduce(sent, group=group, async_op=True)
         self._transfers.append((transfer, summed, gradients))
-
-    def _own_share(self, flat: Tensor) -> Tensor:
-        return flat.view(self._replicas.size, -1)[self._replicas.index]
 
     def _own_norm(self) -> Tensor:
         """Of the gradients that this rank, and no other, counts."""

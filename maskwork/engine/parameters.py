@@ -50,6 +50,14 @@ class StageParameters:
     def is_tied(self, parameter: Tensor) -> bool:
         return self.spec(parameter).name in self.tied
 
+    def is_spread(self, parameter: Tensor) -> bool:
+        """Whether it is a stack of experts of which other replicas hold the rest."""
+        return self.spec(parameter).is_by_expert and self.mesh.experts.size > 1
+
+    def replicas(self, parameter: Tensor) -> Group:
+        """The ranks that sum its gradient, and over which ZeRO shares it out."""
+        return self.mesh.expert_gradients if self.is_spread(parameter) else self.mesh.gradients
+
     def held_earlier(self, spec: ParamSpec) -> bool:
         """Whether an earlier stage holds this parameter too."""
         return spec.name in self.tied and self.tied[spec.name][0] != self.mesh.pipeline.index

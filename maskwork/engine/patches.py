@@ -66,6 +66,27 @@ def our_local_rank() -> Iterator[None]:
         os.environ.update(hidden)
 
 
+def experts_apart(
+    stacks: Sequence[Tensor], peers: dist.ProcessGroup, replicas: dist.ProcessGroup
+) -> AbstractContextManager[None]:
+    """ZeRO-1: share the groups of these parameters out over `replicas`, the ranks that hold the same experts.
+
+    Its optimizer takes such a group as an argument, but its engine passes one only for DeepSpeed's own MoE layer.
+    """
+    zero = importlib.import_module("deepspeed.runtime.zero.stage_1_and_2").DeepSpeedZeroOptimizer
+    initialize, name, ids = zero.__init__, "experts", set(map(id, stacks))
+
+    def with_experts(self: Any, optimizer: torch.optim.Optimizer, *arguments: Any, **options: Any) -> None:
+        for stack in stacks:
+            vars(stack).update(allreduce=False, group_name=name)
+        for group in optimizer.param_groups:
+            group.update(moe=id(group["params"][0]) in ids, name=name)
+        options |= {"expert_parallel_group": {name: peers}, "expert_data_parallel_group": {name: replicas}}
+        initialize(self, optimizer, *arguments, **options | {"has_moe_layers": True})
+
+    return patched(zero, "__init__", with_experts)
+
+
 def reduce_leaves_by_parameter() -> AbstractContextManager[None]:
     """ZeRO-3: reduce a leaf module's gradients as any others, each when it is ready.
 
@@ -252,10 +273,10 @@ def master_partitions(zero: Any, zero_stage: int) -> Iterator[MasterPartition]:
         return
     # A group's parameters are views of one flat buffer, which is cut into equal shares. This rank's shares of all
     # groups are moved into one tensor, which the optimizer updates in as few launches as a single group.
-    shares, replica = zero.single_partition_of_fp32_groups, dist.get_rank(zero.dp_process_group)
+    shares, replicas = zero.single_partition_of_fp32_groups, map(dist.get_rank, zero.real_dp_process_group)
     master = shares[0] if len(shares) == 1 else torch.cat(shares).detach()
     ranges, all_cuts, offset = [], [], 0
-    for share, parameters in zip(shares, zero.bit16_groups, strict=True):
+    for share, parameters, replica in zip(shares, zero.bit16_groups, replicas, strict=True):
         if share is not master:
             share.data = master[offset : offset + len(share)]
         for parameter in parameters:
@@ -285,12 +306,13 @@ def copy_master_to_model(zero: Any, zero_stage: int) -> None:
         return
     if zero_stage < 3:
         # Its `update_lp_params`, with one launch for the copies of all groups.
-        replica, shares = dist.get_rank(zero.dp_process_group), zero.parallel_partitioned_bit16_groups
+        shares, groups = zero.parallel_partitioned_bit16_groups, zero.real_dp_process_group
         masters = [master.data for master in zero.single_partition_of_fp32_groups]
-        torch._foreach_copy_([by_replica[replica].data for by_replica in shares], masters)
+        own = [by_replica[dist.get_rank(group)].data for by_replica, group in zip(shares, groups, strict=True)]
+        torch._foreach_copy_(own, masters)
         gather = importlib.import_module("deepspeed.runtime.utils").all_gather_into_tensor_dp_groups
         with torch.no_grad():
-            gather(zero.bit16_groups_flat, shares, zero.real_dp_process_group)
+            gather(zero.bit16_groups_flat, shares, groups)
         return
     zero._partition_all_parameters()
     for index in range(len(zero.fp16_groups)):

@@ -31,6 +31,8 @@ class ProcessGroups:
             link = self.across_stages(pair, mesh.along())
             if mesh.pipeline.index in pair:
                 self.links[sum(pair) - mesh.pipeline.index] = link
+        for group in (mesh.experts, mesh.expert_gradients) if mesh.experts.size > 1 else ():
+            self[group]  # A stage without experts would never ask for them.
 
     def __getitem__(self, group: Group) -> dist.ProcessGroup:
         """For the model's tensors: `groups[mesh.gradients]`."""

@@ -89,12 +89,14 @@ class Zero:
             vars(parameter).update(tensor_model_parallel="tensor" in spec.sharding, ds_pipe_replicated=copy)
         ordered = sorted(self.parameters.trainable, key=self._place_in_buffer)
         self._callback = _Callback(group(ordered, self.parameters, settings["zero_optimization"]["reduce_bucket_size"]))
+        mesh = self.parameters.mesh
+        if spread := list(filter(self.parameters.is_spread, ordered)):
+            self.patch(patches.experts_apart(spread, self.groups[mesh.experts], self.groups[mesh.expert_gradients]))
         self.engine, self.optimizer, *_ = self._deepspeed.initialize(
             model=module, optimizer=self._callback, config=settings, mpu=self.groups, dist_init_required=False
         )
-        replicas = self.parameters.mesh.gradients
-        if self.stage == 3 and replicas.size > 1:
-            self.patch(patches.gather_at_once(module, self.groups[replicas], self.device))
+        if self.stage == 3 and mesh.gradients.size > 1:
+            self.patch(patches.gather_at_once(module, self.groups[mesh.gradients], self.device))
         self.partitions = [self._partition(each) for each in patches.master_partitions(self.optimizer, self.stage)]
         """The master weights of the parameters that are trained."""
 
@@ -126,13 +128,14 @@ class Zero:
             self._deepspeed.utils.set_z3_leaf_module(layer, True)
             layer.self_contained = True
 
-    def _place_in_buffer(self, parameter: Tensor) -> tuple[int, bool, bool]:
+    def _place_in_buffer(self, parameter: Tensor) -> tuple[int, bool, bool, bool]:
         """Parameters that are updated alike lie side by side, so that one launch serves them all.
 
         ZeRO packs them without padding, so one of an odd size would misalign all that follow it: those go last.
         """
         spec, rule = self.parameters.spec(parameter), UPDATE_RULES[self.config.optimizer.name]
-        return -math.gcd(parameter.numel(), VECTOR), spec.decays, rule.keeps_apart(spec)
+        alignment = math.gcd(parameter.numel(), VECTOR)
+        return -alignment, spec.decays, rule.keeps_apart(spec), self.parameters.is_spread(parameter)
 
     def _partition(self, held: patches.MasterPartition) -> FlatPartition:
         spec, owns = self.parameters.spec, self.parameters.owns

@@ -74,6 +74,13 @@ class ExpertExchange(nn.Module):
         return Route(counts) if self.group is None else _RouteOverRanks(counts, self.group)
 
 
+def spread_experts(module: nn.Module, group: dist.ProcessGroup) -> None:
+    """From now on the module's mixtures send their tokens to the group's ranks. See `ParamStore.share_out_experts`."""
+    for exchange in module.modules():
+        if isinstance(exchange, ExpertExchange):
+            exchange.group = group
+
+
 class _AllToAll(torch.autograd.Function):
     """Runs of rows go to the group's ranks, and their gradients come back."""
 

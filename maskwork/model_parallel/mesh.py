@@ -99,11 +99,13 @@ class Mesh:
 
     @property
     def gradients(self) -> "Group":
-        """The ranks that hold the same weights and sum their gradients. ZeRO shares its partitions out over them.
-
-        For experts that are shared out it is a part of these: see `ParamSpec.gradient_group`.
-        """
+        """The ranks that hold the same weights and sum their gradients. ZeRO shares its partitions out over them."""
         return self.along("data", "expert", "context")
+
+    @property
+    def expert_gradients(self) -> "Group":
+        """The same for the experts' weights: those of `gradients` that hold the same experts."""
+        return self.along("data", "context")
 
 
 @dataclass(frozen=True)

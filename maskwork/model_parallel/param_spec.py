@@ -53,6 +53,13 @@ class Box(NamedTuple):
         return slice(row, row + self.rows), slice(column, column + self.columns)
 
 
+class Unit(NamedTuple):
+    """What an update rule treats as one tensor: a parameter, or one expert's matrix in a stack."""
+
+    name: str
+    expert: int = 0
+
+
 @dataclass(frozen=True)
 class ParamSpec:
     """A parameter as it is stored: its name, whole shape, sharding and first values, the same on every layout."""
@@ -85,6 +92,14 @@ class ParamSpec:
     def size(self) -> int:
         """How many values the whole parameter has."""
         return math.prod(self.shape)
+
+    @property
+    def units(self) -> list[Unit]:
+        return [Unit(self.name, expert) for expert in range(self.shape[0] if self.is_by_expert else 1)]
+
+    @property
+    def unit_shape(self) -> tuple[int, ...]:
+        return self.shape[1:] if self.is_by_expert else self.shape
 
     def local_shape(self, mesh: Mesh) -> tuple[int, ...]:
         """The shape of one rank's shard, padding included."""

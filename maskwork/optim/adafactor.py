@@ -19,7 +19,7 @@ from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.ops.backends import row_column_statistics
 from maskwork.ops.row_column_statistics import Block
 from maskwork.optim.flat_partition import FlatPartition, ParamFragment, Piece
-from maskwork.optim.norms import norms_by_name
+from maskwork.optim.norms import norms_by_unit
 from maskwork.optim.segments import Selection
 from maskwork.optim.update_rule import Footprint, Setup, Update, UpdateRule
 
@@ -35,8 +35,8 @@ class _Stack(NamedTuple):
     columns: int
 
     @classmethod
-    def of(cls, spec: ParamSpec) -> "_Stack":
-        *leading, rows, columns = (1, *spec.shape)
+    def of(cls, shape: tuple[int, ...]) -> "_Stack":
+        *leading, rows, columns = (1, *shape)
         return cls(math.prod(leading), rows, columns)
 
 
@@ -50,12 +50,12 @@ class Adafactor(UpdateRule):
         self._partition, self._device, mesh = partition, setup.device, partition.mesh
         self._selection = Selection(partition, setup.specs)
         # Stages share one sum, which gives a tied tensor's copies the same statistics.
-        self._names = list(partition.cuts if mesh.pipeline.size == 1 else setup.specs)
-        stacks = [_Stack.of(setup.specs[name]) for name in self._names]
+        names = list(partition.cuts if mesh.pipeline.size == 1 else setup.specs)
+        stacks = [_Stack.of(setup.specs[name].shape) for name in names]
         sizes = [stack.matrices * stack.rows for stack in stacks] + [stack.matrices * stack.columns for stack in stacks]
         starts = list(accumulate(sizes, initial=0))
-        self._first_row = dict(zip(self._names, starts, strict=False))
-        self._first_column = dict(zip(self._names, starts[len(stacks) :], strict=False))
+        self._first_row = dict(zip(names, starts, strict=False))
+        self._first_column = dict(zip(names, starts[len(stacks) :], strict=False))
 
         device = partition.master.device
         self._moments = torch.zeros(starts[-1], device=device)
@@ -64,12 +64,14 @@ class Adafactor(UpdateRule):
             by_matrix = [next(views).view(stack.matrices, -1) for stack in stacks]
             partition.state[kind] = [
                 Piece(name, Box.whole(values.shape), values, saves)
-                for name, values in zip(self._names, by_matrix, strict=True)
+                for name, values in zip(names, by_matrix, strict=True)
             ]
 
-        counts, rows, columns = torch.tensor(stacks).T
-        self._tensor_sizes = (counts * rows * columns).float().to(device)
-        self._tensor_of_line = _repeated(torch.arange(len(stacks)).repeat(2), torch.tensor(sizes)).to(device)
+        self._units = [unit for name in names for unit in setup.specs[name].units]
+        counts, rows, columns = torch.tensor([_Stack.of(setup.specs[name].unit_shape) for name, _ in self._units]).T
+        self._unit_sizes = (counts * rows * columns).float().to(device)
+        lines_of_unit = torch.cat((counts * rows, counts * columns))
+        self._unit_of_line = _repeated(torch.arange(len(counts)).repeat(2), lines_of_unit).to(device)
         self._missed_by_line: Tensor | None = None
         rows, columns = rows.repeat_interleave(counts), columns.repeat_interleave(counts)  # now by matrix
         # A side is all of a matrix's rows, or all of its columns. Both have the same mean, which is the matrix's.
@@ -96,14 +98,15 @@ class Adafactor(UpdateRule):
         self._held.scale(grad, factors)
 
         # A direction with a root mean square above 1 is divided by it: its rows by the root, and its columns too.
-        parts = norms_by_name(self._partition.owned_parts(grad), self._names, grad)
-        mean_squares = self._sum_over_ranks(torch.stack(parts).square_()).div_(self._tensor_sizes)
-        self._held.scale(grad, mean_squares.clamp_(min=1).pow_(-0.25).index_select(0, self._tensor_of_line))
+        parts = norms_by_unit(self._partition.owned_parts(grad), self._units, grad)
+        mean_squares = self._sum_over_ranks(torch.stack(parts).square_()).div_(self._unit_sizes)
+        self._held.scale(grad, mean_squares.clamp_(min=1).pow_(-0.25).index_select(0, self._unit_of_line))
         self._selection.descend(update.rates)
 
     @classmethod
     def footprint(cls, held: Sequence[ParamSpec], everything: Sequence[ParamSpec], mesh: Mesh) -> Footprint:
-        lines = sum(stack.matrices * (stack.rows + stack.columns) for stack in map(_Stack.of, everything))
+        stacks = [_Stack.of(spec.shape) for spec in everything]
+        lines = sum(stack.matrices * (stack.rows + stack.columns) for stack in stacks)
         return Footprint({}, replicated=4 * lines, workspace=4 * lines)  # The moments, and three tables by line.
 
     def _share_of_new(self, update: Update) -> Any:
@@ -111,8 +114,8 @@ class Adafactor(UpdateRule):
         if not update.missed:
             return update.number**_DECAY_POWER
         if self._missed_by_line is None:
-            missed = torch.tensor([float(update.missed.get(name, 0)) for name in self._names])
-            self._missed_by_line = missed.to(self._moments.device).index_select(0, self._tensor_of_line)
+            missed = torch.tensor([float(update.missed.get(name, 0)) for name, _ in self._units])
+            self._missed_by_line = missed.to(self._moments.device).index_select(0, self._unit_of_line)
         return (update.number - self._missed_by_line).pow_(_DECAY_POWER)
 
     def _sum_over_ranks(self, values: Tensor) -> Tensor:
@@ -121,7 +124,7 @@ class Adafactor(UpdateRule):
         return summed.to(values.device)
 
     def _blocks(self, fragment: ParamFragment) -> Iterator[Block]:
-        spec, stack = fragment.spec, _Stack.of(fragment.spec)
+        spec, stack = fragment.spec, _Stack.of(fragment.spec.shape)
         for offset, box in fragment.boxes(self._partition.mesh):
             offset += fragment.span.start
             for matrix, part in _by_matrix(spec, box):
@@ -136,7 +139,7 @@ def _by_matrix(spec: ParamSpec, box: Box) -> Iterator[tuple[int, Box]]:
     if len(spec.shape) <= 2:
         yield 0, box if len(spec.shape) == 2 else Box(0, 1, box.row, box.rows)
         return
-    _, rows, columns = _Stack.of(spec)
+    _, rows, columns = _Stack.of(spec.shape)
     for index in range(box.row, box.row + box.rows):
         at = index * math.prod(spec.shape[1:]) + box.column
         end = at + box.columns

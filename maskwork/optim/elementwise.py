@@ -76,15 +76,16 @@ class AdamW(ElementwiseRule):
         torch.div(exp_avg, denominator, out=grad).div_(1 - beta1**update.number)
 
     def apply(self, update: Update) -> None:
-        by_setting = defaultdict(list)
-        for setting, segment in self.selection.segments_by(
-            lambda spec: (update.lr_and_weight_decay(spec), update.number_of(spec))
-        ):
-            by_setting[setting].append(segment)
         # The fused kernel takes one rate. A GPU would spend longer on a launch for each of many than on the update.
-        if len({rates for rates, _ in by_setting}) > 2 and not self.on_cpu:
+        # The two ways round differently, so all ranks choose alike, which keeps a tied tensor's copies equal.
+        if (self.scales_by_rms or update.settings.layer_decay < 1) and not self.on_cpu:
             super().apply(update)
             return
+        by_setting = defaultdict(list)
+        for setting, segment in self.selection.segments_by(
+            lambda part: (update.lr_and_weight_decay(part), update.number_of(part))
+        ):
+            by_setting[setting].append(segment)
         for ((lr, weight_decay), number), segments in by_setting.items():
             with in_whole_vectors(segments) as padded:
                 _fused_adamw(padded, lr, weight_decay, update._replace(number=number))

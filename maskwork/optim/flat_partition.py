@@ -1,13 +1,14 @@
 """ZeRO gives each rank flat slices of the parameters. This maps them back to names and boxes."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
 
 from maskwork.model_parallel.mesh import Mesh
-from maskwork.model_parallel.param_spec import Box, ParamSpec
+from maskwork.model_parallel.param_spec import Box, ParamSpec, Unit
 
 WEIGHTS = "weights"
 
@@ -23,7 +24,10 @@ class Piece(NamedTuple):
 
 
 class Cuts(NamedTuple):
-    """How ZeRO cuts a parameter's flattened shard. It lies at `first` in a vector, of which a replica has `share`."""
+    """How ZeRO cuts a parameter's flattened shard. It lies at `first` in a vector, of which a replica has `share`.
+
+    The replicas are those of the parameter's `gradient_group`.
+    """
 
     size: int
     first: int
@@ -46,10 +50,27 @@ class ParamFragment:
     span: slice
     owned: bool
     """False for a copy of what a tensor peer or an earlier stage holds."""
+    expert: int = 0
+    """Set by `by_unit`."""
+
+    @property
+    def unit(self) -> Unit:
+        return Unit(self.spec.name, self.expert)
 
     @property
     def length(self) -> int:
         return int(self.span.stop - self.span.start)
+
+    def by_unit(self, mesh: Mesh) -> Iterator["ParamFragment"]:
+        """Itself, or for a stack of experts a fragment for each that it has a part of."""
+        if not self.spec.is_by_expert:
+            yield self
+            return
+        shard, shift = self.spec.shard(mesh), self.span.start - self.start
+        for row in range(shard.rows):
+            start, stop = max(self.start, row * shard.columns), min(self.start + self.length, (row + 1) * shard.columns)
+            if start < stop:
+                yield replace(self, start=start, span=slice(start + shift, stop + shift), expert=shard.row + row)
 
     def boxes(self, mesh: Mesh) -> Iterator[tuple[int, Box]]:
         """Its boxes of the whole tensor, each with its offset in the fragment."""
@@ -79,14 +100,19 @@ class FlatPartition:
         assert self.master.grad is not None
         return self.master.grad
 
+    @cached_property
+    def by_unit(self) -> list[ParamFragment]:
+        """The fragments, cut between experts."""
+        return [part for fragment in self.fragments for part in fragment.by_unit(self.mesh)]
+
     def pieces(self, kind: str, owned_only: bool = False) -> Iterator[tuple[str, Box, Tensor]]:
         """Views of the weights, or of one kind of state."""
         pieces: Iterable[Piece] = self._weights() if kind == WEIGHTS else self.state[kind]
         return ((name, box, values) for name, box, values, owned in pieces if owned or not owned_only)
 
-    def owned_parts(self, flat: Tensor) -> dict[str, Tensor]:
-        """By parameter, the part of the weights or of their gradient that this rank counts in a sum over ranks."""
-        return {each.spec.name: flat[each.span] for each in self.fragments if each.owned and each.length}
+    def owned_parts(self, flat: Tensor) -> dict[Unit, Tensor]:
+        """The parts of the weights, or of their gradient, that this rank counts in a sum over ranks."""
+        return {each.unit: flat[each.span] for each in self.by_unit if each.owned and each.length}
 
     def _weights(self) -> Iterator[Piece]:
         for fragment in self.fragments:

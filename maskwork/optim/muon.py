@@ -21,8 +21,8 @@ from maskwork.distributed.precision import has_bf16
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.optim.elementwise import AdamW
-from maskwork.optim.flat_partition import FlatPartition
-from maskwork.optim.matrix_exchange import MatrixExchange, batch_limit
+from maskwork.optim.flat_partition import FlatPartition, ParamFragment
+from maskwork.optim.matrix_exchange import MatrixExchange, batch_limit, matrices_of
 from maskwork.optim.segments import Selection, in_whole_vectors
 from maskwork.optim.update_rule import Footprint, Setup, Update, UpdateRule, local_size
 
@@ -39,7 +39,7 @@ _SCALES = {
 
 
 class Muon(UpdateRule):
-    """Its matrices are the linear maps below the head."""
+    """Its matrices are the linear maps below the head. Each expert's is one."""
 
     state = ("momentum", *AdamW.state)
 
@@ -49,7 +49,7 @@ class Muon(UpdateRule):
         self._adamw = AdamW(partition, setup._replace(specs=others))
         self._selection = Selection(partition, matrices, ("momentum",))
         in_group = [matrices[name] for name in partition.cuts if name in matrices]
-        self._exchange = MatrixExchange(partition, in_group, setup.tied, setup.stage_group(), setup.device)
+        self._exchange = MatrixExchange(partition, matrices_of(in_group), setup.tied, setup.stage_group(), setup.device)
         self._device = setup.device
         # The GPUs that have tensor cores for bf16 are those that have them for TF32.
         offered = setup.dtype != torch.float32 and has_bf16(setup.device)
@@ -71,9 +71,9 @@ class Muon(UpdateRule):
         with tf32_products(self._device, True) if in_tf32 else nullcontext():
             self._exchange.transform_gradients(orthogonalised, _DTYPES[settings.muon_precision])
 
-        def rates(spec: ParamSpec) -> tuple[float, float]:
-            rate, decay = update.rates(spec)
-            return rate * _SCALES[settings.muon_scale](*spec.shape), decay
+        def rates(part: ParamFragment) -> tuple[float, float]:
+            (rate, decay), shape = update.rates(part), part.spec.unit_shape
+            return rate * _SCALES[settings.muon_scale](*(shape[::-1] if part.spec.is_transposed else shape)), decay
 
         self._selection.descend(rates)
 
@@ -87,7 +87,7 @@ class Muon(UpdateRule):
         others = [spec for spec in held if not spec.is_linear_map]
         sharded = {1: local_size(matrices, mesh), len(AdamW.state): local_size(others, mesh)}
         # A batch, two of its iterates, and two square matrices for each of its members.
-        return Footprint(sharded, workspace=5 * batch_limit(matrices))
+        return Footprint(sharded, workspace=5 * batch_limit(matrices_of(matrices)))
 
 
 def orthogonalised(x: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from maskwork.model_parallel.param_spec import Unit
+
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
     """The Euclidean norm of each, in fp32."""
@@ -30,7 +32,7 @@ def with_the_same_norm(tensor: Tensor, row: int = 256) -> Tensor:
     return by_row if whole_rows == len(flat) else torch.cat((by_row, flat[whole_rows:].float()))
 
 
-def norms_by_name(parts: Mapping[str, Tensor], names: Iterable[str], like: Tensor) -> list[Tensor]:
-    """The norm of the part with each of these names, or zero where there is none."""
-    by_name, zero = dict(zip(parts, norms(list(parts.values())), strict=True)), like.new_zeros(())
-    return [by_name.get(name, zero) for name in names]
+def norms_by_unit(parts: Mapping[Unit, Tensor], units: Iterable[Unit], like: Tensor) -> list[Tensor]:
+    """The norm of the part of each of these units, or zero where there is none."""
+    found, zero = dict(zip(parts, norms(list(parts.values())), strict=True)), like.new_zeros(())
+    return [found.get(unit, zero) for unit in units]

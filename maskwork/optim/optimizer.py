@@ -10,7 +10,7 @@ from maskwork.optim.adafactor import Adafactor
 from maskwork.optim.elementwise import Adagrad, AdamW, ScaledAdamW, Sgd
 from maskwork.optim.flat_partition import FlatPartition
 from maskwork.optim.muon import Muon
-from maskwork.optim.norms import norms_by_name
+from maskwork.optim.norms import norms_by_unit
 from maskwork.optim.update_rule import Setup, Update, UpdateRule
 
 UPDATE_RULES: dict[str, type[UpdateRule]] = {
@@ -37,6 +37,7 @@ class Optimizer:
         self.missed: Mapping[str, int] = {}
         """For the tensors that were frozen earlier in the run, how many of its updates they have not had."""
         self.partitions = list(partitions)
+        self._units = [unit for spec in setup.specs.values() for unit in spec.units] if self.rule.scales_by_rms else []
         self._rules = {id(partition): self.rule(partition, setup) for partition in self.partitions}
 
     @property
@@ -45,11 +46,11 @@ class Optimizer:
 
     @torch.no_grad()
     def weight_norms(self) -> list[Tensor]:
-        """If the rule needs them: for each parameter of the whole model, the norm of the part that this rank owns."""
+        """If the rule needs them: for each unit of the whole model, the norm of the part that this rank owns."""
         if not self.rule.scales_by_rms:
             return []
-        owned = {name: part for each in self.partitions for name, part in each.owned_parts(each.master).items()}
-        return norms_by_name(owned, self.setup.specs, self.partitions[0].master)
+        owned = {unit: part for each in self.partitions for unit, part in each.owned_parts(each.master).items()}
+        return norms_by_unit(owned, self._units, self.partitions[0].master)
 
     @torch.no_grad()
     def step(self, partition: FlatPartition, lr: float, number: int, weight_squares: Sequence[float] = ()) -> None:
@@ -59,7 +60,8 @@ class Optimizer:
         """
         specs, depths = self.setup.specs, self.setup.depths
         rates = {name: lr * self.settings.layer_decay ** depths.get(name, 0) for name in specs}
-        if self.rule.scales_by_rms:
-            for spec, square in zip(specs.values(), weight_squares, strict=True):
-                rates[spec.name] *= max(_SMALLEST_RMS, math.sqrt(square / spec.size))
-        self._rules[id(partition)].apply(Update(self.settings, number, rates, self.missed))
+        factors = {
+            unit: max(_SMALLEST_RMS, math.sqrt(square / math.prod(specs[unit.name].unit_shape)))
+            for unit, square in zip(self._units, weight_squares, strict=True)
+        }
+        self._rules[id(partition)].apply(Update(self.settings, number, rates, factors, self.missed))

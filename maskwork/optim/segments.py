@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.optim.flat_partition import FlatPartition, ParamFragment
 
 Key = TypeVar("Key")
@@ -42,30 +41,30 @@ class Selection:
                 self._shifts[fragment.spec.name] = left_out
             else:
                 left_out += fragment.length
-        self._fragments = [fragment for fragment in partition.fragments if fragment.spec.name in names]
+        self._fragments = [fragment for fragment in partition.by_unit if fragment.spec.name in names]
         self._state = [partition.master.new_full((len(partition.master) - left_out,), initial) for _ in kinds]
         for kind, state in zip(kinds, self._state, strict=True):
             pieces = partition.state.setdefault(kind, [])
-            for fragment in self._fragments:
+            for fragment in (each for each in partition.fragments if each.spec.name in names):
                 values = state[_shifted(fragment.span, self._shifts[fragment.spec.name])]
                 pieces += fragment.pieces(values, partition.mesh)
 
     def segments(self) -> list[Segment]:
         """As few as hold the selected parameters."""
-        return [segment for _, segment in self.segments_by(lambda spec: None)]
+        return [segment for _, segment in self.segments_by(lambda fragment: None)]
 
-    def segments_by(self, key: Callable[[ParamSpec], Key]) -> list[tuple[Key, Segment]]:
-        """A segment for each run of neighbouring parameters with the same key."""
+    def segments_by(self, key: Callable[[ParamFragment], Key]) -> list[tuple[Key, Segment]]:
+        """A segment for each run of neighbouring units with the same key."""
         master, grad = self._partition.master, self._partition.grad
         return [
             (value, Segment(master[span], grad[span], [state[_shifted(span, shift)] for state in self._state]))
-            for (value, shift), span in runs(self._fragments, lambda f: (key(f.spec), self._shifts[f.spec.name]))
+            for (value, shift), span in runs(self._fragments, lambda f: (key(f), self._shifts[f.spec.name]))
         ]
 
-    def descend(self, rates: Callable[[ParamSpec], tuple[float, float]]) -> None:
+    def descend(self, rates: Callable[[ParamFragment], tuple[float, float]]) -> None:
         """`weights -= rate * direction + decay * weights`, where the direction has replaced the gradient.
 
-        `rates` gives a parameter's rate and decay. However many differ, a GPU takes three launches.
+        `rates` gives a unit's rate and decay. However many differ, a GPU takes three launches.
         """
         if by_rates := self.segments_by(rates):
             weights, directions = [each.weights for _, each in by_rates], [each.grad for _, each in by_rates]

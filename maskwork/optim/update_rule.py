@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 from maskwork.config import OptimizerConfig
+from maskwork.config.training import TensorKind
 from maskwork.model_parallel.mesh import Mesh
-from maskwork.model_parallel.param_spec import ParamSpec
-from maskwork.optim.flat_partition import FlatPartition
+from maskwork.model_parallel.param_spec import ParamSpec, Unit
+from maskwork.optim.flat_partition import FlatPartition, ParamFragment
 
 
 class Setup(NamedTuple):
@@ -30,6 +31,8 @@ class Setup(NamedTuple):
     """The parameters that several stages hold, whose copies must stay equal bit for bit."""
     dtype: torch.dtype = torch.float32
     """The type that the model computes its gradients in."""
+    kinds: Mapping[str, TensorKind] = {}
+    """Of each parameter, for `optimizer.lr_scale`."""
 
 
 class Update(NamedTuple):
@@ -40,19 +43,22 @@ class Update(NamedTuple):
     number: int
     """Updates count from 1."""
     lr_by_name: Mapping[str, float]
+    lr_factors: Mapping[Unit, float]
+    """Only for a rule that `scales_by_rms`."""
     missed: Mapping[str, int]
     """By name, the updates that a tensor has not had."""
 
-    def number_of(self, spec: ParamSpec) -> int:
+    def number_of(self, part: ParamFragment) -> int:
         """A tensor counts only its own updates, as in torch. Or Adam's first after a freeze would be too large."""
-        return self.number - self.missed.get(spec.name, 0)
+        return self.number - self.missed.get(part.spec.name, 0)
 
-    def lr_and_weight_decay(self, spec: ParamSpec) -> tuple[float, float]:
-        return self.lr_by_name[spec.name], self.settings.weight_decay if spec.decays else 0.0
+    def lr_and_weight_decay(self, part: ParamFragment) -> tuple[float, float]:
+        lr = self.lr_by_name[part.spec.name] * self.lr_factors.get(part.unit, 1.0)
+        return lr, self.settings.weight_decay if part.spec.decays else 0.0
 
-    def rates(self, spec: ParamSpec) -> tuple[float, float]:
+    def rates(self, part: ParamFragment) -> tuple[float, float]:
         """For `Selection.descend`."""
-        lr, weight_decay = self.lr_and_weight_decay(spec)
+        lr, weight_decay = self.lr_and_weight_decay(part)
         return lr, lr * weight_decay
 
 
@@ -89,7 +95,7 @@ class UpdateRule(ABC):
     state: ClassVar[tuple[str, ...]] = ()
     """The kinds of its state, as a checkpoint names them."""
     scales_by_rms: ClassVar[bool] = False
-    """Whether a parameter's learning rate is multiplied by its root mean square."""
+    """Whether a unit's learning rate is multiplied by its root mean square."""
 
     @abstractmethod
     def __init__(self, partition: FlatPartition, setup: Setup) -> None: ...

@@ -18,7 +18,7 @@ from maskwork.distributed.context import init_distributed
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.model_parallel.param_spec import ParamSpec
 from maskwork.optim.flat_partition import Cuts, FlatPartition, ParamFragment
-from maskwork.optim.matrix_exchange import deal
+from maskwork.optim.matrix_exchange import deal, matrices_of
 from maskwork.optim.muon import orthogonalised
 from maskwork.optim.optimizer import Optimizer
 from maskwork.optim.update_rule import Setup
@@ -171,8 +171,8 @@ def test_each_matrix_is_dealt_once_and_no_rank_gathers_many():
         width, ranks, layers = rng.choice([64, 1024, 8192]), 2 * rng.randint(1, 10), rng.randint(1, 30)
         cuts = [((width, width), 0)] * 3 + [((width, width), 1), ((4 * width, width), 0), ((width, 4 * width), 1)]
         specs = [ParamSpec(str(i), shape, {"tensor": dim}, 1, 0, True) for i, (shape, dim) in enumerate(cuts * layers)]
-        rounds = deal(specs, {"0"}, Mesh({"data": ranks // 2, "tensor": 2}))
-        batches = [batch for each in rounds for batch in each]
+        rounds = deal(matrices_of(specs), {"0"}, Mesh({"data": ranks // 2, "tensor": 2}))
+        batches = [[matrix.spec for matrix in batch] for each in rounds for batch in each]
         assert Counter(spec for batch in batches for spec in batch) == Counter(specs)
         assert [specs[0]] in batches, "a tied matrix is alone"
         assert len(batches) == min(len(specs), len(rounds) * ranks), "a rank is idle only if nothing is left"
