@@ -1,8 +1,12 @@
-"""Marks for tests that CI has no time for."""
+"""Marks for single cases of a test."""
 
 import pytest
 
 EXHAUSTIVE = (pytest.mark.slow, pytest.mark.exhaustive)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def exhaustive(*values):

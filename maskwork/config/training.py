@@ -152,6 +152,11 @@ class ParallelConfig(Section):
         return self
 
     @property
+    def stages(self) -> int:
+        """Those of the whole pipeline."""
+        return self.pipeline * self.interleave
+
+    @property
     def reduces_after_backward(self) -> bool:
         """Whether ZeRO's own reduction must wait for the sums of tied gradients, or of sequence parallelism."""
         return self.zero == 1 and (self.pipeline > 1 or self.sequence)

@@ -2,6 +2,8 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import cached_property
+from itertools import accumulate, chain
 from typing import Protocol
 
 import torch
@@ -20,11 +22,10 @@ from maskwork.engine.grad_buffer import BufferSync
 from maskwork.engine.gradient_sync import GradientSync, UpdateResult, ZeroSync
 from maskwork.engine.graph import GraphedPasses
 from maskwork.engine.parameters import StageParameters, depths
-from maskwork.engine.pipeline import PipelineStage
+from maskwork.engine.pipeline import Pipeline
 from maskwork.engine.process_groups import ProcessGroups
 from maskwork.engine.zero import Zero, quietly
 from maskwork.model_parallel.param_spec import Box
-from maskwork.model_parallel.stages import balanced_stages
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models import ForwardContext, Model
 from maskwork.models.forward_context import MAIN
@@ -33,7 +34,7 @@ from maskwork.optim.flat_partition import WEIGHTS, FlatPartition
 from maskwork.optim.optimizer import Optimizer
 from maskwork.optim.update_rule import Setup
 from maskwork.planning.gradient_path import GradientPath
-from maskwork.planning.layout import workload
+from maskwork.planning.layout import even_spans
 from maskwork.planning.run_plan import PhasePlan, RunPlan
 
 _SYNCS: dict[GradientPath, type[GradientSync]] = {"buffer": BufferSync, "zero": ZeroSync}
@@ -46,7 +47,7 @@ class BoxReader(Protocol):
 
 
 class Engine:
-    """This rank's pipeline stage of each network, with ZeRO over its replicas.
+    """This rank's pipeline stages of each network, with ZeRO over its replicas.
 
     The weights start as zeros. Load them, then call `copy_master_to_model` on all ranks. `close` undoes the patches.
     """
@@ -57,27 +58,29 @@ class Engine:
         self.device, self.dtype, self.clock = world.device, DTYPES[self.config.train.precision], clock
         self.mesh = mesh = plan.mesh.at(world.rank)
         self.whole_model: Model = networks[MAIN].model
-        """The main network. Only the parameters of this rank's own stage have memory."""
+        """The main network. Only the parameters of this rank's own layers have memory."""
         _freeze_untrained(networks)
-        stages = _stages(networks, plan)
-        self._stage = stages[mesh.pipeline.index]
-        self.model = self._stage.networks[MAIN]
+        by_rank = _held_stages(networks, plan)
+        self._held = held = by_rank[mesh.pipeline.index]
+        own_layers = [layer for stage in held.stages[MAIN] for layer in stage.layers]
+        self.model = Model(self.whole_model.config, own_layers, self.whole_model.params)
+        """This rank's layers of the main network. If stages are interleaved, they do not follow one another."""
 
         self._groups = groups = ProcessGroups(world, mesh)
         self.tp = self._tensor_parallel()
         self.replica_peers = groups.on_host(mesh.replica)
         """For the thread that makes batches alone."""
         self._replicas = groups[mesh.rows]
-        self._pipeline = PipelineStage(mesh, groups, self._empty_input)
+        self._pipeline = Pipeline(mesh, groups, self.config.parallel.interleave, self._empty_input)
 
-        parameters = StageParameters(self.whole_model.params, [stage.layers for stage in stages], mesh)
-        largest_layer = max(sum(map(Tensor.numel, layer.parameters())) for layer in self._stage.layers)
+        parameters = StageParameters(self.whole_model.params, [each.layers for each in by_rank], mesh)
+        largest_layer = max(sum(map(Tensor.numel, layer.parameters())) for layer in held.layers)
         settings = deepspeed_config(self.config, self.micro_size, mesh, self.device.type, largest_layer)
         sync = _SYNCS[plan.gradient_path]
         capturer = Capturer(self.device) if any(phase.graphs for phase in plan.phases) else None
         with ExitStack() as undo, quietly(), capturer.on_stream() if capturer else nullcontext():
             self._zero = Zero(self.config, parameters, groups, self.device, undo)
-            self._zero.initialize(self._stage, self._stage.layers, settings, sync.parameter_groups)
+            self._zero.initialize(held, held.layers, settings, sync.parameter_groups)
             self.optimizer = Optimizer(self._zero.partitions, self._setup(networks, parameters))
             self.sync = sync(self._zero, self.optimizer, self.tp)
             if mesh.tensor.size > 1 and self.device.type == "cpu":
@@ -199,23 +202,26 @@ class Engine:
             scaler = self._zero.optimizer.loss_scaler
             scaler.cur_scale, scaler.cur_iter = scale, steps
 
-    def _forward(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None) -> Output:
+    def _forward(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None, stage: int) -> Output:
         self.clock.beat()
         with self.clock.timed_on_device():
-            return self._run_stage(ctx, incoming)
+            return self._run_stage(ctx, incoming, stage)
 
-    def _run_stage(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None = None) -> Output:
-        output: Output = self.sync.forward(ctx, incoming, self.config.parallel.recompute)
+    def _run_stage(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None = None, stage: int = 0) -> Output:
+        output: Output = self.sync.forward(ctx, incoming, stage, self.config.parallel.recompute)
         return output
 
-    def _backward(self, loss: Tensor, last: bool) -> None:
+    def _backward(self, loss: Tensor, stages_to_come: int) -> None:
         self.clock.beat()
         if (placeholder := self._zero.parameters.placeholder) is not None:
             loss = loss + 0 * placeholder.sum()
-        self.sync.backward(loss, last)
+        if loss.requires_grad:  # The first stage may be frozen.
+            self.sync.backward(loss, last=not stages_to_come)
+        if 0 < stages_to_come < self.config.parallel.interleave:
+            self.sync.complete(self._held.only_from[stages_to_come])
 
-    def _empty_input(self, ctx: ForwardContext) -> dict[str, Tensor]:
-        return self._stage.networks[ctx.network].empty_incoming(ctx, self.dtype)
+    def _empty_input(self, ctx: ForwardContext, stage: int) -> dict[str, Tensor]:
+        return self._held.stages[ctx.network][stage].empty_incoming(ctx, self.dtype)
 
     def _set_training(self, training: bool) -> None:
         if self._zero.engine.training != training:  # Setting it visits every module.
@@ -255,26 +261,34 @@ class Engine:
                 self.clock.beat()
 
 
-class _Stage(nn.Module):
-    """One pipeline stage of every network, as the one module that DeepSpeed takes."""
+class _HeldStages(nn.Module):
+    """A rank's pipeline stages of every network, as the one module that DeepSpeed takes."""
 
-    def __init__(self, networks: dict[str, Model]) -> None:
+    def __init__(self, stages: dict[str, list[Model]]) -> None:
         super().__init__()
-        self.networks, self.registered = networks, nn.ModuleList(networks.values())
-        self.layers = list(dict.fromkeys(layer for network in networks.values() for layer in network.layers))
+        self.stages, self.registered = stages, nn.ModuleList(chain.from_iterable(stages.values()))
+        self.layers = list(dict.fromkeys(layer for each in stages.values() for stage in each for layer in stage.layers))
 
-    def forward(self, ctx: ForwardContext, incoming: dict[str, Tensor] | None, recompute: Recompute) -> Output:
-        output: Output = self.networks[ctx.network](ctx, incoming, recompute)
+    @cached_property
+    def only_from(self) -> list[frozenset[int]]:
+        """For each stage, the ids of the parameters that no stage before it uses."""
+        used = (nn.ModuleList(alike).parameters() for alike in zip(*self.stages.values(), strict=True))
+        everything = frozenset(id(parameter) for layer in self.layers for parameter in layer.parameters())
+        return list(accumulate(used, lambda left, gone: left.difference(map(id, gone)), initial=everything))
+
+    def forward(
+        self, ctx: ForwardContext, incoming: dict[str, Tensor] | None, stage: int, recompute: Recompute
+    ) -> Output:
+        output: Output = self.stages[ctx.network][stage](ctx, incoming, recompute)
         return output
 
 
-def _stages(networks: Mapping[str, Network], plan: RunPlan) -> list[_Stage]:
-    """The plan cuts the main network. Any other is cut into as many stages, of equal cost."""
-    work, count, cut = workload(plan.phases[0].config), len(plan.stages), {}
+def _held_stages(networks: Mapping[str, Network], plan: RunPlan) -> list[_HeldStages]:
+    """For each rank of the pipeline. The plan cuts the main network, and any other is cut into as many stages."""
+    config, ranks, cut = plan.phases[0].config, plan.mesh.pipeline.size, {}
     for name, (model, _) in networks.items():
-        spans = plan.stages if name == MAIN else balanced_stages([p.cost(work).flops for p in model.parts()], count)
-        cut[name] = [model.stage(span) for span in spans]
-    return [_Stage({name: stages[index] for name, stages in cut.items()}) for index in range(count)]
+        cut[name] = [model.stage(span) for span in (plan.stages if name == MAIN else even_spans(model, config))]
+    return [_HeldStages({name: stages[rank::ranks] for name, stages in cut.items()}) for rank in range(ranks)]
 
 
 def _freeze_untrained(networks: Mapping[str, Network]) -> None:

@@ -37,11 +37,16 @@ def with_micro_batch(phase: Config, recipe: Recipe, ranks: int) -> Config:
 
 
 def stage_spans(model: Model, config: Config) -> list[range]:
-    """For each pipeline stage, its range of `model.parts()`."""
-    parts, work = model.parts(), workload(config)
-    if config.parallel.split is not None:
-        return named_stages([part.name for part in parts], config.parallel.split, config.parallel.pipeline)
-    return balanced_stages([part.cost(work).flops for part in parts], config.parallel.pipeline)
+    """For each pipeline stage, its range of `model.parts()`. Of p ranks, rank r holds the stages r, r + p and so on."""
+    if config.parallel.split is None:
+        return even_spans(model, config)
+    return named_stages([part.name for part in model.parts()], config.parallel.split, config.parallel.stages)
+
+
+def even_spans(model: Model, config: Config) -> list[range]:
+    """Stages of equal cost, as nearly as can be."""
+    work = workload(config)
+    return balanced_stages([part.cost(work).flops for part in model.parts()], config.parallel.stages)
 
 
 def layout_problem(config: Config, ranks: int) -> str | None:
@@ -58,6 +63,12 @@ def layout_problem(config: Config, ranks: int) -> str | None:
         return problem
     if parallel.pipeline > blocks:
         return f"parallel.pipeline={parallel.pipeline} is more stages than the model's {blocks} layers."
+    if parallel.interleave > 1 and parallel.pipeline == 1:
+        return (
+            "parallel.interleave gives each rank of a pipeline several stages, so it needs parallel.pipeline above 1."
+        )
+    if parallel.stages > blocks:
+        return f"parallel.interleave={parallel.interleave} makes more stages than the model's {blocks} layers."
     if parallel.pipeline > 1 and parallel.zero > 1:
         return f"A pipeline works with ZeRO-1 only, not with parallel.zero={parallel.zero}."
     if parallel.sequence and parallel.tensor == 1:

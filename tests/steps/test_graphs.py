@@ -11,11 +11,12 @@ from maskwork.planning.facts import Devices
 from maskwork.planning.run_plan import plan_run
 from maskwork.training.facts import with_expected_vocabulary
 from tests.corpus import tiny
+from tests.marks import slow
 from tests.ranks import assert_same_run, history, launch
 from tests.recipes import recipe_of
 from tests.simulated_cuda import TRAINING_SECTIONS, SimulatedGpu
 from tests.tasks.support import finetune, labelled, questions
-from tests.training.test_simulated_gpu import scaled_down, slow
+from tests.training.test_simulated_gpu import scaled_down
 
 SMALL = ("model.layers=2", "model.dropout=0.1", "batch.global_size=4", "train.valid_every=7", "train.valid_batches=1")
 SHORT = (*SMALL, "model.layers=1", "train.steps=6")

@@ -14,6 +14,7 @@ import yaml
 from safetensors.numpy import load_file
 
 from tests.corpus import FAMILIES, tiny
+from tests.marks import slow
 from tests.ranks import assert_same_run, history, launch
 from tests.simulated_cuda import FAULTY, TRAINING_SECTIONS, SimulatedGpu
 from tests.tasks.support import finetune, labelled, questions, result_of
@@ -34,10 +35,6 @@ LAYOUTS = {
     "3d": (8, "parallel.tensor=2", "parallel.pipeline=2", "parallel.sequence=true", "batch.micro_size=3"),
 }
 TOLERANCE = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 2e-2}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def scaled_down(rank, first_scale_power=8):
