@@ -12,12 +12,14 @@ from torch.utils.checkpoint import checkpoint
 
 from maskwork.config import ModelConfig
 from maskwork.config.training import Recompute
+from maskwork.model_parallel.context_parallel import ContextParallel
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.recomputation import dropping_cheap_tensors
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.heads import Head
 from maskwork.models.losses import Loss, LossTerm
+from maskwork.models.memory import RecurrentMemory
 from maskwork.ops.matmul import UnreadProduct
 
 READOUT = "readout"
@@ -76,6 +78,12 @@ class Model(nn.Module):
     def loss_terms(self) -> list[LossTerm]:
         """Those that its modules declare."""
         return _terms_of(self.registered)
+
+    def empty_memory(
+        self, rows: range, device: torch.device, dtype: torch.dtype, cp: ContextParallel | None = None
+    ) -> RecurrentMemory | None:
+        """For these rows of the global batch. Only in pretraining does a row continue the one before it."""
+        return RecurrentMemory(self.memory_shapes, rows, device, dtype, cp) if self.config.head == "lm" else None
 
     def empty_incoming(self, ctx: ForwardContext, dtype: torch.dtype) -> dict[str, Tensor]:
         """Room for the tensors that the stage before sends. Every stage has the batch, and so knows their shapes."""

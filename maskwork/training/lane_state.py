@@ -19,7 +19,6 @@ from maskwork.engine.engine import Engine
 from maskwork.model_parallel.param_spec import Box
 from maskwork.models.memory import RecurrentMemory
 from maskwork.objectives.estimates import expected_choices
-from maskwork.training.step_runner import empty_memory
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +78,7 @@ class LaneState:
         """Lanes that have read nothing. A phase that has ended may have a batch that the replicas share unevenly."""
         cut, mesh = LaneCut.of(config, fingerprints), engine.mesh
         rows = mesh.rows.share(cut.rows)
-        memory = empty_memory(engine.model, rows, engine.device, engine.dtype)
+        memory = engine.model.empty_memory(rows, engine.device, engine.dtype)
         positions = {key: DataPosition(origin) for key, origin in zip(cut.keys, cut.origins, strict=True)}
         return cls(cut, rows, starting_cursors(len(rows), len(fingerprints)), memory, positions)
 
