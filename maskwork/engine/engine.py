@@ -25,6 +25,7 @@ from maskwork.engine.parameters import StageParameters, depths
 from maskwork.engine.pipeline import Pipeline
 from maskwork.engine.process_groups import ProcessGroups
 from maskwork.engine.zero import Zero, quietly
+from maskwork.model_parallel.context_parallel import ContextParallel
 from maskwork.model_parallel.param_spec import Box
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models import ForwardContext, Model
@@ -67,7 +68,8 @@ class Engine:
         """This rank's layers of the main network. If stages are interleaved, they do not follow one another."""
 
         self._groups = groups = ProcessGroups(world, mesh)
-        self.tp = self._tensor_parallel()
+        self.tp, peers = self._tensor_parallel(), mesh.context
+        self.cp = ContextParallel(peers.index, peers.size, groups[peers] if peers.size > 1 else None)
         self.replica_peers = groups.on_host(mesh.replica)
         """For the thread that makes batches alone."""
         self._replicas = groups[mesh.rows]

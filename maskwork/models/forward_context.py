@@ -12,6 +12,7 @@ from torch import Tensor
 
 from maskwork import ops
 from maskwork.batch import Batch
+from maskwork.model_parallel.context_parallel import ContextParallel
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models.cache import KeyValueCache
 from maskwork.models.losses import Loss, LossTerm
@@ -53,6 +54,8 @@ class ForwardContext:
     readout: Readout | None = None
     given: Mapping[str, Tensor] = field(default_factory=dict)
     """What an earlier pass of the step has made for this micro-batch. A CUDA graph takes it as an input."""
+    cp: ContextParallel = field(default_factory=ContextParallel)
+    """The ranks that share out each row's tokens. All of them have the whole `batch`."""
     added_losses: list[Loss] = field(default_factory=list, init=False)
     _cached: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
@@ -62,6 +65,10 @@ class ForwardContext:
         own._cached.update(self._cached)
         self._cached.clear()
         return own
+
+    def uncut(self) -> ForwardContext:
+        """The same pass without context parallelism, for code that every context peer runs on whole rows."""
+        return self if self.cp.size == 1 else self.cached(_uncut)
 
     def cached(self, derive: Callable[..., Result], *arguments: Hashable) -> Result:
         """`derive(self, *arguments)`, computed once for all layers. It must not depend on a parameter."""
@@ -90,8 +97,17 @@ class ForwardContext:
         return Loss((losses * self.loss_weights(term)).sum(), {term.name: losses.detach()})
 
     def add_loss(self, term: LossTerm, losses: Tensor) -> None:
-        """`loss` for a layer that is no head, on any stage. All tensor peers give the same losses."""
-        self.added_losses.append(self.loss(term, losses))
+        """`loss` for a layer that is no head, on any stage.
+
+        All tensor peers give the same losses, and each context peer those of its own tokens.
+        """
+        self.added_losses.append(self.loss(term, losses if self.cp.size == 1 else losses * self.cp.size))
+
+
+def _uncut(ctx: ForwardContext) -> ForwardContext:
+    whole = replace(ctx, cp=ContextParallel())
+    vars(whole)["added_losses"] = ctx.added_losses
+    return whole
 
 
 def _dropout_key(values: StepValues, site: str) -> NDArray[np.int64]:

@@ -123,6 +123,7 @@ def graphs_problem(config: Config, device_type: str) -> str | None:
     needs = {
         "a GPU": device_type == "cuda",
         "a layout without tensor or pipeline parallelism": config.parallel.tensor == config.parallel.pipeline == 1,
+        "a layout without context parallelism": config.parallel.context == 1,
         "ZeRO-1 without offload, in bf16 or fp32": gradient_path(config) == "buffer",
         "another train.attention than varlen": config.train.attention != "varlen",
     }

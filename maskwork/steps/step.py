@@ -12,6 +12,7 @@ from maskwork.batch import Batch
 from maskwork.collation import Totals
 from maskwork.config import Config, ModelConfig, Section
 from maskwork.errors import UserError
+from maskwork.model_parallel.context_parallel import ContextParallel
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models import ForwardContext, Model, get_model_spec
 from maskwork.models.forward_context import MAIN, Probe, Readout
@@ -43,6 +44,9 @@ class Engine(Protocol):
     @property
     def tp(self) -> TensorParallel: ...
 
+    @property
+    def cp(self) -> ContextParallel: ...
+
     def forward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
         """Without gradients."""
 
@@ -67,6 +71,7 @@ class LocalEngine:
     device: torch.device
     dtype: torch.dtype
     tp: TensorParallel = field(default_factory=TensorParallel)
+    cp: ContextParallel = field(default_factory=ContextParallel)
 
     @torch.no_grad()
     def forward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
@@ -209,6 +214,6 @@ class Step:
         self._values.refill(self._seed, number or 0, divisors)
         dropout = self._dropout if training else 0.0
         return [
-            ForwardContext(batch, engine.tp, training, dropout, self._values, memory, probes=self.probes)
+            ForwardContext(batch, engine.tp, training, dropout, self._values, memory, probes=self.probes, cp=engine.cp)
             for batch in batches
         ]

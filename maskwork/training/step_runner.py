@@ -4,12 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from maskwork.collation import COUNTS, Totals
 from maskwork.data_pipeline.loader.mixture import LocalBatch, MixtureComponent
 from maskwork.distributed.context import DistContext
-from maskwork.models import ForwardContext, Model
+from maskwork.models import ForwardContext
 from maskwork.models.memory import RecurrentMemory
 from maskwork.models.model import Output
 from maskwork.steps import Engine, Step
@@ -17,11 +16,6 @@ from maskwork.steps.reporting import SummedLosses, sum_losses
 from maskwork.training.host_batches import BatchPacker, HostBatch
 
 Passes = tuple[list[ForwardContext], list[Output]]
-
-
-def empty_memory(model: Model, rows: range, device: torch.device, dtype: torch.dtype) -> RecurrentMemory | None:
-    """Only in pretraining does a row continue the one before it."""
-    return RecurrentMemory(model.memory_shapes, rows, device, dtype) if model.config.head == "lm" else None
 
 
 @dataclass(frozen=True)
@@ -48,7 +42,7 @@ class StepRunner:
 
     def count(self, batch: HostBatch | None) -> Totals:
         """This rank's part of the global batch's counts. Of the ranks that read the same rows, one counts them."""
-        if batch and self.engine.tp.rank == 0 and self.engine.model.head:
+        if batch and self.engine.tp.rank == self.engine.cp.rank == 0 and self.engine.model.head:
             return batch.counts
         return {name: np.zeros(len(self.components)) for name in COUNTS}
 
@@ -59,15 +53,18 @@ class StepRunner:
         return micro_batches, self.step.run(self.engine, micro_batches, learn=number is not None)
 
     def reduce_losses(self, batch: HostBatch, counts: Totals, passes: Passes) -> SummedLosses:
-        """Each stage has its own part of the losses, and tensor peers have the same."""
+        """Each stage has its own part of the losses, tensor peers have the same, and context peers' are averaged."""
         micro_batches, outputs = passes
         own = outputs if self.engine.tp.rank == 0 else []
         sums = sum_losses(self.step.terms, micro_batches, own, batch.components, len(self.components))
-        return SummedLosses(self.step.terms, counts, self.world.sum(sums))
+        return SummedLosses(
+            self.step.terms, counts, self.world.sum({name: part / self.engine.cp.size for name, part in sums.items()})
+        )
 
     def validate(self, batches: Iterable[LocalBatch]) -> SummedLosses | None:
         """The loss on held-out batches, which have a memory of their own. None if they have no targets."""
-        memory, total = empty_memory(self.engine.model, self.rows, self.world.device, self.engine.dtype), None
+        engine = self.engine
+        memory, total = engine.model.empty_memory(self.rows, engine.device, engine.dtype, engine.cp), None
         for batch in map(self.packer.pack, batches):
             counts = self.world.sum(self.count(batch))
             if not counts["targets"].any():
