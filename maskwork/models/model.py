@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from maskwork.batch import TokenBatch
 from maskwork.config import ModelConfig
 from maskwork.config.training import Recompute
 from maskwork.model_parallel.context_parallel import ContextParallel
@@ -30,8 +31,9 @@ class Output(NamedTuple):
     """What a model, or one pipeline stage of it, makes of a micro-batch."""
 
     total: Tensor | None
-    """As in `Loss`; None if none of its layers has a loss."""
+    """This rank's part of the step's loss; None if none of its layers has a loss."""
     terms: dict[str, Tensor]
+    """As in `Loss`. The mean over context peers counts, so that all may give a head's losses whole."""
     tensors: dict[str, Tensor]
     """The states for the next stage, by their names in `States`; or from the last stage a `READOUT`, if any."""
 
@@ -80,7 +82,7 @@ class Model(nn.Module):
         return _terms_of(self.registered)
 
     def empty_memory(
-        self, rows: range, device: torch.device, dtype: torch.dtype, cp: ContextParallel | None = None
+        self, rows: range, device: torch.device, dtype: torch.dtype, cp: ContextParallel
     ) -> RecurrentMemory | None:
         """For these rows of the global batch. Only in pretraining does a row continue the one before it."""
         return RecurrentMemory(self.memory_shapes, rows, device, dtype, cp) if self.config.head == "lm" else None
@@ -89,12 +91,16 @@ class Model(nn.Module):
         """Room for the tensors that the stage before sends. Every stage has the batch, and so knows their shapes."""
         first, batch = self.layers[0], ctx.batch
         own = ctx.tp.local_tokens(first.incoming_tokens(ctx).count)
+
+        def shared(side: TokenBatch) -> int:
+            return len(batch) * ctx.cp.share_length(side.ids.shape[1])
+
         if batch.decoder is None:
             tokens = {"hidden": own}
         elif first.encoder_only:
-            tokens = {"hidden": own, "decoder": ctx.tp.local_tokens(batch.decoder.ids.numel())}
-        else:  # Every tensor peer holds all of the encoder's output.
-            tokens = {"hidden": batch.inputs.ids.numel(), "decoder": own}
+            tokens = {"hidden": own, "decoder": ctx.tp.local_tokens(shared(batch.decoder))}
+        else:  # Every tensor peer holds the same part of the encoder's output.
+            tokens = {"hidden": shared(batch.inputs), "decoder": own}
         return {name: batch.rows.new_empty(count, self.config.width, dtype=dtype) for name, count in tokens.items()}
 
     def forward(
@@ -176,4 +182,6 @@ def _output(ctx: ForwardContext, tensors: dict[str, Tensor | None], *of_head: Lo
     losses = [*of_head, *ctx.added_losses]
     ctx.added_losses.clear()  # A recomputed layer's graph holds the context, which must not hold the graph in turn.
     total, terms = functools.reduce(Loss.plus, losses) if losses else (None, {})
+    if total is not None and ctx.cp.size > 1:  # The peers' gradients are summed, and it is their mean loss that counts.
+        total = total / ctx.cp.size
     return Output(total, terms, {name: tensor for name, tensor in tensors.items() if tensor is not None})

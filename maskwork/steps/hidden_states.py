@@ -48,8 +48,9 @@ class HiddenStateLoss(LossTerm):
         return layer.parts()[-1], partial(self._add, getattr(layer, "stack", SINGLE_STACK), following)
 
     def _add(self, stack: Stack, following: Layer, states: States, ctx: ForwardContext) -> None:
-        tokens, labelled = following.incoming_tokens(ctx), ctx.batch.labels >= 0
-        hidden = ctx.tp.gather(stack.read(states), tokens.count).view(*tokens.shape, -1)
+        own, tokens = following.incoming_tokens(ctx), following.incoming_tokens(ctx.uncut())
+        hidden = ctx.tp.gather(stack.read(states), own.count).view(*own.shape, -1)
+        hidden, labelled = ctx.cp.gather(hidden, tokens.shape[1]), ctx.batch.labels >= 0
         real = (tokens.document >= 0) & labelled.any(1, keepdim=True)
         if tokens.num_keys:  # What follows the keys is XLNet's query stream.
             hidden, real = hidden[:, : tokens.num_keys], real[:, : tokens.num_keys]
@@ -61,4 +62,4 @@ class HiddenStateLoss(LossTerm):
                 f"The loss term '{self.name}' must give a loss for each token, {list(real.shape)}, and not "
                 f"{list(losses.shape)}. The step itself sums them."
             )
-        ctx.add_loss(self, torch.where(real, losses, 0))
+        ctx.uncut().add_loss(self, torch.where(real, losses, 0))

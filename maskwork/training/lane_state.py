@@ -78,7 +78,7 @@ class LaneState:
         """Lanes that have read nothing. A phase that has ended may have a batch that the replicas share unevenly."""
         cut, mesh = LaneCut.of(config, fingerprints), engine.mesh
         rows = mesh.rows.share(cut.rows)
-        memory = engine.model.empty_memory(rows, engine.device, engine.dtype)
+        memory = engine.model.empty_memory(rows, engine.device, engine.dtype, engine.cp)
         positions = {key: DataPosition(origin) for key, origin in zip(cut.keys, cut.origins, strict=True)}
         return cls(cut, rows, starting_cursors(len(rows), len(fingerprints)), memory, positions)
 
@@ -96,12 +96,12 @@ class LaneState:
         return replace(state, positions=positions)
 
     def state_dict(self, engine: Engine, world: DistContext) -> dict[tuple[str, Box], Tensor]:
-        """The tensors that this rank saves. Every stage has the same cursors, but the memory of its own layers."""
+        """The tensors that this rank saves. A replica's ranks have the same cursors, but each its own memory."""
         mesh = engine.mesh
         tensors = {
-            (name, box): values
+            (name, box): values.contiguous()
             for (name, box), values in self._by_row().items()
-            if mesh.tensor.index == 0 and (name != _CURSORS or mesh.pipeline.index == 0)
+            if (mesh.replica if name == _CURSORS else mesh.tensor).index == 0
         }
         for key, position in self.positions.items() if world.rank == 0 else ():
             values = torch.from_numpy(position.stored())[None]
@@ -143,7 +143,11 @@ class LaneState:
         return positions
 
     def _by_row(self) -> dict[tuple[str, Box], Tensor]:
-        tensors = {_CURSORS: torch.from_numpy(self.cursors)}
+        tensors = {_CURSORS: (0, torch.from_numpy(self.cursors))}
         if self.memory:
-            tensors |= {f"memory/{name}": memory.flatten(1) for name, memory in self.memory.tensors.items()}
-        return {(name, Box(self.rows.start, len(x), 0, x.shape[1])): x for name, x in tensors.items() if len(x)}
+            tensors |= {f"memory/{name}": self.memory.stored(name) for name in self.memory.tensors}
+        return {
+            (name, Box(self.rows.start, len(x), column, x.shape[1])): x
+            for name, (column, x) in tensors.items()
+            if x.numel()
+        }

@@ -83,8 +83,8 @@ class BucketBias(PositionScheme):
         self.register_buffer("buckets", buckets, persistent=False)
 
     def forward(self, operands: Operands, ctx: ForwardContext) -> Operands:
-        index = operands.queries.tokens(ctx).index
-        return operands._replace(terms=ops.T5RelativeBias(self.table, self.buckets, self.max_distance, index))
+        index, table = operands.queries.whole_rows(ctx).index, ctx.cp.own_heads(self.table, 1)
+        return operands._replace(terms=ops.T5RelativeBias(table, self.buckets, self.max_distance, index))
 
 
 def layers(params: ParamStore, config: T5Config) -> list[Layer]:

@@ -60,7 +60,7 @@ class TwoStreams(Stack):
         sees                   | A C D         A C
     """
 
-    def tokens(self, ctx: ForwardContext) -> TokenMeta:
+    def whole_rows(self, ctx: ForwardContext) -> TokenMeta:
         return ctx.cached(_content_and_query_streams)
 
     def lengths(self, work: Workload) -> Lengths:
@@ -98,11 +98,11 @@ class Embedding(TokenEmbedding):
         self.query = params.random("embedding.query", 1, config.width, std=config.init_std)
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
-        tokens = self.stack.tokens(ctx)
-        rows, length = tokens.shape
-        content = self.embed_inputs(states.hidden, ctx).view(rows, tokens.num_keys, -1)
-        x = torch.cat((content, self.query.expand(rows, length - tokens.num_keys, -1)), 1).flatten(0, 1)
-        return States(self.dropout(ctx.tp.scatter(x), tokens, ctx))
+        whole = self.stack.whole_rows(ctx)
+        rows, length = whole.shape
+        content = self.embed_inputs(states.hidden, ctx.uncut()).view(rows, whole.num_keys, -1)
+        x = ctx.cp.share(torch.cat((content, self.query.expand(rows, length - whole.num_keys, -1)), 1)).flatten(0, 1)
+        return States(self.dropout(ctx.tp.scatter(x), whole.share(ctx), ctx))
 
     def cost(self, work: Workload) -> Cost:
         return Cost(output=(work.length + work.targets) * self.width, exchanged=work.length * self.width)
@@ -125,20 +125,21 @@ class PositionAndSegmentTerms(PositionScheme):
         self.segment_keys = params.random("segment_keys", 2, *per_head, std=std, tp_dim=1)
 
     def forward(self, operands: Operands, ctx: ForwardContext) -> Operands:
-        queries, key_segment, memory_length = operands.queries.tokens(ctx), operands.key_segment, operands.memory_length
+        queries, own = operands.queries.whole_rows(ctx), ctx.cp.own_heads
+        key_segment, memory_length = operands.key_segment, operands.memory_length
         keys = key_segment.shape[1]
         vectors, table_of_row = ctx.cached(
             _sinusoids, keys, keys - memory_length, self.width, self.clamp, self.content_bias.dtype
         )
         terms = ops.XLNetRelativeBias(
-            self.content_bias,
-            self.position_bias,
-            self.position_proj(vectors).unflatten(2, self.content_bias.shape),
+            own(self.content_bias),
+            own(self.position_bias),
+            ops.linear(vectors, own(self.position_proj.weight)).unflatten(2, operands.q.shape[2:]),
             table_of_row,
             keys - 1,
             ctx.cached(_after_memory, queries.index, memory_length),
-            self.segment_bias,
-            self.segment_keys,
+            own(self.segment_bias),
+            own(self.segment_keys, 1),
             queries.segment,
             key_segment,
         )

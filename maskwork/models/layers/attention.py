@@ -68,17 +68,20 @@ class Projections(nn.Module):
         k, v = project(x, self.k_proj, self.v_proj)
         return self._by_kv_head(k, v, ctx)
 
-    def by_head(self, q: Tensor, rows: int) -> Tensor:
-        return q.view(rows, -1, self.local_heads, self.head_size)
+    def by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_size))
 
     def _by_kv_head(self, k: Tensor, v: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
-        """The key-value heads that this rank's heads read, [rows, length, heads, size]."""
-        shape = (len(ctx.batch), -1, self.local_heads // self.local_group, self.head_size)
+        """The key-value heads that this tensor rank's heads read. One that two context peers read comes twice."""
+        _, group = ctx.cp.heads_and_group(self.local_heads, self.local_group)
         if self.local_group < self.group:
             shares = ctx.tp.share_channels(torch.stack((k, v)))
             heads = shares[:, :, : self.kv_heads * self.head_size].unflatten(2, (self.kv_heads, self.head_size))
             k, v = heads.index_select(2, ctx.cached(_own_kv_heads, self.local_heads, self.group, self.local_group))
-        return k.view(shape), v.view(shape)
+            k, v = k.flatten(1), v.flatten(1)
+        if group < self.local_group:
+            k, v = (self.by_head(x).repeat_interleave(self.local_group // group, 1).flatten(1) for x in (k, v))
+        return k, v
 
     def cost(self, incoming: int, queries: int, keys: int) -> Cost:
         """Of the `incoming` tokens, `queries` attend."""
@@ -89,7 +92,14 @@ class Projections(nn.Module):
             by_channel=channels,
             gathered=incoming * self.width,  # the projections' input
             exchanged=(incoming + queries) * self.width,  # the input's gradient, and the output
+            all_to_all=2 * (channels + (incoming - queries) * self.heads * self.head_size),
+            context_kept=queries * self.heads * self.head_size,
         )
+
+
+def _whole_rows(ctx: ForwardContext, length: int, *states: Tensor) -> Sequence[Tensor]:
+    """Matrices of the same tokens, as [rows, length, this rank's channels]. Context peers exchange them here."""
+    return ctx.cp.to_heads([x.unflatten(0, (len(ctx.batch), -1)) for x in states], length)
 
 
 def _own_kv_heads(ctx: ForwardContext, heads: int, group: int, local_group: int) -> Tensor:
@@ -123,17 +133,37 @@ class OwnKeys(KeySource):
     """Self-attention: the row's own tokens, less any that only ask, such as XLNet's query stream."""
 
     def operands(self, x: Tensor, attention: "Attention", states: States, ctx: ForwardContext) -> Operands:
-        projections, stack, kept = attention.projections, attention.stack, attention.kept
-        tokens, remembered = stack.tokens(ctx), self.memory_length if ctx.memory else 0
-        if kept is stack and not remembered and tokens.num_keys == tokens.shape[1]:
-            q, k, v = projections.qkv(x, tokens.count, ctx)
-        else:  # The queries and the keys are other tokens, and cannot share a product.
-            x = ctx.tp.copy_to_tp_region(x, tokens.count)
-            k, v = projections.keys_and_values(self._key_states(x, stack, ctx), ctx)
-            q = projections.q_proj(kept.select(x, ctx))
+        projections, stack, remembered = attention.projections, attention.stack, self.memory_length if ctx.memory else 0
+        project = self._projected if ctx.cp.size == 1 else self._exchanged
+        q, k, v = (
+            each.view(len(ctx.batch), -1, each.shape[-1] // projections.head_size, projections.head_size)
+            for each in project(x, attention, ctx)
+        )
         document, rank, segment = ctx.cached(_key_meta, stack, remembered)
-        keys = KeyValues(k, v, document, rank, stack.positions(ctx))
-        return Operands(projections.by_head(q, len(k)), kept, keys, segment, remembered)
+        return Operands(q, attention.kept, KeyValues(k, v, document, rank, stack.positions(ctx)), segment, remembered)
+
+    def _projected(self, x: Tensor, attention: "Attention", ctx: ForwardContext) -> Sequence[Tensor]:
+        """The queries, keys and values of a rank that holds whole rows."""
+        projections, stack, kept = attention.projections, attention.stack, attention.kept
+        tokens = stack.tokens(ctx)
+        if kept is stack and not (self.memory_length and ctx.memory) and tokens.num_keys == tokens.shape[1]:
+            return projections.qkv(x, tokens.count, ctx)
+        # The queries and the keys are other tokens, and cannot share a product.
+        x = ctx.tp.copy_to_tp_region(x, tokens.count)
+        k, v = projections.keys_and_values(self._key_states(x, stack, ctx), ctx)
+        return projections.q_proj(kept.select(x, ctx)), k, v
+
+    def _exchanged(self, x: Tensor, attention: "Attention", ctx: ForwardContext, *along: Tensor) -> Sequence[Tensor]:
+        """Those of a context peer. All three are made for every token, so that one all-to-all carries them.
+
+        It also carries `along`, which are other matrices of the same tokens, and returns those as it does the keys.
+        """
+        stack, whole = attention.stack, attention.stack.whole_rows(ctx)
+        qkv = attention.projections.qkv(x, stack.tokens(ctx).count, ctx)
+        q, *of_keys = _whole_rows(ctx, whole.shape[1], *qkv, *along)
+        if whole.num_keys < whole.shape[1]:
+            of_keys = [each[:, : whole.num_keys] for each in of_keys]
+        return q if attention.kept is stack else attention.kept.pick(q, ctx), *of_keys
 
     def _key_states(self, x: Tensor, stack: Stack, ctx: ForwardContext) -> Tensor:
         tokens = stack.tokens(ctx)
@@ -162,15 +192,33 @@ class RememberedKeys(OwnKeys):
             return super()._key_states(x, stack, ctx)
         tokens = stack.tokens(ctx)
         own = x.unflatten(0, tokens.shape)[:, : tokens.num_keys]
-        states = torch.cat((ctx.memory.recall(self.name, ctx.batch), own), 1).flatten(0, 1)
-        newest = ctx.cached(_next_memory_rows, self.memory_length, tokens.num_keys)
-        ctx.memory.set_pending(self.name, ctx.batch, states.detach()[newest])
+        return self._remember(ctx.memory.recall(self.name, ctx.batch), own, ctx)
+
+    def _exchanged(self, x: Tensor, attention: "Attention", ctx: ForwardContext, *along: Tensor) -> Sequence[Tensor]:
+        """Each peer projects its share of the memory. The states go along, since the next memory has other shares."""
+        if not ctx.memory:
+            return super()._exchanged(x, attention, ctx)
+        states = ctx.tp.gather(x.detach(), attention.stack.tokens(ctx).count)
+        q, k, v, own = super()._exchanged(x, attention, ctx, states)
+        memory = ctx.memory.recall(self.name, ctx.batch).flatten(0, 1)
+        projected = attention.projections.keys_and_values(memory, ctx)
+        old_k, old_v, old = _whole_rows(ctx, self.memory_length, *projected, memory)
+        self._remember(old, own, ctx)
+        # As a view, the queries would keep all that came with them until the backward pass.
+        return q.contiguous(), torch.cat((old_k, k), 1), torch.cat((old_v, v), 1)
+
+    def _remember(self, memory: Tensor, own: Tensor, ctx: ForwardContext) -> Tensor:
+        """Whole rows of both as one matrix, of which the newest become the next step's memory."""
+        assert ctx.memory
+        states = torch.cat((memory, own), 1).flatten(0, 1)
+        newest = ctx.cached(_next_memory_rows, self.memory_length, own.shape[1])
+        ctx.memory.set_pending(self.name, ctx.batch, ctx.cp.to_share(states.detach()[newest]))
         return states
 
 
 def _key_meta(ctx: ForwardContext, stack: Stack, memory_length: int) -> tuple[Tensor, Tensor, Tensor]:
     """The document, rank and segment of each key, memory included."""
-    tokens = stack.tokens(ctx)
+    tokens = stack.whole_rows(ctx)
     document, rank, segment = (x[:, : tokens.num_keys] for x in (tokens.document, tokens.rank, tokens.segment))
     if not memory_length:
         return document.contiguous(), rank.contiguous(), segment.contiguous()
@@ -197,11 +245,14 @@ class EncoderKeys(KeySource):
     def operands(self, x: Tensor, attention: "Attention", states: States, ctx: ForwardContext) -> Operands:
         projections, source = attention.projections, ctx.batch.inputs
         (q,) = project_into_tp_region(x, attention.stack.tokens(ctx).count, ctx.tp, projections.q_proj)
+        (q,) = _whole_rows(ctx, attention.stack.whole_rows(ctx).shape[1], q)
         keys = ctx.cache.cross_attention.get(self.name) if ctx.cache else None
         if keys is None:
-            k, v = projections.keys_and_values(states.hidden, ctx)
+            projected = projections.keys_and_values(states.hidden, ctx)
+            k, v = map(projections.by_head, _whole_rows(ctx, source.ids.shape[1], *projected))
             keys = KeyValues(k, v, ctx.cached(input_tokens).document, ctx.cached(_source_ranks), source.position)
-        return Operands(projections.by_head(q, len(keys.k)), attention.stack, keys, source.segment)
+        # In decoding, a prompt's beams share a row of keys.
+        return Operands(projections.by_head(q.view(len(keys.k), -1, q.shape[2])), attention.stack, keys, source.segment)
 
     def with_cached(self, keys: KeyValues, stack: Stack, cache: KeyValueCache) -> KeyValues:
         cache.cross_attention[self.name] = keys
@@ -221,6 +272,9 @@ class Attention(Branch):
 
     With a `window_radius`, a token sees no other whose position is further than that from its own.
     """
+
+    needs_whole_rows = False
+    """It makes its own, of a part of the heads."""
 
     def __init__(
         self,
@@ -255,8 +309,8 @@ class Attention(Branch):
         keys = self.keys.with_cached(operands.keys, self.stack, ctx.cache) if ctx.cache else operands.keys
         drop = None
         if self.score_dropout:
-            first_head = ctx.tp.rank * self.projections.local_heads
-            drop = ctx.drop(f"{self.name}.scores", self.kept.tokens(ctx).dropout_ids, first_head)
+            first_head = ctx.tp.rank * self.projections.local_heads + ctx.cp.rank * operands.q.shape[2]
+            drop = ctx.drop(f"{self.name}.scores", self.kept.whole_rows(ctx).dropout_ids, first_head)
         visibility = self._visibility(keys, operands.terms is None, ctx)
         out = ops.attention(
             operands.q,
@@ -268,16 +322,15 @@ class Attention(Branch):
             drop=drop,
             rotations=operands.rotations,
         )
-        update: tuple[Tensor, Tensor | None] = self.projections.out_proj(
-            out.view(-1, out.shape[2] * out.shape[3]), ctx.tp
-        )
+        out = ctx.cp.to_share(out.flatten(2)).flatten(0, 1)
+        update: tuple[Tensor, Tensor | None] = self.projections.out_proj(out, ctx.tp)
         return update
 
     def last_weight(self) -> Tensor:
         return self.projections.out_proj.weight
 
     def _visibility(self, keys: KeyValues, without_terms: bool, ctx: ForwardContext) -> ops.Visibility:
-        queries, window = self.kept.tokens(ctx), None
+        queries, window = self.kept.whole_rows(ctx), None
         if self.window_radius is not None:
             window = ctx.cached(_window, self.window_radius, self.kept.positions(ctx), keys.position)
         # The batch's pattern holds only where the inputs attend to themselves and to nothing else.
@@ -291,6 +344,8 @@ class Attention(Branch):
         # Each score takes two products: q with k, and itself with v.
         flops = 4 * scores * projections.heads * projections.head_size
         cost = projections.cost(incoming, queries, keys).then(Cost(flops=flops, attention_flops=flops))
+        if memory := self.keys.memory_length:  # The keys' states go to the heads, and the next memory comes back.
+            cost = cost.then(Cost(all_to_all=(keys + memory) * projections.width))
         for scheme in self.schemes:
             cost = cost.then(scheme.cost(queries, keys, self.keys.memory_length, scores))
         return cost

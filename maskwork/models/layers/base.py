@@ -75,8 +75,8 @@ class Layer(nn.Module):
         """Take up the settings that a phase of a run may change. None of them shapes a parameter."""
 
     def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
-        """The tokens of the states that it works on."""
-        return ctx.cached(input_tokens)
+        """The tokens of the states that it works on, as `Stack.tokens` gives them."""
+        return ctx.cached(input_tokens).share(ctx)
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         raise NotImplementedError

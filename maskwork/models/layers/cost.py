@@ -39,6 +39,10 @@ class Cost(NamedTuple):
     cheap_by_channel: float = 0
     cheap_gathered: float = 0
     """The parts of `by_channel` and `gathered` that light recomputation does not keep."""
+    all_to_all: float = 0
+    """Elements that go through a context group's all-to-alls, forward and backward. Both groups share them out."""
+    context_kept: float = 0
+    """What joins `by_channel` under context parallelism: attention's output is kept by heads and by tokens."""
 
     def lightened(self) -> "Cost":
         """The cost under light recomputation."""

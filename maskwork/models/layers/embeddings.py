@@ -16,7 +16,7 @@ from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.norm import Norm
-from maskwork.models.layers.token_meta import TokenMeta, input_tokens
+from maskwork.models.layers.token_meta import TokenMeta
 
 
 class TokenEmbedding(Layer):
@@ -28,8 +28,10 @@ class TokenEmbedding(Layer):
         self.tokens = VocabParallelEmbedding(params, config, std)
 
     def embed_inputs(self, ids: Tensor, ctx: ForwardContext) -> Tensor:
-        """The vectors of the input's tokens, unless the caller has given its own."""
-        return self.tokens(ids, ctx.tp) if ctx.inputs_embeds is None else ctx.inputs_embeds.flatten(0, 1)
+        """The vectors of this context peer's share of the input's tokens, unless the caller has given its own."""
+        if ctx.inputs_embeds is None:
+            return self.tokens(ctx.cp.share(ids), ctx.tp)
+        return ctx.cp.share(ctx.inputs_embeds).flatten(0, 1)
 
     def dropout(self, x: Tensor, tokens: TokenMeta, ctx: ForwardContext) -> Tensor:
         return ops.dropout(x, ctx.drop(self.name, tokens.local_dropout_ids(ctx)))
@@ -76,13 +78,14 @@ class Embedding(TokenEmbedding):
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         inputs = ctx.batch.inputs
-        x = self.embed_inputs(states.hidden, ctx) + self.embed_positions(inputs)
+        positions = ctx.cp.share(self.embed_positions(inputs).unflatten(0, inputs.ids.shape))
+        x = self.embed_inputs(states.hidden, ctx) + positions.flatten(0, 1)
         if self.segments is not None:
-            x = x + F.embedding(inputs.segment.flatten(), self.segments)
+            x = x + F.embedding(ctx.cp.share(inputs.segment).flatten(), self.segments)
         x = ctx.tp.scatter(x)
         if self.norm:
             x = self.norm(x, ctx.tp)
-        return States(self.dropout(x, ctx.cached(input_tokens), ctx))
+        return States(self.dropout(x, self.incoming_tokens(ctx), ctx))
 
     def cost(self, work: Workload) -> Cost:
         size = work.length * self.width

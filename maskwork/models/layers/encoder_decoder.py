@@ -18,8 +18,9 @@ class EncoderDecoderEmbedding(TokenEmbedding):
     """Embeds the encoder's and the decoder's tokens at once, so that a pipeline can split anywhere after it."""
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
+        assert states.decoder is not None
         encoder = ctx.tp.scatter(self.embed_inputs(states.hidden, ctx))
-        decoder = ctx.tp.scatter(self.tokens(states.decoder, ctx.tp))
+        decoder = ctx.tp.scatter(self.tokens(ctx.cp.share(states.decoder), ctx.tp))
         return States(self.dropout(encoder, ENCODER.tokens(ctx), ctx), self.dropout(decoder, DECODER.tokens(ctx), ctx))
 
     def cost(self, work: Workload) -> Cost:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskwork import ops
+from maskwork.batch import PADDING
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
@@ -15,7 +16,7 @@ from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.norm import Norm
-from maskwork.models.layers.stack import SINGLE_STACK, Stack, output_tokens
+from maskwork.models.layers.stack import SINGLE_STACK, Stack
 from maskwork.models.layers.token_meta import OutputPositions, TokenMeta, targets
 from maskwork.models.losses import TARGET, Loss, LossTerm
 
@@ -27,6 +28,14 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """Over the last dimension; zero where the label is negative."""
     losses = F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten().clamp(min=0), reduction="none")
     return torch.where(labels >= 0, losses.view(labels.shape), 0)
+
+
+def loss_of_shares(total: Tensor, terms: dict[str, Tensor], ctx: ForwardContext) -> Loss:
+    """A head's `Loss` from this context peer's: the weighted sum over its share of the targets, and their losses."""
+    if ctx.cp.size == 1:
+        return Loss(total, terms)
+    whole = ctx.cp.gather(torch.stack(list(terms.values()), 2).detach(), ctx.batch.labels.shape[1])
+    return Loss(total * ctx.cp.size, dict(zip(terms, whole.unbind(2), strict=True)))
 
 
 def row_loss(outputs: Tensor, ctx: ForwardContext) -> Loss:
@@ -77,11 +86,13 @@ class Head(Layer):
         self.final_norm, self.final_dropout = norm, final_dropout
         self.takes_pending = norm is not None
 
+    @property
+    def kept(self) -> Stack:
+        """The tokens that it reads."""
+        return self.stack.only(self.output_positions)
+
     def incoming_tokens(self, ctx: ForwardContext) -> TokenMeta:
-        if not self.pre_gathered:
-            return self.stack.tokens(ctx)
-        tokens, _ = ctx.cached(output_tokens, self.stack, self.output_positions)
-        return tokens
+        return (self.kept if self.pre_gathered else self.stack).tokens(ctx)
 
     def forward(self, states: States, ctx: ForwardContext) -> Loss | Tensor:  # type: ignore[override]
         return ctx.readout(self, states, ctx) if ctx.readout else self.losses(states, ctx)
@@ -95,15 +106,19 @@ class Head(Layer):
 
     def read(self, states: States, ctx: ForwardContext) -> tuple[Tensor, TokenMeta]:
         """The stack's output at this head's tokens, [rows, count, width], on every rank; and those tokens."""
-        tokens = self.incoming_tokens(ctx)
+        (x, _), tokens = self.read_share(states, ctx), self.kept.whole_rows(ctx)
+        return ctx.cp.gather(x, tokens.shape[1]), tokens
+
+    def read_share(self, states: States, ctx: ForwardContext) -> tuple[Tensor, TokenMeta]:
+        """`read`, but only this context peer's share of each row, for work that is done token by token."""
+        kept = self.kept
         if self.final_norm:
             _, x = self.final_norm.after(self.stack.residual(states), states.pending, ctx.tp)
         else:
             x = self.stack.read(states)
-        x = ctx.tp.gather(x, tokens.count)
-        if self.output_positions and not self.pre_gathered:
-            tokens, kept = ctx.cached(output_tokens, self.stack, self.output_positions)
-            x = x.index_select(0, kept)
+        x, tokens = ctx.tp.gather(x, self.incoming_tokens(ctx).count), kept.tokens(ctx)
+        if not self.pre_gathered:
+            x = kept.select(x, ctx)
         if self.final_dropout:
             x = ops.dropout(x, ctx.drop("head.input", tokens.dropout_ids.flatten()))
         return x.view(*tokens.shape, -1), tokens
@@ -144,21 +159,26 @@ class LanguageHead(Head):
         return x if self.input_scale == 1 else x * self.input_scale
 
     def losses(self, states: States, ctx: ForwardContext) -> Loss:
-        x, _ = self.read(states, ctx)
-        return self.loss(x, ctx)
+        if type(self).loss is LanguageHead.loss:  # Another loss may need whole rows.
+            return self._loss_of_share(self.read_share(states, ctx)[0], ctx)
+        return self.loss(self.read(states, ctx)[0], ctx)
 
     def loss(self, x: Tensor, ctx: ForwardContext) -> Loss:
-        labels = ctx.batch.labels
+        """From the stack's output at the targets, as `read` gives it."""
+        return self._loss_of_share(ctx.cp.share(x), ctx)
+
+    def _loss_of_share(self, x: Tensor, ctx: ForwardContext) -> Loss:
+        labels = ctx.cp.share(ctx.batch.labels, PADDING)
         total, entropies = self.output.cross_entropy(
             self.transform(x.flatten(0, 1), ctx),
             labels.flatten(),
-            ctx.loss_weights(TARGET).flatten(),
+            ctx.cp.share(ctx.loss_weights(TARGET)).flatten(),
             ctx.tp,
             label_smoothing=self.label_smoothing,
             unsmoothed=self.unsmoothed,
             z_loss=self.z_loss,
         )
-        return Loss(total, {TARGET.name: entropies.view(labels.shape)})
+        return loss_of_shares(total, {TARGET.name: entropies.view(labels.shape)}, ctx)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, targets, vocabulary]."""

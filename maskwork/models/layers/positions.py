@@ -21,7 +21,7 @@ from maskwork.models.settings import RopeScaling
 
 
 class Operands(NamedTuple):
-    """What one attention scores."""
+    """What one attention scores: whole rows, and under context parallelism this rank's part of the heads."""
 
     q: Tensor
     """[rows, queries, heads, size]."""

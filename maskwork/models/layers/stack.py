@@ -28,10 +28,16 @@ class Stack:
     encoder_only = False
     cross_attends = False
 
-    def tokens(self, ctx: ForwardContext) -> TokenMeta:
+    def whole_rows(self, ctx: ForwardContext) -> TokenMeta:
+        """All its tokens, as attention and a head see them."""
         return ctx.cached(input_tokens)
 
+    def tokens(self, ctx: ForwardContext) -> TokenMeta:
+        """The tokens of its hidden states: under context parallelism, this rank's share of each row."""
+        return self.whole_rows(ctx).share(ctx)
+
     def positions(self, ctx: ForwardContext) -> Tensor:
+        """Of the whole rows."""
         return ctx.batch.inputs.position
 
     def read(self, states: States) -> Tensor:
@@ -46,8 +52,16 @@ class Stack:
         """The states with these in place of its own, and so with nothing pending."""
         return states.having(self.field, hidden)
 
+    def gather(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        """The states of its `whole_rows`, [rows, length, width], from those of its `tokens`."""
+        return ctx.cp.gather(x.unflatten(0, self.tokens(ctx).shape), self.whole_rows(ctx).shape[1])
+
     def select(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        """Its tokens' rows of a matrix that has all of the row's."""
+        """Its tokens' states, from those of the stack that it is a part of."""
+        return x
+
+    def pick(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        """`select` for whole rows, [rows, length, channels]."""
         return x
 
     def only(self, columns: OutputPositions | None) -> "Stack":
@@ -69,7 +83,7 @@ class _Decoder(Stack):
     field = "decoder"
     cross_attends = True
 
-    def tokens(self, ctx: ForwardContext) -> TokenMeta:
+    def whole_rows(self, ctx: ForwardContext) -> TokenMeta:
         return ctx.cached(decoder_tokens)
 
     def positions(self, ctx: ForwardContext) -> Tensor:
@@ -85,16 +99,21 @@ class _Selection(Stack):
         self.whole, self.columns = whole, columns
         self.field, self.encoder_only = whole.field, whole.encoder_only
 
-    def tokens(self, ctx: ForwardContext) -> TokenMeta:
-        tokens, _ = ctx.cached(output_tokens, self.whole, self.columns)
+    def whole_rows(self, ctx: ForwardContext) -> TokenMeta:
+        tokens, _ = ctx.cached(_output_tokens, self.whole, self.columns)
         return tokens
 
     def positions(self, ctx: ForwardContext) -> Tensor:
         return ctx.cached(_positions_at, self.whole, self.columns)
 
     def select(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        _, rows = ctx.cached(output_tokens, self.whole, self.columns)
-        return x.index_select(0, rows)
+        # Another context peer may hold a token. With whole rows of some channels, the host need not know which.
+        (rows,) = ctx.cp.to_heads([x.unflatten(0, (len(ctx.batch), -1))], self.whole.whole_rows(ctx).shape[1])
+        return ctx.cp.to_share(self.pick(rows, ctx)).flatten(0, 1)
+
+    def pick(self, x: Tensor, ctx: ForwardContext) -> Tensor:
+        tokens, rows = ctx.cached(_output_tokens, self.whole, self.columns)
+        return x.flatten(0, 1).index_select(0, rows).unflatten(0, tokens.shape)
 
     def lengths(self, work: Workload) -> Lengths:
         return self.whole.lengths(work)._replace(tokens=work.targets)
@@ -103,9 +122,9 @@ class _Selection(Stack):
 SINGLE_STACK, ENCODER, DECODER = Stack(), _Encoder(), _Decoder()
 
 
-def output_tokens(ctx: ForwardContext, stack: Stack, positions: OutputPositions) -> tuple[TokenMeta, Tensor]:
+def _output_tokens(ctx: ForwardContext, stack: Stack, positions: OutputPositions) -> tuple[TokenMeta, Tensor]:
     """The tokens that a head reads, and their rows in the stack's hidden states."""
-    tokens, columns = stack.tokens(ctx), positions(ctx)
+    tokens, columns = stack.whole_rows(ctx), positions(ctx)
     return tokens.pick(columns), tokens.matrix_rows(columns)
 
 

@@ -11,7 +11,7 @@ from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import States, Update
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.norm import Norm
-from maskwork.models.layers.stack import Stack
+from maskwork.models.layers.stack import ENCODER, Stack
 
 
 class Branch(nn.Module):
@@ -19,6 +19,9 @@ class Branch(nn.Module):
 
     It reads the tokens of `stack`. It may compute only some of them, which are then `kept`.
     """
+
+    needs_whole_rows = True
+    """Whether it mixes a row's tokens. Under context parallelism every peer then runs it on all of them."""
 
     def __init__(self, params: ParamStore, stack: Stack, kept: Stack | None = None) -> None:
         super().__init__()
@@ -67,7 +70,10 @@ class Sublayer(nn.Module):
     def forward(self, states: States, ctx: ForwardContext) -> States:
         branch, stack, kept = self.branch, self.branch.stack, self.branch.kept
         residual, x = self._residual_and_input(states, ctx)
-        values, bias = branch(x, states, ctx)
+        if branch.needs_whole_rows and ctx.cp.size > 1:
+            values, bias = self._on_whole_rows(x, states, ctx)
+        else:
+            values, bias = branch(x, states, ctx)
         if self.output_norm:
             values, bias = self.output_norm(values if bias is None else values + bias, ctx.tp), None
         if kept is not stack:
@@ -77,6 +83,15 @@ class Sublayer(nn.Module):
             residual, x = self.norm.fused_add_norm(values, bias, residual, drop, ctx.tp, post_norm=True)
             return stack.write(states, residual)._replace(next_input=x)
         return stack.write(states, residual)._replace(pending=Update(stack.field, values, bias, drop))
+
+    def _on_whole_rows(self, x: Tensor, states: States, ctx: ForwardContext) -> tuple[Tensor, Tensor | None]:
+        """The branch as it would run without context parallelism, and this rank's share of its update."""
+        stack, kept, tp = self.branch.stack, self.branch.kept.whole_rows(ctx), ctx.tp
+        if stack.cross_attends:
+            states = states._replace(hidden=ENCODER.gather(states.hidden, ctx).flatten(0, 1))
+        whole = stack.gather(tp.gather(x, stack.tokens(ctx).count), ctx)
+        values, bias = self.branch(tp.scatter(whole.flatten(0, 1)), states, ctx.uncut())
+        return tp.scatter(ctx.cp.share(tp.gather(values, kept.count).unflatten(0, kept.shape)).flatten(0, 1)), bias
 
     def _residual_and_input(self, states: States, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
         """Coming from one op, their gradients are summed in its kernel."""

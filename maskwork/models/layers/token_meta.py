@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from maskwork import ops
-from maskwork.batch import TokenBatch
+from maskwork.batch import PADDING, TokenBatch
 from maskwork.models.forward_context import ForwardContext
 
 OutputPositions = Callable[[ForwardContext], Tensor]
@@ -45,6 +45,10 @@ class TokenMeta:
         dropout_ids, document, rank, segment, index = (x.gather(1, columns) for x in self.tensors())
         return TokenMeta(dropout_ids, document, rank, segment, index, num_keys=0)
 
+    def share(self, ctx: ForwardContext) -> "TokenMeta":
+        """Of whole rows, the tokens that this rank holds under context parallelism."""
+        return self if ctx.cp.size == 1 else ctx.cached(_share, self)
+
     def matrix_rows(self, columns: Tensor) -> Tensor:
         """Where the tokens at these columns are in a matrix of hidden states."""
         rows, length = self.shape
@@ -58,6 +62,15 @@ class TokenMeta:
     def local_dropout_ids(self, ctx: ForwardContext) -> Tensor:
         """The dropout ids of the tokens that this rank holds between tensor-parallel regions."""
         return ctx.tp.scatter(self.dropout_ids.flatten())
+
+
+def _share(ctx: ForwardContext, whole: TokenMeta) -> TokenMeta:
+    shares = (ctx.cp.share(x, PADDING if x is whole.document else 0) for x in whole.tensors())
+    columns = ctx.cp.columns(whole.shape[1])
+    dropout_ids, document, rank, segment, index = shares
+    return TokenMeta(
+        dropout_ids, document, rank, segment, index, len(columns[: max(0, whole.num_keys - columns.start)])
+    )
 
 
 def _describe(ctx: ForwardContext, tokens: TokenBatch, sequence: int, start: Tensor | None = None) -> TokenMeta:
