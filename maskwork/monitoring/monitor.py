@@ -14,6 +14,7 @@ import torch
 from maskwork.config import Config
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.section_clock import SectionClock
+from maskwork.monitoring.batch_log import BatchLine, BatchLog
 from maskwork.monitoring.record import HeldOutLoss, RunInfo, StepRecord
 from maskwork.monitoring.sinks.callback import CallbackSink, OnStep
 from maskwork.monitoring.sinks.jsonl import JsonlSink
@@ -22,7 +23,7 @@ from maskwork.monitoring.sinks.prometheus_endpoint import Endpoint, write_target
 from maskwork.monitoring.sinks.tensorboard import TensorBoardSink
 from maskwork.monitoring.sinks.terminal import TerminalSink, results_line
 from maskwork.monitoring.sinks.tracking import Tracker, TrackerSink
-from maskwork.runs.layout import HISTORY, RunFiles
+from maskwork.runs.layout import BATCHES, HISTORY, RunFiles
 from maskwork.runs.status import Uploads
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class Monitor:
         self.endpoint = Endpoint(config.monitoring, run, self.metrics)
         targets = collective.reduce([self.endpoint.target], operator.add) or []
         self.history: JsonlSink | None = None
+        self.batches = BatchLog(config.out)
         self.sinks: dict[str, Sink] = {}
         self._failed: set[str] = set()
         if run.rank == 0:
@@ -100,8 +102,14 @@ class Monitor:
             with self._tolerating(name):
                 sink.record(record)
 
+    def record_batch(self, line: BatchLine) -> None:
+        with self._tolerating(BATCHES):
+            self.batches.add(line)
+
     def sync(self) -> None:
         """Wait until the history is on the disk."""
+        with self._tolerating(BATCHES):
+            self.batches.sync()
         if self.history:
             with self._tolerating(HISTORY):
                 self.history.sync()
@@ -126,6 +134,8 @@ class Monitor:
         for name, sink in self.sinks.items():
             with self._tolerating(name):
                 sink.close()
+        with self._tolerating(BATCHES):
+            self.batches.close()
         self.endpoint.close()
 
     @contextmanager

@@ -68,6 +68,10 @@ class StepRecord:
     objective_loss: dict[str, float] = field(default_factory=dict)
     source_loss: dict[str, float] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
+    layer_grad_norm: dict[str, float] = field(default_factory=dict)
+    """With the next two: by layer, in the model's order, at the steps of `monitoring.layers_every`."""
+    layer_weight_norm: dict[str, float] = field(default_factory=dict)
+    layer_max_activation: dict[str, float] = field(default_factory=dict)
     fallback_ranks: dict[str, int] = field(default_factory=dict)
     """As in `RunInfo`."""
     # Step 1 also says how good the model was that the run started from.

@@ -5,7 +5,7 @@
 - `writer.py`: `RunWriter` is a job's hold on its run: it locks, commits, prunes and uploads.
 - `resume.py`: what a job resumes from, and the refusals of a command that is not this run's.
 - `upgrade.py`: what earlier formats stored, as today's would.
-- `status.py`, `history.py`, `directory.py`: status.json, metrics.jsonl and the folder of checkpoints.
+- `status.py`, `history.py`, `directory.py`: status.json, metrics.jsonl, batches.jsonl and the folder of checkpoints.
 - `remote.py`, `remote_store.py`, `remote_resume.py`, `uploader.py`: `checkpoint.remote`.
 - `disks.py`: which ranks share a folder.
 

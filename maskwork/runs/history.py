@@ -1,18 +1,25 @@
-"""Reading metrics.jsonl, a run's history. `monitoring/sinks/jsonl.py` writes it."""
+"""Reading and cutting a run's files of a line per step: metrics.jsonl, its history, and batches.jsonl.
+
+`monitoring/sinks/jsonl.py` and `monitoring/batch_log.py` write them.
+"""
 
 import json
+import math
 import os
+import re
 import shutil
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from maskwork.io.files import write_atomically
 from maskwork.runs.upgrade import upgraded_line
 
 _TAIL_BYTES = 1 << 20
+_BATCH_LINE = re.compile(rb'\{"step":(\d+),.*\}\r?\n')
 
 
 def read_history(path: Path, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
@@ -66,3 +73,31 @@ def keep_later_lines(old: Path, new: Path, step: int) -> None:
             source.seek(end_of_step(old, step))
             copy.write(b"\n")
             shutil.copyfileobj(source, copy)
+
+
+def batch_line(file: BinaryIO, step: int) -> tuple[bytes, int]:
+    """The last whole line of a batches.jsonl up to this step, and the offset of its end. It reads only a few lines."""
+
+    def next_step(offset: int) -> float:
+        """That of the first whole line that begins at this offset or later."""
+        file.seek(max(0, offset - 1))
+        if offset:
+            file.readline()
+        lines = map(_BATCH_LINE.fullmatch, iter(file.readline, b""))
+        return next((int(line[1]) for line in lines if line), math.inf)
+
+    if not (beyond := bisect_right(range(file.seek(0, os.SEEK_END)), step, key=next_step)):
+        return b"", 0
+    file.seek(beyond - 1)
+    return file.readline(), file.tell()
+
+
+def cut_batches(path: Path, step: int, parent: Path | None = None) -> None:
+    """Leave in a batches.jsonl only the lines up to the step that its run resumes from. A branch takes its parent's."""
+    if parent and parent.is_file():
+        shutil.copyfile(parent, path)
+    elif parent:
+        path.unlink(missing_ok=True)
+    if path.is_file():
+        with path.open("r+b") as file:
+            file.truncate(batch_line(file, step)[1])

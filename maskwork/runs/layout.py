@@ -10,6 +10,8 @@ STATUS = "status.json"
 HISTORY = "metrics.jsonl"
 DROPPED_HISTORY = "metrics.dropped.jsonl"
 """The lines of steps that were done again after a resume."""
+BATCHES = "batches.jsonl"
+"""Where each step's rows came from."""
 TRACKER_ID = "tracker-id"
 """The name under which trackers keep the history. It goes wherever the history goes."""
 TOKENIZER_FILES = ("tokenizer.json", "words.txt", "conventions.json")
@@ -42,7 +44,7 @@ LEASE = "claim.json"
 
 DESCRIPTION = (CONFIG, *TOKENIZER_FILES, SOURCE_FILES)
 """What makes a model of a checkpoint."""
-RECORDS = (HISTORY, TRACKER_ID)
+RECORDS = (BATCHES, HISTORY, TRACKER_ID)
 """What rank 0 keeps of a run's course."""
 
 
@@ -63,6 +65,10 @@ class RunFiles:
     @property
     def dropped_history(self) -> Path:
         return self.folder / DROPPED_HISTORY
+
+    @property
+    def batches(self) -> Path:
+        return self.folder / BATCHES
 
     @property
     def tracker_id(self) -> Path:

@@ -16,8 +16,9 @@ from maskwork.io.downloads import cached_folder, fetch_once
 from maskwork.io.files import LOCK
 from maskwork.io.object_store import ObjectStore
 from maskwork.io.storage import Storage
-from maskwork.runs.history import read_history
+from maskwork.runs.history import batch_line, read_history
 from maskwork.runs.layout import (
+    BATCHES,
     CHECKPOINTS,
     CONFIG,
     DESCRIPTION,
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 READING = StorageConfig(retries=5)
 """For a command that has no `data.storage`."""
+_BYTES_A_REQUEST = 1 << 16
 
 
 class Run:
@@ -105,6 +107,20 @@ class Run:
         path = self._local_copy([HISTORY], self._version()) / HISTORY
         return (line for line, _ in (read_history(path) if path.is_file() else ()))
 
+    def batch_line(self, step: int) -> bytes:
+        """The last line of batches.jsonl up to this step, if there is one. The file is not read through."""
+        if self.folder:
+            with suppress(FileNotFoundError), (self.folder / BATCHES).open("rb") as file:
+                return batch_line(file, step)[0]
+            return b""
+
+        def read() -> bytes:
+            with store.fs.open(store.path_of(BATCHES), "rb", block_size=_BYTES_A_REQUEST, cache_type="bytes") as file:
+                return batch_line(file, step)[0]
+
+        store = self._store
+        return store.retry(read, store.name_of(BATCHES)) if store.has(BATCHES) else b""
+
     def tokenizer(self) -> "ModelTokenizer":
         from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 
@@ -130,7 +146,7 @@ class Run:
         """
         collective = collective or Collective()
         try:
-            checkpoints = self._checkpoints((*DESCRIPTION, HISTORY), collective, step)
+            checkpoints = self._checkpoints((*DESCRIPTION, HISTORY, BATCHES), collective, step)
             if step is None:
                 # The newest is verified only if it may be the answer: from a store, that takes a download.
                 step = collective.run_on_rank0(lambda: _earlier_best(checkpoints.newest_unverified()))

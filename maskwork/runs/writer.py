@@ -28,7 +28,7 @@ from maskwork.io.files import LOCK, lock_folder, visible_entries, write_atomical
 from maskwork.runs import history
 from maskwork.runs.directory import CheckpointDir
 from maskwork.runs.disks import Disk, find_disk
-from maskwork.runs.layout import DATA, HISTORY, MANIFEST, SOURCE_FILES, RunFiles
+from maskwork.runs.layout import BATCHES, DATA, HISTORY, MANIFEST, SOURCE_FILES, RunFiles
 from maskwork.runs.remote_resume import RemoteResume, connect
 from maskwork.runs.resume import ResumePoint, branched, check_same_on_all_ranks, own_resume_point
 from maskwork.runs.run import Run
@@ -295,6 +295,8 @@ class RunWriter:
                 checkpoints.set_aside_after(point.step)
             if self._has_old_stop:
                 self.files.stop.unlink(missing_ok=True)
+            if self._collective.rank == 0:  # First, as the new settings do not describe the steps that are undone.
+                history.cut_batches(self.files.batches, point.step, point.folder / BATCHES if point.parent else None)
             write_atomically(self.files.config, dump_config(self._settings))
             if tokenizer and not (point.checkpoint and point.folder == out and (out / TOKENIZER).is_file()):
                 tokenizer.save(out)

@@ -59,13 +59,28 @@ class CheckpointManager:
         self._pending: _PendingSave | None = None
         self._staging: ShardedStateDict = {}
         self._problem = ""
+        self._begun_at = time.monotonic()
+        """When the last save began; before the first, when the job's training did."""
+        self.interval_is_over = False
+        """Whether the step under way must be saved. The trainer sets it, from the `interval_ends` of all ranks."""
 
     @property
     def saved_step(self) -> int | None:
         return self.writer.saved.step if self.writer.saved else None
 
+    def interval_ends(self, step_seconds: float) -> bool:
+        """Whether `checkpoint.interval` would be over after a step of this length. Only rank 0's clock counts.
+
+        While a save is being written the answer is no, so a slow disk makes saves rarer, and holds up no step.
+        """
+        interval = self.settings.interval
+        if not interval or self._pending or self.world.rank:
+            return False
+        return time.monotonic() + step_seconds - self._begun_at >= interval
+
     def is_due(self, step: int) -> bool:
-        return bool(self.settings.every and step % self.settings.every == 0) or self.writer.keeps_forever(step)
+        every = self.settings.every
+        return self.interval_is_over or bool(every and step % every == 0) or self.writer.keeps_forever(step)
 
     def save(self, state: TrainState, snapshot: Callable[[], Snapshot]) -> None:
         """Start to save this step, once the save before it is done."""
@@ -73,8 +88,12 @@ class CheckpointManager:
             self.poll(block=True)
             if state.step == self.saved_step:
                 return
-            started = time.monotonic()
-            taken = snapshot()
+            self._begun_at = started = time.monotonic()
+            try:
+                taken = snapshot()
+            except RunFailed as error:  # All ranks refuse this state. The last good checkpoint still goes to the store.
+                self.finish()
+                raise RunFailed(f"{error} {self._what_is_kept()}") from None
             tensors = taken.tensors
             if self.settings.background or self.world.device.type != "cpu":
                 tensors = self._copy_to_host(tensors)
@@ -107,11 +126,12 @@ class CheckpointManager:
         self.save(state, snapshot)
         self.finish()
         if self.saved_step != state.step:
-            kept = f"The run can resume from step {self.saved_step}."
-            if self.saved_step is None:
-                kept = "There is no checkpoint."
-            raise RunFailed(f"The last checkpoint could not be written: {self._problem}. {kept}")
+            raise RunFailed(f"The last checkpoint could not be written: {self._problem}. {self._what_is_kept()}")
         self.writer.check_uploaded(state.step)
+
+    def _what_is_kept(self) -> str:
+        step = self.saved_step
+        return "There is no checkpoint." if step is None else f"The run can resume from step {step}."
 
     def _copy_to_host(self, tensors: ShardedStateDict) -> ShardedStateDict:
         """The buffers are kept for the next save, because getting fresh memory costs more than the copy."""

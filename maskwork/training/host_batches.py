@@ -2,6 +2,7 @@
 
 import mmap
 import pickle
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from maskwork.collation import PackedBatch, Totals, count_rows
+from maskwork.collation import PackedBatch, StackedRows, Totals, count_rows
 from maskwork.data_pipeline.loader.build import DataLoaders
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.data_pipeline.loader.positions import DataPosition, Deal
@@ -39,6 +40,18 @@ class HostBatch:
     cursors: NDArray[np.int64]
     counts: Totals
     micro_batches: list[PackedBatch]
+    divisors: NDArray[np.int64]
+    """As in `StackedRows`."""
+    checksum: int
+
+
+def checksum_of(rows: StackedRows) -> int:
+    """A sum over the rows, so that those of the replicas add up to the global batch's."""
+    ids, labels, lengths = rows.arrays["inputs.ids"], rows.arrays["labels"], rows.lengths
+    sizes = enumerate(zip(lengths["inputs"].tolist(), lengths["targets"].tolist(), strict=True))
+    return sum(
+        zlib.crc32(labels[row, :targets].data, zlib.crc32(ids[row, :size].data)) for row, (size, targets) in sizes
+    )
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,9 @@ class BatchPacker:
             for start in range(0, len(rows), size)
         ]
         counts = count_rows(rows, components, self.components)
-        return HostBatch(share.number, components, share.cursors, counts, micro_batches)
+        return HostBatch(
+            share.number, components, share.cursors, counts, micro_batches, rows.divisors, checksum_of(rows)
+        )
 
 
 class _Order(NamedTuple):

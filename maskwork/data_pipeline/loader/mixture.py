@@ -120,6 +120,12 @@ class Mixture:
         skip: Sequence[tuple[int, int]] = (),
     ) -> Iterator[LocalBatch]:
         """The batches that follow batch `after`, given these rows' cursors at that point, but for ranges to `skip`."""
+        return (batch for batch in self.read_through(rows, after, cursors, skip) if batch.examples or not rows)
+
+    def read_through(
+        self, rows: range, after: int, cursors: NDArray[np.int64] | None, skip: Sequence[tuple[int, int]]
+    ) -> Iterator[LocalBatch]:
+        """As `batches`, but one that is skipped comes too, without its examples."""
         if cursors is None:
             cursors = starting_cursors(len(rows), len(self.sources))
         states = dict(zip(rows, map(_RowState.from_stored, cursors.tolist()), strict=True))
@@ -131,11 +137,11 @@ class Mixture:
                 self.sources[source].read_ahead(row, states[row].cursors[source], objective)
             examples = [self._read(number, row, drawn[row], states[row], generator) for row in rows]
             if any(first <= number <= last for first, last in skip):
+                examples = []
                 for state in states.values():
                     state.history = 0  # The model has not seen this text, so it must not count on remembering it.
-            else:
-                stored = np.array([state.stored() for state in states.values()], np.int64)
-                yield LocalBatch(number, examples, list(drawn.values()), stored)
+            stored = np.array([state.stored() for state in states.values()], np.int64)
+            yield LocalBatch(number, examples, list(drawn.values()), stored)
 
     def _read(self, number: int, row: int, component: int, state: _RowState, generator: KeyedGenerator) -> Example:
         """The row's example in this batch, from this component. The row's state moves on."""

@@ -49,6 +49,8 @@ class PrometheusMetrics(Collector):
         self.config, self.run, self.clock, self.data_retries = config, run, clock, data_retries
         self.started_at = self.stepped_at = time.time()
         self.last: StepRecord | None = None
+        self.by_layer: StepRecord | None = None
+        """The latest record that has the layers' figures."""
         self.validated = Validated(None, {}, {})
         self.recipe_phase = 0
         self.count_flops: Callable[[], float] = float
@@ -75,6 +77,8 @@ class PrometheusMetrics(Collector):
         self.last, self.stepped_at = record, time.time()
         if record.valid_loss is not None or record.scores:
             self.validated = Validated(record.valid_loss, record.valid_loss_by_set, record.scores)
+        if record.layer_weight_norm:
+            self.by_layer = record
         self.objective_loss = self.objective_loss | record.objective_loss
         self.source_loss = self.source_loss | record.source_loss
         self.recent_seconds.append(record.step_seconds)
@@ -191,6 +195,10 @@ class PrometheusMetrics(Collector):
         yield _metric("objective_loss", "Latest loss by objective.", self.objective_loss, "objective")
         yield _metric("source_loss", "Latest loss by source.", self.source_loss, "source")
         yield _metric("grad_norm", "Gradient norm before clipping.", last.grad_norm)
+        if layers := self.by_layer:
+            yield _metric("layer_grad_norm", "The same by layer, as last measured.", layers.layer_grad_norm, "layer")
+            yield _metric("layer_weight_norm", "The norm of each layer's weights.", layers.layer_weight_norm, "layer")
+            yield _metric("layer_max_activation", "Each layer's largest output.", layers.layer_max_activation, "layer")
         yield _metric("learning_rate", "The rate of the last step.", last.lr)
         yield _metric("loss_scale", "What fp16 multiplies the loss by; otherwise 1.", last.loss_scale or 1)
         yield _metric("step_duration_seconds", "The last step, waiting for data included.", last.step_seconds)
