@@ -5,7 +5,6 @@ a private method, and has no group for a part of an axis, such as the two stages
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,14 +24,6 @@ class ProcessGroups:
     def __init__(self, world: DistContext, mesh: Mesh) -> None:
         self._world, self._mesh = world, mesh
         self._made: dict[tuple[Axis, ...], dist.ProcessGroup] = {}
-        self.links: dict[int, dist.ProcessGroup] = {}
-        """By neighbouring stage, a group of this rank and its peer there. Each has a NCCL stream of its own."""
-        for pair in pairwise(range(mesh.pipeline.size)):
-            link = self.across_stages(pair, mesh.along())
-            if mesh.pipeline.index in pair:
-                self.links[sum(pair) - mesh.pipeline.index] = link
-        for group in (mesh.experts, mesh.expert_gradients) if mesh.experts.size > 1 else ():
-            self[group]  # A stage without experts would never ask for them.
 
     def __getitem__(self, group: Group) -> dist.ProcessGroup:
         """For the model's tensors: `groups[mesh.gradients]`."""
@@ -47,10 +38,6 @@ class ProcessGroups:
         backend = dist.get_backend(self._world.host_group)
         made = self._new(group.everywhere(), backend=backend, timeout=NO_TIMEOUT)
         return GlooCollective.of(made, group.index, group.size)
-
-    def rank_of_stage(self, stage: int) -> int:
-        """The rank that has this rank's place in another pipeline stage."""
-        return self._mesh.pipeline.member(stage).rank
 
     def across_stages(self, stages: Sequence[int], within: Group) -> dist.ProcessGroup:
         """A new group of the ranks `within` a stage, and of their peers in the other given stages."""
