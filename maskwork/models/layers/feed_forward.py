@@ -23,6 +23,8 @@ class FeedForward(Branch):
     Its `inner` size is by default `model.ffn`.
     """
 
+    needs_whole_rows = False
+
     def __init__(
         self,
         params: ParamStore,
