@@ -165,6 +165,8 @@ class ParallelConfig(Section):
 class CheckpointConfig(Section):
     every: NonNegativeInt = 100
     """Steps between checkpoints; the last step saves too. 0 saves only then."""
+    interval: PositiveSeconds | None = None
+    """Also save when this long has passed since the last save began, such as 30m."""
     keep: PositiveInt = 3
     """How many of the newest to keep."""
     keep_every: PositiveInt | None = None

@@ -1,6 +1,6 @@
 """From a rank's rows of a global batch to that batch's loss. Training, validation and `evaluate lm` share this."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,8 @@ from maskwork.steps.reporting import SummedLosses, sum_losses
 from maskwork.training.host_batches import BatchPacker, HostBatch
 
 Passes = tuple[list[ForwardContext], list[Output]]
+Beside = Callable[[HostBatch, Totals], Totals]
+"""From a rank's losses by row: further numbers to sum over all ranks, in the same all-reduce."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,18 @@ class StepRunner:
         micro_batches = self.step.micro_batches(self.engine, on_device, counts, memory, number)
         return micro_batches, self.step.run(self.engine, micro_batches, learn=number is not None)
 
-    def reduce_losses(self, batch: HostBatch, counts: Totals, passes: Passes) -> SummedLosses:
+    def reduce_losses(
+        self, batch: HostBatch, counts: Totals, passes: Passes, beside: Beside | None = None
+    ) -> SummedLosses:
         """Each stage has its own part of the losses, tensor peers have the same, and context peers' are averaged."""
         micro_batches, outputs = passes
         own = outputs if self.engine.tp.rank == 0 else []
-        sums = sum_losses(self.step.terms, micro_batches, own, batch.components, len(self.components))
-        return SummedLosses(
-            self.step.terms, counts, self.world.sum({name: part / self.engine.cp.size for name, part in sums.items()})
-        )
+        rows, size = range(len(batch.components)), len(self.components)
+        parts = sum_losses(self.step.terms, micro_batches, own, rows, len(rows))
+        by_row = {name: part / self.engine.cp.size for name, part in parts.items()}
+        sums = {name: np.bincount(batch.components, values, size) for name, values in by_row.items()}
+        more = beside(batch, by_row) if beside else {}
+        return SummedLosses(self.step.terms, counts, self.world.sum({**sums, **more}))
 
     def validate(self, batches: Iterable[LocalBatch]) -> SummedLosses | None:
         """The loss on held-out batches, which have a memory of their own. None if they have no targets."""

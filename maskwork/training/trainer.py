@@ -30,6 +30,7 @@ from maskwork.training.host_batches import DataWorkers, HostBatch
 from maskwork.training.inputs import TrainingInputs
 from maskwork.training.kernel_choice import KernelChoice
 from maskwork.training.lane_state import LaneState
+from maskwork.training.past.recording import BatchRecorder
 from maskwork.training.scoring import pair_rows, runner_of
 from maskwork.training.step_runner import StepRunner
 from maskwork.training.validation import Validator
@@ -77,6 +78,7 @@ class Trainer:
         fingerprints = [source.fingerprint for source in inputs.loaders.train.sources]
         self.lanes = LaneState.at_start(run.phases[0].config, fingerprints, engine)
         self.last_record: StepRecord | None = None
+        self.recorder: BatchRecorder
         self._before_training: dict[str, Any] = {}
         self._use(run.phases[0], inputs.loaders.train)
 
@@ -111,10 +113,12 @@ class Trainer:
         state, plan = self.state, self.plan
         lanes = self.lanes.for_phase(plan.config, self.mixture, self.engine, self.world)
         monitor.begin_phase(plan.number, plan.config)
+        speaks = self.engine.mesh.replica.index == 0
+        self.recorder = BatchRecorder(plan.config, self.mixture, lanes, state, self.world, speaks, monitor.record_batch)
         with self._prefetching(lanes, last_step - state.step) as prefetched:
             while state.step < last_step:
                 started = time.perf_counter()
-                batch, counts, data_wait = self._next_batch(prefetched, stops)
+                batch, counts, data_wait = self._next_batch(prefetched, stops, checkpointer)
                 # Only now does the state belong to this phase. A stop before its first step saves the one before.
                 self.lanes = lanes
                 if state.step == plan.start and plan.new_gradients:
@@ -142,7 +146,7 @@ class Trainer:
         with self.clock.section("compute"):
             passes = self.runner.run(batch, counts, self.lanes.memory, step)
         with self.clock.section("waiting"):
-            losses = self.runner.reduce_losses(batch, counts, passes)
+            losses = self.runner.reduce_losses(batch, counts, passes, self.recorder.share)
 
         # Clip and update, unless the gradients are not finite or have spiked.
         with self.clock.section("optimizer"):
@@ -150,6 +154,7 @@ class Trainer:
         self._count_update(update)
 
         # The data moves on in either case.
+        self.recorder.record(batch, losses.sums)
         if self.lanes.memory:
             self.lanes.memory.commit()
         self.lanes.cursors = batch.cursors
@@ -239,10 +244,12 @@ class Trainer:
         mixture, skip = self.mixture, self.config.train.skip_batches
         return self.data.batches(mixture, self.runner.packer, self.state.batches, lanes.cursors, skip, steps, peers)
 
-    def _next_batch(self, batches: Prefetcher[HostBatch], stops: StopRequests) -> tuple[HostBatch, Totals, float]:
+    def _next_batch(
+        self, batches: Prefetcher[HostBatch], stops: StopRequests, checkpointer: CheckpointManager
+    ) -> tuple[HostBatch, Totals, float]:
         """This rank's rows, the global batch's counts, and the seconds that this rank waited for its rows.
 
-        The all-reduce of the counts also carries any rank's reason to stop, and its fallbacks.
+        The all-reduce of the counts also carries any rank's reason to stop, its fallbacks, and the end of an interval.
         """
         batch, problem, started = None, None, time.perf_counter()
         with self.clock.section("data"):
@@ -256,9 +263,11 @@ class Trainer:
             RunFiles(self.config.out).stop if self.world.rank == 0 else None, self.config.train.time_limit
         )
         news = self.fallbacks.has_news(self.engine.fallbacks)
+        saving = checkpointer.interval_ends(self.last_record.step_seconds if self.last_record else 0)
         counts = self.world.sum(
-            {**own_counts, "stopping": bool(reason), "failing": bool(problem), "falling back": news}
+            {**own_counts, "stopping": bool(reason), "failing": bool(problem), "falling back": news, "saving": saving}
         )
+        checkpointer.interval_is_over = bool(counts.pop("saving").any())
         try:
             if counts.pop("failing").any():
                 self.world.collective.raise_on_all(problem)
