@@ -28,6 +28,19 @@ class LossTerm:
         return max(1, count) / self.weight if self.weight else math.inf
 
 
+@dataclass(frozen=True)
+class Tally(LossTerm):
+    """Counts that a layer adds as it would losses, [rows, size], such as its experts' loads. They weigh nothing.
+
+    So they are summed over the global batch, once however often a pass is repeated. The next step finds the sums in
+    `StepValues.tallies`, and a run's first step finds its own, from a pass without gradients.
+    """
+
+    per: Count = "text"
+    weight: float = 0.0
+    size: int = 1
+
+
 TARGET = LossTerm("target", per="targets", weighs_targets=True)
 """The loss of predicting the labels."""
 

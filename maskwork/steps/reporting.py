@@ -10,7 +10,7 @@ import torch
 from maskwork.collation import Count, Totals
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext
-from maskwork.models.losses import TARGET, LossTerm
+from maskwork.models.losses import TARGET, LossTerm, Tally
 from maskwork.models.model import Output
 
 HIDDEN = LossTerm("hidden", per="hidden")
@@ -26,7 +26,7 @@ def sum_losses(
 ) -> Totals:
     """What this stage has added to each term, before the term's weight. On a GPU, the host waits here for the device.
 
-    `components` gives each row's component, of the mixture's `size`.
+    `components` gives each row's component, of the mixture's `size`. A `Tally` is summed by its own columns instead.
     """
     by_row = []
     for ctx, output in zip(cycle(micro_batches), outputs):
@@ -34,16 +34,21 @@ def sum_losses(
         for name, losses in output.terms.items():
             if name not in terms:
                 raise UserError(f"A layer adds to the loss term '{name}', which is not in its `loss_terms`.")
+            if isinstance(terms[name], Tally):
+                by_row.append((name, batch, losses.sum(0)))
+                continue
             by_row.append((name, batch, (losses * batch.weights if terms[name].weighs_targets else losses).sum(1)))
             if name == TARGET.name:
                 by_row.append((HIDDEN.name, batch, (losses * batch.hidden).sum(1)))
-    sums = {name: np.zeros(len(components)) for name in (*terms, HIDDEN.name)}
+    tallies = {name: np.zeros(term.size) for name, term in terms.items() if isinstance(term, Tally)}
+    sums = {name: np.zeros(len(components)) for name in (*terms, HIDDEN.name) if name not in tallies}
     if by_row:
-        on_host = torch.cat([values for _, _, values in by_row]).cpu().split([len(batch) for _, batch, _ in by_row])
+        on_host = torch.cat([values for _, _, values in by_row]).cpu().split([len(values) for _, _, values in by_row])
         for (name, batch, _), values in zip(by_row, on_host, strict=True):
             start = batch.first_row - micro_batches[0].batch.first_row
-            sums[name][start : start + len(batch)] += values.numpy()
-    return {name: np.bincount(components, values, size).astype(float) for name, values in sums.items()}
+            total = tallies[name] if name in tallies else sums[name][start : start + len(batch)]
+            total += values.numpy()
+    return {name: np.bincount(components, values, size).astype(float) for name, values in sums.items()} | tallies
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,13 @@ class SummedLosses:
     @property
     def by_term(self) -> dict[str, float]:
         """Each term before its weight, if there are several."""
-        return {name: self.mean(term) for name, term in self.terms.items()} if len(self.terms) > 1 else {}
+        means = {name: self.mean(term) for name, term in self.terms.items() if not isinstance(term, Tally)}
+        return means if len(means) > 1 else {}
+
+    @property
+    def tallies(self) -> dict[str, list[int]]:
+        names = [name for name, term in self.terms.items() if isinstance(term, Tally)]
+        return {name: [round(count) for count in self.sums[name].tolist()] for name in names}
 
     @property
     def text_loss(self) -> float:
