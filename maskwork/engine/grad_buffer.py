@@ -134,6 +134,8 @@ class BufferSync(GradientSync):
         self._sum_within_replica(attrgetter("main_grad"))
         shares = self._own_shares
         self._partition.master.grad = torch.cat(shares) if len(shares) > 1 else shares[0]
+        self._equalise_tensor_peers(self._partition)
+        self.on_gradients(self._partition, 1.0)
         self._squares = self._summed_squares([self._own_norm(), *self._optimizer.weight_norms()])
 
     def update(self, lr: float, number: int, skip_above: float) -> UpdateResult:

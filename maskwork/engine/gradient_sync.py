@@ -19,6 +19,7 @@ from maskwork.engine.zero import Zero
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.optim.flat_partition import FlatPartition
 from maskwork.optim.optimizer import Optimizer
+from maskwork.optim.segments import runs
 from maskwork.planning.gradient_path import needs_buckets
 
 
@@ -43,6 +44,8 @@ class GradientSync(ABC):
 
     def __init__(self, zero: Zero, optimizer: Optimizer, tp: TensorParallel) -> None:
         self._zero, self._optimizer, self._tp, self._mesh = zero, optimizer, tp, zero.parameters.mesh
+        self.on_gradients: Callable[[FlatPartition, float], None] = lambda partition, clipped_by: None
+        """Is shown each partition's summed gradients, and what the clip has so far divided them by."""
 
     @abstractmethod
     def forward(self, *arguments: Any) -> Any:
@@ -73,6 +76,20 @@ class GradientSync(ABC):
             dist.all_reduce(gradient_of(parameter), group=holders)
         if shared := [each for each in (self._tp.sequence_parallel_params or {}).values() if each.requires_grad]:
             self._tp.sum_in_place(list(map(gradient_of, shared)))
+
+    def _equalise_tensor_peers(self, partition: FlatPartition) -> None:
+        """Give all tensor peers the first one's gradients of the parameters that each holds whole.
+
+        They compute the same ones, but a GPU's atomic sums and NCCL's rings round in an order of their own. The copies
+        would drift apart, which could not be told from a fault.
+        """
+        if self._tp.size == 1:
+            return
+        spans = runs(partition.fragments, lambda fragment: "tensor" in fragment.spec.sharding)
+        if parts := [partition.grad[span] for is_shared_out, span in spans if not is_shared_out]:
+            flat = torch.cat(parts).to(self._zero.device)
+            dist.broadcast(flat, self._mesh.tensor.member(0).rank, self._tp.group)
+            torch._foreach_copy_(parts, flat.to(partition.grad.device).split(list(map(len, parts))))
 
     def _summed_squares(self, norms: list[Tensor]) -> Tensor:
         """One sum over all ranks, which gives a tied tensor's copies the same value."""
@@ -134,7 +151,10 @@ class ZeroSync(GradientSync):
         squares = self._summed_squares(norms).tolist() if (norms := optimizer.weight_norms()) else []
 
         def update(partition: FlatPartition) -> None:
-            if within_limit(patches.gradient_norm(zero), skip_above):
+            norm, clip = patches.gradient_norm(zero), optimizer.settings.clip
+            self.on_gradients(partition, max(1.0, (norm + 1e-6) / clip) if clip else 1.0)
+            if within_limit(norm, skip_above):
+                self._equalise_tensor_peers(partition)
                 optimizer.step(partition, lr, number, squares)
 
         zero.clip_grad = optimizer.settings.clip

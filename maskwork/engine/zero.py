@@ -90,8 +90,10 @@ class Zero:
         ordered = sorted(self.parameters.trainable, key=self._place_in_buffer)
         self._callback = _Callback(group(ordered, self.parameters, settings["zero_optimization"]["reduce_bucket_size"]))
         mesh = self.parameters.mesh
-        if spread := list(filter(self.parameters.is_spread, ordered)):
-            self.patch(patches.experts_apart(spread, self.groups[mesh.experts], self.groups[mesh.expert_gradients]))
+        if mesh.experts.size > 1:  # A stage without experts must still help to make the groups.
+            groups = self.groups[mesh.experts], self.groups[mesh.expert_gradients]
+            if spread := list(filter(self.parameters.is_spread, ordered)):
+                self.patch(patches.experts_apart(spread, *groups))
         self.engine, self.optimizer, *_ = self._deepspeed.initialize(
             model=module, optimizer=self._callback, config=settings, mpu=self.groups, dist_init_required=False
         )

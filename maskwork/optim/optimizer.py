@@ -58,8 +58,10 @@ class Optimizer:
 
         `weight_squares` are the squares of `weight_norms`, summed over all ranks.
         """
-        specs, depths = self.setup.specs, self.setup.depths
+        specs, depths, kinds = self.setup.specs, self.setup.depths, self.setup.kinds
         rates = {name: lr * self.settings.layer_decay ** depths.get(name, 0) for name in specs}
+        for name in rates.keys() & kinds.keys():
+            rates[name] *= getattr(self.settings.lr_scale, kinds[name])
         factors = {
             unit: max(_SMALLEST_RMS, math.sqrt(square / math.prod(specs[unit.name].unit_shape)))
             for unit, square in zip(self._units, weight_squares, strict=True)

@@ -16,6 +16,7 @@ from maskwork.models.families.elmo_heads import sampling_chance
 from maskwork.models.step_values import StepValues
 from tests.checkpoint.support import weights_of
 from tests.corpus import tiny
+from tests.marks import exhaustive
 from tests.ranks import history, launch
 from tests.recipes import config_of
 
@@ -34,19 +35,34 @@ FREEZING = (
 )
 """T5's one table is trained, rests, and is trained again. All else begins late."""
 
+SCALED = (
+    "optimizer.lr_scale.embedding=10",
+    "optimizer.lr_scale.vectors=0.5",
+    "phases=[{after_step: 3, optimizer: {lr_scale: {matrices: 3, vectors: 0}}}]",
+)
+
+
+def lr_scale(key, step):
+    """What `SCALED` means for a tensor of T5."""
+    of_table, of_vectors, of_matrices = (10, 0.5, 1) if step <= 3 else (1, 0, 3)
+    return of_table if key == "embedding.tokens" else of_vectors if "norm" in key or "bias" in key else of_matrices
+
 
 @pytest.mark.parametrize(
-    ("name", "layer_decay", "freezing"),
+    ("name", "layer_decay", "changes"),
     [
         *((name, 1, ()) for name in OPTIMIZERS if name != "adafactor"),
         ("adamw", 0.5, ()),
         ("adamw", 1, FREEZING),
+        ("adamw", 1, SCALED),
+        exhaustive("adafactor", 0.5, SCALED),
+        exhaustive("adagrad", 1, SCALED),
         *(pytest.param(name, 1, FREEZING, marks=pytest.mark.slow) for name in ("adamw_scaled", "adagrad", "adafactor")),
     ],
 )
-def test_a_run_is_that_of_a_bare_loop(name, layer_decay, freezing, corpus, tmp_path):
+def test_a_run_is_that_of_a_bare_loop(name, layer_decay, changes, corpus, tmp_path):
     settings = (
-        *freezing,
+        *changes,
         "model.activation=gelu",  # Rounding can flip a ReLU, and with it a part of the gradient.
         f"optimizer.name={name}",
         f"optimizer.weight_decay={0 if name == 'adagrad' else 0.1}",
@@ -76,12 +92,12 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, freezing, corpus, tmp_p
     catalog = SourceCatalog(ModelTokenizer.load(tmp_path), {str(corpus): str(corpus)})
     batches = catalog.mixture(config).batches(range(12))
     for line, rows in zip(history(tmp_path), islice(batches, 6), strict=True):
-        for group in optimizer.param_groups:
-            (p,) = group["params"]
+        for (key, p), group in zip(named.items(), optimizer.param_groups, strict=True):
             lowest = next(
                 index for index, layer in enumerate(model.layers) if any(p is own for own in layer.parameters())
             )
             scale = max(1e-3, p.detach().square().mean().sqrt().item()) if name == "adamw_scaled" else 1
+            scale *= lr_scale(key, line["step"]) if changes == SCALED else 1
             group["lr"] = line["lr"] * scale * layer_decay ** (len(model.layers) - 1 - lowest)
         batch = collate(rows.examples, 0)
         loss = (
@@ -91,7 +107,7 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, freezing, corpus, tmp_p
         optimizer.zero_grad()
         loss.backward()
         for key, p in named.items():
-            if freezing and line["step"] <= 4 and (key == "embedding.tokens") != (line["step"] <= 2):
+            if changes == FREEZING and line["step"] <= 4 and (key == "embedding.tokens") != (line["step"] <= 2):
                 p.grad = None
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
         optimizer.step()

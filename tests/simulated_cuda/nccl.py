@@ -110,6 +110,24 @@ def _agree(group, description):
     _compare(descriptions)
 
 
+def _splits(group, arguments):
+    """The elements that an all-to-all expects from each rank, and those that it sends to each."""
+    if isinstance(arguments[0], list):
+        return [[tensor.numel() for tensor in side] for side in arguments[:2]]
+    return [
+        [rows * tensor.shape[1:].numel() for rows in splits or [len(tensor) // group.size()] * group.size()]
+        for tensor, splits in zip(arguments[:2], arguments[2:4], strict=True)
+    ]
+
+
+def _agree_on_splits(group, splits, site):
+    everyone = [torch.tensor(splits) for _ in range(group.size())]
+    _gloo_wait(_gloo["allgather"](group, [everyone], [torch.tensor(splits)]))
+    expected, sent = torch.stack(everyone).unbind(1)
+    if not expected.equal(sent.T):
+        raise report.fault(f"NCCL would hang or corrupt memory, as ranks expect other sizes than are sent at {site}")
+
+
 def _aliases(arguments):
     """The same memory, safe from a later `.data = ...` and of no concern to autograd."""
     with ops.unobserved():
@@ -137,9 +155,12 @@ def _collective(collective, method):
         if hasattr(options, "reduceOp"):
             details.append(options.reduceOp.op.name)
         description, aliases = _describe(", ".join(details)), _aliases(arguments)
+        splits = collective.kind == "all_to_all" and (_splits(group, aliases), report.call_site())
 
         def job():
             _agree(group, description)
+            if splits:
+                _agree_on_splits(group, *splits)
             _gloo_wait(method(group, *aliases))
 
         stream = _streams[group] if options.asyncOp else current.stream

@@ -74,6 +74,7 @@ BREACHES = {
     "types": (lambda x, rank: dist.all_reduce(x.int() if rank else x), MISMATCH),
     "kinds": (lambda x, rank: dist.all_reduce(x) if rank else dist.broadcast(x, 0), MISMATCH),
     "roots": (lambda x, rank: dist.broadcast(x, rank), MISMATCH),
+    "splits": (lambda x, rank: dist.all_to_all_single(torch.empty_like(x), x, [2, 2], [1, 3]), MISMATCH),
     "order": (both_send_first, MISMATCH),
     "tags": (tags_in_another_order, MISMATCH),
     "no wait": (use_before_the_wait, "a race between"),
