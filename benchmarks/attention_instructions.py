@@ -28,8 +28,9 @@ SCHEMES: dict[str, dict[str, Any]] = {
     "global": {"p": 0, "rotary": True},
     "window": {"radius": 64, "p": 0, "rotary": True},
     "grouped": {"group": 3, "p": 0, "rotary": True},
+    "private": {"pattern": "copies", "p": 0, "rotary": True},
 }
-"""The first four have dropout. The last three are as in ModernBERT's two kinds of layer, and in Llama."""
+"""The first four have dropout. The last four are as in ModernBERT's two kinds of layer, Llama and block diffusion."""
 LENGTH = 512
 """The number of keys over which work that is not per score is spread."""
 T5_TURNS = (6, 3)

@@ -55,6 +55,7 @@ class Variant(NamedTuple):
     projected: bool = False
     """With rotations and the sums for a bias."""
     plain: bool = False
+    private: bool = False
 
 
 def every_variant() -> Iterator[Variant]:
@@ -67,6 +68,7 @@ def every_variant() -> Iterator[Variant]:
             if variant.terms == "none":  # No family has position terms as well as grouped heads or a window.
                 for group, window, projected in list(itertools.product((1, 3), (False, True), (False, True)))[1:]:
                     yield variant._replace(group=group, window=window, projected=projected)
+                yield from (variant._replace(private=True, window=window) for window in (False, True))
 
 
 def sample_variants() -> Iterator[Variant]:
@@ -82,6 +84,7 @@ def sample_variants() -> Iterator[Variant]:
     yield from (Variant("bf16", sm, "none", 256, dropout=False, group=2, projected=True) for sm in SHARED_MEMORY)
     yield from (Variant("bf16", 80, "segments", 256), Variant("fp32", 80, "none", 256))
     yield from (Variant("bf16", 90, terms, plain=True) for terms in TERMS)
+    yield Variant("bf16", 90, "none", window=True, plain=True, private=True)
 
 
 def calls(cases: Cases, sizes: list[int]) -> Iterator[Case]:
@@ -169,6 +172,7 @@ def compile_variant(variant: Variant) -> list[dict[str, Any]]:
             case = cases.attention(
                 2, 71, 71, 2 * variant.group, variant.size, terms=variant.terms, p=0.1 if variant.dropout else 0,
                 group=variant.group, radius=9 if variant.window else None,
+                pattern="private" if variant.private else "mixed",
             )  # fmt: skip
             if variant.projected:
                 case = cases.projected(case, rotary=True, bias=True)

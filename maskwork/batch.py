@@ -1,6 +1,7 @@
 """Where objectives and models meet: who sees what, and what is predicted.
 
 A query sees a key of its own document whose visibility rank is not above its own: `key.rank <= query.rank`.
+A private key is seen only by queries of exactly its rank.
 """
 
 from __future__ import annotations
@@ -19,6 +20,11 @@ Integers = NDArray[np.integer[Any]]
 PADDING = -1
 """The document of a token that nobody sees, and the label of a target that carries no loss."""
 
+BIAS_BY_INDEX = (
+    "T5's and XLNet's position terms go by a token's place in the row, so they cannot put two tokens at one position"
+)
+"""Why those take no private tokens."""
+
 CHARACTERS = 261
 """How many ids `Tokens.characters` has: the 256 bytes, and five marks that `objectives/words.py` defines."""
 
@@ -36,6 +42,8 @@ class Tokens:
     """For learned and rotary positions; by default 0, 1, 2 and so on."""
     characters: Integers | None = None
     """For ELMo: each word's spelling, [length, slots]."""
+    private: NDArray[np.bool_] | bool = False
+    """Whether the token is seen only by those of exactly its rank, and not by higher ones."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ class Example:
     """What the row adds to the count of targets that their loss is divided by; by default its labels."""
     score: float = 0.0
     """In `finetune regress`, the number to predict. Pretraining does not read it."""
+    copies: int = 0
+    """How many tokens of `inputs` are further copies of its text. They do not count as tokens read."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +104,8 @@ class TokenBatch:
     position: torch.Tensor
     characters: torch.Tensor | None
     pattern: Pattern | None
+    private: torch.Tensor | None = None
+    """None if no token is."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ _ALIGNMENT = 64
 _PADDED_WITH = {"inputs.document": PADDING, "decoder.document": PADDING, "labels": PADDING}
 """Every other field is padded with 0."""
 _TOKEN_FIELDS = {"ids": np.int64, "rank": np.int32, "document": np.int32, "segment": np.int32, "position": np.int32}
+_PRIVATE = "inputs.private"
+"""A field that only rows with a private token have, so that all others keep their faster kernels."""
 _TARGET_FIELDS = {"targets": np.int64, "labels": np.int64, "weights": np.float32, "hidden": np.bool_}
 _ROW_FIELDS = {
     "pair_label": np.int64,
@@ -43,6 +45,8 @@ class StackedRows:
     """Each row's length without padding: of "inputs", of "decoder" if there is one, and of "targets"."""
     divisors: NDArray[np.int64]
     """What each row adds to the number that the loss is divided by. Only the host needs them."""
+    copies: NDArray[np.int64]
+    """Each row's `Example.copies`, also for the host alone."""
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "StackedRows":
@@ -61,16 +65,19 @@ class StackedRows:
             for field, kind in (_TOKEN_FIELDS | spelled).items():
                 name = f"{side}.{field}"
                 arrays[name] = _stack(name, [_field_of(row, field) for row in rows], lengths[side], kind)
+        if any(row.private is not False for row in sides["inputs"]):
+            arrays[_PRIVATE] = _stack(_PRIVATE, [row.private for row in sides["inputs"]], lengths["inputs"], np.int32)
         labelled = (arrays["labels"] >= 0).sum(1).tolist()
         divisors = [count if x.divisor is None else x.divisor for x, count in zip(examples, labelled, strict=True)]
-        return cls(arrays, {name: np.array(values) for name, values in lengths.items()}, np.array(divisors))
+        copies = np.array([example.copies for example in examples])
+        return cls(arrays, {name: np.array(values) for name, values in lengths.items()}, np.array(divisors), copies)
 
     @classmethod
     def joined(cls, parts: Sequence["StackedRows"]) -> "StackedRows":
         """The rows of all parts, one after another."""
         arrays = {}
-        for name in parts[0].arrays:
-            pieces = [part.arrays[name] for part in parts]
+        for name in dict.fromkeys(name for part in parts for name in part.arrays):
+            pieces = [part.arrays.get(name, np.zeros((len(part), 0), np.int32)) for part in parts]
             shape = np.max([piece.shape[1:] for piece in pieces], axis=0).astype(int)
             arrays[name] = np.full((sum(map(len, pieces)), *shape), _PADDED_WITH.get(name, 0), pieces[0].dtype)
             row = 0
@@ -78,7 +85,8 @@ class StackedRows:
                 arrays[name][row : row + len(piece), *map(slice, piece.shape[1:])] = piece
                 row += len(piece)
         lengths = {name: np.concatenate([part.lengths[name] for part in parts]) for name in parts[0].lengths}
-        return cls(arrays, lengths, np.concatenate([part.divisors for part in parts]))
+        divisors = np.concatenate([part.divisors for part in parts])
+        return cls(arrays, lengths, divisors, np.concatenate([part.copies for part in parts]))
 
     def __len__(self) -> int:
         return len(self.lengths["inputs"])
@@ -88,7 +96,7 @@ class StackedRows:
         order = np.argsort(-sum(self.lengths.values()), kind="stable")
         arrays = {name: array[order] for name, array in self.arrays.items()} | {"rows": first_row + order}
         lengths = {name: values[order] for name, values in self.lengths.items()}
-        return StackedRows(arrays, lengths, self.divisors[order]), order.tolist()
+        return StackedRows(arrays, lengths, self.divisors[order], self.copies[order]), order.tolist()
 
     def pack(self, rows: slice, first_row: int, pinned: bool, fixed_up_to: int | None = None) -> "PackedBatch":
         """These rows, padded to the longest among them. `first_row` is their place in the global batch.
@@ -105,6 +113,8 @@ class StackedRows:
         for name, array in self.arrays.items():
             side = "targets" if name in _TARGET_FIELDS else name.partition(".")[0]
             arrays[name] = _with_width(name, array[rows], widths[side]) if side in widths else array[rows]
+        if _PRIVATE in arrays and not arrays[_PRIVATE].any():
+            del arrays[_PRIVATE]
 
         sizes = [array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays.values()]
         buffer = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
@@ -120,6 +130,8 @@ class StackedRows:
             for side in lengths
             if side != "targets"
         }
+        if _PRIVATE in arrays:
+            patterns["inputs"] = None
         if fixed_up_to:  # A graph would freeze the documents' lengths. Whole rows have the same in every batch.
             patterns = {side: each if each and _is_whole(each, count) else None for side, each in patterns.items()}
         return PackedBatch(first_row, buffer, fields, patterns, tuple(arrays["backward"].tolist()))
@@ -158,6 +170,7 @@ class PackedBatch:
                 **{field: tensors[f"{side}.{field}"] for field in _TOKEN_FIELDS},
                 characters=tensors.get(f"{side}.characters"),
                 pattern=pattern,
+                private=tensors.get(f"{side}.private"),
             )
             for side, pattern in self.patterns.items()
         }
@@ -207,19 +220,34 @@ def count_rows(rows: StackedRows, components: Sequence[int], size: int) -> Total
         "hidden": (labelled & rows.arrays["hidden"]).sum(1),  # targets that are hidden text
         "rows": has_targets,
         "scored_tokens": text * has_targets,
-        "tokens": rows.lengths["inputs"],
+        "tokens": rows.lengths["inputs"] - rows.copies,
         "text": text,  # tokens that are no padding
         "predictions": rows.lengths["targets"],
-        "document_scores": _document_scores(document),
+        "document_scores": _document_scores(rows),
     }
     return {name: np.bincount(components, values, size).astype(float) for name, values in by_row.items()}
 
 
-def _document_scores(document: NDArray[np.int32]) -> NDArray[np.float64]:
-    """For each row, the pairs of tokens that share a document."""
+def _document_scores(rows: StackedRows) -> NDArray[np.float64]:
+    """For each row, the pairs of tokens that share a document. With private tokens, only those that are seen."""
+    document = rows.arrays["inputs.document"]
     starts = np.flatnonzero(document_begins(document))
     sizes = np.diff(starts, append=document.size) * (document.ravel()[starts] >= 0)
-    return np.bincount(starts // document.shape[1], sizes**2, len(document)).astype(float)
+    scores = np.bincount(starts // document.shape[1], sizes**2, len(document)).astype(float)
+    for row in np.flatnonzero(rows.arrays[_PRIVATE].any(1)) if _PRIVATE in rows.arrays else ():
+        real = document[row] >= 0
+        scores[row] = _seen_pairs(
+            *(rows.arrays[name][row, real] for name in ("inputs.document", "inputs.rank", _PRIVATE))
+        )
+    return scores
+
+
+def _seen_pairs(document: Integers, rank: Integers, private: Integers) -> int:
+    """The queries that see a key are one run of the tokens in their order by document and rank."""
+    base = document.astype(np.int64) << 32
+    order = np.sort(base + rank)
+    highest = np.where(private, rank, np.iinfo(np.int32).max)
+    return int((order.searchsorted(base + highest, "right") - order.searchsorted(base + rank)).sum())
 
 
 def _field_of(row: Tokens, field: str) -> Any:

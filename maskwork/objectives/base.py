@@ -96,6 +96,12 @@ class Objective(ABC):
     """Whether it sets `pair_label`."""
     likelihood: Literal["exact", "bound"] | None = None
     """Whether its loss is the negative log-likelihood of the text, or an upper bound on that."""
+    copies = 0
+    """The most tokens that a row has beyond `data.seq_len`, as further copies of its text."""
+    visible_share = 1.0
+    """Of the pairs of a typical row's tokens, the share that private tokens leave visible, for estimates of cost."""
+    has_private_tokens = False
+    """Whether its rows may have some."""
 
     def advance(self, window: Window) -> int:
         """Tokens that the lane moves on by, unless the example says. Estimates of an epoch's length use it too."""

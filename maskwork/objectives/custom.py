@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from maskwork.batch import CHARACTERS, PADDING, Example, Integers, Tokens
+from maskwork.batch import BIAS_BY_INDEX, CHARACTERS, PADDING, Example, Integers, Tokens
 from maskwork.config.urls import map_strings, reveal
 from maskwork.errors import UserError
 from maskwork.io.users_code import import_users_code
@@ -48,6 +48,7 @@ class CustomObjective(Objective):
         self.window = self.predictions = context.length
         # XLNet predicts from a second stream, which sees only the visibility ranks below its target's.
         self.two_streams = "permuted" in context.rows.kinds
+        self.has_private_tokens = _takes_private_tokens(context)
         if context.estimating:
             return
         self.function = import_users_code(path, "objective")
@@ -69,7 +70,7 @@ class CustomObjective(Objective):
 
     def __call__(self, window: Window, rng: np.random.Generator) -> Example:
         try:
-            returned = self.function(_private(window), rng, self.context.vocabulary, **self.settings)
+            returned = self.function(_writable(window), rng, self.context.vocabulary, **self.settings)
         except SystemExit as error:
             raise UserError(f"The objective {self.path} called sys.exit({error.code!r}).") from error
         try:
@@ -94,7 +95,7 @@ class CustomObjective(Objective):
         """Why predicting these labels teaches nothing, if it does not."""
         if self.context.rows.predicts_words:
             return None
-        ranks, documents = (np.broadcast_to(field, len(row.ids)) for field in (row.rank, row.document))
+        ranks, documents, private = (np.broadcast_to(x, len(row.ids)) for x in (row.rank, row.document, row.private))
         if self.two_streams and ranks[targets].max() == ranks.min():
             return (
                 "no target that sees any text. On XLNet a prediction sees only tokens of a lower `rank` than "
@@ -107,12 +108,17 @@ class CustomObjective(Objective):
             queries, keys = targets[inside], targets[inside] + offset
             is_earlier = ranks[keys] < ranks[queries] if self.two_streams else ranks[keys] <= ranks[queries]
             is_seen = is_earlier & (documents[keys] == documents[queries])
+            is_seen &= ~private[keys] | (ranks[keys] == ranks[queries])
             if inside.any() and (is_seen & (row.ids[keys] == labels[inside])).all():
                 return f"only `labels` that the model can copy: each is the token {place}, which it sees. {advice}"
         return None
 
 
-def _private(window: Window) -> Window:
+def _takes_private_tokens(context: ObjectiveContext) -> bool:
+    return "cloze" in context.rows.kinds or "causal" in context.rows.kinds
+
+
+def _writable(window: Window) -> Window:
     """A window that the function may write to. Later windows share the stored block."""
     return replace(window, tokens=window.tokens.copy(), starts=window.starts.copy())
 
@@ -166,6 +172,7 @@ def checked_example(example: object, context: ObjectiveContext, window: int) -> 
         remember=_integer(example.remember, "remember", 0, len(inputs.ids)),
         consumed=None if example.consumed is None else _integer(example.consumed, "consumed", 1, window),
         divisor=None if example.divisor is None else _integer(example.divisor, "divisor", 0, _LARGEST),
+        copies=_integer(example.copies, "copies", 0, len(inputs.ids) - 1),
     )
 
 
@@ -188,6 +195,11 @@ def _checked_tokens(tokens: object, side: str, context: ObjectiveContext) -> Tok
     for name, (lowest, highest) in ranges.items():
         values = _integers(getattr(tokens, name), f"{side}.{name}", lowest, highest)
         fields[name] = _one_or_each(values, f"{side}.{name}", len(ids), "ids") if values.ndim else int(values)
+    private = _one_or_each(_integers(tokens.private, f"{side}.private", 0, 1), f"{side}.private", len(ids), "ids")
+    if private.any() and not _takes_private_tokens(context):
+        reason = "it has no attention" if context.rows.predicts_words else BIAS_BY_INDEX
+        raise BadExample(f"set `{side}.private`, which {model.family} cannot take: {reason}")
+    fields["private"] = np.broadcast_to(private, len(ids)).astype(bool) if private.any() else False
     if context.rows.predicts_words:
         field, shape = f"{side}.characters", (len(ids), model.characters_per_word)
         if tokens.characters is None or _numbers(tokens.characters, field).shape != shape:

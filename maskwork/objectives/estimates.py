@@ -1,5 +1,7 @@
 """What an objective will ask of the model, known without a tokenizer."""
 
+from typing import NamedTuple
+
 from maskwork.config import Config
 from maskwork.objectives.base import ObjectiveContext, WeightedObjective
 from maskwork.objectives.registry import build_objectives, run_objectives
@@ -22,6 +24,24 @@ def expected_choices(config: Config) -> list[WeightedObjective]:
     distinct = {repr(objective): objective for objective in objectives}  # Hundreds of corpora may have the same.
     built = {key: build_objectives(context, objective) for key, objective in distinct.items()}
     return [choice for objective in objectives for choice in built[repr(objective)]]
+
+
+class RowShape(NamedTuple):
+    """What copies of the text and private tokens make of a phase's rows."""
+
+    length: int
+    """The most tokens of a row. `data.seq_len` counts each token of text once."""
+    visible_share: float
+    """As `Objective.visible_share`, of the longest rows."""
+    has_private_tokens: bool
+
+
+def expected_row(config: Config) -> RowShape:
+    """Validation takes micro-batches of as many rows, so its objectives count too."""
+    readers = (config, config.changed(data={"train": tuple(config.data.valid.values())}) if config.data.valid else None)
+    objectives = [x.objective for reader in readers if reader and not config.task for x in expected_choices(reader)]
+    copies, share = max(((each.copies, each.visible_share) for each in objectives), default=(0, 1.0))
+    return RowShape(config.data.seq_len + copies, share, any(each.has_private_tokens for each in objectives))
 
 
 def expected_targets(config: Config) -> int:

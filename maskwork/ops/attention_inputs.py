@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskwork.batch import Pattern
+from maskwork.batch import BIAS_BY_INDEX, Pattern
+from maskwork.errors import UserError
 
 NARROW_RADIUS = 64
 """A window up to this radius leaves a GPU's block one full tile, which costs less to mask than to give a loop."""
@@ -45,6 +46,8 @@ class Visibility:
     pattern: Pattern | None = None
     """May be set if the queries are the keys."""
     window: Window | None = None
+    key_private: Tensor | None = None
+    """Not zero for a key that only queries of exactly its rank see. There is then no `pattern`."""
 
     @cached_property
     def derived(self) -> dict[Any, Any]:
@@ -58,11 +61,17 @@ class Visibility:
             named |= {"query_in_window": self.window.query_position, "key_in_window": self.window.key_position}
         return named
 
+    def check_suits(self, terms: "PositionBias") -> None:
+        if terms is not None and self.key_private is not None:
+            raise UserError(f"This model's attention takes no private tokens: {BIAS_BY_INDEX}.")
+
     def dense(self) -> Tensor:
         """The rule written out as a boolean [B, Lq, Lk]."""
         document = self.query_document[:, :, None]
         ordered = self.key_rank[:, None, :] <= self.query_rank[:, :, None]
         seen = (document == self.key_document[:, None, :]) & (document >= 0) & ordered
+        if self.key_private is not None:
+            seen &= (self.key_private[:, None, :] == 0) | (self.key_rank[:, None, :] == self.query_rank[:, :, None])
         if self.window is None:
             return seen
         distance = self.window.query_position[:, :, None] - self.window.key_position[:, None, :]

@@ -122,6 +122,24 @@ def disagreement(function: Callable[..., Any], case: Case, oracle: Callable[...,
     return None
 
 
+def _two_copies(query_index: Tensor, key_index: Tensor, radius: int | None) -> Visibility:
+    """A short document and a long one. Each is a clean text and then a noisy one, in blocks of four."""
+    short = key_index.shape[1] // 16
+    long = key_index.shape[1] // 2 - short
+
+    def fields(index: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        document = (index >= 2 * short).int()
+        within, length = index - 2 * short * document, short + (long - short) * document
+        noisy = (within >= length).int()
+        position = within - noisy * length
+        return document, position // 4 * 2 + 1 - noisy, position, noisy
+
+    query_document, query_rank, query_position, _ = fields(query_index)
+    key_document, key_rank, key_position, private = fields(key_index)
+    window = None if radius is None else Window(radius, query_position, key_position)
+    return Visibility(query_document, query_rank, key_document, key_rank, window=window, key_private=private)
+
+
 class Cases:
     """Builds cases on one device and in one type, leaving torch's global generator alone."""
 
@@ -211,12 +229,14 @@ class Cases:
 
         Under the first three, queries stand at the last keys' positions. Under "mixed" the last quarter is
         scattered, ranks are random, and some rows are padding or see nothing.
+        With position terms "none" there are two more: "private" is "mixed" with half the keys private, and "copies"
+        is block diffusion's, in two documents.
         `group` query heads read one key-value head, and `radius` is a sliding window's.
         """
         q = self.floats(batch, queries, heads, size)
         k, v = (self.floats(batch, keys, heads // group, size) for _ in range(2))
         position = torch.arange(keys - queries, keys, dtype=torch.int32, device=self.device).repeat(batch, 1)
-        if pattern == "mixed":
+        if pattern in ("mixed", "private"):
             position[:, queries - queries // 4 :] = self.integers(0, keys, batch, queries // 4).sort().values
         scoring = {
             "visibility": self._visibility(pattern, position, keys, radius),
@@ -239,7 +259,12 @@ class Cases:
         return Rotation(self.integers(0, 8192, batch, length), frequencies)
 
     def _visibility(self, pattern: str, position: Tensor, keys: int, radius: int | None) -> Visibility:
+        if pattern == "private":
+            mixed = self._visibility("mixed", position, keys, radius)
+            return replace(mixed, key_private=self.integers(0, 2, len(position), keys))
         index = torch.arange(keys, dtype=torch.int32, device=self.device).repeat(len(position), 1)
+        if pattern == "copies":
+            return _two_copies(position, index, radius)
         fields: list[Tensor] = []
         for at in (position, index):
             if pattern == "mixed":

@@ -57,6 +57,8 @@ class OpShapes:
     """Whether attention's probabilities get the model's dropout."""
     factored: bool = False
     """Whether the optimizer keeps sums by row and column, and so needs `RowColumnStatistics`."""
+    private: bool = False
+    """Whether rows may have private keys."""
 
     @property
     def attention_dropout(self) -> float:
@@ -146,7 +148,11 @@ def attention_cases(cases: Cases, shapes: OpShapes) -> Iterator[Case]:
         sizes.append((1, min(keys, 272), "causal"))
     if keys > MOST_KEYS_TABULATED:
         sizes.append((1, MOST_KEYS_TABULATED + 1, "mixed"))
+    if shapes.private:
+        sizes += [(rows, length, "private" if pattern == "mixed" else "copies") for rows, length, pattern in sizes]
     for terms, window, (rows, length, pattern) in product(shapes.position_terms, shapes.windows, sizes):
+        if terms != "none" and pattern in ("private", "copies"):
+            continue
         # The model's own window might hide nothing in so short a row. One kernel serves all that are not narrow.
         radius = None if window is None else min(window, max(length // 2, NARROW_RADIUS + 1))
         case = cases.attention(

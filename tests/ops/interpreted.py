@@ -225,6 +225,34 @@ def test_skipped_full_and_masked_tiles_in_one_row(terms):
     assert disagreement(FusedAttention(TritonAttention(forward, backward)).attention, case) is None
 
 
+@pytest.mark.parametrize("owner", ["query", "key"])
+@pytest.mark.parametrize(("pattern", "radius"), [("copies", None), ("copies", 40), ("private", None)])
+def test_private_keys_leave_two_spans_with_no_hidden_tile(pattern, radius, owner):
+    visibility = Cases().attention(1, 250, 250, 1, pattern=pattern, radius=radius).arguments["visibility"]
+    seen = visibility.dense()[0] if owner == "query" else visibility.dense()[0].T
+    tiles = [band.split(16, 1) for band in seen.split(32)]
+    needed = torch.tensor([[bool(tile.any()) for tile in band] for band in tiles])
+    whole = torch.tensor([[bool(tile.all()) and tile.shape[1] == 16 for tile in band] for band in tiles])
+    found = find_spans(visibility, owner, Tiling(32, 16, 4, 1))
+    visited, full = (kinds.sum(0) for kinds in tile_kinds(torch.cat((found["spans"], found["second_spans"])), 16))
+    assert visited.max() == 1 and visited[needed].all() and not full[~whole].any()
+    if pattern == "copies":
+        assert torch.equal(visited.bool(), needed) and torch.equal(full.any(1), whole.any(1))
+        # The first keys have two runs of full tiles with no gap between them, and the second is masked in vain.
+        assert owner == "key" or torch.equal(full.bool(), whole)
+
+
+@pytest.mark.usefixtures("nan_in_empty_tensors")
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize(
+    ("length", "pattern", "radius"), [(122, "copies", None), (70, "copies", 9), (37, "private", 20)]
+)
+def test_private_keys(length, pattern, radius, plain):
+    case = Cases().attention(1 + (pattern == "private"), length, length, 1, pattern=pattern, radius=radius)
+    kernels = TritonAttention(Tiling(16, 16, 4, 1), Tiling(32, 16, 4, 1), plain)
+    assert disagreement(FusedAttention(kernels).attention, case) is None
+
+
 @pytest.mark.usefixtures("nan_in_empty_tensors")
 @pytest.mark.parametrize("name", list(TILINGS)[1:])
 @pytest.mark.parametrize("terms", ["offset", "segments"])

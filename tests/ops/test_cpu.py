@@ -64,6 +64,27 @@ def test_grouped_heads_and_windows(backend, queries, more_keys, group, radius, t
     agree(backend, Cases().attention(2, queries, queries + more_keys - 1, 2 * group, 8, **options))
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "pattern", "radius", "p"),
+    [
+        (1, 1, "private", None, 0),
+        (53, 131, "private", 40, 0.2),
+        (421, 421, "copies", None, 0.2),  # Long enough for a gap of whole panels between the copies.
+        (250, 421, "copies", 30, 0),
+    ],
+)
+def test_private_keys(backend, queries, keys, pattern, radius, p):
+    agree(backend, Cases().attention(2, queries, keys, 2, 8, pattern=pattern, radius=radius, p=p, group=2))
+
+
+def test_the_keys_between_two_copies_are_skipped(backend):
+    """A value that is read spreads its NaN, even with a probability of zero."""
+    case = Cases().attention(1, 48, 640, 1, 8, pattern="copies")
+    expected = case.call(backend.attention)
+    case.arguments["v"].detach()[:, 384:512] = torch.nan
+    torch.testing.assert_close(case.call(backend.attention), expected)
+
+
 @pytest.mark.parametrize(("spoilt", "beyond"), [(250, slice(410, 600)), (550, slice(0, 390))])
 def test_keys_far_outside_the_window_are_never_read(backend, spoilt, beyond):
     """A hidden value that is multiplied by zero would still spread its NaN. Token 400 starts a document."""

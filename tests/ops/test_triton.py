@@ -66,10 +66,11 @@ def test_the_variants_compile_within_shared_memory():
     print(report)
     rows = list(csv.DictReader(report.splitlines(), delimiter="\t"))
     attention = [row for row in rows if row["variant"].startswith("terms=")]
-    assert len({(row["type"], row["sm"], row["variant"]) for row in attention}) == 39
+    assert len({(row["type"], row["sm"], row["variant"]) for row in attention}) == 40
     without_products = (
         "rotary",
         "find_spans",
+        "narrow_spans",
         "tabulate_visible",
         "tabulate_columns",
         "shift_copies",
@@ -89,6 +90,7 @@ def test_the_variants_compile_within_shared_memory():
     [
         ("plain", (15, 18), (28, 35)),
         ("window", (14, 14), (27, 27)),
+        ("private", (12, 15), (20, 27)),
         ("t5", (19, 22), (44, 51)),
         ("xlnet", (27, 30), (52, 56)),
     ],

@@ -17,7 +17,7 @@ class _Call(ctypes.Structure):
         *typed_fields(ctypes.c_int64, "batch queries keys heads kv_heads size"),
         ("scale", ctypes.c_double),
         *typed_fields(Values, "q k v"),
-        *typed_fields(ctypes.c_void_p, "query_document query_rank key_document key_rank"),
+        *typed_fields(ctypes.c_void_p, "query_document query_rank key_document key_rank key_private"),
         *typed_fields(ctypes.c_void_p, "query_in_window key_in_window"),
         ("radius", ctypes.c_int64),
         ("drop", DropoutCall),

@@ -77,6 +77,7 @@ class FusedAttention:
         drop: Dropout | None = None,
         rotations: tuple[Rotation, Rotation] | None = None,
     ) -> Tensor:
+        visibility.check_suits(terms)
         if rotations and not self.kernels.rotate_in_place(q, k, v, rotations, terms):
             (q, k, v), rotations = self.rotary(q, k, v, *rotations), None
         scoring = Scoring(visibility, scale, terms, drop, rotations, column_sums.are_wanted(q))

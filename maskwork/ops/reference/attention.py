@@ -26,6 +26,7 @@ def attention(
     With `rotations`, of the queries and of the keys, q and k are rotated first. A back end may do that in place, so
     the caller must not read them again.
     """
+    visibility.check_suits(terms)
     if rotations:
         q, k, v = rotary(q, k, v, *rotations)
     k, v = (widen(x).repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))

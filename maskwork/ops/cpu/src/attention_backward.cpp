@@ -55,10 +55,16 @@ class Backward {
   }
 
   void block(Index first, Index count) {
-    const Range seen = s.compute(first, count);
-    const Range band = call.position_keys ? s.band(first, count, seen) : Range{};
+    const Spans spans = s.compute(first, count);
     float delta[QUERY_BLOCK];
     for (Index i = 0; i < count; ++i) delta[i] = load_grad_out(first + i, grad_out + i * width);
+    for (const Range& seen : spans) range_of_keys(first, count, seen, delta, &seen != spans.begin());
+    for (Index i = 0; i < count; ++i) write_query(first + i, i);
+  }
+
+  // If it `follows` another range, it adds to the queries' gradients from that one.
+  void range_of_keys(Index first, Index count, Range seen, const float* delta, bool follows) {
+    const Range band = call.position_keys ? s.band(first, count, seen) : Range{};
     for (Index i = 0; i < count; i += TILE_ROWS) {
       const Index rows = std::min<Index>(TILE_ROWS, count - i);
       float* ds_row = ds + i * s.stride + seen.first;
@@ -66,7 +72,7 @@ class Backward {
                Panels::packed(value_panels, s.size).from(0, seen.first), {ds_row, s.stride});
       for (Index r = i; r < i + rows; ++r) softmax_backward(first + r, r, seen, band, delta[r]);
       multiply(rows, width, seen.size(), {ds_row, s.stride, 1}, rows_of(s.keys + seen.first * width),
-               {dq_content + i * width, width});
+               {dq_content + i * width, width, follows});
       if (call.position_keys) {
         const Range used = s.band(first + i, rows, seen);
         multiply(rows, width, used.size(), {by_offset + i * s.band_stride + used.first, s.band_stride, 1},
@@ -77,7 +83,6 @@ class Backward {
     add_transposed_product(ds, s.stride, seen, count, s.content_queries, dk);
     if (call.position_keys)
       add_transposed_product(by_offset, s.band_stride, band, count, s.position_queries, d_position_keys);
-    for (Index i = 0; i < count; ++i) write_query(first + i, i);
   }
 
   // Copies a query's output gradient. Returns delta, the probabilities' mean gradient, which the softmax subtracts.

@@ -6,15 +6,17 @@
 namespace {
 
 // Turns scores into dropped, unnormalised probabilities; returns their sum before dropout, and the log-sum-exp.
-std::pair<float, float> exponentiate(float* scores, Range seen, RowMask mask) {
+std::pair<float, float> exponentiate(float* scores, const Spans& spans, RowMask mask) {
   Floats maxima = splat(-INFINITY), total{};
-  for (Index j = seen.first; j < seen.last; j += LANES) maxima = larger(maxima, load(scores + j));
+  for (const Range seen : spans)
+    for (Index j = seen.first; j < seen.last; j += LANES) maxima = larger(maxima, load(scores + j));
   const float row_max = largest_of(maxima), m_i = row_max == -INFINITY ? 0 : row_max;
-  for (Index j = seen.first; j < seen.last; j += LANES) {
-    const Floats p = exponential(load(scores + j) - m_i);
-    total += p;
-    store(scores + j, p * mask.at(j));
-  }
+  for (const Range seen : spans)
+    for (Index j = seen.first; j < seen.last; j += LANES) {
+      const Floats p = exponential(load(scores + j) - m_i);
+      total += p;
+      store(scores + j, p * mask.at(j));
+    }
   const float sum = sum_of(total);
   return {sum, sum == 0 ? 0 : m_i + std::log(sum)};
 }
@@ -24,11 +26,13 @@ void attend(Scores& scores, Range queries, Values out, float* lse) {
   float l_i[QUERY_BLOCK];
   for (Index first = queries.first; first < queries.last; first += QUERY_BLOCK) {
     const Index count = std::min(QUERY_BLOCK, queries.last - first);
-    const Range seen = scores.compute(first, count);
+    const Spans spans = scores.compute(first, count);
     for (Index i = 0; i < count; ++i)
-      std::tie(l_i[i], lse[first + i]) = exponentiate(scores.block + i * scores.stride, seen, scores.mask(first + i));
-    multiply(count, scores.padded_size, seen.size(), {scores.block + seen.first, scores.stride, 1},
-             Panels::row_major(scores.values, scores.padded_size).from(seen.first, 0), {acc, scores.padded_size});
+      std::tie(l_i[i], lse[first + i]) = exponentiate(scores.block + i * scores.stride, spans, scores.mask(first + i));
+    for (const Range& seen : spans)
+      multiply(count, scores.padded_size, seen.size(), {scores.block + seen.first, scores.stride, 1},
+               Panels::row_major(scores.values, scores.padded_size).from(seen.first, 0),
+               {acc, scores.padded_size, &seen != spans.begin()});
     for (Index i = 0; i < count; ++i) {
       const float inverse = l_i[i] == 0 ? 0 : 1 / l_i[i];
       each_span(scores.size, [&](auto span) {

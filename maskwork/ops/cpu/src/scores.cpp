@@ -35,7 +35,8 @@ Scores::Scores(const Attention& call, Index row, Index kv_head)
       masks_(call.drop, 0, call.keys), key_panels_(round_up(padded_keys, PANEL) * size),
       position_panels_(call.position_keys ? columns * size : 0),
       by_offset_(call.position_keys ? TILE_ROWS * band_stride : columns), key_document_(padded_keys),
-      key_rank_(padded_keys), key_in_window_(call.key_in_window ? padded_keys : 0) {
+      key_rank_(padded_keys), key_in_window_(call.key_in_window ? padded_keys : 0),
+      key_private_(call.key_private ? padded_keys : 0) {
   for (Index key = 0; key < call.keys; ++key) {
     copy_row(key_row(call.k, key), keys + key * padded_size, size);
     copy_row(key_row(call.v, key), values + key * padded_size, size);
@@ -46,6 +47,7 @@ Scores::Scores(const Attention& call, Index row, Index kv_head)
   std::copy_n(call.key_rank + row * call.keys, call.keys, &key_rank_[0]);
   if (call.segment_keys) std::copy_n(call.key_segment + row * call.keys, call.keys, &key_segment[0]);
   if (call.key_in_window) std::copy_n(call.key_in_window + row * call.keys, call.keys, &key_in_window_[0]);
+  if (call.key_private) std::copy_n(call.key_private + row * call.keys, call.keys, &key_private_[0]);
 }
 
 void Scores::load_position_terms() {
@@ -102,6 +104,25 @@ Range Scores::visible(Index first_query, Index count) const {
   return {first / PANEL * PANEL, last};
 }
 
+// What the private keys leave of a range. It is parted at the first gap, such as that between two copies of a text.
+Spans Scores::narrowed(Index first_query, Index count, Range seen) const {
+  Spans spans{};
+  for (Index key = seen.first; key < seen.last; key += LANES) {
+    const Ints documents = load<Ints>(key_document_ + key), ranks = load<Ints>(key_rank_ + key);
+    const Ints highest = load<Ints>(key_private_ + key) != 0 ? ranks : Ints{} + INT32_MAX;
+    Ints needed{};
+    for (Index at = query_index(first_query); at < query_index(first_query + count); ++at)
+      needed |= (documents == call.query_document[at]) & (ranks <= call.query_rank[at]) &
+                (highest >= call.query_rank[at]);
+    if (!any(needed)) continue;
+    const Index panel = key / PANEL * PANEL;
+    if (!spans.count || (spans.count == 1 && panel > spans.ranges[0].last)) spans.ranges[spans.count++].first = panel;
+    spans.ranges[spans.count - 1].last = key + LANES;
+  }
+  spans.count = std::max(spans.count, 1);
+  return spans;
+}
+
 void Scores::load_queries(Index first_query, Index count) {
   const float scale = call.scale;
   for (Index i = 0; i < count; ++i)
@@ -146,9 +167,25 @@ void Scores::hide_outside_window(Index query, Index index, Range seen) {
     store(scores + j, load<Words>(positions + j) - earliest <= extent ? load(scores + j) : splat(-INFINITY));
 }
 
-Range Scores::compute(Index first_query, Index count) {
+void Scores::hide_private(Index query, Index index, Range seen) {
+  const int32_t rank = call.query_rank[query_index(query)];
+  const int32_t *ranks = key_rank_, *is_private = key_private_;
+  float* scores = block + index * stride;
+  for (Index j = seen.first; j < seen.last; j += LANES) {
+    const Floats of_its_rank = load<Ints>(ranks + j) == rank ? load(scores + j) : splat(-INFINITY);
+    store(scores + j, load<Ints>(is_private + j) != 0 ? of_its_rank : load(scores + j));
+  }
+}
+
+Spans Scores::compute(Index first_query, Index count) {
   const Range seen = visible(first_query, count);
+  const Spans spans = call.key_private ? narrowed(first_query, count, seen) : Spans{{seen}, 1};
   load_queries(first_query, count);
+  for (const Range range : spans) compute_range(first_query, count, range);
+  return spans;
+}
+
+void Scores::compute_range(Index first_query, Index count, Range seen) {
   for (Index i = 0; i < count; i += TILE_ROWS) {
     const Index rows = std::min<Index>(TILE_ROWS, count - i);
     multiply(rows, seen.size(), size, {content_queries + i * padded_size, padded_size, 1},
@@ -164,7 +201,7 @@ Range Scores::compute(Index first_query, Index count) {
                                                   : nullptr;
       finish_row(first_query + i + r, i + r, seen, by_offset);
       if (call.key_in_window) hide_outside_window(first_query + i + r, i + r, seen);
+      if (call.key_private) hide_private(first_query + i + r, i + r, seen);
     }
   }
-  return seen;
 }

@@ -10,6 +10,8 @@ struct Attention {
   double scale;
   Values q, k, v;
   const int32_t *query_document, *query_rank, *key_document, *key_rank;
+  // Whether only queries of exactly its rank see a key, or null. It never comes with a position scheme.
+  const int32_t* key_private;
   // The sliding window: each token's position, or null.
   const int32_t *query_in_window, *key_in_window;
   Index radius;
@@ -33,6 +35,15 @@ struct Range {
   Index size() const { return last - first; }
 };
 
+// The keys that a block of queries needs: one range, or with private keys perhaps two. Each starts with a panel.
+struct Spans {
+  Range ranges[2];
+  int count;
+
+  const Range* begin() const { return ranges; }
+  const Range* end() const { return ranges + count; }
+};
+
 // The keys and values of one key-value head of one row, and a query head's position terms, packed for products.
 class Scores {
  public:
@@ -49,7 +60,7 @@ class Scores {
   }
 
   // Writes the scores of these queries to `block`, minus infinity where hidden, for the keys that it returns.
-  Range compute(Index first_query, Index count);
+  Spans compute(Index first_query, Index count);
 
   Index query_index(Index query) const { return row * call.queries + query; }
   Values query_row(Values tensor, Index query) const {
@@ -88,13 +99,16 @@ class Scores {
  private:
   void load_position_terms();
   Range visible(Index first_query, Index count) const;
+  Spans narrowed(Index first_query, Index count, Range seen) const;
+  void compute_range(Index first_query, Index count, Range seen);
   void load_queries(Index first_query, Index count);
   void finish_row(Index query, Index index, Range seen, const float* by_offset);
   void hide_outside_window(Index query, Index index, Range seen);
+  void hide_private(Index query, Index index, Range seen);
 
   Masks masks_;
   Buffer<> key_panels_, position_panels_, by_offset_;
-  Buffer<int32_t> key_document_, key_rank_, key_in_window_;
+  Buffer<int32_t> key_document_, key_rank_, key_in_window_, key_private_;
 };
 
 inline float dot(const float* a, const float* b, Index size) {

@@ -79,7 +79,7 @@ def kind_of(visibility: Visibility, terms: PositionBias, drop: Dropout | None) -
     if terms is not None:
         return "offset" if isinstance(terms, T5RelativeBias) else "segments"
     pattern = visibility.pattern
-    if pattern is None or drop is not None:
+    if pattern is None or drop is not None or visibility.key_private is not None:
         return "window" if visibility.window else "none"
     if visibility.window:  # torch's window counts tokens, not positions.
         return "banded" if pattern.consecutive else "window"

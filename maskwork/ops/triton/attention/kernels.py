@@ -79,7 +79,7 @@ def _store_gradient(
 def forward(
     q: T, k: T, v: T, out: T, lse: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
-    spans: T, visible: T, other_fields: T,
+    spans: T, second_spans: T, visible: T, other_fields: T, key_private: T,
     query_document: T, query_rank: T, other_positions: T, query_in_window: T, radius: T,
     bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
     columns: T, drop_ids: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
@@ -100,6 +100,7 @@ def forward(
 
     to_base_2 = _to_base_2(scale, BIAS)
     span = load_span(spans, row, block, queries, BLOCK_M, FIRST_KIND)
+    second = None if second_spans is None else load_span(second_spans, row, block, queries, BLOCK_M, FIRST_KIND)
     q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
     own = own_fields(query_document, query_rank, query_in_window, row, offs_m, queries)
     if BIAS == OFFSET_BIAS:
@@ -114,8 +115,8 @@ def forward(
     l_i = tl.zeros((BLOCK_M,), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for kind in tl.static_range(FIRST_KIND, 2):
-        for visit in range(tile_count(span, kind)):
-            tile = nth_tile(span, visit, kind)
+        for visit in range(tile_count(span, second, kind)):
+            tile = nth_tile(span, second, visit, kind)
             start_n = tile * BLOCK_N
             offs_n = start_n + n
             k_j = load_block(k, stride_kn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D, kind)
@@ -129,8 +130,9 @@ def forward(
                 qk = add_where_equal(qk, contrast_i[:, None], segment_i[:, None], segment_j[None, :], PTX)
             if kind == MASKED:
                 qk = mask(
-                    qk, own, visible, other_fields, other_positions, radius, row, block, tile, queries, keys, 1, PTX
-                )
+                    qk, own, visible, other_fields, other_positions, radius, key_private,
+                    row, block, tile, queries, keys, 1, PTX,
+                )  # fmt: skip
             m_ij = tl.maximum(m_i, tl.max(qk, 1) * to_base_2)
             p = tl.exp2(qk * to_base_2 - m_ij[:, None])
             alpha = tl.exp2(m_i - m_ij)
@@ -182,7 +184,7 @@ def backward_queries(
     q: T, k: T, v: T, out: T, dout: T, lse: T, delta: T, dq: T, q_cos: T, q_sin: T, dq_sums: T, stride_dq_sums: T,
     dbias: T, dcontrast: T, scratch: T, residues: T, share_count: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T, stride_dqb: T, stride_dqm: T,
-    spans: T, visible: T, other_fields: T,
+    spans: T, second_spans: T, visible: T, other_fields: T, key_private: T,
     query_document: T, query_rank: T, other_positions: T, query_in_window: T, radius: T,
     bias: T, query_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
     columns: T, multipliers: T, addends: T, drop_ids: T, drop_key: T, drop_offset: T, drop_threshold: T, drop_scale: T,
@@ -207,6 +209,7 @@ def backward_queries(
 
     to_base_2 = _to_base_2(scale, BIAS)
     span = load_span(spans, row, block, queries, BLOCK_M, FIRST_KIND)
+    second = None if second_spans is None else load_span(second_spans, row, block, queries, BLOCK_M, FIRST_KIND)
     q_i = load_block(q, stride_qm, start_m, queries, BLOCK_M, HEAD_DIM, BLOCK_D)
     do, delta_i = _store_delta(
         out, dout, delta, drop_scale, row, head, start_m, queries, heads, HEAD_DIM, BLOCK_D, BLOCK_M
@@ -227,8 +230,8 @@ def backward_queries(
 
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for kind in tl.static_range(FIRST_KIND, 2):
-        for visit in range(tile_count(span, kind)):
-            tile = nth_tile(span, visit, kind)
+        for visit in range(tile_count(span, second, kind)):
+            tile = nth_tile(span, second, visit, kind)
             start_n = tile * BLOCK_N
             offs_n = start_n + n
             v_j = load_block(v, stride_vn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D, kind)
@@ -248,8 +251,9 @@ def backward_queries(
             qk = qk * to_base_2 - lse_i[:, None]
             if kind == MASKED:
                 qk = mask(
-                    qk, own, visible, other_fields, other_positions, radius, row, block, tile, queries, keys, 1, PTX
-                )
+                    qk, own, visible, other_fields, other_positions, radius, key_private,
+                    row, block, tile, queries, keys, 1, PTX,
+                )  # fmt: skip
             ds = tl.exp2(qk) * (dp - delta_i[:, None])
             acc = dot(ds, k_j, acc)
             if BIAS == OFFSET_BIAS:
@@ -281,7 +285,7 @@ def backward_keys(
     dtable: T, dbias: T, buckets: T, share_count: T, bucket_count: T,
     stride_qb: T, stride_qm: T, stride_kb: T, stride_kn: T, stride_vb: T, stride_vn: T,
     stride_dkb: T, stride_dkn: T, stride_dvb: T, stride_dvn: T,
-    spans: T, visible: T, other_fields: T,
+    spans: T, second_spans: T, visible: T, other_fields: T, key_private: T,
     key_document: T, key_rank: T, other_positions: T, key_in_window: T, radius: T,
     bias: T, padded_position: T, zero: T, offsets: T, contrast: T, query_segment: T, key_segment: T,
     columns: T, multipliers: T, addends: T, drop_threshold: T,
@@ -311,6 +315,7 @@ def backward_keys(
 
     to_base_2 = _to_base_2(scale, BIAS)
     span = load_span(spans, row, block, keys, BLOCK_N, FIRST_KIND)
+    second = None if second_spans is None else load_span(second_spans, row, block, keys, BLOCK_N, FIRST_KIND)
     k_j = load_block(k, stride_kn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D)
     v_j = load_block(v, stride_vn, start_n, keys, BLOCK_N, HEAD_DIM, BLOCK_D)
     own = own_fields(key_document, key_rank, key_in_window, row, offs_n, keys)
@@ -323,8 +328,8 @@ def backward_keys(
     dk_acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
     dv_acc = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
     for kind in tl.static_range(FIRST_KIND, 2):
-        for visit in range(tile_count(span, kind) * GROUP):
-            tile, member = nth_tile(span, visit // GROUP, kind), visit % GROUP
+        for visit in range(tile_count(span, second, kind) * GROUP):
+            tile, member = nth_tile(span, second, visit // GROUP, kind), visit % GROUP
             head, row_and_head, to_head = first_head + member, row_and_first_head + member, member * HEAD_DIM
             start_m = tile * BLOCK_M
             offs_m = start_m + m
@@ -345,8 +350,9 @@ def backward_keys(
             qk = qk * to_base_2 - tl.load(lse + per_query)[None, :]
             if kind == MASKED:
                 qk = mask(
-                    qk, own, visible, other_fields, other_positions, radius, row, block, tile, keys, queries, -1, PTX
-                )
+                    qk, own, visible, other_fields, other_positions, radius, key_private,
+                    row, block, tile, keys, queries, -1, PTX,
+                )  # fmt: skip
             p = tl.exp2(qk)
             p_kept = p
             if columns is not None:

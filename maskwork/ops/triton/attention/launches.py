@@ -292,7 +292,7 @@ def _room_for_table_gradient(terms: T5RelativeBias, lse: Tensor, blocks: int, ti
 
 
 def find_spans(visibility: Visibility, owner: Side, tiling: Tiling) -> Arguments:
-    """The `spans` [rows, blocks, 4] of one side's blocks, and the other side's fields."""
+    """The `spans` [rows, blocks, 4] of one side's blocks, and the other side's fields. Private keys add a second."""
 
     def find() -> Arguments:
         sides = _sides(visibility, owner, tiling)
@@ -302,7 +302,12 @@ def find_spans(visibility: Visibility, owner: Side, tiling: Tiling) -> Arguments
             "other_fields": like.new_empty(len(like), 2, other_length),
             "other_positions": visibility.window and like.new_empty(len(like), other_length),
         }
-        launching.launch(tiles.find_spans, (made["spans"].numel() // 4,), **made, **sides)
+        _launch_by_spans(tiles.find_spans, sides | made)
+        if visibility.key_private is not None:
+            wide_spans = made["spans"]
+            made["spans"], made["second_spans"] = torch.empty_like(wide_spans), torch.empty_like(wide_spans)
+            made["key_private"] = _padded_rows(visibility, visibility.key_private)
+            _launch_by_spans(masks.narrow_spans, sides | made | {"wide_spans": wide_spans})
         return made
 
     return _once(visibility, ("spans", owner, tiling.own, tiling.step), [], find)
@@ -312,15 +317,17 @@ def _tabulate_visible(visibility: Visibility, owner: Side, tiling: Tiling, found
     sides, (rows, blocks, _) = _sides(visibility, owner, tiling), found["spans"].shape
     words = _blocks(sides["other_length"], tiling.step) * _blocks(tiling.step, masks.WORD.value)
     visible: Tensor = found["spans"].new_empty(rows, blocks, words, tiling.own)
-    given = sides | found | {"visible": visible}
-    arguments = {name: given[name] for name in masks.tabulate_visible.arg_names}
-    launching.launch(masks.tabulate_visible, (rows * blocks,), **arguments)
+    _launch_by_spans(masks.tabulate_visible, sides | found | {"visible": visible})
     return visible
+
+
+def _launch_by_spans(kernel: Any, given: Arguments) -> None:
+    launching.launch(kernel, (given["spans"].numel() // 4,), **{name: given.get(name) for name in kernel.arg_names})
 
 
 def _sides(visibility: Visibility, owner: Side, tiling: Tiling) -> Arguments:
     """The visibility, as a kernel takes it whose programs own blocks of one side."""
-    sides: Arguments = {"own_in_window": None, "other_in_window": None}
+    sides: Arguments = {}
     for field, x in visibility.tensors().items():
         side, _, part = field.partition("_")
         sides[f"{'own' if side == owner else 'other'}_{part}"] = x.contiguous()

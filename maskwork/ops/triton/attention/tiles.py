@@ -3,6 +3,7 @@
 A program owns one block of queries and walks over blocks of keys; for the keys' gradients it is the other way round.
 Its *span* is four block numbers, `first <= first_full <= end_full <= end`. Outside [first, end) nothing is visible, so
 those tiles are skipped. Inside [first_full, end_full) everything is visible, so those tiles need no mask.
+With private keys a block also has a `second` span, which lies after the first. Either may be empty.
 """
 
 import triton
@@ -94,7 +95,7 @@ def load_span(
 
 
 @triton.jit
-def tile_count(span: tl.tuple, KIND: tl.constexpr) -> T:
+def _count_in(span: tl.tuple, KIND: tl.constexpr) -> T:
     first, first_full, end_full, end = span
     count = end_full - first_full
     if KIND == MASKED:
@@ -103,12 +104,30 @@ def tile_count(span: tl.tuple, KIND: tl.constexpr) -> T:
 
 
 @triton.jit
-def nth_tile(span: tl.tuple, n: T, KIND: tl.constexpr) -> T:
+def _nth_in(span: tl.tuple, n: T, KIND: tl.constexpr) -> T:
     """The block number of a span's n-th tile of one kind. The masked ones lie on both sides of the full ones."""
     first, first_full, end_full, _ = span
     block = first_full + n
     if KIND == MASKED:
         block = tl.where(first + n < first_full, first + n, first + n + end_full - first_full)
+    return block
+
+
+@triton.jit
+def tile_count(span: tl.tuple, second: tl.tuple | None, KIND: tl.constexpr) -> T:
+    count = _count_in(span, KIND)
+    if second is not None:
+        count += _count_in(second, KIND)
+    return count
+
+
+@triton.jit
+def nth_tile(span: tl.tuple, second: tl.tuple | None, n: T, KIND: tl.constexpr) -> T:
+    """The same through both spans, so that one loop serves them."""
+    block = _nth_in(span, n, KIND)
+    if second is not None:
+        beyond = n - _count_in(span, KIND)
+        block = tl.where(beyond < 0, block, _nth_in(second, beyond, KIND))
     return block
 
 
