@@ -1,6 +1,6 @@
 """The numbers that change from step to step, such as dropout keys and loss counts, held on the device."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,8 @@ class StepValues:
         self.seed, self.step = seed, step
         self.divisors = divisors or {}
         """By loss term: what its summed losses are divided by, which takes in its count and its weight."""
+        self.tallies: Mapping[str, Sequence[int]] = {}
+        """By name, the last sums of each `Tally`."""
         self._slots: dict[tuple[Callable[..., NDArray[Any]], tuple[Hashable, ...]], _Slot] = {}
         self._pages: list[Tensor] = []
         self._used = 0

@@ -1,6 +1,6 @@
 """`Step`: the networks and loss terms of a run, and the passes that one global batch takes through them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
@@ -196,6 +196,10 @@ class Step:
         for model, _ in self.networks.values():
             if isinstance(head := model.head, LanguageHead):
                 head.label_smoothing, head.z_loss = config.optimizer.label_smoothing, config.optimizer.z_loss
+
+    def recall(self, tallies: Mapping[str, Sequence[int]]) -> None:
+        """Give the layers of the next micro-batches these sums of their tallies."""
+        self._values.tallies = tallies
 
     def micro_batches(
         self,
