@@ -13,6 +13,7 @@ dropout = dispatched(reference.dropout)
 dropout_add = dispatched(reference.dropout_add)
 dropout_add_norm = dispatched(reference.dropout_add_norm)
 embedding = dispatched(reference.embedding)
+grouped_linears = dispatched(reference.grouped_linears)
 linear = dispatched(reference.linear)
 linear_cross_entropy = dispatched(reference.linear_cross_entropy)
 linears = dispatched(reference.linears)
@@ -23,6 +24,6 @@ rotary = dispatched(reference.rotary)
 __all__ = [
     "Dropout", "OpShapes", "PositionBias", "Rotation", "T5RelativeBias", "Visibility", "VocabShard", "Window",
     "XLNetRelativeBias", "activation", "attention", "choose_attention", "dropout", "dropout_add", "dropout_add_norm",
-    "dropout_ids", "dropout_key", "embedding", "fallbacks", "linear", "linear_cross_entropy", "linears", "lstm",
-    "norm", "rotary", "select_backends",
+    "dropout_ids", "dropout_key", "embedding", "fallbacks", "grouped_linears", "linear", "linear_cross_entropy",
+    "linears", "lstm", "norm", "rotary", "select_backends",
 ]  # fmt: skip

@@ -174,6 +174,14 @@ class Cases:
         weights, biases = ([layer[name] for layer in layers] for name in ("weight", "bias"))
         return Case("linears", {"x": layers[0]["x"], "weights": weights, "biases": biases})
 
+    def grouped_linears(self, inputs: int = 45, outputs: int = 83, *, transposed: bool = False) -> Case:
+        """Groups of odd sizes, of which one is empty."""
+        ends = torch.tensor([3, 3, 150, 151, 170], dtype=torch.int32, device="cpu").to(self.device)
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        weights = [self.floats(len(ends), *shape, std=inputs**-0.5) for _ in range(2)]
+        arguments = {"x": self.floats(170, inputs), "weights": weights, "ends": ends, "transposed": transposed}
+        return Case("grouped_linears", arguments)
+
     def embedding(self, rows: int = 37, channels: int = 45, vocabulary: int = 23) -> Case:
         ids = self.integers(0, vocabulary, rows).long()
         return Case("embedding", {"table": self.floats(vocabulary, channels), "ids": ids})

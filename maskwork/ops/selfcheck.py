@@ -55,6 +55,7 @@ class OpShapes:
     qk_norm: bool = False
     score_dropout: bool = True
     """Whether attention's probabilities get the model's dropout."""
+    experts: int = 0
     factored: bool = False
     """Whether the optimizer keeps sums by row and column, and so needs `RowColumnStatistics`."""
     private: bool = False
@@ -111,6 +112,11 @@ def _plain_cases(shapes: OpShapes, cases: Cases) -> Iterator[Case]:
     width, p, rms = shapes.width, shapes.dropout, shapes.rms_norm
     norm_bias = shapes.norm_bias and not rms
     yield from (cases.linear(), cases.linears(), cases.embedding())
+    if shapes.experts:
+        yield cases.grouped_linears(_shortened(width), _shortened(shapes.ffn))
+        yield cases.grouped_linears(_shortened(shapes.ffn), _shortened(width), transposed=True)
+    else:
+        yield cases.grouped_linears()
     yield from attention_cases(cases, shapes)
     if shapes.rotary:
         for queries in (None, 7):  # A last block's queries are only some of the tokens.

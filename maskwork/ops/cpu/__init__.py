@@ -14,6 +14,7 @@ from maskwork.ops.cpu.rotary import CpuRotary
 from maskwork.ops.fused.activation import FusedActivation
 from maskwork.ops.fused.attention import FusedAttention
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
+from maskwork.ops.fused.grouped import GroupedMatmul
 from maskwork.ops.fused.norm import FusedNorm
 from maskwork.ops.fused.rotary import FusedRotary
 from maskwork.ops.gather_rows import gather_rows
@@ -35,6 +36,7 @@ class Backend(FusedNorm):
         self.activation = FusedActivation(CpuActivation(library)).activation
         self.rotary = FusedRotary(CpuRotary(library)).rotary
         self.attention = FusedAttention(CpuAttention(library), self.rotary).attention
+        self.grouped_linears = GroupedMatmul(matmul).grouped_linears
         loss = VocabParallelCrossEntropy(CpuCrossEntropy(library), matmul, LOGITS_PER_CHUNK["cpu"])
         self.linear_cross_entropy = loss.linear_cross_entropy
         self.lstm = CpuLstm(library, matmul).lstm

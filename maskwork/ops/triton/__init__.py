@@ -10,6 +10,7 @@ from torch import Tensor
 from maskwork.errors import UserError
 from maskwork.ops.fused.activation import FusedActivation
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
+from maskwork.ops.fused.grouped import GroupedMatmul
 from maskwork.ops.fused.norm import FusedNorm
 from maskwork.ops.fused.rotary import FusedRotary
 from maskwork.ops.matmul import Matmul
@@ -45,6 +46,7 @@ class Backend(FusedNorm):
         self.row_column_statistics = TritonRowColumnStatistics
         matmul = Matmul()
         self.linear, self.linears = matmul.linear, matmul.linears
+        self.grouped_linears = GroupedMatmul(matmul).grouped_linears
         loss = VocabParallelCrossEntropy(TritonCrossEntropy(), matmul, LOGITS_PER_CHUNK["cuda"])
         self.linear_cross_entropy = loss.linear_cross_entropy
         plain_loss = VocabParallelCrossEntropy(TritonCrossEntropy(plain=True), matmul, LOGITS_PER_CHUNK["cuda"])
