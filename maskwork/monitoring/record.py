@@ -72,6 +72,11 @@ class StepRecord:
     """With the next two: by layer, in the model's order, at the steps of `monitoring.layers_every`."""
     layer_weight_norm: dict[str, float] = field(default_factory=dict)
     layer_max_activation: dict[str, float] = field(default_factory=dict)
+    expert_load_min: dict[str, float] = field(default_factory=dict)
+    """With the next: by layer, the tokens of the idlest and of the busiest expert, over an even share."""
+    expert_load_max: dict[str, float] = field(default_factory=dict)
+    experts_starved: dict[str, float] = field(default_factory=dict)
+    """By layer, the share of the experts that got under a tenth of an even share."""
     fallback_ranks: dict[str, int] = field(default_factory=dict)
     """As in `RunInfo`."""
     # Step 1 also says how good the model was that the run started from.

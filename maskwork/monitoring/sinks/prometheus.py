@@ -199,6 +199,11 @@ class PrometheusMetrics(Collector):
             yield _metric("layer_grad_norm", "The same by layer, as last measured.", layers.layer_grad_norm, "layer")
             yield _metric("layer_weight_norm", "The norm of each layer's weights.", layers.layer_weight_norm, "layer")
             yield _metric("layer_max_activation", "Each layer's largest output.", layers.layer_max_activation, "layer")
+        yield _metric(
+            "expert_load_min", "The idlest expert's tokens, over an even share.", last.expert_load_min, "layer"
+        )
+        yield _metric("expert_load_max", "The same for the busiest.", last.expert_load_max, "layer")
+        yield _metric("experts_starved", "Share of experts with a load under a tenth.", last.experts_starved, "layer")
         yield _metric("learning_rate", "The rate of the last step.", last.lr)
         yield _metric("loss_scale", "What fp16 multiplies the loss by; otherwise 1.", last.loss_scale or 1)
         yield _metric("step_duration_seconds", "The last step, waiting for data included.", last.step_seconds)
