@@ -56,6 +56,8 @@ class TrainState(VersionedModel):
     mean_grad_norm: float | None = None
     loss_scale: float | None = None
     steps_at_scale: int = 0
+    tallies: dict[str, list[int]] = Field(default_factory=dict)
+    """The sums of each `Tally` in the last update's batch, such as the experts' loads, which the next step reads."""
     first_valid_loss: float | None = None
     first_scores: dict[str, float] | None = None
     last_scores: dict[str, float] | None = None
