@@ -103,6 +103,7 @@ def calls(cases: Cases, sizes: list[int]) -> Iterator[Case]:
     yield cases.activation(channels=4096, kind="silu", bias=False, gate=True)
     yield from (cases.rotary(size=64), cases.rotary(size=128, norm=True).with_main_grads())
     yield from (cases.linear_cross_entropy(), cases.linear_cross_entropy(bias=False))
+    yield from (cases.linear_distillation(), cases.linear_sample())
     yield cases.lstm(steps=1, cell=64, projection=32)
 
 

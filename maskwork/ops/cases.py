@@ -14,6 +14,7 @@ from maskwork.ops import reference
 from maskwork.ops.attention_inputs import PositionBias, Rotation, T5RelativeBias, Visibility, Window, XLNetRelativeBias
 from maskwork.ops.matmul import Matmul
 from maskwork.ops.randomness import Dropout, dropout_ids, dropout_key
+from maskwork.ops.vocab_shard import TeacherLogits, VocabShard
 
 # The largest error allowed, as a share of the largest value in the reference's tensor (or of 1).
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -103,6 +104,14 @@ class ProjectedCase(Case):
             for name, out in zip(names, Matmul().linears(x, weights, [biases[name] for name in names]), strict=True):
                 projected[name] = out.view(projected[name].shape)
         return Case(self.op, self.arguments | projected).call(function)
+
+
+class SampleCase(Case):
+    """Its output is token ids, which are compared exactly."""
+
+    def results(self, function: Callable[..., Any]) -> dict[str, Tensor]:
+        (samples,) = self.call(function)
+        return {"a bit of a sample": (samples[:, None] >> torch.arange(24, device=samples.device) & 1).float()}
 
 
 def disagreement(function: Callable[..., Any], case: Case, oracle: Callable[..., Any] | None = None) -> str | None:
@@ -333,6 +342,22 @@ class Cases:
         targets = {"labels": labels, "loss_weights": self.integers(0, 4, rows).float() / 2}
         layer = self.linear(rows, channels, vocabulary, bias=bias).arguments
         return Case("linear_cross_entropy", layer | targets | options)
+
+    def linear_distillation(self, rows: int = 21, vocabulary: int = 203, *, unknown: int = 3, **options: Any) -> Case:
+        """The teacher is wider, and lacks so many `unknown` ids. `options` go to `linear_cross_entropy`."""
+        arguments = self.linear_cross_entropy(rows, 8, vocabulary, **options).arguments
+        x, weight, bias = (each.detach() for each in self.linear(rows, 16, vocabulary).arguments.values())
+        size = max(1, (options["vocab"].size if options.get("vocab") else vocabulary) - unknown)
+        teacher = TeacherLogits(3 * x, weight, bias, size, 2.0, self.integers(0, 4, rows).float() / 2)
+        return Case("linear_distillation", arguments | {"teacher": teacher})
+
+    def linear_sample(self, rows: int = 21, vocabulary: int = 203, vocab: VocabShard | None = None) -> Case:
+        """The logits are small multiples of a quarter, which no type rounds."""
+        shapes = {"x": (rows, 8), "weight": (vocabulary, 8), "bias": (vocabulary,)}
+        layer = {name: self.integers(-2, 3, *shape).to(self.dtype) / 2 for name, shape in shapes.items()}
+        noise = self.drop(0.5, rows)
+        assert noise
+        return SampleCase("linear_sample", layer | {"key": noise.key, "ids": noise.ids, "vocab": vocab})
 
     def lstm(
         self, batch: int = 3, steps: int = 5, cell: int = 21, projection: int = 10, *, clip: float | None = 0.7

@@ -76,9 +76,19 @@ class Dropout:
         return self._keep(rows, torch.arange(keys, device=self.ids.device))
 
     def _keep(self, rows: Tensor, columns: Tensor) -> Tensor:
-        row = _word(self.key, rows)[..., None]
-        column = _word(self.key, -1 - columns)
-        return (row.int() | 1) * column.int() + (row >> 32).int() >= self.threshold
+        return _hash(self.key, rows, columns) >= self.threshold
+
+
+def gumbel_noise(key: Tensor, ids: Tensor, columns: Tensor) -> Tensor:
+    """fp32 [N, columns], from the top 23 bits of the hash that dropout would have for these channels."""
+    uniform = ((_hash(key, ids * HEADS_PER_ID, columns) >> 9).float() + (2**22 + 0.5)) / 2**23
+    return -(-uniform.log()).log()
+
+
+def _hash(key: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    row = _word(key, rows)[..., None]
+    column = _word(key, -1 - columns)
+    return (row.int() | 1) * column.int() + (row >> 32).int()
 
 
 def _word(key: Tensor, counter: Tensor) -> Tensor:

@@ -143,6 +143,8 @@ def _plain_cases(shapes: OpShapes, cases: Cases) -> Iterator[Case]:
     for bias in (True, False):
         options = {"vocab": vocab, "label_smoothing": 0.1, "z_loss": 0.01}
         yield cases.linear_cross_entropy(39, 8, vocab_rows, bias=bias, **options)
+    yield cases.linear_distillation(9, vocab_rows, vocab=vocab)
+    yield cases.linear_sample(9, vocab_rows, vocab)
     yield cases.lstm(cell=_shortened(shapes.ffn), projection=_shortened(width))
 
 

@@ -1,8 +1,9 @@
-"""Which part of the vocabulary a rank's output layer holds."""
+"""Which part of the vocabulary a rank's output layer holds, and a teacher's output layer over the same part."""
 
 from dataclasses import dataclass
 
 import torch.distributed as dist
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -12,3 +13,17 @@ class VocabShard:
     start: int
     size: int
     group: "dist.ProcessGroup | None"
+
+
+@dataclass(frozen=True)
+class TeacherLogits:
+    """A teacher's logits, not yet multiplied out. Its table has the student's rows, and may have another width."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    size: int
+    """The ids that it knows, which are at most the student's. Any others have a probability of zero."""
+    temperature: float
+    loss_weights: Tensor
+    """What each row's divergence is multiplied by."""

@@ -368,6 +368,8 @@ def test_loss(vocabulary, dtype):
     agree(Cases(dtype=dtype).linear_cross_entropy(7, 16, vocabulary, bias=False))
     padded = VocabShard(0, vocabulary - 1, None)
     agree(Cases(dtype=dtype).linear_cross_entropy(7, 16, vocabulary, vocab=padded, label_smoothing=0.1, unsmoothed=2))
+    agree(Cases(dtype=dtype).linear_distillation(7, vocabulary, vocab=padded, label_smoothing=0.1))
+    agree(Cases(dtype=dtype).linear_sample(7, vocabulary, padded))
 
 
 @pytest.mark.usefixtures("nan_in_empty_tensors")

@@ -7,6 +7,7 @@ from maskwork.ops.cpu.activation import CpuActivation
 from maskwork.ops.cpu.attention import CpuAttention
 from maskwork.ops.cpu.cross_entropy import CpuCrossEntropy
 from maskwork.ops.cpu.library import Library
+from maskwork.ops.cpu.logits import CpuLogits
 from maskwork.ops.cpu.lstm import CpuLstm
 from maskwork.ops.cpu.matmul import CpuMatmul, InPlaceMatmul, own_matmul_is_faster
 from maskwork.ops.cpu.norm import CpuNorm
@@ -14,9 +15,11 @@ from maskwork.ops.cpu.rotary import CpuRotary
 from maskwork.ops.fused.activation import FusedActivation
 from maskwork.ops.fused.attention import FusedAttention
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
+from maskwork.ops.fused.distillation import VocabParallelDistillation
 from maskwork.ops.fused.grouped import GroupedMatmul
 from maskwork.ops.fused.norm import FusedNorm
 from maskwork.ops.fused.rotary import FusedRotary
+from maskwork.ops.fused.sampling import VocabParallelSampling
 from maskwork.ops.gather_rows import gather_rows
 
 
@@ -38,5 +41,7 @@ class Backend(FusedNorm):
         self.attention = FusedAttention(CpuAttention(library), self.rotary).attention
         self.grouped_linears = GroupedMatmul(matmul).grouped_linears
         loss = VocabParallelCrossEntropy(CpuCrossEntropy(library), matmul, LOGITS_PER_CHUNK["cpu"])
-        self.linear_cross_entropy = loss.linear_cross_entropy
+        self.linear_cross_entropy, logits = loss.linear_cross_entropy, CpuLogits(library)
+        self.linear_distillation = VocabParallelDistillation(loss, logits).linear_distillation
+        self.linear_sample = VocabParallelSampling(logits.noisy_maxima, matmul, loss.logits_per_chunk).linear_sample
         self.lstm = CpuLstm(library, matmul).lstm

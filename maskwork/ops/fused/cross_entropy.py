@@ -71,40 +71,50 @@ class VocabParallelCrossEntropy:
         z_loss: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
         """The weighted sum of the rows' losses, and each row's plain cross-entropy. See the reference's definition."""
-        vocab = vocab or VocabShard(0, len(weight), None)
-        columns = max(0, min(len(weight), vocab.size - vocab.start))
+        call = LossCall(self, len(weight), labels, loss_weights, vocab, label_smoothing, unsmoothed, z_loss)
+        return call.apply(x, weight, bias)
+
+
+def by_shard(values: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+    """Each shard's values, stacked. After this one all-gather, every rank merges the same numbers in the same order."""
+    assert group is not None
+    stacked = values.new_empty(group.size(), *values.shape)
+    dist.all_gather(list(stacked), values, group=group)
+    return stacked
+
+
+class LossCall:
+    """One call of the loss, with all that its backward pass needs besides x and the parameters."""
+
+    sums_columns = True
+    """Whether the kernel that writes the logits' gradient may also sum it, for the bias."""
+    learning: bool
+
+    def __init__(
+        self,
+        op: VocabParallelCrossEntropy,
+        table_rows: int,
+        labels: Tensor,
+        loss_weights: Tensor,
+        vocab: VocabShard | None = None,
+        label_smoothing: float = 0.0,
+        unsmoothed: int | None = None,
+        z_loss: float = 0.0,
+    ) -> None:
+        vocab = vocab or VocabShard(0, table_rows, None)
+        columns, self.target_entropy = max(0, min(table_rows, vocab.size - vocab.start)), 0.0
         if unsmoothed is None:
             mass = label_smoothing / vocab.size
             settings = LossSettings(vocab.start, columns, -1, 1.0 - label_smoothing, mass, float(z_loss))
         else:
             # UniLM's smoothing goes to all ids but two: the label and `unsmoothed`.
             # The label is to end with exactly 1 - smoothing, but the kernels smooth it like any other id.
-            mass = label_smoothing / (vocab.size - 2)
-            settings = LossSettings(vocab.start, columns, unsmoothed, 1 - label_smoothing - mass, mass, float(z_loss))
-        learning = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
-        call = _Call(self, settings, vocab, labels.long().contiguous(), loss_weights.float(), learning)
-        loss, entropies = _Loss.apply(x, weight, bias, call)
-        if unsmoothed is not None and label_smoothing:
-            # The KL divergence is the cross-entropy less the target's own entropy.
-            entropy = -(1 - label_smoothing) * math.log(1 - label_smoothing) - label_smoothing * math.log(mass)
-            loss = loss - entropy * call.loss_weights.sum()
-        return loss, entropies
-
-
-class _Call:
-    """One call of the loss, with all that its backward pass needs besides x and the parameters."""
-
-    def __init__(
-        self,
-        op: VocabParallelCrossEntropy,
-        settings: LossSettings,
-        vocab: VocabShard,
-        labels: Tensor,
-        loss_weights: Tensor,
-        learning: bool,
-    ) -> None:
+            mass, kept = label_smoothing / (vocab.size - 2), 1 - label_smoothing
+            settings = LossSettings(vocab.start, columns, unsmoothed, kept - mass, mass, float(z_loss))
+            if label_smoothing:  # Its loss is the KL divergence: the cross-entropy less the target's own entropy.
+                self.target_entropy = -kept * math.log(kept) - label_smoothing * math.log(mass)
         self.kernels, self.matmul, self.settings, self.group = op.kernels, op.matmul, settings, vocab.group
-        self.labels, self.learning = labels, learning
+        self.labels, loss_weights = labels.long().contiguous(), loss_weights.float()
         self.ignored = labels < 0
         self.loss_weights = loss_weights.masked_fill(self.ignored, 0)
         self.statistics = loss_weights.new_empty(len(labels), 3)
@@ -113,29 +123,38 @@ class _Call:
         count = max(1, min(len(labels), math.ceil(len(labels) * vocab.size / (self.shards * op.logits_per_chunk))))
         self.chunks = [slice(len(labels) * i // count, len(labels) * (i + 1) // count) for i in range(count)]
 
+    def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`losses`, for autograd."""
+        self.learning = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
+        loss, entropies = _Loss.apply(x, weight, bias, self)
+        return loss - self.target_entropy * self.loss_weights.sum() if self.target_entropy else loss, entropies
+
     def chunk(self, rows: slice, x: Tensor, weight: Tensor, bias: Tensor | None) -> Chunk:
         """The logits of these rows, with their statistics over the whole vocabulary."""
         chunk = Chunk(self.matmul.output(x[rows], weight, bias), self.labels[rows], self.statistics[rows])
-        if bias is not None:
+        if bias is not None and self.sums_columns:
             column_sums.ask_for(chunk.logits)
         self.kernels.statistics(chunk, self.settings)
         if self.shards > 1:
-            # One all-gather, after which every rank merges the same numbers in the same order. The label's logit and
-            # the smoothed sum add up over the shards; the log-sum-exps merge by a log-sum-exp of their own.
-            by_shard = chunk.statistics.new_empty(self.shards, *chunk.statistics.shape)
-            dist.all_gather(list(by_shard), chunk.statistics, group=self.group)
-            torch.sum(by_shard, 0, out=chunk.statistics)
-            chunk.statistics[:, 0] = by_shard[:, :, 0].logsumexp(0)
+            # The label's logit and the smoothed sum add up over the shards. The log-sum-exps merge by another.
+            parts = by_shard(chunk.statistics, self.group)
+            torch.sum(parts, 0, out=chunk.statistics)
+            chunk.statistics[:, 0] = parts[:, :, 0].logsumexp(0)
         return chunk
 
-    def gradients(self, x: Tensor, weight: Tensor, bias: Tensor | None, loss_weights: Tensor) -> list[Any]:
+    def gradient(self, chunk: Chunk, rows: slice, scale: Tensor | None) -> None:
+        """Overwrites the latest chunk's logits with their gradient."""
+        weights = self.loss_weights[rows]
+        self.kernels.gradient(chunk, self.settings, weights if scale is None else weights * scale)
+
+    def gradients(self, x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None = None) -> list[Any]:
         """The gradients of x, weight and bias, a chunk at a time."""
         grad_x = torch.zeros_like(x, memory_format=torch.contiguous_format)
         grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32)
         grad_bias = None if bias is None else bias.new_zeros(bias.shape, dtype=torch.float32)
         for rows in self.chunks:
             chunk = self.chunk(rows, x, weight, bias)
-            self.kernels.gradient(chunk, self.settings, loss_weights[rows])
+            self.gradient(chunk, rows, scale)
             self.matmul.input_gradient(chunk.logits, weight, grad_x[rows])
             self.matmul.weight_gradient(chunk.logits, x[rows], grad_weight)
             if grad_bias is not None:
@@ -162,14 +181,14 @@ class _Loss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: _Call) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, call: LossCall) -> tuple[Tensor, Tensor]:
         ctx.call, ctx.kept, ctx.grads = call, None, None
         ctx.main_grads = main_grads(weight, bias)
         ctx.save_for_backward(x, weight, bias)
         if len(call.chunks) == 1:
             ctx.kept = call.chunk(slice(None), x, weight, bias)
         elif call.learning and x.dtype != torch.float16:
-            ctx.grads = call.gradients(x, weight, bias, call.loss_weights)
+            ctx.grads = call.gradients(x, weight, bias)
         else:
             for rows in call.chunks:
                 call.chunk(rows, x, weight, bias)
@@ -185,7 +204,7 @@ class _Loss(torch.autograd.Function):
         call, kept, grads = ctx.call, ctx.kept, ctx.grads
         ctx.kept = ctx.grads = None
         if kept:
-            call.kernels.gradient(kept, call.settings, call.loss_weights * scale)
+            call.gradient(kept, slice(None), scale)
             grad_bias = None if bias is None else column_sums.of(kept.logits)
             grad_x, grad_weight = call.matmul.input_gradient(kept.logits, weight), None
             if weight.requires_grad:
@@ -193,5 +212,5 @@ class _Loss(torch.autograd.Function):
         elif grads:
             grad_x, grad_weight, grad_bias = (None if grad is None else grad.mul_(scale) for grad in grads)
         else:
-            grad_x, grad_weight, grad_bias = call.gradients(x, weight, bias, call.loss_weights * scale)
+            grad_x, grad_weight, grad_bias = call.gradients(x, weight, bias, scale)
         return grad_x, *add_to_main_grads(ctx.main_grads, [grad_weight, grad_bias]), None

@@ -33,8 +33,8 @@ def linear_cross_entropy(
     real, is_label = ids < vocab.size, ids == labels[:, None]
     logits = widen(F.linear(x, weight, bias))
     masked = torch.where(real, logits, -torch.inf)
-    row_max = _over_shards(masked.detach().amax(1), vocab, dist.ReduceOp.MAX)
-    lse = row_max + _over_shards((masked - row_max[:, None]).exp().sum(1), vocab).log()
+    row_max = over_shards(masked.detach().amax(1), vocab, dist.ReduceOp.MAX)
+    lse = row_max + over_shards((masked - row_max[:, None]).exp().sum(1), vocab).log()
     one_hot = is_label.to(logits.dtype)
     if unsmoothed is None:
         target = torch.where(real, (1 - label_smoothing) * one_hot + label_smoothing / vocab.size, 0)
@@ -43,12 +43,12 @@ def linear_cross_entropy(
         others = torch.where(real & (ids != unsmoothed), (1 - one_hot) * label_smoothing / (vocab.size - 2), 0)
         target = (1 - label_smoothing) * one_hot + others
         expected = target * logits - torch.xlogy(target, target)
-    losses = lse - _over_shards(expected.sum(1), vocab) + z_loss * lse.square()
-    entropies = lse - _over_shards((one_hot * logits).sum(1), vocab)
+    losses = lse - over_shards(expected.sum(1), vocab) + z_loss * lse.square()
+    entropies = lse - over_shards((one_hot * logits).sum(1), vocab)
     return torch.where(labels >= 0, loss_weights * losses, 0).sum(), torch.where(labels >= 0, entropies.detach(), 0)
 
 
-def _over_shards(x: Tensor, vocab: VocabShard, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Tensor:
+def over_shards(x: Tensor, vocab: VocabShard, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Tensor:
     """The reduction of x over the shards. Its gradient radii this rank's x alone, as every rank has the loss."""
     if vocab.group is None:
         return x

@@ -10,15 +10,18 @@ from torch import Tensor
 from maskwork.errors import UserError
 from maskwork.ops.fused.activation import FusedActivation
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK, VocabParallelCrossEntropy
+from maskwork.ops.fused.distillation import VocabParallelDistillation
 from maskwork.ops.fused.grouped import GroupedMatmul
 from maskwork.ops.fused.norm import FusedNorm
 from maskwork.ops.fused.rotary import FusedRotary
+from maskwork.ops.fused.sampling import VocabParallelSampling
 from maskwork.ops.matmul import Matmul
 from maskwork.ops.triton import launching
 from maskwork.ops.triton.activation import TritonActivation
 from maskwork.ops.triton.attention.candidates import RoutedAttention
 from maskwork.ops.triton.attention.launches import LARGEST_HEAD
 from maskwork.ops.triton.cross_entropy import TritonCrossEntropy
+from maskwork.ops.triton.logits import TritonLogits
 from maskwork.ops.triton.lstm import lstm
 from maskwork.ops.triton.norm import TritonNorm
 from maskwork.ops.triton.rotary import TritonRotary
@@ -48,7 +51,9 @@ class Backend(FusedNorm):
         self.linear, self.linears = matmul.linear, matmul.linears
         self.grouped_linears = GroupedMatmul(matmul).grouped_linears
         loss = VocabParallelCrossEntropy(TritonCrossEntropy(), matmul, LOGITS_PER_CHUNK["cuda"])
-        self.linear_cross_entropy = loss.linear_cross_entropy
+        self.linear_cross_entropy, logits = loss.linear_cross_entropy, TritonLogits()
+        self.linear_distillation = VocabParallelDistillation(loss, logits).linear_distillation
+        self.linear_sample = VocabParallelSampling(logits.noisy_maxima, matmul, loss.logits_per_chunk).linear_sample
         plain_loss = VocabParallelCrossEntropy(TritonCrossEntropy(plain=True), matmul, LOGITS_PER_CHUNK["cuda"])
         self.plain = {
             "attention": RoutedAttention(plain=True),
