@@ -11,7 +11,7 @@ from maskwork.model_parallel.stages import balanced_stages, named_stages
 from maskwork.models import Model, get_model_spec
 from maskwork.models.layers.cost import Workload
 from maskwork.models.registry import tensor_problem
-from maskwork.objectives.estimates import expected_targets
+from maskwork.objectives.estimates import expected_row, expected_targets
 from maskwork.planning.recipe import Recipe
 
 
@@ -20,12 +20,15 @@ def divisors(number: int) -> list[int]:
 
 
 def workload(config: Config) -> Workload:
-    return Workload(config.data.seq_len, expected_targets(config))
+    row = expected_row(config)
+    return Workload(row.length, expected_targets(config), row.visible_share)
 
 
 def largest_phase(phases: Sequence[Config]) -> Config:
     """The one whose micro-batch of a given number of rows takes the most memory."""
-    return max(phases, key=lambda config: (config.data.seq_len, expected_targets(config), config.batch.global_size))
+    return max(
+        phases, key=lambda config: (expected_row(config).length, expected_targets(config), config.batch.global_size)
+    )
 
 
 def with_micro_batch(phase: Config, recipe: Recipe, ranks: int) -> Config:

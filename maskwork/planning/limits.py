@@ -14,7 +14,7 @@ from maskwork.models import Model, build_model, get_model_spec
 from maskwork.optim.lr_schedule import decay_steps, warmup_steps
 from maskwork.planning.facts import Devices
 from maskwork.planning.freezing import frozen_tensors
-from maskwork.planning.layout import divisors, largest_phase, stage_spans
+from maskwork.planning.layout import divisors, largest_phase, stage_spans, workload
 from maskwork.planning.memory_model import PLANNED_SHARE, Replica
 from maskwork.planning.recipe import Recipe, is_causal_at
 
@@ -83,7 +83,7 @@ def _check_weights_fit(model: Model, config: Config, devices: Devices) -> None:
 
 def _check_a_row_fits(model: Model, phases: list[Config], devices: Devices) -> None:
     spans, mesh = stage_spans(model, largest_phase(phases)), Mesh.of(phases[0].parallel, devices.ranks)
-    by_shape = {(phase.data.seq_len, phase.batch.global_size): phase for phase in phases}
+    by_shape = {(workload(phase), phase.batch.global_size): phase for phase in phases}
     estimates, memory = [Replica.of(phase, model, spans) for phase in by_shape.values()], devices.gpu_memory
 
     def needed(replicas: int) -> int:

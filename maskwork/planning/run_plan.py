@@ -12,7 +12,7 @@ from maskwork.models import Model, build_model, op_shapes
 from maskwork.planning.facts import Devices
 from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.gradient_path import GradientPath, gradient_path
-from maskwork.planning.layout import largest_phase, stage_spans, with_micro_batch
+from maskwork.planning.layout import largest_phase, stage_spans, with_micro_batch, workload
 from maskwork.planning.memory_model import Replica, small_micro_size
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.time_model import graphs_problem, uses_graphs
@@ -95,7 +95,10 @@ def _passes(config: Config, model: Model, stages: Sequence[range], devices: Devi
     small = small_micro_size(config, mesh.rows.size)
     if devices.type == "cpu":
         return small, False
-    replica, shapes = Replica.of(config, model, stages), op_shapes(config.model, config.data.seq_len, mesh.tensor.size)
+    replica, shapes = (
+        Replica.of(config, model, stages),
+        op_shapes(config.model, workload(config).length, mesh.tensor.size),
+    )
     micro_size = small if free is None else replica.micro_size(mesh.rows.size, free)
     return micro_size, uses_graphs(replica.ranks(mesh.rows.size, micro_size)[0], shapes, free)
 

@@ -12,6 +12,7 @@ from maskwork.config import Config
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import DTYPES
 from maskwork.models import all_op_shapes
+from maskwork.objectives.estimates import expected_row
 from maskwork.ops.fp8 import Fp8Matmul, checked_fp8_matmul
 
 logger = logging.getLogger(__name__)
@@ -61,9 +62,10 @@ class KernelChoice:
 
     def _select_backends(self, config: Config) -> ops.OpShapes:
         """Returns the shapes of the first kind of block, for which attention is tuned."""
-        kinds = all_op_shapes(config.model, config.data.seq_len, config.parallel.tensor)
+        row, device, train = expected_row(config), self.world.device, config.train
+        kinds = all_op_shapes(config.model, row.length, config.parallel.tensor)
         factored = config.optimizer.name == "adafactor" and not config.parallel.offload
-        shapes, device, train = [replace(kind, factored=factored) for kind in kinds], self.world.device, config.train
+        shapes = [replace(kind, factored=factored, private=row.has_private_tokens) for kind in kinds]
         if shapes != self._shapes:
             backends = self.world.collective.run_on_all(
                 lambda: ops.select_backends(device, self.dtype, train.backend, shapes, train.allow_fallback)

@@ -20,6 +20,7 @@ from maskwork.errors import RunFailed, UserError
 from maskwork.model_parallel.linear import give_matmul
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import HeldOutLoss, StepRecord
+from maskwork.objectives.estimates import expected_row
 from maskwork.optim.lr_schedule import learning_rate
 from maskwork.planning.run_plan import PhasePlan, RunPlan
 from maskwork.runs.layout import RunFiles
@@ -225,7 +226,7 @@ class Trainer:
         give_matmul(engine.model, self.kernels.matmul)
         engine.begin_phase(plan)
         self.step.begin_phase(plan.config)
-        fixed_up_to = plan.config.data.seq_len if plan.graphs else None
+        fixed_up_to = expected_row(plan.config).length if plan.graphs else None
         self.runner = StepRunner(
             self.step,
             engine,
