@@ -10,14 +10,14 @@ from tokenizers import Tokenizer
 from maskwork.config import Settings
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.roles import declare_roles, roles_of
-from maskwork.data_pipeline.tokenizer.vocabulary import FIM, MODES
+from maskwork.data_pipeline.tokenizer.vocabulary import FIM, MODES, PSEUDO
 from maskwork.objectives.registry import needed_tokens, run_objectives
 from maskwork.rows import RowFormat
 
 logger = logging.getLogger(__name__)
 
 _ROLES = {"pad": "<pad>", "bos": "<s>", "eos": "</s>", "cls": "<cls>", "sep": "<sep>", "mask": "<mask>"}
-_GROUPS = {"modes": MODES, "fim": FIM}
+_GROUPS = {"modes": MODES, "fim": FIM, "pseudo": PSEUDO}
 """By their field of `Vocabulary`."""
 
 

@@ -15,6 +15,7 @@ from maskwork.rows import Vocabulary
 
 MODES = ("[NLU]", "[NLG]", "[S2S]")
 FIM = ("<fim_prefix>", "<fim_suffix>", "<fim_middle>")
+PSEUDO = ("<pseudo>",)
 _QWEN_FIM = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 """How SentencePiece names a byte that is no piece."""
@@ -52,6 +53,7 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
         modes=group(MODES),
         spellings=_spellings(tokenizer, ids, named.get("unk")),
         fim=group(FIM) or group(_QWEN_FIM),
+        pseudo=group(PSEUDO),
         encode=lambda text: np.array(for_corpus().encode(text, add_special_tokens=False).ids, np.int64),
         decode=lambda tokens: tokenizer.decode(np.asarray(tokens).tolist(), skip_special_tokens=False),
         encode_prompts=partial(encode, tokenizer),
