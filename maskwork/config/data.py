@@ -28,6 +28,10 @@ class ObjectiveConfig(Section):
     name: str | None = None
     """By default the family's own."""
 
+    @property
+    def is_contrastive(self) -> bool:
+        return self.name == "contrastive"
+
 
 class StepConfig(Section):
     """A step's name, with its own settings beside it. The step checks those."""
@@ -49,18 +53,30 @@ class SourceConfig(Section):
     """A supervised source: the field that the model reads, or a template such as "a: {one} b: {two}"."""
     target: Annotated[Name | None, Key.TEXT] = None
     """A supervised source: the field, or template, that the model writes."""
+    negatives: Annotated[tuple[Name, ...], Key.TEXT] = ()
+    """For `contrastive`, whose `input` is the query and `target` its document: the field, or fields, with hard
+    negatives."""
     prefix: Annotated[str, Key.TEXT] = ""
     """A supervised source: text put before each input."""
+
+    def is_corpus(self, objective: ObjectiveConfig) -> bool:
+        """Whether a run with this objective streams it from shards. T5's supervised sets are held in memory."""
+        return not self.input or objective.is_contrastive
 
     @property
     def origin(self) -> str:
         """What it is read from, without any secret in its URL. A run knows a source by this and by its content."""
-        fields = f" ({self.prefix}{self.input} -> {self.target})" if self.input else ""
-        return redact_url(self.path) + fields
+        fields = f" ({self.prefix}{self.input} -> {', '.join((str(self.target), *self.negatives))})"
+        return redact_url(self.path) + fields * bool(self.input)
+
+    @field_validator("negatives", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return () if value is None else value if isinstance(value, list | tuple) else [value]
 
     @model_validator(mode="after")
     def _check_supervised(self) -> "SourceConfig":
-        if (self.input is None) != (self.target is None) or (self.prefix and self.input is None):
+        if (self.input is None) != (self.target is None) or ((self.prefix or self.negatives) and self.input is None):
             raise ValueError("A supervised source needs both 'input' and 'target'.")
         if self.input and self.objective:
             raise ValueError("A supervised source takes no 'objective': it predicts its 'target'.")

@@ -37,7 +37,7 @@ from maskwork.errors import UserError, may_pass
 from maskwork.io.files import user_cache, write_atomically
 from maskwork.io.manifest import parse
 from maskwork.io.storage import Storage, is_url, redact_url
-from maskwork.rows.packing import DOCUMENT, REPLY, WORD, Text
+from maskwork.rows.packing import DOCUMENT, FIELD, REPLY, WORD, Text
 
 logger = logging.getLogger(__name__)
 
@@ -209,6 +209,7 @@ class Corpus:
             end = len(text) if number == self.blocks - 1 else _last_word_start(text)
             openings = np.flatnonzero(text.starts[:end] & DOCUMENT).tolist()
             turns = (np.flatnonzero(np.diff(text.starts[:end] & REPLY)) + 1).tolist()
+            turns += np.flatnonzero(text.starts[:end] & FIELD).tolist()
             for start, stop in pairwise(sorted({0, *openings, *turns, end})):
                 if text.starts[start] & DOCUMENT:
                     document += 1
@@ -220,6 +221,9 @@ class Corpus:
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=False)
         previous_word: list[int] = []
         for segment in segments:
+            if segment.starts[0] & FIELD:  # The texts of a pair get a line each.
+                previous_word = []
+                yield "\n", False
             text = decode(previous_word + segment.tokens.tolist())[len(decode(previous_word)) :]
             yield text, bool(segment.starts[0] & REPLY)
             previous_word = segment.tokens[_last_word_start(segment) :].tolist()

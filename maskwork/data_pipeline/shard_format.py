@@ -13,10 +13,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from maskwork.data_pipeline.survey import Survey
 from maskwork.io.files import write_atomically
 from maskwork.io.manifest import Digest, VersionedModel
-from maskwork.rows.packing import CHAT, DOCUMENT, REPLY, Text
+from maskwork.rows.packing import CHAT, DOCUMENT, FIELD, REPLY, Text
 
 FORMAT_VERSION = 3
-"""Only a corpus with chats has it; others have version 2. Version 1 has no surveys and no split."""
+"""Only a corpus with chats or pairs has it; others have version 2. Version 1 has no surveys and no split."""
 MANIFEST, SPLIT = "manifest.json", "split.safetensors"
 UNFINISHED = "unfinished.json"
 """Holds a preparation's settings until its manifest is written."""
@@ -58,6 +58,32 @@ class Chats(VersionedModel):
         )
 
 
+class Pairs(VersionedModel):
+    """The extremes of a corpus whose documents are pairs, each with any hard negatives."""
+
+    most_texts: PositiveInt
+    longest: PositiveInt
+    """In tokens, with all its texts."""
+    longest_text: PositiveInt
+
+    @classmethod
+    def of(cls, text: Text) -> "Pairs | None":
+        """Those of a text that cuts none."""
+        if not (text.starts & FIELD).any():
+            return None
+        firsts, texts = np.flatnonzero(text.starts & DOCUMENT), np.flatnonzero(text.starts & (DOCUMENT | FIELD))
+        return cls(
+            most_texts=int(np.diff(texts.searchsorted(firsts), append=len(texts)).max()),
+            longest=int(np.diff(firsts, append=len(text)).max()),
+            longest_text=int(np.diff(texts, append=len(text)).max()),
+        )
+
+    @classmethod
+    def joined(cls, *parts: "Pairs | None") -> "Pairs | None":
+        found = list(filter(None, parts))
+        return cls(**{key: max(getattr(each, key) for each in found) for key in cls.model_fields}) if found else None
+
+
 class ShardIndex(VersionedModel):
     """The file beside a shard. Block i lies in bytes offsets[i] to offsets[i + 1], and has the hash sha256[i]."""
 
@@ -67,6 +93,7 @@ class ShardIndex(VersionedModel):
     offsets: list[NonNegativeInt]
     sha256: list[Digest]
     chats: Chats | None = None
+    pairs: Pairs | None = None
 
 
 class Shard(VersionedModel):
@@ -95,6 +122,9 @@ class CorpusManifest(VersionedModel):
     keeps_special_tokens: bool = False
     """Whether those became the tokens, but for any in a chat's messages."""
     chats: Chats | None = None
+    pairs: Pairs | None = None
+    prompts: tuple[str, str] = ("", "")
+    """With pairs: the text that was put before each query, and before each other text."""
     block_tokens: PositiveInt
     """The size of every block but a shard's last."""
     valid_blocks: PositiveInt
@@ -126,12 +156,14 @@ class ShardWriter:
         self.surveys: list[Survey] = []
         self.tokens = self.documents = self.unknown_tokens = 0
         self.chats: Chats | None = None
+        self.pairs: Pairs | None = None
 
     def add(self, text: Text) -> None:
         self.tokens += len(text)
         self.documents += int(np.count_nonzero(text.starts & DOCUMENT))
         self.unknown_tokens += int(np.count_nonzero(text.tokens == self.unknown))
         self.chats = Chats.joined(self.chats, Chats.of(text))
+        self.pairs = Pairs.joined(self.pairs, Pairs.of(text))
         if self.pending:
             text = Text.joined([self.pending, text])
         whole = len(text) // self.block_tokens * self.block_tokens
@@ -162,6 +194,7 @@ class ShardWriter:
             offsets=self.offsets,
             sha256=[digest.hexdigest() for digest in self.digests],
             chats=self.chats,
+            pairs=self.pairs,
         )
         # A corpus's fingerprint is a hash of these files, so one without chats does not mention them.
         write_atomically(self.path.with_name(index_name(self.path.name)), index.model_dump_json(exclude_none=True))

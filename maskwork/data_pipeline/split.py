@@ -164,7 +164,7 @@ def _choose(corpus: Corpus, budget: int) -> Documents:
         least = large[costs[large].argmin()]
         if costs[least] <= min(_LARGEST_SHARE * corpus.manifest.tokens, most - budget + lacking):
             sizes[least] = lengths[least]
-        elif not corpus.manifest.chats:  # A chat is never parted.
+        elif not (corpus.manifest.chats or corpus.manifest.pairs):  # These are never parted.
             share = np.ceil(lengths[large] * (lacking / costs[large].sum()))
             parts = np.maximum(share, np.minimum(lengths[large] // 8, _SHORTEST_TO_CUT))
             sizes[large] = np.where(lengths[large] < _SHORTEST_TO_CUT, 0, parts)

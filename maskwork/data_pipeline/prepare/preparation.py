@@ -27,6 +27,7 @@ from maskwork.data_pipeline.shard_format import (
     UNFINISHED,
     Chats,
     CorpusManifest,
+    Pairs,
     Shard,
     ShardIndex,
     survey_name,
@@ -133,6 +134,7 @@ class Preparation:
         template = self._given.chat_template if self._given and self.applies_chat_template else None
         options |= {"chinese_words": bool(self.segmenter), "special": self.keeps_special}
         options |= {"separators": self._options.separators, "chats": template and template.description}
+        options |= {"pair": repr(self.options.pair)} if self.options.pair else {}
         return json.dumps({"files": files, "tokenizer": tokenizer, **options, "on_bad": self.skip_bad})
 
     def _names(self) -> str:
@@ -161,7 +163,7 @@ class Preparation:
 
     def _finish(self, writer: PartWriter, tally: Tally) -> CorpusManifest:
         """Write the split and the manifest, from the indices of all the shards."""
-        shards, blocks, documents, unknown, chats = [], 0, 0, 0, None
+        shards, blocks, documents, unknown, chats, pairs = [], 0, 0, 0, None, None
         for path in sorted(self.out.glob("*.index.json")):
             data = path.read_bytes()
             index = parse(ShardIndex, data, str(path))
@@ -180,6 +182,7 @@ class Preparation:
             documents += index.documents
             unknown += index.unknown_tokens
             chats = Chats.joined(chats, index.chats)
+            pairs = Pairs.joined(pairs, index.pairs)
         if not shards:
             raise UserError(f"There is no text in {self._names()}.")
         lists = [bad_records_of(self.out, part) for part in range(len(split_into_parts(self.files)))]
@@ -193,13 +196,14 @@ class Preparation:
         manifest = CorpusManifest(
             documents=documents,
             tokens=sum(shard.tokens for shard in shards),
-            text_bytes=None if chats else tally.text_bytes,
+            text_bytes=None if chats or pairs else tally.text_bytes,
             empty_documents=tally.empty_documents,
             bad_records=tally.bad_records,
             unknown_tokens=unknown,
             spelled_special_tokens=dict(sorted((tally.spelled + tally.spelled_in_chats).items())),
             keeps_special_tokens=self.keeps_special,
             chats=chats,
+            pairs=pairs,
             block_tokens=writer.block_tokens,
             valid_blocks=max(1, min(round(blocks * self.valid_fraction), blocks // 2)),
             vocab_size=writer.tokenizer.tokenizer.get_vocab_size(),
@@ -210,6 +214,8 @@ class Preparation:
             manifest.format_version = FORMAT_VERSION
             write_atomically(self.out / CONVENTIONS, stored := conventions.model_dump_json(indent=2).encode())
             manifest.conventions_sha256 = _sha256(stored)
+        if self.options.pair:
+            manifest.format_version, manifest.prompts = FORMAT_VERSION, self.options.pair.prompts
         corpus = Corpus(self.out, manifest=manifest)
         split = split_by_content(corpus)
         manifest.split_sha256 = split.save(self.out)

@@ -14,7 +14,8 @@ from tokenizers import Tokenizer
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.prepare.text_tokenizer import StoredTokenizer
-from maskwork.data_pipeline.readers import InputFile
+from maskwork.data_pipeline.readers import InputFile, ReadOptions
+from maskwork.data_pipeline.readers.pairs import PairFields
 from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
@@ -35,24 +36,26 @@ class PreparedCopies:
         self.cache, self._tokenizer = cache, StoredTokenizer(tokenizer)
         self._stamped = {path.read_text(): path.parent for path in cache.glob(f"*/{_STAMP}")}
 
-    def of(self, files: list[InputFile], is_for_training: bool = True) -> Path:
+    def of(self, files: list[InputFile], is_for_training: bool = True, pair: PairFields | None = None) -> Path:
         """The folder with these files prepared. It is made unless there is one of the same content."""
-        stamp = self._key(files)
+        stamp = self._key(files, pair)
         if (folder := self._stamped.get(stamp)) and _is_usable(folder):
             return folder
         files = [file if is_url(file.url) else replace(file, version=_content_hash(file)) for file in files]
-        folder = self.cache / self._key(files)
-        if _is_of_an_earlier_release(earlier := self.cache / self._key(files, with_template=False)):
+        folder = self.cache / self._key(files, pair)
+        if _is_of_an_earlier_release(earlier := self.cache / self._key(files, pair, with_template=False)):
             folder = earlier  # Its run continues with the text that it began on.
         if not _is_usable(folder):
-            Preparation(files, folder, self._tokenizer, is_for_training=is_for_training).run()
+            Preparation(
+                files, folder, self._tokenizer, options=ReadOptions(pair=pair), is_for_training=is_for_training
+            ).run()
         with suppress(OSError):  # Without it, the next start reads the files.
             write_atomically(folder / _STAMP, stamp)
         return folder
 
-    def _key(self, files: list[InputFile], with_template: bool = True) -> str:
+    def _key(self, files: list[InputFile], pair: PairFields | None, with_template: bool = True) -> str:
         template = self._tokenizer.chat_template if with_template else None
-        described = f"{files}{self._tokenizer.fingerprint}{template.description if template else ''}"
+        described = f"{files}{self._tokenizer.fingerprint}{template.description if template else ''}{pair or ''}"
         return hashlib.sha256(described.encode(errors="replace")).hexdigest()[:16]
 
 

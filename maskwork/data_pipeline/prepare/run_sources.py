@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from maskwork.config import DataConfig, Settings, SourceConfig
 from maskwork.data_pipeline.caches import ReadCaches
 from maskwork.data_pipeline.corpus import Corpus, for_each_location, is_prepared
+from maskwork.data_pipeline.prepare.pairs import pair_fields
 from maskwork.data_pipeline.prepare.run_cache import PreparedCopies
 from maskwork.data_pipeline.prepare.run_chats import with_chat_template_of_data
 from maskwork.data_pipeline.prepare.tokenizer_sample import SAMPLE_CHARACTERS, sample_text, with_bounded_words
@@ -42,35 +43,37 @@ def prepare_sources(
     to the tokenizer what a new run needs. Without `trains`, the sources are only to be scored.
     """
     sources, storage = [*config.data.train, *later], config.data.storage
-    first_paths = dict.fromkeys(source.path for source in config.data.train)
-    texts = [source.path for source in sources if not source.input]
+    corpora = [source for source in sources if source.is_corpus(config.objective)]
+    texts = [source.path for source in corpora]
     caches = ReadCaches()
     found = for_each_location(lambda path: Corpus(path, storage, caches) if is_prepared(path, storage) else None, texts)
     prepared = {path: corpus for path, corpus in found.items() if corpus}
     raw = {path: find_inputs([path], config.out, cache) for path in texts if path not in prepared}
-    first_raw = [files for path, files in raw.items() if path in first_paths]
+    # A file of pairs may be listed several times, with other fields.
+    readings = {source.origin: (source.path, pair_fields(config, source)) for source in corpora if source.path in raw}
+    first = dict.fromkeys(readings[source.origin] for source in config.data.train if source.origin in readings)
+    first_raw = [(raw[path], ReadOptions(pair=pair)) for path, pair in first]
     chosen = _choose_tokenizer(config, known, list(prepared.values()), first_raw, predicts_words, trains)
     tokenizer = ModelTokenizer(chosen, known.words, known.conventions) if known else ModelTokenizer(chosen)
     if trains and (config.model.init_from or not known):
         tokenizer = with_chat_template_of_data(tokenizer, config, prepared.values())
     tokenizer = complete(tokenizer)
-    locations = {source.path: source.path for source in sources}
     copies = PreparedCopies(cache, tokenizer)
-    for path, files in raw.items():
-        locations[path] = str(copies.of(files, trains))
+    copied = {(path, pair): str(copies.of(raw[path], trains, pair)) for path, pair in dict.fromkeys(readings.values())}
+    locations = [copied[readings[source.origin]] if source.origin in readings else source.path for source in sources]
     if predicts_words and not tokenizer.words:
-        corpora = [Corpus(locations[path], storage, caches) for path in first_paths]
+        opened = [Corpus(at, storage, caches) for at in dict.fromkeys(locations[: len(config.data.train)])]
         tokenizer = replace(
-            tokenizer, words=count_words(corpora, tokenizer.vocabulary.spellings, config.model.vocab_size)
+            tokenizer, words=count_words(opened, tokenizer.vocabulary.spellings, config.model.vocab_size)
         )
-    return tokenizer, [locations[source.path] for source in sources]
+    return tokenizer, locations
 
 
 def _choose_tokenizer(
     config: Settings,
     known: ModelTokenizer | None,
     prepared: list[Corpus],
-    raw: list[list[InputFile]],
+    raw: list[tuple[list[InputFile], ReadOptions]],
     predicts_words: bool,
     trains: bool,
 ) -> Tokenizer:
@@ -109,8 +112,8 @@ def _choose_tokenizer(
         if not is_the_runs_own and config.data.vocab_size not in (size, DataConfig.model_fields["vocab_size"].default):
             logger.info("The tokenizer is that of %s, with %d entries; data.vocab_size does not apply.", first, size)
         return tokenizer
-    samples = [sample_text(files, ReadOptions(), SAMPLE_CHARACTERS // len(raw)) for files in raw]
-    samples += [_supervised_text(source) for source in config.data.train if source.input]
+    samples = [sample_text(files, options, SAMPLE_CHARACTERS // len(raw)) for files, options in raw]
+    samples += [_supervised_text(source) for source in config.data.train if not source.is_corpus(config.objective)]
     size = config.data.vocab_size
     if config.model.vocab_size and not predicts_words:
         size = config.model.vocab_size

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from maskwork.batch import Integers
 from maskwork.data_pipeline.chat_template import ChatTemplate, Rendered
+from maskwork.data_pipeline.prepare.pairs import marked
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.special_tokens import OrdinaryIds, any_of, special_spellings
 from maskwork.data_pipeline.tokenizer.loading import fingerprint
@@ -99,7 +100,7 @@ class Tokenized(NamedTuple):
     inside_word: NDArray[np.bool_] | None = None
     """With a segmenter: whether each token begins inside a Chinese word."""
     turns: NDArray[np.uint8] | None = None
-    """With chats: each token's PROMPT or REPLY bit."""
+    """With chats: each token's PROMPT or REPLY bit. With pairs: the starts of their further texts."""
 
     @classmethod
     def joined(cls, parts: Sequence["Tokenized"]) -> "Tokenized":
@@ -233,6 +234,10 @@ class TextTokenizer:
 
     def tokenize(self, pieces: Sequence[Piece]) -> Tokenized:
         """The costly half of the work. The tokenizer uses all cores, and releases the GIL."""
+        if pieces[0].fields:
+            tokenized = self._tokenize_text([Piece(text, opens=True) for piece in pieces for text in piece.fields])
+            is_kept, sizes, bits = marked(pieces, tokenized.sizes)
+            return tokenized.repeated(is_kept.astype(np.int64))._replace(sizes=sizes, turns=bits)
         runs = groupby(pieces, key=lambda piece: bool(piece.replies))
         parts = [(self._tokenize_chats if are_chats else self._tokenize_text)(list(run)) for are_chats, run in runs]
         return parts[0] if len(parts) == 1 else Tokenized.joined(parts)

@@ -31,7 +31,9 @@ def read_pieces(
     """`on_progress` is told how many more of the file's bytes have been read."""
     with open_file(file, options) as (kind, content, raw):
         documents: Iterator[Iterable[str] | Piece]
-        if kind == "text":
+        if pair := options.pair:
+            documents = pair.pieces(records_of(kind, content, file.name, options, pair.names), options)
+        elif kind == "text":
             documents = _plain_documents(content, file.name, options)
         else:
             records = records_of(kind, content, file.name, options, fields_of(options.text_field) or TEXT_FIELDS)

@@ -4,9 +4,12 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from maskwork.errors import UserError, did_you_mean
+
+if TYPE_CHECKING:
+    from maskwork.data_pipeline.readers.pairs import PairFields
 
 MAX_RECORD = 256 << 20
 """Characters in a record. A text file that is one document is streamed, and has no limit."""
@@ -34,6 +37,8 @@ class Piece(NamedTuple):
     """For a conversation in a chat template, which is never cut: the characters of each reply."""
     context: int = 0
     """How many of its first characters only repeat the end of the piece before, for the tokenizer to see."""
+    fields: tuple[str, ...] = ()
+    """For a pair, which is never cut: the query, the document and any negatives. Each is tokenised by itself."""
 
 
 class ChatWriter(Protocol):
@@ -62,6 +67,8 @@ class ReadOptions:
     """Without one, a conversation is read as a transcript."""
     on_bad: Callable[[BadRecord], None] | None = None
     """Without one, a bad record stops the job."""
+    pair: "PairFields | None" = None
+    """With it, each record is read as a pair."""
     said: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:

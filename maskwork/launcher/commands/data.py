@@ -42,6 +42,15 @@ def prepare(
     text_field: Annotated[
         str | None, typer.Option(help="The field with the text: a name, a column's number or a template.")
     ] = None,
+    query: Annotated[
+        str | None, typer.Option("--input", metavar="FIELD", help="Prepare pairs for `contrastive`: the query's field.")
+    ] = None,
+    target: Annotated[str | None, typer.Option(metavar="FIELD", help="Pairs: the field with the document.")] = None,
+    negatives: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD", help="Pairs: a field with hard negatives.")
+    ] = None,
+    query_prompt: Annotated[str, typer.Option(metavar="TEXT", help="Pairs: put before each query.")] = "",
+    document_prompt: Annotated[str, typer.Option(metavar="TEXT", help="Pairs: put before each other text.")] = "",
     encoding: EncodingOption = None,
     documents: Annotated[
         Documents, typer.Option(help="In plain text, a document is a file, a line, or a block between blank lines.")
@@ -79,15 +88,17 @@ def prepare(
     from maskwork.data_pipeline.prepare.preparation import Preparation
     from maskwork.data_pipeline.prepare.text_tokenizer import ChineseSegmenter
     from maskwork.data_pipeline.readers import ReadOptions, find_inputs
+    from maskwork.data_pipeline.readers.pairs import PairFields
     from maskwork.distributed.launcher_env import mpi_collective
     from maskwork.monitoring.progress import ProgressDisplay
 
     if tokenizer and vocab_size is not None:
         raise UserError("Give --tokenizer or --vocab-size, not both.")
+    pair = PairFields.of_flags(query, target, negatives or (), (query_prompt, document_prompt), text_field)
     collective = mpi_collective()
     files = collective.run_on_rank0(lambda: find_inputs(inputs, exclude=out))
     given = collective.run_on_rank0(lambda: _load_tokenizer(tokenizer) if tokenizer else None)
-    options = ReadOptions(encoding, file_format.value, documents.value, text_field, separator)
+    options = ReadOptions(encoding, file_format.value, documents.value, text_field, separator, pair=pair)
     segmenter = collective.run_on_all(ChineseSegmenter) if chinese_words else None
     size = 32000 if vocab_size is None else vocab_size
     job = Preparation(
