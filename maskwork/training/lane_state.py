@@ -74,16 +74,19 @@ class LaneState:
     """By key, every source that the run has begun. One that has left the mixture keeps its position for its return."""
 
     @classmethod
-    def at_start(cls, config: Config, fingerprints: Sequence[str], engine: Engine) -> "LaneState":
-        """Lanes that have read nothing. A phase that has ended may have a batch that the replicas share unevenly."""
-        cut, mesh = LaneCut.of(config, fingerprints), engine.mesh
-        rows = mesh.rows.share(cut.rows)
-        memory = engine.model.empty_memory(rows, engine.device, engine.dtype, engine.cp)
+    def at_start(cls, config: Config, fingerprints: Sequence[str], engine: Engine | None) -> "LaneState":
+        """Lanes that have read nothing. A phase that has ended may have a batch that the replicas share unevenly.
+
+        Without an engine, as for a preview, they are those of all rows, and have no memory.
+        """
+        cut = LaneCut.of(config, fingerprints)
+        rows = engine.mesh.rows.share(cut.rows) if engine else range(cut.rows)
+        memory = engine.model.empty_memory(rows, engine.device, engine.dtype, engine.cp) if engine else None
         positions = {key: DataPosition(origin) for key, origin in zip(cut.keys, cut.origins, strict=True)}
         return cls(cut, rows, starting_cursors(len(rows), len(fingerprints)), memory, positions)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, config: Config, engine: Engine) -> "LaneState":
+    def from_checkpoint(cls, checkpoint: Checkpoint, config: Config, engine: Engine | None) -> "LaneState":
         """`config` is of the phase that the checkpoint's step belongs to."""
         state = cls.at_start(config, checkpoint.manifest.fingerprints, engine)
         for (name, box), values in state._by_row().items():
@@ -114,7 +117,9 @@ class LaneState:
             for key, position in self.positions.items()
         }
 
-    def for_phase(self, config: Config, mixture: Mixture, engine: Engine, world: DistContext) -> "LaneState":
+    def for_phase(
+        self, config: Config, mixture: Mixture, engine: Engine | None, world: DistContext | None
+    ) -> "LaneState":
         """The state with which a phase begins, to which its mixture is set. This one stays as it is.
 
         The same lanes continue if they can. Otherwise new ones are cut from all that is unread, without memory.
@@ -131,11 +136,12 @@ class LaneState:
             positions[key] = DataPosition(origin, source.resume_from(positions.get(key, DataPosition(origin))))
         return replace(state, positions=positions)
 
-    def _ended(self, engine: Engine, world: DistContext) -> dict[str, DataPosition]:
+    def _ended(self, engine: Engine | None, world: DistContext | None) -> dict[str, DataPosition]:
         """The positions, with the last cursors of every replica's lanes."""
-        speaks = engine.mesh.replica.index == 0
-        # The ranks that speak are in the order of their rows.
-        rows = world.collective.all_reduce(self.cursors if speaks else self.cursors[:0], lambda *both: np.vstack(both))
+        rows = self.cursors
+        if engine and world:
+            speaks = engine.mesh.replica.index == 0  # The ranks that speak are in the order of their rows.
+            rows = world.collective.all_reduce(rows if speaks else rows[:0], lambda *both: np.vstack(both))
         by_source = source_cursors(rows.tolist())
         positions = dict(self.positions)
         for key, cursors, backward in zip(self.cut.keys, by_source, self.cut.backward, strict=True):
