@@ -36,6 +36,10 @@ class Cost(NamedTuple):
     """Activations that all rows of a micro-batch have in common. Tensor parallelism shares them out."""
     attention_flops: float = 0
     """The part of `flops` that is attention's scores and their use, and no product with weights."""
+    expert_flops: float = 0
+    """The part of `flops` that is the experts' grouped products."""
+    routed: float = 0
+    """Elements that go to experts and back, forward and backward."""
     cheap_by_channel: float = 0
     cheap_gathered: float = 0
     """The parts of `by_channel` and `gathered` that light recomputation does not keep."""
