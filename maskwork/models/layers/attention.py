@@ -395,4 +395,5 @@ def _visibility(
     """One object for all layers that are given these same tensors, as it keeps the kernels' tables."""
     # In decoding several beams may share a row of keys, and so count as one row of queries.
     document, rank = (x.reshape(len(key_rank), -1) for x in (document, rank))
-    return ops.Visibility(document, rank, key_document, key_rank, ctx.batch.inputs.pattern if plain else None, window)
+    pattern = ctx.batch.inputs.pattern if plain else None
+    return ops.Visibility(document, rank, key_document, key_rank, pattern, window, ctx.batch.inputs.private)
