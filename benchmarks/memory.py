@@ -1,4 +1,5 @@
-"""Measured peak memory of a rank: by layout beside the planner's estimate, and by length beside transformers."""
+"""Measured peak memory of a rank: by layout beside the planner's estimate, by length beside transformers, and that of
+its activations by `parallel.context`."""
 
 import argparse
 import re
@@ -31,6 +32,7 @@ BARE = (
     "batch.micro_size=1",
 )
 QUIET = ("train.steps=2", "train.valid_every=0", "checkpoint.background=false", "monitoring.port=0")
+LONG_ROWS = ("model.layers=8", "model.width=256", "model.heads=8", "model.ffn=1024", "batch.global_size=1")
 LAYOUTS = {
     "One rank": (1, 1, 1, 1),
     "Tensor 2": (2, 2, 1, 1),
@@ -122,15 +124,35 @@ def by_length(data: str, scratch: str, families: Sequence[str]) -> None:
     print_table(rows)
 
 
+def by_context(data: str, scratch: str, families: Sequence[str], length: int, sizes: Sequence[int]) -> None:
+    """The activations are what one long row adds to the peak of a short one on the same layout."""
+
+    def peak(family: str, size: int, tokens: int) -> float:
+        settings = [data, f"data.seq_len={tokens}", f"parallel.context={size}", *LONG_ROWS, *QUIET]
+        settings += ["objective.mean_span=12"] * (family == "t5")
+        return peak_mib(size, f"{family}-tiny", f"out={scratch}/{family}-{size}-{tokens}", *settings)
+
+    rows = []
+    for family in families:
+        measured = {size: peak(family, size, length) - peak(family, size, 32) for size in (1, *sizes)}
+        cells = {f"Context {size}": f"{mib:.0f} MiB ({mib / measured[1]:.2f})" for size, mib in measured.items()}
+        rows.append({"Family": family, "Tokens": str(length)} | cells)
+    print_table(rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("by", choices=["layout", "length"])
-    parser.add_argument("families", nargs="*", default=FAMILIES, help="for length")
+    parser.add_argument("by", choices=["layout", "length", "context"])
+    parser.add_argument("families", nargs="*", default=FAMILIES, help="for length and context")
+    parser.add_argument("--length", type=int, default=4096, help="for context: the tokens of the row")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[2, 4], help="for context: those beside 1")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         data = f"data.train={long_document(Path(scratch))}"
         if options.by == "layout":
             by_layout(data, scratch)
+        elif options.by == "context":
+            by_context(data, scratch, options.families, options.length, options.sizes)
         else:
             by_length(data, scratch, options.families)
 
