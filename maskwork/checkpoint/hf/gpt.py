@@ -24,7 +24,7 @@ class GptAdapter(StateDictAdapter[GptConfig]):
     """GPT-2. Its matrices are [in, out], with query, key and value side by side in one."""
 
     model_type = "gpt2"
-    hf_classes = {"lm": "GPT2LMHeadModel", "classify": "GPT2ForSequenceClassification"}
+    hf_classes = {"lm": "GPT2LMHeadModel", "classify": "GPT2ForSequenceClassification", "none": "GPT2Model"}
     head_tensors = {"classify": "score.weight"}
     headless = "lm"  # The output matrix is the embedding, so every file has it.
     other_heads = ("classifier", "qa_outputs", "multiple_choice_head.summary")

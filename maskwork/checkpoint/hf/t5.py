@@ -36,7 +36,7 @@ class T5Adapter(StateDictAdapter[T5Config]):
     """T5 v1.0 and v1.1. It numbers a block's sublayers, and keeps a stack's position bias in its first block."""
 
     model_type = "t5"
-    hf_classes = {"lm": "T5ForConditionalGeneration"}
+    hf_classes = {"lm": "T5ForConditionalGeneration", "none": "T5Model"}
     hf_block = "T5Block"
     headless = "lm"
     other_heads = ("qa_outputs",)
@@ -76,11 +76,15 @@ class T5Adapter(StateDictAdapter[T5Config]):
             tensors.tie("lm_head.weight", "shared.weight")
         elif said_tied:  # transformers writes "tied" for every model that it saves; only the tensors tell.
             tensors.alias("lm_head.weight", "shared.weight")
+        is_bare = (
+            gated and "lm_head.weight" not in tensors and hf_config.get("architectures") == [self.hf_classes["none"]]
+        )
         activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
         return {
             **hf_config.renamed(_SHAPE),
             **hf_config.renamed({key: name for key, name in _OPTIONAL.items() if key in hf_config.values}),
             "family": "t5",
+            "head": "none" if is_bare else "lm",
             "version": "1.1" if gated else "1.0",
             "activation": hf_config.activation("dense_act_fn", activation, "t5"),
         }
@@ -106,7 +110,7 @@ class Mt5Adapter(T5Adapter):
     """mT5: a T5 v1.1 whatever its configuration says of tying, for it never scales the decoder's output."""
 
     model_type = "mt5"
-    hf_classes = {"lm": "MT5ForConditionalGeneration"}
+    hf_classes = {"lm": "MT5ForConditionalGeneration", "none": "MT5Model"}
     hf_block = "MT5Block"
     inert = T5Adapter.inert | {"scale_decoder_outputs"}
 
