@@ -57,6 +57,8 @@ class Vocabulary:
     """A token as the tokenizer lists it."""
     keeps_end: bool = False
     """Whether an input that is too long loses its beginning, as an imported tokenizer may ask."""
+    pseudo: tuple[int, ...] = ()
+    """UniLMv2's `<pseudo>`."""
 
     def need(self, token: str, purpose: str) -> int:
         """The id of pad, eos, cls, sep or mask. A template may also give the id itself, in digits."""
