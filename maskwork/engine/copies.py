@@ -2,7 +2,8 @@
 
 The weights that the model computes with are compared among all ranks that hold them: replicas, context peers, tensor
 peers if the tensor is not shared out, and the stages that tie it. Tensor peers compare their master weights too. And
-each rank compares its own slice of the weights with its master weights, which under ZeRO-3 is the slice's only copy.
+each rank compares its own slice of the weights with its master weights. Under ZeRO-3 that is all there is to
+compare without tensor peers, and in fp32 the two are one tensor.
 """
 
 import socket

@@ -18,9 +18,6 @@ class Route:
     An assignment is one token with one of its experts.
     """
 
-    first_expert = 0
-    """The number, among all the layer's experts, of the first on this rank."""
-
     def __init__(self, counts: Tensor) -> None:
         self.ends = counts.cumsum(0, dtype=torch.int32)
         """Where the rows of each of this rank's experts end, among those that `dispatch` returns."""
@@ -45,8 +42,7 @@ class _RouteOverRanks(Route):
         arriving = torch.empty_like(leaving)
         dist.all_to_all_single(arriving, leaving, group=group)
         super().__init__(arriving.sum(0))
-        ranks, experts = arriving.shape
-        self._group, self.first_expert = group, group.rank() * experts
+        self._group, (ranks, experts) = group, arriving.shape
         self._sent, self._received = torch.stack((leaving, arriving)).sum(2).tolist()
         of_block = torch.arange(experts, device=counts.device).repeat(ranks)
         of_row = of_block.repeat_interleave(arriving.flatten(), output_size=sum(self._received))

@@ -78,7 +78,7 @@ def test_of_two_replicas_the_one_with_a_flipped_bit_is_named_and_the_run_resumes
     ("ranks", "settings", "faulty", "name", "where", "named"),
     [
         slow(3, "train.precision=bf16", 0, TABLE, "theirs", [0]),
-        slow(2, "parallel.zero=3", 1, MATRIX, "first", [1]),
+        slow(2, "parallel.zero=3 train.precision=bf16", 1, MATRIX, "first", [1]),
         slow(2, "parallel.pipeline=2", 1, TABLE, "first", [1]),
         exhaustive(2, "parallel.context=2", 0, MATRIX, "theirs", [0]),
         exhaustive(2, "parallel.tensor=2", 1, NORM, "first", [1]),

@@ -33,14 +33,23 @@ TOLERANCE = {"adafactor": 1e-4, "muon": 1e-3}
 PHASE = "phases=[{after_step: 3, data: {seq_len: 24}, optimizer: {weight_decay: 0.1}}]"
 HIDDEN = {"query": (24, 24), "key": (24, 24), "up": (40, 24), "down": (24, 40)}
 OTHERS = {"table": (50, 24), "bias": (23,), "stack": (2, 3, 8), "classes": (3, 24)}
+STACKS = ("expand", "contract")
 SPECS = {
     name: ParamSpec(name, shape, {}, 1, 0, name != "bias", is_linear_map=name in (*HIDDEN, "classes"))
     for name, shape in (OTHERS | HIDDEN).items()
+} | {
+    name: ParamSpec(name, (3, 20, 8), {"expert": 0}, 1, 0, True, is_linear_map=True, is_transposed=name == "contract")
+    for name in STACKS
 }
 
 
+def matrices(name, values):
+    """A tensor as torch would have it: each expert's matrix is a parameter, of [outputs, inputs]."""
+    return list(values.mT if SPECS[name].is_transposed else values) if name in STACKS else [values]
+
+
 def groups(weights, names):
-    return [{"params": [weights[name]], "weight_decay": 0.1 * SPECS[name].decays} for name in names]
+    return [{"params": weights[name], "weight_decay": 0.1 * SPECS[name].decays} for name in names]
 
 
 def moved_by_both(make_references, **settings):
@@ -52,6 +61,7 @@ def moved_by_both(make_references, **settings):
 
     first = torch.randn(sum(sizes), generator=generator)
     by_name(first)["bias"].zero_()
+    by_name(first)["expand"][1].mul_(5)
     ours, theirs = first.clone(), by_name(first.clone())
     fragments = [
         ParamFragment(SPECS[name], 0, slice(x.storage_offset(), x.storage_offset() + x.numel()), True)
@@ -61,14 +71,17 @@ def moved_by_both(make_references, **settings):
         ours, fragments, Mesh(), {each.spec.name: Cuts(each.length, 0, each.length) for each in fragments}
     )
     config = OptimizerConfig(weight_decay=0.1, clip=0, **settings)
-    depths, references = {name: int(name != "classes") for name in SPECS}, make_references(theirs)
+    parameters = {name: matrices(name, values) for name, values in theirs.items()}
+    depths, references = {name: int(name != "classes") for name in SPECS}, make_references(parameters)
     with init_distributed():
         optimizer = Optimizer([partition], Setup(config, SPECS, depths, torch.device("cpu")))
         for number, scale in enumerate((1, 0.1, 1, 30, 1, 1e-3), start=1):  # A jump makes Adafactor clip its update.
             grad = scale * torch.randn(len(ours), generator=generator) * torch.rand(len(ours), generator=generator)
             by_name(grad)["table"][7] = 0
+            by_name(grad)["contract"][number % 3] *= 20 * (number % 2)  # An expert may have many tokens, or none.
             for name, values in by_name(grad.clone()).items():
-                theirs[name].grad = values
+                for parameter, gradient in zip(parameters[name], matrices(name, values), strict=True):
+                    parameter.grad = gradient
             if number == 5:  # A phase begins.
                 optimizer.settings = config.changed(weight_decay=0.3, muon_momentum=0.5)
                 for group in (group for reference in references for group in reference.param_groups):
@@ -95,7 +108,7 @@ def test_adafactor_is_that_of_transformers():
 )
 def test_muon_is_that_of_torch(precision, scale, monkeypatch):
     def references(weights):
-        muon = torch.optim.Muon(groups(weights, HIDDEN), lr=0.01, momentum=0.9, adjust_lr_fn=scale)
+        muon = torch.optim.Muon(groups(weights, [*HIDDEN, *STACKS]), lr=0.01, momentum=0.9, adjust_lr_fn=scale)
         return [muon, torch.optim.AdamW(groups(weights, OTHERS), lr=0.01)]
 
     if precision == "fp32":  # torch has no setting for it.
