@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from maskwork.config.section import Key, Name, Section
 
@@ -57,7 +57,9 @@ class TaskConfig(Section):
     pair: Annotated[Name | None, Key.TEXT | Key.FREE] = None
     """classify and regress: the field with the second text."""
     target: Annotated[Name | None, Key.TEXT | Key.FREE] = None
-    """The field with the label or the score, or with the text to write."""
+    """The field with the label or the score, or with the text to write or to find."""
+    negatives: Annotated[tuple[Name, ...] | None, Key.TEXT | Key.FREE] = None
+    """embed: the field, or fields, with hard negatives. By default those of a usual name; [] for none."""
     prefix: Annotated[str | None, Key.TEXT] = None
     """Text put before each input, such as "summarize: "."""
     prompt: Literal["none", "sst2", "mrpc", "qnli", "stsb"] | None = None
@@ -90,6 +92,11 @@ class TaskConfig(Section):
     """seq2seq with UniLM: share of a target's tokens that are predicted."""
     decoding: Annotated[DecodingConfig, Key.FREE] = Field(default_factory=DecodingConfig)
     """seq2seq: how outputs are written when scoring."""
+
+    @field_validator("negatives", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return [value] if isinstance(value, str | int) else value
 
 
 class AttackConfig(Section):

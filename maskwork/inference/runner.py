@@ -20,6 +20,7 @@ from maskwork.errors import UserError
 from maskwork.inference.passes import Examples, Pass, Placement, assemble, fill_passes
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import ForwardContext, Model, get_model_spec
+from maskwork.models.forward_context import Readout
 from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead, SpanHead, predictions
 from maskwork.models.losses import TARGET
 from maskwork.models.model import READOUT
@@ -95,16 +96,20 @@ class Runner:
         return self.engine.device
 
     def predictions(
-        self, examples: Sequence[Example] | Examples, read: Callable[[int, Tensor], Result]
+        self,
+        examples: Sequence[Example] | Examples,
+        read: Callable[[int, Tensor], Result],
+        readout: Readout = predictions,
     ) -> list[Result]:
         """What `read` makes of each example's number and outputs, which are a view of a tensor on the host.
 
         The outputs are [targets, vocabulary or classes], or from a head that finds spans [2 or more, tokens].
+        Another `readout` gives other outputs for the targets.
         """
         finds_spans = self.model.config.head.startswith("qa")
 
         def compute(passes: list[ForwardContext]) -> list[Tensor]:
-            outputs = self.engine.forward([replace(ctx, readout=predictions) for ctx in passes])
+            outputs = self.engine.forward([replace(ctx, readout=readout) for ctx in passes])
             return [output.tensors[READOUT] for output in outputs if self.model.head]
 
         def own(values: Tensor, at: Placement) -> Result:

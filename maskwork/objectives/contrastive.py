@@ -3,18 +3,18 @@
 import hashlib
 from collections.abc import Sequence
 from copy import copy
-from typing import Annotated, Literal
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from maskwork.batch import Example, Integers, Tokens
+from maskwork.batch import PADDING, Example, Integers, Tokens
 from maskwork.config import ObjectiveConfig, Section, validate
-from maskwork.config.section import Key
 from maskwork.errors import UserError
-from maskwork.objectives.base import Objective, ObjectiveContext, Window
+from maskwork.objectives.base import Objective, ObjectiveContext
 from maskwork.rows import RowFormat
-from maskwork.rows.packing import FIELD, joined_documents
+from maskwork.rows.packing import FIELD, Text, joined_documents
 
 Pooling = Literal["mean", "first", "last"]
 
@@ -25,9 +25,9 @@ class Embedder(Section):
     pooling: Pooling | None = None
     """Which of the last layer's tokens give the vector. By default as in `model.init_from`; or else `last` for a causal
     model, and `mean` for any other."""
-    query_prompt: Annotated[str, Key.TEXT] = ""
+    query_prompt: str = ""
     """Text put before each query, such as "query: ". A source's `prefix` takes its place."""
-    document_prompt: Annotated[str, Key.TEXT] = ""
+    document_prompt: str = ""
     """Text put before each document and hard negative."""
     pool_prompt: bool = True
     """Whether the prompt's tokens are pooled too."""
@@ -42,6 +42,24 @@ class Embedder(Section):
             return 0
         ids = rows.lay_out(*rows.encode([prompt])).tokens.ids
         return len(ids) - (int(ids[-1]) in rows.vocabulary.special)
+
+
+class SentenceModel(NamedTuple):
+    """What makes a saved model an embedder."""
+
+    embedder: Embedder
+    max_length: int | None = None
+    """The tokens to which it cuts a text."""
+    normalises: bool = True
+    unsupported: str | None = None
+    """What else sentence-transformers does with it, so that its vectors there are not ours."""
+
+    def check_supported(self, name: str, remedy: str) -> None:
+        if self.unsupported:
+            raise UserError(
+                f"For sentence-transformers, {name} has {self.unsupported}. That is not supported here, so its vectors "
+                f"would be other ones. To use its backbone alone, {remedy}."
+            )
 
 
 class ContrastiveSettings(Embedder):
@@ -69,46 +87,50 @@ class ContrastiveSettings(Embedder):
 class Contrastive(Objective):
     """Each text of a pair is a document of the row, laid out as it is when embedded alone.
 
-    A text has one target: its first pooled token, with a hash of the text as the label. The row counts once.
+    A text has one target: its first pooled token, with a hash of the text as the label. All rows of a source have
+    equally many targets, so that replicas exchange vectors of one shape. A row counts once in the loss.
     """
-
-    predictions = 2
 
     def __init__(self, context: ObjectiveContext, settings: ContrastiveSettings) -> None:
         self.rows, self.settings, self.length = context.rows, settings, context.length
         self.special_tokens = self.rows.special_tokens(1)
-        self.window = 2 * context.length
+        if self.length <= self.special_tokens:
+            raise UserError(f"A length of {self.length} leaves no room for a text beside its special tokens.")
+        self.predictions = 2 + (settings.max_negatives or 0)
+        self.window = self.predictions * self.length
+        self.copies = self.window - self.length
         self._unpooled = 0, 0
-        if context.length <= self.special_tokens:
-            raise UserError(f"data.seq_len={context.length} leaves no room for text beside its special tokens.")
 
-    def prompted(self, prompts: tuple[str, str]) -> "Contrastive":
-        """This objective for texts that begin with these prompts."""
-        other = copy(self)
-        other._unpooled = self.settings.unpooled(self.rows, prompts[0]), self.settings.unpooled(self.rows, prompts[1])
-        return other
+    def for_source(self, prompts: tuple[str, str], most_texts: int) -> "Contrastive":
+        """This objective for pairs whose texts begin with these prompts, and number up to so many."""
+        fitted, settings = copy(self), self.settings
+        fitted.predictions = most_texts if settings.max_negatives is None else min(most_texts, self.predictions)
+        fitted._unpooled = settings.unpooled(self.rows, prompts[0]), settings.unpooled(self.rows, prompts[1])
+        return fitted
 
-    def texts_in_row(self, texts: int) -> int:
-        """How many of a pair's texts its row holds."""
-        return texts if self.settings.max_negatives is None else min(texts, 2 + self.settings.max_negatives)
+    def longest_row(self, longest_pair: int) -> int:
+        """The most tokens that a row has, if no pair's texts have more than these."""
+        return min(longest_pair + self.predictions * self.special_tokens, self.predictions * self.length)
 
-    def __call__(self, window: Window, rng: np.random.Generator) -> Example:
+    def __call__(self, window: Text, rng: np.random.Generator) -> Example:
         """The window is one document of a corpus of pairs."""
-        return self.row(np.split(window.tokens, np.flatnonzero(window.starts & FIELD)), rng)
+        edges = (0, *np.flatnonzero(window.starts & FIELD).tolist(), len(window))
+        return self.row([window.tokens[start:stop] for start, stop in pairwise(edges)], rng)
 
-    def row(self, texts: Sequence[Integers], rng: np.random.Generator) -> Example:
-        if (kept := self.texts_in_row(len(texts))) < len(texts):
-            texts = [*texts[:2], *(texts[2 + index] for index in rng.choice(len(texts) - 2, kept - 2, replace=False))]
+    def row(self, texts: Sequence[Integers], rng: np.random.Generator | None = None) -> Example:
+        """`rng` chooses among the hard negatives, if there are too many."""
+        if rng and len(texts) > self.predictions:
+            chosen = 2 + rng.choice(len(texts) - 2, self.predictions - 2, replace=False)
+            texts = [*texts[:2], *(texts[index] for index in chosen)]
         room = self.length - self.special_tokens
         laid_out = [self.rows.lay_out(*self.rows.truncate([text], room)).tokens for text in texts]
-        targets, start = [], 0
+        targets, labels, start = np.zeros(self.predictions, np.int64), np.full(self.predictions, PADDING), 0
         for index, tokens in enumerate(laid_out):
             last = len(tokens.ids) - 1
-            targets.append(start + (last if self.settings.pooling == "last" else min(last, self._unpooled[index > 0])))
-            start += last + 1
-        labels = np.array([_hash_of(tokens.ids) for tokens in laid_out])
+            targets[index] = start + (last if self.settings.pooling == "last" else min(last, self._unpooled[index > 0]))
+            labels[index], start = _hash_of(tokens.ids), start + last + 1
         decoder = Tokens(np.zeros(1, np.int64)) if self.rows.has_decoder else None
-        return Example(joined_documents(laid_out), np.array(targets), labels, hidden=False, decoder=decoder, divisor=1)
+        return Example(joined_documents(laid_out), targets, labels, hidden=False, decoder=decoder, divisor=1)
 
 
 def _hash_of(ids: Integers) -> int:

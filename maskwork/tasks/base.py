@@ -5,7 +5,7 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
@@ -59,8 +59,12 @@ class Task(ABC, Generic[Item]):
     """
 
     name: ClassVar[str]
-    listed_as: ClassVar[str]
-    """The key of `ModelSpec.tasks` that says whether a family can do it, and with which defaults."""
+    listed_as: ClassVar[str | None]
+    """The key of `ModelSpec.tasks` that says whether a family can do it, and with which defaults; None if any can."""
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Its own, by dotted key."""
+    reads_aligned_files: ClassVar[bool] = False
+    """Whether its targets may be the lines of a second file."""
     best_score: ClassVar[str]
     """The key of `scores` that chooses the best checkpoint."""
 
@@ -73,6 +77,10 @@ class Task(ABC, Generic[Item]):
     def default_length(cls, saved: SavedModel) -> int:
         """Of `task.max_length`. Only a table of positions is a hard limit, and worth cutting a short text for."""
         return saved.config.max_positions or max(saved.longest_row, USUAL_ROW)
+
+    @classmethod
+    def check_model(cls, saved: SavedModel, given: Mapping[str, Any], as_it_is: bool) -> None:
+        """Refuse a model that it would misuse under the user's settings, in training or `as_it_is`."""
 
     @property
     def settings(self) -> TaskConfig:
@@ -94,8 +102,8 @@ class Task(ABC, Generic[Item]):
         return load_runner(self.saved, world.device, dtype, head, train.backend, collective=world.collective, **options)
 
     def load(self, files: Files) -> list[Item]:
-        if files.targets and self.name != "seq2seq":
-            raise UserError("Only seq2seq reads its targets from a second file.")
+        if files.targets and not self.reads_aligned_files:
+            raise UserError("Only seq2seq and embedders read their targets from a second file.")
         items = self.read(files)
         if not items:
             raise UserError(f"{files.path} holds no examples.")
@@ -115,6 +123,10 @@ class Task(ABC, Generic[Item]):
     def longest_row(self, items: Sequence[Item]) -> int:
         """The tokens of the longest row that they would make, if none were cut."""
         return self.config.data.seq_len
+
+    def longest_example(self, items: Sequence[Item]) -> int | None:
+        """The tokens of the longest row for training, if `data.seq_len` does not say."""
+        return None
 
     def with_settings(self, **values: Any) -> Self:
         """A copy with other values for these keys of `task`. A run stores them, and later commands inherit them."""
@@ -167,6 +179,19 @@ class Task(ABC, Generic[Item]):
         if "\t" in top.strip() or cells & set(map(plain_name, fields)) or any(map(str.isdecimal, fields)):
             return None
         logger.info("%s is plain text: each of its %d lines is one example.", path, len(lines))
+        return lines
+
+    def aligned_lines(self, *paths: str) -> list[tuple[str, str]]:
+        """Each line of one file with that of another, unless both are blank."""
+        sources, targets = sides = [list(read_lines(path, self.settings.encoding)) for path in paths]
+        shorter, longer = sorted(sides, key=len)
+        if extra := [line for line in longer[len(shorter) :] if line.values.strip()]:
+            raise extra[0].bad(
+                f"it has no partner: {paths[0]} has {len(sources):,} lines, and {paths[1]} has {len(targets):,}."
+            )
+        lines = [(a.values, b.values) for a, b in zip(sources, targets, strict=False) if (a.values + b.values).strip()]
+        if halves := sum(not all(map(str.strip, pair)) for pair in lines):
+            logger.warning("%s and %s: in %d pairs, one line is blank. Check that they are aligned.", *paths, halves)
         return lines
 
     def check(self, items: Sequence[Item]) -> None:

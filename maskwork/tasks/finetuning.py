@@ -71,6 +71,7 @@ def task_inputs(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any]) 
         config.seed,
         held_out=False,
     )
+    source.longest_row = task.longest_example(items)
 
     def score(runner: Runner) -> dict[str, float]:
         return task.scores(held_out, task.predict(replace(runner, rows=task.settings.rows), held_out))

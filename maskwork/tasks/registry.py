@@ -16,11 +16,14 @@ from maskwork.tasks.base import Task
 from maskwork.tasks.classify import ClassifyTask
 from maskwork.tasks.qa import QATask
 from maskwork.tasks.regress import RegressTask
+from maskwork.tasks.retrieval import EmbedTask
 from maskwork.tasks.seq2seq import Seq2seqTask
 from maskwork.training.facts import facts_of
 from maskwork.training.written import places_in
 
-TASKS: dict[str, type[Task[Any]]] = {task.name: task for task in (ClassifyTask, RegressTask, QATask, Seq2seqTask)}
+TASKS: dict[str, type[Task[Any]]] = {
+    task.name: task for task in (ClassifyTask, RegressTask, QATask, Seq2seqTask, EmbedTask)
+}
 
 TaskType = TypeVar("TaskType", bound=Task[Any])
 
@@ -36,7 +39,7 @@ def open_task(
     saved = open_model(model, family=family) if inherit else open_initial_model(model, out, None, remote, family)
     family, seq_len = family or saved.config.family, values["data"].get("seq_len")
     set_defaults(values, {"model.init_from": saved.name})
-    defaults = {**_DEFAULTS, **get_model_spec(saved.config.family).tasks.get(kind.listed_as, {})}
+    defaults = {**_DEFAULTS, **kind.defaults, **get_model_spec(saved.config.family).tasks.get(kind.listed_as or "", {})}
     defaults["task.max_length"] = kind.default_length(saved)
     if inherit and saved.training.task:
         # Whether "no answer" is allowed in scoring is for the file to say.
@@ -44,8 +47,9 @@ def open_task(
     defaults |= {"task.max_length": seq_len} if seq_len else {}
     max_length = dotted(values).get("task.max_length", defaults["task.max_length"])
     defaults.setdefault("data.seq_len", max_length or kind.default_length(saved))
+    kind.check_model(saved, dotted(values), inherit)
     recipe = resolve(Command.of(values), Facts(initial_model=facts_of(saved)), defaults)
-    if kind.listed_as not in get_model_spec(family).tasks:
+    if kind.listed_as and kind.listed_as not in get_model_spec(family).tasks:
         families = ", ".join(families_where(lambda spec: kind.listed_as in spec.tasks))
         raise UserError(f"The {kind.name} task is for {families}; {saved.name} is a {family} model.")
     config = with_vocab_size(recipe, saved.config.vocab_size).first

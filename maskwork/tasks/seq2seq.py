@@ -9,7 +9,7 @@ import numpy as np
 
 from maskwork.batch import Example, Integers
 from maskwork.data_pipeline.loader.sources import MakeExample
-from maskwork.data_pipeline.readers import Record, fields_of, read_lines, read_records
+from maskwork.data_pipeline.readers import Record, fields_of, read_records
 from maskwork.data_pipeline.readers.record import is_null
 from maskwork.errors import UserError
 from maskwork.inference.generation import Generator, warn_of_unused_options
@@ -61,6 +61,7 @@ class Seq2seqTask(Task[TextPair]):
 
     name = listed_as = "seq2seq"
     best_score = "rougeL"
+    reads_aligned_files = True
 
     def read(self, files: Files) -> list[TextPair]:
         pairs = self._line_aligned(files.path, files.targets) if files.targets else self._from_records(files.path)
@@ -105,15 +106,7 @@ class Seq2seqTask(Task[TextPair]):
         ]
 
     def _line_aligned(self, *paths: str) -> list[TextPair]:
-        sources, targets = sides = [list(read_lines(path, self.settings.encoding)) for path in paths]
-        shorter, longer = sorted(sides, key=len)
-        if extra := [line for line in longer[len(shorter) :] if line.values.strip()]:
-            raise extra[0].bad(
-                f"it has no partner: {paths[0]} has {len(sources):,} lines, and {paths[1]} has {len(targets):,}."
-            )
-        lines = [(a.values, b.values) for a, b in zip(sources, targets, strict=False) if (a.values + b.values).strip()]
-        if halves := sum(not all(map(str.strip, pair)) for pair in lines):
-            logger.warning("%s and %s: in %d pairs, one line is blank. Check that they are aligned.", *paths, halves)
+        lines = self.aligned_lines(*paths)
         return [TextPair(source, (target,), number) for number, (source, target) in enumerate(lines, start=1)]
 
     def head(self, items: Sequence[TextPair]) -> dict[str, Any]:

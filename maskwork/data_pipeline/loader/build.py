@@ -9,14 +9,17 @@ from maskwork.config import Config, SourceConfig
 from maskwork.data_pipeline.caches import ReadCaches
 from maskwork.data_pipeline.corpus import Corpus, for_each_location
 from maskwork.data_pipeline.loader.mixture import Mixture, mixing_rates
+from maskwork.data_pipeline.loader.pairs import PairSource, check_kind, training_pairs
 from maskwork.data_pipeline.loader.sources import CorpusSource, ExampleSource, Source
 from maskwork.data_pipeline.loader.supervised import SupervisedSet
+from maskwork.data_pipeline.prepare.pairs import prompts_of
 from maskwork.data_pipeline.split import Split, split_of
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.storage import redact_url
 from maskwork.objectives import ObjectiveContext, WeightedObjective, build_objectives
+from maskwork.objectives.contrastive import Contrastive
 
 _SHARDS_CHECKED = 2000
 """Every rank compares the sizes of so many local shards with the manifest. Hashes guard all blocks as they are read."""
@@ -48,6 +51,11 @@ class DataLoaders:
             mixture.close()
 
 
+def location_key(source: SourceConfig) -> str:
+    """What `SourceCatalog.locations` knows a source by. A file of pairs is prepared anew for other fields."""
+    return source.origin if source.input else source.path
+
+
 def names_of(config: Config) -> list[str]:
     """What the sources of `data.train` are called in the log and the metrics."""
     paths = [redact_url(source.path) for source in config.data.train]
@@ -59,7 +67,7 @@ class SourceCatalog:
     """Opens each of a run's sources once, and makes mixtures of them."""
 
     def __init__(self, tokenizer: ModelTokenizer, locations: Mapping[str, str], by_position: bool = False) -> None:
-        """`locations` says where the source with each path is, once it is prepared.
+        """`locations` says where each source is, by its `location_key`, once it is prepared.
 
         `by_position` is for a run that began before checkpoint format 3, and keeps the text that it held out.
         """
@@ -76,7 +84,8 @@ class SourceCatalog:
     ) -> None:
         """Open the sources on all ranks. One rank reads the splits of those in `split`, or works them out."""
         collective.run_on_all(lambda: self._open(config, sources))
-        wanted = {self.locations[each.path]: self._corpora[each.path] for each in split if not each.input}
+        keys = [location_key(each) for each in split if each.is_corpus(config.objective)]
+        wanted = {self.locations[key]: self._corpora[key] for key in keys}
         new = {at: corpus for at, corpus in wanted.items() if corpus.fingerprint not in self._splits}
         splits = collective.run_on_rank0(lambda: for_each_location(lambda at: split_of(new[at], self.by_position), new))
         self._splits |= {new[at].fingerprint: each for at, each in splits.items()}
@@ -103,11 +112,13 @@ class SourceCatalog:
 
     def fingerprint(self, config: Config, source: SourceConfig) -> str:
         """A hash of a source's content."""
-        return (self.examples(config, source) if source.input else self.corpus(config, source)).fingerprint
+        return (self.corpus if source.is_corpus(config.objective) else self.examples)(config, source).fingerprint
 
     def corpus(self, config: Config, source: SourceConfig) -> Corpus:
         self._open(config, [source])
-        return self._corpora[source.path]
+        corpus = self._corpora[location_key(source)]
+        check_kind(corpus, prompts_of(config, source) if config.objective.is_contrastive else None)
+        return corpus
 
     def split(self, config: Config, source: SourceConfig) -> Split:
         corpus = self.corpus(config, source)
@@ -123,6 +134,8 @@ class SourceCatalog:
 
     def _rows_in(self, config: Config, source: SourceConfig) -> int:
         """The size of what is trained on."""
+        if config.objective.is_contrastive:
+            return training_pairs(self.corpus(config, source), self.split(config, source))
         if source.input:
             return len(self.examples(config, source).indices(False, self.by_position))
         window = max(choice.objective.window for choice in self.objectives(config, source))
@@ -130,21 +143,24 @@ class SourceCatalog:
 
     def _source(self, config: Config, name: str, source: SourceConfig) -> Source:
         rows = config.batch.global_size
-        if source.input:
+        if not source.is_corpus(config.objective):
             examples = self.examples(config, source)
             indices = examples.indices(False, self.by_position).tolist()
             return ExampleSource(name, examples.fingerprint, examples.example, indices, rows, config.seed, False)
-        choices = self.objectives(config, source)
-        return CorpusSource(name, self.corpus(config, source), self.split(config, source), choices, rows, config.seed)
+        choices, corpus, split = (
+            self.objectives(config, source),
+            self.corpus(config, source),
+            self.split(config, source),
+        )
+        if isinstance(objective := choices[0].objective, Contrastive):
+            return PairSource(name, corpus, split, objective, rows, config.seed)
+        return CorpusSource(name, corpus, split, choices, rows, config.seed)
 
     def _open(self, config: Config, sources: Sequence[SourceConfig]) -> None:
-        new = {
-            each.path: self.locations[each.path]
-            for each in sources
-            if not each.input and each.path not in self._corpora
-        }
+        keys = (location_key(each) for each in sources if each.is_corpus(config.objective))
+        new = {key: self.locations[key] for key in keys if key not in self._corpora}
         opened = for_each_location(lambda location: Corpus(location, config.data.storage, self._caches), new.values())
-        self._corpora |= {path: opened[location] for path, location in new.items()}
+        self._corpora |= {key: opened[location] for key, location in new.items()}
         for corpus in opened.values():
             if not corpus.storage.remote and (shards := len(corpus.manifest.shards)) <= self._checks_left:
                 self._checks_left -= shards

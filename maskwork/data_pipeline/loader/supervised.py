@@ -40,8 +40,13 @@ class SupervisedSet:
     def __init__(self, source: SourceConfig, tokenizer: Tokenizer, context: ObjectiveContext) -> None:
         assert source.input and source.target
         name = redact_url(source.path)
+        if source.negatives:
+            raise UserError(f"{name}: only objective.name=contrastive reads 'negatives'.")
         if not isinstance(context.rows, EncoderDecoderRows):
-            raise UserError(f"{name}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`.")
+            raise UserError(
+                f"{name}: only T5 mixes supervised sets into pretraining. Use `maskwork finetune`, or for an embedder "
+                "objective.name=contrastive."
+            )
         self.rows, self.length = context.rows, context.length
         context.vocabulary.need("pad", "A supervised source")
         self.eos = context.vocabulary.need("eos", "A supervised source")

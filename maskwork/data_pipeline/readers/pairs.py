@@ -1,9 +1,10 @@
 """Pairs of a query and its document, with any hard negatives, as a file's records hold them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from maskwork.data_pipeline.readers.record import BadRecord, Piece, ReadOptions, Record, fields_of, is_null
+from maskwork.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,22 @@ class PairFields:
     """Each holds one text or a list. A record may lack them."""
     prompts: tuple[str, str] = ("", "")
     """For a query, and for every other text."""
+
+    @classmethod
+    def of_flags(
+        cls,
+        query: str | None,
+        document: str | None,
+        negatives: Sequence[str],
+        prompts: tuple[str, str],
+        text_field: str | None,
+    ) -> "PairFields | None":
+        """From those of `data prepare`; None if it is to read plain text."""
+        if query and document and not text_field:
+            return cls(query, document, tuple(negatives), prompts)
+        if query or document or negatives or any(prompts):
+            raise UserError("Pairs need both --input and --target, and no --text-field.")
+        return None
 
     @property
     def names(self) -> list[str]:
