@@ -13,6 +13,7 @@ from torch import Tensor
 
 from maskwork.checkpoint.format import Checkpoint
 from maskwork.checkpoint.hf import adapter_for
+from maskwork.checkpoint.sentence_files import sentence_model_of
 from maskwork.checkpoint.source_files import SourceFiles
 from maskwork.checkpoint.training_record import TrainingRecord
 from maskwork.checkpoint.weights import Weights
@@ -23,6 +24,7 @@ from maskwork.errors import UserError
 from maskwork.io.hub import locate
 from maskwork.model_parallel.param_spec import Box, ParamSpec
 from maskwork.models import get_model_spec
+from maskwork.objectives.contrastive import SentenceModel
 
 logger = logging.getLogger(__name__)
 
@@ -142,6 +144,11 @@ class SavedModel:
         if self.run_config:
             return SourceFiles.of_archive(self.source_archive) if self.source_archive else SourceFiles()
         return SourceFiles.of_folder(self.folder, self.tokenizer_as_found.backend if self.has_tokenizer else None)
+
+    @cached_property
+    def sentence_model(self) -> SentenceModel | None:
+        """If it is an embedder, how it makes a vector of a text."""
+        return sentence_model_of(self)
 
     def digest(self) -> str:
         """A hash of the first row of a few matrices, to tell models apart. Runs store it, so it must not change."""

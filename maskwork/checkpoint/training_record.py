@@ -28,7 +28,7 @@ class TrainingRecord(VersionedModel):
     base_model: str | None = None
     """The hub model that it is, or descends from."""
     objective: ObjectiveConfig | None = None
-    """What it was last pretrained with, unless it has been fine-tuned since."""
+    """What it was last pretrained with, unless it has been fine-tuned since for anything but embedding."""
     objective_parts: tuple[str, ...] = ()
     """The names of all the objectives of that phase."""
     seq_len: PositiveInt | None = None
@@ -59,7 +59,11 @@ class TrainingRecord(VersionedModel):
         if task:
             reading = TaskConfig(**task.model_dump(include=set(INHERITED_KEYS)))
             reading = reading.changed(max_length=task.max_length or run.data.seq_len)
-            return shared.model_copy(update={"task": reading, "labels": model.labels if model.head == "lm" else ()})
+            labels, objective = (
+                model.labels if model.head == "lm" else (),
+                run.objective.is_contrastive and run.objective,
+            )
+            return shared.model_copy(update={"task": reading, "labels": labels, "objective": objective or None})
         objectives = run_objectives(run)
         alike = objectives and all(each == objectives[0] for each in objectives)
         return shared.model_copy(
@@ -72,6 +76,11 @@ class TrainingRecord(VersionedModel):
                 "negatives": model.get("negatives"),
             }
         )
+
+    @property
+    def embeds(self) -> bool:
+        """Whether it was last trained as an embedder."""
+        return bool(self.objective and self.objective.is_contrastive)
 
     def as_stored(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

@@ -20,6 +20,8 @@ _NUMBERS = {
     _INT: re.compile(r"[-+]?(?:\d[\d_]*|0x[\da-fA-F][\da-fA-F_]*|0b[01][01_]*)$"),
     _FLOAT: re.compile(r"[-+]?(?:(?:\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(?:[eE][-+]?\d+)?|\.(?:inf|Inf|INF|nan|NaN|NAN))$"),
 }
+_UNDECLARED_TEXT = ("extends", "objective.query_prompt", "objective.document_prompt")
+"""Keys of text that are no field of `Settings`, and so have no `Key` flags."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -57,14 +59,16 @@ for _tag, _pattern in _NUMBERS.items():
 def usual_key(key: str) -> str:
     """The key whose rules this one shares: a phase's keys are the run's, and a set of `data.valid` is a source."""
     key = key.removeprefix("phases.")
-    if in_set := re.fullmatch(r"data\.valid(?:\..+?(\.(?:path|input|target|prefix|objective\..*))?)?", key):
+    if in_set := re.fullmatch(r"data\.valid(?:\..+?(\.(?:path|input|target|negatives|prefix|objective\..*))?)?", key):
         return f"data.train{in_set[1] or ''}"
     return key
 
 
 def is_text(key: str) -> bool:
     """Whether this key's value is a path or a name even where YAML would read a number or a date."""
-    return key == "extends" or bool(properties_of(usual_key(key)) & (Key.TEXT | Key.READS | Key.WRITES))
+    return usual_key(key) in _UNDECLARED_TEXT or bool(
+        properties_of(usual_key(key)) & (Key.TEXT | Key.READS | Key.WRITES)
+    )
 
 
 def dump_yaml(values: Mapping[str, Any]) -> str:

@@ -53,7 +53,7 @@ def check_pretrains(settings: Settings) -> None:
     """Refuse the keys of other commands than `train`."""
     if settings.task or settings.attack or settings.harden:
         raise UserError("The keys task, attack and harden are not for `train`, which pretrains.")
-    if settings.model.head != "lm":
+    if settings.model.head != ("none" if settings.objective.is_contrastive else "lm"):
         raise UserError(f"model.head is {settings.model.head}, but `train` pretrains. Use `maskwork finetune`.")
 
 

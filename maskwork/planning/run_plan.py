@@ -9,10 +9,12 @@ from maskwork.config.phases import changes_between
 from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import Model, build_model, op_shapes
+from maskwork.objectives.estimates import expected_row
+from maskwork.planning.embedders import with_longest_row
 from maskwork.planning.facts import Devices
 from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.gradient_path import GradientPath, gradient_path
-from maskwork.planning.layout import largest_phase, stage_spans, with_micro_batch, workload
+from maskwork.planning.layout import largest_phase, stage_spans, with_micro_batch
 from maskwork.planning.memory_model import Replica, small_micro_size
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.time_model import graphs_problem, uses_graphs
@@ -32,6 +34,8 @@ class PhasePlan:
     """Whether more than the optimizer differs from the phase before, so that gradients may have another size."""
     graphs: bool
     """Whether its micro-batches are padded to a few shapes, and replayed as CUDA graphs."""
+    row_length: int
+    """The most tokens of a row."""
 
 
 @dataclass(frozen=True)
@@ -59,22 +63,28 @@ class RunPlan:
         return self.recipe.settings
 
 
-def plan_run(recipe: Recipe, devices: Devices) -> RunPlan:
-    """For a recipe that `layout.check_layouts` has accepted. Every rank makes the same plan from the same arguments."""
+def plan_run(recipe: Recipe, devices: Devices, longest_rows: Sequence[int] = ()) -> RunPlan:
+    """For a recipe that `layout.check_layouts` has accepted. Every rank makes the same plan from the same arguments.
+
+    `longest_rows` are those of each phase to come, where the data knows them better than the settings do; or 0.
+    """
     to_come, starts = recipe.to_come, [phase.start for phase in recipe.phases]
     # The direction chooses the kernels that are tuned, and whether the last block may drop tokens.
     configs = [phase.config.changed(model=recipe.model_at(phase.start + 1)) for phase in to_come]
     mesh = Mesh.of(recipe.first.parallel, devices.ranks)
     model = build_model(configs[0].model, mesh.tensor.size, padded=True)
     stages, replicas = stage_spans(model, largest_phase(configs)), mesh.rows.size
+    longest = {phase.start: length for phase, length in zip(to_come, longest_rows, strict=False)}
 
     def planned(index: int, config: Config) -> PhasePlan:
         config = with_micro_batch(config, recipe, devices.ranks)
         stop = min([config.train.steps, *starts[index + 1 :]])
         changed = changes_between(recipe.phases[max(0, index - 1)].config, recipe.phases[index].config)
         new_gradients = not changed.keys() <= {"optimizer", "train"} or "only" in changed.get("train", ())
-        micro_size, graphs = _passes(config, model, stages, devices)
-        return PhasePlan(index + 1, starts[index], stop, config, micro_size, new_gradients, graphs)
+        sized = with_longest_row(config, known) if (known := longest.get(starts[index])) else config
+        micro_size, graphs = _passes(sized, model, stages, devices)
+        length = expected_row(sized).length
+        return PhasePlan(index + 1, starts[index], stop, config, micro_size, new_gradients, graphs, length)
 
     plans = [planned(starts.index(phase.start), config) for phase, config in zip(to_come, configs, strict=True)]
     phases = list(takewhile(lambda each: _arithmetic(each.config) == _arithmetic(configs[0]), plans))

@@ -226,7 +226,7 @@ class Trainer:
         give_matmul(engine.model, self.kernels.matmul)
         engine.begin_phase(plan)
         self.step.begin_phase(plan.config)
-        fixed_up_to = expected_row(plan.config).length if plan.graphs else None
+        fixed_up_to = plan.row_length if plan.graphs else None
         self.runner = StepRunner(
             self.step,
             engine,
@@ -235,7 +235,7 @@ class Trainer:
             plan.micro_size,
             mixture.components,
             fixed_up_to,
-            by_length=bool(plan.config.task),
+            by_length=bool(plan.config.task) or plan.config.objective.is_contrastive,
         )
 
     def _prefetching(self, lanes: LaneState, steps: int) -> AbstractContextManager[Prefetcher[HostBatch]]:
