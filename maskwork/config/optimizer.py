@@ -22,11 +22,26 @@ class Rewarm(Section):
     """The steps that it takes to reach the schedule."""
 
 
+class LrScale(Section):
+    """A factor on the learning rate for each kind of tensor."""
+
+    embedding: NonNegativeFloat = 1.0
+    """The tables of the input, and an output layer that is tied to one."""
+    output: NonNegativeFloat = 1.0
+    """An output table of its own, the output's bias, and a task's new layers."""
+    matrices: NonNegativeFloat = 1.0
+    """All other linear layers' weights."""
+    vectors: NonNegativeFloat = 1.0
+    """Biases, norms, and attention's position terms."""
+
+
 class OptimizerSettings(Section):
     name: OptimizerName | None = None
     """The update rule; by default the family's. See [optimizers](optimizers.md)."""
     lr: Annotated[NonNegativeFloat, Key.PHASE] = 1e-3
     """Peak learning rate. Trained weights have [a lower default](import_export.md#what-a-model-brings)."""
+    lr_scale: Annotated[LrScale, Key.PHASE] = LrScale()
+    """Factors on `lr` by [kind of tensor](optimizers.md#rates-by-kind), such as {embedding: 10}."""
     betas: Annotated[tuple[Fraction, Fraction], Key.PHASE] = (0.9, 0.999)
     """Adam's decay rates."""
     eps: Annotated[PositiveFloat, Key.PHASE] = 1e-8

@@ -190,6 +190,8 @@ class MonitoringConfig(Section):
     """A Weights & Biases project to log to. It needs the `wandb` extra."""
     mlflow: Annotated[Name | None, Key.READS] = None
     """An MLflow tracking URI, or a folder, to log to. It needs the `mlflow` extra."""
+    layers_every: NonNegativeInt = 0
+    """Steps between records of each layer's gradient norm, weight norm and largest activation; 0 makes none."""
     profile: Annotated[tuple[PositiveInt, ...], Key.JOB] = ()
     """Steps of which each rank writes a torch profiler trace."""
     log_every: PositiveSeconds = 10

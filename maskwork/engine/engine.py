@@ -1,5 +1,6 @@
 """This rank's share of a step's networks: their forward and backward passes, the update, and their state."""
 
+from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
@@ -11,21 +12,25 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from maskwork.config.training import Recompute
+from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.cuda_graphs import Capturer
 from maskwork.distributed.patches import host_as_current_device
 from maskwork.distributed.precision import DTYPES
 from maskwork.distributed.section_clock import SectionClock
 from maskwork.engine.config import deepspeed_config
+from maskwork.engine.copies import compare_copies
 from maskwork.engine.frozen import frozen_weights, resting_state
 from maskwork.engine.grad_buffer import BufferSync
 from maskwork.engine.gradient_sync import GradientSync, UpdateResult, ZeroSync
 from maskwork.engine.graph import GraphedPasses
+from maskwork.engine.layer_meter import LayerMeter
 from maskwork.engine.parameters import StageParameters, depths
 from maskwork.engine.pipeline import Pipeline
 from maskwork.engine.process_groups import ProcessGroups
 from maskwork.engine.zero import Zero, quietly
 from maskwork.model_parallel.context_parallel import ContextParallel
+from maskwork.model_parallel.expert_parallel import spread_experts
 from maskwork.model_parallel.param_spec import Box
 from maskwork.model_parallel.tensor_parallel import TensorParallel
 from maskwork.models import ForwardContext, Model
@@ -34,6 +39,7 @@ from maskwork.models.model import Network, Output
 from maskwork.optim.flat_partition import WEIGHTS, FlatPartition
 from maskwork.optim.optimizer import Optimizer
 from maskwork.optim.update_rule import Setup
+from maskwork.planning.freezing import tensor_kinds
 from maskwork.planning.gradient_path import GradientPath
 from maskwork.planning.layout import even_spans
 from maskwork.planning.run_plan import PhasePlan, RunPlan
@@ -75,6 +81,9 @@ class Engine:
         self._replicas = groups[mesh.rows]
         self._pipeline = Pipeline(mesh, groups, self.config.parallel.interleave, self._empty_input)
 
+        if mesh.experts.size > 1:
+            self.whole_model.params.share_out_experts(mesh)
+            spread_experts(held, groups[mesh.experts])
         parameters = StageParameters(self.whole_model.params, [each.layers for each in by_rank], mesh)
         largest_layer = max(sum(map(Tensor.numel, layer.parameters())) for layer in held.layers)
         settings = deepspeed_config(self.config, self.micro_size, mesh, self.device.type, largest_layer)
@@ -90,6 +99,8 @@ class Engine:
             self._undo = undo.pop_all()
         self.partitions = [*self._zero.partitions, *frozen_weights(parameters)]
         """This rank's share of every parameter."""
+        self.layer_meter = LayerMeter(self.whole_model, self.partitions, self.device)
+        self.sync.on_gradients = self.layer_meter.see_gradients
         self.frozen = {name: spec for name, spec in parameters.store.specs.items() if not spec.trainable}
         """Of all stages. To freeze other parameters, a run saves, and resumes with another engine."""
         self._resting: list[FlatPartition] = []
@@ -118,6 +129,7 @@ class Engine:
     def forward_backward(self, micro_batches: Sequence[ForwardContext]) -> list[Output]:
         """Gradient accumulation over all of a step's micro-batches, and the sums of the gradients over ranks."""
         self._set_training(True)
+        micro_batches = self.layer_meter.probed(micro_batches)
         if self._graphs:
             outputs = self._graphs.run(micro_batches, learn=True)
         else:
@@ -153,6 +165,10 @@ class Engine:
     def optimizer_step(self, lr: float, update: int, skip_above: float) -> UpdateResult:
         """Clip the gradients and apply update number `update`, unless their norm is not finite or over `skip_above`."""
         return self.sync.update(lr, update, skip_above)
+
+    def compare_copies(self, ranks: Collective) -> None:
+        """Fail on all ranks if some that should hold equal weights do not."""
+        compare_copies(self._zero.parameters, self._zero.partitions, ranks)
 
     def state_dict(self) -> dict[tuple[str, Box], Tensor]:
         """Views of the boxes that this rank, and no other, saves, by KIND/NAME: weights and the optimizer's state."""
@@ -237,15 +253,16 @@ class Engine:
         return TensorParallel(peers.index, peers.size, group, parallel.sequence, summed_later)
 
     def _setup(self, networks: Mapping[str, Network], parameters: StageParameters) -> Setup:
-        store = parameters.store
+        store, models = parameters.store, [network.model for network in networks.values()]
         return Setup(
             self.config.optimizer,
             {name: spec for name, spec in store.specs.items() if spec.trainable},
-            depths(store, (network.model.layers for network in networks.values())),
+            depths(store, (model.layers for model in models)),
             self.device,
             stage_group=lambda: self._groups[self.mesh.stage],
             tied=parameters.tied,
             dtype=self.dtype,
+            kinds=dict(ChainMap(*map(tensor_kinds, models))),
         )
 
     def _state(self) -> Iterator[tuple[FlatPartition, str]]:

@@ -17,7 +17,7 @@ def runner_of(
 ) -> Runner:
     """The model as it stands in a run's engine. A pass has as many tokens as one of training, and so fits."""
     config, mesh = engine.config, engine.mesh
-    whole = mesh.pipeline.size == 1 and config.parallel.zero < 3
+    whole = mesh.pipeline.size == mesh.experts.size == 1 and config.parallel.zero < 3
     tokens = engine.micro_size * config.data.seq_len
     graphs = DecodingGraphs(config.train.graphs, fell_back)
     return Runner(

@@ -142,6 +142,8 @@ class Trainer:
         """One optimizer step on this rank's rows. `counts` are of the whole global batch."""
         state, step = self.state, self.state.step + 1
         lr = learning_rate(self.config.optimizer, step, self.config.train.steps)
+        if (every := self.config.monitoring.layers_every) and step % every == 0:
+            self.engine.layer_meter.begin()
 
         # Gradient accumulation over micro-batches, under the pipeline's schedule.
         with self.clock.section("compute"):
@@ -152,6 +154,7 @@ class Trainer:
         # Clip and update, unless the gradients are not finite or have spiked.
         with self.clock.section("optimizer"):
             update = self.engine.optimizer_step(lr, state.updates + 1, skip_above=self._spike_threshold())
+            layers = self.engine.layer_meter.end(self.world.collective)
         self._count_update(update)
 
         # The data moves on in either case.
@@ -176,11 +179,15 @@ class Trainer:
             loss_terms=losses.by_term,
             objective_loss=losses.by_group([each.objective for each in self.runner.components]),
             source_loss=losses.by_group([each.source for each in self.runner.components]),
+            layer_grad_norm=layers.grad_norm,
+            layer_weight_norm=layers.weight_norm,
+            layer_max_activation=layers.max_activation,
         )
 
     def snapshot(self) -> Snapshot:
         """Views of the tensors that this rank, and no other, saves. The counters in `state` go in the manifest."""
         lanes, engine = self.lanes, self.engine
+        engine.compare_copies(self.world.collective)
         tensors = engine.state_dict() | lanes.state_dict(engine, self.world)
         return Snapshot(tensors, list(lanes.cut.fingerprints), lanes.place_records(), engine.shards())
 
