@@ -61,7 +61,7 @@ class Runner:
     """Runs examples through an engine: a whole model in plain torch, or a run's own under its layout.
 
     All ranks call a method together, with the same examples. The replicas share the passes, and every rank gets
-    every result.
+    every result. Context peers hold the same weights, so here each is a replica, with whole rows.
     """
 
     engine: Engine
@@ -131,7 +131,7 @@ class Runner:
 
         The host waits for the device once for each pass, and only when it has made the next one's batch.
         """
-        replicas, stages = self.mesh.rows, self.mesh.pipeline.size
+        replicas, stages = self.mesh.gradients, self.mesh.pipeline.size
         tokens = (
             min(self.tokens, math.ceil(sum(examples.lengths) / replicas.size)) if replicas.size > 1 else self.tokens
         )
@@ -175,7 +175,7 @@ class Runner:
 
         if not self.whole:
             return results(jobs)
-        return self._gathered(lambda: results(jobs[self.mesh.rows.index :: self.mesh.rows.size]))
+        return self._gathered(lambda: results(jobs[self.mesh.gradients.index :: self.mesh.gradients.size]))
 
     def context(self, rows: Sequence[Example], **options: Any) -> ForwardContext:
         """One pass over these rows, padded. `options` are fields of `ForwardContext`."""
