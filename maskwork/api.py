@@ -20,7 +20,7 @@ from maskwork.distributed.context import init_distributed
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
-from maskwork.inference.embedding import Sentences, in_order
+from maskwork.inference.embedding import in_order, sentences_of
 from maskwork.inference.generation import Generator, generator_for, warn_of_own_settings, warn_of_unused_options
 from maskwork.inference.loading import device_and_dtype, load_runner, rows_of
 from maskwork.inference.logits import logits_of
@@ -94,14 +94,20 @@ class Pretrained:
 
     @showing_log()
     def embed(
-        self, texts: Sequence[str], pool: str | None = "mean", *, rows: int | None = None
+        self, texts: Sequence[str], pool: str | None = "auto", *, prompt: str | None = None, rows: int | None = None
     ) -> Tensor | list[Tensor]:
-        """[texts, width], pooled by `mean`, `first` or `last`. With None, each text's [layers + 1, tokens, width]."""
+        """[texts, width], pooled by `mean`, `first` or `last`. With None, each text's [layers + 1, tokens, width].
+
+        `model` gives an embedder's own vectors, and `prompt` is its "query" or its "document". `auto` is `model` with
+        a prompt, or if it was trained as an embedder here; and otherwise `mean`.
+        """
         _check_rows(rows)
+        if pool == "auto":
+            pool = "model" if prompt or self._saved.training.embeds else "mean"
         lines = [Record(_checked(text, index), "texts", index, "index") for index, text in enumerate(_listed(texts))]
         if not lines:
             raise UserError("`texts` is empty.")
-        vectors = in_order(Sentences(self._saved, lines, pool).vectors(replace(self._backbone, rows=rows)))
+        vectors = in_order(sentences_of(self._saved, lines, pool, prompt).vectors(replace(self._backbone, rows=rows)))
         return torch.stack(vectors) if pool else vectors
 
     @showing_log()

@@ -18,6 +18,7 @@ from maskwork.checkpoint.hf import adapter_for
 from maskwork.checkpoint.hf.config import versions_needed
 from maskwork.checkpoint.model_card import model_card
 from maskwork.checkpoint.saved_model import SavedModel
+from maskwork.checkpoint.sentence_files import sentence_files
 from maskwork.checkpoint.training_record import RECORD_KEY
 from maskwork.checkpoint.weights import read_whole
 from maskwork.config import ModelConfig, StorageConfig
@@ -119,7 +120,7 @@ def _hf_state_dict(saved: SavedModel, dtype: torch.dtype) -> Iterator[tuple[str,
             yield entry.hf_name, rounded
 
 
-def _write_json(path: Path, values: dict[str, Any]) -> None:
+def _write_json(path: Path, values: object) -> None:
     path.write_text(json.dumps(values, indent=2) + "\n")
 
 
@@ -170,6 +171,10 @@ def _write_transformers(saved: SavedModel, out: Path, dtype: torch.dtype) -> lis
     if config.head == "lm" and config.rows.writes and (generation := saved.generation_config):
         _write_json(out / "generation_config.json", generation)
     _write_tokenizer(saved, named, out)
+    if saved.training.embeds and saved.sentence_model:
+        for name, content in sentence_files(saved.sentence_model, config.width).items():
+            (out / name).parent.mkdir(exist_ok=True)
+            _write_json(out / name, content)
     if adapter.imposes_tokenizer and _splitting(load_tokenizer(out)) != _splitting(saved.tokenizer.backend):
         logger.warning(
             "For a %s model, AutoTokenizer splits text by that architecture's rules, and may give other ids than "

@@ -24,7 +24,8 @@ def model_card(saved: SavedModel, notes: Iterable[str] = ()) -> str:
     config, adapter = saved.config, adapter_for(saved.config)
     in_transformers = adapter.file_format == "transformers"
     origin = saved.training.base_model
-    metadata = ["library_name: transformers"] if in_transformers else []
+    library = "sentence-transformers" if saved.training.embeds else "transformers"
+    metadata = [f"library_name: {library}"] if in_transformers else []
     metadata += [f"base_model: {origin}"] if origin else []
     parameters = sum(spec.size for spec in saved.specs.values())
     paragraphs = [
@@ -41,7 +42,13 @@ def model_card(saved: SavedModel, notes: Iterable[str] = ()) -> str:
     elif config.labels:
         paragraphs.append(f"Its classes are {', '.join(f'`{label}`' for label in config.labels)}.")
     paragraphs += notes
-    if in_transformers:
+    if saved.training.embeds:
+        paragraphs.append(
+            "```python\nfrom sentence_transformers import SentenceTransformer\n\n"
+            'model = SentenceTransformer(".")  # or wherever these files are\n'
+            'scores = model.similarity(model.encode_query(["a query"]), model.encode_document(["a document"]))\n```'
+        )
+    elif in_transformers:
         paragraphs.append(
             f"```python\nfrom transformers import AutoTokenizer, {adapter.class_name(config)}\n\n"
             'folder = "."  # or wherever these files are\n'
@@ -75,7 +82,7 @@ def _recipe(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Start", published or chosen("model", "init_from") or chosen("train", "branch_from") or "random weights"
     if settings.get("task"):
         yield "Task", _listed({"head": settings["model"]["head"], "prefix": settings["task"]["prefix"]})
-    else:
+    if not settings.get("task") or settings["objective"]["name"] == "contrastive":
         yield "Objective", _listed(settings["objective"])
     for source in settings["data"]["train"]:
         yield "Data", _listed(source)
@@ -106,7 +113,7 @@ def _flattened(value: Any, key: str = "", is_place: bool = False) -> Iterator[tu
         for name, item in value.items():
             place = name in _PLACES or (is_place and isinstance(name, int))
             yield from _flattened(item, f"{key}.{name}" if key else name, place)
-    elif value is not None and value != "":
+    elif value not in (None, "", []):
         yield key, _public_name(value) if is_place and isinstance(value, str) else value
 
 

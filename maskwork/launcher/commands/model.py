@@ -168,10 +168,18 @@ def embed(
         ),
     ],
     out: Annotated[
-        Path, typer.Option(metavar="FILE", parser=result_file, help="An HDF5 file; with --pool, also .npy.")
+        Path,
+        typer.Option(metavar="FILE", parser=result_file, help="An HDF5 file; with --pool or an embedder, also .npy."),
     ],
     pool: Annotated[
-        str | None, typer.Option(metavar="mean|first|last", help="Write one vector for each line, from the last layer.")
+        str | None,
+        typer.Option(
+            metavar="mean|first|last|model",
+            help="Write one vector for each line, from the last layer. `model` is an embedder's own vector.",
+        ),
+    ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="query|document", help="Put this prompt of an embedder before each line.")
     ] = None,
     carry_state: Annotated[
         bool, typer.Option("--carry-state", help="ELMo: start each sentence from the state after the last.")
@@ -184,7 +192,7 @@ def embed(
 ) -> None:
     """Write every layer's vectors for each sentence, or with --pool one vector for each."""
     from maskwork.data_pipeline.readers import read_lines
-    from maskwork.inference.embedding import Sentences, write_embeddings
+    from maskwork.inference.embedding import sentences_of, write_embeddings
     from maskwork.inference.loading import device_and_dtype, load_runner
     from maskwork.models import get_model_spec
     from maskwork.runs.models import open_model
@@ -195,7 +203,9 @@ def embed(
         raise UserError("--carry-state is for ELMo.")
     if not lines:
         raise UserError(f"{file} is empty.")
-    sentences = Sentences(saved, lines, pool)
+    if not pool and out.suffix == ".npy" and saved.sentence_model:
+        pool = "model"
+    sentences = sentences_of(saved, lines, pool, prompt)
     runner = load_runner(saved, *device_and_dtype(device, precision), head="none", activity="Embedding")
     write_embeddings(sentences, runner, out, carry_state)
     text = f"Wrote the vectors of {counted(len(lines), 'sentence')} to {out}."

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from maskwork.training.run import Summary
 
 TaskName = StrEnum("TaskName", ["classify", "regress", "qa", "seq2seq"])
-ScoredName = StrEnum("ScoredName", ["lm", "pairs", "classify", "regress", "qa", "seq2seq"])
+TunedName = StrEnum("TunedName", ["classify", "regress", "qa", "seq2seq", "embed"])
+ScoredName = StrEnum("ScoredName", ["lm", "pairs", "classify", "regress", "qa", "seq2seq", "retrieval"])
 TrainFile = Annotated[str, typer.Option("--train", metavar="FILE", parser=input_path, help="Examples to train on.")]
 ValidFile = Annotated[str, typer.Option("--valid", metavar="FILE", parser=input_path, help="Examples to score on.")]
 DataFile = Annotated[str, typer.Option("--data", metavar="FILE", parser=input_path, help="The examples.")]
@@ -35,12 +36,13 @@ Predictions = Annotated[
 ]
 
 
-def _values(command: str, overrides: list[str] | None) -> dict[str, Any]:
+def _values(command: str, overrides: list[str] | None, task: str = "") -> dict[str, Any]:
     from maskwork.config import read_settings
     from maskwork.launcher.unused_settings import check_all_used
 
     values = read_settings({}, overrides or ())
-    check_all_used(command, values)
+    embeds = task in ("embed", "retrieval")  # They alone have an objective.
+    check_all_used(command, {key: value for key, value in values.items() if key != "objective" or not embeds})
     return values
 
 
@@ -73,7 +75,7 @@ def _print_scores(scores: dict[str, Any], as_json: bool) -> None:
 
 
 def finetune(
-    task: TaskName,
+    task: TunedName,
     model: ModelArgument,
     train: TrainFile,
     valid: ValidFile,
@@ -98,7 +100,7 @@ def finetune(
     if predictions and RunFiles(out).includes(predictions):
         raise UserError(f"{predictions} would be part of the run in {out}. Choose another name.")
     _claim(predictions, "finetune", train, valid, train_target, valid_target)
-    values = _values("finetune", overrides)
+    values = _values("finetune", overrides, task.value)
     on_ranks(work, values, ranks, max_restarts, show=lambda summary: print_summary(summary, as_json))
 
 
@@ -132,13 +134,14 @@ def evaluate(
                 if target:
                     raise UserError("`evaluate pairs` takes no --target.")
                 return evaluate_pairs(model, data, overrides or (), world, limit, predictions)
-            return evaluate_task(task.value, model, Files(data, target), overrides or (), world, limit, predictions)
+            kind = "embed" if task.value == "retrieval" else task.value
+            return evaluate_task(kind, model, Files(data, target), overrides or (), world, limit, predictions)
         if target or predictions:
             raise UserError("`evaluate lm` takes neither --target nor --predictions.")
         return evaluate_lm(model, data, overrides or (), world, limit, draws)
 
     _claim(predictions, "evaluate", data, target)
-    values = _values(f"evaluate {task.value}" if task.value in ("lm", "pairs") else "evaluate", overrides)
+    values = _values(f"evaluate {task.value}" if task.value in ("lm", "pairs") else "evaluate", overrides, task.value)
     _print_scores(on_ranks(work, values, ranks), as_json)
 
 
