@@ -14,7 +14,7 @@ from maskwork.planning.embedders import with_longest_row
 from maskwork.planning.facts import Devices
 from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.gradient_path import GradientPath, gradient_path
-from maskwork.planning.layout import largest_phase, stage_spans, with_micro_batch
+from maskwork.planning.layout import largest_phase, stage_spans, with_micro_batch, workload
 from maskwork.planning.memory_model import Replica, small_micro_size
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.time_model import graphs_problem, uses_graphs

@@ -20,7 +20,6 @@ from maskwork.errors import RunFailed, UserError
 from maskwork.model_parallel.linear import give_matmul
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import HeldOutLoss, StepRecord
-from maskwork.objectives.estimates import expected_row
 from maskwork.optim.lr_schedule import learning_rate
 from maskwork.planning.run_plan import PhasePlan, RunPlan
 from maskwork.runs.layout import RunFiles
