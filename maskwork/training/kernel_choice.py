@@ -63,7 +63,7 @@ class KernelChoice:
     def _select_backends(self, config: Config) -> ops.OpShapes:
         """Returns the shapes of the first kind of block, for which attention is tuned."""
         row, device, train = expected_row(config), self.world.device, config.train
-        kinds = all_op_shapes(config.model, row.length, config.parallel.tensor)
+        kinds = all_op_shapes(config.model, row.length, config.parallel.tensor, config.parallel.context)
         factored = config.optimizer.name == "adafactor" and not config.parallel.offload
         shapes = [replace(kind, factored=factored, private=row.has_private_tokens) for kind in kinds]
         if shapes != self._shapes:
