@@ -157,7 +157,7 @@ class Generator:
     def _batches(self, runner: Runner, lengths: Sequence[int], room: int) -> list[list[int]]:
         """Prompts of like length, as many together as `runner.rows` says or as have `room` in a cache."""
         order, batches = sorted(range(len(lengths)), key=lambda number: -lengths[number]), list[list[int]]()
-        for_a_replica = -(-len(order) // runner.mesh.rows.size) if runner.whole else len(order)
+        for_a_replica = -(-len(order) // runner.mesh.gradients.size) if runner.whole else len(order)
         start = 0
         while start < len(order):
             hypotheses = min(_MOST_HYPOTHESES, room // (lengths[order[start]] + self.settings.max_new_tokens))
