@@ -39,14 +39,15 @@ class RowShape(NamedTuple):
 def expected_row(config: Config) -> RowShape:
     """Validation takes micro-batches of as many rows, so its objectives count too."""
     readers = (config, config.changed(data={"train": tuple(config.data.valid.values())}) if config.data.valid else None)
-    objectives = [x.objective for reader in readers if reader and not config.task for x in expected_choices(reader)]
+    has_objective = not config.task or config.objective.is_contrastive
+    objectives = [x.objective for reader in readers if reader and has_objective for x in expected_choices(reader)]
     copies, share = max(((each.copies, each.visible_share) for each in objectives), default=(0, 1.0))
     return RowShape(config.data.seq_len + copies, share, any(each.has_private_tokens for each in objectives))
 
 
 def expected_targets(config: Config) -> int:
     """The number of targets in a typical row."""
-    if config.task:
+    if config.task and not config.objective.is_contrastive:
         return (config.task.max_target or 64) // 2 if config.model.head == "lm" else 1
     choices = expected_choices(config)
     if not choices:

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat
 
 from maskwork.config import ObjectiveConfig, Section, Settings, validate
 from maskwork.errors import UserError, did_you_mean
-from maskwork.objectives import causal, cloze, denoising, diffusion, infilling, permutation, words
+from maskwork.objectives import causal, cloze, contrastive, denoising, diffusion, infilling, permutation, words
 from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective
 from maskwork.objectives.custom import CustomObjective, declared_tokens
 from maskwork.rows import RowFormat
@@ -66,6 +66,7 @@ OBJECTIVES = {
         "causal", infilling.InfillingSettings, infilling.FillInTheMiddle, ("eos", "fim")
     ),
     "bidirectional_lm": ObjectiveSpec("words", Section, words.BidirectionalLm),
+    "contrastive": ObjectiveSpec("mixed", contrastive.ContrastiveSettings, contrastive.Contrastive),
     "mixture": ObjectiveSpec("mixed", MixtureSettings, _mixture),
 }
 
@@ -119,7 +120,8 @@ def build_objectives(context: ObjectiveContext, objective: ObjectiveConfig) -> l
 
 def run_objectives(settings: Settings) -> list[ObjectiveConfig]:
     """The objective of each of the run's corpora."""
-    return [source.objective or settings.objective for source in settings.data.train if not source.input]
+    corpora = (source for source in settings.data.train if source.is_corpus(settings.objective))
+    return [source.objective or settings.objective for source in corpora]
 
 
 def parts_of(objectives: Iterable[ObjectiveConfig]) -> Iterator[ObjectiveConfig]:
