@@ -8,6 +8,7 @@ from itertools import takewhile
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from maskwork.batch import Example, Integers
@@ -69,6 +70,10 @@ class DiffusionGenerator:
         return row_format(self.model, self.tokenizer.vocabulary)
 
     @property
+    def _mask(self) -> int:
+        return self.tokenizer.vocabulary.need("mask", "Writing by diffusion")
+
+    @property
     def max_prompt_len(self) -> int:
         return (self.model.max_positions or sys.maxsize) - self.settings.max_new_tokens - self._rows.special_tokens(1)
 
@@ -87,7 +92,7 @@ class DiffusionGenerator:
 
     def fill(self, runner: Runner, prompts: dict[int, Integers]) -> Integers:
         """The tokens after each prompt, [prompts, max_new_tokens]. A prompt's key seeds its sampling."""
-        settings, mask = self.settings, self.tokenizer.vocabulary.need("mask", "Writing by diffusion")
+        settings, mask = self.settings, self._mask
         outputs = np.full((len(prompts), settings.max_new_tokens), mask)
         for step, (block, count) in enumerate(schedule(settings.max_new_tokens, self._block_size, self._steps)):
             # Each row has as many masks left as any other, though in other places.
@@ -98,12 +103,8 @@ class DiffusionGenerator:
                 for key, row in zip(prompts, places.tolist(), strict=True)
                 for place in row
             ]
-            confidence, tokens = (x.cpu().numpy().reshape(places.shape) for x in self._choose(runner(examples), keys))
-            if np.isnan(confidence).any():
-                runner.refuse_nan()
-            if settings.diffusion_order == "random":
-                confidence = np.reshape([uniform("order", *key) for key in keys], places.shape)
-            best = np.argsort(-confidence, axis=1, kind="stable")[:, :count]
+            priority, tokens = self._candidates(runner, runner(examples), keys)
+            best = np.argsort(-priority, axis=1, kind="stable")[:, :count]
             np.put_along_axis(outputs, np.take_along_axis(places, best, 1), np.take_along_axis(tokens, best, 1), 1)
         return outputs
 
@@ -111,6 +112,17 @@ class DiffusionGenerator:
         """The row that asks for these places of the output."""
         row = self._rows.lay_out(np.concatenate((prompt, output)))
         return predicting(replace(row.tokens, rank=0), row.starts[0] + len(prompt) + places)
+
+    def _candidates(
+        self, runner: Runner, logits: Tensor, keys: Sequence[tuple[int, ...]]
+    ) -> tuple[NDArray[np.floating], Integers]:
+        """For each row and place of the logits: its priority to be filled in, and its token. `keys` seed both."""
+        confidence, tokens = (x.cpu().numpy().reshape(logits.shape[:2]) for x in self._choose(logits, keys))
+        if np.isnan(confidence).any():
+            runner.refuse_nan()
+        if self.settings.diffusion_order == "random":
+            return np.reshape([uniform("order", *key) for key in keys], tokens.shape), tokens
+        return confidence, tokens
 
     def _choose(self, logits: Tensor, keys: Sequence[object]) -> tuple[Tensor, Tensor]:
         """For each place, the log-probability of the token that it would get, and that token: text, or a stop."""

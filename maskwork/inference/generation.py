@@ -10,16 +10,19 @@ import torch
 
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.config import DecodingConfig, GenerationConfig, ModelConfig
+from maskwork.config import DecodingConfig, GenerationConfig, ModelConfig, validate
 from maskwork.data_pipeline.chat_template import ChatTemplate, Message
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.published import GENERATION_DEFAULTS, TOKEN_IDS
 from maskwork.errors import UserError
+from maskwork.inference.block_diffusion import BlockGenerator
 from maskwork.inference.decoding import decoder_for
 from maskwork.inference.diffusion import DiffusionGenerator
 from maskwork.inference.runner import Runner
 from maskwork.inference.search import check_sampling, search, warn_of_cut_prompts
 from maskwork.models.registry import families_where
+from maskwork.objectives.copies.block_diffusion import BlockDiffusionSettings
+from maskwork.objectives.registry import parts_of
 from maskwork.rows import RowFormat, row_format
 
 logger = logging.getLogger(__name__)
@@ -180,7 +183,8 @@ def generator_for(
     saved: SavedModel, settings: GenerationConfig, seed: int, cached: bool
 ) -> Generator | DiffusionGenerator:
     """Diffusion if the settings ask for it or it is the model's only way to write, and otherwise a search."""
-    model, learned = saved.config, "masked_diffusion" in saved.training.objective_parts
+    model, parts = saved.config, saved.training.objective_parts
+    learned = "masked_diffusion" in parts or "block_diffusion" in parts
     if not settings.asks_for_diffusion and (model.is_causal or not learned):
         return Generator(model, saved.tokenizer, settings, seed, cached, saved.stop_ids)
     if model.head != "lm" or "cloze" not in row_format(model).kinds or (model.is_causal and not learned):
@@ -188,4 +192,16 @@ def generator_for(
             f"The diffusion options need a language model that fills in masks from both sides, which {saved.name} "
             "is not. Train it with objective.name=masked_diffusion first."
         )
+    if "block_diffusion" in parts:
+        settings = settings.changed(diffusion_block=settings.diffusion_block or _trained_block(saved))
+        return BlockGenerator(model, saved.tokenizer, settings, seed, saved.stop_ids, cached)
     return DiffusionGenerator(model, saved.tokenizer, settings, seed, saved.stop_ids)
+
+
+def _trained_block(saved: SavedModel) -> int:
+    """The smallest block of the objective that the model was last trained with."""
+    parts = parts_of(filter(None, [saved.training.objective]))
+    settings = [part.model_extra or {} for part in parts if part.name == "block_diffusion"]
+    if not settings:
+        raise UserError(f"The sources of {saved.name} had objectives of their own. Give --diffusion-block.")
+    return min(validate(BlockDiffusionSettings, each).block for each in settings)

@@ -14,6 +14,7 @@ _ANY_TOKENIZER = Vocabulary(
     sentinels=(0,) * 2**16,
     modes=(0, 0, 0),
     fim=(0, 0, 0),
+    pseudo=(0,),
 )
 
 

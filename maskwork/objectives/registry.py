@@ -7,10 +7,13 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
 
+from maskwork.batch import BIAS_BY_INDEX
 from maskwork.config import ObjectiveConfig, Section, Settings, validate
 from maskwork.errors import UserError, did_you_mean
 from maskwork.objectives import causal, cloze, contrastive, denoising, diffusion, infilling, permutation, words
 from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective
+from maskwork.objectives.copies.block_diffusion import BlockDiffusion, BlockDiffusionSettings
+from maskwork.objectives.copies.pseudo_masks import PseudoMaskedLm, PseudoMaskedSettings
 from maskwork.objectives.custom import CustomObjective, declared_tokens
 from maskwork.rows import RowFormat
 
@@ -47,7 +50,7 @@ class ObjectiveSpec:
     settings: type[Section]
     build: Callable[[ObjectiveContext, Any], Objective | list[WeightedObjective]]
     tokens: tuple[str, ...] = ()
-    """The special tokens that it needs beside those of the model's template: roles, "modes" or "fim"."""
+    """The special tokens that it needs beside those of the model's template: roles, "modes", "fim" or "pseudo"."""
 
 
 _T5_TOKENS, _CLOZE_TOKENS = ("pad", "eos"), ("mask", "eos")
@@ -61,6 +64,8 @@ OBJECTIVES = {
     "masked_lm": ObjectiveSpec("cloze", cloze.MaskedSettings, cloze.masked_lm, _CLOZE_TOKENS),
     "masked_next_token": ObjectiveSpec("cloze", cloze.MaskedNextTokenSettings, cloze.masked_next_token, _CLOZE_TOKENS),
     "masked_diffusion": ObjectiveSpec("cloze", diffusion.DiffusionSettings, diffusion.MaskedDiffusion, _CLOZE_TOKENS),
+    "block_diffusion": ObjectiveSpec("cloze", BlockDiffusionSettings, BlockDiffusion, _CLOZE_TOKENS),
+    "pseudo_masked_lm": ObjectiveSpec("cloze", PseudoMaskedSettings, PseudoMaskedLm, (*_CLOZE_TOKENS, "pseudo")),
     "causal_lm": ObjectiveSpec("causal", Section, causal.CausalLm, ("eos",)),
     "fill_in_the_middle": ObjectiveSpec(
         "causal", infilling.InfillingSettings, infilling.FillInTheMiddle, ("eos", "fim")
@@ -91,9 +96,11 @@ def resolve_objective(family: str, rows: RowFormat, objective: ObjectiveConfig) 
     if name not in OBJECTIVES:
         raise UserError(f"The objective '{name}' is unknown. {did_you_mean(name, suitable)}")
     if name not in suitable:
+        has_copies = getattr(OBJECTIVES[name].build, "has_private_tokens", False) and not rows.predicts_words
+        reason = f"Its rows hold copies of their text. {BIAS_BY_INDEX}. " if has_copies else ""
         raise UserError(
             f"The objective '{name}' does not suit {family}: it needs {_REQUIREMENTS[OBJECTIVES[name].makes]}. "
-            f"Choose from: {', '.join(sorted(suitable))}."
+            f"{reason}Choose from: {', '.join(sorted(suitable))}."
         )
     settings = validate(OBJECTIVES[name].settings, objective.model_extra or {}, "objective")
     values = settings.model_dump(mode="json")

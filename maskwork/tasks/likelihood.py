@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from maskwork import ops
 from maskwork.config import Config, ObjectiveConfig, named_family, read_settings
 from maskwork.config.loading import Command
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
@@ -22,7 +23,9 @@ from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
 from maskwork.inference.loading import load_runner
+from maskwork.models.op_shapes import op_shapes
 from maskwork.objectives import Objective, ObjectiveContext, build_objectives
+from maskwork.objectives.estimates import expected_row
 from maskwork.planning.facts import Facts
 from maskwork.planning.resolve import resolve, with_vocab_size
 from maskwork.rows import Vocabulary, row_format
@@ -109,7 +112,11 @@ def evaluate_lm(
         likelihood = objective.likelihood if len(choices) == 1 else None
         draws = draws or (_DRAWS_FOR_A_BOUND if likelihood == "bound" else 1)
         mixtures = [Mixture([source], [1], config.seed + draw) for draw in range(draws)]
-        micro_size = max(1, runner.tokens // config.data.seq_len)
+        row = expected_row(config)
+        if row.has_private_tokens:  # Those take kernels that no other use of a saved model does.
+            shapes = replace(op_shapes(config.model, row.length), private=True)
+            ops.select_backends(world.device, runner.engine.dtype, config.train.backend, shapes)
+        micro_size = max(1, runner.tokens // row.length)
         passes = StepRunner(Step(runner.model), runner.engine, world, rows, micro_size, mixtures[0].components)
         batches: Iterable[LocalBatch] = chain.from_iterable(
             _to_the_end(mixture, rows, limit, remembers) for mixture in mixtures
