@@ -18,6 +18,7 @@ from tokenizers import Tokenizer
 
 from maskwork.config import StorageConfig
 from maskwork.data_pipeline.caches import FETCHES_AT_ONCE, ReadCaches
+from maskwork.data_pipeline.origins import Origin, ShardOrigins
 from maskwork.data_pipeline.ranges import Bounds, cut_at
 from maskwork.data_pipeline.shard_format import (
     FORMAT_VERSION,
@@ -27,6 +28,7 @@ from maskwork.data_pipeline.shard_format import (
     CorpusManifest,
     ShardIndex,
     index_name,
+    origins_name,
     survey_name,
 )
 from maskwork.data_pipeline.survey import Survey
@@ -187,6 +189,26 @@ class Corpus:
                 write_atomically(kept, survey.stored())
         return survey
 
+    def origins(self, start: int, stop: int) -> list[tuple[int, int, Origin | None]]:
+        """A range of offsets, cut where documents begin, with each one's origin. Earlier releases' shards have none."""
+        found: list[tuple[int, int, Origin | None]] = []
+        for shard in range(bisect_right(self.first_tokens, start) - 1, bisect_right(self.first_tokens, stop - 1)):
+            first, origins = self.first_tokens[shard], self._origins(shard)
+            low, high = max(start, first) - first, min(stop, self.first_tokens[shard + 1]) - first
+            for begin, end, origin in origins.between(low, high) if origins else [(low, high, None)]:
+                if found and not begin and found[-1][2] == origin:  # It continues from the shard before.
+                    begin = found.pop()[0] - first
+                found.append((first + begin, first + end, origin))
+        return found
+
+    def _origins(self, shard: int) -> ShardOrigins | None:
+        entry = self.manifest.shards[shard]
+        origins: ShardOrigins | None = self.caches.indices.get(entry.origins_sha256)
+        if entry.origins_sha256 and not origins:
+            stored = self.read_file(origins_name(entry.name), entry.origins_sha256)
+            self.caches.indices.put(entry.origins_sha256, origins := ShardOrigins(stored), len(stored))
+        return origins
+
     def read_file(self, name: str, digest: str) -> bytes:
         return self._read(name, None, digest, "it")
 
@@ -240,7 +262,7 @@ class Corpus:
     ) -> list[str]:
         """Check all files against the manifest, and say what is wrong with each bad shard. Other damage is raised.
 
-        A shard whose name `is_trusted` is not read through: only its size, index and survey are checked.
+        A shard whose name `is_trusted` is not read through: only its size and the files beside it are checked.
         """
         self._read_tokenizer_file()
         self.read_conventions()
@@ -251,8 +273,9 @@ class Corpus:
             try:
                 self.check_size(number)
                 blocks = len(self._index(number).sha256)
-                if shard.survey_sha256:
-                    self.read_file(survey_name(shard.name), shard.survey_sha256)
+                for name_of, digest in ((survey_name, shard.survey_sha256), (origins_name, shard.origins_sha256)):
+                    if digest:
+                        self.read_file(name_of(shard.name), digest)
                 for block in range(0 if is_trusted and is_trusted(shard.name) else blocks):
                     self._read_block(number, block)
             except UserError as error:

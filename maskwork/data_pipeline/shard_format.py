@@ -1,4 +1,4 @@
-"""The prepared format: WebDataset tars of token blocks, an index and a survey beside each, and a manifest."""
+"""The prepared format: WebDataset tars of token blocks, an index, a survey and origins beside each, and a manifest."""
 
 import hashlib
 import io
@@ -10,13 +10,17 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from maskwork.data_pipeline.origins import OriginsWriter
 from maskwork.data_pipeline.survey import Survey
 from maskwork.io.files import write_atomically
 from maskwork.io.manifest import Digest, VersionedModel
 from maskwork.rows.packing import CHAT, DOCUMENT, FIELD, REPLY, Text
 
-FORMAT_VERSION = 3
-"""Only a corpus with chats or pairs has it; others have version 2. Version 1 has no surveys and no split."""
+FORMAT_VERSION = 4
+"""A corpus has the lowest version whose readers get it right: 4 with pairs or after an append, 3 with chats, or else 2.
+
+Version 1 has no surveys and no split. Any version may lack origins.
+"""
 MANIFEST, SPLIT = "manifest.json", "split.safetensors"
 UNFINISHED = "unfinished.json"
 """Holds a preparation's settings until its manifest is written."""
@@ -104,6 +108,7 @@ class Shard(VersionedModel):
     bytes: PositiveInt
     index_sha256: Digest
     survey_sha256: Digest | None = None
+    origins_sha256: Digest | None = None
 
 
 class CorpusManifest(VersionedModel):
@@ -144,6 +149,10 @@ def survey_name(shard: str) -> str:
     return shard.removesuffix(".tar") + ".survey.safetensors"
 
 
+def origins_name(shard: str) -> str:
+    return shard.removesuffix(".tar") + ".origins.safetensors"
+
+
 class ShardWriter:
     """Writes one shard, a block at a time. The index is written last, and marks the shard as finished."""
 
@@ -154,6 +163,7 @@ class ShardWriter:
         self.offsets = [0]
         self.digests: list[hashlib._Hash] = []
         self.surveys: list[Survey] = []
+        self.origins = OriginsWriter()
         self.tokens = self.documents = self.unknown_tokens = 0
         self.chats: Chats | None = None
         self.pairs: Pairs | None = None
@@ -172,7 +182,7 @@ class ShardWriter:
         self.pending = text.cut(whole, len(text))
 
     def finish(self) -> None:
-        """Write the last, short block, the survey and the index. The tar's closing bytes are part of that block."""
+        """Write the last, short block, and the files beside the shard. The tar's closing bytes are in that block."""
         if self.pending:
             self._write(self.pending)
         with self.file:
@@ -185,6 +195,8 @@ class ShardWriter:
         if self.digests:
             Path(self.file.name).replace(self.path)
             write_atomically(self.path.with_name(survey_name(self.path.name)), Survey.joined(self.surveys).stored())
+            if origins := self.origins.stored():
+                write_atomically(self.path.with_name(origins_name(self.path.name)), origins)
         else:
             Path(self.file.name).unlink()
         index = ShardIndex(

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -127,6 +127,10 @@ class PartWriter:
                 batch, tokenized = running.popleft()
                 context = before[-1:] if batch.is_rest else []
                 text = self.tokenizer.assemble(batch.pieces, tokenized.result(), context)
+                offsets = accumulate(tokenized.result().sizes, initial=writer.tokens)
+                for piece, offset in zip(batch.pieces, offsets, strict=False):
+                    if piece.origin and (piece.opens or not offset):
+                        writer.origins.add(offset, piece.origin)
                 before[:] = text.tokens[-1:].tolist() or context
                 writer.add(text)
 

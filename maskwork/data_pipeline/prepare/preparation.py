@@ -30,6 +30,7 @@ from maskwork.data_pipeline.shard_format import (
     Pairs,
     Shard,
     ShardIndex,
+    origins_name,
     survey_name,
 )
 from maskwork.data_pipeline.split import Split, split_by_content
@@ -169,13 +170,14 @@ class Preparation:
             index = parse(ShardIndex, data, str(path))
             name = path.name.replace(".index.json", ".tar")
             if index.tokens:
-                survey = self.out / survey_name(name)
+                survey, origins = self.out / survey_name(name), self.out / origins_name(name)
                 shard = Shard(
                     name=name,
                     tokens=index.tokens,
                     bytes=index.offsets[-1],
                     index_sha256=_sha256(data),
                     survey_sha256=_sha256(survey.read_bytes()) if survey.is_file() else None,
+                    origins_sha256=_sha256(origins.read_bytes()) if origins.is_file() else None,
                 )
                 shards.append(shard)
             blocks += len(index.sha256)
@@ -211,7 +213,7 @@ class Preparation:
             shards=shards,
         )
         if chats and self._given and (conventions := self._given.whole.conventions):
-            manifest.format_version = FORMAT_VERSION
+            manifest.format_version = 3
             write_atomically(self.out / CONVENTIONS, stored := conventions.model_dump_json(indent=2).encode())
             manifest.conventions_sha256 = _sha256(stored)
         if self.options.pair:

@@ -3,14 +3,16 @@
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 
+from maskwork.data_pipeline.origins import Origin
 from maskwork.data_pipeline.readers.formats import open_file, records_of
 from maskwork.data_pipeline.readers.inputs import InputFile
 from maskwork.data_pipeline.readers.record import (
     TEXT_FIELDS,
     UNDECODED,
     BadRecord,
+    Document,
     Piece,
     ReadOptions,
     Record,
@@ -30,9 +32,10 @@ def read_pieces(
 ) -> Iterator[Piece]:
     """`on_progress` is told how many more of the file's bytes have been read."""
     with open_file(file, options) as (kind, content, raw):
-        documents: Iterator[Iterable[str] | Piece]
+        documents: Iterator[Document]
         if pair := options.pair:
-            documents = pair.pieces(records_of(kind, content, file.name, options, pair.names), options)
+            pairs = pair.read(records_of(kind, content, file.name, options, pair.names), options)
+            documents = ((record.origin, Piece("\n".join(texts), opens=True, fields=texts)) for record, texts in pairs)
         elif kind == "text":
             documents = _plain_documents(content, file.name, options)
         else:
@@ -47,7 +50,7 @@ def read_pieces(
     on_progress(file.size - reported)
 
 
-def _pieces(documents: Iterator[Iterable[str] | Piece], name: str, options: ReadOptions) -> Iterator[Piece]:
+def _pieces(documents: Iterator[Document], name: str, options: ReadOptions) -> Iterator[Piece]:
     separators = options.separators
     line = re.compile(rf"^[ \t\ufeff]*({'|'.join(map(re.escape, separators))})[^\S\n]*$\n?", re.MULTILINE)
 
@@ -59,35 +62,40 @@ def _pieces(documents: Iterator[Iterable[str] | Piece], name: str, options: Read
                 options.say(f"{name}: a line that holds only {separator} ends a document.", about=separator)
                 yield from (None, text)
 
-    for document in documents:
-        yield from [document] if isinstance(document, Piece) else _cut(separated(document))
+    last, count = None, 0
+    for origin, text in documents:
+        count, last, own = count if origin == last else 0, origin, origin
+        for piece in [text] if isinstance(text, Piece) else _cut(separated(text), origin):
+            if piece.opens and (count := count + 1) > 1:
+                own = Origin(origin.file, f"{origin.id} #{count}")
+            yield piece if piece.origin is own else piece._replace(origin=own)
 
 
-def _cut(chunks: Iterable[str | None]) -> Iterator[Piece]:
+def _cut(chunks: Iterable[str | None], origin: Origin) -> Iterator[Piece]:
     """None stands for a separator. Blanks alone before or after one are no document."""
     text, opens, is_inside_word, is_separated = "", True, False, False
     for chunk in chunks:
         if chunk is None:
             if text.strip() or not opens:
-                yield Piece(text, opens, is_inside_word)
+                yield Piece(text, opens, is_inside_word, origin=origin)
             text, opens, is_inside_word, is_separated = "", True, False, True
             continue
         text, at = text + chunk, 0
         while len(text) - at > PIECE:
             word_end = _LAST_WORD_END.match(text, at, at + PIECE)
             stop = word_end.end() if word_end else at + PIECE
-            yield Piece(text[at:stop], opens, is_inside_word)
+            yield Piece(text[at:stop], opens, is_inside_word, origin=origin)
             at, opens, is_inside_word = stop, False, not word_end
         text = text[at:]
     if text.strip() or not (opens and is_separated):
-        yield Piece(text, opens, is_inside_word)
+        yield Piece(text, opens, is_inside_word, origin=origin)
 
 
-def _plain_documents(utf8: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Iterable[str]]:
-    def good(lines: Iterable[tuple[int, str]]) -> Iterator[str]:
+def _plain_documents(utf8: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Document]:
+    def good(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
         for number, line in lines:
             try:
-                yield Record(line, name, number).as_text(line, "the line")
+                yield number, Record(line, name, number).as_text(line, "the line")
             except BadRecord as bad:
                 options.skip(bad)
 
@@ -95,16 +103,18 @@ def _plain_documents(utf8: io.BufferedReader, name: str, options: ReadOptions) -
         text, number = text_of(utf8), 1
         while chunk := text.read(CHUNK) + text.readline(CHUNK):
             is_clean = chunk.isascii() or not UNDECODED.search(chunk)
-            yield from [chunk] if is_clean else good(enumerate(io.StringIO(chunk), number))
+            yield from [chunk] if is_clean else (line for _, line in good(enumerate(io.StringIO(chunk), number)))
             number += chunk.count("\n")
 
     unused = " --text-field does not apply to it." if options.text_field else ""
     options.say(f"Reading {name} and any like it as text, one document a {options.documents}.{unused}", about="text")
     if options.documents == "file":
-        yield whole()
+        yield Origin(name, "line 1"), whole()
     elif options.documents == "line":
-        yield from ([line] for line in good(lines_of(utf8, name)) if line.strip())
+        yield from ((Origin(name, f"line {n}"), [line]) for n, line in good(lines_of(utf8, name)) if line.strip())
     else:
         gaps = {"", *options.separators}
-        blocks = (block for gap, block in groupby(good(lines_of(utf8, name)), lambda x: x.strip() in gaps) if not gap)
-        yield from ((f"\n{line}" if index else line for index, line in enumerate(block)) for block in blocks)
+        for is_gap, block in groupby(good(lines_of(utf8, name)), lambda numbered: numbered[1].strip() in gaps):
+            if not is_gap:
+                number, first = next(block)
+                yield Origin(name, f"line {number}"), chain([first], (f"\n{line}" for _, line in block))

@@ -104,7 +104,8 @@ def _read_wet(content: io.BufferedReader, name: str, options: ReadOptions) -> It
             if len(data) != page.length:
                 raise UserError(f"{name}, record {number}: it is cut short, or over {MAX_RECORD:,} bytes.")
             if page.rec_type == "conversion":
-                yield Record({"text": data.decode("utf-8", "surrogateescape")}, name, number, "record")
+                key = page.rec_headers.get_header("WARC-Record-ID", "")
+                yield Record({"text": data.decode("utf-8", "surrogateescape")}, name, number, "record", key)
     except warcio.exceptions.ArchiveLoadFailed as error:
         raise UserError(f"{name} is damaged or cut short: {error}") from error
 
@@ -113,15 +114,15 @@ def _read_wiki(content: io.BufferedReader, name: str, options: ReadOptions) -> I
     """WikiExtractor's output: an article between each `<doc ...>` line and `</doc>`."""
     from xml.sax.saxutils import unescape  # Late, because it imports urllib.
 
-    article, opened_at, size = list[str](), 0, 0
+    article, opened_at, size, key = list[str](), 0, 0, ""
     for number, line in lines_of(content, name):
         opens = line.startswith("<doc ")
         if opens and not opened_at:
-            article, opened_at, size = [], number, 0
+            article, opened_at, size, key = [], number, 0, "".join(re.findall(r'^<doc id="([^"]*)"', line))
         elif opens or size > MAX_RECORD or (line.strip() and not opened_at):
             raise UserError(f"{name}, line {number}: a <doc> or </doc> is missing. For plain text, use --format text.")
         elif line.rstrip() == "</doc>":
-            yield Record({"text": unescape("\n".join(article).strip("\n"))}, name, opened_at)
+            yield Record({"text": unescape("\n".join(article).strip("\n"))}, name, opened_at, key=key)
             opened_at = 0
         else:
             article.append(line)

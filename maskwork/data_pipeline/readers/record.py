@@ -2,10 +2,11 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from maskwork.data_pipeline.origins import Origin
 from maskwork.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ TEXT_FIELDS = ("text", "txt", "content", "body", "document", "article", "raw_con
 UNDECODED = re.compile("[\ud800-\udfff]")
 """Bytes that do not decode become lone surrogates, so that they can be reported with their line."""
 
+_ID_FIELDS = ("id", "ID", "Id", "doc_id", "docid", "document_id", "_id", "uuid")
+_LONGEST_ID = 200
 _TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 
 
@@ -39,6 +42,12 @@ class Piece(NamedTuple):
     """How many of its first characters only repeat the end of the piece before, for the tokenizer to see."""
     fields: tuple[str, ...] = ()
     """For a pair, which is never cut: the query, the document and any negatives. Each is tokenised by itself."""
+    origin: Origin | None = None
+    """That of its document."""
+
+
+Document = tuple[Origin, Iterable[str] | Piece]
+"""As a reader finds it: its text in chunks of any size, or as one piece that is never cut."""
 
 
 class ChatWriter(Protocol):
@@ -112,10 +121,20 @@ class Record(NamedTuple):
     line: int
     unit: str = "line"
     """What `line` counts."""
+    key: str = ""
+    """Its id, in a format that keeps that apart from the fields."""
 
     @property
     def place(self) -> str:
         return f"{self.file}, {self.unit} {self.line}"
+
+    @property
+    def origin(self) -> Origin:
+        own: object = self.key
+        if not own and isinstance(self.values, dict):
+            own = next((self.values[name] for name in _ID_FIELDS if name in self.values), None)
+        is_usable = type(own) in (str, int) and own != ""
+        return Origin(self.file, str(own)[:_LONGEST_ID] if is_usable else f"{self.unit} {self.line}")
 
     def bad(self, problem: str) -> BadRecord:
         return BadRecord(f"{self.place}: {problem}")

@@ -28,7 +28,7 @@ def read_tar(stream: IO[bytes], name: str, options: ReadOptions) -> Iterator[Rec
         except UserError as error:
             options.skip(BadRecord(f"{name}, sample {number}: {error}"))
         else:
-            yield Record(values, name, number, "sample")
+            yield Record(values, name, number, "sample", key)
 
 
 def _content(member: bytes, name: str, options: ReadOptions) -> Any:

@@ -1,13 +1,14 @@
 """Which fields of a file's records hold the text, and the documents that they give."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 from maskwork.data_pipeline.readers.chats import chat_fields, conversation, is_chat
 from maskwork.data_pipeline.readers.record import (
     TEXT_FIELDS,
     BadRecord,
+    Document,
     Piece,
     ReadOptions,
     Record,
@@ -24,7 +25,7 @@ _LOOK_AHEAD = 16
 _ALPACA = ("instruction", "input", "context", "output", "response")
 
 
-def field_documents(records: Iterator[Record], kind: str, options: ReadOptions) -> Iterator[Iterable[str] | Piece]:
+def field_documents(records: Iterator[Record], kind: str, options: ReadOptions) -> Iterator[Document]:
     """A document for each value of the text field, which is chosen at the first record that shows it."""
     head = list(islice(records, 1))
     if head and not options.text_field and not head[0].first_of(TEXT_FIELDS) and not chat_fields(head[0]):
@@ -51,7 +52,8 @@ def field_documents(records: Iterator[Record], kind: str, options: ReadOptions) 
         else:
             if isinstance(record.values, dict) and not record.values.keys() <= seen and len(seen) < _MAX_NAMED:
                 _name_later_fields(record, fields, seen, options)
-            yield from (text if isinstance(text, Piece) else [text] for text in texts)
+            for text in texts:
+                yield record.origin, text if isinstance(text, Piece) else [text]
 
 
 def _documents_at(path: str, record: Record, options: ReadOptions) -> list[str | Piece]:
