@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from maskwork.checkpoint.hf import ADAPTERS
@@ -79,7 +80,13 @@ class ImportedWeights:
         self._converted = functools.lru_cache(1)(self._convert)
 
     def read(self, name: str, box: Box) -> Tensor:
-        return self._converted(name)[box.slices()].clone()
+        if not self.specs[name].is_by_expert:
+            return self._converted(name)[box.slices()].clone()
+        entry, (_, columns), out = self._entries[name], box.slices(), torch.empty(box.rows, box.columns)
+        shapes = [(1, *self.specs[other].shape[1:]) for other in entry.names]
+        for expert, values in enumerate(out, start=box.row):  # A layer's experts may be many gigabytes.
+            values.copy_(entry.from_hf(self.tensors.row(entry.hf_name, expert), shapes)[name].flatten()[columns])
+        return out
 
     def _convert(self, name: str) -> Tensor:
         entry = self._entries[name]

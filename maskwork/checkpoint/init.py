@@ -1,6 +1,7 @@
 """First weights that do not come from the seed alone: `model.init_from` and `model.word_vectors`."""
 
 import logging
+import math
 from collections.abc import Mapping
 from itertools import chain
 
@@ -20,6 +21,7 @@ from maskwork.model_parallel.param_spec import Box, ParamSpec
 logger = logging.getLogger(__name__)
 
 _TOKENS, _SEGMENTS, _POSITIONS = "embedding.tokens", "embedding.segments", "embedding.positions"
+_ROUTER = ".feed_forward.router.weight"
 # The stored token type that each new one starts as. Only UniLM adds types: its one-way and source types start as
 # BERT's first, and its target type as the second.
 _SEGMENT_SOURCES = (0, 1, 0, 0, 0, 1)
@@ -28,7 +30,10 @@ _BAND = 4096
 
 
 class PretrainedWeights:
-    """The weights of a saved model, fitted to a new run: a new head starts random, and embeddings follow its tokens."""
+    """The weights of a saved model, fitted to a new run.
+
+    A new head starts random, embeddings follow its tokens, and new experts are copies of its feed-forward networks.
+    """
 
     def __init__(
         self, saved: SavedModel, config: ModelConfig, specs: Mapping[str, ParamSpec], seed: int, tokens: TokenSources
@@ -36,11 +41,19 @@ class PretrainedWeights:
         self.saved, self.specs, self.tokens = saved, specs, tokens
         self.initial = InitialWeights(specs, seed)
         new_classes = config.labels != saved.config.labels
-        self.random = [name for name in specs if name not in saved.specs or (new_classes and "task.classes" in name)]
-        if lacking := [name for name in self.random if not name.startswith(HEAD_PARAMETERS)]:
+        self.upcycles = bool(config.expert_layers) and not saved.config.expert_layers
+        self.random = [
+            name for name in specs if self._source(name) not in saved.specs or (new_classes and "task.classes" in name)
+        ]
+        new = [name for name in self.random if not (self.upcycles and name.endswith(_ROUTER))]
+        if lacking := [name for name in new if not name.startswith(HEAD_PARAMETERS)]:
             raise UserError(f"{saved.name} lacks {', '.join(lacking[:5])}.")
-        if self.random:
-            logger.warning("Not in %s, and so starting random: %s.", saved.name, ", ".join(self.random))
+        if new:
+            logger.warning("Not in %s, and so starting random: %s.", saved.name, ", ".join(new))
+        if self.upcycles:
+            logger.info("Each expert starts as a copy of its layer's network in %s.", saved.name)
+            if not config.get("rescale_routing"):
+                logger.warning("With model.rescale_routing=false, the run does not start with that model's outputs.")
         if (config.max_positions or 0) > (saved.config.max_positions or 0):
             logger.warning(
                 "%s has %d positions, and this run %d. The new ones start as repeats of its own.",
@@ -50,7 +63,9 @@ class PretrainedWeights:
     def read(self, name: str, box: Box) -> Tensor:
         if name in self.random:
             return self.initial.read(name, box)
-        stored, wanted = self.saved.specs[name], self.specs[name]
+        stored, wanted = self.saved.specs[self._source(name)], self.specs[name]
+        if stored.name != name:
+            return self._copied_to_experts(stored, wanted, box)
         has_other_tokens = self.tokens.pieces or stored.shape[0] != wanted.shape[0]
         if wanted.is_by_token and has_other_tokens and stored.shape[1:] == wanted.shape[1:]:
             return self._by_token(stored, box)
@@ -62,6 +77,22 @@ class PretrainedWeights:
         values = read_whole(self.saved, stored)
         # Rows past the stored ones start again from its first, so that positions are tiled.
         return values[[row % len(values) for row in sources]][box.slices()]
+
+    def _source(self, name: str) -> str:
+        """The stored parameter that one of the run's starts from."""
+        is_copy = self.upcycles and self.specs[name].is_by_expert
+        return name.replace(".experts.", ".") + ".weight" if is_copy else name
+
+    def _copied_to_experts(self, dense: ParamSpec, stack: ParamSpec, box: Box) -> Tensor:
+        """Part of a stack in which every expert has the dense matrix. The box's columns are a run of its elements."""
+        width = stack.shape[2]
+        first, skipped = divmod(box.column, width)
+        count = math.ceil((skipped + box.columns) / width)
+        if stack.is_transposed:
+            band = self.saved.read(dense.name, Box(0, width, first, count)).T
+        else:
+            band = self.saved.read(dense.name, Box(first, count, 0, width))
+        return band.flatten()[skipped : skipped + box.columns].repeat(box.rows, 1)
 
     def _by_token(self, stored: ParamSpec, box: Box) -> Tensor:
         """Part of a table with a row for each token: the mean of its `TokenSources`, on whichever rank they lay."""

@@ -165,6 +165,16 @@ class ModelConfig(ModelSettings):
         return bool(self.get("causal") if self.has("causal") else load_family(self.family).causal)
 
     @property
+    def expert_count(self) -> int:
+        """The experts of each of its `expert_layers`, or 0."""
+        return self.get("experts") if self.expert_layers else 0
+
+    @property
+    def expert_layers(self) -> tuple[int, ...]:
+        """The blocks whose feed-forward network is a mixture of experts."""
+        return ()
+
+    @property
     def has_pair_head(self) -> bool:
         """Whether its pretraining head also classifies a row's pair of texts."""
         return False

@@ -192,8 +192,12 @@ def _blank(family: str) -> Any:
 
 def class_with_keys(keys: Sequence[str], causal: bool) -> type[ModelConfig]:
     """The settings class for `ModelSpec(settings=(...))`. Each key is as the first built-in family with it has it."""
+    from maskwork.models.layers.experts.settings import ExpertsConfig  # It is written with this module.
+
     classes: list[Any] = [spec.settings for spec in map(load_family, FAMILIES) if isinstance(spec.settings, type)]
     known = {key: field for each in reversed(classes) for key, field in each.model_fields.items()}
+    if of_experts := set(keys) & ExpertsConfig.model_fields.keys() - ModelConfig.model_fields.keys():
+        raise UserError(f"Only Llama and ModernBERT have '{min(of_experts)}'. Take it out of this family's `settings`.")
     defaults, fields = _OFF | {"causal": causal}, dict[str, Any]()
     for key in keys:
         if key not in known:

@@ -7,6 +7,7 @@ from maskwork.checkpoint.hf.adapter import StateDictAdapter
 from maskwork.checkpoint.hf.bert import BertAdapter, DistilBertAdapter
 from maskwork.checkpoint.hf.elmo import ElmoAdapter
 from maskwork.checkpoint.hf.eurobert import EuroBertAdapter
+from maskwork.checkpoint.hf.experts import MixtralAdapter, OlmoeAdapter, Qwen3MoeAdapter
 from maskwork.checkpoint.hf.gemma import GemmaAdapter
 from maskwork.checkpoint.hf.gpt import GptAdapter
 from maskwork.checkpoint.hf.llama import LlamaAdapter, MistralAdapter, Qwen2Adapter, Qwen3Adapter
@@ -22,6 +23,7 @@ _CLASSES = (
     *(XlnetAdapter, T5Adapter, Mt5Adapter, GptAdapter, ElmoAdapter),
     *(BertAdapter, DistilBertAdapter, RobertaAdapter, XlmRobertaAdapter, ModernBertAdapter),
     *(LlamaAdapter, MistralAdapter, Qwen2Adapter, Qwen3Adapter, GemmaAdapter, EuroBertAdapter),
+    *(MixtralAdapter, Qwen3MoeAdapter, OlmoeAdapter),
 )
 ADAPTERS: dict[str, StateDictAdapter[Any]] = {adapter.model_type: adapter() for adapter in _CLASSES}
 
@@ -39,11 +41,25 @@ def adapter_for(config: ModelConfig) -> StateDictAdapter[Any]:
     adapter = ADAPTERS[spec.adapter(config)]
     covered = {name for entry in adapter.entries(config) for name in entry.names}
     if lost := [name for name in _backbone(config) if name not in covered]:
+        if any(".experts." in name for name in lost):
+            raise UserError(
+                f"transformers has no class for a {config.family} with experts, so it cannot be exported or aligned. "
+                "Give the run's folder to maskwork's other commands, or to maskwork.load."
+            )
         raise UserError(
             f"The family {config.family} cannot be exported or aligned as {adapter.model_type}, which has no place "
             f"for {len(lost)} of its parameters: {', '.join(lost[:3])}."
         )
     return adapter
+
+
+def export_problem(config: ModelConfig) -> str | None:
+    """Why no other program has this model, if none does."""
+    try:
+        adapter_for(config).to_hf_config(config)
+    except UserError as error:
+        return str(error)
+    return None
 
 
 @lru_cache(maxsize=4)

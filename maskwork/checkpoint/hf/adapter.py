@@ -36,24 +36,29 @@ class Entry:
     def to_hf(self, parts: Sequence[Tensor]) -> Tensor:
         joined = torch.cat(list(parts), self.dim) if len(parts) > 1 else parts[0]
         if self.transposed:
-            joined = joined.T
+            joined = joined.mT
         return joined.reshape(self.hf_shape or joined.shape).contiguous()
 
     def shape_in_hf(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
         """That of `to_hf`. Joining meta tensors to find it would import torch's compiler, which takes seconds."""
         joined = self._joined_shape(shapes)
-        return self.hf_shape or (joined[::-1] if self.transposed else joined)
+        return self.hf_shape or (_transposed(joined) if self.transposed else joined)
 
     def from_hf(self, tensor: Tensor, shapes: Sequence[tuple[int, ...]]) -> dict[str, Tensor]:
         """The inverse of `to_hf`: our parameters by name, given the shape of each."""
         shape, sizes = self._joined_shape(shapes), [part[self.dim] for part in shapes]
-        joined = tensor.reshape(shape[::-1]).T if self.transposed else tensor.reshape(shape)
+        joined = tensor.reshape(_transposed(shape)).mT if self.transposed else tensor.reshape(shape)
         return dict(zip(self.names, joined.split(sizes, self.dim), strict=True))
 
     def _joined_shape(self, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
         shape = list(shapes[0])
         shape[self.dim] = sum(part[self.dim] for part in shapes)
         return tuple(shape)
+
+
+def _transposed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Of a matrix, or of each in a stack."""
+    return (*shape[:-2], shape[-1], shape[-2])
 
 
 def modules(names: Mapping[str, str], hf_scope: str = "", scope: str = "", transposed: bool = False) -> Iterator[Entry]:
@@ -116,6 +121,10 @@ class StateDictAdapter(ABC, Generic[Family]):
     @abstractmethod
     def to_hf_config(self, config: Family) -> dict[str, Any]:
         """The options in its configuration file that are particular to this architecture."""
+
+    def in_files(self, hf_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """An entry's tensor as its files hold it."""
+        yield hf_name, tensor
 
     def recognises(self, hf_config: HFConfig) -> bool:
         """Whether a configuration is of this architecture, although it does not name `model_type`."""

@@ -32,7 +32,7 @@ _QUESTION_PREFIX = re.compile(r"^transformer\.")
 """What its class for questions has in place of the usual prefix."""
 
 
-def _classes(name: str) -> dict[str, str]:
+def decoder_classes(name: str) -> dict[str, str]:
     return {"lm": f"{name}ForCausalLM", "classify": f"{name}ForSequenceClassification", "none": f"{name}Model"}
 
 
@@ -40,7 +40,7 @@ class LlamaAdapter(StateDictAdapter[LlamaConfig]):
     """Llama. An export spells the rotation as older files do, which every version of transformers reads."""
 
     model_type = "llama"
-    hf_classes = _classes("Llama")
+    hf_classes = decoder_classes("Llama")
     hf_block = "LlamaDecoderLayer"
     head_tensors = {"classify": "score.weight", "lm": OUTPUT}
     other_heads = ("qa_outputs",)
@@ -110,13 +110,13 @@ def block_to_hf(config: LlamaConfig | EuroBertConfig) -> dict[str, Any]:
     }
 
 
-def _window_from_hf(hf_config: HFConfig) -> int:
+def window_from_hf(hf_config: HFConfig) -> int:
     """Without causality, transformers lets a token see one place further than its sliding_window does with it."""
     window = hf_config.get("sliding_window", 4096)
     return 0 if window is None else int(window + (not hf_config.is_causal()))
 
 
-def _window_to_hf(config: LlamaConfig) -> int | None:
+def window_to_hf(config: LlamaConfig) -> int | None:
     return config.window - (not config.causal) if config.window else None
 
 
@@ -124,11 +124,11 @@ class MistralAdapter(LlamaAdapter):
     """Mistral: a Llama with a window in every layer."""
 
     model_type = "mistral"
-    hf_classes = _classes("Mistral")
+    hf_classes = decoder_classes("Mistral")
     hf_block = "MistralDecoderLayer"
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
-        return super().from_hf_config(hf_config, tensors) | {"window": _window_from_hf(hf_config)}
+        return super().from_hf_config(hf_config, tensors) | {"window": window_from_hf(hf_config)}
 
     def to_hf_config(self, config: LlamaConfig) -> dict[str, Any]:
         if config.global_layers:
@@ -136,7 +136,7 @@ class MistralAdapter(LlamaAdapter):
                 "A Llama with a window is exported as Mistral, which has it in every layer. Only one with "
                 "model.qk_norm or model.qkv_bias, which is exported as Qwen, can have model.global_layers too."
             )
-        return super().to_hf_config(config) | {"sliding_window": _window_to_hf(config)}
+        return super().to_hf_config(config) | {"sliding_window": window_to_hf(config)}
 
 
 class _QwenAdapter(LlamaAdapter):
@@ -144,7 +144,7 @@ class _QwenAdapter(LlamaAdapter):
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
         settings = super().from_hf_config(hf_config, tensors)
-        size, layers = _window_from_hf(hf_config), settings["layers"]
+        size, layers = window_from_hf(hf_config), settings["layers"]
         window = size if hf_config.get("use_sliding_window") else 0
         first_windowed = min(layers, hf_config.get("max_window_layers", 28))
         unwindowed = global_layers(hf_config, range(first_windowed if window else layers))
@@ -160,7 +160,7 @@ class _QwenAdapter(LlamaAdapter):
         kinds = layer_types(config)
         return super().to_hf_config(config) | {
             "use_sliding_window": SLIDING in kinds,
-            "sliding_window": _window_to_hf(config),
+            "sliding_window": window_to_hf(config),
             "max_window_layers": kinds.index(SLIDING) if SLIDING in kinds else config.layers,
             "layer_types": kinds,
         }
@@ -170,7 +170,7 @@ class Qwen2Adapter(_QwenAdapter):
     """Qwen2: biases on queries, keys and values, which no option speaks of."""
 
     model_type = "qwen2"
-    hf_classes = _classes("Qwen2")
+    hf_classes = decoder_classes("Qwen2")
     hf_block = "Qwen2DecoderLayer"
     imposes_tokenizer = True
     fixed = LlamaAdapter.fixed | {"use_mrope": False}
@@ -183,7 +183,7 @@ class Qwen3Adapter(_QwenAdapter):
     """Qwen3: a norm on each head's queries and keys, and heads of 128 channels whatever the width."""
 
     model_type = "qwen3"
-    hf_classes = _classes("Qwen3")
+    hf_classes = decoder_classes("Qwen3")
     hf_block = "Qwen3DecoderLayer"
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Weight files of other programs, read a tensor at a time and without running any code of theirs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ class WeightFiles:
         self.path = path
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._stacks: dict[str, list[list[Callable[[], Tensor]]]] = {}
         for file in [path] if path.is_file() else _weight_files(path):
             if not file.is_file():
                 raise UserError(f"The weight file {file} is missing.")
@@ -31,7 +33,15 @@ class WeightFiles:
         return name in self.shapes
 
     def __getitem__(self, name: str) -> Tensor:
-        tensor = self._readers[name]()
+        return self._as_float(name, self._readers[name]())
+
+    def row(self, name: str, index: int) -> Tensor:
+        """`self[name][index]`, for which only that is read."""
+        if name in self._stacks:
+            return torch.cat([self._as_float(name, read()) for read in self._stacks[name][index]])
+        return self._as_float(name, self._readers[name]()[index])
+
+    def _as_float(self, name: str, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             raise UserError(f"{self.path} holds {name} as {tensor.dtype}. Quantised weights cannot be imported.")
         return tensor.float()
@@ -50,6 +60,19 @@ class WeightFiles:
     def replace(self, name: str, tensor: Tensor) -> None:
         self.shapes[name] = tuple(tensor.shape)
         self._readers[name] = lambda: tensor
+
+    def stack(self, name: str, rows: Sequence[Sequence[str]]) -> None:
+        """Keep tensors of one shape as one, `name`, unless that is there. Each of its rows is some of them, joined."""
+        if name in self or not rows:
+            return
+        first, shape = rows[0][0], self.shape(rows[0][0])
+        for piece in chain.from_iterable(rows):
+            if self.shape(piece) != shape:
+                raise UserError(f"{self.path}: {piece} is {self.shapes[piece]}, but {first} is {shape}.")
+            del self.shapes[piece]
+        self._stacks[name] = [[self._readers.pop(piece) for piece in row] for row in rows]
+        stacked = (len(rows), len(rows[0]) * shape[0], *shape[1:])
+        self._add(name, stacked, lambda: torch.stack([self.row(name, index) for index in range(len(rows))]))
 
     def alias(self, name: str, of: str) -> None:
         """Let the tensor `of` stand in for `name`, if only the former is there."""

@@ -1,4 +1,4 @@
-"""Llama, and the models that share its block: SmolLM2, Qwen2 and Qwen3."""
+"""Llama, and the models that share its block: SmolLM2, Qwen2 and Qwen3, and with experts Mixtral and OLMoE."""
 
 from dataclasses import replace
 from typing import Literal
@@ -6,18 +6,20 @@ from typing import Literal
 from pydantic import NonNegativeInt
 
 from maskwork.config import ModelConfig
+from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.vocab_parallel import TOKEN_EMBEDDING, VocabParallelOutput
 from maskwork.models.layers.base import Layer
 from maskwork.models.layers.block import BlockConfig, InitStds, stack_of_blocks
 from maskwork.models.layers.embeddings import PlainEmbedding
+from maskwork.models.layers.experts.settings import ExpertsConfig
 from maskwork.models.layers.heads import ClassifierHead, Head, LanguageHead
 from maskwork.models.layers.norm import Norm
 from maskwork.models.settings import Causal, GlobalLayers, HeadSize, InitStd, KvHeads, RopeBase, Scaling, check_rotary
 from maskwork.models.spec import ModelSpec
 
 
-class LlamaConfig(ModelConfig):
+class LlamaConfig(ExpertsConfig):
     activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
     init_std: InitStd = 0.02
     head_size: HeadSize
@@ -28,8 +30,8 @@ class LlamaConfig(ModelConfig):
     """The sliding window of attention: a token sees this many, itself included. 0 turns it off."""
     global_layers: GlobalLayers = ()
     """The layers without the sliding window, counted from 0."""
-    qk_norm: bool = False
-    """An RMSNorm on each head's queries and keys, as in Qwen3."""
+    qk_norm: bool | Literal["across_heads"] = False
+    """An RMSNorm on each head's queries and keys, as in Qwen3; or with experts one `across_heads`, as in OLMoE."""
     qkv_bias: bool = False
     """Biases on queries, keys and values, as in Qwen2."""
     tied: bool = True
@@ -38,6 +40,8 @@ class LlamaConfig(ModelConfig):
 
     def check(self) -> None:
         check_rotary(self)
+        if self.qk_norm == "across_heads" and not self.experts:
+            raise UserError("model: qk_norm=across_heads is OLMoE's, and needs model.experts. Or set it to true.")
 
 
 def llama_block(config: ModelConfig) -> BlockConfig:
@@ -55,7 +59,12 @@ def llama_block(config: ModelConfig) -> BlockConfig:
 
 
 def layers(params: ParamStore, config: LlamaConfig) -> list[Layer]:
-    full = replace(llama_block(config), qkv_bias=config.qkv_bias, qk_norm=config.qk_norm)
+    full = replace(
+        llama_block(config),
+        qkv_bias=config.qkv_bias,
+        qk_norm=config.qk_norm is True,
+        whole_qk_norm=config.qk_norm == "across_heads",
+    )
     windowed = replace(full, reach=config.window - 1) if config.window else full
     embedding = PlainEmbedding(params, config)
     head = decoder_head(params, config, Norm(params / "norm", config, rms=True), config.tied)
@@ -75,6 +84,8 @@ def decoder_head(params: ParamStore, config: ModelConfig, norm: Norm, tied: bool
 
 
 def _adapter(config: LlamaConfig) -> str:
+    if config.experts:
+        return {"across_heads": "olmoe", True: "qwen3_moe", False: "mixtral"}[config.qk_norm]
     if config.qk_norm:
         return "qwen3"
     if config.qkv_bias:

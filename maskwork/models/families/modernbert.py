@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from maskwork.config import ModelConfig
 from maskwork.config.model import OnStart
 from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
@@ -15,6 +14,7 @@ from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.block import BlockConfig, InitStds, stack_of_blocks
 from maskwork.models.layers.embeddings import PlainEmbedding
+from maskwork.models.layers.experts.settings import ExpertsConfig
 from maskwork.models.layers.heads import Head, HeadTransform, LanguageHead, SpanHead, row_loss
 from maskwork.models.layers.norm import Norm
 from maskwork.models.layers.token_meta import targets
@@ -33,7 +33,7 @@ from maskwork.models.settings import (
 from maskwork.models.spec import ModelSpec
 
 
-class ModernBertConfig(ModelConfig):
+class ModernBertConfig(ExpertsConfig):
     activation: Literal["gelu", "silu", "gelu_tanh", "relu"] = "gelu"
     init_std: InitStd = 0.02
     kv_heads: KvHeads

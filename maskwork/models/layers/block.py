@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -16,9 +16,12 @@ from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.attention import Attention, EncoderKeys, OwnKeys, Projections, RememberedKeys
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.cost import Cost, Workload
+from maskwork.models.layers.experts.mixture import MixtureOfExperts
+from maskwork.models.layers.experts.settings import ExpertsConfig
 from maskwork.models.layers.feed_forward import FeedForward
 from maskwork.models.layers.heads import Head
 from maskwork.models.layers.norm import Norm
+from maskwork.models.layers.normed_projections import NormedProjections
 from maskwork.models.layers.positions import PositionScheme, Rotary
 from maskwork.models.layers.stack import SINGLE_STACK, Stack
 from maskwork.models.layers.sublayer import Branch, Sublayer
@@ -82,6 +85,10 @@ class BlockConfig:
     """Dropout on attention's probabilities. torch's flash attention cannot draw our masks."""
     feed_forward_dropout: bool = True
     """Dropout on the feed-forward network's output."""
+    experts: bool = False
+    """A mixture of `model.experts` in place of that network. `stack_of_blocks` sets it."""
+    whole_qk_norm: bool = False
+    """An RMSNorm on a token's queries and keys across all heads. The block must keep all its tokens."""
 
     def sublayers(
         self, params: ParamStore, config: ModelConfig, stack: Stack, kept: Stack, positions: PositionScheme | None
@@ -140,6 +147,11 @@ class BlockConfig:
         return Attention(params, stack, projections, keys, scale=self._scale(config), score_dropout=self.score_dropout)
 
     def feed_forward(self, params: ParamStore, config: ModelConfig, stack: Stack) -> Branch:
+        if self.experts:
+            assert isinstance(config, ExpertsConfig)
+            if not self.gated or self.feed_forward_bias or self.inner_dropout:
+                raise UserError("model.experts needs a gated feed-forward network without biases or inner dropout.")
+            return MixtureOfExperts(params, config, stack, self.stds.up, self.stds.down)
         return FeedForward(
             params,
             config,
@@ -155,7 +167,7 @@ class BlockConfig:
         return math.pow(self.score_divisor or config.head_dim, -0.5) if self.scaled else 1.0
 
     def _projections(self, params: ParamStore, config: ModelConfig) -> Projections:
-        return Projections(
+        return (NormedProjections if self.whole_qk_norm else Projections)(
             params,
             config,
             qkv_bias=self.attention_bias or self.qkv_bias,
@@ -231,6 +243,9 @@ class Block(Sublayers):
 
 def stack_of_blocks(params: ParamStore, config: ModelConfig, blocks: Sequence[BlockConfig], head: Head) -> list[Layer]:
     """A model's only stack. Its last block drops the tokens that the head does not read, if the head expects that."""
+    if config.expert_layers:  # A router's balance is over all tokens.
+        head.pre_gathered = False
+        blocks = [replace(block, experts=index in config.expert_layers) for index, block in enumerate(blocks)]
     gathers = {len(blocks) - 1: head.output_positions} if head.pre_gathered else {}
     return [
         Block(params / f"blocks.{index}", config, block, output_positions=gathers.get(index))

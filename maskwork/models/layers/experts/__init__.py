@@ -1,0 +1,1 @@
+"""Mixtures of experts: their settings, the router and its balance, and the layer."""
