@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
+
 from maskwork.batch import Example
 from maskwork.config.loading import code_named_in
 from maskwork.data_pipeline.loader.build import SourceCatalog
@@ -44,7 +46,15 @@ def first_examples(
         mixture = SourceCatalog(tokenizer, locations).mixture(config)
         batches = mixture.batches(range(min(count, config.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.components, rows.examples, strict=True) for rows in batches), count)
-        return [mixture.components[kind]._asdict() | _in_words(example, tokenizer) for kind, example in drawn]
+        in_words = _pair_in_words if config.objective.is_contrastive else _in_words
+        return [mixture.components[kind]._asdict() | in_words(example, tokenizer) for kind, example in drawn]
+
+
+def _pair_in_words(example: Example, tokenizer: ModelTokenizer) -> dict[str, str]:
+    spellings, row = tokenizer.vocabulary.spellings, example.inputs
+    texts = np.split(row.ids, np.flatnonzero(np.diff(row.document)) + 1)
+    names = ["query", "document", *(f"negative {number}" for number in range(1, len(texts) - 1))]
+    return {name: _on_one_line(b"".join(spellings[i] for i in ids)) for name, ids in zip(names, texts, strict=True)}
 
 
 def _in_words(example: Example, tokenizer: ModelTokenizer) -> dict[str, str]:

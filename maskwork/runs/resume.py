@@ -76,7 +76,7 @@ class ResumePoint:
         settings = phases[0]
         valid = settings.data.valid.values() if settings.train.valid_every else ()
         for source in (*(source for phase in phases for source in phase.data.train), *valid):
-            if not source.input and not is_prepared(source.path, settings.data.storage):
+            if source.is_corpus(settings.objective) and not is_prepared(source.path, settings.data.storage):
                 raise UserError(
                     f"The nodes do not share {self.out}, so they need prepared data, and {redact_url(source.path)} is "
                     "no prepared corpus. Run `maskwork data prepare`, and copy the result to each node or to the store."

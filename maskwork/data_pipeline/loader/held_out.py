@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from maskwork.config import Config, SourceConfig
 from maskwork.data_pipeline.loader.build import SourceCatalog, names_of
 from maskwork.data_pipeline.loader.mixture import Mixture
+from maskwork.data_pipeline.loader.pairs import HeldOutPairs
 from maskwork.data_pipeline.loader.scoring import ScoredSource
 from maskwork.data_pipeline.loader.sources import ExampleSource, Source
 from maskwork.data_pipeline.overlap import NOTABLE_SHARE, Found, among, trained_on
@@ -17,6 +18,7 @@ from maskwork.data_pipeline.survey import PHRASE_TOKENS
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.storage import redact_url
+from maskwork.objectives.contrastive import Contrastive
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +42,10 @@ class HeldOutSets:
         self.catalog, self.config, self.trained, self.collective = catalog, config, trained, collective
         self._copies = np.frombuffer(bytes.fromhex(known_copies), "<u8")
         """Hashes of the documents that are left out."""
-        named = list(config.data.valid.values())
+        named, objective = list(config.data.valid.values()), config.objective
         catalog.open(config, [*trained, *named], collective, split=trained)
-        self._trained_texts = {catalog.fingerprint(config, each): each for each in trained if not each.input}
-        texts = {catalog.fingerprint(config, each): each for each in named or trained if not each.input}
+        self._trained_texts = {catalog.fingerprint(config, each): each for each in trained if each.is_corpus(objective)}
+        texts = {catalog.fingerprint(config, each): each for each in named or trained if each.is_corpus(objective)}
         self._passages = collective.run_on_rank0(
             lambda: {
                 key: whole_text(catalog.corpus(config, source), capped=True)
@@ -67,17 +69,21 @@ class HeldOutSets:
             sets = [self._source(phase, name, source) for name, source in phase.data.valid.items()]
             return [Mixture([source], [1], phase.seed) for source in sets if source]
         sources = [self._source(phase, *named) for named in zip(names_of(phase), phase.data.train, strict=True)]
+        if phase.objective.is_contrastive:  # A sample of a few batches would miss some sources.
+            return [Mixture([source], [1], phase.seed) for source in sources if source]
         kept = [pair for pair in zip(sources, self.catalog.weights(phase), strict=True) if pair[0]]
         return [Mixture([each for each, _ in kept if each], [weight for _, weight in kept], phase.seed)] if kept else []
 
     def _source(self, phase: Config, name: str, source: SourceConfig) -> Source | None:
         rows = phase.batch.global_size
-        if source.input:
+        if not source.is_corpus(phase.objective):
             examples, indices = self.catalog.examples(phase, source), self._example_indices(phase, name, source)
             if indices:
                 return ExampleSource(name, examples.fingerprint, examples.example, indices, rows, phase.seed, True)
         elif (passages := self._passages[self.catalog.fingerprint(phase, source)]).tokens:
             corpus, choices = self.catalog.corpus(phase, source), self.catalog.objectives(phase, source)
+            if isinstance(objective := choices[0].objective, Contrastive):
+                return HeldOutPairs(name, corpus, passages, objective, rows, phase.seed)
             return ScoredSource(name, corpus, passages, choices, rows)
         if phase.data.valid and not self.catalog.by_position:
             raise UserError(

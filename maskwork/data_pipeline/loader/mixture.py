@@ -131,7 +131,7 @@ class Mixture:
         states = dict(zip(rows, map(_RowState.from_stored, cursors.tolist()), strict=True))
         generator = KeyedGenerator()
         for number in count(after + 1):
-            drawn = {row: bisect_right(self._thresholds, uniform("kind", self.seed, number, row)) for row in rows}
+            drawn = {row: self._draw(number, row) for row in rows}
             for row, component in drawn.items():
                 source, objective = self._indices[component]
                 self.sources[source].read_ahead(row, states[row].cursors[source], objective)
@@ -142,6 +142,11 @@ class Mixture:
                     state.history = 0  # The model has not seen this text, so it must not count on remembering it.
             stored = np.array([state.stored() for state in states.values()], np.int64)
             yield LocalBatch(number, examples, list(drawn.values()), stored)
+
+    def _draw(self, number: int, row: int) -> int:
+        """The row's component in this batch."""
+        drawer = 0 if self.sources[0].fills_batch else row
+        return bisect_right(self._thresholds, uniform("kind", self.seed, number, drawer))
 
     def _read(self, number: int, row: int, component: int, state: _RowState, generator: KeyedGenerator) -> Example:
         """The row's example in this batch, from this component. The row's state moves on."""
