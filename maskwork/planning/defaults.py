@@ -118,7 +118,9 @@ def with_kept_values(values: Values, initial: InitialModel | None) -> Values:
     if "task.epochs" in dotted(values):
         del stored["train"]["steps"]
     kept = {name: stored[name] for name in ("seed", "batch", "optimizer", "train", "checkpoint", "monitoring")}
-    return _with_objective(extended(kept, values), None if run.task else run.objective)
+    return _with_objective(
+        extended(kept, values), None if run.task and not run.objective.is_contrastive else run.objective
+    )
 
 
 def with_initial_model(values: Values, initial: InitialModel, is_new_run: bool) -> Values:

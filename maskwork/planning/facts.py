@@ -6,6 +6,7 @@ from pathlib import Path
 
 from maskwork.config import Config, ModelConfig, ObjectiveConfig, Settings
 from maskwork.config.phases import Phase, in_force
+from maskwork.objectives.contrastive import SentenceModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,8 @@ class InitialModel:
     seq_len: int | None = None
     memory: int | None = None
     negatives: int | None = None
+    sentence_model: SentenceModel | None = None
+    """If it is an embedder, how it makes a vector of a text."""
     dropouts: Mapping[str, float] = field(default_factory=dict)
     """An import's rates, by their names in its configuration file."""
     resumed: Settings | None = None

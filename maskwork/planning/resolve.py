@@ -24,6 +24,7 @@ from maskwork.planning.defaults import (
     with_initial_model,
     with_kept_values,
 )
+from maskwork.planning.embedders import as_embedder, with_embedder_of
 from maskwork.planning.facts import Facts, InitialModel
 from maskwork.planning.limits import check_limits
 from maskwork.planning.recipe import Recipe
@@ -44,7 +45,9 @@ def resolve(command: Command, facts: Facts, defaults: Mapping[str, Any] | None =
     values = resumed_values(command, stored) if stored else with_kept_values(command.values, initial)
     values = extended(set_defaults({}, {"out": str(NO_RUN), **(defaults or {})}), values)
     if initial:
-        values = with_initial_model(values, initial, is_new_run=not (stored or initial.resumed))
+        values = with_initial_model(
+            with_embedder_of(values, initial), initial, is_new_run=not (stored or initial.resumed)
+        )
     settings = validate(Settings, values)
     check_limits(settings)
     settings = settings.changed(step=checked_step(settings.step))
@@ -53,7 +56,7 @@ def resolve(command: Command, facts: Facts, defaults: Mapping[str, Any] | None =
     written = phases_of(with_family_choices(with_default_rates(settings, initial)), past, step)
     for phase in written:
         check_limits(phase.config)
-    phases = with_defaults(written, initial, stored)
+    phases = [phase.map(as_embedder) for phase in with_defaults(written, initial, stored)]
     _check_family_keys_vary(settings, type(phases[0].config.model))
     recipe = _for_this_job(_with_heads(phases, step), facts)
     check_step([phase.config for phase in recipe.phases])

@@ -52,6 +52,7 @@ def facts_of(saved: SavedModel) -> InitialModel:
         seq_len=record.seq_len,
         memory=record.memory,
         negatives=record.negatives,
+        sentence_model=saved.sentence_model,
         dropouts=saved.weights.dropouts if isinstance(saved.weights, ImportedWeights) else {},
         resumed=saved.run_config if saved.is_resumed else None,
     )

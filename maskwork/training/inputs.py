@@ -12,7 +12,7 @@ from maskwork.batch import Example
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config, Settings
 from maskwork.config.phases import Phase, sources_of
-from maskwork.data_pipeline.loader.build import DataLoaders, SourceCatalog
+from maskwork.data_pipeline.loader.build import DataLoaders, SourceCatalog, location_key
 from maskwork.data_pipeline.loader.held_out import HeldOutSets
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.sources import CorpusSource, LanePosition
@@ -120,7 +120,7 @@ def prepare_text(
 
     later_sources = sources[len(config.data.train) :]
     tokenizer, locations = prepare_sources(config, cache, known, rows.predicts_words, complete, later=later_sources)
-    by_path = dict(zip((source.path for source in sources), locations, strict=True))
+    by_path = dict(zip(map(location_key, sources), locations, strict=True))
     if trained_with is None or trained_with is known:
         return PreparedText(tokenizer, by_path, TokenSources())
     return PreparedText(tokenizer, by_path, token_sources(trained_with, tokenizer))
@@ -179,7 +179,7 @@ def _with_validation(
                 stored, first, {each.origin: catalog.fingerprint(first, each) for each in first.data.train}
             )
         )
-    trained = [source for source in sources_of(recipe.phases) if source.path in catalog.locations]
+    trained = [source for source in sources_of(recipe.phases) if location_key(source) in catalog.locations]
     sets = HeldOutSets(catalog, first, trained, collective, stored.digests.get("copies", "") if stored else "")
 
     def rows_of(phase: Config) -> tuple[object, ...]:
@@ -196,7 +196,7 @@ def _with_validation(
 def _prepare_for_validation(first: Config, catalog: SourceCatalog, cache: Path) -> dict[str, str]:
     """By its path, where each set is that training does not read."""
     sets = tuple(first.data.valid.values()) or first.data.train
-    missing = tuple(source for source in sets if source.path not in catalog.locations)
+    missing = tuple(source for source in sets if location_key(source) not in catalog.locations)
     if not missing:
         return {}
     only_those, words = first.changed(data={"train": missing, "tokenizer": None}), first.model.rows.predicts_words
@@ -208,7 +208,7 @@ def _prepare_for_validation(first: Config, catalog: SourceCatalog, cache: Path) 
         raise UserError(
             f"{error} Validation reads what is held out of the first phase's sources: restore them, or set data.valid."
         ) from error
-    return dict(zip((source.path for source in missing), locations, strict=True))
+    return dict(zip(map(location_key, missing), locations, strict=True))
 
 
 def _log_chats(mixtures: Sequence[Mixture]) -> None:

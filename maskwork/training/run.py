@@ -206,7 +206,8 @@ def _plan(recipe: Recipe, inputs: TrainingInputs, world: DistContext) -> tuple[R
     warn_of_past_stop(recipe)
     kernels = KernelChoice(recipe.to_come[0].config, world)
     devices = replace(devices_of(world), free_gpu_memory=kernels.free_bytes)
-    plan = world.collective.run_on_all(lambda: plan_run(recipe, devices))
+    longest_rows = [max(source.longest_row or 0 for source in each.sources) for each in inputs.loaders.phases]
+    plan = world.collective.run_on_all(lambda: plan_run(recipe, devices, longest_rows))
     log_recipe(plan, inputs.loaders.phases)
     if inputs.initial_model and not recipe.step:
         log_inheritance(recipe.first, facts_of(inputs.initial_model))

@@ -62,7 +62,10 @@ class Validator:
         engine, scored = self.engine, []
         rows = engine.mesh.rows.share(config.batch.global_size)
         for mixture in sets:
-            runner = StepRunner(self.step, engine, self.world, rows, micro_size, mixture.components)
+            by_length = config.objective.is_contrastive
+            runner = StepRunner(
+                self.step, engine, self.world, rows, micro_size, mixture.components, by_length=by_length
+            )
             if losses := runner.validate(self._batches(mixture, rows, config)):
                 scored.append((mixture, losses))
             mixture.release()
