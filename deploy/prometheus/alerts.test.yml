@@ -105,6 +105,40 @@ tests:
     exp_alerts:
     - exp_labels: {run: sick, severity: page}
       exp_annotations: {summary: sick has no recent checkpoint.}
+- name: MaskworkCheckpointOld  # with checkpoint.interval
+  interval: 1m
+  input_series:
+  - {series: 'maskwork_last_checkpoint_timestamp_seconds{run="sick"}', values: '0x45'}
+  - {series: 'maskwork_checkpoint_interval_steps{run="sick"}', values: 1000x45}
+  - {series: 'maskwork_checkpoint_interval_seconds{run="sick"}', values: 600x45}
+  - {series: 'maskwork_step_duration_seconds{run="sick"}', values: 2x45}
+  - {series: 'maskwork_checkpoint_duration_seconds{run="sick"}', values: 30x45}
+  - {series: 'maskwork_last_checkpoint_timestamp_seconds{run="well"}', values: '0x45'}
+  - {series: 'maskwork_checkpoint_interval_steps{run="well"}', values: '0x45'}
+  - {series: 'maskwork_checkpoint_interval_seconds{run="well"}', values: 1800x45}
+  - {series: 'maskwork_step_duration_seconds{run="well"}', values: 2x45}
+  - {series: 'maskwork_checkpoint_duration_seconds{run="well"}', values: 30x45}
+  alert_rule_test:
+  - eval_time: 40m
+    alertname: MaskworkCheckpointOld
+    exp_alerts:
+    - exp_labels: {run: sick, severity: page}
+      exp_annotations: {summary: sick has no recent checkpoint.}
+- name: MaskworkRouterCollapsed
+  interval: 1m
+  input_series:
+  - {series: 'maskwork_experts_starved{run="sick",layer="blocks.0"}', values: 0.125x45}
+  - {series: 'maskwork_experts_starved{run="sick",layer="blocks.1"}', values: 0x10 0.5x35}
+  - {series: 'maskwork_experts_starved{run="well",layer="blocks.1"}', values: 0x30 0.5x5 0x10}
+  alert_rule_test:
+  - eval_time: 20m
+    alertname: MaskworkRouterCollapsed
+    exp_alerts: []
+  - eval_time: 40m
+    alertname: MaskworkRouterCollapsed
+    exp_alerts:
+    - exp_labels: {run: sick, layer: blocks.1, severity: warning}
+      exp_annotations: {summary: 'In blocks.1 of sick, many experts get almost no tokens.'}
 - name: MaskworkDataStarved
   interval: 1m
   input_series:

@@ -44,11 +44,22 @@ groups:
         annotations:
           summary: "{{ $labels.run }} is skipping steps."
 
+      - alert: MaskworkRouterCollapsed
+        expr: max by (run, layer) (maskwork_experts_starved) > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "In {{ $labels.layer }} of {{ $labels.run }}, many experts get almost no tokens."
+
       - alert: MaskworkCheckpointOld
-        # Two intervals and one save, and at least ten minutes.
+        # Two intervals and one save, and at least ten minutes. Of an interval in steps and one in time, the shorter counts.
         expr: |
           time() - max by (run) (maskwork_last_checkpoint_timestamp_seconds)
-            > clamp_min(max by (run) (2 * (maskwork_checkpoint_interval_steps > 0) * maskwork_step_duration_seconds + maskwork_checkpoint_duration_seconds), 600)
+            > clamp_min(max by (run) (2 * (
+                (maskwork_checkpoint_interval_steps > 0) * maskwork_step_duration_seconds < maskwork_checkpoint_interval_seconds
+                or maskwork_checkpoint_interval_seconds
+                or (maskwork_checkpoint_interval_steps > 0) * maskwork_step_duration_seconds
+              ) + maskwork_checkpoint_duration_seconds), 600)
         for: 5m
         labels: {severity: page}
         annotations:

@@ -2,13 +2,15 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from maskwork.batch import Example
+from maskwork.config import Config
 from maskwork.config.loading import code_named_in
 from maskwork.data_pipeline.loader.build import SourceCatalog
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
@@ -29,10 +31,7 @@ def first_examples(
     The file does not decide what code is imported: the overrides or `allowed` must name it.
     """
     command = read_command(source, overrides, trains=False)
-    named = {*allowed, *code_named_in(command.arguments)}
-    if unnamed := [code for code in code_named_in(command.values) if code not in named]:
-        options = " ".join(f"--import {code}" for code in dict.fromkeys(unnamed))
-        raise UserError(f"{source} names Python code of its own. To run that code, name it yourself: {options}.")
+    check_code_is_named(source, command.values, [*allowed, *code_named_in(command.arguments)])
     recipe, initial_model = resolve_new_run(command)
     phases, number = recipe.phases, phase or 1
     if number > len(phases):
@@ -46,18 +45,31 @@ def first_examples(
         mixture = SourceCatalog(tokenizer, locations).mixture(config)
         batches = mixture.batches(range(min(count, config.batch.global_size)))
         drawn = islice(chain.from_iterable(zip(rows.components, rows.examples, strict=True) for rows in batches), count)
-        in_words = _pair_in_words if config.objective.is_contrastive else _in_words
-        return [mixture.components[kind]._asdict() | in_words(example, tokenizer) for kind, example in drawn]
+        return [mixture.components[kind]._asdict() | in_words(example, tokenizer, config) for kind, example in drawn]
+
+
+def check_code_is_named(source: str, values: dict[str, Any], named: Sequence[str]) -> None:
+    if unnamed := [code for code in code_named_in(values) if code not in named]:
+        options = " ".join(f"--import {code}" for code in dict.fromkeys(unnamed))
+        raise UserError(f"{source} names Python code of its own. To run that code, name it yourself: {options}.")
+
+
+def as_lines(fields: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"{key + ':':<11}{value}" for key, value in fields)
+
+
+def in_words(example: Example, tokenizer: ModelTokenizer, config: Config) -> dict[str, str]:
+    return (_pair_in_words if config.objective.is_contrastive else _text_in_words)(example, tokenizer)
 
 
 def _pair_in_words(example: Example, tokenizer: ModelTokenizer) -> dict[str, str]:
     spellings, row = tokenizer.vocabulary.spellings, example.inputs
     texts = np.split(row.ids, np.flatnonzero(np.diff(row.document)) + 1)
     names = ["query", "document", *(f"negative {number}" for number in range(1, len(texts) - 1))]
-    return {name: _on_one_line(b"".join(spellings[i] for i in ids)) for name, ids in zip(names, texts, strict=True)}
+    return {name: on_one_line(b"".join(spellings[i] for i in ids)) for name, ids in zip(names, texts, strict=True)}
 
 
-def _in_words(example: Example, tokenizer: ModelTokenizer) -> dict[str, str]:
+def _text_in_words(example: Example, tokenizer: ModelTokenizer) -> dict[str, str]:
     vocabulary, characters = tokenizer.vocabulary, example.inputs.characters
     spellings = list(vocabulary.spellings)
     if (unknown := vocabulary.named.get("unk")) is not None:
@@ -82,9 +94,9 @@ def _in_words(example: Example, tokenizer: ModelTokenizer) -> dict[str, str]:
         shown = {"input": b"".join(tokens), "predicts": (b"|" if sparse else b"").join(labels)}
     notes = {"direction": "right to left"} if example.backward else {}
     notes |= {"pair": "unrelated" if example.pair_label else "consecutive"} if example.pair_label >= 0 else {}
-    return {key: _on_one_line(text) for key, text in shown.items()} | notes
+    return {key: on_one_line(text) for key, text in shown.items()} | notes
 
 
-def _on_one_line(text: bytes) -> str:
+def on_one_line(text: bytes) -> str:
     """With Python's escapes for line breaks and backslashes, but not for quotes."""
     return "".join(repr(character)[1:-1] for character in text.decode(errors="replace"))

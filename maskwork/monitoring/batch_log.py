@@ -7,6 +7,7 @@ cursors their meaning. A line names the others that it needs by their steps, and
 
 import base64
 import json
+import sys
 import zlib
 from contextlib import closing
 from pathlib import Path
@@ -82,6 +83,17 @@ def line_up_to(run: Run, step: int) -> BatchLine | None:
     """The run's line of this step, or else its last before it."""
     text = run.batch_line(step)
     return parse(BatchLine, text, f"{run.name}/{BATCHES}") if text else None
+
+
+def last_line(run: Run) -> BatchLine | None:
+    return line_up_to(run, sys.maxsize)
+
+
+def latest_opening(run: Run) -> Opening | None:
+    """That of the last job that has made a step."""
+    last = last_line(run)
+    opened = line_up_to(run, last.opening_at) if last else None
+    return opened.opening if opened else None
 
 
 class BatchLog:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
@@ -15,11 +16,14 @@ _FEW_POINTS = 30
 
 
 class Line(NamedTuple):
-    """One run's part of a chart."""
+    """One run's part of a chart, or one layer's."""
 
     curve: Curve
     colour: str
     phase_starts: Sequence[tuple[int, int]]
+    marks: Sequence[tuple[int, int, float]] = ()
+    """The step, the tokens and the value of each spike. One without a finite value is marked at the upper edge."""
+    has_band: bool = True
 
 
 def draw_chart(lines: Sequence[Line], from_zero: bool = False, percent: bool = False) -> dict[str, str]:
@@ -60,6 +64,12 @@ def draw_chart(lines: Sequence[Line], from_zero: bool = False, percent: bool = F
     return views
 
 
+def colours_by_depth(layers: int) -> list[str]:
+    """From dark blue for the first layer to yellow for the last."""
+    colours = require("matplotlib", extra="report", purpose="maskwork report").colormaps["viridis"]
+    return ["#" + bytes(colours(depth, bytes=True)[:3]).hex() for depth in np.linspace(0, 0.95, layers)]
+
+
 def short_number(number: float) -> str:
     """As counts are written in settings: 20k, 1.5M, 300B."""
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
@@ -74,8 +84,17 @@ def _plot(axes: Any, line: Line, column: int) -> None:
     means = sums / np.array([[each.count] for each in bins])
     marker = "o" if len(bins) < _FEW_POINTS else None
     axes.plot(means[:, column], means[:, 2], color=line.colour, linewidth=1.2, marker=marker, markersize=3)
-    if any(each.count > 1 for each in bins):  # The band keeps a spike visible that the mean would hide.
+    if line.has_band and any(
+        each.count > 1 for each in bins
+    ):  # The band keeps a spike visible that the mean would hide.
         lowest, highest = [each.lowest.value for each in bins], [each.highest.value for each in bins]
         axes.fill_between(means[:, column], lowest, highest, color=line.colour, alpha=0.2, linewidth=0)
+    style = {"linestyle": "", "markeredgecolor": line.colour, "markerfacecolor": "none", "clip_on": False}
+    if finite := [(mark[column], mark[2]) for mark in line.marks if math.isfinite(mark[2])]:
+        axes.plot(*zip(*finite, strict=True), marker="o", markersize=7, gid="spikes", **style)
+    if others := [mark[column] for mark in line.marks if not math.isfinite(mark[2])]:
+        axes.plot(
+            others, [0.98] * len(others), marker="x", transform=axes.get_xaxis_transform(), gid="skipped", **style
+        )
     for start in line.phase_starts:
         axes.axvline(start[column], color=line.colour, linewidth=0.8, linestyle=":")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from maskwork.monitoring.spikes import SpikeFinder
 from maskwork.runs.history import last_lines, read_history
 
 _EVEN_BINS = 400
@@ -13,6 +14,15 @@ _EARLY_SHARE = 25
 """A bin is also at most this part of the steps before it, so that a logarithmic axis shows the start in detail."""
 _FIGURES = ("loss", "valid_loss", "grad_norm", "lr", "speed")
 _BY_PART = ("scores", "valid_loss_by_set", "loss_terms", "objective_loss", "source_loss")
+BY_LAYER = {
+    "layer_grad_norm": "Gradient norm",
+    "layer_weight_norm": "Weight norm",
+    "layer_max_activation": "Largest activation",
+    "expert_load_max": "Busiest expert's load",
+    "expert_load_min": "Idlest expert's load",
+    "experts_starved": "Share of starved experts",
+}
+"""The fields that have a value for each layer, with their titles."""
 
 Key = tuple[str, str]
 """A field of metrics.jsonl, and which of its parts, such as ("source_loss", "news") or ("loss", "")."""
@@ -80,7 +90,7 @@ class History:
     """One pass over a metrics.jsonl."""
 
     def __init__(self, path: Path) -> None:
-        curves = defaultdict[Key, Curve](Curve)
+        curves, finder = defaultdict[Key, Curve](Curve), SpikeFinder()
         self.step = self.tokens = self.skipped = 0
         self.recent_losses = deque[float](maxlen=20)
         self.phase_starts: list[tuple[int, int]] = []
@@ -101,17 +111,18 @@ class History:
             line["speed"] = line["tokens"] / line["step_seconds"] if line["step_seconds"] else None
             for key, value in _figures(line):
                 curves[key].add(bin_number, self.step, self.tokens, value)
+            finder.add(line, self.tokens)
             self.skipped += bool(line.get("skipped"))
             if line.get("loss") is not None:
                 self.recent_losses.append(line["loss"])
-        self.curves = dict(curves)
+        self.curves, self.spikes = dict(curves), finder.spikes
 
 
 def _figures(line: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[Key, float]]:
     for name in _FIGURES:
         if (value := line.get(prefix + name)) is not None:
             yield (name, ""), value
-    for name in _BY_PART:
+    for name in (*_BY_PART, *BY_LAYER):
         for part, value in line.get(prefix + name, {}).items():
             if value is not None:
                 yield (name, part), value

@@ -170,6 +170,10 @@ class Run:
         """The newest checkpoint whose manifest can be read, beside the run's tokenizer. No weights are looked at."""
         return self._checkpoints(DESCRIPTION, Collective()).newest_unverified() if self.steps() else None
 
+    def unverified(self, step: int) -> "Checkpoint":
+        """The checkpoint of one of `steps`. Only what is read of it is looked at."""
+        return self._checkpoints((), Collective(), step).open(step)
+
     @cached_property
     def _store(self) -> ObjectStore:
         return self._location if isinstance(self._location, ObjectStore) else ObjectStore(str(self._location), READING)

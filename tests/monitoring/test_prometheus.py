@@ -143,7 +143,9 @@ def test_prometheus_finds_a_run_and_tells_what_is_wrong_with_it(corpus, tmp_path
     run = tmp_path / "watched"
     panels = json.loads((DEPLOY / "grafana" / "maskwork.json").read_text())["panels"]
     with (
-        Job(*tiny("xlnet", corpus, run, *ENDLESS), ranks=2, before=slow_down_when_told) as job,
+        Job(
+            *tiny("xlnet", corpus, run, *ENDLESS, "monitoring.layers_every=2"), ranks=2, before=slow_down_when_told
+        ) as job,
         prometheus(tmp_path / "server", run) as query,
     ):
 
@@ -157,10 +159,10 @@ def test_prometheus_finds_a_run_and_tells_what_is_wrong_with_it(corpus, tmp_path
             subprocess.run(["promtool", "check", "metrics"], input=scrape(run, rank), text=True, check=True)
         expressions = [target["expr"] for panel in panels for target in panel.get("targets", ())]
         empty = [e for e in expressions if not query(e.replace("$run", "watched").replace("$__rate_interval", "10s"))]
-        # This run has no scores and no object store.
-        assert empty == [
-            f'maskwork_{name}{{run="$run"}}' for name in ("score", "upload_failures_total", "upload_lag_seconds")
-        ]
+        # This run has no scores, no object store and no experts.
+        lacking = ("score", "upload_failures_total", "upload_lag_seconds")
+        lacking += ("expert_load_max", "expert_load_min", "experts_starved")
+        assert empty == [f'maskwork_{name}{{run="$run"}}' for name in lacking]
         assert not firing("Stalled") and not firing("RankLost")
         (tmp_path / "slow").touch()
         assert [alert["rank"] for alert in wait_for(lambda: firing("Straggler"))] == ["1"]

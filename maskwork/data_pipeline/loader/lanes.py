@@ -52,6 +52,10 @@ class Lanes(ABC):
     def locate(self, lane: int, cursor: int, backward: bool) -> Located:
         """The offset in the corpus of the token at this cursor, and how far the lane's text runs on around it."""
 
+    def read_with(self, reader: BlockReader) -> None:
+        self._reader.release()
+        self._reader = reader
+
     def close(self) -> None:
         self._reader.close()
 

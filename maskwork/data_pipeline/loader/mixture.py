@@ -90,6 +90,13 @@ class Mixture:
                 chances.append(weight * share / sum(weights))
         self._thresholds = list(accumulate(chances))[:-1]
 
+    def source_of(self, component: int) -> int:
+        return self._indices[component][0]
+
+    def rename(self, sources: Sequence[str]) -> None:
+        """Call the sources by these names in `components`."""
+        self.components = [each._replace(source=sources[self.source_of(n)]) for n, each in enumerate(self.components)]
+
     def release(self) -> None:
         for source in self.sources:
             source.release()

@@ -205,13 +205,18 @@ class ExampleSource(Source):
         self._order = functools.lru_cache(4)(lambda epoch: Shuffle(len(indices), "order", seed, fingerprint, epoch))
 
     def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
-        turn, left = lane.cursor * self.rows + lane.row, self.deal.left
-        offset = left.locate(turn).offset if turn < len(left) else self.deal.start + turn - len(left)
-        epoch, index = divmod(offset, self.examples)
-        example = self.make(self.indices[self._order(epoch)[index]], rng)
+        epoch, index = self.next_of(lane)
+        example = self.make(index, rng)
         if self.held_out and (epoch > 0 or lane.row >= self.rows):
             example = without_loss(example)
         return example, lane.cursor + 1
+
+    def next_of(self, lane: LanePosition) -> tuple[int, int]:
+        """The epoch that this lane is in, and the index of its next example."""
+        turn, left = lane.cursor * self.rows + lane.row, self.deal.left
+        offset = left.locate(turn).offset if turn < len(left) else self.deal.start + turn - len(left)
+        epoch, place = divmod(offset, self.examples)
+        return epoch, self.indices[self._order(epoch)[place]]
 
     def unread(self, row: int, cursor: int) -> float:
         return len(range(cursor * self.rows + row, self.examples, self.rows)) if row < self.rows else 0

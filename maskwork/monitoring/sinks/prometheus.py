@@ -170,6 +170,9 @@ class PrometheusMetrics(Collector):
             self.config.checkpoint.every,
         )
         yield _metric(
+            "checkpoint_interval_seconds", "checkpoint.interval, if it is set.", self.config.checkpoint.interval
+        )
+        yield _metric(
             "checkpoint_duration_seconds", "From the start of the last save to its commit.", self.save_seconds
         )
         yield _metric("checkpoint_failures_total", "Saves that failed.", self.failed_saves)

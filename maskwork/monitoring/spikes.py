@@ -1,0 +1,155 @@
+"""Finding a run's spikes in one pass over its history.
+
+A figure spikes when it rises above its level much further than it usually does. The level is the median of the last
+few steps, so a trend is no spike, and the usual rise is measured on the run itself, so a noisy run has a higher bar.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any, NamedTuple
+
+_LEVEL_STEPS, _NOISE_STEPS, _FEWEST_STEPS = 11, 100, 20
+_DEVIATIONS = 6 * 1.4826
+"""Six standard deviations, in median absolute deviations."""
+_TAIL = 2.5
+"""Noise may have a long tail, so a spike is also this many times the third highest of the recent rises."""
+_LEAST_RISE = {"loss": math.log(1.03), "grad_norm": math.log(3)}
+_FLOOR = {"loss": 1.0, "grad_norm": 1e-12}
+"""Added before the logarithm. A loss near zero that doubles has not spiked."""
+_GAP = 3
+"""Spikes that are no further apart are one."""
+LONGEST = 100
+"""After so many steps, a figure that has not come back has a new level."""
+
+
+class Peak(NamedTuple):
+    """A figure's highest value in a spike, which is infinite if it was not finite."""
+
+    value: float
+    usual: float | None
+    step: int
+    tokens: int
+
+
+@dataclass
+class Spike:
+    """Steps `first` to `last`."""
+
+    first: int
+    last: int
+    peaks: dict[str, Peak] = field(default_factory=dict)
+    """For each of "loss" and "grad_norm" that has spiked."""
+    skipped: list[tuple[int, int]] = field(default_factory=list)
+    """The step and the tokens of each update in it that was not applied."""
+
+    @property
+    def height(self) -> float:
+        """For ranking: the most that a figure rose, in units of the least that counts."""
+        rises = (
+            math.log(peak.value / peak.usual) / _LEAST_RISE[name] if peak.usual else math.inf
+            for name, peak in self.peaks.items()
+        )
+        return max(rises, default=0)
+
+
+class _Baseline:
+    """The recent ordinary values of one figure, as logarithms."""
+
+    def __init__(self, name: str) -> None:
+        self._least, self._floor = _LEAST_RISE[name], _FLOOR[name]
+        self._values, self._rises = deque[float](maxlen=_LEVEL_STEPS), deque[float](maxlen=_NOISE_STEPS)
+
+    @property
+    def usual(self) -> float | None:
+        return math.exp(median(self._values)) - self._floor if self._values else None
+
+    def spikes(self, value: float, share: float) -> bool:
+        """Whether it has risen by this share of what makes a spike. If not, it joins the baseline."""
+        logarithm = math.log(max(0, value) + self._floor)
+        rise = logarithm - median(self._values or [logarithm])
+        if value == math.inf or (rise > share * self._least and rise > share * self._bar()):
+            return True
+        self._values.append(logarithm)
+        self._rises.append(rise)
+        return False
+
+    def _bar(self) -> float:
+        if len(self._rises) < _FEWEST_STEPS:
+            return math.inf
+        rises = sorted(self._rises)
+        middle = median(rises)
+        return max(_DEVIATIONS * median(abs(rise - middle) for rise in rises), _TAIL * rises[-3])
+
+
+class SpikeFinder:
+    """Takes each line of metrics.jsonl in turn. No phase is compared with the one before."""
+
+    def __init__(self) -> None:
+        self.spikes: list[Spike] = []
+        self._phase: int | None = None
+        self._begin_again()
+
+    def add(self, line: Mapping[str, Any], tokens: int) -> None:
+        step, phase = line["step"], line.get("phase", 1)
+        if phase != self._phase or (self._open and step - self._open.first >= LONGEST):
+            self._phase = phase
+            self._begin_again()
+        if self._open and step - self._open.last > _GAP:
+            self._open = None
+        # fp16 finds its loss scale by overflowing now and then.
+        overflowed = line.get("skipped") and line.get("loss_scale") and line.get("grad_norm") is None
+        peaks = {
+            name: Peak(value, baseline.usual, step, tokens)
+            for name, (value, baseline) in self._risen(line, ("loss",) if overflowed else _LEAST_RISE).items()
+        }
+        if not (peaks or (line.get("skipped") and not overflowed)):
+            return
+        if not (spike := self._open):
+            self.spikes.append(spike := Spike(step, step))
+        self._open, spike.last = spike, step
+        spike.peaks |= {name: peak for name, peak in peaks.items() if peak.value > spike.peaks.get(name, (0,))[0]}
+        spike.skipped += [(step, tokens)] if line.get("skipped") else []
+
+    def _begin_again(self) -> None:
+        self._open: Spike | None = None
+        self._baselines: dict[tuple[str, ...], _Baseline] = {}
+        self._parts = defaultdict[tuple[str, str], deque[float]](lambda: deque(maxlen=_NOISE_STEPS))
+
+    def _risen(self, line: Mapping[str, Any], names: Iterable[str]) -> dict[str, tuple[float, _Baseline]]:
+        """Those of these figures that spike at this step. A spike goes on for as long as half the rise does."""
+        # A step that has only one source, or one objective, is compared with others that had only that one.
+        alone = [next(iter(parts)) if len(parts) == 1 else "" for parts in _parts_of(line).values()]
+        share = 0.5 if self._open and line["step"] == self._open.last + 1 else 1
+        is_the_mixture = self._is_the_mixture(line)
+        risen = {}
+        for name in names:
+            if name in line:
+                value = math.inf if line[name] is None else line[name]
+                if (key := (name, *alone)) not in self._baselines:
+                    self._baselines[key] = _Baseline(name)
+                excused = is_the_mixture and name == "loss"
+                if self._baselines[key].spikes(value, math.inf if excused else share):
+                    risen[name] = value, self._baselines[key]
+        if "loss" not in risen:
+            for kind, parts in _parts_of(line).items():
+                for part, value in parts.items() if len(parts) > 1 else ():
+                    self._parts[kind, part].append(value or 0)
+        return risen
+
+    def _is_the_mixture(self, line: Mapping[str, Any]) -> bool:
+        """Whether each source, or each objective, had a loss that it has had before: the step drew hard ones."""
+        return any(
+            len(parts) > 1 and not any(self._is_new_high(kind, *part) for part in parts.items())
+            for kind, parts in _parts_of(line).items()
+        )
+
+    def _is_new_high(self, kind: str, part: str, value: float | None) -> bool:
+        recent = self._parts[kind, part]
+        return value is None or (len(recent) >= _LEVEL_STEPS and value > max(list(recent)[-_FEWEST_STEPS:]))
+
+
+def _parts_of(line: Mapping[str, Any]) -> dict[str, Mapping[str, float | None]]:
+    return {kind: line.get(kind, {}) for kind in ("source_loss", "objective_loss")}
