@@ -1,5 +1,6 @@
 """The section `teacher`: distillation from a frozen model."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
@@ -33,3 +34,7 @@ class OpenedTeacher(TeacherSettings):
     """The section once its model has been opened. A run stores only the settings."""
 
     shape: ModelConfig = Field(exclude=True)
+    objectives: tuple[str, ...] = Field(exclude=True)
+    """Those that it was last trained on, if it was trained here."""
+    folder: Path = Field(exclude=True)
+    """Where its tokenizer is."""

@@ -23,6 +23,8 @@ class LossTerm:
     weight: float = 1.0
     weighs_targets: bool = False
     """Whether it has a loss for each target, which `Example.weights` multiplies."""
+    held_out_weight: float | None = None
+    """Its weight in the held-out loss, if that is another."""
 
     def divisor(self, count: float) -> float:
         return max(1, count) / self.weight if self.weight else math.inf
@@ -43,6 +45,8 @@ class Tally(LossTerm):
 
 TARGET = LossTerm("target", per="targets", weighs_targets=True)
 """The loss of predicting the labels."""
+DISTILLATION = LossTerm("distillation", per="targets", weighs_targets=True, held_out_weight=0)
+"""The divergence from a teacher at each target, times the square of the temperature."""
 
 
 class Loss(NamedTuple):

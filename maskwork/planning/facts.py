@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from maskwork.config import Config, ModelConfig, ObjectiveConfig, Settings
 from maskwork.config.phases import Phase, in_force
@@ -31,6 +32,14 @@ class InitialModel:
     """An import's rates, by their names in its configuration file."""
     resumed: Settings | None = None
     """If it is the run's own checkpoint, in the place of the model that the run began from: that run's settings."""
+
+
+class TeacherModel(NamedTuple):
+    """The model that `teacher.model` names. `OpenedTeacher` describes the fields."""
+
+    shape: ModelConfig
+    objectives: tuple[str, ...]
+    folder: Path
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,7 @@ class Facts:
 
     initial_model: InitialModel | None = None
     stored: StoredRun | None = None
+    teacher: TeacherModel | None = None
     has_bf16: bool | None = None
     """Whether every rank has a GPU with bf16. Without an answer, `train.precision=auto` is left as it is."""
 

@@ -12,6 +12,7 @@ _BY_OBJECTIVE = {
     "replaced_tokens": "maskwork.steps.replaced_tokens:ReplacedTokens",
 }
 """The objectives whose loss is not the model's own on each row."""
+_HEADS = {"contrastive": "none", "replaced_tokens": "detect"}
 _WITH_TEACHER = "maskwork.steps.distillation:Distillation"
 
 
@@ -30,6 +31,11 @@ def implied_step(settings: Settings) -> ImpliedStep | None:
             raise UserError(f"A teacher needs an objective that predicts tokens, not {name}. Leave `teacher` out.")
         return ImpliedStep(_BY_OBJECTIVE[name], f"objective.name={name}")
     return ImpliedStep(_WITH_TEACHER, "teacher.model") if settings.teacher else None
+
+
+def pretraining_head(settings: Settings) -> str:
+    """The `model.head` that the run's objective trains."""
+    return _HEADS.get(str(settings.objective.name), "lm")
 
 
 def check_one_step(phases: Sequence[Settings]) -> None:

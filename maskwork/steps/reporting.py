@@ -68,6 +68,13 @@ class SummedLosses:
         return sum(term.weight * self.mean(term) for term in self.terms.values())
 
     @property
+    def held_out_loss(self) -> float:
+        weights = {
+            each: each.weight if each.held_out_weight is None else each.held_out_weight for each in self.terms.values()
+        }
+        return sum(weight * self.mean(term) for term, weight in weights.items())
+
+    @property
     def by_term(self) -> dict[str, float]:
         """Each term before its weight, if there are several."""
         means = {name: self.mean(term) for name, term in self.terms.items() if not isinstance(term, Tally)}

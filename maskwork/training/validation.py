@@ -52,11 +52,13 @@ class Validator:
             if len(mixture.sources) > 1:
                 by_set |= losses.by_group([each.source for each in mixture.components])
             else:
-                by_set[mixture.sources[0].name] = losses.loss
+                by_set[mixture.sources[0].name] = losses.held_out_loss
         if of_phase := self._score(self.loaders.valid_by_phase.get(plan.start, ()), plan.config, plan.micro_size):
-            by_set[f"phase {plan.number}"] = fmean(each.loss for _, each in of_phase)
+            by_set[f"phase {plan.number}"] = fmean(each.held_out_loss for _, each in of_phase)
         text_losses = [losses.text_loss for _, losses in scored if losses.count("hidden")]
-        return HeldOutLoss(fmean(each.loss for _, each in scored), fmean(text_losses) if text_losses else None, by_set)
+        return HeldOutLoss(
+            fmean(each.held_out_loss for _, each in scored), fmean(text_losses) if text_losses else None, by_set
+        )
 
     def _score(self, sets: Sequence[Mixture], config: Config, micro_size: int) -> _Scored:
         engine, scored = self.engine, []
