@@ -27,6 +27,10 @@ Result = TypeVar("Result")
 
 MAIN = "model"
 """The name of the network that a run is for, and that is exported."""
+TEACHER = "teacher"
+"""The name of the network that a run distils from; and in `ForwardContext.given`, of its output layer's input."""
+INPUT_IDS = "input_ids"
+"""In `ForwardContext.given`: what the model reads in place of the batch's ids."""
 
 Probe = Callable[["States", "ForwardContext"], None]
 """Is shown a layer's output, on the stage that has the layer."""
@@ -85,7 +89,11 @@ class ForwardContext:
         """The dropout at a named site, for an op. `offset` is this rank's first channel or head."""
         if not self.dropout:
             return None
-        return ops.Dropout(self.dropout, self.step_value(_dropout_key, site), dropout_ids, offset)
+        return ops.Dropout(self.dropout, self.random_key(site), dropout_ids, offset)
+
+    def random_key(self, site: str) -> Tensor:
+        """The key of this step's random numbers at a named site."""
+        return self.step_value(_dropout_key, site)
 
     def loss_weights(self, term: LossTerm) -> Tensor:
         """The share that each of a term's losses has in the step's loss. Outside a step, a term's count is 1."""

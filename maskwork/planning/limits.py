@@ -17,6 +17,7 @@ from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.layout import divisors, largest_phase, stage_spans, workload
 from maskwork.planning.memory_model import PLANNED_SHARE, Replica
 from maskwork.planning.recipe import Recipe, is_causal_at
+from maskwork.steps.implied import pretraining_head
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def check_pretrains(settings: Settings) -> None:
     """Refuse the keys of other commands than `train`."""
     if settings.task or settings.attack or settings.harden:
         raise UserError("The keys task, attack and harden are not for `train`, which pretrains.")
-    if settings.model.head != ("none" if settings.objective.is_contrastive else "lm"):
+    if settings.model.head != pretraining_head(settings):
         raise UserError(f"model.head is {settings.model.head}, but `train` pretrains. Use `maskwork finetune`.")
 
 

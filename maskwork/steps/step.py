@@ -115,6 +115,10 @@ class Step:
         """The run's model, and any that `network` builds."""
         return {MAIN: Network(self.model, trained=True)}
 
+    def origins(self) -> dict[str, str]:
+        """By network, the saved model that it starts from, as in `model.init_from`. Others start from the seed."""
+        return {}
+
     def declare_terms(self) -> list[LossTerm]:
         """Of two terms with one name the later counts, so a step can give a layer's term another weight."""
         return [term for model, trained in self.networks.values() if trained for term in model.loss_terms]

@@ -42,7 +42,7 @@ def train(
     as_json: JsonOption = False,
 ) -> None:
     """Pretrain a model. The same command again resumes it."""
-    from maskwork.config.loading import extended
+    from maskwork.config.loading import dotted, extended
     from maskwork.training.written import check_written, read_command
 
     given = overrides or []
@@ -61,7 +61,8 @@ def train(
 
         may_have_begun = places.branch_from or places.checkpoint.remote or Run(places.out).exists()
         # To open a checkpoint is to hash it, which the ranks do once, and together.
-        if not (may_have_begun or (places.init_from and may_be_checkpoint(places.init_from))):
+        models = filter(None, (places.init_from, dotted(command.values).get("teacher.model")))
+        if not (may_have_begun or any(may_be_checkpoint(str(name)) for name in models)):
             check_layouts(resolve_new_run(command)[0], count)
 
     def work(world: "DistContext", stops: StopRequests) -> "Summary":
