@@ -4,6 +4,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from maskwork.checkpoint.hf import export_problem
+from maskwork.config import FAMILIES
 from maskwork.config.phases import tokens_by
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.optim.lr_schedule import learning_rate
@@ -20,6 +22,9 @@ def log_recipe(plan: RunPlan, mixtures: Sequence[Mixture]) -> None:
     reached = [phase for phase in plan.recipe.phases if phase.start < steps]
     to_come = list(zip([*plan.phases, *plan.later], mixtures, strict=True))
     logger.info(f"The run has {steps:,} steps and {tokens_by(reached, steps):,} tokens.")
+    last_model = reached[-1].config.model
+    if last_model.family in FAMILIES and (problem := export_problem(last_model)):
+        logger.warning("`maskwork export` will refuse this model. %s", problem)
     several_sources = len({source.name for mixture in mixtures for source in mixture.sources}) > 1
     for phase, mixture in to_come if len(reached) > 1 else ():
         logger.info(_describe(phase) + (f" Rows from {_shares(mixture)}." if several_sources else ""))

@@ -9,6 +9,7 @@ from maskwork.collation import COUNTS, Totals
 from maskwork.data_pipeline.loader.mixture import LocalBatch, MixtureComponent
 from maskwork.distributed.context import DistContext
 from maskwork.models import ForwardContext
+from maskwork.models.losses import Tally
 from maskwork.models.memory import RecurrentMemory
 from maskwork.models.model import Output
 from maskwork.steps import Engine, Step
@@ -50,9 +51,22 @@ class StepRunner:
 
     def run(self, batch: HostBatch, counts: Totals, memory: RecurrentMemory | None, number: int | None) -> Passes:
         """Launch the passes of training step `number`, or of a validation if that is None."""
+        return self._passes(batch, counts, memory, number, learn=number is not None)
+
+    def tally(
+        self, batch: HostBatch, counts: Totals, memory: RecurrentMemory | None, number: int
+    ) -> dict[str, list[int]]:
+        """What training step `number` will tally, from its passes without gradients. Most models tally nothing."""
+        if not any(isinstance(term, Tally) for term in self.step.terms.values()):
+            return {}
+        return self.reduce_losses(batch, counts, self._passes(batch, counts, memory, number, learn=False)).tallies
+
+    def _passes(
+        self, batch: HostBatch, counts: Totals, memory: RecurrentMemory | None, number: int | None, learn: bool
+    ) -> Passes:
         on_device = (packed.to(self.world.device) for packed in batch.micro_batches)
         micro_batches = self.step.micro_batches(self.engine, on_device, counts, memory, number)
-        return micro_batches, self.step.run(self.engine, micro_batches, learn=number is not None)
+        return micro_batches, self.step.run(self.engine, micro_batches, learn)
 
     def reduce_losses(
         self, batch: HostBatch, counts: Totals, passes: Passes, beside: Beside | None = None
@@ -63,9 +77,10 @@ class StepRunner:
         rows, size = range(len(batch.components)), len(self.components)
         parts = sum_losses(self.step.terms, micro_batches, own, rows, len(rows))
         by_row = {name: part / self.engine.cp.size for name, part in parts.items()}
+        tallies = {name: by_row.pop(name) for name, term in self.step.terms.items() if isinstance(term, Tally)}
         sums = {name: np.bincount(batch.components, values, size) for name, values in by_row.items()}
         more = beside(batch, by_row) if beside else {}
-        return SummedLosses(self.step.terms, counts, self.world.sum({**sums, **more}))
+        return SummedLosses(self.step.terms, counts, self.world.sum({**sums, **tallies, **more}))
 
     def validate(self, batches: Iterable[LocalBatch]) -> SummedLosses | None:
         """The loss on held-out batches, which have a memory of their own. None if they have no targets."""

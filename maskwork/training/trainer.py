@@ -18,6 +18,7 @@ from maskwork.distributed.stopping import StopRequests
 from maskwork.engine.engine import Engine, UpdateResult
 from maskwork.errors import RunFailed, UserError
 from maskwork.model_parallel.linear import give_matmul
+from maskwork.models.layers.experts.router import load_figures
 from maskwork.monitoring.monitor import Monitor
 from maskwork.monitoring.record import HeldOutLoss, StepRecord
 from maskwork.optim.lr_schedule import learning_rate
@@ -146,6 +147,7 @@ class Trainer:
 
         # Gradient accumulation over micro-batches, under the pipeline's schedule.
         with self.clock.section("compute"):
+            self.step.recall(state.tallies or self.runner.tally(batch, counts, self.lanes.memory, step))
             passes = self.runner.run(batch, counts, self.lanes.memory, step)
         with self.clock.section("waiting"):
             losses = self.runner.reduce_losses(batch, counts, passes, self.recorder.share)
@@ -155,6 +157,8 @@ class Trainer:
             update = self.engine.optimizer_step(lr, state.updates + 1, skip_above=self._spike_threshold())
             layers = self.engine.layer_meter.end(self.world.collective)
         self._count_update(update)
+        if update.applied:
+            state.tallies = losses.tallies
 
         # The data moves on in either case.
         self.recorder.record(batch, losses.sums)
@@ -176,6 +180,7 @@ class Trainer:
             skipped=None if update.applied else True,
             loss_scale=state.loss_scale,
             loss_terms=losses.by_term,
+            **load_figures(losses.tallies),
             objective_loss=losses.by_group([each.objective for each in self.runner.components]),
             source_loss=losses.by_group([each.source for each in self.runner.components]),
             layer_grad_norm=layers.grad_norm,

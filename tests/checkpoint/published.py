@@ -18,8 +18,11 @@ SIZES = {
 }
 SIZES |= {"Roberta": SIZES["Bert"], "XLMRoberta": SIZES["Bert"], "MT5": SIZES["T5"]}
 SIZES |= {"ModernBert": SIZES["Bert"] | {"local_attention": 8}}
+WITH_EXPERTS = ("Mixtral", "Qwen3Moe", "Olmoe")
 DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3")
 SIZES |= dict.fromkeys(DECODERS, SIZES["Bert"] | {"num_attention_heads": 4, "num_key_value_heads": 2})
+SIZES |= dict.fromkeys(WITH_EXPERTS, SIZES["Llama"] | {"num_experts": 4, "num_experts_per_tok": 2})
+SIZES["Qwen3Moe"] = SIZES["Qwen3Moe"] | {"moe_intermediate_size": 8}
 SIZES |= {"EuroBert": SIZES["Llama"], "Gemma3": SIZES["Llama"] | {"head_dim": 8, "query_pre_attn_scalar": 12}}
 SIZES["Gemma3"] |= {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 LLAMA_3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -36,7 +39,7 @@ def make_tokenizer(architecture, **options):
             "$A <|endoftext|>", "$A <|endoftext|> $B <|endoftext|>", [(tokens[0], 0)]
         )
         return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=tokens[0], **roles, **options)
-    if architecture in ("GPT2", "Gemma3", *DECODERS):
+    if architecture in ("GPT2", "Gemma3", *DECODERS, *WITH_EXPERTS):
         tokens = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
         kind = transformers.Qwen2Tokenizer if architecture.startswith("Qwen") else transformers.GPT2Tokenizer
         return kind(vocab={token: n for n, token in enumerate(tokens)}, merges=[], **options)

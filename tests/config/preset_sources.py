@@ -56,6 +56,7 @@ SHAPES = {
     "smollm2-135m": _llama(30, 576, 9, 1536, kv_heads=3, vocabulary=49152),
     "llama-1b": _llama(16, 2048, 32, 8192, kv_heads=8, vocabulary=128256),
     "llama-8b": _llama(32, 4096, 32, 14336, kv_heads=8, vocabulary=128256, tied=False),
+    "olmoe-1b-7b": _decoder(hf.OlmoeForCausalLM, 16, 2048, 16, 1024),
 }
 
 _ADAM = {"optimizer.name": "adamw", "optimizer.betas": [0.9, 0.999], "optimizer.weight_decay": 0.01}
@@ -134,6 +135,22 @@ _MODERNBERT = {
 }
 _GPT2 = {"data.seq_len": 1024, "batch.global_size": 512, "model.dropout": 0.1, "model.activation": "gelu_tanh"}
 _LLAMA = {"model.dropout": 0, "model.norm_eps": 1e-5, "model.rope_base": 500_000, "model.rope_scaling": None}
+# Muennighoff et al. (2024).
+_OLMOE = {
+    "model.dropout": 0,
+    "model.experts_per_token": 8,
+    "model.balance_loss": 0.01,
+    "model.router_z_loss": 0.001,
+    "data.seq_len": 4096,
+    "batch.global_size": 1024,
+    "optimizer.lr": 4e-4,
+    "optimizer.betas": [0.9, 0.95],
+    "optimizer.eps": 1e-8,
+    "optimizer.weight_decay": 0.1,
+    "optimizer.warmup": 2500,
+    "optimizer.final_lr_ratio": 0.1,
+    "optimizer.clip": 1,
+}
 # bin/train_elmo.py in allenai/bilm-tf. Its loss is 20 times the mean, and each of its rows is read in both directions.
 _ELMO = {
     "model.layers": 2,
@@ -171,5 +188,6 @@ RECIPES = {
     "smollm2-135m": _LLAMA | {"model.rope_base": 100_000, "model.init_std": 1 / 24},
     "llama-1b": _LLAMA | {"model.rope_scaling": {"factor": 32}},
     "llama-8b": _LLAMA | {"data.seq_len": 8192},
+    "olmoe-1b-7b": _OLMOE,
     "elmo-original": _ELMO,
 }
