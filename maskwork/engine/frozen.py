@@ -26,7 +26,7 @@ def frozen_weights(stage: StageParameters) -> list[FlatPartition]:
         spec = stage.spec(parameter)
         values, start = patches.local_weights(parameter, mesh.gradients.index)
         found.append(FlatPartition(values, [ParamFragment(spec, start, slice(0, len(values)), owned=False)], mesh))
-        if stage.owns(spec) and (share := _cuts(spec, mesh).held_by(spec.gradient_group(mesh).index)):
+        if spec.saved and stage.owns(spec) and (share := _cuts(spec, mesh).held_by(spec.gradient_group(mesh).index)):
             is_exact = values.dtype == torch.float32
             exact = values[share.start - start : share.stop - start] if is_exact else torch.zeros(len(share))
             found.append(FlatPartition(exact, [ParamFragment(spec, share.start, slice(0, len(share)), True)], mesh))

@@ -80,6 +80,8 @@ class ParamSpec:
     """Whether it has a row for each token id."""
     trainable: bool = True
     """A frozen parameter has no gradient, no master copy and no optimizer state."""
+    saved: bool = True
+    """Whether checkpoints hold it. They do not hold a teacher, which every job reads from its own files."""
     is_transposed: bool = False
     """Whether a linear map is stored as [inputs, outputs]."""
 

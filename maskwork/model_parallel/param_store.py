@@ -63,10 +63,10 @@ class ParamStore:
         used = {id(parameter) for parameter in module.parameters()}
         return [name for name, parameter in self.by_name.items() if id(parameter) in used]
 
-    def freeze(self, names: Iterable[str]) -> None:
+    def freeze(self, names: Iterable[str], saved: bool = True) -> None:
         """Keep these parameters as they are loaded. Call it before an engine takes the model."""
         for name in names:
-            self.specs[name] = replace(self.specs[name], trainable=False)
+            self.specs[name] = replace(self.specs[name], trainable=False, saved=saved and self.specs[name].saved)
             self.by_name[name].requires_grad_(False)
 
     def share_out_experts(self, mesh: Mesh) -> None:
