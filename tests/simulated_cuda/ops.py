@@ -209,6 +209,8 @@ def _blocks_the_host(traits, named):
         if gpu_of(target) is None:
             return not (named.get("non_blocking") and is_pinned(target))
         return gpu_of(source) is None and not named.get("non_blocking")
+    if traits.name == "_grouped_mm":  # It has a kernel only for bf16. Otherwise it copies the offsets to the host.
+        return named["self"].dtype != torch.bfloat16
     if traits.name in _INDEXING:
         indices = tensors_in(named["indices"])
         has_mask = any(index.dtype == torch.bool for index in indices)
