@@ -38,7 +38,7 @@ _FIXED: dict[str, Any] = {
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 # What a bare backbone's file puts at the top level, where others have a prefix.
 _BACKBONE = re.compile(
-    r"(embeddings|encoder|pooler|transformer\.layer|wte|wpe|h|ln_f|word_embedding|mask_emb|layer"
+    r"(embeddings|embeddings_project|encoder|pooler|transformer\.layer|wte|wpe|h|ln_f|word_embedding|mask_emb|layer"
     r"|embed_tokens|layers|norm|final_norm)\b"
 )
 

@@ -1,5 +1,6 @@
 """The section `model`: the keys that every family has, and the base of each family's settings class."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from types import NoneType
 from typing import Annotated, Any, Literal, Self, get_args
@@ -75,8 +76,9 @@ class ModelSettings(Section):
     that starts from a model takes that model's rate by default."""
     vocab_size: PositiveInt | None = None
     """Rows of the embedding; by default the tokenizer's size. For ELMo, the most words to predict."""
-    head: Annotated[Literal["lm", "classify", "qa", "qa_conditional", "none"], OnStart.FREE] = "lm"
-    """The output layers on top of the backbone. `finetune` sets it; `qa_conditional` is XLNet's own span head."""
+    head: Annotated[Literal["lm", "classify", "qa", "qa_conditional", "detect", "none"], OnStart.FREE] = "lm"
+    """The output layers on top of the backbone. `finetune` sets it; `qa_conditional` is XLNet's own span head, and
+    `detect` the discriminator's of `replaced_tokens`."""
     labels: Annotated[tuple[Name, ...], Key.TEXT, OnStart.FREE] = ()
     """The classes of a classifier, in order. With only one, it predicts a score. `finetune` sets them."""
 
@@ -190,6 +192,12 @@ class ModelConfig(ModelSettings):
     def directed(self, causal: bool) -> Self:
         """The model after training that was, or was not, from left to right. Not every family can be turned."""
         return self.changed(causal=causal) if self.has("causal") else self
+
+    def with_layers(self, chosen: Sequence[int]) -> Self:
+        """A model of these of its blocks, in each of its stacks. Every block keeps its kind."""
+        lists = {key: self.get(key) for key in ("global_layers", "dense_layers") if self.get(key) is not None}
+        kinds = {key: tuple(new for new, old in enumerate(chosen) if old in lists[key]) for key in lists}
+        return self.changed(**{key: len(chosen) for key in ("layers", "decoder_layers") if self.get(key)}, **kinds)
 
     def for_objectives(self, needs_pair_head: bool, fine_tunes: bool) -> Self:
         """The model with the heads that a run needs."""

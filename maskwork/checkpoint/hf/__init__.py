@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 from maskwork.checkpoint.hf.adapter import StateDictAdapter
-from maskwork.checkpoint.hf.bert import BertAdapter, DistilBertAdapter
+from maskwork.checkpoint.hf.bert import BertAdapter, DistilBertAdapter, ElectraAdapter
 from maskwork.checkpoint.hf.elmo import ElmoAdapter
 from maskwork.checkpoint.hf.eurobert import EuroBertAdapter
 from maskwork.checkpoint.hf.experts import MixtralAdapter, OlmoeAdapter, Qwen3MoeAdapter
@@ -21,7 +21,7 @@ from maskwork.models import build_model, get_model_spec
 
 _CLASSES = (
     *(XlnetAdapter, T5Adapter, Mt5Adapter, GptAdapter, ElmoAdapter),
-    *(BertAdapter, DistilBertAdapter, RobertaAdapter, XlmRobertaAdapter, ModernBertAdapter),
+    *(BertAdapter, DistilBertAdapter, ElectraAdapter, RobertaAdapter, XlmRobertaAdapter, ModernBertAdapter),
     *(LlamaAdapter, MistralAdapter, Qwen2Adapter, Qwen3Adapter, GemmaAdapter, EuroBertAdapter),
     *(MixtralAdapter, Qwen3MoeAdapter, OlmoeAdapter),
 )

@@ -1,4 +1,4 @@
-"""BERT and DistilBERT in transformers, and UniLM v1, whose files have BERT's names."""
+"""BERT, DistilBERT and ELECTRA in transformers, and UniLM v1, whose files have BERT's names."""
 
 import logging
 import re
@@ -216,3 +216,54 @@ class DistilBertAdapter(BertAdapter):
             "activation": activation_to_hf(config.activation),
             **dict.fromkeys(self.dropouts, config.dropout),
         }
+
+
+class ElectraAdapter(BertAdapter):
+    """ELECTRA's generator and its discriminator: BERT's blocks, on an embedding that may have another size."""
+
+    model_type = "electra"
+    hf_block = "ElectraLayer"
+    prefix = "electra."
+    copies = {"generator_lm_head.weight": "electra.embeddings.word_embeddings.weight"}
+    inert = frozenset(f"summary_{key}" for key in ("type", "use_proj", "activation", "last_dropout"))
+    head_tensors = {
+        "classify": "classifier.out_proj.weight",
+        "qa": "qa_outputs.weight",
+        "detect": "discriminator_predictions.dense.weight",
+        "lm": "generator_lm_head.bias",
+    }
+    other_heads = ("classifier",)
+    hf_classes = {head: name.replace("Bert", "Electra") for head, name in BertAdapter.hf_classes.items()}
+    hf_classes |= {"detect": "ElectraForPreTraining"}
+    causal_class = "ElectraForCausalLM"
+    stack = "electra.encoder.layer"
+    sizes = BertAdapter.sizes | {"embedding_size": "embedding_size"}
+    heads = {
+        "electra.embeddings_project": "projection",
+        "generator_predictions.dense": "head.dense",
+        "generator_predictions.LayerNorm": "head.norm",
+        "discriminator_predictions.dense": "head.detection.dense",
+        "discriminator_predictions.dense_prediction": "head.replaced",
+        "classifier.dense": "pooler",
+        "classifier.out_proj": "task.classes",
+        "qa_outputs": "task.span",
+    }
+
+    def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
+        sizes = hf_config.renamed(self.sizes)
+        if sizes["embedding_size"] == sizes["width"]:  # Then transformers loads no projection that files may hold.
+            for name in [name for name in tensors.shapes if name.startswith("electra.embeddings_project.")]:
+                del tensors.shapes[name]
+        return {
+            **sizes,
+            **self.head_settings(hf_config, tensors),
+            "family": "bert",
+            "activation": hf_config.activation("hidden_act", "gelu", "bert"),
+            "norm_eps": hf_config.get("layer_norm_eps"),
+            "next_sentence": False,
+        }
+
+    def to_hf_config(self, config: BertBaseConfig) -> dict[str, Any]:
+        if config.next_sentence and config.head == "lm":
+            raise UserError("A BERT with model.embedding_size is exported as ELECTRA, which has no next-sentence head.")
+        return super().to_hf_config(config)

@@ -28,6 +28,8 @@ _BLOCK = {
 _POOLING = {"cls": "first", "mean": "mean"}
 _OLDER_BASES = {FULL: ("global_rope_theta", 160_000), SLIDING: ("local_rope_theta", 10_000)}
 _EVERY = "global_attn_every_n_layers"
+_DETECTS = {"0": "replaced"}
+"""The one label by which a discriminator is told from other classifiers of tokens."""
 
 
 class ModernBertAdapter(StateDictAdapter[ModernBertConfig]):
@@ -38,6 +40,7 @@ class ModernBertAdapter(StateDictAdapter[ModernBertConfig]):
         "lm": "ModernBertForMaskedLM",
         "classify": "ModernBertForSequenceClassification",
         "qa": "ModernBertForQuestionAnswering",
+        "detect": "ModernBertForTokenClassification",
         "none": "ModernBertModel",
     }
     hf_block = "ModernBertEncoderLayer"
@@ -71,11 +74,17 @@ class ModernBertAdapter(StateDictAdapter[ModernBertConfig]):
             yield from modules(_BLOCK, hf_scope, scope)
         yield from modules({"model.embeddings.norm": "embedding.norm", "model.final_norm": "norm"})
         yield from modules({"head.dense": "head.dense", "head.norm": "head.norm"})
-        yield from modules({"classifier": "task.span" if config.head == "qa" else "task.classes"})
+        outputs = {"qa": "task.span", "detect": "head.replaced"}
+        yield from modules({"classifier": outputs.get(config.head, "task.classes")})
         yield Entry("decoder.bias", "head.bias")
 
     def from_hf_config(self, hf_config: HFConfig, tensors: WeightFiles) -> dict[str, Any]:
         settings = hf_config.renamed(SIZES) | self.head_settings(hf_config, tensors)
+        if (
+            self.hf_classes["detect"] in (hf_config.get("architectures") or ())
+            and hf_config.get("id2label") == _DETECTS
+        ):
+            settings["head"] = "detect"
         activation = hf_config.activation("hidden_activation", "gelu", "modernbert")
         in_head = hf_config.activation("classifier_activation", "gelu", "modernbert")
         if in_head != activation and settings["head"] != "none":
@@ -109,6 +118,7 @@ class ModernBertAdapter(StateDictAdapter[ModernBertConfig]):
             **scalings_by_kind_to_hf(config, older=config.rope_scaling == config.local_rope_scaling),
             "layer_types": kinds,
             **({_EVERY: periods[0]} if periods else {}),
+            **({"id2label": _DETECTS} if config.head == "detect" else {}),
             **({"local_attention": config.window} if config.window else {}),
         }
 

@@ -13,6 +13,7 @@ from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.block import BlockConfig, InitStds, stack_of_blocks
+from maskwork.models.layers.detection import DetectionHead
 from maskwork.models.layers.embeddings import PlainEmbedding
 from maskwork.models.layers.experts.settings import ExpertsConfig
 from maskwork.models.layers.heads import Head, HeadTransform, LanguageHead, SpanHead, row_loss
@@ -115,6 +116,8 @@ def _head(params: ParamStore, config: ModernBertConfig) -> Head:
             return MaskedHead(params, config, norm)
         case "classify":
             return PooledHead(params, config, norm)
+        case "detect":
+            return DetectionHead(params, config, HeadTransform(params, config, bias=False), norm)
         case "qa":
             return SpanHead(params, config, norm=norm, transform=HeadTransform(params, config, bias=False))
     return Head(config, norm=norm)
