@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from maskwork.checkpoint.format import Checkpoint, PrefixedReader
 from maskwork.checkpoint.importing import ImportedWeights
+from maskwork.checkpoint.networks import Summed, generator_of
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.training_record import TrainingRecord
 from maskwork.checkpoint.weights import AveragedWeights, InScoreUnits, Weights
@@ -25,6 +26,8 @@ from maskwork.io.hub import LEGAL_FILES, locate
 from maskwork.io.object_store import ObjectStore
 from maskwork.io.storage import StorageError
 from maskwork.models import build_model, resolve_model
+from maskwork.models.forward_context import MAIN
+from maskwork.objectives.replaced_tokens import GENERATOR, ReplacedSettings
 from maskwork.planning.recipe import is_causal_at
 from maskwork.runs.directory import CheckpointDir, open_checkpoint, verified
 from maskwork.runs.layout import CHECKPOINTS, MANIFEST, SOURCE_FILES, split_checkpoint_url
@@ -106,6 +109,17 @@ def averaged(saved: SavedModel, count: int) -> SavedModel:
     logger.info("Averaging the weights of steps %s.", ", ".join(map(str, steps)))
     weights = AveragedWeights([each.weights for each in (*earlier, saved)])
     return replace(saved, weights=weights, averaged_steps=tuple(steps))
+
+
+def network_of(saved: SavedModel, network: str) -> SavedModel:
+    """The model itself, or the generator that its run has trained beside it."""
+    if network in (MAIN, "discriminator"):
+        return saved
+    if network != GENERATOR:
+        raise UserError(f"There is no network '{network}' to export. Choose {MAIN} or {GENERATOR}.")
+    if (generator := generator_of(saved)) is None:
+        raise UserError(f"{saved.name} has no generator. Only a run with the objective replaced_tokens has one.")
+    return generator
 
 
 def may_be_checkpoint(name: str) -> bool:
@@ -230,6 +244,8 @@ def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> S
     weights: Weights = PrefixedReader(checkpoint, "weights")
     if config.regresses and run_config.task and run_config.task.score_units:
         weights = InScoreUnits(weights, *run_config.task.score_units)
+    if replacing := ReplacedSettings.of(run_config.objective):
+        weights = Summed(weights, replacing.added_to)
     specs = build_model(config).params.specs
     folder, training = _tokenizer_folder(checkpoint), TrainingRecord.of_run(phases, progress)
     history = Run(folder).history
