@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -23,14 +22,11 @@ class Route:
         """Where the rows of each of this rank's experts end, among those that `dispatch` returns."""
 
     def dispatch(self, rows: Tensor) -> Tensor:
-        """From a row for each of this rank's assignments, sorted by expert, to the rows for this rank's experts.
-
-        Rows past the counted ones belong to no expert.
-        """
+        """From a row for each of this rank's assignments, sorted by expert, to the rows for this rank's experts."""
         return rows
 
-    def combine(self, rows: Tensor, length: int) -> Tensor:
-        """The reverse of `dispatch`, which was given `length` rows."""
+    def combine(self, rows: Tensor) -> Tensor:
+        """The reverse of `dispatch`."""
         return rows
 
 
@@ -50,14 +46,14 @@ class _RouteOverRanks(Route):
         self._by_rank = self._by_expert.argsort()
 
     def dispatch(self, rows: Tensor) -> Tensor:
-        arrived = _AllToAll.apply(rows[: sum(self._sent)], self._sent, self._received, self._group)
+        arrived = _AllToAll.apply(rows, self._sent, self._received, self._group)
         by_expert: Tensor = _Permute.apply(arrived, self._by_expert, self._by_rank)
         return by_expert
 
-    def combine(self, rows: Tensor, length: int) -> Tensor:
+    def combine(self, rows: Tensor) -> Tensor:
         by_rank = _Permute.apply(rows, self._by_rank, self._by_expert)
         returned: Tensor = _AllToAll.apply(by_rank, self._received, self._sent, self._group)
-        return F.pad(returned, (0, 0, 0, length - len(returned))) if length > len(returned) else returned
+        return returned
 
 
 class ExpertExchange(nn.Module):

@@ -51,7 +51,7 @@ class MixtureOfExperts(Branch):
         assignments = Assignments(choice.experts, self.experts)
         rows = cheap_from(x, assignments.repeat(x), assignments.repeat)
         route = self.exchange.route(assignments.counts)
-        outputs = route.combine(self._experts(route.dispatch(rows), route.ends), len(rows))
+        outputs = route.combine(self._experts(route.dispatch(rows), route.ends))
         return tp.reduce_from_tp_region(assignments.weighted_sum(outputs, choice.weights)), None
 
     def _experts(self, rows: Tensor, ends: Tensor) -> Tensor:
