@@ -13,6 +13,7 @@ from maskwork.distributed.cuda_graphs import Captured, Capturer
 from maskwork.inference.runner import Runner
 from maskwork.models import ForwardContext
 from maskwork.models.cache import KeyValueCache
+from maskwork.ops.fused.grouped import grouped_products_wait
 from maskwork.rows import RowFormat
 
 _UNSEEN_ON_A_GPU = 16
@@ -143,6 +144,8 @@ def decoder_for(runner: Runner, rows: RowFormat, prompts: Sequence[Integers], ne
     graphs = runner.graphs
     # Tensor peers communicate inside each layer.
     possible = runner.device.type == "cuda" and runner.mesh.tensor.size == 1 and new_tokens >= _WORTH_A_GRAPH
+    if possible and runner.model.config.expert_count:
+        possible = not grouped_products_wait(runner.device, runner.engine.dtype)
     if possible and graphs.setting != "off" and not graphs.tried:
         graphs.tried = True
         if problem := _try_graph(runner, rows, prompts[-2:]):
