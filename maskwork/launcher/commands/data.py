@@ -14,7 +14,7 @@ import typer
 
 from maskwork.errors import UserError
 from maskwork.launcher.arguments import count_option, input_path, local_path
-from maskwork.launcher.console import ConfigArgument, EncodingOption, JsonOption, Overrides, counted, print_result
+from maskwork.launcher.console import EncodingOption, JsonOption, Overrides, counted, print_result
 
 if TYPE_CHECKING:
     from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
@@ -190,9 +190,15 @@ def dump(folder: Folder) -> None:
 
 @app.command()
 def preview(
-    config: ConfigArgument,
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset; with --step, a run.")],
     overrides: Overrides = None,
-    count: Annotated[int, count_option(help="How many examples.")] = 3,
+    step: Annotated[
+        int | None, count_option(help="Show the rows that the run trained on at this step, with their documents.")
+    ] = None,
+    count: Annotated[
+        int | None,
+        count_option(help="How many examples. Of a step: those of the highest losses.", show_default="3, or all"),
+    ] = None,
     phase: Annotated[int | None, count_option(help="Of which phase, counted from 1; by default the first.")] = None,
     allowed: Annotated[
         list[str] | None,
@@ -202,9 +208,15 @@ def preview(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show examples as the objective makes them."""
-    from maskwork.launcher.preview import first_examples
+    """Show examples as the objective makes them, or the rows of one step of a run."""
+    from maskwork.launcher.preview import as_lines, first_examples
+    from maskwork.launcher.step_preview import describe_step, examples_of_step
 
-    examples = first_examples(config, overrides or (), allowed or (), count, phase)
-    text = "\n\n".join("\n".join(f"{key + ':':<11}{value}" for key, value in example.items()) for example in examples)
-    print_result({"examples": examples}, text, as_json)
+    if step and phase:
+        raise UserError("Give --step or --phase, not both: a step has its phase.")
+    if step:
+        found = examples_of_step(config, step, overrides or (), allowed or (), count)
+        print_result(found, describe_step(found), as_json)
+    else:
+        examples = first_examples(config, overrides or (), allowed or (), count or 3, phase)
+        print_result({"examples": examples}, "\n\n".join(as_lines(each.items()) for each in examples), as_json)
