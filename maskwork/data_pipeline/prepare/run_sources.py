@@ -55,7 +55,7 @@ def prepare_sources(
     first_raw = [(raw[path], ReadOptions(pair=pair)) for path, pair in first]
     chosen = _choose_tokenizer(config, known, list(prepared.values()), first_raw, predicts_words, trains)
     tokenizer = ModelTokenizer(chosen, known.words, known.conventions) if known else ModelTokenizer(chosen)
-    if trains and (config.model.init_from or not known):
+    if trains and (config.model.init_from or config.teacher or not known):
         tokenizer = with_chat_template_of_data(tokenizer, config, prepared.values())
     tokenizer = complete(tokenizer)
     copies = PreparedCopies(cache, tokenizer)
@@ -86,7 +86,8 @@ def _choose_tokenizer(
             remedy = "Its model reads words, which it finds with that one: leave data.tokenizer out"
         raise UserError(f"{given} is another tokenizer than this run has. {remedy}.")
     if known:
-        owner = given if config.data.tokenizer else f"the model {config.model.init_from or config.out}"
+        origin = config.model.init_from or (config.teacher.model if config.teacher else config.out)
+        owner = given if config.data.tokenizer else f"the model {origin}"
         owners[owner] = lambda: known.backend
     elif config.data.tokenizer:
         owners[given] = partial(load_tokenizer, config.data.tokenizer)
