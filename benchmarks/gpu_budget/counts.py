@@ -23,8 +23,8 @@ from maskwork.engine import graph
 from maskwork.ops import backends, fp8
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
 from maskwork.optim import muon
-from maskwork.planning.layout import workload
-from maskwork.planning.memory_model import RankEstimate, StageSize
+from maskwork.planning.layout import unallocated_step, workload
+from maskwork.planning.memory_model import Replica
 from maskwork.training.trainer import Trainer
 from tests.simulated_cuda import SimulatedGpu, memory, report
 
@@ -128,7 +128,7 @@ def _describe(trainer: Trainer) -> dict[str, Any]:
     config, model, micro_size = trainer.config, trainer.engine.model, trainer.plan.micro_size
     work, rows = workload(config), len(trainer.rows)
     flops = 3 * rows * sum(layer.cost(work).flops for layer in model.layers)
-    estimate = RankEstimate(config, StageSize.of(model, work), 0, trainer.world.size, micro_size, work)
+    estimate = Replica.of(config, unallocated_step(config), trainer.run.stages).ranks(trainer.world.size, micro_size)[0]
     return {
         "device_ms": round(1000 * flops / _FLOPS_AT_45_PERCENT, 1),
         "layers": config.model.block_count,

@@ -77,7 +77,7 @@ def _combined(preset: dict[str, Any], own: dict[str, Any], overrides: Sequence[O
         return _overridden(copy.deepcopy(_without_other_length(values, _overridden({}, overrides))), overrides)
 
     layout = with_overrides(own).get("parallel")
-    if isinstance(layout, dict) and layout.keys() & {"tensor", "pipeline", "zero"}:
+    if isinstance(layout, dict) and layout.keys() & {"tensor", "pipeline", "expert", "zero"}:
         preset.pop("parallel", None)  # A preset's layout gives way to the user's as a whole.
     values = with_overrides(extended(preset, own))
     if (given := dotted(values)).get("teacher.layers") and not given.get("model.init_from"):

@@ -41,7 +41,7 @@ from maskwork.optim.optimizer import Optimizer
 from maskwork.optim.update_rule import Setup
 from maskwork.planning.freezing import tensor_kinds
 from maskwork.planning.gradient_path import GradientPath
-from maskwork.planning.layout import even_spans
+from maskwork.planning.layout import held_stages, joined
 from maskwork.planning.run_plan import PhasePlan, RunPlan
 
 _SYNCS: dict[GradientPath, type[GradientSync]] = {"buffer": BufferSync, "zero": ZeroSync}
@@ -67,10 +67,9 @@ class Engine:
         self.whole_model: Model = networks[MAIN].model
         """The main network. Only the parameters of this rank's own layers have memory."""
         _freeze_untrained(networks)
-        by_rank = _held_stages(networks, plan)
+        by_rank = list(map(_HeldStages, held_stages(networks, self.config, plan.stages)))
         self._held = held = by_rank[mesh.pipeline.index]
-        own_layers = [layer for stage in held.stages[MAIN] for layer in stage.layers]
-        self.model = Model(self.whole_model.config, own_layers, self.whole_model.params)
+        self.model = joined(held.stages[MAIN])
         """This rank's layers of the main network. If stages are interleaved, they do not follow one another."""
 
         self._groups = groups = ProcessGroups(world, mesh)
@@ -300,14 +299,6 @@ class _HeldStages(nn.Module):
     ) -> Output:
         output: Output = self.stages[ctx.network][stage](ctx, incoming, recompute)
         return output
-
-
-def _held_stages(networks: Mapping[str, Network], plan: RunPlan) -> list[_HeldStages]:
-    """For each rank of the pipeline. The plan cuts the main network, and any other is cut into as many stages."""
-    config, ranks, cut = plan.phases[0].config, plan.mesh.pipeline.size, {}
-    for name, (model, _) in networks.items():
-        cut[name] = [model.stage(span) for span in (plan.stages if name == MAIN else even_spans(model, config))]
-    return [_HeldStages({name: stages[rank::ranks] for name, stages in cut.items()}) for rank in range(ranks)]
 
 
 def _freeze_untrained(networks: Mapping[str, Network]) -> None:

@@ -10,6 +10,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from maskwork.config import dotted, named_family
 from maskwork.config.urls import conceal_within
 from maskwork.errors import UserError
+from maskwork.planning.layout import describe_layout
 from maskwork.planning.search import DAY, SWITCHES, Cluster, LayoutEstimate, in_binary_units, search_layouts
 from maskwork.training.facts import resolve_new_run, with_expected_vocabulary
 from maskwork.training.written import read_command
@@ -102,7 +103,7 @@ def describe_plans(plans: list[LayoutEstimate], top: int) -> tuple[dict[str, Any
         switches = {name: getattr(plan, name) for name in SWITCHES}
         extras = "".join(f", {name}" if on is True else f", {on} {name}" for name, on in switches.items() if on)
         lines += [
-            f"\n{number}. tensor {plan.tensor} x pipeline {plan.pipeline} x data {plan.data}, "
+            f"\n{number}. {describe_layout(vars(plan), plan.data)}, "
             f"ZeRO-{plan.zero}{extras}, micro-batches of {plan.micro_size}",
             *_time_lines(plan),
             f"   estimated memory a rank: {in_binary_units(plan.total_memory_bytes)} ({_sizes(plan.memory_bytes)})",

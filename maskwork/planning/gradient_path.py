@@ -23,7 +23,7 @@ def accumulates_in_fp32(config: Config) -> bool:
     return config.train.precision == "bf16"
 
 
-def needs_buckets(config: Config, replicas: int) -> bool:
+def needs_buckets(config: Config, replicas: float) -> bool:
     """A lone replica has nothing to average, but offload and the later ZeRO stages move gradients by the bucket too."""
     return replicas > 1 or config.parallel.zero > 1 or config.parallel.offload
 
@@ -51,7 +51,8 @@ class GradientMemory:
     config: Config
     parameters: int
     largest_layer: int
-    replicas: int
+    replicas: float
+    """The parameters over the rank's partition of them. Experts that are spread have fewer replicas than the rest."""
     device_type: str
 
     def during_backward(self, micro_batches: int) -> GradientBytes:

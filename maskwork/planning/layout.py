@@ -1,22 +1,37 @@
 """Which layouts can work, and how one cuts the batch and the model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from math import log2
+from typing import Any, NamedTuple
 
-from maskwork.config import Config
+from maskwork.config import Config, ModelConfig, dotted
+from maskwork.config.training import ParallelConfig
 from maskwork.errors import UserError
-from maskwork.model_parallel.mesh import Mesh
+from maskwork.model_parallel.mesh import AXES, Mesh
 from maskwork.model_parallel.stages import balanced_stages, named_stages
-from maskwork.models import Model, get_model_spec
+from maskwork.models import Model, build_model, get_model_spec
+from maskwork.models.forward_context import MAIN
 from maskwork.models.layers.cost import Workload
+from maskwork.models.model import Network
 from maskwork.models.registry import tensor_problem
 from maskwork.objectives.estimates import expected_row, expected_targets
+from maskwork.planning.gradient_path import gradient_path
 from maskwork.planning.recipe import Recipe
+from maskwork.steps import Step
+from maskwork.steps.registry import build_step
 
 
 def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def describe_layout(sizes: Mapping[str, Any], replicas: int) -> str:
+    """`sizes` has the keys of `parallel`. The rarer axes are named only where they are used."""
+    context = f" x context {sizes['context']}" * (sizes["context"] > 1)
+    interleave = f" ({sizes['interleave']} stages each)" * (sizes["interleave"] > 1)
+    expert = f" (experts over {sizes['expert']})" * (sizes["expert"] > 1)
+    return f"tensor {sizes['tensor']}{context} x pipeline {sizes['pipeline']}{interleave} x data {replicas}{expert}"
 
 
 def workload(config: Config) -> Workload:
@@ -40,57 +55,109 @@ def with_micro_batch(phase: Config, recipe: Recipe, ranks: int) -> Config:
 
 
 def stage_spans(model: Model, config: Config) -> list[range]:
-    """For each pipeline stage, its range of `model.parts()`. Of p ranks, rank r holds the stages r, r + p and so on."""
+    """For each pipeline stage, its range of `model.parts()`."""
     if config.parallel.split is None:
-        return even_spans(model, config)
+        return _even_spans(model, config)
     return named_stages([part.name for part in model.parts()], config.parallel.split, config.parallel.stages)
 
 
-def even_spans(model: Model, config: Config) -> list[range]:
-    """Stages of equal cost, as nearly as can be."""
+def held_stages(
+    networks: Mapping[str, Network], config: Config, spans: Sequence[range]
+) -> list[dict[str, list[Model]]]:
+    """For each of a pipeline's p ranks, its stages of every network: rank r holds r, r + p and so on.
+
+    `spans` cut the main network. Any other is cut into as many stages of equal cost.
+    """
+    ranks, cut = config.parallel.pipeline, {}
+    for name, (model, _) in networks.items():
+        cut[name] = [model.stage(span) for span in (spans if name == MAIN else _even_spans(model, config))]
+    return [{name: stages[rank::ranks] for name, stages in cut.items()} for rank in range(ranks)]
+
+
+def joined(stages: Sequence[Model]) -> Model:
+    """The layers of a rank's stages, to be looked at together. They cannot be run one after another."""
+    return Model(stages[0].config, [layer for stage in stages for layer in stage.layers], stages[0].params)
+
+
+def _even_spans(model: Model, config: Config) -> list[range]:
     work = workload(config)
     return balanced_stages([part.cost(work).flops for part in model.parts()], config.parallel.stages)
 
 
-def layout_problem(config: Config, ranks: int) -> str | None:
-    """Why these settings cannot run on this many ranks, if they cannot."""
-    model, parallel, batch = config.model, config.parallel, config.batch
-    mesh = Mesh.of(parallel, ranks)
-    group, replicas = mesh.replica.size, mesh.rows.size
-    blocks = model.block_count
-    if group > 1 and not get_model_spec(model.family).splittable:
-        return f"The family {model.family} runs under data parallelism and ZeRO only."
-    if model.heads % parallel.tensor or model.ffn % parallel.tensor:
-        return f"parallel.tensor={parallel.tensor} must divide both the {model.heads} heads and the FFN's {model.ffn}."
-    if parallel.tensor > 1 and (problem := tensor_problem(model, parallel.tensor)):
+def unallocated_step(config: Config) -> Step:
+    """The run's step, with all its networks as a rank of this layout would build them."""
+    return build_step(config, build_model(config.model, config.parallel.tensor, padded=True))
+
+
+def network_configs(config: Config) -> dict[str, ModelConfig]:
+    """The settings of each network of the run's step."""
+    step = unallocated_step(config.changed(parallel={"tensor": 1}))
+    return {name: network.model.config for name, network in step.networks.items()}
+
+
+def layout_problem(config: Config, ranks: int, networks: Mapping[str, ModelConfig]) -> str | None:
+    """Why these settings cannot run on this many ranks, if they cannot. `networks` are their `network_configs`."""
+    parallel, batch, mesh = config.parallel, config.batch, Mesh.of(config.parallel, ranks)
+    for name, model in networks.items():
+        if problem := _network_problem(model, parallel):
+            return problem if name == MAIN else f"For the {name}: {problem}"
+    if problem := _mix_problem(config, networks):
         return problem
-    if parallel.pipeline > blocks:
-        return f"parallel.pipeline={parallel.pipeline} is more stages than the model's {blocks} layers."
-    if parallel.interleave > 1 and parallel.pipeline == 1:
-        return (
-            "parallel.interleave gives each rank of a pipeline several stages, so it needs parallel.pipeline above 1."
-        )
-    if parallel.stages > blocks:
-        return f"parallel.interleave={parallel.interleave} makes more stages than the model's {blocks} layers."
-    if parallel.pipeline > 1 and parallel.zero > 1:
-        return f"A pipeline works with ZeRO-1 only, not with parallel.zero={parallel.zero}."
-    if parallel.sequence and parallel.tensor == 1:
-        return "parallel.sequence shares tokens over a tensor group, so it needs parallel.tensor above 1."
     if mesh.size != ranks:
-        return (
-            f"Tensor {parallel.tensor} x pipeline {parallel.pipeline} needs a multiple of {group} ranks, not {ranks}."
-        )
-    if batch.global_size % replicas:
+        axes = [f"{axis} {size}" for axis in AXES[::-1] if axis != "data" and (size := mesh.sizes[axis]) > 1]
+        group = mesh.size // mesh.sizes["data"]
+        return f"{' x '.join(axes).capitalize()} needs a multiple of {group} ranks, not {ranks}."
+    if batch.global_size % (replicas := mesh.rows.size):
         return f"{replicas} data-parallel ranks do not divide batch.global_size={batch.global_size}."
     if (rows := batch.global_size // replicas) % (batch.micro_size or 1):
         return f"batch.micro_size={batch.micro_size} does not divide a rank's {rows} rows."
     return None
 
 
+def _network_problem(model: ModelConfig, parallel: ParallelConfig) -> str | None:
+    """Why the layout cannot share out this network."""
+    tensor, context, blocks = parallel.tensor, parallel.context, model.block_count
+    if tensor * context * parallel.pipeline > 1 and not get_model_spec(model.family).splittable:
+        return f"The family {model.family} runs under data parallelism and ZeRO only."
+    if model.heads % tensor or model.ffn % tensor:
+        return f"parallel.tensor={tensor} must divide both the {model.heads} heads and the FFN's {model.ffn}."
+    if tensor > 1 and (problem := tensor_problem(model, tensor)):
+        return problem
+    if model.heads % (tensor * context) or model.width % context:
+        heads = f"{model.heads // tensor} heads{' of a tensor rank' * (tensor > 1)}"
+        return f"parallel.context={context} must divide both the {heads} and the width of {model.width}."
+    if model.expert_count % parallel.expert:
+        return f"parallel.expert={parallel.expert} must divide the {model.expert_count} experts."
+    if parallel.stages > blocks:
+        each = f" with parallel.interleave={parallel.interleave}" * (parallel.interleave > 1)
+        return f"parallel.pipeline={parallel.pipeline}{each} is more stages than the model's {blocks} layers."
+    return None
+
+
+def _mix_problem(config: Config, networks: Mapping[str, ModelConfig]) -> str | None:
+    """Which of the layout's settings cannot go together."""
+    parallel = config.parallel
+    if parallel.pipeline > 1 and parallel.zero > 1:
+        return f"A pipeline works with ZeRO-1 only, not with parallel.zero={parallel.zero}."
+    if parallel.interleave > 1 and parallel.pipeline == 1:
+        return (
+            "parallel.interleave gives a pipeline's ranks several stages each, so it needs parallel.pipeline above 1."
+        )
+    if parallel.sequence and parallel.tensor == 1:
+        return "parallel.sequence shares tokens over a tensor group, so it needs parallel.tensor above 1."
+    if parallel.expert > 1 and not any(model.expert_count for model in networks.values()):
+        return "parallel.expert shares out a model's experts, and this model has none."
+    if parallel.expert > 1 and gradient_path(config) != "buffer":
+        return "parallel.expert works with ZeRO-1 only, without offload, in bf16 or fp32."
+    return None
+
+
 def check_layout(config: Config, ranks: int) -> None:
-    if problem := layout_problem(config, ranks):
-        _, advice = min(_alternatives(config, ranks))
-        raise UserError(f"{problem} The nearest layout that works: {advice}.")
+    networks = network_configs(config)
+    if problem := layout_problem(config, ranks, networks):
+        nearest_first = sorted(_alternatives(config, ranks, networks), key=lambda each: each.distance)
+        nearest = next(each for each in nearest_first if each.works_for(config, networks))
+        raise UserError(f"{problem} The nearest layout that works: {nearest}.")
 
 
 def check_layouts(recipe: Recipe, ranks: int) -> None:
@@ -102,21 +169,46 @@ def check_layouts(recipe: Recipe, ranks: int) -> None:
             raise UserError(f"In the phase after step {phase.start:,}: {error}") if phase.start else error from None
 
 
-def _alternatives(config: Config, ranks: int) -> Iterator[tuple[float, str]]:
-    """Working layouts, each with its distance from the one asked for."""
-    asked, rows, wanted = config.parallel, config.batch.global_size, config.batch.micro_size
-    pipelines = range(1, min(asked.pipeline * 2, 256) + 1)
-    for tensor, pipeline, data in product(divisors(config.model.heads), pipelines, divisors(rows)):
-        zero, sequence = asked.zero if pipeline == 1 else 1, asked.sequence and tensor > 1
-        parallel = asked.changed(tensor=tensor, pipeline=pipeline, zero=zero, sequence=sequence)
-        micro = wanted and max(size for size in divisors(rows // data) if size <= wanted)
-        count = tensor * pipeline * data
-        if layout_problem(config.changed(parallel=parallel, batch={"micro_size": micro}), count):
-            continue
-        changes = [f"parallel.{key}={str(value).lower()}" for key, value in parallel if getattr(asked, key) != value]
-        if micro != wanted:
-            changes.append(f"batch.micro_size={micro}")
+class _Alternative(NamedTuple):
+    """Another layout, by what differs from the one asked for."""
+
+    parallel: dict[str, Any]
+    batch: dict[str, Any]
+    ranks: int
+    distance: float
+
+    def works_for(self, config: Config, networks: Mapping[str, ModelConfig]) -> bool:
+        return not layout_problem(config.changed(parallel=self.parallel, batch=self.batch), self.ranks, networks)
+
+    def __str__(self) -> str:
+        settings = dotted({"parallel": self.parallel, "batch": self.batch})
+        changes = " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
+        return f"{changes or 'these settings'} on {self.ranks} {'rank' if self.ranks == 1 else 'ranks'}"
+
+
+def _alternatives(config: Config, ranks: int, networks: Mapping[str, ModelConfig]) -> Iterator[_Alternative]:
+    """Layouts near the one asked for, whether they work or not. Only tensor and pipeline sizes may grow from 1."""
+    asked, rows, wanted = dict(config.parallel), config.batch.global_size, config.batch.micro_size
+    heads, blocks = divisors(config.model.heads), config.model.block_count
+    choices = {
+        "tensor": heads,
+        "pipeline": range(1, min(asked["pipeline"] * 2, blocks) + 1),
+        "interleave": range(1, min(asked["interleave"], blocks) + 1),
+        "context": heads if asked["context"] > 1 else [1],
+        "expert": divisors(max(model.expert_count or 1 for model in networks.values()) if asked["expert"] > 1 else 1),
+    }
+    micro_sizes = {
+        replicas: wanted and max(size for size in divisors(rows // replicas) if size <= wanted)
+        for replicas in divisors(rows)
+    }
+    for values in product(*choices.values()):
+        sizes = dict(zip(choices, values, strict=True))
+        switches = {"sequence": asked["sequence"] and sizes["tensor"] > 1}
+        switches |= {"zero": 1} if sizes["pipeline"] * sizes["expert"] > 1 else {}
+        changes = {key: value for key, value in (sizes | switches).items() if asked[key] != value}
         # Each doubling or halving counts, as does each changed key, and needing more ranks than there are.
-        distance = abs(log2(tensor / asked.tensor)) + abs(log2(pipeline / asked.pipeline)) + 0.5 * len(changes)
-        distance += 0.8 * abs(log2(count / ranks)) + (0.6 if count > ranks else 0)
-        yield distance, f"{' '.join(changes) or 'these settings'} on {count} {'rank' if count == 1 else 'ranks'}"
+        away = sum(abs(log2(size / asked[axis])) for axis, size in sizes.items()) + 0.5 * len(changes)
+        for replicas, micro in micro_sizes.items():
+            count, batch = sizes["tensor"] * sizes["context"] * sizes["pipeline"] * replicas, {"micro_size": micro}
+            distance = away + 0.5 * (micro != wanted) + 0.8 * abs(log2(count / ranks)) + 0.6 * (count > ranks)
+            yield _Alternative(changes, batch if micro != wanted else {}, count, distance)

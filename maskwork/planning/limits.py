@@ -10,13 +10,14 @@ from maskwork.config.phases import Phase
 from maskwork.config.urls import is_url
 from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Mesh
-from maskwork.models import Model, build_model, get_model_spec
+from maskwork.models import get_model_spec
 from maskwork.optim.lr_schedule import decay_steps, warmup_steps
 from maskwork.planning.facts import Devices
 from maskwork.planning.freezing import frozen_tensors
-from maskwork.planning.layout import divisors, largest_phase, stage_spans, workload
+from maskwork.planning.layout import divisors, largest_phase, stage_spans, unallocated_step, workload
 from maskwork.planning.memory_model import PLANNED_SHARE, Replica
 from maskwork.planning.recipe import Recipe, is_causal_at
+from maskwork.steps import Step
 from maskwork.steps.implied import pretraining_head
 
 logger = logging.getLogger(__name__)
@@ -61,18 +62,20 @@ def check_pretrains(settings: Settings) -> None:
 def check_memory(recipe: Recipe, devices: Devices) -> None:
     """Refuse a run that cannot fit, before any text is prepared or any memory taken."""
     config = recipe.first
-    model = build_model(config.model, config.parallel.tensor, padded=True)
-    _check_weights_fit(model, config, devices)
+    step = unallocated_step(config)
+    _check_weights_fit(step, config, devices)
     # It is an estimate, so a micro-batch that the user has set is left to be tried.
     if devices.type == "cuda" and not config.batch.micro_size:
-        _check_a_row_fits(model, [phase.config for phase in recipe.to_come], devices)
+        _check_a_row_fits(step, [phase.config for phase in recipe.to_come], devices)
 
 
-def _check_weights_fit(model: Model, config: Config, devices: Devices) -> None:
+def _check_weights_fit(step: Step, config: Config, devices: Devices) -> None:
     """The weights and gradients alone, in fp32 and shared evenly by all ranks, must be less than a rank's memory."""
-    parameters = sum(spec.size for spec in model.params.specs.values())
-    frozen = sum(model.params.specs[name].size for name in frozen_tensors(model, config.train.only))
-    needed = 4 * (2 * parameters - frozen) / devices.ranks
+    params = step.model.params
+    trained = {name for network in step.networks.values() if network.trained for name in params.used_by(network.model)}
+    trained -= frozen_tensors(step.model, config.train.only)
+    parameters = sum(spec.size for spec in params.specs.values())
+    needed = 4 * (parameters + sum(params.specs[name].size for name in trained)) / devices.ranks
     memory = devices.gpu_memory + (devices.host_memory if devices.type == "cpu" or config.parallel.offload else 0)
     if needed > memory:
         raise UserError(
@@ -82,17 +85,18 @@ def _check_weights_fit(model: Model, config: Config, devices: Devices) -> None:
         )
 
 
-def _check_a_row_fits(model: Model, phases: list[Config], devices: Devices) -> None:
-    spans, mesh = stage_spans(model, largest_phase(phases)), Mesh.of(phases[0].parallel, devices.ranks)
+def _check_a_row_fits(step: Step, phases: list[Config], devices: Devices) -> None:
+    spans, mesh = stage_spans(step.model, largest_phase(phases)), Mesh.of(phases[0].parallel, devices.ranks)
     by_shape = {(workload(phase), phase.batch.global_size): phase for phase in phases}
-    estimates, memory = [Replica.of(phase, model, spans) for phase in by_shape.values()], devices.gpu_memory
+    estimates, memory = [Replica.of(phase, step, spans) for phase in by_shape.values()], devices.gpu_memory
 
     def needed(replicas: int) -> int:
         return max(estimate.peak_bytes(replicas, 1) for estimate in estimates)
 
     if (asked := needed(mesh.rows.size)) <= memory:
         return
-    counts = divisors(math.gcd(*(phase.batch.global_size for phase in phases)))
+    rows = math.gcd(*(phase.batch.global_size for phase in phases))
+    counts = [count for count in divisors(rows) if count % mesh.experts.size == 0]
     enough = next((count * mesh.replica.size for count in counts if needed(count) <= PLANNED_SHARE * memory), None)
     raise UserError(
         f"With one row at a time, this layout needs an estimated {asked / 2**30:.1f} GiB on each GPU, which has "

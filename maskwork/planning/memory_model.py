@@ -3,20 +3,20 @@
 All are estimated from the model's description alone. The gradients' share is in `gradient_path.py`.
 """
 
-import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from maskwork.config import Config
-from maskwork.model_parallel.mesh import Mesh
-from maskwork.models import Model
+from maskwork.model_parallel.schedules import Schedule
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
-from maskwork.optim.optimizer import UPDATE_RULES
-from maskwork.optim.update_rule import Footprint
 from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.gradient_path import GRADIENT_MEMORY, GradientMemory, gradient_path, itemsize, wire_itemsize
 from maskwork.planning.layout import divisors, workload
+from maskwork.planning.sizes import NetworkSize, RankSize, rank_sizes
+from maskwork.steps import Step
 
 PLANNED_SHARE = 0.9
 """Of a device's memory, what a layout may be planned to use. The rest is for its context, NCCL and fragmentation."""
@@ -26,51 +26,21 @@ _SMALL = 8
 """Rows of over 128 tokens that keep a CPU busy. More only cost memory."""
 
 
-@dataclass(frozen=True)
-class StageSize:
-    """One pipeline stage on one tensor rank, in elements."""
+class Copies(NamedTuple):
+    """Some of a rank's parameters, and the ranks that hold the same ones. ZeRO shares their state out over those."""
 
-    parameters: int
     trainable: int
-    """Those of them that have a gradient, a master copy and the optimizer's state."""
-    largest_layer: int
-    output_table: int
-    """The head's parameters; 0 on a stage without the head."""
-    memory: int
-    """The recurrent memory of one lane."""
-    parts: int
-    """Its halves of blocks, and its other layers."""
-    costs: list[Cost]
-    optimizers: dict[str, Footprint]
-    """What each would need, by name."""
-
-    @classmethod
-    def of(cls, stage: Model, work: Workload, frozen: Container[str] = ()) -> "StageSize":
-        sizes = [sum(parameter.numel() for parameter in layer.parameters()) for layer in stage.layers]
-        params = stage.params
-        held = [params.specs[name] for name in params.used_by(stage) if name not in frozen]
-        everything = [spec for spec in params.specs.values() if spec.name not in frozen]
-        return cls(
-            sum(parameter.numel() for parameter in stage.parameters()),
-            sum(params.by_name[spec.name].numel() for spec in held),
-            max(sizes),
-            sizes[-1] if stage.head else 0,
-            sum(map(math.prod, stage.memory_shapes.values())),
-            len(stage.parts()),
-            [layer.cost(work) for layer in stage.layers],
-            {
-                name: rule.footprint(held, everything, Mesh({"tensor": params.tp_size}))
-                for name, rule in UPDATE_RULES.items()
-            },
-        )
+    ranks: int
+    stride: int
+    """How far apart those ranks are."""
 
 
 @dataclass(frozen=True)
 class RankEstimate:
-    """Estimates for one rank of the pipeline stage with this `index`."""
+    """Estimates for the pipeline's rank with this `index`."""
 
     config: Config
-    stage: StageSize
+    size: RankSize
     index: int
     replicas: int
     micro_size: int
@@ -81,16 +51,35 @@ class RankEstimate:
     def micro_batches(self) -> int:
         return self.config.batch.global_size // (self.replicas * self.micro_size)
 
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.config.parallel.pipeline, self.config.parallel.interleave, self.micro_batches)
+
+    @cached_property
+    def copies(self) -> list[Copies]:
+        """Experts that are spread come second."""
+        parallel, size = self.config.parallel, self.size
+        ranks, spread = self.replicas * parallel.context, size.trainable_experts * (parallel.expert > 1)
+        return [
+            Copies(size.trainable - spread, ranks, parallel.tensor),
+            Copies(spread, max(1, ranks // parallel.expert), parallel.tensor * parallel.expert),
+        ]
+
+    @cached_property
+    def partition(self) -> float:
+        """The elements of its master weights."""
+        return sum(each.trainable / each.ranks for each in self.copies)
+
     def memory(self) -> dict[str, int]:
         """Bytes by kind, at whichever moment needs more: the backward pass or the update."""
-        parallel, stage = self.config.parallel, self.stage
-        masters = (2 if parallel.offload else 1) * self._partition  # Under offload, fp32 gradients lie beside them.
-        state = self._optimizer.state(self.replicas, parallel.zero)
+        parallel, size = self.config.parallel, self.size
+        masters = (2 if parallel.offload else 1) * self.partition  # Under offload, fp32 gradients lie beside them.
+        state = size.optimizer.state(self._zero_ranks, parallel.zero)
         lasting = {
-            "weights": self.itemsize * stage.parameters / (self.replicas if parallel.zero == 3 else 1),
+            "weights": self.itemsize * size.parameters / (self._zero_ranks if parallel.zero == 3 else 1),
             "optimizer": 0 if self._offloaded else 4 * (masters + state),
             # The lanes' memory, and their next memory while it waits for the end of the step.
-            "lanes": 2 * self.itemsize * stage.memory * self.micro_size * self.micro_batches,
+            "lanes": 2 * self.itemsize * size.memory * self._rows / parallel.context,
         }
         peak = max(self._during_backward(), self._during_update(), key=lambda kinds: sum(kinds.values()))
         return {kind: round(size) for kind, size in (lasting | peak).items()}
@@ -101,82 +90,99 @@ class RankEstimate:
 
     def traffic(self) -> dict[str, int]:
         """Bytes that the rank sends in a step, by group. A ring all-reduce sends 2 * (1 - 1 / ranks) of its tensor."""
-        parallel, costs = self.config.parallel, self.stage.costs
-        rows = self.micro_size * self.micro_batches
-        reductions = 1 if parallel.zero == 1 else self.micro_batches
-        gathers = 2 * self.micro_batches if parallel.zero == 3 else 1
+        parallel, totals = self.config.parallel, dict.fromkeys(("tensor", "context", "expert", "pipeline"), 0.0)
+        for network in self.size.networks:
+            # Costs count a forward and a backward pass, which send the same.
+            once = network.trained + network.reads_ahead / 2
+            times, cost = once + network.trained * (parallel.recompute is True) / 2, network.total
+            totals["tensor"] += times * 2 * cost.exchanged
+            totals["context"] += times * cost.all_to_all / parallel.tensor
+            totals["expert"] += times * cost.routed
+            # Each stage sends on and sends back, but for the pipeline's two ends.
+            messages = 2 * parallel.interleave - (parallel.pipeline == 2)
+            totals["pipeline"] += once * messages * max(each.output for each in network.kinds) / self._sequence_shards
+        leaving = {group: 1 - 1 / getattr(parallel, group) for group in totals} | {"pipeline": parallel.pipeline > 1}
+        row_bytes = self._rows * self.itemsize / parallel.context
+        traffic = {group: round(leaving[group] * total * row_bytes) for group, total in totals.items()}
+        return traffic | {"data": round(sum(map(self.zero_traffic, self.copies)))}
+
+    def zero_traffic(self, copies: Copies) -> float:
+        """The bytes that it sends to sum these parameters' gradients, and to gather their weights."""
+        stage = self.config.parallel.zero
+        reductions = 1 if stage == 1 else self.micro_batches
         # A reduce-scatter sends half as much. ZeRO-3 and the buffer use it; gloo has none.
-        scatters = self.device_type == "cuda" and (parallel.zero == 3 or gradient_path(self.config) == "buffer")
-        gradients = (1 if scatters else 2) * reductions * wire_itemsize(self.config) * self.stage.trainable
-        weights = gathers * self.itemsize * (self.stage.parameters if parallel.zero == 3 else self.stage.trainable)
-        exchanged = sum(cost.exchanged for cost in costs) * (1.5 if parallel.recompute is True else 1)
-        boundary = max(cost.output for cost in costs) / self._sequence_shards
-        neighbours = min(2, parallel.pipeline - 1)
-        traffic = {
-            "tensor": 2 * (1 - 1 / parallel.tensor) * exchanged * rows * self.itemsize,
-            "pipeline": neighbours * boundary * rows * self.itemsize,
-            "data": (1 - 1 / self.replicas) * (gradients + weights),
-        }
-        return {group: round(size) for group, size in traffic.items()}
+        scatters = self.device_type == "cuda" and (stage == 3 or gradient_path(self.config) == "buffer")
+        gradients = (1 if scatters else 2) * reductions * wire_itemsize(self.config) * copies.trainable
+        weights = copies.trainable
+        if stage == 3 and copies is self.copies[0]:  # It gathers the frozen ones too, for both passes.
+            weights = 2 * self.micro_batches * self.size.parameters
+        return (1 - 1 / copies.ranks) * (gradients + self.itemsize * weights)
 
-    def kept(self, light: bool = False) -> list[float]:
-        """For each layer, the elements of a row that it keeps for the backward pass."""
-        tensor, costs = self.config.parallel.tensor, [c.lightened() if light else c for c in self.stage.costs]
-        return [c.by_token / self._sequence_shards + c.by_channel / tensor + c.gathered for c in costs]
+    def kept(self, cost: Cost) -> float:
+        """The elements of a row that layers of this cost keep for the backward pass."""
+        tensor, context = self.config.parallel.tensor, self.config.parallel.context
+        by_channel = cost.by_channel + cost.context_kept * (context > 1)
+        return (cost.by_token / self._sequence_shards + by_channel / tensor + cost.gathered) / context
 
-    def logits(self) -> float:
+    def logits(self, network: NetworkSize) -> float:
         """How many of a row's logits the rank computes."""
-        held = self.config.model.vocab_size / self.config.parallel.tensor if self.stage.output_table else 0
-        return self.work.targets * held
+        parallel = self.config.parallel
+        held = self.config.model.vocab_size / parallel.tensor if network.head else 0
+        return held * self.work.targets / parallel.context
 
     def _during_backward(self) -> dict[str, float]:
-        parallel, stage = self.config.parallel, self.stage
+        parallel, size = self.config.parallel, self.size
         accumulates = self.micro_batches > 1
         gradients, buffers = self._gradients.during_backward(self.micro_batches)
-        if stage.output_table:
-            buffers += self.itemsize * min(self.micro_size * self.logits(), LOGITS_PER_CHUNK[self.device_type])
+        if size.output_table:
+            logits = self.micro_size * self.logits(size.networks[0])
+            buffers += self.itemsize * min(logits, LOGITS_PER_CHUNK[self.device_type])
         if not (self.device_type == "cpu" and self.itemsize == 4 and parallel.zero == 1 and accumulates):
             # A layer's fresh gradient, unless it is summed in place. ZeRO-3 also holds the next layer's weights,
             # and for a moment their gathered shares.
             layers = 3 if parallel.zero == 3 else 1
-            buffers += 4 * stage.output_table + self.itemsize * stage.largest_layer * layers
-        return {"gradients": gradients, "activations": self._activations(), "buffers": buffers}
+            buffers += 4 * size.output_table + self.itemsize * size.largest_layer * layers
+        waiting = self.itemsize * size.waiting * self._rows / parallel.context
+        return {"gradients": gradients, "activations": self._activations() + waiting, "buffers": buffers}
 
     def _during_update(self) -> dict[str, float]:
         gradients, buffers = self._gradients.during_update()
-        return {"gradients": gradients, "activations": 0, "buffers": buffers + 4 * self._optimizer.workspace}
+        return {"gradients": gradients, "activations": 0, "buffers": buffers + 4 * self.size.optimizer.workspace}
 
     def _activations(self) -> float:
-        parallel, costs = self.config.parallel, self.stage.costs
-        # Under 1F1B, a stage holds a micro-batch for itself and one for each stage after it.
-        in_flight = min(parallel.pipeline - self.index, self.micro_batches)
-        kept = self.kept()
+        """The networks take their passes one after another."""
+        return self.itemsize * max(map(self._activations_of, self.size.networks))
+
+    def _activations_of(self, network: NetworkSize) -> float:
+        parallel, total, largest = self.config.parallel, network.total, max(map(self.kept, network.kinds))
+        if not network.trained:
+            return self.micro_size * largest
+        in_flight = self.schedule.in_flight(self.index) / parallel.interleave
         # The layer that is going backward has gradients of about half its activations' size.
-        per_row = in_flight * sum(self.kept(light=parallel.recompute == "light")) + 0.5 * max(kept)
+        per_row = in_flight * self.kept(total.lightened() if parallel.recompute == "light" else total) + 0.5 * largest
+        common = in_flight * total.by_micro_batch
         if parallel.recompute is True:
-            per_row = in_flight * sum(cost.output for cost in costs) / self._sequence_shards + 1.5 * max(kept)
-        if self.device_type == "cuda":
-            per_row += max(cost.workspace for cost in costs) / parallel.tensor
-        common = [cost.by_micro_batch / parallel.tensor for cost in costs]
-        per_micro_batch = max(common) if parallel.recompute is True else in_flight * sum(common)
-        return self.itemsize * (self.micro_size * per_row + per_micro_batch)
+            per_row = in_flight * total.output / self._sequence_shards / parallel.context + 1.5 * largest
+            common = max(cost.by_micro_batch for cost in network.kinds)
+        workspace = max(cost.workspace for cost in network.kinds) if self.device_type == "cuda" else 0
+        return self.micro_size * per_row + (self.micro_size * workspace + common) / parallel.tensor / parallel.context
 
     @property
     def itemsize(self) -> int:
         return itemsize(self.config)
 
     @property
+    def _rows(self) -> int:
+        return self.micro_size * self.micro_batches
+
+    @property
     def _gradients(self) -> GradientMemory:
-        stage, kind = self.stage, GRADIENT_MEMORY[gradient_path(self.config)]
-        return kind(self.config, stage.trainable, stage.largest_layer, self.replicas, self.device_type)
+        size, kind = self.size, GRADIENT_MEMORY[gradient_path(self.config)]
+        return kind(self.config, size.trainable, size.largest_layer, self._zero_ranks, self.device_type)
 
     @property
-    def _optimizer(self) -> Footprint:
-        return self.stage.optimizers[self.config.optimizer.name]
-
-    @property
-    def _partition(self) -> float:
-        return self.stage.trainable / self.replicas
+    def _zero_ranks(self) -> float:
+        return self.size.trainable / self.partition if self.partition else self.copies[0].ranks
 
     @property
     def _sequence_shards(self) -> int:
@@ -189,24 +195,23 @@ class RankEstimate:
 
 @dataclass(frozen=True)
 class Replica:
-    """The stages of one copy of the model."""
+    """The ranks of one pipeline."""
 
     config: Config
-    stages: list[StageSize]
+    sizes: list[RankSize]
     work: Workload
     device_type: str = "cuda"
 
     @classmethod
-    def of(cls, config: Config, model: Model, spans: Sequence[range]) -> "Replica":
-        """On GPUs, with the whole `model` cut into these stages."""
-        work, frozen = workload(config), frozen_tensors(model, config.train.only)
-        return cls(config, [StageSize.of(model.stage(span), work, frozen) for span in spans], work)
+    def of(cls, config: Config, step: Step, spans: Sequence[range]) -> "Replica":
+        """On GPUs, with the step's main network cut into these stages."""
+        frozen = frozen_tensors(step.model, config.train.only)
+        return cls(config, rank_sizes(step, config, spans, frozen), workload(config))
 
     def ranks(self, replicas: int, micro_size: int) -> list[RankEstimate]:
-        """One of each stage."""
         return [
-            RankEstimate(self.config, stage, index, replicas, micro_size, self.work, self.device_type)
-            for index, stage in enumerate(self.stages)
+            RankEstimate(self.config, size, index, replicas, micro_size, self.work, self.device_type)
+            for index, size in enumerate(self.sizes)
         ]
 
     def memory(self, replicas: int, micro_size: int) -> dict[str, int]:
@@ -218,7 +223,7 @@ class Replica:
 
     def micro_size(self, replicas: int, free_bytes: int) -> int:
         """The most rows of a micro-batch that fit into a GPU's free memory, unless the user has chosen."""
-        sizes = _micro_sizes(self.config, replicas)
+        sizes = [] if self.config.batch.micro_size else _micro_sizes(self.config, replicas)
         fitting = (size for size in sizes if self.peak_bytes(replicas, size) <= _USABLE_SHARE * free_bytes)
         return self.config.batch.micro_size or max(fitting, default=1)
 
@@ -230,6 +235,6 @@ def small_micro_size(config: Config, replicas: int) -> int:
 
 
 def _micro_sizes(config: Config, replicas: int) -> list[int]:
-    """Those that divide a replica's rows, and leave a pipeline enough micro-batches to keep its stages busy."""
+    """Those that divide a replica's rows, and leave a pipeline enough micro-batches to keep its ranks busy."""
     rows, stages = config.batch.global_size // replicas, config.parallel.pipeline
     return [size for size in divisors(rows) if stages == 1 or size <= max(1, rows // (4 * stages))]

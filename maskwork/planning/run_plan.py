@@ -14,7 +14,7 @@ from maskwork.planning.embedders import with_longest_row
 from maskwork.planning.facts import Devices
 from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.gradient_path import GradientPath, gradient_path
-from maskwork.planning.layout import largest_phase, stage_spans, with_micro_batch, workload
+from maskwork.planning.layout import largest_phase, stage_spans, unallocated_step, with_micro_batch
 from maskwork.planning.memory_model import Replica, small_micro_size
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.time_model import graphs_problem, uses_graphs
@@ -82,7 +82,7 @@ def plan_run(recipe: Recipe, devices: Devices, longest_rows: Sequence[int] = ())
         changed = changes_between(recipe.phases[max(0, index - 1)].config, recipe.phases[index].config)
         new_gradients = not changed.keys() <= {"optimizer", "train"} or "only" in changed.get("train", ())
         sized = with_longest_row(config, known) if (known := longest.get(starts[index])) else config
-        micro_size, graphs = _passes(sized, model, stages, devices)
+        micro_size, graphs = _passes(sized, stages, devices)
         length = expected_row(sized).length
         return PhasePlan(index + 1, starts[index], stop, config, micro_size, new_gradients, graphs, length)
 
@@ -97,7 +97,7 @@ def plan_run(recipe: Recipe, devices: Devices, longest_rows: Sequence[int] = ())
     return RunPlan(recipe, model, mesh, stages, gradient_path(configs[0]), phases, plans[len(phases) :], validation)
 
 
-def _passes(config: Config, model: Model, stages: Sequence[range], devices: Devices) -> tuple[int, bool]:
+def _passes(config: Config, stages: Sequence[range], devices: Devices) -> tuple[int, bool]:
     """The rows of a phase's micro-batches, and whether they are replayed as CUDA graphs."""
     if config.train.graphs == "on" and (lacking := graphs_problem(config, devices.type)):
         raise UserError(f"train.graphs=on needs {lacking}. Change that, or set train.graphs=auto.")
@@ -105,10 +105,8 @@ def _passes(config: Config, model: Model, stages: Sequence[range], devices: Devi
     small = small_micro_size(config, mesh.rows.size)
     if devices.type == "cpu":
         return small, False
-    replica, shapes = (
-        Replica.of(config, model, stages),
-        op_shapes(config.model, workload(config).length, mesh.tensor.size),
-    )
+    replica = Replica.of(config, unallocated_step(config), stages)
+    shapes = op_shapes(config.model, replica.work.length, mesh.tensor.size)
     micro_size = small if free is None else replica.micro_size(mesh.rows.size, free)
     return micro_size, uses_graphs(replica.ranks(mesh.rows.size, micro_size)[0], shapes, free)
 

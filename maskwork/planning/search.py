@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
-from maskwork.config import Config, dotted
+from maskwork.config import Config, ModelConfig, dotted
 from maskwork.config.training import Recompute
 from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Mesh
@@ -16,10 +17,21 @@ from maskwork.models import build_model, op_shapes
 from maskwork.models.layers.cost import Workload
 from maskwork.ops import OpShapes
 from maskwork.planning.freezing import frozen_tensors
-from maskwork.planning.layout import divisors, largest_phase, layout_problem, stage_spans, with_micro_batch, workload
-from maskwork.planning.memory_model import PLANNED_SHARE, Replica, StageSize
+from maskwork.planning.layout import (
+    divisors,
+    largest_phase,
+    layout_problem,
+    network_configs,
+    stage_spans,
+    unallocated_step,
+    with_micro_batch,
+    workload,
+)
+from maskwork.planning.memory_model import PLANNED_SHARE, Replica
 from maskwork.planning.recipe import Recipe
+from maskwork.planning.sizes import RankSize, rank_sizes
 from maskwork.planning.time_model import StepTime, graphs_problem, uses_graphs
+from maskwork.steps import Step
 
 SWITCHES: dict[str, list[Any]] = {
     "sequence": [False, True],
@@ -27,6 +39,10 @@ SWITCHES: dict[str, list[Any]] = {
     "offload": [False, True],
 }
 DAY = 24 * 3600
+_RARER_AXES = ("context", "expert", "interleave")
+_INTERLEAVINGS = [1, 2, 4]
+_SHORTEST_SHARE = 4096
+"""Rows are not shared out in fewer tokens than this. Their products would be too small to repay the all-to-alls."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +64,13 @@ class LayoutEstimate:
     """
 
     tensor: int
+    context: int
     pipeline: int
+    interleave: int
     data: int
+    """The replicas, which have different rows."""
+    expert: int
+    """So many of them share out the experts."""
     zero: int
     sequence: bool
     recompute: Recompute
@@ -85,16 +106,17 @@ def search_layouts(recipe: Recipe, cluster: Cluster, fixed: set[str], command: s
     Of `parallel.*` and `batch.micro_size`, the `fixed` keys keep the recipe's values. Each plan adds those that were
     searched to `command`.
     """
-    search = _Search(recipe, cluster, fixed, command)
-    variants = list(search.variants())
-    if not any(variants):
+    search, groups = _Search(recipe, cluster, fixed, command), defaultdict[object, list[LayoutEstimate]](list)
+    for plan in search.plans():
+        groups[plan.tensor, plan.context, plan.pipeline, plan.expert, plan.zero].append(plan)
+    variants = list(groups.values())
+    if not variants:
         raise UserError(
             f"No layout of {sum(cluster.nodes)} devices divides this model and batch.global_size="
             f"{' and '.join(dict.fromkeys(str(shape.config.batch.global_size) for shape in search.shapes))}. "
             "Change one of them."
         )
-    most = PLANNED_SHARE * cluster.memory
-    fitting = ([plan for plan in group if plan.total_memory_bytes <= most] for group in variants)
+    fitting = (list(filter(search.fits, group)) for group in variants)
     if plans := sorted((min(group, key=_merit) for group in fitting if group), key=_merit):
         return plans
     least = min(plan.total_memory_bytes for group in variants for plan in group) / PLANNED_SHARE
@@ -131,6 +153,8 @@ class _Search:
     cluster: Cluster
     fixed: set[str]
     command: str
+    _steps: dict[int, Step] = field(default_factory=dict)
+    """By the size of the tensor group."""
 
     @cached_property
     def shapes(self) -> list[_Shape]:
@@ -145,34 +169,70 @@ class _Search:
             found[key].steps += stop - phase.start
         return list(found.values())
 
-    def variants(self) -> Iterator[list[LayoutEstimate]]:
-        """For each mesh and ZeRO stage, its plans."""
-        switches = [self._options(f"parallel.{name}", choices) for name, choices in SWITCHES.items()]
-        for mesh, stages in self._meshes():
-            replicas = Mesh.of(self.recipe.first.parallel.changed(**mesh), sum(self.cluster.nodes)).rows.size
-            for zero in self._options("parallel.zero", [1, 2, 3] if replicas > 1 else [1]):
-                plans = []
-                for batch, *on in itertools.product(self._batches(replicas), *switches):
-                    parallel = mesh | {"zero": zero, **dict(zip(SWITCHES, on, strict=True))}
-                    if configs := self._laid_out(parallel, batch):
-                        by_shape = [
-                            Replica(config, sizes, shape.work, self.cluster.device_type)
-                            for config, sizes, shape in zip(configs, stages, self.shapes, strict=True)
-                        ]
-                        plans.append(self._plan(by_shape, replicas, batch))
-                yield plans
+    @cached_property
+    def networks(self) -> dict[str, ModelConfig]:
+        return network_configs(self.recipe.first)
 
-    def _meshes(self) -> Iterator[tuple[dict[str, Any], list[list[StageSize]]]]:
-        """Each tensor and pipeline size that can work, with the sizes of its stages for each shape."""
-        largest = largest_phase([shape.config for shape in self.shapes])
+    def plans(self) -> Iterator[LayoutEstimate]:
+        for mesh, sizes in self._meshes():
+            grid = Mesh.of(self.recipe.first.parallel.changed(**mesh), sum(self.cluster.nodes))
+            for zero in self._options("parallel.zero", [1, 2, 3] if grid.gradients.size > 1 else [1]):
+                for offload in self._options("parallel.offload", SWITCHES["offload"]):
+                    plans = list(self._plans_with(mesh | {"zero": zero, "offload": offload}, sizes, grid.rows.size))
+                    yield from plans
+                    if any(map(self.fits, plans)):  # Offload is a last resort.
+                        break
+
+    def _plans_with(
+        self, layout: dict[str, Any], sizes: list[list[RankSize]], replicas: int
+    ) -> Iterator[LayoutEstimate]:
+        """With each setting of the other switches, and micro-batches from the smallest up to one that does not fit."""
+        switches = {name: self._options(f"parallel.{name}", SWITCHES[name]) for name in SWITCHES if name not in layout}
+        for on in itertools.product(*switches.values()):
+            for batch in self._batches(replicas):
+                if not (configs := self._laid_out(layout | dict(zip(switches, on, strict=True)), batch)):
+                    break
+                by_shape = [
+                    Replica(config, by_rank, shape.work, self.cluster.device_type)
+                    for config, by_rank, shape in zip(configs, sizes, self.shapes, strict=True)
+                ]
+                yield (plan := self._plan(by_shape, replicas, batch))
+                if plan.memory_bytes["activations"] > self.cluster.memory:
+                    break
+
+    def fits(self, plan: LayoutEstimate) -> bool:
+        return plan.total_memory_bytes <= PLANNED_SHARE * self.cluster.memory
+
+    def _meshes(self) -> Iterator[tuple[dict[str, Any], list[list[RankSize]]]]:
+        """Each way to share the model out that can work, with the sizes of its pipeline's ranks for each shape."""
+        largest, devices = largest_phase([shape.config for shape in self.shapes]), sum(self.cluster.nodes)
+        experts = max(model.expert_count or 1 for model in self.networks.values())
+        contexts = [size for size in divisors(devices) if size == 1 or size * _SHORTEST_SHARE <= largest.data.seq_len]
+        plainest = {"zero": 1, "sequence": False, "offload": False}
         for tensor in self._options("parallel.tensor", divisors(math.gcd(*self.cluster.nodes))):
-            model = build_model(self.recipe.first.model, tensor, padded=True)
-            frozen = set.intersection(*(frozen_tensors(model, each.config.train.only) for each in self.recipe.phases))
-            for pipeline in self._options("parallel.pipeline", divisors(sum(self.cluster.nodes) // tensor)):
-                mesh = {"tensor": tensor, "pipeline": pipeline, "split": self._options("parallel.split", [None])[0]}
-                if self._laid_out(mesh | {"zero": 1, "sequence": False, "offload": False}, {"micro_size": None}):
-                    stages = [model.stage(span) for span in stage_spans(model, largest.changed(parallel=mesh))]
-                    yield mesh, [[StageSize.of(stage, shape.work, frozen) for stage in stages] for shape in self.shapes]
+            axes = {
+                "pipeline": self._options("parallel.pipeline", divisors(devices // tensor)),
+                "interleave": self._options("parallel.interleave", _INTERLEAVINGS),
+                "expert": self._options("parallel.expert", divisors(experts)),
+                "split": self._options("parallel.split", [None]),
+            }
+            if "parallel.split" in self.fixed:
+                axes["interleave"] = [largest.parallel.interleave]
+            for values in itertools.product(*axes.values()):
+                shared = {"tensor": tensor, **dict(zip(axes, values, strict=True))}
+                meshes = [shared | {"context": size} for size in self._options("parallel.context", contexts)]
+                if meshes := [mesh for mesh in meshes if self._laid_out(mesh | plainest, {"micro_size": None})]:
+                    sizes = self._sizes(largest.changed(parallel=shared))
+                    yield from ((mesh, sizes) for mesh in meshes)
+
+    def _sizes(self, largest: Config) -> list[list[RankSize]]:
+        """For each shape, on the layout of these settings."""
+        if (tensor := largest.parallel.tensor) not in self._steps:
+            self._steps[tensor] = unallocated_step(largest)
+        step = self._steps[tensor]
+        frozen = set.intersection(*(frozen_tensors(step.model, each.config.train.only) for each in self.recipe.phases))
+        spans, parallel = stage_spans(step.model, largest), largest.parallel
+        return [rank_sizes(step, shape.config.changed(parallel=parallel), spans, frozen) for shape in self.shapes]
 
     def _batches(self, replicas: int) -> list[dict[str, int]]:
         """What the command may set of `batch`. With several shapes it sets nothing, and the run chooses for each."""
@@ -186,7 +246,7 @@ class _Search:
         changed = (shape.config.changed(parallel=parallel, batch=batch) for shape in self.shapes)
         configs = [with_micro_batch(config, self.recipe, devices) for config in changed]
         lacks_graphs = any(graphs_problem(config, "cuda") for config in configs if config.train.graphs == "on")
-        return [] if lacks_graphs or any(layout_problem(config, devices) for config in configs) else configs
+        return [] if lacks_graphs or any(layout_problem(each, devices, self.networks) for each in configs) else configs
 
     def _options(self, key: str, choices: list[Any]) -> list[Any]:
         return [attrgetter(key)(self.recipe.first)] if key in self.fixed else choices
@@ -208,10 +268,14 @@ class _Search:
         seconds = sum(phase.steps * phase.seconds for phase in phases)
         parallel = step.rank.config.parallel
         layout = {name: getattr(parallel, name) for name in ("tensor", "pipeline", "zero", *SWITCHES)}
-        settings = dotted({"parallel": layout, "batch": batch})
+        # The rarer axes are named only where they matter: if the plan has them, or the settings that it replaces.
+        rarer, own = {name: getattr(parallel, name) for name in _RARER_AXES}, self.recipe.first.parallel
+        named = {name: size for name, size in rarer.items() if max(size, getattr(own, name)) > 1}
+        settings = dotted({"parallel": layout | named, "batch": batch})
         overrides = (f"{key}={str(value).lower()}" for key, value in settings.items() if key not in self.fixed)
         return LayoutEstimate(
             **layout,
+            **rarer,
             data=replicas,
             micro_size=step.rank.micro_size,
             parameters=self._parameters,

@@ -1,6 +1,6 @@
 """`Step`: the networks and loss terms of a run, and the passes that one global batch takes through them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
@@ -157,6 +157,10 @@ class Step:
         """Another network, whose tensors are stored with the model's, under names that begin with `name`."""
         params = self.model.params
         return Network(Model(config, get_model_spec(config.family).layers(params / name, config), params), trained)
+
+    def reads_ahead(self) -> Container[str]:
+        """The networks that `run` gives to `read_ahead`, for the estimate of time. By default the frozen ones."""
+        return [name for name, network in self.networks.items() if not network.trained]
 
     def waiting(self, work: Workload) -> float:
         """The elements that `read_ahead` leaves on the last stage for each row, for the estimate of memory."""

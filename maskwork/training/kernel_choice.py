@@ -14,6 +14,7 @@ from maskwork.distributed.precision import DTYPES
 from maskwork.models import all_op_shapes
 from maskwork.objectives.estimates import expected_row
 from maskwork.ops.fp8 import Fp8Matmul, checked_fp8_matmul
+from maskwork.planning.layout import network_configs
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ class KernelChoice:
     def _select_backends(self, config: Config) -> ops.OpShapes:
         """Returns the shapes of the first kind of block, for which attention is tuned."""
         row, device, train = expected_row(config), self.world.device, config.train
-        kinds = all_op_shapes(config.model, row.length, config.parallel.tensor, config.parallel.context)
+        models, shared = network_configs(config).values(), (config.parallel.tensor, config.parallel.context)
+        kinds = [kind for model in models for kind in all_op_shapes(model, row.length, *shared)]
         factored = config.optimizer.name == "adafactor" and not config.parallel.offload
         shapes = [replace(kind, factored=factored, private=row.has_private_tokens) for kind in kinds]
         if shapes != self._shapes:

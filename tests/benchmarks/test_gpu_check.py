@@ -23,7 +23,7 @@ from benchmarks.gpu_check.sizes import FULL
 from benchmarks.peer import config_of
 from maskwork.config import read_settings
 from maskwork.config.phases import phases_of
-from maskwork.planning.layout import layout_problem
+from maskwork.planning.layout import layout_problem, network_configs
 from maskwork.runs.status import Status
 from tests.ranks import wait_for
 from tests.recipes import settings_of
@@ -220,7 +220,7 @@ def test_the_real_presets_accept_the_layouts_that_no_rehearsal_gives_them():
             *layouts.ON_RANKS.values(),
         ):
             settings = settings_of(read_settings(preset, [*short, *layout, *variant]))
-            assert layout_problem(settings, ranks) is None
+            assert layout_problem(settings, ranks, network_configs(settings)) is None
     assert set(FULL.nccl_layouts) == set(layouts.ON_RANKS)
 
 

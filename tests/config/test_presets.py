@@ -17,8 +17,8 @@ from maskwork.objectives.estimates import expected_targets
 from maskwork.optim.lr_schedule import learning_rate
 from maskwork.planning.amendment import changed_settings, stored_phases
 from maskwork.planning.facts import Facts, StoredRun
-from maskwork.planning.layout import check_layouts, workload
-from maskwork.planning.memory_model import Replica, StageSize
+from maskwork.planning.layout import check_layouts, stage_spans, unallocated_step
+from maskwork.planning.memory_model import Replica
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.resolve import resolve
 from maskwork.runs.upgrade import upgraded_manifest
@@ -148,11 +148,9 @@ def test_a_small_modernbert_validates_as_the_published_ones_do(name):
 def test_a_published_preset_starts_on_cards_of_80_gb(name):
     config = resolved(name)
     assert (config.parallel.tensor, config.parallel.pipeline) == (1, 1)
-    model, replicas = build_model(config.model, padded=True), []
-    for phase in phases_of(config):
-        work = workload(phase.config)
-        # On a GPU, `auto` is bf16.
-        replicas.append(Replica(phase.config.changed(train={"precision": "bf16"}), [StageSize.of(model, work)], work))
+    step = unallocated_step(config)
+    in_bf16 = (phase.config.changed(train={"precision": "bf16"}) for phase in phases_of(config))  # As `auto` is.
+    replicas = [Replica.of(each, step, stage_spans(step.model, each)) for each in in_bf16]
 
     def fits(cards):
         check_layouts(Recipe(phases_of(config)), cards)
