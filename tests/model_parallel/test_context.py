@@ -32,6 +32,9 @@ SETTINGS = {
     "unilm": (),
     "gpt": ("optimizer.label_smoothing=0.1", "optimizer.z_loss=0.01"),
     "modernbert diffusion": (*DROPOUT, "objective.name=masked_diffusion"),
+    "llama experts": (*DROPOUT, "model.experts=4", "model.router_z_loss=0.01"),
+    "llama blocks": (*DROPOUT, "objective.name=block_diffusion"),
+    "unilm pseudo": ("objective.name=pseudo_masked_lm",),
     "gpt mixing": ("model.family=tests.model_parallel.mixing:MIXING",),
     "bert penalised": ("step.name=tests.steps.penalised:Penalised", "step.layer=blocks.2"),
     "xlnet penalised": ("step.name=tests.steps.penalised:Penalised", "step.layer=blocks.1"),
@@ -51,7 +54,7 @@ def on_layout(layout):
 def assert_same_reports(run, reference):
     assert_same_run(run, reference)
     for line, expected in zip(history(run), history(reference), strict=True):
-        for key in (key for key in expected if "loss" in key):
+        for key in (key for key in expected if "loss" in key or "expert" in key):
             assert line[key] == pytest.approx(expected[key], rel=1e-4), key
 
 
@@ -94,6 +97,9 @@ def test_the_collectives_move_slices_and_sum_the_ranks_gradients():
         exhaustive("t5", 8, "context=2 tensor=2 sequence=true zero=3 micro_size=3"),
         exhaustive("xlnet", 4, "context=4 zero=3 recompute=true micro_size=6"),
         exhaustive("bert roberta", 4, "context=2 pipeline=2 split=[blocks.2.feed_forward]"),
+        slow("llama experts", 2, "context=2 micro_size=4"),
+        exhaustive("llama blocks", 2, "context=2"),
+        exhaustive("unilm pseudo", 2, "context=2"),
         exhaustive("unilm", 2, "context=2 offload=true"),
         *(
             exhaustive(case, 2, "context=2")
@@ -166,3 +172,27 @@ def test_on_the_simulated_gpu_no_pass_waits_or_sends_more_than_it_must(
         counts = gpu.report()["sections"][name][1]
         assert sum(count for kind, count in counts["collectives"].items() if "all_to_all" in kind) == expected
         assert not [line for line in counts["host_waits"] if "zero/" not in line]
+
+
+def unchecked(rank):
+    from maskwork.ops import backends
+
+    backends.self_check_cases = lambda *arguments: ()  # Other tests pay for the interpreter's slowness.
+
+
+@pytest.mark.parametrize(
+    ("family", "setting"), [exhaustive("llama", "model.kv_heads=1"), exhaustive("xlnet", "model.memory=0")]
+)
+def test_the_triton_kernels_take_what_the_all_to_all_gives(family, setting, corpus, trained, tmp_path):
+    """Those are views of one buffer, which rotary positions turn in place, and of which XLNet's keys are a part."""
+    small = ("model.layers=1", "model.heads=2", "batch.global_size=2", "data.seq_len=11", *DROPOUT, setting)
+    small += ("train.steps=2", "train.valid_every=0")
+    gpu = SimulatedGpu(bf16=False, triton=True, reports=tmp_path / "reports")
+    launch(
+        *tiny(family, corpus, tmp_path / "run", *small, "parallel.context=2", "train.attention=triton"),
+        ranks=2,
+        before=unchecked,
+        gpu=gpu,
+    ).ok()
+    assert_same_run(tmp_path / "run", trained(family, *small))
+    assert "triton forward" in gpu.report()["total"]["launches"]
