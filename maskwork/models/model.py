@@ -16,7 +16,7 @@ from maskwork.config.training import Recompute
 from maskwork.model_parallel.context_parallel import ContextParallel
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.model_parallel.recomputation import dropping_cheap_tensors
-from maskwork.models.forward_context import ForwardContext
+from maskwork.models.forward_context import INPUT_IDS, ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.heads import Head
 from maskwork.models.losses import Loss, LossTerm
@@ -174,7 +174,7 @@ def _run(layer: Layer, states: States, ctx: ForwardContext, recompute: Recompute
 
 
 def _token_ids(ctx: ForwardContext) -> States:
-    return States(ctx.batch.inputs.ids, ctx.batch.decoder.ids if ctx.batch.decoder else None)
+    return States(ctx.given.get(INPUT_IDS, ctx.batch.inputs.ids), ctx.batch.decoder.ids if ctx.batch.decoder else None)
 
 
 def _output(ctx: ForwardContext, tensors: dict[str, Tensor | None], *of_head: Loss) -> Output:

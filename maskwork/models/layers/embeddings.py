@@ -27,6 +27,10 @@ class TokenEmbedding(Layer):
         self.width = config.width
         self.tokens = VocabParallelEmbedding(params, config, std)
 
+    def add_to(self, base: "TokenEmbedding") -> None:
+        """From now on its tables hold only a difference from those of `base`, which it does not train."""
+        self.tokens.base = base.tokens.weight
+
     def embed_inputs(self, ids: Tensor, ctx: ForwardContext) -> Tensor:
         """The vectors of this context peer's share of the input's tokens, unless the caller has given its own."""
         if ctx.inputs_embeds is None:
@@ -72,9 +76,16 @@ class Embedding(TokenEmbedding):
         self.positions = params.random("positions", config.max_positions, width, std=std)
         self.segments = params.random("segments", config.token_types, width, std=std) if config.token_types else None
         self.norm = Norm(params / "norm", config) if normed else None
+        self.base_positions: Tensor | None = None
+
+    def add_to(self, base: TokenEmbedding) -> None:
+        assert isinstance(base, Embedding)
+        super().add_to(base)
+        self.base_positions = base.positions
 
     def embed_positions(self, inputs: TokenBatch) -> Tensor:
-        return F.embedding(inputs.position.flatten(), self.positions)
+        x = F.embedding(position := inputs.position.flatten(), self.positions)
+        return x if self.base_positions is None else x + F.embedding(position, self.base_positions.detach())
 
     def forward(self, states: States, ctx: ForwardContext) -> States:
         inputs = ctx.batch.inputs

@@ -11,14 +11,14 @@ from maskwork.batch import PADDING
 from maskwork.config import ModelConfig
 from maskwork.model_parallel.linear import Linear
 from maskwork.model_parallel.param_store import ParamStore
-from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
-from maskwork.models.forward_context import ForwardContext
+from maskwork.model_parallel.vocab_parallel import TeacherOutput, VocabParallelOutput
+from maskwork.models.forward_context import TEACHER, ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.models.layers.norm import Norm
 from maskwork.models.layers.stack import SINGLE_STACK, Stack
 from maskwork.models.layers.token_meta import OutputPositions, TokenMeta, targets
-from maskwork.models.losses import TARGET, Loss, LossTerm
+from maskwork.models.losses import DISTILLATION, TARGET, Loss, LossTerm
 
 EXCLUDED = -1e30
 """The logit of a token at which no answer may start or end."""
@@ -50,16 +50,24 @@ def row_loss(outputs: Tensor, ctx: ForwardContext) -> Loss:
 class HeadTransform(nn.Module):
     """A dense layer, the activation and a norm: what BERT and ModernBERT put before their output layers."""
 
-    def __init__(self, params: ParamStore, config: ModelConfig, bias: bool = True) -> None:
+    def __init__(
+        self,
+        params: ParamStore,
+        config: ModelConfig,
+        bias: bool = True,
+        *,
+        inputs: int | None = None,
+        name: str = "head",
+        normed: bool = True,
+    ) -> None:
         super().__init__()
-        self.activation = config.activation
-        self.dense = Linear(params / "head.dense", config.width, config.width, config.weight_std, bias)
-        self.norm = Norm(params / "head.norm", config, bias=bias)
+        self.activation, params = config.activation, params / name
+        self.dense = Linear(params / "dense", inputs or config.width, config.width, config.weight_std, bias)
+        self.norm = Norm(params / "norm", config, bias=bias) if normed else None
 
     def forward(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         x = ops.activation(self.dense.forward_no_bias(x), self.dense.bias, self.activation)
-        normed: Tensor = self.norm(x, ctx.tp.without_sp())
-        return normed
+        return self.norm(x, ctx.tp.without_sp()) if self.norm else x
 
 
 class Head(Layer):
@@ -153,6 +161,8 @@ class LanguageHead(Head):
     ) -> None:
         super().__init__(config, stack, output_positions, pre_gathered, norm, final_dropout)
         self.output = output
+        self.teacher: TeacherOutput | None = None
+        """Distillation sets it, and gives its input with each micro-batch that is to learn from it."""
 
     def transform(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """What comes between the stack's output and the output layer."""
@@ -169,16 +179,15 @@ class LanguageHead(Head):
 
     def _loss_of_share(self, x: Tensor, ctx: ForwardContext) -> Loss:
         labels = ctx.cp.share(ctx.batch.labels, PADDING)
-        total, entropies = self.output.cross_entropy(
-            self.transform(x.flatten(0, 1), ctx),
-            labels.flatten(),
-            ctx.cp.share(ctx.loss_weights(TARGET)).flatten(),
-            ctx.tp,
-            label_smoothing=self.label_smoothing,
-            unsmoothed=self.unsmoothed,
-            z_loss=self.z_loss,
-        )
-        return loss_of_shares(total, {TARGET.name: entropies.view(labels.shape)}, ctx)
+        x, weights = self.transform(x.flatten(0, 1), ctx), ctx.cp.share(ctx.loss_weights(TARGET)).flatten()
+        options = {"label_smoothing": self.label_smoothing, "unsmoothed": self.unsmoothed, "z_loss": self.z_loss}
+        if self.teacher and TEACHER in ctx.given:
+            teacher = self.teacher.logits(ctx.given[TEACHER], ctx.cp.share(ctx.loss_weights(DISTILLATION)).flatten())
+            total, *losses = self.output.distillation(x, labels.flatten(), weights, ctx.tp, teacher, **options)
+        else:
+            total, *losses = self.output.cross_entropy(x, labels.flatten(), weights, ctx.tp, **options)
+        terms = zip((TARGET, DISTILLATION), losses, strict=False)
+        return loss_of_shares(total, {term.name: each.view(labels.shape) for term, each in terms}, ctx)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, targets, vocabulary]."""
