@@ -72,7 +72,7 @@ class Footprint(NamedTuple):
     workspace: int = 0
     """What an update holds for a moment."""
 
-    def state(self, dp_size: int, zero_stage: int) -> float:
+    def state(self, dp_size: float, zero_stage: int) -> float:
         """The state of the replica that has most. ZeRO-3 shares out each tensor; the others give a rank whole ones."""
         room, total = sum(self.sharded.values()) / dp_size, float(self.replicated)
         for values, weights in sorted(self.sharded.items(), reverse=True):

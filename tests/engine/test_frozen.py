@@ -152,7 +152,7 @@ def test_the_kinds_of_tensor():
 def test_the_plan_gives_frozen_tensors_no_gradient_and_no_state():
     config = config_with("gpt-tiny", "train.only=[embedding]", "train.precision=bf16")
     model = build_model(config.model)
-    memory = Replica.of(config, model, [range(len(model.parts()))]).memory(replicas=1, micro_size=1)
+    memory = Replica.of(config, Step(model), [range(len(model.parts()))]).memory(replicas=1, micro_size=1)
     sizes = {name: spec.size for name, spec in model.params.specs.items()}
     tables = sizes["embedding.tokens"] + sizes["embedding.positions"]
     assert (memory["weights"], memory["gradients"], memory["optimizer"]) == (
