@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from maskwork.checkpoint.format import save_tensors
-from maskwork.checkpoint.hf import adapter_for
+from maskwork.checkpoint.hf import adapter_for, export_problem
 from maskwork.checkpoint.hf.config import versions_needed
 from maskwork.checkpoint.model_card import model_card
 from maskwork.checkpoint.saved_model import SavedModel
@@ -45,6 +45,8 @@ def export_model(saved: SavedModel, out: Path | str, dtype: str = "fp32") -> Non
     """Write the folder `out`, which is a path or the URL of a store. It opens only once it is complete."""
     if dtype not in DTYPES:
         raise UserError(f"There is no dtype '{dtype}'. {did_you_mean(str(dtype), DTYPES)}")
+    if problem := export_problem(saved.config):
+        raise UserError(problem)
     if isinstance(out, str):
         _export_to_store(saved, ObjectStore(out, StorageConfig(retries=5)), dtype)
         return
@@ -111,13 +113,14 @@ def _list_added_tokens(tokenizer: Tokenizer, path: Path) -> None:
 
 def _hf_state_dict(saved: SavedModel, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """The model's tensors under the other program's names, each read when it is asked for."""
-    for entry in adapter_for(saved.config).entries(saved.config):
+    adapter = adapter_for(saved.config)
+    for entry in adapter.entries(saved.config):
         if entry.names[0] in saved.specs:
             exact = entry.to_hf([read_whole(saved.weights, saved.specs[name]) for name in entry.names])
             rounded = exact.to(dtype)
             if dtype == torch.float16 and (rounded.isinf() & exact.isfinite()).any():
                 raise UserError(f"{entry.hf_name} of {saved.name} is too large for fp16. Export it in bf16 or fp32.")
-            yield entry.hf_name, rounded
+            yield from adapter.in_files(entry.hf_name, rounded)
 
 
 def _write_json(path: Path, values: object) -> None:
