@@ -81,14 +81,14 @@ class ContextParallel:
         by_rank = [x.unflatten(2, (self.size, -1)).movedim(2, 0) for x in shares]
         received = self._exchanged(joined(by_rank, 3))
         whole = received.transpose(0, 1).flatten(1, 2)[:, :length].contiguous()  # With one row, this copies nothing.
-        return whole.split([x.shape[3] for x in by_rank], 2)
+        return whole.split_with_sizes([x.shape[3] for x in by_rank], 2)
 
     def _shares(self, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
         count, widths = self.share_length(parts[0].shape[1]), [x.shape[2] for x in parts]
         by_rank = _padded(joined(parts, 2), count * self.size).unflatten(1, (self.size, count)).transpose(0, 1)
         received = self._exchanged(by_rank).movedim(0, 2)
         room = received.new_empty(len(received), count, self.size * sum(widths))
-        shares = room.split([self.size * width for width in widths], 2)
+        shares = room.split_with_sizes([self.size * width for width in widths], 2)
         for share, part in zip(shares, received.split(widths, 3), strict=True):
             share.view(part.shape).copy_(part)
         return shares
