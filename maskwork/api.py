@@ -28,7 +28,7 @@ from maskwork.inference.runner import Runner
 from maskwork.io.log import showing_log
 from maskwork.monitoring.sinks.callback import OnStep
 from maskwork.rows import row_format
-from maskwork.runs.models import averaged, open_model
+from maskwork.runs.models import averaged, network_of, open_model
 from maskwork.tasks.sequence_tasks import GLUE_PROMPTS
 from maskwork.training.run import Summary, pretrain
 from maskwork.training.written import read_command
@@ -152,16 +152,17 @@ class Pretrained:
             prompts = [text.removesuffix("\n") + "\n" for text in prompts]
         return generator.generate(runner, rows_of(saved).encode(prompts))
 
-    def export(self, out: str | Path, *, dtype: str = "fp32", average: int = 1) -> None:
+    def export(self, out: str | Path, *, dtype: str = "fp32", average: int = 1, network: str = "model") -> None:
         """Write a folder that stock transformers opens. A string may be the URL of an object store.
 
-        With `average`, the weights are the mean of so many of the run's last checkpoints.
+        With `average`, the weights are the mean of so many of the run's last checkpoints. A run of `replaced_tokens`
+        also has the `network` "generator".
         """
         try:
             folder = folder_or_url(out)
         except ValueError as error:
             raise UserError(f"Cannot export: {error}") from None
-        export_model(averaged(self._saved, average), folder, dtype)
+        export_model(network_of(averaged(self._saved, average), network), folder, dtype)
 
     @cached_property
     def _runner(self) -> Runner:

@@ -84,6 +84,8 @@ def _recipe(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Task", _listed({"head": settings["model"]["head"], "prefix": settings["task"]["prefix"]})
     if not settings.get("task") or settings["objective"]["name"] == "contrastive":
         yield "Objective", _listed(settings["objective"])
+    if teacher := settings.get("teacher"):
+        yield "Teacher", _listed(teacher | {"model": _public_name(teacher["model"])})
     for source in settings["data"]["train"]:
         yield "Data", _listed(source)
     yield "Batch", f"{settings['batch']['global_size']} rows of up to {settings['data']['seq_len']} tokens"

@@ -28,14 +28,16 @@ def export(
     out: Annotated[str, typer.Option(metavar="DIR", parser=folder_or_url, help="The folder or URL to write.")],
     dtype: Annotated[str, typer.Option(metavar="fp32|bf16|fp16", help="Of the weights.")] = "fp32",
     average: Annotated[int, count_option(help="Write the mean of the run's last N checkpoints.")] = 1,
+    network: Annotated[str, typer.Option(metavar="model|generator", help="Of a run of replaced_tokens.")] = "model",
     family: FamilyOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a folder that stock transformers opens; for ELMo, options.json and weights.hdf5."""
     from maskwork.checkpoint.exporting import export_model
-    from maskwork.runs.models import averaged, open_model
+    from maskwork.runs.models import averaged, network_of, open_model
 
-    export_model(averaged(open_model(model, family=family), average), out, dtype)  # A `Path`, unless it is a URL.
+    saved = network_of(averaged(open_model(model, family=family), average), network)
+    export_model(saved, out, dtype)  # A `Path`, unless it is a URL.
     print_result({"out": str(out)}, f"Exported {model} to {out}.", as_json)
 
 
