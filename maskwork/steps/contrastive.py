@@ -14,10 +14,11 @@ from torch import Tensor
 
 from maskwork.config import Config
 from maskwork.errors import UserError
-from maskwork.models import ForwardContext, Model, get_model_spec
+from maskwork.models import ForwardContext, Model
 from maskwork.models.layers.base import States
 from maskwork.models.layers.cost import Workload
 from maskwork.models.layers.heads import Head
+from maskwork.models.layers.stack import ENCODER
 from maskwork.models.losses import TARGET, Loss
 from maskwork.models.model import READOUT, Output
 from maskwork.objectives.contrastive import ContrastiveSettings, Pooling
@@ -35,9 +36,7 @@ class ContrastiveStep(Step):
     @classmethod
     def check(cls, phases: Sequence[Config]) -> None:
         first = phases[0]
-        spec, embedder = get_model_spec(first.model.family), ContrastiveSettings.of(first.objective).embedder
-        if spec.encoder_decoder and first.parallel.context > 1:
-            raise UserError(f"`contrastive` cannot train {first.model.family} with parallel.context. Leave that out.")
+        embedder = ContrastiveSettings.of(first.objective).embedder
         if embedder.pooling == "first" and first.model.is_causal:
             raise UserError("In a causal model the first token sees no other. Set objective.pooling to mean or last.")
         if first.data.pairs:
@@ -119,7 +118,7 @@ def pooled(head: Head, states: States, ctx: ForwardContext, pooling: Pooling) ->
     (x, _), batch = head.read(states, ctx), ctx.batch
     if batch.decoder:
         # Every tensor peer computes the whole gradient, and the group sums them. The decoder's gradients are zero.
-        encoded = states.hidden.view(*batch.inputs.ids.shape, -1).float()
+        encoded = ENCODER.gather(states.hidden, ctx).float()
         x = encoded.detach().lerp(encoded, 1 / ctx.tp.size) + 0 * x[:, :1]
     if pooling != "mean":
         return x.gather(1, batch.targets[:, :, None].expand(-1, -1, x.shape[2])).float()
