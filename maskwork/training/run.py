@@ -29,7 +29,7 @@ from maskwork.monitoring.sinks.callback import OnStep
 from maskwork.monitoring.sinks.trackers import trackers_of
 from maskwork.planning.amendment import with_places
 from maskwork.planning.defaults import log_inheritance
-from maskwork.planning.layout import check_layouts
+from maskwork.planning.layout import check_layouts, describe_layout
 from maskwork.planning.limits import (
     check_memory,
     check_pretrains,
@@ -241,7 +241,7 @@ def _describe(trainer: Trainer, plan: RunPlan, writer: RunWriter) -> RunInfo:
     config, parameters = phase.config, sum(spec.size for spec in plan.model.params.specs.values())
     logger.info(
         f"Training {config.model.family}, {parameters:,} parameters, on {world.device.type}: "
-        f"tensor {mesh.tensor.size} x pipeline {mesh.pipeline.size} x data {mesh.rows.size}, "
+        f"{describe_layout(dict(config.parallel), mesh.rows.size)}, "
         f"ZeRO-{config.parallel.zero}, {config.train.precision}, micro-batches of {phase.micro_size}."
     )
     if only := config.train.only:
