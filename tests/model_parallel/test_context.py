@@ -6,9 +6,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from maskwork.collation import collate
 from maskwork.model_parallel.context_parallel import ContextParallel
+from maskwork.models import ForwardContext
 from tests.corpus import tiny
 from tests.marks import exhaustive, slow
+from tests.models.support import loaded, random_model
+from tests.objectives.support import choices, example_of
 from tests.ranks import assert_same_run, history, launch
 from tests.simulated_cuda import TRAINING_SECTIONS, SimulatedGpu
 from tests.tasks.support import finetune, labelled, questions
@@ -78,6 +82,35 @@ def exchange_and_compare(rank):
 
 def test_the_collectives_move_slices_and_sum_the_ranks_gradients():
     launch(ranks=3, program=exchange_and_compare).ok()
+
+
+class WithoutPeers(ContextParallel):
+    """It receives what it sends, so only the sizes are right."""
+
+    def _exchanged(self, by_rank):
+        return by_rank.clone(memory_format=torch.contiguous_format)
+
+
+def bytes_kept_for_the_backward_pass(model, batch, cp):
+    kept = {}
+
+    def note(x):
+        if not isinstance(x, torch.nn.Parameter):
+            kept[x.untyped_storage().data_ptr()] = x.untyped_storage()
+        return x.detach()
+
+    memory = model.empty_memory(range(1), torch.device("cpu"), torch.float32, cp)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        model(ForwardContext(batch, training=True, dropout=0.1, memory=memory, cp=cp))
+    return sum(storage.nbytes() for storage in kept.values())
+
+
+@pytest.mark.parametrize("family", ["xlnet", "t5", "bert", "gpt", "modernbert", "llama"])
+def test_a_rank_of_four_keeps_little_more_than_a_quarter_of_the_activations(family):
+    model = loaded(random_model(family, length=256, layers=6, ffn=128, vocab_size=4000))
+    batch = collate([example_of(choices(family, 256)[0].objective, 256)[1]], 0)
+    alone, shared = (bytes_kept_for_the_backward_pass(model, batch, WithoutPeers(size=size)) for size in (1, 4))
+    assert 0.25 <= shared / alone < 0.3
 
 
 @pytest.mark.parametrize(
