@@ -13,8 +13,9 @@ from maskwork.config import Config, Key, ModelConfig, Settings, set_defaults, va
 from maskwork.config.loading import Command, extended
 from maskwork.config.phases import Phase, distinct, in_force, phases_of
 from maskwork.config.run import properties_of
+from maskwork.config.teacher import OpenedTeacher
 from maskwork.config.training import settled_precision
-from maskwork.errors import UserError
+from maskwork.errors import AnotherRun, UserError
 from maskwork.objectives.estimates import expected_choices
 from maskwork.planning.amendment import amended
 from maskwork.planning.defaults import (
@@ -25,10 +26,11 @@ from maskwork.planning.defaults import (
     with_kept_values,
 )
 from maskwork.planning.embedders import as_embedder, with_embedder_of
-from maskwork.planning.facts import Facts, InitialModel
+from maskwork.planning.facts import Facts, InitialModel, StoredRun, TeacherModel
 from maskwork.planning.limits import check_limits
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.resuming import resumed_values
+from maskwork.steps.implied import pretraining_head
 from maskwork.steps.registry import check_step, checked_step
 
 NO_RUN = Path("<no run>")
@@ -42,6 +44,8 @@ def resolve(command: Command, facts: Facts, defaults: Mapping[str, Any] | None =
     initial model's, the family's, the field's.
     """
     initial, stored = facts.initial_model, facts.stored
+    if stored and stored.step:
+        _check_keeps_its_teacher(command, stored)
     values = resumed_values(command, stored) if stored else with_kept_values(command.values, initial)
     values = extended(set_defaults({}, {"out": str(NO_RUN), **(defaults or {})}), values)
     if initial:
@@ -58,7 +62,7 @@ def resolve(command: Command, facts: Facts, defaults: Mapping[str, Any] | None =
         check_limits(phase.config)
     phases = [phase.map(as_embedder) for phase in with_defaults(written, initial, stored)]
     _check_family_keys_vary(settings, type(phases[0].config.model))
-    recipe = _for_this_job(_with_heads(phases, step), facts)
+    recipe = _for_this_job(_with_heads(phases, step), facts).map(lambda phase: _with_teacher(phase, facts.teacher))
     check_step([phase.config for phase in recipe.phases])
     return recipe
 
@@ -89,10 +93,28 @@ def _with_heads(phases: Sequence[Phase[Config]], step: int) -> list[Phase[Config
     fine_tunes, current = bool(phases[0].config.task), in_force(phases, step + 1)
     pretraining = (phase.config for phase in phases if phase.start >= current.start and not fine_tunes)
     pair_head = any(choice.objective.next_sentence for phase in pretraining for choice in expected_choices(phase))
-    return [
-        Phase(phase.start, phase.config.changed(model=phase.config.model.for_objectives(pair_head, fine_tunes)))
-        for phase in phases
-    ]
+
+    def with_heads(phase: Config) -> Config:
+        model = phase.model
+        if model.head == "lm" and not fine_tunes:
+            model = model.changed(head=pretraining_head(phases[0].config))
+        return phase.changed(model=model.for_objectives(pair_head, fine_tunes))
+
+    return [phase.map(with_heads) for phase in phases]
+
+
+def _check_keeps_its_teacher(command: Command, stored: StoredRun) -> None:
+    if "teacher" in command.values and (command.values["teacher"] is None) != (stored.first.teacher is None):
+        remedy = f"has none. To go on with one, choose another `out`, with model.init_from={stored.folder}"
+        if stored.first.teacher:
+            remedy = "has one. To go on without, keep teacher.model, set teacher.weight=0 and add --amend"
+        raise AnotherRun(f"A teacher holds for a whole run, and that in {stored.folder} {remedy}.")
+
+
+def _with_teacher(phase: Config, found: TeacherModel | None) -> Config:
+    if not (phase.teacher and found):
+        return phase
+    return phase.changed(teacher=OpenedTeacher(**phase.teacher.model_dump(), **found._asdict()))
 
 
 def _for_this_job(phases: Sequence[Phase[Config]], facts: Facts) -> Recipe:

@@ -70,6 +70,9 @@ class Distillation(Step):
             micro_batches = [replace(ctx, given={TEACHER: x}) for ctx, x in pairs] or micro_batches
         return super().run(engine, micro_batches, learn)
 
+    def reads_ahead(self) -> list[str]:
+        return [TEACHER] if self.teacher.weight else []
+
     def waiting(self, work: Workload) -> float:
         return work.targets * self.teacher.shape.width if isinstance(self.teacher, OpenedTeacher) else 0
 

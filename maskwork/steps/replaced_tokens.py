@@ -78,6 +78,9 @@ class ReplacedTokens(Step):
         ]
         return super().run(engine, [*generating, *detecting], learn)
 
+    def reads_ahead(self) -> list[str]:
+        return [GENERATOR]
+
     def filled_in(self, head: Head, states: States, ctx: ForwardContext) -> Tensor:
         """[2, rows, length]: the text with a sample at each target, and 1 where that is not the original token."""
         assert isinstance(head, LanguageHead)

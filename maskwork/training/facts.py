@@ -3,36 +3,58 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
 from maskwork.checkpoint.importing import ImportedWeights
+from maskwork.checkpoint.networks import with_layers
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import dotted
 from maskwork.config.loading import Command
+from maskwork.config.teacher import OpenedTeacher
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import has_bf16
 from maskwork.planning.amendment import stored_phases
-from maskwork.planning.facts import Devices, Facts, InitialModel, StoredRun
+from maskwork.planning.facts import Devices, Facts, InitialModel, StoredRun, TeacherModel
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.resolve import resolve, with_vocab_size
 from maskwork.runs.models import open_initial_model, open_model
 from maskwork.runs.writer import RunWriter
+from maskwork.training.networks import open_teacher, teacher_settings
 from maskwork.training.written import Places, places_in
 
 
-def open_facts(places: Places, writer: RunWriter, world: DistContext, amend: bool) -> tuple[Facts, SavedModel | None]:
-    """For the run that this job holds: the facts, and its initial model. It is a collective."""
+class Opened(NamedTuple):
+    """The facts of a run, and the models that it reads."""
+
+    facts: Facts
+    initial_model: SavedModel | None
+    teacher: SavedModel | None
+
+
+def open_facts(command: Command, places: Places, writer: RunWriter, world: DistContext, amend: bool) -> Opened:
+    """For the run that this job holds. It is a collective."""
     saved = _initial_model(places, world.collective)
     family = places.family or (saved.config.family if saved else "")
     facts = run_facts(writer, family, world, amend)
     if not saved and facts.stored and not facts.stored.step:  # It begins again, from what it began from.
         saved = _initial_model(places._replace(init_from=facts.stored.first.model.init_from), world.collective)
-    return replace(facts, initial_model=facts_of(saved) if saved else None), saved
+    return _with_models(command, facts, saved, world.collective)
+
+
+def _with_models(command: Command, facts: Facts, initial: SavedModel | None, collective: Collective) -> Opened:
+    """Opens the teacher, if the run has one. A student that takes some layers starts from a model of just those."""
+    teacher = None
+    if settings := collective.run_on_all(lambda: teacher_settings(command.values, facts.stored)):
+        teacher = open_teacher(settings, collective)
+        facts = replace(facts, teacher=TeacherModel(teacher.config, teacher.training.objective_parts, teacher.folder))
+        if (layers := settings.layers) and (whole := initial) and not whole.is_resumed:
+            initial = collective.run_on_all(lambda: with_layers(whole, layers))
+    return Opened(replace(facts, initial_model=facts_of(initial) if initial else None), initial, teacher)
 
 
 def run_facts(writer: RunWriter, family: str, world: DistContext, amend: bool = False) -> Facts:
@@ -76,7 +98,7 @@ def resolve_new_run(
     else:
         name = given.get("model.init_from")
         saved = open_model(str(name), family=given.get("model.family")) if name else None
-    facts = Facts(initial_model=facts_of(saved) if saved else None, has_bf16=has_bf16)
+    facts, saved, _ = _with_models(command, Facts(has_bf16=has_bf16), saved, Collective())
     return resolve(command, facts, defaults), saved
 
 
@@ -86,6 +108,8 @@ def with_expected_vocabulary(recipe: Recipe) -> Recipe:
     path, size = first.data.train[0].path, first.model.vocab_size
     if not size and "://" not in path and is_prepared(path):
         size = Corpus(path).manifest.vocab_size
+    if not size and isinstance(first.teacher, OpenedTeacher):
+        size = first.teacher.shape.vocab_size
     return with_vocab_size(recipe, size or first.data.vocab_size)
 
 

@@ -12,6 +12,7 @@ from maskwork.batch import Example
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config, Settings
 from maskwork.config.phases import Phase, sources_of
+from maskwork.config.teacher import OpenedTeacher
 from maskwork.data_pipeline.loader.build import DataLoaders, SourceCatalog, location_key
 from maskwork.data_pipeline.loader.held_out import HeldOutSets
 from maskwork.data_pipeline.loader.mixture import Mixture
@@ -56,6 +57,7 @@ class TrainingInputs:
     """What checkpoints record of the data, such as a hash of the examples that `score` is computed on."""
     token_sources: TokenSources = field(default_factory=TokenSources)
     """How `tokenizer`'s ids follow from those of the initial model."""
+    teacher: SavedModel | None = None
 
 
 def prepare_inputs(
@@ -113,10 +115,16 @@ def prepare_text(
         trained_with, known = _tokenizers_of(initial_model, config)
     elif initial_model and not resumed and initial_model.has_tokenizer:
         known = initial_model.tokenizer
+    teacher = config.teacher if isinstance(config.teacher, OpenedTeacher) else None
+    if teacher and not (known or config.data.tokenizer):
+        trained_with = known = ModelTokenizer.load(teacher.folder)
 
     def complete(tokenizer: ModelTokenizer) -> ModelTokenizer:
         later = [phase.config for phase in recipe.phases[1:]]
-        return tokenizer if resumed else with_special_tokens(tokenizer, recipe.first, rows, later)
+        tokenizer = tokenizer if resumed else with_special_tokens(tokenizer, recipe.first, rows, later)
+        if teacher:
+            _check_teachers_tokenizer(teacher, tokenizer)
+        return tokenizer
 
     later_sources = sources[len(config.data.train) :]
     tokenizer, locations = prepare_sources(config, cache, known, rows.predicts_words, complete, later=later_sources)
@@ -124,6 +132,22 @@ def prepare_text(
     if trained_with is None or trained_with is known:
         return PreparedText(tokenizer, by_path, TokenSources())
     return PreparedText(tokenizer, by_path, token_sources(trained_with, tokenizer))
+
+
+def _check_teachers_tokenizer(teacher: OpenedTeacher, tokenizer: ModelTokenizer) -> None:
+    """Each id must mean the same to both. Only the teacher may have further special tokens."""
+    known = ModelTokenizer.load(teacher.folder)
+    if not same_ids(tokenizer.backend, known.backend):
+        raise UserError(
+            f"The teacher {teacher.model} has another tokenizer than this run, so their predictions do not compare. "
+            f"Choose a teacher with the run's tokenizer, or give the run the teacher's: data.tokenizer={teacher.model}."
+        )
+    if unknown := range(known.vocabulary.size, tokenizer.vocabulary.size):
+        raise UserError(
+            f"The teacher {teacher.model} does not know the tokens "
+            f"{', '.join(map(tokenizer.backend.id_to_token, unknown[:5]))}, which this run's objective or data have "
+            "added to its tokenizer. Choose a teacher that was trained with them."
+        )
 
 
 def _tokenizers_of(model: SavedModel, config: Config) -> tuple[ModelTokenizer, ModelTokenizer]:

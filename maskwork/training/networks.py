@@ -66,7 +66,7 @@ def teacher_record(teacher: SavedModel, stored: StoredRun | None, collective: Co
     if stored and known not in ("", digest):
         raise AnotherRun(
             f"The teacher {teacher.name}{step} is not the one that {stored.folder} has learned from, which was "
-            f"{described}. Name that one as teacher.model; a run's checkpoint is a folder in its `checkpoints`. To continue "
+            f"{described}. Name that one as teacher.model, which may be a folder in a run's `checkpoints`. To go on "
             f"with another, choose another `out`, with model.init_from={stored.folder}."
         )
     config = teacher.config

@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 
-from maskwork.checkpoint.init import PretrainedWeights, WordVectorWeights
-from maskwork.checkpoint.weights import InitialWeights, Weights
 from maskwork.config import Config
 from maskwork.config.loading import Command
 from maskwork.distributed.context import DistContext
@@ -29,6 +27,7 @@ from maskwork.monitoring.sinks.callback import OnStep
 from maskwork.monitoring.sinks.trackers import trackers_of
 from maskwork.planning.amendment import with_places
 from maskwork.planning.defaults import log_inheritance
+from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.layout import check_layouts, describe_layout
 from maskwork.planning.limits import (
     check_memory,
@@ -49,6 +48,7 @@ from maskwork.training.fallbacks import Fallbacks
 from maskwork.training.host_batches import DataWorkers
 from maskwork.training.inputs import TrainingInputs, fingerprints_of, prepare_inputs, try_own_objectives
 from maskwork.training.kernel_choice import KernelChoice
+from maskwork.training.networks import first_weights, teacher_record, teachers_weights
 from maskwork.training.recipe_log import log_recipe
 from maskwork.training.trainer import NEW_ENGINE, Trainer
 from maskwork.training.written import Places, check_written
@@ -111,7 +111,7 @@ def _pretrain(
     places = on_all(lambda: check_written(command.values))
     # 2. Open the run and the initial model, and take plain facts from them.
     with _hold(places, world) as writer:
-        facts, initial_model = open_facts(places, writer, world, amend)
+        facts, initial_model, teacher = open_facts(command, places, writer, world, amend)
         # 3. Resolve the settings, and refuse what can be refused before any text is prepared.
         recipe = on_all(lambda: resolve(command, facts))
         on_all(lambda: check_pretrains(recipe.first))
@@ -119,9 +119,11 @@ def _pretrain(
         _check_can_run(on_all(lambda: with_expected_vocabulary(recipe)), world)
         if facts.stored:
             log_kept(command, facts.stored, recipe)
+        digests = teacher_record(teacher, facts.stored, collective) if teacher else {}
         # 4. Prepare the data, which gives the vocabulary.
         final, inputs = prepare_inputs(recipe, facts, initial_model, writer.tokenizer(), writer.files.data, collective)
-        inputs = replace(inputs, digests={**inputs.digests, **record_of(command, facts.stored, final)})
+        digests |= {**inputs.digests, **record_of(command, facts.stored, final)}
+        inputs = replace(inputs, digests=digests, teacher=teacher)
         # 5. Plan the run for the devices, and train.
         return _train(final, inputs, writer, world, stops, on_step)
 
@@ -177,6 +179,9 @@ def _train(
         first = plan.phases[0].config
         running.enter_context(tf32_products(world.device, first.train.tf32))
         step = collective.run_on_all(lambda: build_step(first, plan.model))
+        for model, trained in step.networks.values():
+            if trained and model is not plan.model:
+                model.params.freeze(frozen_tensors(model, first.train.only))
         data = running.enter_context(closing(DataWorkers(inputs.loaders, config.data.workers)))
         engine = running.enter_context(closing(Engine(step.networks, plan, world, clock)))
         fallbacks = Fallbacks(collective, writer.fell_back)
@@ -222,30 +227,24 @@ def _load_weights(trainer: Trainer, plan: RunPlan, inputs: TrainingInputs, write
     if checkpoint := writer.checkpoint:
         run_on_all(lambda: trainer.load_state_dict(checkpoint))
         writer.loaded()
+        if teacher := inputs.teacher:
+            run_on_all(lambda: trainer.engine.load_weights(teachers_weights(teacher), only_unsaved=True))
     else:
-        run_on_all(lambda: trainer.engine.load_weights(_first_weights(plan, inputs)))
+        run_on_all(lambda: trainer.engine.load_weights(first_weights(plan, inputs, trainer.step)))
     trainer.engine.copy_master_to_model()
-
-
-def _first_weights(plan: RunPlan, inputs: TrainingInputs) -> Weights:
-    config, specs = plan.config, plan.model.params.specs
-    if inputs.initial_model:
-        return PretrainedWeights(inputs.initial_model, config.model, specs, config.seed, inputs.token_sources)
-    if config.model.word_vectors and inputs.tokenizer:
-        return WordVectorWeights(config.model.word_vectors, inputs.tokenizer, specs, config.seed)
-    return InitialWeights(specs, config.seed)
 
 
 def _describe(trainer: Trainer, plan: RunPlan, writer: RunWriter) -> RunInfo:
     (phase, *_), world, mesh, state = plan.phases, trainer.world, trainer.engine.mesh, trainer.state
-    config, parameters = phase.config, sum(spec.size for spec in plan.model.params.specs.values())
+    config, specs = phase.config, plan.model.params.specs.values()
+    parameters = sum(spec.size for spec in specs if spec.saved)  # A teacher's are not the run's.
     logger.info(
         f"Training {config.model.family}, {parameters:,} parameters, on {world.device.type}: "
         f"{describe_layout(dict(config.parallel), mesh.rows.size)}, "
         f"ZeRO-{config.parallel.zero}, {config.train.precision}, micro-batches of {phase.micro_size}."
     )
     if only := config.train.only:
-        trained = sum(spec.size for spec in plan.model.params.specs.values() if spec.trainable)
+        trained = sum(spec.size for spec in specs if spec.trainable)
         logger.info(f"Only {trained:,} of them are trained: {', '.join(only)}. The rest are frozen.")
     if len(plan.stages) > 1:
         parts = plan.model.parts()

@@ -1,13 +1,14 @@
-"""BERT, DistilBERT, RoBERTa and UniLM, which differ in their embeddings and in what the objective lets tokens see."""
+"""BERT, DistilBERT, RoBERTa, ELECTRA and UniLM, which differ in their embeddings, their heads and their objective."""
 
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from maskwork import ops
 from maskwork.batch import TokenBatch
 from maskwork.config import ModelConfig
 from maskwork.config.model import OnStart
@@ -18,6 +19,8 @@ from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.block import BlockConfig, stack_of_blocks
+from maskwork.models.layers.cost import Cost, Workload
+from maskwork.models.layers.detection import DetectionHead
 from maskwork.models.layers.embeddings import Embedding
 from maskwork.models.layers.heads import ClassifierHead, Head, HeadTransform, LanguageHead, SpanHead, cross_entropy
 from maskwork.models.layers.token_meta import targets
@@ -62,8 +65,22 @@ class BertConfig(BertBaseConfig):
     """Set it to the id of the padding token to get a RoBERTa, whose positions start after that number."""
     multilingual: bool = False
     """Export a RoBERTa as an XLM-R, which computes the same."""
+    embedding_size: Annotated[PositiveInt | None, Field(le=2**20), OnStart.GROWS] = None
+    """Set it to get an ELECTRA, whose embedding has this size and is then projected to `width`. The objective
+    `replaced_tokens` sets it to `width`."""
+
+    @property
+    def can_be_electra(self) -> bool:
+        return self.padding_id is None and self.segments > 0
+
+    def for_objectives(self, needs_pair_head: bool, fine_tunes: bool) -> Self:
+        model = super().for_objectives(needs_pair_head, fine_tunes)
+        becomes_electra = self.head == "detect" and self.can_be_electra and not self.embedding_size
+        return model.changed(embedding_size=self.width) if becomes_electra else model
 
     def check(self) -> None:
+        if self.embedding_size and not self.can_be_electra:
+            raise UserError("model: With 'embedding_size' it is an ELECTRA, which has 'segments' and no 'padding_id'.")
         if self.padding_id is None and self.multilingual:
             raise UserError(
                 "model: 'multilingual' makes a RoBERTa an XLM-R. Set model.padding_id too, or leave it out."
@@ -106,17 +123,39 @@ class RobertaEmbedding(Embedding):
         return F.embedding(rows.flatten(), torch.cat((self.reserved, self.positions)))
 
 
+class ProjectedEmbedding(Embedding):
+    """ELECTRA's, where its tables are not as wide as its blocks."""
+
+    def __init__(self, params: ParamStore, config: BertBaseConfig) -> None:
+        super().__init__(params, _at_embedding_size(config), normed=True)
+        self.projection = Linear(params / "projection", self.width, config.width, config.init_std)
+        self.block_width = config.width
+
+    def forward(self, states: States, ctx: ForwardContext) -> States:
+        weight, bias = map(ctx.tp.sync_grad_in_sp, self.projection.parameters(recurse=False))
+        return States(ops.linear(super().forward(states, ctx).hidden, weight, bias))
+
+    def cost(self, work: Workload) -> Cost:
+        size, output = work.length * self.width, work.length * self.block_width
+        return super().cost(work).then(Cost(flops=2 * size * self.block_width, by_token=size, output=output))
+
+
+def _at_embedding_size(config: BertBaseConfig) -> BertBaseConfig:
+    return config.changed(width=config.get("embedding_size") or config.width)
+
+
 class MaskedHead(LanguageHead):
     """The masked-LM head and, with `model.next_sentence`, next-sentence prediction from the CLS token."""
 
     def __init__(self, params: ParamStore, config: BertBaseConfig) -> None:
         width, std = config.width, config.init_std
-        output = VocabParallelOutput(params, config, std, bias=True)
+        tied = _at_embedding_size(config)
+        output = VocabParallelOutput(params, tied, std, bias=True)
         positions = _cls_and_targets if config.next_sentence else targets
         super().__init__(config, output, output_positions=positions, pre_gathered=True)
-        # RoBERTa's head has GELU whatever its blocks have.
-        is_roberta = config.get("padding_id") is not None
-        self.hidden = HeadTransform(params, config.changed(activation="gelu") if is_roberta else config)
+        # RoBERTa's and ELECTRA's heads have GELU whatever their blocks have.
+        has_gelu = config.get("padding_id") is not None or config.get("embedding_size")
+        self.hidden = HeadTransform(params, tied.changed(activation="gelu") if has_gelu else tied, inputs=width)
         self.pooler = Linear(params / "pooler", width, width, std) if config.next_sentence else None
         self.pair = Linear(params / "head.pair", width, 2, std) if config.next_sentence else None
         self.loss_terms = (TARGET, PAIR) if self.pair else (TARGET,)
@@ -137,10 +176,13 @@ class MaskedHead(LanguageHead):
 
 
 def layers(params: ParamStore, config: BertBaseConfig) -> list[Layer]:
-    if (padding_id := config.get("padding_id")) is None:
-        embedding = Embedding(params, config, normed=True)
-    else:
+    embedding: Embedding
+    if (padding_id := config.get("padding_id")) is not None:
         embedding = RobertaEmbedding(params, config, padding_id)
+    elif _at_embedding_size(config).width != config.width:
+        embedding = ProjectedEmbedding(params, config)
+    else:
+        embedding = Embedding(params, config, normed=True)
     head = _head(params, config)
     blocks = [BlockConfig(causal=config.causal)] * config.layers
     return [embedding, *stack_of_blocks(params, config, blocks, head), head]
@@ -150,6 +192,10 @@ def _head(params: ParamStore, config: BertBaseConfig) -> Head:
     match config.head:
         case "lm":
             return MaskedHead(params, config)
+        case "detect" if config.get("embedding_size"):
+            return DetectionHead(params, config, HeadTransform(params, config, name="head.detection", normed=False))
+        case "classify" if config.get("embedding_size"):
+            return ClassifierHead(params, config, F.gelu, final_dropout=True)
         case "classify":
             return ClassifierHead(params, config, torch.tanh if config.segments else torch.relu)
         case "qa":
@@ -160,6 +206,8 @@ def _head(params: ParamStore, config: BertBaseConfig) -> Head:
 def _adapter(config: BertBaseConfig) -> str:
     if isinstance(config, BertConfig) and config.padding_id is not None:
         return "xlm-roberta" if config.multilingual else "roberta"
+    if config.get("embedding_size"):
+        return "electra"
     return "bert" if config.segments else "distilbert"
 
 
