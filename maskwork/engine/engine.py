@@ -192,17 +192,19 @@ class Engine:
         that has missed them all has no state yet.
         """
         self.optimizer.missed = missed
+        unsaved = {name for name, spec in self.frozen.items() if not spec.saved}
         untrained = {name for name, count in missed.items() if count == updates}
         if updates and (resting := {name: spec for name, spec in self.frozen.items() if name not in untrained}):
             self._resting = [resting_state(self._zero.parameters, resting, self.optimizer.setup)]
         for partition, kind in self._state():
             if kind == WEIGHTS or updates:
-                self._load(partition, kind, source, f"{kind}/", but=() if kind == WEIGHTS else untrained)
+                self._load(partition, kind, source, f"{kind}/", but=unsaved if kind == WEIGHTS else untrained)
 
-    def load_weights(self, source: BoxReader) -> None:
-        """Take the weights alone, by the parameters' names."""
+    def load_weights(self, source: BoxReader, only_unsaved: bool = False) -> None:
+        """Take the weights alone, by the parameters' names: all, or those that checkpoints leave out."""
+        left_out = {name for name, spec in self.whole_model.params.specs.items() if only_unsaved and spec.saved}
         for partition in self.partitions:
-            self._load(partition, WEIGHTS, source)
+            self._load(partition, WEIGHTS, source, but=left_out)
 
     def copy_master_to_model(self) -> None:
         self._zero.copy_master_to_model()
