@@ -13,7 +13,7 @@ from maskwork.checkpoint.exporting import export_model
 from maskwork.checkpoint.hf import ADAPTERS
 from maskwork.runs.models import open_model
 from tests.checkpoint.exports import opened
-from tests.checkpoint.published import LLAMA_3, make_tokenizer, publish
+from tests.checkpoint.published import LLAMA_3, WITH_EXPERTS, make_tokenizer, publish
 from tests.corpus import TRANSFORMERS
 from tests.models.support import random_model
 
@@ -34,7 +34,7 @@ PUBLISHED = {
     },
     **{name: (name, "LMHeadModel", {}) for name in ("GPT2", "XLNet")},
     **{name: (name, "ForConditionalGeneration", {}) for name in ("T5", "MT5")},
-    **{name: (name, "ForCausalLM", {}) for name in ("Llama", "Qwen2", "Qwen3", "Gemma3")},
+    **{name: (name, "ForCausalLM", {}) for name in ("Llama", "Qwen2", "Qwen3", "Gemma3", *WITH_EXPERTS)},
     "Mistral": ("Mistral", "ForCausalLM", {"sliding_window": 4}),
     "Llama-3": ("Llama", "ForCausalLM", {"rope_parameters": LLAMA_3}),
     "yarn-Llama": ("Llama", "ForCausalLM", {"rope_parameters": YARN}),
