@@ -21,7 +21,7 @@ from maskwork.rows import RowFormat
 class MixturePart(ObjectiveConfig):
     """An objective within `mixture`."""
 
-    weight: PositiveFloat = 1
+    weight: PositiveFloat = 1.0
 
 
 class MixtureSettings(Section):
