@@ -39,7 +39,7 @@ class _RouteOverRanks(Route):
         dist.all_to_all_single(arriving, leaving, group=group)
         super().__init__(arriving.sum(0))
         self._group, (ranks, experts) = group, arriving.shape
-        self._sent, self._received = torch.stack((leaving, arriving)).sum(2).tolist()
+        self._sent, self._received = _on_host(torch.stack((leaving, arriving)).sum(2))
         of_block = torch.arange(experts, device=counts.device).repeat(ranks)
         of_row = of_block.repeat_interleave(arriving.flatten(), output_size=sum(self._received))
         self._by_expert = of_row.argsort(stable=True)
@@ -54,6 +54,14 @@ class _RouteOverRanks(Route):
         by_rank = _Permute.apply(rows, self._by_rank, self._by_expert)
         returned: Tensor = _AllToAll.apply(by_rank, self._received, self._sent, self._group)
         return returned
+
+
+def _on_host(sizes: Tensor) -> list[list[int]]:
+    """`tolist` alone would wait too, but the watchdog would not know that this rank waits for others."""
+    copy = sizes.to("cpu", non_blocking=True)
+    if sizes.is_cuda:
+        torch.cuda.current_stream().synchronize()
+    return copy.tolist()
 
 
 class ExpertExchange(nn.Module):
