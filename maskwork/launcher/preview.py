@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from maskwork.batch import Example
-from maskwork.config import Config
+from maskwork.config import Config, preset_names
 from maskwork.config.loading import code_named_in
 from maskwork.data_pipeline.loader.build import SourceCatalog
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.planning.facts import Facts
+from maskwork.runs.run import Run
 from maskwork.training.facts import facts_of, resolve_new_run
 from maskwork.training.inputs import prepare_text, with_tokenizer
 from maskwork.training.written import read_command
@@ -30,6 +31,8 @@ def first_examples(
 
     The file does not decide what code is imported: the overrides or `allowed` must name it.
     """
+    if source not in preset_names() and Path(source).is_dir() and Run(source).exists():
+        raise UserError(f"{source} is a run. Say which of its steps to show, with --step N.")
     command = read_command(source, overrides, trains=False)
     check_code_is_named(source, command.values, [*allowed, *code_named_in(command.arguments)])
     recipe, initial_model = resolve_new_run(command)

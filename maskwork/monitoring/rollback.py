@@ -1,6 +1,7 @@
 """The commands that the report prints for a spike: one shows its rows, and one goes back and passes over them."""
 
 import json
+import math
 import os
 import shlex
 from contextlib import suppress
@@ -111,8 +112,8 @@ class Rollbacks:
         if opening := self._opening:
             ranks, are_here = opening.ranks, opening.ranks == opening.local_ranks
         else:
-            sizes = (self._by_key.get(f"parallel.{axis}") or 1 for axis in ("tensor", "pipeline"))
-            ranks, are_here = next(sizes) * next(sizes), True
+            axes = ("tensor", "pipeline", "context", "expert")
+            ranks, are_here = math.prod(self._by_key.get(f"parallel.{axis}") or 1 for axis in axes), True
         if not are_here:
             notes.append(f"The run had {ranks:,} ranks on several machines: start this under the same launcher.")
         return ["--ranks", str(ranks)] if are_here and ranks > 1 else []
@@ -125,17 +126,17 @@ class Rollbacks:
         return command
 
     def _has_relative_names(self) -> bool:
-        paths = (path for key, path in paths_read_in(self._settings) if key != "train.branch_from")
+        paths = (path for key, path in _paths_read_in(self._settings) if key != "train.branch_from")
         is_relative = (not (is_url(path) or path.startswith(("/", "builtin:"))) for path in paths)
         return any(is_relative) or bool(code_named_in(self._settings))
 
 
-def paths_read_in(value: Any, key: str = "") -> list[tuple[str, str]]:
+def _paths_read_in(value: Any, key: str = "") -> list[tuple[str, str]]:
     """Each path among these settings that the run reads, with its key."""
     if isinstance(value, dict):
-        return [each for name, item in value.items() for each in paths_read_in(item, f"{key}.{name}".lstrip("."))]
+        return [each for name, item in value.items() for each in _paths_read_in(item, f"{key}.{name}".lstrip("."))]
     if isinstance(value, list | tuple):
-        return [each for item in value for each in paths_read_in(item, key)]
+        return [each for item in value for each in _paths_read_in(item, key)]
     return [(key, value)] if isinstance(value, str) and Key.READS in properties_of(usual_key(key)) else []
 
 

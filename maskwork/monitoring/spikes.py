@@ -19,6 +19,8 @@ _TAIL = 2.5
 _LEAST_RISE = {"loss": math.log(1.03), "grad_norm": math.log(3)}
 _FLOOR = {"loss": 1.0, "grad_norm": 1e-12}
 """Added before the logarithm. A loss near zero that doubles has not spiked."""
+_CONTINUING = 0.5
+"""The share of that rise by which a spike goes on, or by which a source confirms it."""
 _GAP = 3
 """Spikes that are no further apart are one."""
 LONGEST = 100
@@ -66,15 +68,19 @@ class _Baseline:
     def usual(self) -> float | None:
         return math.exp(median(self._values)) - self._floor if self._values else None
 
-    def spikes(self, value: float, share: float) -> bool:
-        """Whether it has risen by this share of what makes a spike. If not, it joins the baseline."""
-        logarithm = math.log(max(0, value) + self._floor)
-        rise = logarithm - median(self._values or [logarithm])
-        if value == math.inf or (rise > share * self._least and rise > share * self._bar()):
-            return True
+    def is_exceeded(self, value: float, share: float) -> bool:
+        """Whether this has risen by such a share of what makes a spike."""
+        _, rise = self._measured(value)
+        return value == math.inf or (rise > share * self._least and rise > share * self._bar())
+
+    def add(self, value: float) -> None:
+        logarithm, rise = self._measured(value)
         self._values.append(logarithm)
         self._rises.append(rise)
-        return False
+
+    def _measured(self, value: float) -> tuple[float, float]:
+        logarithm = math.log(max(0, value) + self._floor)
+        return logarithm, logarithm - median(self._values or [logarithm])
 
     def _bar(self) -> float:
         if len(self._rises) < _FEWEST_STEPS:
@@ -101,10 +107,7 @@ class SpikeFinder:
             self._open = None
         # fp16 finds its loss scale by overflowing now and then.
         overflowed = line.get("skipped") and line.get("loss_scale") and line.get("grad_norm") is None
-        peaks = {
-            name: Peak(value, baseline.usual, step, tokens)
-            for name, (value, baseline) in self._risen(line, ("loss",) if overflowed else _LEAST_RISE).items()
-        }
+        peaks = self._peaks(line, ("loss",) if overflowed else _LEAST_RISE, tokens)
         if not (peaks or (line.get("skipped") and not overflowed)):
             return
         if not (spike := self._open):
@@ -117,39 +120,35 @@ class SpikeFinder:
         self._open: Spike | None = None
         self._baselines: dict[tuple[str, ...], _Baseline] = {}
         self._parts = defaultdict[tuple[str, str], deque[float]](lambda: deque(maxlen=_NOISE_STEPS))
+        """The recent losses of each source and objective."""
 
-    def _risen(self, line: Mapping[str, Any], names: Iterable[str]) -> dict[str, tuple[float, _Baseline]]:
-        """Those of these figures that spike at this step. A spike goes on for as long as half the rise does."""
+    def _peaks(self, line: Mapping[str, Any], names: Iterable[str], tokens: int) -> dict[str, Peak]:
+        """Of those figures that spike at this step. The others join their baselines."""
+        parts = {kind: line.get(kind, {}) for kind in ("source_loss", "objective_loss")}
         # A step that has only one source, or one objective, is compared with others that had only that one.
-        alone = [next(iter(parts)) if len(parts) == 1 else "" for parts in _parts_of(line).values()]
-        share = 0.5 if self._open and line["step"] == self._open.last + 1 else 1
-        is_the_mixture = self._is_the_mixture(line)
-        risen = {}
-        for name in names:
-            if name in line:
-                value = math.inf if line[name] is None else line[name]
-                if (key := (name, *alone)) not in self._baselines:
-                    self._baselines[key] = _Baseline(name)
-                excused = is_the_mixture and name == "loss"
-                if self._baselines[key].spikes(value, math.inf if excused else share):
-                    risen[name] = value, self._baselines[key]
-        if "loss" not in risen:
-            for kind, parts in _parts_of(line).items():
-                for part, value in parts.items() if len(parts) > 1 else ():
-                    self._parts[kind, part].append(value or 0)
-        return risen
+        alone = [next(iter(losses)) if len(losses) == 1 else "" for losses in parts.values()]
+        share = _CONTINUING if self._open and line["step"] == self._open.last + 1 else 1
+        peaks = {}
+        for name in filter(line.__contains__, names):
+            if (baseline := self._baselines.get(key := (name, *alone))) is None:
+                baseline = self._baselines[key] = _Baseline(name)
+            value = math.inf if line[name] is None else line[name]
+            if baseline.is_exceeded(value, share) and not (name == "loss" and self._drew_hard_parts(value, parts)):
+                peaks[name] = Peak(value, baseline.usual, line["step"], tokens)
+            else:
+                baseline.add(value)
+        for kind, losses in parts.items() if "loss" not in peaks else ():
+            for part, loss in losses.items():
+                self._parts[kind, part].append(loss or 0)
+        return peaks
 
-    def _is_the_mixture(self, line: Mapping[str, Any]) -> bool:
-        """Whether each source, or each objective, had a loss that it has had before: the step drew hard ones."""
-        return any(
-            len(parts) > 1 and not any(self._is_new_high(kind, *part) for part in parts.items())
-            for kind, parts in _parts_of(line).items()
-        )
+    def _drew_hard_parts(self, loss: float, parts: Mapping[str, Mapping[str, float | None]]) -> bool:
+        """Whether the step's loss is high only by its mix: each source, or each objective, had its usual one."""
+        mixed = ((kind, losses) for kind, losses in parts.items() if len(losses) > 1 and loss < math.inf)
+        return any(not any(self._has_risen(kind, *each) for each in losses.items()) for kind, losses in mixed)
 
-    def _is_new_high(self, kind: str, part: str, value: float | None) -> bool:
-        recent = self._parts[kind, part]
-        return value is None or (len(recent) >= _LEVEL_STEPS and value > max(list(recent)[-_FEWEST_STEPS:]))
-
-
-def _parts_of(line: Mapping[str, Any]) -> dict[str, Mapping[str, float | None]]:
-    return {kind: line.get(kind, {}) for kind in ("source_loss", "objective_loss")}
+    def _has_risen(self, kind: str, part: str, loss: float | None) -> bool:
+        baseline = _Baseline("loss")
+        for earlier in self._parts[kind, part]:
+            baseline.add(earlier)
+        return loss is None or baseline.is_exceeded(loss, _CONTINUING)

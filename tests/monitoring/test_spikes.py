@@ -8,6 +8,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from maskwork.config.loading import read_settings
 from maskwork.monitoring import report
 from maskwork.monitoring.charts import Line, draw_chart
 from maskwork.monitoring.curves import History
@@ -23,6 +25,7 @@ from maskwork.monitoring.spikes import SpikeFinder
 from tests.corpus import documents
 from tests.monitoring.test_report import write_history
 from tests.ranks import history, launch
+from tests.recipes import prepared
 
 
 def noisy_run(steps, noise=0.03, seed=0):
@@ -58,6 +61,8 @@ def test_a_step_that_draws_a_hard_source_is_no_spike():
         mixed.append(line | {"loss": share * hard + (1 - share) * easy, "source_loss": {"a": easy, "b": hard}})
     assert spikes_in(alone) == []
     assert spikes_in(mixed) == []
+    mixed[900] |= {"loss": 2 * mixed[900]["loss"], "source_loss": {"a": 6.0, "b": mixed[900]["source_loss"]["b"]}}
+    assert spikes_in(mixed) == [(901, 901, "loss")]
 
 
 def test_spikes_are_found_whole_with_what_rose():
@@ -127,25 +132,30 @@ def as_a_shell_reads(command, monkeypatch):
     return arguments
 
 
+def first_batch_with(text, overrides):
+    """The number of the first batch that holds this, so that a test can choose a seed that meets it after the start."""
+    _, inputs = prepared(read_settings("gpt-tiny", overrides))
+    tokens = [token for token, spelling in enumerate(inputs.tokenizer.vocabulary.spellings) if text in spelling]
+    batches = islice(inputs.loaders.train.batches(range(4)), 200)
+    return next((each.number for each in batches if any(np.isin(x.labels, tokens).any() for x in each.examples)), 0)
+
+
 @pytest.mark.slow
 def test_a_garbage_document_is_found_from_the_report_and_passed_over(cli, commands_of, tmp_path, monkeypatch):
     (work := tmp_path / "it's a [run] & <b>").mkdir()
     monkeypatch.chdir(work)
-    rng, phrases = np.random.default_rng(0), [" ".join(text.split()[:6]) for text in documents()[:5]]
-    texts = [{"id": f"page-{number}", "text": " ".join(rng.choice(phrases, 8))} for number in range(700)]
-    garbage = "".join(rng.choice([*"\x1b\x07\x9b\u202e]0;{}|~^#@%", "<script>"], 90))
-    texts.insert(333, {"id": "bad\x1b[2J<i>", "text": garbage})
+    rng, words = np.random.default_rng(0), sorted(set(re.findall("[a-z]{4,}", documents()[0])))[:8]
+    texts = [{"id": f"page-{number}", "text": " ".join(rng.choice(words, 100))} for number in range(300)]
+    garbage = "".join(rng.choice([*"\x1b\x07\x9b\u202e]0;{}|~^#@%", "<script>"], 60))
+    texts.insert(133, {"id": "bad\x1b[2J<i>", "text": garbage})
     Path("crawl.jsonl").write_text("".join(json.dumps(each) + "\n" for each in texts))
-    small = ("model.width=32", "model.ffn=64", "model.layers=1", "data.seq_len=48", "data.vocab_size=400")
-    course = (
-        "batch.global_size=4",
-        "train.steps=200",
-        "optimizer.lr=1e-2",
-        "optimizer.warmup=5",
-        "checkpoint.every=20",
-    )
-    given = (*small, *course, "checkpoint.keep=20", "train.skip_batches=[[5,7]]", "monitoring.port=0")
-    launch("train", "gpt-tiny", "data.train=crawl.jsonl", "out=run", *given).ok()
+    assert cli("data", "prepare", "crawl.jsonl", "--out", "corpus", "--vocab-size", 450).status == 0
+    small = ("data.train=corpus", "model.width=32", "model.ffn=64", "model.layers=1", "data.seq_len=48")
+    course = ("batch.global_size=4", "train.steps=130", "optimizer.lr=1e-2", "optimizer.warmup=5")
+    saving = ("checkpoint.every=20", "checkpoint.keep=20", "train.skip_batches=[[5,7]]", "monitoring.port=0")
+    given = [*small, *course, *saving, "out=run"]
+    seed = next(seed for seed in range(99) if 70 < first_batch_with(b"\x1b", [*given, f"seed={seed}"]) < 120)
+    launch("train", "gpt-tiny", *given, f"seed={seed}").ok()
 
     monkeypatch.chdir(tmp_path)
     page, (show, roll_back) = commands_of(work / "run")
@@ -159,7 +169,7 @@ def test_a_garbage_document_is_found_from_the_report_and_passed_over(cli, comman
     launch(*as_a_shell_reads(roll_back, monkeypatch)).ok()
     first, second = history(work / "run"), history(branch := work / f"run-skip-{step}")
     assert [line["loss"] for line in second[: step - 1]] == [line["loss"] for line in first[: step - 1]]
-    assert len(second) == 200 and commands_of(branch)[1] == []
+    assert len(second) == 130 and commands_of(branch)[1] == []
     assert json.loads(cli("data", "preview", branch, "--step", 5, "--json").out)["batch"] == 8
 
     shutil.rmtree(work / "run" / "checkpoints")
