@@ -21,7 +21,8 @@ def log_recipe(plan: RunPlan, mixtures: Sequence[Mixture]) -> None:
     step, steps = plan.recipe.step, plan.config.train.steps
     reached = [phase for phase in plan.recipe.phases if phase.start < steps]
     to_come = list(zip([*plan.phases, *plan.later], mixtures, strict=True))
-    logger.info(f"The run has {steps:,} steps and {tokens_by(reached, steps):,} tokens.")
+    tokens = "" if plan.config.objective.is_contrastive else f" and {tokens_by(reached, steps):,} tokens"
+    logger.info(f"The run has {steps:,} steps{tokens}.")
     last_model = reached[-1].config.model
     if last_model.family in FAMILIES and (problem := export_problem(last_model)):
         logger.warning("`maskwork export` will refuse this model. %s", problem)
