@@ -4,7 +4,7 @@ A first pass keeps only the texts' vectors. The loss and its gradient are comput
 passes then carry each vector's gradient back through the model (Gao et al., 2021).
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from maskwork.config import Config
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext, Model
+from maskwork.models.forward_context import MAIN
 from maskwork.models.layers.base import States
 from maskwork.models.layers.cost import Workload
 from maskwork.models.layers.heads import Head
@@ -39,6 +40,10 @@ class ContrastiveStep(Step):
         embedder = ContrastiveSettings.of(first.objective).embedder
         if embedder.pooling == "first" and first.model.is_causal:
             raise UserError("In a causal model the first token sees no other. Set objective.pooling to mean or last.")
+        if first.train.tokens:
+            raise UserError(
+                "Pairs have no fixed number of tokens, so `contrastive` needs train.steps, not train.tokens."
+            )
         if first.data.pairs:
             raise UserError("data.pairs scores a language model, and an embedder is none. Leave it out.")
         for phase in phases:
@@ -56,6 +61,9 @@ class ContrastiveStep(Step):
     def begin_phase(self, config: Config) -> None:
         super().begin_phase(config)
         self._objective, self._rows = ContrastiveSettings.of(config.objective), config.batch.global_size
+
+    def reads_ahead(self) -> Container[str]:
+        return [MAIN]
 
     def waiting(self, work: Workload) -> float:
         """The vectors and their gradients, in fp32."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from maskwork.data_pipeline.readers.record import BadRecord, Piece, ReadOptions, Record, fields_of, is_null
+from maskwork.data_pipeline.readers.record import BadRecord, ReadOptions, Record, fields_of, is_null
 from maskwork.errors import UserError
 
 
@@ -51,10 +51,6 @@ class PairFields:
                 options.skip(bad)
         if record and unseen:
             record.all(min(unseen))  # It names the fields that there are.
-
-    def pieces(self, records: Iterable[Record], options: ReadOptions) -> Iterator[Piece]:
-        """Each pair as one document of a corpus."""
-        return (Piece("\n".join(texts), opens=True, fields=texts) for _, texts in self.read(records, options))
 
     def _pairs(self, record: Record, present: list[str], options: ReadOptions) -> Iterator[tuple[str, ...]]:
         options.say(f"Reading pairs from {record.file} and any like it: {record.describe(self.names)}.", about="pairs")
