@@ -94,6 +94,10 @@ def _text_in_words(example: Example, tokenizer: ModelTokenizer) -> dict[str, str
         if sparse:
             for target in example.targets:
                 tokens[target] = "⟦".encode() + tokens[target] + "⟧".encode()
+        if example.copies:  # A bar shows where the row goes to another place in its text.
+            position = np.asarray(example.inputs.position)
+            for jump in np.flatnonzero((np.diff(position) != 1) & (np.diff(example.inputs.document) == 0)):
+                tokens[jump] += "‖".encode()
         shown = {"input": b"".join(tokens), "predicts": (b"|" if sparse else b"").join(labels)}
     notes = {"direction": "right to left"} if example.backward else {}
     notes |= {"pair": "unrelated" if example.pair_label else "consecutive"} if example.pair_label >= 0 else {}
