@@ -12,11 +12,11 @@ from statistics import median
 from typing import Any, NamedTuple
 
 _LEVEL_STEPS, _NOISE_STEPS, _FEWEST_STEPS = 11, 100, 20
-_DEVIATIONS = 6 * 1.4826
-"""Six standard deviations, in median absolute deviations."""
-_TAIL = 2.5
+_DEVIATIONS = 5.5 * 1.4826
+"""The bar in median absolute deviations, 1.4826 of which make a standard deviation."""
+_TAIL = 2.4
 """Noise may have a long tail, so a spike is also this many times the third highest of the recent rises."""
-_LEAST_RISE = {"loss": math.log(1.03), "grad_norm": math.log(3)}
+_LEAST_RISE = {"loss": math.log(1.015), "grad_norm": math.log(3)}
 _FLOOR = {"loss": 1.0, "grad_norm": 1e-12}
 """Added before the logarithm. A loss near zero that doubles has not spiked."""
 _CONTINUING = 0.5
