@@ -30,9 +30,9 @@ LENGTH, WANTED = 512, 2e6
 VARIANTS = [
     ("xlnet", "permutation"),
     *(("t5", name) for name in ("span_corruption", "iid_denoising", "prefix_lm", "ul2")),
-    ("unilm", "unilm"),
+    *(("unilm", name) for name in ("unilm", "pseudo_masked_lm")),
     *(("bert", name) for name in ("masked_lm", "masked_lm, whole_word: true, next_sentence: true", "masked_diffusion")),
-    *(("llama", name) for name in ("masked_next_token", "causal_lm", "fill_in_the_middle")),
+    *(("llama", name) for name in ("masked_next_token", "block_diffusion", "causal_lm", "fill_in_the_middle")),
     ("elmo", "bidirectional_lm"),
 ]
 

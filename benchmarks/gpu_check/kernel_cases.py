@@ -58,7 +58,10 @@ def attention_cases(cases: Cases, shapes: Shapes, terms: str, head_sizes: tuple[
 
 
 def grouped_attention_cases(cases: Cases, shapes: Shapes) -> NamedCases:
-    """Sliding windows, grouped heads and rotations, as ModernBERT, SmolLM2 and Qwen have them: without dropout."""
+    """Sliding windows, grouped heads and rotations, as ModernBERT, SmolLM2 and Qwen have them: without dropout.
+
+    Private keys have dropout, as in UniLMv2.
+    """
     for size, group, reach, patterns in (
         (64, 1, shapes.keys // 14 + 1, ("mixed", "packed", "full")),
         (64, 3, None, ("mixed", "packed")),
@@ -68,6 +71,9 @@ def grouped_attention_cases(cases: Cases, shapes: Shapes) -> NamedCases:
         for pattern in patterns:
             case = cases.attention(*shape, pattern=pattern, p=0, group=group, radius=reach)
             yield f"heads of {size} in groups of {group}, {pattern}, reach {reach}", case
+    for pattern, reach in (("copies", None), ("copies", shapes.keys // 14 + 1), ("private", None)):
+        case = cases.attention(shapes.batch, shapes.keys, shapes.keys, shapes.heads, 64, pattern=pattern, radius=reach)
+        yield f"private keys, {pattern}, reach {reach}", case
     for norm, queries in product((False, True), (None, shapes.queries)):
         case = cases.rotary(shapes.batch, shapes.rows, 3 * shapes.heads, 64, group=3, norm=norm, queries=queries)
         yield f"rotation, norm={norm}, queries={queries}", case

@@ -37,6 +37,7 @@ SHAPES = {
     "bert-large": _bert(24, 1024),
     "unilm-base": _bert(12, 768, 28996, type_vocab_size=6),
     "unilm-large": _bert(24, 1024, 28996, type_vocab_size=6),
+    "unilm2-base": (hf.BertForMaskedLM, {"type_vocab_size": 6}),
     "xlnet-base": _xlnet(12, 768),
     "xlnet-large": _xlnet(24, 1024),
     "gpt-small": _gpt2(12, 768),
@@ -176,6 +177,10 @@ _ELMO = {
 RECIPES = {
     **dict.fromkeys(("bert-base", "bert-large", "bert-base-phased", "bert-large-phased"), _BERT),
     **dict.fromkeys(("unilm-base", "unilm-large", "unilm-base-phased", "unilm-large-phased"), _UNILM),
+    # Bao et al. (2020).
+    "unilm2-base": _LINEAR
+    | {"optimizer.betas": [0.9, 0.98], "optimizer.eps": 1e-6, "optimizer.lr": 6e-4, "optimizer.warmup": 24_000}
+    | {"batch.global_size": 7680, "train.steps": 500_000, "objective.mask_rate": 0.15, "objective.span_rate": 0.4},
     "xlnet-base": _XLNET,
     "xlnet-large": _XLNET
     | {"optimizer.lr": 4e-4, "optimizer.warmup": 40_000, "batch.global_size": 8192, "train.steps": 500_000},
