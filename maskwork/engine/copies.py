@@ -22,7 +22,7 @@ from maskwork.errors import RunFailed
 from maskwork.model_parallel.param_spec import Box
 from maskwork.optim.flat_partition import FlatPartition
 
-_CHUNK = 1 << 24
+_CHUNK = 1 << 22
 """Elements that are widened to 64 bits at once."""
 _MOST_EXAMINED = 32
 _MOST_NAMED = 8

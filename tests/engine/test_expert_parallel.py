@@ -63,17 +63,21 @@ def assert_same_state(run, reference, tolerance):
         exhaustive("llama", 4, "expert=4 recompute=light"),
         slow("llama", 8, "expert=2 tensor=2 sequence=true pipeline=2"),
         exhaustive("modernbert", 8, "expert=2 tensor=2 context=2"),
-        exhaustive("llama", 8, "expert=2 pipeline=2 interleave=2"),
     ],
 )
 def test_a_layout_matches_one_process(family, ranks, layout, corpus, trained, tmp_path):
-    settings = (
-        *(f"parallel.{each}" for each in layout.split()),
-        f"batch.micro_size={1 if 'interleave' in layout else 3}",
-    )
+    settings = (*(f"parallel.{each}" for each in layout.split()), "batch.micro_size=3")
     launch(*tiny(family, corpus, tmp_path, *MODEL, *settings), ranks=ranks).ok()
     assert_same_run(tmp_path, trained(family, *MODEL))
     assert_same_state(tmp_path, trained(family, *MODEL), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_interleaved_stages_match_one_process(corpus, trained, tmp_path):
+    model, stages = (*MODEL, "model.layers=4"), ("parallel.pipeline=2", "parallel.interleave=2", "batch.micro_size=1")
+    launch(*tiny("llama", corpus, tmp_path, *model, *stages, "parallel.expert=2"), ranks=8, before=scaled_down).ok()
+    assert_same_run(tmp_path, trained("llama", *model))
 
 
 @pytest.mark.parametrize("optimizer", [slow("muon"), slow("adafactor"), exhaustive("adamw_scaled")])

@@ -120,3 +120,20 @@ def test_a_run_is_that_of_a_bare_loop(name, layer_decay, changes, corpus, tmp_pa
 def test_elmos_sampler_has_the_published_chance():
     chances = sampling_chance(torch.arange(1000), 1000)
     assert [chances[0].item(), chances.sum().item()] == pytest.approx([0.100329, 1], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_rates_by_kind_change_only_by_an_amendment(corpus, tmp_path):
+    """With a factor of 0, Muon's matrices then stand still, while AdamW's tensors go on."""
+    command = tiny(
+        "gpt", corpus, tmp_path, "optimizer.name=muon", "optimizer.lr_scale={embedding: 10}", "train.steps=4"
+    )
+    launch(*command, "train.stop_at=2").ok()
+    before, changed = weights_of(tmp_path), "optimizer.lr_scale.matrices=0"
+    refused = launch(*command, changed)
+    assert refused.status == 2 and "lr_scale" in refused.err and "--amend" in refused.err
+    launch(*command, changed, "--amend").ok()
+    still = {name for name, values in weights_of(tmp_path).items() if torch.equal(values, before[name])}
+    assert still == {name for name in before if name.startswith("blocks") and before[name].dim() == 2}
+    (phase,) = read_settings(tmp_path / "config.yaml")["phases"]
+    assert phase["optimizer"]["lr_scale"].items() >= {"embedding": 10, "matrices": 0}.items()
