@@ -23,12 +23,14 @@ from maskwork.data_pipeline.ranges import Bounds, cut_at
 from maskwork.data_pipeline.shard_format import (
     FORMAT_VERSION,
     MANIFEST,
-    SPLIT,
     UNFINISHED,
     CorpusManifest,
+    Shard,
     ShardIndex,
     index_name,
+    manifest_name,
     origins_name,
+    split_name,
     survey_name,
 )
 from maskwork.data_pipeline.survey import Survey
@@ -133,7 +135,31 @@ class Corpus:
     def fingerprint(self) -> str:
         """A hash that is equal for corpora that give the same run."""
         parts = [str(self.manifest.valid_blocks), *(shard.index_sha256 for shard in self.manifest.shards)]
+        parts += [version.fingerprint for version in self.manifest.earlier]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+    @property
+    def versions(self) -> list[str]:
+        """Its fingerprint as it was first prepared, and after each append."""
+        return [*(version.fingerprint for version in self.manifest.earlier), self.fingerprint]
+
+    def after(self, appends: int) -> "Corpus":
+        """The corpus as it was after so many appends."""
+        earlier, name = self.manifest.earlier, manifest_name(appends)
+        if appends == len(earlier):
+            return self
+        if appends > len(earlier):
+            raise UserError(f"{self.name} has had {len(earlier)} appends, and not {appends}.")
+        stored = self.read_file(name, earlier[appends].manifest_sha256)
+        return self._with(parse(CorpusManifest, stored, self.storage.name_of(name)))
+
+    def of_shards(self, shards: list[Shard]) -> "Corpus":
+        """Some whole parts, as a corpus that can be read but has no split."""
+        sizes = {"shards": shards, "tokens": sum(shard.tokens for shard in shards), "valid_blocks": 1}
+        return self._with(self.manifest.model_copy(update=sizes | {"split_sha256": None, "earlier": []}))
+
+    def _with(self, manifest: CorpusManifest) -> "Corpus":
+        return Corpus(self.storage.location, self.storage.settings, self.caches, manifest)
 
     @property
     def block_bytes(self) -> int:
@@ -266,8 +292,9 @@ class Corpus:
         """
         self._read_tokenizer_file()
         self.read_conventions()
-        if self.manifest.split_sha256:
-            self.read_file(SPLIT, self.manifest.split_sha256)
+        for appends in range(len(self.versions)):
+            if digest := self.after(appends).manifest.split_sha256:
+                self.read_file(split_name(appends), digest)
         problems = []
         for number, shard in enumerate(self.manifest.shards):
             try:

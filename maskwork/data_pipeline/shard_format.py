@@ -5,7 +5,7 @@ import io
 import os
 import tarfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -24,6 +24,8 @@ Version 1 has no surveys and no split. Any version may lack origins.
 MANIFEST, SPLIT = "manifest.json", "split.safetensors"
 UNFINISHED = "unfinished.json"
 """Holds a preparation's settings until its manifest is written."""
+
+Deduplication = Literal["exact", "near"]
 
 
 class Chats(VersionedModel):
@@ -110,6 +112,18 @@ class Shard(VersionedModel):
     survey_sha256: Digest | None = None
     origins_sha256: Digest | None = None
 
+    @property
+    def part(self) -> int:
+        """The number of the group of files that it was made from. No document continues in another part."""
+        return int(self.name.removesuffix(".tar").partition("-")[0])
+
+
+class Version(VersionedModel):
+    """A corpus as it was before an append."""
+
+    fingerprint: Digest
+    manifest_sha256: Digest
+
 
 class CorpusManifest(VersionedModel):
     """A prepared folder's manifest.json."""
@@ -126,6 +140,12 @@ class CorpusManifest(VersionedModel):
     """How often the text spells each special token."""
     keeps_special_tokens: bool = False
     """Whether those became the tokens, but for any in a chat's messages."""
+    chinese_words: bool | None = None
+    """Whether a segmenter marked the words; None if that was not recorded."""
+    deduplicated: Deduplication | None = None
+    """How the latest text was."""
+    dropped: dict[str, dict[str, PositiveInt]] = Field(default_factory=dict)
+    """Documents, by reason and by source."""
     chats: Chats | None = None
     pairs: Pairs | None = None
     prompts: tuple[str, str] = ("", "")
@@ -138,7 +158,24 @@ class CorpusManifest(VersionedModel):
     tokenizer_sha256: Digest
     conventions_sha256: Digest | None = None
     split_sha256: Digest | None = None
+    earlier: list[Version] = Field(default_factory=list)
+    """One for each append."""
+    parts: NonNegativeInt = 0
+    """How many have been read, with any that gave no shard."""
     shards: Annotated[list[Shard], Field(min_length=1)]
+
+    @property
+    def next_part(self) -> int:
+        return max(self.parts, self.shards[-1].part + 1)
+
+
+def manifest_name(appends: int) -> str:
+    """Where the manifest is kept that a corpus had after so many appends, once it has more."""
+    return f"manifest-{appends}.json"
+
+
+def split_name(appends: int) -> str:
+    return f"split-{appends}.safetensors" if appends else SPLIT
 
 
 def index_name(shard: str) -> str:
@@ -154,7 +191,7 @@ def origins_name(shard: str) -> str:
 
 
 class ShardWriter:
-    """Writes one shard, a block at a time. The index is written last, and marks the shard as finished."""
+    """Writes one shard, a block at a time."""
 
     def __init__(self, path: Path, block_tokens: int, unknown: int) -> None:
         self.path, self.block_tokens, self.unknown = path, block_tokens, unknown

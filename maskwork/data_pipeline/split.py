@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.ranges import Bounds, Ranges, cut_at
-from maskwork.data_pipeline.shard_format import SPLIT
+from maskwork.data_pipeline.shard_format import SPLIT, split_name
 from maskwork.data_pipeline.survey import OPENING, Documents, Hashes, Survey
 from maskwork.io.files import write_atomically
 
@@ -97,14 +97,42 @@ def split_of(corpus: Corpus, by_position: bool = False) -> Split:
 def stored_split(corpus: Corpus) -> Split | None:
     """A corpus of format 1 has none."""
     digest = corpus.manifest.split_sha256
-    return Split.from_stored(corpus.read_file(SPLIT, digest)) if digest else None
+    return Split.from_stored(corpus.read_file(split_name(len(corpus.manifest.earlier)), digest)) if digest else None
 
 
 def split_by_content(corpus: Corpus) -> Split:
     """Hold out the documents of the lowest hashes, with all their copies."""
-    manifest = corpus.manifest
-    budget = min(manifest.valid_blocks * manifest.block_tokens, manifest.tokens // 2, MOST_HELD_OUT)
-    return _split(corpus, _copies(corpus, _choose(corpus, budget)))
+    return _split(corpus, _copies(corpus, _choose(corpus, _budget(corpus, MOST_HELD_OUT))))
+
+
+def _budget(corpus: Corpus, most: int) -> int:
+    return max(0, min(corpus.manifest.valid_blocks * corpus.manifest.block_tokens, corpus.manifest.tokens // 2, most))
+
+
+def with_appended(split: Split, earlier: Corpus, added: Corpus) -> Split:
+    """A corpus's split after an append. The earlier text stays where it was, on either side.
+
+    The added text holds out its own share, of documents that are new. Its copies of held-out ones are not trained on.
+    """
+    before, tokens, old = earlier.manifest.tokens, earlier.manifest.tokens + added.manifest.tokens, split.held_out
+    chosen = _choose(added, _budget(added, MOST_HELD_OUT - old.tokens))
+    chosen = _only(chosen, ~np.isin(chosen.hashes, _copies(earlier, chosen).hashes))
+    copies = [_only(batch, np.isin(batch.hashes, old.hashes)) for batch in documents_of(added)]
+    held = _joined([_copies(added, chosen), *copies])
+    own = _split(added, _only(held, held.bounds[:, 0].argsort()), of_tokens=tokens)
+    new = own.held_out.only(~np.isin(own.held_out.hashes, old.hashes))
+    new = new._replace(bounds=before + new.bounds, phrase_starts=before + new.phrase_starts)
+    probes = _probes(tokens)
+    lengths = split.lengths[probes[probes < before] * len(split.lengths) // before]
+    lengths = np.append(
+        lengths, own.lengths[(probes[probes >= before] - before) * len(own.lengths) // (tokens - before)]
+    )
+    return Split(
+        np.concatenate((split.spans, before + own.spans)),
+        Passages(*(np.concatenate(columns) for columns in zip(old, new, strict=True))),
+        np.append(split.shard_enders, own.shard_enders),
+        lengths,
+    )
 
 
 def split_by_position(corpus: Corpus) -> Split:
@@ -119,10 +147,10 @@ def whole_text(corpus: Corpus, capped: bool = False) -> Passages:
     """All documents, or if `capped` a choice of them where they have more than `MOST_HELD_OUT` tokens."""
     if capped and corpus.manifest.tokens > MOST_HELD_OUT:
         return _passages(corpus, _copies(corpus, _choose(corpus, MOST_HELD_OUT)))
-    return _passages(corpus, _joined(list(_documents(corpus))))
+    return _passages(corpus, _joined(list(documents_of(corpus))))
 
 
-def _documents(corpus: Corpus) -> Iterator[Documents]:
+def documents_of(corpus: Corpus) -> Iterator[Documents]:
     """All of them, a shard at a time. The first of each batch was the last to start in an earlier shard."""
     unfinished, end = OPENING, 0
     for shard in range(len(corpus.manifest.shards) + 1):
@@ -136,11 +164,15 @@ def _joined(batches: list[Documents]) -> Documents:
     return Documents(*(np.concatenate(column) for column in zip(*batches, strict=True)))
 
 
+def _only(documents: Documents, chosen: NDArray[np.bool_] | NDArray[np.int64]) -> Documents:
+    return Documents(documents.bounds[chosen], documents.hashes[chosen])
+
+
 def _lowest_hashes(corpus: Corpus) -> tuple[Hashes, NDArray[np.int64], NDArray[np.int64]]:
     """The distinct documents that may be held out, by rising hash: each one's length, and that of all its copies."""
     hashes: Hashes = np.empty(0, np.uint64)
     lengths = costs = np.empty(0, np.int64)
-    for batch in _documents(corpus):
+    for batch in documents_of(corpus):
         is_low = batch.hashes <= (hashes[-1] if len(hashes) == _MOST_HELD_OUT_DOCUMENTS else np.uint64(2**64 - 1))
         sizes = np.diff(batch.bounds[is_low])[:, 0]
         hashes, first, group = np.unique(np.append(hashes, batch.hashes[is_low]), True, True)
@@ -176,7 +208,7 @@ def _choose(corpus: Corpus, budget: int) -> Documents:
 def _copies(corpus: Corpus, chosen: Documents) -> Documents:
     """Where in the corpus the chosen text lies, each time that it occurs."""
     found = []
-    for batch in _documents(corpus):
+    for batch in documents_of(corpus):
         is_chosen = np.isin(batch.hashes, chosen.hashes)
         hashes = batch.hashes[is_chosen]
         bounds = batch.bounds[is_chosen, :1] + chosen.bounds[chosen.hashes.searchsorted(hashes)]
@@ -195,13 +227,19 @@ def _passages(corpus: Corpus, text: Documents) -> Passages:
     return Passages(*text, np.concatenate(phrases)[::step], np.concatenate(starts)[::step])
 
 
-def _split(corpus: Corpus, held: Documents, has_copies: bool = True) -> Split:
+def _probes(tokens: int) -> NDArray[np.int64]:
+    """Evenly spread offsets."""
+    return (2 * np.arange(_LENGTHS_SAMPLED) + 1) * tokens // (2 * _LENGTHS_SAMPLED)
+
+
+def _split(corpus: Corpus, held: Documents, has_copies: bool = True, of_tokens: int = 0) -> Split:
+    """`of_tokens` is the size of a corpus that this is only a part of."""
     tokens, block = corpus.manifest.tokens, corpus.manifest.block_tokens
     # A span's first block is also the last of another, so a large corpus has spans of several.
-    step = max(block, min(4 * block, tokens >> 12), tokens // _MOST_SPANS)
-    probes = (2 * np.arange(_LENGTHS_SAMPLED) + 1) * tokens // (2 * _LENGTHS_SAMPLED)
+    whole, probes = of_tokens or tokens, _probes(tokens)
+    step = max(block, min(4 * block, whole >> 12), whole // _MOST_SPANS)
     holes, cuts, enders, lengths = Ranges(held.bounds), [], [], []
-    for bounds, hashes in _documents(corpus):
+    for bounds, hashes in documents_of(corpus):
         cuts.append(bounds[bounds[:, 0] // step < bounds[:, 1] // step, 1])
         enders.append(hashes[:1][~holes.holds(bounds[:1, 0])])
         lengths.append(np.diff(bounds)[:, 0].repeat(np.diff(probes.searchsorted(bounds))[:, 0]))
@@ -209,5 +247,5 @@ def _split(corpus: Corpus, held: Documents, has_copies: bool = True) -> Split:
     spans = pieces[~holes.holds(pieces[:, 0])]
     if has_copies:
         once = np.sort(np.unique(held.hashes, return_index=True)[1])
-        held = Documents(held.bounds[once], held.hashes[once])
+        held = _only(held, once)
     return Split(spans, _passages(corpus, held), np.concatenate(enders), np.concatenate(lengths))

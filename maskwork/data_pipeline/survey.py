@@ -42,7 +42,7 @@ class Survey(NamedTuple):
     @classmethod
     def of(cls, block: Text) -> "Survey":
         size = len(block)
-        rising, falling = _powers(1 << size.bit_length())
+        rising, falling = powers(1 << size.bit_length())
         sums = np.zeros(size + 1, np.uint64)
         np.cumsum((block.tokens.astype(np.uint64) + 1) * rising[:size], out=sums[1:])
         starts = np.flatnonzero(block.starts & DOCUMENT)
@@ -73,7 +73,7 @@ class Survey(NamedTuple):
         """Those that another follows, in a segment that begins at offset `first`."""
         bounds = first + np.stack((self.starts[:-1], self.starts[1:]), 1)
         has_text = bounds[:, 0] < bounds[:, 1]
-        return Documents(bounds[has_text], _scrambled(self.hashes[1:-1][has_text]))
+        return Documents(bounds[has_text], scrambled(self.hashes[1:-1][has_text]))
 
     def last_document(self) -> "Survey":
         return Survey(self.tokens - int(self.starts[-1]), OPENING.starts, np.array([0, self.hashes[-1]], np.uint64))
@@ -92,14 +92,14 @@ OPENING = Survey(0, np.zeros(1, np.int64), np.zeros(2, np.uint64))
 
 
 @functools.cache
-def _powers(count: int) -> tuple[Hashes, Hashes]:
+def powers(count: int) -> tuple[Hashes, Hashes]:
     """P, P**2 and so on; and 1, 1 / P and so on."""
     inverse = np.full(count, pow(_P, -1, _MODULUS), np.uint64)
     inverse[0] = 1
     return np.full(count, _P, np.uint64).cumprod(), inverse.cumprod()
 
 
-def _scrambled(hashes: Hashes) -> Hashes:
+def scrambled(hashes: Hashes) -> Hashes:
     """SplitMix64's last steps, after which every bit depends on every token."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)

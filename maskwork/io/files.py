@@ -30,7 +30,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Write a file so that a reader finds the old content or the new, and never a part."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")  # Containers share process ids.
     try:
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
@@ -53,7 +53,7 @@ def write_result(path: Path, content: str | bytes) -> None:
 
 
 @contextmanager
-def needing_room(folder: Path) -> Iterator[None]:
+def needing_room(folder: Path | str) -> Iterator[None]:
     """Report a full disk or quota as the user's to fix."""
     try:
         yield

@@ -10,7 +10,7 @@ from maskwork.config import StorageConfig
 from maskwork.config.values import store_url
 from maskwork.errors import UserError
 from maskwork.io.files import make_durable, write_atomically
-from maskwork.io.storage import Storage, is_missing
+from maskwork.io.storage import Storage, is_missing, is_url
 
 _S3_PARTS_AT_ONCE = 4
 """Each takes 50 MiB and one of the client's ten connections, which the data loader may need too."""
@@ -28,14 +28,14 @@ class _Progress(Callback):  # type: ignore[misc]
 
 
 class ObjectStore(Storage):
-    """Every method raises `StorageError` once its retries are spent. A `file://` URL stands for a second disk.
+    """Every method raises `StorageError` once its retries are spent. A path or a `file://` URL stands for a disk.
 
     None uses fsspec's `exists` or `isdir`, which on some stores answer "no" when the request has failed.
     """
 
     def __init__(self, url: str, settings: StorageConfig | None = None, quiet: bool = False) -> None:
         try:
-            super().__init__(store_url(url), settings, quiet)
+            super().__init__(store_url(url) if is_url(url) else url, settings, quiet)
         except ValueError as error:
             raise UserError(str(error)) from None
         self._transfer = {"max_concurrency": _S3_PARTS_AT_ONCE} if url.lower().startswith("s3:") else {}

@@ -1,21 +1,28 @@
 """Turning files into shards, the same bytes however the work is shared out."""
 
-import os
+import hashlib
+import json
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from itertools import accumulate, groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer, Tokenized
-from maskwork.data_pipeline.readers import BadRecord, InputFile, Piece, ReadOptions, read_pieces
-from maskwork.data_pipeline.shard_format import ShardWriter, index_name
-from maskwork.distributed.collective import Collective
+from pydantic import Field
 
+from maskwork.data_pipeline.prepare.curation.curator import Verdicts
+from maskwork.data_pipeline.prepare.job import Job
+from maskwork.data_pipeline.prepare.stages import OnProgress, Task
+from maskwork.data_pipeline.prepare.text_tokenizer import Tokenized
+from maskwork.data_pipeline.readers import BadRecord, InputFile, Origin, Piece
+from maskwork.data_pipeline.shard_format import Chats, Pairs, Shard, ShardWriter, index_name, origins_name, survey_name
+from maskwork.io.manifest import VersionedModel
+
+DROPPED = "dropped"
 PART_BYTES = 256 << 20
 SHARD_CHARACTERS = 64 << 20
 _BATCH_CHARACTERS = 1 << 20
@@ -36,40 +43,45 @@ def split_into_parts(files: Sequence[InputFile]) -> list[list[InputFile]]:
     return parts
 
 
-class Assignment(NamedTuple):
-    """A worker's share of one part: every `workers`-th shard, from shard `worker` on."""
-
-    part: int
-    worker: int = 0
-    workers: int = 1
-
-
-def assignments_of(collective: Collective, parts: int) -> list[Assignment]:
-    """This rank's work. With more ranks than parts, several read the same part."""
-    if parts >= collective.size:
-        return [Assignment(part) for part in range(collective.rank, parts, collective.size)]
-    worker, part = divmod(collective.rank, parts)
-    return [Assignment(part, worker, workers=len(range(part, collective.size, parts)))]
-
-
-@dataclass
-class Tally:
+class Tally(VersionedModel):
     """What the shards do not tell of the text that was read."""
 
     empty_documents: int = 0
     bad_records: int = 0
     text_bytes: int = 0
-    spelled: Counter[str] = field(default_factory=Counter)
+    spelled: Counter[str] = Field(default_factory=Counter)
     """Special tokens that plain text spells."""
-    spelled_in_chats: Counter[str] = field(default_factory=Counter)
+    spelled_in_chats: Counter[str] = Field(default_factory=Counter)
+    dropped: Counter[str] = Field(default_factory=Counter)
+    """By reason and file, with a NUL between them."""
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    @classmethod
+    def total(cls, tallies: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for tally in tallies:
+            for name, value in tally:
+                if isinstance(value, Counter):
+                    getattr(total, name).update(value)
+                else:
+                    setattr(total, name, getattr(total, name) + value)
+        return total
 
 
-def bad_records_of(folder: Path, part: int) -> Path:
-    """The file that lists a part's bad records, until those of all parts are joined."""
-    return folder / f".{part:05d}.bad-records"
+class Receipt(VersionedModel):
+    """What the manifest needs of a shard. It is written last, and marks the shard as finished."""
+
+    shard: Shard | None
+    """None if the tokenizer has left nothing of its text."""
+    blocks: int
+    documents: int
+    unknown_tokens: int
+    chats: Chats | None
+    pairs: Pairs | None
+
+
+def dropped_name(part: int) -> str:
+    """The file that lists a part's dropped documents."""
+    return f"{DROPPED}/{part:05d}.jsonl"
 
 
 class _Batch(NamedTuple):
@@ -85,40 +97,51 @@ class _Batch(NamedTuple):
 class PartWriter:
     """Reads the files of a part, and writes its shards. Those that an earlier try finished are kept."""
 
-    folder: Path
-    tokenizer: TextTokenizer
-    block_tokens: int
-    options: ReadOptions
-    skip_bad: bool
-    on_progress: Callable[[int], None]
+    job: Job
+    verdicts: Verdicts | None
 
-    def write(self, assignment: Assignment, files: Sequence[InputFile]) -> Tally:
-        """Of a part that several workers read, only the first gives a tally."""
-        tally, reports = Tally(), assignment.worker == 0
-        listing = bad_records_of(self.folder, assignment.part) if reports and self.skip_bad else Path(os.devnull)
-        with listing.open("wb") as bad_records:
+    def write(self, task: Task, on_progress: OnProgress) -> bytes:
+        """Returns the part's tally. Of several tasks that read a part, the first lists what is left out."""
+        folder, part, tally = self.job.folder, task.number, Tally()
+        with folder.scratch() as scratch:
+            with (scratch / "bad").open("wb") as bad_records, (scratch / DROPPED).open("w") as dropped:
 
-            def note(bad: BadRecord) -> None:
-                tally.bad_records += 1
-                bad_records.write(f"{bad}\n".encode(errors="replace"))
+                def note_bad(bad: BadRecord) -> None:
+                    tally.bad_records += 1
+                    bad_records.write(f"{bad}\n".encode(errors="replace"))
 
-            self._write_shards(
-                assignment, files, replace(self.options, on_bad=note) if self.skip_bad else self.options, tally
-            )
-        return tally if reports else Tally()
+                def note_dropped(origin: Origin, reason: str, benchmark: str) -> None:
+                    tally.dropped[f"{reason}\0{origin.file.encode(errors='backslashreplace').decode()}"] += 1
+                    overlap = {"benchmark": benchmark} if benchmark else {}
+                    dropped.write(json.dumps(origin._asdict() | {"reason": reason} | overlap) + "\n")
 
-    def _write_shards(
-        self, assignment: Assignment, files: Sequence[InputFile], options: ReadOptions, tally: Tally
-    ) -> None:
-        pieces = (piece for file in files for piece in read_pieces(file, options, self.on_progress))
-        all_batches = _batches(self.tokenizer.recut(pieces), tally, self.tokenizer.special)
-        for number, batches in groupby(all_batches, key=attrgetter("shard")):
-            name = f"{assignment.part:05d}-{number:05d}.tar"
-            if number % assignment.workers == assignment.worker and not (self.folder / index_name(name)).exists():
-                self._write_shard(name, batches)
+                pieces = self.job.pieces(part, on_progress, note_bad)
+                self._write_shards(
+                    task, self.verdicts.kept(part, pieces, note_dropped) if self.verdicts else pieces, tally
+                )
+            if tally.bad_records and not task.turn:
+                folder.move_in(scratch / "bad", folder.work(f"bad/{part}"))
+            if tally.dropped and not task.turn:
+                folder.move_in(scratch / DROPPED, dropped_name(part))
+        return tally.model_dump_json().encode()
 
-    def _write_shard(self, name: str, batches: Iterator[_Batch]) -> None:
-        writer = ShardWriter(self.folder / name, self.block_tokens, self.tokenizer.unknown)
+    def _write_shards(self, task: Task, pieces: Iterator[Piece], tally: Tally) -> None:
+        folder, tokenizer = self.job.folder, self.job.text_tokenizer
+        for number, batches in groupby(
+            _batches(tokenizer.recut(pieces), tally, tokenizer.special), attrgetter("shard")
+        ):
+            name = f"{task.number:05d}-{number:05d}"
+            if number % task.turns == task.turn and not folder.store.has(folder.work(f"shards/{name}")):
+                with folder.scratch() as scratch:
+                    receipt = _receipt(self._write_shard(scratch / f"{name}.tar", batches))
+                    folder.confirm()
+                    for file in sorted(scratch.iterdir()) if receipt.shard else ():
+                        folder.move_in(file, file.name)
+                folder.write(f"shards/{name}", receipt.model_dump_json().encode())
+
+    def _write_shard(self, path: Path, batches: Iterator[_Batch]) -> ShardWriter:
+        tokenizer = self.job.text_tokenizer
+        writer = ShardWriter(path, self.job.block_tokens, tokenizer.unknown)
         running: deque[tuple[_Batch, Future[Tokenized]]] = deque()
         before: list[int] = []
 
@@ -126,7 +149,7 @@ class PartWriter:
             while len(running) > leave:
                 batch, tokenized = running.popleft()
                 context = before[-1:] if batch.is_rest else []
-                text = self.tokenizer.assemble(batch.pieces, tokenized.result(), context)
+                text = tokenizer.assemble(batch.pieces, tokenized.result(), context)
                 offsets = accumulate(tokenized.result().sizes, initial=writer.tokens)
                 for piece, offset in zip(batch.pieces, offsets, strict=False):
                     if piece.origin and (piece.opens or not offset):
@@ -137,15 +160,27 @@ class PartWriter:
         # The tokenizer works on one batch while this thread stores the last and reads the next.
         with writer.file, ThreadPoolExecutor(1) as pool:
             for batch in batches:
-                running.append((batch, pool.submit(self.tokenizer.tokenize, batch.pieces)))
+                running.append((batch, pool.submit(tokenizer.tokenize, batch.pieces)))
                 collect(leave=1)
             collect(leave=0)
             writer.finish()
+        return writer
+
+
+def _receipt(writer: ShardWriter) -> Receipt:
+    name, shard = writer.path.name, None
+    if writer.tokens:
+        beside = (writer.path.with_name(name_of(name)) for name_of in (index_name, survey_name, origins_name))
+        index, survey, origins = (hashlib.sha256(path.read_bytes()).hexdigest() for path in beside)
+        digests = {"index_sha256": index, "survey_sha256": survey, "origins_sha256": origins}
+        shard = Shard(name=name, tokens=writer.tokens, bytes=writer.offsets[-1], **digests)
+    counts = {"blocks": len(writer.digests), "documents": writer.documents, "unknown_tokens": writer.unknown_tokens}
+    return Receipt(shard=shard, chats=writer.chats, pairs=writer.pairs, **counts)
 
 
 def _batches(pieces: Iterator[Piece], tally: Tally, special: re.Pattern[str]) -> Iterator[_Batch]:
     batch: list[Piece] = []
-    shard = in_shard = in_batch = 0
+    shard = in_shard = in_batch = text_bytes = 0
     is_rest = False
     for piece in pieces:
         if not piece.text:
@@ -156,7 +191,7 @@ def _batches(pieces: Iterator[Piece], tally: Tally, special: re.Pattern[str]) ->
             batch, is_rest = [], True
         batch.append(piece)
         text = piece.text[piece.context :]
-        tally.text_bytes += len(text.encode())
+        text_bytes += len(text.encode())
         if spelled := special.findall(text):
             (tally.spelled_in_chats if piece.replies else tally.spelled).update(spelled)
         in_batch += len(text)
@@ -166,5 +201,6 @@ def _batches(pieces: Iterator[Piece], tally: Tally, special: re.Pattern[str]) ->
             batch, in_batch, is_rest = [], 0, False
             if in_shard >= SHARD_CHARACTERS:
                 shard, in_shard = shard + 1, 0
+    tally.text_bytes += text_bytes
     if batch:
         yield _Batch(shard, batch, is_rest)

@@ -4,58 +4,51 @@ import hashlib
 import json
 import logging
 import math
-import operator
-import shutil
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from maskwork.data_pipeline.corpus import Corpus
-from maskwork.data_pipeline.overlap import NOTABLE_SHARE, Found, among, trained_on
-from maskwork.data_pipeline.prepare.parts import PartWriter, Tally, assignments_of, bad_records_of, split_into_parts
-from maskwork.data_pipeline.prepare.text_tokenizer import ChineseSegmenter, StoredTokenizer, TextTokenizer
+from maskwork.data_pipeline.corpus import Corpus, is_prepared
+from maskwork.data_pipeline.prepare.appending import check_alike, tokenizer_for
+from maskwork.data_pipeline.prepare.curation.curator import Curation, Curator
+from maskwork.data_pipeline.prepare.finishing import Finisher, clean_up, is_finished
+from maskwork.data_pipeline.prepare.job import Job, reading
+from maskwork.data_pipeline.prepare.job_folder import JobFolder
+from maskwork.data_pipeline.prepare.parts import PartWriter, Tally, split_into_parts
+from maskwork.data_pipeline.prepare.stages import Executor, Stage
+from maskwork.data_pipeline.prepare.text_tokenizer import ChineseSegmenter, StoredTokenizer
 from maskwork.data_pipeline.prepare.tokenizer_sample import sample_text, with_bounded_words
 from maskwork.data_pipeline.readers import InputFile, ReadOptions
-from maskwork.data_pipeline.shard_format import (
-    FORMAT_VERSION,
-    MANIFEST,
-    UNFINISHED,
-    Chats,
-    CorpusManifest,
-    Pairs,
-    Shard,
-    ShardIndex,
-    origins_name,
-    survey_name,
-)
-from maskwork.data_pipeline.split import Split, split_by_content
-from maskwork.data_pipeline.survey import PHRASE_TOKENS
-from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
-from maskwork.data_pipeline.tokenizer.model_tokenizer import CONVENTIONS, ModelTokenizer
+from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED, CorpusManifest
+from maskwork.data_pipeline.tokenizer.model_tokenizer import TOKENIZER, ModelTokenizer
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
-from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
-from maskwork.io.files import lock_folder, needing_room, refuse_to_overwrite, write_atomically
-from maskwork.io.manifest import parse
+from maskwork.io.files import lock_folder, needing_room, refuse_to_overwrite
 
-BAD_RECORDS = "bad-records.txt"
 _FILES_TO_GLIMPSE = 64
-_END_OF_A_TRAINED_TOKENIZER = "</s>"
 
 logger = logging.getLogger(__name__)
 
 
+class _Begun(NamedTuple):
+    block_tokens: int
+    earlier: CorpusManifest | None
+    """That of the corpus in the folder."""
+    is_finished: bool = False
+
+
 @dataclass(frozen=True)
 class Preparation:
-    """One job of `data prepare`. Rank 0 begins and finishes it, and all ranks write shards in between."""
+    """One command of `data prepare`. One process begins and finishes it, and an executor runs the stages in between."""
 
     files: Sequence[InputFile]
-    out: Path
+    out: Path | str
+    """A folder, or as a string the URL of one."""
     tokenizer: Tokenizer | ModelTokenizer | StoredTokenizer | None = None
     """By default one of `vocab_size` entries is trained."""
     vocab_size: int = 32000
@@ -68,61 +61,140 @@ class Preparation:
     applies_chat_template: bool = True
     keeps_special: bool = False
     """Whether the special tokens that plain text spells are meant."""
+    curation: Curation = field(default_factory=Curation)
+    appends: bool = False
 
-    def run(
-        self, collective: Collective | None = None, on_progress: Callable[[int], None] = lambda size: None
-    ) -> CorpusManifest:
-        collective = collective or Collective()
+    def run(self, executor: Executor | None = None) -> CorpusManifest | None:
+        """None if other tasks of an indexed job are still to finish."""
+        executor = executor or Executor()
+        once = executor.collective.run_on_rank0
         if not 0 <= self.valid_fraction <= 0.5:
             raise UserError(f"--valid-fraction must be between 0 and 0.5, not {self.valid_fraction}.")
-        with ExitStack() as held:
-            block_tokens = collective.run_on_rank0(needing_room(self.out)(lambda: self._begin(held)))
-            tokenizer = collective.run_on_all(lambda: self._text_tokenizer(collective.rank))
-            writer = PartWriter(self.out, tokenizer, block_tokens, self._options, self.skip_bad, on_progress)
-            tally = collective.all_reduce(
-                collective.run_on_all(lambda: self._write_share(collective, writer)), operator.add
-            )
-            return collective.run_on_rank0(needing_room(self.out)(lambda: self._finish(writer, tally)))
+        folder = executor.collective.run_on_all(lambda: JobFolder(self.out, self._plan()))
+        with ExitStack() as held, needing_room(self.out):
+            begun = once(needing_room(self.out)(lambda: self._begin(folder, held, executor.shares_folder)))
+            try:
+                with executor.taking_part(folder):
+                    manifest = (
+                        begun.earlier if begun.is_finished else self._run_stages(self._job(folder, begun), executor)
+                    )
+            except UserError:
+                if not (executor.shares_folder and self._finished(folder)):
+                    raise
+                manifest = None
+            # Another task may have finished the job, and taken its files away from under this one.
+            manifest = manifest or self._finished(folder)
+            if manifest:
+                once(lambda: clean_up(folder))
+            return manifest
+
+    def _run_stages(self, job: Job, executor: Executor) -> CorpusManifest | None:
+        verdicts = Curator(job, self.curation).run(executor) if self.curation else None
+        stage = Stage(
+            "Tokenising", job.folder, job.tasks(executor.workers), PartWriter(job, verdicts).write, is_last=True
+        )
+        if not executor.run(stage):
+            return None
+
+        def finish() -> CorpusManifest:
+            tallies = {part: Tally.model_validate_json(result) for part, result in stage.results().items()}
+            kind, signatures = self.curation.deduplicate, verdicts.signatures if verdicts else None
+            return Finisher(
+                job, tallies, self.valid_fraction, kind, signatures, self._names(), self.is_for_training
+            ).finish()
+
+        return executor.collective.run_on_rank0(needing_room(self.out)(finish))
+
+    def _job(self, folder: JobFolder, begun: _Begun) -> Job:
+        parts = dict(enumerate(split_into_parts(self.files), begun.earlier.next_part if begun.earlier else 0))
+        settings = self.skip_bad, self.segmenter, self.applies_chat_template, self.keeps_special
+        return Job(folder, parts, self.options, self._given, begun.block_tokens, *settings, begun.earlier)
+
+    def _finished(self, folder: JobFolder) -> CorpusManifest | None:
+        corpus = Corpus(self.out) if folder.store.has(MANIFEST) else None
+        return corpus.manifest if corpus and is_finished(folder, corpus) else None
 
     @cached_property
     def _given(self) -> StoredTokenizer | None:
-        given = self.tokenizer
-        return StoredTokenizer(given) if isinstance(given, Tokenizer | ModelTokenizer) else given
+        given = (
+            StoredTokenizer(self.tokenizer)
+            if isinstance(self.tokenizer, Tokenizer | ModelTokenizer)
+            else self.tokenizer
+        )
+        if self.appends and not is_prepared(str(self.out)):
+            raise UserError(f"{self.out} holds no corpus to append to. Leave --append out to make one.")
+        return tokenizer_for(Corpus(self.out), given) if self.appends else given
 
     @cached_property
     def _options(self) -> ReadOptions:
-        """With what readers need of the tokenizer."""
-        if not self._given:
-            return replace(self.options, end_token=_END_OF_A_TRAINED_TOKENIZER)
-        template = self._given.chat_template if self.applies_chat_template else None
-        return replace(self.options, end_token=self._given.end_token, chat_template=template)
+        options = reading(self.options, self._given, self.applies_chat_template)
+        return replace(options, on_bad=lambda bad: None) if self.skip_bad else options
 
-    def _begin(self, held: ExitStack) -> int:
-        """Claim the folder and leave the tokenizer in it. Returns the size of a block."""
-        plan, unfinished = self._plan(), self.out / UNFINISHED
-        if not unfinished.is_file() or (self.out / MANIFEST).exists():
-            refuse_to_overwrite(self.out)
-        options = replace(self._options, on_bad=lambda bad: None) if self.skip_bad else self._options
-        glimpse = sum(len(text.encode()) for text in sample_text(self.files[:_FILES_TO_GLIMPSE], options, 4 << 20))
+    def _begin(self, folder: JobFolder, held: ExitStack, is_shared: bool) -> _Begun:
+        """Claim the folder and leave the tokenizer in it."""
+        store = folder.store
+        names = {name for name in store.entries() if not name.startswith(".")}
+        is_ours = self.appends or (UNFINISHED in names and MANIFEST not in names)
+        if not is_ours and not (is_shared and self._finished(folder)):
+            _refuse_to_overwrite(self.out, names)
+        block_tokens = self._block_tokens()
+        if not (store.remote or is_shared):
+            held.enter_context(lock_folder(Path(store.root) if isinstance(self.out, str) else self.out))
+        corpus = Corpus(self.out) if store.has(MANIFEST) else None
+        if corpus and is_finished(folder, corpus):
+            logger.info(f"{self.out} has {self._names()} already.")
+            return _Begun(block_tokens, corpus.manifest, is_finished=True)
+        if corpus and not self.appends:
+            _refuse_to_overwrite(self.out, {MANIFEST})
+        if corpus:
+            self._check_appending(corpus, block_tokens)
+        self._claim(folder, corpus)
+        if not (corpus or store.has(folder.work("begun"))):
+            store.put(TOKENIZER, (self._given or self._trained_tokenizer()).description.encode())
+            folder.write("begun", b"")
+        return _Begun(corpus.manifest.block_tokens, corpus.manifest) if corpus else _Begun(block_tokens, None)
+
+    def _claim(self, folder: JobFolder, corpus: Corpus | None) -> None:
+        """Take the place of another job only if that has nothing to lose."""
+        plan = folder.store.get(UNFINISHED)
+        if plan == folder.plan.encode():
+            if folder.has_results():
+                logger.info("Resuming the unfinished job in %s.", self.out)
+            return
+        other = JobFolder(self.out, (plan or b"").decode(errors="replace"))
+        if plan and other.has_results() and not (corpus and is_finished(other, corpus)):
+            remedy = f"Run its command again, or to give it up remove {self.out}/{UNFINISHED}"
+            raise UserError(
+                f"{self.out} holds an unfinished job with other files or settings. "
+                f"{remedy if corpus else 'Remove it, or choose another folder'}."
+            )
+        folder.remove_work(spare_own=True)
+        folder.store.put(UNFINISHED, folder.plan.encode())
+
+    def _check_appending(self, corpus: Corpus, block_tokens: int) -> None:
+        manifest = corpus.manifest
+        check_alike(corpus, self.options.pair, self.keeps_special, bool(self.segmenter))
+        if manifest.deduplicated and not self.curation.deduplicate:
+            logger.warning(f"{corpus.name} was deduplicated, and without --deduplicate the new text is not.")
+        if block_tokens >= 8 * manifest.block_tokens:
+            logger.warning(
+                f"{corpus.name} began small, and its blocks of {manifest.block_tokens:,} tokens are slow to read at "
+                "this size. Better prepare all the text anew."
+            )
+
+    def _trained_tokenizer(self) -> StoredTokenizer:
+        logger.info("Training a tokenizer on %s.", self._names())
+        sample = with_bounded_words(sample_text(self.files, self._options))
+        return StoredTokenizer(train_tokenizer(sample, self.vocab_size))
+
+    def _block_tokens(self) -> int:
+        """From a glimpse of the text, which also shows most mistakes before anything is written."""
+        glimpse = sum(
+            len(text.encode()) for text in sample_text(self.files[:_FILES_TO_GLIMPSE], self._options, 4 << 20)
+        )
         glimpsed_all_files = len(self.files) <= _FILES_TO_GLIMPSE
         if not glimpse and glimpsed_all_files:
             raise UserError(f"There is no text in {self._names()}.")
-        held.enter_context(lock_folder(self.out))
-        if unfinished.is_file() and any(self.out.glob("*.index.json")):
-            if unfinished.read_text() != plan:
-                raise UserError(
-                    f"{self.out} holds an unfinished job with other files or settings. Remove it, "
-                    "or choose another folder."
-                )
-            logger.info("Resuming the unfinished job in %s.", self.out)
-        else:
-            write_atomically(unfinished, plan)
-            if not self.tokenizer:
-                logger.info("Training a tokenizer on %s.", self._names())
-            tokenizer = self._given or StoredTokenizer(
-                train_tokenizer(with_bounded_words(sample_text(self.files, options)), self.vocab_size)
-            )
-            write_atomically(self.out / "tokenizer.json", tokenizer.description)
         if glimpse < 1 << 20 and glimpsed_all_files:
             return _block_tokens(glimpse)
         return _block_tokens(max(glimpse, sum(file.size for file in self.files)))
@@ -131,146 +203,27 @@ class Preparation:
         """All that decides the shards. An unfinished job resumes only if this is unchanged."""
         options = {key: getattr(self.options, key) for key in ("encoding", "format", "documents", "text_field")}
         tokenizer = self._given.fingerprint if self._given else self.vocab_size
-        files = hashlib.sha256(repr(list(self.files)).encode(errors="replace")).hexdigest()
         template = self._given.chat_template if self._given and self.applies_chat_template else None
         options |= {"chinese_words": bool(self.segmenter), "special": self.keeps_special}
         options |= {"separators": self._options.separators, "chats": template and template.description}
-        options |= {"pair": repr(self.options.pair)} if self.options.pair else {}
-        return json.dumps({"files": files, "tokenizer": tokenizer, **options, "on_bad": self.skip_bad})
+        options |= {"pair": repr(self.options.pair), "curation": _digest(self.curation.description)}
+        options |= {"on_bad": self.skip_bad, "appends": self.appends}
+        return json.dumps({"files": _digest(repr(list(self.files))), "tokenizer": tokenizer, **options})
 
     def _names(self) -> str:
         return self.files[0].name + (f" and {len(self.files) - 1:,} more files" if len(self.files) > 1 else "")
 
-    def _text_tokenizer(self, rank: int) -> TextTokenizer:
-        """That of the folder, which an earlier try may have left."""
-        if not (self.out / UNFINISHED).is_file():
-            raise UserError(f"Worker {rank} does not see {self.out}. All machines must share that folder.")
-        stored = (self.out / "tokenizer.json").read_bytes()
-        given = self._given
-        if given and not (self.segmenter or self.keeps_special) and stored == given.description.encode():
-            return given.for_text
-        template = given.chat_template if given else None
-        return TextTokenizer(load_tokenizer(self.out), self.segmenter, template, self.keeps_special)
 
-    def _write_share(self, collective: Collective, writer: PartWriter) -> Tally:
-        """Write this rank's shards."""
-        parts = split_into_parts(self.files)
-        try:
-            return sum((writer.write(own, parts[own.part]) for own in assignments_of(collective, len(parts))), Tally())
-        except OSError as error:
-            raise UserError(
-                f"Preparing {self.out} failed: {error}. Finished shards are kept for the next try."
-            ) from error
-
-    def _finish(self, writer: PartWriter, tally: Tally) -> CorpusManifest:
-        """Write the split and the manifest, from the indices of all the shards."""
-        shards, blocks, documents, unknown, chats, pairs = [], 0, 0, 0, None, None
-        for path in sorted(self.out.glob("*.index.json")):
-            data = path.read_bytes()
-            index = parse(ShardIndex, data, str(path))
-            name = path.name.replace(".index.json", ".tar")
-            if index.tokens:
-                survey, origins = self.out / survey_name(name), self.out / origins_name(name)
-                shard = Shard(
-                    name=name,
-                    tokens=index.tokens,
-                    bytes=index.offsets[-1],
-                    index_sha256=_sha256(data),
-                    survey_sha256=_sha256(survey.read_bytes()) if survey.is_file() else None,
-                    origins_sha256=_sha256(origins.read_bytes()) if origins.is_file() else None,
-                )
-                shards.append(shard)
-            blocks += len(index.sha256)
-            documents += index.documents
-            unknown += index.unknown_tokens
-            chats = Chats.joined(chats, index.chats)
-            pairs = Pairs.joined(pairs, index.pairs)
-        if not shards:
-            raise UserError(f"There is no text in {self._names()}.")
-        lists = [bad_records_of(self.out, part) for part in range(len(split_into_parts(self.files)))]
-        if tally.bad_records:
-            with (self.out / BAD_RECORDS).open("wb") as whole:
-                for path in lists:
-                    with path.open("rb") as of_part:
-                        shutil.copyfileobj(of_part, whole)
-        for path in lists:
-            path.unlink(missing_ok=True)
-        manifest = CorpusManifest(
-            documents=documents,
-            tokens=sum(shard.tokens for shard in shards),
-            text_bytes=None if chats or pairs else tally.text_bytes,
-            empty_documents=tally.empty_documents,
-            bad_records=tally.bad_records,
-            unknown_tokens=unknown,
-            spelled_special_tokens=dict(sorted((tally.spelled + tally.spelled_in_chats).items())),
-            keeps_special_tokens=self.keeps_special,
-            chats=chats,
-            pairs=pairs,
-            block_tokens=writer.block_tokens,
-            valid_blocks=max(1, min(round(blocks * self.valid_fraction), blocks // 2)),
-            vocab_size=writer.tokenizer.tokenizer.get_vocab_size(),
-            tokenizer_sha256=_sha256((self.out / "tokenizer.json").read_bytes()),
-            shards=shards,
-        )
-        if chats and self._given and (conventions := self._given.whole.conventions):
-            manifest.format_version = 3
-            write_atomically(self.out / CONVENTIONS, stored := conventions.model_dump_json(indent=2).encode())
-            manifest.conventions_sha256 = _sha256(stored)
-        if self.options.pair:
-            manifest.format_version, manifest.prompts = FORMAT_VERSION, self.options.pair.prompts
-        corpus = Corpus(self.out, manifest=manifest)
-        split = split_by_content(corpus)
-        manifest.split_sha256 = split.save(self.out)
-        if self.is_for_training:
-            self._describe(corpus, split)
-        write_atomically(self.out / MANIFEST, manifest.model_dump_json(indent=1))
-        (self.out / UNFINISHED).unlink()
-        self._warn(manifest)
-        self._report_spellings(tally)
-        return manifest
-
-    def _describe(self, corpus: Corpus, split: Split) -> None:
-        held_out, tokens = split.held_out, corpus.manifest.tokens
-        logger.info(f"Of the {tokens:,} tokens of {self._names()}, {tokens - len(split.training):,} are held out.")
-        found = trained_on(
-            Found.union(Found(phrases=held_out.phrases)), corpus, split, range(len(corpus.manifest.shards))
-        )
-        if len(found.phrases) and (share := among(held_out.phrases, found.phrases).mean()) > NOTABLE_SHARE:
-            logger.warning(
-                f"The text repeats itself: about {share:.0%} of the held-out phrases of {PHRASE_TOKENS} tokens are "
-                "also in other text, which is trained on. That lowers the held-out loss. If a file holds many "
-                "documents, give --documents to `maskwork data prepare`, so that copies of them are found."
-            )
-
-    def _warn(self, manifest: CorpusManifest) -> None:
-        if manifest.bad_records:
-            logger.warning(
-                "Skipped %d bad records; they are listed in %s.", manifest.bad_records, self.out / BAD_RECORDS
-            )
-        if manifest.empty_documents:
-            logger.warning("Left out %d documents without text.", manifest.empty_documents)
-        if manifest.unknown_tokens:
-            logger.warning("The tokenizer cannot spell some of the text: %d unknown tokens.", manifest.unknown_tokens)
-
-    def _report_spellings(self, tally: Tally) -> None:
-        if tally.spelled and self.keeps_special:
-            logger.info(f"Kept these special tokens of the text: {_listed(tally.spelled)}.")
-        elif tally.spelled:
-            logger.warning(
-                f"The text spells special tokens, which were tokenised as ordinary text: {_listed(tally.spelled)}. If "
-                "they are meant, as in text that a chat template wrote, give --keep-special-tokens to `data prepare`."
-            )
-        if tally.spelled_in_chats:
-            logger.warning(f"Messages spell special tokens, which stay text: {_listed(tally.spelled_in_chats)}.")
+def _refuse_to_overwrite(out: Path | str, names: set[str]) -> None:
+    if names:
+        advice = "Choose another name" + ", or give --append to add to that corpus" * (MANIFEST in names)
+        raise UserError(f"{out} already exists, and nothing is overwritten. {advice}.")
+    if isinstance(out, Path) and not out.is_dir():
+        refuse_to_overwrite(out)
 
 
-def _listed(counts: Counter[str], most: int = 5) -> str:
-    listed = ", ".join(f"{spelling} ({count:,})" for spelling, count in counts.most_common(most))
-    return listed + f" and {len(counts) - most:,} more" * (len(counts) > most)
-
-
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 def _block_tokens(text_bytes: int) -> int:

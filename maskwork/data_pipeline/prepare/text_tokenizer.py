@@ -57,6 +57,9 @@ class ChineseSegmenter:
     def __init__(self) -> None:
         self.cut = require("rjieba", extra="chinese", purpose="--chinese-words").cut
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), ()
+
     def continues_word(self, text: str, offsets: Sequence[tuple[int, int]]) -> NDArray[np.bool_]:
         """For each token, given its range of characters, whether it begins inside a Chinese word."""
         inside = np.zeros(len(text) + 1, np.bool_)
@@ -316,6 +319,9 @@ class StoredTokenizer:
     def __init__(self, tokenizer: Tokenizer | ModelTokenizer) -> None:
         self.whole = tokenizer if isinstance(tokenizer, ModelTokenizer) else ModelTokenizer(tokenizer)
         self.chat_template = ChatTemplate.of(self.whole)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.whole,)
 
     @cached_property
     def description(self) -> str:

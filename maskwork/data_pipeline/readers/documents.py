@@ -65,14 +65,14 @@ def _pieces(documents: Iterator[Document], name: str, options: ReadOptions) -> I
     last, count = None, 0
     for origin, text in documents:
         count, last, own = count if origin == last else 0, origin, origin
-        for piece in [text] if isinstance(text, Piece) else _cut(separated(text), origin):
+        for piece in [text] if isinstance(text, Piece) else pieces_of(separated(text), origin):
             if piece.opens and (count := count + 1) > 1:
                 own = Origin(origin.file, f"{origin.id} #{count}")
             yield piece if piece.origin is own else piece._replace(origin=own)
 
 
-def _cut(chunks: Iterable[str | None], origin: Origin) -> Iterator[Piece]:
-    """None stands for a separator. Blanks alone before or after one are no document."""
+def pieces_of(chunks: Iterable[str | None], origin: Origin) -> Iterator[Piece]:
+    """Cut a text between words. None stands for a separator. Blanks alone before or after one are no document."""
     text, opens, is_inside_word, is_separated = "", True, False, False
     for chunk in chunks:
         if chunk is None:

@@ -45,7 +45,7 @@ class InputFile:
 
 
 def find_inputs(
-    patterns: Iterable[str | Path], exclude: Path | None = None, cache: Path | None = None
+    patterns: Iterable[str | Path], exclude: Path | str | None = None, cache: Path | None = None
 ) -> list[InputFile]:
     """Files in a fixed order, each once. Nothing under `exclude` is taken from a folder.
 
@@ -53,10 +53,11 @@ def find_inputs(
     """
     patterns = [_python_reference(cache) if pattern == PYTHON_REFERENCE else pattern for pattern in patterns]
     found: dict[str, InputFile] = {}
+    excluded = [os.path.realpath(str(exclude).removeprefix("file://"))] if exclude else []
     for name in (name for pattern in patterns for name in _expand_braces(reveal(str(pattern)))):
         if not name.strip():
             raise UserError("A path to read is empty, or has an empty choice in its braces.")
-        files = list(_remote(name) if is_url(name) else _local(name, {os.path.realpath(exclude)} if exclude else set()))
+        files = list(_remote(name, f"{exclude}/") if is_url(name) else _local(name, set(excluded)))
         if not files:
             raise UserError(f"{redact_url(name)} {'holds no files' if Path(name).is_dir() else 'does not exist'}.")
         for file in files:
@@ -108,7 +109,7 @@ def _local(name: str, visited: set[str]) -> Iterator[InputFile]:
         raise UserError(f"Cannot search for {name}: {error}. For all subfolders, write texts/**/*.txt.") from error
 
 
-def _remote(url: str) -> Iterator[InputFile]:
+def _remote(url: str, excluded: str) -> Iterator[InputFile]:
     storage = Storage(url)
     fs, root = storage.fs, storage.root
 
@@ -125,7 +126,7 @@ def _remote(url: str) -> Iterator[InputFile]:
         return files
 
     found = storage.retry(listing, url, missing_is_final=True)
-    paths = [path for path in found if not path.endswith("/")]
+    paths = [path for path in found if not (path.endswith("/") or fs.unstrip_protocol(path).startswith(excluded))]
     # Those in a folder are sifted. One that the user named, or that a pattern matched, is not.
     inside = sorted(path.removeprefix(f"{root}/") for path in paths if path.startswith(f"{root}/"))
     named = [path for path in paths if not path.startswith(f"{root}/")]
@@ -158,6 +159,8 @@ def _data_among(names: list[str], folder: str, is_top: bool) -> Iterator[str]:
     """A folder's entries, without those that are hidden or describe the data."""
     if {"manifest.json", "tokenizer.json"}.issubset(names):
         raise UserError(f"{folder} is already prepared. Give it as data.train, or name only the raw text.")
+    if {"unfinished.json", "tokenizer.json"}.issubset(names):
+        raise UserError(f"{folder} is not fully prepared. Run the same `maskwork data prepare` again to finish it.")
     if "dataset_dict.json" in names:
         raise UserError(f"{folder} holds the splits of a data set. Name one, such as {folder}/train.")
     is_top = is_top or ".gitattributes" in names or "dataset_info.json" in names

@@ -7,13 +7,12 @@ from contextlib import closing, suppress
 from enum import StrEnum
 from itertools import groupby
 from operator import itemgetter
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from maskwork.errors import UserError
-from maskwork.launcher.arguments import count_option, input_path, local_path
+from maskwork.launcher.arguments import count_option, folder_or_url, input_path
 from maskwork.launcher.console import EncodingOption, JsonOption, Overrides, counted, print_result
 
 if TYPE_CHECKING:
@@ -23,6 +22,8 @@ app = typer.Typer(no_args_is_help=True, help="Prepare, check and look at corpora
 
 Folder = Annotated[str, typer.Argument(metavar="DIR", parser=input_path, help="A prepared folder or URL.")]
 Format = StrEnum("Format", ["auto", "text", "json", "table", "parquet", "tar", "arrow", "wet", "wiki"])
+Copies = StrEnum("Copies", ["exact", "near"])
+ExecutorName = StrEnum("ExecutorName", ["local", "slurm"])
 Documents = StrEnum("Documents", ["file", "line", "block"])
 
 
@@ -32,7 +33,9 @@ def prepare(
         list[str],
         typer.Argument(metavar="INPUT...", parser=input_path, help="Files, folders, globs, brace ranges or URLs."),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", parser=local_path, help="The folder to write.")],
+    out: Annotated[
+        Any, typer.Option(metavar="FOLDER|URL", parser=folder_or_url, help="The folder to write, here or in a store.")
+    ],
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME_OR_DIR", parser=input_path, help="Use this tokenizer, and train none.")
     ] = None,
@@ -81,22 +84,50 @@ def prepare(
     chinese_words: Annotated[
         bool, typer.Option("--chinese-words", help="Find the words of Chinese text, for whole-word masking.")
     ] = False,
+    deduplicate: Annotated[
+        Copies | None, typer.Option(help="Keep the first of each set of copies: exact ones, or near ones too.")
+    ] = None,
+    decontaminate: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH", parser=input_path, help="Drop documents that share 12 words with this text or task."
+        ),
+    ] = None,
+    filters: Annotated[
+        list[str] | None,
+        typer.Option("--filter", metavar="MODULE:NAME", help="Apply this filter of datatrove's, or list of filters."),
+    ] = None,
+    append: Annotated[
+        bool, typer.Option("--append", help="Add to the corpus in --out. Runs that read it go on unchanged.")
+    ] = False,
+    executor: Annotated[
+        ExecutorName | None, typer.Option(help="Run the tasks with datatrove: on this machine's cores, or on Slurm.")
+    ] = None,
+    workers: Annotated[
+        int | None, count_option(help="The executor's tasks at once.", show_default="the cores; on Slurm 256")
+    ] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Be task I, counted from 0, of an indexed job of N.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Tokenise text into WebDataset shards. Under mpirun, the processes share the work."""
-    from maskwork.data_pipeline.prepare.parts import assignments_of, split_into_parts
+    from maskwork.data_pipeline.prepare.curation.curator import Curation
     from maskwork.data_pipeline.prepare.preparation import Preparation
     from maskwork.data_pipeline.prepare.text_tokenizer import ChineseSegmenter
     from maskwork.data_pipeline.readers import ReadOptions, find_inputs
     from maskwork.data_pipeline.readers.pairs import PairFields
-    from maskwork.distributed.launcher_env import mpi_collective
-    from maskwork.monitoring.progress import ProgressDisplay
+    from maskwork.launcher.executors import chosen_executor
 
     if tokenizer and vocab_size is not None:
         raise UserError("Give --tokenizer or --vocab-size, not both.")
+    if append and vocab_size is not None:
+        raise UserError("--append takes the corpus's tokenizer, so leave --vocab-size out.")
     pair = PairFields.of_flags(query, target, negatives or (), (query_prompt, document_prompt), text_field)
-    collective = mpi_collective()
+    runner = chosen_executor(executor and executor.value, workers, shard)
+    collective = runner.collective
     files = collective.run_on_rank0(lambda: find_inputs(inputs, exclude=out))
+    benchmarks = collective.run_on_rank0(lambda: find_inputs(decontaminate or ()))
     given = collective.run_on_rank0(lambda: _load_tokenizer(tokenizer) if tokenizer else None)
     options = ReadOptions(encoding, file_format.value, documents.value, text_field, separator, pair=pair)
     segmenter = collective.run_on_all(ChineseSegmenter) if chinese_words else None
@@ -112,18 +143,19 @@ def prepare(
         segmenter,
         applies_chat_template=not no_chat_template,
         keeps_special=keep_special_tokens,
+        curation=Curation(deduplicate and deduplicate.value, benchmarks, filters or ()),
+        appends=append,
     )
-    parts = split_into_parts(files)
-    total = sum(file.size for own in assignments_of(collective, len(parts)) for file in parts[own.part])
-    with closing(ProgressDisplay("Tokenising", total, shown=collective.rank == 0)) as progress:
-        manifest = job.run(collective, progress.advance)
-    if collective.rank == 0:
+    if not (manifest := job.run(runner)):
+        text = f"Task {shard} is done. The last of the others finishes {out}."
+        print_result({"finished": False, "out": str(out)}, text, as_json)
+    elif collective.rank == 0:
         sizes = {"document": manifest.documents, "token": manifest.tokens, "shard": len(manifest.shards)}
         text = f"{', '.join(counted(size, noun) for noun, size in sizes.items())} in {out}"
         if chats := manifest.chats:
             text += f", with {counted(chats.reply_tokens, 'token')} in the replies of {counted(chats.count, 'chat')}"
         counts = manifest.model_dump(exclude={"shards"}) | {"shards": len(manifest.shards), "out": str(out)}
-        print_result(counts, text, as_json)
+        print_result(counts | {"finished": True}, text, as_json)
 
 
 def _load_tokenizer(name: str) -> "ModelTokenizer":

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.prepare import parts, tokenizer_sample
 from maskwork.data_pipeline.prepare.preparation import Preparation
+from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import find_inputs
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
 from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
@@ -27,7 +28,8 @@ from tests.corpus import documents
 from tests.ranks import launch
 
 SMALL_SHARDS = (
-    "from maskwork.data_pipeline.prepare import parts; parts.SHARD_CHARACTERS, parts.PART_BYTES = 9000, 60000"
+    "from maskwork.data_pipeline.prepare import job, parts; job._LEAST_TURN_BYTES = 9000; "
+    "parts.SHARD_CHARACTERS, parts.PART_BYTES = 9000, 60000"
 )
 
 
@@ -101,9 +103,9 @@ def test_short_documents_are_tokenised_a_few_at_a_time_into_the_same_bytes(corpu
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     job = functools.partial(Preparation, find_inputs([tmp_path / "a.jsonl"]), tokenizer=load_tokenizer(corpus))
     job(tmp_path / "whole").run()
-    sizes, tokenize = [], parts.TextTokenizer.tokenize
+    sizes, tokenize = [], TextTokenizer.tokenize
     monkeypatch.setattr(parts, "_PIECES_AT_ONCE", 3)
-    monkeypatch.setattr(parts.TextTokenizer, "tokenize", lambda self, x: sizes.append(len(x)) or tokenize(self, x))
+    monkeypatch.setattr(TextTokenizer, "tokenize", lambda self, x: sizes.append(len(x)) or tokenize(self, x))
     job(tmp_path / "split").run()
     assert max(sizes) == 3 and contents(tmp_path / "split") == contents(tmp_path / "whole")
 
