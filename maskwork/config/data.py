@@ -58,6 +58,8 @@ class SourceConfig(Section):
     negatives."""
     prefix: Annotated[str, Key.TEXT] = ""
     """A supervised source: text put before each input."""
+    appends: NonNegativeInt | None = None
+    """How many of a corpus's [appends](crawls.md#appending) are read. By default all that it has as the run begins."""
 
     def is_corpus(self, objective: ObjectiveConfig) -> bool:
         """Whether a run with this objective streams it from shards. T5's supervised sets are held in memory."""
@@ -67,7 +69,7 @@ class SourceConfig(Section):
     def origin(self) -> str:
         """What it is read from, without any secret in its URL. A run knows a source by this and by its content."""
         fields = f" ({self.prefix}{self.input} -> {', '.join((str(self.target), *self.negatives))})"
-        return redact_url(self.path) + fields * bool(self.input)
+        return redact_url(self.path) + fields * bool(self.input) + f" (append {self.appends})" * bool(self.appends)
 
     @field_validator("negatives", mode="before")
     @classmethod
@@ -112,6 +114,8 @@ class DataConfig(Section):
     `model.init_from`, it [gives the model a new vocabulary](new_vocabulary.md)."""
     vocab_size: PositiveInt = 32000
     """For raw text: the size of the tokenizer to train."""
+    take_up_appends: Annotated[bool, Key.JOB] = True
+    """Whether `--amend` takes up the text that has been [appended](crawls.md#appending) to the run's corpora."""
     workers: Annotated[NonNegativeInt | Literal["auto"], Key.JOB] = "auto"
     """Processes that make each rank's rows. `auto` starts one, and more while they fall behind. 0 makes them in the
     rank."""

@@ -72,6 +72,11 @@ def is_prepared(location: str, settings: StorageConfig | None = None) -> bool:
     return storage.exists(MANIFEST)
 
 
+def versions_of(locations: Iterable[str], settings: StorageConfig) -> dict[str, list[str]]:
+    """Each one's `Corpus.versions`. Raw text has none."""
+    return for_each_location(lambda at: Corpus(at, settings).versions if is_prepared(at, settings) else [], locations)
+
+
 def _hashes_to(digest: str, what: str) -> Callable[[bytes], None]:
     def check(data: bytes) -> None:
         if hashlib.sha256(data).hexdigest() != digest:
@@ -143,10 +148,10 @@ class Corpus:
         """Its fingerprint as it was first prepared, and after each append."""
         return [*(version.fingerprint for version in self.manifest.earlier), self.fingerprint]
 
-    def after(self, appends: int) -> "Corpus":
-        """The corpus as it was after so many appends."""
-        earlier, name = self.manifest.earlier, manifest_name(appends)
-        if appends == len(earlier):
+    def after(self, appends: int | None) -> "Corpus":
+        """The corpus as it was after so many appends; with None, as it is."""
+        earlier, name = self.manifest.earlier, manifest_name(appends or 0)
+        if appends is None or appends == len(earlier):
             return self
         if appends > len(earlier):
             raise UserError(f"{self.name} has had {len(earlier)} appends, and not {appends}.")

@@ -28,9 +28,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return values
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """Write a file so that a reader finds the old content or the new, and never a part."""
-    partial = path.with_name(f".{path.name}.{os.urandom(6).hex()}.partial")  # Containers share process ids.
+def write_atomically(path: Path, content: str | bytes, writer: str = "") -> None:
+    """Write a file so that a reader finds the old content or the new, and never a part.
+
+    `writer` tells apart those who may write it at once. By default the process id does.
+    """
+    partial = path.with_name(f".{path.name}.{writer or os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)

@@ -1,5 +1,6 @@
 """A folder in an object store, to list and to write. A file there appears whole or not at all."""
 
+import secrets
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -68,7 +69,7 @@ class ObjectStore(Storage):
             if self.remote:
                 self.fs.pipe_file(self.path_of(name), content)
             else:
-                write_atomically(self._on_disk(name), content)
+                write_atomically(self._on_disk(name), content, secrets.token_hex(6))  # Containers share process ids.
 
         self.retry(attempt, self.name_of(name), missing_is_final=True, writing=True)
 
