@@ -9,7 +9,7 @@ from maskwork.version import __version__ as __version__
 
 TYPE_CHECKING = False  # Not typing's: under `python -m`, the working folder could supply that module at this point.
 if TYPE_CHECKING:
-    from maskwork.api import Pretrained, load, train
+    from maskwork.api import Pretrained, evaluate, finetune, load, predict, train
     from maskwork.batch import Example, Tokens
     from maskwork.errors import RunFailed, UserError
     from maskwork.models.spec import ModelSpec
@@ -27,7 +27,10 @@ __all__ = [
     "UserError",
     "Vocabulary",
     "Window",
+    "evaluate",
+    "finetune",
     "load",
+    "predict",
     "train",
 ]
 

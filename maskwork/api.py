@@ -1,7 +1,9 @@
-"""The Python interface: training, and using a saved model."""
+"""The Python interface: training, tasks, and using a saved model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from torch import Tensor
 from maskwork.checkpoint.exporting import export_model, row_tokenizer
 from maskwork.config import GenerationConfig, TaskConfig, train_settings, validate
 from maskwork.config.loading import Override
-from maskwork.config.values import expand_path, folder_or_url
+from maskwork.config.values import expand_path, folder_or_url, local_path
 from maskwork.data_pipeline.chat_template import ChatTemplate, Message
 from maskwork.data_pipeline.readers import Record
 from maskwork.distributed.context import init_distributed
@@ -29,8 +31,9 @@ from maskwork.io.log import showing_log
 from maskwork.monitoring.sinks.callback import OnStep
 from maskwork.rows import row_format
 from maskwork.runs.models import averaged, network_of, open_model
+from maskwork.tasks.commands.jobs import Job, Result, evaluate_job, finetune_job, predict_job, result_path
 from maskwork.tasks.sequence_tasks import GLUE_PROMPTS
-from maskwork.training.run import Summary, pretrain
+from maskwork.training.run import Summary, pretrain, torch_defaults
 from maskwork.training.written import read_command
 
 
@@ -42,14 +45,102 @@ def train(
 
     An override is "KEY=VALUE" or a dictionary. On rank 0, `on_step` gets each step's line of metrics.jsonl.
     """
-    if not all(isinstance(override, str | Mapping) for override in overrides):
-        raise UserError('Give each override as a dictionary or a string of its own: train(config, "seed=1", *others).')
+    _check_overrides(overrides, "train(config")
     if not (on_step is None or callable(on_step)):
         raise UserError(f"`on_step` must be a function, not {on_step!r:.80}.")
     command = read_command(config, overrides)
+    return _run(Job(lambda world, stops: pretrain(command, world, stops, amend, on_step), command.values))
+
+
+@showing_log()
+def finetune(
+    task: str,
+    model: str | Path,
+    *overrides: Override,
+    train: str | Path,
+    valid: str | Path,
+    out: str | Path,
+    train_target: str | Path | None = None,
+    valid_target: str | Path | None = None,
+    predictions: str | Path | None = None,
+) -> dict[str, Any]:
+    """As `maskwork finetune`; it returns what that prints with --json. Under a launcher, call it on every rank."""
+    _check_overrides(overrides, "finetune(task, model")
+    with _as_user_error():
+        files = (expand_path(train), _input(train_target)), (expand_path(valid), _input(valid_target))
+        name, run, written = expand_path(model), local_path(out), _result(predictions)
+    summary = _run(finetune_job(task, name, overrides, *files, run, written))
+    return _as_printed(asdict(summary))
+
+
+@showing_log()
+def evaluate(
+    task: str,
+    model: str | Path,
+    *overrides: Override,
+    data: str | Path,
+    target: str | Path | None = None,
+    limit: int | None = None,
+    predictions: str | Path | None = None,
+    draws: int | None = None,
+) -> dict[str, Any]:
+    """As `maskwork evaluate`; it returns what that prints with --json."""
+    _check_overrides(overrides, "evaluate(task, model")
+    _check_counts(limit=limit, draws=draws)
+    with _as_user_error():
+        name, files, written = expand_path(model), (expand_path(data), _input(target)), _result(predictions)
+    return _as_printed(_run(evaluate_job(task, name, overrides, *files, limit, written, draws)))
+
+
+@showing_log()
+def predict(
+    task: str,
+    model: str | Path,
+    *overrides: Override,
+    data: str | Path,
+    out: str | Path | None = None,
+    limit: int | None = None,
+) -> dict[str, Any]:
+    """As `maskwork predict`; it returns what that prints with --json."""
+    _check_overrides(overrides, "predict(task, model")
+    _check_counts(limit=limit)
+    with _as_user_error():
+        name, file, written = expand_path(model), expand_path(data), _result(out)
+    return _as_printed(_run(predict_job(task, name, overrides, file, limit, written)))
+
+
+@torch_defaults()
+def _run(job: Job[Result]) -> Result:
     discover_ranks()
-    with init_distributed(train_settings(command.values)) as world:
-        return pretrain(command, world, StopRequests(), amend, on_step)
+    with init_distributed(train_settings(job.values)) as world:
+        return job.work(world, StopRequests())
+
+
+def _check_overrides(overrides: Sequence[object], call: str) -> None:
+    if not all(isinstance(override, str | Mapping) for override in overrides):
+        raise UserError(f'Give each override as a dictionary or a string of its own: {call}, "seed=1", *others).')
+
+
+@contextmanager
+def _as_user_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def _input(location: str | Path | None) -> str | None:
+    return None if location is None else expand_path(location)
+
+
+def _result(location: str | Path | None) -> Path | None:
+    return None if location is None else result_path(location)
+
+
+def _as_printed(result: Mapping[str, Any]) -> dict[str, Any]:
+    """Paths are text, and a number that is not finite is None."""
+    printed: dict[str, Any] = json.loads(json.dumps(result, default=str), parse_constant=lambda name: None)
+    return printed
 
 
 class Pretrained:
@@ -85,7 +176,7 @@ class Pretrained:
     @showing_log()
     def logits(self, texts: Sequence[str | tuple[str, str]], *, rows: int | None = None) -> Tensor | list[Tensor]:
         """A classifier's [texts, classes]. From other heads, a tensor for each text, with a row for each token."""
-        _check_rows(rows)
+        _check_counts(rows=rows)
         inputs = [text if _is_pair(text) else [_checked(text, index)] for index, text in enumerate(_listed(texts))]
         inputs = [[self._prefixed(first), *others] for first, *others in inputs]
         runner = replace(self._runner, rows=rows, activity="Computing logits")
@@ -101,7 +192,7 @@ class Pretrained:
         `model` gives an embedder's own vectors, and `prompt` is its "query" or its "document". `auto` is `model` with
         a prompt, or if it was trained as an embedder here; and otherwise `mean`.
         """
-        _check_rows(rows)
+        _check_counts(rows=rows)
         if pool == "auto":
             pool = "model" if prompt or self._saved.training.embeds else "mean"
         lines = [Record(_checked(text, index), "texts", index, "index") for index, text in enumerate(_listed(texts))]
@@ -127,7 +218,7 @@ class Pretrained:
         With `chat`, each text is a user's message, and the model replies in its chat template. A `system` message
         implies that, and so does a list of messages in the place of a text.
         """
-        _check_rows(rows)
+        _check_counts(rows=rows)
         saved = self._saved
         task = saved.training.task
         longest = decoding.pop("max_new_tokens", None)
@@ -181,9 +272,10 @@ class Pretrained:
         return prefix + text.removeprefix(prefix)
 
 
-def _check_rows(rows: int | None) -> None:
-    if rows is not None and rows < 1:
-        raise UserError(f"`rows` must be at least 1, not {rows}.")
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise UserError(f"`{name}` must be at least 1, not {count}.")
 
 
 def _listed(texts: Any) -> list[Any]:

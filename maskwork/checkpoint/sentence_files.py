@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from maskwork.objectives.contrastive import ContrastiveSettings, Embedder, Pooling, SentenceModel
+from maskwork.config.embedder import ContrastiveSettings, Embedder, Pooling
+from maskwork.objectives.contrastive import SentenceModel
 
 if TYPE_CHECKING:
     from maskwork.checkpoint.saved_model import SavedModel

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
+from maskwork.config.embedder import ContrastiveSettings
 from maskwork.data_pipeline.readers import Record
 from maskwork.errors import UserError, did_you_mean
 from maskwork.inference.loading import rows_of
@@ -26,7 +27,7 @@ from maskwork.models import ForwardContext, Model, get_model_spec
 from maskwork.models.layers.block import Block
 from maskwork.models.memory import RecurrentMemory
 from maskwork.objectives import ObjectiveContext
-from maskwork.objectives.contrastive import Contrastive, ContrastiveSettings, SentenceModel
+from maskwork.objectives.contrastive import Contrastive, SentenceModel
 from maskwork.steps.contrastive import pooled
 
 logger = logging.getLogger(__name__)

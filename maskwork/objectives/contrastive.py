@@ -4,44 +4,15 @@ import hashlib
 from collections.abc import Sequence
 from copy import copy
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from maskwork.batch import PADDING, Example, Integers, Tokens
-from maskwork.config import ObjectiveConfig, Section, validate
+from maskwork.config.embedder import ContrastiveSettings, Embedder
 from maskwork.errors import UserError
 from maskwork.objectives.base import Objective, ObjectiveContext
-from maskwork.rows import RowFormat
 from maskwork.rows.packing import FIELD, Text, joined_documents
-
-Pooling = Literal["mean", "first", "last"]
-
-
-class Embedder(Section):
-    """How a model makes one vector of a text."""
-
-    pooling: Pooling | None = None
-    """Which of the last layer's tokens give the vector. By default as in `model.init_from`; or else `last` for a causal
-    model, and `mean` for any other."""
-    query_prompt: str = ""
-    """Text put before each query, such as "query: ". A source's `prefix` takes its place."""
-    document_prompt: str = ""
-    """Text put before each document and hard negative."""
-    pool_prompt: bool = True
-    """Whether the prompt's tokens are pooled too."""
-
-    @property
-    def prompts(self) -> tuple[str, str]:
-        return self.query_prompt, self.document_prompt
-
-    def unpooled(self, rows: RowFormat, prompt: str) -> int:
-        """How many leading tokens of a text with this prompt are not pooled, as sentence-transformers counts them."""
-        if self.pool_prompt or not prompt:
-            return 0
-        ids = rows.lay_out(*rows.encode([prompt])).tokens.ids
-        return len(ids) - (int(ids[-1]) in rows.vocabulary.special)
 
 
 class SentenceModel(NamedTuple):
@@ -60,28 +31,6 @@ class SentenceModel(NamedTuple):
                 f"For sentence-transformers, {name} has {self.unsupported}. That is not supported here, so its vectors "
                 f"would be other ones. To use its backbone alone, {remedy}."
             )
-
-
-class ContrastiveSettings(Embedder):
-    """The settings of `contrastive`."""
-
-    scale: PositiveFloat = 20
-    """What cosines are multiplied by: one over the temperature."""
-    sizes: tuple[PositiveInt, ...] = ()
-    """Nested sizes (Matryoshka): the losses of the vectors cut to each of these widths are added. By default only the
-    whole vector has one."""
-    max_negatives: NonNegativeInt | None = None
-    """The most hard negatives of a pair. Of more, a random choice is taken each time. By default all are."""
-    mask_duplicates: bool = True
-    """A query's negatives leave out copies of it and of its document, and the documents of its copies."""
-
-    @classmethod
-    def of(cls, objective: ObjectiveConfig) -> "ContrastiveSettings":
-        return validate(cls, objective.model_extra or {}, "objective")
-
-    @property
-    def embedder(self) -> Embedder:
-        return Embedder(**self.model_dump(include=set(Embedder.model_fields)))
 
 
 class Contrastive(Objective):
@@ -105,8 +54,15 @@ class Contrastive(Objective):
         """This objective for pairs whose texts begin with these prompts, and number up to so many."""
         fitted, settings = copy(self), self.settings
         fitted.predictions = most_texts if settings.max_negatives is None else min(most_texts, self.predictions)
-        fitted._unpooled = settings.unpooled(self.rows, prompts[0]), settings.unpooled(self.rows, prompts[1])
+        fitted._unpooled = self._not_pooled(prompts[0]), self._not_pooled(prompts[1])
         return fitted
+
+    def _not_pooled(self, prompt: str) -> int:
+        """How many leading tokens of a text with this prompt are not pooled, as sentence-transformers counts them."""
+        if self.settings.pool_prompt or not prompt:
+            return 0
+        ids = self.rows.lay_out(*self.rows.encode([prompt])).tokens.ids
+        return len(ids) - (int(ids[-1]) in self.rows.vocabulary.special)
 
     def longest_row(self, longest_pair: int) -> int:
         """The most tokens that a row has, if no pair's texts have more than these."""

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskwork.config import Config
+from maskwork.config.embedder import ContrastiveSettings, Pooling
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext, Model
 from maskwork.models.forward_context import MAIN
@@ -22,7 +23,6 @@ from maskwork.models.layers.heads import Head
 from maskwork.models.layers.stack import ENCODER
 from maskwork.models.losses import TARGET, Loss
 from maskwork.models.model import READOUT, Output
-from maskwork.objectives.contrastive import ContrastiveSettings, Pooling
 from maskwork.steps.contrastive_loss import Replicas, contrastive_loss
 from maskwork.steps.step import Engine, Step
 

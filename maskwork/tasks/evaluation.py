@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maskwork.config import TaskConfig, named_family, read_settings, train_settings, validate
+from maskwork.config.loading import Override
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
@@ -22,7 +23,7 @@ def evaluate_task(
     kind: str,
     model: str,
     files: Files,
-    overrides: Iterable[str],
+    overrides: Iterable[Override],
     world: DistContext,
     limit: int | None = None,
     predictions: Path | None = None,
@@ -46,7 +47,7 @@ def evaluate_task(
 def evaluate_pairs(
     model: str,
     data: str,
-    overrides: Sequence[str],
+    overrides: Sequence[Override],
     world: DistContext,
     limit: int | None = None,
     predictions: Path | None = None,
@@ -84,7 +85,7 @@ def predict_file(
     kind: str,
     model: str,
     path: str,
-    overrides: Iterable[str],
+    overrides: Iterable[Override],
     world: DistContext,
     limit: int | None = None,
     out: Path | None = None,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from maskwork.config.loading import Override
 from maskwork.config.urls import redact_url
 from maskwork.data_pipeline.loader.build import DataLoaders
 from maskwork.data_pipeline.loader.mixture import Mixture
@@ -27,7 +28,7 @@ def finetune(
     train: Files,
     valid: Files,
     out: Path,
-    overrides: Iterable[str],
+    overrides: Iterable[Override],
     world: DistContext,
     stops: StopRequests,
     predictions: Path | None = None,

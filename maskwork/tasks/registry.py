@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from maskwork.config import dotted, named_family, read_settings, set_defaults
-from maskwork.config.loading import Command
+from maskwork.config.loading import Command, Override
 from maskwork.config.task import INHERITED_KEYS
 from maskwork.errors import UserError
 from maskwork.models.registry import families_where, get_model_spec
@@ -31,7 +31,7 @@ _DEFAULTS = {"optimizer.name": "adamw", "optimizer.lr": 5e-5, "optimizer.schedul
 
 
 def open_task(
-    kind: type[TaskType], model: str | Path, overrides: Iterable[str], data: str, out: Path, *, inherit: bool
+    kind: type[TaskType], model: str | Path, overrides: Iterable[Override], data: str, out: Path, *, inherit: bool
 ) -> TaskType:
     """A task on a saved model. With `inherit`, the way that it was fine-tuned to read gives the defaults."""
     values = set_defaults(read_settings({}, overrides), {"out": str(out), "data.train": data, "task": {}})

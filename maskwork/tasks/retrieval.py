@@ -16,6 +16,7 @@ from torch import Tensor
 
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
+from maskwork.config.embedder import ContrastiveSettings
 from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.data_pipeline.readers import Record, fields_of, read_records
 from maskwork.data_pipeline.readers.pairs import PairFields
@@ -24,7 +25,7 @@ from maskwork.errors import UserError
 from maskwork.inference.embedding import text_vectors
 from maskwork.inference.runner import Runner
 from maskwork.objectives import ObjectiveContext
-from maskwork.objectives.contrastive import Contrastive, ContrastiveSettings
+from maskwork.objectives.contrastive import Contrastive
 from maskwork.tasks.base import Cut, Files, Task, cut_by, find_field, leave_out
 
 logger = logging.getLogger(__name__)

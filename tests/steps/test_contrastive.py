@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maskwork
+from maskwork.config.embedder import ContrastiveSettings
 from maskwork.errors import UserError
-from maskwork.objectives.contrastive import ContrastiveSettings
 from maskwork.steps import contrastive_loss as loss_module
 from maskwork.steps.contrastive_loss import contrastive_loss
 from tests.embedders import contrastive, pairs, source, written

@@ -12,7 +12,6 @@ from maskwork.data_pipeline.loader.mixture import Mixture, mixing_rates
 from maskwork.data_pipeline.loader.pairs import PairSource, check_kind, training_pairs
 from maskwork.data_pipeline.loader.sources import CorpusSource, ExampleSource, Source
 from maskwork.data_pipeline.loader.supervised import SupervisedSet
-from maskwork.data_pipeline.prepare.pairs import prompts_of
 from maskwork.data_pipeline.split import Split, split_of
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.distributed.collective import Collective
@@ -117,7 +116,7 @@ class SourceCatalog:
     def corpus(self, config: Config, source: SourceConfig) -> Corpus:
         self._open(config, [source])
         corpus = self._corpora[location_key(source)]
-        check_kind(corpus, prompts_of(config, source) if config.objective.is_contrastive else None)
+        check_kind(corpus, config.objective, source)
         return corpus
 
     def split(self, config: Config, source: SourceConfig) -> Split:

@@ -6,6 +6,8 @@ import shlex
 import numpy as np
 
 from maskwork.batch import Example
+from maskwork.config import ObjectiveConfig, SourceConfig
+from maskwork.config.embedder import ContrastiveSettings
 from maskwork.data_pipeline.block_reader import BlockReader
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.loader.epochs import EpochLanes
@@ -23,8 +25,9 @@ _PAIRS_AHEAD = 16
 """A remote lane's next block is fetched when its present one has about so many pairs left."""
 
 
-def check_kind(corpus: Corpus, prompts: tuple[str, str] | None) -> None:
-    """Refuse a corpus that a run would misread. `prompts` are those of a run on pairs, and None for any other."""
+def check_kind(corpus: Corpus, objective: ObjectiveConfig, source: SourceConfig) -> None:
+    """Refuse a source's corpus if a run with this objective would misread it."""
+    prompts = ContrastiveSettings.of(objective).prompts_of(source) if objective.is_contrastive else None
     pairs = corpus.manifest.pairs
     if pairs and prompts is None:
         raise UserError(f"{corpus.name} holds pairs, which only objective.name=contrastive reads.")

@@ -6,18 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskwork.config import Settings, SourceConfig
+from maskwork.config.embedder import ContrastiveSettings
 from maskwork.config.urls import redact_url
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.readers.pairs import PairFields
 from maskwork.errors import UserError
-from maskwork.objectives.contrastive import ContrastiveSettings
 from maskwork.rows.packing import FIELD, SENTENCE, WORD
-
-
-def prompts_of(settings: Settings, source: SourceConfig) -> tuple[str, str]:
-    """Those of a contrastive run's source: for a query, and for every other text."""
-    query, document = ContrastiveSettings.of(settings.objective).prompts
-    return source.prefix or query, document
 
 
 def pair_fields(settings: Settings, source: SourceConfig) -> PairFields | None:
@@ -29,7 +23,8 @@ def pair_fields(settings: Settings, source: SourceConfig) -> PairFields | None:
             f"The objective `contrastive` reads pairs. Name the fields of {redact_url(source.path)}, as in "
             "{path: FILE, input: query, target: document}, or prepare it with --input and --target."
         )
-    return PairFields(source.input, source.target, source.negatives, prompts_of(settings, source))
+    prompts = ContrastiveSettings.of(settings.objective).prompts_of(source)
+    return PairFields(source.input, source.target, source.negatives, prompts)
 
 
 def marked(pieces: Sequence[Piece], sizes: Sequence[int]) -> tuple[NDArray[np.bool_], list[int], NDArray[np.uint8]]:

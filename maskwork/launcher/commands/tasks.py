@@ -8,20 +8,26 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from maskwork.distributed.stopping import StopRequests
-from maskwork.errors import UserError
 from maskwork.launcher.arguments import count_option, input_path, local_path, result_file
 from maskwork.launcher.commands.train import print_summary
 from maskwork.launcher.console import JsonOption, ModelArgument, Overrides, counted, print_result
 from maskwork.launcher.ranked import RanksOption, RestartsOption, on_ranks
-from maskwork.runs.layout import RunFiles
+from maskwork.tasks.commands.jobs import (
+    PREDICTED,
+    SCORED,
+    TUNED,
+    evaluate_job,
+    finetune_job,
+    predict_job,
+    used_settings,
+)
 
 if TYPE_CHECKING:
     from maskwork.distributed.context import DistContext
-    from maskwork.training.run import Summary
 
-TaskName = StrEnum("TaskName", ["classify", "regress", "qa", "seq2seq"])
-TunedName = StrEnum("TunedName", ["classify", "regress", "qa", "seq2seq", "embed"])
-ScoredName = StrEnum("ScoredName", ["lm", "pairs", "classify", "regress", "qa", "seq2seq", "retrieval"])
+TaskName = StrEnum("TaskName", PREDICTED)  # type: ignore[misc]
+TunedName = StrEnum("TunedName", TUNED)  # type: ignore[misc]
+ScoredName = StrEnum("ScoredName", SCORED)  # type: ignore[misc]
 TrainFile = Annotated[str, typer.Option("--train", metavar="FILE", parser=input_path, help="Examples to train on.")]
 ValidFile = Annotated[str, typer.Option("--valid", metavar="FILE", parser=input_path, help="Examples to score on.")]
 DataFile = Annotated[str, typer.Option("--data", metavar="FILE", parser=input_path, help="The examples.")]
@@ -34,32 +40,6 @@ Limit = Annotated[int | None, count_option(help="Take only the first N examples;
 Predictions = Annotated[
     Path | None, typer.Option(metavar="FILE.jsonl", parser=result_file, help="Write each scored example's prediction.")
 ]
-
-
-def _values(command: str, overrides: list[str] | None, task: str = "") -> dict[str, Any]:
-    from maskwork.config import read_settings
-    from maskwork.launcher.unused_settings import check_all_used
-
-    values = read_settings({}, overrides or ())
-    embeds = task in ("embed", "retrieval")  # They alone have an objective.
-    check_all_used(command, {key: value for key, value in values.items() if key != "objective" or not embeds})
-    return values
-
-
-def _claim(result: Path | None, command: str, *inputs: str | None, option: str = "--predictions") -> None:
-    """Even the command's own earlier result is not replaced if it is an input, by name or through a folder or glob."""
-    if not result:
-        return
-    from maskwork.config.urls import is_url
-    from maskwork.data_pipeline.readers import find_inputs
-    from maskwork.io.outputs import claim_output
-
-    local = [name.removeprefix("file://") for name in inputs if name]
-    local = [name for name in local if not is_url(name)]
-    read = [*local, *(file.url for file in find_inputs(local if result.exists() else ()))]
-    if any(Path(name).resolve() == result.resolve() for name in read):
-        raise UserError(f"{option} would overwrite the examples in {result}. Choose another file.")
-    claim_output(result, command)
 
 
 def _print_scores(scores: dict[str, Any], as_json: bool) -> None:
@@ -89,19 +69,9 @@ def finetune(
     as_json: JsonOption = False,
 ) -> None:
     """Fine-tune a model, keeping its best checkpoint. The same command again resumes."""
-
-    def work(world: "DistContext", stops: StopRequests) -> "Summary":
-        from maskwork.tasks import finetuning
-        from maskwork.tasks.base import Files
-
-        files = Files(train, train_target), Files(valid, valid_target)
-        return finetuning.finetune(task.value, model, *files, out, overrides or (), world, stops, predictions)
-
-    if predictions and RunFiles(out).includes(predictions):
-        raise UserError(f"{predictions} would be part of the run in {out}. Choose another name.")
-    _claim(predictions, "finetune", train, valid, train_target, valid_target)
-    values = _values("finetune", overrides, task.value)
-    on_ranks(work, values, ranks, max_restarts, show=lambda summary: print_summary(summary, as_json))
+    files = (train, train_target), (valid, valid_target)
+    job = finetune_job(task.value, model, overrides or (), *files, out, predictions)
+    on_ranks(*job, ranks, max_restarts, show=lambda summary: print_summary(summary, as_json))
 
 
 def evaluate(
@@ -120,29 +90,8 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Score a model on a file. Scores run up to 100; `lm` gives the loss under the model's objective."""
-
-    def work(world: "DistContext", stops: StopRequests) -> dict[str, Any]:
-        from maskwork.tasks.base import Files
-        from maskwork.tasks.evaluation import evaluate_pairs, evaluate_task
-        from maskwork.tasks.likelihood import evaluate_lm
-
-        stops.release()
-        if task.value != "lm":
-            if draws:
-                raise UserError("--draws is for `evaluate lm`.")
-            if task.value == "pairs":
-                if target:
-                    raise UserError("`evaluate pairs` takes no --target.")
-                return evaluate_pairs(model, data, overrides or (), world, limit, predictions)
-            kind = "embed" if task.value == "retrieval" else task.value
-            return evaluate_task(kind, model, Files(data, target), overrides or (), world, limit, predictions)
-        if target or predictions:
-            raise UserError("`evaluate lm` takes neither --target nor --predictions.")
-        return evaluate_lm(model, data, overrides or (), world, limit, draws)
-
-    _claim(predictions, "evaluate", data, target)
-    values = _values(f"evaluate {task.value}" if task.value in ("lm", "pairs") else "evaluate", overrides, task.value)
-    _print_scores(on_ranks(work, values, ranks), as_json)
+    job = evaluate_job(task.value, model, overrides or (), data, target, limit, predictions, draws)
+    _print_scores(on_ranks(*job, ranks), as_json)
 
 
 def predict(
@@ -158,22 +107,11 @@ def predict(
     as_json: JsonOption = False,
 ) -> None:
     """Print a JSON line with the model's answer to each example of a file, which needs no labels."""
-
-    def work(world: "DistContext", stops: StopRequests) -> list[dict[str, Any]]:
-        from maskwork.tasks.evaluation import predict_file
-
-        stops.release()
-        return predict_file(task.value, model, data, overrides or (), world, limit, out)
-
-    _claim(out, "predict", data, option="--out")
-    lines = on_ranks(work, _values("predict", overrides), ranks)
-    if out:
-        text = f"Wrote {counted(len(lines), 'prediction')} to {out}."
-        print_result({"examples": len(lines), "out": str(out)}, text, as_json)
-    elif as_json:
-        print_result({"predictions": lines}, "", as_json)
+    result = on_ranks(*predict_job(task.value, model, overrides or (), data, limit, out), ranks)
+    if out or as_json:
+        print_result(result, f"Wrote {counted(result['examples'], 'prediction')} to {out}." if out else "", as_json)
     else:
-        for line in lines:
+        for line in result["predictions"]:
             print_result(line, "", as_json=True)
 
 
@@ -199,7 +137,7 @@ def attack(
         else:
             print_result({"stopped": True}, "Stopped. The same command resumes from here.", as_json)
 
-    on_ranks(work, _values("attack", overrides), ranks, show=show)
+    on_ranks(work, used_settings("attack", overrides or ()), ranks, show=show)
 
 
 def harden(
@@ -219,7 +157,7 @@ def harden(
 
         return hardening.harden(model, train, valid, out, overrides or (), world, stops)
 
-    values = _values("harden", overrides)
+    values = used_settings("harden", overrides or ())
     on_ranks(work, values, ranks, max_restarts, show=lambda result: _print_rounds(result, out, as_json))
 
 
