@@ -45,6 +45,7 @@ class Rollbacks:
         self._opening, self._steps = None, list[int]()
         with suppress(UserError):
             self._opening = latest_opening(self._run)
+        self._working_folder = self._opening.folder if self._opening and Path(self._opening.folder).is_dir() else ""
         with suppress(UserError):
             self._steps = self._run.steps()
 
@@ -82,6 +83,8 @@ class Rollbacks:
             given["checkpoint.remote"] = remote.rstrip("/") + suffix
         if self._is_running:
             notes.append(f"This run is still going. To stop it first, make the file {RunFiles(self._folder).stop}.")
+        if not self._working_folder and self._has_relative_names():
+            notes.append("The settings have relative paths, so run both in the folder from which those count.")
         if had_secrets(self._settings):
             notes.append("A URL's password or query is never stored: add the whole URL to both, as data.train=URL.")
         words = ["maskwork", "train", str(RunFiles(self._folder).config), *map("=".join, given.items())]
@@ -89,7 +92,7 @@ class Rollbacks:
 
     def _start(self, step: int, notes: list[str]) -> str | None:
         """The last checkpoint from before this step, of the run or else of the one that it branched from."""
-        remote = self._by_key.get("checkpoint.remote")
+        remote = self._by_key.get("checkpoint.remote") or ""
         for saved in reversed([each for each in self._steps if 0 < each < step]):
             path = self._folder / checkpoint_name(saved)
             if (is_here := _is_whole(path)) or remote:
@@ -97,7 +100,7 @@ class Rollbacks:
                 if self._is_running and not (path / KEEP).exists():
                     notes.append(f"The run will remove that checkpoint, unless you make the file {path / KEEP}.")
                 return str(path) if is_here else f"{remote.rstrip('/')}/{checkpoint_name(saved)}"
-        parent = Path(self._opening.folder if self._opening else "", self._by_key.get("train.branch_from") or "")
+        parent = Path(self._working_folder, self._by_key.get("train.branch_from") or "")
         if (steps := steps_among([parent.name])) and steps[0] < step and _is_whole(parent):
             notes.append(f"It goes back to step {steps[0]:,} of the run that this one branched from")
             return str(parent)
@@ -121,8 +124,8 @@ class Rollbacks:
     def _command(self, words: list[str], may_need_folder: bool) -> str:
         """After a line that enters the run's working folder, if its settings name files or code relative to that."""
         command = " ".join(map(quoted, words))
-        if may_need_folder and self._opening and self._opening.folder and self._has_relative_names():
-            return f"cd {quoted(self._opening.folder)}\n{command}"
+        if may_need_folder and self._working_folder and self._has_relative_names():
+            return f"cd {quoted(self._working_folder)}\n{command}"
         return command
 
     def _has_relative_names(self) -> bool:

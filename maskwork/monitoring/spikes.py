@@ -96,6 +96,8 @@ class SpikeFinder:
     def __init__(self) -> None:
         self.spikes: list[Spike] = []
         self._phase: int | None = None
+        self._open: Spike | None = None
+        """The latest, while it may go on."""
         self._begin_again()
 
     def add(self, line: Mapping[str, Any], tokens: int) -> None:
@@ -117,7 +119,7 @@ class SpikeFinder:
         spike.skipped += [(step, tokens)] if line.get("skipped") else []
 
     def _begin_again(self) -> None:
-        self._open: Spike | None = None
+        self._open = None
         self._baselines: dict[tuple[str, ...], _Baseline] = {}
         self._parts = defaultdict[tuple[str, str], deque[float]](lambda: deque(maxlen=_NOISE_STEPS))
         """The recent losses of each source and objective."""

@@ -4,7 +4,6 @@
 """
 
 import json
-import math
 import os
 import re
 import shutil
@@ -78,13 +77,13 @@ def keep_later_lines(old: Path, new: Path, step: int) -> None:
 def batch_line(file: BinaryIO, step: int) -> tuple[bytes, int]:
     """The last whole line of a batches.jsonl up to this step, and the offset of its end. It reads only a few lines."""
 
-    def next_step(offset: int) -> float:
+    def next_step(offset: int) -> int:
         """That of the first whole line that begins at this offset or later."""
         file.seek(max(0, offset - 1))
         if offset:
             file.readline()
         lines = map(_BATCH_LINE.fullmatch, iter(file.readline, b""))
-        return next((int(line[1]) for line in lines if line), math.inf)
+        return next((int(line[1]) for line in lines if line), step + 1)
 
     if not (beyond := bisect_right(range(file.seek(0, os.SEEK_END)), step, key=next_step)):
         return b"", 0

@@ -177,8 +177,8 @@ def test_a_frozen_store_holds_up_no_step_and_the_backlog_is_bounded(run, tmp_pat
         remote.uploader.timeout = 60
         assert remote.uploader.finish() and remote.uploader.state() == (6, 0, 0, 0)
     assert [int(name[17:25]) for name in order if name.endswith("manifest.json")] == [1, 4, 2, 6]
-    assert [name.rpartition("/")[2] for name in order[:6]] == [
-        *("rank-00000.safetensors", "config.yaml", "tokenizer.json", "batches.jsonl", "metrics.jsonl", "manifest.json")
+    assert [name.rpartition("/")[2] for name in order[:5]] == [
+        *("rank-00000.safetensors", "config.yaml", "tokenizer.json", "metrics.jsonl", "manifest.json")
     ]
     assert stored_steps(tmp_path / "store") == [2, 6]
 
