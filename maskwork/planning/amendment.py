@@ -134,6 +134,10 @@ def changed_settings(before: Settings, now: Settings) -> dict[str, Change]:
         return dotted(values)
 
     old, new = by_key(before), by_key(now)
+    for key in old.keys() & new.keys():
+        if key.endswith(".appends"):  # A run that has recorded none reads none, and a command leaves it to the run.
+            old[key] = old[key] or 0
+            new[key] = old[key] if new[key] is None else new[key]
     return {key: Change(old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from maskwork.checkpoint.format import Checkpoint, PositionRecord
 from maskwork.config import Config
+from maskwork.data_pipeline.loader.appended import position_of
 from maskwork.data_pipeline.loader.mixture import Mixture, source_cursors, starting_cursors
 from maskwork.data_pipeline.loader.positions import DataPosition
 from maskwork.distributed.context import DistContext
@@ -133,7 +134,7 @@ class LaneState:
         continues = fresh.cut == self.cut and not in_blocks
         state, positions = (self, dict(self.positions)) if continues else (fresh, self._ended(engine, world))
         for key, origin, source in zip(fresh.cut.keys, fresh.cut.origins, mixture.sources, strict=True):
-            positions[key] = DataPosition(origin, source.resume_from(positions.get(key, DataPosition(origin))))
+            positions[key] = DataPosition(origin, source.resume_from(position_of(source, key, origin, positions)))
         return replace(state, positions=positions)
 
     def _ended(self, engine: Engine | None, world: DistContext | None) -> dict[str, DataPosition]:
