@@ -1,0 +1,1 @@
+"""Distillation and replaced-token detection, each beside a control."""
