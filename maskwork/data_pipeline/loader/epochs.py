@@ -29,6 +29,7 @@ class EpochLanes(Lanes):
     def __init__(self, corpus: Corpus, split: Split, count: int, *key: object) -> None:
         super().__init__(corpus, split.training)
         self.count, self.length, self.deal, self._key = count, len(self.text) // count, Deal(), key
+        self._split = split
         self.epoch = functools.lru_cache(4)(lambda number: shuffled(split, *key, number))
 
     def resume_from(self, position: DataPosition) -> None:
@@ -37,6 +38,26 @@ class EpochLanes(Lanes):
         if position.in_blocks:
             self.deal = _in_document_order(self.deal, self.corpus, self.text, self.epoch, self._key)
         self.release()
+
+    def carried_over(self, position: DataPosition, earlier: Corpus) -> Deal:
+        """From a position in the corpus as it was before some appends: the same unread text, and all the new.
+
+        The new text joins the last epoch that had begun. The key ends in the corpus's fingerprint.
+        """
+        spans, before = self._split.spans, earlier.manifest.tokens
+        split = replace(self._split, spans=spans[spans[:, 0] < before])
+        old = EpochLanes(earlier, split, self.count, *self._key[:-1], earlier.fingerprint)
+        old.resume_from(position)
+        deal, tokens = old.deal, len(old.text)
+        epochs, unread = deal.start // tokens, [np.empty((0, 2), np.int64)]
+        for number in range(
+            min(int(deal.left.bounds[:, 0].min(initial=deal.start)) // tokens, max(0, epochs - 1)), epochs
+        ):
+            of_epoch = np.clip(deal.left.bounds - number * tokens, 0, tokens).tolist()
+            text = [old.epoch(number).between(*bounds) for bounds in of_epoch]
+            text += [spans[spans[:, 0] >= before]] * (number == epochs - 1)
+            unread.append(number * len(self.text) + self.epoch(number).indices_of(Ranges.rising(np.concatenate(text))))
+        return Deal(deal.number, epochs * len(self.text), Ranges.rising(np.concatenate(unread)))
 
     def locate(self, lane: int, cursor: int, backward: bool) -> Located:
         first, stop = _share(self.deal.left, lane, self.count)

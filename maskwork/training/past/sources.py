@@ -59,7 +59,8 @@ class PastSources:
         problems = []
         for path in dict.fromkeys(self._paths(source, fingerprint, folders)):
             try:
-                moved = source.changed(path=self._prepared(config, source.changed(path=path)))
+                at = self._prepared(config, source.changed(path=path))
+                moved = source.changed(path=at, appends=source.appends or 0)  # A run records any other version.
                 catalog.locations[location_key(moved)] = moved.path
                 self._found[content := catalog.fingerprint(config, moved)] = moved
                 if fingerprint in (None, content):
