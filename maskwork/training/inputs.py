@@ -13,6 +13,7 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config, Settings
 from maskwork.config.phases import Phase, sources_of
 from maskwork.config.teacher import OpenedTeacher
+from maskwork.data_pipeline.corpus import versions_of
 from maskwork.data_pipeline.loader.build import DataLoaders, SourceCatalog, location_key
 from maskwork.data_pipeline.loader.held_out import HeldOutSets
 from maskwork.data_pipeline.loader.mixture import Mixture
@@ -28,6 +29,7 @@ from maskwork.inference.pairs import MinimalPair, read_pairs
 from maskwork.inference.runner import Runner
 from maskwork.objectives.custom import CustomObjective
 from maskwork.planning.amendment import check_content, with_places
+from maskwork.planning.appends import paths_to_read, with_appends
 from maskwork.planning.facts import Facts, StoredRun
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.resolve import with_tokens_of_model, with_vocab_size, with_vocabulary
@@ -75,6 +77,9 @@ def prepare_inputs(
     """
     stored, on_all, on_rank0 = facts.stored, collective.run_on_all, collective.run_on_rank0
     pairs = on_rank0(lambda: _pairs(recipe.first))
+    recipe = with_appends(
+        recipe, stored, on_rank0(lambda: versions_of(paths_to_read(recipe), recipe.first.data.storage))
+    )
     text = on_rank0(lambda: prepare_text(recipe, recipe.to_come, initial_model, resumed, cache))
     tokenizer, completed = text.tokenizer, on_all(lambda: with_tokenizer(recipe, text, facts))
 
