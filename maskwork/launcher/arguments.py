@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from maskwork.runs.layout import RunFiles
+from maskwork.tasks.commands.jobs import result_path
 
 
 def count_option(*names: str, least: int | None = 1, most: int | None = None, **details: Any) -> Any:
@@ -52,13 +52,9 @@ def folder_or_url(text: str) -> Path | str:
 
 
 def result_file(text: str) -> Path:
-    """The parser of a file that a command writes or replaces. It may lie in a run folder, but not be the run's."""
-    from maskwork.runs.run import Run
-
-    path = local_path(text)
-    if (run := Run.around(path)) and RunFiles(run).includes(path):
-        raise typer.BadParameter(f"{path} is part of the run in {run}. Choose another name.")
-    return path
+    """The parser of a file that a command writes or replaces."""
+    with _as_bad_parameter():
+        return result_path(text)
 
 
 @contextmanager

@@ -9,8 +9,8 @@ import maskwork
 from maskwork.config import read_settings
 from maskwork.config.loading import preset_names
 from maskwork.errors import UserError
-from maskwork.launcher.unused_settings import check_all_used
 from maskwork.planning.limits import check_schedule, warn_of_unused_settings
+from maskwork.tasks.commands.unused_settings import check_all_used
 from maskwork.training.written import read_command
 from tests.corpus import tiny
 from tests.ranks import launch
