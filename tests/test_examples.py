@@ -47,8 +47,9 @@ def test_the_commands_at_the_top_of_a_recipe_run(recipe, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("recipe", sorted(path.name for path in EXAMPLES.glob("*.yaml")))
 def test_a_recipe_divides_among_eight_ranks(recipe):
-    # The batch does not depend on the model that a recipe starts from, which is not fetched.
+    # The batch does not depend on the model that a recipe starts or learns from, which is not fetched.
     values = read_settings(EXAMPLES / recipe)
+    values.pop("teacher", None)
     if values["model"].pop("init_from", None):
         values["model"]["family"] = "gpt"
     check_layouts(recipe_of(values), 8)

@@ -69,7 +69,7 @@ def rank_sizes(step: Step, config: Config, spans: Sequence[range], frozen: Conta
         return [spec_of[key] for key in dict.fromkeys(id(each) for holder in holders for each in holder.parameters())]
 
     learners = specs(*(model for model, trained in step.networks.values() if trained))
-    learning = {spec.name: spec for spec in learners if spec.name not in frozen}
+    learning = {spec.name: spec for spec in learners if spec.saved and spec.name not in frozen}
 
     def network_size(name: str, own: Model) -> NetworkSize:
         experts = local_size([spec for spec in specs(own) if spec.is_by_expert], mesh)

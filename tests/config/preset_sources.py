@@ -38,6 +38,7 @@ SHAPES = {
     "unilm-base": _bert(12, 768, 28996, type_vocab_size=6),
     "unilm-large": _bert(24, 1024, 28996, type_vocab_size=6),
     "unilm2-base": (hf.BertForMaskedLM, {"type_vocab_size": 6}),
+    "electra-base": (hf.ElectraForPreTraining, _bert(12, 768, embedding_size=768)[1]),
     "xlnet-base": _xlnet(12, 768),
     "xlnet-large": _xlnet(24, 1024),
     "gpt-small": _gpt2(12, 768),
@@ -81,6 +82,15 @@ _BERT = _BERT_TRAINING | {
     "objective.random_share": 0.1,
     "objective.kept_share": 0.1,
     "objective.next_sentence": True,
+}
+# Clark et al. (2020), ELECTRA-Base.
+_ELECTRA = _BERT_TRAINING | {
+    "optimizer.lr": 2e-4,
+    "train.steps": 766_000,
+    "data.seq_len": 512,
+    "objective.mask_rate": 0.15,
+    "objective.weight": 50,
+    "objective.sharing": "electra",
 }
 # Dong et al. (2019), section 2.4.
 _UNILM = {
@@ -175,6 +185,7 @@ _ELMO = {
 
 # How each source's run began.
 RECIPES = {
+    "electra-base": _ELECTRA,
     **dict.fromkeys(("bert-base", "bert-large", "bert-base-phased", "bert-large-phased"), _BERT),
     **dict.fromkeys(("unilm-base", "unilm-large", "unilm-base-phased", "unilm-large-phased"), _UNILM),
     # Bao et al. (2020).
