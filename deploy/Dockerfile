@@ -5,7 +5,7 @@ FROM python:3.12
 WORKDIR /src
 COPY pyproject.toml setup.py constraints.txt README.md LICENSE ./
 COPY maskwork maskwork
-RUN pip install --no-cache-dir --constraint constraints.txt '.[formats,remote,report,wandb,mlflow,triton]'
+RUN pip install --no-cache-dir --constraint constraints.txt '.[formats,remote,report,wandb,mlflow,triton,datatrove]'
 
 RUN useradd --create-home --uid 1000 maskwork
 USER 1000
