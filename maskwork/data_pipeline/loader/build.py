@@ -72,6 +72,7 @@ class SourceCatalog:
         """
         self.tokenizer, self.locations, self.by_position = tokenizer, dict(locations), by_position
         self._corpora: dict[str, Corpus] = {}
+        self._versions: dict[tuple[str, int | None], Corpus] = {}
         self._splits: dict[str, Split] = {}
         """By fingerprint."""
         self._supervised: dict[tuple[object, ...], SupervisedSet] = {}
@@ -83,8 +84,8 @@ class SourceCatalog:
     ) -> None:
         """Open the sources on all ranks. One rank reads the splits of those in `split`, or works them out."""
         collective.run_on_all(lambda: self._open(config, sources))
-        keys = [location_key(each) for each in split if each.is_corpus(config.objective)]
-        wanted = {self.locations[key]: self._corpora[key] for key in keys}
+        corpora = [each for each in split if each.is_corpus(config.objective)]
+        wanted = collective.run_on_all(lambda: {each.origin: self._version(each) for each in corpora})
         new = {at: corpus for at, corpus in wanted.items() if corpus.fingerprint not in self._splits}
         splits = collective.run_on_rank0(lambda: for_each_location(lambda at: split_of(new[at], self.by_position), new))
         self._splits |= {new[at].fingerprint: each for at, each in splits.items()}
@@ -115,7 +116,7 @@ class SourceCatalog:
 
     def corpus(self, config: Config, source: SourceConfig) -> Corpus:
         self._open(config, [source])
-        corpus = self._corpora[location_key(source)]
+        corpus = self._version(source)
         check_kind(corpus, config.objective, source)
         return corpus
 
@@ -130,6 +131,12 @@ class SourceCatalog:
         if (key := repr((objective, config.data.seq_len, config.model))) not in self._choices:
             self._choices[key] = build_objectives(self._context(config), objective)
         return self._choices[key]
+
+    def _version(self, source: SourceConfig) -> Corpus:
+        """Of an open corpus, the version that the source names."""
+        if (key := (location_key(source), source.appends)) not in self._versions:
+            self._versions[key] = self._corpora[key[0]].after(source.appends)
+        return self._versions[key]
 
     def _rows_in(self, config: Config, source: SourceConfig) -> int:
         """The size of what is trained on."""
