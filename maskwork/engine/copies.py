@@ -9,6 +9,7 @@ compare without tensor peers, and in fp32 the two are one tensor.
 import socket
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import chain
 from typing import NamedTuple
 
@@ -59,8 +60,7 @@ class _Finding(NamedTuple):
 def checksum(values: Tensor) -> Tensor:
     """The sum of a vector's bit patterns as integers. It is exact, so any one bit changes it, and its parts' add up."""
     bits = values.view(torch.int32 if values.itemsize == 4 else torch.int16)
-    first, *others = (chunk.sum(dtype=torch.int64) for chunk in bits.split(_CHUNK))
-    return sum(others, first)
+    return reduce(torch.add, (chunk.sum(dtype=torch.int64) for chunk in torch.split(bits, _CHUNK)))
 
 
 @torch.no_grad()

@@ -86,7 +86,7 @@ class LayerMeter:
 
     def _with_ours(self, probes: Probes) -> Probes:
         if self._probes is None or self._probes[0] is not probes:
-            ours = {
+            ours: Probes = {
                 output.part: [*probes.get(output.part, ()), partial(self._see_output, output, index)]
                 for index, output in enumerate(self._outputs.values())
             }

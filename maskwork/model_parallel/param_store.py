@@ -45,9 +45,8 @@ class ParamStore:
         Both are stored as [count, width, hidden]. So a rank's experts are rows of a box, and its part of their width
         is a run of columns.
         """
-        shape, sharding = (count, width, hidden), _sharding(1) | {"expert": 0}
-        spec = ParamSpec(self.name(name), shape, sharding, std, 0.0, decays=True, is_linear_map=True)
-        return self._make(replace(spec, is_transposed=transposed))
+        spec = ParamSpec(self.name(name), (count, width, hidden), {"expert": 0, "tensor": 1}, std, 0.0, decays=True)
+        return self._make(replace(spec, is_linear_map=True, is_transposed=transposed))
 
     def constant(self, name: str, *shape: int, value: float = 0.0, tp_dim: int | None = None) -> nn.Parameter:
         """A bias or a norm's gain, which weight decay leaves alone."""

@@ -10,7 +10,9 @@ import torch.distributed as dist
 from maskwork.distributed.context import init_distributed
 from maskwork.model_parallel.expert_parallel import ExpertExchange
 from tests.corpus import tiny
+from tests.embedders import contrastive, pairs, source, written
 from tests.engine.test_frozen import PHASES
+from tests.engine.test_layer_meter import EVERY, assert_same_figures
 from tests.marks import exhaustive, slow
 from tests.ranks import assert_same_run, history, launch
 from tests.simulated_cuda import SimulatedGpu
@@ -129,6 +131,25 @@ def test_fine_tuning_and_its_scores_take_equally_many_passes_on_all_ranks(traine
     launch(*command, "--out", tmp_path / "two", *settings, "parallel.expert=2", ranks=2).ok()
     assert_same_run(tmp_path / "two", tmp_path / "one")
     assert history(tmp_path / "two")[-1]["scores"] == pytest.approx(history(tmp_path / "one")[-1]["scores"])
+
+
+@pytest.mark.parametrize("step", [exhaustive("contrastive"), exhaustive("distillation")])
+def test_steps_with_a_pass_beforehand_match_one_process(step, corpus, trained, tmp_path):
+    """In distillation only the teacher has experts."""
+    sources = [source(written(tmp_path / "pairs.jsonl", pairs(200)))]
+    for ranks in (1, 2):
+        out, settings = (
+            tmp_path / str(ranks),
+            (EVERY, "train.steps=4", "batch.micro_size=3", f"parallel.expert={ranks}"),
+        )
+        if step == "contrastive":
+            command = contrastive("modernbert", sources, out, *MODEL, *settings)
+        else:
+            command = tiny("llama", corpus, out, f"teacher.model={trained('llama', *MODEL)}", *settings)
+        launch(*command, ranks=ranks).ok()
+    assert_same_run(tmp_path / "2", tmp_path / "1")
+    assert_same_figures(tmp_path / "2", tmp_path / "1")
+    assert all(history(tmp_path / "2")[-1]["layer_max_activation"].values())
 
 
 def note_what_is_held(folder, rank):

@@ -1,6 +1,7 @@
 """`monitoring.layers_every`: against hooks on transformers' model, and across layouts."""
 
 import math
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -17,6 +18,7 @@ from tests.ranks import assert_same_run, history, launch
 from tests.recipes import config_of
 from tests.simulated_cuda import SimulatedGpu
 from tests.simulated_cuda.gpu import TRAINING_SECTIONS
+from tests.training.test_simulated_gpu import scaled_down
 
 FIELDS = ("layer_grad_norm", "layer_weight_norm", "layer_max_activation")
 EVERY = "monitoring.layers_every=2"
@@ -111,3 +113,14 @@ def test_other_steps_launch_nothing_for_it(corpus, tmp_path):
 
     without, measured = counts(0), counts(2)
     assert without[1] != measured[1] and without[2] == measured[2]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_fp16_with_offload_gives_no_gradient_norms_until_its_loss_scale_fits(corpus, tmp_path):
+    settings = ("train.precision=fp16", "parallel.zero=3", "parallel.offload=true", "parallel.tensor=2")
+    command = tiny("gpt", corpus, tmp_path, "monitoring.layers_every=1", "train.valid_every=0", *settings)
+    launch(*command, ranks=2, gpu=SimulatedGpu(), before=partial(scaled_down, first_scale_power=21)).ok()
+    first, *_, last = history(tmp_path)
+    assert first["skipped"] and "layer_grad_norm" not in first and first["layer_max_activation"]
+    assert math.hypot(*last["layer_grad_norm"].values()) == pytest.approx(last["grad_norm"], rel=1e-3)
