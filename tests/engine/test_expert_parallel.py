@@ -82,7 +82,7 @@ def test_interleaved_stages_match_one_process(corpus, trained, tmp_path):
     assert_same_run(tmp_path, trained("llama", *model))
 
 
-@pytest.mark.parametrize("optimizer", [slow("muon"), slow("adafactor"), exhaustive("adamw_scaled")])
+@pytest.mark.parametrize("optimizer", [slow("muon"), exhaustive("adafactor"), exhaustive("adamw_scaled")])
 def test_a_run_goes_on_from_layout_to_layout(optimizer, corpus, trained, tmp_path):
     """Small buckets cut experts' matrices between replicas. The last layout shares out no expert."""
     settings = (*MODEL, f"optimizer.name={optimizer}", "optimizer.lr=0.01", "train.steps=6", "train.valid_every=0")
