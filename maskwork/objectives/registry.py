@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat
 
 from maskwork.batch import BIAS_BY_INDEX
 from maskwork.config import ObjectiveConfig, Section, Settings, validate
+from maskwork.config.embedder import ContrastiveSettings
 from maskwork.errors import UserError, did_you_mean
 from maskwork.objectives import causal, cloze, contrastive, denoising, diffusion, infilling, permutation, words
 from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective
@@ -73,7 +74,7 @@ OBJECTIVES = {
         "causal", infilling.InfillingSettings, infilling.FillInTheMiddle, ("eos", "fim")
     ),
     "bidirectional_lm": ObjectiveSpec("words", Section, words.BidirectionalLm),
-    "contrastive": ObjectiveSpec("mixed", contrastive.ContrastiveSettings, contrastive.Contrastive),
+    "contrastive": ObjectiveSpec("mixed", ContrastiveSettings, contrastive.Contrastive),
     "mixture": ObjectiveSpec("mixed", MixtureSettings, _mixture),
 }
 

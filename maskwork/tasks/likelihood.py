@@ -13,7 +13,7 @@ import numpy as np
 
 from maskwork import ops
 from maskwork.config import Config, ObjectiveConfig, named_family, read_settings
-from maskwork.config.loading import Command
+from maskwork.config.loading import Command, Override
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.data_pipeline.loader.scoring import ScoredSource
@@ -66,7 +66,7 @@ class BitsPerByte:
 def evaluate_lm(
     model: str,
     data: str,
-    overrides: Sequence[str],
+    overrides: Sequence[Override],
     world: DistContext,
     limit: int | None = None,
     draws: int | None = None,
