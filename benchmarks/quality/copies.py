@@ -10,13 +10,17 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import maskwork
 from benchmarks.common import keep_freed_memory, print_table
 from maskwork.config import train_settings
+from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.readers import find_inputs
+from maskwork.data_pipeline.split import split_of
+from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.distributed.context import init_distributed
 from maskwork.tasks.likelihood import evaluate_lm
 
@@ -48,6 +52,16 @@ def trained(preset: str, objective: dict[str, Any], corpus: Path, seconds: float
     return {"objective": objective["name"], "steps": steps, "tokens": tokens, "seconds": round(times[-1] - times[0])}
 
 
+def by_frequency(corpus: Corpus) -> dict[str, float]:
+    """The held-out loss of a model that knows only how often each token occurs."""
+    tokens = np.concatenate([corpus.block(number).tokens for number in range(len(corpus.block_bounds()))])
+    held_out = np.concatenate([tokens[start:stop] for start, stop in split_of(corpus).held_out.bounds])
+    spellings = vocabulary_of(corpus.read_tokenizer()).spellings
+    counts = 1 + np.bincount(tokens, minlength=len(spellings)) - np.bincount(held_out, minlength=len(spellings))
+    nats, size = -np.log(counts[held_out] / counts.sum()).sum(), sum(len(spellings[token]) for token in held_out)
+    return {"loss by frequency": round(nats / len(held_out), 3), "bits per byte": round(nats / np.log(2) / size, 3)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", nargs="+", help="files or folders of text")
@@ -61,6 +75,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         corpus = Path(folder, "corpus")
         Preparation(find_inputs(options.texts), corpus, vocab_size=options.vocab_size).run()
+        print_table([by_frequency(Corpus(str(corpus)))])
         for preset, objectives in ((options.writer, WRITERS), (options.encoder, ENCODERS)):
             rows = []
             for objective in objectives:
