@@ -79,6 +79,8 @@ def evaluate_lm(
         raise UserError("`evaluate lm` runs on one rank. Under `train`, validation uses them all.")
     values = read_settings({}, overrides)
     saved = open_model(model, family=named_family(values))
+    if saved.training.embeds:
+        raise UserError(f"{model} is an embedder, and no language model. Score it with `evaluate retrieval`.")
     if own := saved.training.objective:
         values["objective"] = _objective(own, values.get("objective") or {}, model)
     # A score is compared to the third digit, so it takes no 16-bit type unasked.
@@ -103,6 +105,8 @@ def evaluate_lm(
             ObjectiveContext(config.data.seq_len, tokenizer.vocabulary, config.model), config.objective
         )
         corpus, objective = Corpus(location, config.data.storage), choices[0].objective
+        if corpus.manifest.pairs:
+            raise UserError(f"{data} holds pairs, and `evaluate lm` scores plain text.")
         passages = whole_text(corpus) if is_raw else split_of(corpus, saved.training.held_out_by_position).held_out
         if not passages.tokens:
             raise UserError(f"{data} holds out no text, as it has too few distinct documents. Give --data raw text.")
