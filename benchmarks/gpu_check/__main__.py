@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from benchmarks.gpu_check.checks import Results, run_checks
-from benchmarks.gpu_check.parts import inference, kernels, layouts, losses, paths, presets, speed
+from benchmarks.gpu_check.parts import inference, kernels, layouts, losses, methods, paths, presets, speed
 from benchmarks.gpu_check.processes import Launcher
 from benchmarks.gpu_check.runs import Runs
 from benchmarks.gpu_check.sizes import FULL, LONG_REHEARSAL, REHEARSAL
@@ -22,6 +22,7 @@ PARTS = {
     "losses": losses.checks,
     "kernels": kernels.checks,
     "paths": paths.checks,
+    "methods": methods.checks,
     "presets": presets.checks,
     "layouts": layouts.checks_on_one_gpu,
     "nccl": layouts.checks_on_ranks,

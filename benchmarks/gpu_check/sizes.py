@@ -24,6 +24,9 @@ class Sizes:
     layout_presets: tuple[str, ...]
     """Each also trains under every layout of one GPU, and the first on several ranks."""
     nccl_layouts: tuple[str, ...]
+    encoder: str
+    """A preset among `inference`, which is also trained with experts and by each of the `methods`."""
+    methods: tuple[str, ...]
     timed: tuple[Timed, ...]
     large: tuple[str, ...]
     """A preset and its settings, to time with and without FP8."""
@@ -56,7 +59,12 @@ _TINY_PRESETS = ("t5-tiny", "xlnet-tiny", "bert-tiny", "gpt-tiny", "modernbert-t
 FULL = Sizes(
     presets=(*_BASE_PRESETS, "unilm-base", "elmo-original"),
     layout_presets=("t5-base", "xlnet-base"),
-    nccl_layouts=("zero1", "tensor", "pipeline", "zero2", "zero3", "graphs", "muon", "all"),
+    nccl_layouts=(
+        *("zero1", "zero2", "zero3", "graphs", "muon"),
+        *("tensor", "pipeline", "all", "context", "interleave", "expert", "expert-context-tensor"),
+    ),
+    encoder="modernbert-base",
+    methods=("experts", "distillation", "replaced_tokens", "contrastive", "block_diffusion", "pseudo_masked_lm"),
     timed=(
         Timed("xlnet-base", 128, 16),
         Timed("t5-base", 256, 32),
@@ -88,6 +96,8 @@ REHEARSAL = Sizes(
     presets=("gpt-tiny",),
     layout_presets=("gpt-tiny",),
     nccl_layouts=("zero3",),
+    encoder="gpt-tiny",
+    methods=("distillation",),
     timed=(Timed("gpt-tiny", 2, 1),),
     large=("gpt-tiny", "batch.global_size=2"),
     inference=("gpt-tiny",),
@@ -113,6 +123,7 @@ LONG_REHEARSAL = replace(
     FULL,
     presets=(*_TINY_PRESETS, "unilm-tiny", "elmo-tiny"),
     layout_presets=("t5-tiny", "xlnet-tiny"),
+    encoder="modernbert-tiny",
     timed=tuple(Timed(preset, 4, 2) for preset in _TINY_PRESETS),
     large=("llama-tiny", "batch.global_size=2"),
     inference=("modernbert-tiny", "llama-tiny", "t5-tiny"),

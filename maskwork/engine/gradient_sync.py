@@ -114,7 +114,7 @@ class ZeroSync(GradientSync):
         parallel, replicas = zero.config.parallel, self._mesh.gradients
         self._after_backward = parallel.reduces_after_backward
         # Stages average over replicas in different orders, and with over two terms the order changes the rounding.
-        # So then a tied gradient's sum spans the replicas too, which leaves equal terms for that average.
+        # So then a tied gradient's sum spans the replicas too, and `finish` leaves that average nothing to round.
         self._tied_over = replicas if replicas.size > 2 else self._mesh.along()
         self._tied = zero.parameters.tied_groups(zero.groups, self._tied_over)
         zero.patch(patches.norms_at_once(zero.optimizer))
@@ -138,10 +138,15 @@ class ZeroSync(GradientSync):
         self._zero.engine.backward(loss * self._mesh.gradients.size, scale_wrt_gas=False)
 
     def finish(self) -> None:
-        if self._tied_over.size > 1:
-            for parameter, _ in self._tied:
-                patches.local_gradient(parameter).div_(self._tied_over.size)
+        # One replica keeps the sum, and the others zeros. In fp16 that could overflow, so each keeps an equal part:
+        # their average in fp32 rounds back to the same 16 bits in any order.
+        over, in_parts = self._tied_over, self._zero.dtype == torch.float16
+        tied = [patches.local_gradient(parameter) for parameter, _ in self._tied if over.size > 1]
+        for gradient in tied if in_parts else ():
+            gradient.div_(over.size)
         self._sum_within_replica(patches.local_gradient)
+        for gradient in tied if over.index and not in_parts else ():
+            gradient.zero_()
         if self._after_backward:  # It comes last, as it leaves each rank only the gradients of its partition.
             self._zero.engine.set_gradient_accumulation_boundary(True)
             self._zero.engine.allreduce_gradients()

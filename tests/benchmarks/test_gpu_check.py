@@ -213,14 +213,12 @@ def test_a_share_of_the_batch_is_an_eighth_where_eight_divides_it():
 
 
 def test_the_real_presets_accept_the_layouts_that_no_rehearsal_gives_them():
-    for preset in FULL.layout_presets:
+    cases = [(preset, 1, each) for preset in FULL.layout_presets for each in layouts.ONE_GPU.values()]
+    cases += [(layouts.preset_for(FULL, x), x.ranks, x.settings + x.variant) for x in layouts.ON_RANKS.values()]
+    for preset, ranks, layout in cases:
         short = ["data.train=unused", "out=unused", *short_run(Runs(None, FULL, gpus=2), preset)]
-        for ranks, layout, variant in (
-            *((1, each, ()) for each in layouts.ONE_GPU.values()),
-            *layouts.ON_RANKS.values(),
-        ):
-            settings = settings_of(read_settings(preset, [*short, *layout, *variant]))
-            assert layout_problem(settings, ranks, network_configs(settings)) is None
+        settings = settings_of(read_settings(preset, [*short, *layout]))
+        assert layout_problem(settings, ranks, network_configs(settings)) is None
     assert set(FULL.nccl_layouts) == set(layouts.ON_RANKS)
 
 

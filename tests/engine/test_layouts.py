@@ -7,7 +7,7 @@ import json
 import pytest
 
 from tests.corpus import FAMILIES, TRANSFORMERS, tiny
-from tests.marks import EXHAUSTIVE, exhaustive
+from tests.marks import EXHAUSTIVE, exhaustive, slow
 from tests.ranks import assert_same_run, history, launch
 
 LAYOUTS = {
@@ -48,8 +48,8 @@ def matrix():
     for family in FAMILIES:
         for name in LAYOUTS:
             if family != "elmo" or not any(word in name for word in ("tp", "pp", "3d")):
-                slow = EXHAUSTIVE if family == "bert" else pytest.mark.slow  # UniLM has BERT's layers.
-                yield pytest.param(family, name, marks=() if name in QUICK[family] else slow)
+                later = EXHAUSTIVE if family == "bert" else pytest.mark.slow  # UniLM has BERT's layers.
+                yield pytest.param(family, name, marks=() if name in QUICK[family] else later)
 
 
 @pytest.mark.parametrize(("family", "layout"), list(matrix()))
@@ -174,9 +174,10 @@ def test_copies_stay_bit_equal(family, precision, sequence, corpus, tmp_path):
     assert [name for name, digests in copies.items() if len(set(digests)) > 1] == []
 
 
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
-def test_tied_copies_stay_bit_equal_when_the_order_of_a_sum_matters(precision, corpus, trained, tmp_path):
+@pytest.mark.parametrize(("precision", "offload"), [("fp32", False), exhaustive("bf16", False), slow("fp32", True)])
+def test_tied_copies_stay_bit_equal_when_the_order_of_a_sum_matters(precision, offload, corpus, trained, tmp_path):
     settings = ("parallel.pipeline=2", "batch.micro_size=2", f"train.precision={precision}")
+    settings += (f"parallel.offload={offload}",)
     record = functools.partial(record_weights_at_the_end, tmp_path)
     launch(*tiny("gpt", corpus, tmp_path / "run", *settings), ranks=6, before=record).ok()
     assert len({json.loads((tmp_path / f"{rank}.json").read_text())["embedding.tokens 0"] for rank in range(6)}) == 1

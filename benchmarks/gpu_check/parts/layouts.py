@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from benchmarks.gpu_check.checks import Check, CheckFailed, Figures
 from benchmarks.gpu_check.history import compare, require_applied, require_learning
-from benchmarks.gpu_check.parts.losses import MUON, compare_with_reference, reference_run, short_run
+from benchmarks.gpu_check.parts.losses import EXPERTS, MUON, compare_with_reference, reference_run, short_run
 from benchmarks.gpu_check.runs import Runs
+from benchmarks.gpu_check.sizes import Sizes
 
 ONE_GPU = {"zero2": ["parallel.zero=2"], "zero3": ["parallel.zero=3"], "offload": ["parallel.offload=true"]}
 
@@ -28,7 +29,15 @@ ON_RANKS = {
     "graphs": Layout(2, ("parallel.zero=1", "train.graphs=on")),
     "muon": Layout(2, ("parallel.zero=1",), (MUON,)),
     "all": Layout(8, ("parallel.tensor=2", "parallel.pipeline=2")),
+    "context": Layout(2, ("parallel.context=2",)),
+    "interleave": Layout(2, ("parallel.pipeline=2", "parallel.interleave=2")),
+    "expert": Layout(2, ("parallel.expert=2",), EXPERTS),
+    "expert-context-tensor": Layout(8, ("parallel.expert=2", "parallel.context=2", "parallel.tensor=2"), EXPERTS),
 }
+
+
+def preset_for(sizes: Sizes, layout: Layout) -> str:
+    return sizes.encoder if layout.variant == EXPERTS else sizes.layout_presets[0]
 
 
 def _layout(runs: Runs, preset: str, layout: str, *arguments: str) -> Figures:
@@ -83,8 +92,8 @@ def checks_on_one_gpu(runs: Runs) -> list[Check]:
 
 
 def checks_on_ranks(runs: Runs) -> list[Check]:
-    preset = runs.sizes.layout_presets[0]
+    presets = {layout: preset_for(runs.sizes, ON_RANKS[layout]) for layout in runs.sizes.nccl_layouts}
     return [
         Check(f"nccl/{preset}/{layout}", partial(_on_ranks, runs, preset, layout), shares_gpu=False)
-        for layout in runs.sizes.nccl_layouts
+        for layout, preset in presets.items()
     ]

@@ -1,6 +1,7 @@
 """Each preset's model learns through the Triton kernels as it does through the reference ops."""
 
 from functools import partial
+from pathlib import Path
 
 from benchmarks.gpu_check.checks import Check, Figures
 from benchmarks.gpu_check.history import History, compare, require_learning, require_sound
@@ -9,6 +10,7 @@ from benchmarks.gpu_check.runs import Runs
 PLAIN = ("train.graphs=off", "data.workers=0")
 """Turns off the fast paths that do not belong to a back end."""
 MUON = "optimizer.name=muon"
+EXPERTS = ("model.experts=4", "model.experts_per_token=2")
 _HIGH_RATE = 5e-4
 
 
@@ -30,7 +32,7 @@ def short_run(runs: Runs, preset: str) -> list[str]:
 
 def reference_run(runs: Runs, preset: str, *variant: str) -> History:
     """The short run on one GPU and the plain paths, which all other short runs of this variant must match."""
-    name = "-".join([preset, *(setting.rpartition("=")[2] for setting in variant), "reference"])
+    name = "-".join([preset, *(Path(setting.rpartition("=")[2]).name for setting in variant), "reference"])
     plain = (*PLAIN, *(["optimizer.muon_precision=fp32"] if MUON in variant else []))
     history = runs.once(name, lambda: runs.train(name, preset, "reference", *short_run(runs, preset), *plain, *variant))
     require_sound(history, runs.sizes.compared_steps)
