@@ -181,6 +181,26 @@ def test_a_layout_and_a_resume_on_another_equal_one_process(family, ranks, layou
     assert_same_run(out, alone(family))
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_experts_keep_their_balance_term_and_count_their_load_once(run):
+    outs = []
+    for settings in ((), ("batch.micro_size=4",)):
+        command, out = run("llama", "model.experts=4", "model.experts_per_token=2", *settings)
+        launch(*command).ok()
+        outs.append(out)
+    assert_same_run(*outs)
+    assert len(history(outs[0])[0]["loss_terms"]) > 1
+
+
+@pytest.mark.parametrize("precision", [exhaustive("bf16"), exhaustive("fp16")])
+def test_half_precision_gives_nearly_the_losses_of_fp32(precision, run, alone):
+    command, out = run("bert", f"train.precision={precision}", "batch.micro_size=4", "train.stop_at=3")
+    launch(*command, gpu=SimulatedGpu()).ok()
+    expected = [line["loss"] for line in history(alone("bert"))[:3]]
+    assert [line["loss"] for line in history(out)] == pytest.approx(expected, rel=0.03)
+
+
 @pytest.mark.parametrize(("ranks", "micro_size"), [slow(2, 2), exhaustive(1, 4)])
 def test_both_passes_are_replayed_as_cuda_graphs(ranks, micro_size, sources, tmp_path):
     """Every text is cut, so that all micro-batches have one shape."""
