@@ -4,6 +4,7 @@ In memory it stacks a layer's experts, and so do the entries. Its files have ten
 """
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -72,11 +73,13 @@ class _ExpertsAdapter(LlamaAdapter):
     def _pieces(self, scope: str, stacked: str, expert: int) -> list[str]:
         return [f"{scope}.{expert}.{matrix}.weight" for matrix in self.matrices[stacked]]
 
+    @abstractmethod
     def _own_settings(self, hf_config: HFConfig) -> dict[str, Any]:
-        raise NotImplementedError
+        """Its part of `from_hf_config`."""
 
+    @abstractmethod
     def _own_options(self, config: LlamaConfig) -> dict[str, Any]:
-        raise NotImplementedError
+        """Its part of `to_hf_config`."""
 
     def _unsupported(self, config: LlamaConfig) -> dict[str, object]:
         """The settings that it has no option for, and whether the model has each."""

@@ -1,4 +1,4 @@
-# OLMoE-1B-7B (Muennighoff et al., 2024), with our initial weights and without its last annealing.
+# OLMoE-1B-7B (Muennighoff et al., 2024), with our initial weights and without its last annealing. Needs 8 GPUs of 80 GB.
 model:
   {family: llama, layers: 16, width: 2048, heads: 16, ffn: 1024, qk_norm: across_heads, tied: false, dropout: 0.0,
    experts: 64, experts_per_token: 8, rescale_routing: false, balance_loss: 0.01, router_z_loss: 0.001}

@@ -79,5 +79,5 @@ class MixtureOfExperts(Branch):
         )
 
     def op_shapes(self, shapes: ops.OpShapes) -> ops.OpShapes:
-        own = {"ffn": self.local_inner, "activation": self.activation}
-        return replace(shapes, **own, gated=True, feed_forward_bias=False, experts=self.experts)
+        gated = replace(shapes, activation=self.activation, gated=True, feed_forward_bias=False)
+        return replace(gated, ffn=self.local_inner, experts=self.experts)
