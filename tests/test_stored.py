@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from maskwork.batch import Example, Tokens
+from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.training.lane_state import LaneState
 from tests.corpus import FAMILIES
@@ -97,6 +98,20 @@ def test_a_corpus_of_chats(tmp_path, monkeypatch, cli):
     assert first == {"text": text, "replies": ["It is 0.<|end|>"]}
     shown = cli("data", "preview", "gpt-tiny", "data.train=corpus", "data.seq_len=64", "batch.global_size=2", "--json")
     assert all(re.fullmatch(r"(It is \d+\.<\|end\|>)+", row["predicts"]) for row in json.loads(shown.out)["examples"])
+
+
+def test_a_corpus_that_was_deduplicated_and_appended_to(tmp_path, monkeypatch, cli):
+    """It is of format 4. Its signatures still find copies."""
+    work_in_a_copy("appended", tmp_path, monkeypatch)
+    corpus = Corpus("corpus")
+    assert cli("data", "verify", "corpus").status == 0 and corpus.after(0).manifest.documents == 6
+    origins = [origin for *_, origin in corpus.origins(0, corpus.manifest.tokens)]
+    assert origins == [("first.jsonl", f"page-{n}") for n in range(6)] + [("second.txt", f"line {n}") for n in (1, 2)]
+    texts = [json.loads(line)["text"] for line in cli("data", "dump", "corpus").out.splitlines()]
+    Path("third.txt").write_text(f"{texts[0]}\n{texts[-1].upper()}\nSomething new.\n")
+    flags = ("--documents", "line", "--append", "--deduplicate", "near", "--json")
+    counts = json.loads(cli("data", "prepare", "third.txt", "--out", "corpus", *flags).out)
+    assert counts["documents"] == 9 and counts["dropped"]["near copy"] == {"third.txt": 1}
 
 
 def test_a_stored_run_and_its_export_are_scored_on_the_text_that_it_held_out(tmp_path, monkeypatch, cli):

@@ -17,6 +17,7 @@ from maskwork.io.object_store import ObjectStore
 from tests.corpus import documents, tiny
 from tests.data_pipeline.prepare.support import contents, dropped, dumped, pages, write
 from tests.data_pipeline.support import offsets_in
+from tests.marks import exhaustive
 from tests.ranks import assert_same_run, history, launch
 
 STORED = Path(__file__).parents[2] / "stored"
@@ -53,6 +54,24 @@ def test_copies_of_what_the_corpus_has_go(first, prepare, tmp_path, small):
     assert sum(sum(by_source.values()) for by_source in counts["dropped"].values()) == len(reasons)
 
 
+def test_no_near_copy_crosses_the_split(prepare, tmp_path):
+    def pages_on_both_sides(folder):
+        corpus = Corpus(folder)
+        starts = np.concatenate([batch.bounds[:, 0] for batch in documents_of(corpus)])
+        sides = {
+            (text[-99:], side)
+            for text, side in zip(dumped(folder), split_of(corpus).training.holds(starts), strict=True)
+        }
+        return len(sides) - len({page for page, _ in sides})
+
+    first = write(tmp_path / "a.jsonl", [f"{word} {page}" for word in ("One", "Two") for page in pages(30)])
+    later = write(tmp_path / "b.jsonl", [f"Three {page}" for page in pages(31)])
+    for kind in ("exact", "near"):
+        for inputs in ((first,), (later, "--append")):
+            prepare(*inputs, "--deduplicate", kind, "--valid-fraction", 0.2, out=tmp_path / kind)
+    assert pages_on_both_sides(tmp_path / "near") == 0 < pages_on_both_sides(tmp_path / "exact")
+
+
 def test_exact_copies_are_found_in_shards_that_do_not_give_their_text_back(prepare, tmp_path):
     tokenizer = Tokenizer(models.WordPiece({"[UNK]": 0, "one": 1, "two": 2, ".": 3}, unk_token="[UNK]"))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
@@ -79,6 +98,7 @@ def die_before_the_manifest(rank):
     )
 
 
+@pytest.mark.slow
 def test_a_killed_append_loses_nothing(prepare, cli, tmp_path):
     out, old = tmp_path / "out", pages(20)
     prepare(write(tmp_path / "a.jsonl", old))
@@ -125,7 +145,7 @@ def test_new_lanes_read_the_rest_of_the_epoch_and_all_the_new_text_once(share_re
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("names_a_set", [False, True])
+@pytest.mark.parametrize("names_a_set", [False, exhaustive(True)])
 def test_a_run_goes_on_unchanged_until_an_amendment(names_a_set, prepare, cli, tmp_path):
     out, run, held = tmp_path / "out", tmp_path / "run", tmp_path / "held"
     prepare(write(tmp_path / "a.jsonl", documents()[:20]))

@@ -6,6 +6,9 @@ import json
 import os
 import shutil
 import signal
+import socket
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -78,6 +81,7 @@ def make_all_small(rank):
     make_small()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["matching", "tokenising"])
 def test_a_killed_job_resumes_by_task_and_only_as_it_was(stage, crawl, expected, corpus, prepare, cli, tmp_path):
     command = ("data", "prepare", *crawl, "--tokenizer", corpus, "--out", tmp_path / "out")
@@ -93,6 +97,7 @@ def test_a_killed_job_resumes_by_task_and_only_as_it_was(stage, crawl, expected,
     assert kept == {path: path.stat().st_mtime_ns for path in files} != {} and contents(tmp_path / "out") == expected
 
 
+@pytest.mark.slow
 def test_an_indexed_task_stands_in_for_one_that_has_died(crawl, expected, corpus, prepare, tmp_path, monkeypatch):
     command = ("data", "prepare", *crawl, "--tokenizer", corpus, "--out", tmp_path / "out", "--shard", "1/2")
     assert launch(*command, before=functools.partial(small_and_killed, "scanning")).status == -signal.SIGKILL
@@ -172,20 +177,6 @@ def signed_url(tmp_path):
         server.shutdown()
 
 
-def check_slurm(url, corpus, prepare, cli, tmp_path, monkeypatch):
-    (tmp_path / "a folder").mkdir()
-    monkeypatch.chdir(tmp_path / "a folder")
-    prepare(url, "--deduplicate", "exact", out=tmp_path / "plain")
-    ended = cli(
-        "data", "prepare", url, "--deduplicate", "exact", "--tokenizer", corpus, "--out", "out", "--executor=slurm"
-    )
-    assert ended.status == 0 and contents(Path("out")) == contents(tmp_path / "plain"), ended.err
-    written = [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
-    assert not any(b"hunter2" in content for content in [*written, (ended.out + ended.err).encode()])
-    scripts = [path.read_text() for path in Path().rglob("*.slurm")]
-    assert len(scripts) == 4 and all("#SBATCH --array=0-0%256" in script for script in scripts)
-
-
 @pytest.mark.slow
 def test_the_scripts_that_slurm_gets(signed_url, corpus, prepare, cli, tmp_path, monkeypatch):
     """A stand-in for sbatch runs each script, as the only job of its array."""
@@ -195,7 +186,82 @@ def test_the_scripts_that_slurm_gets(signed_url, corpus, prepare, cli, tmp_path,
         (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{line}\n")
         (tmp_path / "bin" / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-    check_slurm(signed_url, corpus, prepare, cli, tmp_path, monkeypatch)
+    (tmp_path / "a folder").mkdir()
+    monkeypatch.chdir(tmp_path / "a folder")
+    prepare(signed_url, "--deduplicate", "exact", out=tmp_path / "plain")
+    ended = cli(
+        "data",
+        "prepare",
+        signed_url,
+        "--deduplicate",
+        "exact",
+        "--tokenizer",
+        corpus,
+        "--out",
+        "out",
+        "--executor=slurm",
+    )
+    assert ended.status == 0 and contents(Path("out")) == contents(tmp_path / "plain"), ended.err
+    written = [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
+    assert not any(b"hunter2" in content for content in [*written, (ended.out + ended.err).encode()])
+    scripts = [path.read_text() for path in Path().rglob("*.slurm")]
+    assert len(scripts) == 4 and all("#SBATCH --array=0-0%256" in script for script in scripts)
+
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=16000
+PartitionName=main Nodes=ALL Default=YES
+"""
+WITH_SLURM = """
+set -e
+ip link set lo up
+ip address add 127.0.0.2/8 dev lo  # With 127.0.0.1 alone, getaddrinfo says that there is no IPv4.
+mungekey --create --keyfile munge.key
+munged --force --key-file="$PWD/munge.key" --socket="$PWD/munge.socket" --pid-file="$PWD/munge.pid" \\
+    --log-file="$PWD/munge.log" --seed-file="$PWD/munge.seed"
+slurmctld -D 2>slurmctld.log &
+slurmd -D 2>slurmd.log &
+timeout 60 bash -c 'until sinfo 2>/dev/null | grep -q idle; do sleep 1; done'
+cd "a folder"
+"$@"
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_on_a_real_slurm(corpus, prepare, tmp_path, monkeypatch):
+    """It has namespaces of its own: there it can listen only on loopback, and its daemons end with the command."""
+    alone = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    if not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "ip"))) or subprocess.call([*alone, "true"]):
+        pytest.skip("Slurm is not installed, or this user cannot make namespaces")
+    for number in range(2):
+        write(tmp_path / "in" / f"{number}.jsonl", pages(9, seed=number) + pages(3))
+    for name in ("state", "spool", "a folder"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(host=socket.gethostname().split(".")[0], folder=tmp_path))
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    monkeypatch.setattr("maskwork.data_pipeline.prepare.parts.PART_BYTES", 1)
+    prepare(*(job := (tmp_path / "in", "--deduplicate", "near")), out=tmp_path / "plain")
+    program = "import maskwork.data_pipeline.prepare.parts as p, maskwork.launcher.cli as c; p.PART_BYTES = 1; c.main()"
+    command = ["data", "prepare", *job, "--tokenizer", corpus, "--out", "out", "--executor", "slurm"]
+    on_slurm = [*alone, "bash", "-c", WITH_SLURM, "bash", sys.executable, "-c", program, *command]
+    subprocess.run(on_slurm, cwd=tmp_path, check=True, timeout=500)
+    assert contents(tmp_path / "a folder" / "out") == contents(tmp_path / "plain")
+    assert len(list(tmp_path.glob("a folder/slurm_logs/*/*.out"))) == 2 + 1 + 1 + 2
 
 
 def test_the_kubernetes_job_runs_as_written(corpus, cli, tmp_path):
