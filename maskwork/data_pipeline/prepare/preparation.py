@@ -140,7 +140,7 @@ class Preparation:
         block_tokens = self._block_tokens()
         if not (store.remote or is_shared):
             held.enter_context(lock_folder(Path(store.root) if isinstance(self.out, str) else self.out))
-        corpus = Corpus(self.out) if store.has(MANIFEST) else None
+        corpus = Corpus(self.out) if (manifest := store.get(MANIFEST)) else None
         if corpus and is_finished(folder, corpus):
             logger.info(f"{self.out} has {self._names()} already.")
             return _Begun(block_tokens, corpus.manifest, is_finished=True)
@@ -149,6 +149,8 @@ class Preparation:
         if corpus:
             self._check_appending(corpus, block_tokens)
         self._claim(folder, corpus)
+        if store.get(MANIFEST) != manifest and not self._finished(folder):  # A store has no locks.
+            raise UserError(f"Another job has just changed {self.out}. Run this command again.")
         if not (corpus or store.has(folder.work("begun"))):
             store.put(TOKENIZER, (self._given or self._trained_tokenizer()).description.encode())
             folder.write("begun", b"")

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from enum import StrEnum
 from itertools import groupby
 from operator import itemgetter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -143,7 +143,7 @@ def prepare(
         segmenter,
         applies_chat_template=not no_chat_template,
         keeps_special=keep_special_tokens,
-        curation=Curation(deduplicate and deduplicate.value, benchmarks, filters or ()),
+        curation=Curation(cast(Any, deduplicate and deduplicate.value), benchmarks, filters or ()),
         appends=append,
     )
     if not (manifest := job.run(runner)):

@@ -77,6 +77,15 @@ def test_indexed_tasks_at_once_train_one_tokenizer(crawl, prepare, tmp_path):
     assert contents(tmp_path / "out") == contents(tmp_path / "plain")
 
 
+@pytest.mark.slow
+def test_under_mpi(crawl, expected, corpus, tmp_path):
+    program = f"from {make_small.__module__} import *; from maskwork.launcher.cli import main; make_small(); main()"
+    command = ("data", "prepare", *crawl, "--tokenizer", corpus, "--out", tmp_path / "out")
+    mpirun = (Path(sys.executable).with_name("mpirun"), "-n", "3", sys.executable, "-c", program)
+    subprocess.run([*mpirun, *command], cwd=Path(__file__).parents[3], check=True, timeout=200)
+    assert contents(tmp_path / "out") == expected
+
+
 def make_all_small(rank):
     make_small()
 

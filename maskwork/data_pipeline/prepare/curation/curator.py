@@ -69,7 +69,7 @@ class Verdicts(NamedTuple):
             if piece.opens and piece.text:
                 assert piece.origin
                 if not (verdict := next(verdicts, None)):
-                    raise UserError(f"{piece.origin.file} has changed while it was read. Prepare it anew.")
+                    raise self._changed(part)
                 dropped, changed = verdict
                 is_kept = not (dropped or changed)
                 if dropped:
@@ -78,6 +78,12 @@ class Verdicts(NamedTuple):
                     yield from pieces_of([changed], piece.origin)
             if is_kept or not piece.text:
                 yield piece
+        if next(verdicts, None):
+            raise self._changed(part)
+
+    def _changed(self, part: int) -> UserError:
+        first = self.job.parts[part][0].name
+        return UserError(f"{first}, or a file after it, has changed since it was scanned. Prepare the text anew.")
 
     def _of_part(self, part: int) -> Iterator[tuple[tuple[str, str] | None, str | None]]:
         folder = self.job.folder
