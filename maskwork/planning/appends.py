@@ -21,10 +21,11 @@ def paths_to_read(recipe: Recipe) -> list[str]:
     return [source.path for source in (*sources_of(recipe.to_come), *scored)]
 
 
-def with_appends(recipe: Recipe, run: StoredRun | None, versions: Versions) -> Recipe:
+def with_appends(recipe: Recipe, run: StoredRun | None, versions: Versions, repeats: bool = False) -> Recipe:
     """The recipe with the version of each corpus that has several: for a new run the latest, and else the run's own.
 
-    `--amend` moves the phases to come on to the latest, but never the past or the sets of `data.valid`.
+    `--amend` moves the phases to come on to the latest, but never the past or the sets of `data.valid`. A new run
+    that `repeats` another, from that one's config.yaml, reads none of the appends that the file does not record.
     """
     if not (versions := {path: each for path, each in versions.items() if len(each) > 1}):
         return recipe
@@ -32,10 +33,13 @@ def with_appends(recipe: Recipe, run: StoredRun | None, versions: Versions) -> R
     takes_up = is_amended and recipe.first.data.take_up_appends
     unread: dict[str, None] = {}
 
+    def to_begin_with(source: SourceConfig) -> int:
+        return 0 if repeats and not run else len(versions[source.path]) - 1
+
     def to_train_on(source: SourceConfig) -> int:
         latest, own = len(versions[source.path]) - 1, _read_so_far(source.path, versions[source.path], run)
         if own is None or source.appends not in (None, own):
-            return latest if source.appends is None else source.appends
+            return to_begin_with(source) if source.appends is None else source.appends
         if own < latest and not takes_up:
             unread[source.changed(appends=None).origin] = None
         return latest if takes_up else own
@@ -44,7 +48,7 @@ def with_appends(recipe: Recipe, run: StoredRun | None, versions: Versions) -> R
         if source.path not in versions or source.appends is not None:
             return source
         own = _recorded(source.path, run.first.data.valid.values() if run else ())
-        return source.changed(appends=len(versions[source.path]) - 1 if own is None else own)
+        return source.changed(appends=to_begin_with(source) if own is None else own)
 
     def pinned(phase: Phase[Config], is_past: bool) -> Phase[Config]:
         data = phase.config.data

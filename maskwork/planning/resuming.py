@@ -38,6 +38,8 @@ Values = dict[str, Any]
 
 _FILE, _FROM_THE_START = -2, -1
 """Where a file's keys, and those that the first command gave, lie among the steps at which phases begin."""
+_LATER_SOURCE_KEYS = ("negatives", "appends")
+"""Checkpoints hold digests from before a source had these. So they count in a digest only where they are set."""
 
 
 def resumed_values(command: Command, run: StoredRun) -> Values:
@@ -129,7 +131,12 @@ class _Resume:
 
     def courses(self, phases: Sequence[Phase[Config]]) -> list[tuple[int, Values]]:
         """For each phase, its start and by dotted key all that a phase can change."""
-        return [(phase.start, self._by_key(phase.config.model_dump(mode="json"))) for phase in phases]
+        courses = [(phase.start, self._by_key(phase.config.model_dump(mode="json"))) for phase in phases]
+        for source in (source for _, values in courses for source in values["data.train"]):
+            for key in _LATER_SOURCE_KEYS:
+                if not source[key]:
+                    del source[key]
+        return courses
 
     def digest(self, key: str, courses: Sequence[tuple[int, Values]]) -> str:
         """Of a given value, of the file's value that it replaces, and of the key's whole course in the run."""

@@ -69,17 +69,17 @@ def prepare_inputs(
     resumed: ModelTokenizer | None,
     cache: Path,
     collective: Collective,
+    repeats: bool = False,
 ) -> tuple[Recipe, TrainingInputs]:
     """The inputs of pretraining, and the recipe with what only they can tell: its vocabulary, and where sources lie.
 
     Rank 0 prepares raw text into `cache` while the others wait. Only it has the `resumed` run's tokenizer. Of the
-    phases that have ended, only validation needs any text.
+    phases that have ended, only validation needs any text. `repeats` is as for `with_appends`.
     """
     stored, on_all, on_rank0 = facts.stored, collective.run_on_all, collective.run_on_rank0
     pairs = on_rank0(lambda: _pairs(recipe.first))
-    recipe = with_appends(
-        recipe, stored, on_rank0(lambda: versions_of(paths_to_read(recipe), recipe.first.data.storage))
-    )
+    versions = on_rank0(lambda: versions_of(paths_to_read(recipe), recipe.first.data.storage))
+    recipe = with_appends(recipe, stored, versions, repeats)
     text = on_rank0(lambda: prepare_text(recipe, recipe.to_come, initial_model, resumed, cache))
     tokenizer, completed = text.tokenizer, on_all(lambda: with_tokenizer(recipe, text, facts))
 

@@ -40,6 +40,7 @@ from maskwork.planning.recipe import Recipe
 from maskwork.planning.resolve import resolve, resolve_task
 from maskwork.planning.resuming import log_kept, record_of
 from maskwork.planning.run_plan import RunPlan, plan_run
+from maskwork.runs.upgrade import is_stored
 from maskwork.runs.writer import RunWriter
 from maskwork.steps.registry import build_step
 from maskwork.training.checkpointer import CheckpointManager
@@ -121,7 +122,10 @@ def _pretrain(
             log_kept(command, facts.stored, recipe)
         digests = teacher_record(teacher, facts.stored, collective) if teacher else {}
         # 4. Prepare the data, which gives the vocabulary.
-        final, inputs = prepare_inputs(recipe, facts, initial_model, writer.tokenizer(), writer.files.data, collective)
+        repeats = is_stored(command.file) and "train" not in command.arguments.get("data", {})
+        final, inputs = prepare_inputs(
+            recipe, facts, initial_model, writer.tokenizer(), writer.files.data, collective, repeats
+        )
         digests |= {**inputs.digests, **record_of(command, facts.stored, final)}
         inputs = replace(inputs, digests=digests, teacher=teacher)
         # 5. Plan the run for the devices, and train.
