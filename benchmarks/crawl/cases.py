@@ -8,7 +8,7 @@ import string
 import time
 from contextlib import contextmanager
 
-from maskwork.data_pipeline.prepare.curation.curator import Curation
+from maskwork.data_pipeline.prepare.curation.options import Curation
 from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.prepare.stages import Executor
 from maskwork.data_pipeline.readers import ReadOptions, find_inputs, read_pieces

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.overlap import NOTABLE_SHARE, Found, among, trained_on
 from maskwork.data_pipeline.prepare.appending import next_version, with_counts
-from maskwork.data_pipeline.prepare.curation.signatures import Signatures
 from maskwork.data_pipeline.prepare.job import Job
 from maskwork.data_pipeline.prepare.job_folder import JobFolder
 from maskwork.data_pipeline.prepare.parts import DROPPED, Receipt, Tally, dropped_name
@@ -29,6 +29,9 @@ from maskwork.data_pipeline.split import Split, split_by_content, split_of, with
 from maskwork.data_pipeline.survey import PHRASE_TOKENS
 from maskwork.data_pipeline.tokenizer.model_tokenizer import CONVENTIONS
 from maskwork.errors import UserError
+
+if TYPE_CHECKING:
+    from maskwork.data_pipeline.prepare.curation.signatures import Signatures
 
 BAD_RECORDS = "bad-records.txt"
 _MOST_SOURCES = 1000
@@ -58,7 +61,7 @@ class Finisher:
     """By part."""
     valid_fraction: float
     deduplicated: Deduplication | None
-    signatures: Signatures | None
+    signatures: "Signatures | None"
     described: str
     """The input, for messages."""
     is_for_training: bool

@@ -10,17 +10,19 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import Field
 
-from maskwork.data_pipeline.prepare.curation.curator import Verdicts
 from maskwork.data_pipeline.prepare.job import Job
 from maskwork.data_pipeline.prepare.stages import OnProgress, Task
 from maskwork.data_pipeline.prepare.text_tokenizer import Tokenized
 from maskwork.data_pipeline.readers import BadRecord, InputFile, Origin, Piece
 from maskwork.data_pipeline.shard_format import Chats, Pairs, Shard, ShardWriter, index_name, origins_name, survey_name
 from maskwork.io.manifest import VersionedModel
+
+if TYPE_CHECKING:
+    from maskwork.data_pipeline.prepare.curation.curator import Verdicts
 
 DROPPED = "dropped"
 PART_BYTES = 256 << 20
@@ -98,7 +100,7 @@ class PartWriter:
     """Reads the files of a part, and writes its shards. Those that an earlier try finished are kept."""
 
     job: Job
-    verdicts: Verdicts | None
+    verdicts: "Verdicts | None"
 
     def write(self, task: Task, on_progress: OnProgress) -> bytes:
         """Returns the part's tally. Of several tasks that read a part, the first lists what is left out."""

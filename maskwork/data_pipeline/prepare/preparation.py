@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.data_pipeline.prepare.appending import check_alike, tokenizer_for
-from maskwork.data_pipeline.prepare.curation.curator import Curation, Curator
+from maskwork.data_pipeline.prepare.curation.options import Curation
 from maskwork.data_pipeline.prepare.finishing import Finisher, clean_up, is_finished
 from maskwork.data_pipeline.prepare.job import Job, reading
 from maskwork.data_pipeline.prepare.job_folder import JobFolder
@@ -89,7 +89,11 @@ class Preparation:
             return manifest
 
     def _run_stages(self, job: Job, executor: Executor) -> CorpusManifest | None:
-        verdicts = Curator(job, self.curation).run(executor) if self.curation else None
+        verdicts = None
+        if self.curation:
+            from maskwork.data_pipeline.prepare.curation.curator import Curator
+
+            verdicts = Curator(job, self.curation).run(executor)
         stage = Stage(
             "Tokenising", job.folder, job.tasks(executor.workers), PartWriter(job, verdicts).write, is_last=True
         )

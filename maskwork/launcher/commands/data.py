@@ -112,7 +112,7 @@ def prepare(
     as_json: JsonOption = False,
 ) -> None:
     """Tokenise text into WebDataset shards. Under mpirun, the processes share the work."""
-    from maskwork.data_pipeline.prepare.curation.curator import Curation
+    from maskwork.data_pipeline.prepare.curation.options import Curation
     from maskwork.data_pipeline.prepare.preparation import Preparation
     from maskwork.data_pipeline.prepare.text_tokenizer import ChineseSegmenter
     from maskwork.data_pipeline.readers import ReadOptions, find_inputs

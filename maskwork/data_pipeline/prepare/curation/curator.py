@@ -8,7 +8,7 @@ Parts and segments follow from the input alone, and so does the result.
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
@@ -22,11 +22,12 @@ from maskwork.data_pipeline.prepare.curation.benchmarks import Benchmarks
 from maskwork.data_pipeline.prepare.curation.clusters import EXACT_COPY, Clusters, links_of
 from maskwork.data_pipeline.prepare.curation.filters import Filters
 from maskwork.data_pipeline.prepare.curation.keys import CELLS, read_keys, stored_keys
+from maskwork.data_pipeline.prepare.curation.options import Curation
 from maskwork.data_pipeline.prepare.curation.scanning import Findings, Scanner, segments_of
 from maskwork.data_pipeline.prepare.curation.signatures import Signatures, keys_name, sign
 from maskwork.data_pipeline.prepare.job import Job, Rebuilt
 from maskwork.data_pipeline.prepare.stages import Executor, OnProgress, Stage, Task
-from maskwork.data_pipeline.readers import InputFile, Origin, Piece
+from maskwork.data_pipeline.readers import Origin, Piece
 from maskwork.data_pipeline.readers.documents import pieces_of
 from maskwork.data_pipeline.shard_format import Deduplication, Shard
 from maskwork.errors import UserError
@@ -34,23 +35,6 @@ from maskwork.errors import UserError
 BUCKET_KEYS = 1 << 20
 _KEYS_PER_REQUEST = 512
 """A bucket takes a few keys from every file. In a huge corpus it grows, so that requests do not grow as the square."""
-
-
-@dataclass(frozen=True)
-class Curation:
-    """What the user has asked to drop."""
-
-    deduplicate: Deduplication | None = None
-    benchmarks: Sequence[InputFile] = ()
-    filters: Sequence[str] = ()
-    """Each as `module:NAME`."""
-
-    def __bool__(self) -> bool:
-        return bool(self.deduplicate or self.benchmarks or self.filters)
-
-    @property
-    def description(self) -> str:
-        return f"{self.deduplicate} {list(self.benchmarks)} {self.filters and Filters(self.filters).description}"
 
 
 class Verdicts(NamedTuple):
