@@ -9,6 +9,4 @@ data: {train: texts/, seq_len: 64}  # The tokenizer is the teacher's.
 batch: {global_size: 16}
 optimizer: {lr: 2.0e-3, warmup: 20}
 train: {steps: 500}
-phases:
-  - {after_step: 400, teacher: {weight: 0}}  # It ends on the labels alone, and the teacher no longer runs.
 out: runs/student

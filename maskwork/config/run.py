@@ -16,10 +16,10 @@ from pydantic import (
 
 from maskwork.config.data import DataConfig, ObjectiveConfig, StepConfig
 from maskwork.config.model import ModelConfig, ModelSettings
+from maskwork.config.networks import TeacherSettings
 from maskwork.config.optimizer import OptimizerConfig, OptimizerSettings
 from maskwork.config.section import Key, Section, properties_in
 from maskwork.config.task import AttackConfig, HardenConfig, TaskConfig
-from maskwork.config.teacher import TeacherSettings
 from maskwork.config.training import BatchConfig, CheckpointConfig, MonitoringConfig, ParallelConfig, TrainConfig
 
 PHASE_SECTIONS = ("data", "batch", "objective", "model", "optimizer", "train", "teacher")

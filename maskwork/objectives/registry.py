@@ -16,7 +16,7 @@ from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObject
 from maskwork.objectives.copies.block_diffusion import BlockDiffusion, BlockDiffusionSettings
 from maskwork.objectives.copies.pseudo_masks import PseudoMaskedLm, PseudoMaskedSettings
 from maskwork.objectives.custom import CustomObjective, declared_tokens
-from maskwork.objectives.replaced_tokens import REPLACED_TOKENS, ReplacedSettings
+from maskwork.objectives.replaced_tokens import ReplacedSettings
 from maskwork.rows import RowFormat
 
 
@@ -68,7 +68,7 @@ OBJECTIVES = {
     "masked_diffusion": ObjectiveSpec("cloze", diffusion.DiffusionSettings, diffusion.MaskedDiffusion, _CLOZE_TOKENS),
     "block_diffusion": ObjectiveSpec("cloze", BlockDiffusionSettings, BlockDiffusion, _CLOZE_TOKENS),
     "pseudo_masked_lm": ObjectiveSpec("cloze", PseudoMaskedSettings, PseudoMaskedLm, (*_CLOZE_TOKENS, "pseudo")),
-    REPLACED_TOKENS: ObjectiveSpec("cloze", ReplacedSettings, cloze.PackedCloze, _CLOZE_TOKENS),
+    "replaced_tokens": ObjectiveSpec("cloze", ReplacedSettings, cloze.PackedCloze, _CLOZE_TOKENS),
     "causal_lm": ObjectiveSpec("causal", Section, causal.CausalLm, ("eos",)),
     "fill_in_the_middle": ObjectiveSpec(
         "causal", infilling.InfillingSettings, infilling.FillInTheMiddle, ("eos", "fim")

@@ -11,9 +11,9 @@ from typing import Any
 
 from maskwork.config import Config, Key, ModelConfig, Settings, set_defaults, validate
 from maskwork.config.loading import Command, extended
+from maskwork.config.networks import OpenedTeacher
 from maskwork.config.phases import Phase, distinct, in_force, phases_of
 from maskwork.config.run import properties_of
-from maskwork.config.teacher import OpenedTeacher
 from maskwork.config.training import settled_precision
 from maskwork.errors import AnotherRun, UserError
 from maskwork.objectives.estimates import expected_choices
@@ -30,8 +30,9 @@ from maskwork.planning.facts import Facts, InitialModel, StoredRun, TeacherModel
 from maskwork.planning.limits import check_limits
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.resuming import resumed_values
+from maskwork.planning.step_objectives import check_step_and_objectives
 from maskwork.steps.implied import pretraining_head
-from maskwork.steps.registry import check_step, checked_step
+from maskwork.steps.registry import checked_step
 
 NO_RUN = Path("<no run>")
 """The `out` of a command that only looks at settings or at a model. Nothing is read or written there."""
@@ -63,7 +64,7 @@ def resolve(command: Command, facts: Facts, defaults: Mapping[str, Any] | None =
     phases = [phase.map(as_embedder) for phase in with_defaults(written, initial, stored)]
     _check_family_keys_vary(settings, type(phases[0].config.model))
     recipe = _for_this_job(_with_heads(phases, step), facts).map(lambda phase: _with_teacher(phase, facts.teacher))
-    check_step([phase.config for phase in recipe.phases])
+    check_step_and_objectives([phase.config for phase in recipe.phases])
     return recipe
 
 

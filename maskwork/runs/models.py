@@ -14,6 +14,7 @@ from maskwork.checkpoint.training_record import TrainingRecord
 from maskwork.checkpoint.weights import AveragedWeights, InScoreUnits, Weights
 from maskwork.config import Settings, validate
 from maskwork.config.model import ORIGIN_KEYS
+from maskwork.config.networks import GENERATOR, GeneratorSettings
 from maskwork.config.phases import in_force, phases_of
 from maskwork.config.urls import is_url
 from maskwork.data_pipeline.tokenizer.loading import has_tokenizer
@@ -27,7 +28,6 @@ from maskwork.io.object_store import ObjectStore
 from maskwork.io.storage import StorageError
 from maskwork.models import build_model, resolve_model
 from maskwork.models.forward_context import MAIN
-from maskwork.objectives.replaced_tokens import GENERATOR, ReplacedSettings
 from maskwork.planning.recipe import is_causal_at
 from maskwork.runs.directory import CheckpointDir, open_checkpoint, verified
 from maskwork.runs.layout import CHECKPOINTS, MANIFEST, SOURCE_FILES, split_checkpoint_url
@@ -244,7 +244,7 @@ def _from_checkpoint(name: str, checkpoint: Checkpoint, family: str | None) -> S
     weights: Weights = PrefixedReader(checkpoint, "weights")
     if config.regresses and run_config.task and run_config.task.score_units:
         weights = InScoreUnits(weights, *run_config.task.score_units)
-    if replacing := ReplacedSettings.of(run_config.objective):
+    if replacing := GeneratorSettings.of(run_config.objective):
         weights = Summed(weights, replacing.added_to)
     specs = build_model(config).params.specs
     folder, training = _tokenizer_folder(checkpoint), TrainingRecord.of_run(phases, progress)

@@ -3,24 +3,22 @@
 The teacher runs first, as far as its output layer. The student's head then makes both models' logits, chunk by chunk.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
 from maskwork.config import Config, ModelConfig
-from maskwork.config.teacher import OpenedTeacher, TeacherSettings
+from maskwork.config.networks import OpenedTeacher, TeacherSettings
 from maskwork.errors import UserError
 from maskwork.model_parallel.vocab_parallel import TeacherOutput
-from maskwork.models import ForwardContext, build_model, get_model_spec
+from maskwork.models import ForwardContext, build_model
 from maskwork.models.forward_context import TEACHER
 from maskwork.models.layers.base import States
 from maskwork.models.layers.cost import Workload
 from maskwork.models.layers.heads import Head, LanguageHead
 from maskwork.models.losses import DISTILLATION, TARGET, LossTerm
 from maskwork.models.model import Network, Output
-from maskwork.objectives.estimates import expected_choices
-from maskwork.objectives.registry import OBJECTIVES, parts_of, run_objectives
 from maskwork.steps.step import Engine, Step
 
 
@@ -36,8 +34,6 @@ class Distillation(Step):
             raise UserError("Only `train` distils, on an objective that predicts tokens. Leave `teacher` out.")
         if isinstance(first.teacher, OpenedTeacher):
             _check_heads(first.model, first.teacher)
-            for phase in phases:
-                _check_reads_the_rows(phase, first.teacher)
 
     def begin_phase(self, config: Config) -> None:
         assert config.teacher
@@ -99,32 +95,3 @@ def _check_heads(student: ModelConfig, teacher: OpenedTeacher) -> None:
                 f"{who} (family {config.family}, head {config.head}) has no softmax over its tokenizer's tokens, which "
                 "distillation compares. Choose a pretrained language model, or leave `teacher` out."
             )
-
-
-def _check_reads_the_rows(phase: Config, teacher: OpenedTeacher) -> None:
-    """The teacher is given the student's rows, and must predict the same token at each of their targets."""
-    name, shape, length = teacher.model, teacher.shape, phase.data.seq_len
-    if length > (shape.max_positions or length):
-        raise UserError(f"The teacher {name} has {shape.max_positions} positions. Lower data.seq_len from {length}.")
-    if get_model_spec(shape.family).encoder_decoder != get_model_spec(phase.model.family).encoder_decoder:
-        raise UserError(f"Of the teacher {name} and this run's model, one has an encoder and a decoder. Both must.")
-    if any(source.input for source in phase.data.train) and type(shape.rows) is not type(phase.model.rows):
-        raise UserError(f"The teacher {name} lays a supervised source out otherwise. Choose one of the run's kind.")
-    try:
-        expected_choices(phase.changed(model=shape))
-    except UserError as error:
-        raise UserError(f"The teacher {name} cannot read this run's rows. {error}") from None
-    learned = _next_token(teacher.objectives).values() if teacher.objectives else [shape.is_causal]
-    for objective, is_next in _next_token(str(part.name) for part in parts_of(run_objectives(phase))).items():
-        if learned and is_next not in learned:
-            places = ("the token that is hidden at a place", "the token after a place")
-            raise UserError(
-                f"The objective {objective} predicts {places[is_next]}, but the teacher {name} predicts "
-                f"{places[not is_next]}. Choose a teacher that was trained on an objective of this kind."
-            )
-
-
-def _next_token(objectives: Iterable[str]) -> dict[str, bool]:
-    """For the built-in ones among these objectives, whether a prediction is read before its token."""
-    known = (name for name in objectives if name in OBJECTIVES)
-    return {name: OBJECTIVES[name].makes == "causal" or name == "masked_next_token" for name in known}

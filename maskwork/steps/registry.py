@@ -8,7 +8,7 @@ from maskwork.config.data import StepConfig
 from maskwork.errors import UserError, did_you_mean
 from maskwork.io.users_code import import_users_code
 from maskwork.models import Model
-from maskwork.steps.implied import check_one_step, implied_step
+from maskwork.steps.implied import implied_step
 from maskwork.steps.step import Step
 
 STEPS = {"plain": "maskwork.steps.step:Step"}
@@ -22,7 +22,6 @@ def checked_step(config: StepConfig) -> StepConfig:
 
 def check_step(phases: Sequence[Config]) -> None:
     """Refuse a run whose phases its step cannot train."""
-    check_one_step(phases)
     kind, _ = _step_of(phases[0])
     kind.check(phases)
 

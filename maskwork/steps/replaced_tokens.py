@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskwork.config import Config, ModelConfig
+from maskwork.config.networks import GENERATOR, GeneratorSettings
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models import ForwardContext, Model, build_model, get_model_spec
@@ -22,14 +23,13 @@ from maskwork.models.layers.embeddings import TokenEmbedding
 from maskwork.models.layers.heads import Head, LanguageHead
 from maskwork.models.losses import LossTerm
 from maskwork.models.model import Network, Output
-from maskwork.objectives.replaced_tokens import GENERATOR, ReplacedSettings
 from maskwork.steps.step import Engine, Step
 
 
 class ReplacedTokens(Step):
     """The step of the objective `replaced_tokens`. The term `target` is the generator's."""
 
-    objective: ReplacedSettings
+    objective: GeneratorSettings
     _generator: ModelConfig
 
     @classmethod
@@ -98,14 +98,14 @@ class ReplacedTokens(Step):
 class _GeneratorStore(ParamStore):
     """It gives the generator's parameters their stored names. Those that are the discriminator's are so tied."""
 
-    objective: ReplacedSettings
+    objective: GeneratorSettings
 
     def name(self, name: str) -> str:
         return self.objective.stored_name(super().name(name).removeprefix(f"{GENERATOR}."))
 
 
-def _settings_of(config: Config) -> ReplacedSettings:
-    settings = ReplacedSettings.of(config.objective)
+def _settings_of(config: Config) -> GeneratorSettings:
+    settings = GeneratorSettings.of(config.objective)
     assert settings
     return settings
 

@@ -81,6 +81,10 @@ def evaluate_lm(
     saved = open_model(model, family=named_family(values))
     if saved.training.embeds:
         raise UserError(f"{model} is an embedder, and no language model. Score it with `evaluate retrieval`.")
+    if saved.config.head == "detect":
+        raise UserError(
+            f"{model} predicts no tokens. To score its run's generator, export that with --network generator."
+        )
     if own := saved.training.objective:
         values["objective"] = _objective(own, values.get("objective") or {}, model)
     # A score is compared to the third digit, so it takes no 16-bit type unasked.

@@ -11,8 +11,8 @@ import numpy as np
 from maskwork.batch import Example
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config, Settings
+from maskwork.config.networks import OpenedTeacher
 from maskwork.config.phases import Phase, sources_of
-from maskwork.config.teacher import OpenedTeacher
 from maskwork.data_pipeline.corpus import versions_of
 from maskwork.data_pipeline.loader.build import DataLoaders, SourceCatalog, location_key
 from maskwork.data_pipeline.loader.held_out import HeldOutSets

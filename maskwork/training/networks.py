@@ -13,14 +13,13 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import InitialWeights, Weights
 from maskwork.config import ModelConfig, named_family, validate
 from maskwork.config.loading import extended
-from maskwork.config.teacher import TeacherSettings
+from maskwork.config.networks import GENERATOR, GeneratorSettings, TeacherSettings
 from maskwork.data_pipeline.tokenizer.adopting import TokenSources
 from maskwork.distributed.collective import Collective
 from maskwork.errors import AnotherRun, UserError
 from maskwork.model_parallel.param_spec import Box
 from maskwork.models import build_model
 from maskwork.models.forward_context import MAIN, TEACHER
-from maskwork.objectives.replaced_tokens import GENERATOR, ReplacedSettings
 from maskwork.planning.facts import StoredRun
 from maskwork.planning.run_plan import RunPlan
 from maskwork.runs.models import may_be_checkpoint, open_model
@@ -98,7 +97,7 @@ def first_weights(plan: RunPlan, inputs: TrainingInputs, step: Step) -> Weights:
     if inputs.teacher:
         sources[TEACHER] = teachers_weights(inputs.teacher)
     weights = _ByNetwork(sources)
-    if not (replacing := ReplacedSettings.of(config.objective)):
+    if not (replacing := GeneratorSettings.of(config.objective)):
         return weights
     added_to, model = replacing.added_to, step.networks[GENERATOR].model.config
     if (earlier := _earlier_generator(inputs.initial_model, model)) is not None:

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
+from maskwork.steps import Section
 from tests.corpus import tiny
 from tests.marks import exhaustive
 from tests.ranks import assert_same_run, history, launch
 from tests.simulated_cuda import SimulatedGpu
+from tests.steps.imitating import Imitating
 from tests.steps.second_step import SGD, assert_stepped, by_document, ok, second_batch
 
 WIDER = ("model.width=64", "model.vocab_size=700", "model.layers=2")
@@ -130,6 +132,26 @@ def test_a_resume_refuses_a_teacher_that_has_changed(corpus, teacher, cli, tmp_p
     changed.save_pretrained(tmp_path / "teacher")
     ended = cli(*arguments, f"teacher.model={tmp_path / 'teacher'}")
     assert ended.status == 2 and "is not the one that" in ended.err and "at step 6" in ended.err
+
+
+class ImitatingATrainedModel(Imitating):
+    class Settings(Section):
+        twin: str
+
+    def origins(self):
+        return {"twin": self.settings.twin}
+
+
+def test_a_users_second_network_starts_from_the_model_that_its_step_names(corpus, trained, cli, tmp_path):
+    step = (f"step.name={__name__}:ImitatingATrainedModel", f"step.twin={trained('gpt')}")
+    ok(
+        cli(
+            *tiny(
+                "gpt", corpus, tmp_path, *step, f"model.init_from={trained('gpt')}", "model.dropout=0", "train.steps=1"
+            )
+        )
+    )
+    assert history(tmp_path)[0]["loss_terms"]["imitation"] < 1e-10
 
 
 def test_a_student_starts_from_some_layers_with_the_teachers_tokenizer(text_file, trained, cli, tmp_path):
