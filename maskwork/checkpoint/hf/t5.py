@@ -84,7 +84,7 @@ class T5Adapter(StateDictAdapter[T5Config]):
             **hf_config.renamed(_SHAPE),
             **hf_config.renamed({key: name for key, name in _OPTIONAL.items() if key in hf_config.values}),
             "family": "t5",
-            "head": "none" if is_bare else "lm",
+            **({"head": "none"} if is_bare else {}),
             "version": "1.1" if gated else "1.0",
             "activation": hf_config.activation("dense_act_fn", activation, "t5"),
         }
