@@ -165,7 +165,7 @@ def test_a_published_preset_starts_on_cards_of_80_gb(name):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_crash_on_eight_cards_loses_at_most_three_hours(name):
     config = resolved(name)
-    layout = config.parallel.model_dump(include={"tensor", "pipeline", "expert", "zero", "recompute", "offload"})
+    layout = config.parallel.model_dump(exclude={"split", "sequence", "reduce_in_fp32", "deepspeed"})
     (plan,) = make_plans(name, [f"parallel.{key}={value}" for key, value in layout.items()], 8, "80GB", 8)
     assert config.checkpoint.every * max(phase.seconds for phase in plan.phases) <= 3 * 3600
 
