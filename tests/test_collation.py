@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskwork.batch import PADDING, Example, Tokens
-from maskwork.collation import StackedRows, collate, fixed_width
+from maskwork.collation import StackedRows, collate, evenly_padded, fixed_width
 
 
 def example(rng, decoder):
@@ -65,3 +65,17 @@ def test_fixed_shapes_add_only_padding_and_keep_no_documents_lengths():
     assert fixed.inputs.ids.shape == fixed.labels.shape == (2, 16) and plain.inputs.pattern and not fixed.inputs.pattern
     assert torch.equal(fixed.inputs.ids[:, :13], plain.inputs.ids) and torch.equal(fixed.labels[:, :13], plain.labels)
     assert (fixed.inputs.document[:, 13:] == PADDING).all() and (fixed.labels[:, 13:] == PADDING).all()
+
+
+@given(st.integers(1, 8), st.integers(1, 8), st.integers(0, 300), st.integers(0, 2**32))
+def test_uneven_micro_batches_are_as_many_as_even_ones_and_neither_larger_nor_more_padded(count, size, longest, seed):
+    lengths = np.sort(np.random.default_rng(seed).integers(longest + 1, size=count * size))[::-1]
+    edges, padded = evenly_padded(lengths, size), lengths.clip(min=1)
+    assert (edges[0], len(edges), edges[-1]) == (0, count + 1, len(lengths))
+    parts, even = np.split(padded, edges[1:-1]), np.split(padded, count)
+    assert all(0 < len(part) * part.max() <= size * padded[0] for part in parts)
+    assert max((part[0] - part).sum() for part in parts) <= max((part[0] - part).sum() for part in even)
+
+
+def test_one_long_row_pads_no_short_one():
+    assert evenly_padded(np.array([40, 9, 9, 9, 9, 9]), 3) == [0, 1, 6]

@@ -24,6 +24,8 @@ _USABLE_SHARE = 0.8
 """Of a GPU's free memory, what a micro-batch is sized to. The rest also covers the error of the estimate."""
 _SMALL = 8
 """Rows of over 128 tokens that keep a CPU busy. More only cost memory."""
+_NARROW = 256
+"""In a wider model, the padding among 32 pairs costs a CPU more than a second micro-batch does."""
 
 
 class Copies(NamedTuple):
@@ -231,6 +233,8 @@ class Replica:
 def small_micro_size(config: Config, replicas: int) -> int:
     """The rows of a micro-batch where memory is not modelled, as on CPUs, unless the user has chosen."""
     most = _SMALL if config.data.seq_len > 128 or config.task else 4 * _SMALL  # A task sorts its rows by length.
+    if config.objective.is_contrastive and config.model.width > _NARROW:
+        most = min(most, 2 * _SMALL)
     return config.batch.micro_size or max(size for size in _micro_sizes(config, replicas) if size <= most)
 
 

@@ -6,14 +6,14 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from maskwork.collation import PackedBatch, StackedRows, Totals, count_rows
+from maskwork.collation import PackedBatch, StackedRows, Totals, count_rows, evenly_padded
 from maskwork.data_pipeline.loader.build import DataLoaders
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.data_pipeline.loader.positions import DataPosition, Deal
@@ -68,6 +68,8 @@ class BatchPacker:
     """As for `StackedRows.pack`."""
     by_length: bool = False
     """Whether rows of like length share a micro-batch, so that little is padding. A task's examples differ widely."""
+    uneven: bool = False
+    """Whether those micro-batches may differ in their numbers of rows, for still less padding. No graph's can."""
 
     def pack(self, batch: LocalBatch) -> HostBatch:
         return self.pack_share(Share.of(batch), pinned=self.device.type == "cuda")
@@ -75,12 +77,15 @@ class BatchPacker:
     def pack_share(self, share: Share, pinned: bool) -> HostBatch:
         """The share holds all of the replica's rows."""
         rows, components, size = share.rows, share.components, self.micro_size
+        edges: Sequence[int] = range(0, len(rows) + size, size)
         if self.by_length and size < len(rows):
             rows, order = rows.longest_first(self.rows.start)
             components = [components[row] for row in order]
+            if self.uneven and not self.fixed_up_to:
+                edges = evenly_padded(rows.lengths["inputs"], size)
         micro_batches = [
-            rows.pack(slice(start, start + size), self.rows.start + start, pinned, self.fixed_up_to)
-            for start in range(0, len(rows), size)
+            rows.pack(slice(start, stop), self.rows.start + start, pinned, self.fixed_up_to)
+            for start, stop in pairwise(edges)
         ]
         counts = count_rows(rows, components, self.components)
         return HostBatch(

@@ -35,13 +35,13 @@ class StepRunner:
     fixed_up_to: int | None = None
     """As for `StackedRows.pack`."""
     by_length: bool = False
-    """As for `BatchPacker`."""
+    uneven: bool = False
+    """These two as for `BatchPacker`."""
 
     @property
     def packer(self) -> BatchPacker:
-        return BatchPacker(
-            self.rows, self.micro_size, len(self.components), self.world.device, self.fixed_up_to, self.by_length
-        )
+        shapes = self.fixed_up_to, self.by_length, self.uneven
+        return BatchPacker(self.rows, self.micro_size, len(self.components), self.world.device, *shapes)
 
     def count(self, batch: HostBatch | None) -> Totals:
         """This rank's part of the global batch's counts. Of the ranks that read the same rows, one counts them."""

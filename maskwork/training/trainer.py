@@ -247,6 +247,7 @@ class Trainer:
             mixture.components,
             fixed_up_to,
             by_length=bool(plan.config.task) or plan.config.objective.is_contrastive,
+            uneven=plan.config.objective.is_contrastive,
         )
 
     def _prefetching(self, lanes: LaneState, steps: int) -> AbstractContextManager[Prefetcher[HostBatch]]:
