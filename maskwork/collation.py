@@ -1,5 +1,6 @@
 """From examples to a `Batch` on a device: stacked into arrays, packed into one buffer, and sent in one copy."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -187,6 +188,26 @@ class PackedBatch:
 def collate(examples: Sequence[Example], first_row: int, device: torch.device | str = "cpu") -> Batch:
     """Stack examples into a batch on a device."""
     return StackedRows.of(examples).pack(slice(None), first_row, torch.device(device).type == "cuda").to(device)
+
+
+def evenly_padded(lengths: Integers, size: int) -> list[int]:
+    """The edges of micro-batches that have `size` rows on average, and little padding. The lengths must fall.
+
+    Few of the longest rows go together, as those differ most. Padded, no micro-batch is larger than `size` of the
+    longest row.
+    """
+    lengths = lengths.clip(min=1)
+    room = size * int(lengths[0])
+
+    def edges(most_padding: int) -> list[int]:
+        found = [0]
+        for to_come in reversed(range(len(lengths) // size)):
+            rows = lengths[found[-1] : len(lengths) - to_come]
+            padding = (rows[0] - rows[: room // rows[0]]).cumsum()
+            found.append(found[-1] + int(padding.searchsorted(most_padding, "right")))
+        return found
+
+    return edges(bisect_left(range(room), True, key=lambda most: edges(most)[-1] == len(lengths)))
 
 
 def fixed_width(width: int, longest: int) -> int:
