@@ -18,6 +18,7 @@ from maskwork.launcher.manual import manual
 from maskwork.model_parallel.linear import give_matmul
 from maskwork.models import build_model, config_class, get_model_spec, resolve_model
 from maskwork.models.families.llama import LLAMA
+from maskwork.models.layers.experts.settings import ExpertsConfig
 from maskwork.models.registry import tensor_problem
 from maskwork.ops.fp8 import Fp8Matmul
 from maskwork.runs.models import open_model
@@ -119,13 +120,13 @@ def test_shared_code_compares_no_familys_name():
 
 
 def test_shared_code_reads_no_familys_key_as_an_attribute():
-    """A model of another family would not have it."""
+    """A model of another family would not have it. The experts' layers take only the class that has their keys."""
     keys = {key for family in FAMILIES for key in config_class(family).model_fields} - ModelSettings.model_fields.keys()
     reads = [
         (file, node.lineno)
         for file, node in shared_code()
         if isinstance(node, ast.Attribute)
-        and node.attr in keys
+        and node.attr in (keys - ExpertsConfig.model_fields.keys() if "layers/experts/" in file else keys)
         and re.search(r"\b(model|config)$", ast.unparse(node.value))
     ]
     assert reads == []
@@ -133,12 +134,21 @@ def test_shared_code_reads_no_familys_key_as_an_attribute():
 
 MAY_READ = {
     "cacheable": ("inference",),
-    "encoder_decoder": ("checkpoint",),
+    "encoder_decoder": ("checkpoint", "planning"),
     "has_decoder": ("inference", "objectives", "tasks"),
     "has_query_stream": ("parity",),
     "learns_to_write_by_masks": ("tasks",),
     "plain_stream": ("data_pipeline", "objectives"),
-    "predicts_words": ("api.py", "checkpoint", "data_pipeline", "inference", "objectives", "tasks", "training"),
+    "predicts_words": (
+        "api.py",
+        "checkpoint",
+        "data_pipeline",
+        "inference",
+        "objectives",
+        "steps",
+        "tasks",
+        "training",
+    ),
     "recurrent": ("inference", "launcher", "planning"),
     "splittable": ("planning",),
 }

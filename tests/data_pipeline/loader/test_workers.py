@@ -101,9 +101,9 @@ def test_a_stuck_worker_prints_its_stack_for_the_watchdog(capfd):
         time.sleep(600)
 
     with closing(Worker(stuck_here)) as worker:
-        os.kill(worker.receive(), signal.SIGURG)
-        printed = []
-        wait_for(lambda: printed.append(capfd.readouterr().err) or "stuck_here" in "".join(printed), timeout=30)
+        pid = worker.receive()
+        # Reading the capture empties it, and may lose what is written at that moment. So the signal is repeated.
+        wait_for(lambda: "stuck_here" in capfd.readouterr().err or os.kill(pid, signal.SIGURG), timeout=30)
 
 
 def test_a_worker_holds_none_of_its_parents_locks_sockets_offsets_or_garbage(tmp_path):
