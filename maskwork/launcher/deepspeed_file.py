@@ -22,7 +22,7 @@ from maskwork.config.optimizer import OptimizerSettings
 from maskwork.config.section import Section, validate
 from maskwork.config.training import BatchConfig, ParallelConfig, TrainConfig, settled_precision
 from maskwork.errors import UserError
-from maskwork.model_parallel.mesh import Mesh
+from maskwork.model_parallel.mesh import AXES, Mesh
 
 _SECTIONS: dict[str, type[Section]] = {
     "batch": BatchConfig,
@@ -257,7 +257,7 @@ class DeepSpeedFile:
         if type(steps) is not int or steps < 1:
             self._problems.append(f'{_ACCUMULATION} must be a positive whole number or "auto", not {steps!r:.80}.')
             return
-        layout = ParallelConfig(tensor=self._in_force("parallel.tensor"), pipeline=self._in_force("parallel.pipeline"))
+        layout = ParallelConfig(**{axis: self._in_force(f"parallel.{axis}") for axis in AXES if axis != "data"})
         replicas = Mesh.of(layout, ranks).rows.size
         rows, micro = self._wanted("batch.global_size"), self._wanted("batch.micro_size")
         rows = rows or (micro * steps * replicas if micro else self._in_force("batch.global_size"))

@@ -1,5 +1,6 @@
 """Which layouts can work, and how one cuts the batch and the model."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from math import log2
@@ -158,6 +159,8 @@ def check_layout(config: Config, ranks: int) -> None:
         nearest_first = sorted(_alternatives(config, ranks, networks), key=lambda each: each.distance)
         nearest = next(each for each in nearest_first if each.works_for(config, networks))
         raise UserError(f"{problem} The nearest layout that works: {nearest}.")
+    if config.parallel.split is not None:  # This refuses one that does not fit the model or the stages.
+        stage_spans(build_model(config.model), config)
 
 
 def check_layouts(recipe: Recipe, ranks: int) -> None:
@@ -182,7 +185,7 @@ class _Alternative(NamedTuple):
 
     def __str__(self) -> str:
         settings = dotted({"parallel": self.parallel, "batch": self.batch})
-        changes = " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
+        changes = " ".join(f"{key}={json.dumps(value)}" for key, value in settings.items())
         return f"{changes or 'these settings'} on {self.ranks} {'rank' if self.ranks == 1 else 'ranks'}"
 
 
@@ -205,6 +208,7 @@ def _alternatives(config: Config, ranks: int, networks: Mapping[str, ModelConfig
         sizes = dict(zip(choices, values, strict=True))
         switches = {"sequence": asked["sequence"] and sizes["tensor"] > 1}
         switches |= {"zero": 1} if sizes["pipeline"] * sizes["expert"] > 1 else {}
+        switches |= {"split": None} if sizes["pipeline"] * sizes["interleave"] != config.parallel.stages else {}
         changes = {key: value for key, value in (sizes | switches).items() if asked[key] != value}
         # Each doubling or halving counts, as does each changed key, and needing more ranks than there are.
         away = sum(abs(log2(size / asked[axis])) for axis, size in sizes.items()) + 0.5 * len(changes)

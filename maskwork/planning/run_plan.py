@@ -99,7 +99,8 @@ def plan_run(recipe: Recipe, devices: Devices, longest_rows: Sequence[int] = ())
 
 def _passes(config: Config, stages: Sequence[range], devices: Devices) -> tuple[int, bool]:
     """The rows of a phase's micro-batches, and whether they are replayed as CUDA graphs."""
-    if config.train.graphs == "on" and (lacking := graphs_problem(config, devices.type)):
+    lacking = graphs_problem(config, devices.type, devices.has_grouped_kernel)
+    if config.train.graphs == "on" and lacking:
         raise UserError(f"train.graphs=on needs {lacking}. Change that, or set train.graphs=auto.")
     mesh, free = Mesh.of(config.parallel, devices.ranks), devices.free_gpu_memory
     small = small_micro_size(config, mesh.rows.size)
@@ -108,7 +109,7 @@ def _passes(config: Config, stages: Sequence[range], devices: Devices) -> tuple[
     replica = Replica.of(config, unallocated_step(config), stages)
     shapes = op_shapes(config.model, replica.work.length, mesh.tensor.size)
     micro_size = small if free is None else replica.micro_size(mesh.rows.size, free)
-    return micro_size, uses_graphs(replica.ranks(mesh.rows.size, micro_size)[0], shapes, free)
+    return micro_size, not lacking and uses_graphs(replica.ranks(mesh.rows.size, micro_size)[0], shapes, free)
 
 
 def _arithmetic(config: Config) -> tuple[object, ...]:

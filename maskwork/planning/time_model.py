@@ -149,13 +149,14 @@ class StepTime:
         return sending - min(cover, _MOST_HIDDEN * sending, sending - gathering)
 
 
-def graphs_problem(config: Config, device_type: str) -> str | None:
+def graphs_problem(config: Config, device_type: str, has_grouped_kernel: bool = True) -> str | None:
     """What CUDA graphs need and these settings lack, if anything."""
     needs = {
         "a GPU": device_type == "cuda",
         "a layout without tensor, context, expert or pipeline parallelism": Mesh.of(config.parallel, 1).size == 1,
         "ZeRO-1 without offload, in bf16 or fp32": gradient_path(config) == "buffer",
         "bf16 for the experts, and sizes that are multiples of 8": not config.model.expert_count or _groups(config),
+        "compute capability 9 or 10 for the experts": not config.model.expert_count or has_grouped_kernel,
         "another train.attention than varlen": config.train.attention != "varlen",
     }
     return ", and ".join(need for need, is_met in needs.items() if not is_met) or None

@@ -226,8 +226,9 @@ def test_every_key_of_deepspeeds_schema_is_taken_under_each_of_its_names(tmp_pat
     }
 
 
+@pytest.mark.parametrize("layout", ["parallel.tensor=2", "parallel.context=2 parallel.expert=2"])
 @pytest.mark.parametrize("left_out", [None, "train_batch_size", "train_micro_batch_size_per_gpu"])
-def test_batch_sizes_are_those_that_deepspeed_would_take(left_out, tmp_path):
+def test_batch_sizes_are_those_that_deepspeed_would_take(left_out, layout, tmp_path):
     from deepspeed.runtime.config import DeepSpeedConfig
 
     content = {"train_batch_size": 60, "train_micro_batch_size_per_gpu": 5, "gradient_accumulation_steps": 3}
@@ -235,7 +236,7 @@ def test_batch_sizes_are_those_that_deepspeed_would_take(left_out, tmp_path):
     theirs = DeepSpeedConfig.__new__(DeepSpeedConfig)
     vars(theirs).update({left_out or "unused": None}, **content, world_size=4)
     theirs._set_batch_related_parameters()
-    assert translated(tmp_path, content, "parallel.tensor=2") == {
+    assert translated(tmp_path, content, *layout.split()) == {
         "batch.global_size": theirs.train_batch_size,
         "batch.micro_size": theirs.train_micro_batch_size_per_gpu,
     }

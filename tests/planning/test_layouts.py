@@ -109,6 +109,14 @@ def test_a_layout_that_cannot_work_is_refused_with_the_nearest_that_can(preset, 
         check_layout(configured(preset, *overrides.split()), ranks)
 
 
+def test_a_split_must_fit_the_stages_and_so_gives_way_with_them():
+    split = ("parallel.pipeline=2", "parallel.split=[blocks.1]")
+    with pytest.raises(UserError, match=r"parallel\.split must name 3 layers"):
+        check_layout(configured("gpt-small", *split, "parallel.interleave=2"), 2)
+    with pytest.raises(UserError, match=r"works: parallel\.interleave=1 parallel\.split=null on 2 ranks"):
+        check_layout(configured("llama-tiny", *split, "model.layers=3", "parallel.interleave=2"), 2)
+
+
 SIZES = st.fixed_dictionaries(
     dict.fromkeys(("tensor", "context", "expert", "pipeline", "interleave"), st.integers(1, 4))
 )
