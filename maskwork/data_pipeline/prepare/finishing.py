@@ -105,6 +105,12 @@ class Finisher:
         names.sort(key=lambda name: [int(number) for number in name.split("-")])
         receipts = folder.each(lambda name: Receipt.model_validate_json(folder.read(f"shards/{name}")), names)
         shards, blocks = [each.shard for each in receipts if each.shard], sum(each.blocks for each in receipts)
+        folder.confirm()  # If another command has finished this job, some receipts may have been removed already.
+        if gone := {shard.name for shard in shards}.difference(folder.store.files()):
+            raise UserError(
+                f"{folder.store.name_of(min(gone))} has been removed since it was written. To start again, remove "
+                f"{folder.store.name_of(UNFINISHED)}{'' if job.earlier else ' and all beside it'}."
+            )
         chats, pairs = (
             Chats.joined(*(each.chats for each in receipts)),
             Pairs.joined(*(each.pairs for each in receipts)),

@@ -21,7 +21,7 @@ from maskwork.io.storage import is_url
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_WORK = ".work"
+WORK = ".work"
 
 
 @functools.lru_cache(8)
@@ -49,7 +49,7 @@ class JobFolder:
 
     def work(self, name: str) -> str:
         """The name of an intermediate file."""
-        return f"{_WORK}/{self.digest}/{name}"
+        return f"{WORK}/{self.digest}/{name}"
 
     def read(self, name: str) -> bytes:
         """An intermediate file."""
@@ -95,8 +95,8 @@ class JobFolder:
 
     def remove_work(self, spare_own: bool = False) -> None:
         """Remove the intermediate files of all jobs."""
-        others = (f"{_WORK}/{name}" for name in self.store.entries(_WORK) if name != self.digest)
-        for name in others if spare_own else [_WORK]:
+        others = (f"{WORK}/{name}" for name in self.store.entries(WORK) if name != self.digest)
+        for name in others if spare_own else [WORK]:
             if self.store.remote:
                 self.store.delete_folder(name)
             else:

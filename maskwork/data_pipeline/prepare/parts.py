@@ -124,6 +124,7 @@ class PartWriter:
             if tally.bad_records and not task.turn:
                 folder.move_in(scratch / "bad", folder.work(f"bad/{part}"))
             if tally.dropped and not task.turn:
+                folder.confirm()
                 folder.move_in(scratch / DROPPED, dropped_name(part))
         return tally.model_dump_json().encode()
 

@@ -18,7 +18,7 @@ from maskwork.data_pipeline.prepare.appending import check_alike, tokenizer_for
 from maskwork.data_pipeline.prepare.curation.options import Curation
 from maskwork.data_pipeline.prepare.finishing import Finisher, clean_up, is_finished
 from maskwork.data_pipeline.prepare.job import Job, reading
-from maskwork.data_pipeline.prepare.job_folder import JobFolder
+from maskwork.data_pipeline.prepare.job_folder import WORK, JobFolder
 from maskwork.data_pipeline.prepare.parts import PartWriter, Tally, split_into_parts
 from maskwork.data_pipeline.prepare.stages import Executor, Stage
 from maskwork.data_pipeline.prepare.text_tokenizer import ChineseSegmenter, StoredTokenizer
@@ -72,8 +72,8 @@ class Preparation:
             raise UserError(f"--valid-fraction must be between 0 and 0.5, not {self.valid_fraction}.")
         folder = executor.collective.run_on_all(lambda: JobFolder(self.out, self._plan()))
         with ExitStack() as held, needing_room(self.out):
-            begun = once(needing_room(self.out)(lambda: self._begin(folder, held, executor.shares_folder)))
             try:
+                begun = once(needing_room(self.out)(lambda: self._begin(folder, held, executor.shares_folder)))
                 with executor.taking_part(folder):
                     manifest = (
                         begun.earlier if begun.is_finished else self._run_stages(self._job(folder, begun), executor)
@@ -138,7 +138,7 @@ class Preparation:
         """Claim the folder and leave the tokenizer in it."""
         store = folder.store
         names = {name for name in store.entries() if not name.startswith(".")}
-        is_ours = self.appends or (UNFINISHED in names and MANIFEST not in names)
+        is_ours = self.appends or UNFINISHED in names
         if not is_ours and not (is_shared and self._finished(folder)):
             _refuse_to_overwrite(self.out, names)
         block_tokens = self._block_tokens()
@@ -152,17 +152,20 @@ class Preparation:
             _refuse_to_overwrite(self.out, {MANIFEST})
         if corpus:
             self._check_appending(corpus, block_tokens)
-        self._claim(folder, corpus)
-        if store.get(MANIFEST) != manifest and not self._finished(folder):  # A store has no locks.
+        self._claim(folder, corpus, is_shared)
+        if store.get(MANIFEST) != manifest:  # A store has no locks.
             raise UserError(f"Another job has just changed {self.out}. Run this command again.")
         if not (corpus or store.has(folder.work("begun"))):
-            store.put(TOKENIZER, (self._given or self._trained_tokenizer()).description.encode())
+            tokenizer = self._given or self._trained_tokenizer()
+            folder.confirm()
+            store.put(TOKENIZER, tokenizer.description.encode())
             folder.write("begun", b"")
         return _Begun(corpus.manifest.block_tokens, corpus.manifest) if corpus else _Begun(block_tokens, None)
 
-    def _claim(self, folder: JobFolder, corpus: Corpus | None) -> None:
+    def _claim(self, folder: JobFolder, corpus: Corpus | None, is_shared: bool) -> None:
         """Take the place of another job only if that has nothing to lose."""
-        plan = folder.store.get(UNFINISHED)
+        # In this order, because a job that is under way has stored its plan before any of its work.
+        has_worked, plan = folder.has_results() or folder.store.has(folder.work("begun")), folder.store.get(UNFINISHED)
         if plan == folder.plan.encode():
             if folder.has_results():
                 logger.info("Resuming the unfinished job in %s.", self.out)
@@ -174,7 +177,10 @@ class Preparation:
                 f"{self.out} holds an unfinished job with other files or settings. "
                 f"{remedy if corpus else 'Remove it, or choose another folder'}."
             )
-        folder.remove_work(spare_own=True)
+        # What an earlier try has left speaks of files that may be gone: `rm out/*` spares only the hidden folder.
+        if has_worked and is_shared:  # Another task may have begun afresh by the time that this one had removed it.
+            raise UserError(f"{self.out}/{WORK} is left of a job that was given up. Remove it, and start again.")
+        folder.remove_work(spare_own=not has_worked)
         folder.store.put(UNFINISHED, folder.plan.encode())
 
     def _check_appending(self, corpus: Corpus, block_tokens: int) -> None:

@@ -68,6 +68,16 @@ def test_what_counts_as_a_copy(prepare, tmp_path, small):
         assert dumped(tmp_path / kind) == [text for name, text in texts.items() if text and name not in expected]
 
 
+def test_texts_that_have_little_but_numbers_or_symbols_are_told_apart_by_those(prepare, tmp_path):
+    rng = random.Random(0)
+    rows = [",".join(str(rng.randrange(1000)) for _ in range(3)) for _ in range(300)]
+    tables = ["\n".join(["year,rain,snow", *rows[start : start + 100]]) for start in (0, 100, 200)]
+    short = ["C++", "C#", "a + b", "a - b", "Seen it 😀", "Seen it 😡", "ข้าว", "ข่าว", "कुल", "कूल", "かき", "がぎ"]
+    copies = [tables[0].replace(",", "; ").rpartition("\n")[0], "seen it! 😀"]
+    prepare(write(tmp_path / "a.jsonl", [*tables, *short, *copies]), "--deduplicate", "near")
+    assert dumped(tmp_path / "out") == [*tables, *short]
+
+
 @given(st.lists(st.text("aAbé́ß1٣长江の.,-\n \u200d"), max_size=5))
 def test_words_are_those_of_a_regular_expression(texts):
     def plain(text):

@@ -147,6 +147,7 @@ class Curator(Rebuilt):
         for number, segment in enumerate(segments_of(self.job.pieces(task.number, on_progress), sizes)):
             if number % task.turns == task.turn:
                 findings, keys = self._scanner.scan(segment)
+                folder.confirm()  # Another job's keys would have the same name.
                 folder.write(f"findings/{task.number}-{number}", json.dumps(findings).encode())
                 if kind:
                     folder.store.put(keys_name(task.number, number, kind), stored_keys(keys))

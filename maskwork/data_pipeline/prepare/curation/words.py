@@ -16,7 +16,7 @@ from maskwork.data_pipeline.survey import Hashes, powers, scrambled
 
 _BATCH_CHARACTERS = 1 << 17
 """So that a batch's arrays stay in the processor's cache."""
-_UNSEEN, _ACCENT, _GAP, _DIGIT, _LETTER, _ALONE = range(6)
+_UNSEEN, _ACCENT, _SYMBOL, _GAP, _DIGIT, _LETTER, _ALONE = range(7)
 _kinds = np.zeros(sys.maxunicode + 1, np.uint8)
 """By code point. It is filled as characters come."""
 _STEP = np.uint64(0xD1342543DE82EF95)
@@ -28,7 +28,7 @@ def _kind(character: str) -> int:
         return _ACCENT
     if category[0] in "LM":
         return _ALONE if unicodedata.name(character, "").startswith("CJK") else _LETTER
-    return _DIGIT if category[0] == "N" else _GAP
+    return {"N": _DIGIT, "S": _SYMBOL}.get(category[0], _GAP)
 
 
 class Words(NamedTuple):
@@ -38,6 +38,8 @@ class Words(NamedTuple):
     is_number: NDArray[np.bool_]
     counts: NDArray[np.int64]
     """By text."""
+    marks: Hashes
+    """By text, a hash of the accents and symbols that its words leave out; 0 if it has none."""
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Words":
@@ -48,14 +50,17 @@ class Words(NamedTuple):
             new = np.unique(points[kinds == _UNSEEN])
             _kinds[new] = [_kind(chr(point)) for point in new.tolist()]
             kinds = _kinds.take(points)
-        if len(accents := np.flatnonzero(kinds == _ACCENT)):
+        marks, marked = np.zeros(len(texts), np.uint64), np.flatnonzero(kinds < _GAP)
+        np.add.at(marks, edges.searchsorted(marked) - 1, scrambled(points[marked].astype(np.uint64)))
+        if len(accents := marked[kinds[marked] == _ACCENT]):
             points, kinds = np.delete(points, accents), np.delete(kinds, accents)
             edges -= accents.searchsorted(edges)
         is_inside, is_alone = kinds > _GAP, kinds == _ALONE
         starts = 1 + np.flatnonzero(is_inside[1:] & (~is_inside[:-1] | is_alone[1:] | is_alone[:-1]))
         rising, falling = powers(1 << len(points).bit_length())
         hashes = np.add.reduceat(rising[: len(points)] * (points * is_inside), starts) * falling[starts]
-        return cls(scrambled(hashes), np.maximum.reduceat(kinds, starts) == _DIGIT, np.diff(starts.searchsorted(edges)))
+        is_number = np.maximum.reduceat(kinds, starts) == _DIGIT
+        return cls(scrambled(hashes), is_number, np.diff(starts.searchsorted(edges)), marks)
 
     def phrases(self, length: int, or_whole: bool = False) -> tuple[Hashes, NDArray[np.int64]]:
         """A hash of each run of so many words, and its text's index. With `or_whole`, a shorter text is one run."""
