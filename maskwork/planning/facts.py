@@ -99,3 +99,5 @@ class Devices:
     host_memory: int = 0
     free_gpu_memory: int | None = None
     """What micro-batches are sized to. None on CPUs, and where ops run that the memory model does not describe."""
+    has_grouped_kernel: bool = True
+    """Whether torch multiplies by all experts at once on such a GPU, without a wait of the host."""

@@ -18,6 +18,7 @@ from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import has_bf16
+from maskwork.ops.fused.grouped import grouped_products_wait
 from maskwork.planning.amendment import stored_phases
 from maskwork.planning.facts import Devices, Facts, InitialModel, StoredRun, TeacherModel
 from maskwork.planning.recipe import Recipe
@@ -85,7 +86,8 @@ def devices_of(world: DistContext) -> Devices:
     on_gpu = world.device.type == "cuda"
     gpu_memory = torch.cuda.get_device_properties(world.device).total_memory if on_gpu else 0
     host_memory = psutil.virtual_memory().total
-    return Devices(ranks=world.size, type=world.device.type, gpu_memory=gpu_memory, host_memory=host_memory)
+    grouped = on_gpu and not grouped_products_wait(world.device, torch.bfloat16)
+    return Devices(world.size, world.device.type, gpu_memory, host_memory, has_grouped_kernel=grouped)
 
 
 def resolve_new_run(
