@@ -121,4 +121,4 @@ def store_url(url: str) -> str:
 
 def folder_or_url(location: str | Path) -> Path | str:
     """A folder to write: a local path, or as a string the URL of one in a store."""
-    return store_url(location) if isinstance(location, str) and "://" in location else local_path(location)
+    return store_url(location) if isinstance(location, str) and re.search(r"://\S", location) else local_path(location)
