@@ -108,7 +108,9 @@ class PrometheusMetrics(Collector):
             "device": run.device,
             "zero": self.config.parallel.zero,
             "tensor_rank": mesh.tensor.index,
+            "context_rank": mesh.context.index,
             "data_rank": mesh.rows.index,
+            "expert_rank": mesh.experts.index,
             "pipeline_rank": mesh.pipeline.index,
         }
         info = GaugeMetricFamily("maskwork_run_info", "The run, and this rank's place in it.", labels=list(labels))
