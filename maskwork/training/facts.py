@@ -87,7 +87,13 @@ def devices_of(world: DistContext) -> Devices:
     gpu_memory = torch.cuda.get_device_properties(world.device).total_memory if on_gpu else 0
     host_memory = psutil.virtual_memory().total
     grouped = on_gpu and not grouped_products_wait(world.device, torch.bfloat16)
-    return Devices(world.size, world.device.type, gpu_memory, host_memory, has_grouped_kernel=grouped)
+    return Devices(
+        ranks=world.size,
+        type=world.device.type,
+        gpu_memory=gpu_memory,
+        host_memory=host_memory,
+        has_grouped_kernel=grouped,
+    )
 
 
 def resolve_new_run(
