@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
+from maskwork.data_pipeline.origins import Origin
 from maskwork.data_pipeline.prepare import text_tokenizer
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.readers import documents as reading
@@ -108,7 +109,7 @@ def ids_in_pieces(ours, text, **limits):
         mock.patch.object(reading, "PIECE", 24),
         mock.patch.multiple(text_tokenizer, _CHARACTERS_PER_NEW_WORD=0, **limits),
     ):
-        pieces = list(ours.recut(reading._cut([text])))
+        pieces = list(ours.recut(reading.pieces_of([text], Origin("file", "1"))))
         return ours.assemble(pieces, ours.tokenize(pieces)).tokens.tolist(), pieces
 
 
