@@ -5,7 +5,7 @@ import hashlib
 import io
 import logging
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import accumulate, groupby, pairwise
@@ -72,9 +72,26 @@ def is_prepared(location: str, settings: StorageConfig | None = None) -> bool:
     return storage.exists(MANIFEST)
 
 
-def versions_of(locations: Iterable[str], settings: StorageConfig) -> dict[str, list[str]]:
-    """Each one's `Corpus.versions`. Raw text has none."""
-    return for_each_location(lambda at: Corpus(at, settings).versions if is_prepared(at, settings) else [], locations)
+class PreparedFolders:
+    """Tells prepared folders from raw text, and reads each one's manifest once."""
+
+    def __init__(self, settings: StorageConfig) -> None:
+        self._settings, self._caches = settings, ReadCaches()
+        self._found: dict[str, Corpus | None] = {}
+
+    def among(self, locations: Sequence[str]) -> dict[str, "Corpus"]:
+        self._found |= for_each_location(self._open, (each for each in locations if each not in self._found))
+        return {location: corpus for location in locations if (corpus := self._found[location])}
+
+    def versions(self, locations: Sequence[str]) -> dict[str, list[str]]:
+        return {location: corpus.versions for location, corpus in self.among(locations).items()}
+
+    def _open(self, location: str) -> "Corpus | None":
+        return Corpus(location, self._settings, self._caches) if is_prepared(location, self._settings) else None
+
+
+def versions_of(locations: Sequence[str], settings: StorageConfig) -> dict[str, list[str]]:
+    return PreparedFolders(settings).versions(locations)
 
 
 def _hashes_to(digest: str, what: str) -> Callable[[bytes], None]:

@@ -15,10 +15,10 @@ Versions = Mapping[str, Sequence[str]]
 
 
 def paths_to_read(recipe: Recipe) -> list[str]:
-    """Those of the phases to come, and of validation."""
+    """Those of the phases to come, and of validation, that may be corpora."""
     first = recipe.first
     scored = (first.data.valid.values() or first.data.train) if first.train.valid_every else ()
-    return [source.path for source in (*sources_of(recipe.to_come), *scored)]
+    return [source.path for source in (*sources_of(recipe.to_come), *scored) if source.is_corpus(first.objective)]
 
 
 def with_appends(recipe: Recipe, run: StoredRun | None, versions: Versions, repeats: bool = False) -> Recipe:

@@ -128,7 +128,6 @@ def test_sources_expand_their_paths_but_not_urls():
     [
         "report run --out",
         "embed model --input lines.txt --out",
-        "data prepare text.txt --out",
         "finetune qa model --train a --valid b --out",
         "evaluate qa model --data a --predictions",
         "attack model --data a --out",
@@ -138,6 +137,18 @@ def test_sources_expand_their_paths_but_not_urls():
 def test_no_command_writes_a_url_as_a_folder(command, cli, tmp_path):
     ended = cli(*command.split(), "s3://bucket/x")
     assert ended.status == 2 and "must be a local path" in ended.err and not list(tmp_path.iterdir())
+
+
+def test_a_corpus_goes_to_the_place_that_its_url_names_or_nowhere(cli, text_file, tmp_path):
+    command, before = ("data", "prepare", text_file, "--vocab-size", 500, "--out"), set(tmp_path.iterdir())
+    for url, message in (
+        ("s3:/bucket/x", "must be a local path"),
+        ("ftp://127.0.0.1/x", "is not a folder"),
+        ("ftp://someone:hush@127.0.0.1/x", "URL of a store"),
+    ):
+        assert (ended := cli(*command, url)).status == 2 and message in ended.err and "hush" not in ended.err
+    assert cli(*command, f"file://{tmp_path}/x").status == 0
+    assert set(tmp_path.iterdir()) - before == {tmp_path / "x"} and (tmp_path / "x" / "manifest.json").is_file()
 
 
 def test_arguments_take_counts_and_the_home_folder(cli, text_file, tmp_path, monkeypatch):

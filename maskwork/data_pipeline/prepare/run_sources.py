@@ -10,8 +10,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from maskwork.config import DataConfig, Settings, SourceConfig
-from maskwork.data_pipeline.caches import ReadCaches
-from maskwork.data_pipeline.corpus import Corpus, for_each_location, is_prepared
+from maskwork.data_pipeline.corpus import Corpus, PreparedFolders
 from maskwork.data_pipeline.prepare.pairs import pair_fields
 from maskwork.data_pipeline.prepare.run_cache import PreparedCopies
 from maskwork.data_pipeline.prepare.run_chats import with_chat_template_of_data
@@ -34,6 +33,7 @@ def prepare_sources(
     complete: Callable[[ModelTokenizer], ModelTokenizer] = lambda given: given,
     trains: bool = True,
     later: Sequence[SourceConfig] = (),
+    folders: PreparedFolders | None = None,
 ) -> tuple[ModelTokenizer, list[str]]:
     """The run's tokenizer, and where each source of `config`, and then each of `later` phases, now is.
 
@@ -45,9 +45,8 @@ def prepare_sources(
     sources, storage = [*config.data.train, *later], config.data.storage
     corpora = [source for source in sources if source.is_corpus(config.objective)]
     texts = [source.path for source in corpora]
-    caches = ReadCaches()
-    found = for_each_location(lambda path: Corpus(path, storage, caches) if is_prepared(path, storage) else None, texts)
-    prepared = {path: corpus for path, corpus in found.items() if corpus}
+    folders = folders or PreparedFolders(storage)
+    prepared = folders.among(texts)
     raw = {path: find_inputs([path], config.out, cache) for path in texts if path not in prepared}
     # A file of pairs may be listed several times, with other fields.
     readings = {source.origin: (source.path, pair_fields(config, source)) for source in corpora if source.path in raw}
@@ -62,7 +61,7 @@ def prepare_sources(
     copied = {(path, pair): str(copies.of(raw[path], trains, pair)) for path, pair in dict.fromkeys(readings.values())}
     locations = [copied[readings[source.origin]] if source.origin in readings else source.path for source in sources]
     if predicts_words and not tokenizer.words:
-        opened = [Corpus(at, storage, caches) for at in dict.fromkeys(locations[: len(config.data.train)])]
+        opened = list(folders.among(locations[: len(config.data.train)]).values())
         tokenizer = replace(
             tokenizer, words=count_words(opened, tokenizer.vocabulary.spellings, config.model.vocab_size)
         )
