@@ -132,6 +132,7 @@ class BufferSync(GradientSync):
                 gradients.copy_(summed)
         self._transfers, self._unsent, self._complete = [], deque(self._buckets), frozenset()
         self._sum_within_replica(attrgetter("main_grad"))
+        self._equalise_tied_gradients()
         shares = self._own_shares
         self._partition.master.grad = torch.cat(shares) if len(shares) > 1 else shares[0]
         self._equalise_tensor_peers(self._partition)
@@ -183,6 +184,15 @@ class BufferSync(GradientSync):
             summed, gradients = sent, bucket.gradients
             transfer = dist.all_reduce(sent, group=group, async_op=True)
         self._transfers.append((transfer, summed, gradients))
+
+    def _equalise_tied_gradients(self) -> None:
+        """Give all replicas the first one's sums over more than two stages, which NCCL may round in another order.
+
+        Stages leave an element of a tied tensor to different replicas, so its copies would drift apart.
+        """
+        for parameter, holders in self._tied:
+            if holders.size() > 2 and (replicas := self._zero.parameters.replicas(parameter)).size > 1:
+                dist.broadcast(vars(parameter)["main_grad"], replicas.member(0).rank, self._zero.groups[replicas])
 
     def _own_norm(self) -> Tensor:
         """Of the gradients that this rank, and no other, counts."""

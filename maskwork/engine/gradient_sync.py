@@ -67,15 +67,14 @@ class GradientSync(ABC):
         """Clip the gradients and apply update `number`, unless their norm is not finite or is over `skip_above`."""
 
     def _sum_within_replica(self, gradient_of: Callable[[Tensor], Tensor]) -> None:
-        """Tied weights over their stages, which keeps the copies equal bit for bit.
+        """Under sequence parallelism, norms and biases over the tensor group, whose ranks have each seen some tokens.
 
-        Then, under sequence parallelism, the norms and biases over the tensor group: each rank of it has seen only
-        its share of the tokens.
+        Then tied weights over their stages. Coming last, that keeps the copies equal bit for bit.
         """
-        for parameter, holders in self._tied:
-            dist.all_reduce(gradient_of(parameter), group=holders)
         if shared := [each for each in (self._tp.sequence_parallel_params or {}).values() if each.requires_grad]:
             self._tp.sum_in_place(list(map(gradient_of, shared)))
+        for parameter, holders in self._tied:
+            dist.all_reduce(gradient_of(parameter), group=holders)
 
     def _equalise_tensor_peers(self, partition: FlatPartition) -> None:
         """Give all tensor peers the first one's gradients of the parameters that each holds whole.
@@ -118,6 +117,8 @@ class ZeroSync(GradientSync):
         self._tied_over = replicas if replicas.size > 2 else self._mesh.along()
         self._tied = zero.parameters.tied_groups(zero.groups, self._tied_over)
         zero.patch(patches.norms_at_once(zero.optimizer))
+        if zero.parameters.tied and replicas.size > 1:
+            zero.patch(patches.one_gradient_norm(zero.optimizer, zero.device))
         if zero.stage == 3:
             zero.patch(patches.scatter_at_once(zero.optimizer))
         if zero.stage == 3 and not parallel.offload:

@@ -219,6 +219,22 @@ def norms_at_once(zero: Any) -> AbstractContextManager[None]:
     return patched(zero, "get_grad_norm_direct", at_once)
 
 
+def one_gradient_norm(zero: Any, device: torch.device) -> AbstractContextManager[None]:
+    """ZeRO-1: all ranks clip by the first one's norm.
+
+    It sums the norm in a group for each replica, and NCCL may round each in another order. Stages leave an element of
+    a tied tensor to different replicas, so its copies would drift apart.
+    """
+    norm_of = zero.scaled_global_norm
+
+    def agreed() -> Tensor:
+        own: Tensor = norm_of()
+        dist.broadcast(first := own.to(device), 0)
+        return first.to(own.device)
+
+    return patched(zero, "scaled_global_norm", agreed)
+
+
 # What follows changes nothing in DeepSpeed. It reaches state for which there is no public call.
 
 

@@ -17,7 +17,7 @@ from maskwork.models import ForwardContext
 from maskwork.parity.hf_reference import HFReference
 from maskwork.rows import row_format
 from maskwork.runs.models import open_model
-from tests.checkpoint.published import DECODERS, LLAMA_3, SIZES, make_tokenizer, publish
+from tests.checkpoint.published import DECODERS, LLAMA_3, SIZES, WITH_EXPERTS, make_tokenizer, publish
 from tests.models.support import loaded
 
 DRAWS = 20
@@ -33,6 +33,7 @@ KINDS = {
 KINDS |= {"Roberta": KINDS["DistilBert"], "XLMRoberta": KINDS["DistilBert"], "MT5": KINDS["T5"]}
 KINDS |= {"ModernBert": KINDS["DistilBert"]}
 KINDS |= dict.fromkeys(DECODERS, ("Model", "ForCausalLM", "ForCausalLM", "ForSequenceClassification"))
+KINDS |= {"Mixtral": KINDS["Llama"], "Qwen3Moe": KINDS["Llama"], "Olmoe": ("Model", "ForCausalLM")}
 KINDS |= {"EuroBert": ("Model", "ForMaskedLM", "ForSequenceClassification")}
 KINDS |= {"Gemma3": ("TextModel", "ForCausalLM", "TextForSequenceClassification")}
 # Values to try. Every other switch and rate of transformers' class is found by its type.
@@ -50,6 +51,11 @@ VALUES = {
     **dict.fromkeys(("hidden_activation", "classifier_activation"), ("gelu_python", "silu")),
     "num_key_value_heads": [1],
     "head_dim": [8, 12],
+    "num_experts_per_tok": [1, 4],
+    "moe_intermediate_size": [5, 24],
+    "decoder_sparse_step": [2],
+    "mlp_only_layers": [[0], [1, 7]],
+    "clip_qkv": [0.5],
     "attn_type": ["uni"],
     "clamp_len": [0, 3],
     "summary_type": ["first", "mean"],
@@ -72,10 +78,12 @@ GROUPS = {
             [{"is_causal": False}],
             [{"rope_theta": 30.0}, {"rope_scaling": LLAMA_3}, {"rope_scaling": LINEAR}],
         ]
-        for architecture in DECODERS
+        for architecture in (*DECODERS, *WITH_EXPERTS)
     },
 }
 GROUPS["Mistral"] += [[{"sliding_window": 5}, {"sliding_window": None}]]
+GROUPS["Mixtral"] = GROUPS["Mistral"]
+GROUPS["Qwen3Moe"] += [[WINDOW, WINDOW | {"max_window_layers": 1}, {"sliding_window": 5}]]
 GROUPS["EuroBert"] = GROUPS["Llama"][1:]
 GROUPS["Gemma3"] = [[{"rope_theta": 30.0, "rope_local_base_freq": 7.0}, {"rope_scaling": LINEAR}]]
 GROUPS["Gemma3"] += [[{"layer_types": None, "sliding_window_pattern": 2}]]
@@ -140,7 +148,7 @@ def assert_computes_the_same(saved, folder, row):
 
 def outputs_in_transformers(folder, kind):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    model, report = kind.from_pretrained(folder, experts_implementation="eager", output_loading_info=True)
     assert not report["missing_keys"]
     inputs = tokenizer(*TEXTS, return_tensors="pt")
     decoder = {"decoder_input_ids": inputs["input_ids"]} if model.config.is_encoder_decoder else {}
@@ -156,9 +164,9 @@ def outputs_in_transformers(folder, kind):
 
 @pytest.mark.parametrize(
     "architecture",
-    # These three add only a few lines to another's adapter.
+    # These add only a few lines to another's adapter.
     [
-        pytest.param(name, marks=[pytest.mark.slow] if name in ("XLMRoberta", "MT5", "Mistral") else [])
+        pytest.param(name, marks=[pytest.mark.slow] if name in ("XLMRoberta", "MT5", "Mistral", *WITH_EXPERTS) else [])
         for name in SIZES
     ],
 )

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -116,3 +117,23 @@ def round_differently(rank):
 def test_rounding_does_not_part_the_copies_of_tensor_peers(zero, corpus, tmp_path):
     command = tiny("gpt", corpus, tmp_path, "parallel.tensor=2", f"parallel.zero={zero}")
     launch(*command, ranks=2, before=round_differently).ok()
+
+
+def round_by_group(rank):
+    """As NCCL may: each group of over two ranks sums in an order of its own. All its ranks get the same result."""
+    all_reduce = dist.all_reduce
+
+    def rounding(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
+        if group is not None and group.size() > 2 and op == dist.ReduceOp.SUM and tensor.dtype == torch.float32:
+            tensor.detach().mul_(1 + 1e-6 * dist.get_global_rank(group, 0))
+        return all_reduce(tensor, op, group, async_op)
+
+    dist.all_reduce = rounding
+
+
+@pytest.mark.parametrize("offload", [slow(False), exhaustive(True)])
+def test_rounding_does_not_part_the_copies_of_tied_tensors(offload, corpus, tmp_path):
+    """All three stages hold the encoder's table of positions, and two hold the embedding."""
+    layout = ("parallel.pipeline=3", "parallel.split=[encoder.1, encoder.2]", f"parallel.offload={offload}")
+    short = ("model.layers=3", "train.steps=3", "train.valid_every=0")
+    launch(*tiny("t5", corpus, tmp_path, *layout, *short), ranks=6, before=round_by_group).ok()

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from maskwork.distributed.context import init_distributed
 from maskwork.model_parallel.expert_parallel import ExpertExchange
+from maskwork.models.layers.experts.router import Router
 from tests.corpus import tiny
 from tests.embedders import contrastive, pairs, source, written
 from tests.engine.test_frozen import PHASES
@@ -80,6 +81,37 @@ def test_interleaved_stages_match_one_process(corpus, trained, tmp_path):
     model, stages = (*MODEL, "model.layers=4"), ("parallel.pipeline=2", "parallel.interleave=2", "batch.micro_size=1")
     launch(*tiny("llama", corpus, tmp_path, *model, *stages, "parallel.expert=2"), ranks=8, before=scaled_down).ok()
     assert_same_run(tmp_path, trained("llama", *model))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_experts_long_rows_and_interleaving_go_together_and_resume_on_another_layout(corpus, trained, tmp_path):
+    settings = (*MODEL, "model.layers=4", "model.router_z_loss=0.01", "optimizer.name=muon", EVERY)
+    layouts = {
+        5: (8, "expert=2", "context=2", "pipeline=2", "interleave=2", "recompute=true"),
+        10: (4, "tensor=2", "sequence=true", "context=2"),
+    }
+    for stop, (ranks, *layout) in layouts.items():
+        own = (*(f"parallel.{each}" for each in layout), "batch.micro_size=2", f"train.stop_at={stop}")
+        launch(*tiny("llama", corpus, tmp_path, *settings, *own), ranks=ranks, before=scaled_down).ok()
+    assert_same_run(tmp_path, trained("llama", *settings))
+    assert_same_figures(tmp_path, trained("llama", *settings))
+
+
+def collapse_the_routers(rank):
+    """Every token then goes to the first two experts."""
+    forward = Router.forward
+    Router.forward = lambda self, x, ctx: forward(self, x * 0, ctx)
+
+
+@pytest.mark.slow
+def test_a_rank_whose_experts_get_no_token_keeps_step(corpus, tmp_path):
+    short = (*MODEL, "model.layers=2", "train.steps=2", "train.valid_every=0", "parallel.recompute=true")
+    for ranks in (1, 2):
+        command = tiny("llama", corpus, tmp_path / str(ranks), *short, f"parallel.expert={ranks}")
+        launch(*command, ranks=ranks, before=collapse_the_routers).ok()
+    assert_same_run(tmp_path / "2", tmp_path / "1")
+    assert set(history(tmp_path / "2")[-1]["experts_starved"].values()) == {0.5}
 
 
 @pytest.mark.parametrize("optimizer", [slow("muon"), exhaustive("adafactor"), exhaustive("adamw_scaled")])

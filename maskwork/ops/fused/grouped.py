@@ -13,6 +13,8 @@ from maskwork.ops.matmul import Matmul
 
 _ALIGNMENT = 16
 """Bytes. `grouped_mm` refuses other strides and addresses."""
+_MOST_GROUPS = 1023
+"""Its kernel refuses more."""
 
 
 def grouped_products_wait(device: torch.device, dtype: torch.dtype) -> bool:
@@ -24,17 +26,23 @@ def grouped_products_wait(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in (9, 10)
 
 
-class GroupedMatmul:
-    """The op `grouped_linears`, on a back end's products."""
+def _spoils_empty_groups(device: torch.device) -> bool:
+    """After Hopper, a sum over no rows gives whatever the kernel's accumulator held (pytorch#172439)."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] > 9
 
-    def __init__(self, matmul: Matmul) -> None:
-        self.matmul = matmul
+
+class GroupedMatmul:
+    """The op `grouped_linears`, on a back end's products. The `plain` one never takes `grouped_mm`."""
+
+    def __init__(self, matmul: Matmul, plain: bool = False) -> None:
+        self.matmul, self.plain = matmul, plain
 
     def grouped_linears(
         self, x: Tensor, weights: Sequence[Tensor], ends: Tensor, transposed: bool = False
     ) -> tuple[Tensor, ...]:
         aligned = not any(size * x.itemsize % _ALIGNMENT for weight in weights for size in weight.shape[1:])
-        groups = _AllAtOnce(ends) if x.is_cuda and aligned and len(x) else _OneByOne(ends, self.matmul)
+        at_once = x.is_cuda and not self.plain and aligned and len(x) and len(ends) <= _MOST_GROUPS
+        groups = _AllAtOnce(ends) if at_once else _OneByOne(ends, self.matmul)
         outputs: tuple[Tensor, ...] = _GroupedLinears.apply(groups, self.matmul, transposed, x, *weights)
         return outputs
 
@@ -55,6 +63,8 @@ class _AllAtOnce:
     def outer_product(self, left: Tensor, right: Tensor, total: Tensor | None) -> Tensor:
         """`left.T @ right` over each group's rows, added in place to any `total`, which may be of a wider type."""
         out = F.grouped_mm(left.contiguous().T, right.contiguous(), offs=self.ends)
+        if _spoils_empty_groups(out.device):
+            out.masked_fill_(self.ends.diff(prepend=self.ends.new_zeros(1)).view(-1, 1, 1) == 0, 0)
         return out if total is None else total.add_(out)
 
 

@@ -77,6 +77,21 @@ def test_the_grouped_products_equal_the_reference(at_once, dtype, transposed, mo
         assert disagreement(ops.grouped_linears, variant) is None
 
 
+def test_an_expert_without_tokens_has_no_gradient_where_the_kernel_leaves_one(monkeypatch):
+    def as_on_blackwell(left, right, offs):
+        out = torch._grouped_mm(left, right, offs=offs)
+        if right.dim() == 2:
+            out[offs == F.pad(offs[:-1], (1, 0))] = torch.nan
+        return out
+
+    monkeypatch.setattr(F, "grouped_mm", as_on_blackwell)
+    monkeypatch.setattr(grouped, "_OneByOne", lambda ends, matmul: grouped._AllAtOnce(ends))
+    case = Cases("cpu", torch.float32).grouped_linears(24, 40)
+    assert disagreement(ops.grouped_linears, case)
+    monkeypatch.setattr(grouped, "_spoils_empty_groups", lambda device: True)
+    assert disagreement(ops.grouped_linears, case) is None
+
+
 def test_its_cost_is_what_it_computes_and_keeps(monkeypatch):
     layer, x = mixture(experts=8, expert_ffn=24).bfloat16(), torch.randn(64, 32).bfloat16().requires_grad_()
     cost, kept = layer.cost(Workload(64, 64)), {}
