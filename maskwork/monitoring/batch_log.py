@@ -9,7 +9,8 @@ import base64
 import json
 import sys
 import zlib
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -94,6 +95,15 @@ def latest_opening(run: Run) -> Opening | None:
     last = last_line(run)
     opened = line_up_to(run, last.opening_at) if last else None
     return opened.opening if opened else None
+
+
+def highest_losses(run: Path) -> Iterator[tuple[int, float, bool]]:
+    """Each step, its highest loss of a row, and whether it has an `Opening`. Lines without one are left out."""
+    with suppress(FileNotFoundError), RunFiles(run).batches.open("rb") as file:
+        for text in file:
+            with suppress(ValueError, LookupError, TypeError):
+                line = json.loads(text)
+                yield int(line["step"]), float(line["highest"][0][1]), "opening" in line
 
 
 class BatchLog:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from heapq import nlargest
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -16,10 +17,11 @@ import numpy as np
 from maskwork.config import dotted
 from maskwork.errors import UserError
 from maskwork.io.storage import redact_url
+from maskwork.monitoring.batch_log import highest_losses
 from maskwork.monitoring.charts import Line, colours_by_depth, draw_chart, short_number
 from maskwork.monitoring.curves import BY_LAYER, Curve, History, Key
 from maskwork.monitoring.rollback import Advice, Rollbacks
-from maskwork.monitoring.spikes import LONGEST, Spike
+from maskwork.monitoring.spikes import LONGEST, HardRows, Spike, hard_rows
 from maskwork.runs.layout import RunFiles
 from maskwork.runs.run import Run
 
@@ -44,7 +46,7 @@ _MOST_PARTS = 12
 """Charts of one kind, such as sources. The rest go in a table."""
 _MOST_LAYERS = 16
 """Lines in a chart. A table has every layer."""
-_MOST_SPIKES, _MOST_SPIKES_LOGGED = 100, 3
+_MOST_SPIKES, _MOST_SPIKES_LOGGED, _MOST_HARD_ROWS = 100, 3, 10
 """Of a run with more, the highest are listed."""
 
 
@@ -76,6 +78,7 @@ class _Run:
     phases: dict[int, str]
     """By the step after which it begins, what each later phase changes."""
     spikes: list[_ListedSpike]
+    hard_rows: list[HardRows]
 
 
 def render_report(folders: Sequence[Path]) -> str:
@@ -141,7 +144,8 @@ def _read(folder: Path, name: str, colour: str) -> _Run:
         for phase in stored.pop("phases", None) or ()
     }
     settings = {key: redact_url(str(value)) for key, value in stored.items() if value is not None}
-    return _Run(name, colour, history, curves, summary, redact_url(error) or None, settings, phases, spikes)
+    hardest = sorted(nlargest(_MOST_HARD_ROWS, hard_rows(highest_losses(folder)), lambda rows: rows.loss - rows.usual))
+    return _Run(name, colour, history, curves, summary, redact_url(error) or None, settings, phases, spikes, hardest)
 
 
 def _highest(spikes: Sequence[Spike], count: int) -> list[Spike]:

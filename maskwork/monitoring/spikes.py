@@ -6,7 +6,7 @@ few steps, so a trend is no spike, and the usual rise is measured on the run its
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ _DEVIATIONS = 5.5 * 1.4826
 """The bar in median absolute deviations, 1.4826 of which make a standard deviation."""
 _TAIL = 2.4
 """Noise may have a long tail, so a spike is also this many times the third highest of the recent rises."""
-_LEAST_RISE = {"loss": math.log(1.015), "grad_norm": math.log(3)}
-_FLOOR = {"loss": 1.0, "grad_norm": 1e-12}
+_LEAST_RISE = {"loss": math.log(1.015), "grad_norm": math.log(3), "row": math.log(1.1)}
+_FLOOR = {"loss": 1.0, "grad_norm": 1e-12, "row": 1.0}
 """Added before the logarithm. A loss near zero that doubles has not spiked."""
 _CONTINUING = 0.5
 """The share of that rise by which a spike goes on, or by which a source confirms it."""
@@ -90,6 +90,37 @@ class _Baseline:
         return max(_DEVIATIONS * median(abs(rise - middle) for rise in rises), _TAIL * rises[-3])
 
 
+class HardRows(NamedTuple):
+    """Neighbouring steps that each had a row with a far higher loss than a step's highest usually is."""
+
+    first: int
+    last: int
+    loss: float
+    usual: float
+
+
+def hard_rows(highest: Iterable[tuple[int, float, bool]]) -> Iterator[HardRows]:
+    """From each step's number, its highest loss of a row, and whether a job or a phase begins with it.
+
+    One bad document fills one row, which seldom moves a large batch's mean. But sound text has such rows too.
+    """
+    baseline, found = _Baseline("row"), None
+    for step, loss, begins in highest:
+        if begins or (found and step - found.first >= LONGEST):
+            baseline = _Baseline("row")
+        if found and (step > found.last + 1 or not baseline.usual):
+            yield found
+            found = None
+        if (usual := baseline.usual) and baseline.is_exceeded(loss, _CONTINUING if found else 1):
+            found = (
+                found._replace(last=step, loss=max(loss, found.loss)) if found else HardRows(step, step, loss, usual)
+            )
+        else:
+            baseline.add(loss)
+    if found:
+        yield found
+
+
 class SpikeFinder:
     """Takes each line of metrics.jsonl in turn. No phase is compared with the one before."""
 
@@ -109,7 +140,7 @@ class SpikeFinder:
             self._open = None
         # fp16 finds its loss scale by overflowing now and then.
         overflowed = line.get("skipped") and line.get("loss_scale") and line.get("grad_norm") is None
-        peaks = self._peaks(line, ("loss",) if overflowed else _LEAST_RISE, tokens)
+        peaks = self._peaks(line, ("loss",) if overflowed else ("loss", "grad_norm"), tokens)
         if not (peaks or (line.get("skipped") and not overflowed)):
             return
         if not (spike := self._open):

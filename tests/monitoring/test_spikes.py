@@ -111,6 +111,18 @@ def test_the_page_draws_the_layers_and_the_experts_and_keeps_names_as_text(tmp_p
     assert "<b>" not in page and all(f"<td>{html.escape(layer)}</td>" in page for layer in layers)
 
 
+def test_a_row_that_does_not_move_its_batch_is_listed_and_is_no_spike(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "draw_chart", lambda lines, **options: {})
+    write_history(tmp_path, noisy_run(200))
+    losses = [5 + step % 7 / 10 + 3 * (60 <= step <= 62) + 4 * (step > 150) for step in range(201)]
+    lines = [{"step": step, "highest": [[3, losses[step]]]} for step in range(1, 201)]
+    lines[150]["opening"], lines[20]["highest"], lines[21]["highest"] = {}, [], [[0, None]]
+    (tmp_path / "batches.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step":201,"hi')
+    page = report.render_report([tmp_path])
+    table = page.partition("Hardest rows")[2].partition("</table>")[0]
+    assert re.findall("<td>(.*?)</td>", table) == ["60 to 62", "8.60", "5.20"] and "Spikes of" not in page
+
+
 @pytest.fixture
 def commands_of(cli, monkeypatch):
     """Gives the page of a run, and the commands on it."""
