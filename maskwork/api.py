@@ -1,6 +1,7 @@
 """The Python interface: training, tasks, and using a saved model."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -35,6 +36,8 @@ from maskwork.tasks.commands.jobs import Job, Result, evaluate_job, finetune_job
 from maskwork.tasks.sequence_tasks import GLUE_PROMPTS
 from maskwork.training.run import Summary, pretrain, torch_defaults
 from maskwork.training.written import read_command
+
+logger = logging.getLogger(__name__)
 
 
 @showing_log()
@@ -195,6 +198,8 @@ class Pretrained:
         _check_counts(rows=rows)
         if pool == "auto":
             pool = "model" if prompt or self._saved.training.embeds else "mean"
+            if pool == "mean" and self._saved.sentence_model:
+                logger.warning('These are plain means. For the vectors of sentence-transformers, give pool="model".')
         lines = [Record(_checked(text, index), "texts", index, "index") for index, text in enumerate(_listed(texts))]
         if not lines:
             raise UserError("`texts` is empty.")

@@ -34,6 +34,8 @@ _QUERIES = ("query", "anchor", "question", "input", "source", "src", "sentence1"
 _DOCUMENTS = ("document", "positive", "pos", "passage", "answer", "target", "tgt", "sentence2", "context", "text")
 _NEGATIVES = ("negatives", "negative", "neg", "hard_negatives", "hard_negative", "hard")
 """Each may also have a number, as in negative_1."""
+_GRADES = ("label", "gold_label", "score", "similarity", "similarity_score", "is_duplicate")
+"""A file with such a field may list pairs that do not belong together."""
 _DEPTH = 10
 _SCORES_AT_ONCE = 1 << 24
 
@@ -94,6 +96,8 @@ class EmbedTask(Task[Pair]):
             fields = PairFields(
                 query, document, _negative_fields(first) if settings.negatives is None else settings.negatives
             )
+            if grade := first.first_of([name for name in _GRADES if name not in map(plain_name, fields.names)]):
+                logger.warning(f"{path}: every pair counts as a match, whatever its {grade}. Remove any that are none.")
             yield from (texts for _, texts in fields.read(chain([first], records), options))
 
     def head(self, items: Sequence[Pair]) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def test_from_a_file_to_the_scores_that_sentence_transformers_gives_the_export(b
 
 
 @pytest.mark.slow
-def test_a_model_of_sentence_transformers_keeps_its_pooling_prompts_and_length(backbone, cli, tmp_path):
+def test_a_model_of_sentence_transformers_keeps_its_pooling_prompts_and_length(backbone, cli, capfd, tmp_path):
     theirs, texts = (
         saved_by_sentence_transformers(backbone, tmp_path / "model", "cls"),
         [x["document"] for x in RECORDS],
@@ -70,6 +70,10 @@ def test_a_model_of_sentence_transformers_keeps_its_pooling_prompts_and_length(b
     files = ("--input", tmp_path / "texts.txt", "--out", tmp_path / "vectors.npy")
     assert cli("embed", tmp_path / "model", *files, "--prompt", "query").status == 0
     np.testing.assert_allclose(np.load(tmp_path / "vectors.npy"), theirs.encode_query(texts), atol=1e-5)
+    model = maskwork.load(tmp_path / "model")
+    np.testing.assert_allclose(model.embed(texts, pool="model"), theirs.encode(texts), atol=1e-5)
+    model.embed(texts[:1])
+    assert capfd.readouterr().err.count('give pool="model"') == 1
 
     values = {"model": {"init_from": str(tmp_path / "model")}, "data": {"train": [source("absent")]}}
     settings = settings_of(values | {"objective": {"name": "contrastive", "document_prompt": ""}})
@@ -99,6 +103,13 @@ def test_tables_and_line_aligned_files_hold_the_same_pairs(backbone, cli, tmp_pa
     file = written(tmp_path / "named.jsonl", named)
     assert scores_of(cli, backbone, file)["recall_at_1"] == 0 < expected["ndcg_at_10"]  # Each query finds itself.
     assert scores_of(cli, backbone, file, "task.negatives=[]") == expected
+
+
+def test_a_file_of_graded_pairs_is_not_taken_for_matches_in_silence(backbone, cli, tmp_path):
+    graded = [{"Sentence1": x["query"], "Sentence2": x["document"], "Label": len(x["hard"])} for x in RECORDS[:8]]
+    command = ("evaluate", "retrieval", backbone, "--data", written(tmp_path / "graded.jsonl", graded))
+    assert "whatever its label" in cli(*command).err
+    assert "whatever its" not in cli(*command, "task.target=Label").err
 
 
 @pytest.mark.slow
