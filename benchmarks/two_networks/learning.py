@@ -59,7 +59,7 @@ def distillation(runs: Runs, seconds: float) -> Iterator[Row]:
 
 
 def detection(runs: Runs, seconds: float, sst2: Path, steps: int, seeds: int) -> Iterator[Row]:
-    masked = ("electra-tiny", "objective={name: masked_lm, mask_rate: 0.3}")
+    masked = ("electra-tiny", "objective={name: masked_lm, mask_rate: 0.3}", "optimizer.lr=2e-3")  # bert-tiny's rate
     for out, row in (
         runs.timed("Replaced tokens", seconds, "electra-tiny"),
         runs.timed("Masked tokens", seconds, *masked),
