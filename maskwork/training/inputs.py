@@ -13,7 +13,7 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config, Settings
 from maskwork.config.networks import OpenedTeacher
 from maskwork.config.phases import Phase, sources_of
-from maskwork.data_pipeline.corpus import versions_of
+from maskwork.data_pipeline.corpus import PreparedFolders
 from maskwork.data_pipeline.loader.build import DataLoaders, SourceCatalog, location_key
 from maskwork.data_pipeline.loader.held_out import HeldOutSets
 from maskwork.data_pipeline.loader.mixture import Mixture
@@ -78,9 +78,10 @@ def prepare_inputs(
     """
     stored, on_all, on_rank0 = facts.stored, collective.run_on_all, collective.run_on_rank0
     pairs = on_rank0(lambda: _pairs(recipe.first))
-    versions = on_rank0(lambda: versions_of(paths_to_read(recipe), recipe.first.data.storage))
+    folders = PreparedFolders(recipe.first.data.storage)
+    versions = on_rank0(lambda: folders.versions(paths_to_read(recipe)))
     recipe = with_appends(recipe, stored, versions, repeats)
-    text = on_rank0(lambda: prepare_text(recipe, recipe.to_come, initial_model, resumed, cache))
+    text = on_rank0(lambda: prepare_text(recipe, recipe.to_come, initial_model, resumed, cache, folders))
     tokenizer, completed = text.tokenizer, on_all(lambda: with_tokenizer(recipe, text, facts))
 
     catalog = SourceCatalog(tokenizer, text.locations, by_position=bool(stored and stored.held_out_by_position))
@@ -112,6 +113,7 @@ def prepare_text(
     initial_model: SavedModel | None,
     resumed: ModelTokenizer | None,
     cache: Path,
+    folders: PreparedFolders | None = None,
 ) -> PreparedText:
     """Choose the run's tokenizer, and prepare the raw sources of these phases."""
     config, sources, known, trained_with = phases[0].config, sources_of(phases), resumed, None
@@ -132,7 +134,9 @@ def prepare_text(
         return tokenizer
 
     later_sources = sources[len(config.data.train) :]
-    tokenizer, locations = prepare_sources(config, cache, known, rows.predicts_words, complete, later=later_sources)
+    tokenizer, locations = prepare_sources(
+        config, cache, known, rows.predicts_words, complete, later=later_sources, folders=folders
+    )
     by_path = dict(zip(map(location_key, sources), locations, strict=True))
     if trained_with is None or trained_with is known:
         return PreparedText(tokenizer, by_path, TokenSources())
