@@ -24,6 +24,8 @@ class HFReference:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.config, self.adapter = config, adapter_for(config)
+        if config.expert_count:  # By default it takes `grouped_mm`, which refuses sizes that 4 does not divide.
+            hf_options["experts_implementation"] = "eager"
         self.model, report = getattr(transformers, self.adapter.class_name(config)).from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **hf_options
         )
