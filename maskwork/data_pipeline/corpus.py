@@ -90,10 +90,6 @@ class PreparedFolders:
         return Corpus(location, self._settings, self._caches) if is_prepared(location, self._settings) else None
 
 
-def versions_of(locations: Sequence[str], settings: StorageConfig) -> dict[str, list[str]]:
-    return PreparedFolders(settings).versions(locations)
-
-
 def _hashes_to(digest: str, what: str) -> Callable[[bytes], None]:
     def check(data: bytes) -> None:
         if hashlib.sha256(data).hexdigest() != digest:
