@@ -48,9 +48,10 @@ class Cost(NamedTuple):
     context_kept: float = 0
     """What joins `by_channel` under context parallelism: attention's output is kept by heads and by tokens."""
 
-    def lightened(self) -> "Cost":
-        """The cost under light recomputation."""
-        kept = {"by_channel": self.by_channel - self.cheap_by_channel, "gathered": self.gathered - self.cheap_gathered}
+    def lightened(self, spread: bool = False) -> "Cost":
+        """The cost under light recomputation. Experts that are `spread` keep their inputs, which other ranks sent."""
+        dropped = self.cheap_gathered - spread * self.routed / 4
+        kept = {"by_channel": self.by_channel - self.cheap_by_channel, "gathered": self.gathered - dropped}
         return self._replace(**kept, cheap_by_channel=0, cheap_gathered=0)
 
     def then(self, following: "Cost") -> "Cost":
