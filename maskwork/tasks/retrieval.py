@@ -89,16 +89,17 @@ class EmbedTask(Task[Pair]):
 
     def _from_records(self, path: str) -> Iterator[tuple[str, ...]]:
         settings, options = self.settings, self.options
-        records = read_records(path, options, [*fields_of(settings.input, settings.target), *_QUERIES, *_DOCUMENTS])
-        if first := next(records, None):
+        names = [*fields_of(settings.input, settings.target), *_QUERIES, *_DOCUMENTS]
+        if records := list(read_records(path, options, names)):
+            first = records[0]
             query = settings.input or find_field(first, _QUERIES, "input")
             document = settings.target or find_field(first, _DOCUMENTS, "target")
             fields = PairFields(
-                query, document, _negative_fields(first) if settings.negatives is None else settings.negatives
+                query, document, _negative_fields(records) if settings.negatives is None else settings.negatives
             )
             if grade := first.first_of([name for name in _GRADES if name not in map(plain_name, fields.names)]):
                 logger.warning(f"{path}: every pair counts as a match, whatever its {grade}. Remove any that are none.")
-            yield from (texts for _, texts in fields.read(chain([first], records), options))
+            yield from (texts for _, texts in fields.read(records, options))
 
     def head(self, items: Sequence[Pair]) -> dict[str, Any]:
         return {"head": "none", "labels": ()}
@@ -169,6 +170,8 @@ def _gain(hits: Sequence[bool]) -> float:
     return sum(hit / math.log2(place) for place, hit in enumerate(hits, start=2))
 
 
-def _negative_fields(record: Record) -> tuple[str, ...]:
-    names = record.values if isinstance(record.values, dict) else ()
-    return tuple(name for name in names if plain_name(str(name)).rstrip("_0123456789") in _NEGATIVES)
+def _negative_fields(records: Sequence[Record]) -> tuple[str, ...]:
+    """Of all records, as a pair without hard negatives may leave their fields out."""
+    names = dict.fromkeys(name for record in records if isinstance(record.values, dict) for name in record.values)
+    usual = {plain_name(str(name)): name for name in names}
+    return tuple(name for plain, name in usual.items() if plain.rstrip("_0123456789") in _NEGATIVES)

@@ -83,6 +83,7 @@ def test_the_losses_and_the_gradients_are_transformers(family, overrides, kind, 
         ("electra", [], (8, "parallel.tensor=2", "parallel.pipeline=2"), (2, "parallel.zero=3")),
         exhaustive("electra", [DEBERTA], (2, "parallel.zero=3"), (2, "parallel.zero=2", "parallel.recompute=true")),
         exhaustive("electra", [], (2, "parallel.tensor=2", "parallel.sequence=true"), (2, "parallel.context=2")),
+        exhaustive("modernbert", [DETECTING, "model.experts=4"], (2, "parallel.expert=2"), (2, "parallel.zero=3")),
         exhaustive("modernbert", [DETECTING, DEBERTA], (8, "parallel.tensor=2", "parallel.pipeline=2"), (2,)),
     ],
 )

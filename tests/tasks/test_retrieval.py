@@ -103,6 +103,8 @@ def test_tables_and_line_aligned_files_hold_the_same_pairs(backbone, cli, tmp_pa
     file = written(tmp_path / "named.jsonl", named)
     assert scores_of(cli, backbone, file)["recall_at_1"] == 0 < expected["ndcg_at_10"]  # Each query finds itself.
     assert scores_of(cli, backbone, file, "task.negatives=[]") == expected
+    del named[0]["negative_1"]
+    assert scores_of(cli, backbone, written(file, named))["recall_at_1"] <= 100 / len(named) < expected["recall_at_1"]
 
 
 def test_a_file_of_graded_pairs_is_not_taken_for_matches_in_silence(backbone, cli, tmp_path):
