@@ -163,9 +163,9 @@ def test_the_triton_kernels_are_captured(corpus, trained, tmp_path):
     assert any(name.startswith("triton ") for name in gpu.report()["sections"]["step"][-1]["replayed"])
 
 
-def planned(preset, *settings, ranks=8, device="cuda"):
+def planned(preset, *settings, ranks=8, device="cuda", **gpu):
     values = read_settings(preset, ["data.train=x", "out=y", "train.precision=bf16", *settings])
-    devices = Devices(ranks=ranks, type=device, free_gpu_memory=78 * 2**30)
+    devices = Devices(ranks=ranks, type=device, free_gpu_memory=78 * 2**30, **gpu)
     return plan_run(with_expected_vocabulary(recipe_of(values)), devices).phases[0].graphs
 
 
@@ -186,6 +186,12 @@ def test_graphs_that_cannot_be_had_are_left_out_or_refused(setting, device, need
     assert not planned("bert-base", setting, device=device)
     with pytest.raises(UserError, match=f"train.graphs=on needs .*{need}"):
         planned("bert-base", setting, "train.graphs=on", device=device)
+
+
+def test_experts_have_graphs_only_where_their_products_make_the_host_wait_for_nothing():
+    assert planned("moe-tiny") and not planned("moe-tiny", has_grouped_kernel=False)
+    with pytest.raises(UserError, match="compute capability 9 or 10"):
+        planned("moe-tiny", "train.graphs=on", has_grouped_kernel=False)
 
 
 @pytest.mark.slow

@@ -58,6 +58,7 @@ class Backend(FusedNorm):
         self.plain = {
             "attention": RoutedAttention(plain=True),
             "dropout_add_norm": self._with_one_gradient,
+            "grouped_linears": GroupedMatmul(matmul, plain=True).grouped_linears,
             "linear_cross_entropy": plain_loss.linear_cross_entropy,
         }
 
