@@ -160,8 +160,9 @@ class RankEstimate:
         if not network.trained:
             return self.micro_size * largest
         in_flight = self.schedule.in_flight(self.index) / parallel.interleave
+        held = total.lightened(parallel.expert > 1) if parallel.recompute == "light" else total
         # The layer that is going backward has gradients of about half its activations' size.
-        per_row = in_flight * self.kept(total.lightened() if parallel.recompute == "light" else total) + 0.5 * largest
+        per_row = in_flight * self.kept(held) + 0.5 * largest
         common = in_flight * total.by_micro_batch
         if parallel.recompute is True:
             per_row = in_flight * total.output / self._sequence_shards / parallel.context + 1.5 * largest

@@ -106,7 +106,7 @@ class StepTime:
             arithmetic *= _TF32_SLOWDOWN if config.train.tf32 else _FP32_SLOWDOWN
         elements = passes * kept + _PASSES_OVER_LOGITS * rank.logits(network)
         if config.parallel.recompute == "light":
-            elements += _PASSES_TO_RECOMPUTE * (kept - rank.kept(cost.lightened()))
+            elements += _PASSES_TO_RECOMPUTE * (kept - rank.kept(cost.lightened(config.parallel.expert > 1)))
         row = arithmetic + elements * rank.itemsize / _BYTES_A_SECOND
         rows = rank.micro_size + _TOKENS_FOR_HALF_SPEED * config.parallel.context / rank.work.length
         return row * rows + network.experts * _EXPERT_BYTES / _BYTES_A_SECOND

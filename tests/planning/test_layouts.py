@@ -69,6 +69,11 @@ def test_expert_ranks_share_the_experts_weights_as_transformers_counts_them():
     assert eight.traffic_bytes["expert"] == 1024 / 8 * 4096 * 8 * 2048 * 2 * 4 * 16 * 7 / 8
 
 
+def test_light_recomputation_keeps_the_tokens_that_came_to_a_ranks_experts():
+    one, eight = (planned("olmoe-1b-7b", 8, "parallel.recompute=light", expert=size) for size in (1, 8))
+    assert eight.memory_bytes["activations"] - one.memory_bytes["activations"] == 4096 * 8 * 2048 * 2 * 16
+
+
 def test_interleaving_trades_the_bubble_for_messages_and_activations():
     one, two = (planned("llama-1b", 4, "batch.global_size=8", pipeline=4, interleave=each) for each in (1, 2))
     assert (one.bubble / (1 - one.bubble), two.bubble / (1 - two.bubble)) == pytest.approx((3 / 8, 3 / 16))
