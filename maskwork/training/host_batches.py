@@ -41,8 +41,10 @@ class HostBatch:
     counts: Totals
     micro_batches: list[PackedBatch]
     divisors: NDArray[np.int64]
-    """As in `StackedRows`."""
+    """As in `StackedRows`, in the global batch's order."""
     checksum: int
+    places: NDArray[np.int64]
+    """Where each of those rows is among the micro-batches', which `components` follows."""
 
 
 def checksum_of(rows: StackedRows) -> int:
@@ -77,10 +79,11 @@ class BatchPacker:
     def pack_share(self, share: Share, pinned: bool) -> HostBatch:
         """The share holds all of the replica's rows."""
         rows, components, size = share.rows, share.components, self.micro_size
+        places = np.arange(len(rows))
         edges: Sequence[int] = range(0, len(rows) + size, size)
         if self.by_length and size < len(rows):
             rows, order = rows.longest_first(self.rows.start)
-            components = [components[row] for row in order]
+            components, places = [components[row] for row in order], np.argsort(order)
             if self.uneven and not self.fixed_up_to:
                 edges = evenly_padded(rows.lengths["inputs"], size)
         micro_batches = [
@@ -89,7 +92,14 @@ class BatchPacker:
         ]
         counts = count_rows(rows, components, self.components)
         return HostBatch(
-            share.number, components, share.cursors, counts, micro_batches, rows.divisors, checksum_of(rows)
+            share.number,
+            components,
+            share.cursors,
+            counts,
+            micro_batches,
+            share.rows.divisors,
+            checksum_of(rows),
+            places,
         )
 
 

@@ -79,7 +79,7 @@ class StepRunner:
         by_row = {name: part / self.engine.cp.size for name, part in parts.items()}
         tallies = {name: by_row.pop(name) for name, term in self.step.terms.items() if isinstance(term, Tally)}
         sums = {name: np.bincount(batch.components, values, size) for name, values in by_row.items()}
-        more = beside(batch, by_row) if beside else {}
+        more = beside(batch, {name: values[batch.places] for name, values in by_row.items()}) if beside else {}
         return SummedLosses(self.step.terms, counts, self.world.sum({**sums, **tallies, **more}))
 
     def validate(self, batches: Iterable[LocalBatch]) -> SummedLosses | None:
