@@ -43,6 +43,12 @@ def check_limits(settings: Settings) -> None:
             raise UserError(f"{key} is {value:,}, but can be at most {most:,}.")
     if len(settings.phases) > _MOST_PHASES:
         raise UserError(f"There are {len(settings.phases):,} phases, but a run can have at most {_MOST_PHASES:,}.")
+    in_tokens = settings.train.tokens or any(phase.after_tokens for phase in settings.phases)
+    if in_tokens and settings.objective.is_contrastive:
+        raise UserError(
+            "Pairs have no fixed number of tokens, so `contrastive` needs train.steps and after_step, not "
+            "train.tokens or after_tokens."
+        )
     skipped = sum(last - first + 1 for first, last in settings.train.skip_batches)
     if skipped > (most := max(settings.train.steps, _MOST_SKIPPED_IN_A_SHORT_RUN)):
         raise UserError(

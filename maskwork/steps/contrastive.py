@@ -40,10 +40,6 @@ class ContrastiveStep(Step):
         embedder = ContrastiveSettings.of(first.objective).embedder
         if embedder.pooling == "first" and first.model.is_causal:
             raise UserError("In a causal model the first token sees no other. Set objective.pooling to mean or last.")
-        if first.train.tokens:
-            raise UserError(
-                "Pairs have no fixed number of tokens, so `contrastive` needs train.steps, not train.tokens."
-            )
         if first.data.pairs:
             raise UserError("data.pairs scores a language model, and an embedder is none. Leave it out.")
         for phase in phases:
