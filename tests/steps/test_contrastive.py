@@ -154,10 +154,15 @@ def alone(run):
     return reference
 
 
-def test_replicas_and_micro_batches_share_their_negatives(run, alone):
+def test_replicas_and_micro_batches_share_their_negatives(run, alone, cli):
     command, out = run("bert", "batch.micro_size=2")
     launch(*command, ranks=2).ok()
     assert_same_run(out, alone("bert"))
+    ours, unsorted = (
+        json.loads(cli("data", "preview", each, "--step", 2, "--json").out)["highest_losses"]
+        for each in (out, alone("bert"))
+    )
+    assert ours == [pytest.approx(each, rel=1e-3) for each in unsorted] and len(ours) == 8
 
 
 TENSOR_AND_PIPELINE = ("parallel.tensor=2", "parallel.pipeline=2")
@@ -168,6 +173,7 @@ TENSOR_AND_PIPELINE = ("parallel.tensor=2", "parallel.pipeline=2")
     [
         slow("bert", 8, TENSOR_AND_PIPELINE),
         exhaustive("t5", 4, (*TENSOR_AND_PIPELINE, "parallel.sequence=true", "parallel.recompute=true")),
+        exhaustive("t5", 2, ("parallel.pipeline=2", "parallel.interleave=2", "batch.micro_size=2")),
         exhaustive("llama", 2, ("parallel.zero=3", "batch.micro_size=2")),
         exhaustive("t5", 2, ("parallel.zero=2", "batch.micro_size=2")),
         exhaustive("t5", 2, ("parallel.context=2", "batch.micro_size=4")),
