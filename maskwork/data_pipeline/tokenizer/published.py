@@ -85,7 +85,10 @@ def load_published(folder: Path) -> tuple[Tokenizer, Conventions]:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         declare_roles(tokenizer, _roles(loaded, config))
-        if any(tokenizer.encode(text).ids != loaded.encode(text, add_special_tokens=False) for text in PROBES):
+        if any(
+            tokenizer.encode(text).ids != loaded.encode(text, add_special_tokens=False, verbose=False)
+            for text in PROBES
+        ):
             raise ValueError(f"{type(loaded).__name__} gives other ids than its tokenizer.json describes.")
         settings = {key: value for key in _ATTRIBUTES if (value := getattr(loaded, key)) is not None}
         settings |= loaded.special_tokens_map | {"extra_special_tokens": list(map(str, loaded.extra_special_tokens))}
