@@ -4,7 +4,7 @@ import errno
 import logging
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
@@ -197,6 +197,11 @@ def is_outage(error: BaseException) -> bool:
     lasting = isinstance(chain[-1], (*_PROGRAMMING_ERRORS, ValueError, FileNotFoundError, _WrongContent))
     invalid = any(re.search("Invalid|Validation|Unsupported|Offline", type(each).__name__) for each in chain)
     return not (lasting or invalid or _is_denied(error) or getattr(error, "errno", None) in _LOCAL_PROBLEMS)
+
+
+def version_of(entry: Mapping[str, Any]) -> str:
+    """Of a file in one of fsspec's listings: a text that changes when the file does, or none. Stores differ in it."""
+    return str(entry.get("ETag") or entry.get("etag") or entry.get("mtime") or "")
 
 
 def is_missing(error: BaseException | None) -> bool:

@@ -25,7 +25,7 @@ from maskwork.io.downloads import cached_folder
 from maskwork.io.files import read_json
 from maskwork.io.hub import LEGAL_FILES, locate
 from maskwork.io.object_store import ObjectStore
-from maskwork.io.storage import StorageError
+from maskwork.io.storage import StorageError, version_of
 from maskwork.models import build_model, resolve_model
 from maskwork.models.forward_context import MAIN
 from maskwork.planning.recipe import is_causal_at
@@ -214,7 +214,7 @@ def _list(url: str) -> _Listing:
     elif MANIFEST not in files:
         kinds = ".safetensors" if any(file.endswith(".safetensors") for file in files) else _WEIGHT_FILES
         wanted += [file for file in files if file.endswith(kinds)]
-    stamps = [[entries[file].get(key) for key in ("name", "size", "ETag", "etag", "mtime")] for file in wanted]
+    stamps = [(entries[file]["name"], entries[file].get("size"), version_of(entries[file])) for file in wanted]
     return _Listing(url, repr((url, stamps)).encode(), wanted, weights)
 
 

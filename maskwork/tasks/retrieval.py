@@ -1,6 +1,5 @@
 """Embedding texts so that a query finds its document: `finetune embed`, and `evaluate retrieval`."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,8 +26,6 @@ from maskwork.inference.runner import Runner
 from maskwork.objectives import ObjectiveContext
 from maskwork.objectives.contrastive import Contrastive
 from maskwork.tasks.base import Cut, Files, Task, cut_by, find_field, leave_out
-
-logger = logging.getLogger(__name__)
 
 _QUERIES = ("query", "anchor", "question", "input", "source", "src", "sentence1")
 _DOCUMENTS = ("document", "positive", "pos", "passage", "answer", "target", "tgt", "sentence2", "context", "text")
@@ -97,8 +94,8 @@ class EmbedTask(Task[Pair]):
             fields = PairFields(
                 query, document, _negative_fields(records) if settings.negatives is None else settings.negatives
             )
-            if grade := first.first_of([name for name in _GRADES if name not in map(plain_name, fields.names)]):
-                logger.warning(f"{path}: every pair counts as a match, whatever its {grade}. Remove any that are none.")
+            if not (settings.input and settings.target):
+                _refuse_grades(path, records, fields)
             yield from (texts for _, texts in fields.read(records, options))
 
     def head(self, items: Sequence[Pair]) -> dict[str, Any]:
@@ -168,6 +165,16 @@ class EmbedTask(Task[Pair]):
 def _gain(hits: Sequence[bool]) -> float:
     """The discounted cumulative gain of a ranking."""
     return sum(hit / math.log2(place) for place, hit in enumerate(hits, start=2))
+
+
+def _refuse_grades(path: str, records: Sequence[Record], fields: PairFields) -> None:
+    """Pairs with different labels or scores are unlikely to be all matches."""
+    grade = records[0].first_of([name for name in _GRADES if name not in map(plain_name, fields.names)])
+    if grade and len({repr(record.all(grade)) for record in records if record.first_of([grade])}) > 1:
+        raise UserError(
+            f"{path}: the pairs differ in their {grade}, but each would count as a match. Keep only the matches. If "
+            f"all are matches, name the fields: task.input={fields.names[0]} task.target={fields.names[1]}."
+        )
 
 
 def _negative_fields(records: Sequence[Record]) -> tuple[str, ...]:

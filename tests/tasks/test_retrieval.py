@@ -107,11 +107,12 @@ def test_tables_and_line_aligned_files_hold_the_same_pairs(backbone, cli, tmp_pa
     assert scores_of(cli, backbone, written(file, named))["recall_at_1"] <= 100 / len(named) < expected["recall_at_1"]
 
 
-def test_a_file_of_graded_pairs_is_not_taken_for_matches_in_silence(backbone, cli, tmp_path):
+def test_a_file_of_graded_pairs_is_taken_for_matches_only_if_the_user_says_so(backbone, cli, tmp_path):
     graded = [{"Sentence1": x["query"], "Sentence2": x["document"], "Label": len(x["hard"])} for x in RECORDS[:8]]
     command = ("evaluate", "retrieval", backbone, "--data", written(tmp_path / "graded.jsonl", graded))
-    assert "whatever its label" in cli(*command).err
-    assert "whatever its" not in cli(*command, "task.target=Label").err
+    refused = cli(*command)
+    assert refused.status == 2 and "differ in their label" in refused.err
+    assert cli(*command, *refused.err.rstrip(".\n").split()[-2:]).status == 0
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from braceexpand import braceexpand
 from maskwork.config.urls import conceal, reveal
 from maskwork.errors import UserError
 from maskwork.io.files import make_folder, needing_room, user_cache, write_atomically
-from maskwork.io.storage import Storage, is_missing, is_url, redact_url
+from maskwork.io.storage import Storage, is_missing, is_url, redact_url, version_of
 
 MAX_NAMES = 1_000_000
 PYTHON_REFERENCE = "builtin:python-reference"
@@ -131,15 +131,15 @@ def _remote(url: str, excluded: str) -> Iterator[InputFile]:
     inside = sorted(path.removeprefix(f"{root}/") for path in paths if path.startswith(f"{root}/"))
     named = [path for path in paths if not path.startswith(f"{root}/")]
     for path in sorted([*named, *(f"{root}/{name}" for name in _data_under(inside, redact_url(url), is_top=True))]):
-        if found[path]["type"] == "file":
-            yield _remote_file(fs.unstrip_protocol(path), found[path].get("size") or 0, found[path].get("ETag", ""))
+        if (entry := found[path])["type"] == "file":
+            yield _remote_file(fs.unstrip_protocol(path), entry.get("size") or 0, version_of(entry))
 
 
-def _remote_file(url: str, size: int, tag: object) -> InputFile:
+def _remote_file(url: str, size: int, tag: str) -> InputFile:
     if (name := conceal(url)) == url:
-        return InputFile(url, size, str(tag))
+        return InputFile(url, size, tag)
     # If the server says nothing of the content, only the query tells one file from another.
-    return InputFile(name, size, str(tag) if size or tag else hashlib.sha256(url.encode()).hexdigest(), url)
+    return InputFile(name, size, tag if size or tag else hashlib.sha256(url.encode()).hexdigest(), url)
 
 
 def _data_under(paths: Iterable[str], folder: str, is_top: bool) -> Iterator[str]:

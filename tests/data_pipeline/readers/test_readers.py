@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 import pickle
 import random
 import re
@@ -538,3 +539,12 @@ def test_a_file_for_each_example_is_not_taken_for_a_table(tmp_path):
     saved(tmp_path, "0_9.txt", "A fine film, and a long one.")
     with pytest.raises(UserError, match="a folder for each class"):
         list(read_records(tmp_path, ReadOptions(), ["text", "label"]))
+
+
+def test_a_file_at_a_url_that_changes_and_keeps_its_size_is_another_file(tmp_path):
+    def found(text, written_at):
+        (path := tmp_path / "a.txt").write_text(text)
+        os.utime(path, (written_at, written_at))
+        return find_inputs([path.as_uri()])
+
+    assert found("one", 100) == found("one", 100) != found("two", 200)
