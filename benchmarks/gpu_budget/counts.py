@@ -23,8 +23,8 @@ from maskwork.engine import graph
 from maskwork.ops import backends, fp8
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
 from maskwork.optim import muon
+from maskwork.planning.estimates.memory_model import Replica
 from maskwork.planning.layout import unallocated_step, workload
-from maskwork.planning.memory_model import Replica
 from maskwork.training.trainer import Trainer
 from tests.simulated_cuda import SimulatedGpu, memory, report
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from maskwork.config.embedder import ContrastiveSettings, Embedder, Pooling
+from maskwork.config.methods.embedder import ContrastiveSettings, Embedder, Pooling
 from maskwork.objectives.contrastive import SentenceModel
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from maskwork.config.data import DataConfig, ObjectiveConfig, StepConfig
+from maskwork.config.methods.networks import TeacherSettings
 from maskwork.config.model import ModelConfig, ModelSettings
-from maskwork.config.networks import TeacherSettings
 from maskwork.config.optimizer import OptimizerConfig, OptimizerSettings
 from maskwork.config.section import Key, Section, properties_in
 from maskwork.config.task import AttackConfig, HardenConfig, TaskConfig

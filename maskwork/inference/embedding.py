@@ -15,7 +15,7 @@ from torch import Tensor
 
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.config.embedder import ContrastiveSettings
+from maskwork.config.methods.embedder import ContrastiveSettings
 from maskwork.data_pipeline.readers import Record
 from maskwork.errors import UserError, did_you_mean
 from maskwork.inference.loading import rows_of

@@ -10,8 +10,8 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from maskwork.config import dotted, named_family
 from maskwork.config.urls import conceal_within
 from maskwork.errors import UserError
+from maskwork.planning.estimates.search import DAY, SWITCHES, Cluster, LayoutEstimate, in_binary_units, search_layouts
 from maskwork.planning.layout import describe_layout
-from maskwork.planning.search import DAY, SWITCHES, Cluster, LayoutEstimate, in_binary_units, search_layouts
 from maskwork.training.facts import resolve_new_run, with_expected_vocabulary
 from maskwork.training.written import read_command
 

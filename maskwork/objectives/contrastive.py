@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskwork.batch import PADDING, Example, Integers, Tokens
-from maskwork.config.embedder import ContrastiveSettings, Embedder
+from maskwork.config.methods.embedder import ContrastiveSettings, Embedder
 from maskwork.errors import UserError
 from maskwork.objectives.base import Objective, ObjectiveContext
 from maskwork.rows.packing import FIELD, Text, joined_documents

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat
 
 from maskwork.batch import BIAS_BY_INDEX
 from maskwork.config import ObjectiveConfig, Section, Settings, validate
-from maskwork.config.embedder import ContrastiveSettings
+from maskwork.config.methods.embedder import ContrastiveSettings
 from maskwork.errors import UserError, did_you_mean
 from maskwork.objectives import causal, cloze, contrastive, denoising, diffusion, infilling, permutation, words
 from maskwork.objectives.base import Objective, ObjectiveContext, WeightedObjective

@@ -3,7 +3,7 @@
 Its rows are masked as for `masked_lm`. `steps/replaced_tokens.py` fills the masks in.
 """
 
-from maskwork.config.networks import GeneratorSettings
+from maskwork.config.methods.networks import GeneratorSettings
 from maskwork.objectives.cloze import MaskingSettings, Probability
 
 

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from maskwork.config import Config, ObjectiveConfig, dotted, set_defaults
-from maskwork.config.embedder import ContrastiveSettings
+from maskwork.config.methods.embedder import ContrastiveSettings
 from maskwork.objectives.estimates import expected_row
 from maskwork.planning.facts import InitialModel
 

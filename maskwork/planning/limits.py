@@ -12,10 +12,10 @@ from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import get_model_spec
 from maskwork.optim.lr_schedule import decay_steps, warmup_steps
+from maskwork.planning.estimates.memory_model import PLANNED_SHARE, Replica
 from maskwork.planning.facts import Devices
 from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.layout import divisors, largest_phase, stage_spans, unallocated_step, workload
-from maskwork.planning.memory_model import PLANNED_SHARE, Replica
 from maskwork.planning.recipe import Recipe, is_causal_at
 from maskwork.steps import Step
 from maskwork.steps.implied import pretraining_head

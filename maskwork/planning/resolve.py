@@ -11,7 +11,7 @@ from typing import Any
 
 from maskwork.config import Config, Key, ModelConfig, Settings, set_defaults, validate
 from maskwork.config.loading import Command, extended
-from maskwork.config.networks import OpenedTeacher
+from maskwork.config.methods.networks import OpenedTeacher
 from maskwork.config.phases import Phase, distinct, in_force, phases_of
 from maskwork.config.run import properties_of
 from maskwork.config.training import settled_precision

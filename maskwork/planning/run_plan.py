@@ -11,13 +11,13 @@ from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import Model, build_model, op_shapes
 from maskwork.objectives.estimates import expected_row
 from maskwork.planning.embedders import with_longest_row
+from maskwork.planning.estimates.memory_model import Replica, small_micro_size
+from maskwork.planning.estimates.time_model import graphs_problem, uses_graphs
 from maskwork.planning.facts import Devices
 from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.gradient_path import GradientPath, gradient_path
 from maskwork.planning.layout import largest_phase, stage_spans, unallocated_step, with_micro_batch
-from maskwork.planning.memory_model import Replica, small_micro_size
 from maskwork.planning.recipe import Recipe
-from maskwork.planning.time_model import graphs_problem, uses_graphs
 
 
 @dataclass(frozen=True)

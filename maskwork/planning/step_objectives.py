@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from maskwork.config import Config
-from maskwork.config.networks import OpenedTeacher
+from maskwork.config.methods.networks import OpenedTeacher
 from maskwork.errors import UserError
 from maskwork.models import get_model_spec
 from maskwork.objectives.estimates import expected_choices

@@ -13,8 +13,8 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.training_record import TrainingRecord
 from maskwork.checkpoint.weights import AveragedWeights, InScoreUnits, Weights
 from maskwork.config import Settings, validate
+from maskwork.config.methods.networks import GENERATOR, GeneratorSettings
 from maskwork.config.model import ORIGIN_KEYS
-from maskwork.config.networks import GENERATOR, GeneratorSettings
 from maskwork.config.phases import in_force, phases_of
 from maskwork.config.urls import is_url
 from maskwork.data_pipeline.tokenizer.loading import has_tokenizer

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskwork.config import Config
-from maskwork.config.embedder import ContrastiveSettings, Pooling
+from maskwork.config.methods.embedder import ContrastiveSettings, Pooling
 from maskwork.errors import UserError
 from maskwork.models import ForwardContext, Model
 from maskwork.models.forward_context import MAIN

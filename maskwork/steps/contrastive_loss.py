@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from maskwork.config.embedder import ContrastiveSettings
+from maskwork.config.methods.embedder import ContrastiveSettings
 
 _LOGITS_AT_ONCE = 1 << 24
 _SHORTEST = 1e-12

@@ -9,7 +9,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from maskwork.config import Config, ModelConfig
-from maskwork.config.networks import OpenedTeacher, TeacherSettings
+from maskwork.config.methods.networks import OpenedTeacher, TeacherSettings
 from maskwork.errors import UserError
 from maskwork.model_parallel.vocab_parallel import TeacherOutput
 from maskwork.models import ForwardContext, build_model

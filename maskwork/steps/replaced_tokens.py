@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskwork.config import Config, ModelConfig
-from maskwork.config.networks import GENERATOR, GeneratorSettings
+from maskwork.config.methods.networks import GENERATOR, GeneratorSettings
 from maskwork.errors import UserError
 from maskwork.model_parallel.param_store import ParamStore
 from maskwork.models import ForwardContext, Model, build_model, get_model_spec

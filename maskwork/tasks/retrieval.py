@@ -15,7 +15,7 @@ from torch import Tensor
 
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.config.embedder import ContrastiveSettings
+from maskwork.config.methods.embedder import ContrastiveSettings
 from maskwork.data_pipeline.loader.sources import MakeExample
 from maskwork.data_pipeline.readers import Record, fields_of, read_records
 from maskwork.data_pipeline.readers.pairs import PairFields

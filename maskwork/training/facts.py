@@ -13,7 +13,7 @@ from maskwork.checkpoint.networks import with_layers
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import dotted
 from maskwork.config.loading import Command
-from maskwork.config.networks import OpenedTeacher
+from maskwork.config.methods.networks import OpenedTeacher
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext

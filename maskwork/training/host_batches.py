@@ -17,9 +17,9 @@ from maskwork.collation import PackedBatch, StackedRows, Totals, count_rows, eve
 from maskwork.data_pipeline.loader.build import DataLoaders
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.data_pipeline.loader.positions import DataPosition, Deal
-from maskwork.data_pipeline.loader.prefetch import Prefetcher
-from maskwork.data_pipeline.loader.row_workers import RowRequest, Share, most_workers, shares_from_workers
-from maskwork.data_pipeline.loader.worker import Parent, Worker
+from maskwork.data_pipeline.loader.workers.prefetch import Prefetcher
+from maskwork.data_pipeline.loader.workers.process import Parent, Worker
+from maskwork.data_pipeline.loader.workers.rows import RowRequest, Share, most_workers, shares_from_workers
 from maskwork.distributed.collective import Collective
 
 Bytes = NDArray[np.uint8]

@@ -11,7 +11,7 @@ import numpy as np
 from maskwork.batch import Example
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import Config, Settings
-from maskwork.config.networks import OpenedTeacher
+from maskwork.config.methods.networks import OpenedTeacher
 from maskwork.config.phases import Phase, sources_of
 from maskwork.data_pipeline.corpus import PreparedFolders
 from maskwork.data_pipeline.loader.build import DataLoaders, SourceCatalog, location_key

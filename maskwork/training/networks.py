@@ -13,7 +13,7 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import InitialWeights, Weights
 from maskwork.config import ModelConfig, named_family, validate
 from maskwork.config.loading import extended
-from maskwork.config.networks import GENERATOR, GeneratorSettings, TeacherSettings
+from maskwork.config.methods.networks import GENERATOR, GeneratorSettings, TeacherSettings
 from maskwork.data_pipeline.tokenizer.adopting import TokenSources
 from maskwork.distributed.collective import Collective
 from maskwork.errors import AnotherRun, UserError

@@ -11,7 +11,7 @@ from typing import Any
 from maskwork.checkpoint.format import Checkpoint, TrainState
 from maskwork.collation import Totals
 from maskwork.data_pipeline.loader.mixture import Mixture
-from maskwork.data_pipeline.loader.prefetch import Prefetcher
+from maskwork.data_pipeline.loader.workers.prefetch import Prefetcher
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.section_clock import SectionClock
 from maskwork.distributed.stopping import StopRequests

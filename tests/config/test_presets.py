@@ -16,9 +16,9 @@ from maskwork.models import build_model
 from maskwork.objectives.estimates import expected_targets
 from maskwork.optim.lr_schedule import learning_rate
 from maskwork.planning.amendment import changed_settings, stored_phases
+from maskwork.planning.estimates.memory_model import Replica
 from maskwork.planning.facts import Facts, StoredRun
 from maskwork.planning.layout import check_layouts, stage_spans, unallocated_step
-from maskwork.planning.memory_model import Replica
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.resolve import resolve
 from maskwork.runs.upgrade import upgraded_manifest

@@ -12,8 +12,8 @@ from maskwork.checkpoint.weights import InitialWeights
 from maskwork.config import read_settings
 from maskwork.model_parallel.param_spec import Box
 from maskwork.models import build_model
+from maskwork.planning.estimates.memory_model import Replica
 from maskwork.planning.freezing import tensor_kinds
-from maskwork.planning.memory_model import Replica
 from maskwork.runs.models import open_model
 from maskwork.steps import Step
 from tests.checkpoint.support import weights_of

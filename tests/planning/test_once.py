@@ -15,13 +15,13 @@ from maskwork.config.loading import NOT_A_SHAPE, load_command
 from maskwork.config.run import decides_the_run, properties_of
 from maskwork.models.registry import config_class
 from maskwork.planning.amendment import stored_phases, with_places
+from maskwork.planning.estimates.search import Cluster, search_layouts
 from maskwork.planning.facts import Devices, Facts, InitialModel, StoredRun
 from maskwork.planning.layout import check_layouts
 from maskwork.planning.limits import check_memory, check_schedule, warn_of_unused_settings
 from maskwork.planning.resolve import resolve, with_vocabulary
 from maskwork.planning.resuming import log_kept, record_of
 from maskwork.planning.run_plan import plan_run
-from maskwork.planning.search import Cluster, search_layouts
 from tests.corpus import tiny
 from tests.ranks import launch
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maskwork
-from maskwork.config.embedder import ContrastiveSettings
+from maskwork.config.methods.embedder import ContrastiveSettings
 from maskwork.errors import UserError
 from maskwork.steps import contrastive_loss as loss_module
 from maskwork.steps.contrastive_loss import contrastive_loss

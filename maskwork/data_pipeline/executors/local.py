@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datatrove.executor.local import LocalPipelineExecutor
 
 from maskwork.data_pipeline.executors.step import StageStep, TaskFailed
-from maskwork.data_pipeline.loader.worker import Parent, Worker
+from maskwork.data_pipeline.loader.workers.process import Parent, Worker
 from maskwork.data_pipeline.prepare.stages import Executor, Stage, Task
 from maskwork.errors import Unavailable, UserError, may_pass
 

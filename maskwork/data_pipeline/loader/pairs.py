@@ -7,7 +7,7 @@ import numpy as np
 
 from maskwork.batch import Example
 from maskwork.config import ObjectiveConfig, SourceConfig
-from maskwork.config.embedder import ContrastiveSettings
+from maskwork.config.methods.embedder import ContrastiveSettings
 from maskwork.data_pipeline.block_reader import BlockReader
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.loader.epochs import EpochLanes

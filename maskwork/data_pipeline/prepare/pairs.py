@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskwork.config import Settings, SourceConfig
-from maskwork.config.embedder import ContrastiveSettings
+from maskwork.config.methods.embedder import ContrastiveSettings
 from maskwork.config.urls import redact_url
 from maskwork.data_pipeline.readers import Piece
 from maskwork.data_pipeline.readers.pairs import PairFields

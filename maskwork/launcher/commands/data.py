@@ -160,7 +160,7 @@ def prepare(
 
 def _load_tokenizer(name: str) -> "ModelTokenizer":
     """transformers spends half of its start on torch, if it finds that. So it runs in a process that has none."""
-    from maskwork.data_pipeline.loader.worker import Parent, Worker
+    from maskwork.data_pipeline.loader.workers.process import Parent, Worker
     from maskwork.data_pipeline.tokenizer.loading import (
         is_published,
         load_tokenizer,

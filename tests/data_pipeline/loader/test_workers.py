@@ -19,9 +19,9 @@ import pytest
 import torch
 
 from maskwork.collation import collate
-from maskwork.data_pipeline.loader import row_workers
 from maskwork.data_pipeline.loader.mixture import starting_cursors
-from maskwork.data_pipeline.loader.worker import Worker
+from maskwork.data_pipeline.loader.workers import rows as row_workers
+from maskwork.data_pipeline.loader.workers.process import Worker
 from maskwork.distributed.collective import Collective
 from maskwork.errors import Unavailable
 from maskwork.io.files import lock_folder

@@ -11,9 +11,9 @@ from maskwork.config import Config
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import get_model_spec
 from maskwork.ops import OpShapes
+from maskwork.planning.estimates.memory_model import PLANNED_SHARE, Copies, RankEstimate
+from maskwork.planning.estimates.sizes import NetworkSize
 from maskwork.planning.gradient_path import gradient_path
-from maskwork.planning.memory_model import PLANNED_SHARE, Copies, RankEstimate
-from maskwork.planning.sizes import NetworkSize
 
 # FLOPs a second, in 16 bits.
 _PRODUCTS, _ATTENTION, _ATTENTION_WITH_DROPOUT, _ATTENTION_WITH_POSITION_TERMS = 700e12, 400e12, 250e12, 105e12

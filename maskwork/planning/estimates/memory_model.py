@@ -12,10 +12,10 @@ from maskwork.config import Config
 from maskwork.model_parallel.schedules import Schedule
 from maskwork.models.layers.cost import Cost, Workload
 from maskwork.ops.fused.cross_entropy import LOGITS_PER_CHUNK
+from maskwork.planning.estimates.sizes import NetworkSize, RankSize, rank_sizes
 from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.gradient_path import GRADIENT_MEMORY, GradientMemory, gradient_path, itemsize, wire_itemsize
 from maskwork.planning.layout import divisors, workload
-from maskwork.planning.sizes import NetworkSize, RankSize, rank_sizes
 from maskwork.steps import Step
 
 PLANNED_SHARE = 0.9

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from maskwork.collation import StackedRows
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
-from maskwork.data_pipeline.loader.worker import Parent, Worker
+from maskwork.data_pipeline.loader.workers.process import Parent, Worker
 
 logger = logging.getLogger(__name__)
 

@@ -16,6 +16,9 @@ from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import build_model, op_shapes
 from maskwork.models.layers.cost import Workload
 from maskwork.ops import OpShapes
+from maskwork.planning.estimates.memory_model import PLANNED_SHARE, Replica
+from maskwork.planning.estimates.sizes import RankSize, rank_sizes
+from maskwork.planning.estimates.time_model import StepTime, graphs_problem, uses_graphs
 from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.layout import (
     divisors,
@@ -27,10 +30,7 @@ from maskwork.planning.layout import (
     with_micro_batch,
     workload,
 )
-from maskwork.planning.memory_model import PLANNED_SHARE, Replica
 from maskwork.planning.recipe import Recipe
-from maskwork.planning.sizes import RankSize, rank_sizes
-from maskwork.planning.time_model import StepTime, graphs_problem, uses_graphs
 from maskwork.steps import Step
 
 SWITCHES: dict[str, list[Any]] = {

@@ -1,0 +1,1 @@
+"""The settings of embedders, and of runs with a second network."""

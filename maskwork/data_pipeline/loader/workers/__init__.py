@@ -1,0 +1,1 @@
+"""Making batches ahead of the step, in other processes and in a thread."""

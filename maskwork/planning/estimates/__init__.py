@@ -1,0 +1,1 @@
+"""What a layout costs in memory and in time, and the search of `maskwork plan`."""
