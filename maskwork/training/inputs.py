@@ -152,9 +152,9 @@ def _check_teachers_tokenizer(teacher: OpenedTeacher, tokenizer: ModelTokenizer)
             f"Choose a teacher with the run's tokenizer, or give the run the teacher's: data.tokenizer={teacher.model}."
         )
     if unknown := range(known.vocabulary.size, tokenizer.vocabulary.size):
+        tokens = ", ".join(str(tokenizer.backend.id_to_token(each)) for each in unknown[:5])
         raise UserError(
-            f"The teacher {teacher.model} does not know the tokens "
-            f"{', '.join(map(tokenizer.backend.id_to_token, unknown[:5]))}, which this run's objective or data have "
+            f"The teacher {teacher.model} does not know the tokens {tokens}, which this run's objective or data have "
             "added to its tokenizer. Choose a teacher that was trained with them."
         )
 

@@ -69,7 +69,7 @@ class Projections(nn.Module):
         return self._by_kv_head(k, v, ctx)
 
     def by_head(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (-1, self.head_size))
+        return torch.unflatten(x, -1, (-1, self.head_size))
 
     def _by_kv_head(self, k: Tensor, v: Tensor, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
         """The key-value heads that this tensor rank's heads read. One that two context peers read comes twice."""

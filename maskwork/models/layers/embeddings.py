@@ -34,7 +34,8 @@ class TokenEmbedding(Layer):
     def embed_inputs(self, ids: Tensor, ctx: ForwardContext) -> Tensor:
         """The vectors of this context peer's share of the input's tokens, unless the caller has given its own."""
         if ctx.inputs_embeds is None:
-            return self.tokens(ctx.cp.share(ids), ctx.tp)
+            vectors: Tensor = self.tokens(ctx.cp.share(ids), ctx.tp)
+            return vectors
         return ctx.cp.share(ctx.inputs_embeds).flatten(0, 1)
 
     def dropout(self, x: Tensor, tokens: TokenMeta, ctx: ForwardContext) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from maskwork.models.forward_context import ForwardContext
@@ -113,7 +114,7 @@ class _Selection(Stack):
 
     def pick(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         tokens, rows = ctx.cached(_output_tokens, self.whole, self.columns)
-        return x.flatten(0, 1).index_select(0, rows).unflatten(0, tokens.shape)
+        return torch.unflatten(x.flatten(0, 1).index_select(0, rows), 0, tokens.shape)
 
     def lengths(self, work: Workload) -> Lengths:
         return self.whole.lengths(work)._replace(tokens=work.targets)

@@ -1,6 +1,6 @@
 """The memory and the traffic that a layout costs each rank, and the micro-batch that fits.
 
-All are estimated from the model's description alone. The gradients' share is in `gradient_path.py`.
+All are estimated from the model's description alone. The gradients' share is in `planning/gradient_path.py`.
 """
 
 from collections.abc import Sequence

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from maskwork.config import Config
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import get_model_spec
+from maskwork.models.layers.experts.settings import ExpertsConfig
 from maskwork.ops import OpShapes
 from maskwork.planning.estimates.memory_model import PLANNED_SHARE, Copies, RankEstimate
 from maskwork.planning.estimates.sizes import NetworkSize
@@ -164,7 +165,8 @@ def graphs_problem(config: Config, device_type: str, has_grouped_kernel: bool = 
 
 def _groups(config: Config) -> bool:
     """Whether torch has a kernel for the experts' grouped products. Without one, the host reads the groups' sizes."""
-    return config.train.precision == "bf16" and not (config.model.width % 8 or config.model.expert_inner % 8)
+    assert isinstance(model := config.model, ExpertsConfig)
+    return config.train.precision == "bf16" and not (model.width % 8 or model.expert_inner % 8)
 
 
 def uses_graphs(rank: RankEstimate, shapes: OpShapes, memory: int | None) -> bool:

@@ -48,7 +48,7 @@ class Benchmarks:
 
     @classmethod
     def from_stored(cls, data: bytes) -> "Benchmarks":
-        return cls(**safetensors.numpy.load(data))  # type: ignore[arg-type]
+        return cls(**safetensors.numpy.load(data))
 
     @cached_property
     def _sieve(self) -> NDArray[np.bool_]:

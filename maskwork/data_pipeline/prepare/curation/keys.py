@@ -29,7 +29,7 @@ def keys_of(hashes: Hashes, documents: ArrayLike, are_exact: bool) -> Keys:
 def stored_keys(keys: Keys) -> bytes:
     keys = keys[keys["key"].argsort(kind="stable")]
     table = (keys["key"] // np.uint64(2**64 // CELLS)).searchsorted(np.arange(CELLS + 1, dtype=np.uint64))
-    return table.astype("<u4").tobytes() + keys.tobytes()
+    return b"".join((table.astype("<u4").tobytes(), keys.tobytes()))
 
 
 def read_keys(storage: Storage, name: str, bucket: int, buckets: int) -> Keys:

@@ -112,8 +112,8 @@ Spans Scores::narrowed(Index first_query, Index count, Range seen) const {
     const Ints highest = load<Ints>(key_private_ + key) != 0 ? ranks : Ints{} + INT32_MAX;
     Ints needed{};
     for (Index at = query_index(first_query); at < query_index(first_query + count); ++at)
-      needed |= (documents == call.query_document[at]) & (ranks <= call.query_rank[at]) &
-                (highest >= call.query_rank[at]);
+      needed |=
+          (documents == call.query_document[at]) & (ranks <= call.query_rank[at]) & (highest >= call.query_rank[at]);
     if (!any(needed)) continue;
     const Index panel = key / PANEL * PANEL;
     if (!spans.count || (spans.count == 1 && panel > spans.ranges[0].last)) spans.ranges[spans.count++].first = panel;
