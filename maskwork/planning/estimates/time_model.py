@@ -165,7 +165,8 @@ def graphs_problem(config: Config, device_type: str, has_grouped_kernel: bool = 
 
 def _groups(config: Config) -> bool:
     """Whether torch has a kernel for the experts' grouped products. Without one, the host reads the groups' sizes."""
-    assert isinstance(model := config.model, ExpertsConfig)
+    model = config.model
+    assert isinstance(model, ExpertsConfig)
     return config.train.precision == "bf16" and not (model.width % 8 or model.expert_inner % 8)
 
 
