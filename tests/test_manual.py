@@ -87,6 +87,7 @@ def test_a_page_runs_with_nothing_but_the_readers_files(page, folder):
         Path("texts", f"{number}.txt").write_text(text)
     Path("held-out.txt").write_text(documents()[0])
     labelled(Path("train.csv"), 40), labelled(Path("valid.csv"), 9)
+    Path("pairs.csv").write_text("english,german\n" + "".join(f"page {n},Seite {n}\n" for n in range(400)))
     assert follow(page, "train.steps=4")
 
 

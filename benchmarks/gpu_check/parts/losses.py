@@ -1,7 +1,7 @@
 """Each preset's model learns through the Triton kernels as it does through the reference ops."""
 
+import re
 from functools import partial
-from pathlib import Path
 
 from benchmarks.gpu_check.checks import Check, Figures
 from benchmarks.gpu_check.history import History, compare, require_learning, require_sound
@@ -32,7 +32,7 @@ def short_run(runs: Runs, preset: str) -> list[str]:
 
 def reference_run(runs: Runs, preset: str, *variant: str) -> History:
     """The short run on one GPU and the plain paths, which all other short runs of this variant must match."""
-    name = "-".join([preset, *(Path(setting.rpartition("=")[2]).name for setting in variant), "reference"])
+    name = "-".join([preset, *(re.findall(r"\w+", setting)[-1] for setting in variant), "reference"])
     plain = (*PLAIN, *(["optimizer.muon_precision=fp32"] if MUON in variant else []))
     history = runs.once(name, lambda: runs.train(name, preset, "reference", *short_run(runs, preset), *plain, *variant))
     require_sound(history, runs.sizes.compared_steps)

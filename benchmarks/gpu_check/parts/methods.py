@@ -19,7 +19,8 @@ def _with_pairs(runs: Runs) -> tuple[str, ...]:
     """Each query is a part of its document."""
     texts, path = made_up_documents(runs.sizes.characters // 4, 200, spread=0.5), runs.folder("pairs.jsonl")
     path.write_text("".join(json.dumps({"query": text[: len(text) // 2], "document": text}) + "\n" for text in texts))
-    return "objective.name=contrastive", f"data.tokenizer={runs.folder('corpus')}", f"data.train={path}"
+    source = json.dumps([{"input": "query", "target": "document", "path": str(path)}])
+    return "objective.name=contrastive", f"data.train={source}", f"data.tokenizer={runs.folder('corpus')}"
 
 
 METHODS: dict[str, Callable[[Runs], tuple[str, ...]]] = {
