@@ -46,7 +46,7 @@ def require_applied(line: dict[str, Any]) -> None:
 
 def require_learning(history: History) -> None:
     """The loss on held-out text, always of the same rows, fell. Two runs that learn nothing would agree too."""
-    first, *_, last = (line["valid_text_loss"] for line in history if "valid_text_loss" in line)
+    first, *_, last = (line.get("valid_text_loss", line["valid_loss"]) for line in history if "valid_loss" in line)
     if not last < first:
         raise CheckFailed(f"The held-out loss did not fall: it went from {first} to {last}.")
 

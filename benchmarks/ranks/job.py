@@ -23,6 +23,7 @@ from maskwork.checkpoint.format import Checkpoint
 from maskwork.config import read_settings
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
+from maskwork.engine import copies
 from maskwork.engine.engine import Engine
 from maskwork.runs.directory import CheckpointDir
 from maskwork.training.checkpointer import CheckpointManager
@@ -59,6 +60,9 @@ def _run_rank(
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed calls collectives by their old names.
     dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
     world = DistContext(rank, size, 0, torch.device("cpu"), dist.new_group(backend="fake"))
+    # The fake group gathers no weights, so copies would differ. Their checksums are computed and sent, but as zeros.
+    checksum = copies.checksum
+    copies.checksum = lambda values: 0 * checksum(values)
     # ZeRO-3 compares its order of layers with a broadcast from rank 0, which the fake group does not carry.
     sys.modules["deepspeed.runtime.zero.partitioned_param_coordinator"].assert_ints_same_as_other_ranks = lambda _: None
     peers = Peers(world, up, down)

@@ -7,11 +7,11 @@ compare without tensor peers, and in fp32 the two are one tensor.
 """
 
 import socket
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,8 +20,11 @@ from maskwork.distributed.collective import Collective
 from maskwork.engine import patches
 from maskwork.engine.parameters import StageParameters
 from maskwork.errors import RunFailed
+from maskwork.model_parallel.mesh import Axis
 from maskwork.model_parallel.param_spec import Box
 from maskwork.optim.flat_partition import FlatPartition
+
+Name = TypeVar("Name")
 
 _CHUNK = 1 << 22
 """Elements that are widened to 64 bits at once."""
@@ -66,11 +69,14 @@ def checksum(values: Tensor) -> Tensor:
 @torch.no_grad()
 def compare_copies(stage: StageParameters, masters: Sequence[FlatPartition], ranks: Collective) -> None:
     """Raise `RunFailed` on all ranks if copies differ. They all call it together, between two steps."""
-    own = _evidence(stage, masters)
-    seen = ranks.reduce({key: {value} for key, value in own.held.items()}, _joined) or {}
-    differing = ranks.broadcast([key for key, values in seen.items() if len(values) > 1][:_MOST_EXAMINED])
-    if not ranks.any(bool(differing or own.stale)):
+    own, holders = _evidence(stage, masters)
+    totals = Counter[Hashable]()
+    for key, value in own.held.items():
+        totals[holders[key]] += value
+    # One total for each set of holders keeps the usual case small. Only a fault is followed tensor by tensor.
+    if not ranks.any(bool(_differing(totals, ranks) or own.stale)):
         return
+    differing = ranks.broadcast(_differing(own.held, ranks)[:_MOST_EXAMINED])
     held, of_master = ({key: sums[key] for key in differing if key in sums} for sums in (own.held, own.of_master))
     everyone: list[_Evidence] = ranks.gather(_Evidence(held, of_master, own.stale[:1], own.host))
     suspects, problem = min(_findings(stage, differing, everyone), key=lambda finding: len(finding.suspects))
@@ -82,8 +88,20 @@ def compare_copies(stage: StageParameters, masters: Sequence[FlatPartition], ran
     )
 
 
-def _evidence(stage: StageParameters, masters: Sequence[FlatPartition]) -> _Evidence:
-    mesh = stage.mesh
+def _differing(checksums: Mapping[Name, int], ranks: Collective) -> list[Name]:
+    """On the first rank, the keys for which ranks have different checksums."""
+    seen = ranks.reduce({key: {value} for key, value in checksums.items()}, _joined) or {}
+    return [key for key, values in seen.items() if len(values) > 1]
+
+
+def _evidence(stage: StageParameters, masters: Sequence[FlatPartition]) -> tuple[_Evidence, dict[_Key, Hashable]]:
+    """Also, for each key that is `held`, a name for the ranks that have it."""
+    mesh, own_stage, holders = stage.mesh, (stage.mesh.pipeline.index,), dict[_Key, Hashable]()
+
+    def name_of(stages: tuple[int, ...], *axes: Axis) -> Hashable:
+        group = mesh.along("pipeline", *axes)
+        return stages, group.axes, group.member(0).rank
+
     fragments = {each.spec.name: (each, part.master[each.span]) for part in masters for each in part.fragments}
     held, of_master, of_slice = dict[_Key, Tensor](), dict[_Key, Tensor](), dict[_Key, Tensor]()
     for parameter in (*stage.trainable, *stage.frozen):
@@ -93,17 +111,18 @@ def _evidence(stage: StageParameters, masters: Sequence[FlatPartition]) -> _Evid
         key, has_peers = _Key("weights", spec.name, spec.shard(mesh), start), spec.copies(mesh).size > 1
         is_whole = len(values) == key.shard.size
         if has_peers or stage.is_tied(parameter) or (is_whole and stage.replicas(parameter).size > 1):
-            held[key] = checksum(values)
+            axes = (*spec.copies(mesh).axes, *(stage.replicas(parameter).axes if is_whole else ()))
+            held[key], holders[key] = checksum(values), name_of(stage.tied.get(spec.name, own_stage), *axes)
         if spec.name in fragments:
             fragment, master = fragments[spec.name]
             of_master[key] = checksum(master.to(values.dtype))
             of_slice[key] = checksum(values[fragment.start - start :][: fragment.length])
             if has_peers:  # Stages cut a tied tensor at different places, so each has a kind of its own.
-                kind = f"master weights of stage {mesh.pipeline.index}"
-                held[key._replace(kind=kind, start=fragment.start)] = checksum(master)
+                key = key._replace(kind=f"master weights of stage {mesh.pipeline.index}", start=fragment.start)
+                held[key], holders[key] = checksum(master), name_of(own_stage, *spec.copies(mesh).axes)
     rounded, sliced = _on_host(of_master), _on_host(of_slice)
     stale = [key.name for key in rounded if rounded[key] != sliced[key]]
-    return _Evidence(_on_host(held), rounded, stale, socket.gethostname())
+    return _Evidence(_on_host(held), rounded, stale, socket.gethostname()), holders
 
 
 def _on_host(sums: Mapping[_Key, Tensor]) -> _Checksums:
@@ -115,7 +134,7 @@ def _on_host(sums: Mapping[_Key, Tensor]) -> _Checksums:
     return found
 
 
-def _joined(first: dict[_Key, set[int]], second: dict[_Key, set[int]]) -> dict[_Key, set[int]]:
+def _joined(first: dict[Name, set[int]], second: dict[Name, set[int]]) -> dict[Name, set[int]]:
     return first | {key: values | first.get(key, set()) for key, values in second.items()}
 
 

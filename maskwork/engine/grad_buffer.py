@@ -192,7 +192,7 @@ class BufferSync(GradientSync):
         """
         for parameter, holders in self._tied:
             if holders.size() > 2 and (replicas := self._zero.parameters.replicas(parameter)).size > 1:
-                dist.broadcast(vars(parameter)["main_grad"], replicas.member(0).rank, self._zero.groups[replicas])
+                dist.broadcast(vars(parameter)["main_grad"], replicas.member(0).rank, group=self._zero.groups[replicas])
 
     def _own_norm(self) -> Tensor:
         """Of the gradients that this rank, and no other, counts."""

@@ -87,7 +87,7 @@ class GradientSync(ABC):
         spans = runs(partition.fragments, lambda fragment: "tensor" in fragment.spec.sharding)
         if parts := [partition.grad[span] for is_shared_out, span in spans if not is_shared_out]:
             flat = torch.cat(parts).to(self._zero.device)
-            dist.broadcast(flat, self._mesh.tensor.member(0).rank, self._tp.group)
+            dist.broadcast(flat, self._mesh.tensor.member(0).rank, group=self._tp.group)
             torch._foreach_copy_(parts, flat.to(partition.grad.device).split(list(map(len, parts))))
 
     def _summed_squares(self, norms: list[Tensor]) -> Tensor:

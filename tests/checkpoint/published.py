@@ -17,6 +17,7 @@ SIZES = {
     "XLNet": {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24},
 }
 SIZES |= {"Roberta": SIZES["Bert"], "XLMRoberta": SIZES["Bert"], "MT5": SIZES["T5"]}
+SIZES |= {"Electra": SIZES["Bert"] | {"embedding_size": 8}}
 SIZES |= {"ModernBert": SIZES["Bert"] | {"local_attention": 8}}
 WITH_EXPERTS = ("Mixtral", "Qwen3Moe", "Olmoe")
 DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -46,7 +47,7 @@ def make_tokenizer(architecture, **options):
     if architecture == "Roberta":
         tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(ByteLevel.alphabet()), "<mask>"]
         return transformers.RobertaTokenizer(vocab={token: n for n, token in enumerate(tokens)}, merges=[], **options)
-    if architecture.endswith("Bert"):
+    if architecture.endswith(("Bert", "Electra")):
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "##s", *string.punctuation]
         if architecture == "ModernBert":
             options["model_input_names"] = ["input_ids", "attention_mask"]

@@ -31,7 +31,7 @@ KINDS = {
     "XLNet": ["Model", "LMHeadModel", "ForSequenceClassification", "ForQuestionAnsweringSimple"],
 }
 KINDS |= {"Roberta": KINDS["DistilBert"], "XLMRoberta": KINDS["DistilBert"], "MT5": KINDS["T5"]}
-KINDS |= {"ModernBert": KINDS["DistilBert"]}
+KINDS |= {"ModernBert": KINDS["DistilBert"], "Electra": KINDS["DistilBert"]}
 KINDS |= dict.fromkeys(DECODERS, ("Model", "ForCausalLM", "ForCausalLM", "ForSequenceClassification"))
 KINDS |= {"Mixtral": KINDS["Llama"], "Qwen3Moe": KINDS["Llama"], "Olmoe": ("Model", "ForCausalLM")}
 KINDS |= {"EuroBert": ("Model", "ForMaskedLM", "ForSequenceClassification")}
@@ -166,7 +166,9 @@ def outputs_in_transformers(folder, kind):
     "architecture",
     # These add only a few lines to another's adapter.
     [
-        pytest.param(name, marks=[pytest.mark.slow] if name in ("XLMRoberta", "MT5", "Mistral", *WITH_EXPERTS) else [])
+        pytest.param(
+            name, marks=[pytest.mark.slow] if name in ("XLMRoberta", "MT5", "Electra", "Mistral", *WITH_EXPERTS) else []
+        )
         for name in SIZES
     ],
 )

@@ -45,6 +45,8 @@ PUBLISHED = {
     "yarn-ModernBert": ("ModernBert", "ForMaskedLM", {"rope_parameters": {FULL: YARN, SLIDING: PLAIN}}),
     "all-scaled-ModernBert": ("ModernBert", "ForMaskedLM", {"rope_parameters": {FULL: LINEAR, SLIDING: LINEAR}}),
     "T5-1.1": ("T5", "ForConditionalGeneration", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "generator": ("Electra", "ForMaskedLM", {}),
+    "discriminator": ("Electra", "ForPreTraining", {}),
     "classifier": ("Bert", "ForSequenceClassification", {}),
     "bidirectional-Llama": ("Llama", "ForCausalLM", {"is_causal": False}),
     "aperiodic-ModernBert": ("ModernBert", "ForMaskedLM", {"layer_types": [SLIDING, FULL]}),
