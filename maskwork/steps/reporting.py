@@ -1,11 +1,12 @@
 """A step's losses as they are reported: summed by term, for each component of the data mixture."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from maskwork.collation import Count, Totals
 from maskwork.errors import UserError
@@ -58,6 +59,8 @@ class SummedLosses:
     terms: Mapping[str, LossTerm]
     counts: Totals
     sums: Totals
+    own_rows: NDArray[np.float64] = field(default_factory=lambda: np.zeros(0))
+    """The summed loss at the targets of each of this rank's rows, in the first of those batches."""
 
     def __add__(self, other: "SummedLosses") -> "SummedLosses":
         counts = {name: total + other.counts[name] for name, total in self.counts.items()}

@@ -1,6 +1,6 @@
 """From a rank's rows of a global batch to that batch's loss. Training, validation and `evaluate lm` share this."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from maskwork.collation import COUNTS, Totals
 from maskwork.data_pipeline.loader.mixture import LocalBatch, MixtureComponent
 from maskwork.distributed.context import DistContext
 from maskwork.models import ForwardContext
-from maskwork.models.losses import Tally
+from maskwork.models.losses import TARGET, Tally
 from maskwork.models.memory import RecurrentMemory
 from maskwork.models.model import Output
 from maskwork.steps import Engine, Step
@@ -17,8 +17,6 @@ from maskwork.steps.reporting import SummedLosses, sum_losses
 from maskwork.training.host_batches import BatchPacker, HostBatch
 
 Passes = tuple[list[ForwardContext], list[Output]]
-Beside = Callable[[HostBatch, Totals], Totals]
-"""From a rank's losses by row: further numbers to sum over all ranks, in the same all-reduce."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,14 @@ class StepRunner:
         shapes = self.fixed_up_to, self.by_length, self.uneven
         return BatchPacker(self.rows, self.micro_size, len(self.components), self.world.device, *shapes)
 
+    @property
+    def speaks(self) -> bool:
+        """Whether this is the one rank of its replica that reports for their rows. It has the head."""
+        return self.engine.tp.rank == self.engine.cp.rank == 0 and bool(self.engine.model.head)
+
     def count(self, batch: HostBatch | None) -> Totals:
-        """This rank's part of the global batch's counts. Of the ranks that read the same rows, one counts them."""
-        if batch and self.engine.tp.rank == self.engine.cp.rank == 0 and self.engine.model.head:
+        """This rank's part of the global batch's counts."""
+        if batch and self.speaks:
             return batch.counts
         return {name: np.zeros(len(self.components)) for name in COUNTS}
 
@@ -68,9 +71,7 @@ class StepRunner:
         micro_batches = self.step.micro_batches(self.engine, on_device, counts, memory, number)
         return micro_batches, self.step.run(self.engine, micro_batches, learn)
 
-    def reduce_losses(
-        self, batch: HostBatch, counts: Totals, passes: Passes, beside: Beside | None = None
-    ) -> SummedLosses:
+    def reduce_losses(self, batch: HostBatch, counts: Totals, passes: Passes) -> SummedLosses:
         """Each stage has its own part of the losses, tensor peers have the same, and context peers' are averaged."""
         micro_batches, outputs = passes
         own = outputs if self.engine.tp.rank == 0 else []
@@ -79,8 +80,8 @@ class StepRunner:
         by_row = {name: part / self.engine.cp.size for name, part in parts.items()}
         tallies = {name: by_row.pop(name) for name, term in self.step.terms.items() if isinstance(term, Tally)}
         sums = {name: np.bincount(batch.components, values, size) for name, values in by_row.items()}
-        more = beside(batch, {name: values[batch.places] for name, values in by_row.items()}) if beside else {}
-        return SummedLosses(self.step.terms, counts, self.world.sum({**sums, **tallies, **more}))
+        own_rows = parts.get(TARGET.name, np.zeros(len(rows)))[batch.places]
+        return SummedLosses(self.step.terms, counts, self.world.sum({**sums, **tallies}), own_rows)
 
     def validate(self, batches: Iterable[LocalBatch]) -> SummedLosses | None:
         """The loss on held-out batches, which have a memory of their own. None if they have no targets."""

@@ -114,7 +114,7 @@ class Trainer:
         state, plan = self.state, self.plan
         lanes = self.lanes.for_phase(plan.config, self.mixture, self.engine, self.world)
         monitor.begin_phase(plan.number, plan.config)
-        speaks = self.engine.mesh.replica.index == 0
+        speaks = self.runner.speaks
         self.recorder = BatchRecorder(plan.config, self.mixture, lanes, state, self.world, speaks, monitor.record_batch)
         with self._prefetching(lanes, last_step - state.step) as prefetched:
             while state.step < last_step:
@@ -150,7 +150,7 @@ class Trainer:
             self.step.recall(state.tallies or self.runner.tally(batch, counts, self.lanes.memory, step))
             passes = self.runner.run(batch, counts, self.lanes.memory, step)
         with self.clock.section("waiting"):
-            losses = self.runner.reduce_losses(batch, counts, passes, self.recorder.share)
+            losses = self.runner.reduce_losses(batch, counts, passes)
 
         # Clip and update, unless the gradients are not finite or have spiked.
         with self.clock.section("optimizer"):
@@ -161,7 +161,8 @@ class Trainer:
             state.tallies = losses.tallies
 
         # The data moves on in either case.
-        self.recorder.record(batch, losses.sums)
+        with self.clock.section("waiting"):
+            self.recorder.record(batch, losses.own_rows)
         if self.lanes.memory:
             self.lanes.memory.commit()
         self.lanes.cursors = batch.cursors
