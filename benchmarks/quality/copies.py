@@ -65,9 +65,9 @@ def by_frequency(corpus: Corpus) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", nargs="+", help="files or folders of text")
-    parser.add_argument("--seconds", type=float, default=50, help="of CPU time for each run")
+    parser.add_argument("--seconds", type=float, default=110, help="of CPU time for each run")
     parser.add_argument("--writer", default="llama-tiny", help="the preset for diffusion and its controls")
-    parser.add_argument("--encoder", default="unilm2-tiny", help="the preset for pseudo-masks and their control")
+    parser.add_argument("--encoder", default="modernbert-tiny", help="the preset for pseudo-masks and their control")
     parser.add_argument("--vocab-size", type=int, default=2048)
     options = parser.parse_args()
     keep_freed_memory()
