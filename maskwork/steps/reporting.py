@@ -19,15 +19,11 @@ HIDDEN = LossTerm("hidden", per="hidden")
 
 
 def sum_losses(
-    terms: Mapping[str, LossTerm],
-    micro_batches: Sequence[ForwardContext],
-    outputs: Sequence[Output],
-    components: Sequence[int],
-    size: int,
+    terms: Mapping[str, LossTerm], micro_batches: Sequence[ForwardContext], outputs: Sequence[Output]
 ) -> Totals:
     """What this stage has added to each term, before the term's weight. On a GPU, the host waits here for the device.
 
-    `components` gives each row's component, of the mixture's `size`. A `Tally` is summed by its own columns instead.
+    A term has a sum for each row of the micro-batches, and a `Tally` one for each of its own columns.
     """
     by_row = []
     for ctx, output in zip(cycle(micro_batches), outputs):
@@ -42,14 +38,15 @@ def sum_losses(
             if name == TARGET.name:
                 by_row.append((HIDDEN.name, batch, (losses * batch.hidden).sum(1)))
     tallies = {name: np.zeros(term.size) for name, term in terms.items() if isinstance(term, Tally)}
-    sums = {name: np.zeros(len(components)) for name in (*terms, HIDDEN.name) if name not in tallies}
+    rows = sum(len(ctx.batch) for ctx in micro_batches)
+    sums = {name: np.zeros(rows) for name in (*terms, HIDDEN.name) if name not in tallies}
     if by_row:
         on_host = torch.cat([values for _, _, values in by_row]).cpu().split([len(values) for _, _, values in by_row])
         for (name, batch, _), values in zip(by_row, on_host, strict=True):
             start = batch.first_row - micro_batches[0].batch.first_row
             total = tallies[name] if name in tallies else sums[name][start : start + len(batch)]
             total += values.numpy()
-    return {name: np.bincount(components, values, size).astype(float) for name, values in sums.items()} | tallies
+    return sums | tallies
 
 
 @dataclass(frozen=True)

@@ -75,12 +75,11 @@ class StepRunner:
         """Each stage has its own part of the losses, tensor peers have the same, and context peers' are averaged."""
         micro_batches, outputs = passes
         own = outputs if self.engine.tp.rank == 0 else []
-        rows, size = range(len(batch.components)), len(self.components)
-        parts = sum_losses(self.step.terms, micro_batches, own, rows, len(rows))
+        parts, size = sum_losses(self.step.terms, micro_batches, own), len(self.components)
         by_row = {name: part / self.engine.cp.size for name, part in parts.items()}
         tallies = {name: by_row.pop(name) for name, term in self.step.terms.items() if isinstance(term, Tally)}
         sums = {name: np.bincount(batch.components, values, size) for name, values in by_row.items()}
-        own_rows = parts.get(TARGET.name, np.zeros(len(rows)))[batch.places]
+        own_rows = parts.get(TARGET.name, np.zeros(len(batch.places)))[batch.places]
         return SummedLosses(self.step.terms, counts, self.world.sum({**sums, **tallies}), own_rows)
 
     def validate(self, batches: Iterable[LocalBatch]) -> SummedLosses | None:

@@ -75,7 +75,12 @@ def test_shards_give_what_the_whole_vocabulary_gives(loss, unsmoothed, monkeypat
     with ThreadPoolExecutor(3) as pool:
         ranks = list(pool.map(on_rank, range(3)))
     expected = whole.results(reference.linear_cross_entropy)
-    for name in ("output 0", "output 1"):
+    assert_shards_give(expected, ranks, outputs=("output 0", "output 1"))
+
+
+def assert_shards_give(expected, ranks, outputs):
+    """Of a vocabulary of 23 ids: all ranks have the whole outputs, and their gradients make up the whole ones."""
+    for name in outputs:
         assert all(torch.equal(results[name], ranks[0][name]) for results in ranks)
         torch.testing.assert_close(ranks[0][name], expected[name])
     torch.testing.assert_close(sum(results["gradient of x"] for results in ranks), expected["gradient of x"])

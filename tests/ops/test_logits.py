@@ -18,6 +18,7 @@ from maskwork.ops.fused.cross_entropy import VocabParallelCrossEntropy
 from maskwork.ops.fused.distillation import VocabParallelDistillation
 from maskwork.ops.fused.sampling import VocabParallelSampling
 from maskwork.ops.matmul import Matmul
+from tests.ops.test_cross_entropy import assert_shards_give
 
 
 class Fused:
@@ -115,14 +116,7 @@ def test_shards_give_the_divergence_of_the_whole_vocabulary(backend, unknown, mo
         on_three_shards(whole, backend.linear_distillation, monkeypatch),
         whole.results(reference.linear_distillation),
     )
-    for name in ("output 0", "output 1", "output 2"):
-        assert all(torch.equal(results[name], ranks[0][name]) for results in ranks)
-        torch.testing.assert_close(ranks[0][name], expected[name])
-    torch.testing.assert_close(sum(results["gradient of x"] for results in ranks), expected["gradient of x"])
-    for name in ("gradient of weight", "gradient of bias"):
-        joined = torch.cat([results[name] for results in ranks])
-        torch.testing.assert_close(joined[:23], expected[name])
-        assert not joined[23:].any()
+    assert_shards_give(expected, ranks, outputs=("output 0", "output 1", "output 2"))
 
 
 def test_shards_give_the_samples_of_the_whole_vocabulary(backend, monkeypatch):

@@ -27,7 +27,7 @@ def run_locally(model, layer, examples, micro_size):
     batches = [collate(examples[row : row + micro_size], row) for row in range(0, len(examples), micro_size)]
     contexts = step.micro_batches(engine, batches, counts, number=1)
     outputs = step.run(engine, contexts, learn=True)
-    return SummedLosses(step.terms, counts, sum_losses(step.terms, contexts, outputs, components, 1))
+    return SummedLosses(step.terms, counts, sum_losses(step.terms, contexts, outputs))
 
 
 def uneven_examples(family):

@@ -54,9 +54,9 @@ def test_layers_add_to_one_term_once_whatever_is_recomputed(recompute):
 def test_a_term_must_be_declared():
     model, ctx = with_a_term_in_two_blocks(terms=()), context()
     with pytest.raises(UserError, match="'size', which is not in its `loss_terms`"):
-        sum_losses(Step(model).terms, [ctx], [model(ctx)], [0, 0], 1)
+        sum_losses(Step(model).terms, [ctx], [model(ctx)])
     model.layers[1].loss_terms = (SIZE,)
-    assert sum_losses(Step(model).terms, [ctx], [model(ctx)], [0, 0], 1)["size"] > 0
+    assert sum_losses(Step(model).terms, [ctx], [model(ctx)])["size"].sum() > 0
 
 
 def test_what_a_pass_caches_is_freed_with_it_and_not_with_the_step():
