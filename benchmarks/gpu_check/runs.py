@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -20,6 +19,7 @@ from benchmarks.gpu_check.history import History, read_history
 from benchmarks.gpu_check.processes import Launcher, Process
 from benchmarks.gpu_check.sizes import Sizes
 from maskwork.config import Settings, dotted, load_config
+from maskwork.distributed.launcher_env import free_port
 from maskwork.runs.run import Run
 
 Result = TypeVar("Result")
@@ -88,8 +88,7 @@ class Runs:
         if ranks <= self.gpus:
             return self.train(name, preset, backend, *arguments, "--ranks", str(ranks))
         command = self.command(name, preset, backend, *arguments)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(ranks)}
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
         job |= {"LOCAL_RANK": "0", "NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         with self.judged(name, backend), ExitStack() as running:
             processes = []

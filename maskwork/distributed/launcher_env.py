@@ -1,11 +1,11 @@
 """Finding this process's place under deepspeed, torchrun, mpirun or srun, and saying it in torch's variables."""
 
+import errno
 import os
 import re
 import secrets
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,9 @@ from maskwork.errors import UserError
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS")
 # MPI's transports would listen on every interface, although shared memory carries all there is to send.
 _MPI_ON_ONE_MACHINE = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo", "OMPI_MCA_btl": "^tcp"}
+_HOLDERS: list[socket.socket] = []
+_MOST_HELD = 32
+"""The servers of older ports have long since started."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,23 @@ def mpi_collective() -> Collective:
 
 
 def free_port() -> int:
-    """Below the range of outgoing connections, one of which could take it before it is used."""
-    while True:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port := 10000 + secrets.randbelow(20000))):
-            return port
+    """A port for a server that starts some seconds later, and that nothing else is given meanwhile.
+
+    It is below the range from which the kernel gives out ports. A socket that never listens holds it against other
+    calls of this function, in any process. A server may still bind it, as servers set SO_REUSEADDR.
+    """
+    holder = socket.socket()
+    while not holder.getsockname()[1]:
+        try:
+            holder.bind(("", 10000 + secrets.randbelow(20000)))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    _HOLDERS.append(holder)
+    if len(_HOLDERS) > _MOST_HELD:
+        _HOLDERS.pop(0).close()
+    return int(holder.getsockname()[1])
 
 
 def _mpi_world() -> Any:

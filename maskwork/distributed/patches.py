@@ -1,7 +1,7 @@
 """Every patch of torch, and every use of its private names. Each gives its reason, and is undone at the end."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,16 @@ def end_workers_with(agent: Any, signal_number: int) -> None:
     """Make torch's elastic agent end the workers that it has just started with this signal, not with SIGTERM."""
     close = agent._pcontext.close
     agent._pcontext.close = lambda death_sig=None, timeout=30: close(signal_number, timeout)
+
+
+def ports_from(choose: Callable[[], int]) -> AbstractContextManager[None]:
+    """Choose the port at which an elastic agent's workers meet.
+
+    torch takes one from the kernel and gives it back, so any connection may have it by the time that they start.
+    """
+    from torch.distributed.elastic.rendezvous import api
+
+    return patched(api, "get_free_port", choose)
 
 
 def restarts_left(agent: Any) -> int:

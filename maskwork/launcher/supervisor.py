@@ -24,6 +24,7 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handler
 
 from maskwork.distributed import patches
+from maskwork.distributed.launcher_env import free_port
 from maskwork.distributed.rendezvous import (
     JOIN_TIMEOUT,
     LOOPBACK,
@@ -125,7 +126,7 @@ def _run_agent(arguments: list[str], ranks: int, max_restarts: int, stops: StopR
             max_restarts=max_restarts,
             local_addr=meeting.local_addr,
         )
-        with stops.interruptible():
+        with stops.interruptible(), patches.ports_from(free_port):
             result: RunResult | None = _Agent(spec, stops, met).run()
         with suppress(RendezvousError):
             handler.shutdown()

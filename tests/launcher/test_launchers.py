@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
@@ -67,6 +68,10 @@ def started(*command, **environment):
         with suppress(psutil.NoSuchProcess):
             for member in [*process.children(recursive=True), process]:
                 member.kill()
+
+
+def first_port_of_the_kernel():
+    return int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
 
 
 def succeeds(process):
@@ -169,6 +174,7 @@ def test_a_signal_to_the_supervisor_saves_and_stops_without_a_warning(
     ) as process:
         wait_for(lambda: history(tmp_path))
         assert listening(process) == {"127.0.0.1"}
+        assert int(ranks_under(process)[0].environ()["MASTER_PORT"]) < first_port_of_the_kernel()
         process.terminate()
         output = succeeds(process)
     assert (
@@ -207,6 +213,13 @@ def test_a_hung_rank_is_restarted_until_no_restart_is_left(corpus, tmp_path):
         ranks_under(process)[0].kill()
         output = process.communicate(timeout=60)[0]
     assert process.returncode == 1 and "does not answer" in output and "Resuming" in output and "Giving up" in output
+
+
+def test_a_free_port_is_kept_for_its_server():
+    with socket.socket() as other, pytest.raises(OSError, match="already in use"):
+        other.bind(("127.0.0.1", port := free_port()))
+    with socket.create_server(("127.0.0.1", port)), socket.create_connection(("127.0.0.1", port)):
+        assert port < first_port_of_the_kernel()
 
 
 @pytest.mark.slow
