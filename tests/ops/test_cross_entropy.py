@@ -1,19 +1,16 @@
 """The reference loss against torch and a published value; the fast one against it, in chunks and over shards."""
 
-from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
-
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 
-from maskwork.ops import VocabShard, reference
-from maskwork.ops.cases import Case, Cases, disagreement
+from maskwork.ops import reference
+from maskwork.ops.cases import Cases, disagreement
 from maskwork.ops.cpu.cross_entropy import CpuCrossEntropy
 from maskwork.ops.cpu.library import Library
 from maskwork.ops.fused.cross_entropy import VocabParallelCrossEntropy
 from maskwork.ops.matmul import Matmul
+from tests.ops.shards import assert_shards_give, on_three_shards
 
 
 def fused(logits_per_chunk):
@@ -60,31 +57,6 @@ def test_a_second_backward_pass_gives_the_same_gradients(loss):
 
 @pytest.mark.parametrize("unsmoothed", [None, 0, 17])
 def test_shards_give_what_the_whole_vocabulary_gives(loss, unsmoothed, monkeypatch):
-    """23 ids on three shards of 16 rows, so the second has padding and the third nothing else."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    store, cases = dist.HashStore(), Cases()
-    whole = cases.linear_cross_entropy(vocabulary=23, label_smoothing=0.1, unsmoothed=unsmoothed, z_loss=0.01)
-    weight = torch.cat((whole.arguments["weight"], cases.floats(25, 24, std=100))).detach().chunk(3)
-    bias = torch.cat((whole.arguments["bias"], cases.floats(25, std=100))).detach().chunk(3)
-
-    def on_rank(rank):
-        vocab = VocabShard(16 * rank, 23, dist.ProcessGroupGloo(store, rank, 3, timedelta(seconds=60)))
-        own = {"weight": weight[rank].requires_grad_(), "bias": bias[rank].requires_grad_(), "vocab": vocab}
-        return Case(whole.op, whole.arguments | own).results(loss)
-
-    with ThreadPoolExecutor(3) as pool:
-        ranks = list(pool.map(on_rank, range(3)))
+    whole = Cases().linear_cross_entropy(vocabulary=23, label_smoothing=0.1, unsmoothed=unsmoothed, z_loss=0.01)
     expected = whole.results(reference.linear_cross_entropy)
-    assert_shards_give(expected, ranks, outputs=("output 0", "output 1"))
-
-
-def assert_shards_give(expected, ranks, outputs):
-    """Of a vocabulary of 23 ids: all ranks have the whole outputs, and their gradients make up the whole ones."""
-    for name in outputs:
-        assert all(torch.equal(results[name], ranks[0][name]) for results in ranks)
-        torch.testing.assert_close(ranks[0][name], expected[name])
-    torch.testing.assert_close(sum(results["gradient of x"] for results in ranks), expected["gradient of x"])
-    for name in ("gradient of weight", "gradient of bias"):
-        joined = torch.cat([results[name] for results in ranks])
-        torch.testing.assert_close(joined[:23], expected[name])
-        assert not joined[23:].any()
+    assert_shards_give(expected, on_three_shards(whole, loss, monkeypatch), outputs=("output 0", "output 1"))

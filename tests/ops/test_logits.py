@@ -1,12 +1,7 @@
 """Distillation against torch and worked values, and sampling against the softmax; in chunks and over shards."""
 
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from datetime import timedelta
-
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 
 from maskwork.ops import TeacherLogits, VocabShard, dropout_ids, dropout_key, reference
@@ -18,7 +13,7 @@ from maskwork.ops.fused.cross_entropy import VocabParallelCrossEntropy
 from maskwork.ops.fused.distillation import VocabParallelDistillation
 from maskwork.ops.fused.sampling import VocabParallelSampling
 from maskwork.ops.matmul import Matmul
-from tests.ops.test_cross_entropy import assert_shards_give
+from tests.ops.shards import assert_shards_give, on_three_shards
 
 
 class Fused:
@@ -87,26 +82,6 @@ def test_samples_follow_the_softmax_and_are_independent_of_their_neighbours():
     # With 39 degrees of freedom, chi-squared passes 100 once in three million times.
     assert ((samples.bincount(minlength=40) - count * p).square() / (count * p)).sum() < 100
     assert (samples[1:] == samples[:-1]).float().mean() == pytest.approx(float(p @ p), abs=0.007)
-
-
-def on_three_shards(whole, function, monkeypatch):
-    """23 ids in shards of 16 rows, so the second has padding and the third nothing else."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    store = dist.HashStore()
-
-    def shard(tensor, rank):
-        padded = torch.cat((tensor.detach(), torch.full((25, *tensor.shape[1:]), 50.0)))
-        return padded.chunk(3)[rank].requires_grad_(tensor.requires_grad)
-
-    def on_rank(rank):
-        own = {name: shard(whole.arguments[name], rank) for name in ("weight", "bias")}
-        own["vocab"] = VocabShard(16 * rank, 23, dist.ProcessGroupGloo(store, rank, 3, timedelta(seconds=60)))
-        if teacher := whole.arguments.get("teacher"):
-            own["teacher"] = replace(teacher, weight=shard(teacher.weight, rank), bias=shard(teacher.bias, rank))
-        return replace(whole, arguments=whole.arguments | own).results(function)
-
-    with ThreadPoolExecutor(3) as pool:
-        return list(pool.map(on_rank, range(3)))
 
 
 @pytest.mark.parametrize("unknown", [0, 9])
