@@ -14,7 +14,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from maskwork.config.training import BackendName
 from maskwork.distributed.collective import Collective
@@ -51,7 +50,7 @@ def dispatched(definition: Callable[Concatenate[Tensor, P], R]) -> Callable[Conc
 
     @functools.wraps(definition)
     def op(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if x.dtype == torch.float64 or x.is_meta or isinstance(x, FakeTensor):
+        if x.dtype == torch.float64 or x.is_meta:
             return definition(x, *args, **kwargs)
         kind = "cpu" if x.is_cpu else x.device.type
         if kind not in _selected:

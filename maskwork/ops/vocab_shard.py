@@ -14,6 +14,10 @@ class VocabShard:
     size: int
     group: "dist.ProcessGroup | None"
 
+    def real_rows(self, rows: int) -> int:
+        """How many of this rank's rows stand for ids."""
+        return max(0, min(rows, self.size - self.start))
+
 
 @dataclass(frozen=True)
 class TeacherLogits:

@@ -102,7 +102,7 @@ class LossCall:
         z_loss: float = 0.0,
     ) -> None:
         vocab = vocab or VocabShard(0, table_rows, None)
-        columns, self.target_entropy = max(0, min(table_rows, vocab.size - vocab.start)), 0.0
+        columns, self.target_entropy = vocab.real_rows(table_rows), 0.0
         if unsmoothed is None:
             mass = label_smoothing / vocab.size
             settings = LossSettings(vocab.start, columns, -1, 1.0 - label_smoothing, mass, float(z_loss))

@@ -37,7 +37,7 @@ class VocabParallelSampling:
     ) -> Tensor:
         """See the reference's definition."""
         vocab = vocab or VocabShard(0, len(weight), None)
-        columns, size = max(0, min(len(weight), vocab.size - vocab.start)), max(1, self.logits_per_chunk // len(weight))
+        columns, size = vocab.real_rows(len(weight)), max(1, self.logits_per_chunk // len(weight))
         best = x.new_empty(len(x), 2, dtype=torch.float32)  # No vocabulary has ids that fp32 would round.
         for first in range(0, len(x), size):
             rows = slice(first, first + size)

@@ -49,7 +49,7 @@ def linear_cross_entropy(
 
 
 def over_shards(x: Tensor, vocab: VocabShard, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Tensor:
-    """The reduction of x over the shards. Its gradient radii this rank's x alone, as every rank has the loss."""
+    """The reduction of x over the shards. Its gradient reaches this rank's x alone, as every rank has the loss."""
     if vocab.group is None:
         return x
     total = x.detach().clone()

@@ -49,9 +49,8 @@ def sort_queries(terms: XLNetRelativeBias, spans: Tensor, heads: int, own: int, 
     shift = terms.zero - terms.query_position
     group, shift = torch.add(shift % align, terms.table_of_row[:, None], alpha=align), shift // align
     tiles = torch.add(round_up, spans[:, :, ::3], alpha=step) // own  # The first and the end, in `backward_keys`.
-    first, end = torch.add(shift[:, :, None], tiles.repeat_interleave(own, 1)[:, :queries], alpha=own // align).unbind(
-        2
-    )
+    tiles = tiles.repeat_interleave(own, 1)[:, :queries]
+    first, end = torch.add(shift[:, :, None], tiles, alpha=own // align).unbind(2)
     fields = torch.stack((group, row, index, line, shift, first, end)).flatten(1).int()
     fields = fields.index_select(1, torch.add(shift, group.long(), alpha=2**32).flatten().argsort(stable=True))
 
