@@ -57,7 +57,7 @@ def counting(ranks: int) -> Iterator[DistContext]:
         mock.patch.object(backends, "find_problem", lambda *_: None),
         mock.patch.object(ops, "choose_attention"),
         mock.patch.object(graph.GraphedPasses, "_compare", lambda _, captured, ctx: setattr(captured, "trusted", True)),
-        mock.patch.object(fp8, "disagreement", lambda *_: None),
+        mock.patch.object(fp8, "failure", lambda *_: None),
         mock.patch.object(muon, "tf32_problem", lambda _: None),
     ):
         yield world

@@ -98,7 +98,7 @@ class Recorder:
         if name in _PRODUCTS:
             left = read[_PRODUCTS[name]]
             kernel.flops = 2 * written[0].numel() * left.shape[-1]
-        if name == "_scaled_mm":
+        if name == "_scaled_mm_v2":
             _, right, _, scales = read
             kernel.fp8_scales = "rows" if 128 * scales.numel() >= right.numel() else "blocks"
         self._add(kernel)
@@ -129,7 +129,7 @@ class Recorder:
             self.events.append(HostWait())
 
 
-_PRODUCTS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "baddbmm_": 1}
+_PRODUCTS = {"mm": 0, "bmm": 0, "_scaled_mm_v2": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "baddbmm_": 1}
 """Which of a product's arguments is its left factor."""
 
 

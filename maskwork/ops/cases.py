@@ -131,6 +131,14 @@ def disagreement(function: Callable[..., Any], case: Case, oracle: Callable[...,
     return None
 
 
+def failure(function: Callable[..., Any], case: Case, oracle: Callable[..., Any] | None = None) -> str | None:
+    """The `disagreement`, or the error if the case does not run at all."""
+    try:
+        return disagreement(function, case, oracle)
+    except Exception as error:  # a compiler or driver may raise anything
+        return f"{type(error).__name__}: {error}"
+
+
 def _two_copies(query_index: Tensor, key_index: Tensor, radius: int | None) -> Visibility:
     """A short document and a long one. Each is a clean text and then a noisy one, in blocks of four."""
     short = key_index.shape[1] // 16

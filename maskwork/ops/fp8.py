@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from maskwork import ops
 from maskwork.errors import UserError
 from maskwork.ops import reference
-from maskwork.ops.cases import Case, Cases, disagreement
+from maskwork.ops.cases import Case, Cases, failure
 from maskwork.ops.matmul import Matmul, as_rows
 from maskwork.ops.reference.fp8 import BLOCK, E4M3, dequantized, fp8_linears, quantized
 from maskwork.ops.selfcheck import OpShapes
+
+_BY_ROW, _BY_BLOCK = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
 
 
 class Factor(NamedTuple):
@@ -101,10 +104,13 @@ def _cast(x: Tensor, is_weight: bool) -> Factor:
 
 def _product(left: Factor, right: Factor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
     """`left @ right.T`, without the padding."""
-    if left.values.is_cuda:
-        out = torch._scaled_mm(left.values, right.values.T, left.scales, right.scales.T, out_dtype=dtype)
-    else:
+    if left.values.is_cpu:
         out = (dequantized(*left) @ dequantized(*right).T).to(dtype)
+    else:
+        scales, recipe = right.scales, _BY_ROW
+        if len(scales) < len(right.values):  # torch takes a weight's scales transposed, and with their padding.
+            scales, recipe = scales.as_strided((len(scales), scales.stride(0)), scales.stride()).T, _BY_BLOCK
+        out = F.scaled_mm(left.values, right.values.T, left.scales, _BY_ROW, scales, recipe, output_dtype=dtype)
     return out[: shape[0], : shape[1]].contiguous()
 
 
@@ -116,11 +122,7 @@ def checked_fp8_matmul(device: torch.device, dtype: torch.dtype, shapes: OpShape
         from maskwork.ops.triton.fp8 import TritonFp8Matmul  # Triton is there only where its back end is.
     matmul = TritonFp8Matmul() if triton else Fp8Matmul()
     for case, function, oracle in _cases(matmul, Cases(device, dtype), shapes):
-        try:
-            problem = disagreement(function, case, oracle)
-        except Exception as error:  # a compiler or driver may raise anything
-            problem = f"{type(error).__name__}: {error}"
-        if problem:
+        if problem := failure(function, case, oracle):
             raise UserError(
                 f"SELF-CHECK FAILED: FP8 products in {dtype} on {device}: {problem.rstrip('.')}. They need a GPU of "
                 "the Hopper generation and CUDA 12.9 or later. Set train.fp8=false."

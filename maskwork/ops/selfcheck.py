@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from maskwork.ops.attention_inputs import MOST_KEYS_TABULATED, NARROW_RADIUS
-from maskwork.ops.cases import Case, Cases, disagreement
+from maskwork.ops.cases import Case, Cases, failure
 from maskwork.ops.vocab_shard import VocabShard
 
 
@@ -89,13 +89,7 @@ def find_problems(ops: dict[str, Callable[..., Any]], cases: Iterable[Case]) -> 
     """For each op that differs from the reference on one of the cases, or fails to run, what went wrong."""
     problems: dict[str, str] = {}
     for case in cases:
-        if case.op not in ops or case.op in problems:
-            continue
-        try:
-            problem = disagreement(ops[case.op], case)
-        except Exception as error:  # a compiler or driver may raise anything
-            problem = f"{type(error).__name__}: {error}"
-        if problem:
+        if case.op in ops and case.op not in problems and (problem := failure(ops[case.op], case)):
             problems[case.op] = problem
     return problems
 

@@ -57,6 +57,16 @@ def test_factors_have_the_strides_that_cublas_asks_for():
     assert all(factor.values.is_contiguous() for factor in (by_token, by_channel, weight))
 
 
+@pytest.mark.parametrize("is_weight", [False, True])
+@pytest.mark.parametrize(("columns", "depth"), [(100, 100), (270, 300), (768, 768), (128, 512)])
+def test_torch_accepts_the_factors_of_a_gpus_product(columns, depth, is_weight):
+    """On the meta device it checks the scales as on CUDA."""
+    like = torch.empty(0, device="meta")
+    left, right = fp8.Factor.empty(like, 150, depth), fp8.Factor.empty(like, columns, depth, is_weight)
+    out = fp8._product(left, right, (150, columns), torch.bfloat16)
+    assert (out.shape, out.dtype) == ((150, columns), torch.bfloat16)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_self_check_passes_and_finds_scales_in_the_wrong_order(dtype, monkeypatch):
     fp8.checked_fp8_matmul(CPU, dtype, OpShapes(), triton=False)

@@ -24,10 +24,15 @@ def result_of(op, args, kwargs, written):
         return written[0] if op._schema.returns else None
     if kwargs.get("device") == torch.device("meta"):  # It was asked to have no memory.
         return op(*args, **kwargs)
+    return tree_map_only(torch.Tensor, _unwritten, on_meta(op, args, kwargs))
+
+
+def on_meta(op, args, kwargs):
+    """The result of `op` on tensors of the same shapes, types and strides that have no memory."""
     args, kwargs = tree_map_only(torch.Tensor, lambda tensor: _like(tensor, "meta"), (args, kwargs))
     if "device" in kwargs:
         kwargs["device"] = "meta"
-    return tree_map_only(torch.Tensor, _unwritten, op(*args, **kwargs))
+    return op(*args, **kwargs)
 
 
 def _like(tensor, device):

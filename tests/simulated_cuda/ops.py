@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tests.simulated_cuda import dry, report
@@ -221,10 +222,9 @@ def _blocks_the_host(traits, named):
 
 def _run(op, /, *args, **kwargs):
     """Only CUDA implements FP8 products with scales by block, and 16-bit products with a wider result."""
-    if op is torch.ops.aten._scaled_mm.default:
-        return _block_scaled_product(
-            **dict(zip(("a", "b", *_traits(op).argument_names[2:]), args, strict=False)) | kwargs
-        )
+    if op is torch.ops.aten._scaled_mm_v2.default:
+        dry.on_meta(op, args, kwargs)  # There torch checks the shapes and strides that CUDA asks for.
+        return _block_scaled_product(*args, **kwargs)
     if op.overloadpacket.__name__ not in _PRODUCTS or "out_dtype" not in _traits(op).argument_names:
         return op(*args, **kwargs)
     named = dict(zip(_traits(op).argument_names, args, strict=False)) | kwargs
@@ -232,17 +232,18 @@ def _run(op, /, *args, **kwargs):
     return op.overloadpacket(*wide, **{key: value for key, value in kwargs.items() if key != "out_dtype"})
 
 
-def _block_scaled_product(a, b, scale_a, scale_b, out_dtype, bias=None, scale_result=None, use_fast_accum=False):
+def _block_scaled_product(a, b, scales_a, _recipe_a, _swizzle_a, scales_b, recipe_b, _swizzle_b, bias, out_dtype):
     """Each scale serves 128 elements along the sum, of one row or column or of 128."""
-    assert bias is None and scale_result is None
-    if a.stride(1) != 1 or b.stride(0) != 1 or a.shape[1] % 16 or b.shape[1] % 16:
-        raise report.fault(f"an FP8 product of matrices that cuBLAS refuses, at {report.call_site()}")
+    assert bias is None
+    (scale_a,), (scale_b,) = scales_a, scales_b
+    if recipe_b == [F.ScalingType.BlockWise128x128.value]:
+        scale_b = scale_b.T
 
     def scaled(matrix, scales):
         by_row = scales.repeat_interleave(len(matrix) // len(scales), 0)
         return matrix.float() * by_row.repeat_interleave(128, 1)[:, : matrix.shape[1]]
 
-    return (scaled(a, scale_a) @ scaled(b.T, scale_b.T).T).to(out_dtype)
+    return (scaled(a, scale_a) @ scaled(b.T, scale_b).T).to(out_dtype)
 
 
 def _count_product(matrices):

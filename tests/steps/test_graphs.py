@@ -201,4 +201,4 @@ def test_fp8_products_and_recomputation_are_captured(corpus, tmp_path):
     for graphs in ("off", "on"):
         launch(*tiny("bert", corpus, tmp_path / graphs, *settings, f"train.graphs={graphs}"), gpu=gpu).ok()
     assert_same_run(tmp_path / "on", tmp_path / "off", tolerance=2e-2)
-    assert gpu.report()["total"]["replayed"]["_scaled_mm"]
+    assert gpu.report()["total"]["replayed"]["_scaled_mm_v2"]
