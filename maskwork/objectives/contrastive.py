@@ -24,6 +24,8 @@ class SentenceModel(NamedTuple):
     normalises: bool = True
     unsupported: str | None = None
     """What else sentence-transformers does with it, so that its vectors there are not ours."""
+    default_prompt: str = ""
+    """Text put before a text that is embedded as neither a query nor a document."""
 
     def check_supported(self, name: str, remedy: str) -> None:
         if self.unsupported:
