@@ -1,7 +1,6 @@
 """The Python interface: training, tasks, and using a saved model."""
 
 import json
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -23,7 +22,7 @@ from maskwork.distributed.context import init_distributed
 from maskwork.distributed.launcher_env import discover_ranks
 from maskwork.distributed.stopping import StopRequests
 from maskwork.errors import UserError
-from maskwork.inference.embedding import in_order, sentences_of
+from maskwork.inference.embedding import in_order, own_pool, sentences_of
 from maskwork.inference.generation import Generator, generator_for, warn_of_own_settings, warn_of_unused_options
 from maskwork.inference.loading import device_and_dtype, load_runner, rows_of
 from maskwork.inference.logits import logits_of
@@ -36,8 +35,6 @@ from maskwork.tasks.commands.jobs import Job, Result, evaluate_job, finetune_job
 from maskwork.tasks.sequence_tasks import GLUE_PROMPTS
 from maskwork.training.run import Summary, pretrain, torch_defaults
 from maskwork.training.written import read_command
-
-logger = logging.getLogger(__name__)
 
 
 @showing_log()
@@ -125,11 +122,11 @@ def _check_overrides(overrides: Sequence[object], call: str) -> None:
 
 
 @contextmanager
-def _as_user_error() -> Iterator[None]:
+def _as_user_error(opening: str = "") -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise UserError(str(error)) from None
+        raise UserError(f"{opening}{error}") from None
 
 
 def _input(location: str | Path | None) -> str | None:
@@ -192,14 +189,12 @@ class Pretrained:
     ) -> Tensor | list[Tensor]:
         """[texts, width], pooled by `mean`, `first` or `last`. With None, each text's [layers + 1, tokens, width].
 
-        `model` gives an embedder's own vectors, and `prompt` is its "query" or its "document". `auto` is `model` with
-        a prompt, or if it was trained as an embedder here; and otherwise `mean`.
+        `model` gives an embedder's own vectors, as sentence-transformers does, and `prompt` is its "query" or its
+        "document". `auto` is `model` for an embedder, and otherwise `mean`.
         """
         _check_counts(rows=rows)
         if pool == "auto":
-            pool = "model" if prompt or self._saved.training.embeds else "mean"
-            if pool == "mean" and self._saved.sentence_model:
-                logger.warning('These are plain means. For the vectors of sentence-transformers, give pool="model".')
+            pool = own_pool(self._saved) or "mean"
         lines = [Record(_checked(text, index), "texts", index, "index") for index, text in enumerate(_listed(texts))]
         if not lines:
             raise UserError("`texts` is empty.")
@@ -254,10 +249,8 @@ class Pretrained:
         With `average`, the weights are the mean of so many of the run's last checkpoints. A run of `replaced_tokens`
         also has the `network` "generator".
         """
-        try:
+        with _as_user_error("Cannot export: "):
             folder = folder_or_url(out)
-        except ValueError as error:
-            raise UserError(f"Cannot export: {error}") from None
         export_model(network_of(averaged(self._saved, average), network), folder, dtype)
 
     @cached_property

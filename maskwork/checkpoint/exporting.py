@@ -24,6 +24,7 @@ from maskwork.checkpoint.weights import read_whole
 from maskwork.config import ModelConfig, StorageConfig
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
 from maskwork.data_pipeline.tokenizer.roles import roles_of
+from maskwork.distributed.precision import DTYPES
 from maskwork.errors import UserError, did_you_mean
 from maskwork.io.downloads import cache_root
 from maskwork.io.files import make_folder, read_json, refuse_to_overwrite
@@ -36,7 +37,6 @@ logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 1 << 30
 """The size of a weight file, and so about the most that an export holds in memory."""
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_NAMED = 20
 _STANDARD_TOKENS = {f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
 
@@ -174,7 +174,8 @@ def _write_transformers(saved: SavedModel, out: Path, dtype: torch.dtype) -> lis
     if config.head == "lm" and config.rows.writes and (generation := saved.generation_config):
         _write_json(out / "generation_config.json", generation)
     _write_tokenizer(saved, named, out)
-    if saved.training.embeds and saved.sentence_model:
+    # An import's own files are carried instead: sentence-transformers may have saved it anew, with other steps.
+    if saved.training.embeds and saved.sentence_model and (saved.run_config or not saved.source_files().has_steps):
         for name, content in sentence_files(saved.sentence_model, config.width).items():
             (out / name).parent.mkdir(exist_ok=True)
             _write_json(out / name, content)

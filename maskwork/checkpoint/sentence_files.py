@@ -18,6 +18,8 @@ _MODES: dict[Pooling, tuple[str, str]] = {
 """Each pooling's name there, and its flag in the older form, which every version reads."""
 _STEPS = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
 """With their folders."""
+_UNSUPPORTED = ("do_lower_case", "processing_kwargs", "query_length", "document_length", "truncate_dim")
+"""Its options that change a vector if they are set."""
 
 
 def sentence_model_of(saved: "SavedModel") -> SentenceModel | None:
@@ -62,22 +64,18 @@ def _read(content_of: Callable[[str], bytes | None]) -> SentenceModel | None:
         modes = pools.get("pooling_mode") or [key for key in pools if key.startswith("pooling_mode_") and pools[key]]
         modes = [modes] if isinstance(modes, str) else modes
         pooling = next((ours for ours, names in _MODES.items() if len(modes) == 1 and modes[0] in names), None)
-        query, document = _prompts(settings("config_sentence_transformers.json"))
+        general = settings("config_sentence_transformers.json")
+        prompts = general.get("prompts") or {}
+        names = ("query", "document", general.get("default_prompt_name"))
+        query, document, default = (prompts.get(name) or "" for name in names)  # None of them stands in for another.
         includes = pools.get("include_prompt", True)
         embedder = Embedder(pooling=pooling, query_prompt=query, document_prompt=document, pool_prompt=includes)
         others = [f"a step {step}" for step in steps if step not in _STEPS]
         others += [f"the pooling {modes or 'of a file that is missing'}"] * (pooling is None)
-        others += ["do_lower_case"] * bool(reads.get("do_lower_case"))
+        others += [option for option in _UNSUPPORTED if (reads | general).get(option)]
+        others += ["a chat template around each text"] * ("message" in reads.get("modality_config", ()))
         length = reads.get("max_seq_length") or settings("tokenizer_config.json").get("model_max_length")
         length = int(length) if length and length < 2**31 else None  # A huge one stands for none.
-        return SentenceModel(embedder, length, "Normalize" in steps, " and ".join(others) or None)
+        return SentenceModel(embedder, length, "Normalize" in steps, " and ".join(others) or None, default)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         return SentenceModel(Embedder(), unsupported=f"files that cannot be read ({error!s:.80})")
-
-
-def _prompts(settings: dict[str, Any]) -> tuple[str, str]:
-    """For queries, and for documents."""
-    prompts = settings.get("prompts") or {}
-    usual = prompts.get(settings.get("default_prompt_name")) or ""
-    document = next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), usual)
-    return prompts.get("query") or usual, document

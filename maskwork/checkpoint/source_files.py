@@ -73,6 +73,11 @@ class SourceFiles:
     def has_vocabulary(self) -> bool:
         return any(_matches(name, _VOCABULARY) for name in self.files if name != "chat_template.jinja")
 
+    @property
+    def has_steps(self) -> bool:
+        """Whether they make it a model of sentence-transformers."""
+        return _MODULES in self.files
+
     def archive(self) -> bytes:
         with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr(_INDEX, json.dumps({"others": self.others, "vocabulary": self.vocabulary}))

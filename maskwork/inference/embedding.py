@@ -51,21 +51,26 @@ def text_vectors(runner: Runner, objective: Contrastive, texts: Sequence[Integer
     return torch.from_numpy(np.stack(runner.predictions(examples, lambda _, own: own[0].numpy().copy(), readout)))
 
 
+def own_pool(saved: SavedModel) -> str | None:
+    """The pooling that a model takes if its user names none: an embedder's own. Other models have none."""
+    return "model" if saved.sentence_model else None
+
+
 def sentences_of(
     saved: SavedModel, lines: Sequence[Record], pool: str | None, prompt: str | None = None
 ) -> "Sentences | EmbedderInputs":
     """`pool` may also be "model", for an embedder's own vectors. `prompt` names one of its prompts."""
-    own, text = saved.sentence_model if prompt or pool == "model" else None, ""
-    if (prompt or pool == "model") and not own:
+    if not (prompt or pool == "model"):
+        return Sentences(saved, lines, pool)
+    if not (own := saved.sentence_model):
         raise UserError(
             f"{saved.name} is no embedder: it has no prompts, and no pooling of its own. Pool by mean, first or last."
         )
-    if prompt and own:
-        if prompt not in _PROMPTS:
-            raise UserError(f"There is no prompt '{prompt}'. {did_you_mean(str(prompt), _PROMPTS)}")
-        text = own.embedder.prompts[_PROMPTS.index(prompt)]
-        lines = [line._replace(values=text + line.values) for line in lines]
-    return EmbedderInputs(saved, own, lines, text) if own and pool == "model" else Sentences(saved, lines, pool)
+    if prompt and prompt not in _PROMPTS:
+        raise UserError(f"There is no prompt '{prompt}'. {did_you_mean(str(prompt), _PROMPTS)}")
+    text = own.embedder.prompts[_PROMPTS.index(prompt)] if prompt else own.default_prompt
+    lines = [line._replace(values=text + line.values) for line in lines]
+    return EmbedderInputs(saved, own, lines, text) if pool == "model" else Sentences(saved, lines, pool)
 
 
 class EmbedderInputs:

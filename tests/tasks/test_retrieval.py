@@ -2,11 +2,13 @@
 
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
 
 import maskwork
+from maskwork.errors import UserError
 from tests.embedders import pairs, source, written
 from tests.ranks import history, launch
 from tests.recipes import settings_of
@@ -25,6 +27,10 @@ def scores_of(cli, model, file, *arguments):
 def backbone(trained, tmp_path_factory):
     maskwork.load(trained("bert")).export(out := tmp_path_factory.mktemp("backbone") / "export")
     return out
+
+
+def amend_json(path, values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
 
 def saved_by_sentence_transformers(backbone, out, pooling="mean", dense=False):
@@ -61,20 +67,45 @@ def test_from_a_file_to_the_scores_that_sentence_transformers_gives_the_export(b
 
 
 @pytest.mark.slow
-def test_a_model_of_sentence_transformers_keeps_its_pooling_prompts_and_length(backbone, cli, capfd, tmp_path):
-    theirs, texts = (
-        saved_by_sentence_transformers(backbone, tmp_path / "model", "cls"),
-        [x["document"] for x in RECORDS],
-    )
-    (tmp_path / "texts.txt").write_text("\n".join(texts))
-    files = ("--input", tmp_path / "texts.txt", "--out", tmp_path / "vectors.npy")
-    assert cli("embed", tmp_path / "model", *files, "--prompt", "query").status == 0
-    np.testing.assert_allclose(np.load(tmp_path / "vectors.npy"), theirs.encode_query(texts), atol=1e-5)
-    model = maskwork.load(tmp_path / "model")
-    np.testing.assert_allclose(model.embed(texts, pool="model"), theirs.encode(texts), atol=1e-5)
-    model.embed(texts[:1])
-    assert capfd.readouterr().err.count('give pool="model"') == 1
+@pytest.mark.parametrize(
+    ("pooling", "prompts"),
+    [
+        ("cls", {"prompts": {"query": "ask: ", "document": "find: "}}),
+        ("mean", {"prompts": {"topic": "about: ", "passage": "find: "}, "default_prompt_name": "topic"}),
+    ],
+)
+def test_python_and_the_command_give_the_vectors_of_sentence_transformers(pooling, prompts, backbone, cli, tmp_path):
+    from sentence_transformers import SentenceTransformer
 
+    saved_by_sentence_transformers(backbone, folder := tmp_path / "model", pooling)
+    amend_json(folder / "config_sentence_transformers.json", prompts)
+    theirs, ours = SentenceTransformer(str(folder), device="cpu"), maskwork.load(folder)
+    texts = [record["document"] for record in RECORDS[:8]]
+    (tmp_path / "texts.txt").write_text("\n".join(texts))
+    for prompt, encode in ((None, theirs.encode), ("query", theirs.encode_query), ("document", theirs.encode_document)):
+        files = ("--input", tmp_path / "texts.txt", "--out", out := tmp_path / f"{prompt}.npy")
+        assert cli("embed", folder, *files, *(["--prompt", prompt] if prompt else [])).status == 0
+        for vectors in (np.load(out), ours.embed(texts, prompt=prompt)):
+            np.testing.assert_allclose(vectors, encode(texts), atol=1e-5)
+
+
+def test_an_embedder_that_was_saved_anew_keeps_its_files_and_is_refused_where_they_ask_for_more(backbone, tmp_path):
+    shutil.copytree(backbone, folder := tmp_path / "model")
+    amend_json(folder / "config.json", {"maskwork": {"objective": {"name": "contrastive", "pooling": "first"}}})
+    maskwork.load(folder).export(export := tmp_path / "export")
+    assert maskwork.load(export).embed(["a text"]).norm().item() == pytest.approx(1)
+
+    amend_json(export / "config_sentence_transformers.json", {"truncate_dim": 8})
+    amend_json(export / "sentence_bert_config.json", {"modality_config": {"text": {}, "message": {}}})
+    maskwork.load(export).export(again := tmp_path / "again")
+    with pytest.raises(UserError, match="has truncate_dim and a chat template around each text"):
+        maskwork.load(again).embed(["a text"])
+    assert maskwork.load(again).embed(["a text"], pool="mean").shape == (1, 32)
+
+
+@pytest.mark.slow
+def test_a_model_of_sentence_transformers_keeps_its_pooling_prompts_and_length(backbone, cli, tmp_path):
+    saved_by_sentence_transformers(backbone, tmp_path / "model", "cls")
     values = {"model": {"init_from": str(tmp_path / "model")}, "data": {"train": [source("absent")]}}
     settings = settings_of(values | {"objective": {"name": "contrastive", "document_prompt": ""}})
     kept = {"pooling": "first", "query_prompt": "ask: ", "document_prompt": "", "pool_prompt": False}
