@@ -8,10 +8,11 @@ import torch
 from maskwork import ops
 from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.checkpoint.weights import fill_model
-from maskwork.config import ModelConfig
+from maskwork.config import ModelConfig, TrainConfig
+from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import DTYPES, compute_dtype
 from maskwork.errors import UserError
-from maskwork.inference.runner import Runner, as_current
+from maskwork.inference.runner import DecodingGraphs, Runner, as_current
 from maskwork.models import build_model
 from maskwork.rows import RowFormat, row_format
 
@@ -51,6 +52,14 @@ def load_runner(
     with as_current(device):
         ops.select_backends(device, dtype, backend)
     return Runner.of(fill_model(model, saved, device, dtype).requires_grad_(False), device, **options)
+
+
+def job_runner(saved: SavedModel, world: DistContext, train: TrainConfig, head: str, **options: Any) -> Runner:
+    """The saved model on each rank of a job, with the precision, the back end and the graphs that `train` asks for."""
+    dtype, graphs = compute_dtype(train.precision, world.device), DecodingGraphs(train.graphs)
+    return load_runner(
+        saved, world.device, dtype, head, train.backend, collective=world.collective, graphs=graphs, **options
+    )
 
 
 def has_vocabulary(saved: SavedModel) -> bool:

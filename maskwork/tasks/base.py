@@ -17,10 +17,9 @@ from maskwork.data_pipeline.readers import ReadOptions, Record, find_inputs, rea
 from maskwork.data_pipeline.readers.formats import open_file
 from maskwork.data_pipeline.readers.record import plain_name
 from maskwork.distributed.context import DistContext
-from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
-from maskwork.inference.loading import load_runner, rows_of
-from maskwork.inference.runner import DecodingGraphs, Runner
+from maskwork.inference.loading import job_runner, rows_of
+from maskwork.inference.runner import Runner
 from maskwork.rows import RowFormat
 
 Item = TypeVar("Item")
@@ -96,10 +95,10 @@ class Task(ABC, Generic[Item]):
 
     def runner(self, world: DistContext, activity: str | None = None) -> Runner:
         """The saved model on each rank, with the head that the task needs."""
-        train = self.config.train
-        options = {"rows": self.settings.rows, "activity": activity, "graphs": DecodingGraphs(train.graphs)}
-        dtype, head = compute_dtype(train.precision, world.device), self.config.model.head
-        return load_runner(self.saved, world.device, dtype, head, train.backend, collective=world.collective, **options)
+        config = self.config
+        return job_runner(
+            self.saved, world, config.train, config.model.head, rows=self.settings.rows, activity=activity
+        )
 
     def load(self, files: Files) -> list[Item]:
         if files.targets and not self.reads_aligned_files:

@@ -8,9 +8,8 @@ from typing import Any
 from maskwork.config import TaskConfig, named_family, read_settings, train_settings, validate
 from maskwork.config.loading import Override
 from maskwork.distributed.context import DistContext
-from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
-from maskwork.inference.loading import load_runner, rows_of
+from maskwork.inference.loading import job_runner, rows_of
 from maskwork.inference.pairs import PairRows, read_pairs
 from maskwork.inference.runner import Runner
 from maskwork.io.files import write_result
@@ -65,9 +64,7 @@ def evaluate_pairs(
             raise UserError(
                 f"Scoring sentences needs a language model, but {model} has the head '{saved.config.head}'."
             )
-        dtype = compute_dtype(train.precision, world.device)
-        options = {"collective": world.collective, "rows": settings.rows, "activity": "Scoring"}
-        runner = load_runner(saved, world.device, dtype, "lm", train.backend, **options)
+        runner = job_runner(saved, world, train, "lm", rows=settings.rows, activity="Scoring")
         return runner, PairRows(pairs, rows_of(saved).trained_by(saved.training.objective_parts))
 
     runner, rows = world.collective.run_on_all(prepare)

@@ -12,7 +12,7 @@ from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.sources import ExampleSource
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
-from maskwork.inference.loading import has_vocabulary, load_runner
+from maskwork.inference.loading import has_vocabulary
 from maskwork.inference.runner import Runner
 from maskwork.runs.models import open_model
 from maskwork.tasks.base import Files, Task, fingerprint_of
@@ -51,9 +51,7 @@ def finetune(
     summary = run_task(task.config, count, inputs, world, stops)
     if predictions and not summary.stopped_by:
         best = open_model(task.config.checkpoint.remote or out, world.collective, task.config.model.family)
-        backend, rows = task.config.train.backend, task.settings.rows
-        runner = load_runner(best, world.device, backend=backend, collective=world.collective, rows=rows)
-        written = task.predict(runner, held_out)
+        written = task.predict(replace(task, saved=best).runner(world), held_out)
         world.collective.run_on_rank0(lambda: write_predictions(predictions, held_out, written))
     return summary
 

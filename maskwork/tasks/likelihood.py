@@ -20,9 +20,8 @@ from maskwork.data_pipeline.loader.scoring import ScoredSource
 from maskwork.data_pipeline.prepare.run_sources import prepare_sources
 from maskwork.data_pipeline.split import split_of, whole_text
 from maskwork.distributed.context import DistContext
-from maskwork.distributed.precision import compute_dtype
 from maskwork.errors import UserError
-from maskwork.inference.loading import load_runner
+from maskwork.inference.loading import job_runner
 from maskwork.models.op_shapes import op_shapes
 from maskwork.objectives import Objective, ObjectiveContext, build_objectives
 from maskwork.objectives.estimates import expected_row
@@ -96,13 +95,8 @@ def evaluate_lm(
             raise UserError(f"{model} has {saved.config.max_positions} positions, and only training adds more.")
         if config.model.has_pair_head and not saved.config.has_pair_head:
             logger.warning("%s has no next-sentence head, so that part of the objective's loss is left out.", model)
-        runner = load_runner(
-            replace(saved, config=saved.config.changed(**config.model.model_dump(include={"memory"}))),
-            world.device,
-            compute_dtype(config.train.precision, world.device),
-            "lm",
-            config.train.backend,
-        )
+        with_memory = replace(saved, config=saved.config.changed(**config.model.model_dump(include={"memory"})))
+        runner = job_runner(with_memory, world, config.train, "lm")
         predicts_words, is_raw = row_format(config.model).predicts_words, not is_prepared(data)
         tokenizer, (location,) = prepare_sources(config, Path(scratch), saved.tokenizer, predicts_words, trains=False)
         choices = build_objectives(

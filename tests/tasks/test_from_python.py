@@ -5,6 +5,7 @@ import json
 import pytest
 
 import maskwork
+from maskwork.tasks.commands.unused_settings import check_all_used
 
 
 @pytest.fixture
@@ -40,3 +41,9 @@ def test_they_refuse_what_their_commands_do(file):
     ):
         with pytest.raises(maskwork.UserError, match=message):
             call()
+
+
+def test_train_graphs_counts_for_the_commands_that_decode(caplog):
+    for command in ("finetune", "evaluate", "predict", "evaluate lm"):
+        check_all_used(command, {"train": {"graphs": "off"}})
+    assert caplog.messages == ["These settings have no effect on `evaluate lm`: train.graphs."]

@@ -36,6 +36,7 @@ _SCORING = ("evaluate", "evaluate lm", "evaluate pairs", "predict", "attack")
 _USED_BY = {
     **dict.fromkeys(("train.device", "train.precision", "train.backend", "train.hang_timeout"), _TRAINING + _SCORING),
     **dict.fromkeys(("train.time_limit", "train.stopped_status", "monitoring.log_every"), (*_TRAINING, "attack")),
+    "train.graphs": (*_TRAINING, "evaluate", "predict"),
     **dict.fromkeys(("train.*", "batch.*", "optimizer.*", "parallel.*", "checkpoint.*", "monitoring.*"), _TRAINING),
     **dict.fromkeys(("model.dropout", "task.epochs", "task.valid_limit"), _TRAINING),
     **dict.fromkeys(("task.rows", "task.encoding"), _TRAINING + _SCORING),
