@@ -27,14 +27,11 @@ class _Texts:
     """The column of each row's first new token."""
 
 
-@dataclass(frozen=True)
 class BlockGenerator(DiffusionGenerator):
     """Blocks count from the start of the prompt, as in training, so the first may begin with the prompt's last tokens.
 
     A finished block sees no later one. Its keys and values enter the cache in the next block's first pass.
     """
-
-    cached: bool = True
 
     def fill(self, runner: Runner, prompts: dict[int, Integers]) -> Integers:
         size, new, texts = self._block_size, self.settings.max_new_tokens, self._laid_out(list(prompts.values()))

@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from itertools import takewhile
 
 import numpy as np
@@ -12,14 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from maskwork.batch import Example, Integers
-from maskwork.config import GenerationConfig, ModelConfig
+from maskwork.config import GenerationConfig
 from maskwork.data_pipeline.keyed_random import uniform
-from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.inference.passes import fill_passes
 from maskwork.inference.runner import Runner
-from maskwork.inference.search import check_sampling, sample, warn_of_cut_prompts
-from maskwork.rows import RowFormat, row_format
+from maskwork.inference.search import sample
+from maskwork.inference.writer import TextWriter
 from maskwork.rows.format import predicting
 
 
@@ -34,28 +32,15 @@ def schedule(length: int, block_size: int, steps: int) -> Iterator[tuple[Integer
             yield block, len(share)
 
 
-@dataclass(frozen=True)
-class DiffusionGenerator:
+class DiffusionGenerator(TextWriter[GenerationConfig]):
     """Writes `max_new_tokens` tokens after each prompt. Nothing that has been filled in is changed again."""
 
-    model: ModelConfig
-    tokenizer: ModelTokenizer
-    settings: GenerationConfig
-    seed: int = 0
-    stops: tuple[int, ...] = ()
-    """The tokens at which an output is cut off, if it holds one."""
-
-    def __post_init__(self) -> None:
+    def _check(self) -> None:
         settings = self.settings
         if settings.beams > 1 or settings.no_repeat_ngram:
             raise UserError("Diffusion does not write from left to right, so it takes no beams and no no-repeat-ngram.")
-        check_sampling(settings)
         if self._steps < (blocks := -(-settings.max_new_tokens // self._block_size)):
             raise UserError(f"The output has {blocks} blocks, so it takes at least {blocks} diffusion steps.")
-        if self.max_prompt_len < 1:
-            raise UserError(
-                f"The model has {self.model.max_positions} positions, too few for {settings.max_new_tokens} new tokens."
-            )
 
     @property
     def _steps(self) -> int:
@@ -65,20 +50,12 @@ class DiffusionGenerator:
     def _block_size(self) -> int:
         return self.settings.diffusion_block or self.settings.max_new_tokens
 
-    @cached_property
-    def _rows(self) -> RowFormat:
-        return row_format(self.model, self.tokenizer.vocabulary)
-
     @property
     def _mask(self) -> int:
         return self.tokenizer.vocabulary.need("mask", "Writing by diffusion")
 
-    @property
-    def max_prompt_len(self) -> int:
-        return (self.model.max_positions or sys.maxsize) - self.settings.max_new_tokens - self._rows.special_tokens(1)
-
     def generate(self, runner: Runner, prompts: Sequence[Integers]) -> list[str]:
-        warn_of_cut_prompts(prompts, self.max_prompt_len, self.model.max_positions, self.settings)
+        self._warn_of_cuts(prompts)
         kept = [ids[-self.max_prompt_len :] for ids in prompts]
 
         def write(runner: Runner, rows: list[list[int]]) -> dict[int, list[int]]:

@@ -3,27 +3,25 @@
 import logging
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 
 from maskwork.batch import Integers
 from maskwork.checkpoint.saved_model import SavedModel
-from maskwork.config import DecodingConfig, GenerationConfig, ModelConfig, validate
+from maskwork.config import DecodingConfig, GenerationConfig, validate
 from maskwork.data_pipeline.chat_template import ChatTemplate, Message
-from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.published import GENERATION_DEFAULTS, TOKEN_IDS
 from maskwork.errors import UserError
 from maskwork.inference.block_diffusion import BlockGenerator
 from maskwork.inference.decoding import decoder_for
 from maskwork.inference.diffusion import DiffusionGenerator
 from maskwork.inference.runner import Runner
-from maskwork.inference.search import check_sampling, search, warn_of_cut_prompts
+from maskwork.inference.search import search
+from maskwork.inference.writer import TextWriter
 from maskwork.models.registry import families_where
 from maskwork.objectives.copies.block_diffusion import BlockDiffusionSettings
 from maskwork.objectives.registry import parts_of
-from maskwork.rows import RowFormat, row_format
+from maskwork.rows import row_format
 
 logger = logging.getLogger(__name__)
 
@@ -67,20 +65,10 @@ def warn_of_own_settings(saved: SavedModel, settings: DecodingConfig) -> None:
         )
 
 
-@dataclass(frozen=True)
-class Generator:
-    """Decoding settings that have been checked against a model, and the search that they describe."""
+class Generator(TextWriter[DecodingConfig]):
+    """Writes from left to right, by the search that the settings describe. Its `stops` default to the tokenizer's."""
 
-    model: ModelConfig
-    tokenizer: ModelTokenizer
-    settings: DecodingConfig
-    seed: int = 0
-    cached: bool = True
-    stops: tuple[int, ...] = ()
-    """The tokens that end an output; by default the tokenizer's."""
-
-    def __post_init__(self) -> None:
-        check_sampling(self.settings)
+    def _check(self) -> None:
         model, rows = self.model, self._rows
         if model.head == "lm" and not rows.writes and "cloze" in rows.kinds:
             raise UserError(
@@ -92,19 +80,6 @@ class Generator:
                 f"Generating needs a language model of {', '.join(families_where(lambda spec: spec.rows.writes))}; "
                 f"this is {model.family} with the head '{model.head}'."
             )
-        if self.max_prompt_len < 1:
-            raise UserError(
-                f"The model has {model.max_positions} positions, too few for {self.settings.max_new_tokens} new tokens."
-            )
-
-    @cached_property
-    def _rows(self) -> RowFormat:
-        return row_format(self.model, self.tokenizer.vocabulary)
-
-    @property
-    def max_prompt_len(self) -> int:
-        """What the output leaves of the model's positions. A model without a table of them has no limit."""
-        return (self.model.max_positions or sys.maxsize) - self.settings.max_new_tokens - self._rows.special_tokens(1)
 
     def generate(self, runner: Runner, prompts: Sequence[Integers]) -> list[str]:
         return [text for text, _ in self.outputs(runner, prompts)]
@@ -112,7 +87,7 @@ class Generator:
     def outputs(self, runner: Runner, prompts: Sequence[Integers]) -> list[tuple[str, bool]]:
         """Each prompt's text, and whether the model ended it within `max_new_tokens`."""
         rows, most = self._rows, self.max_prompt_len
-        warn_of_cut_prompts(prompts, most, self.model.max_positions, self.settings)
+        self._warn_of_cuts(prompts)
         kept = (ids[-most:] if rows.continues_prompt else rows.truncate([ids], most)[0] for ids in prompts)
         return self._search(runner, list(map(rows.prompt, kept)))
 
@@ -186,7 +161,7 @@ def generator_for(
     model, parts = saved.config, saved.training.objective_parts
     learned = "masked_diffusion" in parts or "block_diffusion" in parts
     if not settings.asks_for_diffusion and (model.is_causal or not learned):
-        return Generator(model, saved.tokenizer, settings, seed, cached, saved.stop_ids)
+        return Generator(model, saved.tokenizer, settings, seed, saved.stop_ids, cached)
     if model.head != "lm" or "cloze" not in row_format(model).kinds or (model.is_causal and not learned):
         raise UserError(
             f"The diffusion options need a language model that fills in masks from both sides, which {saved.name} "

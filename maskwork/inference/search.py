@@ -1,8 +1,7 @@
 """Greedy search, sampling and beam search."""
 
-import logging
 import math
-from collections.abc import Collection, Sequence, Sized
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,10 +12,7 @@ from torch import Tensor
 from maskwork.batch import to_device
 from maskwork.config import DecodingConfig
 from maskwork.data_pipeline.keyed_random import uniform
-from maskwork.errors import UserError
 from maskwork.inference.decoding import Decoder
-
-logger = logging.getLogger(__name__)
 
 _NAN = -1
 """In the place of a token that was chosen from NaN."""
@@ -171,21 +167,6 @@ def _beam_search(
         rows = [hypothesis for prompt in prompts for hypothesis in beams[prompt].live]
         newest = to_device(np.array([hypothesis.tokens[-1:] for hypothesis in rows]), logits.device)
         logits = decoder.after(newest, [hypothesis.parent for hypothesis in rows])
-
-
-def warn_of_cut_prompts(prompts: Sequence[Sized], most: int, positions: int | None, settings: DecodingConfig) -> None:
-    if lost := [len(prompt) - most for prompt in prompts if len(prompt) > most]:
-        logger.warning(
-            f"{len(lost):,} of {len(prompts):,} inputs are truncated to {most:,} tokens, and lose {sum(lost):,}. "
-            f"They share the model's {positions:,} positions with max_new_tokens={settings.max_new_tokens}."
-        )
-
-
-def check_sampling(settings: DecodingConfig) -> None:
-    if settings.temperature and settings.beams > 1:
-        raise UserError("Choose sampling (a temperature) or beams, not both.")
-    if not settings.temperature and (settings.top_k or settings.top_p < 1):
-        raise UserError("top-k and top-p are for sampling: set a temperature too.")
 
 
 def sample(scores: Tensor, draws: list[float], settings: DecodingConfig) -> tuple[Tensor, Tensor]:

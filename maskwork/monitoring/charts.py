@@ -84,9 +84,8 @@ def _plot(axes: Any, line: Line, column: int) -> None:
     means = sums / np.array([[each.count] for each in bins])
     marker = "o" if len(bins) < _FEW_POINTS else None
     axes.plot(means[:, column], means[:, 2], color=line.colour, linewidth=1.2, marker=marker, markersize=3)
-    if line.has_band and any(
-        each.count > 1 for each in bins
-    ):  # The band keeps a spike visible that the mean would hide.
+    # The band keeps a spike visible that the mean would hide.
+    if line.has_band and any(each.count > 1 for each in bins):
         lowest, highest = [each.lowest.value for each in bins], [each.highest.value for each in bins]
         axes.fill_between(means[:, column], lowest, highest, color=line.colour, alpha=0.2, linewidth=0)
     style = {"linestyle": "", "markeredgecolor": line.colour, "markerfacecolor": "none", "clip_on": False}

@@ -121,7 +121,7 @@ class WeightFiles:
         if not isinstance(state, dict) or not all(isinstance(tensor, Tensor) for tensor in state.values()):
             raise UserError(f"The weight file {file} is not a dictionary of tensors.")
         for name, tensor in state.items():
-            self._add(name.removeprefix("module."), tuple(tensor.shape), tensor.detach)
+            self._add(name, tuple(tensor.shape), tensor.detach)
 
     def _add_hdf5(self, file: Path) -> None:
         h5py = require("h5py", extra="elmo", purpose="Reading ELMo's weights")

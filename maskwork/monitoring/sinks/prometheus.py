@@ -5,16 +5,15 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from statistics import median_low
 from typing import NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from maskwork.config import Config
-from maskwork.config.phases import steps_worth_left
 from maskwork.distributed.section_clock import SECTIONS, SectionClock
 from maskwork.monitoring.hardware import memory_in_use
+from maskwork.monitoring.pace import Pace
 from maskwork.monitoring.record import RunInfo, StepRecord
 from maskwork.runs.status import Uploads
 from maskwork.version import __version__
@@ -57,7 +56,7 @@ class PrometheusMetrics(Collector):
         self.objective_loss: dict[str, float] = {}
         self.source_loss: dict[str, float] = {}
         self.recent_losses = deque[float](maxlen=50)
-        self.phases, self.recent_seconds = run.phases, deque[float](maxlen=20)
+        self.pace = Pace(run.phases)
         self.seconds_left: float | None = None
         self.skipped, self.spikes, self.productive_seconds = run.skipped, 0, 0.0
         self.data_wait_seconds = 0.0
@@ -71,7 +70,6 @@ class PrometheusMetrics(Collector):
         self.recipe_phase, self.config = number, config
         self.objective_loss, self.source_loss = {}, {}
         self.recent_losses.clear()
-        self.recent_seconds.clear()
 
     def record(self, record: StepRecord) -> None:
         self.last, self.stepped_at = record, time.time()
@@ -81,8 +79,7 @@ class PrometheusMetrics(Collector):
             self.by_layer = record
         self.objective_loss = self.objective_loss | record.objective_loss
         self.source_loss = self.source_loss | record.source_loss
-        self.recent_seconds.append(record.step_seconds)
-        self.seconds_left = steps_worth_left(self.phases, record.step) * median_low(self.recent_seconds)
+        _, self.seconds_left = self.pace.add(record)
         self.data_wait_seconds += record.data_wait_seconds or 0
         self.skipped += bool(record.skipped)
         self.productive_seconds += 0 if record.skipped else record.step_seconds

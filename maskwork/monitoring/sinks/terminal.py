@@ -1,13 +1,12 @@
 """Each step's figures, for the person who watches the terminal or the log."""
 
 import logging
-from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
-from statistics import median_low
 
 from maskwork.config import Config
-from maskwork.config.phases import Phase, steps_worth_left
+from maskwork.config.phases import Phase
+from maskwork.monitoring.pace import Pace
 from maskwork.monitoring.progress import ProgressDisplay
 from maskwork.monitoring.record import StepRecord
 
@@ -25,20 +24,13 @@ class TerminalSink:
 
     def __init__(self, phases: Sequence[Phase[Config]]) -> None:
         config = phases[0].config
-        self.steps, self.phases = config.train.steps, phases
+        self.steps, self.pace = config.train.steps, Pace(phases)
         self.display = ProgressDisplay("step", self.steps, config.monitoring.log_every)
-        self.recent_seconds = deque[float](maxlen=20)
-        self.phase = 0
 
     def record(self, record: StepRecord) -> None:
-        if record.phase != self.phase:
-            self.phase = record.phase
-            self.recent_seconds.clear()
-        first_or_last = not self.recent_seconds or record.step == self.steps
-        self.recent_seconds.append(record.step_seconds)
-        seconds = median_low(self.recent_seconds)  # A mean would carry the slow first step for long.
-        left = timedelta(seconds=round(steps_worth_left(self.phases, record.step) * seconds))
-        speed = f"{record.tokens / seconds:,.0f} tokens/s  {left} left"
+        first_or_last = record.phase != self.pace.phase or record.step == self.steps
+        seconds, left = self.pace.add(record)
+        speed = f"{record.tokens / seconds:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
         self.display.update(record.step, f"{record.step}/{self.steps}  loss {record.loss:.3f}  {speed}", first_or_last)
         if record.skipped:
             logger.warning("Step %d was skipped: its gradient norm is %.4g.", record.step, record.grad_norm)
