@@ -123,9 +123,9 @@ class Task(ABC, Generic[Item]):
         """The tokens of the longest row that they would make, if none were cut."""
         return self.config.data.seq_len
 
-    def longest_example(self, items: Sequence[Item]) -> int | None:
-        """The tokens of the longest row for training, if `data.seq_len` does not say."""
-        return None
+    def example_lengths(self, items: Sequence[Item]) -> list[int]:
+        """The most tokens of each row for training, if `data.seq_len` does not say."""
+        return []
 
     def with_settings(self, **values: Any) -> Self:
         """A copy with other values for these keys of `task`. A run stores them, and later commands inherit them."""

@@ -70,7 +70,8 @@ def task_inputs(task: Task[Any], items: Sequence[Any], held_out: Sequence[Any]) 
         config.seed,
         held_out=False,
     )
-    source.longest_row = task.longest_example(items)
+    if lengths := task.example_lengths(items):
+        source.longest_row, source.mean_row = max(lengths), sum(lengths) // len(lengths)
 
     def score(runner: Runner) -> dict[str, float]:
         return task.scores(held_out, task.predict(replace(runner, rows=task.settings.rows), held_out))

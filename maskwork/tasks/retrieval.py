@@ -123,10 +123,10 @@ class EmbedTask(Task[Pair]):
         objective = self.objective.for_source(self.objective.settings.prompts, max(map(len, encoded)))
         return len(items), lambda index, rng: objective.row(encoded[index], rng)
 
-    def longest_example(self, items: Sequence[Pair]) -> int:
+    def example_lengths(self, items: Sequence[Pair]) -> list[int]:
         encoded = self._encoded(items)
         objective = self.objective.for_source(("", ""), max(map(len, encoded)))
-        return objective.longest_row(max(sum(map(len, texts)) for texts in encoded))
+        return [objective.longest_row(sum(map(len, texts))) for texts in encoded]
 
     def answers(self, runner: Runner, items: Sequence[Pair]) -> list[dict[str, Any]]:
         """The documents nearest to each query, best first. With nested sizes, the vectors have the largest."""
