@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import torch
@@ -128,8 +127,7 @@ class GraphDecoder(CachedDecoder):
         if not reshaped:
             return self._graph.replay() if self._graph else self._logits()
         self._graph, self._cache.fixed = None, True
-        capturer = _capturer(self.runner.device)
-        capturer.start_afresh()
+        capturer = Capturer(self.runner.device)
         with capturer.on_stream():
             logits = self._logits()
         try:
@@ -137,16 +135,6 @@ class GraphDecoder(CachedDecoder):
         except RuntimeError as error:  # Such as a lack of memory. No kernel has run, so the cache is as it was.
             self.runner.graphs.give_up(f"failed: {error}")
         return logits
-
-
-@cache
-def _capturer(device: torch.device) -> Capturer:
-    """The one for all decoding, which has one graph at a time.
-
-    torch deals streams out in turn from a pool of 32, so a new one for each batch would soon be that of a run's
-    training graphs. Dropping a graph frees its stream's cuBLAS workspace, to which those would go on writing.
-    """
-    return Capturer(device)
 
 
 def decoder_for(runner: Runner, rows: RowFormat, prompts: Sequence[Integers], new_tokens: int, cached: bool) -> Decoder:

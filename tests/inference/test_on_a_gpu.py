@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from maskwork.config import DecodingConfig
-from maskwork.distributed.cuda_graphs import Capturer
 from maskwork.errors import UserError
 from maskwork.inference.generation import Generator
 from maskwork.inference.loading import load_runner, rows_of
@@ -35,9 +34,7 @@ def writer(family, corpus, search):
 
 def decodes(family, corpus, search, rank):
     write, graphs = writer(family, corpus, search), DecodingGraphs("on")
-    with mock.patch("maskwork.inference.decoding.Capturer", wraps=Capturer) as capturers:
-        outputs, counts = write("cuda", graphs)
-    assert capturers.call_count == 1, "the trial and the batch share one stream"
+    outputs, counts = write("cuda", graphs)
     assert any(outputs) and outputs == write("cpu")[0]
     assert counts.launches["graph"] >= 18
     if "beams" not in search:  # The trial's verdict, and the tokens after 16 steps and at the end.
