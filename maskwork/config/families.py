@@ -26,8 +26,3 @@ def load_family(family: str) -> Any:
         return pkgutil.resolve_name(FAMILIES[family])
     module, _, name = family.partition(":")
     return getattr(sys.modules[module], name)
-
-
-def config_class(family: str) -> Any:
-    """The family's subclass of `ModelConfig`."""
-    return load_family(family).config_class

@@ -21,6 +21,7 @@ from maskwork.errors import UserError, did_you_mean
 
 _LENGTHS = ("steps", "tokens")
 """A run's length is given in one of two ways, and the later word counts."""
+_CODE_KEYS = (".model.family", ".teacher.family", ".objective.name", ".parts.name", ".step.name")
 NOT_A_SHAPE = ("family", *ORIGIN_KEYS, "head", "labels", "dropout", "memory", "negatives")
 """The keys of a preset's `model` that it keeps when the run starts from a model."""
 
@@ -40,6 +41,8 @@ class Command:
     """Those of the user's files, without a preset's."""
     arguments: dict[str, Any] = field(default_factory=dict)
     preset: str | None = None
+    preset_model: dict[str, Any] = field(default_factory=dict)
+    """The preset's section `model`, with the shape that gives way to that of `model.init_from`."""
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Command":
@@ -67,7 +70,7 @@ def load_command(
     # A path that an argument replaces may name a variable that is not set.
     for key in filter(_is_path, dotted(arguments).keys() & dotted(own).keys()):
         del _parent(own, key)[key.rpartition(".")[2]]
-    return Command(values, _overridden(own, ()), arguments, name)
+    return Command(values, _overridden(own, ()), arguments, name, preset.get("model", {}))
 
 
 def _combined(preset: dict[str, Any], own: dict[str, Any], overrides: Sequence[Override]) -> dict[str, Any]:
@@ -141,8 +144,7 @@ def code_named_in(value: Any, key: str = "") -> list[str]:
         return [code for name, item in value.items() for code in code_named_in(item, f"{key}.{name}")]
     if isinstance(value, list | tuple):
         return [code for item in value for code in code_named_in(item, key)]
-    is_code = key.endswith((".model.family", ".objective.name", ".parts.name", ".step.name")) and ":" in str(value)
-    return [str(value)] if is_code else []
+    return [str(value)] if key.endswith(_CODE_KEYS) and ":" in str(value) else []
 
 
 def _file_name(source: str | Path, key: str) -> str:

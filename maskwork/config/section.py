@@ -62,7 +62,7 @@ class Section(BaseModel):
 
     def changed(self, **values: Any) -> Self:
         """A copy with other values, which are not validated. A dictionary changes only the keys that it names."""
-        if unknown := sorted(values.keys() - dict(self).keys()):
+        if unknown := sorted(values.keys() - vars(self).keys() - (self.model_extra or {}).keys()):
             raise TypeError(f"{type(self).__name__} has no key {', '.join(unknown)}.")
         return self.model_copy(
             update={

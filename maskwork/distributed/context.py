@@ -13,7 +13,13 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike, NDArray
 
 from maskwork.config import TrainConfig
-from maskwork.distributed.devices import check_one_rank_per_gpu, choose_device, refuse_unusable_gpus, share_cores
+from maskwork.distributed.devices import (
+    check_one_rank_per_gpu,
+    choose_device,
+    ranks_on_this_node,
+    refuse_unusable_gpus,
+    share_cores,
+)
 from maskwork.distributed.gloo import GlooCollective
 from maskwork.distributed.rendezvous import LOOPBACK, allow_sockets, choose_gloo_interface, open_store
 from maskwork.distributed.stopping import StopRequests
@@ -77,12 +83,11 @@ def _joined(settings: TrainConfig, stops: StopRequests | None) -> Iterator[DistC
         refuse_unusable_gpus()
     device = choose_device(settings.device, local_rank)
     on_gpu = device.type == "cuda"
-    share_cores(device, int(environment.get("LOCAL_WORLD_SIZE") or environment.get("LOCAL_SIZE") or 1))
+    share_cores(device, ranks_on_this_node())
     # DeepSpeed takes its device from this variable.
     environment["LOCAL_RANK"] = str(device.index if on_gpu else local_rank)
     if on_gpu:
         torch.cuda.set_device(device)
-        environment.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # NCCL's flight recorder, which the watchdog saves
     # DeepSpeed and megatron-core call collectives by names that torch has since changed.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 

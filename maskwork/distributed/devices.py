@@ -79,6 +79,11 @@ def tf32_products(device: torch.device, allowed: bool) -> Iterator[None]:
         matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
+def ranks_on_this_node() -> int:
+    """torchrun sets the first variable, and `deepspeed` the second."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+
+
 def share_cores(device: torch.device, local_ranks: int) -> None:
     """Give this rank its share of the host's threads, on the cores nearest its GPU.
 

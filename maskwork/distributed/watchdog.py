@@ -41,7 +41,7 @@ class Watchdog:
         self.folder = folder
         self.rank, self.ranks, self.clock, self.timeout = rank, ranks, clock, timeout
         self._notes = self.folder / f".{job}"
-        """Has an empty file RANK.PHASE from each rank that answers."""
+        """Has an empty file RANK.SECTION from each rank that answers."""
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         if timeout:

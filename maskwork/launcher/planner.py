@@ -7,11 +7,12 @@ from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from maskwork.config import dotted, named_family
+from maskwork.config import dotted
 from maskwork.config.urls import conceal_within
 from maskwork.errors import UserError
 from maskwork.planning.estimates.search import DAY, SWITCHES, Cluster, LayoutEstimate, in_binary_units, search_layouts
 from maskwork.planning.layout import describe_layout
+from maskwork.planning.limits import warn_of_dropped_experts
 from maskwork.training.facts import resolve_new_run, with_expected_vocabulary
 from maskwork.training.written import read_command
 
@@ -25,16 +26,13 @@ def make_plans(
     except ValidationError:
         raise UserError(f"--memory '{memory}' is not a size. Write one such as 80GiB.") from None
     command = read_command(source, overrides, trains=False)
-    given, fixed = dotted(command.values), {override.partition("=")[0] for override in overrides}
-    family = named_family(command.values)
-    if ":" in str(family) and "model.family" not in fixed:
-        raise UserError(
-            f"{source} names the family {family}. To run that code, name it yourself: model.family={family}."
-        )
-    if ":" in (step := str(given.get("step.name"))) and "step.name" not in fixed:
-        raise UserError(f"{source} names the step {step}. To run that code, name it yourself: step.name={step}.")
+    given, fixed = dotted(command.values), set(dotted(command.arguments))
+    for key in ("model.family", "teacher.family", "step.name"):
+        if ":" in (code := str(given.get(key))) and key not in fixed:
+            raise UserError(f"{source} names the code {code}. To run that code, name it yourself: {key}={code}.")
     on_gpus = device == "cuda" and given.get("train.device") != "cpu"
     recipe = with_expected_vocabulary(resolve_new_run(command, {"data.train": "CORPUS"}, has_bf16=on_gpus)[0])
+    warn_of_dropped_experts(command, recipe)
     nodes = _nodes(devices, per_node, recipe.first.parallel.tensor if "parallel.tensor" in fixed else 1)
     missing = [
         f"{key}={name}"

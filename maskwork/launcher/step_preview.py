@@ -31,7 +31,7 @@ def examples_of_step(
         raise UserError(f"{run.name} is not a run. With --step, give the folder that was `out`, or checkpoint.remote.")
     if values.get("task"):
         raise UserError(f"{run.name} is a fine-tuning run. Only those of pretraining record their rows.")
-    check_code_is_named(run.name, values, allowed)
+    check_code_is_named(run.name, values | {"teacher": None}, allowed)  # The teacher is not opened.
     paths, storage = _where_to_read(overrides)
     values = extended(values, {"data": {"storage": storage}})
     recipe = Recipe(stored_phases(values, named_family(values) or "", Path(run.name)))

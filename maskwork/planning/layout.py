@@ -7,13 +7,14 @@ from math import log2
 from typing import Any, NamedTuple
 
 from maskwork.config import Config, ModelConfig, dotted
-from maskwork.config.training import ParallelConfig
+from maskwork.config.training import ParallelConfig, settled_precision
 from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import AXES, Mesh
 from maskwork.model_parallel.stages import balanced_stages, named_stages
 from maskwork.models import Model, build_model, get_model_spec
 from maskwork.models.forward_context import MAIN
 from maskwork.models.layers.cost import Workload
+from maskwork.models.layers.experts.settings import ExpertsConfig
 from maskwork.models.model import Network
 from maskwork.models.registry import tensor_problem
 from maskwork.objectives.estimates import expected_row, expected_targets
@@ -153,6 +154,33 @@ def _mix_problem(config: Config, networks: Mapping[str, ModelConfig]) -> str | N
     return None
 
 
+def graphs_problem(config: Config, device_type: str = "cuda", has_grouped_kernel: bool = True) -> str | None:
+    """What CUDA graphs need and these settings lack, if anything."""
+    needs = {
+        "a GPU": device_type == "cuda",
+        "a layout without tensor, context, expert or pipeline parallelism": Mesh.of(config.parallel, 1).size == 1,
+        "ZeRO-1 without offload, in bf16 or fp32": gradient_path(config) == "buffer",
+        "bf16 for the experts, and sizes that are multiples of 8": not config.model.expert_count or _groups(config),
+        "compute capability 9 or 10 for the experts": not config.model.expert_count or has_grouped_kernel,
+        "another train.attention than varlen": config.train.attention != "varlen",
+    }
+    return ", and ".join(need for need, is_met in needs.items() if not is_met) or None
+
+
+def _groups(config: Config) -> bool:
+    """Whether torch has a kernel for the experts' grouped products. Without one, the host reads the groups' sizes."""
+    model = config.model
+    assert isinstance(model, ExpertsConfig)
+    precision = settled_precision(config.train.precision, on_bf16_gpu=True)
+    return precision == "bf16" and not (model.width % 8 or model.expert_inner % 8)
+
+
+def check_graphs(config: Config, device_type: str = "cuda", has_grouped_kernel: bool = True) -> None:
+    """Refuse `train.graphs=on` where it cannot hold. The defaults are those of the best device, while none is known."""
+    if config.train.graphs == "on" and (lacking := graphs_problem(config, device_type, has_grouped_kernel)):
+        raise UserError(f"train.graphs=on needs {lacking}. Change that, or set train.graphs=auto.")
+
+
 def check_layout(config: Config, ranks: int) -> None:
     networks = network_configs(config)
     if problem := layout_problem(config, ranks, networks):
@@ -161,6 +189,7 @@ def check_layout(config: Config, ranks: int) -> None:
         raise UserError(f"{problem} The nearest layout that works: {nearest}.")
     if config.parallel.split is not None:  # This refuses one that does not fit the model or the stages.
         stage_spans(build_model(config.model), config)
+    check_graphs(config)
 
 
 def check_layouts(recipe: Recipe, ranks: int) -> None:

@@ -5,7 +5,8 @@ import math
 from collections import defaultdict
 from operator import attrgetter
 
-from maskwork.config import Config, Settings
+from maskwork.config import Config, Settings, dotted
+from maskwork.config.loading import Command
 from maskwork.config.phases import Phase
 from maskwork.config.urls import is_url
 from maskwork.errors import UserError
@@ -118,7 +119,6 @@ def check_schedule(recipe: Recipe) -> None:
     for before, phase in zip([None, *phases], phases, strict=False):
         optimizer = phase.config.optimizer
         if phase.start >= steps:
-            logger.warning(f"The run ends at step {steps:,}, and never reaches its phase after step {phase.start:,}.")
             return
         if not optimizer.start_step <= phase.start or optimizer.start_step >= (optimizer.end_step or steps):
             raise UserError(
@@ -147,6 +147,25 @@ def check_schedule(recipe: Recipe) -> None:
                 f"The warm-up of {warmup:,} steps leaves only {decay[1]:,} for the decay of {decay[0]:,}. "
                 "Lower optimizer.warmup or optimizer.decay."
             )
+
+
+def log_unreached_phase(recipe: Recipe, is_users_own: bool) -> None:
+    """It is a warning for phases that the user wrote. A short trial of a preset is not meant to reach the preset's."""
+    steps, level = recipe.first.train.steps, logging.WARNING if is_users_own else logging.INFO
+    if start := next((phase.start for phase in recipe.phases if phase.start >= steps), None):
+        logger.log(level, f"The run ends at step {steps:,}, and never reaches its phase after step {start:,}.")
+
+
+def warn_of_dropped_experts(command: Command, recipe: Recipe) -> None:
+    """A preset's experts are part of its shape, which gives way to that of the model that the run starts from."""
+    preset, model = command.preset_model, recipe.first.model
+    is_settled = recipe.step or model.expert_count or "model.experts" in dotted(command.values)
+    if preset.get("experts") and model.init_from and not is_settled:
+        keys = " ".join(f"model.{key}={preset[key]}" for key in ("experts", "experts_per_token") if key in preset)
+        logger.warning(
+            f"The preset {command.preset} has experts, but {model.init_from} decides the shape, and is dense. "
+            f"To upcycle it, start the run with {keys}."
+        )
 
 
 def warn_of_past_stop(recipe: Recipe) -> None:

@@ -6,17 +6,23 @@ from itertools import takewhile
 
 from maskwork.config import Config
 from maskwork.config.phases import changes_between
-from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import Model, build_model, op_shapes
 from maskwork.objectives.estimates import expected_row
 from maskwork.planning.embedders import with_longest_row
 from maskwork.planning.estimates.memory_model import Replica, small_micro_size
-from maskwork.planning.estimates.time_model import graphs_problem, uses_graphs
+from maskwork.planning.estimates.time_model import uses_graphs
 from maskwork.planning.facts import Devices
 from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.gradient_path import GradientPath, gradient_path
-from maskwork.planning.layout import largest_phase, stage_spans, unallocated_step, with_micro_batch
+from maskwork.planning.layout import (
+    check_graphs,
+    graphs_problem,
+    largest_phase,
+    stage_spans,
+    unallocated_step,
+    with_micro_batch,
+)
 from maskwork.planning.recipe import Recipe
 
 
@@ -99,9 +105,7 @@ def plan_run(recipe: Recipe, devices: Devices, longest_rows: Sequence[int] = ())
 
 def _passes(config: Config, stages: Sequence[range], devices: Devices) -> tuple[int, bool]:
     """The rows of a phase's micro-batches, and whether they are replayed as CUDA graphs."""
-    lacking = graphs_problem(config, devices.type, devices.has_grouped_kernel)
-    if config.train.graphs == "on" and lacking:
-        raise UserError(f"train.graphs=on needs {lacking}. Change that, or set train.graphs=auto.")
+    check_graphs(config, devices.type, devices.has_grouped_kernel)
     mesh, free = Mesh.of(config.parallel, devices.ranks), devices.free_gpu_memory
     small = small_micro_size(config, mesh.rows.size)
     if devices.type == "cpu":
@@ -109,6 +113,7 @@ def _passes(config: Config, stages: Sequence[range], devices: Devices) -> tuple[
     replica = Replica.of(config, unallocated_step(config), stages)
     shapes = op_shapes(config.model, replica.work.length, mesh.tensor.size)
     micro_size = small if free is None else replica.micro_size(mesh.rows.size, free)
+    lacking = graphs_problem(config, devices.type, devices.has_grouped_kernel)
     return micro_size, not lacking and uses_graphs(replica.ranks(mesh.rows.size, micro_size)[0], shapes, free)
 
 

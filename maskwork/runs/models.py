@@ -58,6 +58,13 @@ def open_model(name: str | Path, collective: Collective | None = None, family: s
     return saved
 
 
+def open_on_all(name: str, collective: Collective, family: str | None, own: SavedModel | None = None) -> SavedModel:
+    """Open a model on every rank, so that they fail as one. A rank that has its `own` takes that instead."""
+    if collective.any(own is not None or not may_be_checkpoint(name)):
+        return collective.run_on_all(lambda: own or open_model(name, family=family))
+    return open_model(name, collective, family)
+
+
 def open_initial_model(
     name: str | Path,
     out: Path,
@@ -74,10 +81,7 @@ def open_initial_model(
     collective = collective or Collective()
     run = collective.run_on_all(lambda: _run_with_weights(out, branch_from))
     own = collective.run_on_all(lambda: _own_model(str(name), run, family, remote))
-    if collective.any(own is not None or not may_be_checkpoint(str(name))):
-        saved = collective.run_on_all(lambda: own or open_model(name, family=family))
-    else:
-        saved = open_model(name, collective, family)
+    saved = open_on_all(str(name), collective, family, own)
     lies_in = saved.checkpoint.folder.parent.resolve() if saved.checkpoint else None
     is_own = own is not None or (run.folder is not None and lies_in == CheckpointDir(run.folder).folder.resolve())
     return replace(saved, is_resumed=is_own)

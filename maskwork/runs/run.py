@@ -51,7 +51,7 @@ class Run:
     def __init__(self, location: Path | str | ObjectStore) -> None:
         """A folder, a URL, or a store that is open already."""
         self._location = location
-        url = location.location if isinstance(location, ObjectStore) else str(location)
+        self._url = url = location.location if isinstance(location, ObjectStore) else str(location)
         self.folder = None if is_url(url) else Path(url)
         self.name = redact_url(url) if self.folder is None else url
 
@@ -89,8 +89,7 @@ class Run:
     def status(self) -> Status:
         """How it stands now."""
         if self.folder is None:  # Any URL will do for this, and the answer must be quick.
-            url = self._location.location if isinstance(self._location, ObjectStore) else str(self._location)
-            status = Status.parse(Storage(url, StorageConfig(retries=1)).read(STATUS))
+            status = Status.parse(Storage(self._url, StorageConfig(retries=1)).read(STATUS))
             if not (status and status.alive_at):
                 raise UserError(f"{self.name} is not a run's checkpoint.remote: its {STATUS} is of another kind.")
             return status.or_dead()
@@ -176,7 +175,7 @@ class Run:
 
     @cached_property
     def _store(self) -> ObjectStore:
-        return self._location if isinstance(self._location, ObjectStore) else ObjectStore(str(self._location), READING)
+        return self._location if isinstance(self._location, ObjectStore) else ObjectStore(self._url, READING)
 
     def _present(self, *names: str) -> set[str]:
         if self.folder is None:

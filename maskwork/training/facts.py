@@ -14,6 +14,7 @@ from maskwork.checkpoint.saved_model import SavedModel
 from maskwork.config import dotted
 from maskwork.config.loading import Command
 from maskwork.config.methods.networks import OpenedTeacher
+from maskwork.config.urls import is_url
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
@@ -114,7 +115,7 @@ def with_expected_vocabulary(recipe: Recipe) -> Recipe:
     """With the vocabulary that the run will probably have, for planning before its data is prepared."""
     first = recipe.first
     path, size = first.data.train[0].path, first.model.vocab_size
-    if not size and "://" not in path and is_prepared(path):
+    if not size and not is_url(path) and is_prepared(path):
         size = Corpus(path).manifest.vocab_size
     if not size and isinstance(first.teacher, OpenedTeacher):
         size = first.teacher.shape.vocab_size

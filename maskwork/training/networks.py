@@ -22,7 +22,7 @@ from maskwork.models import build_model
 from maskwork.models.forward_context import MAIN, TEACHER
 from maskwork.planning.facts import StoredRun
 from maskwork.planning.run_plan import RunPlan
-from maskwork.runs.models import may_be_checkpoint, open_model
+from maskwork.runs.models import open_model, open_on_all
 from maskwork.steps import Step
 from maskwork.training.inputs import TrainingInputs
 
@@ -42,12 +42,9 @@ def teacher_settings(values: Mapping[str, Any], stored: StoredRun | None) -> Tea
 
 def open_teacher(settings: TeacherSettings, collective: Collective) -> SavedModel:
     """It is a collective."""
-    name, family = settings.model, settings.family
+    name = settings.model
     try:
-        if collective.any(not may_be_checkpoint(name)):
-            teacher = collective.run_on_all(lambda: open_model(name, family=family))
-        else:
-            teacher = open_model(name, collective, family)
+        teacher = open_on_all(name, collective, settings.family)
         if not teacher.has_tokenizer:
             raise UserError(f"{name} has no tokenizer to compare with the run's. Copy it into {teacher.folder}.")
         collective.run_on_all(lambda: teacher.tokenizer)

@@ -33,6 +33,8 @@ from maskwork.planning.limits import (
     check_memory,
     check_pretrains,
     check_schedule,
+    log_unreached_phase,
+    warn_of_dropped_experts,
     warn_of_past_stop,
     warn_of_unused_settings,
 )
@@ -118,11 +120,14 @@ def _pretrain(
         on_all(lambda: check_pretrains(recipe.first))
         writer.check(recipe.to_come, amend, command)
         _check_can_run(on_all(lambda: with_expected_vocabulary(recipe)), world)
+        from_a_run = is_stored(command.file)
+        log_unreached_phase(recipe, "phases" in command.arguments or ("phases" in command.file and not from_a_run))
+        warn_of_dropped_experts(command, recipe)
         if facts.stored:
             log_kept(command, facts.stored, recipe)
         digests = teacher_record(teacher, facts.stored, collective) if teacher else {}
         # 4. Prepare the data, which gives the vocabulary.
-        repeats = is_stored(command.file) and "train" not in command.arguments.get("data", {})
+        repeats = from_a_run and "train" not in command.arguments.get("data", {})
         final, inputs = prepare_inputs(
             recipe, facts, initial_model, writer.tokenizer(), writer.files.data, collective, repeats
         )

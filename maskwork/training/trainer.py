@@ -106,6 +106,8 @@ class Trainer:
             raise problem.error from None
         checkpointer.save_last(state, self.snapshot)
         self.fallbacks.report(self.engine.fallbacks, train)  # Those of the last step.
+        if stopped_by == NEW_ENGINE:  # The next start would take a STOP file for an earlier job's, and remove it.
+            return self.world.collective.first_given(self._reason_to_stop(stops)) or NEW_ENGINE
         return stopped_by
 
     def _train_phase(
@@ -273,9 +275,7 @@ class Trainer:
                 problem = error
             waited = time.perf_counter() - started
             own_counts = self.runner.count(batch)
-        reason = stops.due(
-            RunFiles(self.config.out).stop if self.world.rank == 0 else None, self.config.train.time_limit
-        )
+        reason = self._reason_to_stop(stops)
         news = self.fallbacks.has_news(self.engine.fallbacks)
         saving = checkpointer.interval_ends(self.last_record.step_seconds if self.last_record else 0)
         counts = self.world.sum(
@@ -293,6 +293,10 @@ class Trainer:
             raise _Stop(self.world.collective.first_given(reason))
         assert batch
         return batch, counts, waited
+
+    def _reason_to_stop(self, stops: StopRequests) -> str | None:
+        stop_file = RunFiles(self.config.out).stop if self.world.rank == 0 else None
+        return stops.due(stop_file, self.config.train.time_limit)
 
     def _measure_start(self, monitor: Monitor) -> None:
         """How good the model is that the run starts from. The first step's record carries the figures."""

@@ -1,6 +1,7 @@
 """A setting is used or refused, and an absurd one is refused before it exhausts the machine."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -9,7 +10,9 @@ import maskwork
 from maskwork.config import read_settings
 from maskwork.config.loading import preset_names
 from maskwork.errors import UserError
+from maskwork.launcher.planner import make_plans
 from maskwork.planning.limits import check_schedule, warn_of_unused_settings
+from maskwork.runs.writer import RunWriter
 from maskwork.tasks.commands.unused_settings import check_all_used
 from maskwork.training.written import read_command
 from tests.corpus import tiny
@@ -101,6 +104,50 @@ def test_a_warm_up_that_cuts_the_decay_short_is_named(caplog):
         recipe = recipe_of(read_settings("gpt-tiny", ["data.train=x", "out=y", "train.steps=54", schedule]))
         check_schedule(recipe)
     assert len(caplog.messages) == 1 and "50 steps leaves only 4 for the decay of 12" in caplog.text
+
+
+def test_only_an_unreached_phase_that_the_user_wrote_is_a_warning(corpus, tmp_path):
+    def remark(out, *settings):
+        log = launch(*tiny("bert", corpus, tmp_path / out, "train.steps=1", "train.valid_every=0", *settings)).ok().err
+        return next(line for line in log.splitlines() if "never reaches" in line)
+
+    assert remark("preset") == "The run ends at step 1, and never reaches its phase after step 1,600."
+    assert remark("own", "phases=[{after_step: 5, optimizer.lr: 0}]").startswith("warning: ")
+
+
+def test_a_preset_with_experts_says_how_to_upcycle_a_dense_model(trained, corpus, tmp_path, caplog):
+    def planned(*settings):
+        caplog.clear()
+        return make_plans("moe-tiny", [f"model.init_from={parent}", *settings], 1, "80GiB", 8)[0].parameters
+
+    parent = trained("llama")
+    dense, advice = planned(), re.findall(r"model\.\w+=\d+", caplog.text)
+    assert advice == ["model.experts=8", "model.experts_per_token=2"]
+    assert planned(*advice) == dense + 3 * (7 * 3 * 32 * 48 + 8 * 32) and "upcycle" not in caplog.text
+    assert planned("model.experts=0") == dense and "upcycle" not in caplog.text
+    settings = (f"model.init_from={parent}", f"data.train={corpus}", f"out={tmp_path}", "monitoring.port=0")
+    assert "To upcycle it" in launch("train", "moe-tiny", *settings, "train.steps=1", "train.valid_every=0").ok().err
+
+
+def stop_while_saving(rank):
+    commit = RunWriter.commit
+    RunWriter.commit = lambda writer, *arguments: writer.files.stop.touch() or commit(writer, *arguments)
+
+
+def test_a_stop_just_before_a_new_engine_is_not_lost(corpus, tmp_path):
+    phases = "phases=[{after_step: 1, train.only: embedding}]"
+    ended = launch(*tiny("gpt", corpus, tmp_path, phases), before=stop_while_saving).ok()
+    assert "Stopped by the STOP file and saved at step 1" in ended.out
+
+
+@pytest.mark.parametrize(
+    ("command", "remedy"),
+    [(["plan", "--devices=1", "--memory=8GiB"], "teacher.family="), (["data", "preview"], "--import ")],
+)
+def test_a_file_that_is_only_looked_at_does_not_name_a_teachers_code(command, remedy, tmp_path, cli):
+    (file := tmp_path / "run.yaml").write_text("extends: gpt-tiny\nteacher: {model: run, family: 'mine:FAMILY'}")
+    ended = cli(*command, file)
+    assert ended.status == 2 and f"name it yourself: {remedy}mine:FAMILY" in ended.err
 
 
 def test_the_log_gives_each_phases_shares(corpus, text_file, tmp_path):

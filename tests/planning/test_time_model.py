@@ -6,7 +6,11 @@ import shlex
 import pytest
 from deepspeed.launcher import runner
 
+from maskwork.config import read_settings
+from maskwork.errors import UserError
 from maskwork.launcher.planner import make_plans
+from maskwork.planning.layout import check_layouts
+from tests.recipes import recipe_of
 
 PLAIN = [f"parallel.{each}" for each in ("zero=1", "recompute=false", "offload=false")] + ["train.graphs=off"]
 NO_DROPOUT = "model.dropout=0"
@@ -81,6 +85,28 @@ def test_fp8_gains_less_than_its_products_do():
 def test_forced_graphs_leave_only_the_layouts_that_can_have_them():
     plans = make_plans("gpt-mini", ["train.graphs=on"], 4, "80GiB", 8)
     assert [(plan.tensor, plan.pipeline, plan.zero, plan.offload) for plan in plans] == [(1, 1, 1, False)]
+    with pytest.raises(UserError, match=r"train\.graphs=on needs ZeRO-1"):
+        make_plans("gpt-mini", ["train.graphs=on", "train.precision=fp16"], 1, "80GiB", 8)
+
+
+def test_forced_graphs_are_refused_with_the_layout_before_any_device_is_known():
+    def check(*settings):
+        check_layouts(recipe_of(read_settings("moe-tiny", ["data.train=x", "train.graphs=on", *settings])), 2)
+
+    check()  # Its experts need bf16, which `auto` may come to.
+    with pytest.raises(UserError, match=r"train\.graphs=on needs a layout without tensor"):
+        check("parallel.tensor=2")
+    with pytest.raises(UserError, match=r"after step 5: train\.graphs=on needs bf16"):
+        check("phases=[{after_step: 5, train.precision: fp32}]")
+
+
+def test_a_layout_that_is_given_as_a_section_is_kept():
+    assert {plan.tensor for plan in make_plans("gpt-tiny", ["parallel={tensor: 2}"], 2, "80GiB", 8)} == {2}
+
+
+def test_a_phase_with_another_precision_is_timed_in_that():
+    (plan,) = make_plans("gpt-small", ["phases=[{after_step: 5, train.precision: fp32}]"], 1, "80GiB", 8)
+    assert plan.phases[1].seconds > 3 * plan.phases[0].seconds
 
 
 def test_the_days_of_a_run_count_every_phase_at_its_own_length(cli):

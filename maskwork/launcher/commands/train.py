@@ -12,7 +12,7 @@ import typer
 
 from maskwork.distributed.stopping import SUPERVISED, StopRequests
 from maskwork.launcher.arguments import local_path
-from maskwork.launcher.console import ConfigArgument, JsonOption, Overrides, print_result
+from maskwork.launcher.console import ConfigArgument, JsonOption, Overrides, discard, print_result
 from maskwork.launcher.ranked import RanksOption, RestartsOption, job_size, on_ranks
 
 if TYPE_CHECKING:
@@ -109,5 +109,5 @@ def print_summary(summary: "Summary", as_json: bool) -> None:
         print_result(asdict(summary) | {"out": str(summary.out)}, "\n".join(lines), as_json)
         sys.stdout.flush()
     except OSError as error:  # The run is saved. Another exit status would have it taken for a crash.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         logger.warning("Cannot write to standard output: %s. %s", error.strerror, lines[0])

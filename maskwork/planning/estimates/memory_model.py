@@ -218,8 +218,7 @@ class Replica:
         ]
 
     def memory(self, replicas: int, micro_size: int) -> dict[str, int]:
-        """That of the fullest rank."""
-        return max((rank.memory() for rank in self.ranks(replicas, micro_size)), key=lambda kinds: sum(kinds.values()))
+        return fullest_memory(self.ranks(replicas, micro_size))
 
     def peak_bytes(self, replicas: int, micro_size: int) -> int:
         return sum(self.memory(replicas, micro_size).values())
@@ -229,6 +228,10 @@ class Replica:
         sizes = [] if self.config.batch.micro_size else _micro_sizes(self.config, replicas)
         fitting = (size for size in sizes if self.peak_bytes(replicas, size) <= _USABLE_SHARE * free_bytes)
         return self.config.batch.micro_size or max(fitting, default=1)
+
+
+def fullest_memory(ranks: Sequence[RankEstimate]) -> dict[str, int]:
+    return max((rank.memory() for rank in ranks), key=lambda kinds: sum(kinds.values()))
 
 
 def small_micro_size(config: Config, replicas: int) -> int:

@@ -3,25 +3,27 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from maskwork.config import Config, ModelConfig, dotted
-from maskwork.config.training import Recompute
+from maskwork.config.training import ParallelConfig, Recompute
 from maskwork.errors import UserError
 from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import build_model, op_shapes
 from maskwork.models.layers.cost import Workload
 from maskwork.ops import OpShapes
-from maskwork.planning.estimates.memory_model import PLANNED_SHARE, Replica
+from maskwork.planning.estimates.memory_model import PLANNED_SHARE, RankEstimate, Replica, fullest_memory
 from maskwork.planning.estimates.sizes import RankSize, rank_sizes
-from maskwork.planning.estimates.time_model import StepTime, graphs_problem, uses_graphs
+from maskwork.planning.estimates.time_model import StepTime, uses_graphs
 from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.layout import (
+    check_graphs,
     divisors,
+    graphs_problem,
     largest_phase,
     layout_problem,
     network_configs,
@@ -106,20 +108,21 @@ def search_layouts(recipe: Recipe, cluster: Cluster, fixed: set[str], command: s
     Of `parallel.*` and `batch.micro_size`, the `fixed` keys keep the recipe's values. Each plan adds those that were
     searched to `command`.
     """
-    search, groups = _Search(recipe, cluster, fixed, command), defaultdict[object, list[LayoutEstimate]](list)
-    for plan in search.plans():
-        groups[plan.tensor, plan.context, plan.pipeline, plan.expert, plan.zero].append(plan)
-    variants = list(groups.values())
-    if not variants:
+    search, groups = _Search(recipe, cluster, fixed, command), defaultdict[object, list[_Candidate]](list)
+    for each in search.candidates():
+        parallel = each.parallel
+        groups[parallel.tensor, parallel.context, parallel.pipeline, parallel.expert, parallel.zero].append(each)
+    if not groups:
+        check_graphs(recipe.first)
         raise UserError(
             f"No layout of {sum(cluster.nodes)} devices divides this model and batch.global_size="
             f"{' and '.join(dict.fromkeys(str(shape.config.batch.global_size) for shape in search.shapes))}. "
             "Change one of them."
         )
-    fitting = (list(filter(search.fits, group)) for group in variants)
-    if plans := sorted((min(group, key=_merit) for group in fitting if group), key=_merit):
-        return plans
-    least = min(plan.total_memory_bytes for group in variants for plan in group) / PLANNED_SHARE
+    fitting = (list(filter(search.fits, group)) for group in groups.values())
+    if best := sorted((min(group, key=search.merit) for group in fitting if group), key=search.merit):
+        return list(map(search.estimate, best))
+    least = min(each.fullest.total_bytes for group in groups.values() for each in group) / PLANNED_SHARE
     raise UserError(
         f"No layout fits in {in_binary_units(cluster.memory)}; the smallest needs an estimated "
         f"{in_binary_units(least)} a device. Use more devices, or shorter rows."
@@ -128,11 +131,6 @@ def search_layouts(recipe: Recipe, cluster: Cluster, fixed: set[str], command: s
 
 def in_binary_units(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
-
-
-def _merit(plan: LayoutEstimate) -> tuple[bool, float]:
-    """Offload is a last resort: its speed depends on the host, which is not known."""
-    return plan.offload, plan.nominal_seconds
 
 
 @dataclass
@@ -145,6 +143,36 @@ class _Shape:
     steps: int = 0
 
 
+class _Placed(NamedTuple):
+    """One shape on one layout."""
+
+    shape: _Shape
+    ranks: list[RankEstimate]
+    graphs: bool
+    memory: dict[str, int]
+    """Of the fullest rank."""
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.memory.values())
+
+
+class _Candidate(NamedTuple):
+    """One layout. Of thousands, only those that fit are timed, and only the best become a `LayoutEstimate`."""
+
+    by_shape: list[_Placed]
+    micro_size: int | None
+    """The one that its command sets, if any."""
+
+    @property
+    def parallel(self) -> ParallelConfig:
+        return self.by_shape[0].ranks[0].config.parallel
+
+    @property
+    def fullest(self) -> _Placed:
+        return max(self.by_shape, key=attrgetter("total_bytes"))
+
+
 @dataclass(frozen=True)
 class _Search:
     """The layouts of one run on one cluster."""
@@ -155,6 +183,8 @@ class _Search:
     command: str
     _steps: dict[int, Step] = field(default_factory=dict)
     """By the size of the tensor group."""
+    _spans: dict[tuple[int, int], list[range]] = field(default_factory=dict)
+    """By that and the number of stages."""
 
     @cached_property
     def shapes(self) -> list[_Shape]:
@@ -162,8 +192,8 @@ class _Search:
         for phase, stop in zip(
             phases, [*(each.start for each in phases[1:]), self.recipe.first.train.steps], strict=True
         ):
-            config, work = phase.config, workload(phase.config)
-            key = work, config.batch, config.model.dropout, config.train.fp8
+            config, train, work = phase.config, phase.config.train, workload(phase.config)
+            key = work, config.batch, config.model.dropout, train.precision, train.tf32, train.fp8
             if key not in found:
                 found[key] = _Shape(config, work, op_shapes(config.model, work.length))
             found[key].steps += stop - phase.start
@@ -173,35 +203,57 @@ class _Search:
     def networks(self) -> dict[str, ModelConfig]:
         return network_configs(self.recipe.first)
 
-    def plans(self) -> Iterator[LayoutEstimate]:
+    def candidates(self) -> Iterator[_Candidate]:
         for mesh, sizes in self._meshes():
             grid = Mesh.of(self.recipe.first.parallel.changed(**mesh), sum(self.cluster.nodes))
             for zero in self._options("parallel.zero", [1, 2, 3] if grid.gradients.size > 1 else [1]):
                 for offload in self._options("parallel.offload", SWITCHES["offload"]):
-                    plans = list(self._plans_with(mesh | {"zero": zero, "offload": offload}, sizes, grid.rows.size))
-                    yield from plans
-                    if any(map(self.fits, plans)):  # Offload is a last resort.
+                    layout = mesh | {"zero": zero, "offload": offload}
+                    found = list(self._candidates_with(layout, sizes, grid.rows.size))
+                    yield from found
+                    if any(map(self.fits, found)):  # Offload is a last resort.
                         break
 
-    def _plans_with(
+    def fits(self, candidate: _Candidate) -> bool:
+        return candidate.fullest.total_bytes <= PLANNED_SHARE * self.cluster.memory
+
+    def merit(self, candidate: _Candidate) -> tuple[bool, float]:
+        """Offload is a last resort: its speed depends on the host, which is not known."""
+        seconds = sum(each.shape.steps * max(map(StepTime.seconds, self._times(each))) for each in candidate.by_shape)
+        return candidate.parallel.offload, seconds
+
+    def _candidates_with(
         self, layout: dict[str, Any], sizes: list[list[RankSize]], replicas: int
-    ) -> Iterator[LayoutEstimate]:
-        """With each setting of the other switches, and micro-batches from the smallest up to one that does not fit."""
+    ) -> Iterator[_Candidate]:
+        """With each setting of the other switches, and micro-batches from the smallest up to one that does not fit.
+
+        With several shapes the command sets no micro-batch, and the run chooses one for each.
+        """
         switches = {name: self._options(f"parallel.{name}", SWITCHES[name]) for name in SWITCHES if name not in layout}
+        is_searched = len(self.shapes) == 1 and "batch.micro_size" not in self.fixed
+        rows = self.recipe.first.batch.global_size // replicas
+        micro_sizes: Sequence[int | None] = divisors(rows) if is_searched else (None,)
         for on in itertools.product(*switches.values()):
-            for batch in self._batches(replicas):
-                if not (configs := self._laid_out(layout | dict(zip(switches, on, strict=True)), batch)):
-                    break
-                by_shape = [
-                    Replica(config, by_rank, shape.work, self.cluster.device_type)
-                    for config, by_rank, shape in zip(configs, sizes, self.shapes, strict=True)
-                ]
-                yield (plan := self._plan(by_shape, replicas, batch))
-                if plan.memory_bytes["activations"] > self.cluster.memory:
+            parallel = layout | dict(zip(switches, on, strict=True))
+            configs = self._laid_out(parallel, {"micro_size": None} if is_searched else {})
+            for micro_size in micro_sizes if configs else ():
+                shapes = zip(self.shapes, configs, sizes, strict=True)
+                candidate = _Candidate([self._placed(*each, replicas, micro_size) for each in shapes], micro_size)
+                yield candidate
+                if candidate.fullest.memory["activations"] > self.cluster.memory:
                     break
 
-    def fits(self, plan: LayoutEstimate) -> bool:
-        return plan.total_memory_bytes <= PLANNED_SHARE * self.cluster.memory
+    def _placed(
+        self, shape: _Shape, config: Config, sizes: list[RankSize], replicas: int, micro_size: int | None
+    ) -> _Placed:
+        replica = Replica(config, sizes, shape.work, self.cluster.device_type)
+        ranks = replica.ranks(replicas, micro_size or replica.micro_size(replicas, self.cluster.memory))
+        graphs = uses_graphs(ranks[0], shape.ops, self.cluster.memory)
+        memory = fullest_memory(ranks) | {"graphs": ranks[0].graph_bytes() if graphs else 0}
+        return _Placed(shape, ranks, graphs, memory)
+
+    def _times(self, placed: _Placed) -> list[StepTime]:
+        return [StepTime(rank, placed.shape.ops, self.cluster.nodes[0], placed.graphs) for rank in placed.ranks]
 
     def _meshes(self) -> Iterator[tuple[dict[str, Any], list[list[RankSize]]]]:
         """Each way to share the model out that can work, with the sizes of its pipeline's ranks for each shape."""
@@ -231,42 +283,32 @@ class _Search:
             self._steps[tensor] = unallocated_step(largest)
         step = self._steps[tensor]
         frozen = set.intersection(*(frozen_tensors(step.model, each.config.train.only) for each in self.recipe.phases))
-        spans, parallel = stage_spans(step.model, largest), largest.parallel
+        if (cut := (tensor, largest.parallel.stages)) not in self._spans:
+            self._spans[cut] = stage_spans(step.model, largest)
+        spans, parallel = self._spans[cut], largest.parallel
         return [rank_sizes(step, shape.config.changed(parallel=parallel), spans, frozen) for shape in self.shapes]
-
-    def _batches(self, replicas: int) -> list[dict[str, int]]:
-        """What the command may set of `batch`. With several shapes it sets nothing, and the run chooses for each."""
-        if len(self.shapes) > 1 or "batch.micro_size" in self.fixed:
-            return [{}]
-        return [{"micro_size": size} for size in divisors(self.recipe.first.batch.global_size // replicas)]
 
     def _laid_out(self, parallel: dict[str, Any], batch: dict[str, Any]) -> list[Config]:
         """Each shape's settings on this layout; none, if it cannot run them all."""
         devices = sum(self.cluster.nodes)
         changed = (shape.config.changed(parallel=parallel, batch=batch) for shape in self.shapes)
         configs = [with_micro_batch(config, self.recipe, devices) for config in changed]
-        lacks_graphs = any(graphs_problem(config, "cuda") for config in configs if config.train.graphs == "on")
+        lacks_graphs = any(graphs_problem(config) for config in configs if config.train.graphs == "on")
         return [] if lacks_graphs or any(layout_problem(each, devices, self.networks) for each in configs) else configs
 
     def _options(self, key: str, choices: list[Any]) -> list[Any]:
         return [attrgetter(key)(self.recipe.first)] if key in self.fixed else choices
 
-    def _plan(self, by_shape: list[Replica], replicas: int, batch: dict[str, int]) -> LayoutEstimate:
-        phases, memories, slowest = [], [], []
-        for shape, replica in zip(self.shapes, by_shape, strict=True):
-            micro_size = replica.micro_size(replicas, self.cluster.memory)
-            ranks = replica.ranks(replicas, micro_size)
-            graphs = uses_graphs(ranks[0], shape.ops, self.cluster.memory)
-            step = max(
-                (StepTime(rank, shape.ops, self.cluster.nodes[0], graphs) for rank in ranks), key=StepTime.seconds
-            )
+    def estimate(self, candidate: _Candidate) -> LayoutEstimate:
+        def phase_time(placed: _Placed) -> PhaseTime:
+            shape, seconds = placed.shape, max(map(StepTime.seconds, self._times(placed)))
             rows = shape.config.batch.global_size
-            phases.append(PhaseTime(shape.steps, rows, shape.work.length, micro_size, step.seconds()))
-            memories.append(replica.memory(replicas, micro_size) | {"graphs": graphs * ranks[0].graph_bytes()})
-            slowest.append(step)
-        memory, step = max(zip(memories, slowest, strict=True), key=lambda pair: sum(pair[0].values()))
+            return PhaseTime(shape.steps, rows, shape.work.length, placed.ranks[0].micro_size, seconds)
+
+        phases, fullest, parallel = list(map(phase_time, candidate.by_shape)), candidate.fullest, candidate.parallel
+        step = max(self._times(fullest), key=StepTime.seconds)
         seconds = sum(phase.steps * phase.seconds for phase in phases)
-        parallel = step.rank.config.parallel
+        batch = {"micro_size": candidate.micro_size} if candidate.micro_size else {}
         layout = {name: getattr(parallel, name) for name in ("tensor", "pipeline", "zero", *SWITCHES)}
         # The rarer axes are named only where they matter: if the plan has them, or the settings that it replaces.
         rarer, own = {name: getattr(parallel, name) for name in _RARER_AXES}, self.recipe.first.parallel
@@ -276,11 +318,11 @@ class _Search:
         return LayoutEstimate(
             **layout,
             **rarer,
-            data=replicas,
+            data=step.rank.replicas,
             micro_size=step.rank.micro_size,
             parameters=self._parameters,
-            memory_bytes=memory,
-            total_memory_bytes=sum(memory.values()),
+            memory_bytes=fullest.memory,
+            total_memory_bytes=fullest.total_bytes,
             bubble=step.bubble,
             traffic_bytes=step.rank.traffic(),
             nominal_seconds=seconds / self.recipe.first.train.steps,

@@ -1,8 +1,10 @@
 """What each rank of a pipeline holds and computes, counted from the networks' descriptions alone."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 from maskwork.config import Config
@@ -65,14 +67,18 @@ def rank_sizes(step: Step, config: Config, spans: Sequence[range], frozen: Conta
     mesh = Mesh({"tensor": params.tp_size, "expert": config.parallel.expert})
     spec_of = {id(parameter): params.specs[name] for name, parameter in params.by_name.items()}
 
-    def specs(*holders: Model | Layer) -> list[ParamSpec]:
-        return [spec_of[key] for key in dict.fromkeys(id(each) for holder in holders for each in holder.parameters())]
+    @cache
+    def parameters_of(layer: Layer) -> list[int]:
+        return list(map(id, layer.parameters()))
 
-    learners = specs(*(model for model, trained in step.networks.values() if trained))
+    def specs(layers: Iterable[Layer]) -> list[ParamSpec]:
+        return [spec_of[key] for key in dict.fromkeys(chain.from_iterable(map(parameters_of, layers)))]
+
+    learners = specs(layer for model, trained in step.networks.values() if trained for layer in model.layers)
     learning = {spec.name: spec for spec in learners if spec.saved and spec.name not in frozen}
 
     def network_size(name: str, own: Model) -> NetworkSize:
-        experts = local_size([spec for spec in specs(own) if spec.is_by_expert], mesh)
+        experts = local_size([spec for spec in specs(own.layers) if spec.is_by_expert], mesh)
         costs = [layer.cost(work) for layer in own.layers]
         return NetworkSize(
             Cost(*map(sum, zip(*costs, strict=True))),
@@ -86,9 +92,9 @@ def rank_sizes(step: Step, config: Config, spans: Sequence[range], frozen: Conta
         )
 
     def rank_size(held: dict[str, Model]) -> RankSize:
-        main, everything = held[MAIN], specs(*held.values())
+        main, everything = held[MAIN], specs(layer for model in held.values() for layer in model.layers)
         trainable = [spec for spec in everything if spec.name in learning]
-        layers = [local_size(specs(layer), mesh) for layer in main.layers]
+        layers = [local_size(specs([layer]), mesh) for layer in main.layers]
         return RankSize(
             [network_size(name, held[name]) for name in sorted(held, key=lambda name: name != MAIN)],
             local_size(everything, mesh),

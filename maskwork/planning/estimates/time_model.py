@@ -7,14 +7,12 @@ are assumed. docs/scaling.md says how near the estimates come.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from maskwork.config import Config
-from maskwork.model_parallel.mesh import Mesh
 from maskwork.models import get_model_spec
-from maskwork.models.layers.experts.settings import ExpertsConfig
 from maskwork.ops import OpShapes
 from maskwork.planning.estimates.memory_model import PLANNED_SHARE, Copies, RankEstimate
 from maskwork.planning.estimates.sizes import NetworkSize
 from maskwork.planning.gradient_path import gradient_path
+from maskwork.planning.layout import graphs_problem
 
 # FLOPs a second, in 16 bits.
 _PRODUCTS, _ATTENTION, _ATTENTION_WITH_DROPOUT, _ATTENTION_WITH_POSITION_TERMS = 700e12, 400e12, 250e12, 105e12
@@ -148,26 +146,6 @@ class StepTime:
         gathering = sum((1 - 1 / each.ranks) * each.trainable / self._ring_rate(each) for each in rank.copies)
         gathering *= rank.itemsize * (parallel.zero < 3)
         return sending - min(cover, _MOST_HIDDEN * sending, sending - gathering)
-
-
-def graphs_problem(config: Config, device_type: str, has_grouped_kernel: bool = True) -> str | None:
-    """What CUDA graphs need and these settings lack, if anything."""
-    needs = {
-        "a GPU": device_type == "cuda",
-        "a layout without tensor, context, expert or pipeline parallelism": Mesh.of(config.parallel, 1).size == 1,
-        "ZeRO-1 without offload, in bf16 or fp32": gradient_path(config) == "buffer",
-        "bf16 for the experts, and sizes that are multiples of 8": not config.model.expert_count or _groups(config),
-        "compute capability 9 or 10 for the experts": not config.model.expert_count or has_grouped_kernel,
-        "another train.attention than varlen": config.train.attention != "varlen",
-    }
-    return ", and ".join(need for need, is_met in needs.items() if not is_met) or None
-
-
-def _groups(config: Config) -> bool:
-    """Whether torch has a kernel for the experts' grouped products. Without one, the host reads the groups' sizes."""
-    model = config.model
-    assert isinstance(model, ExpertsConfig)
-    return config.train.precision == "bf16" and not (model.width % 8 or model.expert_inner % 8)
 
 
 def uses_graphs(rank: RankEstimate, shapes: OpShapes, memory: int | None) -> bool:

@@ -2,7 +2,6 @@
 
 import heapq
 import math
-import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from maskwork.config import Config
 from maskwork.data_pipeline.loader.mixture import Mixture
 from maskwork.data_pipeline.loader.positions import DataPosition
 from maskwork.distributed.context import DistContext
+from maskwork.distributed.devices import ranks_on_this_node
 from maskwork.monitoring.batch_log import BatchLine, Opening, SourceState
 from maskwork.training.host_batches import HostBatch
 from maskwork.training.lane_state import LaneState
@@ -100,7 +100,7 @@ class BatchRecorder:
         return Opening(
             folder=folder,
             ranks=self._world.size,
-            local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1),
+            local_ranks=ranks_on_this_node(),
             held_out_by_position=self._state.held_out_by_position,
             sources=[
                 SourceState(fingerprint=each.fingerprint, position=DataPosition(each.name, each.deal).stored())
