@@ -12,7 +12,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Generic, ParamSpec, TypeVar
+from typing import ClassVar, Generic, ParamSpec, TypeVar
+from weakref import WeakSet
 
 import torch
 
@@ -36,10 +37,19 @@ class Captured(Generic[Result]):
 
 
 class Capturer:
-    """Captures work into graphs that share one pool of memory, and so must be replayed one at a time."""
+    """Captures work into graphs that share one pool of memory, and so must be replayed one at a time.
+
+    Drop its graphs all together. With any graph, torch frees the cuBLAS workspace of the stream that captured it,
+    which the others of that stream use too. So no two capturers have the same stream.
+    """
+
+    _living: ClassVar["WeakSet[Capturer]"] = WeakSet()
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        taken = [each._stream for each in self._living]
+        offered = [torch.cuda.Stream(device) for _ in range(len(taken) + 1)]  # torch hands out 32 streams in turn.
+        self._device, self._stream = device, min(offered, key=taken.count)
+        self._living.add(self)
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -77,7 +87,7 @@ class Capturer:
             finally:
                 _current.recording = None
             recording.end()
-        return Captured(result, recording.steps, recording.constants)
+        return Captured(result, recording.steps, [*recording.constants, self])
 
 
 def between_graphs(action: Callable[[], object]) -> None:
