@@ -194,7 +194,7 @@ def embed(
 ) -> None:
     """Write every layer's vectors for each sentence, or with --pool one vector for each."""
     from maskwork.data_pipeline.readers import read_lines
-    from maskwork.inference.embedding import sentences_of, write_embeddings
+    from maskwork.inference.embedding import own_pool, sentences_of, write_embeddings
     from maskwork.inference.loading import device_and_dtype, load_runner
     from maskwork.models import get_model_spec
     from maskwork.runs.models import open_model
@@ -205,8 +205,8 @@ def embed(
         raise UserError("--carry-state is for ELMo.")
     if not lines:
         raise UserError(f"{file} is empty.")
-    if not pool and out.suffix == ".npy" and saved.sentence_model:
-        pool = "model"
+    if not pool and out.suffix == ".npy":
+        pool = own_pool(saved)
     sentences = sentences_of(saved, lines, pool, prompt)
     runner = load_runner(saved, *device_and_dtype(device, precision), head="none", activity="Embedding")
     write_embeddings(sentences, runner, out, carry_state)
