@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from maskwork.collation import StackedRows
 from maskwork.data_pipeline.loader.mixture import LocalBatch, Mixture
 from maskwork.data_pipeline.loader.workers.process import Parent, Worker
+from maskwork.distributed.devices import ranks_on_this_node
 
 logger = logging.getLogger(__name__)
 
@@ -70,8 +71,7 @@ class RowRequest:
 
 def most_workers() -> int:
     """A rank's share of the host's CPUs. Its own counts too, as it idles while it waits for rows."""
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-    return max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // local_ranks))
+    return max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // ranks_on_this_node()))
 
 
 def shares_from_workers(
