@@ -98,6 +98,7 @@ class PairSource(LaneSource):
         lanes = _PairLanes(corpus, split, rows, "order", seed, corpus.fingerprint)
         super().__init__(name, [WeightedObjective("contrastive", 1, self.objective)], lanes)
         self.longest_row = self.objective.longest_row(pairs.longest)
+        self.mean_row = self.objective.longest_row(corpus.manifest.tokens // corpus.manifest.documents)
         if (needed := pairs.longest_text + objective.special_tokens) > objective.length:
             logger.warning(
                 f"Texts of {name} are cut to data.seq_len, {objective.length:,}. The longest has {needed:,}."

@@ -47,7 +47,8 @@ class Source(ABC):
     fills_batch = False
     """Whether a batch takes all its rows from one source, as they are each other's negatives."""
     longest_row: int | None = None
-    """In tokens, if `data.seq_len` does not say."""
+    mean_row: int | None = None
+    """Both in tokens, if `data.seq_len` does not say."""
 
     @abstractmethod
     def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
