@@ -44,7 +44,7 @@ class TemplateRefusal(UserError):
 
 
 class Rendered(NamedTuple):
-    """A conversation as text that only `ChatTemplate.encode` can read."""
+    """A conversation as text that only `ChatTemplate.encode` and `readable` can read."""
 
     text: str
     replies: Spans
@@ -110,6 +110,10 @@ class ChatTemplate:
             spelled, times = ordinary(ids) or (ids, 1)
             encoded.append((true_ids[spelled], is_reply.repeat(times)))
         return encoded
+
+    def readable(self, text: str) -> str:
+        """A rendered text with the template's tokens spelled out. Unlike their aliases, that is so in every process."""
+        return re.sub(f"<{_NONCE}:(\\d+)>", lambda alias: self._marker_tokens[int(alias[1])].content, text)
 
     def _write(
         self,

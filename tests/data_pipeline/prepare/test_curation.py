@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse, stats
 
+from maskwork.data_pipeline import chat_template
 from maskwork.data_pipeline.prepare.curation import words as words_module
 from maskwork.data_pipeline.prepare.curation.clusters import Clusters
 from maskwork.data_pipeline.prepare.curation.words import Words
 from tests.corpus import documents
+from tests.data_pipeline.chat_templates import chat, chat_tokenizer
 from tests.data_pipeline.prepare.support import dropped, dumped, pages, words, write
 
 
@@ -186,3 +188,32 @@ def test_mistakes_are_named_and_the_next_try_works(cli, corpus, tmp_path):
     ):
         assert (ended := cli(*command, *flags)).status == 2 and message in ended.err
     assert cli(*command).status == 0
+
+
+def write_chats(path, questions):
+    path.write_text("".join(json.dumps({"messages": chat(text, "Yes.")}) + "\n" for text in questions))
+    return path
+
+
+def test_copies_of_chats_are_found_by_another_process(prepare, tmp_path, monkeypatch):
+    """Each process writes the template's tokens under aliases of its own."""
+    chat_tokenizer().save_pretrained(tokenizer := tmp_path / "tokenizer")
+    questions = pages(12, length=4)
+    prepare(write_chats(tmp_path / "a.jsonl", questions[:8]), "--deduplicate", "near", tokenizer=tokenizer)
+    monkeypatch.setattr(chat_template, "_NONCE", "0123456789ab")
+    more = write_chats(tmp_path / "b.jsonl", [*map(str.upper, questions[:3]), *questions[4:]])
+    counts = prepare(more, "--deduplicate", "near", "--append", tokenizer=None)
+    assert counts["dropped"] == {"exact copy": {str(more): 4}, "near copy": {str(more): 3}}
+    assert counts["documents"] == 12
+
+
+def test_a_filter_sees_a_chat_as_transformers_writes_it(prepare, tmp_path, monkeypatch):
+    pytest.importorskip("datatrove")
+    monkeypatch.chdir(tmp_path)
+    chat_tokenizer().save_pretrained("tokenizer")
+    wanted = chat_tokenizer().apply_chat_template(chat("Two?", "Yes."), tokenize=False)
+    Path("one_chat.py").write_text(
+        f"from datatrove.pipeline.filters import LambdaFilter\nKEEP = LambdaFilter(lambda c: c.text == {wanted!r})\n"
+    )
+    prepare(write_chats(tmp_path / "a.jsonl", ["One?", "Two?"]), "--filter", "one_chat:KEEP", tokenizer="tokenizer")
+    assert dumped(tmp_path / "out") == [wanted]

@@ -140,6 +140,7 @@ class Curator(Rebuilt):
             Benchmarks.from_stored(self.job.folder.read("benchmarks")) if curation.benchmarks else None,
             [file.name for file in curation.benchmarks],
             self.job.text_tokenizer if self.by_tokens else None,
+            self.job.given.chat_template if self.job.given else None,
         )
 
     def _scan(self, task: Task, on_progress: OnProgress) -> bytes:

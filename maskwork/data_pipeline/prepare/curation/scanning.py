@@ -1,7 +1,7 @@
 """The first pass over the text: filters and benchmarks judge each document, and the rest get their keys."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from maskwork.data_pipeline.chat_template import ChatTemplate
 from maskwork.data_pipeline.prepare.curation import minhash
 from maskwork.data_pipeline.prepare.curation.benchmarks import Benchmarks
 from maskwork.data_pipeline.prepare.curation.filters import Filters
@@ -61,14 +62,18 @@ class Scanner:
     benchmark_names: list[str] = field(default_factory=list)
     tokenizer: TextTokenizer | None = None
     """With one, documents also get the hash of their tokens, which is all that some corpora know of their own."""
+    chat_template: ChatTemplate | None = None
+    """The one that has written the chats among the pieces."""
 
     def scan(self, segment: Numbered) -> tuple[Findings, Keys]:
         """A document that is dropped here has no keys, so it takes no copy with it."""
         findings, keys = Findings({}, {}), [np.empty(0, KEY)]
         if self.filters:
-            segment = _filtered(segment, self.filters, findings)
+            segment = _filtered(segment, self.filters, findings, self._readable)
         if self.tokenizer:
             segment = _keyed_by_tokens(segment, self.tokenizer, keys)
+        if self.chat_template:
+            segment = ((number, self._readable(piece)) for number, piece in segment)
         if self.deduplicate:
             segment = _keyed_by_text(segment, keys)
         if self.benchmarks or self.deduplicate == "near":
@@ -77,6 +82,10 @@ class Scanner:
             pass
         joined = np.concatenate(keys)
         return findings, joined[~np.isin(joined["document"], list(findings.dropped))]
+
+    def _readable(self, piece: Piece) -> Piece:
+        template = self.chat_template
+        return piece._replace(text=template.readable(piece.text)) if template and piece.replies else piece
 
     def _scan_words(self, segment: Numbered, findings: Findings, keys: list[Keys]) -> None:
         owners, minima = [], []
@@ -93,11 +102,11 @@ class Scanner:
             keys.append(keys_of(bands, documents.repeat(minhash.BANDS), are_exact=False))
 
 
-def _filtered(segment: Numbered, filters: Filters, findings: Findings) -> Numbered:
+def _filtered(segment: Numbered, filters: Filters, findings: Findings, readable: Callable[[Piece], Piece]) -> Numbered:
     for number, run in groupby(segment, itemgetter(0)):
         first, *_ = pieces = [piece for _, piece in run]
         assert first.origin
-        reason, text = filters.apply(whole := "".join(piece.text for piece in pieces), first.origin)
+        reason, text = filters.apply(whole := "".join(readable(piece).text for piece in pieces), first.origin)
         if reason:
             findings.dropped[number] = f"filtered: {reason}", ""
             continue
