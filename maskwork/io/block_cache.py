@@ -7,6 +7,8 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from maskwork.io.files import make_folder
+
 
 class BlockCache:
     """Keeps up to `capacity` bytes, and drops the blocks that were used longest ago."""
@@ -14,7 +16,7 @@ class BlockCache:
     def __init__(self, folder: Path, capacity: int) -> None:
         self.folder, self.capacity = folder / "maskwork-blocks", capacity
         self.lock = threading.Lock()
-        self.folder.mkdir(parents=True, exist_ok=True)
+        make_folder(self.folder)
         self.added = 0
         """Bytes written since the folder was last listed."""
         self._evict()

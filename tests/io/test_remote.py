@@ -157,6 +157,12 @@ def test_of_many_sources_only_those_that_rows_draw_are_fetched(server):
     assert 4 <= sum(path.endswith(".tar") for path in server.requests) <= 12
 
 
+def test_a_cache_that_cannot_be_made_is_the_users_to_fix(server, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=r"Cannot make the folder .*file/maskwork-blocks"):
+        Corpus(server.url, StorageConfig(cache=tmp_path / "file")).block(0)
+
+
 class SeaweedFs:
     def __init__(self, folder, address="127.0.0.1", host=()):
         """`host` is the prefix of a command in another network namespace."""
@@ -208,34 +214,39 @@ class SeaweedFs:
 
 
 @pytest.fixture
-def store(tmp_path_factory):
+def store(tmp_path_factory, monkeypatch):
+    """An S3 server that the environment names, once it takes files. `store.client` is s3fs's, and `s3://box` exists."""
     if not shutil.which("weed"):
         pytest.skip("SeaweedFS (weed) is not installed")
+    import s3fs
+
     made = SeaweedFs(tmp_path_factory.mktemp("weed"))
+    for name, value in made.environment.items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()  # A client that fsspec has kept would go to an earlier test's server.
+    made.client = s3fs.S3FileSystem(endpoint_url=made.endpoint, use_listings_cache=False, skip_instance_cache=True)
+
+    def takes_files():
+        with suppress(Exception):
+            made.client.makedirs("box", exist_ok=True)
+            made.client.pipe("box/other", b"x")
+            return True
+
     made.start()
-    yield made
-    made.stop()
+    try:
+        wait_for(takes_files)
+        yield made
+    finally:
+        made.stop()
 
 
 @pytest.mark.slow
-def test_an_s3_server_that_restarts_in_mid_run(store, corpus, text_file, trained, tmp_path, monkeypatch):
-    import s3fs
-
-    for name, value in store.environment.items():
-        monkeypatch.setenv(name, value)
-    client = s3fs.S3FileSystem(endpoint_url=store.endpoint, key="dummy", secret="dummy", skip_instance_cache=True)
-
-    def uploaded():
-        with suppress(Exception):
-            client.makedirs("texts", exist_ok=True)
-            for path in [*corpus.glob("[!.]*"), text_file]:
-                client.pipe(f"texts/{'raw' if path == text_file else 'prepared'}/{path.name}", path.read_bytes())
-            return True
-
-    wait_for(uploaded)
-    launch("data", "prepare", "s3://texts/raw/*.jsonl", "--out", tmp_path / "again", "--tokenizer", corpus).ok()
+def test_an_s3_server_that_restarts_in_mid_run(store, corpus, text_file, trained, tmp_path):
+    for path in [*corpus.glob("[!.]*"), text_file]:
+        store.client.pipe(f"box/{'raw' if path == text_file else 'prepared'}/{path.name}", path.read_bytes())
+    launch("data", "prepare", "s3://box/raw/*.jsonl", "--out", tmp_path / "again", "--tokenizer", corpus).ok()
     assert ["".join(parts) for parts in Corpus(tmp_path / "again").documents()] == documents()
-    with Job(*tiny("t5", "s3://texts/prepared", tmp_path / "run", *LONG)) as job:
+    with Job(*tiny("t5", "s3://box/prepared", tmp_path / "run", *LONG)) as job:
         wait_for(lambda: history(tmp_path / "run"))
         store.stop()
         wait_for(lambda: "trying again" in job.read("err"))

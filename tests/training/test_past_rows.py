@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-from contextlib import suppress
 from itertools import pairwise, product
 from pathlib import Path
 from string import ascii_lowercase
@@ -203,24 +202,11 @@ def test_a_supervised_pair_names_its_record_and_a_moved_source_is_found(watched,
 
 
 @pytest.fixture(params=[slow("file"), exhaustive("s3")])
-def url(request, tmp_path, monkeypatch, model_cache):
+def url(request, tmp_path, model_cache):
     if request.param == "file":
         return f"file://{tmp_path}/store"
-    import s3fs
-
-    server = request.getfixturevalue("store")
-    for name, value in server.environment.items():
-        monkeypatch.setenv(name, value)
-    client = s3fs.S3FileSystem(endpoint_url=server.endpoint, key="dummy", secret="dummy", skip_instance_cache=True)
-
-    def accepts_files():
-        with suppress(Exception):
-            client.makedirs("runs", exist_ok=True)
-            client.pipe("runs/other", b"x")
-            return True
-
-    wait_for(accepts_files)
-    return "s3://runs/bert"
+    request.getfixturevalue("store")
+    return "s3://box/bert"
 
 
 def test_a_run_in_a_store_is_previewed_there_and_on_the_disk_that_resumes_it(watched, named, url):

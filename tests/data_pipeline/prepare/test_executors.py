@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -20,7 +20,7 @@ from maskwork.data_pipeline.executors import indexed
 from maskwork.data_pipeline.prepare.stages import Stage
 from tests.data_pipeline.prepare.support import contents, dropped, make_small, pages, write
 from tests.io.test_remote import store  # noqa: F401
-from tests.ranks import Job, launch, wait_for
+from tests.ranks import Job, launch
 
 pytest.importorskip("datatrove")
 LOCAL = ("--executor", "local", "--workers")
@@ -126,42 +126,30 @@ def test_a_workers_mistake_and_its_death_are_reported(crawl, corpus, cli, tmp_pa
 
 
 @pytest.mark.slow
-def test_in_an_s3_server(store, crawl, corpus, prepare, cli, tmp_path, monkeypatch):  # noqa: F811
-    import s3fs
-
-    for name, value in store.environment.items():
-        monkeypatch.setenv(name, value)
-    client = s3fs.S3FileSystem(endpoint_url=store.endpoint, key="dummy", secret="dummy", skip_instance_cache=True)
-
-    def uploaded():
-        with suppress(Exception):
-            client.makedirs("crawl", exist_ok=True)
-            return client.pipe({f"crawl/in/{path.name}": path.read_bytes() for path in crawl[0].iterdir()}) or True
-
+def test_in_an_s3_server(store, crawl, corpus, prepare, cli, tmp_path):  # noqa: F811
     def fetched(name):
-        client.invalidate_cache()
-        client.get(f"crawl/{name}/", str(tmp_path / name), recursive=True)
+        store.client.get(f"box/{name}/", str(tmp_path / name), recursive=True)
         return contents(tmp_path / name)
 
-    wait_for(uploaded)
-    job = ("s3://crawl/in", *crawl[1:])
+    store.client.pipe({f"box/in/{path.name}": path.read_bytes() for path in crawl[0].iterdir()})
+    job = ("s3://box/in", *crawl[1:])
     prepare(*job, out=tmp_path / "plain")
-    prepare(*job, *LOCAL, 3, out="s3://crawl/workers")
+    prepare(*job, *LOCAL, 3, out="s3://box/workers")
     for index in (1, 0):
-        prepare(*job, "--shard", f"{index}/2", out="s3://crawl/indexed")
-    killed = ("data", "prepare", *job, "--tokenizer", corpus, "--out", "s3://crawl/killed")
+        prepare(*job, "--shard", f"{index}/2", out="s3://box/indexed")
+    killed = ("data", "prepare", *job, "--tokenizer", corpus, "--out", "s3://box/killed")
     before = functools.partial(killed_in_a_store, store.environment)
     assert launch(*killed, *LOCAL, 2, before=before).status == -signal.SIGKILL
     assert "other files or settings" in cli(*killed, "--documents", "line").err
-    prepare(*job, out="s3://crawl/killed")
+    prepare(*job, out="s3://box/killed")
     assert fetched("workers") == fetched("indexed") == fetched("killed") == contents(tmp_path / "plain")
     assert "already exists" in cli(*killed).err
 
     more = write(tmp_path / "more.jsonl", [*pages(9, seed=1), *pages(2)])
-    for out in (tmp_path / "plain", "s3://crawl/killed"):
+    for out in (tmp_path / "plain", "s3://box/killed"):
         assert prepare(more, "--append", "--deduplicate", "near", out=out)["dropped"]["exact copy"][str(more)] == 2
     shutil.rmtree(tmp_path / "killed")
-    assert fetched("killed") == contents(tmp_path / "plain") and cli("data", "verify", "s3://crawl/killed").status == 0
+    assert fetched("killed") == contents(tmp_path / "plain") and cli("data", "verify", "s3://box/killed").status == 0
 
 
 def killed_in_a_store(environment, rank):
