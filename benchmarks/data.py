@@ -19,6 +19,7 @@ from maskwork.data_pipeline.ranges import cut_at
 from maskwork.data_pipeline.split import stored_split
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
 from maskwork.data_pipeline.tokenizer.training import train_tokenizer
+from maskwork.io.object_store import ObjectStore
 from tests.recipes import prepared as prepared_inputs
 
 BARE = """
@@ -98,7 +99,7 @@ def resume_seconds(prepared: Path, rows: int = 1024) -> tuple[float, int]:
     count = -(-(10**12) // shard["tokens"])
     tokens = count * shard["tokens"]
     split = replace(stored_split(Corpus(prepared)), spans=cut_at(np.linspace(0, tokens, 1 << 17, dtype=np.int64)))
-    huge = {"shards": [shard] * count, "tokens": tokens, "split_sha256": split.save(prepared)}
+    huge = {"shards": [shard] * count, "tokens": tokens, "split_sha256": split.save(ObjectStore(str(prepared)))}
     (prepared / "manifest.json").write_text(json.dumps(manifest | huge))
     started = time.perf_counter()
     _, inputs = prepared_inputs(

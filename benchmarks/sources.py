@@ -21,9 +21,10 @@ import numpy as np
 from benchmarks.common import made_up_text, print_table
 from benchmarks.peak import peak_kib
 from maskwork.data_pipeline.corpus import Corpus
-from maskwork.data_pipeline.shard_format import MANIFEST, CorpusManifest, Shard, ShardWriter, index_name, survey_name
+from maskwork.data_pipeline.shard_format import MANIFEST, CorpusManifest, ShardWriter
 from maskwork.data_pipeline.split import split_by_content
 from maskwork.data_pipeline.tokenizer.training import SMALLEST, train_tokenizer
+from maskwork.io.object_store import ObjectStore
 from maskwork.rows.packing import DOCUMENT, WORD, Text
 
 _ROWS, _BATCHES = 32, 600
@@ -41,33 +42,23 @@ def write_sources(folder: Path, count: int) -> None:
         writer = ShardWriter(shared / f"{number}.tar", _BLOCK_TOKENS, unknown=-1)
         ids = np.random.default_rng(number).integers(SMALLEST, tokenizer.get_vocab_size(), tokens, np.uint16)
         writer.add(Text(ids, np.where(np.arange(tokens) % 1000, WORD, WORD | DOCUMENT).astype(np.uint8)))
-        writer.finish()
-        name = writer.path.name
-        digests = {
-            "index_sha256": _sha256(shared / index_name(name)),
-            "survey_sha256": _sha256(shared / survey_name(name)),
-        }
-        shards.append(Shard(name=name, tokens=tokens, bytes=writer.offsets[-1], **digests))
+        shards.append(writer.finish())
     manifest = CorpusManifest(
         documents=1,
         tokens=_SHARDS * tokens,
         block_tokens=_BLOCK_TOKENS,
         valid_blocks=2,
         vocab_size=tokenizer.get_vocab_size(),
-        tokenizer_sha256=_sha256(shared / "tokenizer.json"),
+        tokenizer_sha256=hashlib.sha256((shared / "tokenizer.json").read_bytes()).hexdigest(),
         shards=shards,
     )
-    manifest.split_sha256 = split_by_content(Corpus(shared, manifest=manifest)).save(shared)
+    manifest.split_sha256 = split_by_content(Corpus(shared, manifest=manifest)).save(ObjectStore(str(shared)))
     for number in range(count):
         (source := folder / f"prepared-{number}").mkdir()
         for path in shared.iterdir():
             (source / path.name).symlink_to(path)
         (source / MANIFEST).write_text(manifest.model_dump_json())
         (folder / f"raw-{number}.txt").write_text(text[number * 1000 :][:150_000])
-
-
-def _sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def measure(folder: Path, pattern: str, count: int) -> None:

@@ -26,7 +26,7 @@ BIAS_BY_INDEX = (
 """Why those take no private tokens."""
 
 CHARACTERS = 261
-"""How many ids `Tokens.characters` has: the 256 bytes, and five marks that `objectives/words.py` defines."""
+"""How many ids `Tokens.characters` has: the 256 bytes, and five marks that `rows/words.py` defines."""
 
 
 @dataclass(frozen=True)

@@ -29,13 +29,14 @@ from maskwork.data_pipeline.shard_format import (
     ShardIndex,
     index_name,
     manifest_name,
+    not_fully_prepared,
     origins_name,
     split_name,
     survey_name,
 )
 from maskwork.data_pipeline.survey import Survey
 from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
-from maskwork.data_pipeline.tokenizer.model_tokenizer import CONVENTIONS
+from maskwork.data_pipeline.tokenizer.model_tokenizer import CONVENTIONS, TOKENIZER
 from maskwork.data_pipeline.tokenizer.published import Conventions
 from maskwork.errors import UserError, may_pass
 from maskwork.io.files import user_cache, write_atomically
@@ -68,7 +69,7 @@ def is_prepared(location: str, settings: StorageConfig | None = None) -> bool:
     if storage.remote:
         return not any(mark in location for mark in "*{") and storage.exists(MANIFEST)
     if storage.exists(UNFINISHED) and not storage.exists(MANIFEST):
-        raise UserError(f"{location} is not fully prepared. Run the same `maskwork data prepare` again to finish it.")
+        raise not_fully_prepared(location)
     return storage.exists(MANIFEST)
 
 
@@ -147,7 +148,7 @@ class Corpus:
         return Conventions.model_validate_json(self.read_file(CONVENTIONS, digest)) if digest else None
 
     def _read_tokenizer_file(self) -> bytes:
-        return self.storage.read("tokenizer.json", check=_hashes_to(self.manifest.tokenizer_sha256, "it"))
+        return self.storage.read(TOKENIZER, check=_hashes_to(self.manifest.tokenizer_sha256, "it"))
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from maskwork.data_pipeline.origins import OriginsWriter
 from maskwork.data_pipeline.survey import Survey
+from maskwork.errors import UserError
 from maskwork.io.files import write_atomically
 from maskwork.io.manifest import Digest, VersionedModel
 from maskwork.rows.packing import CHAT, DOCUMENT, FIELD, REPLY, Text
@@ -21,7 +22,7 @@ FORMAT_VERSION = 4
 
 Version 1 has no surveys and no split. Any version may lack origins.
 """
-MANIFEST, SPLIT = "manifest.json", "split.safetensors"
+MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"
 """Holds a preparation's settings until its manifest is written."""
 
@@ -169,13 +170,17 @@ class CorpusManifest(VersionedModel):
         return max(self.parts, self.shards[-1].part + 1)
 
 
+def not_fully_prepared(folder: str) -> UserError:
+    return UserError(f"{folder} is not fully prepared. Run the same `maskwork data prepare` again to finish it.")
+
+
 def manifest_name(appends: int) -> str:
     """Where the manifest is kept that a corpus had after so many appends, once it has more."""
     return f"manifest-{appends}.json"
 
 
 def split_name(appends: int) -> str:
-    return f"split-{appends}.safetensors" if appends else SPLIT
+    return f"split-{appends}.safetensors" if appends else "split.safetensors"
 
 
 def index_name(shard: str) -> str:
@@ -218,24 +223,23 @@ class ShardWriter:
             self._write(text.cut(start, start + self.block_tokens))
         self.pending = text.cut(whole, len(text))
 
-    def finish(self) -> None:
-        """Write the last, short block, and the files beside the shard. The tar's closing bytes are in that block."""
+    def finish(self) -> Shard | None:
+        """Write the last, short block, and the files beside the shard. The tar's closing bytes are in that block.
+
+        Returns its entry for the manifest. A shard without tokens has none, and leaves no files.
+        """
         if self.pending:
             self._write(self.pending)
         with self.file:
-            if self.digests:
-                closing = bytes(2 * tarfile.BLOCKSIZE)
-                self.digests[-1].update(closing)
-                self.offsets[-1] += self.file.write(closing)
+            if not self.digests:
+                Path(self.file.name).unlink()
+                return None
+            closing = bytes(2 * tarfile.BLOCKSIZE)
+            self.digests[-1].update(closing)
+            self.offsets[-1] += self.file.write(closing)
             self.file.flush()
             os.fsync(self.file.fileno())
-        if self.digests:
-            Path(self.file.name).replace(self.path)
-            write_atomically(self.path.with_name(survey_name(self.path.name)), Survey.joined(self.surveys).stored())
-            if origins := self.origins.stored():
-                write_atomically(self.path.with_name(origins_name(self.path.name)), origins)
-        else:
-            Path(self.file.name).unlink()
+        Path(self.file.name).replace(self.path)
         index = ShardIndex(
             tokens=self.tokens,
             documents=self.documents,
@@ -245,8 +249,21 @@ class ShardWriter:
             chats=self.chats,
             pairs=self.pairs,
         )
-        # A corpus's fingerprint is a hash of these files, so one without chats does not mention them.
-        write_atomically(self.path.with_name(index_name(self.path.name)), index.model_dump_json(exclude_none=True))
+        name, origins = self.path.name, self.origins.stored()
+        return Shard(
+            name=name,
+            tokens=self.tokens,
+            bytes=self.offsets[-1],
+            # A corpus's fingerprint is a hash of these files, so one without chats does not mention them.
+            index_sha256=self._write_beside(index_name(name), index.model_dump_json(exclude_none=True).encode()),
+            survey_sha256=self._write_beside(survey_name(name), Survey.joined(self.surveys).stored()),
+            origins_sha256=self._write_beside(origins_name(name), origins) if origins else None,
+        )
+
+    def _write_beside(self, name: str, content: bytes) -> str:
+        """Returns the file's hash."""
+        write_atomically(self.path.with_name(name), content)
+        return hashlib.sha256(content).hexdigest()
 
     def _write(self, block: Text) -> None:
         self.surveys.append(Survey.of(block))

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +12,9 @@ from numpy.typing import NDArray
 
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.ranges import Bounds, Ranges, cut_at
-from maskwork.data_pipeline.shard_format import SPLIT, split_name
+from maskwork.data_pipeline.shard_format import split_name
 from maskwork.data_pipeline.survey import OPENING, Documents, Hashes, Survey
-from maskwork.io.files import write_atomically
+from maskwork.io.object_store import ObjectStore
 
 MOST_HELD_OUT = 1 << 25
 """Tokens. That is eight batches of the largest preset."""
@@ -75,9 +74,9 @@ class Split:
         arrays |= {f"held_out.{name}": values for name, values in self.held_out._asdict().items()}
         return safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in arrays.items()})
 
-    def save(self, folder: Path) -> str:
-        """Returns the file's hash, for the manifest."""
-        write_atomically(folder / SPLIT, stored := self.stored())
+    def save(self, store: ObjectStore, appends: int = 0) -> str:
+        """Store it for a corpus that has had so many appends. Returns the file's hash, for the manifest."""
+        store.put(split_name(appends), stored := self.stored())
         return hashlib.sha256(stored).hexdigest()
 
     @classmethod

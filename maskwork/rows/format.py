@@ -143,6 +143,11 @@ class RowFormat(ABC):
         """Whether a row ends in its CLS token. Other programs pad such rows on the left."""
         return self.template[0].split()[-1].startswith("{cls}")
 
+    @property
+    def is_bare_decoder(self) -> bool:
+        """Whether it trains causally, and its family puts no token around a text."""
+        return "causal" in self.kinds and self.template[0] == "$A"
+
     def _template(self, texts: int) -> Template:
         if texts not in self._parsed:
             self._parsed[texts] = Template.parse(self.templates[texts - 1], self.need)

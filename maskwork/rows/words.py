@@ -9,7 +9,6 @@ import numpy as np
 
 from maskwork.batch import Example, Integers, Tokens
 from maskwork.rows.format import NO_TARGETS, EmbeddingRow, Encoded, Row, RowFormat
-from maskwork.rows.template import truncated_lengths
 
 CJK = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
 _WORD = re.compile(rf"[{CJK}]|[^\W_{CJK}]+|[^\w\s]+|_+")
@@ -43,9 +42,6 @@ class WordRows(RowFormat):
 
     def special_tokens(self, texts: int) -> int:
         return 2 * texts
-
-    def truncate(self, texts: Sequence[Encoded], most: int) -> list[Encoded]:
-        return [text[:kept] for text, kept in zip(texts, truncated_lengths(list(map(len, texts)), most), strict=True)]
 
     def to_embed(self, texts: Sequence[str]) -> list[EmbeddingRow]:
         """The user has put spaces between the words, and gets a vector for each of them alone."""

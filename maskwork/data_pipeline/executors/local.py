@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from datatrove.executor.local import LocalPipelineExecutor
 
 from maskwork.data_pipeline.executors.step import StageStep, TaskFailed
-from maskwork.data_pipeline.loader.workers.process import Parent, Worker
+from maskwork.data_pipeline.loader.workers.process import Parent, Worker, WorkerDied
 from maskwork.data_pipeline.prepare.stages import Executor, Stage, Task
-from maskwork.errors import Unavailable, UserError, may_pass
+from maskwork.errors import Unavailable
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,11 @@ class _InWorkers(LocalPipelineExecutor):  # type: ignore[misc]
             for rank in ranks:
                 worker.send(rank)
                 try:
-                    error = worker.receive()
-                except Unavailable:
+                    worker.receive()
+                except WorkerDied:
                     raise Unavailable(
                         "A worker has died. If memory ran out, lower --workers. Run the same command again to resume."
                     ) from None
-                if error:
-                    raise error
                 on_done(rank)
 
         with ThreadPoolExecutor(self.workers) as pool, ExitStack() as alive:
@@ -59,6 +57,4 @@ class _InWorkers(LocalPipelineExecutor):  # type: ignore[misc]
                 self._run_for_rank(parent.receive(), local_rank=1)  # That of 0 would print datatrove's log.
                 parent.send(None)
             except TaskFailed as failed:
-                if not isinstance(failed.error, UserError):
-                    raise failed.error from None
-                parent.send((Unavailable if may_pass(failed.error) else UserError)(str(failed.error)))
+                raise failed.error from failed.error.__cause__  # The cause tells whether it may pass.

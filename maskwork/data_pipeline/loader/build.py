@@ -153,11 +153,8 @@ class SourceCatalog:
             examples = self.examples(config, source)
             indices = examples.indices(False, self.by_position).tolist()
             return ExampleSource(name, examples.fingerprint, examples.example, indices, rows, config.seed, False)
-        choices, corpus, split = (
-            self.objectives(config, source),
-            self.corpus(config, source),
-            self.split(config, source),
-        )
+        choices = self.objectives(config, source)
+        corpus, split = self.corpus(config, source), self.split(config, source)
         if isinstance(objective := choices[0].objective, Contrastive):
             return PairSource(name, corpus, split, objective, rows, config.seed)
         return CorpusSource(name, corpus, split, choices, rows, config.seed)

@@ -11,8 +11,7 @@ from maskwork.config.methods.embedder import ContrastiveSettings
 from maskwork.data_pipeline.block_reader import BlockReader
 from maskwork.data_pipeline.corpus import Corpus
 from maskwork.data_pipeline.loader.epochs import EpochLanes
-from maskwork.data_pipeline.loader.positions import DataPosition, Deal
-from maskwork.data_pipeline.loader.sources import ExampleSource, LanePosition, LaneSource
+from maskwork.data_pipeline.loader.sources import EpochSource, ExampleSource, LanePosition
 from maskwork.data_pipeline.split import Passages, Split
 from maskwork.errors import UserError
 from maskwork.objectives import WeightedObjective
@@ -77,18 +76,15 @@ class _PairLanes(EpochLanes):
         return text if ends else self._rest_of_pair(lane, offset, 4 * guess)
 
 
-class PairSource(LaneSource):
+class PairSource(EpochSource):
     """A corpus's pairs to train on."""
 
     lanes: _PairLanes
     fills_batch = True
 
     def __init__(self, name: str, corpus: Corpus, split: Split, objective: Contrastive, rows: int, seed: int) -> None:
-        self.count, self.objective, pairs = (
-            training_pairs(corpus, split),
-            _fitted(objective, corpus),
-            corpus.manifest.pairs,
-        )
+        self.count, self.objective = training_pairs(corpus, split), _fitted(objective, corpus)
+        pairs = corpus.manifest.pairs
         assert pairs
         if self.count < rows:
             raise UserError(
@@ -104,17 +100,9 @@ class PairSource(LaneSource):
                 f"Texts of {name} are cut to data.seq_len, {objective.length:,}. The longest has {needed:,}."
             )
 
-    def lane_of(self, row: int) -> int:
-        return row % self.lanes.count
-
     def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         text, cursor = self.lanes.pair(self.lane_of(lane.row), lane.cursor)
         return self.objective(text, rng), cursor
-
-    def resume_from(self, position: DataPosition) -> Deal:
-        self.lanes.resume_from(position)
-        self.deal = self.lanes.deal
-        return self.deal
 
     def rows_per_epoch(self) -> float:
         return self.count

@@ -128,10 +128,22 @@ class LaneSource(Source):
         self.lanes.close()
 
 
-class CorpusSource(LaneSource):
-    """A corpus's text to train on."""
+class EpochSource(LaneSource):
+    """A corpus that is trained on, epoch after epoch, with a lane for each row."""
 
     lanes: EpochLanes
+
+    def lane_of(self, row: int) -> int:
+        return row % self.lanes.count
+
+    def resume_from(self, position: DataPosition) -> Deal:
+        self.lanes.resume_from(position)
+        self.deal = self.lanes.deal
+        return self.deal
+
+
+class CorpusSource(EpochSource):
+    """A corpus's text to train on."""
 
     def __init__(
         self, name: str, corpus: Corpus, split: Split, choices: Sequence[WeightedObjective], rows: int, seed: int
@@ -145,9 +157,6 @@ class CorpusSource(LaneSource):
         super().__init__(name, choices, EpochLanes(corpus, split, rows, "order", seed, corpus.fingerprint))
         self.split = split
 
-    def lane_of(self, row: int) -> int:
-        return row % self.lanes.count
-
     def read(self, lane: LanePosition, objective: int, rng: np.random.Generator) -> tuple[Example, int]:
         chosen = self.choices[objective].objective
         if of_chats := self.read_chats(lane, chosen):
@@ -155,11 +164,6 @@ class CorpusSource(LaneSource):
         window = self.window(lane, chosen, chosen.window)
         example = chosen(window, rng)
         return example, lane.cursor + (example.consumed or chosen.advance(window))
-
-    def resume_from(self, position: DataPosition) -> Deal:
-        self.lanes.resume_from(position)
-        self.deal = self.lanes.deal
-        return self.deal
 
     def remarks_on_chats(self) -> Iterator[tuple[int, str]]:
         """For the log, each with its level: what the objectives make of the corpus's chats."""

@@ -23,7 +23,6 @@ from maskwork.data_pipeline.shard_format import (
     CorpusManifest,
     Deduplication,
     Pairs,
-    split_name,
 )
 from maskwork.data_pipeline.split import Split, split_by_content, split_of, with_appended
 from maskwork.data_pipeline.survey import PHRASE_TOKENS
@@ -36,7 +35,8 @@ if TYPE_CHECKING:
 BAD_RECORDS = "bad-records.txt"
 _MOST_SOURCES = 1000
 """Of more files than this, what is dropped is counted by folder."""
-_SHARD_FILE = re.compile(r"(\d{5,}-\d{5,})\.(tar|index\.json|\w+\.safetensors)|\..+\.partial")
+_SHARD_FILE = re.compile(r"(\d{5,}-\d{5,})\.(tar|index\.json|\w+\.safetensors)")
+_PARTIAL_FILE = re.compile(r"\..+\.partial")
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,11 @@ def is_finished(folder: JobFolder, corpus: Corpus) -> bool:
 
 
 def clean_up(folder: JobFolder) -> None:
-    if folder.store.get(UNFINISHED) in (None, folder.plan.encode()):  # If not, the next job has begun.
+    """Remove what a finished job leaves. Before that, a partial file may be that of another task which is finishing."""
+    plan = folder.store.get(UNFINISHED)
+    if plan == folder.plan.encode():
+        folder.each(folder.store.delete, filter(_PARTIAL_FILE.fullmatch, folder.store.files()))
+    if plan in (None, folder.plan.encode()):  # If not, the next job has begun.
         folder.store.delete(UNFINISHED)
         folder.remove_work()
 
@@ -83,8 +87,7 @@ class Finisher:
             raise UserError(f"There is no text in {self.described}{reasons}.")
         manifest = corpus.manifest
         if split:
-            store.put(split_name(len(manifest.earlier)), stored := split.stored())
-            manifest.split_sha256 = _sha256(stored)
+            manifest.split_sha256 = split.save(store, len(manifest.earlier))
             if self.is_for_training:
                 self._describe(corpus, split)
         if self.signatures and self.deduplicated:
@@ -111,10 +114,8 @@ class Finisher:
                 f"{folder.store.name_of(min(gone))} has been removed since it was written. To start again, remove "
                 f"{folder.store.name_of(UNFINISHED)}{'' if job.earlier else ' and all beside it'}."
             )
-        chats, pairs = (
-            Chats.joined(*(each.chats for each in receipts)),
-            Pairs.joined(*(each.pairs for each in receipts)),
-        )
+        chats = Chats.joined(*(each.chats for each in receipts))
+        pairs = Pairs.joined(*(each.pairs for each in receipts))
         manifest = CorpusManifest.model_construct(
             documents=sum(each.documents for each in receipts),
             tokens=sum(shard.tokens for shard in shards),

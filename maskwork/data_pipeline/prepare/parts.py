@@ -1,6 +1,5 @@
 """Turning files into shards, the same bytes however the work is shared out."""
 
-import hashlib
 import json
 import re
 from collections import Counter, deque
@@ -18,7 +17,7 @@ from maskwork.data_pipeline.prepare.job import Job
 from maskwork.data_pipeline.prepare.stages import OnProgress, Task
 from maskwork.data_pipeline.prepare.text_tokenizer import Tokenized
 from maskwork.data_pipeline.readers import BadRecord, InputFile, Origin, Piece
-from maskwork.data_pipeline.shard_format import Chats, Pairs, Shard, ShardWriter, index_name, origins_name, survey_name
+from maskwork.data_pipeline.shard_format import Chats, Pairs, Shard, ShardWriter
 from maskwork.io.manifest import VersionedModel
 
 if TYPE_CHECKING:
@@ -136,13 +135,13 @@ class PartWriter:
             name = f"{task.number:05d}-{number:05d}"
             if number % task.turns == task.turn and not folder.store.has(folder.work(f"shards/{name}")):
                 with folder.scratch() as scratch:
-                    receipt = _receipt(self._write_shard(scratch / f"{name}.tar", batches))
+                    receipt = self._write_shard(scratch / f"{name}.tar", batches)
                     folder.confirm()
-                    for file in sorted(scratch.iterdir()) if receipt.shard else ():
+                    for file in sorted(scratch.iterdir()):
                         folder.move_in(file, file.name)
                 folder.write(f"shards/{name}", receipt.model_dump_json().encode())
 
-    def _write_shard(self, path: Path, batches: Iterator[_Batch]) -> ShardWriter:
+    def _write_shard(self, path: Path, batches: Iterator[_Batch]) -> Receipt:
         tokenizer = self.job.text_tokenizer
         writer = ShardWriter(path, self.job.block_tokens, tokenizer.unknown)
         running: deque[tuple[_Batch, Future[Tokenized]]] = deque()
@@ -166,19 +165,9 @@ class PartWriter:
                 running.append((batch, pool.submit(tokenizer.tokenize, batch.pieces)))
                 collect(leave=1)
             collect(leave=0)
-            writer.finish()
-        return writer
-
-
-def _receipt(writer: ShardWriter) -> Receipt:
-    name, shard = writer.path.name, None
-    if writer.tokens:
-        beside = (writer.path.with_name(name_of(name)) for name_of in (index_name, survey_name, origins_name))
-        index, survey, origins = (hashlib.sha256(path.read_bytes()).hexdigest() for path in beside)
-        digests = {"index_sha256": index, "survey_sha256": survey, "origins_sha256": origins}
-        shard = Shard(name=name, tokens=writer.tokens, bytes=writer.offsets[-1], **digests)
-    counts = {"blocks": len(writer.digests), "documents": writer.documents, "unknown_tokens": writer.unknown_tokens}
-    return Receipt(shard=shard, chats=writer.chats, pairs=writer.pairs, **counts)
+            shard = writer.finish()
+        counts = {"blocks": len(writer.digests), "documents": writer.documents, "unknown_tokens": writer.unknown_tokens}
+        return Receipt(shard=shard, chats=writer.chats, pairs=writer.pairs, **counts)
 
 
 def _batches(pieces: Iterator[Piece], tally: Tally, special: re.Pattern[str]) -> Iterator[_Batch]:

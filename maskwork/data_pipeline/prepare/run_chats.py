@@ -39,8 +39,7 @@ def with_chat_template_of_data(
         own = own.model_copy(update={"tokenizer_config": own.tokenizer_config | taken})
         return _stopping_after_replies(replace(tokenizer, conventions=own))
     # Conventions also lay out a model's rows, which they may do only for a decoder.
-    rows = load_family(config.model.family).rows
-    is_decoder = "causal" in rows.kinds and rows.template[0] == "$A"
+    is_decoder = load_family(config.model.family).rows.is_bare_decoder
     return _stopping_after_replies(replace(tokenizer, conventions=other)) if other and is_decoder else tokenizer
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from braceexpand import braceexpand
 
 from maskwork.config.urls import conceal, reveal
+from maskwork.data_pipeline.shard_format import MANIFEST, UNFINISHED, not_fully_prepared
 from maskwork.errors import UserError
 from maskwork.io.files import make_folder, needing_room, user_cache, write_atomically
 from maskwork.io.storage import Storage, is_missing, is_url, redact_url, version_of
@@ -157,10 +158,10 @@ def _data_under(paths: Iterable[str], folder: str, is_top: bool) -> Iterator[str
 
 def _data_among(names: list[str], folder: str, is_top: bool) -> Iterator[str]:
     """A folder's entries, without those that are hidden or describe the data."""
-    if {"manifest.json", "tokenizer.json"}.issubset(names):
+    if {MANIFEST, "tokenizer.json"}.issubset(names):
         raise UserError(f"{folder} is already prepared. Give it as data.train, or name only the raw text.")
-    if {"unfinished.json", "tokenizer.json"}.issubset(names):
-        raise UserError(f"{folder} is not fully prepared. Run the same `maskwork data prepare` again to finish it.")
+    if {UNFINISHED, "tokenizer.json"}.issubset(names):
+        raise not_fully_prepared(folder)
     if "dataset_dict.json" in names:
         raise UserError(f"{folder} holds the splits of a data set. Name one, such as {folder}/train.")
     is_top = is_top or ".gitattributes" in names or "dataset_info.json" in names

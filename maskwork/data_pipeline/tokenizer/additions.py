@@ -25,7 +25,7 @@ def with_special_tokens(
     tokenizer: ModelTokenizer, settings: Settings, rows: RowFormat, later: Sequence[Settings] = ()
 ) -> ModelTokenizer:
     """The tokenizer with all that the objectives of a new run need, in validation and in `later` phases too."""
-    is_bare = "causal" in rows.kinds and rows.template[0] == "$A" and not rows.plain_stream
+    is_bare = rows.is_bare_decoder and not rows.plain_stream
     if is_bare and settings.data.tokenizer and not settings.model.init_from:
         tokenizer = replace(tokenizer, conventions=ModelTokenizer.named(settings.data.tokenizer).conventions)
     return with_tokens(tokenizer, _needed(tokenizer, settings, rows, later))

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, models
 
-from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
+from maskwork.data_pipeline.tokenizer.loading import keeps_ids, parse_tokenizer
 from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.data_pipeline.tokenizer.published import Conventions
 from maskwork.data_pipeline.tokenizer.roles import ROLES, declare_roles, roles_of
@@ -76,7 +76,7 @@ def _translated(
     settings = own.tokenizer_config | {
         key: name for key, name in roles.items() if key != "unk_token" or key in own.tokenizer_config
     }
-    if _keeps_ids(old.backend, new.backend):
+    if keeps_ids(old.backend, new.backend):
         return own.model_copy(update={"tokenizer_config": settings})
     old_roles, new_roles = roles_of(old.backend), roles_of(new.backend)
 
@@ -119,10 +119,6 @@ def _template_in(template: str, special: Mapping[int, int], old_start: int | Non
     return re.sub(r"{(\d+)}", moved, template)
 
 
-def _keeps_ids(old: Tokenizer, new: Tokenizer) -> bool:
-    return bool(old.get_vocab().items() <= new.get_vocab().items())
-
-
 def within(tokenizer: ModelTokenizer, rows: int) -> ModelTokenizer:
     """Without the tokens for which a model of so many rows has none, as when they were saved into its folder."""
     if tokenizer.vocabulary.size <= rows:
@@ -145,13 +141,13 @@ def within(tokenizer: ModelTokenizer, rows: int) -> ModelTokenizer:
 def token_sources(old: ModelTokenizer, new: ModelTokenizer) -> TokenSources:
     """A token that both have keeps its row. Any other starts from the pieces that the old tokenizer cuts it into."""
     before, after = old.vocabulary, new.vocabulary
-    old_ids, keeps_ids = old.backend.get_vocab(), _keeps_ids(old.backend, new.backend)
-    if keeps_ids:
+    old_ids, is_extension = old.backend.get_vocab(), keeps_ids(old.backend, new.backend)
+    if is_extension:
         changed = sorted(set(new.backend.get_vocab().values()) - set(old_ids.values()))
     else:
         changed = list(range(after.size))
     old_roles, new_roles = roles_of(old.backend), roles_of(new.backend)
-    special = {b: a for a, b in _special_ids(old, new).items()} if not keeps_ids else {}
+    special = {b: a for a, b in _special_ids(old, new).items()} if not is_extension else {}
     special |= {
         index: old_roles[role] for role, index in new_roles.items() if role in old_roles and index not in special
     }
@@ -163,14 +159,14 @@ def token_sources(old: ModelTokenizer, new: ModelTokenizer) -> TokenSources:
         if index in special:
             pieces[index] = (special[index],)
         elif index in after.special:
-            pieces |= {} if keeps_ids else {index: ()}
+            pieces |= {} if is_extension else {index: ()}
         elif namesake is not None and namesake not in before.special and before.spellings[namesake] == spelling:
             pieces[index] = (namesake,)
         else:
             pieces[index] = (by_spelling[spelling],) if spelling in by_spelling else cut(spelling)
     if count := sum(len(each) > 1 for each in pieces.values()):
         logger.info(f"Of {after.size:,} tokens, {count:,} start as the mean of the old ones that spell them.")
-    return TokenSources(pieces, keeps_ids)
+    return TokenSources(pieces, is_extension)
 
 
 def _cutter(tokenizer: Tokenizer) -> Callable[[bytes], tuple[int, ...]]:

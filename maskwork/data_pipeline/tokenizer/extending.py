@@ -10,13 +10,14 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import accumulate, groupby
 from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from maskwork.data_pipeline.tokenizer.loading import parse_tokenizer
+from maskwork.data_pipeline.tokenizer.encoding import encode
+from maskwork.data_pipeline.tokenizer.loading import keeps_ids, parse_tokenizer
 from maskwork.data_pipeline.tokenizer.vocabulary import BYTE_TOKEN, Notation
 from maskwork.errors import UserError
 
@@ -45,7 +46,7 @@ def extended_tokenizer(tokenizer: Tokenizer, texts: Iterable[str], count: int) -
     if (added := count - (size - len(draft.ids))) < count:
         logger.warning(f"The text gives only {added:,} of the {count:,} new tokens. For more, give more text.")
     result = parse_tokenizer(json.dumps(draft.description), "the extended tokenizer")
-    if not tokenizer.get_vocab().items() <= result.get_vocab().items():
+    if not keeps_ids(tokenizer, result):
         raise UserError("This tokenizer's ids have gaps, so it cannot be extended without changing some of them.")
     return result
 
@@ -145,21 +146,19 @@ class _Draft:
             "added_tokens": [],
         }
         model, runs = Tokenizer.from_str(json.dumps(self.description | bare)), Counter[str]()
-        for batch in _in_batches(list(words)):
-            for word, encoding in zip(batch, model.encode_batch_fast(batch), strict=True):
-                for is_whole, ids in groupby(encoding.ids, self._whole.__contains__):
-                    if not is_whole:
-                        runs["".join(chr(_FIRST_SYMBOL + index) for index in ids)] += words[word]
+        for times, tokens in zip(words.values(), encode(model, list(words)), strict=True):
+            for is_whole, ids in groupby(tokens.tolist(), self._whole.__contains__):
+                if not is_whole:
+                    runs["".join(chr(_FIRST_SYMBOL + index) for index in ids)] += times
         return runs
 
     def _score(self, merged: list[tuple[str, str]], tokens: dict[str, str], runs: Counter[str]) -> None:
         """A new piece's score is its log-probability in the text. To be used, it must be above its halves' sum."""
         symbols = {symbol: index for index, symbol in enumerate(tokens)}
         cutter, counts = Tokenizer(models.BPE(symbols, merged)), Counter[int]()
-        for batch in _in_batches(list(runs)):
-            for run, encoding in zip(batch, cutter.encode_batch_fast(batch), strict=True):
-                for index in encoding.ids:
-                    counts[index] += runs[run]
+        for times, ids in zip(runs.values(), encode(cutter, list(runs)), strict=True):
+            for index in ids.tolist():
+                counts[index] += times
         entries, total = self.model["vocab"], counts.total()
         for left, right in merged:
             halves = sum(entries[self.ids[tokens[half]]][1] for half in (left, right))
@@ -176,7 +175,3 @@ class _Draft:
             self.model["vocab"].append([token, score])
         else:
             self.model["vocab"][token] = index
-
-
-def _in_batches(words: list[str]) -> Iterator[list[str]]:
-    return (words[start : start + 65536] for start in range(0, len(words), 65536))

@@ -119,6 +119,11 @@ def same_ids(first: Tokenizer, second: Tokenizer) -> bool:
     return behaviour(first) == behaviour(second)
 
 
+def keeps_ids(old: Tokenizer, new: Tokenizer) -> bool:
+    """Whether the new one has every token of the old, under the same id."""
+    return bool(old.get_vocab().items() <= new.get_vocab().items())
+
+
 def fingerprint(tokenizer: Tokenizer) -> str:
     """A hash that names a tokenizer's prepared text. Runs store it, so it must not change."""
     settings = json.loads(tokenizer.to_str())

@@ -69,6 +69,14 @@ def test_a_task_that_finishes_second_spoils_nothing(command, meanwhile, cli, mon
     assert cli(*command, *ALONE).status == 0 and contents(out) == finished
 
 
+def test_a_task_removes_no_file_that_another_is_writing_before_the_job_is_finished(command, meanwhile, cli, tmp_path):
+    """The other would fail, and find no manifest to tell it that all is well."""
+    partial, seen = tmp_path / "out" / ".manifest.json.other.partial", []
+    meanwhile(Finisher, "finish", partial.touch)
+    meanwhile(preparation, "clean_up", lambda: seen.append(partial.exists()))
+    assert cli(*command, *ALONE).status == 0 and seen == [True] and not partial.exists()
+
+
 def test_a_job_that_was_killed_after_its_manifest_ends_well(command, ending_before, cli, tmp_path):
     ending_before(preparation, "clean_up")
     assert [cli(*command).status for _ in range(2)] == [2, 0] and "nothing is overwritten" in cli(*command).err

@@ -39,6 +39,10 @@ _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
+class WorkerDied(Unavailable):
+    """A worker has ended without a word."""
+
+
 class _Retry:
     """A request to a store has failed, and is made again."""
 
@@ -88,7 +92,7 @@ class Worker:
                 with self._lock:
                     message = self._connection.recv()
             except (EOFError, OSError):
-                raise Unavailable(self._cause_of_death()) from None
+                raise WorkerDied(self._cause_of_death()) from None
             if isinstance(message, logging.LogRecord):
                 logging.getLogger(message.name).handle(message)
             elif isinstance(message, _Retry):
