@@ -115,6 +115,8 @@ class Engine:
         return graphs | self.optimizer.fallbacks
 
     def close(self) -> None:
+        if self._graphs:  # They and the engine hold each other, so their memory would wait for the garbage collector.
+            self._graphs.begin_phase(enabled=False)
         self._undo.close()
 
     def begin_phase(self, phase: PhasePlan) -> None:

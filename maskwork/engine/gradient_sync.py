@@ -165,5 +165,6 @@ class ZeroSync(GradientSync):
 
         zero.clip_grad = optimizer.settings.clip
         self._zero.step(update)
+        # This waits for the update. ZeRO-3's stream for gathers does not, and would read the weights too early.
         norm = patches.gradient_norm(zero)
         return UpdateResult(norm, within_limit(norm, skip_above))

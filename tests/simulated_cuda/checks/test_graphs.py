@@ -1,5 +1,7 @@
 """The simulated device captures and replays as CUDA does."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
@@ -40,6 +42,13 @@ def replays(rank):
     graph = capture(lambda: table(3).sum())
     table(4)
     assert graph.replay().item() == 3
+
+    streams, used = cycle([torch.cuda.Stream() for _ in range(3)]), []
+    torch.cuda.Stream = lambda device: next(streams)  # As torch hands out those of its pool.
+    for _ in range(7):
+        latest = capture(lambda: used.append(torch.cuda.current_stream()))
+        graph = latest if len(used) == 1 else graph
+    assert used.count(used[0]) == 1, "a stream has the graphs of one capturer, as dropping any frees its workspace"
 
 
 def test_a_replay_runs_the_captured_kernels_on_the_captured_addresses():
