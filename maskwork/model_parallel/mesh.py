@@ -93,11 +93,6 @@ class Mesh:
         return self.across(self.pipeline)
 
     @property
-    def loss(self) -> "Group":
-        """The ranks whose parts of the loss add up to the step's. Tensor peers compute the same part."""
-        return self.along("pipeline", "data", "expert", "context")
-
-    @property
     def gradients(self) -> "Group":
         """The ranks that hold the same weights and sum their gradients. ZeRO shares its partitions out over them."""
         return self.along("data", "expert", "context")

@@ -94,6 +94,10 @@ class TensorParallel:
         self.sequence_parallel_params[id(parameter)] = parameter
         return parameter
 
+    def part_of_grad(self, x: Tensor) -> Tensor:
+        """`x` with an equal part of its gradient, for work within a region that every rank repeats."""
+        return x if self.size == 1 else x.detach().lerp(x, 1 / self.size)
+
     def sum_in_place(self, tensors: list[Tensor]) -> None:
         """Sum small tensors over the group, in one all-reduce."""
         flat = torch.cat([tensor.flatten() for tensor in tensors])

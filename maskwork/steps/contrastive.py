@@ -120,10 +120,8 @@ def pooled(head: Head, states: States, ctx: ForwardContext, pooling: Pooling) ->
     Of an encoder-decoder, the encoder's states are pooled.
     """
     (x, _), batch = head.read(states, ctx), ctx.batch
-    if batch.decoder:
-        # Every tensor peer computes the whole gradient, and the group sums them. The decoder's gradients are zero.
-        encoded = ENCODER.gather(states.hidden, ctx).float()
-        x = encoded.detach().lerp(encoded, 1 / ctx.tp.size) + 0 * x[:, :1]
+    if batch.decoder:  # The decoder's gradients are zero.
+        x = ctx.tp.part_of_grad(ENCODER.gather(states.hidden, ctx).float()) + 0 * x[:, :1]
     if pooling != "mean":
         return x.gather(1, batch.targets[:, :, None].expand(-1, -1, x.shape[2])).float()
     document, first = batch.inputs.document, batch.targets[:, :, None]

@@ -69,9 +69,7 @@ class Router(nn.Module):
             by_term[self.z_loss] = logits.logsumexp(1).square()
         for term, by_token in by_term.items():
             losses = (by_token.view_as(real) * real).sum(1, keepdim=True) / self.layers
-            if ctx.tp.size > 1:  # The same value with a part of the gradient, which the ranks will sum.
-                losses = losses.detach().lerp(losses, 1 / ctx.tp.size)
-            ctx.add_loss(term, losses)
+            ctx.add_loss(term, ctx.tp.part_of_grad(losses))
 
 
 def _real_tokens(ctx: ForwardContext, stack: Stack, per_token: int) -> tuple[Tensor, Tensor]:
