@@ -6,7 +6,7 @@ import platform
 import statistics
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,13 @@ def long_document(folder: Path, characters: int = 12_000_000) -> Path:
     """A prepared corpus whose rows are full, with no short documents."""
     (folder / "text.txt").write_text(made_up_text(characters))
     Preparation(find_inputs([folder / "text.txt"]), folder / "corpus", vocab_size=32000).run()
+    return folder / "corpus"
+
+
+def corpus_of(texts: Iterable[str], folder: Path, vocab_size: int) -> Path:
+    """A prepared corpus with a document for each text."""
+    (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    Preparation(find_inputs([folder / "text.jsonl"]), folder / "corpus", vocab_size=vocab_size).run()
     return folder / "corpus"
 
 
