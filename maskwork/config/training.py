@@ -41,7 +41,8 @@ class BatchConfig(Section):
     """Rows in a step, over all ranks. Each row reads its own lane of the corpus."""
     micro_size: Annotated[PositiveInt | None, Key.PHASE | Key.JOB] = None
     """Rows in one forward pass; gradient accumulation makes up the step. By default all that fit a GPU. CPUs take 8,
-    or in pretraining up to 32 of up to 128 tokens. Under `contrastive` it is a mean: long pairs go in fewer."""
+    or in pretraining up to 32 of up to 128 tokens. Under `contrastive` it is a mean: long pairs go in fewer, and
+    a GPU takes the size that is estimated to be fastest."""
 
 
 class TrainConfig(Section):

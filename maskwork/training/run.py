@@ -41,7 +41,7 @@ from maskwork.planning.limits import (
 from maskwork.planning.recipe import Recipe
 from maskwork.planning.resolve import resolve, resolve_task
 from maskwork.planning.resuming import log_kept, record_of
-from maskwork.planning.run_plan import RunPlan, plan_run
+from maskwork.planning.run_plan import RowLengths, RunPlan, plan_run
 from maskwork.runs.upgrade import is_stored
 from maskwork.runs.writer import RunWriter
 from maskwork.steps.registry import build_step
@@ -220,8 +220,11 @@ def _plan(recipe: Recipe, inputs: TrainingInputs, world: DistContext) -> tuple[R
     warn_of_past_stop(recipe)
     kernels = KernelChoice(recipe.to_come[0].config, world)
     devices = replace(devices_of(world), free_gpu_memory=kernels.free_bytes)
-    longest_rows = [max(source.longest_row or 0 for source in each.sources) for each in inputs.loaders.phases]
-    plan = world.collective.run_on_all(lambda: plan_run(recipe, devices, longest_rows))
+    row_lengths = [
+        max(RowLengths(source.longest_row or 0, source.mean_row or 0) for source in each.sources)
+        for each in inputs.loaders.phases
+    ]
+    plan = world.collective.run_on_all(lambda: plan_run(recipe, devices, row_lengths))
     log_recipe(plan, inputs.loaders.phases)
     if inputs.initial_model and not recipe.step:
         log_inheritance(recipe.first, facts_of(inputs.initial_model))

@@ -1,12 +1,14 @@
 import pytest
 import torch
 
+from maskwork.config import ObjectiveConfig
 from maskwork.config.phases import phases_of
 from maskwork.distributed.devices import tf32_products
 from maskwork.errors import UserError
+from maskwork.planning.embedders import as_embedder
 from maskwork.planning.facts import Devices
 from maskwork.planning.recipe import Recipe
-from maskwork.planning.run_plan import plan_run
+from maskwork.planning.run_plan import RowLengths, plan_run
 from tests.config.test_presets import resolved
 from tests.ranks import launch
 from tests.simulated_cuda import SimulatedGpu
@@ -24,6 +26,20 @@ def test_a_gpu_takes_as_many_rows_as_fit():
     sizes = [choose_micro_size(config, 8, gib * GIB) for gib in (1, 24, 40, 80, 2000)]
     assert sizes == sorted(set(sizes)) and (sizes[0], sizes[-1]) == (1, 256)
     assert choose_micro_size(resolved("t5-large", "parallel.recompute=true"), 8, 40 * GIB) > sizes[2]
+
+
+def test_a_gpu_takes_fewer_pairs_than_fit_if_their_lengths_differ():
+    def planned(mean, *settings):
+        config = resolved("bert-base", "batch.global_size=256", *settings)
+        config = config.changed(objective=ObjectiveConfig(name="contrastive"), train={"precision": "bf16"})
+        devices = Devices(ranks=1, type="cuda", free_gpu_memory=78 * GIB)
+        phase = plan_run(Recipe(phases_of(as_embedder(config))), devices, [RowLengths(512, mean)]).phases[0]
+        return phase.micro_size, phase.graphs
+
+    size, graphs = planned(100)
+    assert 8 <= size <= 64 and graphs
+    assert planned(100, "train.graphs=off")[0] > size, "the host launches each micro-batch's kernels"
+    assert planned(500) == planned(100, "batch.micro_size=256") == (256, False)
 
 
 def test_a_pipeline_keeps_four_micro_batches_a_stage():

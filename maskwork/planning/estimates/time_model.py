@@ -148,8 +148,8 @@ class StepTime:
         return sending - min(cover, _MOST_HIDDEN * sending, sending - gathering)
 
 
-def uses_graphs(rank: RankEstimate, shapes: OpShapes, memory: int | None) -> bool:
-    """What `train.graphs` comes to on a rank that has so much `memory`."""
+def uses_graphs(rank: RankEstimate, shapes: OpShapes, memory: int | None, usual: RankEstimate | None = None) -> bool:
+    """What `train.graphs` comes to on a rank that has so much `memory`. `usual` has shorter rows, if most are."""
     config = rank.config
     if config.train.graphs == "off" or graphs_problem(config, rank.device_type):
         return False
@@ -159,4 +159,4 @@ def uses_graphs(rank: RankEstimate, shapes: OpShapes, memory: int | None) -> boo
         return False
     if get_model_spec(config.model.family).recurrent:  # It launches kernels for every position.
         return True
-    return StepTime(rank, shapes, per_node=1).host_share >= _HOST_SHARE_FOR_GRAPHS
+    return StepTime(usual or rank, shapes, per_node=1).host_share >= _HOST_SHARE_FOR_GRAPHS
