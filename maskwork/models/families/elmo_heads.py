@@ -15,7 +15,7 @@ from maskwork.model_parallel.vocab_parallel import VocabParallelOutput
 from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import States
 from maskwork.models.layers.cost import Cost, Workload
-from maskwork.models.layers.heads import Head, LanguageHead, cross_entropy, row_loss
+from maskwork.models.layers.heads import Head, LanguageHead, RowHead, cross_entropy
 from maskwork.models.layers.token_meta import input_tokens
 from maskwork.models.losses import TARGET, Loss
 from maskwork.models.step_values import StepValues
@@ -89,7 +89,7 @@ class LayersHead(Head):
         return torch.unflatten(torch.stack((*states.earlier, states.hidden)), 1, ctx.batch.inputs.ids.shape)
 
 
-class MixHead(Head):
+class MixHead(RowHead):
     """A learned mix of the layers, then a hidden layer, pooled over each segment."""
 
     def __init__(self, params: ParamStore, config: ModelConfig) -> None:
@@ -99,9 +99,6 @@ class MixHead(Head):
         self.gain = params.constant("gain", 1, value=1)
         self.inner = Linear(params / "inner", width, width, width**-0.5)
         self.output = Linear(params / "classes", 4 * width, len(config.labels), 0.02)
-
-    def losses(self, states: States, ctx: ForwardContext) -> Loss:
-        return row_loss(self.predict(states, ctx), ctx)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         tokens = ctx.cached(input_tokens)

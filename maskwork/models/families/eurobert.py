@@ -14,10 +14,9 @@ from maskwork.models.forward_context import ForwardContext
 from maskwork.models.layers.base import Layer, States
 from maskwork.models.layers.block import stack_of_blocks
 from maskwork.models.layers.embeddings import PlainEmbedding
-from maskwork.models.layers.heads import Head, row_loss
+from maskwork.models.layers.heads import RowHead
 from maskwork.models.layers.norm import Norm
 from maskwork.models.layers.token_meta import targets
-from maskwork.models.losses import Loss
 from maskwork.models.settings import HeadSize, InitStd, KvHeads, RopeBase, Scaling, check_rotary
 from maskwork.models.spec import ModelSpec
 
@@ -38,7 +37,7 @@ class EuroBertConfig(ModelConfig):
         check_rotary(self)
 
 
-class PooledHead(Head):
+class PooledHead(RowHead):
     """Classifies a row through a hidden layer with GELU."""
 
     def __init__(self, params: ParamStore, config: EuroBertConfig, norm: Norm) -> None:
@@ -47,9 +46,6 @@ class PooledHead(Head):
         self.late = config.pooling == "late"
         self.hidden = Linear(params / "task.dense", config.width, config.width, config.init_std)
         self.output = Linear(params / "task.classes", config.width, len(config.labels), config.init_std)
-
-    def losses(self, states: States, ctx: ForwardContext) -> Loss:
-        return row_loss(self.predict(states, ctx), ctx)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, 1, classes]. The output layer is linear, so its inputs' mean gives its logits' mean."""

@@ -16,10 +16,9 @@ from maskwork.models.layers.block import BlockConfig, InitStds, stack_of_blocks
 from maskwork.models.layers.detection import DetectionHead
 from maskwork.models.layers.embeddings import PlainEmbedding
 from maskwork.models.layers.experts.settings import ExpertsConfig
-from maskwork.models.layers.heads import Head, HeadTransform, LanguageHead, SpanHead, row_loss
+from maskwork.models.layers.heads import Head, HeadTransform, LanguageHead, RowHead, SpanHead
 from maskwork.models.layers.norm import Norm
 from maskwork.models.layers.token_meta import targets
-from maskwork.models.losses import Loss
 from maskwork.models.settings import (
     Causal,
     GlobalLayers,
@@ -68,7 +67,7 @@ class MaskedHead(LanguageHead):
         return transformed
 
 
-class PooledHead(Head):
+class PooledHead(RowHead):
     """Classifies a row by its first token or by the mean of all, through the transform that pretraining has taught."""
 
     def __init__(self, params: ParamStore, config: ModernBertConfig, norm: Norm) -> None:
@@ -76,9 +75,6 @@ class PooledHead(Head):
         super().__init__(config, output_positions=targets if first else None, pre_gathered=first, norm=norm)
         self.hidden = HeadTransform(params, config, bias=False)
         self.output = Linear(params / "task.classes", config.width, len(config.labels), config.init_std)
-
-    def losses(self, states: States, ctx: ForwardContext) -> Loss:
-        return row_loss(self.predict(states, ctx), ctx)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, 1, classes]."""

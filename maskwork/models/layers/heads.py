@@ -38,15 +38,6 @@ def loss_of_shares(total: Tensor, terms: dict[str, Tensor], ctx: ForwardContext)
     return Loss(total * ctx.cp.size, dict(zip(terms, whole.unbind(2), strict=True)))
 
 
-def row_loss(outputs: Tensor, ctx: ForwardContext) -> Loss:
-    """The loss of a classifier's outputs, [rows, 1, classes]. As in transformers, a single output is a regression."""
-    batch = ctx.batch
-    if outputs.shape[2] > 1:
-        return ctx.loss(TARGET, cross_entropy(outputs, batch.labels))
-    errors = outputs[:, :, 0].float() - batch.score[:, None]
-    return ctx.loss(TARGET, torch.where(batch.labels >= 0, errors.square(), 0))
-
-
 class HeadTransform(nn.Module):
     """A dense layer, the activation and a norm: what BERT and ModernBERT put before their output layers."""
 
@@ -203,7 +194,18 @@ class LanguageHead(Head):
         return Cost(flops=2 * size * self.output.vocab_size, gathered=3 * size, exchanged=size)
 
 
-class ClassifierHead(Head):
+class RowHead(Head):
+    """The base of classifiers, which predict [rows, 1, classes]. As in transformers, one output is a regression."""
+
+    def losses(self, states: States, ctx: ForwardContext) -> Loss:
+        outputs, batch = self.predict(states, ctx), ctx.batch
+        if outputs.shape[2] > 1:
+            return ctx.loss(TARGET, cross_entropy(outputs, batch.labels))
+        errors = outputs[:, :, 0].float() - batch.score[:, None]
+        return ctx.loss(TARGET, torch.where(batch.labels >= 0, errors.square(), 0))
+
+
+class ClassifierHead(RowHead):
     """Classifies each row by one of its tokens. Without `pooler_activation` there is no pooling layer, and no bias."""
 
     def __init__(
@@ -219,9 +221,6 @@ class ClassifierHead(Head):
         self.pooler_activation = pooler_activation
         self.pooler = Linear(params / "pooler", width, width, std) if pools else None
         self.output = Linear(params / "task.classes", width, len(config.labels), std, bias=pools)
-
-    def losses(self, states: States, ctx: ForwardContext) -> Loss:
-        return row_loss(self.predict(states, ctx), ctx)
 
     def predict(self, states: States, ctx: ForwardContext) -> Tensor:
         """Logits, [rows, targets, classes]."""
