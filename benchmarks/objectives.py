@@ -5,7 +5,6 @@ limit. The last column is wall-clock time with `data.workers=auto`, so it needs 
 """
 
 import argparse
-import json
 import tempfile
 import time
 from contextlib import closing
@@ -16,12 +15,10 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.common import made_up_text, print_table
+from benchmarks.common import corpus_of, made_up_text, print_table
 from maskwork.config import read_settings
 from maskwork.data_pipeline.loader.build import DataLoaders
 from maskwork.data_pipeline.loader.mixture import starting_cursors
-from maskwork.data_pipeline.prepare.preparation import Preparation
-from maskwork.data_pipeline.readers import find_inputs
 from maskwork.distributed.collective import Collective
 from maskwork.training.host_batches import BatchPacker, DataWorkers
 from tests.recipes import prepared
@@ -42,9 +39,7 @@ def made_up_pages(folder: Path) -> Path:
     text = made_up_text(8_000_000)
     cuts = np.random.default_rng(0).lognormal(7.7, 1.1, 10_000).astype(int).cumsum()
     pages = (text[start:stop] for start, stop in pairwise(cuts) if stop < len(text))
-    (folder / "pages.jsonl").write_text("".join(json.dumps({"text": page}) + "\n" for page in pages))
-    Preparation(find_inputs([folder / "pages.jsonl"]), folder / "corpus", vocab_size=16000).run()
-    return folder / "corpus"
+    return corpus_of(pages, folder, vocab_size=16000)
 
 
 def seconds_per_batch(

@@ -1,6 +1,5 @@
 """The real trainer as rank 0, whose peers are torch's fake process group."""
 
-import json
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from benchmarks.common import corpus_of
 from maskwork.config import read_settings
-from maskwork.data_pipeline.prepare.preparation import Preparation
-from maskwork.data_pipeline.readers import find_inputs
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.stopping import StopRequests
 from maskwork.training.run import pretrain
@@ -37,9 +35,7 @@ def prepare_corpus(folder: Path) -> Path:
     """
     rng = np.random.default_rng(0)
     texts = [" ".join(rng.choice(_WORDS, length)) for length in rng.integers(1200, 1400, 4000)]
-    (folder / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    Preparation(find_inputs([folder / "text.jsonl"]), folder / "corpus", vocab_size=512).run()
-    return folder / "corpus"
+    return corpus_of(texts, folder, vocab_size=512)
 
 
 @contextmanager
