@@ -27,6 +27,18 @@ class Recipe:
         return self.phases[0].config
 
     @cached_property
+    def validated(self) -> Config:
+        """The settings of the held-out loss: the first phase's, with the first objective in the run's last direction.
+
+        A model that is turned from causal to bidirectional, or back, unlearns the objective that it began with.
+        """
+        first, last = self.first, is_causal_at(self.phases, self.first.train.steps)
+        if is_causal_at(self.phases, 1) in (None, last):
+            return first
+        turned = next(phase for phase in self.phases if is_causal_at(self.phases, phase.start + 1) == last)
+        return first.model_copy(update={"objective": turned.config.objective})
+
+    @cached_property
     def settings(self) -> Config:
         """As the run stores them: the first phase's, with what each later one changes."""
         return with_phases(self.phases)

@@ -109,7 +109,7 @@ def plan_run(recipe: Recipe, devices: Devices, row_lengths: Sequence[RowLengths]
     phases = list(takewhile(lambda each: _arithmetic(each.config) == _arithmetic(configs[0]), plans))
     # The layout may no longer divide the first phase's batch. The rows that are added for it carry no loss.
     padded = -(-recipe.first.batch.global_size // replicas) * replicas
-    validation = planned(0, recipe.first.changed(batch={"global_size": padded}, train={"graphs": "off"}))
+    validation = planned(0, recipe.validated.changed(batch={"global_size": padded}, train={"graphs": "off"}))
     for config in configs:  # A later phase with nothing to train is refused now.
         frozen_tensors(model, config.train.only)
     model.params.freeze(frozen_tensors(model, configs[0].train.only))

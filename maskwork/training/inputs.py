@@ -203,7 +203,7 @@ def _with_validation(
     cache: Path,
     collective: Collective,
 ) -> TrainingInputs:
-    """Validation has the first phase's settings, and by default its sources."""
+    """Validation has the first phase's rows, and by default its sources."""
     first = recipe.first
     catalog.locations |= collective.run_on_rank0(lambda: _prepare_for_validation(first, catalog, cache))
     if stored and not first.data.valid:
@@ -219,9 +219,9 @@ def _with_validation(
         return phase.data.seq_len, phase.objective, () if phase.data.valid else phase.data.train
 
     def loaders() -> DataLoaders:
-        others = (phase for phase in recipe.to_come if rows_of(phase.config) != rows_of(first))
+        others = (phase for phase in recipe.to_come if rows_of(phase.config) != rows_of(recipe.validated))
         by_phase = {phase.start: sets.of(phase.config) for phase in others}
-        return replace(inputs.loaders, valid=sets.of(first), valid_by_phase=by_phase)
+        return replace(inputs.loaders, valid=sets.of(recipe.validated), valid_by_phase=by_phase)
 
     return replace(inputs, loaders=collective.run_on_all(loaders), digests={"copies": sets.copies})
 

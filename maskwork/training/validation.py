@@ -1,6 +1,6 @@
-"""The held-out loss. It keeps the first phase's rows, length and objective, so that its curve means one thing.
+"""The held-out loss. It keeps one kind of rows, that of `Recipe.validated`, so that its curve means one thing.
 
-A later phase that trains on something else is also scored on that.
+A phase that trains on something else is also scored on that.
 """
 
 import logging

@@ -33,7 +33,7 @@ class DataLoaders:
     valid: Sequence[Mixture] = ()
     """One for each set of `data.valid`; or else one of the text that is held out of the first phase's sources."""
     valid_by_phase: Mapping[int, Sequence[Mixture]] = field(default_factory=dict)
-    """The same for each later phase whose rows are of another kind, by the step after which it begins."""
+    """The same for each phase whose rows are of another kind, by the step after which it begins."""
 
     @property
     def train(self) -> Mixture:
