@@ -134,7 +134,8 @@ def _for_trained_weights(preset: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_rates(values: dict[str, Any]) -> dict[str, Any]:
-    optimizer = {key: value for key, value in values.get("optimizer", {}).items() if key not in ("lr", "warmup")}
+    rates = ("lr", "lr_scale", "warmup")
+    optimizer = {key: value for key, value in values.get("optimizer", {}).items() if key not in rates}
     return values | {"optimizer": optimizer}
 
 

@@ -27,7 +27,7 @@ from tests.config.preset_sources import RECIPES, SHAPES
 from tests.ranks import assert_same_run, launch
 from tests.recipes import config_of
 
-OUR_OWN = [name for name in preset_names() if name.endswith(("-tiny", "-mini", "quickstart"))]
+OUR_OWN = [name for name in preset_names() if re.search("-tiny$|-mini$|^quickstart|^speedrun", name)]
 PUBLISHED = [name for name in preset_names() if name not in OUR_OWN]
 RELEASED = json.loads((Path(__file__).parents[1] / "stored/0.1.0/release.json").read_text())["presets"]
 CARD = 80 * 10**9

@@ -147,3 +147,9 @@ def test_the_hub_s_name_is_handed_down_to_the_card(tmp_path, monkeypatch):
     for export in (tmp_path / "first", tmp_path / "second"):
         assert ModelCard.load(export / "README.md").data.base_model == "someone/tiny"
         assert json.loads((export / "config.json").read_text())["max_position_embeddings"] == 96
+
+
+def test_a_preset_s_rates_by_kind_are_not_for_trained_weights(tmp_path):
+    start = f"model.init_from={language_model(tmp_path, 'Llama')}"
+    assert resolved(source="speedrun-decoder").optimizer.lr_scale.embedding == 15
+    assert resolved(start, source="speedrun-decoder").optimizer.lr_scale.embedding == 1

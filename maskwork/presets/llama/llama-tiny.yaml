@@ -1,5 +1,5 @@
 # For trying things.
-model: {family: llama, layers: 4, width: 64, heads: 4, kv_heads: 2, ffn: 168, dropout: 0.0, init_std: 0.08}
+model: {family: llama, layers: 4, width: 64, heads: 4, kv_heads: 2, ffn: 168, dropout: 0.0, init_std: 0.04}
 data: {seq_len: 64, vocab_size: 2048}
 batch: {global_size: 16}
-optimizer: {lr: 3.0e-3, warmup: 50, betas: [0.9, 0.95]}
+optimizer: {lr: 3.0e-3, lr_scale: {embedding: 2, vectors: 3}, warmup: 50, betas: [0.9, 0.95], schedule: wsd, decay: 0.45}
