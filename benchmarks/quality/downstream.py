@@ -1,4 +1,4 @@
-"""Exports fine-tuned in stock transformers, each beside the same model from random weights."""
+"""What the models are good for: grammar, and tasks in stock transformers, each beside a start from random weights."""
 
 import random
 from functools import partial
@@ -7,14 +7,10 @@ from typing import Any
 
 import maskwork
 from benchmarks.quality import stock
-from benchmarks.quality.plan import LENGTH, Study
-from benchmarks.quality.pretraining import export
-from benchmarks.quality.texts import VOCABULARY, write_documents
-from maskwork.config import train_settings
+from benchmarks.quality.study import Study
+from benchmarks.quality.texts import write_documents
 from maskwork.data_pipeline.prepare.preparation import Preparation
 from maskwork.data_pipeline.readers import ReadOptions, find_inputs, read_lines, read_records
-from maskwork.distributed.context import init_distributed
-from maskwork.tasks.likelihood import evaluate_lm
 
 STARTS = ("random", "pretrained")
 _T5 = (
@@ -44,16 +40,16 @@ def sentiment(study: Study, name: str, folder: Path | str, start: str) -> dict[s
     return result
 
 
-def reviews_bits_per_byte(study: Study, model: Path) -> float:
-    """How well a model of the novels predicts SST-2's sentences, which says how far apart the two kinds of text are."""
+def zero_shot(study: Study, model: str) -> dict[str, Any]:
+    """BLiMP, and the loss under the model's own objective."""
 
-    def score() -> float:
-        sentences = [text for text, _ in _sst2(study.data / "classification/sst2/dev.tsv")[: study.sizes.tested]]
-        write_documents(path := study.folder / "reviews.jsonl", [" ".join(sentences)])
-        with init_distributed(train_settings({})) as world:
-            return float(evaluate_lm(str(model), str(path), [f"data.seq_len={LENGTH}"], world)["bits_per_byte"])
+    def score() -> dict[str, Any]:
+        folder, length = study.folder / model, f"data.seq_len={study.sizes.scale.length}"
+        blimp = maskwork.evaluate("pairs", folder, data=study.data / "zero_shot/blimp", limit=study.sizes.pairs)
+        text = maskwork.evaluate("lm", folder, length, data=study.folder / "test.jsonl")
+        return {"blimp": blimp["accuracy"], "text": text}
 
-    return float(study.kept("reviews", score))
+    return dict(study.kept(f"zero-shot/{model}", score))
 
 
 def translation(study: Study) -> dict[str, list[float]]:
@@ -66,18 +62,18 @@ def translation(study: Study) -> dict[str, list[float]]:
         sides = (random.Random(side[0]).sample(side, len(side)) for side in zip(*train, strict=True))
         write_documents(folder / "text.jsonl", (f" {line}" for side in sides for line in side))
         inputs = find_inputs([folder / "text.jsonl"])
-        Preparation(inputs, folder / "corpus", vocab_size=VOCABULARY, valid_fraction=0.02).run()
+        Preparation(inputs, folder / "corpus", vocab_size=sizes.scale.vocabulary, valid_fraction=0.02).run()
 
-    def pretrain() -> str:
+    def pretrain() -> None:
         run = (f"data.train={folder / 'corpus'}", f"out={folder / 'run'}", f"train.steps={sizes.translation_steps}")
-        return export(maskwork.train("t5-tiny", *_T5, *run).out).name
+        maskwork.load(maskwork.train("t5-tiny", *_T5, *run).out).export(folder / "export")
 
     study.kept("t5/prepared", prepare)
-    exported = folder / study.kept("t5/pretrained", pretrain)
+    study.kept("t5/pretrained", pretrain)
 
     def bleu(start: str, seed: int) -> float:
         pairs = random.Random(seed).sample(train, sizes.translation_pairs)
-        fit = partial(stock.translate, exported, start == "pretrained", pairs, test[: sizes.tested], seed)
+        fit = partial(stock.translate, folder / "export", start == "pretrained", pairs, test[: sizes.tested], seed)
         return float(study.kept(f"t5/{start}-{seed}", fit)["score"])
 
     return {start: [bleu(start, seed) for seed in range(sizes.seeds)] for start in STARTS}

@@ -1,129 +1,64 @@
-"""Pretraining for a set time, here and in the Trainer, and scoring both with the same code and the same masks."""
+"""Our runs, timed as the Trainer's are, and exported so that transformers can score them."""
 
 import shutil
-import statistics
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import maskwork
-from benchmarks.common import history
 from benchmarks.quality import trainer
-from benchmarks.quality.plan import BASELINES, LENGTH, MASK_RATES, RECIPES, ROWS, SHAPE, Recipe, Study
-from maskwork.config import train_settings
-from maskwork.distributed.context import init_distributed
+from benchmarks.quality.recipes import Recipe
+from benchmarks.quality.study import Study
 from maskwork.runs.directory import CheckpointDir
-from maskwork.runs.models import open_model
-from maskwork.tasks.evaluation import evaluate_pairs
-from maskwork.tasks.likelihood import evaluate_lm
 
-_PAUSE = 2
-"""Seconds between two steps beyond which the run must have been stopped and resumed."""
-_WARMING_UP = 0.1
-"""The share of a trial run that is not timed."""
-
-Results = dict[str, dict[str, Any]]
+Run = dict[str, Any]
+"""`models` are folders in the study's; `seconds` and `tokens` are what each had taken."""
 
 
-def our_recipe(study: Study, name: str) -> Results:
-    recipe = RECIPES[name]
-
-    def trial() -> int:
-        run = _train(study, f"{name}-trial", recipe, study.sizes.timed_steps)
-        return _steps_that_fit(study, _clock(run))
-
-    return {name: _ours(study, name, recipe, study.kept(f"{name}-steps", trial))}
+def run(study: Study, name: str, recipe: Recipe, points: int = 1, seed: int = 0) -> Run:
+    return dict(study.kept(name, lambda: _train(study, name, recipe, points, seed)))
 
 
-def baseline(study: Study, family: str) -> Results:
-    """The Trainer for the set time, and then its recipe in maskwork for as many steps."""
-    recipe, name = BASELINES[family], f"{family}-trainer"
-    # The Trainer takes its model's configuration, and its tokenizer, from an export.
-    shape = export(_train(study, f"{family}-shape", recipe, steps=2))
+def scored(study: Study, run: Run, books: str = "test") -> Run:
+    """With each model's loss in transformers."""
 
-    def train(out: Path, steps: int, every: int) -> list[float]:
-        shutil.rmtree(out, ignore_errors=True)
-        return trainer.pretrain(shape, study.folder / "train.jsonl", out, MASK_RATES[family], steps, every)
+    def losses() -> list[float]:
+        text, scale = study.folder / f"{books}.jsonl", study.sizes.scale
+        return [trainer.held_out_loss(study.folder / model, text, scale) for model in run["models"]]
 
-    def trial() -> int:
-        return _steps_that_fit(study, train(study.folder / f"{name}-trial", *[study.sizes.timed_steps] * 2))
-
-    steps = study.kept(f"{name}-steps", trial)
-    out, every = study.folder / name, _every(study, steps)
-    clock = study.kept(f"{name}-clock", lambda: train(out, steps, every))
-    saved = {step: out / f"checkpoint-{step}" for step in _saved_steps(steps, every)}
-    theirs = study.kept(name, lambda: _scored(study, saved, clock, saved[steps]))
-    return {name: theirs, f"{family}-same": _ours(study, f"{family}-same", recipe, steps)}
+    return run | {"losses": study.kept(f"{books}/{run['models'][-1]}-of-{len(run['models'])}", losses)}
 
 
-def export(run: Path) -> Path:
-    if not (out := run.with_name(f"{run.name}-export")).exists():
-        maskwork.load(run).export(out)
-    return out
-
-
-def _ours(study: Study, name: str, recipe: Recipe, steps: int) -> dict[str, Any]:
-    def train_and_score() -> dict[str, Any]:
-        every = _every(study, steps)
-        run = _train(study, name, recipe, steps, f"checkpoint.keep_every={every}")
-        saved = {step: CheckpointDir(run).path(step) for step in _saved_steps(steps, every)}
-        return _scored(study, saved, _clock(run), export(run))
-
-    return study.kept(name, train_and_score)
-
-
-def _train(study: Study, name: str, recipe: Recipe, steps: int, *more: str) -> Path:
-    def rows_of(length: int) -> dict[str, Any]:
-        rows = ROWS * LENGTH // length
-        return {"data": {"seq_len": length}, "batch": {"global_size": rows, "micro_size": rows}}
-
-    (_, first), *later = recipe.lengths
-    phases = [{"after_step": round(share * steps)} | rows_of(length) for share, length in later]
-    run = (f"data.train={study.folder / 'corpus'}", f"out={study.folder / name}", f"train.steps={steps}")
-    quiet = ("train.valid_every=0", "checkpoint.every=0", "monitoring.port=0")
-    return maskwork.train(rows_of(first) | {"phases": phases}, *SHAPE, *recipe.settings, *run, *quiet, *more).out
-
-
-def _clock(run: Path) -> list[float]:
-    """The seconds of training by the end of each step, with logging and saving, as the Trainer's are counted."""
-    lines = history(run)
-    gaps = ((line["time"] - before["time"], line["step_seconds"]) for before, line in pairwise(lines))
-    return list(accumulate((gap if gap < own + _PAUSE else own for gap, own in gaps), initial=lines[0]["step_seconds"]))
-
-
-def _steps_that_fit(study: Study, clock: list[float]) -> int:
-    timed = clock[int(_WARMING_UP * len(clock)) :]
-    return max(10, round(study.sizes.seconds / statistics.fmean(end - start for start, end in pairwise(timed))))
-
-
-def _every(study: Study, steps: int) -> int:
-    return -(-steps // study.sizes.points)
-
-
-def _saved_steps(steps: int, every: int) -> list[int]:
+def saved_steps(steps: int, points: int) -> list[int]:
+    """Evenly spaced, but for the last."""
+    every = -(-steps // points)
     return [*range(every, steps, every), steps]
 
 
-def _scored(study: Study, saved: dict[int, Path], clock: list[float], exported: Path) -> dict[str, Any]:
-    """The held-out loss of each saved model, and BLiMP for the last."""
-    last = open_model(saved[len(clock)])
-    settings = [f"data.seq_len={LENGTH}", *["objective.mask_rate=0.15"] * (last.config.family in MASK_RATES)]
-    with init_distributed(train_settings({})) as world:
-        losses = [
-            evaluate_lm(str(model), str(study.folder / "held-out.jsonl"), settings, world) for model in saved.values()
-        ]
-        blimp = evaluate_pairs(
-            last.name, str(study.data / "zero_shot/blimp"), ["task.rows=128"], world, study.sizes.pairs
-        )
-    # Diffusion's `loss` is its bound. The others' `text_loss` leaves out the tokens that were not hidden.
-    key = "loss" if losses[-1].get("likelihood") == "bound" else "text_loss"
+def _train(study: Study, name: str, recipe: Recipe, points: int, seed: int) -> Run:
+    scale, out, clock = study.sizes.scale, study.folder / name, list[float]()
+    steps = saved_steps(recipe["train"]["steps"], points)
+
+    def on_step(line: dict[str, Any]) -> None:
+        now = scale.now()
+        clock.extend([now] if clock else [now - line["step_seconds"], now])
+
+    own = {
+        # On a CPU the rank makes its own rows, so that their time counts.
+        "data": {"train": str(study.folder / "corpus"), "workers": 0 if scale.device == "cpu" else "auto"},
+        "seed": seed,
+        "train": {"valid_every": 0, "device": scale.device},
+        "checkpoint": {"every": 0, "keep_every": steps[0]},
+        "monitoring": {"port": 0},
+    }
+    shutil.rmtree(out, ignore_errors=True)  # A resumed run would have half a clock.
+    maskwork.train(recipe, own, f"out={out}", on_step=on_step)
+    if recipe.get("objective") == {"name": "causal_lm"}:  # An encoder does not export until it has been turned.
+        steps = [step for step in steps if step > recipe["phases"][0]["after_step"]]
+    models = [Path(name, f"export-{step}") for step in steps]
+    for step, model in zip(steps, models, strict=True):
+        maskwork.load(CheckpointDir(out).path(step)).export(study.folder / model)
     return {
-        "export": exported.relative_to(study.folder).as_posix(),
-        "parameters": sum(spec.size for spec in last.specs.values()),
-        "tokens": [step * ROWS * LENGTH for step in saved],
-        "seconds": [clock[step - 1] for step in saved],
-        "losses": [each[key] for each in losses],
-        "objective": losses[-1]["objective"],
-        "bits_per_byte": losses[-1].get("bits_per_byte"),
-        "blimp": blimp["accuracy"],
+        "models": list(map(str, models)),
+        "seconds": [clock[step] - clock[0] for step in steps],
+        "tokens": [step * scale.rows * scale.length for step in steps],
     }

@@ -3,104 +3,111 @@
 import statistics
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from benchmarks.quality.downstream import STARTS
-from benchmarks.quality.plan import BASELINES, PUBLISHED, RECIPES
+from benchmarks.quality.jobs import Race, Uses, mean_of
+from benchmarks.quality.pretraining import Run
+from benchmarks.quality.recipes import OTHERS, PUBLISHED, SPEEDRUNS
 
-TITLES = {name: recipe.title for name, recipe in RECIPES.items()}
-TITLES |= {f"{family}-trainer": f"{recipe.title}, in the Trainer" for family, recipe in BASELINES.items()}
-TITLES |= {f"{family}-same": f"{recipe.title}, the Trainer's recipe here" for family, recipe in BASELINES.items()}
+TITLES = {kind: f"`{preset}`" for kind, preset in SPEEDRUNS.items()}
+TITLES |= {f"{kind}-trainer": f"The Trainer's {kind}" for kind in SPEEDRUNS} | OTHERS | {"published": f"`{PUBLISHED}`"}
 
-Run = dict[str, Any]
 Table = list[dict[str, str]]
 
 
-def seconds_to(loss: float, run: Run) -> tuple[str, float] | None:
-    """When a run's curve first reaches a loss, between its two nearest points. By its first point, that is a bound."""
-    points = list(zip(run["seconds"], run["losses"], strict=True))
+def seconds_to(loss: float, run: Run) -> float | None:
+    """When a run's curve first reaches a loss, between its two nearest points; or at its first point, if by then."""
+    points: list[tuple[float, float]] = list(zip(run["seconds"], run["losses"], strict=True))
     if points[0][1] <= loss:
-        return "at most ", points[0][0]
+        return points[0][0]
     for (start, above), (end, below) in pairwise(points):
         if below <= loss:
-            return "", start + (end - start) * (above - loss) / (above - below)
+            return start + (end - start) * (above - loss) / (above - below)
     return None
 
 
-def headline(runs: dict[str, Run]) -> Table:
+def headline(races: dict[str, Race]) -> Table:
     """The gain in time to the Trainer's last loss is the product of one from speed and one from the recipe."""
     rows = []
-    for family, recipe in BASELINES.items():
-        theirs, same = runs[f"{family}-trainer"], runs[f"{family}-same"]
-        loss, seconds, same_seconds = theirs["losses"][-1], theirs["seconds"][-1], same["seconds"][-1]
+    for kind, race in races.items():
+        theirs, ours = _trainer(race), mean_of(race.speedruns)
+        seconds, same_seconds = theirs["seconds"][-1], race.same["seconds"][-1]
         row = {
-            "Model": recipe.title,
-            "The Trainer": f"{loss:.3f} in {seconds:.0f} s",
-            "Its recipe and steps here": f"{same['losses'][-1]:.3f} in {same_seconds:.0f} s",
-            "Our recipe, to the Trainer's loss": "not reached",
-            "From speed": f"{seconds / same_seconds:.1f}x",
+            "Model": kind,
+            "The Trainer": f"{_ending(theirs)} ({_last_losses(race.trainer)})",
+            "Its recipe here": _ending(race.same),
+            "The speedrun": f"{_ending(ours)} ({_last_losses(race.speedruns)})",
+            "To the Trainer's loss": "not reached",
+            "From speed": f"{seconds / same_seconds:.2f}x",
         }
-        if reached := seconds_to(loss, runs[family]):
-            bound, ours = reached
-            row["Our recipe, to the Trainer's loss"] = f"{bound}{ours:.0f} s"
-            for title, slower in (("From the recipe", same_seconds), ("In all", seconds)):
-                row[title] = f"{'at least ' * bool(bound)}{slower / ours:.1f}x"
+        if reached := seconds_to(theirs["losses"][-1], ours):
+            row["To the Trainer's loss"] = f"{reached:.1f} s"
+            row |= {"From the recipe": f"{same_seconds / reached:.2f}x", "In all": f"{seconds / reached:.2f}x"}
         rows.append(row)
     return rows
 
 
-def quality(runs: dict[str, Run]) -> Table:
-    """Held-out losses compare only under one objective."""
+def rates(races: dict[str, Race]) -> Table:
     return [
-        {
-            "Model": title,
-            "Parameters": f"{run['parameters'] / 1e6:.2f}M",
-            "Seconds": f"{run['seconds'][-1]:.0f}",
-            "Tokens": f"{run['tokens'][-1] / 1e6:.1f}M",
-            "Held-out loss": f"{run['losses'][-1]:.3f} (`{run['objective']}`)",
-            "Bits per byte": f"{run['bits_per_byte']:.3f}" if run["bits_per_byte"] else "",
-            "BLiMP": f"{run['blimp']:.1f}",
-        }
-        for name, title in TITLES.items()
-        for run in [runs[name]]
+        {"The Trainer's rate": kind} | {f"{rate:g}": f"{loss:.3f}" for rate, loss in race.search.items()}
+        for kind, race in races.items()
     ]
 
 
-def fine_tuning(sentiment: dict[tuple[str, str], Run], translation: dict[str, list[float]]) -> Table:
+def changes(races: dict[str, Race]) -> Table:
+    """What undoing each choice adds to the mean loss of the speedrun's seeds, and to their time."""
+    rows: dict[str, dict[str, str]] = {}
+    for kind, race in races.items():
+        ours = mean_of(race.speedruns)
+        for title, run in race.changes.items():
+            loss, time = run["losses"][-1] - ours["losses"][-1], run["seconds"][-1] / ours["seconds"][-1] - 1
+            rows.setdefault(title, {"Undone": title})[kind] = f"{loss:+.3f} ({time:+.0%})"
+    return list(rows.values())
+
+
+def uses(results: Uses) -> Table:
     def spread(scores: list[float]) -> str:
         return f"{statistics.fmean(scores):.1f} ({', '.join(f'{score:.1f}' for score in scores)})"
 
-    rows = []
-    for name, title in (TITLES | {"published": f"`{PUBLISHED}`"}).items():
-        if results := {start: sentiment[name, start] for start in STARTS if (name, start) in sentiment}:
-            probe = results["pretrained"]["probe"]
-            rows.append(
-                {"Model": title, "Score": "SST-2 accuracy"}
-                | {start.title(): f"{spread(each['scores'])} at {each['rate']:g}" for start, each in results.items()}
-                | {"Frozen: random, pretrained": f"{probe['random']:.1f}, {probe['pretrained']:.1f}"}
-                | {"Tokens alone": f"{probe['bag of tokens']:.1f}"}
-            )
-    return [*rows, {"Model": "T5", "Score": "Multi30k BLEU"} | {s.title(): spread(translation[s]) for s in STARTS}]
+    rows = {name: {"Model": title} for name, title in TITLES.items()}
+    for name, scores in results.zero_shot.items():
+        text = scores["text"]
+        rows[name] |= {"Own loss": f"{text['loss']:.3f} (`{text['objective']}`)", "BLiMP": f"{scores['blimp']:.1f}"}
+    for (name, start), each in results.sentiment.items():
+        rows[name][f"SST-2, {start}"] = f"{spread(each['scores'])} at {each['rate']:g}"
+        if probe := each.get("probe"):
+            rows[name]["Frozen: random, pretrained"] = f"{probe['random']:.1f}, {probe['pretrained']:.1f}"
+    return [*rows.values(), {"Model": "T5"} | {f"BLEU, {s}": spread(results.translation[s]) for s in STARTS}]
 
 
-def domains(runs: dict[str, Run], reviews: float) -> Table:
-    texts = {"Held-out novels": runs["llama"]["bits_per_byte"], "SST-2's reviews": reviews}
-    return [{"Text": text, "The causal Llama's bits per byte": f"{bits:.2f}"} for text, bits in texts.items()]
-
-
-def plot(runs: dict[str, Run], out: Path) -> None:
+def plot(races: dict[str, Race], out: Path) -> None:
     """Against time, and against tokens, where only the recipe counts."""
     from matplotlib.figure import Figure
 
-    groups = [[family, f"{family}-same", f"{family}-trainer"] for family in BASELINES]
-    groups.append([name for name in RECIPES if name not in BASELINES])
-    figure = Figure(figsize=(4 * len(groups), 6), layout="constrained")
-    for (by_time, by_tokens), names in zip(figure.subplots(2, len(groups), sharey="col").T, groups, strict=True):
-        for name in names:
-            by_time.plot(runs[name]["seconds"], runs[name]["losses"], ".-", label=TITLES[name])
-            by_tokens.plot([tokens / 1e6 for tokens in runs[name]["tokens"]], runs[name]["losses"], ".-")
-        label = "held-out loss" if names[0] in BASELINES else "loss under its own objective"
-        by_time.set(xlabel="seconds on one core", ylabel=label, xlim=(0, None))
-        by_tokens.set(xlabel="millions of tokens", xlim=(0, None))
+    figure = Figure(figsize=(9, 6), layout="constrained")
+    columns = figure.subplots(2, len(races), sharey="col").T
+    for (by_time, by_tokens), (kind, race) in zip(columns, races.items(), strict=True):
+        theirs, ours = _trainer(race), mean_of(race.speedruns)
+        for label, run in {"the speedrun": ours, "the Trainer's recipe here": race.same, "the Trainer": theirs}.items():
+            by_time.plot(run["seconds"], run["losses"], ".-", label=label)
+            by_tokens.plot([tokens / 1e6 for tokens in run["tokens"]], run["losses"], ".-")
+        for axes in (by_time, by_tokens):
+            axes.axhline(theirs["losses"][-1], color="grey", linestyle=":")
+        limits = (min(ours["losses"][-1], theirs["losses"][-1]) - 0.1, theirs["losses"][0] + 0.1)
+        by_time.set(title=kind, xlabel="seconds", ylabel="held-out loss", xlim=(0, None), ylim=limits)
+        by_tokens.set(xlabel="millions of tokens", ylabel="held-out loss", xlim=(0, None))
         by_time.legend(frameon=False, fontsize="small")
     figure.savefig(out, dpi=90)
+
+
+def _trainer(race: Race) -> Run:
+    """The mean loss of its seeds, and the time of the one that ran beside ours."""
+    return mean_of(race.trainer) | {"seconds": race.trainer[-1]["seconds"]}
+
+
+def _ending(run: Run) -> str:
+    return f"{run['losses'][-1]:.3f} in {run['seconds'][-1]:.0f} s"
+
+
+def _last_losses(runs: list[Run]) -> str:
+    return ", ".join(f"{run['losses'][-1]:.3f}" for run in runs)

@@ -30,16 +30,17 @@ class _Clock(transformers.TrainerCallback):
         self.seconds.append(self.now() - self.started)
 
 
-def pretrain(shape: Path, books: Path, out: Path, scale: Scale, rate: float, save_every: int) -> list[float]:
+def pretrain(shape: Path, books: Path, out: Path, scale: Scale, rate: float, seed: int, save_every: int) -> list[float]:
     """Train a model like the export `shape` from random weights. Tokenizing comes first, and is not timed."""
     config, tokenizer, auto = _open(shape)
-    transformers.set_seed(0)
+    transformers.set_seed(seed)
     masked, clock, on_gpu = auto is transformers.AutoModelForMaskedLM, _Clock(scale.now), scale.device == "cuda"
     settings = transformers.TrainingArguments(
         out,
         max_steps=scale.steps,
         per_device_train_batch_size=scale.rows,
         learning_rate=rate,
+        seed=seed,
         warmup_steps=round(WARMUP * scale.steps),
         save_steps=save_every,
         save_only_model=True,
