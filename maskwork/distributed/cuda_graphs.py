@@ -44,6 +44,7 @@ class Capturer:
     """
 
     _living: ClassVar["WeakSet[Capturer]"] = WeakSet()
+    _stream: torch.cuda.Stream
 
     def __init__(self, device: torch.device) -> None:
         taken = [each._stream for each in self._living]
