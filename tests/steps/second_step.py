@@ -10,7 +10,8 @@ from tests.recipes import prepared
 
 SGD = (
     "optimizer.name=sgd optimizer.lr=0.1 optimizer.clip=1e6 optimizer.warmup=0 optimizer.schedule=constant "
-    "optimizer.weight_decay=0 model.dropout=0 train.steps=2 train.valid_every=2 phases=[] batch.micro_size=4"
+    "optimizer.weight_decay=0 model.dropout=0 train.steps=2 train.valid_every=2 phases=[] batch.micro_size=4 "
+    "optimizer.lr_scale.embedding=1 optimizer.lr_scale.vectors=1"
 ).split()
 
 
