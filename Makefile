@@ -13,7 +13,7 @@ demo: .venv/installed
 	@test -d $(DEMO)-export || $(BIN)/maskwork export $(DEMO) --out $(DEMO)-export
 	@echo
 	@echo "Try next, after 'source $(BIN)/activate':"
-	@echo "  maskwork data preview examples/demo.yaml          # what the objective makes of the text"
+	@echo "  maskwork data preview examples/demo.yaml --phase 2   # what the objective makes of the text"
 	@echo "  python examples/fill_blanks.py $(DEMO)-export 'An ___ is raised.'"
 	@echo "  maskwork train t5-tiny data.train=YOUR_TEXT out=runs/t5"
 	@echo
