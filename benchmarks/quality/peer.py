@@ -30,10 +30,6 @@ def run(study: Study, kind: str, rate: float, seed: int = 0) -> Run:
         steps = pretraining.saved_steps(scale.steps, study.sizes.points)
         shutil.rmtree(out := study.folder / name, ignore_errors=True)
         clock = trainer.pretrain(study.folder / shape, study.folder / "train.jsonl", out, scale, rate, seed, steps[0])
-        return {
-            "models": [f"{name}/checkpoint-{step}" for step in steps],
-            "seconds": [clock[step - 1] for step in steps],
-            "tokens": [step * scale.rows * scale.length for step in steps],
-        }
+        return pretraining.recorded(study, {step: f"{name}/checkpoint-{step}" for step in steps}, clock)
 
     return dict(study.kept(name, train))

@@ -1,7 +1,6 @@
 """Our runs, timed as the Trainer's are, and exported so that transformers can score them."""
 
 import shutil
-from pathlib import Path
 from typing import Any
 
 import maskwork
@@ -34,6 +33,16 @@ def saved_steps(steps: int, points: int) -> list[int]:
     return [*range(every, steps, every), steps]
 
 
+def recorded(study: Study, models: dict[int, str], clock: list[float]) -> Run:
+    """From the models by their step, and the seconds of training by the end of each step."""
+    scale = study.sizes.scale
+    return {
+        "models": list(models.values()),
+        "seconds": [clock[step - 1] for step in models],
+        "tokens": [step * scale.rows * scale.length for step in models],
+    }
+
+
 def _train(study: Study, name: str, recipe: Recipe, points: int, seed: int) -> Run:
     scale, out, clock = study.sizes.scale, study.folder / name, list[float]()
     steps = saved_steps(recipe["train"]["steps"], points)
@@ -54,11 +63,7 @@ def _train(study: Study, name: str, recipe: Recipe, points: int, seed: int) -> R
     maskwork.train(recipe, own, f"out={out}", on_step=on_step)
     if recipe.get("objective") == {"name": "causal_lm"}:  # An encoder does not export until it has been turned.
         steps = [step for step in steps if step > recipe["phases"][0]["after_step"]]
-    models = [Path(name, f"export-{step}") for step in steps]
-    for step, model in zip(steps, models, strict=True):
+    models = {step: f"{name}/export-{step}" for step in steps}
+    for step, model in models.items():
         maskwork.load(CheckpointDir(out).path(step)).export(study.folder / model)
-    return {
-        "models": list(map(str, models)),
-        "seconds": [clock[step] - clock[0] for step in steps],
-        "tokens": [step * scale.rows * scale.length for step in steps],
-    }
+    return recorded(study, models, [now - clock[0] for now in clock[1:]])

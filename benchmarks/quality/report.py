@@ -77,6 +77,7 @@ def uses(results: Uses) -> Table:
         rows[name][f"SST-2, {start}"] = f"{spread(each['scores'])} at {each['rate']:g}"
         if probe := each.get("probe"):
             rows[name]["Frozen: random, pretrained"] = f"{probe['random']:.1f}, {probe['pretrained']:.1f}"
+            rows[name]["Tokens alone"] = f"{probe['bag of tokens']:.1f}"
     return [*rows.values(), {"Model": "T5"} | {f"BLEU, {s}": spread(results.translation[s]) for s in STARTS}]
 
 
