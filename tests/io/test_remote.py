@@ -225,6 +225,7 @@ def store(tmp_path_factory, monkeypatch):
         monkeypatch.setenv(name, value)
     s3fs.S3FileSystem.clear_instance_cache()  # A client that fsspec has kept would go to an earlier test's server.
     made.client = s3fs.S3FileSystem(endpoint_url=made.endpoint, use_listings_cache=False, skip_instance_cache=True)
+    made.client.batch_size = 1  # SeaweedFS fails some requests that overlap, and unlike ours, this client gives up.
 
     def takes_files():
         with suppress(Exception):
