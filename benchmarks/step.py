@@ -99,6 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=FAMILIES)
     parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as model.experts=8")
     parser.add_argument("--no-memory", action="store_true")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; set OMP_NUM_THREADS=1 with it")
     parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)
@@ -110,13 +111,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         data = f"data.train={long_document(Path(scratch))}"
         for family in options.families:
-            preset, batch = f"{family}-mini", [] if family == "elmo" else ["batch.global_size=4"]
+            preset, settings = f"{family}-mini", ["batch.global_size=4"] * (family != "elmo") + options.set
             ours, theirs, flops, peak = in_new_process(
                 "cpu_times" if options.cpu_time else "times",
                 preset,
                 str(options.steps),
                 data,
-                *batch,
+                *settings,
                 f"out={scratch}/{family}",
             )
             row = {
@@ -133,7 +134,7 @@ def main() -> None:
                 (row[f"Peak MiB, {who}"],) = (
                     f"{peak:.0f}"
                     for peak in in_new_process(
-                        who, preset, "4", data, *batch, f"out={scratch}/{family}-{who}", plain_allocator=True
+                        who, preset, "4", data, *settings, f"out={scratch}/{family}-{who}", plain_allocator=True
                     )
                 )
             rows.append(row)

@@ -10,13 +10,8 @@ import argparse
 import json
 import subprocess
 import sys
-from pathlib import Path
 
-RECIPE = """\
-batch: {global_size: 8}
-train: {only: [embedding, output]}
-checkpoint: {keep: 1}
-"""
+RECIPE = ("batch.global_size=8", "train.only=[embedding, output]", "checkpoint.keep=1")
 
 
 def maskwork(*arguments):
@@ -41,11 +36,9 @@ def main():
     tokenizer, rows = f"{given.out}/tokenizer", f"data.seq_len={given.length}"
     print(maskwork("data", "extend-tokenizer", given.model, given.text, "--add", given.add, "--out", tokenizer))
 
-    (recipe := Path(given.out, "recipe.yaml")).write_text(RECIPE)
-
     def train(name, *settings):
         places = f"model.init_from={given.model}", f"data.train={given.text}", f"out={given.out}/{name}"
-        maskwork("train", str(recipe), *places, rows, *given.overrides, *settings)
+        maskwork("train", *RECIPE, *places, rows, *given.overrides, *settings)
         return f"{given.out}/{name}"
 
     steps = f"train.steps={given.steps}", f"phases=[{{after_step: {given.steps // 2}, train: {{only: null}}}}]"
@@ -57,8 +50,13 @@ def main():
         ),
         "new tokens, trained": train("new-tokens", f"data.tokenizer={tokenizer}", *steps),
     }
+
+    def score(model, *settings):
+        return json.loads(maskwork("evaluate", "lm", model, "--data", given.held_out, rows, *settings, "--json"))
+
     for name, model in models.items():
-        scores = json.loads(maskwork("evaluate", "lm", model, "--data", given.held_out, rows, "--json"))
+        if "bits_per_byte" not in (scores := score(model)):  # A masked model has no likelihood, but it has this bound.
+            scores = score(model, "objective.name=masked_diffusion")
         print(f"{name}: {scores['bits_per_byte']:.3f} bits per byte")
 
 

@@ -17,6 +17,7 @@ from maskwork.config import read_settings
 from maskwork.planning.layout import check_layouts
 from tests.corpus import documents
 from tests.journeys.support import language_model
+from tests.marks import exhaustive
 from tests.ranks import history, launch
 from tests.recipes import recipe_of
 
@@ -81,13 +82,19 @@ def test_words_are_tagged(export, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_comparison_of_vocabularies_scores_every_model_on_rows_of_one_length(tmp_path, cli):
-    model, text = language_model(tmp_path / "model", "Llama"), tmp_path / "text.txt"
+@pytest.mark.parametrize(
+    ("architecture", "objective"), [("Llama", "causal_lm"), exhaustive("Bert", "masked_diffusion")]
+)
+def test_the_comparison_of_vocabularies_scores_every_model_on_rows_of_one_length(
+    architecture, objective, tmp_path, cli
+):
+    model, text = language_model(tmp_path / "model", architecture), tmp_path / "text.txt"
     text.write_text("\n".join(documents()[:20]))
     (held_out := tmp_path / "held-out.txt").write_text(documents()[20])
     script = EXAMPLES / "new_vocabulary.py"
     options = ("--add", "20", "--steps", "2", "--length", "16", "train.valid_every=0", "monitoring.port=0")
     command = [sys.executable, script, model, text, held_out, tmp_path / "out", *options]
     printed = dict(re.findall(r"(.+): (\S+) bits per byte", subprocess.check_output(command, text=True)))
-    scores = json.loads(cli("evaluate", "lm", model, "--data", held_out, "data.seq_len=16", "--json").out)
+    settings = ("data.seq_len=16", f"objective.name={objective}")
+    scores = json.loads(cli("evaluate", "lm", model, "--data", held_out, *settings, "--json").out)
     assert len(printed) == 4 and printed["old tokens, untrained"] == f"{scores['bits_per_byte']:.3f}"

@@ -1,4 +1,4 @@
-"""Time and memory of `embed`, `predict`, `generate`, `evaluate` and `finetune`, over a plain transformers script's.
+"""Time and memory of using a model, by command and from Python, over those of a plain transformers script.
 
 Each side is a process of its own, timed from its start to its end, in fp32. DATA is laid out as docs/contributing.md
 says. On a busy machine, read the ratio of CPU time, with OMP_NUM_THREADS=1.
@@ -8,10 +8,12 @@ import argparse
 import compileall
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +26,7 @@ from benchmarks.inference.cases import CASES, Inputs
 from maskwork.io.hub import locate
 
 _SMALL, _QUICK_SHARE = 2, 4
+_PROGRAM = "import json, maskwork, numpy; lines = lambda path: open(path).read().splitlines(); print(json.dumps({}))"
 
 
 class Measured(NamedTuple):
@@ -49,25 +52,35 @@ def measure(command: list[object], folder: Path) -> Measured:
     return Measured(result, wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 + children)
 
 
-def compare(name: str, count: int, options: argparse.Namespace) -> dict[str, object]:
+def compare(name: str, count: int, options: argparse.Namespace) -> Iterator[dict[str, object]]:
     case = CASES[name]
     model = str(locate(case.model, weights=True))  # Neither side asks the hub.
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         sides = case.sides(model, Inputs(options.data, folder, count, options.seed))
-        ours = measure(["-m", "maskwork", *sides.ours, "--json"], folder)
         job = sides.theirs | {"model": model, "sorted": options.sorted}
         theirs = measure([Path(__file__).with_name("peer.py"), json.dumps(job)], folder)
-        agreement = sides.agreement(ours.result, theirs.result)
+        commands: dict[str, list[object]] = {"command": ["-m", "maskwork", *sides.ours.command, "--json"]}
+        if sides.ours.python:
+            commands["python"] = ["-c", _PROGRAM.format(sides.ours.python)]
+        for interface in filter(commands.__contains__, options.through):
+            shutil.rmtree(folder / "ours", ignore_errors=True)  # A run that is there would be resumed.
+            ours = measure(commands[interface], folder)
+            row = {"Case": name, "Through": interface, "Examples": count} | _beside(ours, theirs)
+            row["Results"] = sides.agreement(ours.result, theirs.result)
+            print(*row.values(), sep=" | ", file=sys.stderr, flush=True)
+            yield row
 
-    def beside(field: str, unit: float, digits: int) -> str:
-        a, b = getattr(ours, field), getattr(theirs, field)
-        return f"{a / b:.2f} ({a / unit:.{digits}f} / {b / unit:.{digits}f})"
 
-    row = {"Case": name, "Examples": count, "Wall s": beside("wall", 1, 1), "CPU s": beside("cpu", 1, 1)}
-    row |= {"Peak MiB": beside("memory", 2**20, 0), "Results": agreement}
-    print(*row.values(), sep=" | ", file=sys.stderr, flush=True)
-    return row
+def _beside(ours: Measured, theirs: Measured) -> dict[str, object]:
+    def ratio(a: float, b: float, digits: int) -> str:
+        return f"{a / b:.2f} ({a:.{digits}f} / {b:.{digits}f})"
+
+    return {
+        "Wall s": ratio(ours.wall, theirs.wall, 1),
+        "CPU s": ratio(ours.cpu, theirs.cpu, 1),
+        "Peak MiB": ratio(ours.memory / 2**20, theirs.memory / 2**20, 0),
+    }
 
 
 def main() -> None:
@@ -75,6 +88,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--sizes", nargs="+", choices=("small", "quick", "large"), default=("small", "large"))
+    parser.add_argument("--through", nargs="+", choices=("command", "python"), default=("command", "python"))
     parser.add_argument("--seed", type=int, default=0, help="Decides which examples are drawn.")
     parser.add_argument("--sorted", action="store_true", help="The peer batches inputs of like length.")
     options = parser.parse_args()
@@ -83,7 +97,8 @@ def main() -> None:
         name: {"small": _SMALL, "quick": case.large // _QUICK_SHARE, "large": case.large}
         for name, case in CASES.items()
     }
-    print_table([compare(name, counts[name][size], options) for name in options.cases for size in options.sizes])
+    jobs = [(name, counts[name][size]) for name in options.cases for size in options.sizes]
+    print_table([row for name, count in jobs for row in compare(name, count, options)])
 
 
 if __name__ == "__main__":

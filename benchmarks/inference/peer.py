@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from torch.nn.functional import cross_entropy, normalize
 
-ROWS = 32
+ROWS, PAIR = 32, ("query", "document")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -47,15 +48,42 @@ class Script:
             lambda batch: model(**self.encoded(batch, truncation=True)).logits.argmax(1).tolist(), texts
         )
 
+    def records(self, key="input"):
+        return list(map(json.loads, self.lines(key)))
+
+    def means(self, model, texts):
+        inputs = self.encoded(texts)
+        mask = inputs.attention_mask[:, :, None]
+        return (model(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1)
+
+    def vectors(self, model, texts):
+        return torch.stack(self.in_batches(lambda batch: self.means(model, batch), texts))
+
+    def recall(self, model, pairs):
+        queries, documents = (normalize(self.vectors(model, [pair[key] for pair in pairs])) for key in PAIR)
+        found = (queries @ documents.T).argmax(1).tolist()
+        return 100 * float(
+            np.mean([pairs[n]["document"] == pair["document"] for n, pair in zip(found, pairs, strict=True)])
+        )
+
+    def one_epoch(self, model, loss):
+        train = self.records()
+        steps, optimizer = math.ceil(len(train) / ROWS), torch.optim.AdamW(model.train().parameters(), 5e-5)
+        schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
+        random.Random(0).shuffle(train)
+        for start in range(0, len(train), ROWS):
+            loss(train[start : start + ROWS]).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+        model.eval().save_pretrained(self.job["out"])
+
     def embed(self):
-        model = self.load("AutoModel")
+        np.save(self.job["out"], self.vectors(self.load("AutoModel"), self.lines()).cpu())
 
-        def means(texts):
-            inputs = self.encoded(texts)
-            mask = inputs.attention_mask[:, :, None]
-            return ((model(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1)).cpu().numpy()
-
-        np.save(self.job["out"], np.stack(self.in_batches(means, self.lines())))
+    def retrieve(self):
+        return self.recall(self.load("AutoModel"), self.records())
 
     def predict(self):
         model = self.load("AutoModelForSequenceClassification")
@@ -68,6 +96,9 @@ class Script:
             self.tokenizer.pad_token, self.tokenizer.padding_side = self.tokenizer.eos_token, "left"
 
         def write(texts):
+            if self.job["chat"]:
+                chats = [[{"role": "user", "content": text}] for text in texts]
+                texts = self.tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
             inputs = self.encoded(texts)
             ids = model.generate(
                 **inputs, num_beams=self.job["beams"], max_new_tokens=self.job["new_tokens"], do_sample=False
@@ -98,7 +129,7 @@ class Script:
                 best[owner] = max(best[owner], (float(table[start, end]), text))
             return [text for _, text in best]
 
-        return self.in_batches(spans, list(map(json.loads, self.lines())), lambda record: len(record["context"]))
+        return self.in_batches(spans, self.records(), lambda record: len(record["context"]))
 
     def likelihood(self):
         model, length = self.load("AutoModelForCausalLM"), self.job["seq_len"]
@@ -110,30 +141,40 @@ class Script:
             for start in range(0, len(ids) - 1, length):
                 row = ids[start : start + length + 1].to(DEVICE)
                 logits = model(row[None, :-1]).logits[0]
-                total += float(torch.nn.functional.cross_entropy(logits, row[1:], reduction="sum"))
+                total += float(cross_entropy(logits, row[1:], reduction="sum"))
         return total / (len(ids) - 1)
 
     def finetune(self):
-        train, valid = (list(map(json.loads, self.lines(key))) for key in ("input", "valid"))
         torch.manual_seed(0)
-        model, steps = (
-            self.load("AutoModelForSequenceClassification", num_labels=2).train(),
-            math.ceil(len(train) / ROWS),
-        )
-        optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
-        schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
-        random.Random(0).shuffle(train)
-        for start in range(0, len(train), ROWS):
-            batch = train[start : start + ROWS]
+        model, valid = self.load("AutoModelForSequenceClassification", num_labels=2), self.records("valid")
+
+        def loss(batch):
             labels = torch.tensor([int(each["label"]) for each in batch], device=DEVICE)
-            model(**self.encoded([each["text"] for each in batch], truncation=True), labels=labels).loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
-        said = self.classes(model.eval(), [each["text"] for each in valid])
-        model.save_pretrained(self.job["out"])
+            return model(**self.encoded([each["text"] for each in batch], truncation=True), labels=labels).loss
+
+        self.one_epoch(model, loss)
+        said = self.classes(model, [each["text"] for each in valid])
         return 100 * float(np.mean([label == int(each["label"]) for label, each in zip(said, valid, strict=True)]))
+
+    def finetune_embedder(self):
+        torch.manual_seed(0)
+        model = self.load("AutoModel")
+
+        def loss(batch):
+            queries, documents = (normalize(self.means(model, [pair[key] for pair in batch])) for key in PAIR)
+            return cross_entropy(20 * queries @ documents.T, torch.arange(len(batch), device=DEVICE))
+
+        self.one_epoch(model, loss)
+        return self.recall(model, self.records("valid"))
+
+    def extend_tokenizer(self):
+        """The usual advice: train a second tokenizer, and add the words that the first lacks."""
+        learned = self.tokenizer.train_new_from_iterator(self.lines(), 2 * self.job["add"] + 300).get_vocab()
+        known = self.tokenizer.get_vocab()
+        new = [token for token in sorted(learned, key=learned.get) if token not in known]
+        texts = [self.tokenizer.convert_tokens_to_string([token]) for token in new[: self.job["add"]]]
+        self.tokenizer.add_tokens(texts)
+        self.tokenizer.save_pretrained(self.job["out"])
 
 
 if __name__ == "__main__":

@@ -79,10 +79,17 @@ class SourceConfig(Section):
     @model_validator(mode="after")
     def _check_supervised(self) -> "SourceConfig":
         if (self.input is None) != (self.target is None) or ((self.prefix or self.negatives) and self.input is None):
-            raise ValueError("A supervised source needs both 'input' and 'target'.")
+            raise ValueError("A supervised source needs both 'input' and 'target', which name fields of its one file.")
         if self.input and self.objective:
             raise ValueError("A supervised source takes no 'objective': it predicts its 'target'.")
         return self
+
+
+def is_one_source(value: object) -> bool:
+    """As against sources by name."""
+    return (
+        isinstance(value, dict) and isinstance(value.get("path"), str) and set(value) <= set(SourceConfig.model_fields)
+    )
 
 
 class StorageConfig(Section):
@@ -100,7 +107,8 @@ class DataConfig(Section):
     train: Annotated[tuple[SourceConfig, ...], Key.READS | Key.PHASE]
     """A prepared folder or URL, raw text, or a weighted list of them."""
     valid: Annotated[dict[Name, SourceConfig], Key.FREE] = Field(default_factory=dict)
-    """Text to validate on: a path, or paths by name. By default, the text that is held out of `train`."""
+    """Text to validate on: sources as in `train`, or by name, as in `{news: PATH}`. By default, the text that is held
+    out of `train`."""
     pairs: Annotated[str | None, Key.READS | Key.FREE] = None
     """Minimal pairs, such as BLiMP's, to score at each validation. See [evaluation](evaluation.md#minimal-pairs)."""
     seq_len: Annotated[PositiveInt, Key.PHASE] = 512
@@ -133,13 +141,14 @@ class DataConfig(Section):
     @field_validator("valid", mode="before")
     @classmethod
     def _paths_as_sets(cls, value: object) -> object:
-        paths = [value] if isinstance(value, str) else value or []
-        if isinstance(paths, list | tuple) and all(isinstance(path, str) for path in paths):
-            value = {PurePosixPath(urlsplit(path).path).name or path: path for path in paths}
+        entries = [value] if isinstance(value, str) or is_one_source(value) else value or []
+        if isinstance(entries, list | tuple) and all(isinstance(each, str) or is_one_source(each) for each in entries):
+            paths = [each if isinstance(each, str) else each["path"] for each in entries]
+            value = dict(zip((PurePosixPath(urlsplit(path).path).name or path for path in paths), entries, strict=True))
             if len(value) < len(paths):
                 raise ValueError("Two sets have the same file name. Name them, as in {news: PATH, code: PATH}.")
         if not isinstance(value, dict):
-            raise ValueError("Give one path, or paths by name, as in {news: PATH, code: PATH}.")
+            raise ValueError("Give one source, a list of them, or sources by name, as in {news: PATH, code: PATH}.")
         if any(isinstance(entry, dict) and entry.get("weight") for entry in value.values()):
             raise ValueError("A set to validate on takes no 'weight'.")
         return {name: {"path": entry} if isinstance(entry, str) else entry for name, entry in value.items()}

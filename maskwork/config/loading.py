@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from maskwork.config.data import is_one_source
 from maskwork.config.model import ORIGIN_KEYS
 from maskwork.config.phases import merged_objective
 from maskwork.config.run import Settings, properties_of
@@ -302,6 +303,9 @@ def _is_path(key: str) -> bool:
 
 def _expand_paths(value: Any, key: str = "") -> Any:
     """The settings with `~` and variables replaced in their paths, and with no secrets in their URLs."""
+    if key == "data.valid" and (isinstance(value, list | tuple) or is_one_source(value)):
+        sets = [value] if isinstance(value, dict) else value
+        return [_expand_paths(each, f"{key}.{n}" if isinstance(each, dict) else key) for n, each in enumerate(sets)]
     if isinstance(value, dict):
         return {name: _expand_paths(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     properties = properties_of(usual_key(key))

@@ -42,8 +42,9 @@ def load_runner(
     """The saved model on one device, frozen. `head` replaces its own, and `options` go to `Runner.of`."""
     model = build_model(saved.config.changed(head=head or saved.config.head))
     if missing := [name for name in model.params.specs if name not in saved.specs]:
+        command = "train model.init_from=MODEL" if model.config.head == "lm" else "finetune"
         raise UserError(
-            f"{saved.name} has no {', '.join(missing[:3])}: it is not trained for this. Use `maskwork finetune` first."
+            f"{saved.name} has no {', '.join(missing[:3])}: it is not trained for this. Use `maskwork {command}` first."
         )
     problem = saved.hf_options.get("problem_type")
     usual = "regression" if model.config.regresses else "single_label_classification"

@@ -12,7 +12,9 @@ import typer
 from maskwork.io.log import StderrHandler, printable
 from maskwork.launcher.arguments import input_path
 
-ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file or a preset's name.")]
+ConfigArgument = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML file, a preset's name, or the first KEY=VALUE.")
+]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides of dotted keys.")]
 ModelArgument = Annotated[
     str,

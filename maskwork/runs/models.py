@@ -22,7 +22,7 @@ from maskwork.data_pipeline.tokenizer.model_tokenizer import TOKENIZER
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.downloads import cached_folder
-from maskwork.io.files import read_json
+from maskwork.io.files import LOCK, read_json
 from maskwork.io.hub import LEGAL_FILES, locate
 from maskwork.io.object_store import ObjectStore
 from maskwork.io.storage import StorageError, version_of
@@ -30,7 +30,7 @@ from maskwork.models import build_model, resolve_model
 from maskwork.models.forward_context import MAIN
 from maskwork.planning.recipe import is_causal_at
 from maskwork.runs.directory import CheckpointDir, open_checkpoint, verified
-from maskwork.runs.layout import CHECKPOINTS, MANIFEST, SOURCE_FILES, split_checkpoint_url
+from maskwork.runs.layout import CHECKPOINTS, DATA, MANIFEST, SOURCE_FILES, split_checkpoint_url
 from maskwork.runs.remote import FetchedCheckpoint
 from maskwork.runs.run import READING, Run, fetch
 
@@ -168,6 +168,8 @@ def _find(name: str, collective: Collective) -> Checkpoint | Path:
         path = path / Path(latest).name
     if Run(path).exists():
         return Run(path).checkpoint(collective=collective)
+    if (path / LOCK).is_file() and (path / DATA).is_dir():
+        raise UserError(f"{path} is a run that has not started to train, so it has no checkpoint yet.")
     if not (path / MANIFEST).is_file():
         return path
     if (path / TOKENIZER).is_file() and not any(path.glob("rank-*.safetensors")):

@@ -3,6 +3,8 @@
 Nothing here imports torch, so a mistake is named at once.
 """
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,8 +27,14 @@ from maskwork.runs.upgrade import upgraded_file
 
 
 def read_command(source: str | Path | Mapping[str, Any], overrides: Sequence[Override], trains: bool = True) -> Command:
-    """From a preset, a mapping or a file, which may be the config.yaml of a run of any release."""
+    """From a preset, a mapping or a file, which may be the config.yaml of a run of any release.
+
+    In its place may stand the first KEY=VALUE, for a command that gives all its settings so.
+    """
     forget_secrets()
+    # Path.is_file would raise on a setting that is too long for a file's name.
+    if isinstance(source, str) and re.match(r"[a-z_.]+=", source) and not os.path.isfile(source):  # noqa: PTH113
+        source, overrides = {}, [source, *overrides]
     command = load_command(source, overrides, upgraded_file)
     if trains and not isinstance(source, Mapping) and "out" not in command.arguments:
         check_out(Path(expand_path(source)), command.values.get("out"))

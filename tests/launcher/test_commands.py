@@ -45,6 +45,14 @@ def test_preview_shows_examples_and_writes_nothing(family, corpus, cli, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+def test_settings_alone_are_a_recipe(corpus, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lr=1.yaml").write_text("model: {family: gpt}")
+    for command in (["data", "preview"], ["plan", "--devices", 8, "--memory", "80GiB"]):
+        alone, with_file = (cli(*command, first, f"data.train={corpus}") for first in ("model.family=gpt", "lr=1.yaml"))
+        assert alone.status == 0 and alone.out == with_file.out.replace("lr=1.yaml", "model.family=gpt")
+
+
 def test_preview_shows_any_phase(corpus, cli, tmp_path):
     (tmp_path / "later.txt").write_text("""It's "so".\n""" * 500)
     later = f"{{after_step: 2, data: {{train: {tmp_path}/later.txt}}, objective: {{name: fill_in_the_middle}}}}"

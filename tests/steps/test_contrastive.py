@@ -221,6 +221,19 @@ def test_both_passes_are_replayed_as_cuda_graphs(ranks, micro_size, sources, tmp
     assert last["launches"]["graph"] >= ranks and len(last["products"]) <= 3 * (ranks - 1)  # Those of the loss.
 
 
+def test_pairs_to_validate_on_are_named_as_those_to_train_on_are(tmp_path, cli):
+    train, valid = (written(tmp_path / f"{name}.jsonl", pairs(40)[at : at + 20]) for name, at in (("a", 0), ("b", 20)))
+    fields, losses = source(valid, negatives=None), []
+    command = contrastive("bert", [source(train)], tmp_path / "run", "train.steps=1", "batch.global_size=4")
+    refused = cli(*command, f"data.valid={valid}")
+    assert refused.status == 2 and "Name the fields" in refused.err
+    assert "has no checkpoint yet" in cli("evaluate", "retrieval", tmp_path / "run", "--data", valid).err
+    for number, sets in enumerate((fields, [fields], {"b": fields})):
+        assert cli(*command, f"data.valid={json.dumps(sets)}", f"out={tmp_path}/{number}").status == 0
+        losses.append(history(tmp_path / str(number))[-1]["valid_loss"])
+    assert len(set(losses)) == 1
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

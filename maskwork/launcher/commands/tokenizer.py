@@ -10,8 +10,6 @@ from maskwork.launcher.arguments import count_option, input_path, local_path
 from maskwork.launcher.console import EncodingOption, JsonOption, print_result
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
     from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 
 _HELD_OUT_EVERY = 20
@@ -53,13 +51,17 @@ def extend_tokenizer(
     with needing_room(out):
         new.publish(out)
 
-    before, after = (_density(each.backend, measured or texts) for each in (old, new))
+    before, after = (_density(each, measured or texts) for each in (old, new))
     added = new.vocabulary.size - old.vocabulary.size
     result = {"out": str(out), "added": added, "size": new.vocabulary.size, "held_out": bool(measured)}
-    result |= {f"tokens_per_{unit}": {"before": before[unit], "after": after[unit]} for unit in before}
+    result |= {key: {"before": before[key], "after": after[key]} for key in before}
     lines = [
         f"Added {added:,} tokens, which makes {new.vocabulary.size:,}, in {out}.",
-        *(f"Tokens per {unit}: {before[unit]:.2f} before, {after[unit]:.2f} after." for unit in before),
+        *(
+            f"{key.replace('_', ' ').capitalize()}: {before[key]:.2f} before, {after[key]:.2f} after."
+            for key in before
+            if before[key]
+        ),
         "That is on text that was held out." if measured else "That is on the text that it learned from.",
     ]
     print_result(result, "\n".join(lines), as_json)
@@ -79,9 +81,17 @@ def _tokenizer_of(name: str) -> "ModelTokenizer":
     return ModelTokenizer.named(name)
 
 
-def _density(tokenizer: "Tokenizer", texts: list[str]) -> dict[str, float]:
+def _density(tokenizer: "ModelTokenizer", texts: list[str]) -> dict[str, float]:
+    """Few tokens are no merit if they are unknown ones."""
+    import numpy as np
+
     from maskwork.data_pipeline.tokenizer.encoding import encode
 
-    tokens = sum(map(len, encode(tokenizer, texts)))
+    ids = np.concatenate(encode(tokenizer.backend, texts))
     words = sum(len(_WORD.findall(text)) for text in texts)
-    return {"word": tokens / max(1, words), "character": tokens / sum(map(len, texts))}
+    unknown = int((ids == tokenizer.vocabulary.named.get("unk", -1)).sum())
+    return {
+        "tokens_per_word": len(ids) / max(1, words),
+        "tokens_per_character": len(ids) / sum(map(len, texts)),
+        "percent_unknown": 100 * unknown / max(1, len(ids)),
+    }

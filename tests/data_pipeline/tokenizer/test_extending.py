@@ -67,6 +67,7 @@ def test_the_command_writes_what_transformers_opens(architecture, cli, tmp_path)
     assert dict(new("the ship", "sails north")) == dict(old("the ship", "sails north"))
     held_out = foreign()[19::20]
     for when, tokenizer in (("before", old), ("after", new)):
-        tokens = sum(len(tokenizer.encode(each, add_special_tokens=False)) for each in held_out)
-        assert json.loads(ended.out)["tokens_per_character"][when] == tokens / sum(map(len, held_out))
+        ids = [index for each in held_out for index in tokenizer.encode(each, add_special_tokens=False)]
+        assert json.loads(ended.out)["tokens_per_character"][when] == len(ids) / sum(map(len, held_out))
+        assert json.loads(ended.out)["percent_unknown"][when] == 100 * ids.count(tokenizer.unk_token_id) / len(ids)
     assert cli("data", "extend-tokenizer", model, text, "--add", 1, "--out", tmp_path / "extended").status == 2
