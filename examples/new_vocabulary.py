@@ -57,7 +57,8 @@ def main():
     for name, model in models.items():
         if "bits_per_byte" not in (scores := score(model)):  # A masked model has no likelihood, but it has this bound.
             scores = score(model, "objective.name=masked_diffusion")
-        print(f"{name}: {scores['bits_per_byte']:.3f} bits per byte")
+        bits = scores.get("bits_per_byte")
+        print(f"{name}: {bits:.3f} bits per byte" if bits else f"{name}: its tokenizer cannot spell the text")
 
 
 if __name__ == "__main__":

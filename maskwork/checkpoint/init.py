@@ -111,6 +111,8 @@ class PretrainedWeights:
                 of_all += band.double().sum(0) if needs_all else 0
         sums /= sizes.clamp(min=1)[:, None]
         sums[sizes == 0] = (of_all / count).float()  # That makes such a token unlikely.
+        if alike := [row for row, index in enumerate(ids) if index in self.tokens.unspelled]:
+            sums[alike] += self.initial.read(stored.name, box)[alike]
         return sums
 
 

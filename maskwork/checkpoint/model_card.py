@@ -16,6 +16,8 @@ from maskwork.models import get_model_spec
 
 _PLACES = ("path", "train", "init_from", "branch_from", "tokenizer")
 """The keys whose values say where something is."""
+_OF_ONE_OPTIMIZER = {"muon": "muon_", "adagrad": "initial_accumulator"}
+"""What its own keys start with."""
 _ROWS_OF_LOSSES = 5
 
 
@@ -89,7 +91,9 @@ def _recipe(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for source in settings["data"]["train"]:
         yield "Data", _listed(source)
     yield "Batch", f"{settings['batch']['global_size']} rows of up to {settings['data']['seq_len']} tokens"
-    yield "Optimizer", _listed(settings["optimizer"])
+    optimizer = settings["optimizer"]
+    of_others = tuple(start for name, start in _OF_ONE_OPTIMIZER.items() if name != optimizer["name"])
+    yield "Optimizer", _listed({key: value for key, value in optimizer.items() if not key.startswith(of_others)})
     yield "Training", ", ".join((chosen("train", "steps", "precision", "spike_factor"), chosen("model", "dropout")))
 
 

@@ -197,7 +197,9 @@ def _overridden(values: dict[str, Any], overrides: Iterable[Override]) -> dict[s
             raise UserError("'extends' is a key of a file. On the command line, name that preset or file as CONFIG.")
         if _is_path(key) and not text.strip():
             raise UserError(f"{key}: The path is empty. To leave the key unset, write {key}=null.")
-        structured = text.startswith(("[", "{path")) or (key.startswith("data.valid") and re.match(r"\{[^{}]+: ", text))
+        structured = text.startswith(("[", "{path")) or (
+            key.startswith("data.valid") and re.match(r"\{([^{}]+: |\}$)", text)
+        )
         literal = is_text(key) and text not in ("", "null") and not structured
         _parent(values, key)[key.rpartition(".")[2]] = text if literal else parse_yaml(text, redact_url(override), key)
     if isinstance(phases := values.get("phases"), list | tuple):

@@ -19,6 +19,7 @@ from maskwork.config.phases import in_force, phases_of
 from maskwork.config.urls import is_url
 from maskwork.data_pipeline.tokenizer.loading import has_tokenizer
 from maskwork.data_pipeline.tokenizer.model_tokenizer import TOKENIZER
+from maskwork.data_pipeline.tokenizer.published import DESCRIBING
 from maskwork.distributed.collective import Collective
 from maskwork.errors import UserError
 from maskwork.io.downloads import cached_folder
@@ -38,8 +39,6 @@ logger = logging.getLogger(__name__)
 
 HARDENING = "hardening.json"
 """In the folder of `maskwork harden`, which holds a run for each round. It names the latest."""
-_SMALL_FILES = (".json", ".txt", ".model", ".jinja")
-"""What configurations and tokenizers end in."""
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".hdf5")
 
 
@@ -214,7 +213,7 @@ def _list(url: str) -> _Listing:
     if MANIFEST in files and not any(file.startswith("rank-") for file in files):
         raise UserError(f"{name} is a prepared corpus, not a model.")
     legal = tuple(pattern.rstrip("*") for pattern in LEGAL_FILES)
-    wanted = [file for file in files if file.endswith(_SMALL_FILES) or file.upper().startswith(legal)]
+    wanted = [file for file in files if file.endswith(DESCRIBING) or file.upper().startswith(legal)]
     if weights:
         wanted.append(weights)
     elif MANIFEST not in files:

@@ -38,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 _LANES, _TOKENS_AT_ONCE = 32, 16384
 _DRAWS_FOR_A_BOUND = 8
+_MOST_UNKNOWN = 0.01
+"""An unknown token is easy to predict, and hides its text. With a larger share of them, bits per byte mean nothing."""
 
 
 class BitsPerByte:
@@ -45,12 +47,18 @@ class BitsPerByte:
 
     def __init__(self, objective: Objective, vocabulary: Vocabulary) -> None:
         self.objective, self.bytes = objective, 0
+        self.tokens = self.unknown_tokens = 0
+        # GPT-2 gives that role to its end token, which hides no text.
+        self.unknown = unknown if (unknown := vocabulary.named.get("unk")) != vocabulary.named.get("eos") else None
         self.sizes = np.array([len(text) for text in vocabulary.spellings])
 
     def counting(self, batches: Iterable[LocalBatch]) -> Iterator[LocalBatch]:
         for batch in batches:
             scored = (example for example in batch.examples if (example.labels >= 0).any())
-            self.bytes += sum(int(self.sizes[self.objective.scored_text(example)].sum()) for example in scored)
+            for ids in map(self.objective.scored_text, scored):
+                self.bytes += int(self.sizes[ids].sum())
+                self.tokens += len(ids)
+                self.unknown_tokens += int((ids == self.unknown).sum())
             yield batch
 
     def of(self, losses: SummedLosses, size: int | None) -> float:
@@ -131,6 +139,9 @@ def evaluate_lm(
     size = (corpus.manifest.text_bytes or 0) * draws if is_raw and not limit else None
     if math.isnan(losses.loss):
         runner.refuse_nan()
+    if (share := bits.unknown_tokens / max(1, bits.tokens)) > _MOST_UNKNOWN:
+        logger.warning(f"There are no bits per byte, since {share:.1%} of the text's tokens are unknown ones.")
+        likelihood = None
     return {
         "objective": config.objective.name,
         "objective_settings": config.objective.model_extra or {},

@@ -21,6 +21,7 @@ from maskwork.model_parallel.param_spec import Box
 from maskwork.models import build_model
 from maskwork.models.forward_context import MAIN, TEACHER
 from maskwork.planning.facts import StoredRun
+from maskwork.planning.freezing import frozen_tensors
 from maskwork.planning.run_plan import RunPlan
 from maskwork.runs.models import open_model, open_on_all
 from maskwork.steps import Step
@@ -80,12 +81,18 @@ def first_weights(plan: RunPlan, inputs: TrainingInputs, step: Step) -> Weights:
     config, specs = plan.config, plan.model.params.specs
     seeded = InitialWeights(specs, config.seed)
 
-    def fitted(saved: SavedModel, model: ModelConfig, tokens: TokenSources = inputs.token_sources) -> Weights:
+    def fitted(saved: SavedModel, model: ModelConfig, tokens: TokenSources = inputs.token_sources) -> PretrainedWeights:
         return PretrainedWeights(saved, model, build_model(model).params.specs, config.seed, tokens)
 
     sources: dict[str, Weights] = dict.fromkeys(step.networks, seeded)
     if inputs.initial_model:
-        sources[MAIN] = fitted(inputs.initial_model, config.model)
+        sources[MAIN] = pretrained = fitted(inputs.initial_model, config.model)
+        if stuck := sorted(frozen_tensors(plan.model, config.train.only).intersection(pretrained.random)):
+            logger.warning(
+                "train.only freezes %s while they are still random, so the rest learns to suit random weights. "
+                "Leave train.only out, or start from a model that has them.",
+                ", ".join(stuck),
+            )
     elif config.model.word_vectors and inputs.tokenizer:
         sources[MAIN] = WordVectorWeights(config.model.word_vectors, inputs.tokenizer, specs, config.seed)
     for name, origin in step.origins().items():

@@ -82,6 +82,27 @@ def test_a_smaller_tokenizer_of_another_kind_replaces_a_berts_and_the_run_resume
     assert torch.equal(weights_of(tmp_path / "again")["embedding.tokens"], new.get_input_embeddings().weight)
 
 
+def test_tokens_that_the_old_tokenizer_cannot_spell_start_apart(text, cli, tmp_path):
+    theirs = transformers.BertTokenizer(vocab=trained("wordpiece").get_vocab())
+    model, extended = publish(tmp_path / "model", "Bert", "Model", theirs), tmp_path / "extended"
+    (chinese := tmp_path / "chinese.txt").write_text("滚滚长江东逝水 the end\n" * 99)
+    assert cli("data", "extend-tokenizer", model, chinese, "--add", 6, "--out", extended).status == 0
+    started = continued(model, text, tmp_path / "run", f"data.tokenizer={extended}", "train.only=[embedding]").ok()
+    assert "cannot spell 6 of" in started.err and "train.only freezes head." in started.err
+    old, new = (weights_of(each)["embedding.tokens"] for each in (model, tmp_path / "run"))
+    assert torch.equal(new[:-6], old) and torch.pdist(new[-6:]).min() > 0.01
+    torch.testing.assert_close(new[-6:].mean(0), old[theirs.unk_token_id], atol=0.1, rtol=0)
+
+    # Its bits per byte would be those of a few unknown tokens, and not of the text.
+    masked = language_model(tmp_path / "masked", "Bert", tokenizer=theirs)
+    for name, has_a_figure in ((masked, False), (tmp_path / "run", True)):
+        scored = cli("evaluate", "lm", name, "--data", chinese, "objective.name=masked_diffusion", "--json")
+        assert scored.status == 0 and ("bits_per_byte" in scored.out) == has_a_figure
+
+    planned = cli("plan", f"model.init_from={model}", f"data.tokenizer={extended}", "--devices", 1, "--memory", "8GB")
+    assert f"{planned.out.partition(' ')[0]} parameters" in started.err
+
+
 def test_tokens_that_were_saved_into_the_models_folder_get_rows(text, tmp_path):
     model, tokenizer = language_model(tmp_path / "model", "GPT2"), make_tokenizer("GPT2")
     old, pieces = weights_of(model)["embedding.tokens"], tokenizer.encode("général")

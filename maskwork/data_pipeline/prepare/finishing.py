@@ -212,7 +212,10 @@ class Finisher:
         if added.empty_documents:
             logger.warning("Left out %d documents without text.", added.empty_documents)
         if added.unknown_tokens:
-            logger.warning("The tokenizer cannot spell some of the text: %d unknown tokens.", added.unknown_tokens)
+            logger.warning(
+                f"The tokenizer cannot spell some of the text: {added.unknown_tokens:,} unknown tokens, of "
+                f"{added.tokens:,}. `maskwork data extend-tokenizer` learns the tokens that it lacks."
+            )
         if tally.spelled and self.job.keeps_special:
             logger.info(f"Kept these special tokens of the text: {_listed(tally.spelled)}.")
         elif tally.spelled:

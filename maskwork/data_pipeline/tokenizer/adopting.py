@@ -29,6 +29,8 @@ class TokenSources:
     """By new id. No pieces stand for all the old rows. An id that is left out keeps its row, if it has one."""
     keeps_ids: bool = True
     """Whether every old token has its old id."""
+    unspelled: frozenset[int] = frozenset()
+    """The new ids that the old tokenizer has only its unknown token for. Noise sets their rows apart."""
 
 
 def adopted(own: ModelTokenizer, given: ModelTokenizer) -> ModelTokenizer:
@@ -166,7 +168,11 @@ def token_sources(old: ModelTokenizer, new: ModelTokenizer) -> TokenSources:
             pieces[index] = (by_spelling[spelling],) if spelling in by_spelling else cut(spelling)
     if count := sum(len(each) > 1 for each in pieces.values()):
         logger.info(f"Of {after.size:,} tokens, {count:,} start as the mean of the old ones that spell them.")
-    return TokenSources(pieces, is_extension)
+    unknown = {before.named.get("unk")}
+    unspelled = frozenset(index for index in pieces.keys() - after.special if set(pieces[index]) <= unknown)
+    if unspelled:
+        logger.info(f"The old tokenizer cannot spell {len(unspelled):,} of the new tokens. They start with noise.")
+    return TokenSources(pieces, is_extension, unspelled)
 
 
 def _cutter(tokenizer: Tokenizer) -> Callable[[bytes], tuple[int, ...]]:

@@ -2,7 +2,9 @@
 
 import json
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,14 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from maskwork.data_pipeline.tokenizer.roles import ROLES, declare_roles
 from maskwork.errors import UserError
 from maskwork.io.files import read_json
+from maskwork.io.memo import remembered
 
 logger = logging.getLogger(__name__)
 
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
 """Beside any of these, tokenizer.json alone does not say what the ids are."""
+DESCRIBING = (".json", ".txt", ".model", ".jinja")
+"""What the files of configurations and tokenizers end in."""
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "sep_token_id", "decoder_start_token_id")
 GENERATION_DEFAULTS: dict[str, Any] = {
     "max_length": 20,
@@ -75,33 +80,66 @@ class Conventions(BaseModel):
 
 
 def load_published(folder: Path) -> tuple[Tokenizer, Conventions]:
-    """The tokenizer in a folder, with its roles declared. No code of the folder's is run."""
+    """The tokenizer in a folder, with its roles declared. No code of the folder's is run.
+
+    Importing transformers takes as long as the rest of a short command, so what it makes of these files is kept.
+    """
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+
+    def described() -> str:
+        tokenizer, conventions = _converted(folder, config)
+        return f"{json.dumps(conventions.model_dump())}\n{tokenizer.to_str()}"
+
     try:
-        loaded = _load_with_transformers(folder, config)
-        if not hasattr(loaded, "backend_tokenizer"):
-            raise ValueError(f"{type(loaded).__name__} has no form that the tokenizers library runs.")
-        tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        declare_roles(tokenizer, _roles(loaded, config))
-        if any(
-            tokenizer.encode(text).ids != loaded.encode(text, add_special_tokens=False, verbose=False)
-            for text in PROBES
-        ):
-            raise ValueError(f"{type(loaded).__name__} gives other ids than its tokenizer.json describes.")
-        settings = {key: value for key in _ATTRIBUTES if (value := getattr(loaded, key)) is not None}
-        settings |= loaded.special_tokens_map | {"extra_special_tokens": list(map(str, loaded.extra_special_tokens))}
-        return tokenizer, Conventions(
-            template=(_template(loaded, 1), _template(loaded, 2)),
-            tokenizer_config=settings,
-            token_ids={key: config[key] for key in TOKEN_IDS if key in config},
-            generation_config=_generation_config(folder, config),
-            longest_row=config.get("max_position_embeddings"),
-            trimming=_trimming(loaded.backend_tokenizer),
-        )
+        if _is_cased_vocabulary(folder) and config.get("model_type") not in _TYPES_WITHOUT_A_CLASS:
+            logger.warning(
+                "The vocabulary of %s has capitals, but text is lower-cased, as in transformers. To keep its case, "
+                'add a tokenizer_config.json that holds {"do_lower_case": false}.',
+                folder,
+            )
+        conventions, _, tokenizer = remembered("tokenizers", _inputs(folder), described).partition("\n")
+        return Tokenizer.from_str(tokenizer), Conventions.model_validate(json.loads(conventions))
     except Exception as error:  # each tokenizer class has its own kinds
         raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from error
+
+
+def _inputs(folder: Path) -> Iterator[bytes]:
+    """All that `_converted` depends on: the libraries, our own code, and the folder's files but for its weights."""
+    yield from (version(library).encode() for library in ("transformers", "tokenizers"))
+    yield from (Path(__file__).with_name(code).read_bytes() for code in ("published.py", "roles.py"))
+    for file in sorted((*folder.iterdir(), *folder.glob("additional_chat_templates/*"))):
+        if file.suffix in DESCRIBING and file.is_file():
+            yield from (os.fsencode(file.relative_to(folder)), file.read_bytes())
+
+
+def _is_cased_vocabulary(folder: Path) -> bool:
+    """Whether it has a vocab.txt with capitals, and no settings to say what to do with them."""
+    is_bare = (folder / "vocab.txt").is_file() and not (folder / "tokenizer_config.json").is_file()
+    return is_bare and b"A" in (folder / "vocab.txt").read_bytes().splitlines()
+
+
+def _converted(folder: Path, config: Mapping[str, Any]) -> tuple[Tokenizer, Conventions]:
+    loaded = _load_with_transformers(folder, config)
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise ValueError(f"{type(loaded).__name__} has no form that the tokenizers library runs.")
+    tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    declare_roles(tokenizer, _roles(loaded, config))
+    if any(
+        tokenizer.encode(text).ids != loaded.encode(text, add_special_tokens=False, verbose=False) for text in PROBES
+    ):
+        raise ValueError(f"{type(loaded).__name__} gives other ids than its tokenizer.json describes.")
+    settings = {key: value for key in _ATTRIBUTES if (value := getattr(loaded, key)) is not None}
+    settings |= loaded.special_tokens_map | {"extra_special_tokens": list(map(str, loaded.extra_special_tokens))}
+    return tokenizer, Conventions(
+        template=(_template(loaded, 1), _template(loaded, 2)),
+        tokenizer_config=settings,
+        token_ids={key: config[key] for key in TOKEN_IDS if key in config},
+        generation_config=_generation_config(folder, config),
+        longest_row=config.get("max_position_embeddings"),
+        trimming=_trimming(loaded.backend_tokenizer),
+    )
 
 
 def converted_sentencepiece(path: Path) -> Tokenizer:
@@ -154,16 +192,8 @@ def _load_with_transformers(folder: Path, config: Mapping[str, Any]) -> Any:
     described = (folder / "tokenizer_config.json").is_file()
     if "auto_map" in (read_json(folder / "tokenizer_config.json") if described else {}):
         raise ValueError("its auto_map names code of its own, which is never run.")
-    if not described and (folder / "vocab.txt").is_file():
-        cased = "A" in (folder / "vocab.txt").read_text("utf-8").splitlines()
-        if config.get("model_type") in _TYPES_WITHOUT_A_CLASS:
-            return transformers.BertTokenizer.from_pretrained(folder, do_lower_case=not cased)
-        if cased:
-            logger.warning(
-                "The vocabulary of %s has capitals, but text is lower-cased, as in transformers. To keep its case, "
-                'add a tokenizer_config.json that holds {"do_lower_case": false}.',
-                folder,
-            )
+    if not described and (folder / "vocab.txt").is_file() and config.get("model_type") in _TYPES_WITHOUT_A_CLASS:
+        return transformers.BertTokenizer.from_pretrained(folder, do_lower_case=not _is_cased_vocabulary(folder))
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 

@@ -3,15 +3,18 @@
 import numpy as np
 import pytest
 import sentencepiece
+import transformers
 
 from maskwork.data_pipeline.prepare.text_tokenizer import TextTokenizer
 from maskwork.data_pipeline.readers import Piece
+from maskwork.data_pipeline.tokenizer import published
 from maskwork.data_pipeline.tokenizer.loading import load_tokenizer
 from maskwork.data_pipeline.tokenizer.vocabulary import vocabulary_of
 from maskwork.errors import UserError
 from maskwork.rows.packing import WORD
 from tests.corpus import documents
 from tests.data_pipeline.tokenizer.support import KINDS, sentencepiece_model, trained
+from tests.journeys.support import language_model
 
 TEXT = "le général préfère книги, the  class\nis a name"
 
@@ -57,3 +60,17 @@ def test_spellings_are_what_the_tokens_decode_to(kind):
     ids = tokenizer.encode("the object is unassignable", add_special_tokens=False).ids
     spelled = b"".join(vocabulary_of(tokenizer).spellings[index] for index in ids).decode()
     assert spelled.strip() == tokenizer.decode(ids) == "the object is unassignable"
+
+
+def test_a_published_tokenizer_is_converted_once_until_a_file_changes(tmp_path, model_cache, monkeypatch):
+    folder, calls, convert = language_model(tmp_path / "model", "Bert"), [], published._converted
+    monkeypatch.setattr(published, "_converted", lambda *given: calls.append(given) or convert(*given))
+    first, second = (published.load_published(folder) for _ in range(2))
+    assert len(calls) == 1 and first[1] == second[1] == convert(*calls[0])[1]
+    assert second[0].to_str() == convert(*calls[0])[0].to_str()
+    for length in range(10, 20):
+        transformers.AutoTokenizer.from_pretrained(folder, model_max_length=length).save_pretrained(folder)
+        assert published.load_published(folder)[1].tokenizer_config["model_max_length"] == length
+    assert len(list(model_cache.with_name("tokenizers").iterdir())) == 8
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "config.json"))  # Nothing can be written there.
+    assert published.load_published(folder)[0].to_str() == first[0].to_str()
