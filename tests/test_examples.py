@@ -16,6 +16,7 @@ from examples import fill_blanks, token_classification
 from maskwork.config import read_settings
 from maskwork.planning.layout import check_layouts
 from tests.corpus import documents
+from tests.data_pipeline.tokenizer.support import trained as trained_tokenizer
 from tests.journeys.support import language_model
 from tests.marks import exhaustive
 from tests.ranks import history, launch
@@ -88,7 +89,10 @@ def test_words_are_tagged(export, tmp_path, capsys):
 def test_the_comparison_of_vocabularies_scores_every_model_on_rows_of_one_length(
     architecture, objective, tmp_path, cli
 ):
-    model, text = language_model(tmp_path / "model", architecture), tmp_path / "text.txt"
+    own = (
+        transformers.BertTokenizer(vocab=trained_tokenizer("wordpiece").get_vocab()) if architecture == "Bert" else None
+    )
+    model, text = language_model(tmp_path / "model", architecture, tokenizer=own), tmp_path / "text.txt"
     text.write_text("\n".join(documents()[:20]))
     (held_out := tmp_path / "held-out.txt").write_text(documents()[20])
     script = EXAMPLES / "new_vocabulary.py"

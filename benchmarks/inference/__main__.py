@@ -38,9 +38,11 @@ class Measured(NamedTuple):
 
 
 def measure(command: list[object], folder: Path) -> Measured:
+    """Maskwork's cache lies in `folder`, so only the first command there is a model's first use."""
     with (folder / "out").open("w+") as out, (folder / "err").open("w+") as err:
         started, children = time.perf_counter(), 0
-        process = psutil.Popen([sys.executable, *map(str, command)], stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+        words, environment = [sys.executable, *map(str, command)], os.environ | {"XDG_CACHE_HOME": str(folder)}
+        process = psutil.Popen(words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             with suppress(psutil.Error):
                 children = max(children, sum(child.memory_full_info().uss for child in process.children(True)))
@@ -60,12 +62,13 @@ def compare(name: str, count: int, options: argparse.Namespace) -> Iterator[dict
         sides = case.sides(model, Inputs(options.data, folder, count, options.seed))
         job = sides.theirs | {"model": model, "sorted": options.sorted}
         theirs = measure([Path(__file__).with_name("peer.py"), json.dumps(job)], folder)
-        commands: dict[str, list[object]] = {"command": ["-m", "maskwork", *sides.ours.command, "--json"]}
+        command: list[object] = ["-m", "maskwork", *sides.ours.command, "--json"]
+        commands = {"first command": command, "command": command}
         if sides.ours.python:
             commands["python"] = ["-c", _PROGRAM.format(sides.ours.python)]
-        for interface in filter(commands.__contains__, options.through):
+        for interface, words in commands.items():
             shutil.rmtree(folder / "ours", ignore_errors=True)  # A run that is there would be resumed.
-            ours = measure(commands[interface], folder)
+            ours = measure(words, folder)
             row = {"Case": name, "Through": interface, "Examples": count} | _beside(ours, theirs)
             row["Results"] = sides.agreement(ours.result, theirs.result)
             print(*row.values(), sep=" | ", file=sys.stderr, flush=True)
@@ -88,7 +91,6 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--sizes", nargs="+", choices=("small", "quick", "large"), default=("small", "large"))
-    parser.add_argument("--through", nargs="+", choices=("command", "python"), default=("command", "python"))
     parser.add_argument("--seed", type=int, default=0, help="Decides which examples are drawn.")
     parser.add_argument("--sorted", action="store_true", help="The peer batches inputs of like length.")
     options = parser.parse_args()

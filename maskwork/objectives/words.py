@@ -13,6 +13,10 @@ from maskwork.objectives.base import Objective, ObjectiveContext, Window
 from maskwork.rows.packing import SENTENCE, Text
 from maskwork.rows.words import CLOSE, OPEN, SPECIAL_WORDS, UNKNOWN, spell
 
+_LONGEST_MEMORY = 512
+"""Tokens after which training clears a lane's state. Every use of a model starts from a cleared one, and from there an
+LSTM that has only ever read long documents can fall into states that it never leaves."""
+
 
 class Words(NamedTuple):
     """The words of a text."""
@@ -70,13 +74,15 @@ class BidirectionalLm(Objective):
         inputs = inputs or [OPEN]
         tokens = Tokens(np.zeros(len(inputs), np.int64), characters=spell(inputs, self.slots))
         steps, is_text = np.arange(len(inputs)), labels >= len(SPECIAL_WORDS)
+        # The rows' limits differ, so that they do not all forget in one step.
+        forgets = not window.held_out and window.history > _LONGEST_MEMORY + 8 * (window.row % 32)
         return Example(
             tokens,
             steps,
             labels,
             is_text,
             backward=window.backward,
-            history=window.history,
+            history=0 if forgets else window.history,
             remember=consumed,
             consumed=consumed,
         )

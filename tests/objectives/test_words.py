@@ -60,6 +60,14 @@ def test_consecutive_rows_continue_each_other(corpus, backward):
     assert labels[:-1] == [closing if word == opening else word for word in inputs[1:]]
 
 
+def test_only_training_clears_the_state_within_a_document(corpus):
+    vocabulary, text = encoded(corpus, "The quick fox ran far. It hid. " * 30)
+    objective = choices("elmo", 7, vocabulary)[0].objective
+    for history, held_out, kept in ((500, False, 500), (900, False, 0), (900, True, 900)):
+        window = Window(text.tokens, text.starts, history=history, held_out=held_out, row=5)
+        assert objective(window, np.random.default_rng(0)).history == kept
+
+
 def one_word(window, rng, vocabulary, characters):
     return Example(Tokens([0], characters=[characters]), [0], [3])
 

@@ -79,9 +79,11 @@ def test_a_step_equals_that_of_sentence_transformers(family, objective, micro_si
 
     records = pairs(8, lambda number: 2)
     file, models = written(tmp_path / "pairs.jsonl", records), []
+    # From small weights, all texts' first tokens have nearly one vector, and torch's own fp32 gradient is 0.1% off.
+    start = trained(family, *["model.init_std=0.1"] * (objective.get("pooling") == "first"))
     for name, rate in (("before", "optimizer.lr=1e-30"), ("after", "optimizer.lr=1024")):
         ended = cli(
-            *("finetune", "embed", trained(family), "--train", file, "--valid", file, "--out", tmp_path / name),
+            *("finetune", "embed", start, "--train", file, "--valid", file, "--out", tmp_path / name),
             *(*ONE_PLAIN_STEP, rate, f"batch.micro_size={micro_size}", "task.max_length=24"),
             *(f"objective.{key}={value}" for key, value in objective.items()),
         )

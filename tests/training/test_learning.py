@@ -58,8 +58,9 @@ def test_hidden_random_tokens_cannot_be_guessed_but_text_can(family, texts, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gpt", exhaustive("elmo")])
+@pytest.mark.parametrize("family", ["gpt", "elmo"])
 def test_chinese_is_learned_without_unknown_tokens(family, corpora, tmp_path):
+    """The novel is one document. An ELMo that never starts afresh in training goes astray in some held-out lanes."""
     from benchmarks.learning import unigram_loss
 
     prepared = launch(
