@@ -68,6 +68,7 @@ def compare(name: str, count: int, options: argparse.Namespace) -> Iterator[dict
             commands["python"] = ["-c", _PROGRAM.format(sides.ours.python)]
         for interface, words in commands.items():
             shutil.rmtree(folder / "ours", ignore_errors=True)  # A run that is there would be resumed.
+            (folder / "ours.npy").unlink(missing_ok=True)
             ours = measure(words, folder)
             row = {"Case": name, "Through": interface, "Examples": count} | _beside(ours, theirs)
             row["Results"] = sides.agreement(ours.result, theirs.result)

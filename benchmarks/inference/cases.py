@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from benchmarks.common import history
 from maskwork.data_pipeline.readers import ReadOptions, read_lines, read_records
 from maskwork.tasks.squad import read_questions
 
@@ -175,6 +176,22 @@ def finetune_embedder(model: str, inputs: Inputs) -> Sides:
     )
 
 
+def train_on_chats(model: str, inputs: Inputs) -> Sides:
+    """Four of these chats about fill a row, so a step has as many as one of the peer's."""
+    questions = read_questions(str(inputs.data / "qa/squad-dev-v1.1.json.gz"), ReadOptions())
+    turns = ({"user": each.text, "assistant": each.answers[0].text} for each in questions)
+    chats = [{"messages": [{"role": role, "content": text} for role, text in each.items()]} for each in turns]
+    count, run = max(64, inputs.count), inputs.folder / "ours"
+    path = inputs.drawn(chats, "chats.jsonl", count)
+    settings = [f"model.init_from={model}", f"data.train={path}", f"out={run}", f"train.steps={count // 32}"]
+    settings += ["data.seq_len=224", "batch.global_size=8", "train.valid_every=0", "train.precision=fp32"]
+    return Sides(
+        Ours(["train", *settings], f"maskwork.train(*{settings!r}).step"),
+        {"work": "train_on_chats", "input": path, "out": str(inputs.folder / "theirs")},
+        lambda _, theirs: f"{history(run)[-1]['total_tokens']:,} and {theirs:,} tokens",
+    )
+
+
 def extend_tokenizer(model: str, inputs: Inputs) -> Sides:
     path = inputs.drawn(inputs.lines("translation/multi30k/train.de.gz"), "texts.txt", max(200, inputs.count))
     add, ours, theirs = min(2000, max(20, inputs.count)), inputs.folder / "ours", inputs.folder / "theirs"
@@ -202,5 +219,6 @@ CASES = {
     "evaluate-retrieval": Case(retrieve, MINILM, 2000),
     "finetune": Case(finetune, MINILM, 2000),
     "finetune-embed": Case(finetune_embedder, MINILM, 2000),
+    "train-chat": Case(train_on_chats, "HuggingFaceTB/SmolLM2-135M-Instruct", 1024),
     "extend-tokenizer": Case(extend_tokenizer, "HuggingFaceTB/SmolLM2-135M", 29000),
 }

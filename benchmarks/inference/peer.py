@@ -167,6 +167,21 @@ class Script:
         self.one_epoch(model, loss)
         return self.recall(model, self.records("valid"))
 
+    def train_on_chats(self):
+        model, tokens = self.load("AutoModelForCausalLM"), []
+
+        def loss(batch):
+            chats, written = [each["messages"] for each in batch], self.tokenizer.apply_chat_template
+            inputs = self.encoded(written(chats, tokenize=False))
+            labels = inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)
+            for row, chat in zip(labels, chats, strict=True):
+                row[: len(written(chat[:-1], add_generation_prompt=True).input_ids)] = -100
+            tokens.append(int(inputs.attention_mask.sum()))
+            return model(**inputs, labels=labels).loss
+
+        self.one_epoch(model, loss)
+        return sum(tokens)
+
     def extend_tokenizer(self):
         """The usual advice: train a second tokenizer, and add the words that the first lacks."""
         learned = self.tokenizer.train_new_from_iterator(self.lines(), 2 * self.job["add"] + 300).get_vocab()
