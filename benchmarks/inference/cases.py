@@ -15,7 +15,7 @@ from benchmarks.common import history
 from maskwork.data_pipeline.readers import ReadOptions, read_lines, read_records
 from maskwork.tasks.squad import read_questions
 
-_ONE_EPOCH = ("task.epochs=1", "train.precision=fp32")
+_ONE_EPOCH = ("task.epochs=1", "batch.global_size=32", "train.precision=fp32")
 
 
 class Ours(NamedTuple):
