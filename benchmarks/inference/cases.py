@@ -147,14 +147,23 @@ def likelihood(model: str, inputs: Inputs) -> Sides:
     )
 
 
-def finetune(model: str, inputs: Inputs) -> Sides:
-    train = inputs.drawn(inputs.reviews("train.tsv.gz"), "train.jsonl", max(32, inputs.count))
-    valid = inputs.drawn(inputs.reviews("dev.tsv"), "valid.jsonl", max(8, inputs.count // 10))
+def _tuning(task: str, score: str, model: str, inputs: Inputs, *examples: Sequence[Any]) -> Sides:
+    """`examples` are those to train on, and those to validate on."""
+    train = inputs.drawn(examples[0], "train.jsonl", max(32, inputs.count))
+    valid = inputs.drawn(examples[1], "valid.jsonl", max(8, inputs.count // 10))
     return Sides(
-        _task("finetune", "classify", model, *_ONE_EPOCH, train=train, valid=valid, out=inputs.folder / "ours"),
-        {"work": "finetune", "input": train, "valid": valid, "out": str(inputs.folder / "theirs")},
-        lambda ours, theirs: f"accuracy {ours['last_scores']['accuracy']:.1f} and {theirs:.1f}",
+        _task("finetune", task, model, *_ONE_EPOCH, train=train, valid=valid, out=inputs.folder / "ours"),
+        {"work": f"finetune_{task}", "input": train, "valid": valid, "out": str(inputs.folder / "theirs")},
+        lambda ours, theirs: f"{score} {ours['last_scores'][score]:.1f} and {theirs:.1f}",
     )
+
+
+def finetune(model: str, inputs: Inputs) -> Sides:
+    return _tuning("classify", "accuracy", model, inputs, inputs.reviews("train.tsv.gz"), inputs.reviews("dev.tsv"))
+
+
+def finetune_embedder(model: str, inputs: Inputs) -> Sides:
+    return _tuning("embed", "recall_at_1", model, inputs, inputs.translations("train"), inputs.translations("val"))
 
 
 def retrieve(model: str, inputs: Inputs) -> Sides:
@@ -163,16 +172,6 @@ def retrieve(model: str, inputs: Inputs) -> Sides:
         _task("evaluate", "retrieval", model, data=path),
         {"work": "retrieve", "input": path},
         lambda ours, theirs: f"recall {ours['recall_at_1']:.1f} and {theirs:.1f}",
-    )
-
-
-def finetune_embedder(model: str, inputs: Inputs) -> Sides:
-    train = inputs.drawn(inputs.translations("train"), "train.jsonl", max(32, inputs.count))
-    valid = inputs.drawn(inputs.translations("val"), "valid.jsonl", max(8, inputs.count // 10))
-    return Sides(
-        _task("finetune", "embed", model, *_ONE_EPOCH, train=train, valid=valid, out=inputs.folder / "ours"),
-        {"work": "finetune_embedder", "input": train, "valid": valid, "out": str(inputs.folder / "theirs")},
-        lambda ours, theirs: f"recall {ours['last_scores']['recall_at_1']:.1f} and {theirs:.1f}",
     )
 
 

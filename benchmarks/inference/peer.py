@@ -144,7 +144,7 @@ class Script:
                 total += float(cross_entropy(logits, row[1:], reduction="sum"))
         return total / (len(ids) - 1)
 
-    def finetune(self):
+    def finetune_classify(self):
         torch.manual_seed(0)
         model, valid = self.load("AutoModelForSequenceClassification", num_labels=2), self.records("valid")
 
@@ -156,7 +156,7 @@ class Script:
         said = self.classes(model, [each["text"] for each in valid])
         return 100 * float(np.mean([label == int(each["label"]) for label, each in zip(said, valid, strict=True)]))
 
-    def finetune_embedder(self):
+    def finetune_embed(self):
         torch.manual_seed(0)
         model = self.load("AutoModel")
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -55,6 +56,7 @@ PROBES = (
 
 # The `model_type` of BERT's and UniLM's first files, for which transformers has no tokenizer to load.
 _TYPES_WITHOUT_A_CLASS = (None, "unilm")
+_OWN_NAMES = re.compile(r"token|vocab|merges|config|\.model$|\.jinja$")
 # The settings of a tokenizer in transformers that tokenizer.json has no place for.
 _ATTRIBUTES = (
     *("model_input_names", "model_max_length", "padding_side", "truncation_side"),
@@ -109,7 +111,10 @@ def _inputs(folder: Path) -> Iterator[bytes]:
     yield from (Path(__file__).with_name(code).read_bytes() for code in ("published.py", "roles.py"))
     for file in sorted((*folder.iterdir(), *folder.glob("additional_chat_templates/*"))):
         if file.suffix in DESCRIBING and file.is_file():
-            yield from (os.fsencode(file.relative_to(folder)), file.read_bytes())
+            yield os.fsencode(file.relative_to(folder))
+            details = file.stat()  # A corpus may lie beside the tokenizer, and is not read.
+            is_its_own = _OWN_NAMES.search(file.name) and details.st_size < 2**27
+            yield file.read_bytes() if is_its_own else f"{details.st_size} {details.st_ctime_ns}".encode()
 
 
 def _is_cased_vocabulary(folder: Path) -> bool:
