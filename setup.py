@@ -1,10 +1,14 @@
 """Builds the CPU kernels, once per instruction set. They need no headers of torch or Python."""
 
 import platform
+import warnings
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+
+# setuptools says this of every editable install: a working folder's `maskwork/` would be imported first.
+warnings.filterwarnings("ignore", "Editable installation")
 
 SOURCES = Path("maskwork/ops/cpu/src")
 FLAGS = ["-std=c++17", "-O2", "-g0", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"]

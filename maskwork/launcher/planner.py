@@ -1,6 +1,5 @@
 """`maskwork plan`: the layouts that fit, best first, each with the command that runs it. It allocates nothing."""
 
-import logging
 import re
 import shlex
 from dataclasses import asdict
@@ -10,17 +9,12 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from maskwork.config import dotted
 from maskwork.config.urls import conceal_within
-from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.errors import UserError
 from maskwork.planning.estimates.search import DAY, SWITCHES, Cluster, LayoutEstimate, in_binary_units, search_layouts
 from maskwork.planning.layout import describe_layout
 from maskwork.planning.limits import warn_of_dropped_experts
-from maskwork.planning.recipe import Recipe
-from maskwork.planning.resolve import with_vocab_size
-from maskwork.training.facts import resolve_new_run, with_expected_vocabulary
+from maskwork.training.facts import resolve_new_run, with_expected_vocabulary, with_named_tokenizer
 from maskwork.training.written import read_command
-
-logger = logging.getLogger(__name__)
 
 
 def make_plans(
@@ -37,9 +31,8 @@ def make_plans(
         if ":" in (code := str(given.get(key))) and key not in fixed:
             raise UserError(f"{source} names the code {code}. To run that code, name it yourself: {key}={code}.")
     on_gpus = device == "cuda" and given.get("train.device") != "cpu"
-    recipe = with_expected_vocabulary(resolve_new_run(command, {"data.train": "CORPUS"}, has_bf16=on_gpus)[0])
-    if not (given.get("model.vocab_size") or recipe.first.model.rows.predicts_words):
-        recipe = _with_named_tokenizer(recipe)
+    recipe, _ = resolve_new_run(command, {"data.train": "CORPUS"}, has_bf16=on_gpus)
+    recipe = with_expected_vocabulary(recipe if given.get("model.vocab_size") else with_named_tokenizer(recipe))
     warn_of_dropped_experts(command, recipe)
     nodes = _nodes(devices, per_node, recipe.first.parallel.tensor if "parallel.tensor" in fixed else 1)
     missing = [
@@ -49,15 +42,6 @@ def make_plans(
     ]
     line = _command(nodes, [source, *map(conceal_within, overrides), *missing])
     return search_layouts(recipe, Cluster(nodes, capacity, device), fixed, line)
-
-
-def _with_named_tokenizer(recipe: Recipe) -> Recipe:
-    name, size = recipe.first.data.tokenizer, recipe.first.model.vocab_size
-    try:
-        return with_vocab_size(recipe, ModelTokenizer.named(name).vocabulary.size) if name else recipe
-    except UserError as error:  # It may lie only on the cluster.
-        logger.warning(f"{error} The plan is for {size:,} tokens; model.vocab_size sets another number.")
-        return recipe
 
 
 def _nodes(devices: int, per_node: int, tensor: int) -> list[int]:
@@ -91,7 +75,7 @@ def _rounded(number: float) -> str:
 
 def _duration(seconds: float) -> str:
     for unit, length in (("days", DAY), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
+        if seconds > length:
             return f"{_rounded(seconds / length)} {unit}"
     return f"{_rounded(seconds)} seconds"
 

@@ -1,5 +1,6 @@
 """Opening a run, its initial model and its devices, and taking from them the plain facts that planning needs."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +17,11 @@ from maskwork.config.loading import Command
 from maskwork.config.methods.networks import OpenedTeacher
 from maskwork.config.urls import is_url
 from maskwork.data_pipeline.corpus import Corpus, is_prepared
+from maskwork.data_pipeline.tokenizer.model_tokenizer import ModelTokenizer
 from maskwork.distributed.collective import Collective
 from maskwork.distributed.context import DistContext
 from maskwork.distributed.precision import has_bf16
+from maskwork.errors import UserError
 from maskwork.ops.fused.grouped import grouped_products_wait
 from maskwork.planning.amendment import stored_phases
 from maskwork.planning.facts import Devices, Facts, InitialModel, StoredRun, TeacherModel
@@ -28,6 +31,8 @@ from maskwork.runs.models import open_initial_model, open_model
 from maskwork.runs.writer import RunWriter
 from maskwork.training.networks import open_teacher, teacher_settings
 from maskwork.training.written import Places, places_in
+
+logger = logging.getLogger(__name__)
 
 
 class Opened(NamedTuple):
@@ -109,6 +114,16 @@ def resolve_new_run(
         saved = open_model(str(name), family=given.get("model.family")) if name else None
     facts, saved, _ = _with_models(command, Facts(has_bf16=has_bf16), saved, Collective())
     return resolve(command, facts, defaults), saved
+
+
+def with_named_tokenizer(recipe: Recipe) -> Recipe:
+    """With the size of `data.tokenizer`, for those who only look."""
+    if (name := recipe.first.data.tokenizer) and not recipe.first.model.rows.predicts_words:
+        try:
+            return with_vocab_size(recipe, ModelTokenizer.named(name).vocabulary.size)
+        except UserError as error:  # It may lie only on the cluster.
+            logger.warning("%s The plan leaves that tokenizer out; model.vocab_size can stand in for it.", error)
+    return recipe
 
 
 def with_expected_vocabulary(recipe: Recipe) -> Recipe:
